@@ -1,0 +1,44 @@
+"""Reinforcement learning with action masks that work everywhere.
+
+The public names load on first use, so that `import vecmask` costs a worker or `--help` no torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from vecmask.errors import ConfigError, MaskError, VecmaskError, WorkerError
+
+if TYPE_CHECKING:
+    from vecmask.runs.evaluation import evaluate
+    from vecmask.vec.backends import MaskedDummyVecEnv, MaskedSubprocVecEnv
+    from vecmask.vec.masker import VecActionMasker
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ConfigError",
+    "MaskError",
+    "MaskedDummyVecEnv",
+    "MaskedSubprocVecEnv",
+    "VecActionMasker",
+    "VecmaskError",
+    "WorkerError",
+    "evaluate",
+]
+
+_HOMES = {
+    "MaskedDummyVecEnv": "vecmask.vec.backends",
+    "MaskedSubprocVecEnv": "vecmask.vec.backends",
+    "VecActionMasker": "vecmask.vec.masker",
+    "evaluate": "vecmask.runs.evaluation",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'vecmask' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,49 @@
+"""Classes and functions by name, so that a config stays plain data until something needs the object."""
+
+import pkgutil
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Ref:
+    """An import path, `pkg.mod.name` or `pkg.mod:name`, that has not been imported yet."""
+
+    path: str
+
+    def load(self) -> Any:
+        if ":" in self.path or "." not in self.path:
+            return pkgutil.resolve_name(self.path)
+        module, _, name = self.path.rpartition(".")
+        try:
+            return pkgutil.resolve_name(f"{module}:{name}")
+        except ModuleNotFoundError as error:
+            # The path may lead through a class. A module that lacks one of its own imports is another matter.
+            if error.name != module or "." not in module:
+                raise
+        return pkgutil.resolve_name(self.path)
+
+    def __repr__(self) -> str:
+        return self.path
+
+
+def load_refs(value: Any) -> Any:
+    """A copy of `value` with each `Ref` in it replaced by the object that it names."""
+    if isinstance(value, Ref):
+        return value.load()
+    if type(value) is dict:
+        return {key: load_refs(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(load_refs(item) for item in value)
+    return value
+
+
+@dataclass(frozen=True)
+class Component:
+    """A wrapper or callback of a config: a class or function, and its keyword arguments."""
+
+    target: Any
+    kwargs: dict[str, Any]
+
+    def build(self, *args: Any) -> Any:
+        return load_refs(self.target)(*args, **load_refs(self.kwargs))

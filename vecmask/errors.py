@@ -1,0 +1,76 @@
+"""Every error that vecmask raises on purpose, and the helpers that word them."""
+
+import difflib
+import traceback
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One thing that is wrong: the place (`my.yml:7`, `--env`), the fault, and how to mend it."""
+
+    where: str
+    what: str
+    fix: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.where}: {self.what} {self.fix}".strip()
+
+
+class VecmaskError(Exception):
+    """The base of vecmask's errors."""
+
+
+class ConfigError(VecmaskError, ValueError):
+    """What was asked for cannot be done. Nothing has been started."""
+
+    def __init__(self, *problems: Problem) -> None:
+        super().__init__(*problems)
+        self.problems = problems
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.problems))
+
+
+class MaskError(VecmaskError):
+    """An action mask is missing, does not fit the action space, or allows nothing."""
+
+    def __init__(self, message: str, env_index: int | None = None, step: int | None = None) -> None:
+        super().__init__(message)
+        self.env_index = env_index
+        self.step = step
+
+
+class WorkerError(VecmaskError):
+    """An env raised, or its process died or hung. The message holds the env's own traceback."""
+
+    def __init__(self, message: str, env_index: int | None = None, cause: str = "") -> None:
+        super().__init__(message)
+        self.env_index = env_index
+        self.cause = cause
+
+    @classmethod
+    def from_env(cls, error: BaseException, env_index: int, doing: str) -> "WorkerError":
+        """Wrap what an env raised. The traceback goes as text: not every exception survives pickling."""
+        trace = "".join(traceback.format_exception(error)).rstrip()
+        cause = one_line(error)
+        return cls(f"env {env_index} failed in {doing}: {cause}\n\n{trace}", env_index, cause)
+
+
+def one_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())}".removesuffix(": ")
+
+
+def did_you_mean(word: object, known: Iterable[str], otherwise: str = "") -> str:
+    """Suggest the known word that is nearest to a misspelt one."""
+    by_lower_case = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(str(word).lower(), by_lower_case, n=1, cutoff=0.7)
+    return f"Did you mean {by_lower_case[close[0]]}?" if close else otherwise
+
+
+def not_one_of(where: str, value: object, choices: Iterable[str]) -> Problem:
+    choices = list(choices)
+    return Problem(
+        where, f"{value!r} is not one of {', '.join(choices)}.", did_you_mean(value, choices, "Pick one.")
+    )

@@ -1,0 +1,1 @@
+"""Find an env's action mask, bring it to one form, and check it. Loads no torch."""

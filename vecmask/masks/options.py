@@ -1,0 +1,56 @@
+"""The three mask settings, as the YAML and the VecEnv constructors take them."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from vecmask.errors import ConfigError, Problem, not_one_of
+
+KINDS = ("env", "info", "obs", "fn", "batch")
+FORMATS = ("auto", "flags", "indices")
+ON_EMPTY = ("error", "allow_all", "end_episode")
+
+
+@dataclass(frozen=True)
+class MaskOptions:
+    """Where the mask comes from, how it is written, and what to do when it allows nothing."""
+
+    source: str | Callable[..., Any] = "auto"
+    format: str = "auto"
+    on_empty: str = "error"
+
+    def __post_init__(self) -> None:
+        if problems := list(self._problems()):
+            raise ConfigError(*problems)
+
+    def _problems(self) -> Iterator[Problem]:
+        if self.source not in ("auto", "none") and not (self.kind in KINDS and self.name):
+            yield Problem(
+                "action_mask",
+                f"{self.source!r} is not a mask source.",
+                "Use auto, none, env:NAME, info:KEY, obs:KEY, fn:pkg.mod.name or batch:pkg.mod.name.",
+            )
+        if self.format not in FORMATS:
+            yield not_one_of("action_mask_format", self.format, FORMATS)
+        if self.on_empty not in ON_EMPTY:
+            yield not_one_of("on_empty_mask", self.on_empty, ON_EMPTY)
+
+    @property
+    def kind(self) -> str:
+        return "fn" if callable(self.source) else str(self.source).partition(":")[0]
+
+    @property
+    def name(self) -> str:
+        if callable(self.source):
+            return getattr(self.source, "__name__", type(self.source).__name__)
+        return str(self.source).partition(":")[2]
+
+    @property
+    def label(self) -> str:
+        """The source as the `action_mask` setting spells it."""
+        return f"{self.kind}:{self.name}" if self.name else self.kind
+
+    @property
+    def named_a_mask(self) -> bool:
+        """Whether the source's own name, not that of its module, has "mask" in it."""
+        return "mask" in self.name.replace(":", ".").rpartition(".")[2].lower()

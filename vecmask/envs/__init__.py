@@ -1,0 +1,1 @@
+"""How to make one env, as data that can be sent to a worker. Loads no torch."""

@@ -1,0 +1,16 @@
+"""Seeding for envs that draw from global generators instead of their own `np_random`."""
+
+import random
+import sys
+
+import numpy as np
+
+
+def seed_global_generators(seed: int) -> None:
+    """Seed `random`, `np.random`, and torch if something has loaded it."""
+    # Hashed, so that a worker's stream is not the trainer's, which SB3 seeds with the same number.
+    derived = int(np.random.SeedSequence(int(seed)).generate_state(1)[0])
+    random.seed(derived)
+    np.random.seed(derived)
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.manual_seed(derived)

@@ -1,0 +1,126 @@
+"""Requests and replies between the trainer and one worker: a mailbox in shared memory and two semaphores."""
+
+import os
+import time
+from collections.abc import Callable
+from multiprocessing import util
+from multiprocessing.context import BaseContext
+from multiprocessing.synchronize import Semaphore
+
+from vecmask.transport.segment import Segment
+
+SPIN_SECONDS = 300e-6
+"""Waking a sleeping process costs more than a cheap env's step, so a short wait is spent awake."""
+
+CHECK_SECONDS = 0.1
+
+_CROWDED_FACTOR = 20
+_SMALLEST_MAILBOX = 1 << 16
+_HEADER_BYTES = 64
+_TURN, _CODE, _LENGTH = range(3)
+
+_give_way: Callable[[], None] = getattr(os, "sched_yield", lambda: time.sleep(0))
+
+
+class Channel:
+    """What the two ends share. It is sent to the worker when that starts."""
+
+    def __init__(self, context: BaseContext) -> None:
+        self.mailbox = Segment()
+        self.mailbox.map(_SMALLEST_MAILBOX)
+        self.to_worker = context.Semaphore(0)
+        self.to_trainer = context.Semaphore(0)
+
+    def trainer_end(self) -> "End":
+        return End(self.mailbox, self.to_worker, self.to_trainer, parity=0)
+
+    def worker_end(self) -> "End":
+        return End(self.mailbox, self.to_trainer, self.to_worker, parity=1)
+
+    def forget_names(self) -> None:
+        """Once the worker has the semaphores, take their names out of /dev/shm, so that no kill leaves them.
+
+        multiprocessing has no public way to do early what it does when a semaphore is collected.
+        """
+        names = [(getattr(bell, "_semlock").name,) for bell in (self.to_worker, self.to_trainer)]  # noqa: B009
+        for finalizer in list(getattr(util, "_finalizer_registry", {}).values()):
+            if getattr(finalizer, "_args", None) in names:
+                finalizer()
+
+
+class End:
+    """One end of a channel. The two ends take turns, and the trainer has the first.
+
+    The count of turns in the header says whose turn it is. The semaphores only wake the other end, and order
+    the memory on processors that would not. So a Ctrl-C between any two lines leaves the channel usable.
+    """
+
+    def __init__(self, mailbox: Segment, ring: Semaphore, listen: Semaphore, parity: int) -> None:
+        self._mailbox = mailbox
+        self._header = memoryview(mailbox.map(_SMALLEST_MAILBOX))[:_HEADER_BYTES].cast("q")
+        self.ring = ring.release
+        self._listen = listen.acquire
+        self._parity = parity
+        self._last_wait_was_short = True
+        self._crowded_until = 0.0
+
+    @property
+    def my_turn(self) -> bool:
+        return self._header[_TURN] & 1 == self._parity
+
+    @property
+    def code(self) -> int:
+        return self._header[_CODE]
+
+    def send(self, code: int, payload: bytes = b"") -> None:
+        header = self._header
+        if payload:
+            end = _HEADER_BYTES + len(payload)
+            self._mailbox.map(_mailbox_size(end))[_HEADER_BYTES:end] = payload
+        header[_CODE] = code
+        header[_LENGTH] = len(payload)
+        header[_TURN] += 1
+        self.ring()
+
+    def receive(self, check: Callable[[], None] | None = None) -> tuple[int, bytes]:
+        """Wait for the other end's message. During a long wait `check` is called, and may raise."""
+        header = self._header
+        while True:
+            if not self._listen(False):
+                self._wait(check)
+            if header[_TURN] & 1 == self._parity:
+                break
+        return header[_CODE], self.peek() if header[_LENGTH] else b""
+
+    def peek(self) -> bytes:
+        """The payload of the last message."""
+        end = _HEADER_BYTES + self._header[_LENGTH]
+        return self._mailbox.map(_mailbox_size(end))[_HEADER_BYTES:end]
+
+    def _wait(self, check: Callable[[], None] | None) -> None:
+        listen, now = self._listen, time.perf_counter
+        start = now()
+        if self._last_wait_was_short and start > self._crowded_until:
+            heard, waited = False, 0.0
+            while not heard and waited < SPIN_SECONDS:
+                _give_way()
+                heard, waited = listen(False), now() - start
+            if waited > 2 * SPIN_SECONDS:
+                # Something busy took the core for a whole time slice. A sleeper would get it back at once.
+                self._crowded_until = now() + _CROWDED_FACTOR * min(waited, 0.005)
+            if heard:
+                return
+        if check is None:
+            listen()
+        else:
+            while not listen(True, CHECK_SECONDS):
+                check()
+        # Waits tend to repeat. Spinning through the start of each long one would be waste.
+        self._last_wait_was_short = now() - start < 2 * SPIN_SECONDS
+
+
+def _mailbox_size(needed: int) -> int:
+    size = _SMALLEST_MAILBOX
+    while size < needed:
+        size *= 8
+    return size

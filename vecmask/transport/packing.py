@@ -1,0 +1,78 @@
+"""Pickling for what cannot go through the shared buffers: infos, calls and their results."""
+
+import copy
+import copyreg
+import io
+import pickle
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+unpack = pickle.loads
+
+
+def _reduce_array(array: np.ndarray) -> Any:
+    """NumPy's own reduction pickles the dtype as an object, which costs more than a small env's step."""
+    dtype = array.dtype
+    if dtype.kind in "biuf" and dtype.isnative:
+        return np.ndarray, (array.shape, dtype.char, bytearray(array.tobytes()))
+    return array.__reduce__()
+
+
+def _reduce_scalar(scalar: np.generic) -> Any:
+    return type(scalar), (scalar.item(),)
+
+
+class Packer:
+    """Pickles a worker's replies: quickly where it can, and with cloudpickle where it must."""
+
+    def __init__(self) -> None:
+        self._stream = io.BytesIO()
+        self._pickler = pickle.Pickler(self._stream, pickle.HIGHEST_PROTOCOL)
+        self._pickler.dispatch_table = {
+            **copyreg.dispatch_table,
+            **dict.fromkeys((np.bool_, np.int32, np.int64, np.float32, np.float64), _reduce_scalar),
+            np.ndarray: _reduce_array,
+        }
+
+    def pack(self, value: Any) -> bytes:
+        try:
+            self._pickler.dump(value)
+            return self._stream.getvalue()
+        except (pickle.PicklingError, AttributeError, TypeError):
+            # A lambda, or a class that came by value from a script or a notebook.
+            return cloudpickle.dumps(value)
+        finally:
+            self._pickler.clear_memo()
+            self._stream.seek(0)
+            self._stream.truncate()
+
+
+class ByValue:
+    """Carries a function into a worker: by cloudpickle if it must be pickled, and untouched through a fork.
+
+    It is unpickled only when called, so that a failure is reported for the env that it belongs to.
+    """
+
+    def __init__(self, function: Any) -> None:
+        self._function = function
+
+    def __getstate__(self) -> dict[str, bytes]:
+        return {"_function": cloudpickle.dumps(self._function)}
+
+    def __call__(self) -> Any:
+        return (unpack(self._function) if isinstance(self._function, bytes) else self._function)()
+
+
+_UNCHANGING = frozenset({bool, int, float, str, type(None), np.bool_, np.int64, np.float32, np.float64})
+
+
+def snapshot(value: Any) -> Any:
+    """A copy that the env cannot change later. Quicker than `deepcopy` on what infos usually hold."""
+    kind = type(value)
+    if kind is dict:
+        return {key: item if type(item) in _UNCHANGING else snapshot(item) for key, item in value.items()}
+    if kind is np.ndarray and not value.dtype.hasobject:
+        return value.copy()
+    return value if kind in _UNCHANGING else copy.deepcopy(value)

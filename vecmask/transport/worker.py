@@ -1,0 +1,131 @@
+"""The life of a worker process: take a request, pass it to the object that it hosts, reply."""
+
+import multiprocessing
+import os
+import random
+import signal
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from multiprocessing import connection
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from vecmask.envs.seeding import seed_global_generators
+from vecmask.errors import VecmaskError, WorkerError, one_line
+from vecmask.transport.buffers import StepBuffers
+from vecmask.transport.channel import Channel
+from vecmask.transport.cores import cap_threads
+from vecmask.transport.group import EnvGroup, Note
+from vecmask.transport.packing import Packer, unpack
+from vecmask.transport.segment import Segment
+
+CALL, CLOSE = 0, 1
+"""Request codes. Any other is the `ord` of the dtype code of a step's actions, which are in the buffer."""
+
+DONE, FAILED = 0, 1
+
+
+class WorkerGroup(EnvGroup):
+    """An `EnvGroup` with a process of its own, whose global state it may therefore change."""
+
+    def __init__(
+        self, env_fns: Sequence[Callable[[], gym.Env]], first: int, segment: Segment, threads: int
+    ) -> None:
+        super().__init__(env_fns, first, in_worker=True)
+        self._segment = segment
+        self._threads = threads
+
+    def build(self) -> list[tuple[gym.Space, gym.Space]]:
+        found = super().build()
+        cap_threads(self._threads)
+        return found
+
+    def register(self, specs: dict[str, bytes]) -> None:
+        """Learn the env ids that only the trainer's process knows."""
+        for env_id, spec in specs.items():
+            if env_id not in gym.registry:
+                gym.registry[env_id] = unpack(spec)
+
+    def map_buffers(self, *layout: Any) -> None:
+        self.attach(StepBuffers(*layout, self._segment.map))  # type: ignore[call-arg]
+        rows = slice(self.indices.start, self.indices.stop)
+        self._actions = {ord(code): buffer[rows] for code, buffer in self.buffers.actions.items()}
+
+    def step_shared(self, code: int) -> list[Note]:
+        # Copied: an env may keep its action, and the next step overwrites the buffer.
+        return self.step(self._actions[code].copy())
+
+    def reset(self, arguments: dict[int, dict[str, Any]], unsettled: Any = None) -> list[Note]:
+        seed = arguments.get(self.indices.start, {}).get("seed")
+        if seed is not None:
+            seed_global_generators(seed)
+        return super().reset(arguments, unsettled)
+
+
+def serve(channel: Channel, make_host: Callable[[], Any], environ: dict[str, str]) -> None:
+    """The worker's main function."""
+    _settle_in(environ)
+    end, packer, host = channel.worker_end(), Packer(), make_host()
+    code = CALL
+    while code != CLOSE:
+        code, payload = end.receive()
+        try:
+            if code > CLOSE:
+                result = host.step_shared(code)
+            elif code == CALL:
+                method, args = unpack(payload)
+                result = getattr(host, method)(*args)
+            else:
+                result = host.close()
+            reply = DONE, b"" if result is None or (code > CLOSE and not result) else _pack(packer, result)
+        except VecmaskError as error:
+            reply = FAILED, packer.pack(error)
+        except Exception as error:
+            failure = WorkerError(f"a worker failed: {traceback.format_exc()}", cause=one_line(error))
+            reply = FAILED, packer.pack(failure)
+        end.send(*reply)
+
+
+def _pack(packer: Packer, result: Any) -> bytes:
+    try:
+        return packer.pack(result)
+    except Exception as error:
+        for index, value, *rest in (entry for entry in result if isinstance(entry, tuple)):
+            parts = [item for part in (value, *rest) if isinstance(part, dict) for item in part.items()]
+            for key, part in (*parts, (None, (value, rest))):
+                try:
+                    packer.pack(part)
+                except Exception:
+                    what = "a value" if key is None else f"a value under the key {key!r}"
+                    raise WorkerError(
+                        f"env {index} gave {what} that cannot leave its process: {one_line(error)}. "
+                        "Return plain data, or use the dummy backend.",
+                        index if isinstance(index, int) else None,
+                        one_line(error),
+                    ) from error
+        raise
+
+
+def _settle_in(environ: dict[str, str]) -> None:
+    # A terminal sends Ctrl-C to the whole group. The trainer decides what follows, and closes the workers.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # A fork server hands on the environment of the day it started.
+    os.environ.clear()
+    os.environ.update(environ)
+    # A forked process begins with its parent's generators, and so with those of every other worker.
+    random.seed()
+    seed_global_generators(int(np.random.SeedSequence().generate_state(1)[0]))
+    # The flag has done its work in the trainer. Here it would only forbid an env to start processes.
+    multiprocessing.current_process().daemon = False
+    threading.Thread(target=_follow_the_trainer, daemon=True).start()
+
+
+def _follow_the_trainer() -> None:
+    trainer = multiprocessing.parent_process()
+    if trainer is not None:
+        connection.wait([trainer.sentinel])
+        os._exit(1)

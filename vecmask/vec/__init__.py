@@ -1,0 +1,1 @@
+"""SB3 `VecEnv` classes, and the builder of the env stack."""

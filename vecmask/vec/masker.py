@@ -1,0 +1,141 @@
+"""Masks from one function of the whole batch, over any VecEnv."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.vec_env.base_vec_env import (
+    VecEnv,
+    VecEnvIndices,
+    VecEnvObs,
+    VecEnvStepReturn,
+    VecEnvWrapper,
+)
+
+from vecmask.errors import ConfigError, MaskError, Problem
+from vecmask.masks.decode import Misfit, describe
+from vecmask.masks.discovery import Finding, agree, ambiguous_format, formats_of
+from vecmask.masks.layout import MASKABLE_SPACES, MaskLayout
+from vecmask.masks.options import MaskOptions
+from vecmask.masks.reader import EmptyMask, MaskDecoder, mask_error
+from vecmask.vec.base import MASK_METHOD, MaskedVecEnv, resolve_indices
+
+
+class VecActionMasker(VecEnvWrapper):
+    """Calls `mask_fn(venv, obs)` once after each reset and step, for one mask for each env.
+
+    Put it below `VecNormalize` and frame stacks, so that the function sees the envs' own observations.
+    It takes the place of any mask that `venv` has.
+    """
+
+    def __init__(
+        self,
+        venv: VecEnv,
+        mask_fn: Callable[[VecEnv, Any], Any],
+        *,
+        action_mask_format: str = "auto",
+        on_empty_mask: str = "error",
+    ) -> None:
+        super().__init__(venv)
+        if not isinstance(venv.action_space, MASKABLE_SPACES):
+            what = f"{venv.action_space} cannot be masked."
+            raise ConfigError(Problem("VecActionMasker", what, "Masks need discrete actions."))
+        if on_empty_mask == "end_episode" and not isinstance(venv, MaskedVecEnv):
+            what = f"end_episode must reset single envs, which {type(venv).__name__} cannot do."
+            fix = "Put VecActionMasker directly on a MaskedSubprocVecEnv or MaskedDummyVecEnv."
+            raise ConfigError(Problem("on_empty_mask", what, fix))
+        self.mask_fn = mask_fn
+        self.mask_options = MaskOptions(mask_fn, action_mask_format, on_empty_mask)
+        self._layout = MaskLayout(venv.action_space)
+        self._decoder: MaskDecoder | None = None
+        self._flags = [b""] * self.num_envs
+        self._steps = 0
+        self._episode_began = np.zeros(self.num_envs, dtype=int)
+
+    def reset(self) -> VecEnvObs:
+        obs = self.venv.reset()
+        self._episode_began[:] = self._steps
+        self._take_masks(obs)
+        return obs
+
+    def step_wait(self) -> VecEnvStepReturn:
+        obs, rewards, dones, infos = self.venv.step_wait()
+        self._steps += 1
+        self._episode_began[dones] = self._steps
+        stuck = {index: infos[index] for index in self._take_masks(obs)}
+        if stuck:
+            last_obs, obs = obs, self.venv.end_episodes(stuck)  # type: ignore[attr-defined]
+            for index, info in stuck.items():
+                infos[index] = {**info, "terminal_observation": _row(last_obs, index)}
+                dones[index] = True
+            self._episode_began[dones] = self._steps
+            self._take_masks(obs)
+        return obs, rewards, dones, infos
+
+    def _take_masks(self, obs: VecEnvObs) -> list[int]:
+        """Returns the envs whose episodes must end for want of a legal action."""
+        rows = self.mask_fn(self.venv, obs)
+        label = f"batch:{self.mask_options.name}"
+        if not hasattr(rows, "__len__") or getattr(rows, "ndim", 1) == 0 or len(rows) != self.num_envs:
+            raise MaskError(
+                f"step {self._steps}: the mask {label} gave {describe(rows)}; expected one mask for each of "
+                f"the {self.num_envs} envs. For a function of one env, use action_mask: fn:pkg.mod.name.",
+                step=self._steps,
+            )
+        stuck = []
+        decoder = self._decoder or self._settle(rows, label)
+        for index, row in enumerate(rows):
+            try:
+                self._flags[index] = decoder.decode(row)
+            except (Misfit, EmptyMask) as fault:
+                age = int(self._steps - self._episode_began[index])
+                if not (isinstance(fault, EmptyMask) and self.mask_options.on_empty == "end_episode" and age):
+                    raise mask_error(fault, label, index, self._steps, age) from None
+                stuck.append(index)
+        return stuck
+
+    def _settle(self, rows: Any, label: str) -> MaskDecoder:
+        findings = []
+        for index, row in enumerate(rows):
+            try:
+                findings.append(Finding(label, formats_of(row, self.mask_options, self._layout)))
+            except Misfit as fault:
+                raise mask_error(fault, label, index, self._steps, 0) from None
+        formats = agree(findings).formats
+        if len(formats) > 1:
+            raise mask_error(ambiguous_format(rows[0]), label, 0, self._steps, 0)
+        self.mask_options = replace(self.mask_options, format=next(iter(formats)))
+        self._decoder = MaskDecoder(self._layout, self.mask_options)
+        return self._decoder
+
+    def action_masks(self) -> np.ndarray:
+        """Bool `(n_envs, n)`, for the last observations."""
+        if not all(self._flags):
+            raise MaskError("there is no observation to mask yet: call reset() first.")
+        return np.frombuffer(bytearray().join(self._flags), dtype=bool).reshape(self.num_envs, -1)
+
+    def has_attr(self, attr_name: str) -> bool:
+        return attr_name == MASK_METHOD or self.venv.has_attr(attr_name)
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        if attr_name != MASK_METHOD:
+            return self.venv.get_attr(attr_name, indices)
+        return [lambda i=index: self.action_masks()[i] for index in resolve_indices(indices, self.num_envs)]
+
+    def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list:
+        if method_name == MASK_METHOD:
+            return list(self.action_masks()[resolve_indices(indices, self.num_envs)])
+        return self.venv.env_method(method_name, *args, indices=indices, **kwargs)
+
+    def getattr_depth_check(self, name: str, already_found: bool) -> str | None:
+        # SB3 refuses a name that two layers have. These two hide the backend's on purpose.
+        if name in (MASK_METHOD, "mask_options"):
+            return None
+        return super().getattr_depth_check(name, already_found)
+
+
+def _row(obs: VecEnvObs, index: int) -> Any:
+    if isinstance(obs, dict):
+        return {key: part[index] for key, part in obs.items()}
+    return tuple(part[index] for part in obs) if isinstance(obs, tuple) else obs[index]

@@ -58,8 +58,26 @@ class WorkerError(VecmaskError):
         return cls(f"env {env_index} failed in {doing}: {cause}\n\n{trace}", env_index, cause)
 
 
+class DivergedError(VecmaskError):
+    """NaN or infinity has come up in an observation, a reward, a loss or the weights."""
+
+
+class SpoiltModelError(DivergedError):
+    """An update has diverged, so the model is no longer worth saving."""
+
+
+class SaveError(VecmaskError):
+    """A file of the run could not be written. The file that was there before is unharmed."""
+
+
 def one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())}".removesuffix(": ")
+
+
+def shown(value: object) -> str:
+    """A user's value, short enough for a message."""
+    text = repr(value)
+    return text if len(text) <= 120 else f"{text[:117]}..."
 
 
 def did_you_mean(word: object, known: Iterable[str], otherwise: str = "") -> str:

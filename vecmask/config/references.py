@@ -1,6 +1,9 @@
 """Classes and functions by name, so that a config stays plain data until something needs the object."""
 
+import math
 import pkgutil
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +39,23 @@ def load_refs(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(load_refs(item) for item in value)
     return value
+
+
+def as_json(value: Any) -> Any:
+    """A value of a config as JSON data that is the same in every process, for records and comparisons."""
+    if isinstance(value, Component):
+        return {as_json(value.target): as_json(value.kwargs)} if value.kwargs else as_json(value.target)
+    if isinstance(value, Mapping):
+        return {str(key): as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(item) for item in value]
+    if hasattr(value, "__qualname__"):
+        return f"{value.__module__}.{value.__qualname__}"
+    if hasattr(value, "tolist"):
+        return as_json(value.tolist())
+    if value is None or isinstance(value, int | str) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import json
 import time
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, SupportsFloat
+from typing import IO, Any, SupportsFloat
 
 import gymnasium as gym
 
@@ -37,22 +37,28 @@ class EpisodeMonitor(gym.Wrapper):
         self._allow_early_resets = allow_early_resets
         self._reset_keywords, self._info_keywords = tuple(reset_keywords), tuple(info_keywords)
         self._reset_values: dict[str, Any] = {}
-        self._file = None
+        self._cut_short: list[float] = []
+        self._file: IO[str] | None = None
         if path is not None:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = path.open(
-                "w" if override_existing else "a", buffering=1, encoding="utf-8", newline=""
-            )
-            self._rows = csv.writer(self._file, lineterminator="\n")
-            if self._file.tell() == 0:
-                header = {"t_start": self.t_start, "env_id": str(env.spec.id if env.spec else None)}
-                self._file.write(f"#{json.dumps(header)}\n")
-                self._rows.writerow(["r", "l", "t", *self._reset_keywords, *self._info_keywords])
+            self._open(path, "w" if override_existing else "a+")
+
+    def _open(self, path: Path, mode: str) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = path.open(mode, buffering=1, encoding="utf-8", newline="")
+        self._rows = csv.writer(self._file, lineterminator="\n")
+        if self._file.tell() == 0:
+            header = {"t_start": self.t_start, "env_id": str(self.env.spec.id if self.env.spec else None)}
+            columns = ",".join(["r", "l", "t", *self._reset_keywords, *self._info_keywords])
+            self._file.write(f"#{json.dumps(header)}\n{columns}\n")
+        else:
+            self._file.seek(0)
+            self.t_start = json.loads(self._file.readline()[1:])["t_start"]
+            self._file.seek(0, 2)
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         if self.rewards and not self._allow_early_resets:
             raise RuntimeError("reset() came before the episode's end, and allow_early_resets is False.")
-        self.rewards = []
+        self._cut_short, self.rewards = self.rewards, []
         self._reset_values = {key: kwargs.get(key) for key in self._reset_keywords}
         return self.env.reset(**kwargs)
 
@@ -62,12 +68,25 @@ class EpisodeMonitor(gym.Wrapper):
         self.total_steps += 1
         if terminated or truncated:
             # A new dict: the env may hand out the same one at every step.
-            info = {**info, "episode": self._finish(info)}
+            info = {**info, "episode": self._record(self.rewards, info)}
+            self.rewards = []
         return obs, reward, terminated, truncated, info
 
-    def _finish(self, info: dict[str, Any]) -> dict[str, Any]:
-        total, length, elapsed = sum(self.rewards), len(self.rewards), time.time() - self.t_start
-        self.rewards = []
+    def reset_by(self, outermost: gym.Env, last_info: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """Reset the whole stack after an episode's end that a wrapper above, a time limit say, decided on.
+
+        If the reset gets here, the episode is counted in `last_info`. After a lost Atari life it does not.
+        """
+        self._cut_short = []
+        result = outermost.reset()
+        if self._cut_short:
+            last_info["episode"] = self._record(
+                self._cut_short, dict.fromkeys(self._info_keywords) | last_info
+            )
+        return result
+
+    def _record(self, rewards: list[float], info: dict[str, Any]) -> dict[str, Any]:
+        total, length, elapsed = sum(rewards), len(rewards), time.time() - self.t_start
         self._episodes.append((total, length, elapsed))
         episode = {"r": round(total, 6), "l": length, "t": round(elapsed, 6), **self._reset_values}
         episode.update((key, info[key]) for key in self._info_keywords)
@@ -91,6 +110,10 @@ class EpisodeMonitor(gym.Wrapper):
 
     def get_episode_times(self) -> list[float]:
         return [elapsed for _, _, elapsed in self._episodes]
+
+
+def find_monitor(env: gym.Env) -> EpisodeMonitor | None:
+    return next((layer for layer in layers(env) if isinstance(layer, EpisodeMonitor)), None)
 
 
 def class_path(cls: type) -> str:

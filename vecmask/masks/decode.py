@@ -16,7 +16,7 @@ from vecmask.masks.layout import MaskLayout
 
 USE_INDICES = "If these are the legal actions themselves, set action_mask_format: indices."
 USE_FLAGS = "If these are one flag for each action, set action_mask_format: flags."
-NAME_ANOTHER = "Mend the env, or name another source with action_mask (none turns masks off)."
+NAME_ANOTHER = "Mend the env, or name another source with action_mask."
 NO_JOINT_MASKS = (
     "A policy picks each dimension on its own, so it cannot obey a mask over combinations. "
     "For that, number the combinations as one Discrete space."
@@ -92,9 +92,9 @@ def _join_dimensions(value: Any, rows: list[np.ndarray], layout: MaskLayout) -> 
             f"This shape {reading} a joint table of combinations. {NO_JOINT_MASKS} "
             "Otherwise return the rows end to end, or name an action_mask that does.",
         )
-    if len(rows) == len(sizes) and set(lengths) == {max(sizes)}:
-        if not any(row[size:].any() for row, size in zip(rows, sizes, strict=True)):
-            return np.concatenate([row[:size] for row, size in zip(rows, sizes, strict=True)])
+    padded = len(rows) == len(sizes) and set(lengths) == {max(sizes)}
+    if padded and not any(row[size:].any() for row, size in zip(rows, sizes, strict=True)):
+        return np.concatenate([row[:size] for row, size in zip(rows, sizes, strict=True)])
     if lengths != sizes:
         raise Misfit(value, expected, f"{USE_INDICES} {NAME_ANOTHER}")
     return np.concatenate(rows)

@@ -168,7 +168,7 @@ def _spell(finding: Finding) -> str:
 
 
 def probe_format(env: gym.Env, options: MaskOptions, seed: int | None) -> str:
-    """Play actions that are legal under both readings until a value rules one out. Leaves the env mid-game."""
+    """Play actions that both readings allow until a value rules one out. Leaves the env mid-game."""
     layout, fetch, rng = MaskLayout(env.action_space), connect(env, options), np.random.default_rng(0)
     obs, info = env.reset(seed=seed)
     for _ in range(FORMAT_PROBE_STEPS):

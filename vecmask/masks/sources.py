@@ -86,16 +86,19 @@ def _from_function(env: gym.Env, options: MaskOptions) -> Fetch:
     except (ImportError, AttributeError, ValueError) as error:
         raise Absent(f"cannot be imported: {one_line(error)}.") from error
 
+    target = env
+
     def fetch(obs: Any, info: Mapping[str, Any]) -> Any:
+        nonlocal target
         try:
-            return function(env)
+            return function(target)
         except AttributeError as error:
-            if error.obj is env and owner_of(env, error.name or "") is not None:
-                raise Absent(
-                    f"asked a wrapper for {error.name}. Gymnasium's wrappers pass no attributes on: "
-                    f"use env.unwrapped.{error.name} or env.get_wrapper_attr({error.name!r})."
-                ) from error
-            raise
+            # Gymnasium's wrappers pass no attributes on. Hand the function the layer that has this one.
+            owner = owner_of(target, error.name or "") if error.obj is target else None
+            if owner is None or owner is target:
+                raise
+        target = owner
+        return fetch(obs, info)
 
     return fetch
 
@@ -105,11 +108,11 @@ def publisher_of(env: gym.Env, key: str) -> gym.Env | None:
 
     A wrapper above it may have flattened, filtered or stacked the observation.
     """
+    found = [(layer, getattr(layer, "observation_space", None)) for layer in layers(env)]
     shapes = [
-        (layer, layer.observation_space[key].shape)
-        for layer in layers(env)
-        if isinstance(getattr(layer, "observation_space", None), spaces.Dict)
-        and key in layer.observation_space.spaces  # type: ignore[attr-defined]
+        (layer, space[key].shape)
+        for layer, space in found
+        if isinstance(space, spaces.Dict) and key in space.spaces
     ]
     width = MaskLayout(env.action_space).width
     fitting = [layer for layer, shape in shapes if shape in ((width,), (1, width))]

@@ -45,7 +45,7 @@ class StepBuffers:
         self.mask_width = MaskLayout(action_space).width if isinstance(action_space, MASKABLE_SPACES) else 0
         action_shape = action_space.shape if isinstance(action_space, ARRAY_SPACES) else None
 
-        rows: list[tuple[tuple[int, ...], Any]] = [((), np.float32), ((), bool), ((self.mask_width,), bool)]
+        rows: list[tuple[Any, Any]] = [((), np.float32), ((), bool), ((self.mask_width,), bool)]
         rows.append((action_shape or (), np.float64))
         rows.extend((part.shape, part.dtype) for part in fixed.values())
         offsets = [0]
@@ -69,7 +69,7 @@ class StepBuffers:
         self._is_tuple = isinstance(observation_space, spaces.Tuple)
 
     def write_actions(self, actions: Any) -> str | None:
-        """Store a batch of actions and return its dtype's code, or None if it is no array of the right shape."""
+        """Store a batch of actions and return its dtype's code. None if it is no array of the right shape."""
         if type(actions) is not np.ndarray:
             try:
                 actions = np.asarray(actions) if self.actions else None

@@ -3,12 +3,13 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from vecmask.envs.monitor import is_a, record_early_end
+from vecmask.envs.monitor import find_monitor, is_a, record_early_end
 from vecmask.errors import ConfigError, Problem, VecmaskError, WorkerError
 from vecmask.masks import discovery
 from vecmask.masks.options import MaskOptions
@@ -112,13 +113,19 @@ class EnvGroup:
         if truncated and reader is not None and (flags := reader.read_final(obs, info)) is not None:
             last_info["terminal_action_mask"] = np.frombuffer(flags, dtype=bool).copy()
         self.buffers.dones[index] = True
-        obs, reset_info = self._reset(index)
+        env = self.envs[index]
+        monitor = None if "episode" in last_info else find_monitor(env)
+        obs, reset_info = self._reset(
+            index, partial(monitor.reset_by, env, last_info) if monitor else env.reset
+        )
         return obs, last_info, reset_info
 
-    def _reset(self, index: int, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+    def _reset(
+        self, index: int, reset: Callable[[], tuple[Any, dict[str, Any]]]
+    ) -> tuple[Any, dict[str, Any]]:
         self._episode_began[index] = self._steps
         try:
-            obs, info = self.envs[index].reset(**kwargs)
+            obs, info = reset()
             self._take_mask(index, obs, info)
         except (Exception, SystemExit) as error:
             raise self._explain(error, index, "reset()") from error
@@ -134,7 +141,7 @@ class EnvGroup:
         for index in self._own(arguments):
             if unsettled is not None:
                 discovery.prepare(self.envs[index], unsettled)
-            obs, info = self._reset(index, **arguments[index])
+            obs, info = self._reset(index, partial(self.envs[index].reset, **arguments[index]))
             if unsettled is not None:
                 self._first_look[index] = obs, info
             with self._blame(index, "reset()"):

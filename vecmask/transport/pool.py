@@ -25,7 +25,7 @@ CLOSE_SECONDS = 3.0
 """How long the envs have to finish a step and close before their workers are killed."""
 
 # Loaded once by the fork server, whose pages the workers then share.
-_PRELOAD = ["__main__", "numpy", "gymnasium", "cloudpickle", "threadpoolctl"]
+_PRELOAD = ["__main__", "numpy", "gymnasium", "cloudpickle", "threadpoolctl", "vecmask.transport.worker"]
 
 
 @dataclass
@@ -55,14 +55,7 @@ class WorkerPool:
         start_method: str | None = None,
         threads: int = 1,
     ) -> None:
-        if start_method is None:
-            # Not fork: it copies the locks of threads that it leaves behind, and torch has threads.
-            start_method = (
-                "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
-            )
-        context: Any = multiprocessing.get_context(start_method)
-        if start_method == "forkserver":
-            context.set_forkserver_preload(_PRELOAD)
+        context = _context(start_method)
         self._workers: list[_Worker] = []
         self._ends: list[End] = []
         self._in_flight = False
@@ -182,6 +175,25 @@ class WorkerPool:
         self._ends.clear()
         self._in_flight = False
         self._stop()
+
+
+def warm_up() -> None:
+    """Start the fork server now, so that it loads its modules while this process loads torch."""
+    if _context(None).get_start_method() == "forkserver":
+        from multiprocessing import forkserver
+
+        with _environment(thread_variables(1)):
+            forkserver.ensure_running()
+
+
+def _context(start_method: str | None) -> Any:
+    if start_method is None:
+        # Not fork: it copies the locks of threads that it leaves behind, and torch has threads.
+        start_method = "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
+    context = multiprocessing.get_context(start_method)
+    if start_method == "forkserver":
+        context.set_forkserver_preload(_PRELOAD)
+    return context
 
 
 def _stop_workers(workers: list[_Worker]) -> None:

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import random
 import signal
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Sequence
@@ -110,9 +111,7 @@ def _pack(packer: Packer, result: Any) -> bytes:
 
 
 def _settle_in(environ: dict[str, str]) -> None:
-    # A terminal sends Ctrl-C to the whole group. The trainer decides what follows, and closes the workers.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    follow_the_trainer()
     # A fork server hands on the environment of the day it started.
     os.environ.clear()
     os.environ.update(environ)
@@ -121,11 +120,29 @@ def _settle_in(environ: dict[str, str]) -> None:
     seed_global_generators(int(np.random.SeedSequence().generate_state(1)[0]))
     # The flag has done its work in the trainer. Here it would only forbid an env to start processes.
     multiprocessing.current_process().daemon = False
-    threading.Thread(target=_follow_the_trainer, daemon=True).start()
 
 
-def _follow_the_trainer() -> None:
+def follow_the_trainer() -> None:
+    """Leave Ctrl-C to the process that started this one, and end when that does, however it ends."""
+    # A terminal sends Ctrl-C to the whole group. The trainer decides what follows, and closes the workers.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     trainer = multiprocessing.parent_process()
-    if trainer is not None:
-        connection.wait([trainer.sentinel])
-        os._exit(1)
+    if trainer is None:
+        return
+    if sys.platform == "linux":
+        import fcntl
+
+        # The kernel sends SIGKILL when the trainer's end of this pipe closes. That needs no thread here,
+        # so it also ends a worker that hangs in C code with the GIL held.
+        fcntl.fcntl(trainer.sentinel, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(trainer.sentinel, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(
+            trainer.sentinel, fcntl.F_SETFL, fcntl.fcntl(trainer.sentinel, fcntl.F_GETFL) | os.O_ASYNC
+        )
+    threading.Thread(target=_exit_with, args=(trainer.sentinel,), daemon=True).start()
+
+
+def _exit_with(sentinel: int) -> None:
+    connection.wait([sentinel])
+    os._exit(1)

@@ -139,3 +139,14 @@ def _row(obs: VecEnvObs, index: int) -> Any:
     if isinstance(obs, dict):
         return {key: part[index] for key, part in obs.items()}
     return tuple(part[index] for part in obs) if isinstance(obs, tuple) else obs[index]
+
+
+def mask_getter(venv: VecEnv) -> Callable[[], np.ndarray] | None:
+    """The shortest way to the masks that sb3-contrib would get from `venv`. None if it has none."""
+    if not venv.has_attr(MASK_METHOD):
+        return None
+    while isinstance(venv, VecEnvWrapper) and type(venv).env_method is VecEnvWrapper.env_method:
+        venv = venv.venv
+    if isinstance(venv, MaskedVecEnv | VecActionMasker):
+        return venv.action_masks
+    return lambda: np.stack(venv.env_method(MASK_METHOD)).astype(bool).reshape(venv.num_envs, -1)

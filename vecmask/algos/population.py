@@ -1,0 +1,37 @@
+"""ARS with several envs: sb3-contrib plays its candidates in processes that each hold an env stack."""
+
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from sb3_contrib.common.vec_env import AsyncEval
+from stable_baselines3.common.vec_env import VecEnv
+
+from vecmask.config.plan import Plan
+from vecmask.transport.worker import follow_the_trainer
+from vecmask.vec.stack import build_stack
+
+
+@contextmanager
+def candidate_players(plan: Plan, model: Any) -> Iterator[AsyncEval]:
+    normalizer = model.get_vec_normalize_env()
+    statistics = None if normalizer is None else pickle.dumps(normalizer)
+    stack_fns = [partial(_stack, plan, plan.config.seed + rank, statistics) for rank in range(plan.n_envs)]
+    players = AsyncEval(stack_fns, model.policy, n_eval_episodes=model.n_eval_episodes)  # type: ignore[arg-type]
+    try:
+        yield players
+    finally:
+        # Its own close() waits for every episode under way, and for ever if a process has died.
+        for process in players.processes:
+            process.kill()
+            process.join()
+
+
+def _stack(plan: Plan, seed: int, statistics: bytes | None) -> VecEnv:
+    follow_the_trainer()
+    torch.set_num_threads(1)
+    return build_stack(replace(plan, vec_env="dummy"), 1, seed, statistics=statistics)

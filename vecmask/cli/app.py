@@ -1,0 +1,68 @@
+"""Assemble the commands, run one, and turn its end into an exit code."""
+
+import signal
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+
+from vecmask import __version__
+from vecmask.cli import output
+from vecmask.cli.argv import ArgparseLike
+from vecmask.cli.enjoy import enjoy
+from vecmask.cli.train import train
+from vecmask.errors import ConfigError, Problem, VecmaskError
+
+COMMANDS: dict[str, Callable[..., int]] = {"train": train, "enjoy": enjoy}
+FAILED, REFUSED = 1, 2
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"vecmask {__version__}")
+        raise typer.Exit
+
+
+def _vecmask(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_show_version)
+    ] = False,
+) -> None:
+    """The RL Zoo's command line, with action masks that work everywhere and a fast backend."""
+
+
+def make_app(command: str | None = None) -> typer.Typer:
+    settings = {"help_option_names": ["-h", "--help"]}
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, context_settings=settings)
+    if command is None:
+        app.callback()(_vecmask)
+    for name, function in COMMANDS.items():
+        if command in (None, name):
+            app.command(name, cls=ArgparseLike, context_settings=settings)(function)
+    return app
+
+
+def run(command: str | None) -> NoReturn:
+    # So that `--env my_envs:Shop` finds my_envs.py in the user's folder. Last, so that it shadows nothing.
+    sys.path.append(str(Path.cwd()))
+    # Until training takes over the signal. As a container's first process, we would otherwise ignore it.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    words = sys.argv[1:] or ([] if command else ["--help"])
+    try:
+        sys.exit(make_app(command)(words, standalone_mode=False) or 0)
+    except typer.TyperException as error:
+        param = getattr(error, "param", None)
+        problems = (Problem(param.opts[0] if param else "argv", getattr(error, "message", str(error)), ""),)
+    except ConfigError as error:
+        problems = error.problems  # type: ignore[assignment]
+    except VecmaskError as error:
+        output.show_failure(error)
+        sys.exit(FAILED)
+    if "--json" in words:
+        refusal = {"ok": False, "problems": list(map(asdict, problems)), "repairs": [], "warnings": []}
+        output.print_json(refusal | {"plan": None, "hyperparams": {}})
+    output.show_refusal(problems)
+    sys.exit(REFUSED)

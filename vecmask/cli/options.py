@@ -1,0 +1,35 @@
+"""Short ways to declare the commands' flags."""
+
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Any
+
+import typer
+
+
+def panel(title: str) -> Callable[..., Any]:
+    """A maker of options that `--help` shows together."""
+
+    def option(text: str, *names: str, **settings: Any) -> Any:
+        return typer.Option(*names, help=text, rich_help_panel=title, **settings)
+
+    return option
+
+
+def _whole(text: str | int) -> int:
+    try:
+        number = Decimal(text)
+        if number.adjusted() < 19 and number == number.to_integral_value():
+            return int(number)
+    except ArithmeticError:
+        pass
+    raise typer.BadParameter(f"{text!r} is not a whole number. Write it as 100000, 100_000 or 1e5.")
+
+
+def _truth(text: str | bool) -> bool:
+    return str(text).lower() not in ("false", "no", "0", "")
+
+
+WHOLE: dict[str, Any] = {"parser": _whole, "metavar": "N"}
+TRUTH: dict[str, Any] = {"parser": _truth, "metavar": "BOOL"}
+PAIRS: dict[str, Any] = {"metavar": "KEY:VALUE..."}

@@ -1,0 +1,102 @@
+"""What the commands print. Users' text is never read as markup."""
+
+import json
+import os
+import sys
+import traceback
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Any, TextIO
+
+from vecmask.errors import Problem, VecmaskError
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+    from vecmask.config.plan import Plan
+
+
+@cache
+def console(stderr: bool = False) -> "Console":
+    from rich.console import Console
+
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def say(text: str = "", style: str = "", stderr: bool = False) -> None:
+    stream = sys.stderr if stderr else sys.stdout
+    text = text.encode(stream.encoding, "backslashreplace").decode(stream.encoding)
+    if stream.isatty():
+        console(stderr).print(text, style=style)
+    else:
+        print(text, file=stream, flush=True)
+
+
+@cache
+def reserve_stdout() -> TextIO:
+    """Keep stdout for `print_json`. Whatever else writes there, a C library too, goes to stderr."""
+    sys.stdout.flush()
+    reserved = os.fdopen(os.dup(1), "w", encoding="utf-8")
+    os.dup2(2, 1)
+    return reserved
+
+
+def print_json(data: Any) -> None:
+    print(json.dumps(data, indent=2), file=reserve_stdout(), flush=True)
+
+
+def show_problems(
+    problems: Iterable[Problem], label: str = "", style: str = "", stderr: bool = False
+) -> None:
+    places = [(f"  {label}{problem.where}  ", problem) for problem in problems]
+    width = min(max((len(place) for place, _ in places), default=0), 44)
+    for place, problem in places:
+        say(f"{place:<{width}}{problem.what}", style, stderr)
+        if problem.fix:
+            say(f"{'':<{width}}{problem.fix}", "dim", stderr)
+
+
+def show_refusal(problems: Sequence[Problem]) -> None:
+    say(f"{len(problems)} problem{'s' * (len(problems) > 1)}; nothing was started.", "bold red", stderr=True)
+    show_problems(problems, stderr=True)
+
+
+def show_failure(error: BaseException) -> None:
+    if not isinstance(error, VecmaskError):
+        say("".join(traceback.format_exception(error)).rstrip(), stderr=True)
+        return
+    headline, _, details = str(error).partition("\n")
+    say(f"{type(error).__name__}: {headline}", "bold red", stderr=True)
+    if details:
+        say(details.strip("\n"), stderr=True)
+
+
+def show_plan(plan: "Plan") -> None:
+    config, summary = plan.config, plan.as_json()
+    workers = f", {plan.n_workers} worker{'s' * (plan.n_workers > 1)}" if plan.n_workers else ""
+    mask_format = f" ({plan.action_mask_format})" * (plan.action_mask_format != "auto")
+    rows = {
+        "entry": config.entry,
+        "envs": f"{plan.n_envs} on {plan.vec_env}{workers}",
+        "action mask": f"{summary['action_mask']}{mask_format}",
+        "policy": f"{plan.policy} on {plan.device}, {plan.threads} thread{'s' * (plan.threads > 1)}",
+        "learner": f"{plan.learner} ({plan.learner_reason})",
+        "steps": f"{config.n_timesteps:,}, seed {config.seed}",
+        "resuming": plan.resume_from,
+    }
+    say(f"{config.algo} on {config.env}", "bold")
+    for name, value in rows.items():
+        if value:
+            say(f"  {name:<12} {value}")
+
+
+def show_remarks(plan: "Plan") -> None:
+    for note in plan.notes:
+        say(f"  note: {note}")
+    show_problems(plan.repairs, "repaired: ", "cyan")
+    show_problems(plan.warnings, "warning: ", "yellow")
+
+
+def clock(seconds: float) -> str:
+    minutes, second = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{second:02}"

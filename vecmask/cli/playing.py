@@ -1,0 +1,126 @@
+"""Carry out `vecmask enjoy`."""
+
+import math
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+from vecmask.cli import output
+from vecmask.cli.output import say
+from vecmask.config.overrides import read_pairs
+from vecmask.config.plan import Plan
+from vecmask.config.run_config import RunConfig
+from vecmask.errors import ConfigError, MaskError, Problem
+from vecmask.preflight import flags as flag_rules
+from vecmask.runs.saved import SavedRun, find_model, find_run
+
+if TYPE_CHECKING:
+    from vecmask.runs.evaluation import Evaluation
+
+
+def run_playing(flags: SimpleNamespace) -> int:
+    if flags.as_json:
+        output.reserve_stdout()
+    env_kwargs, problems = read_pairs(flags.env_kwargs or (), "--env-kwargs")
+    if problems := [*problems, *_check(flags)]:
+        raise ConfigError(*problems)
+    folder = find_run(flags.folder, flags.algo, flags.env, flags.exp_id)
+    run = SavedRun.open(folder, flags.algo, flags.env)
+    path = find_model(folder, flags.load_best, flags.load_checkpoint, flags.load_last_checkpoint)
+    plan = run.plan(flags.n_envs, env_kwargs, tuple(flags.gym_packages or ()))
+    if flags.verbose:
+        say(f"Playing {path}", "bold")
+    if plan.config.algorithm.masks:
+        return _report(flags, *_play(flags, run, plan, path))
+    # An agent without masks plays as it was trained. The env's mask only serves to count its illegal actions.
+    try:
+        watching = replace(plan, config=plan.config.with_values({"on_empty_mask": "allow_all"}))
+        return _report(flags, *_play(flags, run, watching, path))
+    except MaskError as error:
+        say(f"Illegal actions are not counted: {error}", "yellow")
+        return _report(flags, *_play(flags, run, replace(plan, action_mask="none"), path), counted=False)
+
+
+def _check(flags: SimpleNamespace) -> Iterator[Problem]:
+    config = RunConfig(flags.algo, device=flags.device, seed=flags.seed)
+    for rule in (flag_rules.choices_are_known, flag_rules.numbers_are_in_range, flag_rules.device_exists):
+        yield from rule(config)
+    for name, least in (("n_timesteps", 1), ("n_episodes", 1), ("n_envs", 1), ("seed", 0)):
+        if (value := getattr(flags, name)) is not None and value < least:
+            yield Problem(flag_rules.flag(name), f"{value} is below {least}.", "Raise it.")
+
+
+def _play(flags: SimpleNamespace, run: SavedRun, plan: Plan, path: Path) -> tuple["Evaluation", bool]:
+    """What was played, and whether Ctrl-C cut it short."""
+    import torch
+    from rich.progress import Progress
+    from stable_baselines3.common.utils import set_random_seed
+
+    from vecmask.algos.acting import Actor
+    from vecmask.runs.evaluation import Evaluation, evaluate, play
+    from vecmask.runs.replay import open_agent
+
+    torch.set_num_threads(max(flags.num_threads, 1))
+    model, venv = open_agent(
+        run,
+        plan,
+        path,
+        seed=flags.seed,
+        device=flags.device,
+        monitor_dir=Path(flags.reward_log) if flags.reward_log else None,
+        render_mode=None if flags.no_render else "human",
+    )
+    set_random_seed(flags.seed)
+    deterministic = not flags.stochastic and (flags.deterministic or plan.env.plays_deterministically)
+    if flags.verbose and not flags.no_render and venv.render_mode is None:
+        say("The env takes no render_mode, so there is nothing to show.", "yellow")
+    result, shown, draws = Evaluation(), 0, not flags.no_render and venv.render_mode == "rgb_array"
+    bar = Progress(console=output.console(), disable=not flags.progress, transient=True)
+    task = bar.add_task("playing", total=flags.n_episodes or flags.n_timesteps)
+
+    def on_step(so_far: Evaluation) -> None:
+        nonlocal result, shown
+        result = so_far
+        if draws:
+            venv.render("human")
+        if flags.progress:
+            bar.update(task, **({"completed": len(result.episodes)} if flags.n_episodes else {"advance": 1}))  # type: ignore[arg-type]
+        for episode in result.episodes[shown:] if flags.verbose > bool(flags.n_episodes) else ():
+            shown += 1
+            say(f"  episode {shown}: reward {episode.reward:,.2f}, {episode.length} steps")
+
+    with closing(venv), bar, suppress(KeyboardInterrupt):
+        if flags.n_episodes:
+            return evaluate(model, venv, flags.n_episodes, deterministic, on_step=on_step), False
+        for episodes, illegal in islice(play(Actor(model, deterministic), venv), flags.n_timesteps):
+            result.episodes += episodes
+            result.illegal_actions += len(illegal)
+            on_step(result)
+        return result, False
+    return result, True
+
+
+def _report(flags: SimpleNamespace, result: "Evaluation", interrupted: bool, counted: bool = True) -> int:
+    summary: dict[str, Any] = {
+        "episodes": len(result.episodes),
+        "mean_reward": result.mean_reward if math.isfinite(result.mean_reward) else None,
+        "std_reward": result.std_reward if math.isfinite(result.std_reward) else None,
+        "illegal_actions": result.illegal_actions if counted else None,
+    }
+    if flags.as_json:
+        output.print_json(summary)
+    if flags.verbose and not result.episodes:
+        say("No episode ended. Raise -n, or ask for whole episodes with --n-episodes.")
+    elif flags.verbose:
+        say(f"{len(result.episodes)} Episodes")
+        say(f"Mean reward: {result.mean_reward:.2f} +/- {result.std_reward:.2f}")
+        say(f"Mean episode length: {result.lengths.mean():.2f} +/- {result.lengths.std():.2f}")
+        if result.successes:
+            say(f"Success rate: {sum(result.successes) / len(result.successes):.2%}")
+    if flags.verbose and counted:
+        say(f"Illegal actions: {result.illegal_actions}")
+    return 130 if interrupted else 0

@@ -1,0 +1,72 @@
+"""Show a run as it goes: a live bar on a terminal, and plain lines anywhere else."""
+
+import time
+from contextlib import suppress
+
+from rich import progress as bars
+
+from vecmask.cli.output import clock, console, say
+from vecmask.runs.evaluation import Evaluation
+from vecmask.runs.supervisor import Progress, Watcher
+
+_FIRST_LINE_SECONDS, _LONGEST_SILENCE = 2.0, 60.0
+
+
+class Display(Watcher):
+    def __init__(self, total: int, verbose: int, force_bar: bool) -> None:
+        self._quiet = verbose < 1
+        self._bar = None
+        if console().is_terminal and (force_bar or not self._quiet):
+            columns = bars.BarColumn(), bars.TextColumn("{task.description}", markup=False)
+            self._bar = bars.Progress(*columns, console=console(), auto_refresh=False, transient=True)
+            self._task = self._bar.add_task("starting", total=total)
+        self._lines = self._bar is None and (force_bar or not self._quiet)
+        self._began = time.monotonic()
+        self._next_line = self._began + _FIRST_LINE_SECONDS
+
+    def __enter__(self) -> "Display":
+        if self._bar is not None:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+
+    def note(self, text: str) -> None:
+        say(text, "yellow")
+
+    def progressed(self, progress: Progress) -> None:
+        now = time.monotonic()
+        if self._bar is not None:
+            self._bar.update(
+                self._task, completed=progress.steps, description=describe(progress), refresh=True
+            )
+        elif self._lines and now >= self._next_line:
+            # Often at first, and seldom in a run of days.
+            self._next_line = now + min(max((now - self._began) / 4, _FIRST_LINE_SECONDS), _LONGEST_SILENCE)
+            _line(describe(progress))
+
+    def evaluated(self, steps: int, evaluation: Evaluation, is_best: bool) -> None:
+        if not self._quiet:
+            _line(f"evaluation at {steps:,} steps: {score(evaluation)}{'  (best so far)' * is_best}")
+
+
+def _line(text: str) -> None:
+    with suppress(OSError, SystemExit):  # A closed pipe or a full log file is no reason to lose a run.
+        say(text)
+
+
+def describe(progress: Progress) -> str:
+    reward = "" if progress.mean_reward is None else f"  reward {progress.mean_reward:,.2f}"
+    left = max(progress.total - progress.steps, 0) / max(progress.steps_per_second, 1e-3)
+    return (
+        f"{min(progress.steps / progress.total, 1):4.0%}  {progress.steps:,} steps{reward}  "
+        f"{progress.steps_per_second:,.0f} steps/s  {clock(left)} left"
+    )
+
+
+def score(evaluation: Evaluation) -> str:
+    successes = evaluation.successes
+    rate = f", success {sum(successes) / len(successes):.0%}" if successes else ""
+    return f"reward {evaluation.mean_reward:,.2f} +/- {evaluation.std_reward:,.2f}{rate}"

@@ -1,0 +1,107 @@
+"""Carry out `vecmask train`."""
+
+import sys
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from vecmask.cli import output
+from vecmask.cli.output import clock, say
+from vecmask.config.overrides import read_pairs
+from vecmask.config.plan import Plan
+from vecmask.config.run_config import RunConfig
+from vecmask.config.settings import Setting
+from vecmask.errors import Problem
+from vecmask.preflight.stages import preflight
+
+if TYPE_CHECKING:
+    from vecmask.experiment import Outcome
+
+
+def config_from(flags: dict[str, Any]) -> tuple[RunConfig, list[Problem]]:
+    """The flags as a RunConfig, and what could not be read of them."""
+    overrides, problems = read_pairs(flags["hyperparams"] or (), "-params")
+    env_kwargs, env_problems = read_pairs(flags["env_kwargs"] or (), "--env-kwargs")
+    eval_kwargs, eval_problems = read_pairs(flags["eval_env_kwargs"] or (), "--eval-env-kwargs")
+    settings = {key: Setting(value, "-params") for key, value in overrides.items()}
+    if env_kwargs:
+        settings["env_kwargs"] = Setting(env_kwargs, "--env-kwargs")
+    if flags["n_timesteps"] != -1:
+        settings["n_timesteps"] = Setting(flags["n_timesteps"], "-n")
+    plain = {field.name: flags[field.name] for field in fields(RunConfig) if field.name in flags}
+    plain |= {name: tuple(flags[name] or ()) for name in ("gym_packages", "wandb_tags")}
+    plain |= {"settings": settings, "eval_env_kwargs": eval_kwargs or None}
+    return RunConfig(**plain), problems + env_problems + eval_problems
+
+
+def run_training(flags: dict[str, Any]) -> int:
+    if flags["as_json"]:
+        output.reserve_stdout()
+    config, problems = config_from(flags)
+    report = preflight(config, strict=flags["strict"], found=problems)
+    if flags["as_json"]:
+        output.print_json(report.as_json())
+    if (plan := report.plan) is None:
+        output.show_refusal(report.problems)
+        return 2
+    if config.verbose or flags["dry_run"]:
+        output.show_plan(plan)
+    output.show_remarks(plan)
+    if flags["dry_run"]:
+        say("Ready to train. Nothing was written.", "green")
+        return 0
+
+    from vecmask.cli.progress import Display
+    from vecmask.experiment import train
+
+    with Display(plan.config.n_timesteps, config.verbose, flags["progress"]) as display:
+        outcome = train(plan, display)
+    if outcome.error is not None:
+        output.show_failure(outcome.error)
+    if config.verbose or outcome.status != "finished":
+        _show_outcome(plan, outcome)
+    return {"finished": 0, "failed": 1}.get(outcome.status, 128 + (outcome.signal or 0))
+
+
+def _show_outcome(plan: Plan, outcome: "Outcome") -> None:
+    from vecmask.runs.record import command_line
+
+    progress, config, folder = outcome.progress, plan.config, outcome.folder
+    if progress is None or folder is None:
+        say(f"{outcome.status.capitalize()} before the first step.", "bold")
+        return
+    speed = f"{progress.steps_per_second:,.0f} steps/s"
+    say(
+        f"{outcome.status.capitalize()} at {progress.steps:,} steps, in {clock(outcome.seconds)} ({speed}).",
+        "bold",
+    )
+    if progress.mean_reward is not None:
+        say(f"  training reward  {progress.mean_reward:,.2f} over the last episodes")
+    if outcome.best_mean_reward is not None:
+        say(f"  best evaluation  {outcome.best_mean_reward:,.2f}")
+    say(
+        f"  saved in         {folder.path}"
+        if outcome.saved
+        else f"  not saved; earlier models in {folder.path} stand"
+    )
+    if outcome.status != "finished":
+        say("To go on, run the same command with --resume.")
+    elif outcome.saved:
+        script = Path(sys.argv[0])
+        program = (
+            ["python", str(script.with_name("enjoy.py"))]
+            if script.name == "train.py"
+            else ["vecmask", "enjoy"]
+        )
+        run = [
+            "--algo",
+            config.algo,
+            "--env",
+            config.env,
+            "-f",
+            config.log_folder,
+            "--exp-id",
+            str(folder.number),
+        ]
+        say("To play it:")
+        say("  " + command_line([*program, *run, "--no-render", "--n-episodes", "20"]))

@@ -1,0 +1,186 @@
+"""Read Python-like text, such as `dict(net_arch=[64], activation_fn=nn.ReLU)`, without running it.
+
+The text is parsed to a syntax tree, and only literals, arithmetic, a few pure functions and dotted names
+are understood. A dotted name becomes a `Ref`: it is neither imported nor called here.
+"""
+
+import ast
+import math
+import operator
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from vecmask.config.limits import MAX_DEPTH, MAX_EXPRESSION_CHARACTERS, MAX_VALUES
+from vecmask.config.references import Ref
+from vecmask.errors import did_you_mean
+
+CONSTANTS = {
+    **{"true": True, "false": False, "null": None, "inf": math.inf},
+    **{
+        f"{module}.{name}": getattr(math, name) for module in ("numpy", "math") for name in ("pi", "e", "inf")
+    },
+}
+KNOWN_CLASSES = {
+    "HerReplayBuffer": Ref("stable_baselines3.HerReplayBuffer"),
+    "RMSpropTFLike": Ref("stable_baselines3.common.sb2_compat.rmsprop_tf_like.RMSpropTFLike"),
+}
+_MODULE_NICKNAMES = {
+    "nn": "torch.nn",
+    "th": "torch",
+    "np": "numpy",
+    "gym": "gymnasium",
+    "spaces": "gymnasium.spaces",
+    "sb3": "stable_baselines3",
+}
+
+
+def _array(values: Any, dtype: Any = None) -> Any:
+    import numpy as np
+
+    if isinstance(dtype, Ref):
+        dtype = dtype.path.removeprefix("numpy.")
+    return np.array(values, dtype=dtype)
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{function.__name__: function for function in (dict, list, tuple, int, float, bool, abs, min, max)},
+    "round": lambda number, digits=None: round(number, digits if digits is None else max(digits, -20)),
+    **{
+        f"{module}.{name}": getattr(math, name)
+        for module in ("numpy", "math")
+        for name in ("sqrt", "exp", "log", "log2", "log10")
+    },
+    "numpy.array": _array,
+}
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+}
+_LARGEST_POWER_BITS = 1024
+
+
+class Unreadable(ValueError):
+    """Text that is not a value. The message names the cause."""
+
+
+def evaluate_text(text: str, bare_words: bool = False) -> Any:
+    """The value that `text` spells. With `bare_words`, list items and dict keys need no quotes."""
+    if len(text) > MAX_EXPRESSION_CHARACTERS:
+        raise Unreadable(f"it is longer than the limit of {MAX_EXPRESSION_CHARACTERS:,} characters")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(text.strip(), mode="eval")
+    except SyntaxError as error:
+        raise Unreadable(error.msg) from None
+    except (ValueError, RecursionError, MemoryError):
+        raise Unreadable("it is nested too deeply, or is not text") from None
+    try:
+        return _Reader(bare_words).read(tree.body, 0)
+    except (ArithmeticError, TypeError, ValueError) as error:
+        raise Unreadable(str(error)) from None
+
+
+class _Reader:
+    def __init__(self, bare_words: bool) -> None:
+        self.bare_words = bare_words
+
+    def read(self, node: ast.expr, depth: int) -> Any:
+        if depth > MAX_DEPTH:
+            raise Unreadable(f"it is nested deeper than the limit of {MAX_DEPTH}")
+        depth += 1
+        match node:
+            case ast.Constant(value=None | bool() | int() | float() | str() as value):
+                return value
+            case ast.List(elts=items):
+                return [self._item(item, depth) for item in items]
+            case ast.Tuple(elts=items):
+                return tuple(self._item(item, depth) for item in items)
+            case ast.Dict(keys=keys, values=values) if None not in keys:
+                pairs = zip(keys, values, strict=True)
+                return _unique(
+                    [(self._item(key, depth), self.read(item, depth)) for key, item in pairs if key]
+                )
+            case ast.Name() | ast.Attribute():
+                return _named(_dotted(node))
+            case ast.UnaryOp(op=op, operand=operand) if type(op) in _OPERATORS:
+                return _calculate(op, self.read(operand, depth))
+            case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
+                return _calculate(op, self.read(left, depth), self.read(right, depth))
+            case ast.Call(func=function, args=args, keywords=keywords) if all(word.arg for word in keywords):
+                name = _dotted(function)
+                if name not in _FUNCTIONS:
+                    raise Unreadable(f"it calls {name}(), and config text runs no code (a .py config can)")
+                kwargs = _unique([(word.arg, self.read(word.value, depth)) for word in keywords])
+                return _FUNCTIONS[name](*(self.read(arg, depth) for arg in args), **kwargs)
+        kind = type(node).__name__
+        raise Unreadable(f"it holds a {kind}, and only literals, arithmetic, dict() and names are read")
+
+    def _item(self, node: ast.expr, depth: int) -> Any:
+        if self.bare_words and isinstance(node, ast.Name) and node.id not in CONSTANTS | KNOWN_CLASSES:
+            return node.id
+        return self.read(node, depth)
+
+
+def _unique(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    result = {}
+    for key, value in pairs:
+        if key in result:
+            raise Unreadable(f"it gives {key} twice")
+        result[key] = value
+    return result
+
+
+def _dotted(node: ast.expr) -> str:
+    names: list[str] = []
+    while isinstance(node, ast.Attribute):
+        names.insert(0, node.attr)
+        node = node.value
+    if not isinstance(node, ast.Name) or any(name.startswith("__") for name in (node.id, *names)):
+        raise Unreadable("only plain dotted names, such as nn.ReLU, are read")
+    return ".".join([_MODULE_NICKNAMES.get(node.id, node.id) if names else node.id, *names])
+
+
+def _named(name: str) -> Any:
+    if name in CONSTANTS:
+        return CONSTANTS[name]
+    if name in KNOWN_CLASSES:
+        return KNOWN_CLASSES[name]
+    if "." in name:
+        return Ref(name)
+    hint = did_you_mean(name, ["True", "False", "None", "nn.ReLU", "nn.Tanh", *KNOWN_CLASSES])
+    hint = hint or "Quote text, and give a class with its module."
+    raise Unreadable(f"{name} is not a known name. {hint.removesuffix('.')}")
+
+
+def _calculate(op: ast.AST, *operands: Any) -> Any:
+    numbers = [value for value in operands if isinstance(value, int | float)]
+    lists = [value for value in operands if isinstance(value, list | tuple)]
+    if len(numbers) == len(operands):
+        if (
+            isinstance(op, ast.Pow)
+            and abs(operands[1]) * math.log2(abs(operands[0]) or 1) > _LARGEST_POWER_BITS
+        ):
+            raise Unreadable("the power is too large")
+    elif isinstance(op, ast.Add | ast.Mult) and len(numbers) + len(lists) == 2:
+        if _count(lists) * (numbers[0] if numbers else 1) > MAX_VALUES:
+            raise Unreadable(f"it makes more than the limit of {MAX_VALUES:,} values")
+    else:
+        raise Unreadable("arithmetic needs numbers")
+    result = _OPERATORS[type(op)](*operands)
+    if isinstance(result, complex):
+        raise Unreadable("the result is not a real number")
+    return result
+
+
+def _count(value: Any) -> int:
+    if isinstance(value, dict):
+        value = list(value.values())
+    return 1 + sum(map(_count, value)) if isinstance(value, list | tuple) else 1

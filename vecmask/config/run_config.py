@@ -1,0 +1,118 @@
+"""What the user asked for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from vecmask.config.algorithms import ALGORITHMS, Algorithm
+from vecmask.config.references import Ref
+from vecmask.config.settings import Setting, read_settings
+from vecmask.errors import Problem, shown
+
+CHECKPOINT_SECONDS = 180.0
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    """The command line's flags, under the zoo's names, and the settings of the env's entry.
+
+    `settings` holds values as they were typed, each with its place. Before preflight has looked up the
+    entry (`entry` is None) it holds only the overrides. `hyperparams` has the same values, converted.
+    """
+
+    algo: str = "ppo"
+    env: str = "CartPole-v1"
+    settings: Mapping[str, Setting] = field(default_factory=dict)
+    entry: str | None = None
+    conf_file: str | None = None
+    gym_packages: tuple[str, ...] = ()
+    eval_env_kwargs: Mapping[str, Any] | None = None
+    seed: int = -1
+
+    vec_env: str = "auto"
+    n_workers: int | None = None
+    step_timeout: float | None = None
+    max_restarts: int = 0
+    learner: str = "auto"
+    device: str = "auto"
+    num_threads: int = -1
+
+    eval_freq: int = 25_000
+    eval_episodes: int = 5
+    n_eval_envs: int = 1
+
+    log_folder: str = "logs"
+    uuid: bool = False
+    save_freq: int = -1
+    save_replay_buffer: bool = False
+    checkpoint_seconds: float = CHECKPOINT_SECONDS
+    resume: bool = False
+    trained_agent: str = ""
+    truncate_last_trajectory: bool = True
+
+    tensorboard_log: str = ""
+    log_interval: int = -1
+    verbose: int = 1
+    track: bool = False
+    wandb_project_name: str = "sb3"
+    wandb_entity: str | None = None
+    wandb_group: str | None = None
+    wandb_tags: tuple[str, ...] = ()
+
+    @property
+    def algorithm(self) -> Algorithm:
+        return ALGORITHMS[self.algo]
+
+    @cached_property
+    def _read(self) -> tuple[dict[str, Any], list[Problem]]:
+        return read_settings(self.settings, ALGORITHMS.get(self.algo))
+
+    @property
+    def hyperparams(self) -> dict[str, Any]:
+        """The settings that are sound, converted."""
+        return self._read[0]
+
+    @property
+    def unfit_settings(self) -> list[Problem]:
+        return self._read[1]
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """A setting; else the algorithm's default, if the table has it; else `default`."""
+        value = self.hyperparams.get(key)
+        return self.algorithm.defaults.get(key, default) if value is None else value
+
+    @property
+    def n_envs(self) -> int:
+        return self.get("n_envs", 1)
+
+    @property
+    def n_timesteps(self) -> int:
+        return self.get("n_timesteps", 0)
+
+    @property
+    def uses_her(self) -> bool:
+        buffer = self.get("replay_buffer_class")
+        names = (
+            [buffer.path]
+            if isinstance(buffer, Ref)
+            else [cls.__name__ for cls in getattr(buffer, "__mro__", ())]
+        )
+        return any(name.endswith("HerReplayBuffer") for name in names)
+
+    def where(self, *keys: str) -> str:
+        """The place of one of these settings: a flag before a file, since that is the newer change."""
+        places = [self.settings[key].where for key in keys if key in self.settings]
+        return min(places, key=lambda place: not place.startswith("-"), default=f"--algo {self.algo}")
+
+    def spell(self, key: str) -> str:
+        """`key: value`, for a message."""
+        return f"{key}: {shown(self.get(key))}"
+
+    def with_values(self, values: Mapping[str, Any], where: str | None = None) -> "RunConfig":
+        """A copy with these settings. Without `where`, each keeps the place that it had."""
+        changed = {key: Setting(value, where or self.where(key)) for key, value in values.items()}
+        return replace(self, settings={**self.settings, **changed})
+
+    def without(self, *keys: str) -> "RunConfig":
+        return replace(self, settings={key: item for key, item in self.settings.items() if key not in keys})

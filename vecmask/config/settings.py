@@ -1,0 +1,201 @@
+"""Every key of a config entry, with its kind, and the check of a whole entry against an algorithm."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from vecmask.config import kinds
+from vecmask.config.algorithms import ALGORITHMS, Algorithm
+from vecmask.config.kinds import (
+    BOUND,
+    CLASS,
+    COMPONENTS,
+    COUNT,
+    FLAG,
+    FRACTION,
+    MAPPING,
+    NON_NEGATIVE,
+    POSITIVE,
+    REAL,
+    WHOLE,
+    Kind,
+    Unfit,
+    choice,
+    either,
+    matching,
+    number,
+    optional,
+    schedule,
+)
+from vecmask.config.yaml_files import Opaque
+from vecmask.config.yaml_text import look_alike_in
+from vecmask.errors import Problem, did_you_mean, shown
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A value as the user wrote it, and its place: `my.yml:7` or `-params`."""
+
+    value: Any
+    where: str
+    overridden: "Setting | None" = None
+
+
+def _mask_source(value: Any) -> Any:
+    if value is None or value is False or value == "None":
+        return "none"
+    if callable(value):
+        return value
+    return matching("", r"auto|none|(env|info|obs|fn|batch):\S.*").convert(value)
+
+
+def _each(kind: Kind, keys: str) -> dict[str, Kind]:
+    return dict.fromkeys(keys.split(), kind)
+
+
+RUN_KINDS: dict[str, Kind] = {
+    **_each(COUNT, "n_timesteps n_envs"),
+    **_each(optional(COMPONENTS), "env_wrapper vec_env_wrapper callback"),
+    **_each(optional(MAPPING), "env_kwargs monitor_kwargs"),
+    "normalize": optional(either(FLAG, MAPPING)),
+    "frame_stack": optional(COUNT),
+    "action_mask": Kind("auto, none, env:NAME, info:KEY, obs:KEY, fn:PATH or batch:PATH", _mask_source),
+    "action_mask_format": choice("auto", "flags", "indices"),
+    "on_empty_mask": choice("error", "allow_all", "end_episode"),
+}
+"""The keys that vecmask acts on. The others go to the algorithm's constructor."""
+
+NOISE_KINDS: dict[str, Kind] = {
+    "noise_type": optional(choice("normal", "ornstein-uhlenbeck")),
+    "noise_std": NON_NEGATIVE,
+}
+
+KINDS: dict[str, Kind] = {
+    **RUN_KINDS,
+    **NOISE_KINDS,
+    **_each(COUNT, "n_steps batch_size n_epochs buffer_size stats_window_size target_update_interval"),
+    **_each(
+        COUNT, "policy_delay n_delta n_eval_episodes cg_max_steps line_search_max_iter sub_sampling_factor"
+    ),
+    **_each(WHOLE, "learning_starts top_quantiles_to_drop_per_net n_critic_updates"),
+    **_each(FRACTION, "gamma gae_lambda tau line_search_shrinking_factor"),
+    **_each(FRACTION, "exploration_initial_eps exploration_final_eps"),
+    **_each(NON_NEGATIVE, "ent_coef vf_coef cg_damping target_policy_noise target_noise_clip"),
+    **_each(
+        FLAG, "normalize_advantage use_sde use_sde_at_warmup use_rms_prop optimize_memory_usage zero_policy"
+    ),
+    **_each(optional(MAPPING), "policy_kwargs replay_buffer_kwargs rollout_buffer_kwargs"),
+    **_each(optional(CLASS), "replay_buffer_class rollout_buffer_class"),
+    **_each(number("a whole number, -1 or more", int, ge=-1), "gradient_steps sde_sample_freq"),
+    **_each(schedule(POSITIVE), "clip_range delta_std"),
+    "policy": either(matching("a policy's name", r"\w+"), CLASS),
+    "learning_rate": schedule(NON_NEGATIVE),
+    "clip_range_vf": optional(schedule(POSITIVE)),
+    "exploration_fraction": number("a number above 0, up to 1", gt=0, le=1),
+    "max_grad_norm": BOUND,
+    "target_kl": optional(POSITIVE),
+    "target_entropy": either(REAL, choice("auto")),
+    "rms_prop_eps": POSITIVE,
+    "n_top": optional(COUNT),
+    "alive_bonus_offset": REAL,
+    "train_freq": kinds.TRAIN_FREQ,
+    "action_noise": optional(kinds.NOISE),
+}
+_LEARNED_ENT_COEF = either(NON_NEGATIVE, matching("auto or auto_0.1", r"auto(_[\d.]+(e-?\d+)?)?"))
+
+_POLICY_KINDS: dict[str, Kind] = {
+    **_each(CLASS, "activation_fn features_extractor_class optimizer_class"),
+    **_each(optional(MAPPING), "features_extractor_kwargs optimizer_kwargs lstm_kwargs"),
+    **_each(COUNT, "n_critics n_quantiles lstm_hidden_size n_lstm_layers"),
+    **_each(FLAG, "ortho_init share_features_extractor normalize_images use_sde full_std use_expln"),
+    **_each(FLAG, "squash_output shared_lstm enable_critic_lstm with_bias batch_norm"),
+    **_each(REAL, "log_std_init clip_mean batch_norm_momentum batch_norm_eps"),
+    "renorm_warmup_steps": WHOLE,
+    "net_arch": optional(kinds.NET_ARCH),
+}
+_NORMALIZE_KINDS: dict[str, Kind] = {
+    **_each(FLAG, "training norm_obs norm_reward"),
+    **_each(BOUND, "clip_obs clip_reward"),
+    "gamma": FRACTION,
+    "epsilon": NON_NEGATIVE,
+    "norm_obs_keys": Kind("", lambda keys: keys),
+}
+_MONITOR_KINDS: dict[str, Kind] = {
+    **_each(FLAG, "allow_early_resets override_existing"),
+    **_each(
+        Kind("", lambda keys: (keys,) if isinstance(keys, str) else keys), "reset_keywords info_keywords"
+    ),
+}
+_FLAGS_INSTEAD = {"seed": "--seed", "device": "--device", "verbose": "--verbose", "tensorboard_log": "-tb"}
+
+
+def kinds_for(algorithm: Algorithm) -> dict[str, Kind]:
+    """The keys that an entry for this algorithm may have."""
+    table = RUN_KINDS | {key: KINDS[key] for key in algorithm.parameters.split()}
+    if algorithm.takes("action_noise"):
+        table |= NOISE_KINDS
+    if algorithm.takes("target_entropy"):
+        table["ent_coef"] = _LEARNED_ENT_COEF
+    return table | {key: optional(table[key]) for key, value in algorithm.defaults.items() if value is None}
+
+
+def read_settings(
+    settings: Mapping[str, Setting], algorithm: Algorithm | None
+) -> tuple[dict[str, Any], list[Problem]]:
+    """The values that fit, converted, and a problem for each one that does not."""
+    values: dict[str, Any] = {}
+    problems: list[Problem] = []
+    table = kinds_for(algorithm) if algorithm else KINDS | {"ent_coef": _LEARNED_ENT_COEF}
+    for key, setting in settings.items():
+        if key in table:
+            problems += _convert_into(values, key, setting.value, table[key], setting.where)
+        else:
+            what = f"{key} is not a parameter of {algorithm.name if algorithm else 'any algorithm'}."
+            problems.append(Problem(setting.where, what, _home_of(key, table, algorithm)))
+    built_in = algorithm is not None and isinstance(values.get("policy", ""), str)
+    policy_keys = algorithm.policy_parameters.split() if algorithm else []
+    for key, inner in (
+        ("policy_kwargs", {name: _POLICY_KINDS[name] for name in policy_keys} if built_in else None),
+        ("normalize", _NORMALIZE_KINDS),
+        ("monitor_kwargs", _MONITOR_KINDS),
+    ):
+        if inner is not None and isinstance(values.get(key), dict):
+            given, values[key], where = values[key], {}, settings[key].where
+            for name, value in given.items():
+                if name in inner:
+                    problems += _convert_into(values[key], name, value, inner[name], where, f"{key}.")
+                else:
+                    fix = did_you_mean(name, inner, f"It takes {', '.join(inner)}.")
+                    problems.append(Problem(where, f"{name} is not a key of {key}.", fix))
+    return values, problems
+
+
+def _convert_into(
+    values: dict[str, Any], key: str, value: Any, kind: Kind, where: str, prefix: str = ""
+) -> Iterator[Problem]:
+    if opaque := _opaque_in(value):
+        what = f"{prefix}{key} has the tag {opaque!r}, and YAML is not allowed to run code."
+        yield Problem(where, what, "Write plain values, or use a .py config.")
+        return
+    try:
+        values[key] = kind.convert(value)
+    except Unfit as unfit:
+        fix = look_alike_in(str(value)) or str(unfit) or "Change it, or leave it out for the default."
+        yield Problem(where, f"{prefix}{key}: {shown(value)} is not {kind.expected}.", fix)
+
+
+def _opaque_in(value: Any) -> Opaque | None:
+    if isinstance(value, dict | list | tuple):
+        return next(filter(None, map(_opaque_in, value.values() if isinstance(value, dict) else value)), None)
+    return value if isinstance(value, Opaque) else None
+
+
+def _home_of(key: str, known: Mapping[str, Kind], algorithm: Algorithm | None) -> str:
+    """Where an unknown key belongs."""
+    if key in _FLAGS_INSTEAD:
+        return f"Use the flag {_FLAGS_INSTEAD[key]}."
+    if algorithm and key in algorithm.policy_parameters.split():
+        return f'Put it in policy_kwargs: "dict({key}=...)".'
+    if owners := [name for name, other in ALGORITHMS.items() if key in kinds_for(other)]:
+        return f"Remove it: it belongs to {', '.join(owners)}."
+    return look_alike_in(key) or did_you_mean(key, known, "Remove it. An env's arguments go in env_kwargs.")

@@ -1,0 +1,95 @@
+"""Find what `--env` names, importing only the packages that it calls for."""
+
+import importlib
+import importlib.util
+import re
+from collections.abc import Sequence
+
+import gymnasium as gym
+
+from vecmask.config.plan import EnvSource
+from vecmask.config.references import Ref
+from vecmask.errors import ConfigError, Problem, did_you_mean, one_line
+
+_HIGHWAY = "highway|merge|roundabout|parking|intersection|racetrack|two-way|u-turn|exit|lane-keeping"
+
+# The packages that the zoo imports unasked: the ids that each registers, its module, and its name for pip.
+_ZOO_PACKAGES = (
+    (r"NoVel-v\d+$", "rl_zoo3.import_envs", "rl-zoo3"),
+    (r"Bullet", "pybullet_envs_gymnasium", "pybullet_envs_gymnasium"),
+    (r"^Panda", "panda_gym", "panda-gym"),
+    (r"^(MiniGrid|BabyAI)-", "minigrid", "minigrid"),
+    (rf"^({_HIGHWAY})-", "highway_env", "highway-env"),
+    (r"^donkey-", "gym_donkeycar", "gym_donkeycar"),
+    (r"^RocketLander-", "rocket_lander_gym", "rocket_lander_gym"),
+    (r"^ALE/|NoFrameskip-|Deterministic-", "ale_py", "ale-py opencv-python"),
+    (r"^[A-Z][A-Za-z]+(-ram)?-v[04]$", "ale_py", ""),
+    (r"", "custom_envs", ""),
+)
+
+
+def find_env(name: str, gym_packages: Sequence[str] = ()) -> EnvSource:
+    """`name` is a Gymnasium id, `module:id`, or the import path of a class or factory."""
+    modules = list(gym_packages)
+    if problems := [problem for module in modules if (problem := _import(module, "--gym-packages"))]:
+        raise ConfigError(*problems)
+    if name not in gym.registry and ":" in name:
+        module, _, inside = name.partition(":")
+        if problem := _import(module, "--env"):
+            raise ConfigError(problem)
+        if inside not in gym.registry or hasattr(importlib.import_module(module), inside):
+            return _by_path(name, modules)
+        name, modules = inside, [*modules, module]
+    install = ""
+    for pattern, module, package in _ZOO_PACKAGES:
+        if name in gym.registry or not re.search(pattern, name):
+            continue
+        if importlib.util.find_spec(module.partition(".")[0]) is None:
+            install = install or package
+        elif problem := _import(module, "--env"):
+            raise ConfigError(problem)
+        else:
+            modules.append(module)
+    if name in gym.registry:
+        entry_point = gym.registry[name].entry_point
+        if not isinstance(entry_point, str):
+            entry_point = f"{getattr(entry_point, '__module__', '')}:{getattr(entry_point, '__name__', '')}"
+        return EnvSource(name, modules=tuple(modules), entry_point=entry_point)
+    if re.fullmatch(r"\w+(\.\w+)+", name) and not _import(name.rpartition(".")[0], "--env"):
+        return _by_path(name, modules)
+    raise ConfigError(Problem("--env", f"{name} is not a registered env.", _advice(name, install)))
+
+
+def _advice(name: str, install: str) -> str:
+    if install:
+        return f"Its package is missing: pip install {install}"
+    stem = re.sub(r"-v\d+$", "", name).lower()
+    if versions := [env_id for env_id in gym.registry if env_id.lower().rpartition("-v")[0] == stem]:
+        return f"Did you mean {versions[-1]}?"
+    otherwise = "Name the module that registers it with --gym-packages, or give a path: my_pkg.envs:Shop."
+    return did_you_mean(name, gym.registry, otherwise)
+
+
+def _by_path(path: str, modules: list[str]) -> EnvSource:
+    try:
+        target = Ref(path).load()
+    except (AttributeError, ImportError, ValueError):
+        module, name = re.split(r":|\.(?=\w+$)", path, maxsplit=1)
+        known = [*dir(importlib.import_module(module)), *gym.registry]
+        fix = did_you_mean(name, known, "Name an env class, or a function that returns an env.")
+        raise ConfigError(Problem("--env", f"{module} has no {name}.", fix)) from None
+    if not callable(target):
+        what = f"{path} is a {type(target).__name__}, which cannot be called."
+        raise ConfigError(Problem("--env", what, "Name an env class, or a function that returns an env."))
+    return EnvSource(path, is_path=True, modules=tuple(modules))
+
+
+def _import(module: str, flag: str) -> Problem | None:
+    try:
+        importlib.import_module(module)
+    except (Exception, SystemExit) as error:
+        fix = "Mend the module."
+        if isinstance(error, ImportError | TypeError):
+            fix = "Install it, or run from the folder that holds it. Write a module as my_pkg.envs."
+        return Problem(flag, f"{module} cannot be imported: {one_line(error)}.", fix)
+    return None

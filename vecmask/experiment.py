@@ -1,0 +1,158 @@
+"""Plan -> envs -> model -> learn -> save."""
+
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from threadpoolctl import threadpool_limits
+
+from vecmask.algos.build import build_model
+from vecmask.algos.population import candidate_players
+from vecmask.config.plan import Plan
+from vecmask.config.references import Component
+from vecmask.errors import SaveError, SpoiltModelError, VecmaskError, one_line
+from vecmask.runs import models
+from vecmask.runs.folder import RunFolder, folder_name
+from vecmask.runs.keeper import Keeper
+from vecmask.runs.loggers import make_logger
+from vecmask.runs.resuming import Resuming
+from vecmask.runs.signals import Stopped, StopSignals
+from vecmask.runs.supervisor import Progress, Supervisor, Watcher
+from vecmask.vec.stack import build_stack
+
+_EVALUATION_SEED_OFFSET = 2**31
+"""Keeps the evaluation's episodes apart from those of training."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`status` is "finished", "interrupted" (by `signal`) or "failed" (with `error`)."""
+
+    status: str
+    folder: RunFolder | None = None
+    progress: Progress | None = None
+    seconds: float = 0.0
+    best_mean_reward: float | None = None
+    saved: bool = False
+    signal: int | None = None
+    error: BaseException | None = None
+
+
+def train(plan: Plan, watcher: Watcher | None = None, keep: bool = True) -> Outcome:
+    """Carry out a Plan. However training ends, what was learnt is saved, unless `keep` is off."""
+    watcher = watcher or Watcher()
+    with StopSignals() as stop, ExitStack() as resources:
+        resources.enter_context(threadpool_limits(plan.threads))
+        torch.set_num_threads(plan.threads)
+        keeper = Keeper(plan, watcher.note) if keep else None
+        if keeper is not None:
+            resources.callback(keeper.release)
+        run = _Run(plan, keeper, stop, watcher, resources)
+        try:
+            with stop.breaking_in():
+                run.learn()
+            outcome = Outcome("finished")
+        except (Stopped, KeyboardInterrupt):
+            outcome = Outcome("interrupted", signal=stop.number or 2)
+        except Exception as error:
+            # A signal to the whole group kills the workers too, and that may be heard of first.
+            outcome = (
+                Outcome("interrupted", signal=stop.number) if stop.number else Outcome("failed", error=error)
+            )
+        return run.wind_up(outcome)
+
+
+class _Run:
+    def __init__(
+        self, plan: Plan, keeper: Keeper | None, stop: StopSignals, watcher: Watcher, resources: ExitStack
+    ) -> None:
+        self.plan, self.keeper, self.stop, self.watcher, self.resources = (
+            plan,
+            keeper,
+            stop,
+            watcher,
+            resources,
+        )
+        self.checkpoint = keeper and keeper.checkpoint
+        self.supervisor: Supervisor | None = None
+
+    def learn(self) -> None:
+        plan, config, checkpoint = self.plan, self.plan.config, self.checkpoint
+        start = (
+            checkpoint.path if checkpoint else Path(config.trained_agent) if config.trained_agent else None
+        )
+        statistics = models.statistics_of(start, folder_name(config.env)) if start else None
+        # A resumed run must not play its first episodes again.
+        seed = config.seed + (checkpoint.steps if checkpoint else 0)
+        venv = self._open_stack(
+            1 if config.algorithm.population else plan.n_envs,
+            seed,
+            monitor_dir=self.keeper and self.keeper.folder.path,
+            statistics=statistics,
+        )
+        eval_env = None
+        if config.eval_freq > 0:
+            eval_seed = (seed + _EVALUATION_SEED_OFFSET) % 2**32
+            eval_env = self._open_stack(config.n_eval_envs, eval_seed, evaluating=True, statistics=statistics)
+
+        model: Any = build_model(plan, venv, start)
+        venv.seed(seed)
+        model.set_logger(self.resources.enter_context(closing(make_logger(config, model, self.keeper))))
+        supervisor = Supervisor(plan, eval_env, self.keeper, self.stop, self.watcher)
+        callbacks = [
+            part.build() if isinstance(part, Component) else part for part in config.get("callback", ())
+        ]
+        callbacks.append(supervisor)
+        if checkpoint:
+            self.watcher.note(f"Resuming from {checkpoint.path}, at step {checkpoint.steps:,}.")
+            callbacks.insert(0, Resuming(model, checkpoint, config.algorithm.off_policy))
+        elif (
+            start
+            and config.algorithm.off_policy
+            and (buffer := start.with_name("replay_buffer.pkl")).exists()
+        ):
+            model.load_replay_buffer(buffer, config.truncate_last_trajectory)
+
+        options: dict[str, Any] = {"callback": callbacks if len(callbacks) > 1 else supervisor}
+        if config.log_interval != -1:
+            options["log_interval"] = config.log_interval if config.log_interval > 0 else None
+        if config.algorithm.population and plan.n_envs > 1:
+            options["async_eval"] = self.resources.enter_context(candidate_players(plan, model))
+        self.supervisor = supervisor
+        model.learn(config.n_timesteps, **options)
+
+    def _open_stack(self, n_envs: int, seed: int, **options: Any) -> Any:
+        return self.resources.enter_context(closing(build_stack(self.plan, n_envs, seed, **options)))
+
+    def wind_up(self, outcome: Outcome) -> Outcome:
+        keeper, supervisor = self.keeper, self.supervisor
+        if supervisor is not None and supervisor.has_begun:
+            outcome = self._save(supervisor.model, replace(outcome, progress=supervisor.progress()))
+        if keeper is None:
+            return outcome
+        report = {"error": one_line(outcome.error).partition(" Traceback")[0]} if outcome.error else {}
+        try:
+            keeper.update(status=outcome.status, **report)
+        except SaveError as error:
+            outcome = replace(outcome, status="failed", error=outcome.error or error)
+        best = keeper.history.best_mean_reward if keeper.folder.best_model.exists() else None
+        return replace(outcome, folder=keeper.folder, seconds=keeper.seconds, best_mean_reward=best)
+
+    def _save(self, model: Any, outcome: Outcome) -> Outcome:
+        if isinstance(outcome.error, SpoiltModelError):
+            return outcome
+        try:
+            models.check_weights(model)
+            if self.keeper is None:
+                return outcome
+            if outcome.status != "finished":
+                self.keeper.save_checkpoint(model)
+            self.keeper.save_final(model)
+        except (SpoiltModelError, SaveError) as error:
+            # Weights that have diverged make torch raise, and they are the better explanation.
+            known = isinstance(outcome.error, VecmaskError)
+            return replace(outcome, status="failed", error=outcome.error if known else error)
+        self.keeper.record["num_timesteps"] = model.num_timesteps
+        return replace(outcome, saved=True)

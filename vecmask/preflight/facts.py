@@ -1,0 +1,39 @@
+"""What the probe learnt of an env."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium as gym
+
+from vecmask.errors import Problem
+
+
+@dataclass
+class EnvFacts:
+    """
+    :param observation: a real one, or None if the env gave no sound one
+    :param mask: the source's label, or "none"
+    :param mask_fault: why a mask that the env publishes cannot be used
+    :param episode_steps: the time limit, or else the longest episode that the probe saw
+    :param own_process: why each env needs a process to itself
+    :param waits: why a process for each env would pay
+    """
+
+    observation_space: gym.Space
+    action_space: gym.Space
+    observation: Any = None
+    mask: str = "none"
+    mask_format: str = "auto"
+    mask_fault: str = ""
+    episode_steps: int | None = None
+    has_compute_reward: bool = False
+    own_process: str = ""
+    waits: str = ""
+    problems: list[Problem] = field(default_factory=list)
+    warnings: list[Problem] = field(default_factory=list)
+
+    @property
+    def observation_parts(self) -> dict[str | None, gym.Space]:
+        """The parts of a Dict by their keys. Any other space is one part, under None."""
+        space = self.observation_space
+        return {**space.spaces} if isinstance(space, gym.spaces.Dict) else {None: space}  # type: ignore[dict-item]

@@ -1,0 +1,152 @@
+"""Rules on how the settings fit the env that the probe saw."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+from gymnasium import spaces
+
+from vecmask.config.algorithms import ALGORITHMS
+from vecmask.config.run_config import RunConfig
+from vecmask.errors import Problem
+from vecmask.masks.discovery import KNOWN_NAMES
+from vecmask.masks.layout import MASKABLE_SPACES
+from vecmask.preflight.facts import EnvFacts
+from vecmask.transport.buffers import ARRAY_SPACES
+
+FLATTEN = "Add env_wrapper: gymnasium.wrappers.FlattenObservation."
+_SMALLEST_IMAGE = 36
+"""The side that the convolutions of SB3's NatureCNN need."""
+
+
+def is_image(space: spaces.Space) -> bool:
+    """SB3's own test, which cannot be imported without torch."""
+    is_bytes = isinstance(space, spaces.Box) and len(space.shape) == 3 and space.dtype == np.uint8
+    return is_bytes and bool((space.low == 0).all() and (space.high == 255).all())  # type: ignore[attr-defined]
+
+
+def _is_small_image(space: spaces.Space) -> bool:
+    return is_image(space) and sorted(space.shape or ())[1] < _SMALLEST_IMAGE
+
+
+def policy_for(config: RunConfig, facts: EnvFacts) -> str:
+    space, policies = facts.observation_space, config.algorithm.policies
+    # Normalised pixels are no longer bytes, and SB3's CNN refuses them.
+    takes_cnn = is_image(space) and not _is_small_image(space) and not normalises_observations(config)
+    kind = "dict" if isinstance(space, spaces.Dict) else "image" if takes_cnn else "vector"
+    return policies.get(kind, policies["vector"])
+
+
+def normalises_observations(config: RunConfig) -> bool:
+    normalize = config.get("normalize", False)
+    return normalize.get("norm_obs", True) if isinstance(normalize, dict) else normalize
+
+
+def algorithm_takes_the_actions(config: RunConfig, facts: EnvFacts) -> Iterator[Problem]:
+    space = facts.action_space
+
+    def takes(names: tuple[str, ...]) -> bool:
+        return isinstance(space, tuple(getattr(spaces, name) for name in names))
+
+    if not takes(config.algorithm.actions):
+        others = [name for name, row in ALGORITHMS.items() if takes(row.actions)]
+        fix = f"Use one of {', '.join(others)}." if others else "Make it one Box, Discrete or MultiDiscrete."
+        kinds = " or ".join(config.algorithm.actions)
+        what = f"{config.algo} takes {kinds} actions, and {config.env} has {space}."
+        yield Problem("--algo", what, fix)
+    elif np.any(getattr(space, "start", 0)):
+        yield Problem(
+            "--env", f"SB3 counts actions from 0, and the env has {space}.", "Shift them in a wrapper."
+        )
+    elif isinstance(space, MASKABLE_SPACES) and len(space.shape or ()) > 1:
+        yield Problem(
+            "--env", f"SB3 needs flat actions, and the env has {space}.", "Flatten them in a wrapper."
+        )
+    elif isinstance(space, spaces.Box) and not space.is_bounded():
+        yield Problem(
+            "--env", f"SB3 needs bounded actions, and the env has {space}.", "Give them finite bounds."
+        )
+    if config.get("use_sde") and not isinstance(space, spaces.Box):
+        yield Problem(config.where("use_sde"), f"use_sde needs Box actions, not {space}.", "Remove it.")
+
+
+def policy_takes_the_observations(config: RunConfig, facts: EnvFacts) -> Iterator[Problem]:
+    if config.get("vec_env_wrapper"):
+        return  # It may change the space. The rehearsal sees the result.
+    space, policy, policies = facts.observation_space, config.get("policy"), config.algorithm.policies
+    is_dict, policy_kwargs = isinstance(space, spaces.Dict), config.get("policy_kwargs", {})
+    for key, part in facts.observation_parts.items():
+        name = "observations" if key is None else f"observation[{key!r}]"
+        if not isinstance(part, ARRAY_SPACES) or np.any(getattr(part, "start", 0)):
+            yield Problem("--env", f"SB3 cannot take {name} of {part}.", FLATTEN)
+            return
+        if config.get("frame_stack") and not isinstance(part, spaces.Box | spaces.MultiBinary):
+            yield Problem(config.where("frame_stack"), f"frame_stack cannot stack {name} of {part}.", FLATTEN)
+    if is_dict and "dict" not in policies and isinstance(policy, str):
+        yield Problem("--algo", f"{config.algo} has no policy for Dict observations.", FLATTEN)
+    if not isinstance(policy, str) or policy not in policies.values():
+        return
+    is_built_in = "features_extractor_class" not in policy_kwargs
+    fix = f"Use policy:{policy_for(config, facts)}, or leave it out to have it picked."
+    misfit = Problem(config.where("policy"), f"policy: {policy} does not fit observations of {space}.", fix)
+    if "dict" in policies and is_dict != (policy == policies["dict"]) and (is_dict or is_built_in):
+        yield misfit
+    elif is_built_in and policy == policies.get("image"):
+        is_float_image = len(space.shape or ()) == 3 and not policy_kwargs.get("normalize_images", True)
+        if _is_small_image(space) or not (is_image(space) or is_float_image):
+            yield misfit
+    elif is_built_in and is_dict and not normalises_observations(config):
+        for key in (key for key, part in facts.observation_parts.items() if _is_small_image(part)):
+            what = (
+                f"observation[{key!r}] is an image, and SB3's CNN needs sides of {_SMALLEST_IMAGE} or more."
+            )
+            yield Problem("--env", what, FLATTEN)
+
+
+def her_has_goals(config: RunConfig, facts: EnvFacts) -> Iterator[Problem]:
+    has_goals = {"achieved_goal", "desired_goal"} <= set(facts.observation_parts)
+    if config.uses_her and not (has_goals and facts.has_compute_reward):
+        lack = "compute_reward()" if has_goals else "Dict observation with achieved_goal and desired_goal"
+        what = f"HerReplayBuffer needs a goal env, and {config.env} has no {lack}."
+        yield Problem(config.where("replay_buffer_class"), what, "Add that, or remove replay_buffer_class.")
+
+
+def masked_algorithm_has_a_mask(config: RunConfig, facts: EnvFacts) -> Iterator[Problem]:
+    if not config.algorithm.masks or not isinstance(facts.action_space, MASKABLE_SPACES):
+        return
+    if facts.mask_fault:
+        where = config.where("action_mask") if "action_mask" in config.settings else "--env"
+        what, *fix = re.split(r"(?<=\.) (?=[A-Z])", facts.mask_fault, maxsplit=1)
+        yield Problem(where, what, *fix)
+    elif facts.mask == "none" and not facts.problems and config.get("action_mask") != "none":
+        yield Problem(
+            "--algo",
+            f"{config.algo} needs an action mask, and {config.env} has none. Looked for a method, an "
+            f"attribute, an info key and an observation key named {', '.join(KNOWN_NAMES)}.",
+            f"Name yours (-params action_mask:env:NAME), or use --algo {config.algo.removesuffix('_mask')}.",
+        )
+
+
+def mask_is_not_ignored(config: RunConfig, facts: EnvFacts) -> Iterator[Problem]:
+    if facts.mask != "none" and not config.algorithm.masks:
+        yield Problem(
+            "--algo",
+            f"{config.env} has an action mask ({facts.mask}), and {config.algo} ignores it.",
+            f"--algo {config.algorithm.masked_twin} would use it; -params action_mask:none silences this.",
+        )
+
+
+def her_knows_the_episode_length(config: RunConfig, facts: EnvFacts) -> Iterator[Problem]:
+    if config.uses_her and facts.episode_steps is None and not facts.problems:
+        what = "HER cannot learn until an episode has ended, and the env has no time limit."
+        fix = "Keep learning_starts above n_envs times the longest episode."
+        yield Problem(config.where("replay_buffer_class"), what, fix)
+
+
+RULES = (
+    algorithm_takes_the_actions,
+    policy_takes_the_observations,
+    her_has_goals,
+    masked_algorithm_has_a_mask,
+)
+WARNINGS = (mask_is_not_ignored, her_knows_the_episode_length)

@@ -1,0 +1,100 @@
+"""Static rules on the command line's own flags."""
+
+import importlib.util
+import os
+import re
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+
+from vecmask.config.algorithms import ALGORITHMS
+from vecmask.config.run_config import RunConfig
+from vecmask.errors import Problem, not_one_of
+
+VEC_ENVS = ("auto", "dummy", "subproc")
+LEARNERS = ("auto", "stock")
+MAX_SEED = 2**32 - 1
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def choices_are_known(config: RunConfig) -> Iterator[Problem]:
+    if config.algo == "her":
+        fix = "Use an off-policy algorithm: --algo tqc -params replay_buffer_class:HerReplayBuffer."
+        yield Problem("--algo", "her is a replay buffer, not an algorithm.", fix)
+    elif config.algo not in ALGORITHMS:
+        yield not_one_of("--algo", config.algo, ALGORITHMS)
+    for name, choices in (("vec_env", VEC_ENVS), ("learner", LEARNERS)):
+        if getattr(config, name) not in choices:
+            yield not_one_of(flag(name), getattr(config, name), choices)
+
+
+def numbers_are_in_range(config: RunConfig) -> Iterator[Problem]:
+    positive = ["n_workers", "step_timeout", "checkpoint_seconds"]
+    for name in positive + ["eval_episodes", "n_eval_envs"] * (config.eval_freq > 0):
+        if (value := getattr(config, name)) is not None and not value > 0:
+            yield Problem(flag(name), f"{value} is not above 0.", "Raise it, or leave the flag out.")
+    if config.max_restarts < 0:
+        yield Problem("--max-restarts", f"{config.max_restarts} is below 0.", "Use 0 for no restarts.")
+    if config.seed > MAX_SEED:
+        yield Problem("--seed", f"{config.seed} is too large for NumPy.", f"Use one up to {MAX_SEED}.")
+
+
+def worker_flags_need_workers(config: RunConfig) -> Iterator[Problem]:
+    for name in ("n_workers", "step_timeout", "max_restarts"):
+        if getattr(config, name) and config.vec_env not in ("auto", "subproc"):
+            what = f"is about worker processes, and --vec-env {config.vec_env} has none."
+            yield Problem(flag(name), what, "Use --vec-env subproc, or leave the flag out.")
+
+
+def device_exists(config: RunConfig) -> Iterator[Problem]:
+    """As far as that shows without loading torch. The rehearsal asks torch itself."""
+    if not re.fullmatch(r"auto|cpu(:0)?|(cuda|mps|xpu)(:\d+)?", config.device):
+        yield not_one_of("--device", config.device, ("auto", "cpu", "cuda", "cuda:N", "mps", "xpu"))
+    elif config.device.startswith("cuda") and metadata.version("torch").endswith("+cpu"):
+        what = f"{config.device} needs a GPU, and this torch is built for the CPU alone."
+        yield Problem("--device", what, "Use --device cpu, or install torch with CUDA.")
+
+
+def missing_extra(where: str, module: str, extra: str) -> Iterator[Problem]:
+    if importlib.util.find_spec(module) is None:
+        yield Problem(where, f"needs {module}, which is not installed.", f"pip install 'vecmask[{extra}]'")
+
+
+def extras_are_installed(config: RunConfig) -> Iterator[Problem]:
+    if config.tensorboard_log:
+        yield from missing_extra("-tb", "tensorboard", "track")
+    if config.track:
+        yield from missing_extra("--track", "wandb", "track")
+
+
+def folders_can_be_written(config: RunConfig) -> Iterator[Problem]:
+    for where, folder in (("-f", Path(config.log_folder, config.algo)), ("-tb", config.tensorboard_log)):
+        if folder:
+            path = Path(folder).absolute()
+            nearest = next(place for place in (path, *path.parents) if os.path.lexists(place))
+            if not nearest.is_dir():
+                yield Problem(where, f"{nearest} is not a folder.", "Name another place.")
+            elif not os.access(nearest, os.W_OK | os.X_OK):
+                yield Problem(
+                    where, f"{nearest} is not writable.", "Name another folder, or mend its rights."
+                )
+
+
+def trained_agent_exists(config: RunConfig) -> Iterator[Problem]:
+    if config.trained_agent and not Path(config.trained_agent).is_file():
+        fix = "Give a model's .zip. To go on with a run that was stopped, use --resume."
+        yield Problem("-i", f"{config.trained_agent} is not a file.", fix)
+
+
+RULES = (
+    choices_are_known,
+    numbers_are_in_range,
+    worker_flags_need_workers,
+    device_exists,
+    extras_are_installed,
+    folders_can_be_written,
+    trained_agent_exists,
+)

@@ -1,0 +1,65 @@
+"""Try one real env in a process of its own, so that a crash, a hang or global state stays there."""
+
+import sys
+import threading
+from contextlib import closing, suppress
+from functools import partial
+from typing import Any
+
+from vecmask.config.plan import EnvSource
+from vecmask.config.run_config import RunConfig
+from vecmask.errors import ConfigError, Problem, WorkerError
+from vecmask.preflight.facts import EnvFacts
+from vecmask.preflight.trial_env import PLAY_SECONDS, TrialEnv
+from vecmask.transport.packing import ByValue
+from vecmask.transport.pool import WorkerPool
+
+
+def probe_env(config: RunConfig, source: EnvSource, patience: float | None = None) -> EnvFacts | None:
+    """With `patience`, in seconds, an env that is slow to answer is left untried."""
+    facts = _probe(config, source, patience, evaluating=False)
+    if facts is not None and not facts.problems and config.eval_env_kwargs and config.eval_freq > 0:
+        other = _probe(config, source, patience, evaluating=True) or facts
+        facts.problems += other.problems
+        if _form(other) != _form(facts):
+            what = (
+                f"the evaluation env has the spaces {other.observation_space} and {other.action_space}, "
+                f"but the training env has {facts.observation_space} and {facts.action_space}."
+            )
+            facts.problems.append(Problem("--eval-env-kwargs", what, "Give both the same shapes."))
+    return facts
+
+
+def _form(facts: EnvFacts) -> Any:
+    return {key: part.shape for key, part in facts.observation_parts.items()}, facts.action_space
+
+
+def _probe(config: RunConfig, source: EnvSource, patience: float | None, evaluating: bool) -> EnvFacts | None:
+    # A fork starts in milliseconds. It is safe while nothing here has started threads.
+    may_fork = sys.platform == "linux" and "torch" not in sys.modules and threading.active_count() == 1
+    host = ByValue(partial(TrialEnv, config, source, evaluating))
+    with closing(WorkerPool([(host, range(1))], "fork" if may_fork else None)) as pool:
+
+        def call(method: str, timeout: float | None) -> Any:
+            pool.send_calls(method, [()])
+            return pool.gather(timeout)[0]
+
+        facts = None
+        try:
+            facts = call("begin", patience)
+            if not (facts.problems or evaluating):
+                facts = call("play", patience or (config.step_timeout and config.step_timeout + PLAY_SECONDS))
+        except WorkerError as error:
+            if patience is not None:
+                return facts
+            what = f"{config.env} did not survive a short trial: {error.cause}."
+            raise ConfigError(Problem("--env", what, "Run the env on its own to see why.")) from None
+        if (
+            patience is None
+            and not (facts.problems or evaluating)
+            and (config.n_envs > 1 or config.eval_freq > 0)
+        ):
+            facts.own_process = "a second instance in one process ends that process"
+            with suppress(WorkerError):
+                facts.own_process = call("try_a_second", None)
+        return facts

@@ -1,0 +1,74 @@
+"""Settings that do not fit the env that the probe saw, and have exactly one safe repair."""
+
+from typing import Any
+
+import psutil
+from gymnasium import spaces
+
+from vecmask.config.run_config import RunConfig
+from vecmask.errors import Problem
+from vecmask.masks.discovery import KNOWN_NAMES
+from vecmask.preflight import memory
+from vecmask.preflight.facts import EnvFacts
+from vecmask.preflight.fit import normalises_observations
+from vecmask.preflight.report import Mended
+
+
+def her_waits_for_an_episode(config: RunConfig, facts: EnvFacts) -> Mended:
+    """HER samples whole episodes, and with n envs the first one ends n times later."""
+    train_freq = config.get("train_freq")
+    if (
+        not config.uses_her
+        or not facts.episode_steps
+        or (isinstance(train_freq, tuple) and "episode" in train_freq)
+    ):
+        return None
+    needed = config.n_envs * facts.episode_steps
+    if config.get("learning_starts") >= needed:
+        return None
+    what = (
+        f"{config.spell('learning_starts')} would have HER sample before an episode has ended "
+        f"({config.n_envs} envs x {facts.episode_steps} steps)."
+    )
+    problem = Problem(config.where("learning_starts", "n_envs"), what, f"Raised to {needed}.")
+    return config.with_values({"learning_starts": needed}), problem
+
+
+def normalise_only_what_can_be(config: RunConfig, facts: EnvFacts) -> Mended:
+    """VecNormalize raises on any observation that is not a Box, and SB3 one-hot encodes those anyway."""
+    normalize, parts = config.get("normalize"), facts.observation_parts
+    kwargs = normalize if isinstance(normalize, dict) else {}
+    others = [key for key, part in parts.items() if not isinstance(part, spaces.Box)]
+    if (
+        not (others and normalises_observations(config))
+        or "norm_obs_keys" in kwargs
+        or config.get("vec_env_wrapper")
+    ):
+        return None
+    keys = [key for key in parts if key not in others and key not in KNOWN_NAMES]
+    change: dict[str, Any] = {"norm_obs_keys": keys} if keys else {"norm_obs": False}
+    what = f"normalize cannot scale observations of {', '.join(str(parts[key]) for key in others)}."
+    fix = f"Only {' and '.join([*map(repr, keys), 'rewards'])} are normalised."
+    return config.with_values({"normalize": kwargs | change}), Problem(config.where("normalize"), what, fix)
+
+
+def allocate_only_what_is_filled(config: RunConfig, facts: EnvFacts) -> Mended:
+    """The system refuses an array that is larger than its memory, even if little of it will be written."""
+    if not config.algorithm.off_policy or not config.n_timesteps or config.trained_agent:
+        return None
+    freq, row = config.get("train_freq"), sum(memory.row_bytes(config, facts).values())
+    count, unit = freq if isinstance(freq, tuple) else (freq, "step")
+    overshoot = count * config.n_envs * (1 if unit == "step" else facts.episode_steps or config.n_timesteps)
+    filled, whole = config.n_timesteps + overshoot + config.n_envs, config.get("buffer_size")
+    if (
+        whole * row <= psutil.virtual_memory().total
+        or filled * row > memory.available_bytes()
+        or filled >= whole
+    ):
+        return None
+    what = f"{config.spell('buffer_size')} asks for {memory.size(whole * row)}, more than there is."
+    problem = Problem(config.where("buffer_size"), what, f"Lowered to {filled}, which holds the whole run.")
+    return config.with_values({"buffer_size": filled}), problem
+
+
+REPAIRS = (her_waits_for_an_episode, normalise_only_what_can_be, allocate_only_what_is_filled)

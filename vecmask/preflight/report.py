@@ -1,0 +1,52 @@
+"""What preflight has found so far."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from vecmask.config.plan import Plan
+from vecmask.config.references import as_json
+from vecmask.config.run_config import RunConfig
+from vecmask.errors import ConfigError, Problem
+
+Mended = tuple[RunConfig, Problem] | None
+"""A repair's answer: the mended config and what to tell the user, or None if there was nothing to mend."""
+
+
+@dataclass
+class Report:
+    """It has a Plan only if it has no problem."""
+
+    config: RunConfig
+    problems: list[Problem] = field(default_factory=list)
+    repairs: list[Problem] = field(default_factory=list)
+    warnings: list[Problem] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    plan: Plan | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        lists = {name: list(map(asdict, getattr(self, name))) for name in ("problems", "repairs", "warnings")}
+        plan = self.plan and self.plan.as_json()
+        return {
+            "ok": not self.problems,
+            **lists,
+            "plan": plan,
+            "hyperparams": as_json(self.config.hyperparams),
+        }
+
+    def attempt(self, stage: Callable[..., Any], *args: Any) -> Any:
+        """The stage's result, or None if it raised problems."""
+        try:
+            return stage(*args)
+        except ConfigError as error:
+            self.problems += error.problems
+            return None
+
+    def apply(self, rules: Iterable[Callable[..., Iterable[Problem]]], *facts: Any) -> list[Problem]:
+        return [problem for rule in rules for problem in rule(self.config, *facts)]
+
+    def repair(self, repairs: Iterable[Callable[..., Mended]], *facts: Any) -> None:
+        for repair in repairs:
+            if mended := repair(self.config, *facts):
+                self.config = mended[0]
+                self.repairs.append(mended[1])

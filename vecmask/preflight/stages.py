@@ -1,0 +1,82 @@
+"""The order of preflight's stages."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+
+from vecmask.config.algorithms import ALGORITHMS
+from vecmask.config.entries import find_entry
+from vecmask.config.plan import EnvSource, Plan
+from vecmask.config.run_config import RunConfig
+from vecmask.envs.registry import find_env
+from vecmask.errors import Problem
+from vecmask.preflight import flags, legacy, rules
+from vecmask.preflight.report import Report
+
+REFUSAL_SECONDS = 0.7
+"""A config that is already refused is still probed, for a complete list, until the program is this old."""
+
+
+def preflight(config: RunConfig, *, strict: bool = False, found: Iterable[Problem] = ()) -> Report:
+    """`found` are problems that the caller has already met."""
+    report = Report(config, list(found))
+    report.problems += report.apply(flags.RULES)
+    source = report.attempt(find_env, config.env, config.gym_packages)
+    if config.algo not in ALGORITHMS:
+        report.problems += config.unfit_settings
+        return report
+    _check_settings(report, source)
+    plan = _check_env(report, source) if source is not None and rules.env_can_be_made(report.config) else None
+    if strict:
+        remarks = report.repairs + report.warnings
+        report.problems += [replace(remark, fix=f"{remark.fix} (--strict)") for remark in remarks]
+    if plan is not None and not report.problems:
+        report.plan = replace(
+            plan, repairs=tuple(report.repairs), warnings=tuple(report.warnings), notes=tuple(report.notes)
+        )
+    return report
+
+
+def _check_settings(report: Report, source: EnvSource | None) -> None:
+    config = report.config
+    if config.entry is None:
+        names = list(dict.fromkeys([config.env, config.env.rpartition(":")[2]]))
+        is_atari = source is not None and source.is_atari
+        if entry := report.attempt(find_entry, config.algo, names, config.conf_file, is_atari):
+            tuned = entry.settings
+            overrides = {key: replace(new, overridden=tuned.get(key)) for key, new in config.settings.items()}
+            report.config = replace(config, settings=tuned | overrides, entry=f"{entry.file}, {entry.name}")
+            report.problems += entry.problems
+            report.notes += [entry.note] if entry.note else []
+    report.repair(legacy.REPAIRS)
+    report.problems += report.config.unfit_settings
+    if report.config.entry is not None:
+        report.problems += report.apply(rules.RULES)
+        report.warnings += report.apply(rules.WARNINGS)
+
+
+def _check_env(report: Report, source: EnvSource) -> Plan | None:
+    patience = REFUSAL_SECONDS - time.process_time() if report.problems else None
+    if patience is not None and patience <= 0:
+        return None
+    # Each stage's modules load only once it is reached, so that a refusal comes early.
+    from vecmask.preflight import fit, layout, memory, probe, repairs, resume
+    from vecmask.transport.pool import warm_up
+
+    facts = report.attempt(probe.probe_env, report.config, source, patience)
+    if facts is None:
+        return None
+    report.repair(repairs.REPAIRS, facts)
+    if "policy" not in report.config.settings:
+        report.config = report.config.with_values({"policy": fit.policy_for(report.config, facts)})
+    report.problems += facts.problems + report.apply((*fit.RULES, memory.buffers_fit), facts)
+    report.warnings += facts.warnings + report.apply(fit.WARNINGS, facts)
+    plan, moved = layout.place_envs(Plan(report.config, source), facts)
+    report.repairs += moved
+    if report.problems or (plan := report.attempt(resume.find_run, plan)) is None:
+        return None
+    if plan.vec_env == "subproc":
+        warm_up()
+    from vecmask.preflight.rehearsal import rehearse
+
+    return report.attempt(rehearse, plan, facts)

@@ -1,0 +1,59 @@
+"""Write a file so that it is whole or absent, whenever the process or the machine stops."""
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from vecmask.errors import SaveError
+
+PARTIAL = ".partial"
+
+
+@contextmanager
+def saving(path: Path) -> Iterator[None]:
+    """Turn an OSError into a SaveError that says what to do."""
+    try:
+        yield
+    except OSError as error:
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        fix = "Free some space" if is_full else "Make the folder writable"
+        raise SaveError(
+            f"{path} could not be written: {error.strerror or error}. Earlier checkpoints are unharmed. "
+            f"{fix}, and run the command again with --resume."
+        ) from error
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file to write, which takes the place of `path` once all of it is on the disk."""
+    partial = path.with_name(f".{path.name}{PARTIAL}")
+    try:
+        with saving(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("w+b") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+    sync(path.parent)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode("utf-8", "backslashreplace"))
+
+
+def sync(path: Path) -> None:
+    """Push a file, or a folder's list of names, to the disk. Windows and some network disks cannot."""
+    with suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

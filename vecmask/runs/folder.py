@@ -1,0 +1,109 @@
+"""The zoo's run folder: where its files are, and how one is found or claimed."""
+
+import re
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from vecmask.errors import Problem
+from vecmask.runs.files import saving
+
+
+def folder_name(env: str) -> str:
+    """An env's name in paths. As in the zoo, `ALE/Pong-v5` gives `ALE-Pong-v5`, and `pkg:Shop` `Shop`."""
+    return re.sub(r"[^\w.+-]|^\.", "-", env.rpartition(":")[2])
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+    env_name: str
+
+    @classmethod
+    def create(cls, log_folder: str, algo: str, env: str, unique: bool = False) -> "RunFolder":
+        parent, name, suffix = Path(log_folder, algo), folder_name(env), f"_{uuid.uuid4()}" * unique
+        last = max((run.number for run in cls.all_of(log_folder, algo, env)), default=0)
+        return cls(claim_numbered(lambda number: parent / f"{name}_{number}{suffix}", last + 1), name)
+
+    @classmethod
+    def all_of(cls, log_folder: str, algo: str, env: str) -> list["RunFolder"]:
+        """The runs of an algorithm on an env, the oldest first."""
+        parent, name = Path(log_folder, algo), folder_name(env)
+        runs = [cls(path, name) for path in parent.iterdir() if path.is_dir()] if parent.is_dir() else []
+        return sorted((run for run in runs if run.number), key=lambda run: (run.number, run.path.name))
+
+    @property
+    def number(self) -> int:
+        match = re.fullmatch(rf"{re.escape(self.env_name)}_(\d+)(_[0-9a-f-]{{36}})?", self.path.name)
+        return int(match[1]) if match else 0
+
+    @property
+    def final_model(self) -> Path:
+        return self.path / f"{self.env_name}.zip"
+
+    @property
+    def best_model(self) -> Path:
+        return self.path / "best_model.zip"
+
+    @property
+    def params(self) -> Path:
+        """Holds config.yml, args.yml, command.txt and vecnormalize.pkl."""
+        return self.path / self.env_name
+
+    @property
+    def record(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def evaluations(self) -> Path:
+        return self.path / "evaluations.npz"
+
+    @property
+    def monitor_files(self) -> list[Path]:
+        return sorted(self.path.glob("*.monitor.csv"))
+
+    def checkpoint(self, steps: int, rolling: bool = False) -> Path:
+        """Those of `--save-freq` stay. Rolling ones make way for newer ones."""
+        return self.path / ("checkpoints" if rolling else "") / f"rl_model_{steps}_steps.zip"
+
+    def checkpoints(self) -> list[tuple[int, Path]]:
+        """Both kinds with their steps, the newest first."""
+        paths = [*self.path.glob("checkpoints/rl_model_*_steps.zip"), *self.path.glob("rl_model_*_steps.zip")]
+        found = [(int(steps), path) for path in paths if (steps := path.name.split("_")[2]).isdecimal()]
+        return sorted(found, key=lambda pair: -pair[0])
+
+    def lock(self) -> FileLock:
+        """Held for as long as the run is alive. The system lets go of it however the process ends."""
+        return FileLock(self.path / ".lock", timeout=0)
+
+    def is_alive(self) -> bool:
+        lock = self.lock()
+        if not Path(lock.lock_file).exists():
+            return False
+        try:
+            with lock:
+                return False
+        except Timeout:
+            return True
+
+    def still_alive(self) -> Problem:
+        what = f"the run in {self.path} is still alive in another process."
+        return Problem("--resume", what, "Stop it first, or leave out --resume to start a run beside it.")
+
+
+def claim_numbered(path_of: Callable[[int], Path], first: int) -> Path:
+    """Make the first folder of a series that nobody else has made. `mkdir` decides any race."""
+    for number in count(first):
+        path = path_of(number)
+        with saving(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                path.mkdir()
+                break
+            except FileExistsError:
+                continue
+    return path

@@ -1,0 +1,91 @@
+"""Everything that a live run writes into its folder."""
+
+import pickle
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from filelock import Timeout
+
+from vecmask.config.plan import Plan
+from vecmask.errors import ConfigError
+from vecmask.runs import checkpoints, models, record
+from vecmask.runs.evaluation import Evaluation
+from vecmask.runs.files import replacing, saving
+from vecmask.runs.folder import RunFolder, folder_name
+
+
+class Keeper:
+    """Claims a new folder, or takes up that of the Plan's run, and holds it until `release`."""
+
+    def __init__(self, plan: Plan, note: Callable[[str], None]) -> None:
+        config = self._config = plan.config
+        if plan.resume_from is None:
+            self.folder = RunFolder.create(config.log_folder, config.algo, config.env, config.uuid)
+        else:
+            self.folder = RunFolder(Path(plan.resume_from), folder_name(config.env))
+        self._lock = self.folder.lock()
+        try:
+            with saving(self.folder.path):
+                # Another run's preflight may hold it for a moment, to see whether this one is alive.
+                self._lock.acquire(timeout=1)
+        except Timeout:
+            raise ConfigError(self.folder.still_alive()) from None
+        self.checkpoint = checkpoints.newest_checkpoint(self.folder, note)
+        self.history = checkpoints.roll_back(self.folder, self.checkpoint)
+        self._began = time.monotonic() - self.history.seconds
+        self._with_buffer = config.save_replay_buffer and config.algorithm.off_policy
+        self.record = (record.read_record(self.folder.record) or {}) | record.new_record(plan)
+        self.record.pop("error", None)
+        self.update(num_timesteps=self.checkpoint.steps if self.checkpoint else 0)
+        record.write_zoo_files(self.folder, config)
+
+    @property
+    def seconds(self) -> float:
+        """The run's time so far, over all its starts."""
+        return time.monotonic() - self._began
+
+    def update(self, **fields: Any) -> None:
+        self.record |= {"seconds": round(self.seconds, 3), **fields}
+        record.write_record(self.folder, self.record)
+
+    def save_checkpoint(self, model: Any, rolling: bool = True) -> None:
+        path = self.folder.checkpoint(model.num_timesteps, rolling)
+        if self._with_buffer and not rolling:
+            # A replay buffer in each file that is kept would soon fill the disk.
+            models.save_model(model, path)
+            path = self.folder.checkpoint(model.num_timesteps, rolling=True)
+        self.history.seconds = self.seconds
+        checkpoints.take_checkpoint(model, self.folder, self.history, path, self._with_buffer)
+        self.update(num_timesteps=model.num_timesteps)
+
+    def save_evaluation(self, model: Any, evaluation: Evaluation) -> bool:
+        """Returns whether it is the best so far."""
+        history = self.history
+        row = {
+            "timesteps": model.num_timesteps,
+            "results": evaluation.returns,
+            "ep_lengths": evaluation.lengths,
+        }
+        if evaluation.successes:
+            row["successes"] = [bool(episode.success) for episode in evaluation.episodes]
+        is_best = evaluation.mean_reward > history.best_mean_reward
+        if is_best:
+            models.save_model(model, self.folder.best_model, score={"mean_reward": evaluation.mean_reward})
+            models.write_statistics(model, self.folder.params)
+            history.best_mean_reward = evaluation.mean_reward
+        for name, value in row.items():
+            history.evaluations.setdefault(name, []).append(value)
+        checkpoints.write_evaluations(self.folder, history)
+        return is_best
+
+    def save_final(self, model: Any) -> None:
+        models.save_model(model, self.folder.final_model)
+        models.write_statistics(model, self.folder.params)
+        if self._with_buffer:
+            with replacing(self.folder.path / "replay_buffer.pkl") as file:
+                pickle.dump(model.replay_buffer, file, pickle.HIGHEST_PROTOCOL)
+
+    def release(self) -> None:
+        self._lock.release()

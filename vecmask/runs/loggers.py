@@ -1,0 +1,74 @@
+"""Where SB3's metrics go: the terminal, TensorBoard, and Weights & Biases."""
+
+import inspect
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from stable_baselines3.common import logger
+from stable_baselines3.common.utils import get_latest_run_id
+
+from vecmask.config.run_config import RunConfig
+from vecmask.runs.folder import claim_numbered
+from vecmask.runs.keeper import Keeper
+
+
+def make_logger(config: RunConfig, model: Any, keeper: Keeper | None) -> logger.Logger:
+    writers: list[logger.KVWriter] = []
+    if config.verbose > 1 or (config.verbose and config.log_interval > 0):
+        writers.append(logger.HumanOutputFormat(sys.stdout))
+    folder = None
+    if keeper is not None and config.tensorboard_log:
+        folder = keeper.record.get("tensorboard") or str(_new_board(config, model, keeper).resolve())
+        keeper.update(tensorboard=folder)
+        writers.append(_TensorBoard(folder, keeper.record["num_timesteps"] + 1))
+    if keeper is not None and config.track:
+        writers.append(_WeightsAndBiases(config, keeper))
+    return logger.Logger(folder, writers)
+
+
+def _new_board(config: RunConfig, model: Any, keeper: Keeper) -> Path:
+    """`<tb>/<env>/PPO_1`, as in the zoo."""
+    parent = Path(config.tensorboard_log, keeper.folder.env_name)
+    name = inspect.signature(model.learn).parameters["tb_log_name"].default
+    return claim_numbered(
+        lambda number: parent / f"{name}_{number}", get_latest_run_id(str(parent), name) + 1
+    )
+
+
+class _TensorBoard(logger.TensorBoardOutputFormat):
+    def __init__(self, folder: str, first_step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # TensorBoard hides what an earlier start of the run logged from `purge_step` on.
+        self.writer = SummaryWriter(folder, purge_step=first_step)
+        self._is_closed = False
+
+
+class _WeightsAndBiases(logger.KVWriter):
+    def __init__(self, config: RunConfig, keeper: Keeper) -> None:
+        import wandb
+
+        self.run = wandb.init(
+            id=keeper.record.get("wandb_id"),
+            resume="allow" if "wandb_id" in keeper.record else None,
+            name=f"{config.env}__{config.algo}__{config.seed}__{int(time.time())}",
+            project=config.wandb_project_name,
+            entity=config.wandb_entity,
+            group=config.wandb_group,
+            tags=list(config.wandb_tags),
+            config={key: keeper.record[key] for key in ("seed", "plan", "config", "versions")},
+        )
+        self.run.define_metric("*", step_metric="global_step")
+        keeper.update(wandb_id=self.run.id)
+
+    def write(
+        self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0
+    ) -> None:
+        metrics = logger.filter_excluded_keys(key_values, key_excluded, "tensorboard")
+        scalars = {key: value for key, value in metrics.items() if hasattr(value, "__float__")}
+        self.run.log({**scalars, "global_step": step})
+
+    def close(self) -> None:
+        self.run.finish()

@@ -1,0 +1,82 @@
+"""Model files: SB3's zip, with what belongs to that model inside it.
+
+One file means one rename, so a model and its statistics can never come from different moments. SB3 ignores
+the extra members, and the zip's checksums show any damage.
+"""
+
+import io
+import pickle
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
+
+from vecmask.errors import ConfigError, Problem, SpoiltModelError, one_line
+from vecmask.runs.files import replacing
+
+STATISTICS = "vecnormalize.pkl"
+
+
+def check_weights(model: BaseAlgorithm) -> None:
+    for name, weights in model.policy.named_parameters():
+        if not torch.isfinite(weights).all():
+            raise SpoiltModelError(
+                f"by step {model.num_timesteps:,} an update had left NaN or infinity in {name}. "
+                "Lower learning_rate, or scale the rewards and observations (normalize: true)."
+            )
+
+
+def save_model(model: BaseAlgorithm, path: Path, **extras: Any) -> None:
+    """Write the model with its statistics and `extras`. One that has diverged replaces nothing."""
+    check_weights(model)
+    stock = io.BytesIO()
+    model.save(stock)
+    members: Mapping[str, Any] = {"vecnormalize": model.get_vec_normalize_env(), **extras}
+    with replacing(path) as file:
+        file.write(stock.getbuffer())
+        with zipfile.ZipFile(file, "a") as archive:
+            for name, value in members.items():
+                if value is not None:
+                    with archive.open(f"vecmask/{name}.pkl", "w", force_zip64=True) as member:
+                        pickle.dump(value, member, pickle.HIGHEST_PROTOCOL)
+
+
+def read_extra(path: Path, name: str) -> Any:
+    """What `save_model` was given under this name, or None."""
+    with zipfile.ZipFile(path) as archive:
+        if f"vecmask/{name}.pkl" not in archive.namelist():
+            return None
+        with archive.open(f"vecmask/{name}.pkl") as member:
+            return pickle.load(member)
+
+
+def damage_in(path: Path) -> str | None:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            member = archive.testzip()
+    except Exception as error:  # Damage shows as any of a dozen errors.
+        return one_line(error)
+    return member and f"{member} fails its checksum"
+
+
+def statistics_of(model_path: Path, env_name: str) -> bytes | None:
+    """A model's own VecNormalize, pickled. A model of the zoo's has only that of its run."""
+    shared, member = model_path.parent / env_name / STATISTICS, f"vecmask/{STATISTICS}"
+    try:
+        with zipfile.ZipFile(model_path) as archive:
+            if member in archive.namelist():
+                return archive.read(member)
+        return shared.read_bytes() if shared.is_file() else None
+    except Exception as error:
+        what = f"it, or its normalisation statistics, cannot be read: {one_line(error)}."
+        raise ConfigError(Problem(str(model_path), what, "Use another of the run's models.")) from error
+
+
+def write_statistics(model: BaseAlgorithm, folder: Path) -> None:
+    """The copy that the zoo reads."""
+    if (statistics := model.get_vec_normalize_env()) is not None:
+        with replacing(folder / STATISTICS) as file:
+            pickle.dump(statistics, file)

@@ -1,0 +1,114 @@
+"""What a run says about itself: our run.json, and the zoo's config.yml, args.yml and command.txt."""
+
+import json
+import platform
+import shlex
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import fields
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from vecmask import __version__
+from vecmask.config import yaml_files
+from vecmask.config.plan import Plan
+from vecmask.config.references import Ref, as_json
+from vecmask.config.run_config import RunConfig
+from vecmask.errors import ConfigError, Problem, one_line
+from vecmask.runs.files import replacing, write_text
+from vecmask.runs.folder import RunFolder
+
+FORMAT_VERSION = 1
+OBJECTS_FILE = "config.pkl"
+"""The settings of a .py config that YAML cannot hold, such as its own classes and functions."""
+
+_PACKAGES = ("stable-baselines3", "sb3-contrib", "rl-zoo3", "gymnasium", "torch", "numpy")
+
+
+def new_record(plan: Plan) -> dict[str, Any]:
+    versions = {"vecmask": __version__, "python": platform.python_version()}
+    return {
+        "format_version": FORMAT_VERSION,
+        "status": "running",
+        "num_timesteps": 0,
+        "seed": plan.config.seed,
+        "plan": plan.as_json(),
+        "config": identity(plan.config),
+        "versions": versions | {name: metadata.version(name) for name in _PACKAGES},
+    }
+
+
+def identity(config: RunConfig) -> dict[str, Any]:
+    """What must stay the same for a run to be the same run."""
+    flags = {"--env": config.env, "--seed": config.seed, "--eval-env-kwargs": config.eval_env_kwargs}
+    evaluation = {"--eval-freq": config.eval_freq, "--eval-episodes": config.eval_episodes}
+    return as_json(config.hyperparams | flags | evaluation)
+
+
+def write_record(folder: RunFolder, record: dict[str, Any]) -> None:
+    write_text(folder.record, json.dumps(record, indent=2) + "\n")
+
+
+def read_record(path: Path) -> dict[str, Any] | None:
+    """A run.json. None if there is none, as in a run of the zoo's."""
+    try:
+        record = json.loads(path.read_bytes())
+        is_newer = record["format_version"] > FORMAT_VERSION
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        what = f"cannot be read: {one_line(error)}."
+        raise ConfigError(Problem(str(path), what, "Restore it, or move it out of the folder.")) from None
+    if is_newer:
+        what = (
+            f"has format_version {record['format_version']}, and this vecmask reads up to {FORMAT_VERSION}."
+        )
+        raise ConfigError(Problem(str(path), what, "Upgrade vecmask."))
+    return record
+
+
+def write_zoo_files(folder: RunFolder, config: RunConfig) -> None:
+    typed = {key: _for_the_zoo(key, config) for key in sorted(config.settings) if config.get(key) is not None}
+    write_text(folder.params / "config.yml", yaml_files.dump(typed))
+    args = {field.name: getattr(config, field.name) for field in fields(config) if field.name != "settings"}
+    args |= {
+        "env_kwargs": config.get("env_kwargs"),
+        "n_timesteps": config.n_timesteps,
+        "hyperparams": {
+            key: typed.get(key) for key, item in config.settings.items() if item.where == "-params"
+        },
+    }
+    args = {key: list(value) if isinstance(value, tuple) else value for key, value in sorted(args.items())}
+    write_text(folder.params / "args.yml", yaml_files.dump(args))
+    write_text(folder.params / "command.txt", command_line(sys.orig_argv))
+    objects = {
+        key: item.value for key, item in config.settings.items() if not yaml_files.is_plain(item.value)
+    }
+    if objects:
+        with replacing(folder.params / OBJECTS_FILE) as file:
+            cloudpickle.dump(objects, file)
+
+
+def _for_the_zoo(key: str, config: RunConfig) -> Any:
+    """A setting in the form that the zoo's enjoy takes: it converts less than we do."""
+    value = config.hyperparams[key]
+    if key in ("env_wrapper", "vec_env_wrapper"):
+        return [{_name(part.target): part.kwargs} if part.kwargs else _name(part.target) for part in value]
+    if key == "replay_buffer_class":
+        return "HerReplayBuffer" if _name(value) == "stable_baselines3.HerReplayBuffer" else _name(value)
+    if isinstance(value, int | float) or key in ("normalize", "env_kwargs"):
+        return value == {} or value if key == "normalize" else value
+    return config.settings[key].value
+
+
+def _name(target: Any) -> str:
+    return target.path.replace(":", ".") if isinstance(target, Ref) else str(as_json(target))
+
+
+def command_line(words: Sequence[str]) -> str:
+    """Quoted so that it can be pasted into this system's shell."""
+    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)

@@ -1,0 +1,115 @@
+"""Open a finished run, ours or the zoo's."""
+
+import pickle
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from vecmask.config import yaml_files
+from vecmask.config.plan import Plan
+from vecmask.config.run_config import RunConfig
+from vecmask.config.settings import RUN_KINDS, Setting
+from vecmask.envs.registry import find_env
+from vecmask.errors import ConfigError, Problem, did_you_mean
+from vecmask.runs.folder import RunFolder, folder_name
+from vecmask.runs.record import OBJECTS_FILE, read_record
+
+_ENV_KEYS = set(RUN_KINDS) - {"callback", "n_timesteps"}
+
+
+def find_run(log_folder: str, algo: str, env: str, exp_id: int = 0) -> RunFolder:
+    """As in the zoo, `exp_id` 0 is the latest run, and a negative one the algorithm's folder itself."""
+    if exp_id < 0:
+        return RunFolder(Path(log_folder, algo), folder_name(env))
+    runs = RunFolder.all_of(log_folder, algo, env)
+    if chosen := [run for run in runs if exp_id in (0, run.number)]:
+        return chosen[-1]
+    if runs:
+        numbers = ", ".join(str(run.number) for run in runs)
+        raise ConfigError(
+            Problem("--exp-id", f"there is no run {exp_id} of {algo} on {env}.", f"Use one of {numbers}.")
+        )
+    others = [
+        f"--algo {path.parts[-2]} --env {path.name.rpartition('_')[0]}"
+        for path in Path(log_folder).glob("*/*_*")
+    ]
+    fix = did_you_mean(
+        f"--algo {algo} --env {env}", others, "Train one, or name the folder that train.py wrote to."
+    )
+    if RunFolder.all_of("logs", algo, env):
+        fix = "There is one in logs: pass -f logs."
+    elif "rl-trained-agents" in log_folder:
+        download = f"python -m rl_zoo3.load_from_hub --algo {algo} --env {env} -f {log_folder} -orga sb3"
+        fix += f" To get the zoo's own: {download}"
+    raise ConfigError(Problem("-f", f"{log_folder} has no run of {algo} on {env}.", fix))
+
+
+def find_model(
+    folder: RunFolder, best: bool = False, checkpoint: int | None = None, last: bool = False
+) -> Path:
+    checkpoints = folder.checkpoints()
+    if best:
+        path = folder.best_model
+    elif checkpoint is not None or last:
+        matches = [path for steps, path in checkpoints if checkpoint in (None, steps)]
+        path = matches[0] if matches else folder.path / f"rl_model_{checkpoint or '*'}_steps.zip"
+    else:
+        path = folder.final_model
+    if path.is_file():
+        return path
+    options = [f"--load-checkpoint {steps}" for steps, _ in checkpoints[:3]]
+    options += ["--load-best"] * folder.best_model.exists() + ["no --load flag"] * folder.final_model.exists()
+    fix = f"The run has models for: {', '.join(options)}." if options else "The run has saved no model yet."
+    raise ConfigError(Problem(str(path), "does not exist.", fix))
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    """`config` has the settings that shape the env and its stack. The model's file has the others."""
+
+    folder: RunFolder
+    config: RunConfig
+    recorded_plan: dict[str, Any]
+
+    @classmethod
+    def open(cls, folder: RunFolder, algo: str, env: str) -> "SavedRun":
+        record = read_record(folder.record) or {}
+        args, values = (_read(folder.params / name) for name in ("args.yml", "config.yml"))
+        if (folder.params / OBJECTS_FILE).exists():
+            values |= pickle.loads((folder.params / OBJECTS_FILE).read_bytes())
+        if args.get("env_kwargs") and not record:
+            values["env_kwargs"] = args["env_kwargs"]
+        where = str(folder.params / "config.yml")
+        settings = {key: Setting(value, where) for key, value in values.items() if key in _ENV_KEYS}
+        # `--env Shop` finds the folder of `my_pkg.envs:Shop`, and the run knows the rest.
+        trained_on = str(args.get("env", env))
+        env = trained_on if env == folder_name(trained_on) else env
+        config = RunConfig(algo, env, settings, where, gym_packages=tuple(args.get("gym_packages") or ()))
+        if config.unfit_settings:
+            raise ConfigError(*config.unfit_settings)
+        return cls(folder, replace(config, learner=args.get("learner", "auto")), record.get("plan", {}))
+
+    def plan(self, n_envs: int, env_kwargs: dict[str, Any], gym_packages: tuple[str, ...]) -> Plan:
+        """How to play it. `env_kwargs` add to the run's, and `gym_packages` take the place of its own."""
+        config, recorded = self.config, self.recorded_plan
+        config = config.with_values(
+            {"env_kwargs": config.get("env_kwargs", {}) | env_kwargs, "n_envs": n_envs}
+        )
+        own_process = n_envs > 1 and recorded.get("worker_per_env", False)
+        plan = Plan(config, find_env(config.env, gym_packages or config.gym_packages))
+        if own_process:
+            plan = replace(plan, vec_env="subproc", n_workers=n_envs, worker_per_env=True)
+        source, mask_format = config.get("action_mask", "auto"), config.get("action_mask_format", "auto")
+        if config.algorithm.masks and not callable(source):
+            source, mask_format = (
+                recorded.get("action_mask", source),
+                recorded.get("action_mask_format", mask_format),
+            )
+        return replace(plan, action_mask=source, action_mask_format=mask_format)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    data = yaml_files.plain(yaml_files.load_file(path)) if path.is_file() else {}
+    if not isinstance(data, dict):
+        raise ConfigError(Problem(str(path), "does not hold settings.", "Restore it from a copy of the run."))
+    return data

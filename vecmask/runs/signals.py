@@ -1,0 +1,80 @@
+"""Turn SIGINT and SIGTERM into an orderly stop."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+GRACE_SECONDS = 1.5
+"""How long training has to come to its next step, before it is stopped wherever it is."""
+
+# `timeout` and some launchers send one signal twice: to the process, and to its group.
+_ECHO_SECONDS = 0.05
+
+
+class Stopped(BaseException):
+    """Like KeyboardInterrupt, it passes through `except Exception` in an env or a callback."""
+
+
+class StopSignals:
+    """While it is entered, a first signal asks for a stop and a second ends the process at once."""
+
+    def __init__(self) -> None:
+        self.number: int | None = None
+        self._received_at = 0.0
+        self._may_break_in = False
+        self._nudged = False
+        self._done = threading.Event()
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> "StopSignals":
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {
+                number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)
+            }
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._done.set()
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def check(self) -> None:
+        """Call this where everything is consistent."""
+        if self.number is not None:
+            raise Stopped
+
+    @contextmanager
+    def breaking_in(self, allowed: bool = True) -> Iterator[None]:
+        """Say whether an overdue stop may be raised inside this block: in a hung step yes, in a save no."""
+        before, self._may_break_in = self._may_break_in, allowed
+        try:
+            yield
+        finally:
+            self._may_break_in = before
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if self.number is None:
+            self.number, self._received_at = number, time.monotonic()
+            threading.Thread(target=self._nudge, args=(number,), daemon=True).start()
+        elif self._nudged:
+            self._nudged = False
+            if self._may_break_in:
+                self._may_break_in = False
+                raise Stopped
+        elif time.monotonic() - self._received_at > _ECHO_SECONDS:
+            os._exit(128 + number)
+
+    def _nudge(self, number: int) -> None:
+        """Only a signal handler can raise in the main thread, so send that thread the signal again."""
+        while not self._done.wait(GRACE_SECONDS):
+            if self._may_break_in and not self._nudged:
+                self._nudged = True
+                if hasattr(signal, "pthread_kill"):
+                    signal.pthread_kill(threading.main_thread().ident or 0, number)
+                else:
+                    signal.raise_signal(number)

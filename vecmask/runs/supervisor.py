@@ -1,0 +1,137 @@
+"""The one callback of every run: it evaluates, takes checkpoints, reports progress and stops when asked."""
+
+import math
+import time
+from dataclasses import dataclass
+
+import numpy as np
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization
+
+from vecmask.config.plan import Plan
+from vecmask.errors import SpoiltModelError
+from vecmask.runs.evaluation import MAX_EPISODE_STEPS, Evaluation, evaluate
+from vecmask.runs.keeper import Keeper
+from vecmask.runs.signals import StopSignals
+
+PROGRESS_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class Progress:
+    steps: int
+    total: int
+    steps_per_second: float
+    mean_reward: float | None
+    """Over the last 100 training episodes."""
+
+
+class Watcher:
+    """Hears how a run goes. The command line shows it; a study prunes on it."""
+
+    def note(self, text: str) -> None:
+        pass
+
+    def progressed(self, progress: Progress) -> None:
+        pass
+
+    def evaluated(self, steps: int, evaluation: Evaluation, is_best: bool) -> None:
+        pass
+
+
+class Supervisor(BaseCallback):
+    def __init__(
+        self, plan: Plan, eval_env: VecEnv | None, keeper: Keeper | None, stop: StopSignals, watcher: Watcher
+    ) -> None:
+        super().__init__()
+        self.plan, self.eval_env, self.keeper, self.stop, self.watcher = plan, eval_env, keeper, stop, watcher
+        self.has_begun = False
+        self._mean_reward: float | None = None
+
+    def _next_multiple(self, frequency: int, after: int) -> float:
+        """As in the zoo, a frequency is rounded down to whole steps of all the envs."""
+        every = max(frequency // self.plan.n_envs, 1) * self.plan.n_envs
+        return (after // every + 1) * every if frequency > 0 else math.inf
+
+    def _on_training_start(self) -> None:
+        config, steps = self.plan.config, self.model.num_timesteps
+        evaluated = self.keeper.history.evaluations.get("timesteps", []) if self.keeper else []
+        self._next_evaluation = self._next_multiple(config.eval_freq, max(evaluated, default=0))
+        self._next_save = self._next_multiple(config.save_freq, steps)
+        self._began = self._last_checkpoint = self._last_report = time.monotonic()
+        self._first_step, self.has_begun = steps, True
+        if steps >= self._next_evaluation:
+            self._evaluate()  # The run was stopped in the middle of this one.
+
+    def _on_rollout_start(self) -> None:
+        self._check_losses()
+        self.stop.check()
+        # The best moment for a checkpoint: everything that was collected has been learnt from.
+        if time.monotonic() - self._last_checkpoint > self.plan.config.checkpoint_seconds:
+            self._checkpoint(rolling=True)
+
+    def _on_step(self) -> bool:
+        if self.num_timesteps >= self._next_evaluation:
+            self._evaluate()
+        if self.num_timesteps >= self._next_save:
+            self._next_save = self._next_multiple(self.plan.config.save_freq, self.num_timesteps)
+            self._checkpoint(rolling=False)
+        # By an exception, since ARS ignores a callback's answer.
+        self.stop.check()
+        now = time.monotonic()
+        if now - self._last_report > PROGRESS_SECONDS:
+            self._last_report = now
+            self.watcher.progressed(self.progress())
+            if now - self._last_checkpoint > 2 * self.plan.config.checkpoint_seconds:
+                self._checkpoint(rolling=True)
+        return True
+
+    def _on_training_end(self) -> None:
+        self._check_losses()
+
+    def progress(self) -> Progress:
+        steps = self.model.num_timesteps
+        if self.model.ep_info_buffer:
+            self._mean_reward = float(np.mean([episode["r"] for episode in self.model.ep_info_buffer]))
+        speed = (steps - self._first_step) / max(time.monotonic() - self._began, 1e-9)
+        return Progress(steps, self.plan.config.n_timesteps, speed, self._mean_reward)
+
+    def _check_losses(self) -> None:
+        for name, value in self.logger.name_to_value.items():
+            if name.startswith("train/") and name.endswith("loss") and not math.isfinite(value):
+                raise SpoiltModelError(
+                    f"in the update at step {self.model.num_timesteps:,}, {name} became {value}. "
+                    "Lower learning_rate, or scale the rewards and observations (normalize: true)."
+                )
+
+    def _checkpoint(self, rolling: bool) -> None:
+        if self.keeper is not None:
+            with self.stop.breaking_in(False):
+                self.keeper.save_checkpoint(self.model, rolling)
+        self._last_checkpoint = time.monotonic()
+
+    def _evaluate(self) -> None:
+        config, steps = self.plan.config, self.model.num_timesteps
+        self._next_evaluation = self._next_multiple(config.eval_freq, steps)
+        assert self.eval_env is not None
+        sync_envs_normalization(self.training_env, self.eval_env)
+        evaluation = evaluate(
+            self.model,
+            self.eval_env,
+            config.eval_episodes,
+            self.plan.env.plays_deterministically,
+            on_step=lambda _: self.stop.check(),
+        )
+        if any(episode.cut_off for episode in evaluation.episodes):
+            self.watcher.note(
+                f"An evaluation episode was cut off at {MAX_EPISODE_STEPS:,} steps. Add a time limit."
+            )
+        with self.stop.breaking_in(False):
+            self.logger.record("eval/mean_reward", evaluation.mean_reward)
+            self.logger.record("eval/mean_ep_length", float(evaluation.lengths.mean()))
+            if evaluation.successes:
+                self.logger.record("eval/success_rate", float(np.mean(evaluation.successes)))
+            self.logger.record("time/total_timesteps", steps, exclude="tensorboard")
+            self.logger.dump(steps)
+            is_best = self.keeper is not None and self.keeper.save_evaluation(self.model, evaluation)
+        self.watcher.evaluated(steps, evaluation, is_best)

@@ -1,0 +1,113 @@
+"""The one builder of the env stack, for training, evaluation, tuning and enjoy."""
+
+import pickle
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack, VecNormalize
+
+from vecmask.config.plan import Plan
+from vecmask.config.references import Ref
+from vecmask.envs.recipe import EnvRecipe
+from vecmask.vec.backends import MaskedDummyVecEnv, MaskedSubprocVecEnv
+from vecmask.vec.finite import VecFiniteCheck
+from vecmask.vec.masker import VecActionMasker
+
+
+def build_stack(
+    plan: Plan,
+    n_envs: int,
+    seed: int,
+    *,
+    evaluating: bool = False,
+    monitor_dir: Path | None = None,
+    statistics: bytes | None = None,
+    render_mode: str | None = None,
+    stand_in: Callable[[], gym.Env] | None = None,
+) -> VecEnv:
+    """From the bottom: backend, batch masks, `vec_env_wrapper`, `normalize`, `frame_stack`, channels first.
+
+    :param evaluating: use the evaluation's env_kwargs, leave the statistics alone and rewards as they are
+    :param statistics: a pickled VecNormalize to start from, as a saved run has it
+    :param stand_in: makes envs to use in the place of the real ones
+    """
+    recipe = replace(EnvRecipe.of(plan.config, plan.env, evaluating), render_mode=render_mode)
+    env_fns = [
+        stand_in or partial(recipe.make, seed + rank, monitor_dir and monitor_dir / f"{rank}.monitor.csv")
+        for rank in range(n_envs)
+    ]
+    backend = _backend(plan, env_fns, evaluating)
+    try:
+        backend.seed(seed)
+        return _wrap(backend, plan, evaluating, statistics)
+    except BaseException:
+        backend.close()
+        raise
+
+
+def _batch_function(plan: Plan) -> Ref | None:
+    kind, _, path = str(plan.action_mask).partition(":")
+    return Ref(path) if kind == "batch" else None
+
+
+def _mask_settings(plan: Plan) -> dict[str, Any]:
+    return {
+        "action_mask_format": plan.action_mask_format,
+        "on_empty_mask": plan.config.get("on_empty_mask", "error"),
+    }
+
+
+def _backend(plan: Plan, env_fns: list[Callable[[], gym.Env]], evaluating: bool) -> VecEnv:
+    masks = {"action_mask": "none" if _batch_function(plan) else plan.action_mask, **_mask_settings(plan)}
+    if plan.vec_env == "dummy":
+        return MaskedDummyVecEnv(env_fns, **masks)
+    n_workers = len(env_fns) if plan.worker_per_env else plan.n_workers
+    return MaskedSubprocVecEnv(env_fns, n_workers=n_workers, step_timeout=plan.config.step_timeout, **masks)
+
+
+def _wrap(venv: VecEnv, plan: Plan, evaluating: bool, statistics: bytes | None) -> VecEnv:
+    config = plan.config
+    if mask_fn := _batch_function(plan):
+        venv = VecActionMasker(venv, mask_fn.load(), **_mask_settings(plan))
+    for wrapper in config.get("vec_env_wrapper", ()):
+        venv = wrapper.build(venv)
+    venv = VecFiniteCheck(venv, "evaluation env" if evaluating else "env")
+    if statistics is not None:
+        normalizer = pickle.loads(statistics)
+        normalizer.set_venv(venv)
+        venv = normalizer
+    elif (normalize := config.get("normalize", False)) is not False:
+        kwargs = {} if normalize is True else normalize
+        venv = VecNormalize(venv, **kwargs | {"gamma": config.get("gamma", kwargs.get("gamma", 0.99))})
+    if evaluating and isinstance(venv, VecNormalize):
+        venv.training = venv.norm_reward = False
+    if n_stack := config.get("frame_stack"):
+        venv = VecFrameStack(_BinaryAsBox(venv), n_stack)
+    # What each algorithm does to its training env, so that every stack gives the policy the same layout.
+    return BaseAlgorithm._wrap_env(venv)
+
+
+class _BinaryAsBox(VecEnvWrapper):
+    """SB3 stacks only Box spaces, and a mask inside an observation is often a MultiBinary."""
+
+    def __init__(self, venv: VecEnv) -> None:
+        super().__init__(venv, _as_box(venv.observation_space))
+
+    def reset(self) -> Any:
+        return self.venv.reset()
+
+    def step_wait(self) -> Any:
+        return self.venv.step_wait()
+
+
+def _as_box(space: spaces.Space) -> spaces.Space:
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, _as_box(part)) for key, part in space.spaces.items()])
+    return spaces.Box(0, 1, space.shape, np.int8) if isinstance(space, spaces.MultiBinary) else space

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from vecmask.errors import ConfigError, MaskError, VecmaskError, WorkerError
 
 if TYPE_CHECKING:
+    from vecmask.algos.ppo import PPO, MaskablePPO
     from vecmask.runs.evaluation import evaluate
     from vecmask.vec.backends import MaskedDummyVecEnv, MaskedSubprocVecEnv
     from vecmask.vec.masker import VecActionMasker
@@ -16,8 +17,10 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "PPO",
     "ConfigError",
     "MaskError",
+    "MaskablePPO",
     "MaskedDummyVecEnv",
     "MaskedSubprocVecEnv",
     "VecActionMasker",
@@ -27,6 +30,8 @@ __all__ = [
 ]
 
 _HOMES = {
+    "PPO": "vecmask.algos.ppo",
+    "MaskablePPO": "vecmask.algos.ppo",
     "MaskedDummyVecEnv": "vecmask.vec.backends",
     "MaskedSubprocVecEnv": "vecmask.vec.backends",
     "VecActionMasker": "vecmask.vec.masker",

@@ -65,6 +65,13 @@ class DivergedError(VecmaskError):
 class SpoiltModelError(DivergedError):
     """An update has diverged, so the model is no longer worth saving."""
 
+    @classmethod
+    def at(cls, step: int, what: str) -> "SpoiltModelError":
+        return cls(
+            f"in the update at step {step:,}, {what} became NaN or infinite. "
+            "Lower learning_rate, or scale the rewards and observations (normalize: true)."
+        )
+
 
 class SaveError(VecmaskError):
     """A file of the run could not be written. The file that was there before is unharmed."""

@@ -99,6 +99,7 @@ _ROWS = (
         f"{_PPO} {_ROLLOUT_BUFFER}",
         _MASKED_NET,
         _PPO_DEFAULTS,
+        ours=Ref("vecmask.algos.ppo.MaskablePPO"),
         masks=True,
     ),
     Algorithm(
@@ -108,6 +109,7 @@ _ROWS = (
         f"{_PPO} {_SDE} {_ROLLOUT_BUFFER}",
         _ACTOR_CRITIC_NET,
         _PPO_DEFAULTS,
+        ours=Ref("vecmask.algos.ppo.PPO"),
         survives_lone_row=True,
     ),
     Algorithm(

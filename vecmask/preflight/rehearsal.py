@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
 
 from vecmask.algos.build import build_model
+from vecmask.algos.cpu import threads_worth_using
 from vecmask.config.plan import Plan
 from vecmask.config.references import Component, Ref
 from vecmask.config.run_config import RunConfig
@@ -23,12 +23,7 @@ from vecmask.preflight.facts import EnvFacts
 from vecmask.preflight.rules import references_in
 from vecmask.runs.folder import folder_name
 from vecmask.runs.models import statistics_of
-from vecmask.transport.cores import usable_cores
 from vecmask.vec.stack import build_stack
-
-_WORK_FOR_A_THREAD = 5e7
-"""Weights times rows in a minibatch. With less, threads gain little, and on a busy machine lose much."""
-_MOST_THREADS = 8
 
 
 class _StandIn(gym.Env):
@@ -80,23 +75,24 @@ def rehearse(plan: Plan, facts: EnvFacts) -> Plan:
 
 def _with_learner(plan: Plan, model: Any) -> Plan:
     config = plan.config
+    stock = "stock", "--learner stock" if config.learner == "stock" else f"SB3's {type(model).__name__}"
+    learner, reason = getattr(model, "learner", stock)
     device = config.device
     if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    reason = "--learner stock" if config.learner == "stock" else f"SB3's {type(model).__name__}"
-    return replace(
-        plan, learner="stock", learner_reason=reason, device=device, threads=_threads(config, model)
-    )
+        # A small MLP runs faster fused than on any GPU.
+        device = "cuda" if torch.cuda.is_available() and learner != "fused" else "cpu"
+    if learner == "fused" and not device.startswith("cpu"):
+        learner, reason = "torch", f"--device {device}"
+    threads = config.num_threads if config.num_threads > 0 else _threads(model, config.n_envs)
+    return replace(plan, learner=learner, learner_reason=reason, device=device, threads=threads)
 
 
-def _threads(config: RunConfig, model: Any) -> int:
-    if config.num_threads > 0:
-        return config.num_threads
-    rows = getattr(model, "batch_size", None) or getattr(model, "n_steps", 1) * config.n_envs
-    work = rows * sum(weights.numel() for weights in model.policy.parameters())
-    if any(isinstance(module, torch.nn.Conv2d) for module in model.policy.modules()):
-        work *= 10  # A filter is applied all over the image.
-    return int(np.clip(work / _WORK_FOR_A_THREAD, 1, min(usable_cores(), _MOST_THREADS)))
+def _threads(model: Any, n_envs: int) -> int:
+    rows = getattr(model, "batch_size", None) or getattr(model, "n_steps", 1) * n_envs
+    weights = sum(weights.numel() for weights in model.policy.parameters())
+    # A filter is applied all over the image.
+    has_filters = any(isinstance(module, torch.nn.Conv2d) for module in model.policy.modules())
+    return threads_worth_using(weights * (10 if has_filters else 1), rows)
 
 
 def _imports_work(config: RunConfig) -> Iterator[Problem]:

@@ -23,10 +23,7 @@ STATISTICS = "vecnormalize.pkl"
 def check_weights(model: BaseAlgorithm) -> None:
     for name, weights in model.policy.named_parameters():
         if not torch.isfinite(weights).all():
-            raise SpoiltModelError(
-                f"by step {model.num_timesteps:,} an update had left NaN or infinity in {name}. "
-                "Lower learning_rate, or scale the rewards and observations (normalize: true)."
-            )
+            raise SpoiltModelError.at(model.num_timesteps, f"the weights {name}")
 
 
 def save_model(model: BaseAlgorithm, path: Path, **extras: Any) -> None:

@@ -40,6 +40,8 @@ class Watcher:
 
 
 class Supervisor(BaseCallback):
+    reads_locals = False
+
     def __init__(
         self, plan: Plan, eval_env: VecEnv | None, keeper: Keeper | None, stop: StopSignals, watcher: Watcher
     ) -> None:
@@ -99,10 +101,7 @@ class Supervisor(BaseCallback):
     def _check_losses(self) -> None:
         for name, value in self.logger.name_to_value.items():
             if name.startswith("train/") and name.endswith("loss") and not math.isfinite(value):
-                raise SpoiltModelError(
-                    f"in the update at step {self.model.num_timesteps:,}, {name} became {value}. "
-                    "Lower learning_rate, or scale the rewards and observations (normalize: true)."
-                )
+                raise SpoiltModelError.at(self.model.num_timesteps, name)
 
     def _checkpoint(self, rolling: bool) -> None:
         if self.keeper is not None:

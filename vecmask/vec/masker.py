@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common.vec_env.base_vec_env import (
     VecEnv,
     VecEnvIndices,
@@ -149,4 +150,19 @@ def mask_getter(venv: VecEnv) -> Callable[[], np.ndarray] | None:
         venv = venv.venv
     if isinstance(venv, MaskedVecEnv | VecActionMasker):
         return venv.action_masks
-    return lambda: np.stack(venv.env_method(MASK_METHOD)).astype(bool).reshape(venv.num_envs, -1)
+    return lambda: checked_masks(np.stack(venv.env_method(MASK_METHOD)), venv.action_space)
+
+
+def checked_masks(masks: Any, space: spaces.Space) -> np.ndarray:
+    """Masks that came by another way than our backends, as bool `(rows, width)` with a legal action in each."""
+    flags = np.asarray(masks.cpu() if hasattr(masks, "cpu") else masks)
+    layout = None if isinstance(space, spaces.Discrete) else MaskLayout(space)
+    width = layout.width if layout else int(space.n)  # type: ignore[attr-defined]
+    if flags.size % width or not flags.size or (flags.dtype != bool and (flags != flags.astype(bool)).any()):
+        raise MaskError(f"the masks are {describe(masks)}; expected {width} flags in each, for {space}.")
+    flags = flags.astype(bool, copy=False).reshape(-1, width)
+    allows_some = np.logical_or.reduceat(flags, [low for low, _ in layout.spans] if layout else [0], axis=1)
+    if np.count_nonzero(allows_some) < allows_some.size:
+        row = int(allows_some.all(axis=1).argmin())
+        raise MaskError(f"env {row}: its mask is all false; expected at least one legal action.", row)
+    return flags

@@ -1,0 +1,69 @@
+"""How the learners use the processor."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import numpy as np
+import torch
+from threadpoolctl import ThreadpoolController
+from torch.distributions import Distribution
+
+from vecmask.transport.cores import usable_cores
+
+_WORK_FOR_A_THREAD = 1.5e7
+_MOST_THREADS = 8
+
+
+def threads_worth_using(weights: int, rows: int) -> int:
+    """On a small minibatch threads gain nothing, and on a busy machine they cost up to fourteenfold."""
+    wanted = min(int(weights * rows / _WORK_FOR_A_THREAD), _MOST_THREADS)
+    return min(wanted, usable_cores()) if wanted > 1 else 1
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
+
+
+@contextmanager
+def numpy_arithmetic(threads: int) -> Iterator[None]:
+    """Give NumPy up to `threads` of torch's threads, and have the processor take denormal numbers for 0.
+
+    Adam's moments for an input that is seldom lit decay into denormals, which are a hundred times slower.
+    """
+    allowed = torch.get_num_threads()
+    was_flushing = np.float32(1e-20) * np.float32(1e-20) == 0
+    torch.set_flush_denormal(True)
+    torch.set_num_threads(1)
+    try:
+        # A NaN is noticed after the update, and reported once.
+        with _blas().limit(limits=min(threads, allowed)), np.errstate(all="ignore"):
+            yield
+    finally:
+        torch.set_num_threads(allowed)
+        torch.set_flush_denormal(bool(was_flushing))
+
+
+@contextmanager
+def lean_torch(optimizer: torch.optim.Optimizer | None = None) -> Iterator[None]:
+    """The same torch, less two costs: distributions that check their arguments, and Adam tensor by tensor."""
+    groups = [
+        group
+        for group in (optimizer.param_groups if type(optimizer) is torch.optim.Adam else ())
+        if not (group.get("fused") is not None or group["foreach"] or group["differentiable"])
+        and all(
+            weights.is_cpu and weights.is_floating_point() and weights.is_contiguous()
+            for weights in group["params"]
+        )
+    ]
+    validated = Distribution._validate_args
+    Distribution.set_default_validate_args(False)
+    for group in groups:
+        group["fused"] = True
+    try:
+        yield
+    finally:
+        for group in groups:
+            group["fused"] = None
+        Distribution.set_default_validate_args(validated)

@@ -1,0 +1,86 @@
+"""Whether NumPy would compute exactly what a torch policy does. Anything of the user's own means no."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, MlpExtractor
+from torch import nn
+
+_PLAIN_MODULES = (
+    *(FlattenExtractor, CombinedExtractor, MlpExtractor),
+    *(nn.ModuleDict, nn.Sequential, nn.Flatten, nn.Linear, nn.Tanh, nn.ReLU),
+)
+_MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def obstacles(policy: Any, stock_policies: Sequence[type], trained: nn.Module) -> Iterator[str]:
+    """Each reason why `policy` needs torch. `trained` is the part of it that its optimizer updates."""
+    if type(policy) not in stock_policies:
+        yield f"the policy is a {type(policy).__name__}"
+    if getattr(policy, "use_sde", False):
+        yield "gSDE is on"
+    for module in policy.modules():
+        if module is not policy and module is not trained and type(module) not in _PLAIN_MODULES:
+            yield f"the policy has a {type(module).__name__}"
+        elif any(getattr(module, hooks) for hooks in _MODULE_HOOKS) or is_patched(module):
+            yield f"a {type(module).__name__} of the policy has a hook or a replaced method"
+        elif isinstance(module, nn.Linear) and module.bias is None:
+            yield "a layer has no bias"
+    for weights in trained.parameters():
+        if weights.device.type != "cpu" or weights.dtype != torch.float32:
+            yield f"the weights are {str(weights.dtype).removeprefix('torch.')} on {weights.device}"
+        if not weights.requires_grad or weights._backward_hooks or weights._post_accumulate_grad_hooks:
+            yield "some weights are frozen, or have a hook"
+    yield from _optimizer_obstacles(policy.optimizer, list(trained.parameters()))
+
+
+def _optimizer_obstacles(optimizer: Any, parameters: list[nn.Parameter]) -> Iterator[str]:
+    if type(optimizer) is not torch.optim.Adam:
+        yield f"the optimizer is {type(optimizer).__name__}"
+        return
+    group, *others = optimizer.param_groups
+    if others or {id(weights) for weights in group["params"]} != set(map(id, parameters)):
+        yield "the optimizer does not treat all the weights alike"
+    for option in ("amsgrad", "maximize", "decoupled_weight_decay", "differentiable"):
+        if group.get(option):
+            yield f"Adam's {option} is on"
+    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or is_patched(optimizer):
+        yield "the optimizer has a hook or a scheduler"
+    if len({float(optimizer.state.get(weights, {}).get("step", 0)) for weights in parameters}) > 1:
+        yield "the weights have had different numbers of steps"
+
+
+def is_patched(instance: object) -> bool:
+    """Whether one of its methods has been replaced on the instance itself."""
+    return any(callable(getattr(type(instance), name, None)) for name in vars(instance))
+
+
+def linears_of(layers: Sequence[nn.Module], activation: type) -> list[nn.Linear] | None:
+    """The linear layers of Linear, activation, Linear, ..., Linear. None if the layers go any other way."""
+    expected = [nn.Linear, activation] * (len(layers) // 2) + [nn.Linear]
+    return list(layers[::2]) if list(map(type, layers)) == expected else None  # type: ignore[arg-type]
+
+
+class Fingerprint:
+    """Notices, in a few microseconds, when views of a policy's weights no longer stand for that policy.
+
+    A change of values needs no noticing: the views share the tensors' memory.
+    """
+
+    def __init__(self, policy: Any) -> None:
+        modules = list(policy.modules())
+        self._policy, self._optimizer = policy, policy.optimizer
+        self._tables = [getattr(module, name) for module in modules for name in ("_modules", "_parameters")]
+        self._tables += [
+            hooks for module in modules for hooks in (module._forward_hooks, module._forward_pre_hooks)
+        ]
+        self._parameters = list(policy.parameters())
+        self._taken = self._take()
+
+    def _take(self) -> tuple[list[int], list[int]]:
+        members = [id(member) for table in self._tables if table for member in table.values()]
+        return [*members, len(vars(self._policy))], [weights.data_ptr() for weights in self._parameters]
+
+    def matches(self, policy: Any) -> bool:
+        return policy is self._policy and policy.optimizer is self._optimizer and self._take() == self._taken

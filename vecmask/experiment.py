@@ -129,6 +129,8 @@ class _Run:
     def wind_up(self, outcome: Outcome) -> Outcome:
         keeper, supervisor = self.keeper, self.supervisor
         if supervisor is not None and supervisor.has_begun:
+            if self.plan.config.max_restarts:
+                supervisor.count_restarts()
             outcome = self._save(supervisor.model, replace(outcome, progress=supervisor.progress()))
         if keeper is None:
             return outcome

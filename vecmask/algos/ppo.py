@@ -1,6 +1,5 @@
 """`PPO` and `MaskablePPO`: the stock classes, with the same maths and model file, and less overhead."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,22 +7,21 @@ import gymnasium as gym
 import numpy as np
 import sb3_contrib
 import stable_baselines3
-import torch
 from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.utils import explained_variance
 from stable_baselines3.common.vec_env import VecEnv
 
 from vecmask.algos import cpu
-from vecmask.algos.fused import actor_critic, ppo_update
+from vecmask.algos.fused import actor_critic
 from vecmask.algos.fused.actor_critic import FusedActorCritic
 from vecmask.algos.fused.eligibility import is_patched
 from vecmask.algos.rollouts import FusedRollout, TorchRollout
+from vecmask.algos.updates import Update
 from vecmask.envs.rows import NO_TRANSITION
-from vecmask.errors import MaskError, SpoiltModelError
+from vecmask.errors import MaskError
 from vecmask.vec.backends import MaskedDummyVecEnv
 from vecmask.vec.masker import checked_masks, mask_getter
 
@@ -34,6 +32,8 @@ class _FastLearner:
     """What the two classes share. Its `self` is a stock PPO."""
 
     masked = False
+    _last_obs: Any
+    _last_episode_starts: Any
     _fused: FusedActorCritic | None = None
 
     def _obstacles(self: Any) -> Iterator[str]:
@@ -110,10 +110,9 @@ class _FastLearner:
                     if info.get(NO_TRANSITION):
                         void[n_steps, index] = True
                         starts = dones | void[n_steps]
-                    elif info.get("TimeLimit.truncated") and dones[index]:
+                    elif info.get("TimeLimit.truncated") and dones[index] and "terminal_observation" in info:
                         # A time limit is not the task's end: add the value of what would have followed.
-                        if (terminal_obs := info.get("terminal_observation")) is not None:
-                            rewards[index] += self.gamma * rollout.values_of(terminal_obs).item()
+                        rewards[index] += self.gamma * rollout.values_of(info["terminal_observation"]).item()
                 rollout.add(
                     self._last_obs,
                     action_masks,
@@ -138,100 +137,13 @@ class _FastLearner:
         return np.minimum(np.maximum(actions, self.action_space.low), self.action_space.high)
 
     def train(self: Any) -> None:
-        buffer = self.rollout_buffer
-        void = getattr(buffer, "void_rows", np.zeros((buffer.buffer_size, buffer.n_envs), dtype=bool))
-        # In SB3's order, env by env, so that one seed gives stock's minibatches.
-        rows = np.flatnonzero(~void.T)
-        if len(rows) < min(2, void.size):
+        update = Update(self)
+        if not update.has_rows:
             return
-        bounds = np.append(np.arange(0, len(rows), self.batch_size or len(rows)), len(rows))
-        # The stock MaskablePPO makes NaN of a last minibatch of one. Here that row joins the one before.
-        is_lone = (
-            self.masked and self.normalize_advantage and len(bounds) > 2 and bounds[-1] - bounds[-2] == 1
-        )
-        if is_lone:
-            bounds = np.delete(bounds, -2)
         if (fused := self._fused_policy()) is not None:
-            self._train_fused(fused, rows, bounds)
+            update.run_fused(fused)
         else:
-            self._train_torch(rows, bounds, as_stock=not (is_lone or void.any()))
-        values, returns = (_flat(buffer, array)[rows, 0] for array in (buffer.values, buffer.returns))
-        self.logger.record("train/explained_variance", explained_variance(values, returns))
-
-    def _train_torch(self: Any, rows: np.ndarray, bounds: np.ndarray, as_stock: bool) -> None:
-        """The stock update, on the rows that are transitions."""
-        buffer = self.rollout_buffer
-
-        def minibatches(batch_size: int | None) -> Iterator[Any]:
-            for part in np.split(rows[np.random.permutation(len(rows))], bounds[1:-1]):
-                yield buffer._get_samples(part)
-
-        if not as_stock:
-            next(iter(buffer.get(1)))  # Has the buffer flatten its arrays.
-            buffer.get = minibatches
-        try:
-            with cpu.lean_torch(self.policy.optimizer):
-                super().train()  # type: ignore[misc]
-        finally:
-            if not as_stock:
-                del buffer.get
-        if not math.isfinite(self.logger.name_to_value.get("train/loss", 0)):
-            raise SpoiltModelError.at(self.num_timesteps, "the loss")
-
-    def _train_fused(self: Any, fused: FusedActorCritic, rows: np.ndarray, bounds: np.ndarray) -> None:
-        buffer, progress, net = self.rollout_buffer, self._current_progress_remaining, fused.trainable
-        self.policy.set_training_mode(True)
-        self._update_learning_rate(self.policy.optimizer)
-        settings = ppo_update.Settings(
-            self.clip_range(progress),
-            None if self.clip_range_vf is None else self.clip_range_vf(progress),
-            self.normalize_advantage,
-            *map(float, (self.ent_coef, self.vf_coef, self.max_grad_norm)),
-            self.target_kl,
-        )
-        scalars = (buffer.log_probs, buffer.values, buffer.advantages, buffer.returns)
-        rollout = ppo_update.Rollout(
-            _flat(buffer, buffer.observations),
-            _flat(buffer, buffer.actions).astype(fused.action_dtype),
-            _flat(buffer, buffer.action_masks == 0) if self.masked else None,
-            *(_flat(buffer, array)[:, 0].astype(np.float32) for array in scalars),
-        )
-        epochs = []
-        with cpu.numpy_arithmetic(cpu.threads_worth_using(net.parameters.size, int(bounds[1]))):
-            net.parameters.load()
-            for epoch in range(self.n_epochs):
-                order = rows[np.random.permutation(len(rows))]
-                epochs.append(ppo_update.train_epoch(net, rollout, order, bounds, settings))
-                self._n_updates += 1
-                if epochs[-1].stopped_early:
-                    if self.verbose >= 1:
-                        print(
-                            f"Epoch {epoch} passed target_kl, at {epochs[-1].approx_kl[-1]:.2f}: stopping early."
-                        )
-                    break
-        if epochs:
-            self._keep_update(net, epochs, settings)
-
-    def _keep_update(
-        self: Any, net: Any, epochs: list[ppo_update.Epoch], settings: ppo_update.Settings
-    ) -> None:
-        last = epochs[-1]
-        loss = last.policy_gradient_loss + self.ent_coef * last.entropy_loss + self.vf_coef * last.value_loss
-        if not (math.isfinite(loss[-1]) and net.parameters.are_finite()):
-            raise SpoiltModelError.at(self.num_timesteps, "the loss")
-        net.parameters.store()
-        for name in ("entropy_loss", "policy_gradient_loss", "value_loss", "clip_fraction"):
-            self.logger.record(
-                f"train/{name}", float(np.concatenate([getattr(e, name) for e in epochs]).mean())
-            )
-        self.logger.record("train/approx_kl", float(last.approx_kl.mean()))
-        self.logger.record("train/loss", float(loss[-1]))
-        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        self.logger.record("train/clip_range", settings.clip_range)
-        if settings.clip_range_vf is not None:
-            self.logger.record("train/clip_range_vf", settings.clip_range_vf)
-        if hasattr(self.policy, "log_std"):
-            self.logger.record("train/std", torch.exp(self.policy.log_std).mean().item())
+            update.run_torch(super().train)  # type: ignore[misc]
 
     def _predict_fused(self: Any, observation: Any, deterministic: bool, masks: Any) -> np.ndarray | None:
         fused = self._fused_policy(trust_fingerprint=True)
@@ -295,9 +207,3 @@ def _reads_locals(callback: BaseCallback) -> bool:
     if type(callback) is ConvertCallback:
         return callback.callback is not None
     return getattr(callback, "reads_locals", True)
-
-
-def _flat(buffer: RolloutBuffer, array: Any) -> Any:
-    if isinstance(array, dict):
-        return {key: _flat(buffer, part) for key, part in array.items()}
-    return array if buffer.generator_ready else buffer.swap_and_flatten(array)

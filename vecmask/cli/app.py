@@ -1,5 +1,6 @@
 """Assemble the commands, run one, and turn its end into an exit code."""
 
+import os
 import signal
 import sys
 from collections.abc import Callable
@@ -45,11 +46,18 @@ def make_app(command: str | None = None) -> typer.Typer:
     return app
 
 
+def _find_a_place_for_temporary_files() -> None:
+    """A container with a read-only root has no /tmp, and torch and the fork server both want one."""
+    if "TMPDIR" not in os.environ and not os.access("/tmp", os.W_OK) and os.access("/dev/shm", os.W_OK):
+        os.environ["TMPDIR"] = "/dev/shm"
+
+
 def run(command: str | None) -> NoReturn:
     # So that `--env my_envs:Shop` finds my_envs.py in the user's folder. Last, so that it shadows nothing.
     sys.path.append(str(Path.cwd()))
     # Until training takes over the signal. As a container's first process, we would otherwise ignore it.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    _find_a_place_for_temporary_files()
     words = sys.argv[1:] or ([] if command else ["--help"])
     try:
         sys.exit(make_app(command)(words, standalone_mode=False) or 0)

@@ -48,6 +48,11 @@ class Algorithm:
     survives_lone_row: bool = False
     population: bool = False
 
+    @property
+    def skips_void_rows(self) -> bool:
+        """Whether its own learner leaves out rows that are not transitions. The stock ones cannot."""
+        return self.ours is not None
+
     def takes(self, parameter: str) -> bool:
         return parameter in self.parameters.split()
 

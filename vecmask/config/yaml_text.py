@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from vecmask.config.limits import MAX_FILE_BYTES
+from vecmask.config.limits import MAX_DEPTH, MAX_FILE_BYTES
 from vecmask.errors import ConfigError, Problem
 
 # UTF-32's marks begin with UTF-16's, so they come first.
@@ -78,6 +78,10 @@ def syntax_problem(error: yaml.YAMLError, text: str, name: str) -> Problem:
         )
     marks = [mark.line for mark in (error.problem_mark, error.context_mark) if mark is not None] or [0]
     what = f"is not valid YAML: {error.problem or error.context}."
+    if "nesting depth" in what:  # libyaml's own limit, which it may meet first as it looks ahead.
+        return Problem(
+            f"{name}:{marks[0] + 1}", f"is nested deeper than the limit of {MAX_DEPTH}.", "Flatten it."
+        )
     if "single document" in (error.context or ""):
         return Problem(f"{name}:{marks[0] + 1}", "starts a second YAML document.", "Remove this `---`.")
     lines = text.split("\n")

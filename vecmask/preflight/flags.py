@@ -49,6 +49,17 @@ def worker_flags_need_workers(config: RunConfig) -> Iterator[Problem]:
             yield Problem(flag(name), what, "Use --vec-env subproc, or leave the flag out.")
 
 
+def restarts_need_our_learner(config: RunConfig) -> Iterator[Problem]:
+    row = ALGORITHMS.get(config.algo)
+    if config.max_restarts > 0 and row and (config.learner == "stock" or not row.skips_void_rows):
+        learner = "--learner stock" if row.skips_void_rows else config.algo
+        able = " or ".join(name for name, other in ALGORITHMS.items() if other.skips_void_rows)
+        what = f"a restart leaves a made-up transition, and {learner} would learn from it."
+        yield Problem(
+            "--max-restarts", what, f"Use {able} with our learner, or restart the job with --resume."
+        )
+
+
 def device_exists(config: RunConfig) -> Iterator[Problem]:
     """As far as that shows without loading torch. The rehearsal asks torch itself."""
     if not re.fullmatch(r"auto|cpu(:0)?|(cuda|mps|xpu)(:\d+)?", config.device):
@@ -93,6 +104,7 @@ RULES = (
     choices_are_known,
     numbers_are_in_range,
     worker_flags_need_workers,
+    restarts_need_our_learner,
     device_exists,
     extras_are_installed,
     folders_can_be_written,

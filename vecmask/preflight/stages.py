@@ -61,7 +61,7 @@ def _check_env(report: Report, source: EnvSource) -> Plan | None:
         return None
     # Each stage's modules load only once it is reached, so that a refusal comes early.
     from vecmask.preflight import fit, layout, memory, probe, repairs, resume
-    from vecmask.transport.pool import warm_up
+    from vecmask.transport.process import warm_up
 
     facts = report.attempt(probe.probe_env, report.config, source, patience)
     if facts is None:

@@ -9,6 +9,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor, is_vecenv_wrapped, unwrap_vec_normalize
 
 from vecmask.algos.acting import Actor
+from vecmask.envs.rows import NO_TRANSITION
 from vecmask.errors import ConfigError, Problem
 from vecmask.masks.layout import MaskLayout
 from vecmask.vec.backends import MaskedDummyVecEnv
@@ -90,10 +91,10 @@ def evaluate(
 
 def play(actor: Actor, venv: VecEnv) -> Iterator[tuple[list[Episode], list[int]]]:
     """Step for ever. Each step yields the episodes that ended, and the envs that got an illegal action."""
-    monitored = is_vecenv_wrapped(venv, VecMonitor) or all(venv.env_is_wrapped(Monitor))
     normalizer = unwrap_vec_normalize(venv)
     while True:
         obs, starts = venv.reset(), np.ones(venv.num_envs, dtype=bool)
+        monitored = is_vecenv_wrapped(venv, VecMonitor) or all(venv.env_is_wrapped(Monitor))
         get_masks = mask_getter(venv)
         layout = MaskLayout(venv.action_space) if get_masks else None
         returns, began, step, deadline = np.zeros(venv.num_envs), [0] * venv.num_envs, 0, MAX_EPISODE_STEPS
@@ -107,11 +108,14 @@ def play(actor: Actor, venv: VecEnv) -> Iterator[tuple[list[Episode], list[int]]
             episodes = []
             for index in starts.nonzero()[0].tolist():
                 info = infos[index]
-                if monitored and "episode" not in info:
+                if info.get(NO_TRANSITION):
+                    pass  # Its worker was rebuilt. The next episode stands in for this one.
+                elif monitored and "episode" not in info:
                     continue  # A lost life, in a game that goes on.
-                score = info["episode"] if monitored else {"r": returns[index], "l": step - began[index]}
-                success = None if info.get("is_success") is None else bool(info["is_success"])
-                episodes.append(Episode(index, float(score["r"]), int(score["l"]), success))
+                else:
+                    score = info["episode"] if monitored else {"r": returns[index], "l": step - began[index]}
+                    success = None if info.get("is_success") is None else bool(info["is_success"])
+                    episodes.append(Episode(index, float(score["r"]), int(score["l"]), success))
                 returns[index], began[index] = 0.0, step
                 deadline = min(began) + MAX_EPISODE_STEPS
             yield episodes, illegal

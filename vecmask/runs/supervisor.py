@@ -48,6 +48,8 @@ class Supervisor(BaseCallback):
         super().__init__()
         self.plan, self.eval_env, self.keeper, self.stop, self.watcher = plan, eval_env, keeper, stop, watcher
         self.has_begun = False
+        self.restarts: int = keeper.record.get("restarts", 0) if keeper else 0
+        self._restarts_seen: dict[int, int] = {}
         self._mean_reward: float | None = None
 
     def _next_multiple(self, frequency: int, after: int) -> float:
@@ -68,6 +70,8 @@ class Supervisor(BaseCallback):
     def _on_rollout_start(self) -> None:
         self._check_losses()
         self.stop.check()
+        if self.plan.config.max_restarts:
+            self.count_restarts()
         # The best moment for a checkpoint: everything that was collected has been learnt from.
         if time.monotonic() - self._last_checkpoint > self.plan.config.checkpoint_seconds:
             self._checkpoint(rolling=True)
@@ -97,6 +101,17 @@ class Supervisor(BaseCallback):
             self._mean_reward = float(np.mean([episode["r"] for episode in self.model.ep_info_buffer]))
         speed = (steps - self._first_step) / max(time.monotonic() - self._began, 1e-9)
         return Progress(steps, self.plan.config.n_timesteps, speed, self._mean_reward)
+
+    def count_restarts(self) -> None:
+        for venv in filter(None, (self.training_env, self.eval_env)):
+            failures = getattr(venv.unwrapped, "restarts", [])
+            for failure in failures[self._restarts_seen.get(id(venv), 0) :]:
+                self.restarts += 1
+                self.watcher.note(f"Worker restart {self.restarts}: {str(failure).splitlines()[0]}")
+            self._restarts_seen[id(venv)] = len(failures)
+        self.logger.record("rollout/worker_restarts", self.restarts)
+        if self.keeper is not None:
+            self.keeper.record["restarts"] = self.restarts
 
     def _check_losses(self) -> None:
         for name, value in self.logger.name_to_value.items():

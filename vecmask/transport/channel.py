@@ -1,5 +1,6 @@
 """Requests and replies between the trainer and one worker: a mailbox in shared memory and two semaphores."""
 
+import mmap
 import os
 import time
 from collections.abc import Callable
@@ -17,7 +18,7 @@ CHECK_SECONDS = 0.1
 _CROWDED_FACTOR = 20
 _SMALLEST_MAILBOX = 1 << 16
 _HEADER_BYTES = 64
-_TURN, _CODE, _LENGTH = range(3)
+_TURN, _CODE, _LENGTH, _BUSY = range(4)
 
 _give_way: Callable[[], None] = getattr(os, "sched_yield", lambda: time.sleep(0))
 
@@ -57,7 +58,10 @@ class End:
 
     def __init__(self, mailbox: Segment, ring: Semaphore, listen: Semaphore, parity: int) -> None:
         self._mailbox = mailbox
-        self._header = memoryview(mailbox.map(_SMALLEST_MAILBOX))[:_HEADER_BYTES].cast("q")
+        self._small = mailbox.map(_SMALLEST_MAILBOX)
+        self._header = memoryview(self._small)[:_HEADER_BYTES].cast("q")
+        self.busy_with = self._header[_BUSY : _BUSY + 1]
+        """The env that the worker is in, or -1: the one to name if it never comes back."""
         self.ring = ring.release
         self._listen = listen.acquire
         self._parity = parity
@@ -76,7 +80,7 @@ class End:
         header = self._header
         if payload:
             end = _HEADER_BYTES + len(payload)
-            self._mailbox.map(_mailbox_size(end))[_HEADER_BYTES:end] = payload
+            (self._small if end <= _SMALLEST_MAILBOX else self._grown(end))[_HEADER_BYTES:end] = payload
         header[_CODE] = code
         header[_LENGTH] = len(payload)
         header[_TURN] += 1
@@ -95,7 +99,13 @@ class End:
     def peek(self) -> bytes:
         """The payload of the last message."""
         end = _HEADER_BYTES + self._header[_LENGTH]
-        return self._mailbox.map(_mailbox_size(end))[_HEADER_BYTES:end]
+        return (self._small if end <= _SMALLEST_MAILBOX else self._grown(end))[_HEADER_BYTES:end]
+
+    def _grown(self, needed: int) -> mmap.mmap:
+        size = _SMALLEST_MAILBOX
+        while size < needed:
+            size *= 8
+        return self._mailbox.map(size)
 
     def _wait(self, check: Callable[[], None] | None) -> None:
         listen, now = self._listen, time.perf_counter
@@ -117,10 +127,3 @@ class End:
                 check()
         # Waits tend to repeat. Spinning through the start of each long one would be waste.
         self._last_wait_was_short = now() - start < 2 * SPIN_SECONDS
-
-
-def _mailbox_size(needed: int) -> int:
-    size = _SMALLEST_MAILBOX
-    while size < needed:
-        size *= 8
-    return size

@@ -30,6 +30,7 @@ class EnvGroup:
     def __init__(self, env_fns: Sequence[Callable[[], gym.Env]], first: int, in_worker: bool) -> None:
         self.indices = range(first, first + len(env_fns))
         self.envs: dict[int, gym.Env] = {}
+        self.busy_with: Any = [-1]
         self._env_fns = dict(zip(self.indices, env_fns, strict=True))
         self._in_worker = in_worker
         self._options = MaskOptions("none")
@@ -77,10 +78,12 @@ class EnvGroup:
         buffers = self.buffers
         rewards, observations, is_loose = buffers.rewards, buffers.whole_observation, bool(buffers.loose_keys)
         notes: list[Note] = []
+        busy_with = self.busy_with
         self._steps += 1
         self._dones.fill(False)
         try:
             for (index, env, reader, mask_row), action in zip(self._slots, actions, strict=False):
+                busy_with[0] = index
                 obs, rewards[index], terminated, truncated, info = env.step(action)
                 reset_info = None
                 if reader is not None and not (terminated or truncated):
@@ -123,7 +126,7 @@ class EnvGroup:
     def _reset(
         self, index: int, reset: Callable[[], tuple[Any, dict[str, Any]]]
     ) -> tuple[Any, dict[str, Any]]:
-        self._episode_began[index] = self._steps
+        self._episode_began[index], self.busy_with[0] = self._steps, index
         try:
             obs, info = reset()
             self._take_mask(index, obs, info)
@@ -230,6 +233,7 @@ class EnvGroup:
 
     @contextmanager
     def _blame(self, index: int, doing: str) -> Iterator[None]:
+        self.busy_with[0] = index
         try:
             yield
         except (Exception, SystemExit) as error:

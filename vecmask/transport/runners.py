@@ -87,22 +87,29 @@ class ProcessRunner:
         except BaseException:
             self._segment.close()
             raise
-        self.call = self.pool.call
+
+    def call(self, method: str, *args: Any) -> list[Any]:
+        return self.pool.call(method, *args)
 
     def build(self) -> list[Spaces]:
+        return self._build_by(self.call)
+
+    @staticmethod
+    def _build_by(call: Callable[..., list[Any]]) -> list[Spaces]:
         try:
-            found = self.call("build")
+            found = call("build")
         except WorkerError as error:
             if not error.cause.startswith(("NameNotFound", "NamespaceNotFound", "VersionNotFound")):
                 raise
             # The id may have been registered in a notebook or a function, which no worker has run.
-            self.call("register", _registered_specs())
-            found = self.call("build")
+            call("register", _registered_specs())
+            found = call("build")
         return [spaces for group in found for spaces in group]
 
     def allocate(self, n_envs: int, spaces: Spaces) -> StepBuffers:
-        self._buffers = StepBuffers(n_envs, *spaces, self._segment.map)
-        self.call("map_buffers", n_envs, *spaces)
+        self._layout = n_envs, *spaces
+        self._buffers = StepBuffers(*self._layout, self._segment.map)
+        self.call("map_buffers", *self._layout)
         return self._buffers
 
     def step_async(self, actions: Any) -> None:

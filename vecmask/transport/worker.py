@@ -8,6 +8,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from multiprocessing import connection
 from typing import Any
 
@@ -70,8 +71,9 @@ def serve(channel: Channel, make_host: Callable[[], Any], environ: dict[str, str
     """The worker's main function."""
     _settle_in(environ)
     end, packer, host = channel.worker_end(), Packer(), make_host()
-    code = CALL
+    code, host.busy_with = CALL, end.busy_with
     while code != CLOSE:
+        end.busy_with[0] = -1
         code, payload = end.receive()
         try:
             if code > CLOSE:
@@ -135,11 +137,10 @@ def follow_the_trainer() -> None:
 
         # The kernel sends SIGKILL when the trainer's end of this pipe closes. That needs no thread here,
         # so it also ends a worker that hangs in C code with the GIL held.
-        fcntl.fcntl(trainer.sentinel, fcntl.F_SETOWN, os.getpid())
-        fcntl.fcntl(trainer.sentinel, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(
-            trainer.sentinel, fcntl.F_SETFL, fcntl.fcntl(trainer.sentinel, fcntl.F_GETFL) | os.O_ASYNC
-        )
+        with suppress(OSError):
+            fcntl.fcntl(trainer.sentinel, fcntl.F_SETOWN, os.getpid())
+            fcntl.fcntl(trainer.sentinel, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(trainer.sentinel, fcntl.F_SETFL, os.O_ASYNC)
     threading.Thread(target=_exit_with, args=(trainer.sentinel,), daemon=True).start()
 
 

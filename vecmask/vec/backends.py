@@ -6,8 +6,9 @@ from typing import Any
 
 import gymnasium as gym
 
-from vecmask.errors import ConfigError, Problem
+from vecmask.errors import ConfigError, Problem, WorkerError
 from vecmask.transport.cores import default_workers
+from vecmask.transport.restarts import RestartingRunner
 from vecmask.transport.runners import EnvFns, LocalRunner, ProcessRunner
 from vecmask.vec.base import MaskedVecEnv, backend_masks
 
@@ -24,6 +25,8 @@ class MaskedSubprocVecEnv(MaskedVecEnv):
     :param action_mask_format: "auto", "flags" or "indices"
     :param on_empty_mask: "error", "allow_all" or "end_episode"
     :param step_timeout: the seconds after which a step that has not come back is a `WorkerError`
+    :param max_restarts: how often a worker that fails is rebuilt. Its episodes then end as truncated, in rows
+        with `info["no_transition"]`, which vecmask's learners leave out and SB3's do not.
     """
 
     def __init__(
@@ -36,6 +39,7 @@ class MaskedSubprocVecEnv(MaskedVecEnv):
         action_mask_format: str = "auto",
         on_empty_mask: str = "error",
         step_timeout: float | None = None,
+        max_restarts: int = 0,
     ) -> None:
         masks = backend_masks(action_mask, action_mask_format, on_empty_mask)
         env_fns = _checked(env_fns)
@@ -43,9 +47,16 @@ class MaskedSubprocVecEnv(MaskedVecEnv):
             if value is not None and not value > 0:
                 raise ConfigError(Problem(name, f"{value!r} is not above 0.", "Raise it, or pass None."))
         self.n_workers = default_workers(len(env_fns)) if n_workers is None else min(n_workers, len(env_fns))
-        runner = ProcessRunner(env_fns, self.n_workers, start_method, step_timeout)
-        self.processes: list[BaseProcess] = runner.pool.processes
+        settings = env_fns, self.n_workers, start_method, step_timeout
+        runner = RestartingRunner(*settings, max_restarts) if max_restarts > 0 else ProcessRunner(*settings)
+        self._pool = runner.pool
+        self.restarts: list[WorkerError] = getattr(runner, "failures", [])
+        """The failure behind each restart so far."""
         super().__init__(runner, masks)
+
+    @property
+    def processes(self) -> list[BaseProcess]:
+        return self._pool.processes
 
 
 class MaskedDummyVecEnv(MaskedVecEnv):

@@ -20,6 +20,7 @@ from vecmask.masks.discovery import Finding, agree, ambiguous_format, formats_of
 from vecmask.masks.layout import MASKABLE_SPACES, MaskLayout
 from vecmask.masks.options import MaskOptions
 from vecmask.masks.reader import EmptyMask, MaskDecoder, mask_error
+from vecmask.transport.buffers import row_of
 from vecmask.vec.base import MASK_METHOD, MaskedVecEnv, resolve_indices
 
 
@@ -68,7 +69,7 @@ class VecActionMasker(VecEnvWrapper):
         if stuck:
             last_obs, obs = obs, self.venv.end_episodes(stuck)  # type: ignore[attr-defined]
             for index, info in stuck.items():
-                infos[index] = {**info, "terminal_observation": _row(last_obs, index)}
+                infos[index] = {**info, "terminal_observation": row_of(last_obs, index)}
                 dones[index] = True
             self._episode_began[dones] = self._steps
             self._take_masks(obs)
@@ -136,12 +137,6 @@ class VecActionMasker(VecEnvWrapper):
         return super().getattr_depth_check(name, already_found)
 
 
-def _row(obs: VecEnvObs, index: int) -> Any:
-    if isinstance(obs, dict):
-        return {key: part[index] for key, part in obs.items()}
-    return tuple(part[index] for part in obs) if isinstance(obs, tuple) else obs[index]
-
-
 def mask_getter(venv: VecEnv) -> Callable[[], np.ndarray] | None:
     """The shortest way to the masks that sb3-contrib would get from `venv`. None if it has none."""
     if not venv.has_attr(MASK_METHOD):
@@ -154,7 +149,7 @@ def mask_getter(venv: VecEnv) -> Callable[[], np.ndarray] | None:
 
 
 def checked_masks(masks: Any, space: spaces.Space) -> np.ndarray:
-    """Masks that came by another way than our backends, as bool `(rows, width)` with a legal action in each."""
+    """Masks from anywhere but our backends, as bool `(rows, width)` with a legal action in each row."""
     flags = np.asarray(masks.cpu() if hasattr(masks, "cpu") else masks)
     layout = None if isinstance(space, spaces.Discrete) else MaskLayout(space)
     width = layout.width if layout else int(space.n)  # type: ignore[attr-defined]

@@ -19,6 +19,7 @@ from vecmask.envs.recipe import EnvRecipe
 from vecmask.vec.backends import MaskedDummyVecEnv, MaskedSubprocVecEnv
 from vecmask.vec.finite import VecFiniteCheck
 from vecmask.vec.masker import VecActionMasker
+from vecmask.vec.normalize import VecNormalizeTransitions
 
 
 def build_stack(
@@ -68,8 +69,13 @@ def _backend(plan: Plan, env_fns: list[Callable[[], gym.Env]], evaluating: bool)
     masks = {"action_mask": "none" if _batch_function(plan) else plan.action_mask, **_mask_settings(plan)}
     if plan.vec_env == "dummy":
         return MaskedDummyVecEnv(env_fns, **masks)
-    n_workers = len(env_fns) if plan.worker_per_env else plan.n_workers
-    return MaskedSubprocVecEnv(env_fns, n_workers=n_workers, step_timeout=plan.config.step_timeout, **masks)
+    return MaskedSubprocVecEnv(
+        env_fns,
+        n_workers=len(env_fns) if plan.worker_per_env else plan.n_workers,
+        step_timeout=plan.config.step_timeout,
+        max_restarts=plan.config.max_restarts,
+        **masks,
+    )
 
 
 def _wrap(venv: VecEnv, plan: Plan, evaluating: bool, statistics: bytes | None) -> VecEnv:
@@ -86,6 +92,8 @@ def _wrap(venv: VecEnv, plan: Plan, evaluating: bool, statistics: bytes | None) 
     elif (normalize := config.get("normalize", False)) is not False:
         kwargs = {} if normalize is True else normalize
         venv = VecNormalize(venv, **kwargs | {"gamma": config.get("gamma", kwargs.get("gamma", 0.99))})
+    if config.max_restarts and isinstance(venv, VecNormalize):
+        venv.__class__ = VecNormalizeTransitions
     if evaluating and isinstance(venv, VecNormalize):
         venv.training = venv.norm_reward = False
     if n_stack := config.get("frame_stack"):

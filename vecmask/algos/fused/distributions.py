@@ -129,7 +129,7 @@ class Gaussian:
         return output if noise is None else output + noise * np.exp(self._log_std)
 
     def evaluate(self, output: np.ndarray, illegal: Any, actions: np.ndarray) -> tuple[np.ndarray, float]:
-        """log p(a) = -u^2 / 2 - log(std sqrt(2 pi)) with u = (a - mean) / std,  H = 1/2 + log(std sqrt(2 pi))"""
+        """log p(a) = -u^2 / 2 - c,  H = 1 / 2 + c,  with u = (a - mean) / std and c = log(std sqrt(2 pi))"""
         width, batch = output.shape
         self._std = np.exp(self._log_std)[:, None]
         self._u = (actions - output) / self._std

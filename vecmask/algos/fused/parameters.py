@@ -10,7 +10,7 @@ WEIGHTS, GRADIENTS = 0, 1
 
 
 class FlatParameters:
-    """Four rows: weights, gradients, and Adam's two moments. Layers reserve columns in any layout they like."""
+    """Four rows: weights, gradients, and Adam's two moments. Layers lay out their own columns."""
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer = optimizer

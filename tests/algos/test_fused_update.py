@@ -1,0 +1,187 @@
+"""The fused path against torch's autograd and the stock update."""
+
+import copy
+from functools import partial
+
+import numpy as np
+import pytest
+import sb3_contrib
+import stable_baselines3
+import torch
+from gymnasium import spaces
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from stable_baselines3.common.utils import LinearSchedule
+from torch import nn
+
+import vecmask
+from tests import toys
+
+pytestmark = pytest.mark.filterwarnings("ignore:You have specified a mini-batch")
+
+flat_spaces = st.sampled_from(
+    [
+        spaces.Box(-2, 2, (3,), np.float32),
+        spaces.Box(-1, 1, (2, 3), np.float64),
+        spaces.Discrete(4),
+        spaces.Discrete(60),
+        spaces.MultiDiscrete([3, 2]),
+        spaces.MultiBinary(3),
+    ]
+)
+observation_spaces = (
+    flat_spaces
+    | st.just(spaces.Box(0, 255, (1, 3, 3), np.uint8))
+    | st.dictionaries(st.sampled_from("cab"), flat_spaces, min_size=1).map(spaces.Dict)
+)
+discrete = st.sampled_from(
+    [spaces.Discrete(1), spaces.Discrete(5), spaces.MultiDiscrete([2, 4, 3]), spaces.MultiBinary(3)]
+)
+boxes = st.sampled_from([spaces.Box(-1, 1, (1,), np.float32), spaces.Box(-1, 1, (2, 2), np.float64)])
+actions_and_masking = st.tuples(discrete, st.booleans()) | st.tuples(boxes, st.just(False))
+widths = st.lists(st.integers(1, 12), max_size=3)
+policies = st.fixed_dictionaries(
+    {
+        "net_arch": widths | st.fixed_dictionaries({"pi": widths, "vf": widths}),
+        "activation_fn": st.sampled_from([nn.Tanh, nn.ReLU]),
+        "ortho_init": st.booleans(),
+        "share_features_extractor": st.booleans(),
+        "optimizer_kwargs": st.sampled_from([None, {"eps": 1e-5, "weight_decay": 0.1, "betas": (0.8, 0.9)}]),
+    }
+)
+losses = st.fixed_dictionaries(
+    {
+        "clip_range": st.sampled_from([0.05, 0.3, LinearSchedule(0.4, 0.1, 1.0)]),
+        "clip_range_vf": st.sampled_from([None, 0.2]),
+        "normalize_advantage": st.booleans(),
+        "ent_coef": st.sampled_from([0.0, 0.3]),
+        "vf_coef": st.sampled_from([0.5, 2.0]),
+        "max_grad_norm": st.sampled_from([0.1, 1e9]),
+    }
+)
+
+
+def twins(observation_space, action_space, masked, **kwargs):
+    """A stock model that has collected a rollout, and ours with the same weights and the same rollout."""
+    venv = vecmask.MaskedDummyVecEnv([partial(toys.Noise, observation_space, action_space, masked)] * 3)
+    classes = (
+        (sb3_contrib.MaskablePPO, vecmask.MaskablePPO) if masked else (stable_baselines3.PPO, vecmask.PPO)
+    )
+    policy = "MultiInputPolicy" if isinstance(observation_space, spaces.Dict) else "MlpPolicy"
+    stock, ours = (cls(policy, venv, n_steps=12, seed=1, **copy.deepcopy(kwargs)) for cls in classes)
+    ours._setup_learn(100)
+    stock.collect_rollouts(venv, stock._setup_learn(100)[1], stock.rollout_buffer, 12)
+    # Away from the policy that collected it, so that the clipping bites.
+    for weights in stock.policy.parameters():
+        weights.data += 0.1 * torch.randn_like(weights)
+    ours.policy.load_state_dict(stock.policy.state_dict())
+    ours.rollout_buffer = copy.deepcopy(stock.rollout_buffer)
+    assert ours.learner[0] == "fused"
+    return stock, ours
+
+
+def train_both(stock, ours):
+    for model in (stock, ours):
+        model._current_progress_remaining = 0.6
+        np.random.seed(0)
+        model.train()
+    return zip(stock.policy.parameters(), ours.policy.parameters(), strict=True)
+
+
+@settings(max_examples=150)
+@given(observation_spaces, actions_and_masking, policies, losses)
+def test_gradients_agree_with_autograd(observation_space, actions, policy_kwargs, loss):
+    stock, ours = twins(
+        observation_space, *actions, policy_kwargs=policy_kwargs, n_epochs=1, batch_size=36, **loss
+    )
+    for expected, found in train_both(stock, ours):
+        torch.testing.assert_close(found.grad, expected.grad, rtol=1e-3, atol=2e-6)
+
+
+@settings(max_examples=80)
+@given(
+    observation_spaces,
+    actions_and_masking,
+    policies,
+    losses,
+    st.sampled_from([8, 12, 50]),
+    st.sampled_from([None, 0.02]),
+)
+def test_train_leaves_the_weights_and_the_log_that_stock_does(
+    observation_space, actions, policy_kwargs, loss, batch_size, target_kl
+):
+    rate = LinearSchedule(1e-3, 0, 1.0)
+    settings = {
+        "batch_size": batch_size,
+        "target_kl": target_kl,
+        "learning_rate": rate,
+        "n_epochs": 3,
+        **loss,
+    }
+    stock, ours = twins(observation_space, *actions, policy_kwargs=policy_kwargs, **settings)
+    for _ in range(2):  # The second goes on from the optimizer's state.
+        for expected, found in train_both(stock, ours):
+            torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
+        assert ours.logger.name_to_value == pytest.approx(stock.logger.name_to_value, rel=1e-3, abs=1e-4)
+    torch.testing.assert_close(
+        *(model.policy.optimizer.state_dict()["state"] for model in (ours, stock)), rtol=1e-2, atol=1e-5
+    )
+
+
+def test_a_last_minibatch_of_one_is_taken_as_stock_ppo_takes_it():
+    for expected, found in train_both(*twins(None, spaces.Discrete(3), False, batch_size=7)):
+        torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
+
+
+@settings(max_examples=60)
+@given(observation_spaces, actions_and_masking, policies, st.booleans())
+def test_a_rollout_holds_what_torch_would_have_put_in_it(observation_space, actions, policy_kwargs, watched):
+    stock, ours = twins(observation_space, *actions, policy_kwargs=policy_kwargs)
+    callback = ours._setup_learn(100, (lambda *_: True) if watched else None)[1]
+    ours.collect_rollouts(ours.env, callback, buffer := ours.rollout_buffer, 12)
+    advantages = buffer.advantages.copy()
+    with torch.no_grad():
+        last_values = stock.policy.predict_values(stock.policy.obs_to_tensor(ours._last_obs)[0])
+        buffer.compute_returns_and_advantage(last_values, ours._last_episode_starts)
+        np.testing.assert_allclose(advantages, buffer.advantages, atol=1e-4)
+        batch = next(buffer.get())
+        taken = batch.actions.flatten() if isinstance(actions[0], spaces.Discrete) else batch.actions
+        masks = {"action_masks": batch.action_masks} if actions[1] else {}
+        values, log_probs, _ = stock.policy.evaluate_actions(batch.observations, taken, **masks)
+    torch.testing.assert_close(batch.old_values, values.flatten(), rtol=0, atol=1e-4)
+    torch.testing.assert_close(batch.old_log_prob, log_probs, rtol=0, atol=1e-4)
+    assert log_probs.min() > -100
+
+
+@settings(max_examples=60)
+@given(observation_spaces, actions_and_masking, policies)
+def test_predict_gives_stocks_actions_in_stocks_shapes(observation_space, actions, policy_kwargs):
+    stock, ours = twins(observation_space, *actions, policy_kwargs=policy_kwargs)
+    batch = ours.env.reset()
+    masks = ours.env.action_masks() if actions[1] else None
+    single = {key: part[0] for key, part in batch.items()} if isinstance(batch, dict) else batch[0]
+    for obs, mask in ((batch, masks), (single, masks[0] if actions[1] else None)):
+        extra = {"action_masks": mask} if actions[1] else {}
+        found, expected = (model.predict(obs, deterministic=True, **extra)[0] for model in (ours, stock))
+        np.testing.assert_allclose(found, expected, atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("space", "masks"),
+    [
+        (spaces.Discrete(4), [1, 0, 1, 1]),
+        (spaces.MultiDiscrete([2, 3]), [1, 1, 0, 1, 1]),
+        (spaces.MultiBinary(2), None),
+        (spaces.Box(-9, 9, (2,), np.float32), None),
+    ],
+)
+def test_samples_follow_stocks_distribution(space, masks):
+    stock, ours = twins(None, space, masks is not None)
+    for model in (stock, ours):
+        model.policy.action_net.bias.data.copy_(torch.linspace(-1, 1, model.policy.action_net.out_features))
+    obs, extra = (
+        np.zeros((40_000, 3), np.float32),
+        {"action_masks": np.tile(masks, (40_000, 1))} if masks else {},
+    )
+    found, expected = (model.predict(obs, **extra)[0] for model in (ours, stock))
+    np.testing.assert_allclose([found.mean(0), found.std(0)], [expected.mean(0), expected.std(0)], atol=0.03)

@@ -1,0 +1,81 @@
+"""Run the product as a user does: in this process where that is enough, and as a command where it is not."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import typer.main
+
+from vecmask.cli.app import make_app
+from vecmask.cli.training import config_from
+from vecmask.preflight.stages import preflight
+
+ROOT = Path(__file__).parent.parent
+SMALL = "n_steps:32 batch_size:32 n_epochs:1"
+
+
+def words_of(*parts):
+    """Strings are split at spaces. Anything else, such as a path or a list, is kept whole."""
+    return [
+        str(word)
+        for part in parts
+        for word in (part.split() if isinstance(part, str) else part if isinstance(part, list) else [part])
+    ]
+
+
+def check(*parts):
+    """Preflight's report on a command line."""
+    flags = typer.main.get_command(make_app("train")).make_context("train", words_of(*parts)).params
+    config, problems = config_from(flags)
+    return preflight(config, strict=flags["strict"], found=problems)
+
+
+def train(*parts, watcher=None):
+    from vecmask import experiment
+
+    report = check(*parts)
+    assert not report.problems
+    return experiment.train(report.plan, watcher)
+
+
+def finish(*parts):
+    outcome = train(*parts)
+    if outcome.error:
+        raise outcome.error
+    return outcome.folder
+
+
+def enjoy(capsys, *parts):
+    """What enjoy prints."""
+    capsys.readouterr()
+    assert make_app("enjoy")(words_of(*parts), standalone_mode=False) == 0
+    return capsys.readouterr().out
+
+
+def start(*parts, cwd=ROOT, **options):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, *words_of(*parts)], cwd=cwd, **pipes | options)
+
+
+def run(*parts, **options):
+    process = start(*parts, **options)
+    out, err = process.communicate()
+    return subprocess.CompletedProcess(parts, process.returncode, out, err)
+
+
+def record_of(path):
+    return json.loads((Path(path) / "run.json").read_text())
+
+
+def text_of(problems):
+    return "\n".join(map(str, problems))
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return result

@@ -1,0 +1,164 @@
+import json
+import pickle
+import resource
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from sb3_contrib import ARS, MaskablePPO
+from stable_baselines3 import DQN
+from stable_baselines3.common.monitor import load_results
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from tests.helpers import SMALL, check, finish, record_of, text_of, train
+from vecmask.errors import SaveError
+from vecmask.runs.folder import RunFolder
+from vecmask.runs.models import damage_in, read_extra
+from vecmask.runs.supervisor import Watcher
+
+RUN = (
+    f"--algo ppo_mask --env tests.toys:Doors -n 1536 --eval-freq 192 --resume -params {SMALL} normalize:True"
+)
+
+
+class StopAt(Watcher):
+    def __init__(self, steps=None, action=lambda: signal.raise_signal(signal.SIGTERM)):
+        self.steps, self.action, self.notes = steps, action, []
+
+    def evaluated(self, steps, evaluation, is_best):
+        if steps == self.steps:
+            self.action()
+
+    def note(self, text):
+        self.notes.append(text)
+
+
+def as_if_killed(*words, at):
+    """A run whose only checkpoints are those of --save-freq."""
+    folder = train(*words, watcher=StopAt(at)).folder
+    for path in (folder.final_model, *folder.path.glob("checkpoints/*")):
+        path.unlink()
+    folder.record.write_text(json.dumps(record_of(folder.path) | {"status": "running"}))
+    return folder
+
+
+def test_a_killed_run_goes_on_with_no_gap_and_no_double_count(tmp_path):
+    words = RUN, "learning_rate:lin_0.001 --save-freq 384 -tb", tmp_path / "tb", "-f", tmp_path
+    folder = as_if_killed(*words, at=960)
+    seed = record_of(folder.path)["seed"]
+    assert finish(*words) == folder
+    record = record_of(folder.path)
+    assert (record["status"], record["num_timesteps"], record["seed"]) == ("finished", 1536, seed)
+    assert np.load(folder.evaluations)["timesteps"].tolist() == list(range(192, 1537, 192))
+    assert load_results(str(folder.path))["l"].sum() == 1536
+    assert np.all(np.diff(np.loadtxt(folder.monitor_files[0], delimiter=",", skiprows=2)[:, 2]) > 0)
+    assert read_extra(folder.final_model, "vecnormalize").ret_rms.count == pytest.approx(1536, abs=0.01)
+    (board,) = (tmp_path / "tb" / "Doors").iterdir()
+    events = EventAccumulator(str(board)).Reload()
+    assert [event.step for event in events.Scalars("eval/mean_reward")] == list(range(192, 1537, 192))
+    assert [event.step for event in events.Scalars("rollout/ep_rew_mean")] == list(range(128, 1537, 128))
+    rates = [event.value for event in events.Scalars("train/learning_rate")]
+    assert rates == sorted(rates, reverse=True)
+    assert rates[-1] == pytest.approx(0.001 / 12)
+    assert (
+        int(next(iter(MaskablePPO.load(folder.final_model).policy.optimizer.state.values()))["step"])
+        >= 11 * 4
+    )
+
+
+def test_resuming_twice_from_one_checkpoint_gives_one_model(tmp_path):
+    import shutil
+
+    as_if_killed(RUN, "--save-freq 384 -f", tmp_path / "a", at=576)
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    first, second = (MaskablePPO.load(finish(RUN, "-f", tmp_path / name).final_model) for name in "ab")
+    assert np.array_equal(first.policy.parameters_to_vector(), second.policy.parameters_to_vector())
+
+
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(tmp_path):
+    folder = as_if_killed(RUN, "--save-freq 384 -f", tmp_path, at=960)
+    data = bytearray(folder.checkpoint(768).read_bytes())
+    data[len(data) // 2] ^= 0xFF
+    folder.checkpoint(768).write_bytes(data)
+    assert train(RUN, "-f", tmp_path, watcher=(watcher := StopAt())).status == "finished"
+    assert "rl_model_768_steps.zip is damaged" in watcher.notes[0]
+    assert "at step 384" in watcher.notes[1]
+    assert load_results(str(folder.path))["l"].sum() == 1536
+
+
+def test_a_run_with_no_checkpoint_starts_again_in_its_folder(tmp_path):
+    folder = as_if_killed(RUN, "-f", tmp_path, at=192)
+    assert finish(RUN, "-f", tmp_path) == folder
+    assert load_results(str(folder.path))["l"].sum() == 1536
+    assert finish(RUN, "-f", tmp_path).number == 2
+
+
+def test_only_the_same_dead_run_of_a_known_format_is_resumed(tmp_path):
+    refusals = []
+    watcher = StopAt(
+        192,
+        lambda: (refusals.extend(check(RUN, "-f", tmp_path).problems), signal.raise_signal(signal.SIGINT)),
+    )
+    folder = train(RUN, "gamma:0.9 -f", tmp_path, watcher=watcher).folder
+    assert "still alive" in text_of(refusals)
+    assert "gamma is 0.8, but the run in" in text_of(check(RUN, "gamma:0.8 -f", tmp_path).problems)
+    assert check(RUN, "gamma:9e-1 --vec-env dummy -f", tmp_path).plan.resume_from == str(folder.path)
+    folder.record.write_text(json.dumps(record_of(folder.path) | {"format_version": 2}))
+    assert "format_version 2" in text_of(check(RUN, "gamma:0.9 -f", tmp_path).problems)
+
+
+def test_only_the_last_few_rolling_checkpoints_are_kept(tmp_path):
+    folder = finish(RUN, "--checkpoint-seconds 1e-6 --save-freq 700 -f", tmp_path)
+    kept = [path.parent.name == "checkpoints" for _, path in folder.checkpoints()]
+    assert (kept.count(True), kept.count(False)) == (3, 2)
+
+
+@pytest.mark.parametrize("with_buffer", [False, True])
+def test_an_off_policy_run_goes_on_with_its_buffer_or_refills_it(with_buffer, tmp_path):
+    settings = "learning_starts:100 train_freq:10 gradient_steps:1 exploration_fraction:1"
+    words = (
+        f"--algo dqn -n 600 --eval-freq 300 --resume -params {settings}",
+        "--save-replay-buffer" * with_buffer,
+    )
+    train(*words, "-f", tmp_path, watcher=StopAt(300))
+    model = DQN.load((folder := finish(*words, "-f", tmp_path)).final_model)
+    assert (model.num_timesteps, model.gradient_steps) == (600, 1)
+    assert model._n_updates == 19 + (30 if with_buffer else 20)
+    assert model.exploration_rate == pytest.approx(0.04)
+    if with_buffer:
+        buffer = pickle.loads((folder.path / "replay_buffer.pkl").read_bytes())
+        assert (buffer.size(), buffer.dones[298, 0]) == (599, 1)
+
+
+def test_ars_goes_on_from_its_weights(tmp_path):
+    words = (
+        "--algo ars -n 1500 --eval-freq 700 --seed 0 --resume -params learning_rate:1e-9 zero_policy:False -f",
+        tmp_path,
+    )
+    before = ARS.load(train(*words, watcher=StopAt(700)).folder.final_model).policy.parameters_to_vector()
+    after = ARS.load(finish(*words).final_model)
+    assert after.num_timesteps >= 1500
+    np.testing.assert_allclose(after.policy.parameters_to_vector(), before, atol=1e-4)
+
+
+def test_a_full_disk_is_a_clear_error_and_harms_no_checkpoint(tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    watcher = StopAt(576, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1])))
+    try:
+        outcome = train(RUN, "--save-freq 384 -f", tmp_path, watcher=watcher)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert isinstance(outcome.error, SaveError)
+    assert "Free some space" in str(outcome.error)
+    assert [damage_in(path) for path in outcome.folder.path.rglob("*.zip")] == [None, None]
+    assert not list(outcome.folder.path.rglob("*.partial"))
+    assert finish(RUN, "-f", tmp_path) == outcome.folder
+
+
+def test_runs_that_start_together_get_different_folders(tmp_path):
+    with ThreadPoolExecutor(8) as threads:
+        folders = list(
+            threads.map(lambda _: RunFolder.create(str(tmp_path), "ppo", "ALE/Pong-v5"), range(40))
+        )
+    assert {folder.path.name for folder in folders} == {f"ALE-Pong-v5_{number}" for number in range(1, 41)}

@@ -1,0 +1,165 @@
+import numpy as np
+import pytest
+import torch
+
+from tests.helpers import SMALL, enjoy, finish, record_of, train
+from vecmask.config.algorithms import ALGORITHMS
+from vecmask.errors import DivergedError, SpoiltModelError, WorkerError
+from vecmask.runs.models import read_extra
+
+DOORS = f"--algo ppo_mask --env tests.toys:Doors -n 256 --eval-freq 128 -params {SMALL}"
+FAULTY = f"--algo ppo_mask --env tests.toys:Faulty --seed 10 -n 2000 --eval-freq -1 -params {SMALL} --env-kwargs at:250"
+
+
+@pytest.mark.parametrize(("vec_env", "n_envs"), [("dummy", 1), ("dummy", 2), ("subproc", 1), ("subproc", 2)])
+@pytest.mark.parametrize("row", ALGORITHMS.values(), ids=ALGORITHMS)
+def test_every_algorithm_trains_by_its_default_and_plays(row, vec_env, n_envs, tmp_path, capsys):
+    env = (
+        "tests.toys:Doors"
+        if row.masks
+        else "tests.toys:Noise"
+        if "Discrete" in row.actions
+        else "tests.toys:steering"
+    )
+    small = (
+        {"n_steps": 16, "batch_size": 16, "n_epochs": 1} if not row.off_policy else {"learning_starts": 56}
+    )
+    params = " ".join(f"{key}:{value}" for key, value in small.items() if row.takes(key))
+    which = f"--algo {row.name} --env {env} -f", tmp_path
+    folder = finish(*which, f"--vec-env {vec_env} -n 64 --eval-freq 32 -params n_envs:{n_envs} {params}")
+    record = record_of(folder.path)
+    assert (record["status"], record["plan"]["vec_env"], record["format_version"]) == ("finished", vec_env, 1)
+    assert record["num_timesteps"] >= 64
+    assert np.load(folder.evaluations)["timesteps"][:2].tolist() == [32, 64]
+    assert "3 Episodes" in enjoy(capsys, *which, "--no-render --n-episodes 3 --load-best")
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "normalize:True frame_stack:3",
+        "normalize:True frame_stack:2 --env-kwargs publish:obs name:action_mask",
+        "env_wrapper:gymnasium.wrappers.FlattenObservation frame_stack:2 --env-kwargs publish:obs",
+        "vec_env_wrapper:stable_baselines3.common.vec_env.VecCheckNan --env-kwargs name:valid_actions form:indices",
+        "action_mask:fn:tests.toys.doors_of --env-kwargs publish:None",
+        "action_mask:batch:tests.toys.doors_of_batch normalize:True --env-kwargs publish:None",
+        "--learner stock --env-kwargs publish:info truncate:True",
+    ],
+)
+def test_masks_hold_in_training_evaluation_and_enjoy(words, tmp_path, capsys):
+    """An illegal action makes the env raise."""
+    folder = finish(DOORS, words, "-f", tmp_path)
+    assert np.load(folder.evaluations)["ep_lengths"].tolist() == [[6] * 5] * 2
+    said = enjoy(capsys, "--algo ppo_mask --env Doors --no-render --stochastic --n-envs 3 -n 60 -f", tmp_path)
+    assert "30 Episodes" in said
+    assert "Illegal actions: 0" in said
+
+
+@pytest.mark.parametrize("env", ["pictures", "two_choices"])
+def test_images_and_several_choices_train_under_masks(env, tmp_path, capsys):
+    which = f"--algo ppo_mask --env tests.toys:{env} -f", tmp_path
+    finish(*which, f"-n 128 -params {SMALL}")
+    assert "Illegal actions: 0" in enjoy(capsys, *which, "--no-render --stochastic -n 100")
+
+
+def test_enjoy_counts_the_illegal_actions_of_an_agent_without_masks(tmp_path, capsys):
+    finish(f"--env Taxi-v4 -n 32 -params {SMALL} -f", tmp_path)
+    said = enjoy(capsys, "--env Taxi-v4 --no-render --stochastic -n 300 -f", tmp_path)
+    assert 50 < int(said.rpartition("Illegal actions: ")[2]) < 300
+
+
+def test_env_kwargs_reach_the_evaluation_unless_it_has_its_own(tmp_path):
+    for words, length in (
+        ("--env-kwargs length:4", 4),
+        ("--env-kwargs length:4 --eval-env-kwargs length:9", 9),
+    ):
+        assert (np.load(finish(DOORS, words, "-f", tmp_path).evaluations)["ep_lengths"] == length).all()
+
+
+def test_one_seed_gives_one_model_on_any_backend(tmp_path):
+    from sb3_contrib import MaskablePPO
+
+    layouts = ("--vec-env dummy", "--n-workers 1", "--n-workers 3")
+    first, *others = (
+        MaskablePPO.load(
+            finish(DOORS, layout, "--seed 3 -f", tmp_path).final_model
+        ).policy.parameters_to_vector()
+        for layout in layouts
+    )
+    assert all(np.array_equal(first, other) for other in others)
+
+
+def test_a_python_config_with_its_own_classes_trains_and_plays(tmp_path, capsys):
+    (config := tmp_path / "my config.py").write_text(
+        "import gymnasium as gym\nfrom stable_baselines3.common.callbacks import StopTrainingOnMaxEpisodes\n"
+        "class Short(gym.ObservationWrapper):\n"
+        "    observation_space = gym.spaces.Box(-9, 9, (2,))\n"
+        "    def observation(self, obs): return obs[:2]\n"
+        "hyperparams = {'default': dict(n_timesteps=1e6, n_envs=2, env_wrapper=[Short], "
+        "learning_rate=lambda left: left / 99, callback=[StopTrainingOnMaxEpisodes(2)])}"
+    )
+    folder = finish("--vec-env subproc -conf", config, "-f", tmp_path)
+    assert record_of(folder.path)["num_timesteps"] < 500
+    assert "2 Episodes" in enjoy(capsys, "--no-render --n-episodes 2 -f", tmp_path)
+
+
+def test_every_saved_model_keeps_its_own_statistics(tmp_path):
+    folder = finish(DOORS, "normalize:True --save-freq 64 -f", tmp_path)
+    counts = {steps: read_extra(path, "vecnormalize").obs_rms.count for steps, path in folder.checkpoints()}
+    assert counts == pytest.approx({steps: steps + 4 for steps in (64, 128, 192, 256)}, abs=0.01)
+    evaluations = np.load(folder.evaluations)
+    best_step = evaluations["timesteps"][evaluations["results"].mean(axis=1).argmax()]
+    assert read_extra(folder.best_model, "vecnormalize").obs_rms.count == counts[best_step]
+
+
+def test_a_trained_agent_starts_a_new_run_with_its_weights_and_buffer(tmp_path):
+    from stable_baselines3 import DQN
+
+    words = "--algo dqn -n 256 --save-replay-buffer -params learning_starts:999 normalize:True -f", tmp_path
+    first = finish(*words)
+    second = finish(*words, "-i", first.final_model)
+    models = [DQN.load(folder.final_model) for folder in (first, second)]
+    assert torch.equal(*(model.q_net.q_net[0].weight for model in models))
+    models[1].load_replay_buffer(second.path / "replay_buffer.pkl")
+    assert models[1].replay_buffer.size() == 512
+    assert read_extra(second.final_model, "vecnormalize").obs_rms.count > 512
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "said"),
+    [
+        ("fault:raise", WorkerError, "env 3 failed in step(): RuntimeError: the simulator broke"),
+        ("fault:SIGKILL", WorkerError, "env 3: its worker was killed by SIGKILL"),
+        ("fault:hang --step-timeout 1", WorkerError, "env 3: its worker hung"),
+        ("fault:nan", DivergedError, "env 3, step 250: its observation[2] is NaN"),
+        (["fault:inf reward"], DivergedError, "env 3, step 250: its reward is infinite"),
+    ],
+)
+def test_a_failing_env_ends_the_run_with_the_cause_after_saving(fault, kind, said, tmp_path):
+    outcome = train(FAULTY, "victim:13", fault, "-f", tmp_path)
+    assert isinstance(outcome.error, kind)
+    assert said in str(outcome.error)
+    record = record_of(outcome.folder.path)
+    assert (record["status"], record["num_timesteps"]) == ("failed", 996)
+    assert said in record["error"]
+    assert outcome.folder.final_model.exists()
+    assert outcome.folder.checkpoints()[0][0] == 996
+
+
+@pytest.mark.parametrize("learner", ["auto", "stock"])
+def test_a_loss_that_is_not_finite_overwrites_no_model(learner, tmp_path):
+    outcome = train(FAULTY, ["fault:huge reward"], f"--learner {learner} --save-freq 800 -f", tmp_path)
+    assert isinstance(outcome.error, SpoiltModelError)
+    assert [path.name for path in outcome.folder.path.rglob("*.zip")] == ["rl_model_800_steps.zip"]
+
+
+def test_a_worker_is_rebuilt_and_counted(tmp_path):
+    folder = finish(FAULTY, "victim:13 fault:SIGKILL --max-restarts 2 -params normalize:True -f", tmp_path)
+    record = record_of(folder.path)
+    assert (record["status"], record["restarts"]) == ("finished", 1)
+    statistics = read_extra(folder.final_model, "vecnormalize")
+    assert type(statistics).__module__.startswith("stable_baselines3")
+    assert record["num_timesteps"] - statistics.ret_rms.count == pytest.approx(
+        4 / record["plan"]["n_workers"], abs=0.01
+    )
+    assert len((folder.path / "3.monitor.csv").read_text().splitlines()) == 2 + 249 // 6 + 262 // 6

@@ -1,0 +1,146 @@
+"""One worker process, from the trainer's side: how it is started, what became of it, how it is stopped."""
+
+import multiprocessing
+import os
+import pickle
+import signal
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from vecmask.errors import ConfigError, Problem, WorkerError, one_line
+from vecmask.transport.channel import Channel
+from vecmask.transport.cores import thread_variables
+from vecmask.transport.packing import unpack
+from vecmask.transport.worker import CLOSE, FAILED, serve
+
+CLOSE_SECONDS = 2.0
+"""How long the envs have to finish a step and close before their workers are killed."""
+
+# Loaded once by the fork server, whose pages the workers then share.
+_PRELOAD = ["__main__", "vecmask.transport.worker", "vecmask.envs.recipe"]
+
+
+class WorkerProcess:
+    """:param envs: those that the hosted object stands for, to name in errors"""
+
+    def __init__(
+        self, make_host: Callable[[], Any], envs: range, start_method: str | None, threads: int
+    ) -> None:
+        context = _context(start_method)
+        self.envs, self.has_answered = envs, False
+        self.channel = Channel(context)
+        self.end = self.channel.trainer_end()
+        self.end.busy_with[0] = -1
+        with _environment(thread_variables(threads)):
+            arguments = self.channel, make_host, dict(os.environ)
+            self.process = context.Process(
+                target=serve, args=arguments, name=f"vecmask-{envs[0]}", daemon=True
+            )
+            try:
+                self.process.start()
+            except (pickle.PicklingError, TypeError) as error:
+                self.channel.mailbox.close()
+                what = f"a function cannot be sent to a worker: {one_line(error)}."
+                fix = "Create that object inside the function, or pass start_method='fork'."
+                raise ConfigError(Problem("env_fns", what, fix)) from error
+
+    def answered(self) -> None:
+        if not self.has_answered:
+            self.has_answered = True
+            self.channel.forget_names()
+
+    def death(self) -> WorkerError:
+        code = self.process.exitcode or 0
+        cause = f"was killed by {_signal_name(-code)}" if code < 0 else f"exited with code {code}"
+        hint = ""
+        if code == -getattr(signal, "SIGKILL", 9):
+            hint = " If nobody killed it, the machine may have run out of memory."
+        elif code == 1 and not self.has_answered:
+            hint = " A script that starts workers needs its code under `if __name__ == '__main__':`."
+        return self._error(cause, hint)
+
+    def kill_as_hung(self, timeout: float) -> WorkerError:
+        self.process.kill()
+        return self._error(f"hung: no answer within the step timeout of {timeout:g} s")
+
+    def _error(self, cause: str, hint: str = "") -> WorkerError:
+        index = self.end.busy_with[0]
+        if index >= 0 or len(self.envs) == 1:
+            name = f"env {max(index, self.envs[0])}: its worker"
+        else:
+            name = f"the worker of env {self.envs[0]} to env {self.envs[-1]}"
+        return WorkerError(f"{name} {cause}.{hint}", max(index, self.envs[0]), f"its process {cause}")
+
+
+def stop(workers: list[WorkerProcess]) -> None:
+    """Close the workers' envs if they let us, and end the processes whether they do or not."""
+    deadline = time.monotonic() + CLOSE_SECONDS
+    try:
+        busy = list(workers)
+        while busy and time.monotonic() < deadline:
+            for worker in list(busy):
+                if worker.end.my_turn:
+                    worker.end.send(CLOSE)
+                    busy.remove(worker)
+                elif worker.process.is_alive():
+                    worker.end.ring()
+                    time.sleep(0.002)
+                else:
+                    busy.remove(worker)
+        for worker in workers:
+            worker.process.join(max(0.0, deadline - time.monotonic()))
+            if worker.process.exitcode == 0 and worker.end.code == FAILED:
+                warnings.warn(str(unpack(worker.end.peek())), RuntimeWarning, stacklevel=1)
+    finally:
+        for worker in workers:
+            if worker.process.is_alive():
+                worker.process.kill()
+        for worker in workers:
+            worker.process.join(1.0)
+            worker.channel.forget_names()
+            worker.channel.mailbox.close()
+        workers.clear()
+
+
+def warm_up() -> None:
+    """Start the fork server now, so that it loads its modules while this process loads torch."""
+    if _context(None).get_start_method() == "forkserver":
+        from multiprocessing import forkserver
+
+        with _environment(thread_variables(1)):
+            forkserver.ensure_running()
+
+
+def _context(start_method: str | None) -> Any:
+    if start_method is None:
+        # Not fork: it copies the locks of threads that it leaves behind, and torch has threads.
+        start_method = "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
+    context = multiprocessing.get_context(start_method)
+    if start_method == "forkserver":
+        context.set_forkserver_preload(_PRELOAD)
+    return context
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+@contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    """A new interpreter loads NumPy, which starts its threads, before any code of ours can run in it."""
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

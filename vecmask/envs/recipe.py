@@ -57,7 +57,7 @@ class EnvRecipe:
         kwargs = load_refs(dict(self.kwargs)) | extra
         if not self.source.is_path:
             # By its spec, as in the zoo: the id would earn each older version a deprecation warning.
-            return gym.make(gym.registry[self.source.target], **kwargs)
+            return gym.make(gym.spec(self.source.target), **kwargs)
         env = Ref(self.source.target).load()(**kwargs)
         if not isinstance(env, gym.Env):
             raise TypeError(f"it returned a {type(env).__name__}, which does not subclass gymnasium.Env")

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import re
+import sys
 from collections.abc import Sequence
 
 import gymnasium as gym
@@ -42,9 +43,14 @@ def find_env(name: str, gym_packages: Sequence[str] = ()) -> EnvSource:
         name, modules = inside, [*modules, module]
     install = ""
     for pattern, module, package in _ZOO_PACKAGES:
-        if name in gym.registry or not re.search(pattern, name):
+        if not re.search(pattern, name):
             continue
-        if importlib.util.find_spec(module.partition(".")[0]) is None:
+        if module in sys.modules:
+            # It has registered its ids here, but a worker starts afresh.
+            modules += [module] * (module != "ale_py" or "ale_py" in str(gym.registry.get(name)))
+        elif name in gym.registry:
+            continue
+        elif importlib.util.find_spec(module.partition(".")[0]) is None:
             install = install or package
         elif problem := _import(module, "--env"):
             raise ConfigError(problem)

@@ -8,6 +8,7 @@ from typing import Any
 
 from vecmask.config.plan import EnvSource
 from vecmask.config.run_config import RunConfig
+from vecmask.envs.forms import form_of
 from vecmask.errors import ConfigError, Problem, WorkerError
 from vecmask.preflight.facts import EnvFacts
 from vecmask.preflight.trial_env import PLAY_SECONDS, TrialEnv
@@ -21,17 +22,13 @@ def probe_env(config: RunConfig, source: EnvSource, patience: float | None = Non
     if facts is not None and not facts.problems and config.eval_env_kwargs and config.eval_freq > 0:
         other = _probe(config, source, patience, evaluating=True) or facts
         facts.problems += other.problems
-        if _form(other) != _form(facts):
+        if form_of(other) != form_of(facts):
             what = (
                 f"the evaluation env has the spaces {other.observation_space} and {other.action_space}, "
                 f"but the training env has {facts.observation_space} and {facts.action_space}."
             )
             facts.problems.append(Problem("--eval-env-kwargs", what, "Give both the same shapes."))
     return facts
-
-
-def _form(facts: EnvFacts) -> Any:
-    return {key: part.shape for key, part in facts.observation_parts.items()}, facts.action_space
 
 
 def _probe(config: RunConfig, source: EnvSource, patience: float | None, evaluating: bool) -> EnvFacts | None:

@@ -8,10 +8,10 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from vecmask.algos.build import load_to_act
 from vecmask.config.plan import Plan
+from vecmask.envs.forms import form_of
 from vecmask.errors import ConfigError, Problem, WorkerError
 from vecmask.runs.models import STATISTICS, statistics_of
 from vecmask.runs.saved import SavedRun
-from vecmask.transport.buffers import observation_parts
 from vecmask.vec.stack import build_stack
 
 
@@ -31,7 +31,7 @@ def open_agent(
     except (WorkerError, AssertionError) as error:
         what = f"the env cannot be made: {getattr(error, 'cause', error)}."
         raise ConfigError(Problem(where, what, "Check its arguments, or pass --no-render.")) from error
-    if _form(venv) != _form(model):
+    if form_of(venv) != form_of(model):
         venv.close()
         what = (
             f"the env has the spaces {venv.observation_space} and {venv.action_space}, "
@@ -39,9 +39,3 @@ def open_agent(
         )
         raise ConfigError(Problem(where, what, "Play it on the env that it knows."))
     return model, venv
-
-
-def _form(holder: Any) -> Any:
-    shapes = [str(part.shape) for part in observation_parts(holder.observation_space).values()]
-    actions = holder.action_space
-    return sorted(shapes), actions.shape, str(getattr(actions, "nvec", getattr(actions, "n", None)))

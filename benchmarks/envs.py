@@ -61,3 +61,14 @@ def taxi():
 
 def taxi_with_glue():
     return MaskMethod(taxi())
+
+
+class MaskedCartPole(gym.Wrapper):
+    """CartPole with a mask that allows everything: the cost of masks, and the same task."""
+
+    def __init__(self):
+        super().__init__(gym.make("CartPole-v1"))
+        self.mask = np.ones(2, dtype=bool)
+
+    def action_masks(self):
+        return self.mask

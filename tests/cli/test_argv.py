@@ -16,13 +16,13 @@ def parse(line, command="train"):
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("-params a:1 b:2 --seed 3", {"hyperparams": ("a:1", "b:2"), "seed": 3}),
-        ("-params a:1 -params b:-2", {"hyperparams": ("a:1", "b:-2")}),
+        ("-params a:1 b:2 --seed 3", {"hyperparams": ["a:1", "b:2"], "seed": 3}),
+        ("-params a:1 -params b:-2", {"hyperparams": ["a:1", "b:-2"]}),
         ("--n-time 1e5 --eval-f -1", {"n_timesteps": 100_000, "eval_freq": -1}),
         ("-n1_000 --env=Taxi-v4", {"n_timesteps": 1000, "env": "Taxi-v4"}),
-        ("-par a:1 -P -uuid", {"hyperparams": ("a:1",), "progress": True, "uuid": True}),
+        ("-par a:1 -P -uuid", {"hyperparams": ["a:1"], "progress": True, "uuid": True}),
         ("--d cpu", {"device": "cpu", "dry_run": False}),
-        ("-tags a b --gym-packages x y", {"wandb_tags": ("a", "b"), "gym_packages": ("x", "y")}),
+        ("-tags a b --gym-packages x y", {"wandb_tags": ["a", "b"], "gym_packages": ["x", "y"]}),
     ],
 )
 def test_argparses_habits_work(line, expected):

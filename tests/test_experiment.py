@@ -8,7 +8,10 @@ from vecmask.errors import DivergedError, SpoiltModelError, WorkerError
 from vecmask.runs.models import read_extra
 
 DOORS = f"--algo ppo_mask --env tests.toys:Doors -n 256 --eval-freq 128 -params {SMALL}"
-FAULTY = f"--algo ppo_mask --env tests.toys:Faulty --seed 10 -n 2000 --eval-freq -1 -params {SMALL} --env-kwargs at:250"
+FAULTY = (
+    f"--algo ppo_mask --env tests.toys:Faulty --seed 10 -n 2000 --eval-freq -1 -params {SMALL} "
+    "--env-kwargs at:250"
+)
 
 
 @pytest.mark.parametrize(("vec_env", "n_envs"), [("dummy", 1), ("dummy", 2), ("subproc", 1), ("subproc", 2)])
@@ -40,7 +43,8 @@ def test_every_algorithm_trains_by_its_default_and_plays(row, vec_env, n_envs, t
         "normalize:True frame_stack:3",
         "normalize:True frame_stack:2 --env-kwargs publish:obs name:action_mask",
         "env_wrapper:gymnasium.wrappers.FlattenObservation frame_stack:2 --env-kwargs publish:obs",
-        "vec_env_wrapper:stable_baselines3.common.vec_env.VecCheckNan --env-kwargs name:valid_actions form:indices",
+        "vec_env_wrapper:stable_baselines3.common.vec_env.VecCheckNan --env-kwargs "
+        "name:valid_actions form:indices",
         "action_mask:fn:tests.toys.doors_of --env-kwargs publish:None",
         "action_mask:batch:tests.toys.doors_of_batch normalize:True --env-kwargs publish:None",
         "--learner stock --env-kwargs publish:info truncate:True",

@@ -241,7 +241,8 @@ def test_models_train_on_in_stock_without_vecmask_and_come_back(tmp_path):
         model.save(tmp_path / cls.__name__)
     script = (
         "import sys; sys.modules['vecmask'] = None\n"
-        "from sb3_contrib import MaskablePPO; from stable_baselines3 import PPO; from tests.toys import Doors\n"
+        "from sb3_contrib import MaskablePPO; from stable_baselines3 import PPO; from tests.toys "
+        "import Doors\n"
         "for cls in (PPO, MaskablePPO):\n"
         f"    path = {str(tmp_path)!r} + '/' + cls.__name__\n"
         "    cls.load(path, Doors(strict=False)).learn(32).save(path)"

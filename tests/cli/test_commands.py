@@ -46,7 +46,8 @@ def test_a_refusal_has_no_traceback_and_writes_nothing(tmp_path):
 
 def test_a_dry_runs_json_is_alone_on_stdout(tmp_path):
     (tmp_path / "chatty.py").write_text(
-        "import os\nfrom gymnasium.envs.toy_text import TaxiEnv\nos.write(1, b'hello')\nclass Taxi(TaxiEnv): print('hi')"
+        "import os\nfrom gymnasium.envs.toy_text import TaxiEnv\nos.write(1, b'hello')\n"
+        "class Taxi(TaxiEnv): print('hi')"
     )
     checked = run(ROOT / "train.py", "--env chatty:Taxi -n 1e3 --dry-run --json", cwd=tmp_path)
     report = json.loads(checked.stdout)
@@ -104,7 +105,8 @@ def test_in_a_hung_step_one_signal_still_saves_and_a_second_does_not_wait(vec_en
 
 def test_a_failed_run_exits_with_1_and_the_envs_traceback(tmp_path):
     failed = run(
-        f"train.py --algo ppo_mask --env tests.toys:Faulty -params {SMALL} --env-kwargs fault:raise at:300 -f",
+        f"train.py --algo ppo_mask --env tests.toys:Faulty -params {SMALL} --env-kwargs fault:raise "
+        "at:300 -f",
         tmp_path,
     )
     assert failed.returncode == 1

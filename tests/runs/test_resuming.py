@@ -133,7 +133,8 @@ def test_an_off_policy_run_goes_on_with_its_buffer_or_refills_it(with_buffer, tm
 
 def test_ars_goes_on_from_its_weights(tmp_path):
     words = (
-        "--algo ars -n 1500 --eval-freq 700 --seed 0 --resume -params learning_rate:1e-9 zero_policy:False -f",
+        "--algo ars -n 1500 --eval-freq 700 --seed 0 --resume -params learning_rate:1e-9 "
+        "zero_policy:False -f",
         tmp_path,
     )
     before = ARS.load(train(*words, watcher=StopAt(700)).folder.final_model).policy.parameters_to_vector()

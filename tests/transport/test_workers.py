@@ -64,7 +64,8 @@ def test_a_scripts_own_class_works_and_workers_load_no_torch(tmp_path):
     (tmp_path / "main.py").write_text(
         "import sys\nfrom tests.toys import Doors\nimport vecmask\n"
         "class Mine(Doors):\n    def has_torch(self): return 'torch' in sys.modules\n"
-        "if __name__ == '__main__':\n    print(vecmask.MaskedSubprocVecEnv([Mine] * 2).env_method('has_torch'))"
+        "if __name__ == '__main__':\n"
+        "    print(vecmask.MaskedSubprocVecEnv([Mine] * 2).env_method('has_torch'))"
     )
     assert run(tmp_path / "main.py", env=os.environ | {"PYTHONPATH": str(ROOT)}).stdout == "[False, False]\n"
 
@@ -126,7 +127,8 @@ def test_close_returns_in_the_middle_of_a_hung_step():
 def test_killing_the_trainer_leaves_no_worker_even_a_hung_one():
     script = (
         "import vecmask, tests.toys as toys\n"
-        "venv = vecmask.MaskedSubprocVecEnv([lambda: toys.Faulty('hang in C', at=1, strict=False)] * 2, n_workers=2)\n"
+        "venv = vecmask.MaskedSubprocVecEnv([lambda: toys.Faulty('hang in C', at=1, strict=False)] "
+        "* 2, n_workers=2)\n"
         "venv.reset(); venv.step_async([0, 0]); print(flush=True); venv.step_wait()"
     )
     trainer = start(["-c", script])

@@ -33,7 +33,7 @@ class EpisodeMonitor(gym.Wrapper):
         self.t_start = time.time()
         self.rewards: list[float] = []
         self.total_steps = 0
-        self._episodes: list[tuple[float, int, float]] = []
+        self._unfiled: list[tuple[float, int, float]] = []
         self._allow_early_resets = allow_early_resets
         self._reset_keywords, self._info_keywords = tuple(reset_keywords), tuple(info_keywords)
         self._reset_values: dict[str, Any] = {}
@@ -87,12 +87,21 @@ class EpisodeMonitor(gym.Wrapper):
 
     def _record(self, rewards: list[float], info: dict[str, Any]) -> dict[str, Any]:
         total, length, elapsed = sum(rewards), len(rewards), time.time() - self.t_start
-        self._episodes.append((total, length, elapsed))
         episode = {"r": round(total, 6), "l": length, "t": round(elapsed, 6), **self._reset_values}
         episode.update((key, info[key]) for key in self._info_keywords)
         if self._file is not None:
             self._rows.writerow(episode.values())
+        else:
+            self._unfiled.append((total, length, elapsed))
         return episode
+
+    @property
+    def _episodes(self) -> list[tuple[float, int, float]]:
+        """Read back from the file where there is one, so that a run of days holds no list of them."""
+        if self._file is None:
+            return self._unfiled
+        with Path(self._file.name).open(encoding="utf-8", newline="") as file:
+            return [(float(row[0]), int(row[1]), float(row[2])) for row in list(csv.reader(file))[2:]]
 
     def close(self) -> None:
         if self._file is not None:

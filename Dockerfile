@@ -1,0 +1,28 @@
+# Any Debian-like image with Python 3.11 or later as python3.
+ARG BASE_IMAGE=python:3.11-slim-bookworm
+
+FROM ${BASE_IMAGE} AS build
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+ARG EXTRAS=""
+ENV PATH=/opt/venv/bin:$PATH PIP_DISABLE_PIP_VERSION_CHECK=1
+WORKDIR /src
+# torch in a layer of its own: it is most of the image, and seldom changes.
+COPY constraints.txt ./
+RUN python3 -m venv /opt/venv \
+    && pip install --no-cache-dir --index-url "${TORCH_INDEX}" torch==2.13.0
+COPY pyproject.toml README.md LICENSE ./
+COPY hyperparams hyperparams
+COPY vecmask vecmask
+RUN pip install --no-cache-dir --constraint constraints.txt ".${EXTRAS:+[${EXTRAS}]}"
+
+FROM ${BASE_IMAGE}
+ENV PATH=/opt/venv/bin:$PATH PYTHONUNBUFFERED=1 SDL_VIDEODRIVER=dummy
+COPY --from=build /opt/venv /opt/venv
+RUN useradd --uid 1000 --no-create-home vecmask \
+    && install -d -o vecmask -g vecmask /job/logs
+USER 1000:1000
+WORKDIR /job
+VOLUME /job/logs
+# The exec form: vecmask is process 1, and gets the SIGTERM of `docker stop` itself.
+ENTRYPOINT ["vecmask"]
+CMD ["--help"]

@@ -35,10 +35,17 @@ def wait_until_it_trains(process, logs):
         time.sleep(0.02)
 
 
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 def kills(count):
     """Checkpoints are taken all the time, so that many kills fall in the middle of one."""
     rng, steps, words = random.Random(0), 25_600 * (count + 4), ("--checkpoint-seconds", "0.02")
-    in_a_write, stop_seconds = 0, []
+    in_a_write, stop_seconds, last_exits = 0, [], []
     with tempfile.TemporaryDirectory() as logs:
         for turn in range(count + 4):
             process = start(logs, steps, *words)
@@ -49,8 +56,10 @@ def kills(count):
             (os.kill, os.killpg)[turn % 2](process.pid, number)
             process.wait()
             stop_seconds += [time.perf_counter() - sent] * (turn >= count)
-            time.sleep(0.2)
-            assert all(not child.is_running() or child.status() == "zombie" for child in children)
+            while any(map(is_alive, children)):
+                assert time.perf_counter() - sent < 5, "a worker has outlived its run"
+                time.sleep(0.01)
+            last_exits += [time.perf_counter() - sent] * (turn < count)
             (folder,) = Path(logs).glob("*/*")
             in_a_write += any(folder.rglob("*.partial"))
             assert not any(map(damage_in, [*folder.rglob("*.zip"), *folder.glob("*.npz")]))
@@ -63,6 +72,7 @@ def kills(count):
         logged = load_results(str(folder))["l"].sum()
         assert logged <= steps
     row = {"kills": count, "during a write": in_a_write, "steps": f"{steps:,}"}
+    row["last process gone after, s"] = f"{max(last_exits):.2f}"
     print_table(
         [row | {"in logged episodes": f"{logged:,}", "slowest orderly stop, s": f"{max(stop_seconds):.1f}"}]
     )

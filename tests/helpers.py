@@ -1,6 +1,7 @@
 """Run the product as a user does: in this process where that is enough, and as a command where it is not."""
 
 import json
+import socket
 import subprocess
 import sys
 import time
@@ -79,3 +80,16 @@ def wait_for(condition, seconds=120):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.05)
     return result
+
+
+def command(capsys, name, *parts):
+    """Run a command in this process. Returns its exit code and all that it printed."""
+    capsys.readouterr()
+    code = make_app(name)(words_of(*parts), standalone_mode=False)
+    return code, "".join(capsys.readouterr())
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]

@@ -272,3 +272,28 @@ class Reach(gym.Env):
 gym.register("Doors-v0", Doors)
 gym.register("Broken-v0", Broken, max_episode_steps=30)
 gym.register("Reach-v0", Reach, max_episode_steps=40)
+
+
+class Dial(Doors):
+    """Pays `level` at each step, so a study's best trial is known. Level 0 goes wrong by `fault`."""
+
+    def __init__(self, level=1, fault=None, luck=0.0):
+        super().__init__()
+        self.level, self.fault, self.luck, self.total = level, fault, luck, 0
+
+    def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            self.bonus = self.luck * np.random.default_rng(seed).normal()
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        self.total += 1
+        if self.level == 0 and self.total > 200:  # Past preflight's probe.
+            if self.fault == "raise":
+                raise RuntimeError("the dial broke")
+            if self.fault == "nan":
+                return obs, np.nan, *rest
+            if self.fault:
+                os.kill(os.getpid(), getattr(signal, self.fault))
+        return obs, self.level + self.bonus, *rest

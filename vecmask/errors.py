@@ -1,9 +1,12 @@
 """Every error that vecmask raises on purpose, and the helpers that word them."""
 
 import difflib
+import re
 import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass
+
+_PASSWORD = re.compile(r"(\w://[^\s/:]*:)\S*(?=@)|([?&](?:ssl)?passw(?:or)?d=)[^\s&]*")
 
 
 @dataclass(frozen=True)
@@ -77,13 +80,17 @@ class SaveError(VecmaskError):
     """A file of the run could not be written. The file that was there before is unharmed."""
 
 
+class StudyError(VecmaskError):
+    """A study cannot go on: its storage has gone, or its trials keep failing."""
+
+
 def one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())}".removesuffix(": ")
 
 
 def shown(value: object) -> str:
     """A user's value, short enough for a message."""
-    text = repr(value)
+    text = without_passwords(repr(value))
     return text if len(text) <= 120 else f"{text[:117]}..."
 
 
@@ -99,3 +106,8 @@ def not_one_of(where: str, value: object, choices: Iterable[str]) -> Problem:
     return Problem(
         where, f"{value!r} is not one of {', '.join(choices)}.", did_you_mean(value, choices, "Pick one.")
     )
+
+
+def without_passwords(text: str) -> str:
+    """`postgresql://me:secret@host` as `postgresql://me:***@host`, wherever it stands in the text."""
+    return _PASSWORD.sub(lambda found: f"{found[1] or found[2]}***", text)

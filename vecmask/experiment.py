@@ -1,5 +1,6 @@
 """Plan -> envs -> model -> learn -> save."""
 
+import math
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -35,15 +36,34 @@ class Outcome:
     progress: Progress | None = None
     seconds: float = 0.0
     best_mean_reward: float | None = None
+    score: float | None = None
     saved: bool = False
     signal: int | None = None
     error: BaseException | None = None
 
+    @property
+    def cause(self) -> str:
+        return one_line(self.error).partition(" Traceback")[0] if self.error else ""
 
-def train(plan: Plan, watcher: Watcher | None = None, keep: bool = True) -> Outcome:
+
+@dataclass(frozen=True)
+class Scoring:
+    """Asks for an evaluation of the final model, after at most so many on the way."""
+
+    evaluations_before: float = math.inf
+
+
+def train(
+    plan: Plan,
+    watcher: Watcher | None = None,
+    keep: bool = True,
+    scoring: Scoring | None = None,
+    stop: StopSignals | None = None,
+) -> Outcome:
     """Carry out a Plan. However training ends, what was learnt is saved, unless `keep` is off."""
     watcher = watcher or Watcher()
-    with StopSignals() as stop, ExitStack() as resources:
+    with ExitStack() as resources:
+        stop = stop or resources.enter_context(StopSignals())
         resources.enter_context(threadpool_limits(plan.threads))
         torch.set_num_threads(plan.threads)
         keeper = Keeper(plan, watcher.note) if keep else None
@@ -52,8 +72,8 @@ def train(plan: Plan, watcher: Watcher | None = None, keep: bool = True) -> Outc
         run = _Run(plan, keeper, stop, watcher, resources)
         try:
             with stop.breaking_in():
-                run.learn()
-            outcome = Outcome("finished")
+                score = run.learn(scoring)
+            outcome = Outcome("finished", score=score)
         except (Stopped, KeyboardInterrupt):
             outcome = Outcome("interrupted", signal=stop.number or 2)
         except Exception as error:
@@ -64,22 +84,18 @@ def train(plan: Plan, watcher: Watcher | None = None, keep: bool = True) -> Outc
         return run.wind_up(outcome)
 
 
+@dataclass
 class _Run:
-    def __init__(
-        self, plan: Plan, keeper: Keeper | None, stop: StopSignals, watcher: Watcher, resources: ExitStack
-    ) -> None:
-        self.plan, self.keeper, self.stop, self.watcher, self.resources = (
-            plan,
-            keeper,
-            stop,
-            watcher,
-            resources,
-        )
-        self.checkpoint = keeper and keeper.checkpoint
-        self.supervisor: Supervisor | None = None
+    plan: Plan
+    keeper: Keeper | None
+    stop: StopSignals
+    watcher: Watcher
+    resources: ExitStack
+    supervisor: Supervisor | None = None
 
-    def learn(self) -> None:
-        plan, config, checkpoint = self.plan, self.plan.config, self.checkpoint
+    def learn(self, scoring: Scoring | None) -> float | None:
+        plan, config = self.plan, self.plan.config
+        checkpoint = self.keeper.checkpoint if self.keeper else None
         start = (
             checkpoint.path if checkpoint else Path(config.trained_agent) if config.trained_agent else None
         )
@@ -121,7 +137,12 @@ class _Run:
         if config.algorithm.population and plan.n_envs > 1:
             options["async_eval"] = self.resources.enter_context(candidate_players(plan, model))
         self.supervisor = supervisor
+        if scoring is not None:
+            supervisor.evaluations_left = scoring.evaluations_before
         model.learn(config.n_timesteps, **options)
+        if scoring is None:
+            return None
+        return supervisor.play().mean_reward if eval_env else supervisor.progress().mean_reward
 
     def _open_stack(self, n_envs: int, seed: int, **options: Any) -> Any:
         return self.resources.enter_context(closing(build_stack(self.plan, n_envs, seed, **options)))
@@ -134,7 +155,8 @@ class _Run:
             outcome = self._save(supervisor.model, replace(outcome, progress=supervisor.progress()))
         if keeper is None:
             return outcome
-        report = {"error": one_line(outcome.error).partition(" Traceback")[0]} if outcome.error else {}
+        report: dict[str, Any] = {"error": outcome.cause} if outcome.error else {}
+        report |= {} if outcome.score is None else {"score": outcome.score}
         try:
             keeper.update(status=outcome.status, **report)
         except SaveError as error:

@@ -15,7 +15,7 @@ from vecmask.cli import output
 from vecmask.cli.argv import ArgparseLike
 from vecmask.cli.enjoy import enjoy
 from vecmask.cli.train import train
-from vecmask.errors import ConfigError, Problem, VecmaskError
+from vecmask.errors import ConfigError, Problem, VecmaskError, without_passwords
 
 COMMANDS: dict[str, Callable[..., int]] = {"train": train, "enjoy": enjoy}
 FAILED, REFUSED = 1, 2
@@ -59,6 +59,8 @@ def run(command: str | None) -> NoReturn:
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     _find_a_place_for_temporary_files()
     words = sys.argv[1:] or ([] if command else ["--help"])
+    # Run folders, studies and trackers all record the command line.
+    sys.argv[:], sys.orig_argv[:] = map(without_passwords, sys.argv), map(without_passwords, sys.orig_argv)
     try:
         sys.exit(make_app(command)(words, standalone_mode=False) or 0)
     except typer.TyperException as error:

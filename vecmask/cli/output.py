@@ -5,14 +5,17 @@ import os
 import sys
 import traceback
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
-from vecmask.errors import Problem, VecmaskError
+from vecmask.errors import Problem, VecmaskError, without_passwords
 
 if TYPE_CHECKING:
     from rich.console import Console
 
+    from vecmask.config.campaign import Campaign
     from vecmask.config.plan import Plan
 
 
@@ -25,11 +28,27 @@ def console(stderr: bool = False) -> "Console":
 
 def say(text: str = "", style: str = "", stderr: bool = False) -> None:
     stream = sys.stderr if stderr else sys.stdout
-    text = text.encode(stream.encoding, "backslashreplace").decode(stream.encoding)
+    text = without_passwords(text).encode(stream.encoding, "backslashreplace").decode(stream.encoding)
     if stream.isatty():
         console(stderr).print(text, style=style)
     else:
         print(text, file=stream, flush=True)
+
+
+def say_if_possible(text: str, style: str = "") -> None:
+    """A closed pipe or a full log file is no reason to lose a run."""
+    with suppress(OSError, SystemExit):
+        say(text, style)
+
+
+def program(command: str) -> list[str]:
+    """How to run another of the commands, in the way that this one was run."""
+    script = Path(sys.argv[0])
+    return (
+        ["python", str(script.with_name(f"{command}.py"))]
+        if script.name == "train.py"
+        else ["vecmask", command]
+    )
 
 
 @cache
@@ -42,7 +61,7 @@ def reserve_stdout() -> TextIO:
 
 
 def print_json(data: Any) -> None:
-    print(json.dumps(data, indent=2), file=reserve_stdout(), flush=True)
+    print(without_passwords(json.dumps(data, indent=2)), file=reserve_stdout(), flush=True)
 
 
 def show_problems(
@@ -71,7 +90,7 @@ def show_failure(error: BaseException) -> None:
         say(details.strip("\n"), stderr=True)
 
 
-def show_plan(plan: "Plan") -> None:
+def show_plan(plan: "Plan", campaign: "Campaign") -> None:
     config, summary = plan.config, plan.as_json()
     workers = f", {plan.n_workers} worker{'s' * (plan.n_workers > 1)}" if plan.n_workers else ""
     mask_format = f" ({plan.action_mask_format})" * (plan.action_mask_format != "auto")
@@ -84,6 +103,18 @@ def show_plan(plan: "Plan") -> None:
         "steps": f"{config.n_timesteps:,}, seed {config.seed}",
         "resuming": plan.resume_from,
     }
+    if campaign.optimize_hyperparameters or campaign.seeds:
+        jobs = "one a core" if campaign.n_jobs == -1 else f"{campaign.n_jobs} at a time"
+        count = f"{campaign.max_total_trials} in all" if campaign.max_total_trials else campaign.n_trials
+        if campaign.optimize_hyperparameters:
+            rows["trials"] = (
+                f"{count}, {jobs} ({campaign.executor}), {campaign.sampler} sampler, {campaign.pruner} pruner"
+            )
+        else:
+            rows["steps"] = f"{config.n_timesteps:,}"
+            rows["seeds"] = f"{' '.join(map(str, campaign.seeds))}, {jobs} ({campaign.executor})"
+        if campaign.n_jobs != 1 or campaign.executor != "local":
+            rows["envs"] = f"{plan.n_envs}, placed by each job's share of the cores"
     say(f"{config.algo} on {config.env}", "bold")
     for name, value in rows.items():
         if value:

@@ -1,11 +1,10 @@
 """Show a run as it goes: a live bar on a terminal, and plain lines anywhere else."""
 
 import time
-from contextlib import suppress
 
 from rich import progress as bars
 
-from vecmask.cli.output import clock, console, say
+from vecmask.cli.output import clock, console, say_if_possible
 from vecmask.runs.evaluation import Evaluation
 from vecmask.runs.supervisor import Progress, Watcher
 
@@ -34,7 +33,7 @@ class Display(Watcher):
             self._bar.stop()
 
     def note(self, text: str) -> None:
-        say(text, "yellow")
+        say_if_possible(text, "yellow")
 
     def progressed(self, progress: Progress) -> None:
         now = time.monotonic()
@@ -45,16 +44,13 @@ class Display(Watcher):
         elif self._lines and now >= self._next_line:
             # Often at first, and seldom in a run of days.
             self._next_line = now + min(max((now - self._began) / 4, _FIRST_LINE_SECONDS), _LONGEST_SILENCE)
-            _line(describe(progress))
+            say_if_possible(describe(progress))
 
     def evaluated(self, steps: int, evaluation: Evaluation, is_best: bool) -> None:
         if not self._quiet:
-            _line(f"evaluation at {steps:,} steps: {score(evaluation)}{'  (best so far)' * is_best}")
-
-
-def _line(text: str) -> None:
-    with suppress(OSError, SystemExit):  # A closed pipe or a full log file is no reason to lose a run.
-        say(text)
+            say_if_possible(
+                f"evaluation at {steps:,} steps: {score(evaluation)}{'  (best so far)' * is_best}"
+            )
 
 
 def describe(progress: Progress) -> str:

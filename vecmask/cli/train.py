@@ -11,6 +11,8 @@ compute = panel("Envs, workers and devices")
 judge = panel("Evaluation")
 save = panel("Saving and resuming")
 log = panel("Logging")
+tune = panel("Tuning")
+many = panel("Many seeds, jobs and machines")
 
 
 def train(
@@ -69,6 +71,33 @@ def train(
     wandb_group: Annotated[str | None, log("Its group.", metavar="NAME")] = None,
     wandb_tags: Annotated[
         list[str] | None, log("Its tags.", "-tags", "--wandb-tags", metavar="TAG...")
+    ] = None,
+    optimize_hyperparameters: Annotated[
+        bool, tune("Search for good settings.", "-optimize", "--optimize-hyperparameters")
+    ] = False,
+    n_trials: Annotated[int, tune("Trials that this command runs.", **WHOLE)] = 500,
+    max_total_trials: Annotated[
+        int | None, tune("In its place, the study's trials over all commands.", **WHOLE)
+    ] = None,
+    confirm: Annotated[int, tune("Retrain this many of the best on fresh seeds.", **WHOLE)] = 0,
+    sampler: Annotated[str, tune("tpe, random or auto.", metavar="NAME")] = "tpe",
+    pruner: Annotated[str, tune("median, halving or none.", metavar="NAME")] = "median",
+    n_startup_trials: Annotated[int, tune("Random, unpruned trials to begin with.", **WHOLE)] = 10,
+    n_evaluations: Annotated[
+        int | None, tune("For each trial. By default, one in 100k steps.", **WHOLE)
+    ] = None,
+    storage: Annotated[
+        str | None, tune("A database's URL or a .log file. By default, SQLite.", metavar="URL")
+    ] = None,
+    study_name: Annotated[str | None, tune("A study to start or go on with.", metavar="NAME")] = None,
+    trial_id: Annotated[int | None, tune("Take this trial's settings.", **WHOLE)] = None,
+    optimization_log_path: Annotated[str | None, tune("Keep each trial's files here.", metavar="DIR")] = None,
+    no_optim_plots: Annotated[bool, tune("Write no plots.", "--no-optim-plots")] = False,
+    seeds: Annotated[list[int] | None, many("One run for each seed.", **WHOLE | {"metavar": "N..."})] = None,
+    n_jobs: Annotated[int, many("Trials or seeds at a time. -1: one a core.", **WHOLE)] = 1,
+    executor: Annotated[str, many("local or ray.", metavar="NAME")] = "local",
+    ray_address: Annotated[
+        str | None, many("A Ray cluster. By default, a local Ray.", metavar="HOST:PORT")
     ] = None,
 ) -> int:
     """Train an agent. Everything is checked before the first step."""

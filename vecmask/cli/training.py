@@ -1,18 +1,18 @@
 """Carry out `vecmask train`."""
 
-import sys
-from dataclasses import fields
-from pathlib import Path
+from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any
 
 from vecmask.cli import output
 from vecmask.cli.output import clock, say
+from vecmask.config.campaign import Campaign
 from vecmask.config.overrides import read_pairs
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
 from vecmask.config.settings import Setting
 from vecmask.errors import Problem
-from vecmask.preflight.stages import preflight
+from vecmask.preflight.campaign import campaign_problems
+from vecmask.preflight.stages import look_up, preflight
 
 if TYPE_CHECKING:
     from vecmask.experiment import Outcome
@@ -34,27 +34,69 @@ def config_from(flags: dict[str, Any]) -> tuple[RunConfig, list[Problem]]:
     return RunConfig(**plain), problems + env_problems + eval_problems
 
 
+def campaign_from(flags: dict[str, Any]) -> Campaign:
+    values = {field.name: flags[field.name] for field in fields(Campaign)}
+    return replace(Campaign(**values), seeds=tuple(flags["seeds"] or ()))
+
+
+def _with_trial(config: RunConfig, campaign: Campaign) -> RunConfig:
+    """As in the zoo, a trial's settings go over the entry's, and `-params` over both."""
+    from vecmask.tuning import space, storage
+
+    trial, report = storage.stored_trial(campaign, config), look_up(config)
+    if report.problems:
+        return config
+    fixed, settings = space.pinned(report.config), space.settings_of(trial, report.config)
+    return report.config.with_paths(
+        {path: value for path, value in settings.items() if path not in fixed}, f"trial {trial.number}"
+    )
+
+
+def _for_the_driver(config: RunConfig, campaign: Campaign) -> RunConfig:
+    """What preflight can check here of the jobs that are to come."""
+    if campaign.optimize_hyperparameters:
+        config = replace(config, eval_freq=1)
+    if campaign.optimize_hyperparameters or campaign.seeds:
+        config = replace(config, resume=False, device="cpu" if campaign.ray_address else config.device)
+    return config
+
+
 def run_training(flags: dict[str, Any]) -> int:
     if flags["as_json"]:
         output.reserve_stdout()
-    config, problems = config_from(flags)
-    report = preflight(config, strict=flags["strict"], found=problems)
+    (config, problems), campaign = config_from(flags), campaign_from(flags)
+    problems += campaign_problems(campaign, config)
+    if campaign.trial_id is not None and not problems:
+        config = _with_trial(config, campaign)
+    report = preflight(_for_the_driver(config, campaign), strict=flags["strict"], found=problems)
     if flags["as_json"]:
         output.print_json(report.as_json())
     if (plan := report.plan) is None:
         output.show_refusal(report.problems)
         return 2
     if config.verbose or flags["dry_run"]:
-        output.show_plan(plan)
+        output.show_plan(plan, campaign)
     output.show_remarks(plan)
     if flags["dry_run"]:
         say("Ready to train. Nothing was written.", "green")
         return 0
 
+    if campaign.optimize_hyperparameters or campaign.seeds:
+        from vecmask.cli.campaigns import run_study, run_sweep
+
+        assert report.looked_up is not None
+        config = replace(config, settings=report.looked_up.settings, entry=report.looked_up.entry)
+        run = run_study if campaign.optimize_hyperparameters else run_sweep
+        return run(campaign, config, plan, report.facts)
+    return _run_one(plan, flags["progress"])
+
+
+def _run_one(plan: Plan, force_bar: bool) -> int:
     from vecmask.cli.progress import Display
     from vecmask.experiment import train
 
-    with Display(plan.config.n_timesteps, config.verbose, flags["progress"]) as display:
+    config = plan.config
+    with Display(config.n_timesteps, config.verbose, force_bar) as display:
         outcome = train(plan, display)
     if outcome.error is not None:
         output.show_failure(outcome.error)
@@ -87,12 +129,6 @@ def _show_outcome(plan: Plan, outcome: "Outcome") -> None:
     if outcome.status != "finished":
         say("To go on, run the same command with --resume.")
     elif outcome.saved:
-        script = Path(sys.argv[0])
-        program = (
-            ["python", str(script.with_name("enjoy.py"))]
-            if script.name == "train.py"
-            else ["vecmask", "enjoy"]
-        )
         run = [
             "--algo",
             config.algo,
@@ -104,4 +140,4 @@ def _show_outcome(plan: Plan, outcome: "Outcome") -> None:
             str(folder.number),
         ]
         say("To play it:")
-        say("  " + command_line([*program, *run, "--no-render", "--n-episodes", "20"]))
+        say("  " + command_line([*output.program("enjoy"), *run, "--no-render", "--n-episodes", "20"]))

@@ -28,6 +28,7 @@ class Algorithm:
     :param defaults: the class's own defaults, for the parameters that preflight reasons about
     :param ours: our class, which runs unless `--learner stock` is given
     :param policies: the name of the policy for each kind of observation
+    :param search_space: the zoo's algorithm whose search space it takes, if not its namesake's
     :param masked_twin: the algorithm that does the same with masks
     :param survives_lone_row: its stock class takes a last minibatch of one row without giving NaN
     :param population: it plays whole episodes with many policies, each in a process of its own
@@ -41,6 +42,7 @@ class Algorithm:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     ours: Ref | None = None
     policies: Mapping[str, str] = field(default_factory=lambda: _POLICIES)
+    search_space: str = ""
     masks: bool = False
     masked_twin: str = "ppo_mask"
     recurrent: bool = False
@@ -105,6 +107,7 @@ _ROWS = (
         _MASKED_NET,
         _PPO_DEFAULTS,
         ours=Ref("vecmask.algos.ppo.MaskablePPO"),
+        search_space="ppo",
         masks=True,
     ),
     Algorithm(
@@ -209,6 +212,7 @@ _ROWS = (
         f"{_SOFT_NET} batch_norm batch_norm_momentum batch_norm_eps renorm_warmup_steps",
         _REPLAY_DEFAULTS,
         policies={"vector": "MlpPolicy"},
+        search_space="sac",
         off_policy=True,
     ),
 )

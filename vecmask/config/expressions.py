@@ -7,12 +7,14 @@ are understood. A dotted name becomes a `Ref`: it is neither imported nor called
 import ast
 import math
 import operator
+import re
 import warnings
 from collections.abc import Callable
+from keyword import iskeyword
 from typing import Any
 
 from vecmask.config.limits import MAX_DEPTH, MAX_EXPRESSION_CHARACTERS, MAX_VALUES
-from vecmask.config.references import Ref
+from vecmask.config.references import Ref, as_json
 from vecmask.errors import did_you_mean
 
 CONSTANTS = {
@@ -86,6 +88,20 @@ def evaluate_text(text: str, bare_words: bool = False) -> Any:
         return _Reader(bare_words).read(tree.body, 0)
     except (ArithmeticError, TypeError, ValueError) as error:
         raise Unreadable(str(error)) from None
+
+
+def as_text(value: Any) -> str:
+    """The text that `evaluate_text` reads as `value`, with classes by their paths."""
+    if isinstance(value, dict) and all(str(key).isidentifier() and not iskeyword(key) for key in value):
+        return "dict(" + ", ".join(f"{key}={as_text(item)}" for key, item in value.items()) + ")"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key!r}: {as_text(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        items = ", ".join(map(as_text, value))
+        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+    if isinstance(value, Ref) or hasattr(value, "__qualname__"):
+        return re.sub(r"^torch\.nn\.(modules\.\w+\.)?", "nn.", as_json(value).replace(":", "."))
+    return repr(value)
 
 
 class _Reader:

@@ -114,5 +114,20 @@ class RunConfig:
         changed = {key: Setting(value, where or self.where(key)) for key, value in values.items()}
         return replace(self, settings={**self.settings, **changed})
 
+    def with_paths(self, values: Mapping[str, Any], where: str) -> "RunConfig":
+        """Like `with_values`, but `policy_kwargs.net_arch` changes that one key and keeps the others."""
+        changed: dict[str, Any] = {}
+        for path, value in values.items():
+            key, *inner = path.split(".")
+            changed[key] = _with_key(changed.get(key, self.hyperparams.get(key)), inner, value)
+        return self.with_values(changed, where)
+
     def without(self, *keys: str) -> "RunConfig":
         return replace(self, settings={key: item for key, item in self.settings.items() if key not in keys})
+
+
+def _with_key(mapping: Any, keys: list[str], value: Any) -> Any:
+    if not keys:
+        return value
+    mapping = mapping if isinstance(mapping, dict) else {}
+    return mapping | {keys[0]: _with_key(mapping.get(keys[0]), keys[1:], value)}

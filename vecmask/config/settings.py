@@ -56,7 +56,7 @@ def _each(kind: Kind, keys: str) -> dict[str, Kind]:
 RUN_KINDS: dict[str, Kind] = {
     **_each(COUNT, "n_timesteps n_envs"),
     **_each(optional(COMPONENTS), "env_wrapper vec_env_wrapper callback"),
-    **_each(optional(MAPPING), "env_kwargs monitor_kwargs"),
+    **_each(optional(MAPPING), "env_kwargs monitor_kwargs search"),
     "normalize": optional(either(FLAG, MAPPING)),
     "frame_stack": optional(COUNT),
     "action_mask": Kind("auto, none, env:NAME, info:KEY, obs:KEY, fn:PATH or batch:PATH", _mask_source),

@@ -200,4 +200,4 @@ _Dumper.add_representer(None, _Dumper.represent_object)  # type: ignore[arg-type
 
 def dump(data: Any) -> str:
     """YAML that both `load_file` and the zoo read. An object with no YAML form is written as its repr."""
-    return yaml.dump(data, Dumper=_Dumper, sort_keys=False)
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, width=200)

@@ -81,17 +81,19 @@ def extras_are_installed(config: RunConfig) -> Iterator[Problem]:
         yield from missing_extra("--track", "wandb", "track")
 
 
+def unwritable(where: str, folder: Path) -> Iterator[Problem]:
+    path = folder.absolute()
+    nearest = next(place for place in (path, *path.parents) if os.path.lexists(place))
+    if not nearest.is_dir():
+        yield Problem(where, f"{nearest} is not a folder.", "Name another place.")
+    elif not os.access(nearest, os.W_OK | os.X_OK):
+        yield Problem(where, f"{nearest} is not writable.", "Name another folder, or mend its rights.")
+
+
 def folders_can_be_written(config: RunConfig) -> Iterator[Problem]:
-    for where, folder in (("-f", Path(config.log_folder, config.algo)), ("-tb", config.tensorboard_log)):
-        if folder:
-            path = Path(folder).absolute()
-            nearest = next(place for place in (path, *path.parents) if os.path.lexists(place))
-            if not nearest.is_dir():
-                yield Problem(where, f"{nearest} is not a folder.", "Name another place.")
-            elif not os.access(nearest, os.W_OK | os.X_OK):
-                yield Problem(
-                    where, f"{nearest} is not writable.", "Name another folder, or mend its rights."
-                )
+    yield from unwritable("-f", Path(config.log_folder, config.algo))
+    if config.tensorboard_log:
+        yield from unwritable("-tb", Path(config.tensorboard_log))
 
 
 def trained_agent_exists(config: RunConfig) -> Iterator[Problem]:

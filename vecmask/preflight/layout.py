@@ -5,7 +5,7 @@ from dataclasses import replace
 from vecmask.config.plan import Plan
 from vecmask.errors import Problem
 from vecmask.preflight.facts import EnvFacts
-from vecmask.transport.cores import default_workers
+from vecmask.transport.cores import default_workers, share_of_cores
 
 
 def place_envs(plan: Plan, facts: EnvFacts) -> tuple[Plan, list[Problem]]:
@@ -15,7 +15,8 @@ def place_envs(plan: Plan, facts: EnvFacts) -> tuple[Plan, list[Problem]]:
     left_to_us = config.vec_env != "dummy" and config.n_workers is None
     reason = facts.own_process or (facts.waits if left_to_us and max(n_envs, config.n_eval_envs) > 1 else "")
     asked = config.vec_env == "subproc" or config.n_workers or config.step_timeout or config.max_restarts
-    pays = config.vec_env == "auto" and n_envs > 1 and config.algorithm.masks
+    # A job with one core of a busy machine would only take turns with its workers.
+    pays = config.vec_env == "auto" and n_envs > 1 and config.algorithm.masks and share_of_cores() != 1
     if reason:
         plan = replace(plan, vec_env="subproc", n_workers=n_envs, worker_per_env=True)
     elif asked or pays:

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vecmask.config.plan import Plan
 from vecmask.config.references import as_json
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, Problem
+
+if TYPE_CHECKING:
+    from vecmask.preflight.facts import EnvFacts
 
 Mended = tuple[RunConfig, Problem] | None
 """A repair's answer: the mended config and what to tell the user, or None if there was nothing to mend."""
@@ -15,7 +18,11 @@ Mended = tuple[RunConfig, Problem] | None
 
 @dataclass
 class Report:
-    """It has a Plan only if it has no problem."""
+    """It has a Plan only if it has no problem.
+
+    :param looked_up: the config with its entry's settings, before any repair that depends on the env
+    :param facts: what the probe saw, which trials and seeds on the same env need not find out again
+    """
 
     config: RunConfig
     problems: list[Problem] = field(default_factory=list)
@@ -23,6 +30,8 @@ class Report:
     warnings: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     plan: Plan | None = None
+    looked_up: RunConfig | None = None
+    facts: "EnvFacts | None" = None
 
     def as_json(self) -> dict[str, Any]:
         lists = {name: list(map(asdict, getattr(self, name))) for name in ("problems", "repairs", "warnings")}

@@ -9,7 +9,18 @@ from typing import Any
 
 from vecmask.config.references import Component, Ref
 from vecmask.config.run_config import RunConfig
+from vecmask.config.search import search_is_sound
 from vecmask.errors import Problem, did_you_mean
+
+PROBED_KEYS = (
+    "env_kwargs",
+    "env_wrapper",
+    "monitor_kwargs",
+    "action_mask",
+    "action_mask_format",
+    "on_empty_mask",
+)
+"""The settings that shape what the probe sees."""
 
 
 def has_a_length(config: RunConfig) -> Iterator[Problem]:
@@ -50,16 +61,9 @@ def packages_are_installed(config: RunConfig) -> Iterator[Problem]:
 
 def env_can_be_made(config: RunConfig) -> bool:
     """Whether a probe would meet the env that the user means, and not the result of a mistake."""
-    keys = (
-        "env_kwargs",
-        "env_wrapper",
-        "monitor_kwargs",
-        "action_mask",
-        "action_mask_format",
-        "on_empty_mask",
-    )
-    sound = all(key in config.hyperparams for key in keys if key in config.settings)
-    return config.entry is not None and sound and not any(any(missing_packages(config, key)) for key in keys)
+    sound = all(key in config.hyperparams for key in PROBED_KEYS if key in config.settings)
+    missing = any(any(missing_packages(config, key)) for key in PROBED_KEYS)
+    return config.entry is not None and sound and not missing
 
 
 def episodic_updates_need_one_env(config: RunConfig) -> Iterator[Problem]:
@@ -171,5 +175,6 @@ RULES = (
     her_samples_online,
     no_minibatch_of_one,
     masks_are_not_turned_off,
+    search_is_sound,
 )
 WARNINGS = (batch_divides_the_rollout, more_envs_keep_the_update_rate)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from vecmask.config.algorithms import ALGORITHMS
 from vecmask.config.entries import find_entry
@@ -13,19 +14,25 @@ from vecmask.errors import Problem
 from vecmask.preflight import flags, legacy, rules
 from vecmask.preflight.report import Report
 
+if TYPE_CHECKING:
+    from vecmask.preflight.facts import EnvFacts
+
 REFUSAL_SECONDS = 0.7
 """A config that is already refused is still probed, for a complete list, until the program is this old."""
 
 
-def preflight(config: RunConfig, *, strict: bool = False, found: Iterable[Problem] = ()) -> Report:
-    """`found` are problems that the caller has already met."""
-    report = Report(config, list(found))
+def preflight(
+    config: RunConfig, *, strict: bool = False, found: Iterable[Problem] = (), facts: "EnvFacts | None" = None
+) -> Report:
+    """`found` are problems that the caller has already met, and `facts` those of an earlier probe."""
+    report = Report(config, list(found), facts=facts)
     report.problems += report.apply(flags.RULES)
     source = report.attempt(find_env, config.env, config.gym_packages)
     if config.algo not in ALGORITHMS:
         report.problems += config.unfit_settings
         return report
     _check_settings(report, source)
+    report.looked_up = report.config
     plan = _check_env(report, source) if source is not None and rules.env_can_be_made(report.config) else None
     if strict:
         remarks = report.repairs + report.warnings
@@ -34,6 +41,14 @@ def preflight(config: RunConfig, *, strict: bool = False, found: Iterable[Proble
         report.plan = replace(
             plan, repairs=tuple(report.repairs), warnings=tuple(report.warnings), notes=tuple(report.notes)
         )
+    return report
+
+
+def look_up(config: RunConfig) -> Report:
+    """Only the static stage, whose config has the entry's settings."""
+    report = Report(config, list(flags.choices_are_known(config)))
+    if not report.problems:
+        _check_settings(report, report.attempt(find_env, config.env, config.gym_packages))
     return report
 
 
@@ -63,7 +78,7 @@ def _check_env(report: Report, source: EnvSource) -> Plan | None:
     from vecmask.preflight import fit, layout, memory, probe, repairs, resume
     from vecmask.transport.process import warm_up
 
-    facts = report.attempt(probe.probe_env, report.config, source, patience)
+    facts = report.facts = report.facts or report.attempt(probe.probe_env, report.config, source, patience)
     if facts is None:
         return None
     report.repair(repairs.REPAIRS, facts)

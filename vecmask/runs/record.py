@@ -46,7 +46,7 @@ def identity(config: RunConfig) -> dict[str, Any]:
     """What must stay the same for a run to be the same run."""
     flags = {"--env": config.env, "--seed": config.seed, "--eval-env-kwargs": config.eval_env_kwargs}
     evaluation = {"--eval-freq": config.eval_freq, "--eval-episodes": config.eval_episodes}
-    return as_json(config.hyperparams | flags | evaluation)
+    return as_json(config.without("search").hyperparams | flags | evaluation)
 
 
 def write_record(folder: RunFolder, record: dict[str, Any]) -> None:

@@ -14,7 +14,7 @@ from vecmask.errors import ConfigError, Problem, did_you_mean
 from vecmask.runs.folder import RunFolder, folder_name
 from vecmask.runs.record import OBJECTS_FILE, read_record
 
-_ENV_KEYS = set(RUN_KINDS) - {"callback", "n_timesteps"}
+_ENV_KEYS = set(RUN_KINDS) - {"callback", "n_timesteps", "search"}
 
 
 def find_run(log_folder: str, algo: str, env: str, exp_id: int = 0) -> RunFolder:

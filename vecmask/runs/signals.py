@@ -57,10 +57,16 @@ class StopSignals:
         finally:
             self._may_break_in = before
 
-    def _handle(self, number: int, frame: FrameType | None) -> None:
+    def request(self, number: int) -> None:
+        """Ask for a stop as that signal would, from any thread. The signal itself may still follow."""
         if self.number is None:
-            self.number, self._received_at = number, time.monotonic()
+            self.number = number
             threading.Thread(target=self._nudge, args=(number,), daemon=True).start()
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if not self._received_at and not self._nudged:
+            self._received_at = time.monotonic()
+            self.request(number)
         elif self._nudged:
             self._nudged = False
             if self._may_break_in:

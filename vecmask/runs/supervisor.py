@@ -48,6 +48,7 @@ class Supervisor(BaseCallback):
         super().__init__()
         self.plan, self.eval_env, self.keeper, self.stop, self.watcher = plan, eval_env, keeper, stop, watcher
         self.has_begun = False
+        self.evaluations_left = math.inf
         self.restarts: int = keeper.record.get("restarts", 0) if keeper else 0
         self._restarts_seen: dict[int, int] = {}
         self._mean_reward: float | None = None
@@ -124,18 +125,22 @@ class Supervisor(BaseCallback):
                 self.keeper.save_checkpoint(self.model, rolling)
         self._last_checkpoint = time.monotonic()
 
-    def _evaluate(self) -> None:
-        config, steps = self.plan.config, self.model.num_timesteps
-        self._next_evaluation = self._next_multiple(config.eval_freq, steps)
+    def play(self) -> Evaluation:
+        """Evaluate the model as it stands, and record nothing."""
         assert self.eval_env is not None
         sync_envs_normalization(self.training_env, self.eval_env)
-        evaluation = evaluate(
-            self.model,
-            self.eval_env,
-            config.eval_episodes,
-            self.plan.env.plays_deterministically,
-            on_step=lambda _: self.stop.check(),
+        episodes, deterministic = self.plan.config.eval_episodes, self.plan.env.plays_deterministically
+        return evaluate(
+            self.model, self.eval_env, episodes, deterministic, on_step=lambda _: self.stop.check()
         )
+
+    def _evaluate(self) -> None:
+        steps = self.model.num_timesteps
+        self._next_evaluation = self._next_multiple(self.plan.config.eval_freq, steps)
+        self.evaluations_left -= 1
+        if self.evaluations_left < 0:
+            return
+        evaluation = self.play()
         if any(episode.cut_off for episode in evaluation.episodes):
             self.watcher.note(
                 f"An evaluation episode was cut off at {MAX_EPISODE_STEPS:,} steps. Add a time limit."

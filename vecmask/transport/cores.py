@@ -19,11 +19,24 @@ THREAD_VARIABLES = (
 )
 
 
+_SHARE = "VECMASK_CORES"
+
+
 def usable_cores() -> int:
-    """The cores that the affinity mask and the cgroup's CPU quota both allow."""
+    """The cores that the affinity mask, the cgroup's CPU quota and this job's share all allow."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota = cpu_quota()
-    return cores if quota is None else max(1, min(cores, math.ceil(quota)))
+    return max(1, min(cores, math.ceil(cpu_quota() or cores), share_of_cores() or cores))
+
+
+def share_of_cores() -> int | None:
+    """None, unless this process is one of several jobs on the machine."""
+    share = os.environ.get(_SHARE, "")
+    return int(share) if share.isdecimal() else None
+
+
+def take_share(cores: int) -> None:
+    """Keep this process, and those that it starts, to so many cores."""
+    os.environ.update({_SHARE: str(cores), **thread_variables(cores)})
 
 
 def default_workers(n_envs: int) -> int:

@@ -54,7 +54,7 @@ class WorkerProcess:
 
     def death(self) -> WorkerError:
         code = self.process.exitcode or 0
-        cause = f"was killed by {_signal_name(-code)}" if code < 0 else f"exited with code {code}"
+        cause = cause_of_exit(code)
         hint = ""
         if code == -getattr(signal, "SIGKILL", 9):
             hint = " If nobody killed it, the machine may have run out of memory."
@@ -124,11 +124,11 @@ def _context(start_method: str | None) -> Any:
     return context
 
 
-def _signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"
+def cause_of_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    names = {number.value: number.name for number in signal.Signals}
+    return f"was killed by {names.get(-code, f'signal {-code}')}"
 
 
 @contextmanager

@@ -69,7 +69,7 @@ class WorkerGroup(EnvGroup):
 
 def serve(channel: Channel, make_host: Callable[[], Any], environ: dict[str, str]) -> None:
     """The worker's main function."""
-    _settle_in(environ)
+    settle_in(environ)
     end, packer, host = channel.worker_end(), Packer(), make_host()
     code, host.busy_with = CALL, end.busy_with
     while code != CLOSE:
@@ -112,7 +112,7 @@ def _pack(packer: Packer, result: Any) -> bytes:
         raise
 
 
-def _settle_in(environ: dict[str, str]) -> None:
+def settle_in(environ: dict[str, str]) -> None:
     follow_the_trainer()
     # A fork server hands on the environment of the day it started.
     os.environ.clear()

@@ -1,0 +1,34 @@
+"""What the tuning tests share."""
+
+import optuna
+import yaml
+
+DIAL = "tests.toys:Dial"
+
+
+def conf(folder, search, env=DIAL, **settings):
+    """The flags for a tiny ppo_mask entry that searches only what is given."""
+    entry = {"n_timesteps": 256, "n_steps": 64, "batch_size": 64, "n_epochs": 1} | settings
+    path = folder / "tune.yml"
+    path.write_text(yaml.safe_dump({env: entry | {"search": search | {"others": "keep"}}}))
+    return ["--algo", "ppo_mask", "--env", env, "-conf", path, "-f", folder / "logs", "--eval-episodes", "1"]
+
+
+def trials_in(storage):
+    """Those of the only study in a log folder or at an address."""
+    if not isinstance(storage, str):
+        storage = f"sqlite:///{next(storage.rglob('study.db'))}"
+    if storage.endswith(".log"):
+        storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(storage))
+    return optuna.load_study(study_name=None, storage=storage).trials
+
+
+def states(trials):
+    return [trial.state.name for trial in trials]
+
+
+def lines_until(process, text):
+    for line in process.stdout:
+        if text in line:
+            return
+    raise AssertionError(f"it ended before {text!r}: {process.stderr.read()}")

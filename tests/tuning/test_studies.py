@@ -1,0 +1,150 @@
+import csv
+import json
+import signal
+
+import optuna
+import pytest
+import yaml
+
+from tests.helpers import command, record_of, start, text_of, wait_for
+from tests.tuning.studies import DIAL, conf, lines_until, states, trials_in
+from vecmask import ConfigError
+from vecmask.config.campaign import Campaign
+from vecmask.config.run_config import RunConfig
+from vecmask.errors import StudyError, without_passwords
+from vecmask.preflight.campaign import campaign_problems
+from vecmask.tuning import heartbeat
+
+LEVELS = {"env_kwargs.level": {"low": 1.0, "high": 9.0}}
+TUNE = "-optimize --sampler random --seed 1 --no-optim-plots"
+
+
+def test_a_study_goes_on_to_an_exact_total_and_its_results_can_be_trained(tmp_path, capsys):
+    flags = conf(tmp_path, LEVELS | {"activation_fn": ["nn.ReLU"]}, policy_kwargs={"net_arch": [8]})
+    named = ["--study-name", "../=my study", "--seed", 1, "-optimize"]
+    assert command(capsys, "train", flags, named, "--n-trials 2 --no-optim-plots")[0] == 0
+    more = "--max-total-trials 5 --n-jobs 2 --optimization-log-path"
+    assert command(capsys, "train", flags, named, more, tmp_path / "kept")[0] == 0
+    trials = trials_in(tmp_path / "logs")
+    levels = [trial.params["env_kwargs.level"] for trial in trials]
+    assert states(trials) == ["COMPLETE"] * 5
+    assert len(set(levels)) == len({trial.user_attrs["seed"] for trial in trials}) == 5
+    assert [trial.value for trial in trials] == pytest.approx([6 * level for level in levels])
+    assert {"best_model.zip", "evaluations.npz"} <= {
+        path.name for path in (tmp_path / "kept/trial_4").iterdir()
+    }
+
+    (folder,) = (tmp_path / "logs/ppo_mask/studies").iterdir()
+    assert len(list(csv.DictReader((folder / "trials.csv").read_text().splitlines()))) == 5
+    assert all((folder / name).read_bytes()[1:4] == b"PNG" for name in ("history.png", "importance.png"))
+    assert yaml.safe_load((folder / "best.yml").read_text())[DIAL]["env_kwargs"] == {"level": max(levels)}
+    command(capsys, "train", flags, "-conf", folder / "best.yml")
+    best = record_of(tmp_path / "logs/ppo_mask/Dial_1")["config"]
+    assert best["policy_kwargs"] == {"net_arch": [8], "activation_fn": "torch.nn.ReLU"}
+    command(capsys, "train", flags, named[:2], "--trial-id 0 -params gamma:0.5")
+    first = record_of(tmp_path / "logs/ppo_mask/Dial_2")["config"]
+    assert (first["env_kwargs"], first["gamma"]) == ({"level": levels[0]}, 0.5)
+    with pytest.raises(ConfigError, match="has no trial 9"):
+        command(capsys, "train", flags, named[:2], "--trial-id 9")
+    with pytest.raises(ConfigError, match="has env"):
+        command(capsys, "train", "--algo ppo_mask --env Taxi-v4 -f", tmp_path / "logs", named)
+
+
+def test_trials_that_fail_are_recorded_with_their_cause_and_the_study_goes_on(tmp_path, capsys):
+    ways = [{"level": 0, "fault": fault} for fault in ("raise", "nan", "SIGSEGV")] + [{"level": 2}, {"no": 1}]
+    storage = str(tmp_path / "study.log")
+    study = optuna.create_study(
+        study_name="s",
+        direction="maximize",
+        storage=optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(storage)),
+    )
+    for way in ways:
+        study.enqueue_trial({"env_kwargs": json.dumps(way, sort_keys=True)})
+    flags = conf(tmp_path, {"env_kwargs": ways})
+    code, said = command(capsys, "train", flags, TUNE, "--n-trials 5 --study-name s --storage", [storage])
+    trials = trials_in(storage)
+    assert (code, states(trials)) == (0, ["FAIL", "FAIL", "FAIL", "COMPLETE", "PRUNED"])
+    for trial, cause in zip(trials, ("the dial broke", "NaN", "SIGSEGV", "", "cannot be made"), strict=True):
+        assert cause in trial.user_attrs.get("cause", "")
+    assert "3 failed, 1 finished, 1 refused" in said
+
+
+def test_failures_in_a_row_stop_the_study_with_their_cause(tmp_path, capsys):
+    flags = conf(tmp_path, {"gamma": [0.9]}, env_kwargs={"level": 0, "fault": "raise"})
+    with pytest.raises(StudyError, match=r"5 trials in a row failed.*the dial broke"):
+        command(capsys, "train", flags, TUNE, "--max-total-trials 50")
+    assert "No trial is complete" in capsys.readouterr().out
+    assert states(trials_in(tmp_path / "logs")) == ["FAIL"] * 5
+
+
+def test_poor_trials_are_pruned(tmp_path, capsys):
+    command(
+        capsys, "train", conf(tmp_path, LEVELS), TUNE, "--n-trials 6 --n-startup-trials 1 --n-evaluations 4"
+    )
+    trials = trials_in(tmp_path / "logs")
+    assert list(trials[0].intermediate_values) == [1, 2, 3, 4]
+    pruned = [trial for trial in trials if trial.state.name == "PRUNED"]
+    assert pruned
+    assert all(list(trial.intermediate_values) == [1] for trial in pruned)
+
+
+def test_confirm_ranks_by_fresh_seeds_and_not_by_luck(tmp_path, capsys):
+    flags = conf(tmp_path, {"env_kwargs.level": {"low": 1.0, "high": 2.0}}, env_kwargs={"luck": 30.0})
+    _, said = command(capsys, "train", flags, TUNE, "--n-trials 4 --confirm 4 --seeds 5 6")
+    trials = trials_in(tmp_path / "logs")
+    truly_best = max(trials, key=lambda trial: trial.params["env_kwargs.level"])
+    assert max(trials, key=lambda trial: trial.value) is not truly_best
+    assert f"Best trial: {truly_best.number}," in said
+    best = yaml.safe_load(next(tmp_path.rglob("best.yml")).read_text())[DIAL]
+    assert best["env_kwargs"]["level"] == truly_best.params["env_kwargs.level"]
+
+
+def test_sigterm_leaves_the_study_whole_and_the_stopped_trials_are_run_again(tmp_path, capsys):
+    flags = [*conf(tmp_path, LEVELS), "--study-name", "s", "--max-total-trials", 2, "--n-jobs", 2]
+    process = start("train.py", flags, TUNE, "-n 1e7 --n-evaluations 2000")
+    lines_until(process, "trials so far")
+    wait_for(lambda: any(trial.intermediate_values for trial in trials_in(tmp_path / "logs")))
+    process.send_signal(signal.SIGTERM)
+    process.communicate()
+    assert (process.returncode, states(trials_in(tmp_path / "logs"))) == (143, ["FAIL"] * 2)
+    command(capsys, "train", flags, TUNE)
+    trials = trials_in(tmp_path / "logs")
+    assert states(trials[2:]) == ["COMPLETE"] * 2
+    assert [trial.params for trial in trials[2:]] == [trial.params for trial in trials[:2]]
+
+
+def test_a_trial_on_another_machine_is_given_up_only_when_its_heartbeat_stands_still(monkeypatch):
+    def running(beat):
+        attributes = {"heartbeat": beat, "owner": {"machine": "far away", "pid": 1}}
+        return [optuna.trial.create_trial(state=optuna.trial.TrialState.RUNNING, user_attrs=attributes)]
+
+    lookout = heartbeat.Lookout()
+    assert not lookout.vanished(running(1))
+    assert not lookout.vanished(running(1))
+    monkeypatch.setattr(heartbeat, "GRACE_SECONDS", 0)
+    assert not lookout.vanished(running(2))
+    assert len(lookout.vanished(running(2))) == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        ({"sampler": "tpee"}, "Did you mean tpe?"),
+        ({"n_jobs": 0}, "--n-jobs"),
+        ({"seeds": (1, 1)}, "twice"),
+        ({"confirm": 2}, "Add -optimize"),
+        ({"ray_address": "auto"}, "Add --executor ray"),
+        ({"storage": "study.db"}, "sqlite:///study.db"),
+        ({"storage": "postgresql://me:p@ss@host/db"}, "%40"),
+    ],
+)
+def test_wrong_flags_are_refused(flags, said):
+    assert said in text_of(campaign_problems(Campaign(**flags), RunConfig()))
+
+
+@pytest.mark.parametrize(
+    "url", ["postgresql://me:s3cret@h/db", "--storage=mysql://:s3/c@ret@h", "a://h?password=s3cret"]
+)
+def test_passwords_are_hidden_wherever_a_url_has_them(url):
+    assert "s3" not in without_passwords(f"see {url} now")
+    assert without_passwords(url).endswith(("***@h/db", "***@h", "=***"))

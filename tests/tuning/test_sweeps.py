@@ -1,0 +1,47 @@
+import os
+import signal
+
+import numpy as np
+import pytest
+from scipy import stats
+from stable_baselines3.common.save_util import load_from_zip_file
+
+from tests.helpers import command, finish, record_of, start, wait_for
+from tests.tuning.studies import conf
+from vecmask import ConfigError
+
+
+def runs_by_seed(tmp_path):
+    return {record_of(path)["seed"]: path for path in (tmp_path / "logs/ppo_mask").iterdir()}
+
+
+def test_each_seed_is_an_ordinary_run_and_their_mean_has_an_interval(tmp_path, capsys):
+    flags = conf(tmp_path, {}, env_kwargs={"luck": 1.0}, n_envs=2)
+    code, said = command(capsys, "train", flags, "--seeds 3 4 5 --n-jobs 2")
+    runs = runs_by_seed(tmp_path)
+    assert (code, sorted(runs)) == (0, [3, 4, 5])
+    scores = [record_of(path)["score"] for path in runs.values()]
+    low, high = stats.t.interval(0.95, 2, np.mean(scores), stats.sem(scores))
+    assert f"Mean reward {np.mean(scores):.2f} [{low:.2f}, {high:.2f}]" in said
+    alone = finish(flags, "--seed 4")
+    ours, theirs = (load_from_zip_file(path / "Dial.zip")[1]["policy"] for path in (runs[4], alone.path))
+    assert all((ours[name] == theirs[name]).all() for name in ours)
+
+
+def test_resume_finishes_an_interrupted_sweep(tmp_path, capsys):
+    flags = [*conf(tmp_path, {}, n_timesteps=12_800), "--seeds", 1, 2, 3, "--resume"]
+    process = start("train.py", flags, start_new_session=True)
+    wait_for(lambda: any(file.stat().st_size > 500 for file in tmp_path.glob("logs/*/Dial_2/*.csv")))
+    os.killpg(process.pid, signal.SIGTERM)
+    process.communicate()
+    runs = runs_by_seed(tmp_path)
+    assert process.returncode == 143
+    assert [record_of(runs[seed])["status"] for seed in sorted(runs)] == ["finished", "interrupted"]
+    first = (runs[1] / "Dial.zip").stat().st_mtime_ns
+    with pytest.raises(ConfigError, match="gamma"):
+        command(capsys, "train", flags, "-params gamma:0.5")
+    _, said = command(capsys, "train", flags)
+    assert "seed 2: Resuming from" in said
+    assert "3 of 3 seeds finished" in said
+    assert [record_of(path)["num_timesteps"] for path in tmp_path.glob("logs/*/*")] == [12_800] * 3
+    assert (runs[1] / "Dial.zip").stat().st_mtime_ns == first

@@ -1,0 +1,71 @@
+"""Show trials and seeds as they go: a live table on a terminal, and a line for each anywhere else."""
+
+import time
+from typing import Any
+
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from vecmask.cli.output import clock, console, say_if_possible
+from vecmask.tuning.driver import Board, Row
+
+_BEST_ROWS = 5
+_STYLES = {"running": "cyan", "finished": "green", "pruned": "dim"}
+
+
+def spell(settings: dict[str, Any]) -> str:
+    def short(value: Any) -> str:
+        return f"{value:.4g}" if isinstance(value, float) else str(value).replace(" ", "")
+
+    return " ".join(f"{path.rpartition('.')[2]}:{short(value)}" for path, value in settings.items())
+
+
+def _score(row: Row) -> str:
+    return "" if row.score is None else f"{row.score:,.2f}"
+
+
+class LiveBoard(Board):
+    def __init__(self, verbose: int) -> None:
+        self._quiet = verbose < 1
+        self._running: dict[str, Row] = {}
+        self._best: list[Row] = []
+        shows_table = console().is_terminal and not self._quiet
+        self._live = Live(console=console(), auto_refresh=False, transient=True) if shows_table else None
+
+    def __enter__(self) -> "LiveBoard":
+        if self._live is not None:
+            self._live.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._live is not None:
+            self._live.stop()
+
+    def note(self, text: str) -> None:
+        say_if_possible(text, "yellow")
+
+    def changed(self, row: Row) -> None:
+        self._running[row.name] = row
+        if row.status != "running":
+            del self._running[row.name]
+            if row.status == "finished" and row.score is not None:
+                self._best = sorted([*self._best, row], key=lambda best: -(best.score or 0))[:_BEST_ROWS]
+            if not self._quiet:
+                took = clock(time.monotonic() - row.began)
+                remark = row.remark or ("" if self._live else spell(row.settings))
+                line = f"{row.name:<10} {row.status:<9} {_score(row):>10}  {took}  {remark}"
+                say_if_possible(line.rstrip(), _STYLES.get(row.status, "red"))
+        if self._live is not None:
+            self._live.update(self._table(), refresh=True)
+
+    def _table(self) -> Table:
+        table = Table(box=None, padding=(0, 2, 0, 0), expand=True)
+        for title, side in (("", "left"), ("state", "left"), ("score", "right")):
+            table.add_column(title, justify=side, no_wrap=True)  # type: ignore[arg-type]
+        table.add_column("settings", no_wrap=True, ratio=1)
+        for row in (*self._best, *self._running.values()):
+            state = f"{row.done:.0%}" if row.status == "running" else "among the best"
+            cells = row.name, state, _score(row), spell(row.settings)
+            table.add_row(*map(Text, cells), style=_STYLES[row.status])
+        return table

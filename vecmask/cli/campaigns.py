@@ -1,0 +1,125 @@
+"""Carry out `vecmask train -optimize` and `vecmask train --seeds`."""
+
+from collections import Counter
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+from vecmask.cli.board import LiveBoard, spell
+from vecmask.cli.output import program, say
+from vecmask.config.campaign import Campaign
+from vecmask.config.plan import Plan
+from vecmask.config.run_config import RunConfig
+from vecmask.errors import StudyError
+from vecmask.preflight.facts import EnvFacts
+from vecmask.results.statistics import mean_of
+from vecmask.runs.record import command_line
+from vecmask.runs.signals import StopSignals
+from vecmask.tuning import confirm, storage
+from vecmask.tuning.driver import drive
+from vecmask.tuning.executors import open_executor
+from vecmask.tuning.outputs import write_outputs
+from vecmask.tuning.study import Study
+from vecmask.tuning.sweep import Sweep
+
+
+def run_sweep(campaign: Campaign, config: RunConfig, plan: Plan, facts: EnvFacts | None) -> int:
+    with (
+        LiveBoard(config.verbose) as board,
+        closing(open_executor(campaign, plan, config.device, board)) as executor,
+        StopSignals() as stop,
+    ):
+        sweep = Sweep(campaign.seeds, config, plan, facts, executor.shares_disk)
+        drive(sweep, executor, board, stop)
+    results = {name: sweep.results.get(name) for name in (f"seed {seed}" for seed in campaign.seeds)}
+    finished = [result for result in results.values() if result and result.status == "finished"]
+    say(f"{len(finished)} of {len(results)} seeds finished.", "bold")
+    for name, result in results.items():
+        if result is not None:
+            score = result.status if result.score is None else f"{result.score:,.2f}"
+            say(f"  {name:<12} {score:>10}  {result.cause or result.folder or ''}")
+    if scores := [result.score for result in finished if result.score is not None]:
+        measure = f"of {config.eval_episodes} episodes" if config.eval_freq > 0 else "in training"
+        interval = ", with its 95% interval over the seeds" * (len(scores) > 1)
+        say(f"Mean reward {mean_of(scores)} (final reward {measure}{interval})", "bold")
+    if details := next((result.details for result in results.values() if result and result.details), ""):
+        say(details, stderr=True)
+    if len(finished) < len(results):
+        say("To finish the sweep, run the same command with --resume.")
+    return 128 + stop.number if stop.number else int(len(finished) < len(results))
+
+
+def run_study(campaign: Campaign, config: RunConfig, plan: Plan, facts: EnvFacts | None) -> int:
+    every = max(config.n_timesteps // campaign.evaluations_in(config.n_timesteps), 1)
+    config = replace(config, seed=plan.config.seed, eval_freq=every)
+    try:
+        with (
+            LiveBoard(config.verbose) as board,
+            closing(open_executor(campaign, plan, config.device, board)) as executor,
+            StopSignals() as stop,
+        ):
+            store, name, folder = storage.open_to_tune(campaign, config)
+            study = Study(store, name, campaign, config, facts, board)
+            say(f"Study {name}, in {store.label}: {len(study.trials())} trials so far.")
+            for note in _remarks(study):
+                board.note(note)
+            drive(study, executor, board, stop)
+            if campaign.confirm and not study.is_hopeless:
+                confirm.confirm(study, executor, board, stop)
+        ranked = confirm.ranking(study)
+        for note in write_outputs(study, ranked, folder):
+            say(note, "yellow")
+        _show_study(study, ranked, folder)
+    except storage.STORAGE_ERRORS as error:
+        raise StudyError(
+            f"the study's storage failed: {storage.explain(error)}. Its finished trials stand; run the "
+            f"command again."
+        ) from None
+    if stop.number:
+        say(f"To go on, run the same command with --study-name {command_line([name])}.")
+        return 128 + stop.number
+    if study.is_hopeless or (study.failures and not ranked):
+        last = study.failures[-1]
+        raise StudyError(
+            f"{len(study.failures)} trials in a row failed. The last: {last.cause}\n{last.details}"
+        )
+    return 0 if ranked else 1
+
+
+def _remarks(study: Study) -> list[str]:
+    campaign, config = study.campaign, study.config
+    remarks = {
+        "Trials do not log to TensorBoard or Weights & Biases.": config.tensorboard_log or config.track,
+        "With no --study-name, no other command can join this study.": campaign.storage
+        and not campaign.study_name,
+        "This kind of database has no lock here, so several commands may pass --max-total-trials.": (
+            campaign.max_total_trials and not study.storage.can_lock
+        ),
+    }
+    return [text for text, applies in remarks.items() if applies]
+
+
+def _show_study(study: Study, ranked: list[confirm.Candidate], folder: Path) -> None:
+    outcomes = Counter(trial.user_attrs.get("outcome", trial.state.name.lower()) for trial in study.trials())
+    say(
+        f"{outcomes.total()} trials: " + ", ".join(f"{count} {name}" for name, count in outcomes.items()),
+        "bold",
+    )
+    if not ranked:
+        say(f"No trial is complete, so there is no best one. {folder / 'trials.csv'} has the causes.")
+        return
+    for candidate in ranked[: max(study.campaign.confirm, 3)]:
+        scores = [score for score in candidate.confirmed if score is not None]
+        failed = len(candidate.confirmed) - len(scores)
+        fresh = f"  on {len(scores)} fresh seeds: {mean_of(scores)}" if scores else ""
+        say(
+            f"  trial {candidate.number:<5} {candidate.score:>10,.2f}{fresh}"
+            + f"  {failed} failed" * bool(failed)
+        )
+    config = study.config
+    say(f"Best trial: {ranked[0].number}, with {spell(ranked[0].settings)}")
+    say(f"Results are in {folder}. To train with the best settings:")
+    words = ["--algo", config.algo, "--env", config.env, "-conf", str(folder / "best.yml")]
+    words += ["--gym-packages", *config.gym_packages] if config.gym_packages else []
+    words += ["--vec-env", config.vec_env] if config.vec_env != "auto" else []
+    say("  " + command_line([*program("train"), *words]))

@@ -1,0 +1,31 @@
+"""What the user asked for beyond one run: a study, or a sweep over seeds."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Campaign:
+    """The command line's flags, under the zoo's names. `storage` may hold a password: no job gets it."""
+
+    optimize_hyperparameters: bool = False
+    n_trials: int = 500
+    max_total_trials: int | None = None
+    sampler: str = "tpe"
+    pruner: str = "median"
+    n_startup_trials: int = 10
+    n_evaluations: int | None = None
+    confirm: int = 0
+
+    storage: str | None = field(default=None, repr=False)
+    study_name: str | None = None
+    trial_id: int | None = None
+    optimization_log_path: str | None = None
+    no_optim_plots: bool = False
+
+    seeds: tuple[int, ...] = ()
+    n_jobs: int = 1
+    executor: str = "local"
+    ray_address: str | None = None
+
+    def evaluations_in(self, n_timesteps: int) -> int:
+        return self.n_evaluations or max(1, n_timesteps // 100_000)

@@ -1,0 +1,1 @@
+"""From finished runs to answers: statistics, reports and exported policies."""

@@ -1,0 +1,32 @@
+"""Scores over seeds, with their uncertainty."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy import stats
+
+
+class Estimate(NamedTuple):
+    """A value and its 95% interval, which one seed does not have."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+    def __str__(self) -> str:
+        interval = "" if self.low is None else f" [{self.low:,.2f}, {self.high:,.2f}]"
+        return f"{self.value:,.2f}{interval}"
+
+
+def half_width(scores: np.ndarray) -> np.ndarray:
+    """Of Student's t interval for the mean over the first axis."""
+    return stats.t.ppf(0.975, len(scores) - 1) * scores.std(0, ddof=1) / np.sqrt(len(scores))
+
+
+def mean_of(scores: Sequence[float]) -> Estimate:
+    mean = float(np.mean(scores))
+    if len(scores) < 2:
+        return Estimate(mean)
+    margin = float(half_width(np.array(scores)))
+    return Estimate(mean, mean - margin, mean + margin)

@@ -1,0 +1,133 @@
+"""One trial or seed: what the driver sends, what comes back, and the work in between."""
+
+import gc
+import tempfile
+import time
+import traceback
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Protocol
+
+from vecmask.config.run_config import RunConfig
+from vecmask.errors import ConfigError, VecmaskError, one_line
+from vecmask.experiment import Outcome, Scoring, train
+from vecmask.preflight.facts import EnvFacts
+from vecmask.preflight.stages import preflight
+from vecmask.runs.evaluation import Evaluation
+from vecmask.runs.files import replacing
+from vecmask.runs.signals import Stopped, StopSignals
+from vecmask.runs.supervisor import Progress, Watcher
+
+_PROGRESS_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Job:
+    """
+    :param facts: those of the driver's probe, if they hold for this config
+    :param files: "none" to write nothing, "here" for an ordinary run, "sent" to hand its folder back
+    """
+
+    config: RunConfig
+    facts: EnvFacts | None
+    files: str = "none"
+    scoring: Scoring = field(default_factory=Scoring)
+
+
+@dataclass(frozen=True)
+class Result:
+    """`status` is "finished", "pruned", "refused", "failed", "interrupted", or "vanished" with its worker."""
+
+    status: str
+    score: float | None = None
+    cause: str = ""
+    details: str = ""
+    folder: str | None = None
+    files: dict[str, bytes] = field(default_factory=dict)
+
+    def unpack(self, folder: Path) -> None:
+        # run.json last: it says that the rest is there.
+        for name in sorted(self.files, key=lambda name: name == "run.json"):
+            with replacing(folder / name) as file:
+                file.write(self.files[name])
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    """The job waits to hear whether it may go on."""
+
+    count: int
+    mean_reward: float
+
+
+Event = Progress | Evaluated | Result | str
+"""A string is a note for the user."""
+
+
+class Link(Protocol):
+    """A job's line to the driver. Both calls return whether to go on."""
+
+    def tell(self, event: Progress | str) -> bool: ...
+
+    def ask(self, event: Evaluated) -> bool: ...
+
+
+class _Reporter(Watcher):
+    def __init__(self, link: Link) -> None:
+        self._link, self._count, self._next_report = link, 0, 0.0
+        self.was_pruned = False
+
+    def note(self, text: str) -> None:
+        self._link.tell(text)
+
+    def progressed(self, progress: Progress) -> None:
+        if time.monotonic() > self._next_report:
+            self._next_report = time.monotonic() + _PROGRESS_SECONDS
+            if not self._link.tell(progress):
+                raise Stopped
+
+    def evaluated(self, steps: int, evaluation: Evaluation, is_best: bool) -> None:
+        self._count += 1
+        if not self._link.ask(Evaluated(self._count, evaluation.mean_reward)):
+            self.was_pruned = True
+            raise Stopped
+
+
+def run_job(job: Job, link: Link, stop: StopSignals | None = None) -> Result:
+    """Whatever goes wrong is in the result."""
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            return _run(job, _Reporter(link), stop, Path(scratch))
+    except (Exception, SystemExit) as error:
+        return Result("failed", cause=one_line(error), details=traceback.format_exc())
+    finally:
+        gc.collect()  # A model is a cycle, and this process is about to make the next one.
+
+
+def _run(job: Job, reporter: _Reporter, stop: StopSignals | None, scratch: Path) -> Result:
+    config = job.config
+    if job.files != "here":
+        board = str(scratch / "tensorboard") if config.tensorboard_log else ""
+        config = replace(config, log_folder=str(scratch), tensorboard_log=board, resume=False)
+    report = preflight(config, facts=job.facts)
+    if report.plan is None:
+        return Result("refused", cause=" ".join(str(ConfigError(*report.problems)).split()))
+    outcome = train(report.plan, reporter, job.files != "none", job.scoring, stop)
+    status = "pruned" if reporter.was_pruned and outcome.status == "interrupted" else outcome.status
+    result = Result(status, outcome.score, outcome.cause, _details(outcome))
+    if outcome.folder is None:
+        return result
+    if job.files == "here":
+        return replace(result, folder=str(outcome.folder.path))
+    return replace(result, files=_read(outcome.folder.path) | _read(scratch / "tensorboard", "tensorboard/"))
+
+
+def _details(outcome: Outcome) -> str:
+    if outcome.error is None or isinstance(outcome.error, VecmaskError):
+        return str(outcome.error or "").partition("\n")[2].strip()
+    return "".join(traceback.format_exception(outcome.error))
+
+
+def _read(folder: Path, prefix: str = "") -> dict[str, bytes]:
+    files = (path for path in folder.rglob("[!.]*") if path.is_file())
+    return {prefix + path.relative_to(folder).as_posix(): path.read_bytes() for path in files}

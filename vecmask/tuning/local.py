@@ -1,0 +1,145 @@
+"""Run jobs in processes on this machine, each with its share of the cores."""
+
+import gc
+import multiprocessing
+import os
+import pickle
+import signal
+import threading
+import time
+from contextlib import suppress
+from multiprocessing import connection
+from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING, Any
+
+import cloudpickle
+
+from vecmask.runs.signals import StopSignals
+from vecmask.transport.cores import cap_threads, take_share, usable_cores
+from vecmask.transport.process import cause_of_exit
+from vecmask.transport.worker import settle_in
+
+if TYPE_CHECKING:
+    from vecmask.tuning.jobs import Event, Job
+
+
+class _JobProcess:
+    """It takes job after job, so that torch is loaded once."""
+
+    def __init__(self, cores: int) -> None:
+        # Not by a fork server: a signal to the group would end that, and hide what becomes of this process.
+        context = multiprocessing.get_context("spawn")
+        self.line, far_end = context.Pipe()
+        alarm, self.alarm = context.Pipe(duplex=False)
+        self.process = context.Process(
+            target=_serve, args=(far_end, alarm, cores, dict(os.environ)), daemon=True
+        )
+        self.process.start()
+        far_end.close()
+        alarm.close()
+
+    def send(self, message: Any) -> None:
+        with suppress(OSError):  # Its death is noticed when its answer is awaited.
+            self.line.send_bytes(cloudpickle.dumps(message))
+
+    def end(self) -> int:
+        self.process.kill()
+        self.process.join()
+        code = self.process.exitcode or 0
+        for resource in (self.line, self.alarm, self.process):
+            resource.close()
+        return code
+
+
+class LocalExecutor:
+    shares_disk = True
+
+    def __init__(self, n_jobs: int) -> None:
+        self.n_jobs = usable_cores() if n_jobs == -1 else n_jobs
+        self._cores = max(1, usable_cores() // self.n_jobs)
+        self._idle: list[_JobProcess] = []
+        self._busy: dict[str, _JobProcess] = {}
+
+    def submit(self, name: str, job: "Job") -> None:
+        while self._idle and not self._idle[-1].process.is_alive():
+            self._idle.pop().end()
+        self._busy[name] = self._idle.pop() if self._idle else _JobProcess(self._cores)
+        self._busy[name].send(job)
+
+    def events(self, timeout: float) -> "list[tuple[str, Event]]":
+        from vecmask.tuning.jobs import Result
+
+        ends = [end for worker in self._busy.values() for end in (worker.line, worker.process.sentinel)]
+        connection.wait(ends, timeout) if ends else time.sleep(timeout)
+        found: list[tuple[str, Event]] = []
+        for name, worker in list(self._busy.items()):
+            try:
+                if worker.line.poll():
+                    event = worker.line.recv()
+                elif worker.process.is_alive():
+                    continue
+                else:
+                    raise EOFError
+            except (EOFError, OSError):
+                worker.process.join(1)
+                code = self._busy.pop(name).end()
+                # SIGKILL comes from outside, and need not come again. A crash would.
+                status = "vanished" if code == -getattr(signal, "SIGKILL", 9) else "failed"
+                found.append((name, Result(status, cause=f"its process {cause_of_exit(code)}")))
+                continue
+            if isinstance(event, Result) and event.status == "interrupted":
+                self._busy.pop(name).end()
+            elif isinstance(event, Result):
+                self._idle.append(self._busy.pop(name))
+            found.append((name, event))
+        return found
+
+    def answer(self, name: str, go_on: bool) -> None:
+        self._busy[name].send(go_on)
+
+    def stop(self) -> None:
+        # Not by a signal: after one to the whole group it would be the second, which ends a process unsaved.
+        for worker in self._busy.values():
+            with suppress(OSError):
+                worker.alarm.send(None)
+
+    def close(self) -> None:
+        for worker in self._idle:
+            worker.send(None)
+        for worker in self._idle:
+            worker.process.join(2)
+        for worker in (*self._idle, *self._busy.values()):
+            worker.end()
+        self._idle, self._busy = [], {}
+
+
+class _PipeLink:
+    def __init__(self, line: Connection) -> None:
+        self._line = line
+
+    def tell(self, event: Any) -> bool:
+        self._line.send(event)
+        return True
+
+    def ask(self, event: Any) -> bool:
+        self._line.send(event)
+        return self._line.recv()
+
+
+def _serve(line: Connection, alarm: Connection, cores: int, environ: dict[str, str]) -> None:
+    settle_in(environ)
+    take_share(cores)
+    # Imported late, so that torch starts with this job's share of threads.
+    from vecmask.tuning.jobs import run_job
+
+    cap_threads(cores)
+    gc.freeze()  # The collection after each job need not walk through torch.
+    with StopSignals() as stop:
+        threading.Thread(target=_stop_on, args=(alarm, stop), daemon=True).start()
+        while job := pickle.loads(line.recv_bytes()):
+            line.send(run_job(job, _PipeLink(line), stop))
+
+
+def _stop_on(alarm: Connection, stop: StopSignals) -> None:
+    connection.wait([alarm])
+    stop.request(signal.SIGTERM)

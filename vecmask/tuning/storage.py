@@ -1,0 +1,156 @@
+"""Where a study is kept, and the lock that lets many commands share it."""
+
+import hashlib
+import importlib.util
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import optuna
+import sqlalchemy
+from filelock import FileLock
+from optuna.storages import JournalStorage, RDBStorage
+from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
+
+from vecmask.config.campaign import Campaign
+from vecmask.config.run_config import RunConfig
+from vecmask.errors import ConfigError, Problem, did_you_mean, one_line, without_passwords
+from vecmask.runs.folder import claim_numbered, folder_name
+
+STORAGE_ERRORS = (sqlalchemy.exc.SQLAlchemyError, optuna.exceptions.StorageInternalError, OSError)
+_ADVISORY_LOCK = int.from_bytes(b"vecmask")
+
+
+class Storage:
+    """`address` is a database's URL, or the path of a journal file."""
+
+    def __init__(self, address: str, must_exist: bool = False) -> None:
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        self.label = without_passwords(address)
+        self._file: Path | None = None
+        self._engine: Any = None
+        try:
+            url = _url(address)
+            if url is None or url.get_backend_name() == "sqlite":
+                self._file = Path(address if url is None else url.database or "")
+                if must_exist and not self._file.is_file():
+                    raise FileNotFoundError("there is no such file")
+                self._file.parent.mkdir(parents=True, exist_ok=True)
+            elif url.get_backend_name() == "postgresql":
+                self._engine = sqlalchemy.create_engine(url, pool_pre_ping=True)
+            # Two commands that find an empty database would both make its tables.
+            with self.locked():
+                self.optuna: optuna.storages.BaseStorage = _connect(address, url)
+        except (*STORAGE_ERRORS, ValueError, ImportError, RuntimeError) as error:
+            what = f"{self.label} cannot be opened: {explain(error)}."
+            raise ConfigError(
+                Problem("--storage", what, "Check the address, and that the server is up.")
+            ) from None
+
+    @property
+    def can_lock(self) -> bool:
+        return self._file is not None or self._engine is not None
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Either kind of lock goes with its process, however that ends."""
+        if self._file is not None:
+            with FileLock(f"{self._file}.turn"):
+                yield
+        elif self._engine is not None:
+            with self._engine.begin() as connection:
+                connection.execute(sqlalchemy.select(sqlalchemy.func.pg_advisory_xact_lock(_ADVISORY_LOCK)))
+                yield
+        else:
+            yield
+
+
+def explain(error: BaseException) -> str:
+    cause = error.__cause__ if isinstance(error, optuna.exceptions.StorageInternalError) else None
+    return without_passwords(one_line(getattr(cause or error, "orig", error)))[:300].rstrip(".")
+
+
+def _url(address: str) -> sqlalchemy.URL | None:
+    if "://" not in address:
+        return None
+    try:
+        url = sqlalchemy.make_url(address)
+    except (sqlalchemy.exc.ArgumentError, ValueError):  # Its message would quote a part of the address.
+        raise ValueError("it is not a database's URL") from None
+    if url.drivername in ("postgres", "postgresql"):
+        driver = "psycopg" if importlib.util.find_spec("psycopg") else "psycopg2"
+        url = url.set(drivername=f"postgresql+{driver}")
+    if url.get_backend_name() == "postgresql" and "connect_timeout" not in url.query:
+        url = url.update_query_dict({"connect_timeout": "10"})
+    return url
+
+
+def _connect(address: str, url: sqlalchemy.URL | None) -> optuna.storages.BaseStorage:
+    if url is None:
+        # The default lock is a symbolic link, which Windows lets few users make.
+        return JournalStorage(JournalFileBackend(address, JournalFileOpenLock(address)))
+    is_file = url.get_backend_name() == "sqlite"
+    options: dict[str, Any] = {"connect_args": {"timeout": 60}} if is_file else {"pool_pre_ping": True}
+    return RDBStorage(url.render_as_string(hide_password=False), options)
+
+
+def study_folder(config: RunConfig, name: str) -> Path:
+    """A study's name is the user's text, so it may have anything in it."""
+    safe = re.sub(r"[^\w.+-]|^\.", "-", name)[:100]
+    suffix = "" if safe == name else f"-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+    return Path(config.log_folder, config.algo, "studies", safe + suffix)
+
+
+def _default_address(folder: Path) -> str:
+    return sqlalchemy.URL.create("sqlite", database=str(folder / "study.db")).render_as_string()
+
+
+def _unnamed_studies(config: RunConfig) -> list[str]:
+    """Their names, the oldest first."""
+    stem, parent = f"{folder_name(config.env)}-study-", study_folder(config, "any").parent
+    numbers = [path.name.removeprefix(stem) for path in parent.glob("*") if path.name.startswith(stem)]
+    return [f"{stem}{number}" for number in sorted(filter(str.isdecimal, numbers), key=int)]
+
+
+def open_to_tune(campaign: Campaign, config: RunConfig) -> tuple[Storage, str, Path]:
+    """The study's storage, its name, and the folder for its results."""
+    storage = Storage(campaign.storage) if campaign.storage else None
+    name, stem = campaign.study_name, f"{folder_name(config.env)}-study-"
+    if not name and storage is not None:
+        name = stem + secrets.token_hex(4)
+    elif not name and config.resume and (earlier := _unnamed_studies(config)):
+        name = earlier[-1]
+    elif not name:
+        name = claim_numbered(
+            lambda number: study_folder(config, f"{stem}{number}"), len(_unnamed_studies(config)) + 1
+        ).name
+    folder = study_folder(config, name)
+    return storage or Storage(_default_address(folder)), name, folder
+
+
+def stored_trial(campaign: Campaign, config: RunConfig) -> optuna.trial.FrozenTrial:
+    """The one that `--trial-id` names. The study, if not named, is the only or the newest one."""
+    name = campaign.study_name
+    if not campaign.storage:
+        name = name or next(reversed(_unnamed_studies(config)), "")
+        if not name or not study_folder(config, name).is_dir():
+            known = [path.name for path in study_folder(config, "any").parent.glob("*")]
+            fix = did_you_mean(name, known, "Name it with --storage and --study-name.")
+            raise ConfigError(
+                Problem("--trial-id", f"{config.log_folder} has no such study of {config.algo}.", fix)
+            )
+    storage = Storage(campaign.storage or _default_address(study_folder(config, name or "")), must_exist=True)
+    names = optuna.get_all_study_names(storage.optuna)
+    name = name or (names[0] if len(names) == 1 else None)
+    if name not in names:
+        fix = did_you_mean(name, names, f"It has {', '.join(names) or 'none'}.")
+        raise ConfigError(Problem("--study-name", f"{storage.label} has no study named {name}.", fix))
+    trials = optuna.load_study(study_name=name, storage=storage.optuna).get_trials(deepcopy=False)
+    for trial in trials:
+        if trial.number == campaign.trial_id:
+            return trial
+    what = f"the study {name} has no trial {campaign.trial_id}."
+    raise ConfigError(Problem("--trial-id", what, f"It has {len(trials)}, counted from 0."))

@@ -1,0 +1,66 @@
+"""One ordinary run for each seed."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from vecmask.config.plan import Plan
+from vecmask.config.run_config import RunConfig
+from vecmask.preflight.facts import EnvFacts
+from vecmask.preflight.resume import find_run
+from vecmask.runs.folder import RunFolder
+from vecmask.runs.record import identity, read_record
+from vecmask.tuning.driver import Batch, Row
+from vecmask.tuning.jobs import Job, Result
+
+
+class Sweep(Batch):
+    """With `--resume`, a seed that has finished is not trained again, and one that was stopped goes on."""
+
+    def __init__(
+        self, seeds: Sequence[int], config: RunConfig, plan: Plan, facts: EnvFacts | None, shares_disk: bool
+    ) -> None:
+        self._config = config
+        runs = RunFolder.all_of(config.log_folder, config.algo, config.env) if config.resume else []
+        records = [(folder, record) for folder in runs if (record := read_record(folder.record))]
+        newest = {record["seed"]: (folder, record) for folder, record in records}
+        jobs, done = {}, {}
+        for seed in seeds:
+            folder, record = newest.get(seed, (None, {"status": None}))
+            as_planned = replace(plan.config, seed=seed, resume=True)
+            if folder and record["status"] == "finished" and record["config"] == identity(as_planned):
+                done[f"seed {seed}"] = Result("finished", _score(folder, record), folder=str(folder.path))
+                continue
+            resumes = shares_disk and record["status"] not in (None, "finished")
+            if resumes:
+                find_run(replace(plan, config=as_planned))  # Refuses a changed config before anything starts.
+            job = Job(replace(config, seed=seed, resume=resumes), facts, "here" if shares_disk else "sent")
+            jobs[f"seed {seed}"] = job
+        super().__init__(jobs)
+        self.results |= done
+
+    def finished(self, row: Row, result: Result) -> None:
+        config, job = self._config, self.jobs[row.name]
+        if result.files:
+            folder = RunFolder.create(config.log_folder, config.algo, config.env, config.uuid).path
+            result.unpack(folder)
+            result = replace(result, folder=str(folder), files={})
+            row.remark = row.remark or str(folder)
+        if result.status == "vanished" and job.files == "here":
+            runs = RunFolder.all_of(config.log_folder, config.algo, config.env)
+            records = [read_record(folder.record) or {} for folder in runs]
+            began = any(
+                record.get("seed") == job.config.seed and record["status"] == "running" for record in records
+            )
+            self.jobs[row.name] = replace(job, config=replace(job.config, resume=began))
+        super().finished(row, result)
+
+
+def _score(folder: RunFolder, record: dict[str, Any]) -> float | None:
+    """A run that was started alone has no final score, so its last evaluation stands in."""
+    if "score" in record or not folder.evaluations.exists():
+        return record.get("score")
+    with np.load(folder.evaluations) as evaluations:
+        return float(evaluations["results"][-1].mean())

@@ -30,7 +30,6 @@ CASES = {
 
 
 def build(case, library, backend, threads):
-    import sb3_contrib
     import stable_baselines3
     import torch
     from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
@@ -49,6 +48,8 @@ def build(case, library, backend, threads):
         import sbx
 
         return sbx.PPO(env=venv, **settings)
+    import sb3_contrib
+
     return (sb3_contrib.MaskablePPO if masked else stable_baselines3.PPO)(env=venv, **settings)
 
 

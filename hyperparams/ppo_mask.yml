@@ -9,6 +9,44 @@ Taxi-v4:
   ent_coef: 0.05  # With less, some seeds settle on detours.
   normalize: {norm_obs: false}
 
+# These apply only with --vec-env envpool: or-gymnasium has other envs under the same ids.
+envpool/Knapsack-v1:
+  n_timesteps: 2_500_000
+  n_envs: 64
+  n_steps: 64
+  batch_size: 512
+  n_epochs: 4
+  learning_rate: lin_1e-3
+  gamma: 1.0
+  gae_lambda: 0.9
+  ent_coef: 0.01
+  normalize: {norm_obs_keys: [weights, values]}
+  policy_kwargs: dict(net_arch=[128])
+
+envpool/TSP-v1:
+  n_timesteps: 3_000_000
+  n_envs: 64
+  n_steps: 80
+  batch_size: 512
+  n_epochs: 4
+  learning_rate: lin_1e-3
+  gamma: 1.0
+  gae_lambda: 0.8
+  normalize: {norm_obs_keys: [coordinates, position, trajectory]}
+  policy_kwargs: dict(net_arch=[256, 128], activation_fn=nn.ReLU)
+
+envpool/Game2048-v1:
+  n_timesteps: 3_000_000
+  n_envs: 64
+  n_steps: 64
+  batch_size: 512
+  n_epochs: 4
+  learning_rate: lin_1e-3
+  gae_lambda: 0.8
+  ent_coef: 0.01
+  normalize: {norm_obs_keys: [board]}
+  policy_kwargs: dict(net_arch=[128, 128], activation_fn=nn.ReLU)
+
 default:
   n_timesteps: 1_000_000
   n_envs: 4

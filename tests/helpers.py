@@ -37,7 +37,7 @@ def train(*parts, watcher=None):
     from vecmask import experiment
 
     report = check(*parts)
-    assert not report.problems
+    assert not report.problems, text_of(report.problems)
     return experiment.train(report.plan, watcher)
 
 

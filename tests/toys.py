@@ -297,3 +297,45 @@ class Dial(Doors):
             if self.fault:
                 os.kill(os.getpid(), getattr(signal, self.fault))
         return obs, self.level + self.bonus, *rest
+
+
+class Counters(gym.vector.VectorEnv):
+    """Env i counts from 0 to i + 2, and only action `count % 3` is legal."""
+
+    def __init__(self, num_envs, mode="SameStep", obeys=True, publish="info"):
+        self.num_envs, self.obeys, self.publish = num_envs, obeys, publish
+        self.metadata = {"autoreset_mode": gym.vector.AutoresetMode(mode)} if mode else {}
+        self.mode = mode
+        self.single_observation_space = spaces.Box(0, 99, (1,), np.float32)
+        self.single_action_space = spaces.Discrete(3)
+        self.counts, self.ended = np.zeros(num_envs, int), np.zeros(num_envs, bool)
+        if publish == "method":
+            self.action_masks = self._masks
+
+    def _masks(self):
+        return self.counts[:, None] % 3 == np.arange(3)
+
+    def _observe(self):
+        return self.counts[:, None].astype(np.float32), {
+            "action_mask": self._masks()
+        } if self.publish == "info" else {}
+
+    def reset(self, *, seed=None, options=None):
+        which = options["reset_mask"] if options and self.obeys else slice(None)
+        self.counts[which], self.ended[which] = 0, False
+        return self._observe()
+
+    def step(self, actions):
+        live = ~self.ended
+        assert live.all() or self.mode == "NextStep"
+        assert self.publish is None or (actions == self.counts % 3)[live].all()
+        self.counts = (self.counts + 1) * live
+        truncated = self.counts == np.arange(self.num_envs) + 2
+        obs, info = self._observe()
+        self.ended = truncated & (self.mode != "SameStep")
+        if self.mode == "SameStep" and truncated.any():
+            final = {"final_obs": obs, "_final_obs": truncated, "final_info": info, "_final_info": truncated}
+            self.counts[truncated] = 0
+            obs, info = self._observe()
+            info |= final
+        return obs, live * 1.0, np.zeros_like(live), truncated, info

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from vecmask.algos.ppo import PPO, MaskablePPO
     from vecmask.runs.evaluation import evaluate
     from vecmask.vec.backends import MaskedDummyVecEnv, MaskedSubprocVecEnv
+    from vecmask.vec.batched import EnvPoolVecEnv
     from vecmask.vec.masker import VecActionMasker
 
 __version__ = "0.1.0"
@@ -19,6 +20,7 @@ __version__ = "0.1.0"
 __all__ = [
     "PPO",
     "ConfigError",
+    "EnvPoolVecEnv",
     "MaskError",
     "MaskablePPO",
     "MaskedDummyVecEnv",
@@ -34,6 +36,7 @@ _HOMES = {
     "MaskablePPO": "vecmask.algos.ppo",
     "MaskedDummyVecEnv": "vecmask.vec.backends",
     "MaskedSubprocVecEnv": "vecmask.vec.backends",
+    "EnvPoolVecEnv": "vecmask.vec.batched",
     "VecActionMasker": "vecmask.vec.masker",
     "evaluate": "vecmask.runs.evaluation",
 }

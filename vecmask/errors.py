@@ -1,9 +1,10 @@
 """Every error that vecmask raises on purpose, and the helpers that word them."""
 
 import difflib
+import importlib.util
 import re
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 _PASSWORD = re.compile(r"(\w://[^\s/:]*:)\S*(?=@)|([?&](?:ssl)?passw(?:or)?d=)[^\s&]*")
@@ -111,3 +112,8 @@ def not_one_of(where: str, value: object, choices: Iterable[str]) -> Problem:
 def without_passwords(text: str) -> str:
     """`postgresql://me:secret@host` as `postgresql://me:***@host`, wherever it stands in the text."""
     return _PASSWORD.sub(lambda found: f"{found[1] or found[2]}***", text)
+
+
+def missing_extra(where: str, module: str, extra: str) -> Iterator[Problem]:
+    if importlib.util.find_spec(module) is None:
+        yield Problem(where, f"needs {module}, which is not installed.", f"pip install 'vecmask[{extra}]'")

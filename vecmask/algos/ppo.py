@@ -8,8 +8,9 @@ import numpy as np
 import sb3_contrib
 import stable_baselines3
 from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import RolloutBuffer
-from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
@@ -23,6 +24,7 @@ from vecmask.algos.updates import Update
 from vecmask.envs.rows import NO_TRANSITION
 from vecmask.errors import MaskError
 from vecmask.vec.backends import MaskedDummyVecEnv
+from vecmask.vec.keys import renaming_keys, with_safe_keys
 from vecmask.vec.masker import checked_masks, mask_getter
 
 _STOCK_PACKAGES = ("stable_baselines3.", "sb3_contrib.")
@@ -35,6 +37,10 @@ class _FastLearner:
     _last_obs: Any
     _last_episode_starts: Any
     _fused: FusedActorCritic | None = None
+
+    @staticmethod
+    def _wrap_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        return renaming_keys(BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper))
 
     def _obstacles(self: Any) -> Iterator[str]:
         stock = [cls for cls in self.policy_aliases.values() if cls.__module__.startswith(_STOCK_PACKAGES)]
@@ -165,6 +171,7 @@ class PPO(_FastLearner, stable_baselines3.PPO):
     def predict(
         self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False
     ) -> tuple[np.ndarray, Any]:
+        observation = with_safe_keys(observation)
         actions = self._predict_fused(observation, deterministic, None)
         return (
             super().predict(observation, state, episode_start, deterministic)
@@ -184,7 +191,7 @@ class MaskablePPO(_FastLearner, sb3_contrib.MaskablePPO):
         if isinstance(env, gym.Env):
             single = Monitor(env) if monitor_wrapper and not is_wrapped(env, Monitor) else env
             env = MaskedDummyVecEnv([lambda: single])
-        return sb3_contrib.MaskablePPO._wrap_env(env, verbose, monitor_wrapper)
+        return _FastLearner._wrap_env(env, verbose, monitor_wrapper)
 
     def predict(
         self,
@@ -194,6 +201,7 @@ class MaskablePPO(_FastLearner, sb3_contrib.MaskablePPO):
         deterministic: bool = False,
         action_masks: Any = None,
     ) -> tuple[np.ndarray, Any]:
+        observation = with_safe_keys(observation)
         if action_masks is not None:
             action_masks = checked_masks(action_masks, self.action_space)
         actions = self._predict_fused(observation, deterministic, action_masks)
@@ -206,4 +214,6 @@ def _reads_locals(callback: BaseCallback) -> bool:
     """Every callback does, but for the stand-in for none and one that says that it does not."""
     if type(callback) is ConvertCallback:
         return callback.callback is not None
+    if type(callback) is CallbackList:
+        return any(map(_reads_locals, callback.callbacks))
     return getattr(callback, "reads_locals", True)

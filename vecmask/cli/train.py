@@ -34,7 +34,7 @@ def train(
     dry_run: Annotated[bool, check("Check and print the plan; write nothing.", "--dry-run")] = False,
     strict: Annotated[bool, check("Treat repairs and warnings as errors.", "--strict")] = False,
     as_json: Annotated[bool, check("Print preflight's report as JSON, alone on stdout.", "--json")] = False,
-    vec_env: Annotated[str, compute("auto, dummy or subproc.", metavar="NAME")] = "auto",
+    vec_env: Annotated[str, compute("auto, dummy, subproc, envpool or native.", metavar="NAME")] = "auto",
     n_workers: Annotated[
         int | None, compute("Worker processes. By default, from the cores.", **WHOLE)
     ] = None,

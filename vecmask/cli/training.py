@@ -10,8 +10,9 @@ from vecmask.config.overrides import read_pairs
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
 from vecmask.config.settings import Setting
-from vecmask.errors import Problem
+from vecmask.errors import ConfigError, Problem
 from vecmask.preflight.campaign import campaign_problems
+from vecmask.preflight.resume import with_backend_of_its_run
 from vecmask.preflight.stages import look_up, preflight
 
 if TYPE_CHECKING:
@@ -39,11 +40,27 @@ def campaign_from(flags: dict[str, Any]) -> Campaign:
     return replace(Campaign(**values), seeds=tuple(flags["seeds"] or ()))
 
 
-def _with_trial(config: RunConfig, campaign: Campaign) -> RunConfig:
-    """As in the zoo, a trial's settings go over the entry's, and `-params` over both."""
+def _with_what_is_stored(config: RunConfig, campaign: Campaign, dry_run: bool) -> RunConfig:
+    """The backend of the study or sweep that goes on, and the settings of `--trial-id`."""
+    if campaign.seeds and not campaign.optimize_hyperparameters:
+        config = with_backend_of_its_run(config, finished_too=True)
+    may_go_on = campaign.optimize_hyperparameters and (campaign.study_name or config.resume) and not dry_run
+    if campaign.trial_id is None and not may_go_on:
+        return config
     from vecmask.tuning import space, storage
 
-    trial, report = storage.stored_trial(campaign, config), look_up(config)
+    try:
+        study = storage.stored_study(campaign, config)
+    except ConfigError:
+        if campaign.trial_id is None:
+            return config  # It is about to be made.
+        raise
+    if config.vec_env == "auto":
+        config = replace(config, vec_env=study.user_attrs.get("vec_env", "auto"))
+    if campaign.trial_id is None:
+        return config
+    # As in the zoo, a trial's settings go over the entry's, and `-params` over both.
+    trial, report = storage.stored_trial(study, campaign.trial_id), look_up(config)
     if report.problems:
         return config
     fixed, settings = space.pinned(report.config), space.settings_of(trial, report.config)
@@ -66,8 +83,8 @@ def run_training(flags: dict[str, Any]) -> int:
         output.reserve_stdout()
     (config, problems), campaign = config_from(flags), campaign_from(flags)
     problems += campaign_problems(campaign, config)
-    if campaign.trial_id is not None and not problems:
-        config = _with_trial(config, campaign)
+    if not problems:
+        config = _with_what_is_stored(config, campaign, flags["dry_run"])
     report = preflight(_for_the_driver(config, campaign), strict=flags["strict"], found=problems)
     if flags["as_json"]:
         output.print_json(report.as_json())

@@ -218,3 +218,4 @@ _ROWS = (
 )
 
 ALGORITHMS = {row.name: row for row in _ROWS}
+ABLE_TO_SKIP = ", ".join(row.name for row in _ROWS if row.skips_void_rows)

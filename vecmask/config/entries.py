@@ -49,10 +49,15 @@ def shipped_folders() -> dict[str, Path]:
     return folders
 
 
-def find_entry(algo: str, names: Sequence[str], conf_file: str | None = None, atari: bool = False) -> Entry:
-    """The entry under one of the env's `names`; else `atari`, another version of the env, or `default`."""
+def find_entry(
+    algo: str, names: Sequence[str], conf_file: str | None = None, atari: bool = False, shelf: str = ""
+) -> Entry:
+    """The entry under one of the env's `names`; else `atari`, another version of the env, or `default`.
+
+    :param shelf: a prefix such as `envpool/`, for entries that must not meet another env of the same id
+    """
     sources = [_user_source(conf_file)] if conf_file else list(_shipped_sources(algo))
-    for name in (*names, *(["atari"] if atari else [])):
+    for name in (shelf + names[0], *names, *(["atari"] if atari else [])):
         for source in sources:
             if name in source.entries:
                 return _entry(source, name)

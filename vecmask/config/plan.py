@@ -7,6 +7,8 @@ from typing import Any
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import Problem
 
+BATCH_BACKENDS = ("envpool", "native")
+
 
 @dataclass(frozen=True)
 class EnvSource:
@@ -15,16 +17,28 @@ class EnvSource:
     :param target: a Gymnasium id, or the import path of a class or factory
     :param modules: what each process must import first
     :param entry_point: the registry's, which tells the env's family
+    :param kind: "gym"; a batch, "envpool" or "native"; or PettingZoo's "parallel" or "aec"
+    :param obeys_reset_mask: the probe has seen this native batch reset single envs
     """
 
     target: str
     is_path: bool = False
     modules: tuple[str, ...] = ()
     entry_point: str = ""
+    kind: str = "gym"
+    obeys_reset_mask: bool = False
+
+    @property
+    def is_batch(self) -> bool:
+        return self.kind in BATCH_BACKENDS
+
+    @property
+    def stacks_its_frames(self) -> bool:
+        return self.is_batch and self.is_atari
 
     @property
     def is_atari(self) -> bool:
-        return "AtariEnv" in self.entry_point
+        return "AtariEnv" in self.entry_point or self.entry_point == "envpool.atari"
 
     @property
     def plays_deterministically(self) -> bool:
@@ -67,11 +81,17 @@ class Plan:
         policy = self.config.get("policy")
         return getattr(policy, "__name__", str(policy))
 
+    @property
+    def may_have_void_rows(self) -> bool:
+        return self.config.max_restarts > 0 or self.env.kind in ("native", "parallel")
+
     def as_json(self) -> dict[str, Any]:
         mask = self.action_mask
         return {
             "algo": self.config.algo,
             "env": self.config.env,
+            "env_kind": self.env.kind,
+            "obeys_reset_mask": self.env.obeys_reset_mask,
             "entry": self.config.entry,
             "n_timesteps": self.config.n_timesteps,
             "vec_env": self.vec_env,

@@ -64,6 +64,14 @@ class RunConfig:
     def algorithm(self) -> Algorithm:
         return ALGORITHMS[self.algo]
 
+    @property
+    def skips_void_rows(self) -> bool:
+        return self.learner != "stock" and self.algorithm.skips_void_rows
+
+    @property
+    def learner_name(self) -> str:
+        return "--learner stock" if self.learner == "stock" and self.algorithm.ours else self.algo
+
     @cached_property
     def _read(self) -> tuple[dict[str, Any], list[Problem]]:
         return read_settings(self.settings, ALGORITHMS.get(self.algo))

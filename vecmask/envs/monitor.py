@@ -1,14 +1,12 @@
 """Episode statistics in the format of SB3's `Monitor`, which a worker cannot import without torch."""
 
-import csv
-import json
-import time
 from pathlib import Path
 from types import SimpleNamespace
-from typing import IO, Any, SupportsFloat
+from typing import Any, SupportsFloat
 
 import gymnasium as gym
 
+from vecmask.envs.episode_log import EpisodeLog
 from vecmask.masks.sources import layers
 
 SB3_MONITOR = "stable_baselines3.common.monitor.Monitor"
@@ -30,30 +28,15 @@ class EpisodeMonitor(gym.Wrapper):
         override_existing: bool = True,
     ) -> None:
         super().__init__(env)
-        self.t_start = time.time()
         self.rewards: list[float] = []
         self.total_steps = 0
-        self._unfiled: list[tuple[float, int, float]] = []
         self._allow_early_resets = allow_early_resets
         self._reset_keywords, self._info_keywords = tuple(reset_keywords), tuple(info_keywords)
         self._reset_values: dict[str, Any] = {}
         self._cut_short: list[float] = []
-        self._file: IO[str] | None = None
-        if path is not None:
-            self._open(path, "w" if override_existing else "a+")
-
-    def _open(self, path: Path, mode: str) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        self._file = path.open(mode, buffering=1, encoding="utf-8", newline="")
-        self._rows = csv.writer(self._file, lineterminator="\n")
-        if self._file.tell() == 0:
-            header = {"t_start": self.t_start, "env_id": str(self.env.spec.id if self.env.spec else None)}
-            columns = ",".join(["r", "l", "t", *self._reset_keywords, *self._info_keywords])
-            self._file.write(f"#{json.dumps(header)}\n{columns}\n")
-        else:
-            self._file.seek(0)
-            self.t_start = json.loads(self._file.readline()[1:])["t_start"]
-            self._file.seek(0, 2)
+        columns = *reset_keywords, *info_keywords
+        self._log = EpisodeLog(path, env.spec.id if env.spec else None, columns, append=not override_existing)
+        self.t_start = self._log.t_start
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         if self.rewards and not self._allow_early_resets:
@@ -86,39 +69,23 @@ class EpisodeMonitor(gym.Wrapper):
         return result
 
     def _record(self, rewards: list[float], info: dict[str, Any]) -> dict[str, Any]:
-        total, length, elapsed = sum(rewards), len(rewards), time.time() - self.t_start
-        episode = {"r": round(total, 6), "l": length, "t": round(elapsed, 6), **self._reset_values}
-        episode.update((key, info[key]) for key in self._info_keywords)
-        if self._file is not None:
-            self._rows.writerow(episode.values())
-        else:
-            self._unfiled.append((total, length, elapsed))
-        return episode
-
-    @property
-    def _episodes(self) -> list[tuple[float, int, float]]:
-        """Read back from the file where there is one, so that a run of days holds no list of them."""
-        if self._file is None:
-            return self._unfiled
-        with Path(self._file.name).open(encoding="utf-8", newline="") as file:
-            return [(float(row[0]), int(row[1]), float(row[2])) for row in list(csv.reader(file))[2:]]
+        return self._log.record(sum(rewards), len(rewards), info | self._reset_values)
 
     def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
+        self._log.close()
         super().close()
 
     def get_total_steps(self) -> int:
         return self.total_steps
 
     def get_episode_rewards(self) -> list[float]:
-        return [total for total, _, _ in self._episodes]
+        return [total for total, _, _ in self._log.episodes()]
 
     def get_episode_lengths(self) -> list[int]:
-        return [length for _, length, _ in self._episodes]
+        return [length for _, length, _ in self._log.episodes()]
 
     def get_episode_times(self) -> list[float]:
-        return [elapsed for _, _, elapsed in self._episodes]
+        return [elapsed for _, _, elapsed in self._log.episodes()]
 
 
 def find_monitor(env: gym.Env) -> EpisodeMonitor | None:

@@ -59,6 +59,8 @@ class EnvRecipe:
             # By its spec, as in the zoo: the id would earn each older version a deprecation warning.
             return gym.make(gym.spec(self.source.target), **kwargs)
         env = Ref(self.source.target).load()(**kwargs)
+        if isinstance(env, gym.vector.VectorEnv):
+            raise TypeError("it returned a whole batch of envs, which needs --vec-env native")
         if not isinstance(env, gym.Env):
             raise TypeError(f"it returned a {type(env).__name__}, which does not subclass gymnasium.Env")
         return env

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, Problem, not_one_of
 
 KINDS = ("env", "info", "obs", "fn", "batch")
@@ -18,6 +19,14 @@ class MaskOptions:
     source: str | Callable[..., Any] = "auto"
     format: str = "auto"
     on_empty: str = "error"
+
+    @classmethod
+    def of(cls, config: RunConfig) -> "MaskOptions":
+        return cls(
+            config.get("action_mask", "auto"),
+            config.get("action_mask_format", "auto"),
+            config.get("on_empty_mask", "error"),
+        )
 
     def __post_init__(self) -> None:
         if problems := list(self._problems()):

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from vecmask.config.campaign import Campaign
 from vecmask.config.run_config import RunConfig
-from vecmask.errors import Problem, not_one_of
-from vecmask.preflight.flags import MAX_SEED, flag, missing_extra, unwritable
+from vecmask.errors import Problem, missing_extra, not_one_of
+from vecmask.preflight.flags import MAX_SEED, flag, unwritable
 
 _CHOICES = {
     "sampler": ("tpe", "random", "auto"),

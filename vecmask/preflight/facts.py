@@ -17,6 +17,8 @@ class EnvFacts:
     :param episode_steps: the time limit, or else the longest episode that the probe saw
     :param own_process: why each env needs a process to itself
     :param waits: why a process for each env would pay
+    :param has_final_masks: the source can give the mask of a truncated episode's last observation
+    :param frames_are_stacked: the env has applied `frame_stack` itself
     """
 
     observation_space: gym.Space
@@ -29,6 +31,9 @@ class EnvFacts:
     has_compute_reward: bool = False
     own_process: str = ""
     waits: str = ""
+    has_final_masks: bool = True
+    frames_are_stacked: bool = False
+    obeys_reset_mask: bool = False
     problems: list[Problem] = field(default_factory=list)
     warnings: list[Problem] = field(default_factory=list)
 

@@ -1,17 +1,16 @@
 """Static rules on the command line's own flags."""
 
-import importlib.util
 import os
 import re
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
-from vecmask.config.algorithms import ALGORITHMS
+from vecmask.config.algorithms import ABLE_TO_SKIP, ALGORITHMS
 from vecmask.config.run_config import RunConfig
-from vecmask.errors import Problem, not_one_of
+from vecmask.errors import Problem, missing_extra, not_one_of
 
-VEC_ENVS = ("auto", "dummy", "subproc")
+VEC_ENVS = ("auto", "dummy", "subproc", "envpool", "native")
 LEARNERS = ("auto", "stock")
 MAX_SEED = 2**32 - 1
 
@@ -50,14 +49,10 @@ def worker_flags_need_workers(config: RunConfig) -> Iterator[Problem]:
 
 
 def restarts_need_our_learner(config: RunConfig) -> Iterator[Problem]:
-    row = ALGORITHMS.get(config.algo)
-    if config.max_restarts > 0 and row and (config.learner == "stock" or not row.skips_void_rows):
-        learner = "--learner stock" if row.skips_void_rows else config.algo
-        able = " or ".join(name for name, other in ALGORITHMS.items() if other.skips_void_rows)
-        what = f"a restart leaves a made-up transition, and {learner} would learn from it."
-        yield Problem(
-            "--max-restarts", what, f"Use {able} with our learner, or restart the job with --resume."
-        )
+    if config.max_restarts > 0 and config.algo in ALGORITHMS and not config.skips_void_rows:
+        what = f"a restart leaves a made-up transition, and {config.learner_name} would learn from it."
+        fix = f"Use our learner for one of {ABLE_TO_SKIP}, or restart the job with --resume."
+        yield Problem("--max-restarts", what, fix)
 
 
 def device_exists(config: RunConfig) -> Iterator[Problem]:
@@ -67,11 +62,6 @@ def device_exists(config: RunConfig) -> Iterator[Problem]:
     elif config.device.startswith("cuda") and metadata.version("torch").endswith("+cpu"):
         what = f"{config.device} needs a GPU, and this torch is built for the CPU alone."
         yield Problem("--device", what, "Use --device cpu, or install torch with CUDA.")
-
-
-def missing_extra(where: str, module: str, extra: str) -> Iterator[Problem]:
-    if importlib.util.find_spec(module) is None:
-        yield Problem(where, f"needs {module}, which is not installed.", f"pip install 'vecmask[{extra}]'")
 
 
 def extras_are_installed(config: RunConfig) -> Iterator[Problem]:

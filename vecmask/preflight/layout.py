@@ -17,7 +17,11 @@ def place_envs(plan: Plan, facts: EnvFacts) -> tuple[Plan, list[Problem]]:
     asked = config.vec_env == "subproc" or config.n_workers or config.step_timeout or config.max_restarts
     # A job with one core of a busy machine would only take turns with its workers.
     pays = config.vec_env == "auto" and n_envs > 1 and config.algorithm.masks and share_of_cores() != 1
-    if reason:
+    if plan.env.is_batch:
+        plan = replace(
+            plan, vec_env=plan.env.kind, env=replace(plan.env, obeys_reset_mask=facts.obeys_reset_mask)
+        )
+    elif reason:
         plan = replace(plan, vec_env="subproc", n_workers=n_envs, worker_per_env=True)
     elif asked or pays:
         plan = replace(

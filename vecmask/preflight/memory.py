@@ -43,7 +43,7 @@ def row_bytes(config: RunConfig, facts: EnvFacts) -> dict[str, int]:
     """What one step of one env takes in the algorithm's buffer, part by part."""
     parts = [part for part in facts.observation_parts.values() if part.shape is not None]
     obs = sum(math.prod(part.shape or ()) * np.dtype(part.dtype).itemsize for part in parts)
-    obs *= config.get("frame_stack", 1)
+    obs *= 1 if facts.frames_are_stacked else config.get("frame_stack", 1)
     row = {"observation": obs}
     if config.algorithm.off_policy and not config.get("optimize_memory_usage"):
         row["next observation"] = obs

@@ -11,6 +11,7 @@ from vecmask.config.run_config import RunConfig
 from vecmask.envs.forms import form_of
 from vecmask.errors import ConfigError, Problem, WorkerError
 from vecmask.preflight.facts import EnvFacts
+from vecmask.preflight.trial_batch import TrialBatch
 from vecmask.preflight.trial_env import PLAY_SECONDS, TrialEnv
 from vecmask.transport.packing import ByValue
 from vecmask.transport.pool import WorkerPool
@@ -34,7 +35,7 @@ def probe_env(config: RunConfig, source: EnvSource, patience: float | None = Non
 def _probe(config: RunConfig, source: EnvSource, patience: float | None, evaluating: bool) -> EnvFacts | None:
     # A fork starts in milliseconds. It is safe while nothing here has started threads.
     may_fork = sys.platform == "linux" and "torch" not in sys.modules and threading.active_count() == 1
-    host = ByValue(partial(TrialEnv, config, source, evaluating))
+    host = ByValue(partial(TrialBatch if source.is_batch else TrialEnv, config, source, evaluating))
     with closing(WorkerPool([(host, range(1))], "fork" if may_fork else None)) as pool:
 
         def call(method: str, timeout: float | None) -> Any:

@@ -1,23 +1,45 @@
 """Find the run that `--resume` means, and check that it is the same run."""
 
 import secrets
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from vecmask.config.plan import Plan
+from vecmask.config.plan import BATCH_BACKENDS, Plan
+from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, Problem, shown
 from vecmask.runs.folder import RunFolder
 from vecmask.runs.record import identity, read_record
 
 
+def _records(config: RunConfig, finished_too: bool = False) -> list[tuple[RunFolder, dict[str, Any]]]:
+    """The newest first."""
+    runs = RunFolder.all_of(config.log_folder, config.algo, config.env) if config.resume else []
+    records = ((folder, read_record(folder.record)) for folder in reversed(runs))
+    return [
+        (folder, record)
+        for folder, record in records
+        if record and (finished_too or record.get("status") != "finished")
+    ]
+
+
+def with_backend_of_its_run(config: RunConfig, finished_too: bool = False) -> RunConfig:
+    """EnvPool's CartPole-v1 is another env than Gymnasium's, so a run that began on one stays on it."""
+    with suppress(ConfigError):  # `find_run` reports a record that cannot be read.
+        for _, record in _records(config, finished_too)[:1] if config.vec_env == "auto" else ():
+            if record["plan"]["vec_env"] in BATCH_BACKENDS:
+                return replace(config, vec_env=record["plan"]["vec_env"])
+    return config
+
+
+def _with_backend(values: dict[str, Any], vec_env: str) -> dict[str, Any]:
+    return values | {"--vec-env": vec_env if vec_env in BATCH_BACKENDS else "dummy or subproc"}
+
+
 def find_run(plan: Plan) -> Plan:
     """The Plan with its seed settled, and with the run to go on with, if there is one."""
     config = plan.config
-    runs = RunFolder.all_of(config.log_folder, config.algo, config.env) if config.resume else []
-    records = ((folder, read_record(folder.record)) for folder in reversed(runs))
-    unfinished = [
-        (folder, record) for folder, record in records if record and record.get("status") != "finished"
-    ]
+    unfinished = _records(config)
     if not unfinished:
         return replace(
             plan, config=replace(config, seed=config.seed if config.seed >= 0 else secrets.randbelow(2**31))
@@ -26,7 +48,8 @@ def find_run(plan: Plan) -> Plan:
     if folder.is_alive():
         raise ConfigError(folder.still_alive())
     config = replace(config, seed=record["seed"] if config.seed < 0 else config.seed)
-    before, now = record["config"], identity(config)
+    before = _with_backend(record["config"], record["plan"]["vec_env"])
+    now = _with_backend(identity(config), plan.vec_env)
     problems = [
         Problem(
             key if key.startswith("-") else config.where(key) if key in config.settings else "--resume",

@@ -13,6 +13,7 @@ from vecmask.envs.registry import find_env
 from vecmask.errors import Problem
 from vecmask.preflight import flags, legacy, rules
 from vecmask.preflight.report import Report
+from vecmask.preflight.resume import find_run, with_backend_of_its_run
 
 if TYPE_CHECKING:
     from vecmask.preflight.facts import EnvFacts
@@ -25,9 +26,10 @@ def preflight(
     config: RunConfig, *, strict: bool = False, found: Iterable[Problem] = (), facts: "EnvFacts | None" = None
 ) -> Report:
     """`found` are problems that the caller has already met, and `facts` those of an earlier probe."""
+    config = with_backend_of_its_run(config)
     report = Report(config, list(found), facts=facts)
     report.problems += report.apply(flags.RULES)
-    source = report.attempt(find_env, config.env, config.gym_packages)
+    source = report.attempt(find_env, config.env, config.gym_packages, config.vec_env)
     if config.algo not in ALGORITHMS:
         report.problems += config.unfit_settings
         return report
@@ -48,7 +50,7 @@ def look_up(config: RunConfig) -> Report:
     """Only the static stage, whose config has the entry's settings."""
     report = Report(config, list(flags.choices_are_known(config)))
     if not report.problems:
-        _check_settings(report, report.attempt(find_env, config.env, config.gym_packages))
+        _check_settings(report, report.attempt(find_env, config.env, config.gym_packages, config.vec_env))
     return report
 
 
@@ -57,7 +59,8 @@ def _check_settings(report: Report, source: EnvSource | None) -> None:
     if config.entry is None:
         names = list(dict.fromkeys([config.env, config.env.rpartition(":")[2]]))
         is_atari = source is not None and source.is_atari
-        if entry := report.attempt(find_entry, config.algo, names, config.conf_file, is_atari):
+        shelf = "envpool/" * (config.vec_env == "envpool")
+        if entry := report.attempt(find_entry, config.algo, names, config.conf_file, is_atari, shelf):
             tuned = entry.settings
             overrides = {key: replace(new, overridden=tuned.get(key)) for key, new in config.settings.items()}
             report.config = replace(config, settings=tuned | overrides, entry=f"{entry.file}, {entry.name}")
@@ -75,7 +78,7 @@ def _check_env(report: Report, source: EnvSource) -> Plan | None:
     if patience is not None and patience <= 0:
         return None
     # Each stage's modules load only once it is reached, so that a refusal comes early.
-    from vecmask.preflight import fit, layout, memory, probe, repairs, resume
+    from vecmask.preflight import fit, layout, memory, probe, repairs
     from vecmask.transport.process import warm_up
 
     facts = report.facts = report.facts or report.attempt(probe.probe_env, report.config, source, patience)
@@ -88,7 +91,7 @@ def _check_env(report: Report, source: EnvSource) -> Plan | None:
     report.warnings += facts.warnings + report.apply(fit.WARNINGS, facts)
     plan, moved = layout.place_envs(Plan(report.config, source), facts)
     report.repairs += moved
-    if report.problems or (plan := report.attempt(resume.find_run, plan)) is None:
+    if report.problems or (plan := report.attempt(find_run, plan)) is None:
         return None
     if plan.vec_env == "subproc":
         warm_up()

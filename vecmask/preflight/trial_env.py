@@ -104,7 +104,7 @@ class TrialEnv:
             env.observation_space.shape  # noqa: B018
         except (Exception, SystemExit) as error:
             raise ConfigError(
-                Problem(where, f"{doing}: {_placed(error)}", "Mend the setting, or the code.")
+                Problem(where, f"{doing}: {placed(error)}", "Mend the setting, or the code.")
             ) from None
         return env
 
@@ -178,7 +178,7 @@ class TrialEnv:
                 self._recipe.monitor_kwargs.get("info_keywords", ())
             ):
                 fix = "Put that key in the episode's last info, or take it out of monitor_kwargs."
-            what = f"after {self._steps} steps, {self._doing} raised {_placed(error)}"
+            what = f"after {self._steps} steps, {self._doing} raised {placed(error)}"
             self._facts.problems.append(Problem("--env", what, fix))
 
     def _check_seeding(self, step_seconds: float) -> None:
@@ -231,7 +231,7 @@ class TrialEnv:
                 env.close()
 
 
-def _placed(error: BaseException) -> str:
+def placed(error: BaseException) -> str:
     """An exception on one line, with the innermost place that is not in the machinery around the env."""
     ours = (
         "/vecmask/preflight/",

@@ -22,11 +22,7 @@ class TrialMasks:
 
     def __init__(self, env: gym.Env, config: RunConfig, facts: EnvFacts) -> None:
         self._env, self._facts, self._needed = env, facts, config.algorithm.masks
-        self._options = MaskOptions(
-            config.get("action_mask", "auto"),
-            config.get("action_mask_format", "auto"),
-            config.get("on_empty_mask", "error"),
-        )
+        self._options = MaskOptions.of(config)
         self._formats: frozenset[str] = frozenset()
         self._reader: MaskReader | None = None
         self._rng = np.random.default_rng(0)

@@ -17,6 +17,7 @@ class Resuming(BaseCallback):
     """
 
     model: Any
+    reads_locals = False
 
     def __init__(self, model: Any, checkpoint: Checkpoint, off_policy: bool) -> None:
         super().__init__()

@@ -96,16 +96,18 @@ class SavedRun:
             {"env_kwargs": config.get("env_kwargs", {}) | env_kwargs, "n_envs": n_envs}
         )
         own_process = n_envs > 1 and recorded.get("worker_per_env", False)
-        plan = Plan(config, find_env(config.env, gym_packages or config.gym_packages))
+        source = find_env(config.env, gym_packages or config.gym_packages, recorded.get("vec_env", "auto"))
+        source = replace(source, obeys_reset_mask=recorded.get("obeys_reset_mask", False))
+        plan = Plan(config, source, source.kind if source.is_batch else "dummy")
         if own_process:
             plan = replace(plan, vec_env="subproc", n_workers=n_envs, worker_per_env=True)
-        source, mask_format = config.get("action_mask", "auto"), config.get("action_mask_format", "auto")
-        if config.algorithm.masks and not callable(source):
-            source, mask_format = (
-                recorded.get("action_mask", source),
+        mask, mask_format = config.get("action_mask", "auto"), config.get("action_mask_format", "auto")
+        if config.algorithm.masks and not callable(mask):
+            mask, mask_format = (
+                recorded.get("action_mask", mask),
                 recorded.get("action_mask_format", mask_format),
             )
-        return replace(plan, action_mask=source, action_mask_format=mask_format)
+        return replace(plan, action_mask=mask, action_mask_format=mask_format)
 
 
 def _read(path: Path) -> dict[str, Any]:

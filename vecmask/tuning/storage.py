@@ -131,8 +131,8 @@ def open_to_tune(campaign: Campaign, config: RunConfig) -> tuple[Storage, str, P
     return storage or Storage(_default_address(folder)), name, folder
 
 
-def stored_trial(campaign: Campaign, config: RunConfig) -> optuna.trial.FrozenTrial:
-    """The one that `--trial-id` names. The study, if not named, is the only or the newest one."""
+def stored_study(campaign: Campaign, config: RunConfig) -> optuna.Study:
+    """Without `--study-name`, the storage's only study or the log folder's newest."""
     name = campaign.study_name
     if not campaign.storage:
         name = name or next(reversed(_unnamed_studies(config)), "")
@@ -148,9 +148,12 @@ def stored_trial(campaign: Campaign, config: RunConfig) -> optuna.trial.FrozenTr
     if name not in names:
         fix = did_you_mean(name, names, f"It has {', '.join(names) or 'none'}.")
         raise ConfigError(Problem("--study-name", f"{storage.label} has no study named {name}.", fix))
-    trials = optuna.load_study(study_name=name, storage=storage.optuna).get_trials(deepcopy=False)
-    for trial in trials:
-        if trial.number == campaign.trial_id:
-            return trial
-    what = f"the study {name} has no trial {campaign.trial_id}."
-    raise ConfigError(Problem("--trial-id", what, f"It has {len(trials)}, counted from 0."))
+    return optuna.load_study(study_name=name, storage=storage.optuna)
+
+
+def stored_trial(study: optuna.Study, number: int) -> optuna.trial.FrozenTrial:
+    trials = study.get_trials(deepcopy=False)
+    if number >= len(trials):
+        what = f"the study {study.study_name} has no trial {number}."
+        raise ConfigError(Problem("--trial-id", what, f"It has {len(trials)}, counted from 0."))
+    return trials[number]

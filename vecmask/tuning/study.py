@@ -15,6 +15,7 @@ from optuna.exceptions import UpdateFinishedTrialError
 from optuna.trial import FrozenTrial, TrialState
 
 from vecmask.config.campaign import Campaign
+from vecmask.config.plan import BATCH_BACKENDS
 from vecmask.config.references import as_json
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, Problem, one_line, without_passwords
@@ -90,7 +91,8 @@ class Study(Feeder):
 
     def _introduce(self) -> None:
         config, known = self.config, self.optuna.user_attrs
-        ours = {"algo": config.algo, "env": config.env, "n_timesteps": config.n_timesteps}
+        backend = config.vec_env if config.vec_env in BATCH_BACKENDS else "auto"
+        ours = {"algo": config.algo, "env": config.env, "vec_env": backend, "n_timesteps": config.n_timesteps}
         for key, value in ours.items():
             if known.get(key, value) == value:
                 continue

@@ -1,6 +1,7 @@
 """SB3's `VecEnv` contract, with masks, over a runner of env groups."""
 
 import warnings
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -27,7 +28,57 @@ def resolve_indices(indices: VecEnvIndices, n_envs: int) -> list[int]:
     return [everyone[index] for index in ([indices] if isinstance(indices, int | np.integer) else indices)]
 
 
-class MaskedVecEnv(VecEnv):
+class HoldsMasks(VecEnv):
+    """A backend that has its envs' masks at hand, and answers sb3-contrib's questions about them itself."""
+
+    @property
+    @abstractmethod
+    def mask_options(self) -> MaskOptions:
+        """The source and the format in use. The source is "none" if the envs have no mask."""
+
+    @abstractmethod
+    def _read_masks(self) -> np.ndarray: ...
+
+    @abstractmethod
+    def _get_attr(self, name: str, indices: list[int]) -> list[Any]: ...
+
+    @abstractmethod
+    def _env_method(self, name: str, indices: list[int], args: Any, kwargs: Any) -> list[Any]: ...
+
+    def _has_attr(self, name: str) -> bool:
+        return super().has_attr(name)
+
+    @property
+    def action_masks(self) -> Callable[[], np.ndarray]:
+        """`action_masks()` gives bool `(n_envs, n)`, for the last observations. Absent without masks."""
+        if self.mask_options.kind == "none":
+            raise AttributeError("these envs have no action mask, and so the VecEnv has no action_masks().")
+        return self._read_masks
+
+    def has_attr(self, attr_name: str) -> bool:
+        return self.mask_options.kind != "none" if attr_name == MASK_METHOD else self._has_attr(attr_name)
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        wanted = resolve_indices(indices, self.num_envs)
+        if attr_name != MASK_METHOD:
+            return self._get_attr(attr_name, wanted)
+        read = self.action_masks
+        return [lambda i=index: read()[i] for index in wanted]
+
+    def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list:
+        if method_name == MASK_METHOD and not args and not kwargs:
+            masks = self.action_masks()
+            return list(masks if indices is None else masks[resolve_indices(indices, self.num_envs)])
+        return self._env_method(method_name, resolve_indices(indices, self.num_envs), args, kwargs)
+
+    def get_images(self) -> Sequence[np.ndarray | None]:
+        if self.render_mode != "rgb_array":
+            warnings.warn(f"Images need render_mode='rgb_array', not {self.render_mode!r}.", stacklevel=2)
+            return [None] * self.num_envs
+        return self.env_method("render")
+
+
+class MaskedVecEnv(HoldsMasks):
     """What the two backends share: everything but the place where the envs run.
 
     A mask in `info` shows only after a reset, so the source is settled by the first `reset()`. Asking for
@@ -110,17 +161,9 @@ class MaskedVecEnv(VecEnv):
 
     @property
     def mask_options(self) -> MaskOptions:
-        """The source and the format in use. The source is "none" if the envs have no mask."""
         if not self._settled:
             self._reset()
         return self._masks
-
-    @property
-    def action_masks(self) -> Callable[[], np.ndarray]:
-        """`action_masks()` gives bool `(n_envs, n)`, for the last observations. Absent without masks."""
-        if self.mask_options.kind == "none":
-            raise AttributeError("these envs have no action mask, and so the VecEnv has no action_masks().")
-        return self._read_masks
 
     def _read_masks(self) -> np.ndarray:
         if self._masks_stale or self.closed:
@@ -128,28 +171,20 @@ class MaskedVecEnv(VecEnv):
             self._masks_stale = False
         return self._buffers.masks.copy()
 
-    def has_attr(self, attr_name: str) -> bool:
-        if attr_name == MASK_METHOD:
-            return self.mask_options.kind != "none"
-        return all(self._access(None, "has_attr", attr_name))
-
-    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        if attr_name == MASK_METHOD:
-            read = self.action_masks
-            return [lambda i=index: read()[i] for index in resolve_indices(indices, self.num_envs)]
-        return self._access(indices, "get_attr", attr_name)
-
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
         """Set the attribute on the layer that has it, or on the outermost wrapper if none has."""
         self._access(indices, "set_attr", attr_name, value)
         self._distrust_masks()
 
-    def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list:
-        if method_name == MASK_METHOD and not args and not kwargs:
-            masks = self.action_masks()
-            return list(masks if indices is None else masks[resolve_indices(indices, self.num_envs)])
-        results = self._access(indices, "env_method", method_name, args, kwargs)
-        if method_name != "render":
+    def _has_attr(self, name: str) -> bool:
+        return all(self._access(None, "has_attr", name))
+
+    def _get_attr(self, name: str, indices: list[int]) -> list[Any]:
+        return self._access(indices, "get_attr", name)
+
+    def _env_method(self, name: str, indices: list[int], args: Any, kwargs: Any) -> list[Any]:
+        results = self._access(indices, "env_method", name, args, kwargs)
+        if name != "render":
             self._distrust_masks()
         return results
 
@@ -159,12 +194,6 @@ class MaskedVecEnv(VecEnv):
 
     def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
         return self._access(indices, "env_is_wrapped", class_path(wrapper_class))
-
-    def get_images(self) -> Sequence[np.ndarray | None]:
-        if self.render_mode != "rgb_array":
-            warnings.warn(f"Images need render_mode='rgb_array', not {self.render_mode!r}.", stacklevel=2)
-            return [None] * self.num_envs
-        return self.env_method("render")
 
     def _access(self, indices: VecEnvIndices, operation: str, name: str, *args: Any) -> list[Any]:
         wanted = resolve_indices(indices, self.num_envs)

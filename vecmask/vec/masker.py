@@ -1,7 +1,6 @@
 """Masks from one function of the whole batch, over any VecEnv."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,13 +14,12 @@ from stable_baselines3.common.vec_env.base_vec_env import (
 )
 
 from vecmask.errors import ConfigError, MaskError, Problem
-from vecmask.masks.decode import Misfit, describe
-from vecmask.masks.discovery import Finding, agree, ambiguous_format, formats_of
+from vecmask.masks.batch import BatchDecoder, check_count
+from vecmask.masks.decode import describe
 from vecmask.masks.layout import MASKABLE_SPACES, MaskLayout
 from vecmask.masks.options import MaskOptions
-from vecmask.masks.reader import EmptyMask, MaskDecoder, mask_error
 from vecmask.transport.buffers import row_of
-from vecmask.vec.base import MASK_METHOD, MaskedVecEnv, resolve_indices
+from vecmask.vec.base import MASK_METHOD, HoldsMasks, MaskedVecEnv, resolve_indices
 
 
 class VecActionMasker(VecEnvWrapper):
@@ -48,10 +46,11 @@ class VecActionMasker(VecEnvWrapper):
             fix = "Put VecActionMasker directly on a MaskedSubprocVecEnv or MaskedDummyVecEnv."
             raise ConfigError(Problem("on_empty_mask", what, fix))
         self.mask_fn = mask_fn
-        self.mask_options = MaskOptions(mask_fn, action_mask_format, on_empty_mask)
-        self._layout = MaskLayout(venv.action_space)
-        self._decoder: MaskDecoder | None = None
-        self._flags = [b""] * self.num_envs
+        options = MaskOptions(mask_fn, action_mask_format, on_empty_mask)
+        self._decoder = BatchDecoder(
+            MaskLayout(venv.action_space), options, self.num_envs, f"batch:{options.name}"
+        )
+        self._has_masks = False
         self._steps = 0
         self._episode_began = np.zeros(self.num_envs, dtype=int)
 
@@ -78,44 +77,21 @@ class VecActionMasker(VecEnvWrapper):
     def _take_masks(self, obs: VecEnvObs) -> list[int]:
         """Returns the envs whose episodes must end for want of a legal action."""
         rows = self.mask_fn(self.venv, obs)
-        label = f"batch:{self.mask_options.name}"
-        if not hasattr(rows, "__len__") or getattr(rows, "ndim", 1) == 0 or len(rows) != self.num_envs:
-            raise MaskError(
-                f"step {self._steps}: the mask {label} gave {describe(rows)}; expected one mask for each of "
-                f"the {self.num_envs} envs. For a function of one env, use action_mask: fn:pkg.mod.name.",
-                step=self._steps,
-            )
-        stuck = []
-        decoder = self._decoder or self._settle(rows, label)
-        for index, row in enumerate(rows):
-            try:
-                self._flags[index] = decoder.decode(row)
-            except (Misfit, EmptyMask) as fault:
-                age = int(self._steps - self._episode_began[index])
-                if not (isinstance(fault, EmptyMask) and self.mask_options.on_empty == "end_episode" and age):
-                    raise mask_error(fault, label, index, self._steps, age) from None
-                stuck.append(index)
-        return stuck
+        check_count(rows, self.num_envs, self._decoder.label, self._steps)
+        self._has_masks = True
+        return self._decoder.take(
+            rows, np.arange(self.num_envs), self._steps, self._steps - self._episode_began
+        )
 
-    def _settle(self, rows: Any, label: str) -> MaskDecoder:
-        findings = []
-        for index, row in enumerate(rows):
-            try:
-                findings.append(Finding(label, formats_of(row, self.mask_options, self._layout)))
-            except Misfit as fault:
-                raise mask_error(fault, label, index, self._steps, 0) from None
-        formats = agree(findings).formats
-        if len(formats) > 1:
-            raise mask_error(ambiguous_format(rows[0]), label, 0, self._steps, 0)
-        self.mask_options = replace(self.mask_options, format=next(iter(formats)))
-        self._decoder = MaskDecoder(self._layout, self.mask_options)
-        return self._decoder
+    @property
+    def mask_options(self) -> MaskOptions:
+        return self._decoder.options
 
     def action_masks(self) -> np.ndarray:
         """Bool `(n_envs, n)`, for the last observations."""
-        if not all(self._flags):
+        if not self._has_masks:
             raise MaskError("there is no observation to mask yet: call reset() first.")
-        return np.frombuffer(bytearray().join(self._flags), dtype=bool).reshape(self.num_envs, -1)
+        return self._decoder.masks.copy()
 
     def has_attr(self, attr_name: str) -> bool:
         return attr_name == MASK_METHOD or self.venv.has_attr(attr_name)
@@ -143,7 +119,7 @@ def mask_getter(venv: VecEnv) -> Callable[[], np.ndarray] | None:
         return None
     while isinstance(venv, VecEnvWrapper) and type(venv).env_method is VecEnvWrapper.env_method:
         venv = venv.venv
-    if isinstance(venv, MaskedVecEnv | VecActionMasker):
+    if isinstance(venv, HoldsMasks | VecActionMasker):
         return venv.action_masks
     return lambda: checked_masks(np.stack(venv.env_method(MASK_METHOD)), venv.action_space)
 

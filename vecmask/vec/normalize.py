@@ -6,20 +6,29 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecNormalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
+from vecmask.envs.batches.engine import take
 from vecmask.envs.rows import NO_TRANSITION
 
 
 class VecNormalizeTransitions(VecNormalize):
-    """Keeps made-up rewards out of the statistics. It pickles as the stock class."""
+    """Keeps made-up rewards and observations out of the statistics. It pickles as the stock class.
+
+    An observation counts one step late, when it is known whether anyone has acted on it.
+    """
+
+    def reset(self) -> Any:
+        self.old_obs = self.venv.reset()  # type: ignore[assignment]
+        self.returns = np.zeros(self.num_envs)
+        return self.normalize_obs(self.old_obs)
 
     def step_wait(self) -> VecEnvStepReturn:
+        acted_on = self.old_obs
         self.old_obs, self.old_reward, dones, infos = self.venv.step_wait()  # type: ignore[assignment]
-        if self.training:
-            self._learn_observations(self.old_obs)
-            is_real = np.array([not info.get(NO_TRANSITION) for info in infos])
+        is_real = np.array([not info.get(NO_TRANSITION) for info in infos])
+        if self.training and is_real.any():
+            self._learn_observations(take(acted_on, is_real))
             self.returns = self.returns * self.gamma + self.old_reward
-            if is_real.any():
-                self.ret_rms.update(self.returns[is_real])
+            self.ret_rms.update(self.returns[is_real])
         rewards = self.normalize_reward(self.old_reward)
         self.returns[dones] = 0
         for info in infos:

@@ -15,9 +15,15 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStac
 
 from vecmask.config.plan import Plan
 from vecmask.config.references import Ref
+from vecmask.envs.batches.batch import Batch
+from vecmask.envs.batches.recipe import make_engine
 from vecmask.envs.recipe import EnvRecipe
+from vecmask.masks.options import MaskOptions
+from vecmask.transport.cores import usable_cores
 from vecmask.vec.backends import MaskedDummyVecEnv, MaskedSubprocVecEnv
+from vecmask.vec.batched import BatchVecEnv
 from vecmask.vec.finite import VecFiniteCheck
+from vecmask.vec.keys import renaming_keys, safe_key
 from vecmask.vec.masker import VecActionMasker
 from vecmask.vec.normalize import VecNormalizeTransitions
 
@@ -40,11 +46,12 @@ def build_stack(
     :param stand_in: makes envs to use in the place of the real ones
     """
     recipe = replace(EnvRecipe.of(plan.config, plan.env, evaluating), render_mode=render_mode)
-    env_fns = [
-        stand_in or partial(recipe.make, seed + rank, monitor_dir and monitor_dir / f"{rank}.monitor.csv")
-        for rank in range(n_envs)
-    ]
-    backend = _backend(plan, env_fns, evaluating)
+    if plan.env.is_batch and stand_in is None:
+        backend = _batch_backend(plan, recipe, n_envs, seed, monitor_dir)
+    else:
+        files = [monitor_dir and monitor_dir / f"{rank}.monitor.csv" for rank in range(n_envs)]
+        env_fns = [stand_in or partial(recipe.make, seed + rank, file) for rank, file in enumerate(files)]
+        backend = _backend(plan, env_fns)
     try:
         backend.seed(seed)
         return _wrap(backend, plan, evaluating, statistics)
@@ -65,8 +72,21 @@ def _mask_settings(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _backend(plan: Plan, env_fns: list[Callable[[], gym.Env]], evaluating: bool) -> VecEnv:
-    masks = {"action_mask": "none" if _batch_function(plan) else plan.action_mask, **_mask_settings(plan)}
+def _backend_masks(plan: Plan) -> dict[str, Any]:
+    return {"action_mask": "none" if _batch_function(plan) else plan.action_mask, **_mask_settings(plan)}
+
+
+def _batch_backend(plan: Plan, recipe: EnvRecipe, n_envs: int, seed: int, monitor_dir: Path | None) -> VecEnv:
+    engine = make_engine(recipe, n_envs, seed, plan.config.get("frame_stack"), usable_cores())
+    masks, keywords = (
+        MaskOptions(*_backend_masks(plan).values()),
+        recipe.monitor_kwargs.get("info_keywords", ()),
+    )
+    return BatchVecEnv(Batch(engine, masks, monitor_dir=monitor_dir, info_keywords=keywords))
+
+
+def _backend(plan: Plan, env_fns: list[Callable[[], gym.Env]]) -> VecEnv:
+    masks = _backend_masks(plan)
     if plan.vec_env == "dummy":
         return MaskedDummyVecEnv(env_fns, **masks)
     return MaskedSubprocVecEnv(
@@ -84,19 +104,21 @@ def _wrap(venv: VecEnv, plan: Plan, evaluating: bool, statistics: bytes | None) 
         venv = VecActionMasker(venv, mask_fn.load(), **_mask_settings(plan))
     for wrapper in config.get("vec_env_wrapper", ()):
         venv = wrapper.build(venv)
-    venv = VecFiniteCheck(venv, "evaluation env" if evaluating else "env")
+    venv = renaming_keys(VecFiniteCheck(venv, "evaluation env" if evaluating else "env"))
     if statistics is not None:
         normalizer = pickle.loads(statistics)
         normalizer.set_venv(venv)
         venv = normalizer
     elif (normalize := config.get("normalize", False)) is not False:
-        kwargs = {} if normalize is True else normalize
+        kwargs = {} if normalize is True else dict(normalize)
+        if kwargs.get("norm_obs_keys"):
+            kwargs["norm_obs_keys"] = list(map(safe_key, kwargs["norm_obs_keys"]))
         venv = VecNormalize(venv, **kwargs | {"gamma": config.get("gamma", kwargs.get("gamma", 0.99))})
-    if config.max_restarts and isinstance(venv, VecNormalize):
+    if plan.may_have_void_rows and isinstance(venv, VecNormalize):
         venv.__class__ = VecNormalizeTransitions
     if evaluating and isinstance(venv, VecNormalize):
         venv.training = venv.norm_reward = False
-    if n_stack := config.get("frame_stack"):
+    if (n_stack := config.get("frame_stack")) and not plan.env.stacks_its_frames:
         venv = VecFrameStack(_BinaryAsBox(venv), n_stack)
     # What each algorithm does to its training env, so that every stack gives the policy the same layout.
     return BaseAlgorithm._wrap_env(venv)

@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+
+from tests.helpers import SMALL, check, enjoy, finish, text_of
+from vecmask.algos.build import build_model
+from vecmask.vec.stack import build_stack
+
+COUNTERS = "--env tests.toys:Counters --vec-env native -n 100"
+
+
+@pytest.mark.parametrize("publish", ["info", "method"])
+@pytest.mark.parametrize("mode", ["SameStep", "NextStep", "Disabled"])
+def test_each_autoreset_mode_gives_sb3s_contract(closing, mode, publish):
+    plan = check(
+        COUNTERS, f"--algo ppo_mask -params n_envs:2 --env-kwargs mode:{mode} publish:{publish}"
+    ).plan
+    venv = closing(build_stack(plan, 2, 0))
+    venv.reset()
+    for step in range(1, 13):
+        obs, rewards, dones, infos = venv.step(venv.action_masks().argmax(1))
+        assert obs[:, 0].tolist() == [step % 2, step % 3]
+        assert (rewards.tolist(), dones.tolist()) == ([1, 1], [step % 2 == 0, step % 3 == 0])
+        for index in dones.nonzero()[0]:
+            info, length = infos[index], index + 2
+            assert info["TimeLimit.truncated"]
+            assert info["terminal_observation"][0] == info["episode"]["r"] == info["episode"]["l"] == length
+            if (mode, publish) != ("SameStep", "method"):
+                assert info["terminal_action_mask"].nonzero()[0].tolist() == [length % 3]
+
+
+def test_a_reset_that_costs_a_step_is_left_out_of_the_loss_and_the_statistics(closing):
+    flags = "--algo ppo_mask --env-kwargs mode:NextStep obeys:False -params n_envs:3 normalize:True", SMALL
+    plan = check(COUNTERS, *flags).plan
+    venv = closing(build_stack(plan, 3, 0))
+    model = build_model(plan, venv).learn(96)
+    void = model.rollout_buffer.void_rows
+    assert void[:9].T.nonzero()[1].tolist() == [2, 5, 8, 3, 7, 4]
+    assert venv.obs_rms.count == pytest.approx((~void).sum(), abs=0.01)
+    assert {(episode["r"], episode["l"]) for episode in model.ep_info_buffer} == {(2, 2), (3, 3), (4, 4)}
+    np.testing.assert_allclose(model.rollout_buffer.advantages[void], 0, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        ("--algo dqn --env CartPole-v1 --vec-env native", "resets on the next step and ignores reset_mask"),
+        (f"{COUNTERS} --env-kwargs mode:Disabled obeys:False", "never resets by itself"),
+        (f"{COUNTERS} --env-kwargs mode:None", "does not say how it ends an episode"),
+        ("--env Taxi-v4 --vec-env native", "no vector implementation"),
+        ("--env PongNoFrameskip-v4 --vec-env native", "Use ALE/Pong-v5"),
+        ("--env tests.toys:Counters --vec-env subproc", "--vec-env native"),
+    ],
+)
+def test_what_cannot_be_made_correct_is_refused_with_the_reason(flags, said):
+    assert said in text_of(check(flags, "-params n_envs:2").problems)
+
+
+def test_gymnasiums_cartpole_learns_and_plays(tmp_path, capsys):
+    job = "--algo ppo --env CartPole-v1 -f", tmp_path
+    finish(*job, "--vec-env native -n 15000 --seed 0")
+    said = enjoy(capsys, *job, "--no-render --n-episodes 6 --n-envs 3")
+    assert float(said.split("Mean reward: ")[1].split()[0]) > 150

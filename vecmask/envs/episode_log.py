@@ -1,0 +1,54 @@
+"""Finished episodes, in the `monitor.csv` format of SB3's `Monitor`."""
+
+import csv
+import json
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO, Any
+
+
+class EpisodeLog:
+    """:param columns: those after r, l and t"""
+
+    def __init__(
+        self, path: Path | None, env_id: str | None, columns: Sequence[str] = (), append: bool = True
+    ) -> None:
+        self.t_start = time.time()
+        self._columns = tuple(columns)
+        self._unfiled: list[tuple[float, int, float]] = []
+        self._file: IO[str] | None = None
+        if path is None:
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = path.open("a+" if append else "w", buffering=1, encoding="utf-8", newline="")
+        self._rows = csv.writer(self._file, lineterminator="\n")
+        if self._file.tell() == 0:
+            self._file.write(f"#{json.dumps({'t_start': self.t_start, 'env_id': str(env_id)})}\n")
+            self._rows.writerow(["r", "l", "t", *columns])
+        else:
+            self._file.seek(0)
+            self.t_start = json.loads(self._file.readline()[1:])["t_start"]
+            self._file.seek(0, 2)
+
+    def record(self, total: float, length: int, values: dict[str, Any]) -> dict[str, Any]:
+        """Returns what goes in `info["episode"]`."""
+        elapsed = time.time() - self.t_start
+        episode = {"r": round(total, 6), "l": length, "t": round(elapsed, 6)}
+        episode.update((key, values[key]) for key in self._columns)
+        if self._file is not None:
+            self._rows.writerow(episode.values())
+        else:
+            self._unfiled.append((total, length, elapsed))
+        return episode
+
+    def episodes(self) -> list[tuple[float, int, float]]:
+        """Read back from the file where there is one, so that a run of days holds no list of them."""
+        if self._file is None:
+            return self._unfiled
+        with Path(self._file.name).open(encoding="utf-8", newline="") as file:
+            return [(float(row[0]), int(row[1]), float(row[2])) for row in list(csv.reader(file))[2:]]
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()

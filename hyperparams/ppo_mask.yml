@@ -47,6 +47,30 @@ envpool/Game2048-v1:
   normalize: {norm_obs_keys: [board]}
   policy_kwargs: dict(net_arch=[128, 128], activation_fn=nn.ReLU)
 
+classic/connect_four-v3:
+  n_timesteps: 700_000
+  n_envs: 16
+  n_steps: 128
+  batch_size: 256
+  n_epochs: 4
+  learning_rate: lin_1.5e-3
+  gamma: 0.95
+  gae_lambda: 0.9
+  ent_coef: 0.01
+  policy_kwargs: dict(net_arch=[128, 128], activation_fn=nn.ReLU)
+  opponent: [self, random]
+
+classic/tictactoe-v3:
+  n_timesteps: 400_000
+  n_envs: 16
+  n_steps: 128
+  batch_size: 256
+  n_epochs: 6
+  learning_rate: lin_2e-3
+  ent_coef: 0.05
+  policy_kwargs: dict(net_arch=[128, 64], activation_fn=nn.ReLU)
+  opponent: [self, random]
+
 default:
   n_timesteps: 1_000_000
   n_envs: 4

@@ -11,9 +11,11 @@ from vecmask.errors import ConfigError, MaskError, VecmaskError, WorkerError
 if TYPE_CHECKING:
     from vecmask.algos.ppo import PPO, MaskablePPO
     from vecmask.runs.evaluation import evaluate
+    from vecmask.runs.loading import load
     from vecmask.vec.backends import MaskedDummyVecEnv, MaskedSubprocVecEnv
     from vecmask.vec.batched import EnvPoolVecEnv
     from vecmask.vec.masker import VecActionMasker
+    from vecmask.vec.multi_agent import MultiAgentVecEnv
 
 __version__ = "0.1.0"
 
@@ -25,10 +27,12 @@ __all__ = [
     "MaskablePPO",
     "MaskedDummyVecEnv",
     "MaskedSubprocVecEnv",
+    "MultiAgentVecEnv",
     "VecActionMasker",
     "VecmaskError",
     "WorkerError",
     "evaluate",
+    "load",
 ]
 
 _HOMES = {
@@ -37,6 +41,8 @@ _HOMES = {
     "MaskedDummyVecEnv": "vecmask.vec.backends",
     "MaskedSubprocVecEnv": "vecmask.vec.backends",
     "EnvPoolVecEnv": "vecmask.vec.batched",
+    "MultiAgentVecEnv": "vecmask.vec.multi_agent",
+    "load": "vecmask.runs.loading",
     "VecActionMasker": "vecmask.vec.masker",
     "evaluate": "vecmask.runs.evaluation",
 }

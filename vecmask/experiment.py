@@ -18,6 +18,7 @@ from vecmask.runs import models
 from vecmask.runs.folder import RunFolder, folder_name
 from vecmask.runs.keeper import Keeper
 from vecmask.runs.loggers import make_logger
+from vecmask.runs.opponents import SelfPlay, opponents_named
 from vecmask.runs.resuming import Resuming
 from vecmask.runs.signals import Stopped, StopSignals
 from vecmask.runs.supervisor import Progress, Supervisor, Watcher
@@ -120,6 +121,8 @@ class _Run:
         callbacks = [
             part.build() if isinstance(part, Component) else part for part in config.get("callback", ())
         ]
+        if plan.env.kind == "aec" and "self" in config.opponents():
+            callbacks.append(SelfPlay(plan, self.keeper.history.past_selves if self.keeper else []))
         callbacks.append(supervisor)
         if checkpoint:
             self.watcher.note(f"Resuming from {checkpoint.path}, at step {checkpoint.steps:,}.")
@@ -145,6 +148,10 @@ class _Run:
         return supervisor.play().mean_reward if eval_env else supervisor.progress().mean_reward
 
     def _open_stack(self, n_envs: int, seed: int, **options: Any) -> Any:
+        if self.plan.env.kind == "aec":
+            options["opponents"] = opponents_named(
+                self.plan.config.opponents("evaluating" in options), self.plan
+            )
         return self.resources.enter_context(closing(build_stack(self.plan, n_envs, seed, **options)))
 
     def wind_up(self, outcome: Outcome) -> Outcome:

@@ -3,6 +3,7 @@
 import copy
 import warnings
 import zipfile
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -61,21 +62,22 @@ def build_model(plan: Plan, venv: VecEnv, saved: Path | None = None, **overrides
     return model
 
 
-def load_to_act(config: RunConfig, path: Path, device: str = "auto") -> BaseAlgorithm:
+def load_to_act(config: RunConfig, path: Path | BytesIO, device: str = "auto") -> BaseAlgorithm:
     """A saved model without what only training needs, such as buffers and schedules."""
     unused: dict[str, Any] = {
         "learning_rate": 0.0,
         "lr_schedule": None,
         "clip_range": 0.2,
         "clip_range_vf": None,
+        "n_steps": 1,
     }
     if config.algorithm.off_policy:
-        unused |= {"buffer_size": 1, "replay_buffer_class": None, "replay_buffer_kwargs": {}, "n_steps": 1}
+        unused |= {"buffer_size": 1, "replay_buffer_class": None, "replay_buffer_kwargs": {}}
         unused["optimize_memory_usage"] = False
     return _load(config, path, device=device, custom_objects=unused, seed=None, verbose=0)
 
 
-def _load(config: RunConfig, path: Path, **kwargs: Any) -> BaseAlgorithm:
+def _load(config: RunConfig, path: Path | BytesIO, **kwargs: Any) -> BaseAlgorithm:
     try:
         with zipfile.ZipFile(path):
             return model_class(config).load(path, **kwargs)

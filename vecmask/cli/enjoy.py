@@ -31,6 +31,9 @@ def enjoy(
     ] = False,
     stochastic: Annotated[bool, how("Sample actions.", "--stochastic")] = False,
     seed: Annotated[int, how("The seed of the envs and the sampling.", **WHOLE)] = 0,
+    opponent: Annotated[
+        str | None, how("In a turn-based game: random, or a saved run.", metavar="WHO")
+    ] = None,
     env_kwargs: Annotated[list[str] | None, how("Arguments of the env, over the run's.", **PAIRS)] = None,
     gym_packages: Annotated[list[str] | None, how("Modules that register envs.", metavar="MODULE...")] = None,
     device: Annotated[str, how("auto, cpu, cuda...", metavar="NAME")] = "auto",

@@ -97,6 +97,7 @@ def show_plan(plan: "Plan", campaign: "Campaign") -> None:
     rows = {
         "entry": config.entry,
         "envs": f"{plan.n_envs} on {plan.vec_env}{workers}",
+        "agents": _agents(plan),
         "action mask": f"{summary['action_mask']}{mask_format}",
         "policy": f"{plan.policy} on {plan.device}, {plan.threads} thread{'s' * (plan.threads > 1)}",
         "learner": f"{plan.learner} ({plan.learner_reason})",
@@ -119,6 +120,15 @@ def show_plan(plan: "Plan", campaign: "Campaign") -> None:
     for name, value in rows.items():
         if value:
             say(f"  {name:<12} {value}")
+
+
+def _agents(plan: "Plan") -> str:
+    if plan.agents is None:
+        return ""
+    if plan.env.kind == "parallel":
+        return f"{len(plan.agents[0])} share one policy"
+    training, evaluation = (" or ".join(plan.config.opponents(evaluating)) for evaluating in (False, True))
+    return f"{len(plan.agents[0])} seats, against {training}; evaluated against {evaluation}"
 
 
 def show_remarks(plan: "Plan") -> None:

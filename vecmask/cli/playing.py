@@ -32,6 +32,10 @@ def run_playing(flags: SimpleNamespace) -> int:
     run = SavedRun.open(folder, flags.algo, flags.env)
     path = find_model(folder, flags.load_best, flags.load_checkpoint, flags.load_last_checkpoint)
     plan = run.plan(flags.n_envs, env_kwargs, tuple(flags.gym_packages or ()))
+    if flags.opponent and plan.env.kind != "aec":
+        raise ConfigError(
+            Problem("--opponent", f"{flags.env} is not a turn-based game.", "Leave the flag out.")
+        )
     if flags.verbose:
         say(f"Playing {path}", "bold")
     if plan.config.algorithm.masks:
@@ -62,9 +66,11 @@ def _play(flags: SimpleNamespace, run: SavedRun, plan: Plan, path: Path) -> tupl
 
     from vecmask.algos.acting import Actor
     from vecmask.runs.evaluation import Evaluation, evaluate, play
+    from vecmask.runs.opponents import opponents_named
     from vecmask.runs.replay import open_agent
 
     torch.set_num_threads(max(flags.num_threads, 1))
+    names = [str(path) if flags.opponent == "self" else flags.opponent or "random"]
     model, venv = open_agent(
         run,
         plan,
@@ -72,6 +78,7 @@ def _play(flags: SimpleNamespace, run: SavedRun, plan: Plan, path: Path) -> tupl
         seed=flags.seed,
         device=flags.device,
         monitor_dir=Path(flags.reward_log) if flags.reward_log else None,
+        opponents=opponents_named(names if plan.env.kind == "aec" else (), plan, "--opponent"),
         render_mode=None if flags.no_render else "human",
     )
     set_random_seed(flags.seed)
@@ -112,13 +119,15 @@ def _report(flags: SimpleNamespace, result: "Evaluation", interrupted: bool, cou
         "illegal_actions": result.illegal_actions if counted else None,
     }
     if flags.as_json:
-        output.print_json(summary)
+        output.print_json(summary | ({"by_seat": result.by_seat} if result.by_seat else {}))
     if flags.verbose and not result.episodes:
         say("No episode ended. Raise -n, or ask for whole episodes with --n-episodes.")
     elif flags.verbose:
         say(f"{len(result.episodes)} Episodes")
         say(f"Mean reward: {result.mean_reward:.2f} +/- {result.std_reward:.2f}")
         say(f"Mean episode length: {result.lengths.mean():.2f} +/- {result.lengths.std():.2f}")
+        for seat, counts in result.by_seat.items():
+            say(f"As {seat}: " + ", ".join(f"{count} {name}" for name, count in counts.items()))
         if result.successes:
             say(f"Success rate: {sum(result.successes) / len(result.successes):.2%}")
     if flags.verbose and counted:

@@ -17,7 +17,9 @@ many = panel("Many seeds, jobs and machines")
 
 def train(
     algo: Annotated[str, what(f"One of {', '.join(ALGORITHMS)}.", metavar="NAME")] = "ppo",
-    env: Annotated[str, what("A Gymnasium id, or a path: my_pkg.envs:Shop.", metavar="ID")] = "CartPole-v1",
+    env: Annotated[
+        str, what("A Gymnasium or PettingZoo id, or my_pkg.envs:Shop.", metavar="ID")
+    ] = "CartPole-v1",
     n_timesteps: Annotated[int, what("Steps, in place of the entry's.", "-n", "--n-timesteps", **WHOLE)] = -1,
     hyperparams: Annotated[
         list[str] | None, what("Change settings: n_envs:4 gamma:0.9.", "-params", "--hyperparams", **PAIRS)

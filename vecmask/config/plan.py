@@ -33,6 +33,10 @@ class EnvSource:
         return self.kind in BATCH_BACKENDS
 
     @property
+    def is_multi_agent(self) -> bool:
+        return self.kind in ("parallel", "aec")
+
+    @property
     def stacks_its_frames(self) -> bool:
         return self.is_batch and self.is_atari
 
@@ -53,6 +57,7 @@ class Plan:
     :param n_workers: 0 where the envs run in the trainer's process
     :param worker_per_env: no two envs may share a process, in evaluation either
     :param learner: "fused", "torch" or "stock"
+    :param agents: for a PettingZoo env, the arguments of its `Roster`
     :param resume_from: the folder of the run to go on with
     """
 
@@ -67,6 +72,7 @@ class Plan:
     learner_reason: str = ""
     device: str = "cpu"
     threads: int = 1
+    agents: tuple[Any, ...] | None = None
     resume_from: str | None = None
     repairs: tuple[Problem, ...] = ()
     warnings: tuple[Problem, ...] = ()
@@ -91,11 +97,13 @@ class Plan:
             "algo": self.config.algo,
             "env": self.config.env,
             "env_kind": self.env.kind,
+            "env_stacks_frames": self.env.stacks_its_frames,
             "obeys_reset_mask": self.env.obeys_reset_mask,
             "entry": self.config.entry,
             "n_timesteps": self.config.n_timesteps,
             "vec_env": self.vec_env,
             "n_envs": self.n_envs,
+            "agents": self.agents and [str(agent) for agent in self.agents[0]],
             "n_workers": self.n_workers,
             "worker_per_env": self.worker_per_env,
             "action_mask": mask if isinstance(mask, str) else f"fn:{getattr(mask, '__name__', mask)}",

@@ -29,6 +29,8 @@ class RunConfig:
     gym_packages: tuple[str, ...] = ()
     eval_env_kwargs: Mapping[str, Any] | None = None
     seed: int = -1
+    slots_per_env: int = 1
+    """The agents that share the policy, once the probe has counted them."""
 
     vec_env: str = "auto"
     n_workers: int | None = None
@@ -93,6 +95,17 @@ class RunConfig:
     @property
     def n_envs(self) -> int:
         return self.get("n_envs", 1)
+
+    @property
+    def n_slots(self) -> int:
+        """The rows of each step."""
+        return self.n_envs * self.slots_per_env
+
+    def opponents(self, evaluating: bool = False) -> tuple[str, ...]:
+        """A score against itself says nothing, so an evaluation meets only those that stay the same."""
+        named = self.get("opponent", ("self",))
+        fixed = tuple(opponent for opponent in named if opponent != "self") or ("random",)
+        return self.get("eval_opponent", fixed) if evaluating else named
 
     @property
     def n_timesteps(self) -> int:

@@ -49,6 +49,13 @@ def _mask_source(value: Any) -> Any:
     return matching("", r"auto|none|(env|info|obs|fn|batch):\S.*").convert(value)
 
 
+def _opponents(value: Any) -> tuple[str, ...]:
+    named = tuple(value) if isinstance(value, list | tuple) else (value,)
+    if not named or not all(isinstance(one, str) and one for one in named):
+        raise Unfit
+    return named
+
+
 def _each(kind: Kind, keys: str) -> dict[str, Kind]:
     return dict.fromkeys(keys.split(), kind)
 
@@ -59,6 +66,8 @@ RUN_KINDS: dict[str, Kind] = {
     **_each(optional(MAPPING), "env_kwargs monitor_kwargs search"),
     "normalize": optional(either(FLAG, MAPPING)),
     "frame_stack": optional(COUNT),
+    "agent_identity": FLAG,
+    **_each(Kind("random, self, a saved run, or a list of those", _opponents), "opponent eval_opponent"),
     "action_mask": Kind("auto, none, env:NAME, info:KEY, obs:KEY, fn:PATH or batch:PATH", _mask_source),
     "action_mask_format": choice("auto", "flags", "indices"),
     "on_empty_mask": choice("error", "allow_all", "end_episode"),

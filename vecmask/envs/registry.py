@@ -11,6 +11,7 @@ import gymnasium as gym
 
 from vecmask.config.plan import EnvSource
 from vecmask.config.references import Ref
+from vecmask.envs.agents.games import find_game, kind_of, known_games
 from vecmask.envs.batches.pool import family_of
 from vecmask.errors import ConfigError, Problem, did_you_mean, one_line
 
@@ -23,6 +24,7 @@ _ZOO_PACKAGES = (
     (r"^Panda", "panda_gym", "panda-gym"),
     (r"^(MiniGrid|BabyAI)-", "minigrid", "minigrid"),
     (rf"^({_HIGHWAY})-", "highway_env", "highway-env"),
+    (r"^mpe/", "mpe2", "mpe2"),
     (r"^donkey-", "gym_donkeycar", "gym_donkeycar"),
     (r"^RocketLander-", "rocket_lander_gym", "rocket_lander_gym"),
     (r"^ALE/|NoFrameskip-|Deterministic-", "ale_py", "ale-py opencv-python"),
@@ -59,7 +61,7 @@ def _find(name: str, gym_packages: Sequence[str]) -> EnvSource:
         module, _, inside = name.partition(":")
         if problem := _import(module, "--env"):
             raise ConfigError(problem)
-        if inside not in gym.registry or hasattr(importlib.import_module(module), inside):
+        if inside not in (*gym.registry, *known_games()) or hasattr(importlib.import_module(module), inside):
             return _by_path(name, modules)
         name, modules = inside, [*modules, module]
     install = ""
@@ -83,6 +85,8 @@ def _find(name: str, gym_packages: Sequence[str]) -> EnvSource:
             entry_point = f"{getattr(entry_point, '__module__', '')}:{getattr(entry_point, '__name__', '')}"
         kind = "native" if gym.registry[name].entry_point is None else "gym"
         return EnvSource(name, modules=tuple(modules), entry_point=entry_point, kind=kind)
+    if game := find_game(name, modules):
+        return game
     if re.fullmatch(r"\w+(\.\w+)+", name) and not _import(name.rpartition(".")[0], "--env"):
         return _by_path(name, modules)
     raise ConfigError(Problem("--env", f"{name} is not a registered env.", _advice(name, install)))
@@ -92,10 +96,15 @@ def _advice(name: str, install: str) -> str:
     if install:
         return f"Its package is missing: pip install {install}"
     stem = re.sub(r"-v\d+$", "", name).lower()
-    if versions := [env_id for env_id in gym.registry if env_id.lower().rpartition("-v")[0] == stem]:
+    known = [*gym.registry, *known_games()]
+    if versions := [
+        env_id
+        for env_id in known
+        if stem in (base := env_id.lower().rpartition("-v")[0], base.rpartition("/")[2])
+    ]:
         return f"Did you mean {versions[-1]}?"
     otherwise = "Name the module that registers it with --gym-packages, or give a path: my_pkg.envs:Shop."
-    return did_you_mean(name, gym.registry, otherwise) + " For an id of EnvPool's, add --vec-env envpool."
+    return did_you_mean(name, known, otherwise) + " For an id of EnvPool's, add --vec-env envpool."
 
 
 def _by_path(path: str, modules: list[str]) -> EnvSource:
@@ -110,7 +119,9 @@ def _by_path(path: str, modules: list[str]) -> EnvSource:
         what = f"{path} is a {type(target).__name__}, which cannot be called."
         raise ConfigError(Problem("--env", what, "Name an env class, or a function that returns an env."))
     is_batch = isinstance(target, type) and issubclass(target, gym.vector.VectorEnv)
-    return EnvSource(path, is_path=True, modules=tuple(modules), kind="native" if is_batch else "gym")
+    return EnvSource(
+        path, is_path=True, modules=tuple(modules), kind="native" if is_batch else kind_of(target) or "gym"
+    )
 
 
 def _import(module: str, flag: str) -> Problem | None:

@@ -41,5 +41,6 @@ class MaskLayout:
 
     def sample(self, mask: np.ndarray, rng: np.random.Generator) -> np.ndarray | np.integer:
         """A legal action, drawn evenly."""
-        values = [rng.choice(np.flatnonzero(mask[low:high])) for low, high in self.spans]
+        legal = (mask[low:high].nonzero()[0] for low, high in self.spans)
+        values = [choices[rng.integers(len(choices))] for choices in legal]
         return np.add(values, self.starts).astype(self.space.dtype).reshape(self.space.shape or ())[()]

@@ -19,6 +19,9 @@ class EnvFacts:
     :param waits: why a process for each env would pay
     :param has_final_masks: the source can give the mask of a truncated episode's last observation
     :param frames_are_stacked: the env has applied `frame_stack` itself
+    :param agents: for a PettingZoo env, the arguments of its `Roster`
+    :param absence: what shows that an agent can be absent
+    :param other_kind: the kind of env that a factory has turned out to make
     """
 
     observation_space: gym.Space
@@ -34,6 +37,9 @@ class EnvFacts:
     has_final_masks: bool = True
     frames_are_stacked: bool = False
     obeys_reset_mask: bool = False
+    agents: tuple[Any, ...] | None = None
+    absence: str = ""
+    other_kind: str = ""
     problems: list[Problem] = field(default_factory=list)
     warnings: list[Problem] = field(default_factory=list)
 

@@ -11,6 +11,7 @@ from vecmask.config.run_config import RunConfig
 from vecmask.errors import Problem
 from vecmask.masks.discovery import KNOWN_NAMES
 from vecmask.masks.layout import MASKABLE_SPACES
+from vecmask.preflight.agents import PADDING_MASK
 from vecmask.preflight.facts import EnvFacts
 from vecmask.transport.buffers import ARRAY_SPACES
 
@@ -128,7 +129,7 @@ def masked_algorithm_has_a_mask(config: RunConfig, facts: EnvFacts) -> Iterator[
 
 
 def mask_is_not_ignored(config: RunConfig, facts: EnvFacts) -> Iterator[Problem]:
-    if facts.mask != "none" and not config.algorithm.masks:
+    if facts.mask not in ("none", PADDING_MASK) and not config.algorithm.masks:
         yield Problem(
             "--algo",
             f"{config.env} has an action mask ({facts.mask}), and {config.algo} ignores it.",

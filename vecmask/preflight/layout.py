@@ -16,7 +16,12 @@ def place_envs(plan: Plan, facts: EnvFacts) -> tuple[Plan, list[Problem]]:
     reason = facts.own_process or (facts.waits if left_to_us and max(n_envs, config.n_eval_envs) > 1 else "")
     asked = config.vec_env == "subproc" or config.n_workers or config.step_timeout or config.max_restarts
     # A job with one core of a busy machine would only take turns with its workers.
-    pays = config.vec_env == "auto" and n_envs > 1 and config.algorithm.masks and share_of_cores() != 1
+    pays = (
+        config.vec_env == "auto"
+        and n_envs > 1
+        and (config.algorithm.masks or plan.env.is_multi_agent)
+        and share_of_cores() != 1
+    )
     if plan.env.is_batch:
         plan = replace(
             plan, vec_env=plan.env.kind, env=replace(plan.env, obeys_reset_mask=facts.obeys_reset_mask)

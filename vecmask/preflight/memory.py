@@ -62,13 +62,13 @@ def buffers_fit(config: RunConfig, facts: EnvFacts) -> Iterator[Problem]:
     if config.algorithm.off_policy:
         key, name, rows = "buffer_size", "replay", min(config.get("buffer_size"), config.n_timesteps)
     elif config.algorithm.takes("n_steps"):
-        key, name, rows = "n_steps", "rollout", config.get("n_steps") * config.n_envs
+        key, name, rows = "n_steps", "rollout", config.get("n_steps") * config.n_slots
     else:
         return
     row, available = row_bytes(config, facts), available_bytes()
     if (needed := rows * sum(row.values())) > available:
         terms = " + ".join(f"{size(count)} {part}" for part, count in row.items())
-        fits = int(0.8 * available / sum(row.values()) / (config.n_envs if key == "n_steps" else 1))
+        fits = int(0.8 * available / sum(row.values()) / (config.n_slots if key == "n_steps" else 1))
         yield Problem(
             config.where(key),
             f"{config.spell(key)}: the {name} buffer will fill {rows:,} steps x ({terms}) = {size(needed)} "

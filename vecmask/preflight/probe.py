@@ -3,6 +3,7 @@
 import sys
 import threading
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,13 +14,19 @@ from vecmask.errors import ConfigError, Problem, WorkerError
 from vecmask.preflight.facts import EnvFacts
 from vecmask.preflight.trial_batch import TrialBatch
 from vecmask.preflight.trial_env import PLAY_SECONDS, TrialEnv
+from vecmask.preflight.trial_team import TrialTeam
 from vecmask.transport.packing import ByValue
 from vecmask.transport.pool import WorkerPool
+
+_TRIALS = {"envpool": TrialBatch, "native": TrialBatch, "parallel": TrialTeam}
 
 
 def probe_env(config: RunConfig, source: EnvSource, patience: float | None = None) -> EnvFacts | None:
     """With `patience`, in seconds, an env that is slow to answer is left untried."""
     facts = _probe(config, source, patience, evaluating=False)
+    if facts is not None and (kind := facts.other_kind):
+        facts = probe_env(config, replace(source, kind=kind), patience)
+        return facts and replace(facts, other_kind=kind)
     if facts is not None and not facts.problems and config.eval_env_kwargs and config.eval_freq > 0:
         other = _probe(config, source, patience, evaluating=True) or facts
         facts.problems += other.problems
@@ -35,7 +42,7 @@ def probe_env(config: RunConfig, source: EnvSource, patience: float | None = Non
 def _probe(config: RunConfig, source: EnvSource, patience: float | None, evaluating: bool) -> EnvFacts | None:
     # A fork starts in milliseconds. It is safe while nothing here has started threads.
     may_fork = sys.platform == "linux" and "torch" not in sys.modules and threading.active_count() == 1
-    host = ByValue(partial(TrialBatch if source.is_batch else TrialEnv, config, source, evaluating))
+    host = ByValue(partial(_TRIALS.get(source.kind, TrialEnv), config, source, evaluating))
     with closing(WorkerPool([(host, range(1))], "fork" if may_fork else None)) as pool:
 
         def call(method: str, timeout: float | None) -> Any:
@@ -45,6 +52,8 @@ def _probe(config: RunConfig, source: EnvSource, patience: float | None, evaluat
         facts = None
         try:
             facts = call("begin", patience)
+            if facts.other_kind:
+                return facts
             if not (facts.problems or evaluating):
                 facts = call("play", patience or (config.step_timeout and config.step_timeout + PLAY_SECONDS))
         except WorkerError as error:

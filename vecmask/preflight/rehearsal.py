@@ -22,7 +22,9 @@ from vecmask.errors import ConfigError, MaskError, Problem, did_you_mean, one_li
 from vecmask.preflight.facts import EnvFacts
 from vecmask.preflight.rules import references_in
 from vecmask.runs.folder import folder_name
+from vecmask.runs.loading import frames_in
 from vecmask.runs.models import statistics_of
+from vecmask.runs.opponents import opponents_named
 from vecmask.vec.stack import build_stack
 
 
@@ -47,7 +49,7 @@ def rehearse(plan: Plan, facts: EnvFacts) -> Plan:
     trial = replace(trial, config=replace(config, seed=0, verbose=0), device="cpu")
     saved = Path(config.trained_agent) if config.trained_agent else None
     statistics = statistics_of(saved, folder_name(config.env)) if saved else None
-    small = {"buffer_size": 2 * plan.n_envs} if config.algorithm.off_policy else {}
+    small = {"buffer_size": 2 * config.n_slots} if config.algorithm.off_policy else {}
     keys: tuple[str, ...] = ("vec_env_wrapper", "action_mask", "normalize", "frame_stack")
     doing = "the env stack cannot be built"
     try:
@@ -70,6 +72,11 @@ def rehearse(plan: Plan, facts: EnvFacts) -> Plan:
         what = f"{doing}: {getattr(error, 'cause', '') or one_line(error).rstrip('.')}."
         suspects = named or [key for key in keys if key in config.settings] or keys
         raise ConfigError(Problem(config.where(*suspects), what, f"Check {', '.join(suspects)}.")) from None
+    if plan.agents and plan.env.kind == "aec":
+        if "self" in config.opponents():
+            frames_in(config)
+        for key, evaluating in (("opponent", False), ("eval_opponent", True)):
+            opponents_named(config.opponents(evaluating), plan, config.where(key))
     return _with_learner(plan, model)
 
 
@@ -83,7 +90,7 @@ def _with_learner(plan: Plan, model: Any) -> Plan:
         device = "cuda" if torch.cuda.is_available() and learner != "fused" else "cpu"
     if learner == "fused" and not device.startswith("cpu"):
         learner, reason = "torch", f"--device {device}"
-    threads = config.num_threads if config.num_threads > 0 else _threads(model, config.n_envs)
+    threads = config.num_threads if config.num_threads > 0 else _threads(model, config.n_slots)
     return replace(plan, learner=learner, learner_reason=reason, device=device, threads=threads)
 
 

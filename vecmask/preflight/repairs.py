@@ -58,8 +58,8 @@ def allocate_only_what_is_filled(config: RunConfig, facts: EnvFacts) -> Mended:
         return None
     freq, row = config.get("train_freq"), sum(memory.row_bytes(config, facts).values())
     count, unit = freq if isinstance(freq, tuple) else (freq, "step")
-    overshoot = count * config.n_envs * (1 if unit == "step" else facts.episode_steps or config.n_timesteps)
-    filled, whole = config.n_timesteps + overshoot + config.n_envs, config.get("buffer_size")
+    overshoot = count * config.n_slots * (1 if unit == "step" else facts.episode_steps or config.n_timesteps)
+    filled, whole = config.n_timesteps + overshoot + config.n_slots, config.get("buffer_size")
     if (
         whole * row <= psutil.virtual_memory().total
         or filled * row > memory.available_bytes()

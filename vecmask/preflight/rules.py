@@ -19,6 +19,7 @@ PROBED_KEYS = (
     "action_mask",
     "action_mask_format",
     "on_empty_mask",
+    "agent_identity",
 )
 """The settings that shape what the probe sees."""
 
@@ -69,7 +70,7 @@ def env_can_be_made(config: RunConfig) -> bool:
 def episodic_updates_need_one_env(config: RunConfig) -> Iterator[Problem]:
     """Envs finish their episodes at different times, so "once per episode" has no meaning."""
     train_freq = config.get("train_freq")
-    if isinstance(train_freq, tuple) and train_freq[1] == "episode" and config.n_envs > 1:
+    if isinstance(train_freq, tuple) and train_freq[1] == "episode" and config.n_slots > 1:
         yield Problem(
             config.where("n_envs", "train_freq"),
             f"{config.spell('n_envs')}, but train_freq [{train_freq[0]}, episode] needs a single env.",
@@ -96,7 +97,7 @@ def _rollout_and_batch(config: RunConfig) -> tuple[int, int] | None:
         key in config.settings and key not in config.hyperparams for key in keys
     ):
         return None
-    rollout = config.get("n_steps") * config.n_envs
+    rollout = config.get("n_steps") * config.n_slots
     return rollout, min(config.get("batch_size", rollout), rollout)
 
 

@@ -57,7 +57,11 @@ def look_up(config: RunConfig) -> Report:
 def _check_settings(report: Report, source: EnvSource | None) -> None:
     config = report.config
     if config.entry is None:
-        names = list(dict.fromkeys([config.env, config.env.rpartition(":")[2]]))
+        names = list(
+            dict.fromkeys(
+                [config.env, config.env.rpartition(":")[2], source.target if source else config.env]
+            )
+        )
         is_atari = source is not None and source.is_atari
         shelf = "envpool/" * (config.vec_env == "envpool")
         if entry := report.attempt(find_entry, config.algo, names, config.conf_file, is_atari, shelf):
@@ -73,23 +77,37 @@ def _check_settings(report: Report, source: EnvSource | None) -> None:
         report.warnings += report.apply(rules.WARNINGS)
 
 
+def _count_slots(report: Report, agents: int) -> None:
+    """The static rules took each env for one row of the rollout. Judge again."""
+    for found, checks in ((report.problems, rules.RULES), (report.warnings, rules.WARNINGS)):
+        outdated = report.apply(checks)
+        found[:] = [problem for problem in found if problem not in outdated]
+    report.config = replace(report.config, slots_per_env=agents)
+    report.problems += report.apply(rules.RULES)
+    report.warnings += report.apply(rules.WARNINGS)
+
+
 def _check_env(report: Report, source: EnvSource) -> Plan | None:
     patience = REFUSAL_SECONDS - time.process_time() if report.problems else None
     if patience is not None and patience <= 0:
         return None
     # Each stage's modules load only once it is reached, so that a refusal comes early.
-    from vecmask.preflight import fit, layout, memory, probe, repairs
+    from vecmask.preflight import agents, fit, layout, memory, probe, repairs
     from vecmask.transport.process import warm_up
 
     facts = report.facts = report.facts or report.attempt(probe.probe_env, report.config, source, patience)
     if facts is None:
         return None
+    facts, source = agents.with_padding_mask(facts), replace(source, kind=facts.other_kind or source.kind)
+    if source.kind == "parallel" and facts.agents:
+        _count_slots(report, len(facts.agents[0]))
+    report.problems += report.apply(agents.RULES, source, facts)
     report.repair(repairs.REPAIRS, facts)
     if "policy" not in report.config.settings:
         report.config = report.config.with_values({"policy": fit.policy_for(report.config, facts)})
     report.problems += facts.problems + report.apply((*fit.RULES, memory.buffers_fit), facts)
     report.warnings += facts.warnings + report.apply(fit.WARNINGS, facts)
-    plan, moved = layout.place_envs(Plan(report.config, source), facts)
+    plan, moved = layout.place_envs(Plan(report.config, source, agents=facts.agents), facts)
     report.repairs += moved
     if report.problems or (plan := report.attempt(find_run, plan)) is None:
         return None

@@ -23,7 +23,7 @@ from vecmask.masks.layout import MaskLayout
 from vecmask.masks.options import MaskOptions
 from vecmask.preflight import env_api
 from vecmask.preflight.facts import EnvFacts
-from vecmask.preflight.trial_env import MAX_STEPS, PLAY_SECONDS, placed
+from vecmask.preflight.trial_env import MAX_STEPS, PLAY_SECONDS, cannot_be_made, placed
 
 _ENVS = 2
 
@@ -54,12 +54,7 @@ class TrialBatch:
         except ConfigError:
             raise
         except Exception as error:
-            where = config.where("env_kwargs") if self._recipe.kwargs else "--env"
-            raise ConfigError(
-                Problem(
-                    where, f"{config.env} cannot be made: {placed(error)}", "Mend the setting, or the code."
-                )
-            ) from None
+            raise cannot_be_made(config, error) from None
         facts = self._facts = EnvFacts(engine.observation_space, engine.action_space)
         facts.frames_are_stacked = self._recipe.source.stacks_its_frames
         facts.has_compute_reward = hasattr(engine.env.unwrapped, "compute_reward")

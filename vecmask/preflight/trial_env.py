@@ -16,8 +16,11 @@ import numpy as np
 from vecmask.config.plan import EnvSource
 from vecmask.config.references import load_refs
 from vecmask.config.run_config import RunConfig
-from vecmask.envs.recipe import EnvRecipe
+from vecmask.envs.agents.seat import SeatEnv
+from vecmask.envs.recipe import EnvRecipe, OtherKind
 from vecmask.errors import ConfigError, Problem, one_line
+from vecmask.masks.discovery import SurveyFailed
+from vecmask.masks.reader import mask_error
 from vecmask.masks.sources import layers, owner_of
 from vecmask.preflight import env_api
 from vecmask.preflight.facts import EnvFacts
@@ -75,18 +78,27 @@ class TrialEnv:
     def begin(self) -> EnvFacts:
         # Training will give the env's warnings. Here they would only come twice.
         warnings.simplefilter("ignore")
-        env = self._env = self._make()
+        try:
+            env = self._env = self._make()
+        except OtherKind as found:
+            return EnvFacts(gym.Space(), gym.Space(), other_kind=found.kind)
         facts = self._facts = EnvFacts(env.observation_space, env.action_space)
+        seat = env.unwrapped if isinstance(env.unwrapped, SeatEnv) else None
+        facts.agents = seat.roster.arguments if seat else None
         facts.has_compute_reward = owner_of(env, "compute_reward") is not None
         limits = [getattr(layer, "_max_episode_steps", None) for layer in layers(env)]
         facts.episode_steps = min(filter(None, limits), default=None)
         for method in ("reset", "step"):
             setattr(env.unwrapped, method, _Recorder(env.unwrapped, method, self._log))
-        self._masks = TrialMasks(env, self._config, facts)
+        # A seat reads the game's masks itself, and passes them on as `action_masks()`.
+        config = self._config.without("action_mask", "action_mask_format") if seat else self._config
+        self._masks = TrialMasks(env, config, facts)
         with self._noting_faults():
             self._reset(seed=_SEED)
             facts.observation = copy.deepcopy(self._obs)
             self._masks.survey(self._obs, self._info)
+            if seat:
+                facts.mask = "none" if self._config.get("action_mask") == "none" else seat.mask_label
         return facts
 
     def _make(self) -> gym.Env:
@@ -102,6 +114,8 @@ class TrialEnv:
             where, doing = "--env", f"{config.env} lacks a space"
             env.action_space.seed(_SEED)
             env.observation_space.shape  # noqa: B018
+        except (ConfigError, OtherKind):
+            raise
         except (Exception, SystemExit) as error:
             raise ConfigError(
                 Problem(where, f"{doing}: {placed(error)}", "Mend the setting, or the code.")
@@ -126,10 +140,8 @@ class TrialEnv:
                     self._reset()
             facts.episode_steps = facts.episode_steps or (max(longest, length) if longest else None)
         if timings and not facts.problems:
-            wall, cpu = (statistics.median(column) for column in zip(*timings, strict=True))
-            if wall - cpu > max(cpu, _WAIT_SECONDS):
-                facts.waits = f"a step waits {(wall - cpu) * 1e3:.1f} ms and computes {cpu * 1e3:.1f} ms"
-            self._check_seeding(wall)
+            facts.waits = why_it_waits(timings)
+            self._check_seeding(statistics.median(wall for wall, _ in timings))
         return facts
 
     def _reset(self, **kwargs: Any) -> None:
@@ -167,6 +179,10 @@ class TrialEnv:
                 if self._log.last is not None:
                     env_api.check_form(*self._log.last)
                 raise
+        except SurveyFailed as fault:
+            self._facts.problems.append(
+                Problem("--env", str(mask_error(fault, fault.label, 0, self._steps, self._steps)))
+            )
         except env_api.BrokenApi as broken:
             when = f"at step {self._steps}, " * bool(self._steps)
             self._facts.problems.append(Problem("--env", f"{when}{broken.what}", broken.fix))
@@ -229,6 +245,21 @@ class TrialEnv:
         for env in reversed(self._envs):
             with suppress(Exception):
                 env.close()
+
+
+def why_it_waits(timings: list[tuple[float, float]]) -> str:
+    """From each step's wall and CPU seconds. Nothing, if it computes more than it waits."""
+    wall, cpu = (statistics.median(column) for column in zip(*timings or [(0, 0)], strict=True))
+    waits = wall - cpu > max(cpu, _WAIT_SECONDS)
+    return f"a step waits {(wall - cpu) * 1e3:.1f} ms and computes {cpu * 1e3:.1f} ms" * waits
+
+
+def cannot_be_made(config: RunConfig, error: BaseException) -> ConfigError:
+    keys = [key for key in ("env_kwargs", "env_wrapper") if key in config.settings]
+    what = f"{config.env} cannot be made: {placed(error)}"
+    return ConfigError(
+        Problem(config.where(*keys) if keys else "--env", what, "Mend the setting, or the code.")
+    )
 
 
 def placed(error: BaseException) -> str:

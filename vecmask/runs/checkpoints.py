@@ -27,6 +27,8 @@ class History:
     best_mean_reward: float = -np.inf
     evaluations: dict[str, list[Any]] = field(default_factory=dict)
     """The arrays of evaluations.npz."""
+    past_selves: list[dict[str, Any]] = field(default_factory=list)
+    """The opponents of self-play."""
 
 
 def take_checkpoint(model: Any, folder: RunFolder, history: History, path: Path, with_buffer: bool) -> None:

@@ -1,5 +1,6 @@
 """Play a model on a VecEnv, with its masks, and count what happens."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,6 +27,9 @@ class Episode:
     length: int
     success: bool | None = None
     cut_off: bool = False
+    seat: str | None = None
+    outcome: str | None = None
+    """In a turn-based game: "win", "draw" or "loss"."""
 
 
 @dataclass
@@ -46,6 +50,16 @@ class Evaluation:
     @property
     def successes(self) -> list[bool]:
         return [episode.success for episode in self.episodes if episode.success is not None]
+
+    @property
+    def by_seat(self) -> dict[str, dict[str, int]]:
+        """The wins, draws and losses of a turn-based game."""
+        counts = Counter((episode.seat, episode.outcome) for episode in self.episodes)
+        names = {"wins": "win", "draws": "draw", "losses": "loss"}
+        seats = sorted(
+            {seat for seat, outcome in counts if isinstance(seat, str) and outcome in names.values()}
+        )
+        return {seat: {name: counts[seat, outcome] for name, outcome in names.items()} for seat in seats}
 
     @property
     def mean_reward(self) -> float:
@@ -74,7 +88,8 @@ def evaluate(
     if not isinstance(venv, VecEnv):
         env = venv
         venv = MaskedDummyVecEnv([lambda: env])
-    owed = np.array([len(range(index, n_episodes, venv.num_envs)) for index in range(venv.num_envs)])
+    n_envs = venv.num_envs // _slots_per_env(venv)
+    owed = np.array([len(range(index, n_episodes, n_envs)) for index in range(n_envs)])
     evaluation = Evaluation()
     for episodes, illegal in play(Actor(model, deterministic), venv):
         evaluation.illegal_actions += sum(1 for index in illegal if owed[index])
@@ -89,33 +104,42 @@ def evaluate(
     return evaluation
 
 
+def _slots_per_env(venv: VecEnv) -> int:
+    """Where agents share a policy, an env's first slot stands for its episode."""
+    return getattr(venv.unwrapped, "slots_per_env", 1)
+
+
 def play(actor: Actor, venv: VecEnv) -> Iterator[tuple[list[Episode], list[int]]]:
     """Step for ever. Each step yields the episodes that ended, and the envs that got an illegal action."""
-    normalizer = unwrap_vec_normalize(venv)
+    normalizer, slots = unwrap_vec_normalize(venv), _slots_per_env(venv)
+    n_envs = venv.num_envs // slots
     while True:
         obs, starts = venv.reset(), np.ones(venv.num_envs, dtype=bool)
         monitored = is_vecenv_wrapped(venv, VecMonitor) or all(venv.env_is_wrapped(Monitor))
         get_masks = mask_getter(venv)
         layout = MaskLayout(venv.action_space) if get_masks else None
-        returns, began, step, deadline = np.zeros(venv.num_envs), [0] * venv.num_envs, 0, MAX_EPISODE_STEPS
+        returns, began, step, deadline = np.zeros(n_envs), [0] * n_envs, 0, MAX_EPISODE_STEPS
         while step < deadline:
-            masks = get_masks() if get_masks else None
+            masks: Any = get_masks() if get_masks else None
             actions = actor.act(obs, masks, starts)
-            illegal = (~layout.allows(masks, actions)).nonzero()[0].tolist() if layout else []  # type: ignore[arg-type]
+            illegal = ((~layout.allows(masks, actions)).nonzero()[0] // slots).tolist() if layout else []
             obs, rewards, starts, infos = venv.step(actions)
-            returns += normalizer.get_original_reward() if normalizer else rewards
+            returns += (normalizer.get_original_reward() if normalizer else rewards)[::slots]
             step += 1
             episodes = []
-            for index in starts.nonzero()[0].tolist():
-                info = infos[index]
-                if info.get(NO_TRANSITION):
-                    pass  # Its worker was rebuilt. The next episode stands in for this one.
+            for index in starts[::slots].nonzero()[0].tolist():
+                info = infos[index * slots]
+                if info.get(NO_TRANSITION) and "episode" not in info:
+                    pass  # Its worker was rebuilt, say. The next episode stands in for this one.
                 elif monitored and "episode" not in info:
                     continue  # A lost life, in a game that goes on.
                 else:
                     score = info["episode"] if monitored else {"r": returns[index], "l": step - began[index]}
                     success = None if info.get("is_success") is None else bool(info["is_success"])
-                    episodes.append(Episode(index, float(score["r"]), int(score["l"]), success))
+                    game = {key: info[key] for key in ("seat", "outcome") if isinstance(info.get(key), str)}
+                    episodes.append(
+                        Episode(index, float(score["r"]), int(score["l"]), success, False, **game)
+                    )
                 returns[index], began[index] = 0.0, step
                 deadline = min(began) + MAX_EPISODE_STEPS
             yield episodes, illegal

@@ -40,6 +40,9 @@ class Keeper:
         self.record.pop("error", None)
         self.update(num_timesteps=self.checkpoint.steps if self.checkpoint else 0)
         record.write_zoo_files(self.folder, config)
+        if plan.agents:
+            with replacing(self.folder.params / record.AGENTS_FILE) as file:
+                pickle.dump(plan.agents, file)
 
     @property
     def seconds(self) -> float:

@@ -14,8 +14,10 @@ from typing import Any
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 
+from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, Problem, SpoiltModelError, one_line
 from vecmask.runs.files import replacing
+from vecmask.runs.folder import RunFolder
 
 STATISTICS = "vecnormalize.pkl"
 
@@ -61,7 +63,8 @@ def damage_in(path: Path) -> str | None:
 
 def statistics_of(model_path: Path, env_name: str) -> bytes | None:
     """A model's own VecNormalize, pickled. A model of the zoo's has only that of its run."""
-    shared, member = model_path.parent / env_name / STATISTICS, f"vecmask/{STATISTICS}"
+    folder = model_path.parent.parent if model_path.parent.name == "checkpoints" else model_path.parent
+    shared, member = folder / env_name / STATISTICS, f"vecmask/{STATISTICS}"
     try:
         with zipfile.ZipFile(model_path) as archive:
             if member in archive.namelist():
@@ -70,6 +73,14 @@ def statistics_of(model_path: Path, env_name: str) -> bytes | None:
     except Exception as error:
         what = f"it, or its normalisation statistics, cannot be read: {one_line(error)}."
         raise ConfigError(Problem(str(model_path), what, "Use another of the run's models.")) from error
+
+
+def needed_statistics(model_path: Path, folder: RunFolder, config: RunConfig) -> bytes | None:
+    statistics = statistics_of(model_path, folder.env_name)
+    if statistics is None and config.get("normalize", False) is not False:
+        what = "is missing, and the agent was trained on normalised observations."
+        raise ConfigError(Problem(str(folder.params / STATISTICS), what, "Restore it, or use another model."))
+    return statistics
 
 
 def write_statistics(model: BaseAlgorithm, folder: Path) -> None:

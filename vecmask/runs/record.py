@@ -23,6 +23,9 @@ from vecmask.runs.files import replacing, write_text
 from vecmask.runs.folder import RunFolder
 
 FORMAT_VERSION = 1
+AGENTS_FILE = "agents.pkl"
+"""The spaces of a PettingZoo env's agents."""
+
 OBJECTS_FILE = "config.pkl"
 """The settings of a .py config that YAML cannot hold, such as its own classes and functions."""
 

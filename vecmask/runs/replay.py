@@ -10,7 +10,7 @@ from vecmask.algos.build import load_to_act
 from vecmask.config.plan import Plan
 from vecmask.envs.forms import form_of
 from vecmask.errors import ConfigError, Problem, WorkerError
-from vecmask.runs.models import STATISTICS, statistics_of
+from vecmask.runs.models import needed_statistics
 from vecmask.runs.saved import SavedRun
 from vecmask.vec.stack import build_stack
 
@@ -19,12 +19,7 @@ def open_agent(
     run: SavedRun, plan: Plan, path: Path, *, seed: int, device: str = "auto", **stack_options: Any
 ) -> tuple[BaseAlgorithm, VecEnv]:
     model = load_to_act(plan.config, path, device)
-    statistics = statistics_of(path, run.folder.env_name)
-    if statistics is None and plan.config.get("normalize", False) is not False:
-        what = "is missing, and the agent was trained on normalised observations."
-        raise ConfigError(
-            Problem(str(run.folder.params / STATISTICS), what, "Restore it, or use another model.")
-        )
+    statistics = needed_statistics(path, run.folder, plan.config)
     where = "--env-kwargs" if plan.config.get("env_kwargs") else "--env"
     try:
         venv = build_stack(plan, plan.n_envs, seed, evaluating=True, statistics=statistics, **stack_options)

@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from vecmask.config import yaml_files
+from vecmask.config.algorithms import ALGORITHMS
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
 from vecmask.config.settings import RUN_KINDS, Setting
 from vecmask.envs.registry import find_env
-from vecmask.errors import ConfigError, Problem, did_you_mean
+from vecmask.errors import ConfigError, Problem, did_you_mean, not_one_of
 from vecmask.runs.folder import RunFolder, folder_name
-from vecmask.runs.record import OBJECTS_FILE, read_record
+from vecmask.runs.record import AGENTS_FILE, OBJECTS_FILE, read_record
 
 _ENV_KEYS = set(RUN_KINDS) - {"callback", "n_timesteps", "search"}
 
@@ -89,6 +90,30 @@ class SavedRun:
             raise ConfigError(*config.unfit_settings)
         return cls(folder, replace(config, learner=args.get("learner", "auto")), record.get("plan", {}))
 
+    @classmethod
+    def at(cls, path: Path) -> tuple["SavedRun", Path]:
+        """The run that a folder or a model's file belongs to, and that model or the final one."""
+        homes = [path] if path.is_dir() else path.parents[:2] if path.is_file() else []
+        arguments = next((file for home in homes for file in home.glob("*/args.yml")), None)
+        if arguments is None:
+            fix = "Give a folder such as logs/ppo_mask/Taxi-v4_1, or a model in it."
+            raise ConfigError(
+                Problem(str(path), "is not a run's folder." if path.exists() else "does not exist.", fix)
+            )
+        folder, args = RunFolder(arguments.parent.parent, arguments.parent.name), _read(arguments)
+        if args.get("algo") not in ALGORITHMS:
+            raise ConfigError(not_one_of(str(arguments), args.get("algo"), ALGORITHMS))
+        run = cls.open(folder, args["algo"], str(args.get("env", folder.env_name)))
+        if path.is_dir() and not folder.final_model.exists():
+            others = [
+                model.name
+                for model in (folder.best_model, *(file for _, file in folder.checkpoints()))
+                if model.exists()
+            ]
+            fix = f"Give the path of {others[0]} in it." if others else "Let it train first."
+            raise ConfigError(Problem(str(path), "has no final model.", fix))
+        return run, folder.final_model if path.is_dir() else path
+
     def plan(self, n_envs: int, env_kwargs: dict[str, Any], gym_packages: tuple[str, ...]) -> Plan:
         """How to play it. `env_kwargs` add to the run's, and `gym_packages` take the place of its own."""
         config, recorded = self.config, self.recorded_plan
@@ -97,8 +122,14 @@ class SavedRun:
         )
         own_process = n_envs > 1 and recorded.get("worker_per_env", False)
         source = find_env(config.env, gym_packages or config.gym_packages, recorded.get("vec_env", "auto"))
-        source = replace(source, obeys_reset_mask=recorded.get("obeys_reset_mask", False))
-        plan = Plan(config, source, source.kind if source.is_batch else "dummy")
+        source = replace(
+            source,
+            kind=recorded.get("env_kind", source.kind),
+            obeys_reset_mask=recorded.get("obeys_reset_mask", False),
+        )
+        file = self.folder.params / AGENTS_FILE
+        agents = pickle.loads(file.read_bytes()) if file.exists() else None
+        plan = Plan(config, source, source.kind if source.is_batch else "dummy", agents=agents)
         if own_process:
             plan = replace(plan, vec_env="subproc", n_workers=n_envs, worker_per_env=True)
         mask, mask_format = config.get("action_mask", "auto"), config.get("action_mask_format", "auto")

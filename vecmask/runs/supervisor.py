@@ -55,7 +55,7 @@ class Supervisor(BaseCallback):
 
     def _next_multiple(self, frequency: int, after: int) -> float:
         """As in the zoo, a frequency is rounded down to whole steps of all the envs."""
-        every = max(frequency // self.plan.n_envs, 1) * self.plan.n_envs
+        every = max(frequency // self.plan.config.n_slots, 1) * self.plan.config.n_slots
         return (after // every + 1) * every if frequency > 0 else math.inf
 
     def _on_training_start(self) -> None:
@@ -92,6 +92,12 @@ class Supervisor(BaseCallback):
             if now - self._last_checkpoint > 2 * self.plan.config.checkpoint_seconds:
                 self._checkpoint(rolling=True)
         return True
+
+    def _on_rollout_end(self) -> None:
+        if self.plan.env.kind == "parallel" and (episodes := self.model.ep_info_buffer):
+            for key in episodes[0].keys() - {"r", "l", "t"}:
+                if returns := [episode[key] for episode in episodes if episode[key] is not None]:
+                    self.logger.record(f"rollout/ep_rew_{key.removeprefix('r/')}", float(np.mean(returns)))
 
     def _on_training_end(self) -> None:
         self._check_losses()

@@ -1,7 +1,7 @@
 """The one builder of the env stack, for training, evaluation, tuning and enjoy."""
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,8 +13,10 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack, VecNormalize
 
+from vecmask.config.algorithms import ABLE_TO_SKIP
 from vecmask.config.plan import Plan
 from vecmask.config.references import Ref
+from vecmask.envs.agents.seat import RANDOM, Opponent
 from vecmask.envs.batches.batch import Batch
 from vecmask.envs.batches.recipe import make_engine
 from vecmask.envs.recipe import EnvRecipe
@@ -25,7 +27,9 @@ from vecmask.vec.batched import BatchVecEnv
 from vecmask.vec.finite import VecFiniteCheck
 from vecmask.vec.keys import renaming_keys, safe_key
 from vecmask.vec.masker import VecActionMasker
+from vecmask.vec.multi_agent import MultiAgentVecEnv
 from vecmask.vec.normalize import VecNormalizeTransitions
+from vecmask.vec.shared_policy import SharedPolicyVecEnv
 
 
 def build_stack(
@@ -37,15 +41,22 @@ def build_stack(
     monitor_dir: Path | None = None,
     statistics: bytes | None = None,
     render_mode: str | None = None,
+    opponents: Sequence[str | Opponent] = (RANDOM,),
     stand_in: Callable[[], gym.Env] | None = None,
 ) -> VecEnv:
     """From the bottom: backend, batch masks, `vec_env_wrapper`, `normalize`, `frame_stack`, channels first.
 
     :param evaluating: use the evaluation's env_kwargs, leave the statistics alone and rewards as they are
     :param statistics: a pickled VecNormalize to start from, as a saved run has it
+    :param opponents: those of a turn-based game
     :param stand_in: makes envs to use in the place of the real ones
     """
-    recipe = replace(EnvRecipe.of(plan.config, plan.env, evaluating), render_mode=render_mode)
+    recipe = replace(
+        EnvRecipe.of(plan.config, plan.env, evaluating), render_mode=render_mode, opponents=tuple(opponents)
+    )
+    is_team = plan.env.kind == "parallel" and stand_in is None
+    if is_team and plan.action_mask == "none":
+        recipe = replace(recipe, masks=MaskOptions("none"))
     if plan.env.is_batch and stand_in is None:
         backend = _batch_backend(plan, recipe, n_envs, seed, monitor_dir)
     else:
@@ -53,6 +64,7 @@ def build_stack(
         env_fns = [stand_in or partial(recipe.make, seed + rank, file) for rank, file in enumerate(files)]
         backend = _backend(plan, env_fns)
     try:
+        backend = _sharing_a_policy(backend, plan, evaluating) if is_team else backend
         backend.seed(seed)
         return _wrap(backend, plan, evaluating, statistics)
     except BaseException:
@@ -72,7 +84,25 @@ def _mask_settings(plan: Plan) -> dict[str, Any]:
     }
 
 
+def _sharing_a_policy(teams: Any, plan: Plan, evaluating: bool) -> VecEnv:
+    config = plan.config
+    reason = (
+        f"{config.learner_name} would learn from its made-up steps. Use our learner for one of "
+        f"{ABLE_TO_SKIP}."
+    )
+    refuses_absence = "" if evaluating or config.skips_void_rows else reason
+    identity, masked = config.get("agent_identity", False), plan.action_mask != "none"
+    return SharedPolicyVecEnv(MultiAgentVecEnv.over(teams), identity, masked, refuses_absence)
+
+
 def _backend_masks(plan: Plan) -> dict[str, Any]:
+    if plan.env.is_multi_agent:
+        # The adapters read the game's masks themselves. A seat passes them on as `action_masks()`.
+        is_read = plan.env.kind == "aec" and plan.action_mask != "none"
+        return _mask_settings(plan) | {
+            "action_mask": "auto" if is_read else "none",
+            "action_mask_format": "auto",
+        }
     return {"action_mask": "none" if _batch_function(plan) else plan.action_mask, **_mask_settings(plan)}
 
 

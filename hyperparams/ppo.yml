@@ -1,0 +1,31 @@
+# The entries for Gymnasium's envs come from the installed rl-zoo3.
+
+mpe/simple_spread-v4:
+  n_timesteps: 1_500_000
+  n_envs: 8
+  n_steps: 200
+  batch_size: 480
+  n_epochs: 8
+  learning_rate: lin_1e-3
+  gamma: 0.9
+  ent_coef: 0.005
+  normalize: true
+
+atari/pong-v3:
+  n_timesteps: 10_000_000
+  n_envs: 4
+  policy: CnnPolicy
+  env_kwargs: {max_cycles: 20_000}  # Frames. A game in which nobody serves would go on for ever.
+  env_wrapper:
+    - supersuit.max_observation_v0: {memory: 2}
+    - supersuit.frame_skip_v0: {num_frames: 4}
+    - supersuit.color_reduction_v0: {mode: B}
+    - supersuit.resize_v1: {x_size: 84, y_size: 84}
+    - supersuit.frame_stack_v1: {stack_size: 4}
+    - supersuit.agent_indicator_v0
+  n_steps: 128
+  batch_size: 256
+  n_epochs: 4
+  learning_rate: lin_2.5e-4
+  clip_range: lin_0.1
+  ent_coef: 0.01

@@ -1,0 +1,155 @@
+"""A trained policy for a program of the user's own: raw observations in, an action out."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.vec_env import VecNormalize
+
+from vecmask.algos.acting import Actor
+from vecmask.envs.agents.roster import Roster
+from vecmask.errors import MaskError, VecmaskError
+from vecmask.vec.keys import with_safe_keys
+from vecmask.vec.masker import checked_masks
+
+
+class State(NamedTuple):
+    """What an agent remembers of its episodes. Hand it back to `predict` unchanged."""
+
+    frames: dict[Any, np.ndarray] | None
+    recurrent: Any
+
+
+class Agent:
+    """It does to an observation what the run's env stack did: padding, normalisation and frame stacking.
+
+    It keeps nothing between calls, so one agent can play any number of games.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        normalizer: VecNormalize | None = None,
+        n_stack: int = 1,
+        roster: Roster | None = None,
+    ) -> None:
+        self.model, self.normalizer, self.n_stack, self.roster = model, normalizer, n_stack, roster
+        self._actor = Actor(model)
+        self.takes_masks = self._actor.takes_masks
+        space = model.observation_space
+        self.parts: dict[Any, spaces.Space] = (
+            dict(space.spaces) if isinstance(space, spaces.Dict) else {None: space}
+        )
+
+    def predict(
+        self,
+        obs: Any,
+        action_masks: Any = None,
+        state: State | None = None,
+        episode_start: Any = None,
+        deterministic: bool = True,
+        *,
+        agent: Any = None,
+    ) -> tuple[np.ndarray, State | None]:
+        """Actions for one observation or a batch, and the state to pass with the next one.
+
+        :param obs: as the env gives it, after any `env_wrapper`
+        :param action_masks: flags, one row for each observation
+        :param state: None at the start of an episode. It stays None without frame stacking or an LSTM.
+        :param episode_start: where in a batch a new episode has begun
+        :param agent: whose turn it is, if the agents of a PettingZoo env differ
+        """
+        roster = self._roster_for(agent)
+        if roster is not None:
+            obs = roster.observation(agent, obs)
+            if action_masks is not None or roster.has_unequal_choices:
+                action_masks = roster.mask(agent, None if action_masks is None else np.asarray(action_masks))
+        parts, is_batch = self._as_batch(with_safe_keys(obs))
+        count = len(next(iter(parts.values())))
+        starts = np.broadcast_to(
+            np.asarray(state is None or (False if episode_start is None else episode_start), dtype=bool),
+            count,
+        )
+        if self.normalizer is not None:
+            normal: Any = self.normalizer.normalize_obs(parts.get(None, parts))
+            parts = {None: normal} if None in parts else normal
+        if self.n_stack > 1:
+            parts = {key: self._stacked(key, part, state, starts) for key, part in parts.items()}
+        self._actor.state, self._actor.deterministic = state and state.recurrent, deterministic
+        actions = self._actor.act(parts.get(None, parts), self._masks(action_masks, count), starts)
+        actions = actions if roster is None else roster.action(agent, actions)
+        remembers = self.n_stack > 1 or self._actor.state is not None
+        return actions if is_batch else actions[0], State(
+            parts if self.n_stack > 1 else None, self._actor.state
+        ) if remembers else None
+
+    def _roster_for(self, agent: Any) -> Roster | None:
+        if self.roster is None or self.roster.treats_all_alike:
+            return None
+        if agent not in self.roster.agents:
+            raise VecmaskError(
+                f"this policy tells its agents apart: pass agent=, one of {self.roster.agents}."
+            )
+        return self.roster
+
+    def _masks(self, masks: Any, count: int) -> np.ndarray | None:
+        name = type(self.model).__name__
+        if masks is None and self.takes_masks:
+            raise MaskError(
+                f"this {name} was trained with action masks, and would act illegally without: pass "
+                f"action_masks."
+            )
+        if masks is not None and not self.takes_masks:
+            raise MaskError(
+                f"this {name} was trained without action masks, and cannot obey them: leave out action_masks."
+            )
+        if masks is None:
+            return None
+        flags = checked_masks(masks, self.model.action_space)
+        if len(flags) not in (1, count):
+            raise MaskError(f"there are {len(flags)} masks for {count} observations; expected one for each.")
+        return flags if len(flags) == count else flags.repeat(count, 0)
+
+    def frame_shapes(self, key: Any) -> list[tuple[tuple[int, ...], int]]:
+        """The shapes that one raw frame of this part can have, each with the axis that frames stack on."""
+        shape, n = self.parts[key].shape or (), self.n_stack
+        if is_image_space(self.parts[key]):  # The policy has its channels first, whatever the env has.
+            return [((*shape[1:], shape[0] // n), -1), ((shape[0] // n, *shape[1:]), -3)]
+        return [((*shape[:-1], shape[-1] // n) if shape else (), -1)]
+
+    def _as_batch(self, obs: Any) -> tuple[dict[Any, np.ndarray], bool]:
+        parts, leading = {}, set()
+        for key in self.parts:
+            if (key is None) == isinstance(obs, dict) or (key is not None and key not in obs):
+                raise VecmaskError(
+                    f"the observation does not have the parts of {self.model.observation_space}."
+                )
+            value, shapes = (
+                np.asarray(obs if key is None else obs[key]),
+                [shape for shape, _ in self.frame_shapes(key)],
+            )
+            shape = next((shape for shape in shapes if shape in (value.shape, value.shape[1:])), None)
+            if shape is None and shapes == [(1,)] and value.ndim <= 1:  # A scalar of EnvPool's.
+                value, shape = value[..., None], (1,)
+            if shape is None:
+                raise VecmaskError(
+                    f"the observation{[key] if key else ''} has the shape {value.shape}; expected "
+                    f"{shapes[0]}, "
+                    "or a batch of those. Apply the run's env_wrapper first."
+                )
+            leading.add(value.shape[: value.ndim - len(shape)])
+            parts[key] = value.reshape(-1, *shape)
+        counts = {shape[0] if shape else 1 for shape in leading}
+        if len(counts) > 1:
+            raise VecmaskError(f"the observation's parts have different numbers of rows: {sorted(counts)}.")
+        return parts, () not in leading
+
+    def _stacked(self, key: Any, frame: np.ndarray, state: State | None, starts: np.ndarray) -> np.ndarray:
+        """As `VecFrameStack`: the oldest frame first, and zeros before an episode's start."""
+        axis = dict(self.frame_shapes(key))[frame.shape[1:]]
+        if state is None or state.frames is None:
+            return np.concatenate([np.zeros_like(frame)] * (self.n_stack - 1) + [frame], axis)
+        kept = np.delete(state.frames[key], slice(frame.shape[axis]), axis)
+        kept[starts] = 0
+        return np.concatenate([kept, frame], axis)

@@ -1,0 +1,143 @@
+"""The opponents of a turn-based game: saved runs, and the learner's own past selves."""
+
+import io
+import pickle
+import secrets
+import weakref
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from stable_baselines3.common.callbacks import BaseCallback
+
+from vecmask.algos.agent import Agent
+from vecmask.algos.build import load_to_act
+from vecmask.config.plan import Plan
+from vecmask.config.run_config import RunConfig
+from vecmask.envs.agents.roster import Roster
+from vecmask.envs.agents.seat import RANDOM, SELF, Opponent, Player
+from vecmask.envs.forms import form_of
+from vecmask.errors import ConfigError, Problem
+from vecmask.masks.layout import MaskLayout
+from vecmask.runs.loading import frames_in, load
+from vecmask.runs.saved import SavedRun
+
+POOL_SIZE = 12
+SNAPSHOTS_IN_A_RUN = 60
+_MOST_STEPS_BETWEEN_SNAPSHOTS = 100_000
+
+_in_this_process: "weakref.WeakValueDictionary[str, Snapshot]" = weakref.WeakValueDictionary()
+
+
+class Snapshot:
+    """A frozen agent, as plain data. The envs of one process share one copy of it."""
+
+    def __init__(self, data: dict[str, Any]) -> None:
+        self.data = data
+
+    @classmethod
+    def of(cls, algo: str, agent: Agent) -> "Snapshot":
+        agent.model.save(file := io.BytesIO())
+        return _shared(
+            {
+                "id": secrets.token_hex(8),
+                "algo": algo,
+                "model": file.getvalue(),
+                "statistics": pickle.dumps(agent.normalizer),
+                "n_stack": agent.n_stack,
+                "agents": agent.roster and agent.roster.arguments,
+            }
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _shared, (self.data,)
+
+    @cached_property
+    def _agent(self) -> Agent:
+        data = self.data
+        with torch.random.fork_rng([]):
+            model = load_to_act(RunConfig(data["algo"]), io.BytesIO(data["model"]), "cpu")
+        return Agent(
+            model,
+            pickle.loads(data["statistics"]),
+            data["n_stack"],
+            data["agents"] and Roster(*data["agents"]),
+        )
+
+    def __call__(self, name: Any, rng: np.random.Generator) -> Player:
+        agent, state = self._agent, None
+        is_greedy = RunConfig(self.data["algo"]).algorithm.off_policy
+        anything = (
+            np.ones(MaskLayout(self.data["agents"][1][name]).width, bool) if agent.takes_masks else None
+        )
+
+        def play(obs: Any, mask: np.ndarray | None) -> Any:
+            nonlocal state
+            flags = anything if mask is None else mask
+            # Sampled from the env's own stream, so that no process's share of the envs changes a game.
+            generator = torch.default_generator
+            before = generator.get_state()
+            generator.manual_seed(int(rng.integers(2**63)))
+            action, state = agent.predict(
+                obs, flags if agent.takes_masks else None, state, None, is_greedy, agent=name
+            )
+            generator.set_state(before)
+            return action
+
+        return play
+
+
+def _shared(data: dict[str, Any]) -> Snapshot:
+    return _in_this_process.setdefault(data["id"], Snapshot(data))
+
+
+def opponents_named(names: Sequence[str], plan: Plan, where: str = "opponent") -> list[str | Opponent]:
+    return [name if name in (RANDOM, SELF) else _saved(name, plan, where) for name in names]
+
+
+def _saved(path: str, plan: Plan, where: str) -> Snapshot:
+    agent, algo = load(path), SavedRun.at(Path(path))[0].config.algo
+    if not agent.takes_masks and plan.action_mask != "none":
+        what = f"{path} was trained by {algo}, without masks, and an opponent must obey them."
+        raise ConfigError(Problem(where, what, "Use a run of ppo_mask, or random."))
+    if agent.roster is None or (
+        plan.agents and form_of(Roster(*agent.roster.arguments[:2])) != form_of(Roster(*plan.agents[:2]))
+    ):
+        raise ConfigError(
+            Problem(where, f"{path} was not trained on this game.", "Use a run with the same spaces.")
+        )
+    return Snapshot.of(algo, agent)
+
+
+class SelfPlay(BaseCallback):
+    """Freezes the learner now and then, and hands the snapshot to every env.
+
+    :param pool: the snapshots' data, oldest first. It is changed in place, and checkpoints save it.
+    """
+
+    reads_locals = False
+
+    def __init__(self, plan: Plan, pool: list[dict[str, Any]]) -> None:
+        super().__init__()
+        self._plan, self._pool = plan, pool
+        self._every = min(plan.config.n_timesteps // SNAPSHOTS_IN_A_RUN + 1, _MOST_STEPS_BETWEEN_SNAPSHOTS)
+        self._restarts = -1
+
+    def _on_rollout_start(self) -> None:
+        plan, model, pool, new = self._plan, self.model, self._pool, []
+        if not pool or model.num_timesteps >= pool[-1]["steps"] + self._every:
+            roster = Roster(*plan.agents) if plan.agents else None
+            agent = Agent(model, model.get_vec_normalize_env(), frames_in(plan.config), roster)
+            new = [Snapshot.of(plan.config.algo, agent).data | {"steps": model.num_timesteps}]
+            pool[:] = [*pool, *new][-POOL_SIZE:]
+        restarts = len(getattr(self.training_env.unwrapped, "restarts", ()))
+        if restarts != self._restarts:  # The run has just begun or resumed, or a worker has lost its memory.
+            self._restarts, new = restarts, pool
+        if new:
+            self.training_env.env_method("remember", list(map(_shared, new)), len(pool))
+
+    def _on_step(self) -> bool:
+        return True

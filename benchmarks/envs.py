@@ -6,6 +6,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from examples.memory import Corridor
+
 
 class Synthetic(gym.Env):
     """Does nothing but burn or wait out a given time, and has an `action_masks()` method."""
@@ -72,3 +74,11 @@ class MaskedCartPole(gym.Wrapper):
 
     def action_masks(self):
         return self.mask
+
+
+def lenient_corridor():
+    """The memory example, in which an illegal action counts as the first legal one."""
+    env = Corridor()
+    return gym.wrappers.TransformAction(
+        env, lambda action: action if env.action_masks()[action] else env.action_masks().argmax(), None
+    )

@@ -11,7 +11,7 @@ Taxi-v4:
 
 # These apply only with --vec-env envpool: or-gymnasium has other envs under the same ids.
 envpool/Knapsack-v1:
-  n_timesteps: 2_500_000
+  n_timesteps: 1_000_000
   n_envs: 64
   n_steps: 64
   batch_size: 512
@@ -24,19 +24,19 @@ envpool/Knapsack-v1:
   policy_kwargs: dict(net_arch=[128])
 
 envpool/TSP-v1:
-  n_timesteps: 3_000_000
+  n_timesteps: 2_000_000
   n_envs: 64
   n_steps: 80
   batch_size: 512
   n_epochs: 4
-  learning_rate: lin_1e-3
-  gamma: 1.0
-  gae_lambda: 0.8
+  learning_rate: lin_2e-3
+  gamma: 0.6  # An MLP learns a short next hop long before it learns a short tour.
+  gae_lambda: 0.3
   normalize: {norm_obs_keys: [coordinates, position, trajectory]}
-  policy_kwargs: dict(net_arch=[256, 128], activation_fn=nn.ReLU)
+  policy_kwargs: dict(net_arch=[128, 128], activation_fn=nn.ReLU)
 
 envpool/Game2048-v1:
-  n_timesteps: 3_000_000
+  n_timesteps: 1_500_000
   n_envs: 64
   n_steps: 64
   batch_size: 512

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 from vecmask.errors import ConfigError, MaskError, VecmaskError, WorkerError
 
 if TYPE_CHECKING:
+    from vecmask.algos.dqn.learner import MaskableDQN
     from vecmask.algos.ppo import PPO, MaskablePPO
+    from vecmask.algos.recurrent.ppo import MaskableRecurrentPPO
     from vecmask.runs.evaluation import evaluate
     from vecmask.runs.loading import load
     from vecmask.vec.backends import MaskedDummyVecEnv, MaskedSubprocVecEnv
@@ -24,7 +26,9 @@ __all__ = [
     "ConfigError",
     "EnvPoolVecEnv",
     "MaskError",
+    "MaskableDQN",
     "MaskablePPO",
+    "MaskableRecurrentPPO",
     "MaskedDummyVecEnv",
     "MaskedSubprocVecEnv",
     "MultiAgentVecEnv",
@@ -43,6 +47,8 @@ _HOMES = {
     "EnvPoolVecEnv": "vecmask.vec.batched",
     "MultiAgentVecEnv": "vecmask.vec.multi_agent",
     "load": "vecmask.runs.loading",
+    "MaskableDQN": "vecmask.algos.dqn.learner",
+    "MaskableRecurrentPPO": "vecmask.algos.recurrent.ppo",
     "VecActionMasker": "vecmask.vec.masker",
     "evaluate": "vecmask.runs.evaluation",
 }

@@ -13,6 +13,7 @@ from vecmask.algos.build import build_model
 from vecmask.algos.population import candidate_players
 from vecmask.config.plan import Plan
 from vecmask.config.references import Component
+from vecmask.envs.seeding import small_seed
 from vecmask.errors import SaveError, SpoiltModelError, VecmaskError, one_line
 from vecmask.runs import models
 from vecmask.runs.folder import RunFolder, folder_name
@@ -24,7 +25,7 @@ from vecmask.runs.signals import Stopped, StopSignals
 from vecmask.runs.supervisor import Progress, Supervisor, Watcher
 from vecmask.vec.stack import build_stack
 
-_EVALUATION_SEED_OFFSET = 2**31
+_EVALUATION_SEED_OFFSET = 2**30
 """Keeps the evaluation's episodes apart from those of training."""
 
 
@@ -102,7 +103,7 @@ class _Run:
         )
         statistics = models.statistics_of(start, folder_name(config.env)) if start else None
         # A resumed run must not play its first episodes again.
-        seed = config.seed + (checkpoint.steps if checkpoint else 0)
+        seed = small_seed(config.seed + checkpoint.steps) if checkpoint else config.seed
         venv = self._open_stack(
             1 if config.algorithm.population else plan.n_envs,
             seed,
@@ -111,7 +112,7 @@ class _Run:
         )
         eval_env = None
         if config.eval_freq > 0:
-            eval_seed = (seed + _EVALUATION_SEED_OFFSET) % 2**32
+            eval_seed = small_seed(seed + _EVALUATION_SEED_OFFSET)
             eval_env = self._open_stack(config.n_eval_envs, eval_seed, evaluating=True, statistics=statistics)
 
         model: Any = build_model(plan, venv, start)

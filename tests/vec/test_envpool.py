@@ -71,20 +71,20 @@ def test_learners_get_masks_that_belong_to_the_new_episode(pool, env_id):
     assert (len(result.returns), result.illegal_actions) == (4, 0)
 
 
-def test_a_truncation_has_the_final_mask(pool):
-    venv, infos = pool("Maze-v0", 2), [{}]
+def test_an_end_with_no_legal_action_is_a_termination_even_at_the_time_limit(pool):
+    venv, infos = pool("Game2048-v1", 1, max_episode_steps=3), [{}]
     venv.reset()
     while "episode" not in infos[0]:
         *_, infos = venv.step(venv.action_masks().argmax(1))
-    assert infos[0]["TimeLimit.truncated"]
-    np.testing.assert_equal(infos[0]["terminal_action_mask"], infos[0]["terminal_observation"]["action_mask"])
+    assert not infos[0]["terminal_observation"]["action_mask"].any()
+    assert not infos[0]["TimeLimit.truncated"]
 
 
 def test_each_env_renders(pool):
-    venv = pool("Game2048-v1", 2, render_mode="rgb_array")
+    venv = pool("Pendulum-v1", 2, render_mode="rgb_array")
     venv.reset()
     first, second = venv.get_images()
-    assert first.shape == (256, 256, 3)
+    assert first.shape == (500, 500, 3)
     assert (first != second).any()
 
 

@@ -25,7 +25,8 @@ _NOISES = {"normal": NormalActionNoise, "ornstein-uhlenbeck": OrnsteinUhlenbeckA
 
 def model_class(config: RunConfig) -> type[BaseAlgorithm]:
     row = config.algorithm
-    return (row.stock if config.learner == "stock" or row.ours is None else row.ours).load()
+    preferred = (row.stock, row.ours) if config.learner == "stock" else (row.ours, row.stock)
+    return next(filter(None, preferred)).load()
 
 
 def model_kwargs(config: RunConfig, venv: VecEnv) -> dict[str, Any]:

@@ -24,7 +24,8 @@ class TorchRollout:
             actions, values, log_probs = self.model.policy(obs_tensor, **_named(masks))
         return actions.cpu().numpy(), obs_tensor, values, log_probs
 
-    def values_of(self, obs: Any) -> torch.Tensor:
+    def values_of(self, obs: Any, index: int | None = None) -> torch.Tensor:
+        """Of the newest observations, or of the final one of the env `index`."""
         with torch.no_grad():
             return self.model.policy.predict_values(self.model.policy.obs_to_tensor(obs)[0])
 
@@ -73,7 +74,7 @@ class FusedRollout(TorchRollout):
             torch.from_numpy(log_probs),
         )
 
-    def values_of(self, obs: Any) -> torch.Tensor:
+    def values_of(self, obs: Any, index: int | None = None) -> torch.Tensor:
         is_current = not self._watching or self._fused.fingerprint.matches(self.model.policy)
         batch = self._fused.features.as_batch(obs) if is_current else None
         return super().values_of(obs) if batch is None else torch.from_numpy(self._fused.critic(batch[0]))

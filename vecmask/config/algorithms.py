@@ -21,7 +21,7 @@ _LSTM_POLICIES = {"vector": "MlpLstmPolicy", "image": "CnnLstmPolicy", "dict": "
 class Algorithm:
     """One row of the table.
 
-    :param stock: the class of SB3 or sb3-contrib
+    :param stock: the class of SB3 or sb3-contrib, if they have one
     :param actions: the names of the action spaces that it takes
     :param parameters: the names of the constructor's parameters that a config may set
     :param policy_parameters: those of its built-in policies, for `policy_kwargs`
@@ -29,13 +29,13 @@ class Algorithm:
     :param ours: our class, which runs unless `--learner stock` is given
     :param policies: the name of the policy for each kind of observation
     :param search_space: the zoo's algorithm whose search space it takes, if not its namesake's
-    :param masked_twin: the algorithm that does the same with masks
+    :param masked_twin: the algorithm that does the same with masks, or the nearest to that
     :param survives_lone_row: its stock class takes a last minibatch of one row without giving NaN
     :param population: it plays whole episodes with many policies, each in a process of its own
     """
 
     name: str
-    stock: Ref
+    stock: Ref | None
     actions: tuple[str, ...]
     parameters: str
     policy_parameters: str
@@ -65,14 +65,14 @@ _ON_POLICY = f"{_EVERY} stats_window_size n_steps gamma gae_lambda normalize_adv
 _ROLLOUT_BUFFER = "rollout_buffer_class rollout_buffer_kwargs"
 _ACTOR_CRITIC = f"{_ON_POLICY} ent_coef vf_coef max_grad_norm"
 _PPO = f"{_ACTOR_CRITIC} batch_size n_epochs clip_range clip_range_vf target_kl"
-_OFF_POLICY = (
-    f"{_EVERY} buffer_size learning_starts batch_size gamma train_freq gradient_steps n_steps "
-    "replay_buffer_class replay_buffer_kwargs optimize_memory_usage"
-)
-_DQN = (
-    f"{_OFF_POLICY} stats_window_size tau target_update_interval max_grad_norm "
+_REPLAY = f"{_EVERY} buffer_size learning_starts batch_size gamma train_freq gradient_steps n_steps"
+_OTHER_BUFFERS = "replay_buffer_class replay_buffer_kwargs optimize_memory_usage"
+_OFF_POLICY = f"{_REPLAY} {_OTHER_BUFFERS}"
+_Q_LEARNING = (
+    f"{_REPLAY} stats_window_size tau target_update_interval max_grad_norm "
     "exploration_fraction exploration_initial_eps exploration_final_eps"
 )
+_DQN = f"{_Q_LEARNING} {_OTHER_BUFFERS}"
 _DDPG = f"{_OFF_POLICY} action_noise tau"
 _SOFT = f"{_OFF_POLICY} {_SDE} stats_window_size action_noise ent_coef target_entropy use_sde_at_warmup"
 
@@ -111,6 +111,32 @@ _ROWS = (
         masks=True,
     ),
     Algorithm(
+        "ppo_lstm_mask",
+        None,
+        DISCRETE,
+        _PPO,
+        f"{_MASKED_NET} {_LSTM_NET}",
+        _LSTM_DEFAULTS,
+        ours=Ref("vecmask.algos.recurrent.ppo.MaskableRecurrentPPO"),
+        policies=_LSTM_POLICIES,
+        search_space="ppo_lstm",
+        masks=True,
+        recurrent=True,
+        survives_lone_row=True,
+    ),
+    Algorithm(
+        "dqn_mask",
+        None,
+        ("Discrete",),
+        f"{_Q_LEARNING} double_q",
+        _NET,
+        _DQN_DEFAULTS,
+        ours=Ref("vecmask.algos.dqn.learner.MaskableDQN"),
+        search_space="dqn",
+        masks=True,
+        off_policy=True,
+    ),
+    Algorithm(
         "ppo",
         Ref("stable_baselines3.PPO"),
         ANY_ACTIONS,
@@ -123,11 +149,12 @@ _ROWS = (
     Algorithm(
         "ppo_lstm",
         Ref("sb3_contrib.RecurrentPPO"),
-        ANY_ACTIONS,
+        ("Box", "Discrete", "MultiDiscrete"),  # Its first update raises on MultiBinary actions.
         f"{_PPO} {_SDE}",
         f"{_ACTOR_CRITIC_NET} {_LSTM_NET}",
         _LSTM_DEFAULTS,
         policies=_LSTM_POLICIES,
+        masked_twin="ppo_lstm_mask",
         recurrent=True,
     ),
     Algorithm(
@@ -158,7 +185,16 @@ _ROWS = (
         policies={"vector": "MlpPolicy", "linear": "LinearPolicy"},
         population=True,
     ),
-    Algorithm("dqn", Ref("stable_baselines3.DQN"), ("Discrete",), _DQN, _NET, _DQN_DEFAULTS, off_policy=True),
+    Algorithm(
+        "dqn",
+        Ref("stable_baselines3.DQN"),
+        ("Discrete",),
+        _DQN,
+        _NET,
+        _DQN_DEFAULTS,
+        masked_twin="dqn_mask",
+        off_policy=True,
+    ),
     Algorithm(
         "qrdqn",
         Ref("sb3_contrib.QRDQN"),
@@ -166,6 +202,7 @@ _ROWS = (
         _DQN,
         f"{_NET} n_quantiles",
         _DQN_DEFAULTS | {"max_grad_norm": None},
+        masked_twin="dqn_mask",
         off_policy=True,
     ),
     Algorithm(

@@ -91,7 +91,9 @@ KINDS: dict[str, Kind] = {
     **_each(FRACTION, "exploration_initial_eps exploration_final_eps"),
     **_each(NON_NEGATIVE, "ent_coef vf_coef cg_damping target_policy_noise target_noise_clip"),
     **_each(
-        FLAG, "normalize_advantage use_sde use_sde_at_warmup use_rms_prop optimize_memory_usage zero_policy"
+        FLAG,
+        "double_q normalize_advantage use_sde use_sde_at_warmup use_rms_prop optimize_memory_usage "
+        "zero_policy",
     ),
     **_each(optional(MAPPING), "policy_kwargs replay_buffer_kwargs rollout_buffer_kwargs"),
     **_each(optional(CLASS), "replay_buffer_class rollout_buffer_class"),

@@ -14,3 +14,13 @@ def seed_global_generators(seed: int) -> None:
     np.random.seed(derived)
     if "torch" in sys.modules:
         sys.modules["torch"].default_generator.manual_seed(derived)
+
+
+def small_seed(seed: int) -> int:
+    """A seed that fits the 31 bits of envs written in C, with room to add each env's index.
+
+    A larger one is hashed: cut short, two would often meet.
+    """
+    if 0 <= seed < 2**31 - 2**16:
+        return int(seed)
+    return int(np.random.SeedSequence([abs(int(seed)), int(seed < 0)]).generate_state(1)[0] >> 2)

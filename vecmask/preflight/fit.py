@@ -104,6 +104,19 @@ def policy_takes_the_observations(config: RunConfig, facts: EnvFacts) -> Iterato
             yield Problem("--env", what, FLATTEN)
 
 
+def stock_replay_can_be_normalised(config: RunConfig, facts: EnvFacts) -> Iterator[Problem]:
+    is_stock = config.algorithm.off_policy and config.algorithm.ours is None
+    if (
+        is_stock
+        and config.get("normalize", False) is not False
+        and isinstance(facts.observation_space, spaces.Discrete)
+    ):
+        what = (
+            f"normalize: with Discrete observations, SB3's {config.algo} raises at the first episode's end."
+        )
+        yield Problem(config.where("normalize"), what, f"Remove it. Or: {FLATTEN}")
+
+
 def her_has_goals(config: RunConfig, facts: EnvFacts) -> Iterator[Problem]:
     has_goals = {"achieved_goal", "desired_goal"} <= set(facts.observation_parts)
     if config.uses_her and not (has_goals and facts.has_compute_reward):
@@ -128,6 +141,18 @@ def masked_algorithm_has_a_mask(config: RunConfig, facts: EnvFacts) -> Iterator[
         )
 
 
+def targets_have_final_masks(config: RunConfig, facts: EnvFacts) -> Iterator[Problem]:
+    """After a truncation the target looks at the final observation, so it needs that one's mask."""
+    is_given = facts.has_final_masks and not facts.mask.startswith("batch:")
+    if config.algorithm.masks and config.algorithm.off_policy and not is_given:
+        what = (
+            f"{config.algo} needs the mask of a truncated episode's final observation, and {facts.mask} "
+            f"cannot give it."
+        )
+        fix = "Publish the mask in the env's info or observation, at the last step too; or use ppo_mask."
+        yield Problem(config.where("action_mask"), what, fix)
+
+
 def mask_is_not_ignored(config: RunConfig, facts: EnvFacts) -> Iterator[Problem]:
     if facts.mask not in ("none", PADDING_MASK) and not config.algorithm.masks:
         yield Problem(
@@ -147,7 +172,9 @@ def her_knows_the_episode_length(config: RunConfig, facts: EnvFacts) -> Iterator
 RULES = (
     algorithm_takes_the_actions,
     policy_takes_the_observations,
+    stock_replay_can_be_normalised,
     her_has_goals,
     masked_algorithm_has_a_mask,
+    targets_have_final_masks,
 )
 WARNINGS = (mask_is_not_ignored, her_knows_the_episode_length)

@@ -55,6 +55,11 @@ def restarts_need_our_learner(config: RunConfig) -> Iterator[Problem]:
         yield Problem("--max-restarts", what, fix)
 
 
+def stock_learner_exists(config: RunConfig) -> Iterator[Problem]:
+    if config.learner == "stock" and config.algo in ALGORITHMS and config.algorithm.stock is None:
+        yield Problem("--learner", f"SB3 and sb3-contrib have no {config.algo}.", "Leave the flag out.")
+
+
 def device_exists(config: RunConfig) -> Iterator[Problem]:
     """As far as that shows without loading torch. The rehearsal asks torch itself."""
     if not re.fullmatch(r"auto|cpu(:0)?|(cuda|mps|xpu)(:\d+)?", config.device):
@@ -97,6 +102,7 @@ RULES = (
     numbers_are_in_range,
     worker_flags_need_workers,
     restarts_need_our_learner,
+    stock_learner_exists,
     device_exists,
     extras_are_installed,
     folders_can_be_written,

@@ -48,7 +48,7 @@ def row_bytes(config: RunConfig, facts: EnvFacts) -> dict[str, int]:
     if config.algorithm.off_policy and not config.get("optimize_memory_usage"):
         row["next observation"] = obs
     if config.algorithm.masks and isinstance(facts.action_space, MASKABLE_SPACES):
-        row["mask"] = 4 * MaskLayout(facts.action_space).width
+        row["mask"] = (1 if config.algorithm.stock is None else 4) * MaskLayout(facts.action_space).width
     if config.algorithm.recurrent:
         net = config.get("policy_kwargs", {})
         row["LSTM states"] = 16 * net.get("lstm_hidden_size", 256) * net.get("n_lstm_layers", 1)

@@ -42,7 +42,7 @@ def find_run(plan: Plan) -> Plan:
     unfinished = _records(config)
     if not unfinished:
         return replace(
-            plan, config=replace(config, seed=config.seed if config.seed >= 0 else secrets.randbelow(2**31))
+            plan, config=replace(config, seed=config.seed if config.seed >= 0 else secrets.randbits(30))
         )
     folder, record = next((run for run in unfinished if run[1].get("seed") == config.seed), unfinished[0])
     if folder.is_alive():

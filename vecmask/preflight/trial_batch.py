@@ -14,10 +14,10 @@ from vecmask.config.algorithms import ABLE_TO_SKIP
 from vecmask.config.plan import EnvSource
 from vecmask.config.run_config import RunConfig
 from vecmask.envs.batches.batch import Batch
-from vecmask.envs.batches.engine import take
 from vecmask.envs.batches.native import NativeEngine
 from vecmask.envs.batches.recipe import ATARI_WRAPPER_ARGUMENTS, is_atari_wrapper, make_engine
 from vecmask.envs.recipe import EnvRecipe
+from vecmask.envs.rows import take
 from vecmask.errors import ConfigError, MaskError, Problem
 from vecmask.masks.layout import MaskLayout
 from vecmask.masks.options import MaskOptions

@@ -155,6 +155,8 @@ class TrialEnv:
         result = self._env.step(action)
         timings.append((time.perf_counter() - wall, time.process_time() - cpu))
         self._take("step", result)
+        if result[3] and not result[2]:
+            self._masks.note_truncation(self._obs, self._info)
         return bool(result[2] or result[3])
 
     def _take(self, method: str, result: Any) -> None:

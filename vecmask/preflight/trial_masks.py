@@ -82,6 +82,10 @@ class TrialMasks:
             self._look_in_a_step()
         return None
 
+    def note_truncation(self, obs: Any, info: dict[str, Any]) -> None:
+        if self._reader is not None and self._reader.read_final(obs, info) is None:
+            self._facts.has_final_masks = False
+
     def _look_in_a_step(self) -> None:
         try:
             info = self._env.step(self._env.action_space.sample())[-1]

@@ -43,10 +43,9 @@ class TrialTeam:
             raise
         except (Exception, SystemExit) as error:
             raise cannot_be_made(self._config, error) from None
-        self._packing, self._roster = (
-            Packing(*env.agent_spaces),
-            Roster(*env.agent_spaces, self._recipe.identity),
-        )
+        observations, actions = env.agent_spaces
+        self._packing = Packing(observations, actions)
+        self._roster = Roster(observations, actions, self._recipe.identity)
         self._facts = EnvFacts(
             self._roster.observation_space, self._roster.action_space, agents=self._roster.arguments
         )

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from stable_baselines3 import HerReplayBuffer
 
+from vecmask.algos.dqn.replay import cut_off_episodes
 from vecmask.runs import models
 from vecmask.runs.files import PARTIAL, replacing, saving, sync
 from vecmask.runs.folder import RunFolder
@@ -76,9 +77,8 @@ class Checkpoint:
         if isinstance(buffer, HerReplayBuffer):
             buffer.set_env(model.env)
             buffer.truncate_last_trajectory()
-        elif buffer.handle_timeout_termination and buffer.size():
-            under_way = buffer.dones[buffer.pos - 1] == 0
-            buffer.dones[buffer.pos - 1, under_way] = buffer.timeouts[buffer.pos - 1, under_way] = 1
+        else:
+            cut_off_episodes(buffer)
         return True
 
 

@@ -26,17 +26,6 @@ def observation_parts(space: spaces.Space) -> dict[Any, spaces.Space]:
     return {_WHOLE: space}
 
 
-def row_of(observations: Any, index: int) -> Any:
-    """One env's observation, out of those of all."""
-    if isinstance(observations, dict):
-        return {key: part[index] for key, part in observations.items()}
-    return (
-        tuple(part[index] for part in observations)
-        if isinstance(observations, tuple)
-        else observations[index]
-    )
-
-
 class StepBuffers:
     """Observations, rewards, dones, masks and actions, with a row for each env.
 

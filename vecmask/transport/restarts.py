@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from vecmask.envs.rows import NO_TRANSITION
+from vecmask.envs.rows import NO_TRANSITION, take
 from vecmask.errors import VecmaskError, WorkerError
 from vecmask.masks.options import MaskOptions
-from vecmask.transport.buffers import row_of
 from vecmask.transport.group import Note
 from vecmask.transport.runners import EnvFns, ProcessRunner
 
@@ -66,7 +65,7 @@ class RestartingRunner(ProcessRunner):
         info = {
             NO_TRANSITION: True,
             "TimeLimit.truncated": True,
-            "terminal_observation": row_of(observations, index),
+            "terminal_observation": take(observations, index),
         }
         return info if self._masks.kind == "none" else info | {"terminal_action_mask": masks[index]}
 
@@ -101,4 +100,4 @@ class RestartingRunner(ProcessRunner):
         """Repeatable, and not the seed whose episodes have led to the failure."""
         if index not in self._seeds:
             return None
-        return int(np.random.SeedSequence([self._seeds[index], len(self.failures)]).generate_state(1)[0])
+        return int(np.random.SeedSequence([self._seeds[index], len(self.failures)]).generate_state(1)[0] >> 2)

@@ -37,7 +37,7 @@ _GAUSSIAN_PROCESS_TRIALS = 250
 
 
 def derived_seed(*parts: int) -> int:
-    return int(np.random.SeedSequence(parts).generate_state(1)[0] >> 1)
+    return int(np.random.SeedSequence(parts).generate_state(1)[0] >> 2)
 
 
 def job_for(config: RunConfig, facts: EnvFacts | None, settings: dict[str, Any], seed: int, name: str) -> Job:

@@ -13,12 +13,12 @@ from stable_baselines3.common.vec_env.base_vec_env import (
     VecEnvWrapper,
 )
 
+from vecmask.envs.rows import take
 from vecmask.errors import ConfigError, MaskError, Problem
 from vecmask.masks.batch import BatchDecoder, check_count
 from vecmask.masks.decode import describe
 from vecmask.masks.layout import MASKABLE_SPACES, MaskLayout
 from vecmask.masks.options import MaskOptions
-from vecmask.transport.buffers import row_of
 from vecmask.vec.base import MASK_METHOD, HoldsMasks, MaskedVecEnv, resolve_indices
 
 
@@ -64,11 +64,13 @@ class VecActionMasker(VecEnvWrapper):
         obs, rewards, dones, infos = self.venv.step_wait()
         self._steps += 1
         self._episode_began[dones] = self._steps
+        for index in dones.nonzero()[0].tolist():
+            infos[index].pop("terminal_action_mask", None)  # It came from the source that this one replaces.
         stuck = {index: infos[index] for index in self._take_masks(obs)}
         if stuck:
             last_obs, obs = obs, self.venv.end_episodes(stuck)  # type: ignore[attr-defined]
             for index, info in stuck.items():
-                infos[index] = {**info, "terminal_observation": row_of(last_obs, index)}
+                infos[index] = {**info, "terminal_observation": take(last_obs, index)}
                 dones[index] = True
             self._episode_began[dones] = self._steps
             self._take_masks(obs)
@@ -122,6 +124,12 @@ def mask_getter(venv: VecEnv) -> Callable[[], np.ndarray] | None:
     if isinstance(venv, HoldsMasks | VecActionMasker):
         return venv.action_masks
     return lambda: checked_masks(np.stack(venv.env_method(MASK_METHOD)), venv.action_space)
+
+
+def required_masks(venv: VecEnv) -> Callable[[], np.ndarray]:
+    if (get_masks := mask_getter(venv)) is None:
+        raise MaskError("the env has no action masks. A MaskedSubprocVecEnv or MaskedDummyVecEnv finds them.")
+    return get_masks
 
 
 def checked_masks(masks: Any, space: spaces.Space) -> np.ndarray:

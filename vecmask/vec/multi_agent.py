@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from vecmask.envs.agents.team import PRESENT, REWARD, TERMINATED, TRUNCATED, Packing, TeamEnv
-from vecmask.envs.batches.engine import take
-from vecmask.envs.rows import NO_TRANSITION
+from vecmask.envs.rows import NO_TRANSITION, take
 from vecmask.errors import WorkerError
 from vecmask.masks.options import MaskOptions
 from vecmask.vec.backends import MaskedSubprocVecEnv
@@ -116,7 +115,7 @@ class MultiAgentVecEnv:
             raise ValueError(f"step() got no actions for {missing}, which are present.")
         if not packing.packs_actions:
             return [
-                {agent: _row(batch, index) for agent, batch in actions.items()}
+                {agent: take(batch, index) for agent, batch in actions.items()}
                 for index in range(self.num_envs)
             ]
         packed = np.zeros((self.num_envs, *(self.teams.action_space.shape or ())))
@@ -144,9 +143,3 @@ class MultiAgentVecEnv:
 
     def close(self) -> None:
         self.teams.close()
-
-
-def _row(batch: Any, index: int) -> Any:
-    if isinstance(batch, Mapping):
-        return {key: _row(part, index) for key, part in batch.items()}
-    return tuple(_row(part, index) for part in batch) if isinstance(batch, tuple) else batch[index]

@@ -6,8 +6,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecNormalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
-from vecmask.envs.batches.engine import take
-from vecmask.envs.rows import NO_TRANSITION
+from vecmask.envs.rows import NO_TRANSITION, take
 
 
 class VecNormalizeTransitions(VecNormalize):

@@ -8,9 +8,8 @@ import numpy as np
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 
 from vecmask.envs.agents.roster import Roster
-from vecmask.envs.batches.engine import take
 from vecmask.envs.monitor import SB3_MONITOR, class_path
-from vecmask.envs.rows import NO_TRANSITION
+from vecmask.envs.rows import NO_TRANSITION, take
 from vecmask.errors import VecmaskError
 from vecmask.masks.options import MaskOptions
 from vecmask.vec.base import HoldsMasks, resolve_indices
@@ -78,9 +77,10 @@ class SharedPolicyVecEnv(HoldsMasks):
                 rewards[slot], dones[slot] = 0, True
                 info |= {"TimeLimit.truncated": False, "terminal_observation": take(obs, slot)}
             elif "terminal_observation" in info:
-                info["terminal_observation"] = roster.observation(
-                    roster.agents[slot % self.slots_per_env], info["terminal_observation"]
-                )
+                agent = roster.agents[slot % self.slots_per_env]
+                info["terminal_observation"] = roster.observation(agent, info["terminal_observation"])
+                if is_cut_off and roster.has_unequal_choices:
+                    info["terminal_action_mask"] = roster.mask(agent, info.get("terminal_action_mask"))
         for index, team_info in enumerate(self._agents.team_infos):
             if "episode" in team_info:
                 infos[index * self.slots_per_env]["episode"] = team_info["episode"]

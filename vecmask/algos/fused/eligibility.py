@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, MlpExtractor
+from stable_baselines3.dqn.policies import QNetwork
 from torch import nn
 
 _PLAIN_MODULES = (
-    *(FlattenExtractor, CombinedExtractor, MlpExtractor),
+    *(FlattenExtractor, CombinedExtractor, MlpExtractor, QNetwork),
     *(nn.ModuleDict, nn.Sequential, nn.Flatten, nn.Linear, nn.Tanh, nn.ReLU),
 )
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -21,7 +22,7 @@ def obstacles(policy: Any, stock_policies: Sequence[type], trained: nn.Module) -
     if getattr(policy, "use_sde", False):
         yield "gSDE is on"
     for module in policy.modules():
-        if module is not policy and module is not trained and type(module) not in _PLAIN_MODULES:
+        if module is not policy and type(module) not in _PLAIN_MODULES:
             yield f"the policy has a {type(module).__name__}"
         elif any(getattr(module, hooks) for hooks in _MODULE_HOOKS) or is_patched(module):
             yield f"a {type(module).__name__} of the policy has a hook or a replaced method"

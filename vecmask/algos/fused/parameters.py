@@ -22,6 +22,7 @@ class FlatParameters:
         self._steps, self._divisor = np.zeros((2, 1), np.float32)
         rows = [[torch.from_numpy(row)] for row in self._rows]
         self._tensors: Any = (*rows, [], [torch.from_numpy(self._steps)[0]])
+        self._divisor_tensor = torch.from_numpy(self._divisor)[0]
         self._settings: dict[str, Any] = {}
 
     def reserve(self, *shape: int) -> np.ndarray:
@@ -39,11 +40,14 @@ class FlatParameters:
             view[WEIGHTS] = parameter.detach().numpy()
             view[2], view[3] = (state["exp_avg"].numpy(), state["exp_avg_sq"].numpy()) if state else (0, 0)
             self._steps[0] = float(state["step"]) if state else 0
+        self.load_settings()
+
+    def load_settings(self) -> None:
         group = self._optimizer.param_groups[0]
         self._settings = {
             **{name: float(group[name]) for name in ("lr", "eps", "weight_decay")},
             **dict(zip(("beta1", "beta2"), map(float, group["betas"]), strict=True)),
-            **{"amsgrad": False, "maximize": False, "grad_scale": torch.from_numpy(self._divisor)[0]},
+            **{"amsgrad": False, "maximize": False, "grad_scale": self._divisor_tensor},
         }
 
     def store(self) -> None:
@@ -54,6 +58,20 @@ class FlatParameters:
             parameter.grad = gradient
             step = torch.tensor(self._steps[0])
             self._optimizer.state[parameter].update(step=step, exp_avg=first, exp_avg_sq=second)
+
+    def share(self) -> None:
+        """Make the torch weights views of ours. Only the optimizer's state then waits for `store`."""
+        for parameter, view in self._bound:
+            parameter.data = torch.from_numpy(view[WEIGHTS])
+
+    def unshare(self) -> None:
+        """Give them memory of their own again."""
+        for parameter, view in self._bound:
+            if parameter.is_cpu and parameter.data_ptr() == view[WEIGHTS].ctypes.data:
+                parameter.data = torch.from_numpy(view[WEIGHTS].copy())
+            else:
+                view[WEIGHTS] = parameter.detach().cpu().numpy()  # Someone has put other weights in.
+        self.store()
 
     def are_finite(self) -> bool:
         return bool(np.isfinite(self._rows[WEIGHTS]).all())

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import reduce
 from operator import getitem
 from pathlib import Path
@@ -153,6 +154,8 @@ class TeamEnv(gym.Env):
         for agent in acted:
             if agent not in observations:  # It left without a final observation. Its last one stands in.
                 packed.update((key, before[key]) for key, _, _ in self._packing.leaves[agent])
+            if self._masks is not None and truncations.get(agent):
+                self._add_final_mask(agent, observations.get(agent), info)
         if not self._present and self._log is not None:
             team = sum(self._returns.values())
             by_agent = {f"r/{agent}": self._returns.get(agent) for agent in self._columns}
@@ -160,6 +163,15 @@ class TeamEnv(gym.Env):
                 team / len(self._returns), self._length, {"team": team} | by_agent
             )
         return packed, 0.0, not self._present, False, info
+
+    def _add_final_mask(self, agent: Any, obs: Any, team_info: dict[str, Any]) -> None:
+        info = team_info.setdefault("agents", {}).get(agent, {})
+        with suppress(Exception):  # No action follows, so a correct env need not answer.
+            flags = self._masks.read(agent, obs, info, as_it_is=True)  # type: ignore[union-attr]
+            if flags is None and self.mask_label != "none":
+                flags = self._blank["masks"][self._packing.mask_columns[agent]]
+            if flags is not None:
+                team_info["agents"][agent] = {**info, "terminal_action_mask": flags}
 
     def _action_of(self, agent: Any, action: Any) -> Any:
         if not self._packing.packs_actions:

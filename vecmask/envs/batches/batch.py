@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from vecmask.envs.batches.engine import Engine, Infos, Rows, put, take
+from vecmask.envs.batches.engine import Engine, Infos, Rows
 from vecmask.envs.episode_log import EpisodeLog
-from vecmask.envs.rows import NO_TRANSITION
+from vecmask.envs.rows import NO_TRANSITION, put, take
 from vecmask.errors import ConfigError, Problem
 from vecmask.masks.batch import BatchDecoder, check_count, find_source
 from vecmask.masks.layout import MASKABLE_SPACES, MaskLayout
@@ -139,7 +139,9 @@ class Batch:
             return
         with suppress(Absent):
             mask = self.decoder.final(self._fetch(self.decoder.options, rows, ids, [row])[0])
-            if mask is not None:
+            if mask is not None and self.engine.hides_late_terminations and not mask.any():
+                info["TimeLimit.truncated"] = False
+            elif mask is not None:
                 info["terminal_action_mask"] = mask
 
     def _take_masks(self, rows: Rows, ids: np.ndarray, live: np.ndarray, ages: np.ndarray) -> list[int]:

@@ -44,6 +44,9 @@ class Engine(ABC):
     shows_final_state = True
     """Whether the env's attributes still describe an episode when `step` reports its end."""
 
+    hides_late_terminations = False
+    """Whether a termination at the time limit is reported as a truncation alone."""
+
     spends_a_step_on_resets = False
     """Whether `restart` may fail. The env's next step then drops its action, and starts an episode."""
 
@@ -75,33 +78,6 @@ class Engine(ABC):
         """A value with a row for each env. A method is called."""
         value = self.attribute(name)
         return value() if callable(value) else value
-
-
-def small_seed(seed: int) -> int:
-    """EnvPool and ALE take 31 bits. Larger seeds are hashed: cut short, two would often meet."""
-    is_small = 0 <= seed < 2**31 - 2**16
-    return int(
-        seed
-        if is_small
-        else np.random.SeedSequence([abs(int(seed)), int(seed < 0)]).generate_state(1)[0] >> 2
-    )
-
-
-def take(obs: Any, rows: Any) -> Any:
-    """A copy of some rows of a batch of observations, or of one."""
-    if isinstance(obs, Mapping):
-        return {key: take(part, rows) for key, part in obs.items()}
-    if isinstance(obs, tuple):
-        return tuple(take(part, rows) for part in obs)
-    return np.array(obs[rows]) if isinstance(rows, int | slice) else obs[rows]
-
-
-def put(obs: Any, rows: Any, new: Any) -> None:
-    if isinstance(obs, Mapping | tuple):
-        for key in obs if isinstance(obs, Mapping) else range(len(obs)):
-            put(obs[key], rows, new[key])
-    else:
-        obs[rows] = new
 
 
 def unbatch(info: Mapping[str, Any], count: int) -> Infos:

@@ -7,7 +7,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecmask.envs.batches.engine import Engine, Rows, Step, put, small_seed, take, unbatch
+from vecmask.envs.batches.engine import Engine, Rows, Step, unbatch
+from vecmask.envs.rows import put, take
+from vecmask.envs.seeding import small_seed
 from vecmask.errors import ConfigError, Problem, WorkerError
 
 

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from vecmask.envs.batches.engine import Engine, Rows, Step, small_seed, unbatch
+from vecmask.envs.batches.engine import Engine, Rows, Step, unbatch
+from vecmask.envs.seeding import small_seed
 from vecmask.errors import ConfigError, Problem, did_you_mean, missing_extra, one_line
 
 ZOO_ATARI = {"episodic_life": True, "reward_clip": True}
@@ -53,6 +54,8 @@ def _leaves(
 class PoolEngine(Engine):
     """Observations are put in a form that SB3 takes: nested keys are joined with `_`, and a scalar or a
     Discrete that does not start at 0 becomes a Box of one value."""
+
+    hides_late_terminations = True
 
     def __init__(self, env_id: str, n_envs: int, seed: int | None, kwargs: dict[str, Any]) -> None:
         self._is_atari = family_of(env_id) == "envpool.atari"
@@ -113,7 +116,7 @@ class PoolEngine(Engine):
         return self.abandon(np.arange(self.n_envs))
 
     def step(self, actions: np.ndarray, ids: np.ndarray) -> Step:
-        obs, rewards, terminated, truncated, info = self.env.step(self._shaped(actions), ids)
+        obs, rewards, terminated, truncated, info = self._step(np.asarray(actions), ids)
         if not self._is_atari:
             return Step(
                 self._rows(obs, info), rewards, terminated, truncated, rewards, terminated | truncated
@@ -128,12 +131,19 @@ class PoolEngine(Engine):
             is_over | truncated,
         )
 
-    def _shaped(self, actions: np.ndarray) -> np.ndarray:
-        return np.asarray(actions).reshape(-1, *(self.action_space.shape or ()))
+    def _step(self, actions: np.ndarray, ids: np.ndarray) -> Any:
+        from envpool.python.envpool import EnvPoolMixin
+
+        actions = actions.reshape(-1, *(self.action_space.shape or ()))
+        if self.render_mode is not None:
+            return self.env.step(actions, ids)
+        # Jumanji's tasks override `recv` to keep each row for a later render, which costs more than the step.
+        self.env.send(actions, ids)
+        return EnvPoolMixin.recv(self.env)
 
     def restart(self, ids: np.ndarray) -> Rows:
         """By a step whose action EnvPool drops. Its `reset` would start a new Atari game after a life."""
-        obs, *_, info = self.env.step(np.zeros((len(ids), *(self.action_space.shape or ()))), ids)
+        obs, *_, info = self._step(np.zeros((len(ids), *(self.action_space.shape or ()))), ids)
         return self._rows(obs, info)
 
     def abandon(self, ids: np.ndarray) -> Rows:

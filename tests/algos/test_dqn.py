@@ -1,0 +1,115 @@
+import copy
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from stable_baselines3 import DQN
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.vec_env import VecNormalize
+
+import vecmask
+from tests import toys
+from tests.helpers import check, text_of
+from vecmask import MaskableDQN, MaskedDummyVecEnv, MaskedSubprocVecEnv, MaskError
+
+
+class Trap(gym.Env):
+    """0 -> 1 -> end. In state 1, action 0 pays 1 and action 1 pays 10, but is illegal after state 0.
+
+    Episodes that start in state 1 may take it, so its value is learnt, and only the mask keeps it out.
+    """
+
+    observation_space, action_space = spaces.Discrete(2), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = self.start = int(self.np_random.integers(2))
+        return self.state, {}
+
+    def action_masks(self):
+        return [True, self.start == 1]
+
+    def step(self, action):
+        assert self.action_masks()[action]
+        ends, self.state = self.state == 1, 1
+        return 1, ends * (10.0 if action else 1.0), ends, False, {}
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"double_q": True}, {"policy_kwargs": {"activation_fn": torch.nn.ELU}}]
+)
+def test_values_converge_to_the_masked_optimum(options):
+    settings = {
+        "gamma": 0.5,
+        "train_freq": 1,
+        "target_update_interval": 100,
+        "exploration_final_eps": 1.0,
+        "seed": 0,
+    }
+    model = MaskableDQN("MlpPolicy", MaskedDummyVecEnv([Trap] * 4), 5e-3, **settings, **options).learn(3000)
+    values = model.q_net(torch.tensor([0, 1])).detach()
+    # An unmasked target would make the first 0.5 * 10.
+    np.testing.assert_allclose([values[0, 0], *values[1]], [0.5, 1, 10], atol=0.1)
+
+
+@pytest.mark.parametrize("backend", [MaskedDummyVecEnv, MaskedSubprocVecEnv])
+def test_the_buffer_has_the_final_mask_at_a_truncation_and_no_action_is_illegal(closing, backend):
+    venv = closing(backend([partial(toys.Doors, "obs", "action_mask", truncate=True)] * 2))
+    model = MaskableDQN("MultiInputPolicy", venv, n_steps=3, exploration_final_eps=0.5).learn(400)
+    buffer = model.replay_buffer
+    assert buffer.timeouts.sum() > 50
+    np.testing.assert_equal(buffer.next_action_masks[:200], buffer.next_observations["action_mask"][:200] > 0)
+    assert vecmask.evaluate(model, venv, 10, deterministic=False).illegal_actions == 0
+
+
+def test_n_step_returns_stop_at_ends_and_at_the_newest_row_and_an_empty_mask_is_worth_nothing():
+    env = gym.wrappers.TimeLimit(toys.Scripted([[1, 1, 1]] * 5 + [[0, 0, 0]]), 5)
+    model = MaskableDQN("MlpPolicy", env, buffer_size=7).learn(12)
+    rows = model.replay_buffer.draw(300, 3, 0.5, None)
+    found = set(
+        zip(rows.observations[:, 0], rows.rewards, rows.discounts, rows.next_observations[:, 0], strict=True)
+    )
+    earlier = {(0, 1.75, 0.125, 3), (1, 1.75, 0.125, 4), (2, 1.75, 0, 5), (3, 1.5, 0, 5), (4, 1, 0, 5)}
+    assert found == earlier | {(0, 1.5, 0.25, 2), (1, 1, 0.5, 2)}
+
+
+@pytest.mark.parametrize("observations", [spaces.Box(-1, 1, (3,)), spaces.Discrete(60)])
+def test_with_every_action_legal_an_update_equals_stock(tmp_path, observations):
+    venv = MaskedDummyVecEnv([partial(toys.Noise, observations)], action_mask=lambda env: [True] * 3)
+    ours = MaskableDQN("MlpPolicy", VecNormalize(venv, norm_obs=False), 1e-2, max_grad_norm=0.1).learn(200)
+    ours.save(tmp_path / "model.zip")
+    stock = DQN.load(tmp_path / "model.zip", ours.env)
+    stock.replay_buffer = copy.deepcopy(ours.replay_buffer)
+    stock.set_logger(ours.logger)
+    for model in (ours, stock):
+        np.random.seed(0)
+        model.train(5, 16)
+    assert ours.learner[0] == "fused"
+    torch.testing.assert_close(ours.policy.state_dict(), stock.policy.state_dict(), atol=1e-5, rtol=0)
+
+
+def test_a_model_saved_or_changed_in_the_middle_of_learning_is_whole(tmp_path):
+    class Meddles(BaseCallback):
+        def _on_step(self):
+            if self.num_timesteps == 200:
+                self.model.save(tmp_path / "model.zip")
+            if self.num_timesteps == 300:
+                self.model.set_parameters(tmp_path / "model.zip")
+            return True
+
+    model = MaskableDQN("MlpPolicy", toys.Doors()).learn(304, Meddles())
+    assert {float(state["step"]) for state in model.policy.optimizer.state.values()} == {24 + 2}
+    assert all(weights.is_contiguous() for weights in model.policy.parameters())
+
+
+def test_a_source_without_final_masks_is_refused():
+    flags = "--algo dqn_mask --env tests.toys:Doors -params action_mask:batch:tests.toys.doors_of_batch"
+    assert "final observation" in text_of(check(flags).problems)
+    venv = vecmask.VecActionMasker(
+        MaskedDummyVecEnv([partial(toys.Doors, truncate=True)], action_mask="none"), toys.doors_of_batch
+    )
+    with pytest.raises(MaskError, match="final observation"):
+        MaskableDQN("MlpPolicy", venv).learn(10)

@@ -1,0 +1,93 @@
+import copy
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from sb3_contrib import RecurrentPPO
+
+import vecmask
+from examples.memory import Corridor
+from tests import toys
+from vecmask import MaskableRecurrentPPO, MaskedDummyVecEnv
+from vecmask.masks.layout import MaskLayout
+
+ACTIONS = [spaces.Discrete(4), spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(3)]
+SMALL = {"n_steps": 24, "batch_size": 20, "n_epochs": 2, "seed": 0, "ent_coef": 0.1}
+
+
+def all_legal(env):
+    return np.ones(MaskLayout(env.action_space).width, bool)
+
+
+@pytest.mark.parametrize(
+    ("actions", "net"),
+    list(
+        zip(
+            ACTIONS,
+            [{}, {"n_lstm_layers": 2}, {"shared_lstm": True, "enable_critic_lstm": False}],
+            strict=True,
+        )
+    ),
+)
+def test_with_every_action_legal_it_trains_as_stock_does(tmp_path, actions, net):
+    models, actions = [], copy.copy(actions)
+    if isinstance(actions, spaces.MultiBinary):
+        actions.dtype = np.dtype(np.float32)  # Stock's update raises on the usual int8.
+    for cls in (RecurrentPPO, MaskableRecurrentPPO):
+        venv = MaskedDummyVecEnv([partial(toys.Noise, None, actions)] * 3, action_mask=all_legal)
+        models.append(
+            cls("MlpLstmPolicy", venv, policy_kwargs=net | {"lstm_hidden_size": 8}, **SMALL).learn(144)
+        )
+    models[1].save(tmp_path / "ours.zip")
+    for ours in (models[1], RecurrentPPO.load(tmp_path / "ours.zip")):
+        torch.testing.assert_close(ours.policy.state_dict(), models[0].policy.state_dict(), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("policy", "observations", "actions"),
+    [
+        ("MlpLstmPolicy", spaces.Discrete(5), ACTIONS[2]),
+        ("CnnLstmPolicy", spaces.Box(0, 255, (36, 36, 1), np.uint8), ACTIONS[0]),
+        (
+            "MultiInputLstmPolicy",
+            spaces.Dict({"items": spaces.Discrete(3), "b": spaces.Box(0, 1, (2,))}),
+            ACTIONS[1],
+        ),
+    ],
+)
+def test_masks_hold_in_the_rollout_the_loss_the_entropy_and_evaluation(policy, observations, actions):
+    venv = MaskedDummyVecEnv([partial(toys.Noise, observations, actions, masked=True)] * 2)
+    model = MaskableRecurrentPPO(
+        policy, venv, 0.0, policy_kwargs={"lstm_hidden_size": 8}, **SMALL | {"batch_size": 48}
+    )
+    buffer, layout = model.learn(48).rollout_buffer, MaskLayout(actions)
+    masks = buffer.action_masks.reshape(48, -1)
+    assert layout.allows(masks, buffer.actions.reshape(48, -1)).all()
+    logged = model.logger.name_to_value
+    assert logged["train/approx_kl"] == pytest.approx(0, abs=1e-7)
+    evenly = sum(np.log(masks[:, low:high].sum(1)) for low, high in layout.spans).mean()
+    assert -logged["train/entropy_loss"] == pytest.approx(evenly, abs=0.01)
+    assert vecmask.evaluate(model, venv, 10, deterministic=False).illegal_actions == 0
+
+
+def test_it_solves_a_memory_task_that_ppo_mask_cannot():
+    settings = {
+        "n_steps": 32,
+        "batch_size": 128,
+        "n_epochs": 4,
+        "learning_rate": 1e-2,
+        "seed": 0,
+        "ent_coef": 0.01,
+    }
+    venv = MaskedDummyVecEnv([partial(Corridor, 2, 3)] * 8)
+    net = {"lstm_hidden_size": 16, "net_arch": []}
+    recurrent = MaskableRecurrentPPO("MlpLstmPolicy", venv, policy_kwargs=net, **settings).learn(8000)
+    assert vecmask.evaluate(recurrent, venv, 200).mean_reward == 1
+    assert (
+        vecmask.evaluate(
+            vecmask.MaskablePPO("MlpPolicy", venv, **settings).learn(8000), venv, 200
+        ).mean_reward
+        < 0.4
+    )

@@ -1,0 +1,96 @@
+import json
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from tests.helpers import SMALL, check, enjoy, finish, run, text_of, train
+from vecmask.envs.agents.seat import SeatEnv
+from vecmask.masks.options import MaskOptions
+from vecmask.runs import models
+from vecmask.runs.signals import Stopped
+from vecmask.runs.supervisor import Watcher
+
+games = pytest.importorskip("tests.games")
+TICTACTOE = "--algo ppo_mask --env classic/tictactoe-v3"
+
+
+def play_games(env, count=40):
+    results = Counter()
+    for game in range(count):
+        env.reset(seed=game)
+        rewards, done = [], False
+        while not done:
+            _, reward, done, _, info = env.step(env.action_masks().argmax())
+            rewards.append(reward)
+        results[info["seat"], tuple(rewards), info["outcome"]] += 1
+    return results
+
+
+def test_a_reward_goes_to_who_earned_it_whoever_moves_and_however_often():
+    results = play_games(SeatEnv(games.Script("aab"), MaskOptions()))
+    assert set(results) == {("a", (1, -9), "loss"), ("b", (1,), "win")}
+    assert min(results.values()) > 10
+
+
+def test_a_game_that_ends_before_the_first_move_counts_in_scores_but_not_in_training():
+    assert set(play_games(SeatEnv(games.Script("a"), MaskOptions()))) == {("a", (1,), "win")}
+    scored = SeatEnv(games.Script("a"), MaskOptions(), counts_every_game=True)
+    assert set(play_games(scored)) == {("a", (1,), "win"), ("b", (-10,), "loss")}
+
+
+def test_self_play_learns_and_enjoy_reports_by_seat(tmp_path, capsys):
+    folder = finish(
+        TICTACTOE, "-n 14000 --seed 0 --vec-env dummy -params opponent:self n_steps:32 -f", tmp_path
+    )
+    played = run("enjoy.py", TICTACTOE, "--no-render --n-episodes 200 --json --opponent random -f", tmp_path)
+    result = json.loads(played.stdout)
+    assert (result["illegal_actions"], list(result["by_seat"])) == (0, ["player_1", "player_2"])
+    assert sum(sum(counts.values()) for counts in result["by_seat"].values()) == 200
+    assert result["mean_reward"] > 0.3
+    assert "As player_2: " in enjoy(
+        capsys, TICTACTOE, "--no-render --n-episodes 9 -f", tmp_path, "--opponent", folder.path
+    )
+    other_game = check("--algo ppo_mask --env classic/connect_four-v3 -params", [f"opponent:{folder.path}"])
+    assert "was not trained on this game" in text_of(other_game.problems)
+
+
+class StopsAtFirstEvaluation(Watcher):
+    def evaluated(self, *args):
+        raise Stopped
+
+
+def test_past_selves_are_kept_in_checkpoints_and_workers_change_no_game(tmp_path):
+    flags = (
+        "--algo ppo_mask --env classic/tictactoe-v3 --seed 3 -n 384 --eval-freq 192 --resume -params "
+        "n_envs:2 opponent:self normalize:True"
+    )
+    pools, episodes = [], []
+    for backend in ("dummy", "subproc"):
+        job = flags, SMALL, "--save-freq 384 --vec-env", backend, "-f", tmp_path / backend
+        folder = train(*job, watcher=StopsAtFirstEvaluation()).folder
+        before = models.read_extra(folder.checkpoints()[0][1], "state")["history"]["past_selves"]
+        finish(*job)
+        after = models.read_extra(folder.checkpoints()[0][1], "state")["history"]["past_selves"]
+        assert after[:3] == before
+        pools.append([snapshot["steps"] for snapshot in after])
+        episodes.append(
+            [line.split(",")[:2] for line in folder.monitor_files[1].read_text().splitlines()[2:]]
+        )
+    assert pools == [[0, 64, 128, 192, 256, 320]] * 2
+    assert episodes[0] == episodes[1]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        f"--algo ppo_mask --env classic/chess-v6 -params {SMALL}",
+        f"--algo ppo_mask --env classic/hanabi-v5 -params {SMALL}",
+        f"--algo ppo_lstm_mask --env classic/leduc_holdem-v4 -params {SMALL}",
+        "--algo dqn_mask --env tests.games:Script -params learning_starts:10",
+        f"--algo ppo --env classic/rps-v2 -params {SMALL}",
+    ],
+)
+def test_games_run_against_their_past_selves(tmp_path, flags):
+    folder = finish(flags, "-params n_envs:1 -n 96 --eval-freq 96 --eval-episodes 1 -f", tmp_path)
+    assert np.isfinite(np.load(folder.evaluations)["results"]).all()

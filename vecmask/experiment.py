@@ -113,7 +113,13 @@ class _Run:
         eval_env = None
         if config.eval_freq > 0:
             eval_seed = small_seed(seed + _EVALUATION_SEED_OFFSET)
-            eval_env = self._open_stack(config.n_eval_envs, eval_seed, evaluating=True, statistics=statistics)
+            eval_env = self._open_stack(
+                config.n_eval_envs,
+                eval_seed,
+                evaluating=True,
+                statistics=statistics,
+                render_mode="rgb_array" if config.video else None,
+            )
 
         model: Any = build_model(plan, venv, start)
         venv.seed(seed)

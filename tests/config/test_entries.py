@@ -56,13 +56,27 @@ def test_python_configs_are_read(tmp_path, monkeypatch, as_module):
 @pytest.mark.parametrize("row", ALGORITHMS.values(), ids=ALGORITHMS)
 def test_the_table_agrees_with_the_classes(row):
     cls = (row.ours or row.stock).load()
-    parameters = inspect.signature(cls).parameters
+    parameters = dict(inspect.signature(cls).parameters)
+    if parameters.pop("args", None) and parameters.pop("kwargs"):
+        # MaskableDQN passes DQN's arguments on, and needs a replay buffer of its own.
+        inherited = inspect.signature(cls.__bases__[-1]).parameters
+        parameters |= {
+            name: value
+            for name, value in inherited.items()
+            if not name.startswith(("replay_buffer", "optimize_memory"))
+        }
     ours_to_give = {"env", "seed", "device", "verbose", "tensorboard_log", "_init_setup_model"}
-    assert set(row.parameters.split()) == set(parameters) - ours_to_give
+    # The masked LSTM inherits arguments for Box actions, which it does not take.
+    for_box = (
+        {"use_sde", "sde_sample_freq", "log_std_init", "full_std", "use_expln", "squash_output"}
+        if row.masks
+        else set()
+    )
+    assert set(row.parameters.split()) == set(parameters) - ours_to_give - for_box
     assert row.defaults == {name: parameters[name].default for name in row.defaults}
     assert set(row.policies.values()) == set(cls.policy_aliases)
     policy = inspect.signature(cls.policy_aliases[row.policies["vector"]]).parameters
-    assert set(row.policy_parameters.split()) == set(policy) - {
+    assert set(row.policy_parameters.split()) == set(policy) - for_box - {
         "observation_space",
         "action_space",
         "lr_schedule",

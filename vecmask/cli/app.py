@@ -14,10 +14,12 @@ from vecmask import __version__
 from vecmask.cli import output
 from vecmask.cli.argv import ArgparseLike
 from vecmask.cli.enjoy import enjoy
+from vecmask.cli.export import export
+from vecmask.cli.report import report
 from vecmask.cli.train import train
 from vecmask.errors import ConfigError, Problem, VecmaskError, without_passwords
 
-COMMANDS: dict[str, Callable[..., int]] = {"train": train, "enjoy": enjoy}
+COMMANDS: dict[str, Callable[..., int]] = {"train": train, "enjoy": enjoy, "report": report, "export": export}
 FAILED, REFUSED = 1, 2
 
 

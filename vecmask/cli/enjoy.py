@@ -39,6 +39,7 @@ def enjoy(
     device: Annotated[str, how("auto, cpu, cuda...", metavar="NAME")] = "auto",
     num_threads: Annotated[int, how("torch's threads. -1: one.", **WHOLE)] = -1,
     no_render: Annotated[bool, show("Open no window.", "--no-render")] = False,
+    video: Annotated[str | None, show("Record the first env in an .mp4 or .gif.", metavar="FILE")] = None,
     as_json: Annotated[bool, show("Print the result as JSON, alone on stdout.", "--json")] = False,
     reward_log: Annotated[str, show("A folder for monitor files.", metavar="DIR")] = "",
     norm_reward: Annotated[

@@ -14,7 +14,7 @@ from vecmask.cli.output import say
 from vecmask.config.overrides import read_pairs
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
-from vecmask.errors import ConfigError, MaskError, Problem
+from vecmask.errors import ConfigError, MaskError, Problem, missing_extra
 from vecmask.preflight import flags as flag_rules
 from vecmask.runs.saved import SavedRun, find_model, find_run
 
@@ -53,6 +53,9 @@ def _check(flags: SimpleNamespace) -> Iterator[Problem]:
     config = RunConfig(flags.algo, device=flags.device, seed=flags.seed)
     for rule in (flag_rules.choices_are_known, flag_rules.numbers_are_in_range, flag_rules.device_exists):
         yield from rule(config)
+    if flags.video is not None:
+        yield from missing_extra("--video", "imageio_ffmpeg", "video")
+        yield from flag_rules.file_can_be_written("--video", Path(flags.video), (".mp4", ".gif"))
     for name, least in (("n_timesteps", 1), ("n_episodes", 1), ("n_envs", 1), ("seed", 0)):
         if (value := getattr(flags, name)) is not None and value < least:
             yield Problem(flag_rules.flag(name), f"{value} is below {least}.", "Raise it.")
@@ -68,8 +71,12 @@ def _play(flags: SimpleNamespace, run: SavedRun, plan: Plan, path: Path) -> tupl
     from vecmask.runs.evaluation import Evaluation, evaluate, play
     from vecmask.runs.opponents import opponents_named
     from vecmask.runs.replay import open_agent
+    from vecmask.runs.video import filming, needs_no_display
 
     torch.set_num_threads(max(flags.num_threads, 1))
+    video, watched = Path(flags.video) if flags.video else None, not (flags.no_render or flags.video)
+    if video:
+        needs_no_display()
     names = [str(path) if flags.opponent == "self" else flags.opponent or "random"]
     model, venv = open_agent(
         run,
@@ -79,13 +86,13 @@ def _play(flags: SimpleNamespace, run: SavedRun, plan: Plan, path: Path) -> tupl
         device=flags.device,
         monitor_dir=Path(flags.reward_log) if flags.reward_log else None,
         opponents=opponents_named(names if plan.env.kind == "aec" else (), plan, "--opponent"),
-        render_mode=None if flags.no_render else "human",
+        render_mode="rgb_array" if video else "human" if watched else None,
     )
     set_random_seed(flags.seed)
     deterministic = not flags.stochastic and (flags.deterministic or plan.env.plays_deterministically)
-    if flags.verbose and not flags.no_render and venv.render_mode is None:
+    if flags.verbose and watched and venv.render_mode is None:
         say("The env takes no render_mode, so there is nothing to show.", "yellow")
-    result, shown, draws = Evaluation(), 0, not flags.no_render and venv.render_mode == "rgb_array"
+    result, shown, draws = Evaluation(), 0, watched and venv.render_mode == "rgb_array"
     bar = Progress(console=output.console(), disable=not flags.progress, transient=True)
     task = bar.add_task("playing", total=flags.n_episodes or flags.n_timesteps)
 
@@ -100,10 +107,11 @@ def _play(flags: SimpleNamespace, run: SavedRun, plan: Plan, path: Path) -> tupl
             shown += 1
             say(f"  episode {shown}: reward {episode.reward:,.2f}, {episode.length} steps")
 
-    with closing(venv), bar, suppress(KeyboardInterrupt):
+    share = math.ceil(flags.n_episodes / flags.n_envs) if flags.n_episodes else math.inf
+    with closing(venv), bar, filming(venv, video, share) as stage, suppress(KeyboardInterrupt):
         if flags.n_episodes:
-            return evaluate(model, venv, flags.n_episodes, deterministic, on_step=on_step), False
-        for episodes, illegal in islice(play(Actor(model, deterministic), venv), flags.n_timesteps):
+            return evaluate(model, stage, flags.n_episodes, deterministic, on_step=on_step), False
+        for episodes, illegal in islice(play(Actor(model, deterministic), stage), flags.n_timesteps):
             result.episodes += episodes
             result.illegal_actions += len(illegal)
             on_step(result)
@@ -132,4 +140,6 @@ def _report(flags: SimpleNamespace, result: "Evaluation", interrupted: bool, cou
             say(f"Success rate: {sum(result.successes) / len(result.successes):.2%}")
     if flags.verbose and counted:
         say(f"Illegal actions: {result.illegal_actions}")
+    if flags.verbose and flags.video:
+        say(f"Video: {flags.video}")
     return 130 if interrupted else 0

@@ -51,6 +51,7 @@ def train(
     eval_env_kwargs: Annotated[
         list[str] | None, judge("Their arguments, if not training's.", **PAIRS)
     ] = None,
+    video: Annotated[bool, judge("Record an episode of each, in videos/.", "--video")] = False,
     log_folder: Annotated[str, save("Where runs are kept.", "-f", "--log-folder", metavar="DIR")] = "logs",
     resume: Annotated[bool, save("Go on with the newest unfinished run, or start one.", "--resume")] = False,
     checkpoint_seconds: Annotated[float, save("Time between rolling checkpoints.", metavar="S")] = 180.0,

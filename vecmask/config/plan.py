@@ -58,6 +58,7 @@ class Plan:
     :param worker_per_env: no two envs may share a process, in evaluation either
     :param learner: "fused", "torch" or "stock"
     :param agents: for a PettingZoo env, the arguments of its `Roster`
+    :param observation_shapes: of each part, as the env gives it
     :param resume_from: the folder of the run to go on with
     """
 
@@ -73,6 +74,7 @@ class Plan:
     device: str = "cpu"
     threads: int = 1
     agents: tuple[Any, ...] | None = None
+    observation_shapes: tuple[tuple[int, ...], ...] = ()
     resume_from: str | None = None
     repairs: tuple[Problem, ...] = ()
     warnings: tuple[Problem, ...] = ()
@@ -108,6 +110,7 @@ class Plan:
             "worker_per_env": self.worker_per_env,
             "action_mask": mask if isinstance(mask, str) else f"fn:{getattr(mask, '__name__', mask)}",
             "action_mask_format": self.action_mask_format,
+            "observation_shapes": [list(shape) for shape in self.observation_shapes],
             "policy": self.policy,
             "learner": self.learner,
             "learner_reason": self.learner_reason,

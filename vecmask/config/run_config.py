@@ -43,6 +43,7 @@ class RunConfig:
     eval_freq: int = 25_000
     eval_episodes: int = 5
     n_eval_envs: int = 1
+    video: bool = False
 
     log_folder: str = "logs"
     uuid: bool = False

@@ -14,6 +14,7 @@ from vecmask.config.run_config import RunConfig
 from vecmask.envs.agents.games import kind_of, make_game
 from vecmask.envs.agents.seat import RANDOM, Opponent, SeatEnv
 from vecmask.envs.agents.team import TeamEnv
+from vecmask.envs.final_frame import KeepsFinalFrame
 from vecmask.envs.monitor import EpisodeMonitor
 from vecmask.envs.seeding import seed_global_generators
 from vecmask.masks.options import MaskOptions
@@ -58,10 +59,11 @@ class EnvRecipe:
         if seed is not None:
             seed_global_generators(seed)
         if self.source.kind == "parallel":
-            return TeamEnv(self._make_game, self.masks, True, monitor_file)
-        env = self.wrap(self.make_bare(), monitor_file)
-        env.action_space.seed(seed)
-        return env
+            env: gym.Env = TeamEnv(self._make_game, self.masks, True, monitor_file)
+        else:
+            env = self.wrap(self.make_bare(), monitor_file)
+            env.action_space.seed(seed)
+        return KeepsFinalFrame(env) if self.render_mode == env.render_mode == "rgb_array" else env
 
     def make_bare(self) -> gym.Env:
         if self.source.kind == "aec":
@@ -85,7 +87,7 @@ class EnvRecipe:
             importlib.import_module(module)
         # Before the env: importing the zoo's wrappers replaces Gymnasium's TimeLimit for later envs only.
         load_refs([wrapper.target for wrapper in self.wrappers])
-        if self.render_mode is not None and "render_mode" not in self.kwargs:
+        if self.render_mode == "rgb_array" or (self.render_mode and "render_mode" not in self.kwargs):
             try:
                 return self._construct(render_mode=self.render_mode)
             except TypeError as error:

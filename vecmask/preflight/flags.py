@@ -72,6 +72,10 @@ def device_exists(config: RunConfig) -> Iterator[Problem]:
 def extras_are_installed(config: RunConfig) -> Iterator[Problem]:
     if config.tensorboard_log:
         yield from missing_extra("-tb", "tensorboard", "track")
+    if config.video:
+        yield from missing_extra("--video", "imageio_ffmpeg", "video")
+    if config.video and config.eval_freq <= 0:
+        yield Problem("--video", "records evaluations, and --eval-freq turns them off.", "Keep one.")
     if config.track:
         yield from missing_extra("--track", "wandb", "track")
 
@@ -83,6 +87,12 @@ def unwritable(where: str, folder: Path) -> Iterator[Problem]:
         yield Problem(where, f"{nearest} is not a folder.", "Name another place.")
     elif not os.access(nearest, os.W_OK | os.X_OK):
         yield Problem(where, f"{nearest} is not writable.", "Name another folder, or mend its rights.")
+
+
+def file_can_be_written(where: str, path: Path, suffixes: tuple[str, ...]) -> Iterator[Problem]:
+    if path.suffix.lower() not in suffixes or path.is_dir():
+        yield Problem(where, f"{path} is not a file that ends in {' or '.join(suffixes)}.", "Name another.")
+    yield from unwritable(where, path.parent)
 
 
 def folders_can_be_written(config: RunConfig) -> Iterator[Problem]:

@@ -25,6 +25,7 @@ from vecmask.runs.folder import folder_name
 from vecmask.runs.loading import frames_in
 from vecmask.runs.models import statistics_of
 from vecmask.runs.opponents import opponents_named
+from vecmask.runs.video import needs_no_display, picture_of
 from vecmask.vec.stack import build_stack
 
 
@@ -72,6 +73,11 @@ def rehearse(plan: Plan, facts: EnvFacts) -> Plan:
         what = f"{doing}: {getattr(error, 'cause', '') or one_line(error).rstrip('.')}."
         suspects = named or [key for key in keys if key in config.settings] or keys
         raise ConfigError(Problem(config.where(*suspects), what, f"Check {', '.join(suspects)}.")) from None
+    if config.video:
+        needs_no_display()
+        with closing(build_stack(plan, 1, 0, evaluating=True, render_mode="rgb_array")) as venv:
+            venv.reset()
+            picture_of(venv)
     if plan.agents and plan.env.kind == "aec":
         if "self" in config.opponents():
             frames_in(config)

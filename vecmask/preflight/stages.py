@@ -107,7 +107,10 @@ def _check_env(report: Report, source: EnvSource) -> Plan | None:
         report.config = report.config.with_values({"policy": fit.policy_for(report.config, facts)})
     report.problems += facts.problems + report.apply((*fit.RULES, memory.buffers_fit), facts)
     report.warnings += facts.warnings + report.apply(fit.WARNINGS, facts)
-    plan, moved = layout.place_envs(Plan(report.config, source, agents=facts.agents), facts)
+    shapes = tuple(tuple(map(int, part.shape or ())) for part in facts.observation_parts.values())
+    plan, moved = layout.place_envs(
+        Plan(report.config, source, agents=facts.agents, observation_shapes=shapes), facts
+    )
     report.repairs += moved
     if report.problems or (plan := report.attempt(find_run, plan)) is None:
         return None

@@ -1,6 +1,8 @@
 """Scores over seeds, with their uncertainty."""
 
+import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -30,3 +32,15 @@ def mean_of(scores: Sequence[float]) -> Estimate:
         return Estimate(mean)
     margin = float(half_width(np.array(scores)))
     return Estimate(mean, mean - margin, mean + margin)
+
+
+def interquartile_mean_of(scores: Sequence[float]) -> Estimate:
+    """The mean of the middle half, which one freak seed cannot move, with a percentile bootstrap interval."""
+    middle = partial(stats.trim_mean, proportiontocut=0.25)
+    if len(scores) < 2:
+        return Estimate(float(scores[0]))
+    with warnings.catch_warnings(action="ignore"):  # Of scores that are all the same.
+        low, high = stats.bootstrap(
+            (scores,), middle, n_resamples=2000, method="percentile", rng=0
+        ).confidence_interval
+    return Estimate(float(middle(scores)), float(low), float(high))

@@ -28,6 +28,7 @@ class History:
     best_mean_reward: float = -np.inf
     evaluations: dict[str, list[Any]] = field(default_factory=dict)
     """The arrays of evaluations.npz."""
+    accounts: dict[str, float] = field(default_factory=dict)
     past_selves: list[dict[str, Any]] = field(default_factory=list)
     """The opponents of self-play."""
 

@@ -66,6 +66,9 @@ class RunFolder:
     def monitor_files(self) -> list[Path]:
         return sorted(self.path.glob("*.monitor.csv"))
 
+    def video(self, steps: int) -> Path:
+        return self.path / "videos" / f"evaluation_{steps}_steps.mp4"
+
     def checkpoint(self, steps: int, rolling: bool = False) -> Path:
         """Those of `--save-freq` stay. Rolling ones make way for newer ones."""
         return self.path / ("checkpoints" if rolling else "") / f"rl_model_{steps}_steps.zip"

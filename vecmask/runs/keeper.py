@@ -11,6 +11,7 @@ from filelock import Timeout
 from vecmask.config.plan import Plan
 from vecmask.errors import ConfigError
 from vecmask.runs import checkpoints, models, record
+from vecmask.runs.accounts import summary_of
 from vecmask.runs.evaluation import Evaluation
 from vecmask.runs.files import replacing, saving
 from vecmask.runs.folder import RunFolder, folder_name
@@ -50,7 +51,7 @@ class Keeper:
         return time.monotonic() - self._began
 
     def update(self, **fields: Any) -> None:
-        self.record |= {"seconds": round(self.seconds, 3), **fields}
+        self.record |= {"seconds": round(self.seconds, 3), **summary_of(self.history.accounts), **fields}
         record.write_record(self.folder, self.record)
 
     def save_checkpoint(self, model: Any, rolling: bool = True) -> None:

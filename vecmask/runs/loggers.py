@@ -1,7 +1,9 @@
 """Where SB3's metrics go: the terminal, TensorBoard, and Weights & Biases."""
 
 import inspect
+import json
 import sys
+import textwrap
 import time
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ from stable_baselines3.common.utils import get_latest_run_id
 from vecmask.config.run_config import RunConfig
 from vecmask.runs.folder import claim_numbered
 from vecmask.runs.keeper import Keeper
+from vecmask.runs.video import as_gif
 
 
 def make_logger(config: RunConfig, model: Any, keeper: Keeper | None) -> logger.Logger:
@@ -22,7 +25,7 @@ def make_logger(config: RunConfig, model: Any, keeper: Keeper | None) -> logger.
     if keeper is not None and config.tensorboard_log:
         folder = keeper.record.get("tensorboard") or str(_new_board(config, model, keeper).resolve())
         keeper.update(tensorboard=folder)
-        writers.append(_TensorBoard(folder, keeper.record["num_timesteps"] + 1))
+        writers.append(_TensorBoard(folder, keeper))
     if keeper is not None and config.track:
         writers.append(_WeightsAndBiases(config, keeper))
     return logger.Logger(folder, writers)
@@ -37,19 +40,45 @@ def _new_board(config: RunConfig, model: Any, keeper: Keeper) -> Path:
     )
 
 
+def _description(keeper: Keeper) -> dict[str, Any]:
+    return {key: keeper.record[key] for key in ("seed", "plan", "config", "versions")}
+
+
 class _TensorBoard(logger.TensorBoardOutputFormat):
-    def __init__(self, folder: str, first_step: int) -> None:
+    """A value that is a `Path` is a video, here and for Weights & Biases."""
+
+    def __init__(self, folder: str, keeper: Keeper) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         # TensorBoard hides what an earlier start of the run logged from `purge_step` on.
-        self.writer = SummaryWriter(folder, purge_step=first_step)
+        steps = keeper.record["num_timesteps"]
+        self.writer = SummaryWriter(folder, purge_step=steps + 1)
         self._is_closed = False
+        # Indented, so that it is not read as Markdown.
+        self.writer.add_text(
+            "config", textwrap.indent(json.dumps(_description(keeper), indent=2), "    "), steps
+        )
+
+    def write(
+        self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0
+    ) -> None:
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        for key, value in key_values.items():
+            if isinstance(value, Path):
+                # To TensorBoard a video is a GIF. `add_video` would want all its frames in memory.
+                image = Summary.Image(encoded_image_string=as_gif(value))
+                self.writer._get_file_writer().add_summary(
+                    Summary(value=[Summary.Value(tag=key, image=image)]), step
+                )
+        super().write(key_values, key_excluded, step)
 
 
 class _WeightsAndBiases(logger.KVWriter):
     def __init__(self, config: RunConfig, keeper: Keeper) -> None:
         import wandb
 
+        self._video = wandb.Video
         self.run = wandb.init(
             id=keeper.record.get("wandb_id"),
             resume="allow" if "wandb_id" in keeper.record else None,
@@ -58,7 +87,8 @@ class _WeightsAndBiases(logger.KVWriter):
             entity=config.wandb_entity,
             group=config.wandb_group,
             tags=list(config.wandb_tags),
-            config={key: keeper.record[key] for key in ("seed", "plan", "config", "versions")},
+            config=_description(keeper),
+            dir=keeper.folder.path,
         )
         self.run.define_metric("*", step_metric="global_step")
         keeper.update(wandb_id=self.run.id)
@@ -68,7 +98,12 @@ class _WeightsAndBiases(logger.KVWriter):
     ) -> None:
         metrics = logger.filter_excluded_keys(key_values, key_excluded, "tensorboard")
         scalars = {key: value for key, value in metrics.items() if hasattr(value, "__float__")}
-        self.run.log({**scalars, "global_step": step})
+        videos = {
+            key: self._video(str(path), format="mp4")
+            for key, path in metrics.items()
+            if isinstance(path, Path)
+        }
+        self.run.log({**scalars, **videos, "global_step": step})
 
     def close(self) -> None:
         self.run.finish()

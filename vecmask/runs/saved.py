@@ -75,7 +75,7 @@ class SavedRun:
     @classmethod
     def open(cls, folder: RunFolder, algo: str, env: str) -> "SavedRun":
         record = read_record(folder.record) or {}
-        args, values = (_read(folder.params / name) for name in ("args.yml", "config.yml"))
+        args, values = (read_settings_file(folder.params / name) for name in ("args.yml", "config.yml"))
         if (folder.params / OBJECTS_FILE).exists():
             values |= pickle.loads((folder.params / OBJECTS_FILE).read_bytes())
         if args.get("env_kwargs") and not record:
@@ -100,7 +100,10 @@ class SavedRun:
             raise ConfigError(
                 Problem(str(path), "is not a run's folder." if path.exists() else "does not exist.", fix)
             )
-        folder, args = RunFolder(arguments.parent.parent, arguments.parent.name), _read(arguments)
+        folder, args = (
+            RunFolder(arguments.parent.parent, arguments.parent.name),
+            read_settings_file(arguments),
+        )
         if args.get("algo") not in ALGORITHMS:
             raise ConfigError(not_one_of(str(arguments), args.get("algo"), ALGORITHMS))
         run = cls.open(folder, args["algo"], str(args.get("env", folder.env_name)))
@@ -141,7 +144,7 @@ class SavedRun:
         return replace(plan, action_mask=mask, action_mask_format=mask_format)
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_settings_file(path: Path) -> dict[str, Any]:
     data = yaml_files.plain(yaml_files.load_file(path)) if path.is_file() else {}
     if not isinstance(data, dict):
         raise ConfigError(Problem(str(path), "does not hold settings.", "Restore it from a copy of the run."))

@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
@@ -10,11 +11,15 @@ from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization
 
 from vecmask.config.plan import Plan
 from vecmask.errors import SpoiltModelError
+from vecmask.runs.accounts import Accounts
 from vecmask.runs.evaluation import MAX_EPISODE_STEPS, Evaluation, evaluate
 from vecmask.runs.keeper import Keeper
 from vecmask.runs.signals import StopSignals
+from vecmask.runs.video import filming
 
 PROGRESS_SECONDS = 0.2
+_LONGEST_CLIP = 1000
+"""In frames."""
 
 
 @dataclass(frozen=True)
@@ -65,10 +70,13 @@ class Supervisor(BaseCallback):
         self._next_save = self._next_multiple(config.save_freq, steps)
         self._began = self._last_checkpoint = self._last_report = time.monotonic()
         self._first_step, self.has_begun = steps, True
+        self._totals = self.keeper.history.accounts if self.keeper else {}
+        self._accounts = Accounts(self.training_env, self._totals)
         if steps >= self._next_evaluation:
             self._evaluate()  # The run was stopped in the middle of this one.
 
     def _on_rollout_start(self) -> None:
+        self._accounts.switch_to("policy")
         self._check_losses()
         self.stop.check()
         if self.plan.config.max_restarts:
@@ -78,6 +86,7 @@ class Supervisor(BaseCallback):
             self._checkpoint(rolling=True)
 
     def _on_step(self) -> bool:
+        self._accounts.stepped()
         if self.num_timesteps >= self._next_evaluation:
             self._evaluate()
         if self.num_timesteps >= self._next_save:
@@ -94,12 +103,16 @@ class Supervisor(BaseCallback):
         return True
 
     def _on_rollout_end(self) -> None:
+        self._accounts.switch_to("update")
+        if "flags" in self._totals:
+            self.logger.record("rollout/legal_share", self._totals["legal"] / self._totals["flags"])
         if self.plan.env.kind == "parallel" and (episodes := self.model.ep_info_buffer):
             for key in episodes[0].keys() - {"r", "l", "t"}:
                 if returns := [episode[key] for episode in episodes if episode[key] is not None]:
                     self.logger.record(f"rollout/ep_rew_{key.removeprefix('r/')}", float(np.mean(returns)))
 
     def _on_training_end(self) -> None:
+        self._accounts.switch_to("policy")
         self._check_losses()
 
     def progress(self) -> Progress:
@@ -127,18 +140,17 @@ class Supervisor(BaseCallback):
 
     def _checkpoint(self, rolling: bool) -> None:
         if self.keeper is not None:
-            with self.stop.breaking_in(False):
+            with self.stop.breaking_in(False), self._accounts.spent_on("saving"):
                 self.keeper.save_checkpoint(self.model, rolling)
         self._last_checkpoint = time.monotonic()
 
-    def play(self) -> Evaluation:
-        """Evaluate the model as it stands, and record nothing."""
+    def play(self, video: Path | None = None) -> Evaluation:
+        """Evaluate the model as it stands. `video` gets the first env's first episode."""
         assert self.eval_env is not None
         sync_envs_normalization(self.training_env, self.eval_env)
         episodes, deterministic = self.plan.config.eval_episodes, self.plan.env.plays_deterministically
-        return evaluate(
-            self.model, self.eval_env, episodes, deterministic, on_step=lambda _: self.stop.check()
-        )
+        with self._accounts.spent_on("evaluation"), filming(self.eval_env, video, 1, _LONGEST_CLIP) as venv:
+            return evaluate(self.model, venv, episodes, deterministic, on_step=lambda _: self.stop.check())
 
     def _evaluate(self) -> None:
         steps = self.model.num_timesteps
@@ -146,7 +158,10 @@ class Supervisor(BaseCallback):
         self.evaluations_left -= 1
         if self.evaluations_left < 0:
             return
-        evaluation = self.play()
+        video = self.keeper.folder.video(steps) if self.keeper and self.plan.config.video else None
+        evaluation = self.play(video)
+        if video is not None:
+            self.logger.record("eval/video", video, exclude="stdout")
         if any(episode.cut_off for episode in evaluation.episodes):
             self.watcher.note(
                 f"An evaluation episode was cut off at {MAX_EPISODE_STEPS:,} steps. Add a time limit."

@@ -8,6 +8,7 @@ import numpy as np
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 
 from vecmask.envs.agents.roster import Roster
+from vecmask.envs.final_frame import FINAL_FRAME
 from vecmask.envs.monitor import SB3_MONITOR, class_path
 from vecmask.envs.rows import NO_TRANSITION, take
 from vecmask.errors import VecmaskError
@@ -83,7 +84,9 @@ class SharedPolicyVecEnv(HoldsMasks):
                     info["terminal_action_mask"] = roster.mask(agent, info.get("terminal_action_mask"))
         for index, team_info in enumerate(self._agents.team_infos):
             if "episode" in team_info:
-                infos[index * self.slots_per_env]["episode"] = team_info["episode"]
+                infos[index * self.slots_per_env] |= {
+                    key: team_info[key] for key in ("episode", FINAL_FRAME) if key in team_info
+                }
         return obs, rewards.astype(np.float32), dones, infos
 
     def _check_absence(self, slot: int) -> None:

@@ -30,6 +30,7 @@ from vecmask.vec.masker import VecActionMasker
 from vecmask.vec.multi_agent import MultiAgentVecEnv
 from vecmask.vec.normalize import VecNormalizeTransitions
 from vecmask.vec.shared_policy import SharedPolicyVecEnv
+from vecmask.vec.stopwatch import VecStopwatch
 
 
 def build_stack(
@@ -112,7 +113,9 @@ def _batch_backend(plan: Plan, recipe: EnvRecipe, n_envs: int, seed: int, monito
         MaskOptions(*_backend_masks(plan).values()),
         recipe.monitor_kwargs.get("info_keywords", ()),
     )
-    return BatchVecEnv(Batch(engine, masks, monitor_dir=monitor_dir, info_keywords=keywords))
+    batch = Batch(engine, masks, monitor_dir=monitor_dir, info_keywords=keywords)
+    batch.keeps_final_frames = recipe.render_mode == engine.render_mode == "rgb_array"
+    return BatchVecEnv(batch)
 
 
 def _backend(plan: Plan, env_fns: list[Callable[[], gym.Env]]) -> VecEnv:
@@ -134,7 +137,7 @@ def _wrap(venv: VecEnv, plan: Plan, evaluating: bool, statistics: bytes | None) 
         venv = VecActionMasker(venv, mask_fn.load(), **_mask_settings(plan))
     for wrapper in config.get("vec_env_wrapper", ()):
         venv = wrapper.build(venv)
-    venv = renaming_keys(VecFiniteCheck(venv, "evaluation env" if evaluating else "env"))
+    venv = renaming_keys(VecFiniteCheck(VecStopwatch(venv), "evaluation env" if evaluating else "env"))
     if statistics is not None:
         normalizer = pickle.loads(statistics)
         normalizer.set_venv(venv)

@@ -9,6 +9,7 @@ import numpy as np
 
 from vecmask.envs.batches.engine import Engine, Infos, Rows
 from vecmask.envs.episode_log import EpisodeLog
+from vecmask.envs.final_frame import FINAL_FRAME
 from vecmask.envs.rows import NO_TRANSITION, put, take
 from vecmask.errors import ConfigError, Problem
 from vecmask.masks.batch import BatchDecoder, check_count, find_source
@@ -34,6 +35,7 @@ class Batch:
             raise ConfigError(Problem("action_mask", what, "Use batch:pkg.mod.name, or VecActionMasker."))
         self.engine, self.autoreset, self.ids = engine, autoreset, np.arange(engine.n_envs)
         self.obs: Any = None
+        self.keeps_final_frames = False
         self.reset_infos: Infos = [{} for _ in self.ids]
         self.finished = np.zeros(engine.n_envs, dtype=bool)
         self._are_stuck = np.zeros(engine.n_envs, dtype=bool)
@@ -124,6 +126,8 @@ class Batch:
 
     def _end(self, index: int, info: dict[str, Any], is_over: bool) -> None:
         info["terminal_observation"] = take(self.obs, index)
+        if self.keeps_final_frames and index == 0 and self.engine.shows_final_state:
+            (info[FINAL_FRAME],) = self.engine.render([0])
         if self.decoder is not None:
             self.decoder.masks[index] = True  # While it stays finished, any action will do.
         if is_over:

@@ -1,0 +1,80 @@
+import csv
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+
+from tests.helpers import SMALL, command, finish, record_of, run
+from vecmask import ConfigError
+from vecmask.results.reading import read_runs
+
+pytest.importorskip("matplotlib")
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    job = "--algo ppo_mask --env tests.toys:Doors -n 512 --eval-freq 256 --vec-env dummy -params", SMALL
+    return finish(*job, "-f", tmp_path_factory.mktemp("logs")).path
+
+
+def clone(trained, logs, score, status="finished", setting="", **record):
+    folder = logs / "ppo_mask" / f"Doors_{len(list(logs.glob('*/*'))) + 1}"
+    shutil.copytree(trained, folder)
+    np.savez(folder / "evaluations.npz", timesteps=[256, 512], results=[[0], [score]])
+    (folder / "run.json").write_text(json.dumps(record_of(folder) | {"status": status} | record))
+    with (folder / "Doors/config.yml").open("a") as file:
+        file.write(setting)
+    return folder
+
+
+def test_a_run_knows_where_its_time_went_and_how_much_was_legal(trained):
+    record = record_of(trained)
+    assert all(record["time"][name] > 0 for name in ("env", "policy", "update", "evaluation"))
+    assert sum(record["time"].values()) <= record["seconds"]
+    assert record["legal_share"] == pytest.approx(0.52, abs=0.15)
+
+
+def test_seeds_are_grouped_and_scored_without_unfinished_runs_and_text_stays_text(trained, tmp_path, capsys):
+    logs, nasty = tmp_path / "logs", "=cmd|<script>alert(1)</script>$x^{"
+    for score in (1, 2, 3, 100):
+        clone(trained, logs, score)
+    with (clone(trained, logs, 1000, "interrupted") / "0.monitor.csv").open("a") as file:
+        file.write("12.5,")
+    clone(trained, logs, 7, setting=f"gamma: '{nasty}'\n")
+    clone(trained, logs, 7, format_version=2)
+    files = [tmp_path / f"out.{kind}" for kind in ("html", "csv", "png")]
+    _, said = command(
+        capsys, "report", logs, logs / "ppo_mask", "-o", files[0], "--csv", files[1], "--png", files[2]
+    )
+    other, plain = csv.DictReader(files[1].read_text().splitlines())
+    assert [float(plain[key]) for key in ("runs", "unfinished", "iqm", "mean")] == [4, 1, 2.5, 26.5]
+    assert 1 <= float(plain["iqm_low"]) < 2.5 < float(plain["iqm_high"]) <= 100
+    assert (other["iqm"], other["iqm_low"], other["setting_gamma"]) == ("7.0", "", f"'{nasty}")
+    assert re.search(r"ppo_mask +4 +2\.50 \[.*26\.50 +\+ 1 unfinished", said)
+    assert "format_version 2" in said
+    page = files[0].read_text()
+    assert "&lt;script&gt;" in page
+    assert "interrupted" in page
+    assert not re.search(r"<script|(src|href)=.(http|//)", page)
+    assert files[2].read_bytes()[1:4] == b"PNG"
+
+
+def test_a_run_of_the_zoos_is_read(tmp_path):
+    run("-m rl_zoo3.train --algo a2c --env CartPole-v1 -n 800 --eval-freq 400 --seed 7 -f", tmp_path)
+    (found,) = read_runs([tmp_path], pytest.fail)
+    assert (found.algo, found.env, found.seed, found.status, found.steps) == (
+        "a2c",
+        "CartPole-v1",
+        7,
+        "finished",
+        800,
+    )
+    assert found.score == np.load(found.path / "evaluations.npz")["results"][-1].mean()
+    assert set(found.curves) == {"steps", "seconds", "evaluation"}
+
+
+def test_a_folder_with_no_run_is_refused(tmp_path, capsys):
+    with pytest.raises(ConfigError, match="has no run"):
+        command(capsys, "report", tmp_path, "-o", tmp_path / "out.html")

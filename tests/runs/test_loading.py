@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+
+import vecmask
+from tests.helpers import SMALL, finish
+from vecmask import ConfigError, MaskError, VecmaskError
+from vecmask.algos.acting import Actor
+from vecmask.envs.recipe import EnvRecipe
+from vecmask.envs.rows import take
+from vecmask.runs.replay import open_agent
+from vecmask.runs.saved import SavedRun
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--algo ppo_lstm_mask --env tests.toys:Doors -params normalize:True frame_stack:3",
+        "--algo ppo_mask --env tests.toys:pictures -params frame_stack:2",
+        "--algo ppo_mask --env tests.toys:Doors --env-kwargs publish:obs name:items -params "
+        "action_mask:obs:items action_mask_format:flags frame_stack:2 normalize:True",
+    ],
+)
+def test_raw_observations_give_the_actions_of_the_runs_own_stack(tmp_path, closing, flags):
+    folder = finish(flags, SMALL, "learning_rate:0.03 n_envs:2 -n 128 --vec-env dummy -f", tmp_path)
+    run, path = SavedRun.at(folder.path)
+    plan, agent = run.plan(2, {}, ()), vecmask.load(folder.path)
+    model, stack = open_agent(run, plan, path, seed=0)
+    raw = vecmask.MaskedDummyVecEnv([EnvRecipe.of(plan.config, plan.env).make] * 2, action_mask="none")
+    raw.seed(0)
+    actor, stacked, obs, starts = Actor(model), closing(stack).reset(), raw.reset(), np.ones(2, bool)
+    state = alone = None
+    for _ in range(30):
+        masks = stack.action_masks()
+        expected = actor.act(stacked, masks, starts)
+        actions, state = agent.predict(obs, masks, state, starts)
+        action, alone = agent.predict(take(obs, 0), masks[0], None if starts[0] else alone)
+        assert (actions.tolist(), action) == (expected.tolist(), expected[0])
+        stacked, (obs, _, starts, _) = stack.step(actions)[0], raw.step(actions)
+
+
+def test_a_missing_or_unfit_mask_or_observation_raises(tmp_path):
+    folder = finish(
+        "--algo ppo_mask --env Taxi-v4 -n 64 --vec-env dummy --eval-freq 32 -params", SMALL, "-f", tmp_path
+    )
+    agent = vecmask.load(folder.best_model)
+    assert agent.predict(7, [0, 0, 0, 1, 0, 0]) == (3, None)
+    for masks, said in (
+        (None, "trained with action masks"),
+        ([0] * 6, "all false"),
+        ([1] * 5, "expected 6 flags"),
+    ):
+        with pytest.raises(MaskError, match=said):
+            agent.predict(7, masks)
+    with pytest.raises(VecmaskError, match="has the shape"):
+        agent.predict(np.zeros((2, 3)), [1] * 6)
+    with pytest.raises(ConfigError, match="is not a run's folder"):
+        vecmask.load(tmp_path)

@@ -1,0 +1,137 @@
+"""Write a run's deterministic policy as ONNX, and check the file against the policy."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import torch
+from gymnasium import spaces
+
+from vecmask.algos.agent import Agent
+from vecmask.errors import ConfigError, Problem, VecmaskError, one_line
+from vecmask.results.greedy import GreedyPolicy
+from vecmask.runs.files import replacing
+from vecmask.runs.loading import load
+from vecmask.runs.saved import SavedRun
+from vecmask.vec.keys import safe_key
+
+CHECKED_ROWS = 256
+_TOLERANCE = 1e-4
+
+
+def export(run_folder: Path, path: Path) -> list[str]:
+    """Returns a line about each input and output. Nothing is written unless the check passes."""
+    run, agent = SavedRun.at(run_folder)[0], load(run_folder)
+    if problems := [Problem(str(run_folder), *reason) for reason in _obstacles(run, agent)]:
+        raise ConfigError(*problems)
+    greedy = GreedyPolicy(agent).eval()
+    inputs = _samples(
+        agent, greedy, [tuple(shape) for shape in run.recorded_plan.get("observation_shapes", ())]
+    )
+    try:
+        data = _as_onnx(greedy, inputs)
+        session = onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"])
+    except Exception as error:
+        what = (
+            f"its {type(greedy.policy).__name__} cannot be exported: "
+            f"{one_line(error.__cause__ or error)[:300]}."
+        )
+        raise ConfigError(
+            Problem(str(run_folder), what, "Use layers that torch.onnx supports, or vecmask.load.")
+        ) from error
+    for count in (1, CHECKED_ROWS):
+        batch = {name: values[:count] for name, values in inputs.items()}
+        _compare(agent, greedy, list(batch.values()), session.run(None, batch)[0])
+    with replacing(path) as file:
+        file.write(data)
+    ends = [("input", end) for end in session.get_inputs()] + [
+        ("output", end) for end in session.get_outputs()
+    ]
+    return [
+        f"{side:<7} {end.name}  {end.type[7:-1]} ({', '.join(map(str, end.shape))})" for side, end in ends
+    ]
+
+
+def _obstacles(run: SavedRun, agent: Agent) -> Iterator[tuple[str, str]]:
+    instead = "Use vecmask.load, which does."
+    if run.config.algorithm.recurrent:
+        yield f"{run.config.algo} is recurrent, and the exported policy keeps no LSTM state.", instead
+    if agent.n_stack > 1:
+        yield "it was trained with frame_stack, and the exported policy keeps no earlier frames.", instead
+    if agent.roster is not None and not agent.roster.treats_all_alike:
+        yield "its agents differ, and the exported policy has no padding and no agent_identity.", instead
+
+
+def _input_name(key: str | None) -> str:
+    return (
+        "obs"
+        if key is None
+        else f"obs_{key[:-1] if key.endswith('_') and safe_key(key[:-1]) == key else key}"
+    )
+
+
+def _samples(agent: Agent, greedy: GreedyPolicy, raw_shapes: list[tuple[int, ...]]) -> dict[str, np.ndarray]:
+    """Observations like those of training, as far as the statistics tell, and random masks."""
+    rng, inputs = np.random.default_rng(0), {}
+    statistics: Any = agent.normalizer.obs_rms if agent.normalizer and agent.normalizer.norm_obs else {}
+    for key, space in agent.parts.items():
+        shapes = [shape for shape, _ in agent.frame_shapes(key)]
+        shape = (CHECKED_ROWS, *next((shape for shape in shapes if shape in raw_shapes), shapes[0]))
+        space.seed(0)
+        if (own := statistics.get(key) if isinstance(statistics, dict) else statistics) is not None:
+            values = rng.normal(own.mean, np.sqrt(own.var), shape)
+        elif isinstance(space, spaces.Box) and max(-float(space.low.min()), float(space.high.max())) > 1e4:
+            values = rng.normal(0, 2, shape).clip(space.low, space.high)
+        else:
+            values = np.array([space.sample() for _ in range(CHECKED_ROWS)]).reshape(shape)
+        inputs[_input_name(key)] = values.astype(space.dtype)
+    if agent.takes_masks and greedy.layout is not None:
+        masks = inputs["action_mask"] = rng.random((CHECKED_ROWS, greedy.layout.width)) < 0.5
+        for low, high in greedy.layout.spans:
+            masks[np.arange(CHECKED_ROWS), rng.integers(low, high, CHECKED_ROWS)] = True
+    return inputs
+
+
+def _as_onnx(greedy: GreedyPolicy, inputs: dict[str, np.ndarray]) -> bytes:
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    examples, batch = tuple(torch.tensor(values[:7]) for values in inputs.values()), torch.export.Dim("batch")
+    with warnings.catch_warnings(action="ignore"):
+        program: Any = torch.onnx.export(
+            greedy,
+            examples,
+            input_names=list(inputs),
+            output_names=["action"],
+            dynamic_shapes=(tuple({0: batch} for _ in examples),),
+            dynamo=True,
+            verbose=False,
+        )
+    return program.model_proto.SerializeToString()
+
+
+def _compare(agent: Agent, greedy: GreedyPolicy, inputs: list[np.ndarray], theirs: np.ndarray) -> None:
+    parts = dict(zip(agent.parts, inputs, strict=False))
+    ours, _ = agent.predict(parts.get(None, parts), inputs[-1] if agent.takes_masks else None)
+    if ours.shape != theirs.shape:
+        agrees = False
+    elif greedy.layout is None:
+        agrees = np.allclose(ours, theirs, _TOLERANCE, _TOLERANCE)
+    else:
+        # Rounding may break a tie the other way, so compare what the two actions score.
+        with torch.no_grad():
+            scores = greedy.scores(*map(torch.tensor, inputs)).numpy()
+        starts = [low for low, _ in greedy.layout.spans]
+        taken = (
+            np.take_along_axis(scores, actions.reshape(len(scores), -1).astype(int) + starts, 1)
+            for actions in (ours, theirs)
+        )
+        agrees = bool((theirs >= 0).all()) and np.allclose(next(taken), next(taken), _TOLERANCE, _TOLERANCE)
+    if not agrees:
+        raise VecmaskError(
+            f"the exported {type(greedy.policy).__name__} does not act as the torch policy does, so "
+            f"nothing was written. "
+            "Use vecmask.load."
+        )

@@ -1,0 +1,126 @@
+"""Runs that differ only in their seed, taken together."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from vecmask.results.reading import POINTS, Run
+from vecmask.results.statistics import Estimate, half_width, interquartile_mean_of
+
+ACTIVITIES = ("env", "policy", "update", "evaluation", "saving")
+_LONGEST_LABEL = 70
+
+
+@dataclass
+class Group:
+    """Unfinished runs enter no score and no mean curve.
+
+    :param differences: its value for each setting in which the env's groups differ
+    """
+
+    runs: list[Run]
+    label: str = ""
+    differences: dict[str, str] = field(default_factory=dict)
+
+    @cached_property
+    def finished(self) -> list[Run]:
+        return [run for run in self.runs if run.status == "finished"]
+
+    @property
+    def unfinished(self) -> list[Run]:
+        return [run for run in self.runs if run.status != "finished"]
+
+    @cached_property
+    def scored(self) -> list[Run]:
+        """An evaluation and a training reward are not the same measure, so they are not mixed."""
+        runs = [run for run in self.finished if run.score is not None and np.isfinite(run.score)]
+        return [run for run in runs if run.scored_by == "evaluation"] or runs
+
+    @cached_property
+    def score(self) -> Estimate | None:
+        return interquartile_mean_of([run.score or 0.0 for run in self.scored]) if self.scored else None
+
+    @property
+    def time_shares(self) -> dict[str, float]:
+        totals = {name: sum(run.time.get(name, 0) for run in self.runs) for name in ACTIVITIES}
+        return shares_of(totals)
+
+    def curve(self, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+        """Where all the seeds have points: x, their mean, and half the width of its 95% interval."""
+        curves = [run.curves[name] for run in self.finished if name in run.curves]
+        if not curves:
+            return None
+        first, last = max(x[0] for x, _ in curves), min(x[-1] for x, _ in curves)
+        grid = (
+            np.linspace(first, last, POINTS)
+            if first < last
+            else np.array([np.mean([x[-1] for x, _ in curves])])
+        )
+        values = np.array([np.interp(grid, x, y) for x, y in curves])
+        return grid, values.mean(0), half_width(values) if len(curves) > 1 else np.zeros_like(grid)
+
+    def as_row(self) -> dict[str, Any]:
+        first, score = self.runs[0], self.score or Estimate(np.nan)
+        return {
+            "env": first.env,
+            "algo": first.algo,
+            "group": self.label,
+            "runs": len(self.scored),
+            "unfinished": len(self.unfinished),
+            "iqm": score.value if self.score else None,
+            "iqm_low": score.low,
+            "iqm_high": score.high,
+            "mean": _mean(run.score for run in self.scored),
+            "scored_by": self.scored[0].scored_by if self.scored else None,
+            "steps": _mean(run.steps for run in self.finished),
+            "seconds": _mean(run.seconds for run in self.finished),
+            "legal_share": _mean(run.legal_share for run in self.runs),
+            **{f"{name}_share": self.time_shares.get(name) for name in ACTIVITIES},
+        }
+
+
+def shares_of(seconds: dict[str, float]) -> dict[str, float]:
+    total = sum(seconds.values())
+    return {name: seconds.get(name, 0) / total for name in ACTIVITIES} if total > 0 else {}
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return float(np.mean(known)) if known else None
+
+
+def _spell(value: Any) -> str:
+    """The same for 1e5 and 100000."""
+    value = int(value) if isinstance(value, float) and value.is_integer() else value
+    return value if isinstance(value, str) else json.dumps(value, sort_keys=True, ensure_ascii=False)
+
+
+def group_by_env(runs: Iterable[Run]) -> dict[str, list[Group]]:
+    """Each env's groups, the best first."""
+    found: dict[str, dict[Any, list[Run]]] = defaultdict(lambda: defaultdict(list))
+    for run in runs:
+        found[run.env][
+            run.algo, frozenset((key, _spell(value)) for key, value in run.settings.items())
+        ].append(run)
+    return {env: _labelled(found[env]) for env in sorted(found)}
+
+
+def _labelled(runs_by_settings: dict[Any, list[Run]]) -> list[Group]:
+    groups = []
+    varied = _varied([pairs for _, pairs in runs_by_settings])
+    for number, ((algo, pairs), runs) in enumerate(runs_by_settings.items(), start=1):
+        # The label has only what tells it from the other groups of its algorithm.
+        own, rivals = dict(pairs), [others for name, others in runs_by_settings if name == algo]
+        label = " ".join([algo, *(f"{key}:{own[key]}" for key in _varied(rivals) if key in own)])
+        label = label if len(label) <= _LONGEST_LABEL else f"{algo}, group {number}"
+        groups.append(Group(runs, label, {key: own.get(key, "") for key in varied}))
+    return sorted(groups, key=lambda group: -group.score.value if group.score else np.inf)
+
+
+def _varied(settings: list[frozenset[tuple[str, str]]]) -> list[str]:
+    return sorted({key for key, _ in frozenset.union(*settings) - frozenset.intersection(*settings)})

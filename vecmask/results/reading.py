@@ -1,0 +1,180 @@
+"""Read what runs, ours and the zoo's, have left. It loads no torch and unpickles nothing."""
+
+import io
+import json
+import os
+import re
+import warnings
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vecmask.config.plan import BATCH_BACKENDS
+from vecmask.config.references import as_json
+from vecmask.errors import VecmaskError, one_line
+from vecmask.runs.folder import RunFolder
+from vecmask.runs.record import read_record
+from vecmask.runs.saved import read_settings_file
+
+POINTS = 100
+_LAST_EPISODES = 100
+
+Curve = tuple[np.ndarray, np.ndarray]
+
+
+@dataclass
+class Run:
+    """`curves` has up to `POINTS` points for each of "steps", "seconds" and "evaluation"."""
+
+    path: Path
+    algo: str
+    env: str
+    seed: int | None
+    settings: dict[str, Any]
+    status: str
+    steps: int = 0
+    seconds: float = 0.0
+    score: float | None = None
+    scored_by: str = ""
+    curves: dict[str, Curve] = field(default_factory=dict)
+    time: dict[str, float] = field(default_factory=dict)
+    legal_share: float | None = None
+
+
+def read_runs(roots: Iterable[Path], note: Callable[[str], None]) -> list[Run]:
+    """A run that cannot be read is left out, with a note."""
+    runs = []
+    for path in {path.resolve(): path for root in roots for path in _run_folders(root)}.values():
+        try:
+            runs.append(_read(path, note))
+        except (VecmaskError, OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            note(f"{path} is left out: {error if isinstance(error, VecmaskError) else one_line(error)}")
+    return runs
+
+
+def _run_folders(root: Path) -> Iterator[Path]:
+    for folder, inner, files in os.walk(root):
+        inner.sort()
+        has_results = any(
+            name in ("run.json", "evaluations.npz") or name.endswith("monitor.csv") for name in files
+        )
+        if has_results or any(Path(folder, name, "args.yml").exists() for name in inner):
+            inner.clear()
+            yield Path(folder)
+
+
+def _read(path: Path, note: Callable[[str], None]) -> Run:
+    arguments = next(path.glob("*/args.yml"), None)
+    folder = RunFolder(
+        path, arguments.parent.name if arguments else re.sub(r"_\d+(_[-\w]{36})?$", "", path.name)
+    )
+    record, args = read_record(folder.record) or {}, read_settings_file(folder.params / "args.yml")
+    plan = record.get("plan", {})
+    settings = read_settings_file(folder.params / "config.yml") | {
+        "learner": "vecmask" if record else "rl_zoo3"
+    }
+    flags = {
+        "n_timesteps": args.get("n_timesteps", 0) > 0 and args["n_timesteps"],
+        "learner": args.get("learner") == "stock" and "stock",
+        "vec_env": plan.get("vec_env") in BATCH_BACKENDS and plan["vec_env"],
+        **{key: args.get(key) for key in ("env_kwargs", "eval_env_kwargs", "trained_agent")},
+    }
+    settings = as_json(settings | {key: value for key, value in flags.items() if value})
+    settings.pop("search", None)
+    names = {
+        key: str(plan.get(key) or args.get(key) or guess)
+        for key, guess in (("algo", path.absolute().parent.name), ("env", folder.env_name))
+    }
+    run = Run(
+        path,
+        names["algo"],
+        names["env"],
+        record.get("seed", args.get("seed")),
+        settings,
+        record.get("status", "unfinished"),
+    )
+    run.time, run.legal_share = record.get("time", {}), record.get("legal_share")
+    _add_episodes(run, slots=args.get("slots_per_env", 1), note=note)
+    if record.get("score") is not None:
+        run.score, run.scored_by = record["score"], "evaluation"
+    _add_evaluations(run, folder, note)
+    run.steps, run.seconds = (
+        max(run.steps, record.get("num_timesteps", 0)),
+        record.get("seconds", run.seconds),
+    )
+    if not record:
+        _judge_a_run_of_the_zoos(run, folder)
+    return run
+
+
+def _judge_a_run_of_the_zoos(run: Run, folder: RunFolder) -> None:
+    """The zoo keeps no status, and saves a model after Ctrl-C too."""
+    if folder.final_model.exists():
+        run.status = "finished"
+        with (
+            suppress(OSError, ValueError, KeyError, TypeError, zipfile.BadZipFile),
+            zipfile.ZipFile(folder.final_model) as model,
+        ):
+            run.steps = json.loads(model.read("data"))["num_timesteps"]
+            run.status = "finished" if run.steps >= float(run.settings["n_timesteps"]) else "interrupted"
+
+
+def _add_episodes(run: Run, slots: int, note: Callable[[str], None]) -> None:
+    tables = []
+    for file in run.path.glob("*monitor.csv"):
+        try:
+            # A live run's last line may be half written.
+            header, _, rows = file.read_text("utf-8", "replace").rpartition("\n")[0].partition("\n")
+            with warnings.catch_warnings(action="ignore"):
+                table = np.loadtxt(
+                    io.StringIO(rows),
+                    delimiter=",",
+                    skiprows=1,
+                    usecols=(0, 1, 2),
+                    ndmin=2,
+                    quotechar='"',
+                    comments=None,
+                )
+            if len(table):
+                tables.append((json.loads(header[1:])["t_start"], table))
+        except (ValueError, KeyError) as error:
+            note(f"{file} is left out: {one_line(error)}")
+    if not tables:
+        return
+    began = min(start for start, _ in tables)
+    episodes = np.concatenate([table + np.array([0, 0, start - began]) for start, table in tables])
+    rewards, lengths, seconds = episodes[episodes[:, 2].argsort(kind="stable")].T
+    steps = lengths.cumsum() * slots
+    run.steps, run.seconds = int(steps[-1]), float(seconds[-1])
+    run.score, run.scored_by = float(rewards[-_LAST_EPISODES:].mean()), "training"
+    run.curves = {"steps": _binned(steps, rewards), "seconds": _binned(seconds, rewards)}
+
+
+def _binned(x: np.ndarray, y: np.ndarray) -> Curve:
+    _, bins, counts = np.unique(
+        (x / (x[-1] or 1) * (POINTS - 1e-6)).astype(int), return_inverse=True, return_counts=True
+    )
+    return np.bincount(bins, x) / counts, np.bincount(bins, y) / counts
+
+
+def _add_evaluations(run: Run, folder: RunFolder, note: Callable[[str], None]) -> None:
+    if not folder.evaluations.exists():
+        return
+    try:
+        with np.load(folder.evaluations) as arrays:
+            steps, means = (
+                arrays["timesteps"],
+                arrays["results"].reshape(len(arrays["timesteps"]), -1).mean(1),
+            )
+        run.score, run.scored_by, run.curves["evaluation"] = (
+            float(means[-1]),
+            "evaluation",
+            _binned(steps, means),
+        )
+    except (OSError, ValueError, KeyError, IndexError, EOFError, zipfile.BadZipFile) as error:
+        note(f"{folder.evaluations} is left out: {one_line(error)}")

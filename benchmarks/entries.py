@@ -2,13 +2,13 @@
 
 python -m benchmarks.entries [--seeds 3] [--only connect_four] [-- more flags for train.py]
 
-One run at a time, so that its time is that of a quiet machine. The final model plays fresh episodes.
+The runs go side by side, each kept to one core. The final model then plays fresh episodes.
 """
 
 import argparse
-import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -16,6 +16,7 @@ import numpy as np
 
 from benchmarks.report import output_of, print_table
 from benchmarks.rivals import OneMoveAhead
+from vecmask.transport.cores import take_share, usable_cores
 
 # env, algorithm, flags, episodes to score
 ENTRIES = (
@@ -61,19 +62,21 @@ def spell(values, form=".2f"):
     )
 
 
-def measure(env, algo, flags, episodes, seeds):
-    results, rivals, seconds = [], [], []
-    for seed in range(1, seeds + 1):
-        with tempfile.TemporaryDirectory() as logs:
-            start = time.perf_counter()
-            output_of("train.py", "--algo", algo, "--env", env, "--seed", seed, "-f", logs, *flags)
-            seconds.append(time.perf_counter() - start)
-            (folder,) = Path(logs).glob("*/*")
-            results.append(score(folder, episodes))
-            if seed == 1:
-                random = score(folder, min(episodes, 500), at_random=True)
-            if "connect_four" in env:
-                rivals.append(score(folder, 400, opponents=[OneMoveAhead]).mean_reward)
+def train(logs, env, algo, flags, seed):
+    """The run's folder, and the whole command's seconds."""
+    start, logs = time.perf_counter(), tempfile.mkdtemp(dir=logs)
+    output_of("train.py", "--algo", algo, "--env", env, "--seed", seed, "-f", logs, *flags)
+    return next(Path(logs).glob("*/*")), time.perf_counter() - start
+
+
+def measure(env, algo, episodes, runs):
+    folders, seconds = zip(*runs, strict=True)
+    results, random = [score(folder, episodes) for folder in folders], score(folders[0], 500, at_random=True)
+    rivals = [
+        score(folder, 400, opponents=[OneMoveAhead]).mean_reward
+        for folder in folders
+        if "connect_four" in env
+    ]
     row = {"env": env, "algorithm": algo, "score": spell([result.mean_reward for result in results])}
     row |= {"random play": f"{random.mean_reward:.2f}", "seconds": spell(seconds, ".0f")}
     if results[0].by_seat:
@@ -88,9 +91,20 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="*", default=[""])
     parser.add_argument("more", nargs="*")
     args = parser.parse_args()
-    rows = []
-    for env, algo, flags, episodes in ENTRIES:
-        if any(word in f"{algo} {env}" for word in args.only):
-            rows.append(measure(env, algo, [*flags.split(), *args.more], episodes, args.seeds))
-            print(rows[-1], file=sys.stderr, flush=True)
-    print_table(rows)
+    chosen = [entry for entry in ENTRIES if any(word in f"{entry[1]} {entry[0]}" for word in args.only)]
+    with tempfile.TemporaryDirectory() as logs:
+        with ThreadPoolExecutor(usable_cores()) as threads:
+            take_share(1)
+            started = [
+                [
+                    threads.submit(train, logs, env, algo, [*flags.split(), *args.more], seed + 1)
+                    for seed in range(args.seeds)
+                ]
+                for env, algo, flags, _ in chosen
+            ]
+        print_table(
+            [
+                measure(env, algo, episodes, [run.result() for run in runs])
+                for (env, algo, _, episodes), runs in zip(chosen, started, strict=True)
+            ]
+        )

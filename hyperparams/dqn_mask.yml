@@ -1,5 +1,5 @@
 Taxi-v4:
-  n_timesteps: 200_000
+  n_timesteps: 150_000
   n_envs: 4
   buffer_size: 100_000
   learning_starts: 5_000

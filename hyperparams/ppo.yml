@@ -1,7 +1,7 @@
 # The entries for Gymnasium's envs come from the installed rl-zoo3.
 
 mpe/simple_spread-v4:
-  n_timesteps: 1_500_000
+  n_timesteps: 600_000
   n_envs: 8
   n_steps: 200
   batch_size: 480

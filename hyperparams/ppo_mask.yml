@@ -36,7 +36,7 @@ envpool/TSP-v1:
   policy_kwargs: dict(net_arch=[128, 128], activation_fn=nn.ReLU)
 
 envpool/Game2048-v1:
-  n_timesteps: 1_500_000
+  n_timesteps: 1_000_000
   n_envs: 64
   n_steps: 64
   batch_size: 512
@@ -48,7 +48,7 @@ envpool/Game2048-v1:
   policy_kwargs: dict(net_arch=[128, 128], activation_fn=nn.ReLU)
 
 classic/connect_four-v3:
-  n_timesteps: 700_000
+  n_timesteps: 600_000
   n_envs: 16
   n_steps: 128
   batch_size: 256
@@ -61,7 +61,7 @@ classic/connect_four-v3:
   opponent: [self, random]
 
 classic/tictactoe-v3:
-  n_timesteps: 400_000
+  n_timesteps: 200_000
   n_envs: 16
   n_steps: 128
   batch_size: 256

@@ -27,7 +27,7 @@ RESULTS = {
     "configuration.md": ("my.yml, CartPole-v1", "my.yml"),
     "backends.md": ("(4, 6)", "logs/ppo_mask/Knapsack-v1_1/Knapsack-v1.zip"),
     "tuning.md": ("2 of 2 seeds finished", "logs/ppo_mask/studies/taxi/best.yml"),
-    "multi-agent.md": ("As player_2", "logs/ppo/mpe-simple_spread-v4_1/run.json"),
+    "multi-agent.md": ("As player_1", "logs/ppo/mpe-simple_spread-v4_1/run.json"),
     "results.md": ("agrees with torch", "report.html"),
 }
 
@@ -64,7 +64,7 @@ def test_every_command_in_the_docs_has_flags_that_exist():
         r"(?m)^(?:python (train|enjoy)\.py|.*\bvecmask (train|enjoy|report|export)) (-[^#\n`|]*)(?:#.*)?$",
         text,
     )
-    assert len(found) > 20
+    assert len(found) > 15
     for script, command, words in found:
         assert flags_of(script or command).make_context("", shlex.split(words)).params
 

@@ -97,11 +97,9 @@ def _advice(name: str, install: str) -> str:
         return f"Its package is missing: pip install {install}"
     stem = re.sub(r"-v\d+$", "", name).lower()
     known = [*gym.registry, *known_games()]
-    if versions := [
-        env_id
-        for env_id in known
-        if stem in (base := env_id.lower().rpartition("-v")[0], base.rpartition("/")[2])
-    ]:
+    bases = {env_id: env_id.lower().rpartition("-v")[0] for env_id in known}
+    in_a_namespace = [env_id for env_id, base in bases.items() if base.endswith(f"/{stem}")]
+    if versions := [env_id for env_id, base in bases.items() if base == stem] or in_a_namespace:
         return f"Did you mean {versions[-1]}?"
     otherwise = "Name the module that registers it with --gym-packages, or give a path: my_pkg.envs:Shop."
     return did_you_mean(name, known, otherwise) + " For an id of EnvPool's, add --vec-env envpool."

@@ -47,7 +47,7 @@ class BatchVecEnv(HoldsMasks):
         self._reset()
         self._reset_seeds()
         self._reset_options()
-        return take(self._batch.obs, slice(None))
+        return self._batch.obs
 
     def _reset(self) -> None:
         seeds: Any = None if self._seeds[0] is None else self._seeds
@@ -67,7 +67,12 @@ class BatchVecEnv(HoldsMasks):
             raise WorkerError("there is no episode to step yet: call reset() first.")
         with self._blame("step()"):
             rewards, dones, infos = self._batch.step(actions, ids)
-        return take(self._batch.obs, ids), rewards, dones, infos
+        return (
+            self._batch.obs if ids is self._batch.ids else take(self._batch.obs, ids),
+            rewards,
+            dones,
+            infos,
+        )
 
     @property
     def mask_options(self) -> MaskOptions:

@@ -87,7 +87,7 @@ class MultiAgentVecEnv:
                 status[index], acted[:, index] = 0, False
         rewards, terminated, truncated = (status[:, row].T for row in (REWARD, TERMINATED, TRUNCATED))
         terminated, truncated, observations = terminated != 0, truncated != 0, self._observe(packed)
-        for column, index in np.argwhere(terminated | truncated | ~acted).tolist():
+        for column, index in zip(*(terminated | truncated | ~acted).nonzero(), strict=True):
             agent = self.possible_agents[column]
             if not acted[column, index]:
                 infos[agent][index][NO_TRANSITION] = True

@@ -27,6 +27,7 @@ class AgentMasks:
     def __init__(self, env: Any, options: MaskOptions) -> None:
         self._env, self._wanted = env, options
         self._decoders: dict[Any, MaskDecoder | None] = {}
+        self.are_known_to_be_none = False
         self._functions: dict[str, Callable[[Any], Any]] = {}
 
     @property
@@ -41,6 +42,9 @@ class AgentMasks:
         try:
             if agent not in self._decoders:
                 self._decoders[agent] = self._settle(agent, obs, info)
+                self.are_known_to_be_none = list(self._decoders.values()) == [None] * len(
+                    self._env.possible_agents
+                )
             if (decoder := self._decoders[agent]) is None:
                 return None
             value = self._fetch(source := decoder.options, agent, obs, info)

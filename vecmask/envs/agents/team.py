@@ -58,7 +58,10 @@ class Packing:
         )
 
     def observation_of(self, agent: Any, packed: dict[str, Any]) -> Any:
-        values = (packed[key] for key, _, _ in self.leaves[agent])
+        leaves = self.leaves[agent]
+        if leaves and not leaves[0][1]:
+            return packed[leaves[0][0]]
+        values = (packed[key] for key, _, _ in leaves)
 
         def build(space: spaces.Space) -> Any:
             if isinstance(space, spaces.Dict):
@@ -97,6 +100,10 @@ class TeamEnv(gym.Env):
         self.agent_spaces = spaces_of(self.game)
         packing = self._packing = Packing(*self.agent_spaces)
         self._columns = {agent: column for column, agent in enumerate(packing.agents)}
+        self._action_forms = {
+            agent: (packing.action_columns[agent], np.dtype(space.dtype).type, space.shape)
+            for agent, space in packing.action_spaces.items()
+        }
         self._masks = None if masks.kind == "none" else AgentMasks(self.game, masks)
         parts = {key: part for leaves in packing.leaves.values() for key, _, part in leaves}
         self._blank = {
@@ -130,26 +137,26 @@ class TeamEnv(gym.Env):
         self._present = list(self.game.agents)
         self._returns: dict[Any, float] = {}
         self._length = 0
-        return self._pack(observations, infos, np.zeros((4, len(self._columns))))
+        return self._pack(observations, infos, [[0] * len(self._columns)] * 3)
 
     def step(self, action: Any) -> tuple[dict[str, Any], float, bool, bool, dict[str, Any]]:
         acted, before = self._present, self._packed
-        observations, rewards, terminations, truncations, infos = self.game.step(
-            {agent: self._action_of(agent, action) for agent in acted}
-        )
-        status, alive = np.zeros((4, len(self._columns))), self.game.agents
-        for row, values in ((REWARD, rewards), (TERMINATED, terminations), (TRUNCATED, truncations)):
-            status[row] = [values.get(agent, 0) for agent in self._columns]
+        observations, rewards, terminations, truncations, infos = self.game.step(self._unpack(action))
+        alive, columns = self.game.agents, self._columns
+        status = [
+            [values.get(agent, 0) for agent in columns] for values in (rewards, terminations, truncations)
+        ]
         self._present = [agent for agent in alive if not (terminations.get(agent) or truncations.get(agent))]
         self._length += 1
         for agent in acted:
             self._returns[agent] = self._returns.get(agent, 0.0) + float(rewards.get(agent, 0))
             if agent not in alive and not truncations.get(agent):
-                status[TERMINATED, self._columns[agent]] = 1
+                status[TERMINATED][columns[agent]] = 1
         try:
             packed, info = self._pack(observations, infos, status)
         except EmptyMask:
-            status[TERMINATED, [self._columns[agent] for agent in self._present]], self._present = 1, []
+            while self._present:
+                status[TERMINATED][columns[self._present.pop()]] = 1
             packed, info = self._pack(observations, infos, status)
         for agent in acted:
             if agent not in observations:  # It left without a final observation. Its last one stands in.
@@ -173,24 +180,29 @@ class TeamEnv(gym.Env):
             if flags is not None:
                 team_info["agents"][agent] = {**info, "terminal_action_mask": flags}
 
-    def _action_of(self, agent: Any, action: Any) -> Any:
+    def _unpack(self, action: Any) -> dict[Any, Any]:
         if not self._packing.packs_actions:
-            return action[agent]
-        space = self._packing.action_spaces[agent]
-        return action[self._packing.action_columns[agent]].astype(space.dtype).reshape(space.shape)[()]
+            return {agent: action[agent] for agent in self._present}
+        actions = {}
+        for agent in self._present:
+            columns, dtype, shape = self._action_forms[agent]
+            actions[agent] = (
+                action[columns].astype(dtype).reshape(shape) if shape else dtype(action[columns.start])
+            )
+        return actions
 
     def _pack(
-        self, observations: Any, infos: Any, status: np.ndarray
+        self, observations: Any, infos: Any, status: list[list[Any]]
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         packing = self._packing
-        packed = self._packed = self._blank | {"status": status}
+        present = [agent in self._present for agent in self._columns]
+        packed = self._packed = self._blank | {"status": np.array([*status, present], np.float64)}
         for agent, obs in observations.items():
             for key, path, _ in packing.leaves.get(agent, ()):
                 packed[key] = reduce(getitem, path, obs) if path else obs
         if not self._present and not self._length:
             raise ValueError("reset() left the env with no agents")
-        status[PRESENT] = [agent in self._present for agent in self._columns]
-        if self._masks is not None:
+        if self._masks is not None and not self._masks.are_known_to_be_none:
             masks = packed["masks"] = packed["masks"].copy()
             for agent in self._present:
                 if (flags := self._masks.read(agent, observations[agent], infos.get(agent, {}))) is not None:

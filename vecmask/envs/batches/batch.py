@@ -52,7 +52,6 @@ class Batch:
             layout = MaskLayout(self.engine.action_space)
             found = find_source(self._wanted, layout, lambda source: self._fetch(source, rows, self.ids))
             self.decoder = None if found.kind == "none" else BatchDecoder(layout, found, len(self.ids))
-        self.obs = rows.obs
         self._returns[:] = self._lengths[:] = 0
         self._begin(self.ids, rows)
 
@@ -66,8 +65,16 @@ class Batch:
             self._returns[live] = self._lengths[live] = 0
             self._begin(live, self.engine.abandon(live))
 
+    def _store(self, ids: np.ndarray, obs: Any) -> None:
+        """Never in place, so that `obs` can be handed out with no copy."""
+        if ids is self.ids:
+            self.obs = obs
+        else:
+            put(changed := take(self.obs, slice(None)), ids, obs)
+            self.obs = changed
+
     def _begin(self, ids: np.ndarray, rows: Rows) -> None:
-        put(self.obs, ids, rows.obs)
+        self._store(ids, rows.obs)
         self.finished[ids] = self._are_stuck[ids] = False
         for index, info in zip(ids.tolist(), rows.infos, strict=True):
             self.reset_infos[index] = info
@@ -102,7 +109,7 @@ class Batch:
     ) -> tuple[np.ndarray, np.ndarray, Infos]:
         step = self.engine.step(actions, ids)
         rows, dones, infos = step.rows, step.terminated | step.truncated, step.rows.infos
-        put(self.obs, ids, rows.obs)
+        self._store(ids, rows.obs)
         self._steps += 1
         self._returns[ids] += step.scores * ~resetting
         self._lengths[ids] += ~resetting

@@ -102,7 +102,8 @@ class PoolEngine(Engine):
             value = reduce(getitem, path, obs).astype(space.dtype, copy=False)
             named["_".join(path)] = value.reshape(count, *(space.shape or ()))
         return Rows(
-            named.get("", named), unbatch({key: info[key] for key in info if key != "players"}, count)
+            named.get("", named),
+            unbatch({key: info[key] for key in info if key not in ("players", "env_id")}, count),
         )
 
     def reset(self, seeds: Sequence[int] | None = None, options: dict[str, Any] | None = None) -> Rows:

@@ -28,7 +28,10 @@ def console(stderr: bool = False) -> "Console":
 
 def say(text: str = "", style: str = "", stderr: bool = False) -> None:
     stream = sys.stderr if stderr else sys.stdout
-    text = without_passwords(text).encode(stream.encoding, "backslashreplace").decode(stream.encoding)
+    # Under a live display, the stream is a stand-in of rich's.
+    stream = getattr(stream, "rich_proxied_file", stream)
+    encoding = stream.encoding or "utf-8"
+    text = without_passwords(text).encode(encoding, "backslashreplace").decode(encoding)
     if stream.isatty():
         console(stderr).print(text, style=style)
     else:

@@ -102,6 +102,8 @@ def _with_learner(plan: Plan, model: Any) -> Plan:
 
 def _threads(model: Any, n_envs: int) -> int:
     rows = getattr(model, "batch_size", None) or getattr(model, "n_steps", 1) * n_envs
+    if hasattr(model.policy, "lstm_actor"):
+        rows //= 8  # An LSTM takes only a row of each sequence at a time.
     weights = sum(weights.numel() for weights in model.policy.parameters())
     # A filter is applied all over the image.
     has_filters = any(isinstance(module, torch.nn.Conv2d) for module in model.policy.modules())

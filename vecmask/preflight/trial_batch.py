@@ -110,7 +110,7 @@ class TrialBatch:
 
     def _start(self) -> Batch:
         batch = Batch(self._engine, self._masks)
-        batch.reset(range(_ENVS))
+        batch.reset(range(1, _ENVS + 1))
         return batch
 
     def _actions(self, batch: Batch) -> np.ndarray:

@@ -30,7 +30,8 @@ MAX_STEPS = 200
 PLAY_SECONDS = 0.4
 _REPLAY_STEPS = 6
 _REPLAYS = 3
-_SEED = 0
+_SEED = 1
+"""Not 0, which some envs take for no seed."""
 _WAIT_SECONDS = 300e-6
 """A step that waits less than this gains less from a process of its own than the process costs."""
 

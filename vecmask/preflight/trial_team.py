@@ -73,8 +73,8 @@ class TrialTeam:
 
     def _play(self, env: Any) -> None:
         facts, first = self._facts, self._roster.agents[0]
-        once = copy.deepcopy(env.reset(seed=0)[0])
-        packed, timings = env.reset(seed=0)[0], []
+        once = copy.deepcopy(env.reset(seed=1)[0])
+        packed, timings = env.reset(seed=1)[0], []
         if not env_api.same(once, packed):
             what = (
                 f"{self._config.env} ignores its seed: two resets with one seed gave different observations."

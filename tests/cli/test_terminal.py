@@ -17,7 +17,7 @@ def on_a_terminal(*parts):
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
     process, shown = start(*parts, stdout=theirs, stderr=theirs, env=environment), b""
     os.close(theirs)
-    with suppress(OSError), open(ours, "rb", 0) as screen:
+    with suppress(OSError), os.fdopen(ours, "rb", 0) as screen:
         while chunk := screen.read(4096):
             shown += chunk
     assert process.wait() == 0, shown.decode()

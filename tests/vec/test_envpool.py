@@ -163,3 +163,10 @@ def test_what_envpool_cannot_do_is_refused_with_the_way_out(flags, said):
 def test_the_class_refuses_a_wrong_id_too():
     with pytest.raises(ConfigError, match="Did you mean Knapsack-v1"):
         vecmask.EnvPoolVecEnv("Knapsak-v1", 2)
+
+
+def test_evaluation_goes_through_step_and_resets_a_pool_that_has_finished(pool):
+    venv = VecNormalize(pool("CartPole-v1", 3, autoreset=False))
+    result = vecmask.evaluate(vecmask.PPO("MlpPolicy", venv), venv, 7)
+    assert len(result.returns) == 7
+    assert (result.returns == result.lengths).all()

@@ -18,6 +18,7 @@ _MARKS = (
 )
 _KEY_WITHOUT_SPACE = re.compile(r"^( +[a-z_]+:)(?=[^\s/\\])", re.MULTILINE)
 _LIKELY_CAUSES = (
+    (r"^```", "Remove the Markdown fence around the YAML."),
     (r"^ *\t", "Indent with spaces: YAML does not allow tabs."),
     (r"\t", "Replace the tab with a space."),
     (r"^\s*[\w-]+:[^\s]", "Put a space after the colon."),

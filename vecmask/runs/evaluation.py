@@ -143,5 +143,11 @@ def play(actor: Actor, venv: VecEnv) -> Iterator[tuple[list[Episode], list[int]]
                 returns[index], began[index] = 0.0, step
                 deadline = min(began) + MAX_EPISODE_STEPS
             yield episodes, illegal
-        stuck = [index for index, start in enumerate(began) if start == min(began)]
-        yield [Episode(index, float(returns[index]), MAX_EPISODE_STEPS, cut_off=True) for index in stuck], []
+            if starts.all() and all(NO_TRANSITION in info for info in infos):
+                break  # Every env is waiting to be reset, as EnvPool's do without autoreset.
+        else:
+            stuck = [index for index, start in enumerate(began) if start == min(began)]
+            yield (
+                [Episode(index, float(returns[index]), MAX_EPISODE_STEPS, cut_off=True) for index in stuck],
+                [],
+            )

@@ -64,7 +64,7 @@ def kills(count):
             in_a_write += any(folder.rglob("*.partial"))
             assert not any(map(damage_in, [*folder.rglob("*.zip"), *folder.glob("*.npz")]))
             assert json.loads((folder / "run.json").read_text())["status"] != "finished"
-        assert start(logs, steps, *words).wait() == 0
+        assert start(logs, steps).wait() == 0
         record = json.loads((folder / "run.json").read_text())
         assert (record["status"], record["num_timesteps"] // 1024) == ("finished", steps // 1024)
         assert np.load(folder / "evaluations.npz")["timesteps"].tolist() == list(range(25_000, steps, 25_000))

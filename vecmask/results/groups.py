@@ -50,8 +50,8 @@ class Group:
         totals = {name: sum(run.time.get(name, 0) for run in self.runs) for name in ACTIVITIES}
         return shares_of(totals)
 
-    def curve(self, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
-        """Where all the seeds have points: x, their mean, and half the width of its 95% interval."""
+    def curve(self, name: str) -> tuple[np.ndarray, ...] | None:
+        """Where all the seeds have points: x, their mean, and the two ends of its 95% interval."""
         curves = [run.curves[name] for run in self.finished if name in run.curves]
         if not curves:
             return None
@@ -62,7 +62,9 @@ class Group:
             else np.array([np.mean([x[-1] for x, _ in curves])])
         )
         values = np.array([np.interp(grid, x, y) for x, y in curves])
-        return grid, values.mean(0), half_width(values) if len(curves) > 1 else np.zeros_like(grid)
+        mean, margin = values.mean(0), half_width(values) if len(curves) > 1 else 0
+        # With few seeds the interval reaches far past any reward that was ever seen, and flattens the plot.
+        return grid, mean, *np.clip([mean - margin, mean + margin], values.min(), values.max())
 
     def as_row(self) -> dict[str, Any]:
         first, score = self.runs[0], self.score or Estimate(np.nan)

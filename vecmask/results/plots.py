@@ -37,12 +37,12 @@ def _draw(row: Sequence[Any], groups: Sequence[Group]) -> None:
         for rank, group in reversed(list(enumerate(groups))):
             colour, stands_out = colour_of(rank), rank < len(_COLOURS)
             if curve := group.curve(name):
-                x, mean, margin = curve
+                x, mean, low, high = curve
                 axes.plot(
                     x, mean, "o-" if len(x) == 1 else "-", color=colour, linewidth=1.5 if stands_out else 0.7
                 )
                 if stands_out:
-                    axes.fill_between(x, mean - margin, mean + margin, color=colour, alpha=0.15, linewidth=0)
+                    axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
             for run in group.unfinished:
                 if name in run.curves:
                     axes.plot(*run.curves[name], ":", color=colour, linewidth=1)

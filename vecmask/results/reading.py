@@ -23,6 +23,7 @@ from vecmask.runs.saved import read_settings_file
 
 POINTS = 100
 _LAST_EPISODES = 100
+_EPISODES_IN_A_POINT = 50
 
 Curve = tuple[np.ndarray, np.ndarray]
 
@@ -100,9 +101,9 @@ def _read(path: Path, note: Callable[[str], None]) -> Run:
     )
     run.time, run.legal_share = record.get("time", {}), record.get("legal_share")
     _add_episodes(run, slots=args.get("slots_per_env", 1), note=note)
-    if record.get("score") is not None:
-        run.score, run.scored_by = record["score"], "evaluation"
     _add_evaluations(run, folder, note)
+    if record.get("score") is not None and args.get("eval_freq", 0) > 0:
+        run.score, run.scored_by = record["score"], "evaluation"  # A sweep's, of the final model.
     run.steps, run.seconds = (
         max(run.steps, record.get("num_timesteps", 0)),
         record.get("seconds", run.seconds),
@@ -152,12 +153,13 @@ def _add_episodes(run: Run, slots: int, note: Callable[[str], None]) -> None:
     steps = lengths.cumsum() * slots
     run.steps, run.seconds = int(steps[-1]), float(seconds[-1])
     run.score, run.scored_by = float(rewards[-_LAST_EPISODES:].mean()), "training"
-    run.curves = {"steps": _binned(steps, rewards), "seconds": _binned(seconds, rewards)}
+    points = max(min(POINTS, len(rewards) // _EPISODES_IN_A_POINT), min(len(rewards), 10))
+    run.curves = {"steps": _binned(steps, rewards, points), "seconds": _binned(seconds, rewards, points)}
 
 
-def _binned(x: np.ndarray, y: np.ndarray) -> Curve:
+def _binned(x: np.ndarray, y: np.ndarray, points: int = POINTS) -> Curve:
     _, bins, counts = np.unique(
-        (x / (x[-1] or 1) * (POINTS - 1e-6)).astype(int), return_inverse=True, return_counts=True
+        (x / (x[-1] or 1) * (points - 1e-6)).astype(int), return_inverse=True, return_counts=True
     )
     return np.bincount(bins, x) / counts, np.bincount(bins, y) / counts
 

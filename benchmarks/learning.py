@@ -1,10 +1,13 @@
 """Whether the fused learner learns as the stock one does: five seeds each, through the command line.
 
 python -m benchmarks.learning [--seeds 5] [--plot docs/learning.png]
+
+The runs go side by side, each kept to one core.
 """
 
 import argparse
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -12,6 +15,7 @@ import numpy as np
 from stable_baselines3.common.monitor import load_results
 
 from benchmarks.report import output_of, print_table
+from vecmask.transport.cores import take_share, usable_cores
 
 # The shipped entries. Pendulum's has gSDE, which would take the torch path.
 CASES = {
@@ -39,12 +43,19 @@ def main():
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--plot", default="docs/learning.png")
     args = parser.parse_args()
+    with ThreadPoolExecutor(usable_cores()) as threads:
+        take_share(1)
+        runs = {
+            (env, learner): [threads.submit(curve, env, learner, seed) for seed in range(args.seeds)]
+            for learner in reversed(LEARNERS)
+            for env in CASES
+        }
     figure, axes = plt.subplots(2, len(CASES), figsize=(11, 5.6), sharey="col", layout="constrained")
     rows = []
     for env, (by_time, by_step) in zip(CASES, axes.T, strict=True):
         row, rewards = {"env": env}, {}
         for learner in LEARNERS:
-            seconds, rewards[learner] = np.stack([curve(env, learner, seed) for seed in range(args.seeds)], 1)
+            seconds, rewards[learner] = np.stack([run.result() for run in runs[env, learner]], 1)
             steps = (np.arange(POINTS) + 0.5) / POINTS * int(CASES[env].split()[3]) / 1000
             for plot, x in ((by_time, seconds.mean(0)), (by_step, steps)):
                 plot.plot(x, rewards[learner].mean(0), label=learner)

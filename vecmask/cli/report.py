@@ -50,10 +50,11 @@ def report(
         raise ConfigError(
             Problem(", ".join(map(str, folders)), "has no run that can be read.", "Name train.py's -f.")
         )
-    _show(envs)
-    for path in filter(None, (output, png, csv)):
+    paths = [path for path in (output, png, csv) if path]
+    for path in paths:
         _write(path, envs, notes)
-        say(f"Wrote {path}")
+    _show(envs)
+    say(f"Wrote {', '.join(map(str, paths))}")
     return 0
 
 

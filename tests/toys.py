@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import time
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
@@ -339,3 +340,9 @@ class Counters(gym.vector.VectorEnv):
             obs, info = self._observe()
             info |= final
         return obs, live * 1.0, np.zeros_like(live), truncated, info
+
+
+def dead_ends(num_envs):
+    """Gymnasium's own vector env, over envs whose masks allow nothing after one step, two, and so on."""
+    scripts = [[[1, 1, 1]] * (index + 1) + [[0, 0, 0]] for index in range(num_envs)]
+    return gym.vector.SyncVectorEnv([partial(Scripted, script) for script in scripts])

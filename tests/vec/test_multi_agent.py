@@ -156,3 +156,12 @@ def test_the_example_collects_a_trajectory_for_each_agent_of_each_env():
         "speaker_0: observations (4, 25, 3), rewards (4, 25)",
         "listener_0: observations (4, 25, 11), rewards (4, 25)",
     ]
+
+
+def test_a_rebuilt_worker_gives_void_rows_for_all_its_agents(closing):
+    venv = closing(vecmask.MultiAgentVecEnv([games.comings_and_goings] * 2, n_workers=2, max_restarts=1))
+    venv.reset(seed=0)
+    illegal_in_env_1 = dict.fromkeys(venv.possible_agents, np.array([0, 1]))
+    _, rewards, _, _, infos = venv.step(illegal_in_env_1)
+    assert [info.get("no_transition", False) for info in infos["worker_0"]] == [False, True]
+    assert (rewards["worker_0"].tolist(), venv.present["worker_0"].tolist()) == ([1, 0], [True, True])

@@ -60,3 +60,14 @@ def test_gymnasiums_cartpole_learns_and_plays(tmp_path, capsys):
     finish(*job, "--vec-env native -n 15000 --seed 0")
     said = enjoy(capsys, *job, "--no-render --n-episodes 6 --n-envs 3")
     assert float(said.split("Mean reward: ")[1].split()[0]) > 150
+
+
+def test_masks_of_single_envs_are_found_and_an_empty_one_can_end_its_episode(closing):
+    flags = "--algo ppo_mask --env tests.toys:dead_ends --vec-env native -params on_empty_mask:end_episode"
+    plan = check(flags).plan
+    venv = closing(build_stack(plan, 3, 0))
+    venv.reset()
+    for step in range(1, 7):
+        obs, _, dones, infos = venv.step(np.zeros(3, int))
+        assert obs[:, 0].tolist() == [0, step % 2, step % 3]
+        assert [info.get("episode", {}).get("l", 0) for info in infos] == (dones * [1, 2, 3]).tolist()

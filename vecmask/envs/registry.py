@@ -85,10 +85,10 @@ def _find(name: str, gym_packages: Sequence[str]) -> EnvSource:
             entry_point = f"{getattr(entry_point, '__module__', '')}:{getattr(entry_point, '__name__', '')}"
         kind = "native" if gym.registry[name].entry_point is None else "gym"
         return EnvSource(name, modules=tuple(modules), entry_point=entry_point, kind=kind)
-    if game := find_game(name, modules):
-        return game
     if re.fullmatch(r"\w+(\.\w+)+", name) and not _import(name.rpartition(".")[0], "--env"):
         return _by_path(name, modules)
+    if game := find_game(name, modules):
+        return game
     raise ConfigError(Problem("--env", f"{name} is not a registered env.", _advice(name, install)))
 
 

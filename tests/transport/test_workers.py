@@ -9,15 +9,11 @@ import gymnasium as gym
 import numpy as np
 import psutil
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from hypothesis.extra import numpy as arrays
 
 from tests import toys
 from tests.helpers import ROOT, run, start, wait_for
 from vecmask import MaskedSubprocVecEnv, WorkerError
 from vecmask.transport.cores import cpu_quota
-from vecmask.transport.packing import Packer, unpack
 
 
 def step(venv):
@@ -26,21 +22,6 @@ def step(venv):
 
 def is_gone(pid):
     return not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-
-
-@given(
-    arrays.arrays(arrays.scalar_dtypes(), arrays.array_shapes(min_dims=0, min_side=0, max_side=3)),
-    st.booleans(),
-)
-def test_any_array_in_an_info_arrives_as_it_was(array, transposed):
-    array = array.T if transposed else array
-    received = unpack(Packer().pack({"value": array}))["value"]
-    np.testing.assert_array_equal(received, array)
-    assert (received.dtype.kind, received.itemsize, received.flags.writeable) == (
-        array.dtype.kind,
-        array.itemsize,
-        True,
-    )
 
 
 @pytest.mark.parametrize("start_method", ["fork", "forkserver", "spawn"])

@@ -55,9 +55,8 @@ class EnvGroup:
 
     def _own_copy(self, env: gym.Env, index: int) -> gym.Env:
         if self._in_worker:
-            return copy.deepcopy(
-                env
-            )  # Under SubprocVecEnv it would have a process, and so a copy, of its own.
+            # Under SubprocVecEnv it would have a process, and so a copy, of its own.
+            return copy.deepcopy(env)
         fix = "Make a new env inside each function, as in `lambda: gym.make(env_id)`."
         raise ConfigError(Problem(f"env_fns[{index}]", "returned the same env as an earlier function.", fix))
 

@@ -1,15 +1,53 @@
-"""Pickling for what cannot go through the shared buffers: infos, calls and their results."""
+"""Bytes for what cannot go through the shared buffers: infos, calls and their results."""
 
 import copy
 import copyreg
 import io
+import marshal
 import pickle
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
-unpack = pickle.loads
+_PLAIN = frozenset({bool, int, float, str, type(None)})
+_NUMBERS = frozenset(map(np.dtype, "?bBhHiIlLqQefd"))
+_NUMPY = frozenset({np.ndarray, *(dtype.type for dtype in _NUMBERS)})
+_PICKLE_MARK = pickle.PROTO[0]
+
+
+def pack_flat_infos(notes: list[Any]) -> bytes | None:
+    """A step's notes, if they are only infos of numbers, text and arrays. It is quicker than pickle.
+
+    marshal writes an array as its bytes, so a list goes along of what to turn back.
+    """
+    arrays = []
+    for _, info, reset_info, loose in notes:
+        if reset_info is not None or loose is not None or type(info) is not dict:
+            return None
+        for key, value in info.items():
+            kind = type(value)
+            if type(key) is not str:
+                return None
+            if kind in _PLAIN:
+                continue
+            if kind not in _NUMPY or value.dtype not in _NUMBERS:
+                return None
+            arrays.append((info, key, value.dtype.char, value.shape if kind is np.ndarray else None))
+    try:
+        return marshal.dumps((notes, arrays))
+    except ValueError:  # An array that is not contiguous.
+        return None
+
+
+def unpack(payload: bytes) -> Any:
+    if payload[0] == _PICKLE_MARK:
+        return pickle.loads(payload)
+    notes, arrays = marshal.loads(payload)
+    for info, key, code, shape in arrays:
+        array = np.ndarray(shape or (), code, bytearray(info[key]))
+        info[key] = array[()] if shape is None else array
+    return notes
 
 
 def _reduce_array(array: np.ndarray) -> Any:

@@ -21,7 +21,7 @@ from vecmask.transport.buffers import StepBuffers
 from vecmask.transport.channel import Channel
 from vecmask.transport.cores import cap_threads
 from vecmask.transport.group import EnvGroup, Note
-from vecmask.transport.packing import Packer, unpack
+from vecmask.transport.packing import Packer, pack_flat_infos, unpack
 from vecmask.transport.segment import Segment
 
 CALL, CLOSE = 0, 1
@@ -77,13 +77,12 @@ def serve(channel: Channel, make_host: Callable[[], Any], environ: dict[str, str
         code, payload = end.receive()
         try:
             if code > CLOSE:
-                result = host.step_shared(code)
-            elif code == CALL:
-                method, args = unpack(payload)
-                result = getattr(host, method)(*args)
+                notes = host.step_shared(code)
+                reply = DONE, (pack_flat_infos(notes) or _pack(packer, notes)) if notes else b""
             else:
-                result = host.close()
-            reply = DONE, b"" if result is None or (code > CLOSE and not result) else _pack(packer, result)
+                method, args = unpack(payload) if code == CALL else ("close", ())
+                result = getattr(host, method)(*args)
+                reply = DONE, b"" if result is None else _pack(packer, result)
         except VecmaskError as error:
             reply = FAILED, packer.pack(error)
         except Exception as error:

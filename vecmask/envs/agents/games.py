@@ -37,13 +37,9 @@ def kind_of(env: Any) -> str | None:
     pettingzoo, cls = sys.modules.get("pettingzoo"), env if isinstance(env, type) else type(env)
     if pettingzoo is None:
         return None
-    return (
-        "aec"
-        if issubclass(cls, pettingzoo.AECEnv)
-        else "parallel"
-        if issubclass(cls, pettingzoo.ParallelEnv)
-        else None
-    )
+    if issubclass(cls, pettingzoo.AECEnv):
+        return "aec"
+    return "parallel" if issubclass(cls, pettingzoo.ParallelEnv) else None
 
 
 def make_game(source: EnvSource, kwargs: dict[str, Any]) -> Any:

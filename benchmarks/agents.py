@@ -3,13 +3,10 @@
 python -m benchmarks.agents
 """
 
-import statistics
-import time
-
 import numpy as np
 from mpe2 import simple_spread_v4
 
-from benchmarks.report import print_table
+from benchmarks.report import print_table, side_by_side, take_turns
 
 N_ENVS = 8
 
@@ -46,27 +43,12 @@ def with_vecmask():
     return lambda actions: venv.step(dict(zip(venv.possible_agents, actions.T, strict=True)))
 
 
-def main(rounds=9, steps=200):
-    steppers = {
-        "plain loop": plain_loop(),
-        "SuperSuit, 2 processes": with_supersuit(),
-        "MultiAgentVecEnv": with_vecmask(),
-    }
-    actions, speeds = (
-        np.random.default_rng(0).integers(5, size=(steps, N_ENVS, 3)),
-        {name: [] for name in steppers},
-    )
-    for _ in range(rounds):
-        for name, step in steppers.items():
-            start = time.perf_counter()
-            for batch in actions:
-                step(batch)
-            speeds[name].append(steps * N_ENVS / (time.perf_counter() - start))
-    loop, supersuit, ours = medians = [statistics.median(values) for values in speeds.values()]
-    row = {name: f"{speed:,.0f}" for name, speed in zip(speeds, medians, strict=True)}
-    print_table(
-        [row | {"over the loop": f"{ours / loop:.2f}x", "over SuperSuit": f"{ours / supersuit:.2f}x"}]
-    )
+def main():
+    rng = np.random.default_rng(0)
+    steps = {"plain loop": plain_loop(), "SuperSuit": with_supersuit(), "MultiAgentVecEnv": with_vecmask()}
+    steppers = {name: lambda f=step: f(rng.integers(5, size=(N_ENVS, 3))) for name, step in steps.items()}
+    speeds = take_turns(steppers, seconds=15)
+    print_table([side_by_side(speeds, N_ENVS, "MultiAgentVecEnv", "plain loop", "SuperSuit")])
 
 
 if __name__ == "__main__":

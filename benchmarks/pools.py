@@ -3,12 +3,9 @@
 python -m benchmarks.pools
 """
 
-import statistics
-import time
-
 import numpy as np
 
-from benchmarks.report import print_table
+from benchmarks.report import print_table, side_by_side, take_turns
 
 N_ENVS = 8
 
@@ -23,9 +20,7 @@ def contenders():
 
     forked = {"vec_env_cls": SubprocVecEnv, "vec_env_kwargs": {"start_method": "fork"}}
     return {
-        "SubprocVecEnv, SB3's wrappers": VecFrameStack(
-            make_atari_env("PongNoFrameskip-v4", N_ENVS, **forked), 4
-        ),
+        "SubprocVecEnv": VecFrameStack(make_atari_env("PongNoFrameskip-v4", N_ENVS, **forked), 4),
         "bare EnvPool": envpool.make_gymnasium(
             "Pong-v5", num_envs=N_ENVS, episodic_life=True, reward_clip=True
         ),
@@ -33,20 +28,13 @@ def contenders():
     }
 
 
-def main(rounds=5, steps=300):
-    venvs, actions = contenders(), np.random.default_rng(0).integers(6, size=(steps, N_ENVS))
-    speeds = {name: [] for name in venvs}
+def main():
+    venvs, rng = contenders(), np.random.default_rng(0)
     for venv in venvs.values():
         venv.reset()
-    for _ in range(rounds):
-        for name, venv in venvs.items():
-            start = time.perf_counter()
-            for batch in actions:
-                venv.step(batch)
-            speeds[name].append(actions.size / (time.perf_counter() - start))
-    stock, bare, ours = medians = [statistics.median(values) for values in speeds.values()]
-    row = {name: f"{speed:,.0f}" for name, speed in zip(speeds, medians, strict=True)}
-    print_table([row | {"of bare": f"{ours / bare:.0%}", "over SubprocVecEnv": f"{ours / stock:.2f}x"}])
+    steppers = {name: lambda v=venv: v.step(rng.integers(6, size=N_ENVS)) for name, venv in venvs.items()}
+    speeds = take_turns(steppers, seconds=15)
+    print_table([side_by_side(speeds, N_ENVS, "EnvPoolVecEnv", "bare EnvPool", "SubprocVecEnv")])
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
 """What the benchmarks share: run a command of the product, and print results as Markdown."""
 
 import json
+import statistics
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -18,6 +20,32 @@ def output_of(*words, python=sys.executable):
 def measured_by(module, *words, **options):
     """Run a benchmark's own module in a fresh process, and read the JSON on its last line."""
     return json.loads(output_of("-m", module, *words, **options).splitlines()[-1])
+
+
+def take_turns(steppers, seconds, turn=0.2):
+    """Each stepper's calls per second, in each of its turns.
+
+    The turns are short, so that a slow spell of the machine falls on all of them.
+    """
+    speeds = {name: [] for name in steppers}
+    for _ in range(round(seconds / turn)):
+        for name, step in steppers.items():
+            calls, start = 0, time.perf_counter()
+            while (elapsed := time.perf_counter() - start) < turn:
+                step()
+                calls += 1
+            speeds[name].append(calls / elapsed)
+    return speeds
+
+
+def side_by_side(speeds, steps_per_call, ours, *peers):
+    """A row of median speeds. Each ratio is of the medians, and in brackets of the best turns."""
+    median = {name: statistics.median(values) * steps_per_call for name, values in speeds.items()}
+    ratios = (
+        f"{median[ours] / median[peer]:.2f}x ({max(speeds[ours]) / max(speeds[peer]):.2f}x) {peer}"
+        for peer in peers
+    )
+    return {name: f"{speed:,.0f}" for name, speed in median.items()} | {"ratio": "; ".join(ratios)}
 
 
 def print_table(rows):

@@ -1,18 +1,16 @@
 """Env steps with masks per second, for each backend, side by side.
 
-python -m benchmarks.transport [--seconds 1] [--rounds 5] [--only taxi]
+python -m benchmarks.transport [--seconds 5] [--only taxi]
 """
 
 import argparse
-import statistics
-import time
 from functools import partial
 
 import gymnasium as gym
 import numpy as np
 
 from benchmarks import envs
-from benchmarks.report import print_table
+from benchmarks.report import print_table, side_by_side, take_turns
 
 # name: (env, the same env as the stock classes need it, n_envs, n_workers, the peer to compare with)
 CASES = {
@@ -61,41 +59,27 @@ def backends(make, make_stock, n_envs, n_workers):
     }
 
 
-def steps_per_second(venv, get_masks, seconds):
-    """Play the first legal action of each mask."""
-    steps, start = 0, time.perf_counter()
-    while (elapsed := time.perf_counter() - start) < seconds:
-        for _ in range(5):
-            venv.step(get_masks(venv).argmax(axis=1))
-        steps += 5 * venv.num_envs
-    return steps / elapsed
+def play_first_legal(venv, get_masks):
+    venv.step(get_masks(venv).argmax(axis=1))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=1.0)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=5.0)
     parser.add_argument("--only", default="")
     args = parser.parse_args()
     rows = []
-    for case, (*setup, peer) in CASES.items():
+    for case, (make, make_stock, n_envs, n_workers, peer) in CASES.items():
         if args.only.lower() not in case.lower():
             continue
-        contenders = backends(*setup)
-        speeds = {name: [] for name in contenders}
+        contenders = backends(make, make_stock, n_envs, n_workers)
         for venv, _ in contenders.values():
             venv.reset()
-        # The backends take turns, so that a slow spell of the machine falls on all of them.
-        for _ in range(args.rounds):
-            for name, (venv, get_masks) in contenders.items():
-                speeds[name].append(steps_per_second(venv, get_masks, args.seconds))
+        steppers = {name: partial(play_first_legal, *contender) for name, contender in contenders.items()}
+        speeds = take_turns(steppers, args.seconds)
         for venv, _ in contenders.values():
             venv.close()
-        median = {name: statistics.median(values) for name, values in speeds.items()}
-        ratio = f"{median['MaskedSubprocVecEnv'] / median[peer]:.2f}x {peer}"
-        rows.append(
-            {"case": case, **{name: f"{value:,.0f}" for name, value in median.items()}, "ratio": ratio}
-        )
+        rows.append({"case": case} | side_by_side(speeds, n_envs, "MaskedSubprocVecEnv", peer))
     print_table(rows)
 
 

@@ -13,8 +13,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks import envs
-from benchmarks.report import ROOT, measured_by, print_table
-from benchmarks.transport import steps_per_second
+from benchmarks.report import ROOT, measured_by, print_table, take_turns
 
 
 def private_megabytes(process):
@@ -69,7 +68,7 @@ def with_many_envs(n_envs):
     venv = MaskedSubprocVecEnv([envs.MaskedCartPole] * n_envs)
     venv.reset()
     built = time.perf_counter() - start
-    speed = max(steps_per_second(venv, lambda venv: venv.action_masks(), 1) for _ in range(3))
+    speed = n_envs * max(take_turns({"": lambda: venv.step(venv.action_masks().argmax(axis=1))}, 3)[""])
     row = {
         "CartPole envs": n_envs,
         "start-up, s": f"{built:.2f}",

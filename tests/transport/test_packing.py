@@ -6,7 +6,7 @@ from hypothesis.extra import numpy as arrays
 from vecmask.transport.packing import Packer, pack_flat_infos, unpack
 
 SHAPES = arrays.array_shapes(min_dims=0, min_side=0, max_side=3)
-ARRAYS = arrays.arrays(arrays.scalar_dtypes(endianness="=") | st.just(np.dtype(">i4")), SHAPES)
+ARRAYS = arrays.arrays(arrays.scalar_dtypes(), SHAPES)
 VALUES = st.one_of(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary(),
     arrays.scalar_dtypes().flatmap(arrays.from_dtype),

@@ -13,6 +13,9 @@ from vecmask.transport.segment import Segment
 SPIN_SECONDS = 300e-6
 """Waking a sleeping process costs more than a cheap env's step, so a short wait is spent awake."""
 
+LONGEST_SPIN_SECONDS = 2e-3
+"""After a long step, half of its CPU time is short too. A virtual core that idles comes back late and cold."""
+
 CHECK_SECONDS = 0.1
 
 _CROWDED_FACTOR = 20
@@ -66,7 +69,7 @@ class End:
         self._listen = listen.acquire
         self._parity = parity
         self._last_wait_was_short = True
-        self._crowded_until = 0.0
+        self._crowded_until = self._cpu_before_work = 0.0
 
     @property
     def my_turn(self) -> bool:
@@ -109,13 +112,16 @@ class End:
 
     def _wait(self, check: Callable[[], None] | None) -> None:
         listen, now = self._listen, time.perf_counter
-        start = now()
+        start, cpu = now(), time.thread_time()
+        patience = min(max(SPIN_SECONDS, (cpu - self._cpu_before_work) / 2), LONGEST_SPIN_SECONDS)
+        self._cpu_before_work = cpu
         if self._last_wait_was_short and start > self._crowded_until:
             heard, waited = False, 0.0
-            while not heard and waited < SPIN_SECONDS:
+            while not heard and waited < patience:
                 _give_way()
                 heard, waited = listen(False), now() - start
-            if waited > 2 * SPIN_SECONDS:
+            self._cpu_before_work += waited
+            if waited > 2 * patience:
                 # Something busy took the core for a whole time slice. A sleeper would get it back at once.
                 self._crowded_until = now() + _CROWDED_FACTOR * min(waited, 0.005)
             if heard:
@@ -126,4 +132,4 @@ class End:
             while not listen(True, CHECK_SECONDS):
                 check()
         # Waits tend to repeat. Spinning through the start of each long one would be waste.
-        self._last_wait_was_short = now() - start < 2 * SPIN_SECONDS
+        self._last_wait_was_short = now() - start < 2 * patience

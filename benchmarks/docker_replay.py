@@ -33,10 +33,8 @@ class Stage:
     settings: dict = field(default_factory=lambda: {"WORKDIR": "/", "USER": "0:0"})
 
     def start(self, words, mounts=(), variables=(), **options):
-        root, assigned = (
-            self.root,
-            [f"{key}={value}" for key, value in (dict(variables) | self.variables).items()],
-        )
+        root = self.root
+        assigned = [f"{key}={value}" for key, value in (dict(variables) | self.variables).items()]
         inside = [
             "chroot",
             f"--userspec={self.settings['USER']}",

@@ -33,10 +33,9 @@ def trials_per_hour(program, jobs, trials, steps):
         for params in trials:
             study.enqueue_trial(params)
         words = (
-            f"{program} --algo ppo --env CartPole-v1 -optimize --pruner none --no-optim-plots -params "
-            f"n_envs:4 "
-            f"-n {steps} --n-trials {len(trials)} --n-jobs {jobs} --study-name fixed --storage "
-            f"{storage} -f {folder}"
+            f"{program} --algo ppo --env CartPole-v1 -params n_envs:4 -n {steps} -f {folder} "
+            f"-optimize --pruner none --no-optim-plots --n-trials {len(trials)} --n-jobs {jobs} "
+            f"--study-name fixed --storage {storage}"
         )
         start = time.perf_counter()
         output_of(*words.split())

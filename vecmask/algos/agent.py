@@ -80,9 +80,8 @@ class Agent:
         actions = self._actor.act(parts.get(None, parts), self._masks(action_masks, count), starts)
         actions = actions if roster is None else roster.action(agent, actions)
         remembers = self.n_stack > 1 or self._actor.state is not None
-        return actions if is_batch else actions[0], State(
-            parts if self.n_stack > 1 else None, self._actor.state
-        ) if remembers else None
+        state = State(parts if self.n_stack > 1 else None, self._actor.state) if remembers else None
+        return actions if is_batch else actions[0], state
 
     def _roster_for(self, agent: Any) -> Roster | None:
         if self.roster is None or self.roster.treats_all_alike:
@@ -97,8 +96,8 @@ class Agent:
         name = type(self.model).__name__
         if masks is None and self.takes_masks:
             raise MaskError(
-                f"this {name} was trained with action masks, and would act illegally without: pass "
-                f"action_masks."
+                f"this {name} was trained with action masks, and would act illegally without: "
+                "pass action_masks."
             )
         if masks is not None and not self.takes_masks:
             raise MaskError(
@@ -125,18 +124,15 @@ class Agent:
                 raise VecmaskError(
                     f"the observation does not have the parts of {self.model.observation_space}."
                 )
-            value, shapes = (
-                np.asarray(obs if key is None else obs[key]),
-                [shape for shape, _ in self.frame_shapes(key)],
-            )
+            value = np.asarray(obs if key is None else obs[key])
+            shapes = [shape for shape, _ in self.frame_shapes(key)]
             shape = next((shape for shape in shapes if shape in (value.shape, value.shape[1:])), None)
             if shape is None and shapes == [(1,)] and value.ndim <= 1:  # A scalar of EnvPool's.
                 value, shape = value[..., None], (1,)
             if shape is None:
                 raise VecmaskError(
-                    f"the observation{[key] if key else ''} has the shape {value.shape}; expected "
-                    f"{shapes[0]}, "
-                    "or a batch of those. Apply the run's env_wrapper first."
+                    f"the observation{[key] if key else ''} has the shape {value.shape}; "
+                    f"expected {shapes[0]}, or a batch of those. Apply the run's env_wrapper first."
                 )
             leading.add(value.shape[: value.ndim - len(shape)])
             parts[key] = value.reshape(-1, *shape)

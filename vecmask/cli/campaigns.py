@@ -72,8 +72,8 @@ def run_study(campaign: Campaign, config: RunConfig, plan: Plan, facts: EnvFacts
         _show_study(study, ranked, folder)
     except storage.STORAGE_ERRORS as error:
         raise StudyError(
-            f"the study's storage failed: {storage.explain(error)}. Its finished trials stand; run the "
-            f"command again."
+            f"the study's storage failed: {storage.explain(error)}. "
+            "Its finished trials stand; run the command again."
         ) from None
     if stop.number:
         say(f"To go on, run the same command with --study-name {command_line([name])}.")

@@ -83,9 +83,8 @@ def _dimension(config: RunConfig, path: str, written: Any) -> Range | list[Any]:
         # Nothing is known of these but how the numbers are written.
         whole = all(type(written.get(key, 1)) is int for key in ("low", "high", "step"))
     else:
-        whole = all(x.is_integer() for x in (low, high, step or 1.0)) and any(
-            _unfit(config, path, [low + 0.5])
-        )
+        looks_whole = all(x.is_integer() for x in (low, high, step or 1.0))
+        whole = looks_whole and any(_unfit(config, path, [low + 0.5]))
     return Range(int(low), int(high), log, step, True) if whole else Range(low, high, log, step, False)
 
 

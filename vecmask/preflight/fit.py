@@ -146,8 +146,8 @@ def targets_have_final_masks(config: RunConfig, facts: EnvFacts) -> Iterator[Pro
     is_given = facts.has_final_masks and not facts.mask.startswith("batch:")
     if config.algorithm.masks and config.algorithm.off_policy and not is_given:
         what = (
-            f"{config.algo} needs the mask of a truncated episode's final observation, and {facts.mask} "
-            f"cannot give it."
+            f"{config.algo} needs the mask of a truncated episode's final observation, "
+            f"and {facts.mask} cannot give it."
         )
         fix = "Publish the mask in the env's info or observation, at the last step too; or use ppo_mask."
         yield Problem(config.where("action_mask"), what, fix)

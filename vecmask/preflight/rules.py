@@ -93,9 +93,8 @@ def her_samples_online(config: RunConfig) -> Iterator[Problem]:
 
 def _rollout_and_batch(config: RunConfig) -> tuple[int, int] | None:
     keys = ("n_steps", "n_envs", "batch_size")
-    if not config.algorithm.takes("gae_lambda") or any(
-        key in config.settings and key not in config.hyperparams for key in keys
-    ):
+    is_one_unfit = any(key in config.settings and key not in config.hyperparams for key in keys)
+    if is_one_unfit or not config.algorithm.takes("gae_lambda"):
         return None
     rollout = config.get("n_steps") * config.n_slots
     return rollout, min(config.get("batch_size", rollout), rollout)

@@ -190,12 +190,10 @@ class TrialEnv:
             when = f"at step {self._steps}, " * bool(self._steps)
             self._facts.problems.append(Problem("--env", f"{when}{broken.what}", broken.fix))
         except (Exception, SystemExit) as error:
-            fix = "Mend the env."
+            fix, keywords = "Mend the env.", self._recipe.monitor_kwargs.get("info_keywords", ())
             if isinstance(error, TypeError | AssertionError | gym.error.Error) and "seed" in str(error):
                 fix = "Define it as reset(self, *, seed=None, options=None), returning (observation, info)."
-            elif isinstance(error, KeyError) and error.args[:1] in zip(
-                self._recipe.monitor_kwargs.get("info_keywords", ())
-            ):
+            elif isinstance(error, KeyError) and any(key in keywords for key in error.args):
                 fix = "Put that key in the episode's last info, or take it out of monitor_kwargs."
             what = f"after {self._steps} steps, {self._doing} raised {placed(error)}"
             self._facts.problems.append(Problem("--env", what, fix))

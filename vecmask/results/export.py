@@ -131,7 +131,6 @@ def _compare(agent: Agent, greedy: GreedyPolicy, inputs: list[np.ndarray], their
         agrees = bool((theirs >= 0).all()) and np.allclose(next(taken), next(taken), _TOLERANCE, _TOLERANCE)
     if not agrees:
         raise VecmaskError(
-            f"the exported {type(greedy.policy).__name__} does not act as the torch policy does, so "
-            f"nothing was written. "
-            "Use vecmask.load."
+            f"the exported {type(greedy.policy).__name__} does not act as the torch policy does, "
+            "so nothing was written. Use vecmask.load."
         )

@@ -48,9 +48,8 @@ class GreedyPolicy(nn.Module):
         normalizer: Any = self._agent.normalizer
         statistics = normalizer.obs_rms if normalizer is not None and normalizer.norm_obs else {}
         if (own := statistics.get(key) if isinstance(statistics, dict) else statistics) is not None:
-            scaled = (part.double() - torch.tensor(own.mean)) / torch.tensor(
-                own.var + normalizer.epsilon
-            ).sqrt()
+            std = torch.tensor(own.var + normalizer.epsilon).sqrt()
+            scaled = (part.double() - torch.tensor(own.mean)) / std
             part = scaled.float().clamp(-normalizer.clip_obs, normalizer.clip_obs)
         return part if part.shape[1:] == self._agent.parts[key].shape else part.permute(0, 3, 1, 2)
 

@@ -106,9 +106,8 @@ def group_by_env(runs: Iterable[Run]) -> dict[str, list[Group]]:
     """Each env's groups, the best first."""
     found: dict[str, dict[Any, list[Run]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:
-        found[run.env][
-            run.algo, frozenset((key, _spell(value)) for key, value in run.settings.items())
-        ].append(run)
+        settings = frozenset((key, _spell(value)) for key, value in run.settings.items())
+        found[run.env][run.algo, settings].append(run)
     return {env: _labelled(found[env]) for env in sorted(found)}
 
 

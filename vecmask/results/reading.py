@@ -104,10 +104,8 @@ def _read(path: Path, note: Callable[[str], None]) -> Run:
     _add_evaluations(run, folder, note)
     if record.get("score") is not None and args.get("eval_freq", 0) > 0:
         run.score, run.scored_by = record["score"], "evaluation"  # A sweep's, of the final model.
-    run.steps, run.seconds = (
-        max(run.steps, record.get("num_timesteps", 0)),
-        record.get("seconds", run.seconds),
-    )
+    run.steps = max(run.steps, record.get("num_timesteps", 0))
+    run.seconds = record.get("seconds", run.seconds)
     if not record:
         _judge_a_run_of_the_zoos(run, folder)
     return run
@@ -169,14 +167,10 @@ def _add_evaluations(run: Run, folder: RunFolder, note: Callable[[str], None]) -
         return
     try:
         with np.load(folder.evaluations) as arrays:
-            steps, means = (
-                arrays["timesteps"],
-                arrays["results"].reshape(len(arrays["timesteps"]), -1).mean(1),
-            )
-        run.score, run.scored_by, run.curves["evaluation"] = (
-            float(means[-1]),
-            "evaluation",
-            _binned(steps, means),
-        )
+            steps = arrays["timesteps"]
+            means = arrays["results"].reshape(len(arrays["timesteps"]), -1).mean(1)
+        run.score = float(means[-1])
+        run.scored_by = "evaluation"
+        run.curves["evaluation"] = _binned(steps, means)
     except (OSError, ValueError, KeyError, IndexError, EOFError, zipfile.BadZipFile) as error:
         note(f"{folder.evaluations} is left out: {one_line(error)}")

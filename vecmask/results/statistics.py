@@ -40,7 +40,6 @@ def interquartile_mean_of(scores: Sequence[float]) -> Estimate:
     if len(scores) < 2:
         return Estimate(float(scores[0]))
     with warnings.catch_warnings(action="ignore"):  # Of scores that are all the same.
-        low, high = stats.bootstrap(
-            (scores,), middle, n_resamples=2000, method="percentile", rng=0
-        ).confidence_interval
+        bootstrap = stats.bootstrap((scores,), middle, n_resamples=2000, method="percentile", rng=0)
+    low, high = bootstrap.confidence_interval
     return Estimate(float(middle(scores)), float(low), float(high))

@@ -106,12 +106,9 @@ def roll_back(folder: RunFolder, checkpoint: Checkpoint | None) -> History:
             _cut_monitor(file, rows, history.seconds)
     write_evaluations(folder, history)
     # A best model from after the checkpoint is still the best so far.
-    if folder.best_model.exists() and not models.damage_in(folder.best_model):
-        history.best_mean_reward = (models.read_extra(folder.best_model, "score") or {}).get(
-            "mean_reward", -np.inf
-        )
-    else:
-        history.best_mean_reward = -np.inf
+    has_best = folder.best_model.exists() and not models.damage_in(folder.best_model)
+    score = models.read_extra(folder.best_model, "score") if has_best else None
+    history.best_mean_reward = score["mean_reward"] if score else -np.inf
     return history
 
 

@@ -43,14 +43,9 @@ def frames_in(config: RunConfig) -> int:
             count = wrapper.kwargs["n_stack"]
         elif name not in _LEAVE_OBSERVATIONS_ALONE:
             what = (
-                f"vec_env_wrapper: {wrapper.target} may change observations, and cannot be applied without "
-                f"a VecEnv."
+                f"vec_env_wrapper: {wrapper.target} may change observations, "
+                "and cannot be applied without a VecEnv."
             )
-            raise ConfigError(
-                Problem(
-                    config.where("vec_env_wrapper"),
-                    what,
-                    "Play the run with enjoy, or train with an env_wrapper.",
-                )
-            )
+            fix = "Play the run with enjoy, or train with an env_wrapper."
+            raise ConfigError(Problem(config.where("vec_env_wrapper"), what, fix))
     return count

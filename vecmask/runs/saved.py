@@ -100,10 +100,8 @@ class SavedRun:
             raise ConfigError(
                 Problem(str(path), "is not a run's folder." if path.exists() else "does not exist.", fix)
             )
-        folder, args = (
-            RunFolder(arguments.parent.parent, arguments.parent.name),
-            read_settings_file(arguments),
-        )
+        folder = RunFolder(arguments.parent.parent, arguments.parent.name)
+        args = read_settings_file(arguments)
         if args.get("algo") not in ALGORITHMS:
             raise ConfigError(not_one_of(str(arguments), args.get("algo"), ALGORITHMS))
         run = cls.open(folder, args["algo"], str(args.get("env", folder.env_name)))
@@ -137,10 +135,8 @@ class SavedRun:
             plan = replace(plan, vec_env="subproc", n_workers=n_envs, worker_per_env=True)
         mask, mask_format = config.get("action_mask", "auto"), config.get("action_mask_format", "auto")
         if config.algorithm.masks and not callable(mask):
-            mask, mask_format = (
-                recorded.get("action_mask", mask),
-                recorded.get("action_mask_format", mask_format),
-            )
+            mask = recorded.get("action_mask", mask)
+            mask_format = recorded.get("action_mask_format", mask_format)
         return replace(plan, action_mask=mask, action_mask_format=mask_format)
 
 

@@ -17,25 +17,9 @@ from vecmask.envs.final_frame import FINAL_FRAME
 from vecmask.errors import ConfigError, Problem, SaveError, one_line, shown
 from vecmask.runs.files import replacing
 
-_GIF = [
-    "-filter_complex",
-    "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1",
-    "-f",
-    "gif",
-]
-_OPTIONS = {
-    ".mp4": [
-        "-vf",
-        "pad=ceil(iw/2)*2:ceil(ih/2)*2",
-        "-pix_fmt",
-        "yuv420p",
-        "-preset",
-        "veryfast",
-        "-f",
-        "mp4",
-    ],
-    ".gif": _GIF,
-}
+_GIF = "-filter_complex split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1 -f gif".split()
+_MP4 = "-vf pad=ceil(iw/2)*2:ceil(ih/2)*2 -pix_fmt yuv420p -preset veryfast -f mp4".split()
+_OPTIONS = {".mp4": _MP4, ".gif": _GIF}
 
 
 def needs_no_display() -> None:
@@ -113,18 +97,8 @@ class _VecCamera(VecEnvWrapper):
         self._canvas, rate = np.zeros(frame.shape, np.uint8), 30
         with suppress(AttributeError):
             rate = self.venv.get_attr("metadata", 0)[0].get("render_fps") or rate
-        source = (
-            "-f",
-            "rawvideo",
-            "-pix_fmt",
-            "rgb24",
-            "-s",
-            f"{frame.shape[1]}x{frame.shape[0]}",
-            "-r",
-            rate,
-            "-i",
-            "-",
-        )
+        height, width = frame.shape[:2]
+        source = "-f", "rawvideo", "-pix_fmt", "rgb24", "-s", f"{width}x{height}", "-r", rate, "-i", "-"
         words = _ffmpeg(*source, *_OPTIONS[self._file.suffix], self._file)
         # In a session of its own, so that Ctrl-C leaves it to finish the file.
         self._encoder = subprocess.Popen(

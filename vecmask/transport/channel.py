@@ -14,7 +14,7 @@ SPIN_SECONDS = 300e-6
 """Waking a sleeping process costs more than a cheap env's step, so a short wait is spent awake."""
 
 LONGEST_SPIN_SECONDS = 2e-3
-"""After a long step, half of its CPU time is short too. A virtual core that idles comes back late and cold."""
+"""After a long step, a waiter spins for half of its CPU time: an idle virtual core wakes late, and cold."""
 
 CHECK_SECONDS = 0.1
 

@@ -7,7 +7,7 @@ import numpy as np
 from optuna.trial import TrialState
 
 from vecmask.runs.signals import StopSignals
-from vecmask.tuning.driver import Batch, Board, Executor, drive
+from vecmask.tuning.driver import Board, Executor, JobList, drive
 from vecmask.tuning.space import settings_of
 from vecmask.tuning.study import Study, derived_seed, job_for
 
@@ -50,24 +50,21 @@ def confirm(study: Study, executor: Executor, board: Board, stop: StopSignals) -
     seeds = campaign.seeds or [derived_seed(config.seed, turn, 2) for turn in range(FRESH_SEEDS)]
     top = sorted(ranking(study), key=lambda candidate: -candidate.score)[: campaign.confirm]
     top = [candidate for candidate in top if len(candidate.confirmed) < len(seeds)]
-    names = {
-        (candidate.number, seed): f"trial {candidate.number}, seed {seed}"
+    jobs = {
+        _name(candidate, seed): job_for(
+            config, study.facts, candidate.settings, seed, f"trial {candidate.number}"
+        )
         for candidate in top
         for seed in seeds
     }
-    batch = Batch(
-        {
-            names[candidate.number, seed]: job_for(
-                config, study.facts, candidate.settings, seed, f"trial {candidate.number}"
-            )
-            for candidate in top
-            for seed in seeds
-        }
-    )
-    drive(batch, executor, board, stop)
+    drive(job_list := JobList(jobs), executor, board, stop)
     for candidate in top:
-        results = [batch.results.get(names[candidate.number, seed]) for seed in seeds]
+        results = [job_list.results.get(_name(candidate, seed)) for seed in seeds]
         if all(result and result.status != "interrupted" for result in results):
             study.optuna.set_user_attr(
                 f"confirmed_{candidate.number}", [result and result.score for result in results]
             )
+
+
+def _name(candidate: Candidate, seed: int) -> str:
+    return f"trial {candidate.number}, seed {seed}"

@@ -114,7 +114,7 @@ def drive(feeder: Feeder, executor: Executor, board: Board, stop: StopSignals) -
         finish(name, Result("interrupted"))
 
 
-class Batch(Feeder):
+class JobList(Feeder):
     """A fixed list of jobs. One whose worker vanishes is tried once more."""
 
     def __init__(self, jobs: dict[str, Job]) -> None:

@@ -124,9 +124,8 @@ def open_to_tune(campaign: Campaign, config: RunConfig) -> tuple[Storage, str, P
     elif not name and config.resume and (earlier := _unnamed_studies(config)):
         name = earlier[-1]
     elif not name:
-        name = claim_numbered(
-            lambda number: study_folder(config, f"{stem}{number}"), len(_unnamed_studies(config)) + 1
-        ).name
+        first_free = len(_unnamed_studies(config)) + 1
+        name = claim_numbered(lambda number: study_folder(config, f"{stem}{number}"), first_free).name
     folder = study_folder(config, name)
     return storage or Storage(_default_address(folder)), name, folder
 

@@ -60,13 +60,11 @@ class Study(Feeder):
         facts: EnvFacts | None,
         board: Board,
     ) -> None:
-        self.storage, self.campaign, self.config, self.facts, self._board = (
-            storage,
-            campaign,
-            config,
-            facts,
-            board,
-        )
+        self.storage = storage
+        self.campaign = campaign
+        self.config = config
+        self.facts = facts
+        self._board = board
         self._n_evaluations = campaign.evaluations_in(config.n_timesteps)
         with storage.locked():
             self.optuna = optuna.create_study(
@@ -153,9 +151,8 @@ class Study(Feeder):
         keeps = bool(self.campaign.optimization_log_path)
         # The final model's score stands in for the last evaluation, unless the user wants its files.
         scoring = Scoring(self._n_evaluations - (not keeps))
-        return Row(name, attributes["settings"]), replace(
-            job, files="sent" if keeps else "none", scoring=scoring
-        )
+        job = replace(job, files="sent" if keeps else "none", scoring=scoring)
+        return Row(name, attributes["settings"]), job
 
     def expects_more(self) -> bool:
         """To meet a total exactly, a command stays until the others' trials have ended or vanished."""
@@ -213,9 +210,7 @@ class Study(Feeder):
 
     def finished(self, row: Row, result: Result) -> None:
         trial, self._next_look = self._running.pop(row.name), 0.0
-        if result.status == "finished" and not math.isfinite(
-            math.nan if result.score is None else result.score
-        ):
+        if result.status == "finished" and (result.score is None or not math.isfinite(result.score)):
             result = Result("failed", cause=f"its score is {result.score}")
             row.status, row.remark = result.status, result.cause
         if result.files:

@@ -12,11 +12,11 @@ from vecmask.preflight.facts import EnvFacts
 from vecmask.preflight.resume import find_run
 from vecmask.runs.folder import RunFolder
 from vecmask.runs.record import identity, read_record
-from vecmask.tuning.driver import Batch, Row
+from vecmask.tuning.driver import JobList, Row
 from vecmask.tuning.jobs import Job, Result
 
 
-class Sweep(Batch):
+class Sweep(JobList):
     """With `--resume`, a seed that has finished is not trained again, and one that was stopped goes on."""
 
     def __init__(

@@ -67,12 +67,8 @@ class BatchVecEnv(HoldsMasks):
             raise WorkerError("there is no episode to step yet: call reset() first.")
         with self._blame("step()"):
             rewards, dones, infos = self._batch.step(actions, ids)
-        return (
-            self._batch.obs if ids is self._batch.ids else take(self._batch.obs, ids),
-            rewards,
-            dones,
-            infos,
-        )
+        obs = self._batch.obs if ids is self._batch.ids else take(self._batch.obs, ids)
+        return obs, rewards, dones, infos
 
     @property
     def mask_options(self) -> MaskOptions:
@@ -85,9 +81,8 @@ class BatchVecEnv(HoldsMasks):
         return self._batch.decoder.masks.copy()
 
     def _get_attr(self, name: str, indices: list[int]) -> list[Any]:
-        return [self._engine.render_mode if name == "render_mode" else self._engine.attribute(name)] * len(
-            indices
-        )
+        value = self._engine.render_mode if name == "render_mode" else self._engine.attribute(name)
+        return [value] * len(indices)
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
         if len(set(resolve_indices(indices, self.num_envs))) < self.num_envs:

@@ -88,8 +88,8 @@ def _mask_settings(plan: Plan) -> dict[str, Any]:
 def _sharing_a_policy(teams: Any, plan: Plan, evaluating: bool) -> VecEnv:
     config = plan.config
     reason = (
-        f"{config.learner_name} would learn from its made-up steps. Use our learner for one of "
-        f"{ABLE_TO_SKIP}."
+        f"{config.learner_name} would learn from its made-up steps. "
+        f"Use our learner for one of {ABLE_TO_SKIP}."
     )
     refuses_absence = "" if evaluating or config.skips_void_rows else reason
     identity, masked = config.get("agent_identity", False), plan.action_mask != "none"
@@ -109,10 +109,8 @@ def _backend_masks(plan: Plan) -> dict[str, Any]:
 
 def _batch_backend(plan: Plan, recipe: EnvRecipe, n_envs: int, seed: int, monitor_dir: Path | None) -> VecEnv:
     engine = make_engine(recipe, n_envs, seed, plan.config.get("frame_stack"), usable_cores())
-    masks, keywords = (
-        MaskOptions(*_backend_masks(plan).values()),
-        recipe.monitor_kwargs.get("info_keywords", ()),
-    )
+    masks = MaskOptions(*_backend_masks(plan).values())
+    keywords = recipe.monitor_kwargs.get("info_keywords", ())
     batch = Batch(engine, masks, monitor_dir=monitor_dir, info_keywords=keywords)
     batch.keeps_final_frames = recipe.render_mode == engine.render_mode == "rgb_array"
     return BatchVecEnv(batch)

@@ -44,10 +44,8 @@ class _WithMasks:
             following = (last + self.n_envs) % len(void)
             goes_on = (dones[last] == 0) & (following // self.n_envs != self.pos) & ~void[following]
             rewards += goes_on * discounts * self._normalize_reward(raw_rewards[following], normalizer)
-            last, discounts = (
-                np.where(goes_on, following, last),
-                np.where(goes_on, discounts * gamma, discounts),
-            )
+            last = np.where(goes_on, following, last)
+            discounts = np.where(goes_on, discounts * gamma, discounts)
         next_masks = _flat_rows(self.next_action_masks, last)
         # A state with no legal action is worth nothing, like a terminal one.
         discounts *= (dones[last] <= timeouts[last]) & next_masks.any(1)

@@ -28,9 +28,8 @@ def _nets(policy: Any) -> list[Any]:
 def obstacles(policy: Any, stock_policies: Sequence[type]) -> Iterator[str]:
     yield from eligibility.obstacles(policy, stock_policies, policy)
     distribution = type(policy.action_dist)
-    if not distribution.__module__.startswith(("stable_baselines3.", "sb3_contrib.")) or "Squashed" in str(
-        distribution
-    ):
+    is_stock = distribution.__module__.startswith(("stable_baselines3.", "sb3_contrib."))
+    if not is_stock or "Squashed" in distribution.__name__:
         yield f"the distribution is a {distribution.__name__}"
     if None in (nets := _nets(policy)):
         yield "the layers are not those of a plain MLP"
@@ -94,9 +93,8 @@ class FusedActorCritic:
 
     def log_probs(self, output: np.ndarray, masks: np.ndarray | None, actions: np.ndarray) -> np.ndarray:
         columns = actions.reshape(len(output), -1).T.astype(self.action_dtype, copy=False)
-        return self.distribution.evaluate(output.T.copy(), None if masks is None else masks.T == 0, columns)[
-            0
-        ]
+        illegal = None if masks is None else masks.T == 0
+        return self.distribution.evaluate(output.T.copy(), illegal, columns)[0]
 
     @cached_property
     def trainable(self) -> "TrainableActorCritic":
@@ -107,10 +105,8 @@ class TrainableActorCritic:
     def __init__(self, live: FusedActorCritic) -> None:
         policy, nets = live.policy, _nets(live.policy)
         self.parameters = FlatParameters(policy.optimizer)
-        alike = [layer.out_features for layer in nets[0][:-1]] == [
-            layer.out_features for layer in nets[1][:-1]
-        ]
-        groups = [nets] if alike else [[net] for net in nets]
+        actor_widths, critic_widths = ([layer.out_features for layer in net[:-1]] for net in nets)
+        groups = [nets] if actor_widths == critic_widths else [[net] for net in nets]
         self._groups = [Mlps(self.parameters, live.features, group, live.relu) for group in groups]
         log_std = self.parameters.reserve(policy.log_std.numel() if hasattr(policy, "log_std") else 0)
         if log_std.size:

@@ -77,9 +77,8 @@ class Categorical:
             self._offsets = self._starts[:, None] * batch + np.arange(batch)
         self._p, self._log_p, self._taken = p, log_p, actions * batch + self._offsets
         log_probs = log_p.take(self._taken)
-        return log_probs[0] if self._single else np.add.reduce(log_probs), -float(
-            p.ravel().dot(log_p.ravel())
-        )
+        entropy = -float(p.ravel().dot(log_p.ravel()))
+        return log_probs[0] if self._single else np.add.reduce(log_probs), entropy
 
     def gradient(self, d_log_prob: np.ndarray, d_entropy: float) -> np.ndarray:
         """d log p(a) / dz = onehot(a) - p,  dH / dz = -p (log p + H)"""

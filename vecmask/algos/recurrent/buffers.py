@@ -43,9 +43,8 @@ class _WithMasks:
         lengths = np.diff(firsts, append=len(rows))
         is_row = np.arange(lengths.max()) < lengths[:, None]
         # A sequence is padded with its own last row, whose action is legal under its mask.
-        padded = np.minimum(
-            firsts[:, None] + np.arange(lengths.max()), (firsts + lengths - 1)[:, None]
-        ).ravel()
+        lasts = firsts + lengths - 1
+        padded = np.minimum(firsts[:, None] + np.arange(lengths.max()), lasts[:, None]).ravel()
         place = steps[padded], envs[padded]
 
         def tensor(array: Any) -> Any:
@@ -58,10 +57,8 @@ class _WithMasks:
                 array[steps[firsts], :, envs[firsts]].swapaxes(0, 1).copy(), device=self.device
             )
 
-        self.minibatch_masks, mask = (
-            tensor(self.action_masks),
-            torch.as_tensor(is_row.ravel(), device=self.device),
-        )
+        self.minibatch_masks = tensor(self.action_masks)
+        mask = torch.as_tensor(is_row.ravel(), device=self.device)
         return RecurrentRolloutBufferSamples(
             observations=tensor(self.observations),
             actions=tensor(self.actions).float(),

@@ -42,9 +42,8 @@ class AgentMasks:
         try:
             if agent not in self._decoders:
                 self._decoders[agent] = self._settle(agent, obs, info)
-                self.are_known_to_be_none = list(self._decoders.values()) == [None] * len(
-                    self._env.possible_agents
-                )
+                has_met_all = len(self._decoders) == len(self._env.possible_agents)
+                self.are_known_to_be_none = has_met_all and not any(self._decoders.values())
             if (decoder := self._decoders[agent]) is None:
                 return None
             value = self._fetch(source := decoder.options, agent, obs, info)

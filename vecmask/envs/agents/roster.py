@@ -18,9 +18,8 @@ def spaces_of(env: Any) -> tuple[Spaces, Spaces]:
     if not agents:
         what = f"{type(env).__name__} has no possible_agents, and a batch needs a row for every agent."
         raise ConfigError(Problem("--env", what, "List them in the env's constructor."))
-    return {agent: env.observation_space(agent) for agent in agents}, {
-        agent: env.action_space(agent) for agent in agents
-    }
+    observation_spaces = {agent: env.observation_space(agent) for agent in agents}
+    return observation_spaces, {agent: env.action_space(agent) for agent in agents}
 
 
 class Roster:

@@ -41,11 +41,9 @@ class SeatEnv(gym.Env):
         self.game, self.roster = game, Roster(*spaces_of(game), identity)
         self.observation_space, self.action_space = self.roster.observation_space, self.roster.action_space
         self.render_mode, self.metadata = getattr(game, "render_mode", None), dict(game.metadata)
-        self._masks, self._opponents, self._counts_every_game = (
-            AgentMasks(game, masks),
-            opponents,
-            counts_every_game,
-        )
+        self._masks = AgentMasks(game, masks)
+        self._opponents = opponents
+        self._counts_every_game = counts_every_game
         self._past_selves: list[Opponent] = []
 
     @property
@@ -104,12 +102,10 @@ class SeatEnv(gym.Env):
             obs, reward, terminated, truncated, info = game.last()
             self._returns[agent] = self._returns.get(agent, 0.0) + float(reward)
             if agent == self._seat:
-                self._obs, self._terminated, self._truncated, self._info = (
-                    obs,
-                    bool(terminated),
-                    bool(truncated),
-                    info,
-                )
+                self._obs = obs
+                self._terminated = bool(terminated)
+                self._truncated = bool(truncated)
+                self._info = info
                 return
             try:
                 game.step(None if terminated or truncated else self._move(agent, obs, info))

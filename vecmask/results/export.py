@@ -48,11 +48,10 @@ def export(run_folder: Path, path: Path) -> list[str]:
         _compare(agent, greedy, list(batch.values()), session.run(None, batch)[0])
     with replacing(path) as file:
         file.write(data)
-    ends = [("input", end) for end in session.get_inputs()] + [
-        ("output", end) for end in session.get_outputs()
-    ]
     return [
-        f"{side:<7} {end.name}  {end.type[7:-1]} ({', '.join(map(str, end.shape))})" for side, end in ends
+        f"{side:<7} {end.name}  {end.type[7:-1]} ({', '.join(map(str, end.shape))})"
+        for side, ends in (("input", session.get_inputs()), ("output", session.get_outputs()))
+        for end in ends
     ]
 
 

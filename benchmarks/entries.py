@@ -16,7 +16,7 @@ import numpy as np
 
 from benchmarks.report import output_of, print_table
 from benchmarks.rivals import OneMoveAhead
-from vecmask.transport.cores import take_share, usable_cores
+from vecmask.backends.cores import take_share, usable_cores
 
 # env, algorithm, flags, episodes to score
 ENTRIES = (

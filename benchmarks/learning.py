@@ -15,7 +15,7 @@ import numpy as np
 from stable_baselines3.common.monitor import load_results
 
 from benchmarks.report import output_of, print_table
-from vecmask.transport.cores import take_share, usable_cores
+from vecmask.backends.cores import take_share, usable_cores
 
 # The shipped entries. Pendulum's has gSDE, which would take the torch path.
 CASES = {

@@ -10,7 +10,7 @@ PAGE = Path(__file__).with_name("algorithms.md")
 
 def table():
     lines = [
-        "| `--algo` | actions | observations | masks | many envs | skips void rows | class |",
+        "| `--algo` | actions | observations | masks | many envs | skips invalid rows | class |",
         "|---" * 7 + "|",
     ]
     for row in ALGORITHMS.values():
@@ -30,7 +30,7 @@ def table():
             observations,
             "yes" * row.masks,
             many,
-            "yes" * row.skips_void_rows,
+            "yes" * row.skips_invalid_rows,
             f"`{name}`",
         )
         lines.append("| " + " | ".join(cells) + " |")

@@ -33,12 +33,12 @@ def check(*parts):
     return preflight(config, strict=flags["strict"], found=problems)
 
 
-def train(*parts, watcher=None):
+def train(*parts, listener=None):
     from vecmask import experiment
 
     report = check(*parts)
     assert not report.problems, text_of(report.problems)
-    return experiment.train(report.plan, watcher)
+    return experiment.train(report.plan, listener)
 
 
 def finish(*parts):

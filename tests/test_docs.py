@@ -14,7 +14,7 @@ import typer.main
 from docs import algorithm_table
 from tests.helpers import ROOT, run
 from vecmask.cli.app import COMMANDS, make_app
-from vecmask.config.settings import RUN_KINDS
+from vecmask.config.settings import RUN_TYPES
 
 PAGES = {
     page.name: page.read_text("utf-8") for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))
@@ -75,7 +75,7 @@ def test_every_flag_and_key_is_in_the_manual():
             assert option.param_type_name == "argument" or any(
                 re.search(rf"`{name}[` ]", PAGES["command-line.md"]) for name in option.opts
             ), option.opts
-    assert [key for key in RUN_KINDS if f"`{key}`" not in PAGES["configuration.md"]] == []
+    assert [key for key in RUN_TYPES if f"`{key}`" not in PAGES["configuration.md"]] == []
 
 
 def test_links_lead_somewhere():

@@ -4,7 +4,7 @@ import torch
 
 from tests.helpers import SMALL, enjoy, finish, record_of, train
 from vecmask.config.algorithms import ALGORITHMS
-from vecmask.errors import DivergedError, SpoiltModelError, WorkerError
+from vecmask.errors import DivergedError, NonFiniteUpdateError, WorkerError
 from vecmask.runs.models import read_extra
 
 DOORS = f"--algo ppo_mask --env tests.toys:Doors -n 256 --eval-freq 128 -params {SMALL}"
@@ -153,7 +153,7 @@ def test_a_failing_env_ends_the_run_with_the_cause_after_saving(fault, kind, sai
 @pytest.mark.parametrize("learner", ["auto", "stock"])
 def test_a_loss_that_is_not_finite_overwrites_no_model(learner, tmp_path):
     outcome = train(FAULTY, ["fault:huge reward"], f"--learner {learner} --save-freq 800 -f", tmp_path)
-    assert isinstance(outcome.error, SpoiltModelError)
+    assert isinstance(outcome.error, NonFiniteUpdateError)
     assert [path.name for path in outcome.folder.path.rglob("*.zip")] == ["rl_model_800_steps.zip"]
 
 

@@ -12,7 +12,7 @@ _PASSWORD = re.compile(r"(\w://[^\s/:]*:)\S*(?=@)|([?&](?:ssl)?passw(?:or)?d=)[^
 
 @dataclass(frozen=True)
 class Problem:
-    """One thing that is wrong: the place (`my.yml:7`, `--env`), the fault, and how to mend it."""
+    """One thing that is wrong: the place (`my.yml:7`, `--env`), the fault, and how to fix it."""
 
     where: str
     what: str
@@ -66,15 +66,19 @@ class DivergedError(VecmaskError):
     """NaN or infinity has come up in an observation, a reward, a loss or the weights."""
 
 
-class SpoiltModelError(DivergedError):
+class NonFiniteUpdateError(DivergedError):
     """An update has diverged, so the model is no longer worth saving."""
 
     @classmethod
-    def at(cls, step: int, what: str) -> "SpoiltModelError":
+    def at(cls, step: int, what: str) -> "NonFiniteUpdateError":
         return cls(
             f"in the update at step {step:,}, {what} became NaN or infinite. "
             "Lower learning_rate, or scale the rewards and observations (normalize: true)."
         )
+
+
+SpoiltModelError = NonFiniteUpdateError
+"""Its name in 0.1.0, which programs may catch."""
 
 
 class SaveError(VecmaskError):

@@ -14,15 +14,15 @@ from vecmask.algos.population import candidate_players
 from vecmask.config.plan import Plan
 from vecmask.config.references import Component
 from vecmask.envs.seeding import small_seed
-from vecmask.errors import SaveError, SpoiltModelError, VecmaskError, one_line
+from vecmask.errors import NonFiniteUpdateError, SaveError, VecmaskError, one_line
 from vecmask.runs import models
+from vecmask.runs.callback import Progress, ProgressListener, TrainingCallback
 from vecmask.runs.folder import RunFolder, folder_name
-from vecmask.runs.keeper import Keeper
 from vecmask.runs.loggers import make_logger
 from vecmask.runs.opponents import SelfPlay, opponents_named
 from vecmask.runs.resuming import Resuming
 from vecmask.runs.signals import Stopped, StopSignals
-from vecmask.runs.supervisor import Progress, Supervisor, Watcher
+from vecmask.runs.writer import RunWriter
 from vecmask.vec.stack import build_stack
 
 _EVALUATION_SEED_OFFSET = 2**30
@@ -57,21 +57,21 @@ class Scoring:
 
 def train(
     plan: Plan,
-    watcher: Watcher | None = None,
+    listener: ProgressListener | None = None,
     keep: bool = True,
     scoring: Scoring | None = None,
     stop: StopSignals | None = None,
 ) -> Outcome:
     """Carry out a Plan. However training ends, what was learnt is saved, unless `keep` is off."""
-    watcher = watcher or Watcher()
+    listener = listener or ProgressListener()
     with ExitStack() as resources:
         stop = stop or resources.enter_context(StopSignals())
         resources.enter_context(threadpool_limits(plan.threads))
         torch.set_num_threads(plan.threads)
-        keeper = Keeper(plan, watcher.note) if keep else None
-        if keeper is not None:
-            resources.callback(keeper.release)
-        run = _Run(plan, keeper, stop, watcher, resources)
+        writer = RunWriter(plan, listener.note) if keep else None
+        if writer is not None:
+            resources.callback(writer.release)
+        run = _Run(plan, writer, stop, listener, resources)
         try:
             with stop.breaking_in():
                 score = run.learn(scoring)
@@ -89,26 +89,26 @@ def train(
 @dataclass
 class _Run:
     plan: Plan
-    keeper: Keeper | None
+    writer: RunWriter | None
     stop: StopSignals
-    watcher: Watcher
+    listener: ProgressListener
     resources: ExitStack
-    supervisor: Supervisor | None = None
+    supervisor: TrainingCallback | None = None
 
     def learn(self, scoring: Scoring | None) -> float | None:
         plan, config = self.plan, self.plan.config
-        checkpoint = self.keeper.checkpoint if self.keeper else None
+        checkpoint = self.writer.checkpoint if self.writer else None
         start = (
             checkpoint.path if checkpoint else Path(config.trained_agent) if config.trained_agent else None
         )
-        statistics = models.statistics_of(start, folder_name(config.env)) if start else None
+        statistics = models.vec_normalize_of(start, folder_name(config.env)) if start else None
         # A resumed run must not play its first episodes again.
         seed = small_seed(config.seed + checkpoint.steps) if checkpoint else config.seed
         venv = self._open_stack(
             1 if config.algorithm.population else plan.n_envs,
             seed,
-            monitor_dir=self.keeper and self.keeper.folder.path,
-            statistics=statistics,
+            monitor_dir=self.writer and self.writer.folder.path,
+            vec_normalize=statistics,
         )
         eval_env = None
         if config.eval_freq > 0:
@@ -117,22 +117,22 @@ class _Run:
                 config.n_eval_envs,
                 eval_seed,
                 evaluating=True,
-                statistics=statistics,
+                vec_normalize=statistics,
                 render_mode="rgb_array" if config.video else None,
             )
 
         model: Any = build_model(plan, venv, start)
         venv.seed(seed)
-        model.set_logger(self.resources.enter_context(closing(make_logger(config, model, self.keeper))))
-        supervisor = Supervisor(plan, eval_env, self.keeper, self.stop, self.watcher)
+        model.set_logger(self.resources.enter_context(closing(make_logger(config, model, self.writer))))
+        supervisor = TrainingCallback(plan, eval_env, self.writer, self.stop, self.listener)
         callbacks = [
             part.build() if isinstance(part, Component) else part for part in config.get("callback", ())
         ]
         if plan.env.kind == "aec" and "self" in config.opponents():
-            callbacks.append(SelfPlay(plan, self.keeper.history.past_selves if self.keeper else []))
+            callbacks.append(SelfPlay(plan, self.writer.history.past_selves if self.writer else []))
         callbacks.append(supervisor)
         if checkpoint:
-            self.watcher.note(f"Resuming from {checkpoint.path}, at step {checkpoint.steps:,}.")
+            self.listener.note(f"Resuming from {checkpoint.path}, at step {checkpoint.steps:,}.")
             callbacks.insert(0, Resuming(model, checkpoint, config.algorithm.off_policy))
         elif (
             start
@@ -162,35 +162,35 @@ class _Run:
         return self.resources.enter_context(closing(build_stack(self.plan, n_envs, seed, **options)))
 
     def wind_up(self, outcome: Outcome) -> Outcome:
-        keeper, supervisor = self.keeper, self.supervisor
+        writer, supervisor = self.writer, self.supervisor
         if supervisor is not None and supervisor.has_begun:
             if self.plan.config.max_restarts:
                 supervisor.count_restarts()
             outcome = self._save(supervisor.model, replace(outcome, progress=supervisor.progress()))
-        if keeper is None:
+        if writer is None:
             return outcome
         report: dict[str, Any] = {"error": outcome.cause} if outcome.error else {}
         report |= {} if outcome.score is None else {"score": outcome.score}
         try:
-            keeper.update(status=outcome.status, **report)
+            writer.update(status=outcome.status, **report)
         except SaveError as error:
             outcome = replace(outcome, status="failed", error=outcome.error or error)
-        best = keeper.history.best_mean_reward if keeper.folder.best_model.exists() else None
-        return replace(outcome, folder=keeper.folder, seconds=keeper.seconds, best_mean_reward=best)
+        best = writer.history.best_mean_reward if writer.folder.best_model.exists() else None
+        return replace(outcome, folder=writer.folder, seconds=writer.seconds, best_mean_reward=best)
 
     def _save(self, model: Any, outcome: Outcome) -> Outcome:
-        if isinstance(outcome.error, SpoiltModelError):
+        if isinstance(outcome.error, NonFiniteUpdateError):
             return outcome
         try:
             models.check_weights(model)
-            if self.keeper is None:
+            if self.writer is None:
                 return outcome
             if outcome.status != "finished":
-                self.keeper.save_checkpoint(model)
-            self.keeper.save_final(model)
-        except (SpoiltModelError, SaveError) as error:
+                self.writer.save_checkpoint(model)
+            self.writer.save_final(model)
+        except (NonFiniteUpdateError, SaveError) as error:
             # Weights that have diverged make torch raise, and they are the better explanation.
             known = isinstance(outcome.error, VecmaskError)
             return replace(outcome, status="failed", error=outcome.error if known else error)
-        self.keeper.record["num_timesteps"] = model.num_timesteps
+        self.writer.record["num_timesteps"] = model.num_timesteps
         return replace(outcome, saved=True)

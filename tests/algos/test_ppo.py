@@ -16,7 +16,7 @@ from torch import nn
 import vecmask
 from tests import toys
 from tests.helpers import run
-from vecmask.errors import SpoiltModelError
+from vecmask.errors import NonFiniteUpdateError
 
 SMALL = {"n_steps": 32, "batch_size": 32, "n_epochs": 2, "seed": 0}
 PAIRS = [(vecmask.PPO, stable_baselines3.PPO), (vecmask.MaskablePPO, sb3_contrib.MaskablePPO)]
@@ -213,7 +213,7 @@ def test_a_lone_last_row_gives_no_nan(activation):
 def test_a_diverged_update_raises_and_leaves_the_weights():
     model = vecmask.MaskablePPO("MlpPolicy", toys.Faulty("huge reward"), **SMALL)
     before = weights_of(model)
-    with pytest.raises(SpoiltModelError, match="step 32"):
+    with pytest.raises(NonFiniteUpdateError, match="step 32"):
         model.learn(64)
     assert torch.equal(weights_of(model), before)
 

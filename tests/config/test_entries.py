@@ -22,14 +22,14 @@ def shipped(label):
 def test_every_entry_of_the_zoo_is_read():
     configs = list(shipped("rl_zoo3/hyperparams"))
     assert len(configs) == 283
-    assert [problem for config in configs for problem in config.unfit_settings] == []
+    assert [problem for config in configs for problem in config.invalid_settings] == []
     assert all(config.n_timesteps >= 20_000 for config in configs)
 
 
 def test_every_entry_of_ours_is_read():
     configs = list(shipped("hyperparams"))
     assert ("ppo_mask", "Taxi-v4") in [(config.algo, config.env) for config in configs]
-    assert [problem for config in configs for problem in config.unfit_settings] == []
+    assert [problem for config in configs for problem in config.invalid_settings] == []
 
 
 def test_another_version_of_the_env_stands_in_and_says_so():

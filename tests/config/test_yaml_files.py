@@ -35,7 +35,7 @@ def read(tmp_path, data):
     path.write_bytes(data.encode() if isinstance(data, str) else data)
     entry = find_entry("ppo", ["CartPole-v1"], str(path))
     config = RunConfig(settings=entry.settings)
-    if problems := entry.problems + config.unfit_settings:
+    if problems := entry.problems + config.invalid_settings:
         raise ConfigError(*problems)
     return config
 

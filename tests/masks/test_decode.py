@@ -5,7 +5,7 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vecmask.masks.decode import Misfit, decode_flags, decode_indices, possible_formats
+from vecmask.masks.decode import InvalidMask, decode_flags, decode_indices, possible_formats
 from vecmask.masks.layout import MaskLayout
 
 rows_of_flags = st.lists(st.lists(st.booleans(), min_size=2, max_size=6), min_size=1, max_size=4)
@@ -70,5 +70,5 @@ def test_a_sampled_action_is_legal(rows, seed):
     ],
 )
 def test_a_misfit_says_what_was_expected(space, value, said):
-    with pytest.raises(Misfit, match=said):
+    with pytest.raises(InvalidMask, match=said):
         decode_flags(value, MaskLayout(space))

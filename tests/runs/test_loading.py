@@ -5,8 +5,8 @@ import vecmask
 from tests.helpers import SMALL, finish
 from vecmask import ConfigError, MaskError, VecmaskError
 from vecmask.algos.acting import Actor
+from vecmask.envs.nested import take
 from vecmask.envs.recipe import EnvRecipe
-from vecmask.envs.rows import take
 from vecmask.runs.replay import open_agent
 from vecmask.runs.saved import SavedRun
 

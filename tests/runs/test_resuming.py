@@ -13,16 +13,16 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.helpers import SMALL, check, finish, record_of, text_of, train
 from vecmask.errors import SaveError
+from vecmask.runs.callback import ProgressListener
 from vecmask.runs.folder import RunFolder
 from vecmask.runs.models import damage_in, read_extra
-from vecmask.runs.supervisor import Watcher
 
 RUN = (
     f"--algo ppo_mask --env tests.toys:Doors -n 1536 --eval-freq 192 --resume -params {SMALL} normalize:True"
 )
 
 
-class StopAt(Watcher):
+class StopAt(ProgressListener):
     def __init__(self, steps=None, action=lambda: signal.raise_signal(signal.SIGTERM)):
         self.steps, self.action, self.notes = steps, action, []
 
@@ -36,7 +36,7 @@ class StopAt(Watcher):
 
 def as_if_killed(*words, at):
     """A run whose only checkpoints are those of --save-freq."""
-    folder = train(*words, watcher=StopAt(at)).folder
+    folder = train(*words, listener=StopAt(at)).folder
     for path in (folder.final_model, *folder.path.glob("checkpoints/*")):
         path.unlink()
     folder.record.write_text(json.dumps(record_of(folder.path) | {"status": "running"}))
@@ -81,9 +81,9 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(tmp_path):
     data = bytearray(folder.checkpoint(768).read_bytes())
     data[len(data) // 2] ^= 0xFF
     folder.checkpoint(768).write_bytes(data)
-    assert train(RUN, "-f", tmp_path, watcher=(watcher := StopAt())).status == "finished"
-    assert "rl_model_768_steps.zip is damaged" in watcher.notes[0]
-    assert "at step 384" in watcher.notes[1]
+    assert train(RUN, "-f", tmp_path, listener=(listener := StopAt())).status == "finished"
+    assert "rl_model_768_steps.zip is damaged" in listener.notes[0]
+    assert "at step 384" in listener.notes[1]
     assert load_results(str(folder.path))["l"].sum() == 1536
 
 
@@ -96,11 +96,11 @@ def test_a_run_with_no_checkpoint_starts_again_in_its_folder(tmp_path):
 
 def test_only_the_same_dead_run_of_a_known_format_is_resumed(tmp_path):
     refusals = []
-    watcher = StopAt(
+    listener = StopAt(
         192,
         lambda: (refusals.extend(check(RUN, "-f", tmp_path).problems), signal.raise_signal(signal.SIGINT)),
     )
-    folder = train(RUN, "gamma:0.9 -f", tmp_path, watcher=watcher).folder
+    folder = train(RUN, "gamma:0.9 -f", tmp_path, listener=listener).folder
     assert "still alive" in text_of(refusals)
     assert "gamma is 0.8, but the run in" in text_of(check(RUN, "gamma:0.8 -f", tmp_path).problems)
     assert check(RUN, "gamma:9e-1 --vec-env dummy -f", tmp_path).plan.resume_from == str(folder.path)
@@ -121,7 +121,7 @@ def test_an_off_policy_run_goes_on_with_its_buffer_or_refills_it(with_buffer, tm
         f"--algo dqn -n 600 --eval-freq 300 --resume -params {settings}",
         "--save-replay-buffer" * with_buffer,
     )
-    train(*words, "-f", tmp_path, watcher=StopAt(300))
+    train(*words, "-f", tmp_path, listener=StopAt(300))
     model = DQN.load((folder := finish(*words, "-f", tmp_path)).final_model)
     assert (model.num_timesteps, model.gradient_steps) == (600, 1)
     assert model._n_updates == 19 + (30 if with_buffer else 20)
@@ -137,7 +137,7 @@ def test_ars_goes_on_from_its_weights(tmp_path):
         "zero_policy:False -f",
         tmp_path,
     )
-    before = ARS.load(train(*words, watcher=StopAt(700)).folder.final_model).policy.parameters_to_vector()
+    before = ARS.load(train(*words, listener=StopAt(700)).folder.final_model).policy.parameters_to_vector()
     after = ARS.load(finish(*words).final_model)
     assert after.num_timesteps >= 1500
     np.testing.assert_allclose(after.policy.parameters_to_vector(), before, atol=1e-4)
@@ -145,9 +145,9 @@ def test_ars_goes_on_from_its_weights(tmp_path):
 
 def test_a_full_disk_is_a_clear_error_and_harms_no_checkpoint(tmp_path):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    watcher = StopAt(576, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1])))
+    listener = StopAt(576, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1])))
     try:
-        outcome = train(RUN, "--save-freq 384 -f", tmp_path, watcher=watcher)
+        outcome = train(RUN, "--save-freq 384 -f", tmp_path, listener=listener)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert isinstance(outcome.error, SaveError)

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from tests.helpers import SMALL, check, enjoy, finish, run, text_of, train
-from vecmask.envs.agents.seat import SeatEnv
+from vecmask.envs.pettingzoo.aec import AECToGym
 from vecmask.masks.options import MaskOptions
 from vecmask.runs import models
+from vecmask.runs.callback import ProgressListener
 from vecmask.runs.signals import Stopped
-from vecmask.runs.supervisor import Watcher
 
 games = pytest.importorskip("tests.games")
 TICTACTOE = "--algo ppo_mask --env classic/tictactoe-v3"
@@ -28,14 +28,14 @@ def play_games(env, count=40):
 
 
 def test_a_reward_goes_to_who_earned_it_whoever_moves_and_however_often():
-    results = play_games(SeatEnv(games.Script("aab"), MaskOptions()))
+    results = play_games(AECToGym(games.Script("aab"), MaskOptions()))
     assert set(results) == {("a", (1, -9), "loss"), ("b", (1,), "win")}
     assert min(results.values()) > 10
 
 
 def test_a_game_that_ends_before_the_first_move_counts_in_scores_but_not_in_training():
-    assert set(play_games(SeatEnv(games.Script("a"), MaskOptions()))) == {("a", (1,), "win")}
-    scored = SeatEnv(games.Script("a"), MaskOptions(), counts_every_game=True)
+    assert set(play_games(AECToGym(games.Script("a"), MaskOptions()))) == {("a", (1,), "win")}
+    scored = AECToGym(games.Script("a"), MaskOptions(), counts_every_game=True)
     assert set(play_games(scored)) == {("a", (1,), "win"), ("b", (-10,), "loss")}
 
 
@@ -55,7 +55,7 @@ def test_self_play_learns_and_enjoy_reports_by_seat(tmp_path, capsys):
     assert "was not trained on this game" in text_of(other_game.problems)
 
 
-class StopsAtFirstEvaluation(Watcher):
+class StopsAtFirstEvaluation(ProgressListener):
     def evaluated(self, *args):
         raise Stopped
 
@@ -68,7 +68,7 @@ def test_past_selves_are_kept_in_checkpoints_and_workers_change_no_game(tmp_path
     pools, episodes = [], []
     for backend in ("dummy", "subproc"):
         job = flags, SMALL, "--save-freq 384 --vec-env", backend, "-f", tmp_path / backend
-        folder = train(*job, watcher=StopsAtFirstEvaluation()).folder
+        folder = train(*job, listener=StopsAtFirstEvaluation()).folder
         before = models.read_extra(folder.checkpoints()[0][1], "state")["history"]["past_selves"]
         finish(*job)
         after = models.read_extra(folder.checkpoints()[0][1], "state")["history"]["past_selves"]

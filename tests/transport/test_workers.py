@@ -13,7 +13,7 @@ import pytest
 from tests import toys
 from tests.helpers import ROOT, run, start, wait_for
 from vecmask import MaskedSubprocVecEnv, WorkerError
-from vecmask.transport.cores import cpu_quota
+from vecmask.backends.cores import cpu_quota
 
 
 def step(venv):

@@ -9,10 +9,10 @@ import yaml
 from tests.helpers import command, record_of, start, text_of, wait_for
 from tests.tuning.studies import DIAL, conf, lines_until, states, trials_in
 from vecmask import ConfigError
-from vecmask.config.campaign import Campaign
 from vecmask.config.run_config import RunConfig
+from vecmask.config.study_config import StudyConfig
 from vecmask.errors import StudyError, without_passwords
-from vecmask.preflight.campaign import campaign_problems
+from vecmask.preflight.studies import study_problems
 from vecmask.tuning import heartbeat
 
 LEVELS = {"env_kwargs.level": {"low": 1.0, "high": 9.0}}
@@ -118,12 +118,12 @@ def test_a_trial_on_another_machine_is_given_up_only_when_its_heartbeat_stands_s
         attributes = {"heartbeat": beat, "owner": {"machine": "far away", "pid": 1}}
         return [optuna.trial.create_trial(state=optuna.trial.TrialState.RUNNING, user_attrs=attributes)]
 
-    lookout = heartbeat.Lookout()
-    assert not lookout.vanished(running(1))
-    assert not lookout.vanished(running(1))
+    monitor = heartbeat.HeartbeatMonitor()
+    assert not monitor.vanished(running(1))
+    assert not monitor.vanished(running(1))
     monkeypatch.setattr(heartbeat, "GRACE_SECONDS", 0)
-    assert not lookout.vanished(running(2))
-    assert len(lookout.vanished(running(2))) == 1
+    assert not monitor.vanished(running(2))
+    assert len(monitor.vanished(running(2))) == 1
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def test_a_trial_on_another_machine_is_given_up_only_when_its_heartbeat_stands_s
     ],
 )
 def test_wrong_flags_are_refused(flags, said):
-    assert said in text_of(campaign_problems(Campaign(**flags), RunConfig()))
+    assert said in text_of(study_problems(StudyConfig(**flags), RunConfig()))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecNormalize
 
 from vecmask.algos.acting import Actor
-from vecmask.envs.agents.roster import Roster
+from vecmask.envs.pettingzoo.spaces import AgentSpaces
 from vecmask.errors import MaskError, VecmaskError
 from vecmask.vec.keys import with_safe_keys
 from vecmask.vec.masker import checked_masks
@@ -32,7 +32,7 @@ class Agent:
         model: Any,
         normalizer: VecNormalize | None = None,
         n_stack: int = 1,
-        roster: Roster | None = None,
+        roster: AgentSpaces | None = None,
     ) -> None:
         self.model, self.normalizer, self.n_stack, self.roster = model, normalizer, n_stack, roster
         self._actor = Actor(model)
@@ -83,7 +83,7 @@ class Agent:
         state = State(parts if self.n_stack > 1 else None, self._actor.state) if remembers else None
         return actions if is_batch else actions[0], state
 
-    def _roster_for(self, agent: Any) -> Roster | None:
+    def _roster_for(self, agent: Any) -> AgentSpaces | None:
         if self.roster is None or self.roster.treats_all_alike:
             return None
         if agent not in self.roster.agents:

@@ -14,10 +14,10 @@ from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckA
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv
 
-from vecmask.config.kinds import Linear
 from vecmask.config.plan import Plan
 from vecmask.config.references import load_refs
 from vecmask.config.run_config import RunConfig
+from vecmask.config.value_types import Linear
 from vecmask.errors import ConfigError, Problem, one_line
 
 _NOISES = {"normal": NormalActionNoise, "ornstein-uhlenbeck": OrnsteinUhlenbeckActionNoise}

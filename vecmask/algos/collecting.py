@@ -1,4 +1,4 @@
-"""The loop that collects a rollout, with masks and void rows, for each of our on-policy learners."""
+"""The loop that collects a rollout, with masks and invalid rows, for each of our on-policy learners."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from vecmask.algos import cpu
 from vecmask.algos.masked_env import FindsMasks
 from vecmask.algos.rollouts import TorchRollout
-from vecmask.envs.rows import NO_TRANSITION
+from vecmask.backends.base import NO_TRANSITION
 from vecmask.vec.masker import required_masks
 
 

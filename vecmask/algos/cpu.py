@@ -9,7 +9,7 @@ import torch
 from threadpoolctl import ThreadpoolController
 from torch.distributions import Distribution
 
-from vecmask.transport.cores import usable_cores
+from vecmask.backends.cores import usable_cores
 
 _WORK_FOR_A_THREAD = 1.5e7
 _MOST_THREADS = 8

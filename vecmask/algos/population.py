@@ -11,8 +11,8 @@ import torch
 from sb3_contrib.common.vec_env import AsyncEval
 from stable_baselines3.common.vec_env import VecEnv
 
+from vecmask.backends.shared_memory.worker import follow_the_trainer
 from vecmask.config.plan import Plan
-from vecmask.transport.worker import follow_the_trainer
 from vecmask.vec.stack import build_stack
 
 
@@ -34,4 +34,4 @@ def candidate_players(plan: Plan, model: Any) -> Iterator[AsyncEval]:
 def _stack(plan: Plan, seed: int, statistics: bytes | None) -> VecEnv:
     follow_the_trainer()
     torch.set_num_threads(1)
-    return build_stack(replace(plan, vec_env="dummy"), 1, seed, statistics=statistics)
+    return build_stack(replace(plan, vec_env="dummy"), 1, seed, vec_normalize=statistics)

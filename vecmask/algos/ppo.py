@@ -26,9 +26,9 @@ class _FastLearner(CollectsRollouts):
 
     _fused: FusedActorCritic | None = None
 
-    def _obstacles(self: Any) -> Iterator[str]:
+    def _unsupported_reasons(self: Any) -> Iterator[str]:
         stock = [cls for cls in self.policy_aliases.values() if cls.__module__.startswith(_STOCK_PACKAGES)]
-        yield from actor_critic.obstacles(self.policy, stock)
+        yield from actor_critic.unsupported_reasons(self.policy, stock)
         buffer = self.rollout_buffer
         if not type(buffer).__module__.startswith(_STOCK_PACKAGES) or is_patched(buffer):
             yield f"the rollout buffer is a {type(buffer).__name__} of the user's own"
@@ -36,14 +36,14 @@ class _FastLearner(CollectsRollouts):
     @property
     def learner(self) -> tuple[str, str]:
         """The path that the model takes as it stands, "fused" or "torch", and why."""
-        obstacle = next(self._obstacles(), None)
-        return ("torch", obstacle) if obstacle else ("fused", "a plain MLP on the CPU")
+        reason = next(self._unsupported_reasons(), None)
+        return ("torch", reason) if reason else ("fused", "a plain MLP on the CPU")
 
     def _fused_policy(self: Any, trust_fingerprint: bool = False) -> FusedActorCritic | None:
         is_current = self._fused is not None and self._fused.fingerprint.matches(self.policy)
         if is_current and trust_fingerprint:
             return self._fused
-        if any(self._obstacles()):
+        if any(self._unsupported_reasons()):
             self._fused = None
         elif not is_current:
             self._fused = FusedActorCritic(self.policy, self.masked)

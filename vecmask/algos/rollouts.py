@@ -35,7 +35,7 @@ class TorchRollout:
         self.buffer.add(obs, actions, rewards, starts, values, log_probs, **_named(masks))
 
     def finish(self, last_values: torch.Tensor, dones: np.ndarray, void: np.ndarray) -> None:
-        """A void row ends an episode, and is paid exactly its value. So its advantage is 0, and the row
+        """An invalid row ends an episode, and is paid exactly its value. So its advantage is 0, and the row
         before it is bootstrapped from that value, as at a truncation."""
         self.buffer.rewards[void] = self.buffer.values[void]
         self._estimate_advantages(last_values, dones)
@@ -112,10 +112,10 @@ class FusedRollout(TorchRollout):
     def _estimate_advantages(self, last_values: torch.Tensor, dones: np.ndarray) -> None:
         """GAE: A[t] = delta[t] + gamma lambda A[t + 1], with delta[t] = r[t] + gamma V[t + 1] - V[t]."""
         buffer = self.buffer
-        goes_on = 1 - np.vstack([buffer.episode_starts[1:], dones])
+        next_non_terminal = 1 - np.vstack([buffer.episode_starts[1:], dones])
         next_values = np.vstack([buffer.values[1:], last_values.numpy().T])
-        buffer.advantages[:] = buffer.rewards + buffer.gamma * next_values * goes_on - buffer.values
-        decays, later = buffer.gamma * buffer.gae_lambda * goes_on, np.float32(0)
+        buffer.advantages[:] = buffer.rewards + buffer.gamma * next_values * next_non_terminal - buffer.values
+        decays, later = buffer.gamma * buffer.gae_lambda * next_non_terminal, np.float32(0)
         for advantage, decay in zip(buffer.advantages[::-1], decays[::-1], strict=True):
             advantage += decay * later
             later = advantage

@@ -1,4 +1,4 @@
-"""The two ways to run a PPO model's update: fused, or the stock one. Both leave out void rows."""
+"""The two ways to run a PPO model's update: fused, or the stock one. Both leave out invalid rows."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ from stable_baselines3.common.utils import explained_variance
 from vecmask.algos import cpu
 from vecmask.algos.fused.actor_critic import FusedActorCritic
 from vecmask.algos.fused.ppo_update import Epoch, Rollout, Settings, train_epoch
-from vecmask.errors import SpoiltModelError
+from vecmask.errors import NonFiniteUpdateError
 
 
 class Update:
@@ -57,7 +57,7 @@ class Update:
                     del self.buffer.get
                 self._log_explained_variance()
         if not math.isfinite(self.model.logger.name_to_value.get("train/loss", 0)):
-            raise SpoiltModelError.at(self.model.num_timesteps, "the loss")
+            raise NonFiniteUpdateError.at(self.model.num_timesteps, "the loss")
 
     def _minibatches(self, batch_size: int | None) -> Iterator[Any]:
         return map(self.buffer._get_samples, np.split(self._shuffled(), self.bounds[1:-1]))
@@ -95,7 +95,7 @@ class Update:
             + settings.vf_coef * last.value_loss
         )
         if not (math.isfinite(loss[-1]) and net.parameters.are_finite()):
-            raise SpoiltModelError.at(model.num_timesteps, "the loss")
+            raise NonFiniteUpdateError.at(model.num_timesteps, "the loss")
         net.parameters.store()
         model._n_updates += len(epochs)
         if last.stopped_early and model.verbose >= 1:

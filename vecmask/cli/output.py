@@ -15,8 +15,8 @@ from vecmask.errors import Problem, VecmaskError, without_passwords
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from vecmask.config.campaign import Campaign
     from vecmask.config.plan import Plan
+    from vecmask.config.study_config import StudyConfig
 
 
 @cache
@@ -93,7 +93,7 @@ def show_failure(error: BaseException) -> None:
         say(details.strip("\n"), stderr=True)
 
 
-def show_plan(plan: "Plan", campaign: "Campaign") -> None:
+def show_plan(plan: "Plan", study_config: "StudyConfig") -> None:
     config, summary = plan.config, plan.as_json()
     workers = f", {plan.n_workers} worker{'s' * (plan.n_workers > 1)}" if plan.n_workers else ""
     mask_format = f" ({plan.action_mask_format})" * (plan.action_mask_format != "auto")
@@ -107,17 +107,22 @@ def show_plan(plan: "Plan", campaign: "Campaign") -> None:
         "steps": f"{config.n_timesteps:,}, seed {config.seed}",
         "resuming": plan.resume_from,
     }
-    if campaign.optimize_hyperparameters or campaign.seeds:
-        jobs = "one a core" if campaign.n_jobs == -1 else f"{campaign.n_jobs} at a time"
-        count = f"{campaign.max_total_trials} in all" if campaign.max_total_trials else campaign.n_trials
-        if campaign.optimize_hyperparameters:
+    if study_config.optimize_hyperparameters or study_config.seeds:
+        jobs = "one a core" if study_config.n_jobs == -1 else f"{study_config.n_jobs} at a time"
+        count = (
+            f"{study_config.max_total_trials} in all"
+            if study_config.max_total_trials
+            else study_config.n_trials
+        )
+        if study_config.optimize_hyperparameters:
             rows["trials"] = (
-                f"{count}, {jobs} ({campaign.executor}), {campaign.sampler} sampler, {campaign.pruner} pruner"
+                f"{count}, {jobs} ({study_config.executor}), "
+                f"{study_config.sampler} sampler, {study_config.pruner} pruner"
             )
         else:
             rows["steps"] = f"{config.n_timesteps:,}"
-            rows["seeds"] = f"{' '.join(map(str, campaign.seeds))}, {jobs} ({campaign.executor})"
-        if campaign.n_jobs != 1 or campaign.executor != "local":
+            rows["seeds"] = f"{' '.join(map(str, study_config.seeds))}, {jobs} ({study_config.executor})"
+        if study_config.n_jobs != 1 or study_config.executor != "local":
             rows["envs"] = f"{plan.n_envs}, placed by each job's share of the cores"
     say(f"{config.algo} on {config.env}", "bold")
     for name, value in rows.items():

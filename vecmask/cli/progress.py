@@ -5,13 +5,13 @@ import time
 from rich import progress as bars
 
 from vecmask.cli.output import clock, console, say_if_possible
+from vecmask.runs.callback import Progress, ProgressListener
 from vecmask.runs.evaluation import Evaluation
-from vecmask.runs.supervisor import Progress, Watcher
 
 _FIRST_LINE_SECONDS, _LONGEST_SILENCE = 2.0, 60.0
 
 
-class Display(Watcher):
+class Display(ProgressListener):
     def __init__(self, total: int, verbose: int, force_bar: bool) -> None:
         self._quiet = verbose < 1
         self._bar = None

@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 from vecmask.cli import output
 from vecmask.cli.output import clock, say
-from vecmask.config.campaign import Campaign
 from vecmask.config.overrides import read_pairs
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
 from vecmask.config.settings import Setting
+from vecmask.config.study_config import StudyConfig
 from vecmask.errors import ConfigError, Problem
-from vecmask.preflight.campaign import campaign_problems
 from vecmask.preflight.resume import with_backend_of_its_run
 from vecmask.preflight.stages import look_up, preflight
+from vecmask.preflight.studies import study_problems
 
 if TYPE_CHECKING:
     from vecmask.experiment import Outcome
@@ -35,32 +35,34 @@ def config_from(flags: dict[str, Any]) -> tuple[RunConfig, list[Problem]]:
     return RunConfig(**plain), problems + env_problems + eval_problems
 
 
-def campaign_from(flags: dict[str, Any]) -> Campaign:
-    values = {field.name: flags[field.name] for field in fields(Campaign)}
-    return replace(Campaign(**values), seeds=tuple(flags["seeds"] or ()))
+def study_config_from(flags: dict[str, Any]) -> StudyConfig:
+    values = {field.name: flags[field.name] for field in fields(StudyConfig)}
+    return replace(StudyConfig(**values), seeds=tuple(flags["seeds"] or ()))
 
 
-def _with_what_is_stored(config: RunConfig, campaign: Campaign, dry_run: bool) -> RunConfig:
+def _with_what_is_stored(config: RunConfig, study_config: StudyConfig, dry_run: bool) -> RunConfig:
     """The backend of the study or sweep that goes on, and the settings of `--trial-id`."""
-    if campaign.seeds and not campaign.optimize_hyperparameters:
+    if study_config.seeds and not study_config.optimize_hyperparameters:
         config = with_backend_of_its_run(config, finished_too=True)
-    may_go_on = campaign.optimize_hyperparameters and (campaign.study_name or config.resume) and not dry_run
-    if campaign.trial_id is None and not may_go_on:
+    may_go_on = (
+        study_config.optimize_hyperparameters and (study_config.study_name or config.resume) and not dry_run
+    )
+    if study_config.trial_id is None and not may_go_on:
         return config
     from vecmask.tuning import space, storage
 
     try:
-        study = storage.stored_study(campaign, config)
+        study = storage.stored_study(study_config, config)
     except ConfigError:
-        if campaign.trial_id is None:
+        if study_config.trial_id is None:
             return config  # It is about to be made.
         raise
     if config.vec_env == "auto":
         config = replace(config, vec_env=study.user_attrs.get("vec_env", "auto"))
-    if campaign.trial_id is None:
+    if study_config.trial_id is None:
         return config
     # As in the zoo, a trial's settings go over the entry's, and `-params` over both.
-    trial, report = storage.stored_trial(study, campaign.trial_id), look_up(config)
+    trial, report = storage.stored_trial(study, study_config.trial_id), look_up(config)
     if report.problems:
         return config
     fixed, settings = space.pinned(report.config), space.settings_of(trial, report.config)
@@ -69,42 +71,42 @@ def _with_what_is_stored(config: RunConfig, campaign: Campaign, dry_run: bool) -
     )
 
 
-def _for_the_driver(config: RunConfig, campaign: Campaign) -> RunConfig:
+def _for_the_driver(config: RunConfig, study_config: StudyConfig) -> RunConfig:
     """What preflight can check here of the jobs that are to come."""
-    if campaign.optimize_hyperparameters:
+    if study_config.optimize_hyperparameters:
         config = replace(config, eval_freq=1)
-    if campaign.optimize_hyperparameters or campaign.seeds:
-        config = replace(config, resume=False, device="cpu" if campaign.ray_address else config.device)
+    if study_config.optimize_hyperparameters or study_config.seeds:
+        config = replace(config, resume=False, device="cpu" if study_config.ray_address else config.device)
     return config
 
 
 def run_training(flags: dict[str, Any]) -> int:
     if flags["as_json"]:
         output.reserve_stdout()
-    (config, problems), campaign = config_from(flags), campaign_from(flags)
-    problems += campaign_problems(campaign, config)
+    (config, problems), study_config = config_from(flags), study_config_from(flags)
+    problems += study_problems(study_config, config)
     if not problems:
-        config = _with_what_is_stored(config, campaign, flags["dry_run"])
-    report = preflight(_for_the_driver(config, campaign), strict=flags["strict"], found=problems)
+        config = _with_what_is_stored(config, study_config, flags["dry_run"])
+    report = preflight(_for_the_driver(config, study_config), strict=flags["strict"], found=problems)
     if flags["as_json"]:
         output.print_json(report.as_json())
     if (plan := report.plan) is None:
         output.show_refusal(report.problems)
         return 2
     if config.verbose or flags["dry_run"]:
-        output.show_plan(plan, campaign)
+        output.show_plan(plan, study_config)
     output.show_remarks(plan)
     if flags["dry_run"]:
         say("Ready to train. Nothing was written.", "green")
         return 0
 
-    if campaign.optimize_hyperparameters or campaign.seeds:
-        from vecmask.cli.campaigns import run_study, run_sweep
+    if study_config.optimize_hyperparameters or study_config.seeds:
+        from vecmask.cli.studies import run_study, run_sweep
 
         assert report.looked_up is not None
         config = replace(config, settings=report.looked_up.settings, entry=report.looked_up.entry)
-        run = run_study if campaign.optimize_hyperparameters else run_sweep
-        return run(campaign, config, plan, report.facts)
+        run = run_study if study_config.optimize_hyperparameters else run_sweep
+        return run(study_config, config, plan, report.facts)
     return _run_one(plan, flags["progress"])
 
 

@@ -51,7 +51,7 @@ class Algorithm:
     population: bool = False
 
     @property
-    def skips_void_rows(self) -> bool:
+    def skips_invalid_rows(self) -> bool:
         """Whether its own learner leaves out rows that are not transitions. The stock ones cannot."""
         return self.ours is not None
 
@@ -255,4 +255,4 @@ _ROWS = (
 )
 
 ALGORITHMS = {row.name: row for row in _ROWS}
-ABLE_TO_SKIP = ", ".join(row.name for row in _ROWS if row.skips_void_rows)
+ABLE_TO_SKIP = ", ".join(row.name for row in _ROWS if row.skips_invalid_rows)

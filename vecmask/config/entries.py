@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vecmask.config.settings import KINDS, Setting
+from vecmask.config.settings import SETTING_TYPES, Setting
 from vecmask.config.yaml_files import Lined, load_file, plain
 from vecmask.config.yaml_text import look_alike_in
 from vecmask.errors import ConfigError, Problem, did_you_mean, one_line, shown
@@ -72,7 +72,7 @@ def find_entry(
         what = f"no hyperparameters for {algo} are installed."
         raise ConfigError(Problem("--algo", what, "Run `pip install rl-zoo3`, or pass -conf."))
     keys = [str(key) for key in sources[0].entries]
-    if any(key in KINDS for key in keys):
+    if any(key in SETTING_TYPES for key in keys):
         fix = f"Put the line `{names[0]}:` above the settings, and indent them."
     else:
         fix = look_alike_in("".join(keys)) or near or "Add one, or one named default."
@@ -101,7 +101,7 @@ def _entry(source: _Source, name: str, note: str = "") -> Entry:
         str(key): Setting(item, source.place(values, key)) for key, item in plain(values, problems).items()
     }
     for key, stray in source.entries.items():
-        if key in KINDS and not isinstance(stray, dict | list):
+        if key in SETTING_TYPES and not isinstance(stray, dict | list):
             what = f"{key} is outside every entry, where it has no effect."
             problems.append(Problem(source.place(source.entries, key), what, f"Indent it under {name}."))
     if (
@@ -138,7 +138,7 @@ def _user_source(conf_file: str) -> _Source:
         line = frames[-1].lineno if frames else getattr(error, "lineno", None)
         where = f"{conf_file}:{line}" if line else conf_file
         raise ConfigError(
-            Problem(where, f"cannot be loaded: {one_line(error)}.", "Mend it, or -conf.")
+            Problem(where, f"cannot be loaded: {one_line(error)}.", "Fix it, or -conf.")
         ) from None
     if "hyperparams" not in variables:
         fix = 'Define it as {"Env-v0": {"n_timesteps": ...}}.'

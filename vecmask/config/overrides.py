@@ -19,8 +19,8 @@ def read_pairs(words: Iterable[str], flag: str) -> tuple[dict[str, Any], list[Pr
     for word in words:
         key, colon, text = (part.strip() for part in word.partition(":"))
         if not (key and colon and text) or "=" in key:
-            mended = word.replace("=", ":", 1)
-            fix = f"Write {mended}." if mended != word else "Leave no space after the colon: n_envs:4."
+            fixed = word.replace("=", ":", 1)
+            fix = f"Write {fixed}." if fixed != word else "Leave no space after the colon: n_envs:4."
             problems.append(Problem(flag, f"{shown(word)} is not key:value.", fix))
             continue
         try:

@@ -57,7 +57,7 @@ class Plan:
     :param n_workers: 0 where the envs run in the trainer's process
     :param worker_per_env: no two envs may share a process, in evaluation either
     :param learner: "fused", "torch" or "stock"
-    :param agents: for a PettingZoo env, the arguments of its `Roster`
+    :param agents: for a PettingZoo env, the arguments of its `AgentSpaces`
     :param observation_shapes: of each part, as the env gives it
     :param resume_from: the folder of the run to go on with
     """
@@ -90,7 +90,7 @@ class Plan:
         return getattr(policy, "__name__", str(policy))
 
     @property
-    def may_have_void_rows(self) -> bool:
+    def may_have_invalid_rows(self) -> bool:
         return self.config.max_restarts > 0 or self.env.kind in ("native", "parallel")
 
     def as_json(self) -> dict[str, Any]:

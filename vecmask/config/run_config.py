@@ -68,8 +68,8 @@ class RunConfig:
         return ALGORITHMS[self.algo]
 
     @property
-    def skips_void_rows(self) -> bool:
-        return self.learner != "stock" and self.algorithm.skips_void_rows
+    def skips_invalid_rows(self) -> bool:
+        return self.learner != "stock" and self.algorithm.skips_invalid_rows
 
     @property
     def learner_name(self) -> str:
@@ -85,7 +85,7 @@ class RunConfig:
         return self._read[0]
 
     @property
-    def unfit_settings(self) -> list[Problem]:
+    def invalid_settings(self) -> list[Problem]:
         return self._read[1]
 
     def get(self, key: str, default: Any = None) -> Any:

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from vecmask.config.kinds import FLAG, POSITIVE, REAL, Unfit
 from vecmask.config.references import as_json
 from vecmask.config.run_config import RunConfig
+from vecmask.config.value_types import FLAG, POSITIVE, REAL, InvalidValue
 from vecmask.errors import Problem, did_you_mean, shown
 
 KEEP, OTHERS = "keep", "others"
@@ -46,7 +46,9 @@ def read_search(config: RunConfig) -> Search:
         try:
             if name == OTHERS:
                 if written != KEEP:
-                    raise Unfit(f"`{OTHERS}: {KEEP}` searches only what is listed. Otherwise leave it out.")
+                    raise InvalidValue(
+                        f"`{OTHERS}: {KEEP}` searches only what is listed. Otherwise leave it out."
+                    )
                 search.others = False
             elif written == KEEP:
                 search.kept.add(path)
@@ -55,7 +57,7 @@ def read_search(config: RunConfig) -> Search:
                 dimension = search.dimensions[path] = _dimension(config, path, written)
                 ends = [dimension.low, dimension.high] if isinstance(dimension, Range) else dimension
                 search.problems += _unfit(config, path, ends)
-        except Unfit as unfit:
+        except InvalidValue as unfit:
             what = f"search: {name}: {shown(written)} cannot be searched."
             search.problems.append(Problem(where, what, str(unfit) or _FORMS))
     return search
@@ -63,22 +65,22 @@ def read_search(config: RunConfig) -> Search:
 
 def _dimension(config: RunConfig, path: str, written: Any) -> Range | list[Any]:
     if path in ("n_timesteps", "search"):
-        raise Unfit("Trials must be equally long to be compared. Remove it.")
+        raise InvalidValue("Trials must be equally long to be compared. Remove it.")
     if isinstance(written, dict) and set(written) == {"choices"}:
         written = written["choices"]
     if isinstance(written, list | tuple) and written:
         return as_json(written)
     if not isinstance(written, dict):
-        raise Unfit
+        raise InvalidValue
     if unknown := [key for key in written if key not in _RANGE_KEYS]:
-        raise Unfit(did_you_mean(unknown[0], _RANGE_KEYS))
+        raise InvalidValue(did_you_mean(unknown[0], _RANGE_KEYS))
     low, high = REAL.convert(written.get("low")), REAL.convert(written.get("high"))
     log = FLAG.convert(written.get("log", False))
     step = POSITIVE.convert(written["step"]) if "step" in written else None
     if low > high:
-        raise Unfit("Its low is above its high.")
+        raise InvalidValue("Its low is above its high.")
     if log and (low <= 0 or step):
-        raise Unfit("A log range needs a low above 0, and takes no step.")
+        raise InvalidValue("A log range needs a low above 0, and takes no step.")
     if path.partition(".")[0] in ("env_kwargs", "replay_buffer_kwargs") or path.count(".") > 1:
         # Nothing is known of these but how the numbers are written.
         whole = all(type(written.get(key, 1)) is int for key in ("low", "high", "step"))
@@ -92,7 +94,7 @@ def _unfit(config: RunConfig, path: str, values: list[Any], unknown_only: bool =
     """The first of the values that the setting would not take."""
     where = config.where("search")
     for value in values:
-        for problem in config.with_paths({path: value}, "search").unfit_settings:
+        for problem in config.with_paths({path: value}, "search").invalid_settings:
             is_unknown = " is not a parameter " in problem.what or " is not a key " in problem.what
             if problem.where == "search" and (is_unknown or not unknown_only):
                 yield Problem(where, f"search: {problem.what}", problem.fix)

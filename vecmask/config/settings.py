@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from vecmask.config import kinds
+from vecmask.config import value_types
 from vecmask.config.algorithms import ALGORITHMS, Algorithm
-from vecmask.config.kinds import (
+from vecmask.config.value_types import (
     BOUND,
     CLASS,
     COMPONENTS,
@@ -18,8 +18,8 @@ from vecmask.config.kinds import (
     POSITIVE,
     REAL,
     WHOLE,
-    Kind,
-    Unfit,
+    InvalidValue,
+    ValueType,
     choice,
     either,
     matching,
@@ -52,36 +52,36 @@ def _mask_source(value: Any) -> Any:
 def _opponents(value: Any) -> tuple[str, ...]:
     named = tuple(value) if isinstance(value, list | tuple) else (value,)
     if not named or not all(isinstance(one, str) and one for one in named):
-        raise Unfit
+        raise InvalidValue
     return named
 
 
-def _each(kind: Kind, keys: str) -> dict[str, Kind]:
+def _each(kind: ValueType, keys: str) -> dict[str, ValueType]:
     return dict.fromkeys(keys.split(), kind)
 
 
-RUN_KINDS: dict[str, Kind] = {
+RUN_TYPES: dict[str, ValueType] = {
     **_each(COUNT, "n_timesteps n_envs"),
     **_each(optional(COMPONENTS), "env_wrapper vec_env_wrapper callback"),
     **_each(optional(MAPPING), "env_kwargs monitor_kwargs search"),
     "normalize": optional(either(FLAG, MAPPING)),
     "frame_stack": optional(COUNT),
     "agent_identity": FLAG,
-    **_each(Kind("random, self, a saved run, or a list of those", _opponents), "opponent eval_opponent"),
-    "action_mask": Kind("auto, none, env:NAME, info:KEY, obs:KEY, fn:PATH or batch:PATH", _mask_source),
+    **_each(ValueType("random, self, a saved run, or a list of those", _opponents), "opponent eval_opponent"),
+    "action_mask": ValueType("auto, none, env:NAME, info:KEY, obs:KEY, fn:PATH or batch:PATH", _mask_source),
     "action_mask_format": choice("auto", "flags", "indices"),
     "on_empty_mask": choice("error", "allow_all", "end_episode"),
 }
 """The keys that vecmask acts on. The others go to the algorithm's constructor."""
 
-NOISE_KINDS: dict[str, Kind] = {
+NOISE_TYPES: dict[str, ValueType] = {
     "noise_type": optional(choice("normal", "ornstein-uhlenbeck")),
     "noise_std": NON_NEGATIVE,
 }
 
-KINDS: dict[str, Kind] = {
-    **RUN_KINDS,
-    **NOISE_KINDS,
+SETTING_TYPES: dict[str, ValueType] = {
+    **RUN_TYPES,
+    **NOISE_TYPES,
     **_each(COUNT, "n_steps batch_size n_epochs buffer_size stats_window_size target_update_interval"),
     **_each(
         COUNT, "policy_delay n_delta n_eval_episodes cg_max_steps line_search_max_iter sub_sampling_factor"
@@ -109,12 +109,12 @@ KINDS: dict[str, Kind] = {
     "rms_prop_eps": POSITIVE,
     "n_top": optional(COUNT),
     "alive_bonus_offset": REAL,
-    "train_freq": kinds.TRAIN_FREQ,
-    "action_noise": optional(kinds.NOISE),
+    "train_freq": value_types.TRAIN_FREQ,
+    "action_noise": optional(value_types.NOISE),
 }
 _LEARNED_ENT_COEF = either(NON_NEGATIVE, matching("auto or auto_0.1", r"auto(_[\d.]+(e-?\d+)?)?"))
 
-_POLICY_KINDS: dict[str, Kind] = {
+_POLICY_KINDS: dict[str, ValueType] = {
     **_each(CLASS, "activation_fn features_extractor_class optimizer_class"),
     **_each(optional(MAPPING), "features_extractor_kwargs optimizer_kwargs lstm_kwargs"),
     **_each(COUNT, "n_critics n_quantiles lstm_hidden_size n_lstm_layers"),
@@ -122,29 +122,29 @@ _POLICY_KINDS: dict[str, Kind] = {
     **_each(FLAG, "squash_output shared_lstm enable_critic_lstm with_bias batch_norm"),
     **_each(REAL, "log_std_init clip_mean batch_norm_momentum batch_norm_eps"),
     "renorm_warmup_steps": WHOLE,
-    "net_arch": optional(kinds.NET_ARCH),
+    "net_arch": optional(value_types.NET_ARCH),
 }
-_NORMALIZE_KINDS: dict[str, Kind] = {
+_NORMALIZE_KINDS: dict[str, ValueType] = {
     **_each(FLAG, "training norm_obs norm_reward"),
     **_each(BOUND, "clip_obs clip_reward"),
     "gamma": FRACTION,
     "epsilon": NON_NEGATIVE,
-    "norm_obs_keys": Kind("", lambda keys: keys),
+    "norm_obs_keys": ValueType("", lambda keys: keys),
 }
-_MONITOR_KINDS: dict[str, Kind] = {
+_MONITOR_KINDS: dict[str, ValueType] = {
     **_each(FLAG, "allow_early_resets override_existing"),
     **_each(
-        Kind("", lambda keys: (keys,) if isinstance(keys, str) else keys), "reset_keywords info_keywords"
+        ValueType("", lambda keys: (keys,) if isinstance(keys, str) else keys), "reset_keywords info_keywords"
     ),
 }
 _FLAGS_INSTEAD = {"seed": "--seed", "device": "--device", "verbose": "--verbose", "tensorboard_log": "-tb"}
 
 
-def kinds_for(algorithm: Algorithm) -> dict[str, Kind]:
+def types_for(algorithm: Algorithm) -> dict[str, ValueType]:
     """The keys that an entry for this algorithm may have."""
-    table = RUN_KINDS | {key: KINDS[key] for key in algorithm.parameters.split()}
+    table = RUN_TYPES | {key: SETTING_TYPES[key] for key in algorithm.parameters.split()}
     if algorithm.takes("action_noise"):
-        table |= NOISE_KINDS
+        table |= NOISE_TYPES
     if algorithm.takes("target_entropy"):
         table["ent_coef"] = _LEARNED_ENT_COEF
     return table | {key: optional(table[key]) for key, value in algorithm.defaults.items() if value is None}
@@ -156,7 +156,7 @@ def read_settings(
     """The values that fit, converted, and a problem for each one that does not."""
     values: dict[str, Any] = {}
     problems: list[Problem] = []
-    table = kinds_for(algorithm) if algorithm else KINDS | {"ent_coef": _LEARNED_ENT_COEF}
+    table = types_for(algorithm) if algorithm else SETTING_TYPES | {"ent_coef": _LEARNED_ENT_COEF}
     for key, setting in settings.items():
         if key in table:
             problems += _convert_into(values, key, setting.value, table[key], setting.where)
@@ -182,7 +182,7 @@ def read_settings(
 
 
 def _convert_into(
-    values: dict[str, Any], key: str, value: Any, kind: Kind, where: str, prefix: str = ""
+    values: dict[str, Any], key: str, value: Any, kind: ValueType, where: str, prefix: str = ""
 ) -> Iterator[Problem]:
     if opaque := _opaque_in(value):
         what = f"{prefix}{key} has the tag {opaque!r}, and YAML is not allowed to run code."
@@ -190,7 +190,7 @@ def _convert_into(
         return
     try:
         values[key] = kind.convert(value)
-    except Unfit as unfit:
+    except InvalidValue as unfit:
         fix = look_alike_in(str(value)) or str(unfit) or "Change it, or leave it out for the default."
         yield Problem(where, f"{prefix}{key}: {shown(value)} is not {kind.expected}.", fix)
 
@@ -201,12 +201,12 @@ def _opaque_in(value: Any) -> Opaque | None:
     return value if isinstance(value, Opaque) else None
 
 
-def _home_of(key: str, known: Mapping[str, Kind], algorithm: Algorithm | None) -> str:
+def _home_of(key: str, known: Mapping[str, ValueType], algorithm: Algorithm | None) -> str:
     """Where an unknown key belongs."""
     if key in _FLAGS_INSTEAD:
         return f"Use the flag {_FLAGS_INSTEAD[key]}."
     if algorithm and key in algorithm.policy_parameters.split():
         return f'Put it in policy_kwargs: "dict({key}=...)".'
-    if owners := [name for name, other in ALGORITHMS.items() if key in kinds_for(other)]:
+    if owners := [name for name, other in ALGORITHMS.items() if key in types_for(other)]:
         return f"Remove it: it belongs to {', '.join(owners)}."
     return look_alike_in(key) or did_you_mean(key, known, "Remove it. An env's arguments go in env_kwargs.")

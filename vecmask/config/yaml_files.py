@@ -156,7 +156,7 @@ def _parse(text: str, name: str) -> Any:
         # PyYAML lets these through for a value that does not fit its tag, such as `!!float many`.
         culprit = list(loader.recursive_objects)[-1] if loader.recursive_objects else node
         what = f"has a value that does not fit its type: {one_line(error)}."
-        raise ConfigError(Problem(loader._at(culprit), what, "Mend it, or quote it.")) from None
+        raise ConfigError(Problem(loader._at(culprit), what, "Fix it, or quote it.")) from None
 
 
 def plain(value: Any, faults: list[Problem] | None = None) -> Any:

@@ -11,11 +11,11 @@ import gymnasium as gym
 from vecmask.config.plan import EnvSource
 from vecmask.config.references import Component, Ref, load_refs
 from vecmask.config.run_config import RunConfig
-from vecmask.envs.agents.games import kind_of, make_game
-from vecmask.envs.agents.seat import RANDOM, Opponent, SeatEnv
-from vecmask.envs.agents.team import TeamEnv
 from vecmask.envs.final_frame import KeepsFinalFrame
 from vecmask.envs.monitor import EpisodeMonitor
+from vecmask.envs.pettingzoo.aec import RANDOM, AECToGym, Opponent
+from vecmask.envs.pettingzoo.parallel import ParallelToGym
+from vecmask.envs.pettingzoo.registry import kind_of, make_game
 from vecmask.envs.seeding import seed_global_generators
 from vecmask.masks.options import MaskOptions
 
@@ -59,7 +59,7 @@ class EnvRecipe:
         if seed is not None:
             seed_global_generators(seed)
         if self.source.kind == "parallel":
-            env: gym.Env = TeamEnv(self._make_game, self.masks, True, monitor_file)
+            env: gym.Env = ParallelToGym(self._make_game, self.masks, True, monitor_file)
         else:
             env = self.wrap(self.make_bare(), monitor_file)
             env.action_space.seed(seed)
@@ -69,7 +69,7 @@ class EnvRecipe:
         if self.source.kind == "aec":
             # The opponents obey masks even if the learner does not.
             masks = replace(self.masks, source="auto") if self.masks.kind == "none" else self.masks
-            return SeatEnv(self._make_game(), masks, self.opponents, self.identity, self.evaluating)
+            return AECToGym(self._make_game(), masks, self.opponents, self.identity, self.evaluating)
         env = self._make_rendering()
         if kind := kind_of(env):
             raise OtherKind(kind)

@@ -11,8 +11,8 @@ import gymnasium as gym
 
 from vecmask.config.plan import EnvSource
 from vecmask.config.references import Ref
-from vecmask.envs.agents.games import find_game, kind_of, known_games
 from vecmask.envs.batches.pool import family_of
+from vecmask.envs.pettingzoo.registry import find_game, kind_of, known_games
 from vecmask.errors import ConfigError, Problem, did_you_mean, one_line
 
 _HIGHWAY = "highway|merge|roundabout|parking|intersection|racetrack|two-way|u-turn|exit|lane-keeping"
@@ -126,7 +126,7 @@ def _import(module: str, flag: str) -> Problem | None:
     try:
         importlib.import_module(module)
     except (Exception, SystemExit) as error:
-        fix = "Mend the module."
+        fix = "Fix the module."
         if isinstance(error, ImportError | TypeError):
             fix = "Install it, or run from the folder that holds it. Write a module as my_pkg.envs."
         return Problem(flag, f"{module} cannot be imported: {one_line(error)}.", fix)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from vecmask.errors import MaskError
-from vecmask.masks.decode import DECODERS, Misfit, NotNumbers, describe
+from vecmask.masks.decode import DECODERS, InvalidMask, NotNumbers, describe
 from vecmask.masks.discovery import LIST_NAMES, MASK_NAMES, Finding, agree, ambiguous_format, formats_of
 from vecmask.masks.layout import MaskLayout
 from vecmask.masks.options import MaskOptions
@@ -26,7 +26,7 @@ def find_source(options: MaskOptions, layout: MaskLayout, fetch: Callable[[MaskO
                 formats_of(fetch(candidate)[0], candidate, layout)
             except (Absent, NotNumbers):
                 continue
-            except Misfit:
+            except InvalidMask:
                 pass  # Decoding it says what is wrong.
             return candidate
     return replace(options, source="none")
@@ -60,7 +60,7 @@ class BatchDecoder:
         for index, row in zip(ids.tolist(), rows, strict=True):
             try:
                 self.masks[index] = np.frombuffer(decoder.decode(row), dtype=bool)
-            except (Misfit, EmptyMask) as fault:
+            except (InvalidMask, EmptyMask) as fault:
                 age = int(ages[index])
                 if not (isinstance(fault, EmptyMask) and self.options.on_empty == "end_episode" and age):
                     raise mask_error(fault, self.label, index, step, age) from None
@@ -77,7 +77,7 @@ class BatchDecoder:
         """The mask of an episode's last observation, which may be empty. None if it is no mask."""
         try:
             return np.frombuffer(DECODERS[self.options.format](row, self._layout), dtype=bool).copy()
-        except Misfit:
+        except InvalidMask:
             return None
 
     def _settle(self, rows: Sequence[Any], ids: np.ndarray, step: int) -> MaskDecoder:
@@ -85,7 +85,7 @@ class BatchDecoder:
         for index, row in zip(ids.tolist(), rows, strict=True):
             try:
                 findings.append(Finding(self.label, formats_of(row, self.options, self._layout)))
-            except Misfit as fault:
+            except InvalidMask as fault:
                 raise mask_error(fault, self.label, index, step, 0) from None
         formats = agree(findings).formats
         if len(formats) > 1:

@@ -16,21 +16,21 @@ from vecmask.masks.layout import MaskLayout
 
 USE_INDICES = "If these are the legal actions themselves, set action_mask_format: indices."
 USE_FLAGS = "If these are one flag for each action, set action_mask_format: flags."
-NAME_ANOTHER = "Mend the env, or name another source with action_mask."
+NAME_ANOTHER = "Fix the env, or name another source with action_mask."
 NO_JOINT_MASKS = (
     "A policy picks each dimension on its own, so it cannot obey a mask over combinations. "
     "For that, number the combinations as one Discrete space."
 )
 
 
-class Misfit(Exception):
+class InvalidMask(Exception):
     """A value is not a mask for this space. Whoever knows the env and the step makes it a MaskError."""
 
     def __init__(self, value: Any, expected: str, fix: str) -> None:
         super().__init__(f"gave {describe(value)}; expected {expected}. {fix}")
 
 
-class NotNumbers(Misfit):
+class NotNumbers(InvalidMask):
     """The value is no mask for any space."""
 
 
@@ -60,11 +60,11 @@ def _decode_any_flags(value: Any, layout: MaskLayout) -> bytes:
     rows = _rows(value)
     flat = rows[0] if len(rows) == 1 else _join_dimensions(value, rows, layout)
     if len(flat) != layout.width:
-        raise Misfit(value, _expected_flags(layout), _fix_for_length(flat, layout))
+        raise InvalidMask(value, _expected_flags(layout), _fix_for_length(flat, layout))
     truth = flat.astype(bool)
     if flat.dtype != bool and (truth != flat).any():
         fix = "Return True or 1 for a legal action, and False or 0 for the others."
-        raise Misfit(value, "flags of 0 or 1", f"{fix} {USE_INDICES}" if _are_whole(flat) else fix)
+        raise InvalidMask(value, "flags of 0 or 1", f"{fix} {USE_INDICES}" if _are_whole(flat) else fix)
     return truth.tobytes()
 
 
@@ -73,7 +73,7 @@ def _join_dimensions(value: Any, rows: list[np.ndarray], layout: MaskLayout) -> 
     if len(sizes) == 1:
         if sum(lengths) == layout.width and set(lengths) == {1}:
             return np.concatenate(rows)
-        raise Misfit(
+        raise InvalidMask(
             value, expected, "Flatten it in the order of the actions, or name an action_mask that does."
         )
     # A tuple of rows is Gymnasium's own way to write one mask for each dimension.
@@ -86,7 +86,7 @@ def _join_dimensions(value: Any, rows: list[np.ndarray], layout: MaskLayout) -> 
         and np.shape(_plain(value))[-len(sizes) :] == tuple(sizes)
     ):
         reading = "could be one row for each dimension or" if lengths == sizes else "looks like"
-        raise Misfit(
+        raise InvalidMask(
             value,
             expected,
             f"This shape {reading} a joint table of combinations. {NO_JOINT_MASKS} "
@@ -96,7 +96,7 @@ def _join_dimensions(value: Any, rows: list[np.ndarray], layout: MaskLayout) -> 
     if padded and not any(row[size:].any() for row, size in zip(rows, sizes, strict=True)):
         return np.concatenate([row[:size] for row, size in zip(rows, sizes, strict=True)])
     if lengths != sizes:
-        raise Misfit(value, expected, f"{USE_INDICES} {NAME_ANOTHER}")
+        raise InvalidMask(value, expected, f"{USE_INDICES} {NAME_ANOTHER}")
     return np.concatenate(rows)
 
 
@@ -126,7 +126,7 @@ def decode_indices(value: Any, layout: MaskLayout) -> bytes:
     if len(rows) != len(layout.sizes):
         fix = NO_JOINT_MASKS if len(layout.sizes) > 1 else NAME_ANOTHER
         expected = f"one list of legal values for each dimension of {layout.space}"
-        raise Misfit(value, expected, f"{USE_FLAGS} {fix}")
+        raise InvalidMask(value, expected, f"{USE_FLAGS} {fix}")
     flags = bytearray(layout.width)
     for row, start, (low, high) in zip(rows, layout.starts, layout.spans, strict=True):
         size, legal = high - low, row.tolist()
@@ -134,9 +134,9 @@ def decode_indices(value: Any, layout: MaskLayout) -> bytes:
             continue
         expected = f"legal actions from {start} to {start + size - 1} for {layout.space}"
         if row.dtype == bool or (len(legal) == size > 2 and set(legal) <= {0, 1}):
-            raise Misfit(value, expected, USE_FLAGS)
+            raise InvalidMask(value, expected, USE_FLAGS)
         if not _are_whole(row) or min(legal) < start or max(legal) >= start + size:
-            raise Misfit(value, expected, NAME_ANOTHER)
+            raise InvalidMask(value, expected, NAME_ANOTHER)
         for action in legal:
             flags[low + int(action) - start] = 1
     return bytes(flags)
@@ -146,7 +146,7 @@ DECODERS = {"flags": decode_flags, "indices": decode_indices}
 
 
 def possible_formats(value: Any, layout: MaskLayout) -> set[str]:
-    """The formats that `value` could be in, judged by itself alone. Raises Misfit if there is none."""
+    """The formats that `value` could be in, judged by itself alone. Raises InvalidMask if there is none."""
     rows = _rows(value)
     numbers = np.concatenate(rows)
     repeats = any(len(set(row.tolist())) < len(row) for row in rows)
@@ -154,21 +154,21 @@ def possible_formats(value: Any, layout: MaskLayout) -> set[str]:
         decode_flags(value, layout)
         return {"flags"}
     if len(rows) > 1 and {len(row) for row in rows} == {len(layout.sizes)} and numbers.max() > 1:
-        raise Misfit(
+        raise InvalidMask(
             value,
             f"one list of legal values for each dimension of {layout.space}",
             "If that is what these are, set action_mask_format: indices. "
             f"They could also be whole legal actions. {NO_JOINT_MASKS}",
         )
-    formats, misfits = set(), {}
+    formats, faults = set(), {}
     for name, decode in DECODERS.items():
         try:
             decode(value, layout)
             formats.add(name)
-        except Misfit as misfit:
-            misfits[name] = misfit
+        except InvalidMask as invalid:
+            faults[name] = invalid
     if not formats:
-        raise misfits["flags" if np.isin(numbers, (0, 1)).all() else "indices"]
+        raise faults["flags" if np.isin(numbers, (0, 1)).all() else "indices"]
     return formats
 
 

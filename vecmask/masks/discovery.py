@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 
 from vecmask.errors import MaskError
-from vecmask.masks.decode import DECODERS, Misfit, NotNumbers, describe, possible_formats
+from vecmask.masks.decode import DECODERS, InvalidMask, NotNumbers, describe, possible_formats
 from vecmask.masks.layout import MASKABLE_SPACES, MaskLayout
 from vecmask.masks.options import MaskOptions
 from vecmask.masks.sources import Absent, connect, layers, owner_of, watch_observation
@@ -38,7 +38,7 @@ class Ambiguous(Exception):
     """The env can be read in more than one way. The message goes on from the source's label."""
 
 
-MASK_FAULTS = (Absent, Ambiguous, Misfit)
+MASK_FAULTS = (Absent, Ambiguous, InvalidMask)
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def survey(env: gym.Env, options: MaskOptions, obs: Any, info: Mapping[str, Any]
 
 
 def formats_of(value: Any, options: MaskOptions, layout: MaskLayout) -> frozenset[str]:
-    """The formats that a source can be in, given one of its values. Raises Misfit if there is none."""
+    """The formats that a source can be in, given one of its values. Raises InvalidMask if there is none."""
     if options.format == "auto" and not options.named_a_mask:
         return frozenset(possible_formats(value, layout))
     fixed = "flags" if options.format == "auto" else options.format
@@ -123,11 +123,11 @@ def _choose(candidates: list[_Candidate], layout: MaskLayout) -> Finding:
     for candidate in candidates:
         try:
             fitting.append((candidate, formats_of(candidate.value, candidate.options, layout)))
-        except Misfit as misfit:
-            if isinstance(misfit, NotNumbers) and not candidate.options.named_a_mask:
+        except InvalidMask as invalid:
+            if isinstance(invalid, NotNumbers) and not candidate.options.named_a_mask:
                 continue  # `valid_actions = ["buy", "sell"]` is a list of names, not a mask gone wrong.
-            first_failure = first_failure or SurveyFailed(candidate.options.label, misfit)
-            # Only a wrapper that changes the action space explains a misfit well enough to look further.
+            first_failure = first_failure or SurveyFailed(candidate.options.label, invalid)
+            # Only a wrapper that changes the action space explains a invalid well enough to look further.
             if not fitting and not candidate.for_other_actions:
                 break
     if not fitting:

@@ -26,7 +26,7 @@ class MaskDecoder:
         self._one_dimension = len(layout.sizes) == 1
 
     def decode(self, value: Any) -> bytes:
-        """Flags with a legal action among them. Raises Misfit or EmptyMask."""
+        """Flags with a legal action among them. Raises InvalidMask or EmptyMask."""
         flags = self._decode(value, self.layout)
         if self._one_dimension and 1 in flags:
             return flags
@@ -43,9 +43,7 @@ class MaskDecoder:
     def _explain(self, empty: list[int]) -> str:
         what = "is all false" if self._one_dimension else f"is all false in dimension {empty[0]}"
         if self.options.on_empty == "end_episode":
-            fix = (
-                "An episode cannot end before its first step: mend reset(), or set on_empty_mask: allow_all."
-            )
+            fix = "An episode cannot end before its first step: fix reset(), or set on_empty_mask: allow_all."
         else:
             fix = "End the episode in the env, or set on_empty_mask to end_episode or allow_all."
         return f"{what}; expected at least one legal action in a live episode. {fix}"

@@ -1,5 +1,5 @@
 """Check a `RunConfig` before anything is started or written, and fill in its `Plan`.
 
-The stages go from cheap to dear: static rules, a probe of one real env, rules on what the probe saw, and a
-rehearsal of the model. Only the last one loads torch.
+The stages go from cheap to expensive: static rules, a probe of the real env, rules on what the probe saw,
+and the model check. Only the last one loads torch.
 """

@@ -7,7 +7,7 @@ from pathlib import Path
 from vecmask.config.algorithms import ABLE_TO_SKIP
 from vecmask.config.plan import EnvSource
 from vecmask.config.run_config import RunConfig
-from vecmask.envs.agents.roster import Roster
+from vecmask.envs.pettingzoo.spaces import AgentSpaces
 from vecmask.errors import Problem, did_you_mean
 from vecmask.preflight.facts import EnvFacts
 
@@ -52,13 +52,13 @@ def opponents_exist(config: RunConfig, source: EnvSource, facts: EnvFacts) -> It
 
 
 def absent_agents_are_left_out(config: RunConfig, source: EnvSource, facts: EnvFacts) -> Iterator[Problem]:
-    if facts.absence and not config.skips_void_rows:
+    if facts.absence and not config.skips_invalid_rows:
         what = f"in {config.env} {facts.absence}, and {config.learner_name} would learn from made-up steps."
         yield Problem("--algo", what, f"Use our learner for one of {ABLE_TO_SKIP}.")
 
 
 def unequal_actions_are_masked(config: RunConfig, source: EnvSource, facts: EnvFacts) -> Iterator[Problem]:
-    if facts.agents and Roster(*facts.agents).has_unequal_choices and not config.algorithm.masks:
+    if facts.agents and AgentSpaces(*facts.agents).has_unequal_choices and not config.algorithm.masks:
         sizes = ", ".join(f"{agent} {space}" for agent, space in facts.agents[1].items())
         what = (
             f"the agents have unequal actions ({sizes}), and {config.algo} cannot mask those that one lacks."
@@ -67,7 +67,7 @@ def unequal_actions_are_masked(config: RunConfig, source: EnvSource, facts: EnvF
 
 
 def with_padding_mask(facts: EnvFacts) -> EnvFacts:
-    is_padded = facts.agents and facts.mask == "none" and Roster(*facts.agents).has_unequal_choices
+    is_padded = facts.agents and facts.mask == "none" and AgentSpaces(*facts.agents).has_unequal_choices
     return replace(facts, mask=PADDING_MASK) if is_padded else facts
 
 

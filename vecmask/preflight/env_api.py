@@ -45,7 +45,7 @@ def check_form(method: str, result: Any) -> None:
 def check_observation(method: str, obs: Any, space: spaces.Space) -> None:
     for name, value, part in _leaves(method, obs, space, "observation"):
         said = f"{method}() returned an {name}"
-        fix = "Mend it, or observation_space."
+        fix = "Fix it, or observation_space."
         try:
             array = np.asarray(value, dtype=float)
         except (ValueError, TypeError, RuntimeError):
@@ -91,7 +91,7 @@ def _leaves(method: str, obs: Any, space: spaces.Space, name: str) -> Iterator[t
         for key, part in space.spaces.items():
             if not isinstance(obs, Mapping) or key not in obs:
                 raise BrokenApi(
-                    f"{method}() returned an {name} without the key {key!r}.", "Mend it, or its space."
+                    f"{method}() returned an {name} without the key {key!r}.", "Fix it, or its space."
                 )
             yield from _leaves(method, obs[key], part, f"{name}[{key!r}]")
     elif isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):

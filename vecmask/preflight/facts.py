@@ -19,7 +19,7 @@ class EnvFacts:
     :param waits: why a process for each env would pay
     :param has_final_masks: the source can give the mask of a truncated episode's last observation
     :param frames_are_stacked: the env has applied `frame_stack` itself
-    :param agents: for a PettingZoo env, the arguments of its `Roster`
+    :param agents: for a PettingZoo env, the arguments of its `AgentSpaces`
     :param absence: what shows that an agent can be absent
     :param other_kind: the kind of env that a factory has turned out to make
     """

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from gymnasium import spaces
 
+from vecmask.backends.buffers import ARRAY_SPACES
 from vecmask.config.algorithms import ALGORITHMS
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import Problem
@@ -13,7 +14,6 @@ from vecmask.masks.discovery import KNOWN_NAMES
 from vecmask.masks.layout import MASKABLE_SPACES
 from vecmask.preflight.agents import PADDING_MASK
 from vecmask.preflight.facts import EnvFacts
-from vecmask.transport.buffers import ARRAY_SPACES
 
 FLATTEN = "Add env_wrapper: gymnasium.wrappers.FlattenObservation."
 _SMALLEST_IMAGE = 36
@@ -73,7 +73,7 @@ def algorithm_takes_the_actions(config: RunConfig, facts: EnvFacts) -> Iterator[
 
 def policy_takes_the_observations(config: RunConfig, facts: EnvFacts) -> Iterator[Problem]:
     if config.get("vec_env_wrapper"):
-        return  # It may change the space. The rehearsal sees the result.
+        return  # It may change the space. The model check sees the result.
     space, policy, policies = facts.observation_space, config.get("policy"), config.algorithm.policies
     is_dict, policy_kwargs = isinstance(space, spaces.Dict), config.get("policy_kwargs", {})
     for key, part in facts.observation_parts.items():
@@ -89,13 +89,13 @@ def policy_takes_the_observations(config: RunConfig, facts: EnvFacts) -> Iterato
         return
     is_built_in = "features_extractor_class" not in policy_kwargs
     fix = f"Use policy:{policy_for(config, facts)}, or leave it out to have it picked."
-    misfit = Problem(config.where("policy"), f"policy: {policy} does not fit observations of {space}.", fix)
+    invalid = Problem(config.where("policy"), f"policy: {policy} does not fit observations of {space}.", fix)
     if "dict" in policies and is_dict != (policy == policies["dict"]) and (is_dict or is_built_in):
-        yield misfit
+        yield invalid
     elif is_built_in and policy == policies.get("image"):
         is_float_image = len(space.shape or ()) == 3 and not policy_kwargs.get("normalize_images", True)
         if _is_small_image(space) or not (is_image(space) or is_float_image):
-            yield misfit
+            yield invalid
     elif is_built_in and is_dict and not normalises_observations(config):
         for key in (key for key, part in facts.observation_parts.items() if _is_small_image(part)):
             what = (

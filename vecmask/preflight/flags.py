@@ -49,7 +49,7 @@ def worker_flags_need_workers(config: RunConfig) -> Iterator[Problem]:
 
 
 def restarts_need_our_learner(config: RunConfig) -> Iterator[Problem]:
-    if config.max_restarts > 0 and config.algo in ALGORITHMS and not config.skips_void_rows:
+    if config.max_restarts > 0 and config.algo in ALGORITHMS and not config.skips_invalid_rows:
         what = f"a restart leaves a made-up transition, and {config.learner_name} would learn from it."
         fix = f"Use our learner for one of {ABLE_TO_SKIP}, or restart the job with --resume."
         yield Problem("--max-restarts", what, fix)
@@ -61,7 +61,7 @@ def stock_learner_exists(config: RunConfig) -> Iterator[Problem]:
 
 
 def device_exists(config: RunConfig) -> Iterator[Problem]:
-    """As far as that shows without loading torch. The rehearsal asks torch itself."""
+    """As far as that shows without loading torch. The model check asks torch itself."""
     if not re.fullmatch(r"auto|cpu(:0)?|(cuda|mps|xpu)(:\d+)?", config.device):
         yield not_one_of("--device", config.device, ("auto", "cpu", "cuda", "cuda:N", "mps", "xpu"))
     elif config.device.startswith("cuda") and metadata.version("torch").endswith("+cpu"):
@@ -86,7 +86,7 @@ def unwritable(where: str, folder: Path) -> Iterator[Problem]:
     if not nearest.is_dir():
         yield Problem(where, f"{nearest} is not a folder.", "Name another place.")
     elif not os.access(nearest, os.W_OK | os.X_OK):
-        yield Problem(where, f"{nearest} is not writable.", "Name another folder, or mend its rights.")
+        yield Problem(where, f"{nearest} is not writable.", "Name another folder, or fix its rights.")
 
 
 def file_can_be_written(where: str, path: Path, suffixes: tuple[str, ...]) -> Iterator[Problem]:

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
+from vecmask.backends.cores import default_workers, share_of_cores
 from vecmask.config.plan import Plan
 from vecmask.errors import Problem
 from vecmask.preflight.facts import EnvFacts
-from vecmask.transport.cores import default_workers, share_of_cores
 
 
 def place_envs(plan: Plan, facts: EnvFacts) -> tuple[Plan, list[Problem]]:

@@ -3,43 +3,43 @@
 from contextlib import suppress
 from typing import Any
 
-from vecmask.config.kinds import FLAG, MAPPING, Unfit
 from vecmask.config.run_config import RunConfig
+from vecmask.config.value_types import FLAG, MAPPING, InvalidValue
 from vecmask.errors import Problem
-from vecmask.preflight.report import Mended
+from vecmask.preflight.report import Repair
 
 _OLD_HER_KEYS = ("n_sampled_goal", "goal_selection_strategy", "online_sampling", "max_episode_length")
 
 
 def _as_typed(config: RunConfig, key: str) -> dict[str, Any]:
-    with suppress(Unfit, KeyError):
+    with suppress(InvalidValue, KeyError):
         return MAPPING.convert(config.settings[key].value)
     return {}
 
 
 def _is(value: Any, expected: bool) -> bool:
-    with suppress(Unfit):
+    with suppress(InvalidValue):
         return FLAG.convert(value) is expected
     return False
 
 
-def her_is_a_replay_buffer(config: RunConfig) -> Mended:
+def her_is_a_replay_buffer(config: RunConfig) -> Repair:
     """HER was once an algorithm with keys of its own, as the zoo's her.yml still has them."""
     old = {key: config.settings[key].value for key in _OLD_HER_KEYS if key in config.settings}
     wraps_this = "model_class" in config.settings and config.settings["model_class"].value == config.algo
     if not (old and config.algorithm.off_policy and (wraps_this or config.uses_her)):
         return None
     values = {"replay_buffer_kwargs": _as_typed(config, "replay_buffer_kwargs") | old}
-    where, mended = config.where(*old), config.without(*old)
+    where, fixed = config.where(*old), config.without(*old)
     if wraps_this:
-        mended = mended.without("model_class", "policy").with_values(
+        fixed = fixed.without("model_class", "policy").with_values(
             {"replay_buffer_class": "HerReplayBuffer"}, where
         )
     what = f"{', '.join(old)}: HER is now a replay buffer, and these are its arguments."
-    return mended.with_values(values, where), Problem(where, what, "Moved to replay_buffer_kwargs.")
+    return fixed.with_values(values, where), Problem(where, what, "Moved to replay_buffer_kwargs.")
 
 
-def dropped_options(config: RunConfig) -> Mended:
+def dropped_options(config: RunConfig) -> Repair:
     """Options that SB3 has dropped, set to what is now its only behaviour."""
     buffer, policy = _as_typed(config, "replay_buffer_kwargs"), _as_typed(config, "policy_kwargs")
     dropped = []

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from vecmask.backends.cores import cgroup_folders
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import Problem
 from vecmask.masks.layout import MASKABLE_SPACES, MaskLayout
 from vecmask.preflight.facts import EnvFacts
-from vecmask.transport.cores import cgroup_folders
 
 _CGROUP_FILES = (
     ("memory.max", "memory.current", "inactive_file"),

@@ -7,6 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from vecmask.backends.shared_memory.packing import ByValue
+from vecmask.backends.shared_memory.pool import WorkerPool
 from vecmask.config.plan import EnvSource
 from vecmask.config.run_config import RunConfig
 from vecmask.envs.forms import form_of
@@ -15,8 +17,6 @@ from vecmask.preflight.facts import EnvFacts
 from vecmask.preflight.trial_batch import TrialBatch
 from vecmask.preflight.trial_env import PLAY_SECONDS, TrialEnv
 from vecmask.preflight.trial_team import TrialTeam
-from vecmask.transport.packing import ByValue
-from vecmask.transport.pool import WorkerPool
 
 _TRIALS = {"envpool": TrialBatch, "native": TrialBatch, "parallel": TrialTeam}
 

@@ -11,10 +11,10 @@ from vecmask.masks.discovery import KNOWN_NAMES
 from vecmask.preflight import memory
 from vecmask.preflight.facts import EnvFacts
 from vecmask.preflight.fit import normalises_observations
-from vecmask.preflight.report import Mended
+from vecmask.preflight.report import Repair
 
 
-def her_waits_for_an_episode(config: RunConfig, facts: EnvFacts) -> Mended:
+def her_waits_for_an_episode(config: RunConfig, facts: EnvFacts) -> Repair:
     """HER samples whole episodes, and with n envs the first one ends n times later."""
     train_freq = config.get("train_freq")
     if (
@@ -34,7 +34,7 @@ def her_waits_for_an_episode(config: RunConfig, facts: EnvFacts) -> Mended:
     return config.with_values({"learning_starts": needed}), problem
 
 
-def normalise_only_what_can_be(config: RunConfig, facts: EnvFacts) -> Mended:
+def normalise_only_what_can_be(config: RunConfig, facts: EnvFacts) -> Repair:
     """VecNormalize raises on any observation that is not a Box, and SB3 one-hot encodes those anyway."""
     normalize, parts = config.get("normalize"), facts.observation_parts
     kwargs = normalize if isinstance(normalize, dict) else {}
@@ -52,7 +52,7 @@ def normalise_only_what_can_be(config: RunConfig, facts: EnvFacts) -> Mended:
     return config.with_values({"normalize": kwargs | change}), Problem(config.where("normalize"), what, fix)
 
 
-def allocate_only_what_is_filled(config: RunConfig, facts: EnvFacts) -> Mended:
+def allocate_only_what_is_filled(config: RunConfig, facts: EnvFacts) -> Repair:
     """The system refuses an array that is larger than its memory, even if little of it will be written."""
     if not config.algorithm.off_policy or not config.n_timesteps or config.trained_agent:
         return None

@@ -12,8 +12,8 @@ from vecmask.errors import ConfigError, Problem
 if TYPE_CHECKING:
     from vecmask.preflight.facts import EnvFacts
 
-Mended = tuple[RunConfig, Problem] | None
-"""A repair's answer: the mended config and what to tell the user, or None if there was nothing to mend."""
+Repair = tuple[RunConfig, Problem] | None
+"""A repair's answer: the fixed config and what to tell the user, or None if there was nothing to fix."""
 
 
 @dataclass
@@ -54,8 +54,8 @@ class Report:
     def apply(self, rules: Iterable[Callable[..., Iterable[Problem]]], *facts: Any) -> list[Problem]:
         return [problem for rule in rules for problem in rule(self.config, *facts)]
 
-    def repair(self, repairs: Iterable[Callable[..., Mended]], *facts: Any) -> None:
+    def repair(self, repairs: Iterable[Callable[..., Repair]], *facts: Any) -> None:
         for repair in repairs:
-            if mended := repair(self.config, *facts):
-                self.config = mended[0]
-                self.repairs.append(mended[1])
+            if fixed := repair(self.config, *facts):
+                self.config = fixed[0]
+                self.repairs.append(fixed[1])

@@ -31,7 +31,7 @@ def preflight(
     report.problems += report.apply(flags.RULES)
     source = report.attempt(find_env, config.env, config.gym_packages, config.vec_env)
     if config.algo not in ALGORITHMS:
-        report.problems += config.unfit_settings
+        report.problems += config.invalid_settings
         return report
     _check_settings(report, source)
     report.looked_up = report.config
@@ -71,7 +71,7 @@ def _check_settings(report: Report, source: EnvSource | None) -> None:
             report.problems += entry.problems
             report.notes += [entry.note] if entry.note else []
     report.repair(legacy.REPAIRS)
-    report.problems += report.config.unfit_settings
+    report.problems += report.config.invalid_settings
     if report.config.entry is not None:
         report.problems += report.apply(rules.RULES)
         report.warnings += report.apply(rules.WARNINGS)
@@ -92,8 +92,8 @@ def _check_env(report: Report, source: EnvSource) -> Plan | None:
     if patience is not None and patience <= 0:
         return None
     # Each stage's modules load only once it is reached, so that a refusal comes early.
+    from vecmask.backends.shared_memory.process import warm_up
     from vecmask.preflight import agents, fit, layout, memory, probe, repairs
-    from vecmask.transport.process import warm_up
 
     facts = report.facts = report.facts or report.attempt(probe.probe_env, report.config, source, patience)
     if facts is None:
@@ -116,6 +116,6 @@ def _check_env(report: Report, source: EnvSource) -> Plan | None:
         return None
     if plan.vec_env == "subproc":
         warm_up()
-    from vecmask.preflight.rehearsal import rehearse
+    from vecmask.preflight.model_check import check_model
 
-    return report.attempt(rehearse, plan, facts)
+    return report.attempt(check_model, plan, facts)

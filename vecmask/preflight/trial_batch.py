@@ -16,8 +16,8 @@ from vecmask.config.run_config import RunConfig
 from vecmask.envs.batches.batch import Batch
 from vecmask.envs.batches.native import NativeEngine
 from vecmask.envs.batches.recipe import ATARI_WRAPPER_ARGUMENTS, is_atari_wrapper, make_engine
+from vecmask.envs.nested import take
 from vecmask.envs.recipe import EnvRecipe
-from vecmask.envs.rows import take
 from vecmask.errors import ConfigError, MaskError, Problem
 from vecmask.masks.layout import MaskLayout
 from vecmask.masks.options import MaskOptions
@@ -79,7 +79,7 @@ class TrialBatch:
             facts.problems.append(Problem("--env", broken.what, broken.fix))
         except Exception as error:
             facts.problems.append(
-                Problem("--env", f"{self._config.env} raised {placed(error)}", "Mend the env.")
+                Problem("--env", f"{self._config.env} raised {placed(error)}", "Fix the env.")
             )
         return facts
 
@@ -94,7 +94,7 @@ class TrialBatch:
         if batch.decoder is not None:
             facts.mask, facts.mask_format = batch.decoder.label, batch.decoder.options.format
         elif facts.mask != "none":
-            return  # Only the rehearsal can ask a function of the batch what is legal.
+            return  # Only the model check can ask a function of the batch what is legal.
         if isinstance(engine, NativeEngine) and engine.mode != AutoresetMode.SAME_STEP:
             facts.obeys_reset_mask = self._obeys_reset_mask(batch)
             engine.spends_a_step_on_resets = not facts.obeys_reset_mask
@@ -150,7 +150,7 @@ class TrialBatch:
             yield Problem(
                 "--vec-env", f"{config.env} never resets by itself, and ignores reset_mask.", way_out
             )
-        elif config.n_envs > 1 and not config.skips_void_rows:
+        elif config.n_envs > 1 and not config.skips_invalid_rows:
             what = (
                 f"{config.env} resets on the next step and ignores reset_mask, so each episode leaves a "
                 f"made-up transition, and {config.learner_name} would learn from it."

@@ -16,7 +16,7 @@ import numpy as np
 from vecmask.config.plan import EnvSource
 from vecmask.config.references import load_refs
 from vecmask.config.run_config import RunConfig
-from vecmask.envs.agents.seat import SeatEnv
+from vecmask.envs.pettingzoo.aec import AECToGym
 from vecmask.envs.recipe import EnvRecipe, OtherKind
 from vecmask.errors import ConfigError, Problem, one_line
 from vecmask.masks.discovery import SurveyFailed
@@ -84,7 +84,7 @@ class TrialEnv:
         except OtherKind as found:
             return EnvFacts(gym.Space(), gym.Space(), other_kind=found.kind)
         facts = self._facts = EnvFacts(env.observation_space, env.action_space)
-        seat = env.unwrapped if isinstance(env.unwrapped, SeatEnv) else None
+        seat = env.unwrapped if isinstance(env.unwrapped, AECToGym) else None
         facts.agents = seat.roster.arguments if seat else None
         facts.has_compute_reward = owner_of(env, "compute_reward") is not None
         limits = [getattr(layer, "_max_episode_steps", None) for layer in layers(env)]
@@ -119,7 +119,7 @@ class TrialEnv:
             raise
         except (Exception, SystemExit) as error:
             raise ConfigError(
-                Problem(where, f"{doing}: {placed(error)}", "Mend the setting, or the code.")
+                Problem(where, f"{doing}: {placed(error)}", "Fix the setting, or the code.")
             ) from None
         return env
 
@@ -190,7 +190,7 @@ class TrialEnv:
             when = f"at step {self._steps}, " * bool(self._steps)
             self._facts.problems.append(Problem("--env", f"{when}{broken.what}", broken.fix))
         except (Exception, SystemExit) as error:
-            fix, keywords = "Mend the env.", self._recipe.monitor_kwargs.get("info_keywords", ())
+            fix, keywords = "Fix the env.", self._recipe.monitor_kwargs.get("info_keywords", ())
             if isinstance(error, TypeError | AssertionError | gym.error.Error) and "seed" in str(error):
                 fix = "Define it as reset(self, *, seed=None, options=None), returning (observation, info)."
             elif isinstance(error, KeyError) and any(key in keywords for key in error.args):
@@ -259,7 +259,7 @@ def cannot_be_made(config: RunConfig, error: BaseException) -> ConfigError:
     keys = [key for key in ("env_kwargs", "env_wrapper") if key in config.settings]
     what = f"{config.env} cannot be made: {placed(error)}"
     return ConfigError(
-        Problem(config.where(*keys) if keys else "--env", what, "Mend the setting, or the code.")
+        Problem(config.where(*keys) if keys else "--env", what, "Fix the setting, or the code.")
     )
 
 

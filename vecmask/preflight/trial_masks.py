@@ -34,7 +34,7 @@ class TrialMasks:
 
     def survey(self, obs: Any, info: dict[str, Any]) -> None:
         if self._options.kind == "batch":
-            self._facts.mask = self._options.label  # It needs a VecEnv, so the rehearsal tries it.
+            self._facts.mask = self._options.label  # It needs a VecEnv, so the model check tries it.
             return
         try:
             finding = discovery.survey(self._env, self._options, obs, info)

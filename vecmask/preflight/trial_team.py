@@ -11,8 +11,8 @@ import numpy as np
 
 from vecmask.config.plan import EnvSource
 from vecmask.config.run_config import RunConfig
-from vecmask.envs.agents.roster import Roster
-from vecmask.envs.agents.team import PRESENT, REWARD, Packing
+from vecmask.envs.pettingzoo.parallel import PRESENT, REWARD, Packing
+from vecmask.envs.pettingzoo.spaces import AgentSpaces
 from vecmask.envs.recipe import EnvRecipe
 from vecmask.errors import ConfigError, Problem, one_line
 from vecmask.masks.discovery import SurveyFailed
@@ -45,7 +45,7 @@ class TrialTeam:
             raise cannot_be_made(self._config, error) from None
         observations, actions = env.agent_spaces
         self._packing = Packing(observations, actions)
-        self._roster = Roster(observations, actions, self._recipe.identity)
+        self._roster = AgentSpaces(observations, actions, self._recipe.identity)
         self._facts = EnvFacts(
             self._roster.observation_space, self._roster.action_space, agents=self._roster.arguments
         )

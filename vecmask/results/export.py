@@ -26,7 +26,7 @@ _TOLERANCE = 1e-4
 def export(run_folder: Path, path: Path) -> list[str]:
     """Returns a line about each input and output. Nothing is written unless the check passes."""
     run, agent = SavedRun.at(run_folder)[0], load(run_folder)
-    if problems := [Problem(str(run_folder), *reason) for reason in _obstacles(run, agent)]:
+    if problems := [Problem(str(run_folder), *reason) for reason in _unsupported_reasons(run, agent)]:
         raise ConfigError(*problems)
     greedy = GreedyPolicy(agent).eval()
     inputs = _samples(
@@ -55,7 +55,7 @@ def export(run_folder: Path, path: Path) -> list[str]:
     ]
 
 
-def _obstacles(run: SavedRun, agent: Agent) -> Iterator[tuple[str, str]]:
+def _unsupported_reasons(run: SavedRun, agent: Agent) -> Iterator[tuple[str, str]]:
     instead = "Use vecmask.load, which does."
     if run.config.algorithm.recurrent:
         yield f"{run.config.algo} is recurrent, and the exported policy keeps no LSTM state.", instead

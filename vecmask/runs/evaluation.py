@@ -10,7 +10,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor, is_vecenv_wrapped, unwrap_vec_normalize
 
 from vecmask.algos.acting import Actor
-from vecmask.envs.rows import NO_TRANSITION
+from vecmask.backends.base import NO_TRANSITION
 from vecmask.errors import ConfigError, Problem
 from vecmask.masks.layout import MaskLayout
 from vecmask.vec.backends import MaskedDummyVecEnv

@@ -7,9 +7,9 @@ from vecmask.algos.agent import Agent
 from vecmask.algos.build import load_to_act
 from vecmask.config.references import as_json
 from vecmask.config.run_config import RunConfig
-from vecmask.envs.agents.roster import Roster
+from vecmask.envs.pettingzoo.spaces import AgentSpaces
 from vecmask.errors import ConfigError, Problem
-from vecmask.runs.models import needed_statistics
+from vecmask.runs.models import required_vec_normalize
 from vecmask.runs.record import AGENTS_FILE
 from vecmask.runs.saved import SavedRun
 
@@ -19,13 +19,13 @@ _LEAVE_OBSERVATIONS_ALONE = ("VecMonitor", "VecCheckNan", "VecVideoRecorder")
 def load(run_folder: str | Path, device: str = "cpu") -> Agent:
     """The final model of a run, ours or the zoo's. For another of its models, give that file's path."""
     run, path = SavedRun.at(Path(run_folder))
-    statistics, agents = needed_statistics(path, run.folder, run.config), run.folder.params / AGENTS_FILE
+    statistics, agents = required_vec_normalize(path, run.folder, run.config), run.folder.params / AGENTS_FILE
     n_stack = 1 if run.recorded_plan.get("env_stacks_frames") else frames_in(run.config)
     return Agent(
         load_to_act(run.config, path, device),
         pickle.loads(statistics) if statistics else None,
         n_stack,
-        Roster(*pickle.loads(agents.read_bytes())) if agents.exists() else None,
+        AgentSpaces(*pickle.loads(agents.read_bytes())) if agents.exists() else None,
     )
 
 

@@ -13,50 +13,50 @@ from stable_baselines3.common.utils import get_latest_run_id
 
 from vecmask.config.run_config import RunConfig
 from vecmask.runs.folder import claim_numbered
-from vecmask.runs.keeper import Keeper
 from vecmask.runs.video import as_gif
+from vecmask.runs.writer import RunWriter
 
 
-def make_logger(config: RunConfig, model: Any, keeper: Keeper | None) -> logger.Logger:
+def make_logger(config: RunConfig, model: Any, writer: RunWriter | None) -> logger.Logger:
     writers: list[logger.KVWriter] = []
     if config.verbose > 1 or (config.verbose and config.log_interval > 0):
         writers.append(logger.HumanOutputFormat(sys.stdout))
     folder = None
-    if keeper is not None and config.tensorboard_log:
-        folder = keeper.record.get("tensorboard") or str(_new_board(config, model, keeper).resolve())
-        keeper.update(tensorboard=folder)
-        writers.append(_TensorBoard(folder, keeper))
-    if keeper is not None and config.track:
-        writers.append(_WeightsAndBiases(config, keeper))
+    if writer is not None and config.tensorboard_log:
+        folder = writer.record.get("tensorboard") or str(_new_board(config, model, writer).resolve())
+        writer.update(tensorboard=folder)
+        writers.append(_TensorBoard(folder, writer))
+    if writer is not None and config.track:
+        writers.append(_WeightsAndBiases(config, writer))
     return logger.Logger(folder, writers)
 
 
-def _new_board(config: RunConfig, model: Any, keeper: Keeper) -> Path:
+def _new_board(config: RunConfig, model: Any, writer: RunWriter) -> Path:
     """`<tb>/<env>/PPO_1`, as in the zoo."""
-    parent = Path(config.tensorboard_log, keeper.folder.env_name)
+    parent = Path(config.tensorboard_log, writer.folder.env_name)
     name = inspect.signature(model.learn).parameters["tb_log_name"].default
     return claim_numbered(
         lambda number: parent / f"{name}_{number}", get_latest_run_id(str(parent), name) + 1
     )
 
 
-def _description(keeper: Keeper) -> dict[str, Any]:
-    return {key: keeper.record[key] for key in ("seed", "plan", "config", "versions")}
+def _description(writer: RunWriter) -> dict[str, Any]:
+    return {key: writer.record[key] for key in ("seed", "plan", "config", "versions")}
 
 
 class _TensorBoard(logger.TensorBoardOutputFormat):
     """A value that is a `Path` is a video, here and for Weights & Biases."""
 
-    def __init__(self, folder: str, keeper: Keeper) -> None:
+    def __init__(self, folder: str, writer: RunWriter) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         # TensorBoard hides what an earlier start of the run logged from `purge_step` on.
-        steps = keeper.record["num_timesteps"]
+        steps = writer.record["num_timesteps"]
         self.writer = SummaryWriter(folder, purge_step=steps + 1)
         self._is_closed = False
         # Indented, so that it is not read as Markdown.
         self.writer.add_text(
-            "config", textwrap.indent(json.dumps(_description(keeper), indent=2), "    "), steps
+            "config", textwrap.indent(json.dumps(_description(writer), indent=2), "    "), steps
         )
 
     def write(
@@ -75,23 +75,23 @@ class _TensorBoard(logger.TensorBoardOutputFormat):
 
 
 class _WeightsAndBiases(logger.KVWriter):
-    def __init__(self, config: RunConfig, keeper: Keeper) -> None:
+    def __init__(self, config: RunConfig, writer: RunWriter) -> None:
         import wandb
 
         self._video = wandb.Video
         self.run = wandb.init(
-            id=keeper.record.get("wandb_id"),
-            resume="allow" if "wandb_id" in keeper.record else None,
+            id=writer.record.get("wandb_id"),
+            resume="allow" if "wandb_id" in writer.record else None,
             name=f"{config.env}__{config.algo}__{config.seed}__{int(time.time())}",
             project=config.wandb_project_name,
             entity=config.wandb_entity,
             group=config.wandb_group,
             tags=list(config.wandb_tags),
-            config=_description(keeper),
-            dir=keeper.folder.path,
+            config=_description(writer),
+            dir=writer.folder.path,
         )
         self.run.define_metric("*", step_metric="global_step")
-        keeper.update(wandb_id=self.run.id)
+        writer.update(wandb_id=self.run.id)
 
     def write(
         self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0

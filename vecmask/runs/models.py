@@ -15,17 +15,17 @@ import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from vecmask.config.run_config import RunConfig
-from vecmask.errors import ConfigError, Problem, SpoiltModelError, one_line
+from vecmask.errors import ConfigError, NonFiniteUpdateError, Problem, one_line
 from vecmask.runs.files import replacing
 from vecmask.runs.folder import RunFolder
 
-STATISTICS = "vecnormalize.pkl"
+VEC_NORMALIZE_FILE = "vecnormalize.pkl"
 
 
 def check_weights(model: BaseAlgorithm) -> None:
     for name, weights in model.policy.named_parameters():
         if not torch.isfinite(weights).all():
-            raise SpoiltModelError.at(model.num_timesteps, f"the weights {name}")
+            raise NonFiniteUpdateError.at(model.num_timesteps, f"the weights {name}")
 
 
 def save_model(model: BaseAlgorithm, path: Path, **extras: Any) -> None:
@@ -61,10 +61,10 @@ def damage_in(path: Path) -> str | None:
     return member and f"{member} fails its checksum"
 
 
-def statistics_of(model_path: Path, env_name: str) -> bytes | None:
+def vec_normalize_of(model_path: Path, env_name: str) -> bytes | None:
     """A model's own VecNormalize, pickled. A model of the zoo's has only that of its run."""
     folder = model_path.parent.parent if model_path.parent.name == "checkpoints" else model_path.parent
-    shared, member = folder / env_name / STATISTICS, f"vecmask/{STATISTICS}"
+    shared, member = folder / env_name / VEC_NORMALIZE_FILE, f"vecmask/{VEC_NORMALIZE_FILE}"
     try:
         with zipfile.ZipFile(model_path) as archive:
             if member in archive.namelist():
@@ -75,16 +75,18 @@ def statistics_of(model_path: Path, env_name: str) -> bytes | None:
         raise ConfigError(Problem(str(model_path), what, "Use another of the run's models.")) from error
 
 
-def needed_statistics(model_path: Path, folder: RunFolder, config: RunConfig) -> bytes | None:
-    statistics = statistics_of(model_path, folder.env_name)
+def required_vec_normalize(model_path: Path, folder: RunFolder, config: RunConfig) -> bytes | None:
+    statistics = vec_normalize_of(model_path, folder.env_name)
     if statistics is None and config.get("normalize", False) is not False:
         what = "is missing, and the agent was trained on normalised observations."
-        raise ConfigError(Problem(str(folder.params / STATISTICS), what, "Restore it, or use another model."))
+        raise ConfigError(
+            Problem(str(folder.params / VEC_NORMALIZE_FILE), what, "Restore it, or use another model.")
+        )
     return statistics
 
 
-def write_statistics(model: BaseAlgorithm, folder: Path) -> None:
+def write_vec_normalize(model: BaseAlgorithm, folder: Path) -> None:
     """The copy that the zoo reads."""
     if (statistics := model.get_vec_normalize_env()) is not None:
-        with replacing(folder / STATISTICS) as file:
+        with replacing(folder / VEC_NORMALIZE_FILE) as file:
             pickle.dump(statistics, file)

@@ -17,9 +17,9 @@ from vecmask.algos.agent import Agent
 from vecmask.algos.build import load_to_act
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
-from vecmask.envs.agents.roster import Roster
-from vecmask.envs.agents.seat import RANDOM, SELF, Opponent, Player
 from vecmask.envs.forms import form_of
+from vecmask.envs.pettingzoo.aec import RANDOM, SELF, Opponent, Player
+from vecmask.envs.pettingzoo.spaces import AgentSpaces
 from vecmask.errors import ConfigError, Problem
 from vecmask.masks.layout import MaskLayout
 from vecmask.runs.loading import frames_in, load
@@ -64,7 +64,7 @@ class Snapshot:
             model,
             pickle.loads(data["statistics"]),
             data["n_stack"],
-            data["agents"] and Roster(*data["agents"]),
+            data["agents"] and AgentSpaces(*data["agents"]),
         )
 
     def __call__(self, name: Any, rng: np.random.Generator) -> Player:
@@ -104,7 +104,8 @@ def _saved(path: str, plan: Plan, where: str) -> Snapshot:
         what = f"{path} was trained by {algo}, without masks, and an opponent must obey them."
         raise ConfigError(Problem(where, what, "Use a run of ppo_mask, or random."))
     if agent.roster is None or (
-        plan.agents and form_of(Roster(*agent.roster.arguments[:2])) != form_of(Roster(*plan.agents[:2]))
+        plan.agents
+        and form_of(AgentSpaces(*agent.roster.arguments[:2])) != form_of(AgentSpaces(*plan.agents[:2]))
     ):
         raise ConfigError(
             Problem(where, f"{path} was not trained on this game.", "Use a run with the same spaces.")
@@ -129,7 +130,7 @@ class SelfPlay(BaseCallback):
     def _on_rollout_start(self) -> None:
         plan, model, pool, new = self._plan, self.model, self._pool, []
         if not pool or model.num_timesteps >= pool[-1]["steps"] + self._every:
-            roster = Roster(*plan.agents) if plan.agents else None
+            roster = AgentSpaces(*plan.agents) if plan.agents else None
             agent = Agent(model, model.get_vec_normalize_env(), frames_in(plan.config), roster)
             new = [Snapshot.of(plan.config.algo, agent).data | {"steps": model.num_timesteps}]
             pool[:] = [*pool, *new][-POOL_SIZE:]

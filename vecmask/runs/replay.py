@@ -10,7 +10,7 @@ from vecmask.algos.build import load_to_act
 from vecmask.config.plan import Plan
 from vecmask.envs.forms import form_of
 from vecmask.errors import ConfigError, Problem, WorkerError
-from vecmask.runs.models import needed_statistics
+from vecmask.runs.models import required_vec_normalize
 from vecmask.runs.saved import SavedRun
 from vecmask.vec.stack import build_stack
 
@@ -19,10 +19,12 @@ def open_agent(
     run: SavedRun, plan: Plan, path: Path, *, seed: int, device: str = "auto", **stack_options: Any
 ) -> tuple[BaseAlgorithm, VecEnv]:
     model = load_to_act(plan.config, path, device)
-    statistics = needed_statistics(path, run.folder, plan.config)
+    statistics = required_vec_normalize(path, run.folder, plan.config)
     where = "--env-kwargs" if plan.config.get("env_kwargs") else "--env"
     try:
-        venv = build_stack(plan, plan.n_envs, seed, evaluating=True, statistics=statistics, **stack_options)
+        venv = build_stack(
+            plan, plan.n_envs, seed, evaluating=True, vec_normalize=statistics, **stack_options
+        )
     except (WorkerError, AssertionError) as error:
         what = f"the env cannot be made: {getattr(error, 'cause', error)}."
         raise ConfigError(Problem(where, what, "Check its arguments, or pass --no-render.")) from error

@@ -9,13 +9,13 @@ from vecmask.config import yaml_files
 from vecmask.config.algorithms import ALGORITHMS
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
-from vecmask.config.settings import RUN_KINDS, Setting
+from vecmask.config.settings import RUN_TYPES, Setting
 from vecmask.envs.registry import find_env
 from vecmask.errors import ConfigError, Problem, did_you_mean, not_one_of
 from vecmask.runs.folder import RunFolder, folder_name
 from vecmask.runs.record import AGENTS_FILE, OBJECTS_FILE, read_record
 
-_ENV_KEYS = set(RUN_KINDS) - {"callback", "n_timesteps", "search"}
+_ENV_KEYS = set(RUN_TYPES) - {"callback", "n_timesteps", "search"}
 
 
 def find_run(log_folder: str, algo: str, env: str, exp_id: int = 0) -> RunFolder:
@@ -86,8 +86,8 @@ class SavedRun:
         trained_on = str(args.get("env", env))
         env = trained_on if env == folder_name(trained_on) else env
         config = RunConfig(algo, env, settings, where, gym_packages=tuple(args.get("gym_packages") or ()))
-        if config.unfit_settings:
-            raise ConfigError(*config.unfit_settings)
+        if config.invalid_settings:
+            raise ConfigError(*config.invalid_settings)
         return cls(folder, replace(config, learner=args.get("learner", "auto")), record.get("plan", {}))
 
     @classmethod

@@ -7,7 +7,7 @@ import numpy as np
 from optuna.trial import TrialState
 
 from vecmask.runs.signals import StopSignals
-from vecmask.tuning.driver import Board, Executor, JobList, drive
+from vecmask.tuning.driver import Executor, JobList, TrialTable, drive
 from vecmask.tuning.space import settings_of
 from vecmask.tuning.study import Study, derived_seed, job_for
 
@@ -44,11 +44,11 @@ def ranking(study: Study) -> list[Candidate]:
     return sorted(candidates, key=lambda candidate: candidate.rank, reverse=True)
 
 
-def confirm(study: Study, executor: Executor, board: Board, stop: StopSignals) -> None:
+def confirm(study: Study, executor: Executor, board: TrialTable, stop: StopSignals) -> None:
     """All get the same seeds. The scores are kept in the study, so no trial is retrained twice."""
-    campaign, config = study.campaign, study.config
-    seeds = campaign.seeds or [derived_seed(config.seed, turn, 2) for turn in range(FRESH_SEEDS)]
-    top = sorted(ranking(study), key=lambda candidate: -candidate.score)[: campaign.confirm]
+    study_config, config = study.study_config, study.config
+    seeds = study_config.seeds or [derived_seed(config.seed, turn, 2) for turn in range(FRESH_SEEDS)]
+    top = sorted(ranking(study), key=lambda candidate: -candidate.score)[: study_config.confirm]
     top = [candidate for candidate in top if len(candidate.confirmed) < len(seeds)]
     jobs = {
         _name(candidate, seed): job_for(

@@ -4,8 +4,8 @@ import time
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from vecmask.runs.callback import Progress
 from vecmask.runs.signals import StopSignals
-from vecmask.runs.supervisor import Progress
 from vecmask.tuning.jobs import Evaluated, Event, Job, Result
 
 STOP_SECONDS = 30.0
@@ -42,7 +42,7 @@ class Row:
     began: float = field(default_factory=time.monotonic)
 
 
-class Board:
+class TrialTable:
     """Hears how the jobs go. The command line shows it."""
 
     def changed(self, row: Row) -> None:
@@ -52,7 +52,7 @@ class Board:
         pass
 
 
-class Feeder:
+class JobSource:
     """Decides which jobs run, and takes their results."""
 
     def next_job(self) -> tuple[Row, Job] | None:
@@ -72,7 +72,7 @@ class Feeder:
         return False
 
 
-def drive(feeder: Feeder, executor: Executor, board: Board, stop: StopSignals) -> None:
+def drive(source: JobSource, executor: Executor, board: TrialTable, stop: StopSignals) -> None:
     running: dict[str, Row] = {}
     deadline = None
 
@@ -80,21 +80,21 @@ def drive(feeder: Feeder, executor: Executor, board: Board, stop: StopSignals) -
         row = running.pop(name)
         row.status, row.remark = result.status, result.cause or result.folder or ""
         row.score = row.score if result.score is None else result.score
-        feeder.finished(row, result)
+        source.finished(row, result)
         board.changed(row)
 
     while deadline is None or time.monotonic() < deadline:
         if stop.number is not None and deadline is None:
             deadline = time.monotonic() + STOP_SECONDS
             executor.stop()
-        while stop.number is None and len(running) < executor.n_jobs and (work := feeder.next_job()):
+        while stop.number is None and len(running) < executor.n_jobs and (work := source.next_job()):
             row, job = work
             running[row.name] = row
             executor.submit(row.name, job)
             board.changed(row)
-        if not running and (stop.number is not None or not feeder.expects_more()):
+        if not running and (stop.number is not None or not source.expects_more()):
             return
-        feeder.tick()
+        source.tick()
         for name, event in executor.events(_TICK_SECONDS):
             if name not in running:
                 continue
@@ -104,7 +104,7 @@ def drive(feeder: Feeder, executor: Executor, board: Board, stop: StopSignals) -
                 finish(name, Result("interrupted", folder=event.folder) if is_casualty else event)
             elif isinstance(event, Evaluated):
                 running[name].score = event.mean_reward
-                executor.answer(name, feeder.may_go_on(running[name], event))
+                executor.answer(name, source.may_go_on(running[name], event))
             elif isinstance(event, Progress):
                 running[name].done = min(event.steps / event.total, 1)
                 board.changed(running[name])
@@ -114,7 +114,7 @@ def drive(feeder: Feeder, executor: Executor, board: Board, stop: StopSignals) -
         finish(name, Result("interrupted"))
 
 
-class JobList(Feeder):
+class JobList(JobSource):
     """A fixed list of jobs. One whose worker vanishes is tried once more."""
 
     def __init__(self, jobs: dict[str, Job]) -> None:

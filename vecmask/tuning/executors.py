@@ -9,22 +9,22 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from vecmask.config.campaign import Campaign
 from vecmask.config.plan import Plan
+from vecmask.config.study_config import StudyConfig
 from vecmask.errors import ConfigError, Problem, one_line
-from vecmask.tuning.driver import Board, Executor
+from vecmask.tuning.driver import Executor, TrialTable
 from vecmask.tuning.local import LocalExecutor
 
 
-def open_executor(campaign: Campaign, plan: Plan, device: str, board: Board) -> Executor:
+def open_executor(study_config: StudyConfig, plan: Plan, device: str, board: TrialTable) -> Executor:
     """`device` is the one that was asked for. On a cluster, the driver's own Plan was made for the CPU."""
-    if campaign.executor == "local":
-        return LocalExecutor(campaign.n_jobs)
-    _prepare_for_ray(campaign.ray_address)
+    if study_config.executor == "local":
+        return LocalExecutor(study_config.n_jobs)
+    _prepare_for_ray(study_config.ray_address)
     from vecmask.tuning.on_ray import RayExecutor
 
     needs_gpu = any(name.startswith("cuda") for name in (device, plan.device))
-    executor = RayExecutor(campaign.n_jobs, campaign.ray_address, plan, needs_gpu)
+    executor = RayExecutor(study_config.n_jobs, study_config.ray_address, plan, needs_gpu)
     if executor.lacks_gpu:
         board.note("No Ray node has a GPU. The jobs wait until one joins.")
     return executor

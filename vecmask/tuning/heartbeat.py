@@ -36,7 +36,7 @@ def _has_ended(process: dict[str, Any]) -> bool:
         return True
 
 
-class Lookout:
+class HeartbeatMonitor:
     def __init__(self) -> None:
         self._seen: dict[int, tuple[float, float]] = {}
 

@@ -13,10 +13,10 @@ from vecmask.errors import ConfigError, VecmaskError, one_line
 from vecmask.experiment import Outcome, Scoring, train
 from vecmask.preflight.facts import EnvFacts
 from vecmask.preflight.stages import preflight
+from vecmask.runs.callback import Progress, ProgressListener
 from vecmask.runs.evaluation import Evaluation
 from vecmask.runs.files import replacing
 from vecmask.runs.signals import Stopped, StopSignals
-from vecmask.runs.supervisor import Progress, Watcher
 
 _PROGRESS_SECONDS = 1.0
 
@@ -72,7 +72,7 @@ class Link(Protocol):
     def ask(self, event: Evaluated) -> bool: ...
 
 
-class _Reporter(Watcher):
+class _Reporter(ProgressListener):
     def __init__(self, link: Link) -> None:
         self._link, self._count, self._next_report = link, 0, 0.0
         self.was_pruned = False

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
+from vecmask.backends.cores import cap_threads, take_share, usable_cores
+from vecmask.backends.shared_memory.process import cause_of_exit
+from vecmask.backends.shared_memory.worker import settle_in
 from vecmask.runs.signals import StopSignals
-from vecmask.transport.cores import cap_threads, take_share, usable_cores
-from vecmask.transport.process import cause_of_exit
-from vecmask.transport.worker import settle_in
 
 if TYPE_CHECKING:
     from vecmask.tuning.jobs import Event, Job

@@ -15,10 +15,10 @@ from typing import Any
 
 import ray
 
+from vecmask.backends.cores import take_share
 from vecmask.config.plan import Plan
 from vecmask.errors import ConfigError, Problem, StudyError, one_line
 from vecmask.preflight.rules import references_in
-from vecmask.transport.cores import take_share
 from vecmask.tuning.jobs import Event, Job, Result, run_job
 
 _POLL_SECONDS = 0.05

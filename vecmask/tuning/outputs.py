@@ -32,7 +32,7 @@ def write_outputs(study: Study, ranked: list[Candidate], folder: Path) -> Iterat
     write_text(
         folder / "best.yml", f"# Trial {ranked[0].number}.\n" + yaml_files.dump({study.config.env: entry})
     )
-    if study.campaign.no_optim_plots:
+    if study.study_config.no_optim_plots:
         return
     if importlib.util.find_spec("matplotlib") is None:
         yield "The plots need matplotlib: pip install 'vecmask[report]'"

@@ -11,7 +11,7 @@ from rl_zoo3.hyperparams_opt import HYPERPARAMS_SAMPLER
 from vecmask.config.expressions import as_text
 from vecmask.config.run_config import RunConfig
 from vecmask.config.search import Range, read_search
-from vecmask.config.settings import kinds_for
+from vecmask.config.settings import types_for
 
 # The zoo's parameters that are not named after the setting that they decide.
 _DECIDES = {
@@ -81,7 +81,7 @@ class _Narrowed:
 
     def _suggest(self, method: str, name: str, anything: Any, *args: Any, **kwargs: Any) -> Any:
         path = _setting_of(name)
-        is_open = path not in self.closed and path.partition(".")[0] in kinds_for(self.config.algorithm)
+        is_open = path not in self.closed and path.partition(".")[0] in types_for(self.config.algorithm)
         if is_open and (self.only is None or name in self.only):
             self.drawn[path] = getattr(self.trial, method)(name, *args, **kwargs)
             return self.drawn[path]

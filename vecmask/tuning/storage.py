@@ -15,8 +15,8 @@ from filelock import FileLock
 from optuna.storages import JournalStorage, RDBStorage
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 
-from vecmask.config.campaign import Campaign
 from vecmask.config.run_config import RunConfig
+from vecmask.config.study_config import StudyConfig
 from vecmask.errors import ConfigError, Problem, did_you_mean, one_line, without_passwords
 from vecmask.runs.folder import claim_numbered, folder_name
 
@@ -115,10 +115,10 @@ def _unnamed_studies(config: RunConfig) -> list[str]:
     return [f"{stem}{number}" for number in sorted(filter(str.isdecimal, numbers), key=int)]
 
 
-def open_to_tune(campaign: Campaign, config: RunConfig) -> tuple[Storage, str, Path]:
+def open_to_tune(study_config: StudyConfig, config: RunConfig) -> tuple[Storage, str, Path]:
     """The study's storage, its name, and the folder for its results."""
-    storage = Storage(campaign.storage) if campaign.storage else None
-    name, stem = campaign.study_name, f"{folder_name(config.env)}-study-"
+    storage = Storage(study_config.storage) if study_config.storage else None
+    name, stem = study_config.study_name, f"{folder_name(config.env)}-study-"
     if not name and storage is not None:
         name = stem + secrets.token_hex(4)
     elif not name and config.resume and (earlier := _unnamed_studies(config)):
@@ -130,10 +130,10 @@ def open_to_tune(campaign: Campaign, config: RunConfig) -> tuple[Storage, str, P
     return storage or Storage(_default_address(folder)), name, folder
 
 
-def stored_study(campaign: Campaign, config: RunConfig) -> optuna.Study:
+def stored_study(study_config: StudyConfig, config: RunConfig) -> optuna.Study:
     """Without `--study-name`, the storage's only study or the log folder's newest."""
-    name = campaign.study_name
-    if not campaign.storage:
+    name = study_config.study_name
+    if not study_config.storage:
         name = name or next(reversed(_unnamed_studies(config)), "")
         if not name or not study_folder(config, name).is_dir():
             known = [path.name for path in study_folder(config, "any").parent.glob("*")]
@@ -141,7 +141,9 @@ def stored_study(campaign: Campaign, config: RunConfig) -> optuna.Study:
             raise ConfigError(
                 Problem("--trial-id", f"{config.log_folder} has no such study of {config.algo}.", fix)
             )
-    storage = Storage(campaign.storage or _default_address(study_folder(config, name or "")), must_exist=True)
+    storage = Storage(
+        study_config.storage or _default_address(study_folder(config, name or "")), must_exist=True
+    )
     names = optuna.get_all_study_names(storage.optuna)
     name = name or (names[0] if len(names) == 1 else None)
     if name not in names:

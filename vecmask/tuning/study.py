@@ -14,17 +14,17 @@ import optuna
 from optuna.exceptions import UpdateFinishedTrialError
 from optuna.trial import FrozenTrial, TrialState
 
-from vecmask.config.campaign import Campaign
 from vecmask.config.plan import BATCH_BACKENDS
 from vecmask.config.references import as_json
 from vecmask.config.run_config import RunConfig
+from vecmask.config.study_config import StudyConfig
 from vecmask.errors import ConfigError, Problem, one_line, without_passwords
 from vecmask.experiment import Scoring
 from vecmask.preflight.facts import EnvFacts
 from vecmask.preflight.rules import PROBED_KEYS
 from vecmask.runs.record import command_line
 from vecmask.tuning import heartbeat, space
-from vecmask.tuning.driver import Board, Feeder, Row
+from vecmask.tuning.driver import JobSource, Row, TrialTable
 from vecmask.tuning.jobs import Evaluated, Job, Result
 from vecmask.tuning.storage import Storage
 
@@ -48,24 +48,24 @@ def job_for(config: RunConfig, facts: EnvFacts | None, settings: dict[str, Any],
     return Job(quiet, facts if is_same_env else None, scoring=Scoring(0))
 
 
-class Study(Feeder):
+class Study(JobSource):
     """`config` has its entry's settings, and a seed from which those of the trials are derived."""
 
     def __init__(
         self,
         storage: Storage,
         name: str,
-        campaign: Campaign,
+        study_config: StudyConfig,
         config: RunConfig,
         facts: EnvFacts | None,
-        board: Board,
+        board: TrialTable,
     ) -> None:
         self.storage = storage
-        self.campaign = campaign
+        self.study_config = study_config
         self.config = config
         self.facts = facts
         self._board = board
-        self._n_evaluations = campaign.evaluations_in(config.n_timesteps)
+        self._n_evaluations = study_config.evaluations_in(config.n_timesteps)
         with storage.locked():
             self.optuna = optuna.create_study(
                 storage=storage.optuna,
@@ -79,7 +79,7 @@ class Study(Feeder):
         """Those since the last trial that trained."""
         self._has_succeeded = bool(self.trials(TrialState.COMPLETE))
         self._running: dict[str, optuna.Trial] = {}
-        self._lookout = heartbeat.Lookout()
+        self._heartbeats = heartbeat.HeartbeatMonitor()
         self._started = 0
         self._next_beat = self._next_look = 0.0
         self._others_run = False
@@ -107,17 +107,19 @@ class Study(Feeder):
 
     def _pruner(self) -> optuna.pruners.BasePruner:
         return {
-            "median": optuna.pruners.MedianPruner(self.campaign.n_startup_trials, self._n_evaluations // 3),
+            "median": optuna.pruners.MedianPruner(
+                self.study_config.n_startup_trials, self._n_evaluations // 3
+            ),
             "halving": optuna.pruners.SuccessiveHalvingPruner(min_resource=1),
             "none": optuna.pruners.NopPruner(),
-        }[self.campaign.pruner]
+        }[self.study_config.pruner]
 
     def _sampler(self, trials: list[FrozenTrial]) -> optuna.samplers.BaseSampler:
         """Seeded by the trial's number, so that commands with one `--seed` do not repeat each other."""
-        seed, startup = derived_seed(self.config.seed, len(trials), 0), self.campaign.n_startup_trials
-        if self.campaign.sampler == "random":
+        seed, startup = derived_seed(self.config.seed, len(trials), 0), self.study_config.n_startup_trials
+        if self.study_config.sampler == "random":
             return optuna.samplers.RandomSampler(seed)
-        if self.campaign.sampler == "auto" and 0 < len(trials) < _GAUSSIAN_PROCESS_TRIALS:
+        if self.study_config.sampler == "auto" and 0 < len(trials) < _GAUSSIAN_PROCESS_TRIALS:
             kinds = {type(kind) for trial in trials for kind in trial.distributions.values()}
             if optuna.distributions.CategoricalDistribution not in kinds:
                 return optuna.samplers.GPSampler(seed=seed, n_startup_trials=startup)
@@ -131,8 +133,8 @@ class Study(Feeder):
         )
 
     def next_job(self) -> tuple[Row, Job] | None:
-        most = self.campaign.max_total_trials
-        if self.is_hopeless or (most is None and self._started >= self.campaign.n_trials):
+        most = self.study_config.max_total_trials
+        if self.is_hopeless or (most is None and self._started >= self.study_config.n_trials):
             self._others_run = False
             return None
         if time.monotonic() < self._next_look:
@@ -148,7 +150,7 @@ class Study(Feeder):
         name, attributes = f"trial {trial.number}", trial.user_attrs
         self._running[name] = trial
         job = job_for(self.config, self.facts, attributes["settings"], attributes["seed"], name)
-        keeps = bool(self.campaign.optimization_log_path)
+        keeps = bool(self.study_config.optimization_log_path)
         # The final model's score stands in for the last evaluation, unless the user wants its files.
         scoring = Scoring(self._n_evaluations - (not keeps))
         job = replace(job, files="sent" if keeps else "none", scoring=scoring)
@@ -162,7 +164,7 @@ class Study(Feeder):
         ours = {trial.number for trial in self._running.values()}
         others = [trial for trial in self.trials(TrialState.RUNNING) if trial.number not in ours]
         self._others_run = any("heartbeat" in trial.user_attrs for trial in others)
-        for trial in self._lookout.vanished(others):
+        for trial in self._heartbeats.vanished(others):
             self._board.note(f"Trial {trial.number} has lost its worker.")
             self._end(trial, Result("vanished", cause="its worker vanished"))
 
@@ -214,7 +216,7 @@ class Study(Feeder):
             result = Result("failed", cause=f"its score is {result.score}")
             row.status, row.remark = result.status, result.cause
         if result.files:
-            result.unpack(Path(self.campaign.optimization_log_path or "", f"trial_{trial.number}"))
+            result.unpack(Path(self.study_config.optimization_log_path or "", f"trial_{trial.number}"))
         self._end(trial, result)
         if result.status in ("finished", "pruned"):
             self.failures, self._has_succeeded = [], True

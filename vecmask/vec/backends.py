@@ -6,10 +6,10 @@ from typing import Any
 
 import gymnasium as gym
 
+from vecmask.backends.cores import default_workers
+from vecmask.backends.shared_memory.restarts import RestartingRunner
+from vecmask.backends.shared_memory.runners import EnvFns, LocalRunner, ProcessRunner
 from vecmask.errors import ConfigError, Problem, WorkerError
-from vecmask.transport.cores import default_workers
-from vecmask.transport.restarts import RestartingRunner
-from vecmask.transport.runners import EnvFns, LocalRunner, ProcessRunner
 from vecmask.vec.base import MaskedVecEnv, backend_masks
 
 

@@ -10,13 +10,13 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
+from vecmask.backends.buffers import observation_parts
+from vecmask.backends.group import Missing, Note
+from vecmask.backends.shared_memory.runners import Runner, Spaces
 from vecmask.envs.monitor import class_path
 from vecmask.errors import ConfigError, Problem, WorkerError
 from vecmask.masks.discovery import agree
 from vecmask.masks.options import MaskOptions
-from vecmask.transport.buffers import observation_parts
-from vecmask.transport.group import Missing, Note
-from vecmask.transport.runners import Runner, Spaces
 
 MASK_METHOD = "action_masks"
 

@@ -10,13 +10,13 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
+from vecmask.backends.cores import usable_cores
 from vecmask.envs.batches.batch import Batch
 from vecmask.envs.batches.pool import PoolEngine
 from vecmask.envs.monitor import SB3_MONITOR, class_path
-from vecmask.envs.rows import take
+from vecmask.envs.nested import take
 from vecmask.errors import ConfigError, Problem, VecmaskError, WorkerError, one_line
 from vecmask.masks.options import MaskOptions
-from vecmask.transport.cores import usable_cores
 from vecmask.vec.base import HoldsMasks, resolve_indices
 
 

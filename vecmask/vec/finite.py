@@ -42,5 +42,5 @@ class VecFiniteCheck(VecEnvWrapper):
             found = "NaN" if np.isnan(values[tuple(place)]) else "infinite"
             raise DivergedError(
                 f"{self._label} {index}, step {self._steps_checked}: its {name}{entry or ''} is {found}. "
-                "Mend the env, or clip the value in an env_wrapper."
+                "Fix the env, or clip the value in an env_wrapper."
             )

@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env.base_vec_env import (
     VecEnvWrapper,
 )
 
-from vecmask.envs.rows import take
+from vecmask.envs.nested import take
 from vecmask.errors import ConfigError, MaskError, Problem
 from vecmask.masks.batch import BatchDecoder, check_count
 from vecmask.masks.decode import describe

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from vecmask.envs.agents.team import PRESENT, REWARD, TERMINATED, TRUNCATED, Packing, TeamEnv
-from vecmask.envs.rows import NO_TRANSITION, take
+from vecmask.backends.base import NO_TRANSITION
+from vecmask.envs.nested import take
+from vecmask.envs.pettingzoo.parallel import PRESENT, REWARD, TERMINATED, TRUNCATED, Packing, ParallelToGym
 from vecmask.errors import WorkerError
 from vecmask.masks.options import MaskOptions
 from vecmask.vec.backends import MaskedSubprocVecEnv
@@ -41,12 +42,12 @@ class MultiAgentVecEnv:
         **backend_options: Any,
     ) -> None:
         masks = MaskOptions(action_mask, action_mask_format, on_empty_mask)
-        teams = [partial(TeamEnv, env_fn, masks) for env_fn in env_fns]
+        teams = [partial(ParallelToGym, env_fn, masks) for env_fn in env_fns]
         self._attach(MaskedSubprocVecEnv(teams, n_workers=n_workers, action_mask="none", **backend_options))
 
     @classmethod
     def over(cls, teams: MaskedVecEnv) -> "MultiAgentVecEnv":
-        """The same, over any backend whose envs are `TeamEnv`s."""
+        """The same, over any backend whose envs are `ParallelToGym`s."""
         venv = cls.__new__(cls)
         venv._attach(teams)
         return venv

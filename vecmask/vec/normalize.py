@@ -6,7 +6,8 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecNormalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
-from vecmask.envs.rows import NO_TRANSITION, take
+from vecmask.backends.base import NO_TRANSITION
+from vecmask.envs.nested import take
 
 
 class VecNormalizeTransitions(VecNormalize):

@@ -7,10 +7,11 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 
-from vecmask.envs.agents.roster import Roster
+from vecmask.backends.base import NO_TRANSITION
 from vecmask.envs.final_frame import FINAL_FRAME
 from vecmask.envs.monitor import SB3_MONITOR, class_path
-from vecmask.envs.rows import NO_TRANSITION, take
+from vecmask.envs.nested import take
+from vecmask.envs.pettingzoo.spaces import AgentSpaces
 from vecmask.errors import VecmaskError
 from vecmask.masks.options import MaskOptions
 from vecmask.vec.base import HoldsMasks, resolve_indices
@@ -29,7 +30,7 @@ class SharedPolicyVecEnv(HoldsMasks):
         self, agents: MultiAgentVecEnv, identity: bool, masked: bool, refuses_absence: str = ""
     ) -> None:
         self._agents, self._teams, self._refuses_absence = agents, agents.teams, refuses_absence
-        self.roster = Roster(agents.observation_spaces, agents.action_spaces, identity)
+        self.roster = AgentSpaces(agents.observation_spaces, agents.action_spaces, identity)
         self.slots_per_env = len(self.roster.agents)
         self.restarts = getattr(self._teams, "restarts", [])
         super().__init__(

@@ -13,15 +13,15 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack, VecNormalize
 
+from vecmask.backends.cores import usable_cores
 from vecmask.config.algorithms import ABLE_TO_SKIP
 from vecmask.config.plan import Plan
 from vecmask.config.references import Ref
-from vecmask.envs.agents.seat import RANDOM, Opponent
 from vecmask.envs.batches.batch import Batch
 from vecmask.envs.batches.recipe import make_engine
+from vecmask.envs.pettingzoo.aec import RANDOM, Opponent
 from vecmask.envs.recipe import EnvRecipe
 from vecmask.masks.options import MaskOptions
-from vecmask.transport.cores import usable_cores
 from vecmask.vec.backends import MaskedDummyVecEnv, MaskedSubprocVecEnv
 from vecmask.vec.batched import BatchVecEnv
 from vecmask.vec.finite import VecFiniteCheck
@@ -40,7 +40,7 @@ def build_stack(
     *,
     evaluating: bool = False,
     monitor_dir: Path | None = None,
-    statistics: bytes | None = None,
+    vec_normalize: bytes | None = None,
     render_mode: str | None = None,
     opponents: Sequence[str | Opponent] = (RANDOM,),
     stand_in: Callable[[], gym.Env] | None = None,
@@ -48,7 +48,7 @@ def build_stack(
     """From the bottom: backend, batch masks, `vec_env_wrapper`, `normalize`, `frame_stack`, channels first.
 
     :param evaluating: use the evaluation's env_kwargs, leave the statistics alone and rewards as they are
-    :param statistics: a pickled VecNormalize to start from, as a saved run has it
+    :param vec_normalize: a pickled VecNormalize to start from, as a saved run has it
     :param opponents: those of a turn-based game
     :param stand_in: makes envs to use in the place of the real ones
     """
@@ -67,7 +67,7 @@ def build_stack(
     try:
         backend = _sharing_a_policy(backend, plan, evaluating) if is_team else backend
         backend.seed(seed)
-        return _wrap(backend, plan, evaluating, statistics)
+        return _wrap(backend, plan, evaluating, vec_normalize)
     except BaseException:
         backend.close()
         raise
@@ -91,7 +91,7 @@ def _sharing_a_policy(teams: Any, plan: Plan, evaluating: bool) -> VecEnv:
         f"{config.learner_name} would learn from its made-up steps. "
         f"Use our learner for one of {ABLE_TO_SKIP}."
     )
-    refuses_absence = "" if evaluating or config.skips_void_rows else reason
+    refuses_absence = "" if evaluating or config.skips_invalid_rows else reason
     identity, masked = config.get("agent_identity", False), plan.action_mask != "none"
     return SharedPolicyVecEnv(MultiAgentVecEnv.over(teams), identity, masked, refuses_absence)
 
@@ -129,15 +129,15 @@ def _backend(plan: Plan, env_fns: list[Callable[[], gym.Env]]) -> VecEnv:
     )
 
 
-def _wrap(venv: VecEnv, plan: Plan, evaluating: bool, statistics: bytes | None) -> VecEnv:
+def _wrap(venv: VecEnv, plan: Plan, evaluating: bool, vec_normalize: bytes | None) -> VecEnv:
     config = plan.config
     if mask_fn := _batch_function(plan):
         venv = VecActionMasker(venv, mask_fn.load(), **_mask_settings(plan))
     for wrapper in config.get("vec_env_wrapper", ()):
         venv = wrapper.build(venv)
     venv = renaming_keys(VecFiniteCheck(VecStopwatch(venv), "evaluation env" if evaluating else "env"))
-    if statistics is not None:
-        normalizer = pickle.loads(statistics)
+    if vec_normalize is not None:
+        normalizer = pickle.loads(vec_normalize)
         normalizer.set_venv(venv)
         venv = normalizer
     elif (normalize := config.get("normalize", False)) is not False:
@@ -145,7 +145,7 @@ def _wrap(venv: VecEnv, plan: Plan, evaluating: bool, statistics: bytes | None) 
         if kwargs.get("norm_obs_keys"):
             kwargs["norm_obs_keys"] = list(map(safe_key, kwargs["norm_obs_keys"]))
         venv = VecNormalize(venv, **kwargs | {"gamma": config.get("gamma", kwargs.get("gamma", 0.99))})
-    if plan.may_have_void_rows and isinstance(venv, VecNormalize):
+    if plan.may_have_invalid_rows and isinstance(venv, VecNormalize):
         venv.__class__ = VecNormalizeTransitions
     if evaluating and isinstance(venv, VecNormalize):
         venv.training = venv.norm_reward = False

@@ -15,8 +15,9 @@ from vecmask.algos.dqn.replay import MaskedDictReplayBuffer, MaskedReplayBuffer,
 from vecmask.algos.fused import q_network
 from vecmask.algos.fused.q_network import FusedQNetwork, QTrainer
 from vecmask.algos.masked_env import FindsMasks
-from vecmask.envs.rows import NO_TRANSITION, put, take
-from vecmask.errors import ConfigError, MaskError, Problem, SpoiltModelError
+from vecmask.backends.base import NO_TRANSITION
+from vecmask.envs.nested import put, take
+from vecmask.errors import ConfigError, MaskError, NonFiniteUpdateError, Problem
 from vecmask.vec.keys import with_safe_keys
 from vecmask.vec.masker import checked_masks, required_masks
 
@@ -148,7 +149,7 @@ class MaskableDQN(FindsMasks, DQN):
         update = self._update_torch if self._fused_network() is None else self._update_fused
         losses = update(filter(None, draws), batch_size)
         if not math.isfinite(sum(losses)):
-            raise SpoiltModelError.at(self.num_timesteps, "the loss")
+            raise NonFiniteUpdateError.at(self.num_timesteps, "the loss")
         if losses:
             self._n_updates += len(losses)
             self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
@@ -206,8 +207,8 @@ class MaskableDQN(FindsMasks, DQN):
     @property
     def learner(self) -> tuple[str, str]:
         """The path that the model takes as it stands, "fused" or "torch", and why."""
-        obstacle = next(q_network.obstacles(self.policy, list(DQN.policy_aliases.values())), None)
-        return ("torch", obstacle) if obstacle else ("fused", "a plain MLP on the CPU")
+        reason = next(q_network.unsupported_reasons(self.policy, list(DQN.policy_aliases.values())), None)
+        return ("torch", reason) if reason else ("fused", "a plain MLP on the CPU")
 
     def _fused_network(self) -> FusedQNetwork | None:
         if self._fused is None or not self._fused.fingerprint.matches(self.policy):

@@ -1,4 +1,4 @@
-"""SB3's replay buffers, with each next state's mask, n-step returns for any observation, and void rows."""
+"""SB3's replay buffers, with each next state's mask, n-step returns for any observation, and invalid rows."""
 
 from typing import Any, NamedTuple
 
@@ -42,10 +42,12 @@ class _WithMasks:
         for _ in range(n_steps - 1):
             # A return stops at an episode's end, at the newest row, and before a void one.
             following = (last + self.n_envs) % len(void)
-            goes_on = (dones[last] == 0) & (following // self.n_envs != self.pos) & ~void[following]
-            rewards += goes_on * discounts * self._normalize_reward(raw_rewards[following], normalizer)
-            last = np.where(goes_on, following, last)
-            discounts = np.where(goes_on, discounts * gamma, discounts)
+            next_non_terminal = (dones[last] == 0) & (following // self.n_envs != self.pos) & ~void[following]
+            rewards += (
+                next_non_terminal * discounts * self._normalize_reward(raw_rewards[following], normalizer)
+            )
+            last = np.where(next_non_terminal, following, last)
+            discounts = np.where(next_non_terminal, discounts * gamma, discounts)
         next_masks = _flat_rows(self.next_action_masks, last)
         # A state with no legal action is worth nothing, like a terminal one.
         discounts *= (dones[last] <= timeouts[last]) & next_masks.any(1)

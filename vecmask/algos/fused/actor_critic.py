@@ -25,8 +25,8 @@ def _nets(policy: Any) -> list[Any]:
     return [eligibility.linears_of([*hidden, last], policy.activation_fn) for hidden, last in pairs]
 
 
-def obstacles(policy: Any, stock_policies: Sequence[type]) -> Iterator[str]:
-    yield from eligibility.obstacles(policy, stock_policies, policy)
+def unsupported_reasons(policy: Any, stock_policies: Sequence[type]) -> Iterator[str]:
+    yield from eligibility.unsupported_reasons(policy, stock_policies, policy)
     distribution = type(policy.action_dist)
     is_stock = distribution.__module__.startswith(("stable_baselines3.", "sb3_contrib."))
     if not is_stock or "Squashed" in distribution.__name__:

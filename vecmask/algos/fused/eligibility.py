@@ -15,7 +15,7 @@ _PLAIN_MODULES = (
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
-def obstacles(policy: Any, stock_policies: Sequence[type], trained: nn.Module) -> Iterator[str]:
+def unsupported_reasons(policy: Any, stock_policies: Sequence[type], trained: nn.Module) -> Iterator[str]:
     """Each reason why `policy` needs torch. `trained` is the part of it that its optimizer updates."""
     if type(policy) not in stock_policies:
         yield f"the policy is a {type(policy).__name__}"
@@ -33,10 +33,10 @@ def obstacles(policy: Any, stock_policies: Sequence[type], trained: nn.Module) -
             yield f"the weights are {str(weights.dtype).removeprefix('torch.')} on {weights.device}"
         if not weights.requires_grad or weights._backward_hooks or weights._post_accumulate_grad_hooks:
             yield "some weights are frozen, or have a hook"
-    yield from _optimizer_obstacles(policy.optimizer, list(trained.parameters()))
+    yield from _optimizer_reasons(policy.optimizer, list(trained.parameters()))
 
 
-def _optimizer_obstacles(optimizer: Any, parameters: list[nn.Parameter]) -> Iterator[str]:
+def _optimizer_reasons(optimizer: Any, parameters: list[nn.Parameter]) -> Iterator[str]:
     if type(optimizer) is not torch.optim.Adam:
         yield f"the optimizer is {type(optimizer).__name__}"
         return

@@ -17,8 +17,8 @@ def _layers(policy: Any, net: Any) -> Any:
     return eligibility.linears_of(list(net.q_net), policy.activation_fn)
 
 
-def obstacles(policy: Any, stock_policies: Sequence[type]) -> Iterator[str]:
-    yield from eligibility.obstacles(policy, stock_policies, policy.q_net)
+def unsupported_reasons(policy: Any, stock_policies: Sequence[type]) -> Iterator[str]:
+    yield from eligibility.unsupported_reasons(policy, stock_policies, policy.q_net)
     if None in (_layers(policy, policy.q_net), _layers(policy, policy.q_net_target)):
         yield "the layers are not those of a plain MLP"
 

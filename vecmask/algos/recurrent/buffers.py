@@ -28,7 +28,7 @@ class _WithMasks:
         super().add(*args, **kwargs)  # type: ignore[misc]
 
     def get(self: Any, batch_size: int | None = None) -> Iterator[RecurrentRolloutBufferSamples]:
-        """Stock's minibatches: the rows env by env, begun at a random one. Void rows are left out."""
+        """Stock's minibatches: the rows env by env, begun at a random one. Invalid rows are left out."""
         is_real = ~self.void_rows.T.ravel()
         rows = np.roll(np.arange(is_real.size), -np.random.randint(is_real.size))
         rows, size = rows[is_real[rows]], batch_size or is_real.size

@@ -17,7 +17,7 @@ from vecmask.algos.collecting import CollectsRollouts
 from vecmask.algos.recurrent.buffers import MaskedRecurrentBuffer, MaskedRecurrentDictBuffer
 from vecmask.algos.recurrent.sequences import process_sequence
 from vecmask.algos.rollouts import TorchRollout
-from vecmask.errors import ConfigError, Problem, SpoiltModelError
+from vecmask.errors import ConfigError, NonFiniteUpdateError, Problem
 from vecmask.masks.layout import MASKABLE_SPACES
 from vecmask.vec.keys import with_safe_keys
 from vecmask.vec.masker import checked_masks
@@ -108,7 +108,7 @@ class MaskableRecurrentPPO(CollectsRollouts, RecurrentPPO):
             "train/explained_variance", explained_variance(buffer.values[is_real], buffer.returns[is_real])
         )
         if not math.isfinite(self.logger.name_to_value["train/loss"]):
-            raise SpoiltModelError.at(self.num_timesteps, "the loss")
+            raise NonFiniteUpdateError.at(self.num_timesteps, "the loss")
 
     def predict(
         self,

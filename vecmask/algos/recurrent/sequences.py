@@ -19,8 +19,8 @@ def process_sequence(
     starts = starts.reshape(count, -1)
     if starts[:, 1:].any():
         return RecurrentActorCriticPolicy._process_sequence(features, states, starts, lstm)  # type: ignore[return-value]
-    goes_on = (1 - starts[:, 0]).view(1, count, 1)
-    hidden, cell = states[0] * goes_on, states[1] * goes_on
+    next_non_terminal = (1 - starts[:, 0]).view(1, count, 1)
+    hidden, cell = states[0] * next_non_terminal, states[1] * next_non_terminal
     is_plain = type(lstm) is nn.LSTM and lstm.num_layers == 1 and not (lstm.bidirectional or lstm.proj_size)
     if starts.shape[1] == 1 and is_plain:
         # For one step, nn.LSTM spends longer on rearranging its weights than on using them.

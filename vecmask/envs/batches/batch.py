@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from vecmask.backends.base import NO_TRANSITION
 from vecmask.envs.batches.engine import Engine, Infos, Rows
 from vecmask.envs.episode_log import EpisodeLog
 from vecmask.envs.final_frame import FINAL_FRAME
-from vecmask.envs.rows import NO_TRANSITION, put, take
+from vecmask.envs.nested import put, take
 from vecmask.errors import ConfigError, Problem
 from vecmask.masks.batch import BatchDecoder, check_count, find_source
 from vecmask.masks.layout import MASKABLE_SPACES, MaskLayout

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from vecmask.envs.batches.engine import Engine, Rows, Step, unbatch
-from vecmask.envs.rows import put, take
+from vecmask.envs.nested import put, take
 from vecmask.envs.seeding import small_seed
 from vecmask.errors import ConfigError, Problem, WorkerError
 

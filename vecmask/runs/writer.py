@@ -11,13 +11,13 @@ from filelock import Timeout
 from vecmask.config.plan import Plan
 from vecmask.errors import ConfigError
 from vecmask.runs import checkpoints, models, record
-from vecmask.runs.accounts import summary_of
 from vecmask.runs.evaluation import Evaluation
 from vecmask.runs.files import replacing, saving
 from vecmask.runs.folder import RunFolder, folder_name
+from vecmask.runs.timers import summary_of
 
 
-class Keeper:
+class RunWriter:
     """Claims a new folder, or takes up that of the Plan's run, and holds it until `release`."""
 
     def __init__(self, plan: Plan, note: Callable[[str], None]) -> None:
@@ -77,7 +77,7 @@ class Keeper:
         is_best = evaluation.mean_reward > history.best_mean_reward
         if is_best:
             models.save_model(model, self.folder.best_model, score={"mean_reward": evaluation.mean_reward})
-            models.write_statistics(model, self.folder.params)
+            models.write_vec_normalize(model, self.folder.params)
             history.best_mean_reward = evaluation.mean_reward
         for name, value in row.items():
             history.evaluations.setdefault(name, []).append(value)
@@ -86,7 +86,7 @@ class Keeper:
 
     def save_final(self, model: Any) -> None:
         models.save_model(model, self.folder.final_model)
-        models.write_statistics(model, self.folder.params)
+        models.write_vec_normalize(model, self.folder.params)
         if self._with_buffer:
             with replacing(self.folder.path / "replay_buffer.pkl") as file:
                 pickle.dump(model.replay_buffer, file, pickle.HIGHEST_PROTOCOL)

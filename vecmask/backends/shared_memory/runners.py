@@ -10,14 +10,14 @@ from typing import Any, Protocol
 import cloudpickle
 import gymnasium as gym
 
+from vecmask.backends.buffers import StepBuffers
+from vecmask.backends.cores import usable_cores
+from vecmask.backends.group import EnvGroup, Note
+from vecmask.backends.shared_memory.packing import ByValue, snapshot
+from vecmask.backends.shared_memory.pool import WorkerPool
+from vecmask.backends.shared_memory.segment import Segment
+from vecmask.backends.shared_memory.worker import WorkerGroup
 from vecmask.errors import WorkerError
-from vecmask.transport.buffers import StepBuffers
-from vecmask.transport.cores import usable_cores
-from vecmask.transport.group import EnvGroup, Note
-from vecmask.transport.packing import ByValue, snapshot
-from vecmask.transport.pool import WorkerPool
-from vecmask.transport.segment import Segment
-from vecmask.transport.worker import WorkerGroup
 
 Spaces = tuple[gym.Space, gym.Space]
 EnvFns = Sequence[Callable[[], gym.Env]]

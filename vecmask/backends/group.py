@@ -9,14 +9,14 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from vecmask.backends.buffers import StepBuffers
+from vecmask.backends.shared_memory.packing import snapshot
 from vecmask.envs.monitor import find_monitor, is_a, record_early_end
 from vecmask.errors import ConfigError, Problem, VecmaskError, WorkerError
 from vecmask.masks import discovery
 from vecmask.masks.options import MaskOptions
 from vecmask.masks.reader import EmptyMask, MaskReader, mask_error
 from vecmask.masks.sources import layers, owner_of
-from vecmask.transport.buffers import StepBuffers
-from vecmask.transport.packing import snapshot
 
 Note = tuple[int, dict[str, Any] | None, dict[str, Any] | None, list[Any] | None]
 """What the buffers cannot hold for one env: (index, step's info, reset's info, loose observation parts)."""

@@ -8,10 +8,10 @@ from typing import Any
 
 import cloudpickle
 
+from vecmask.backends.shared_memory.packing import unpack
+from vecmask.backends.shared_memory.process import WorkerProcess, stop
+from vecmask.backends.shared_memory.worker import CALL, FAILED
 from vecmask.errors import VecmaskError, WorkerError
-from vecmask.transport.packing import unpack
-from vecmask.transport.process import WorkerProcess, stop
-from vecmask.transport.worker import CALL, FAILED
 
 
 class WorkerPool:

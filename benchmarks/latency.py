@@ -1,6 +1,6 @@
 """How long the command line takes to answer, and the report to read 500 runs. The best of five.
 
-python -m benchmarks.quickness
+python -m benchmarks.latency
 """
 
 import shutil

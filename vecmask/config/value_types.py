@@ -14,13 +14,13 @@ from vecmask.errors import did_you_mean, shown
 _IMPORT_PATH = re.compile(r"[^\W\d]\w*([.:][^\W\d]\w*)+")
 
 
-class Unfit(ValueError):
-    """A value is not of its kind. The message, if there is one, says how to mend it."""
+class InvalidValue(ValueError):
+    """A value is not of its kind. The message, if there is one, says how to fix it."""
 
 
 @dataclass(frozen=True)
-class Kind:
-    """`expected` ends the sentence "x is not ...". `convert` gives the value to use, or raises Unfit."""
+class ValueType:
+    """`expected` ends the sentence "x is not ...". `convert` gives the value, or raises InvalidValue."""
 
     expected: str
     convert: Callable[[Any], Any]
@@ -40,73 +40,73 @@ def _validated(annotation: Any, value: Any) -> Any:
     try:
         return TypeAdapter(annotation).validate_python(value)
     except ValidationError:
-        raise Unfit from None
+        raise InvalidValue from None
 
 
-def number(expected: str, cls: type = float, **bounds: Any) -> Kind:
+def number(expected: str, cls: type = float, **bounds: Any) -> ValueType:
     def convert(value: Any) -> Any:
         if isinstance(value, str):
             if "," in value:
-                raise Unfit("A comma is ambiguous: write 1_000 or 0.5.")
+                raise InvalidValue("A comma is ambiguous: write 1_000 or 0.5.")
             try:
                 value = evaluate_text(value)
             except Unreadable:
-                raise Unfit from None
+                raise InvalidValue from None
         if isinstance(value, bool | str):
-            raise Unfit
+            raise InvalidValue
         finite = {"allow_inf_nan": False} if cls is float else {"lt": 2**62}
         return _validated(Annotated[cls, Field(**(finite | bounds))], value)
 
-    return Kind(expected, convert)
+    return ValueType(expected, convert)
 
 
-def choice(*options: str) -> Kind:
+def choice(*options: str) -> ValueType:
     def convert(value: Any) -> str:
         if not isinstance(value, str) or value.strip() not in options:
-            raise Unfit(did_you_mean(value, options))
+            raise InvalidValue(did_you_mean(value, options))
         return value.strip()
 
-    return Kind(f"one of {', '.join(options)}", convert)
+    return ValueType(f"one of {', '.join(options)}", convert)
 
 
-def optional(kind: Kind) -> Kind:
+def optional(kind: ValueType) -> ValueType:
     def convert(value: Any) -> Any:
         is_none = value is None or (isinstance(value, str) and value.lower() in ("none", "null"))
         return None if is_none else kind.convert(value)
 
-    return Kind(kind.expected, convert)
+    return ValueType(kind.expected, convert)
 
 
-def either(first: Kind, second: Kind) -> Kind:
+def either(first: ValueType, second: ValueType) -> ValueType:
     def convert(value: Any) -> Any:
         try:
             return first.convert(value)
-        except Unfit:
+        except InvalidValue:
             return second.convert(value)
 
-    return Kind(f"{first.expected}, or {second.expected}", convert)
+    return ValueType(f"{first.expected}, or {second.expected}", convert)
 
 
-def matching(expected: str, pattern: str) -> Kind:
+def matching(expected: str, pattern: str) -> ValueType:
     def convert(value: Any) -> str:
         if not isinstance(value, str) or not re.fullmatch(pattern, value):
-            raise Unfit
+            raise InvalidValue
         return value
 
-    return Kind(expected, convert)
+    return ValueType(expected, convert)
 
 
-def schedule(constant: Kind) -> Kind:
+def schedule(constant: ValueType) -> ValueType:
     def convert(value: Any) -> Any:
         if callable(value):
             return value
         if isinstance(value, str) and (named := re.fullmatch(r"([a-zA-Z]+)_(.+)", value)):
             if named[1] != "lin":
-                raise Unfit(f"The one schedule is lin_{named[2]}; a .py config can give any function.")
+                raise InvalidValue(f"The one schedule is lin_{named[2]}; a .py config can give any function.")
             return Linear(constant.convert(named[2]))
         return constant.convert(value)
 
-    return Kind(f"{constant.expected}, or a schedule such as lin_0.001", convert)
+    return ValueType(f"{constant.expected}, or a schedule such as lin_0.001", convert)
 
 
 def spelled_out(value: Any) -> Any:
@@ -114,7 +114,7 @@ def spelled_out(value: Any) -> Any:
     try:
         return evaluate_text(value) if isinstance(value, str) else value
     except Unreadable as error:
-        raise Unfit(
+        raise InvalidValue(
             f"It cannot be read: {str(error).removesuffix('.')}" + "." * ("?" not in str(error))
         ) from None
 
@@ -122,7 +122,7 @@ def spelled_out(value: Any) -> Any:
 def _mapping(value: Any) -> dict[str, Any]:
     value = spelled_out(value)
     if not isinstance(value, dict) or not all(isinstance(key, str) for key in value):
-        raise Unfit
+        raise InvalidValue
     return value
 
 
@@ -133,7 +133,7 @@ def _reference(value: Any) -> Any:
         return Ref(value) if ":" in value else spelled_out(value)
     if isinstance(value, Ref) or callable(value):
         return value
-    raise Unfit(did_you_mean(value, KNOWN_CLASSES, "Give its whole import path."))
+    raise InvalidValue(did_you_mean(value, KNOWN_CLASSES, "Give its whole import path."))
 
 
 def _components(value: Any) -> tuple[Any, ...]:
@@ -142,7 +142,7 @@ def _components(value: Any) -> tuple[Any, ...]:
         target, kwargs = item, None
         if isinstance(item, dict):
             if len(item) != 1:
-                raise Unfit(f"Indent the arguments in {shown(item)} further than the name above them.")
+                raise InvalidValue(f"Indent the arguments in {shown(item)} further than the name above them.")
             ((target, kwargs),) = item.items()
         if hasattr(target, "on_step") and not isinstance(target, type):
             components.append(target)  # A callback that a .py config has built.
@@ -157,7 +157,7 @@ def _train_freq(value: Any) -> int | tuple[int, str]:
     if not isinstance(value, list | tuple):
         return COUNT.convert(value)
     if len(value) != 2:
-        raise Unfit
+        raise InvalidValue
     return COUNT.convert(value[0]), choice("step", "episode").convert(value[1])
 
 
@@ -171,15 +171,15 @@ def _net_arch(value: Any) -> Any:
 
 def _layers(value: Any) -> list[int]:
     if not isinstance(value, list | tuple):
-        raise Unfit
+        raise InvalidValue
     if any(isinstance(width, dict) for width in value):
-        raise Unfit("SB3 has no shared layers any more: give each net its own list.")
+        raise InvalidValue("SB3 has no shared layers any more: give each net its own list.")
     return [COUNT.convert(width) for width in value]
 
 
 def _noise(value: Any) -> Any:
     if not callable(value):
-        raise Unfit("In YAML, use noise_type and noise_std.")
+        raise InvalidValue("In YAML, use noise_type and noise_std.")
     return value
 
 
@@ -190,10 +190,10 @@ POSITIVE = number("a number above 0", gt=0)
 NON_NEGATIVE = number("a number, 0 or more", ge=0)
 FRACTION = number("a number from 0 to 1", ge=0, le=1)
 BOUND = number("a number above 0", gt=0, allow_inf_nan=True)
-FLAG = Kind("true or false", lambda value: _validated(bool, value))
-MAPPING = Kind("a mapping of names to values", _mapping)
-CLASS = Kind("a class", _reference)
-COMPONENTS = Kind("an import path, or a list of them with their arguments", _components)
-TRAIN_FREQ = Kind("a number of steps, [n, step] or [n, episode]", _train_freq)
-NET_ARCH = Kind("a list of layer widths, or dict(pi=[...], vf=[...])", _net_arch)
-NOISE = Kind("an ActionNoise object", _noise)
+FLAG = ValueType("true or false", lambda value: _validated(bool, value))
+MAPPING = ValueType("a mapping of names to values", _mapping)
+CLASS = ValueType("a class", _reference)
+COMPONENTS = ValueType("an import path, or a list of them with their arguments", _components)
+TRAIN_FREQ = ValueType("a number of steps, [n, step] or [n, episode]", _train_freq)
+NET_ARCH = ValueType("a list of layer widths, or dict(pi=[...], vf=[...])", _net_arch)
+NOISE = ValueType("an ActionNoise object", _noise)

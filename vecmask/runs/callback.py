@@ -10,12 +10,12 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization
 
 from vecmask.config.plan import Plan
-from vecmask.errors import SpoiltModelError
-from vecmask.runs.accounts import Accounts
+from vecmask.errors import NonFiniteUpdateError
 from vecmask.runs.evaluation import MAX_EPISODE_STEPS, Evaluation, evaluate
-from vecmask.runs.keeper import Keeper
 from vecmask.runs.signals import StopSignals
+from vecmask.runs.timers import Timers
 from vecmask.runs.video import filming
+from vecmask.runs.writer import RunWriter
 
 PROGRESS_SECONDS = 0.2
 _LONGEST_CLIP = 1000
@@ -31,7 +31,7 @@ class Progress:
     """Over the last 100 training episodes."""
 
 
-class Watcher:
+class ProgressListener:
     """Hears how a run goes. The command line shows it; a study prunes on it."""
 
     def note(self, text: str) -> None:
@@ -44,17 +44,28 @@ class Watcher:
         pass
 
 
-class Supervisor(BaseCallback):
+class TrainingCallback(BaseCallback):
     reads_locals = False
 
     def __init__(
-        self, plan: Plan, eval_env: VecEnv | None, keeper: Keeper | None, stop: StopSignals, watcher: Watcher
+        self,
+        plan: Plan,
+        eval_env: VecEnv | None,
+        writer: RunWriter | None,
+        stop: StopSignals,
+        listener: ProgressListener,
     ) -> None:
         super().__init__()
-        self.plan, self.eval_env, self.keeper, self.stop, self.watcher = plan, eval_env, keeper, stop, watcher
+        self.plan, self.eval_env, self.writer, self.stop, self.listener = (
+            plan,
+            eval_env,
+            writer,
+            stop,
+            listener,
+        )
         self.has_begun = False
         self.evaluations_left = math.inf
-        self.restarts: int = keeper.record.get("restarts", 0) if keeper else 0
+        self.restarts: int = writer.record.get("restarts", 0) if writer else 0
         self._restarts_seen: dict[int, int] = {}
         self._mean_reward: float | None = None
 
@@ -65,18 +76,18 @@ class Supervisor(BaseCallback):
 
     def _on_training_start(self) -> None:
         config, steps = self.plan.config, self.model.num_timesteps
-        evaluated = self.keeper.history.evaluations.get("timesteps", []) if self.keeper else []
+        evaluated = self.writer.history.evaluations.get("timesteps", []) if self.writer else []
         self._next_evaluation = self._next_multiple(config.eval_freq, max(evaluated, default=0))
         self._next_save = self._next_multiple(config.save_freq, steps)
         self._began = self._last_checkpoint = self._last_report = time.monotonic()
         self._first_step, self.has_begun = steps, True
-        self._totals = self.keeper.history.accounts if self.keeper else {}
-        self._accounts = Accounts(self.training_env, self._totals)
+        self._totals = self.writer.history.accounts if self.writer else {}
+        self._timers = Timers(self.training_env, self._totals)
         if steps >= self._next_evaluation:
             self._evaluate()  # The run was stopped in the middle of this one.
 
     def _on_rollout_start(self) -> None:
-        self._accounts.switch_to("policy")
+        self._timers.switch_to("policy")
         self._check_losses()
         self.stop.check()
         if self.plan.config.max_restarts:
@@ -86,7 +97,7 @@ class Supervisor(BaseCallback):
             self._checkpoint(rolling=True)
 
     def _on_step(self) -> bool:
-        self._accounts.stepped()
+        self._timers.stepped()
         if self.num_timesteps >= self._next_evaluation:
             self._evaluate()
         if self.num_timesteps >= self._next_save:
@@ -97,13 +108,13 @@ class Supervisor(BaseCallback):
         now = time.monotonic()
         if now - self._last_report > PROGRESS_SECONDS:
             self._last_report = now
-            self.watcher.progressed(self.progress())
+            self.listener.progressed(self.progress())
             if now - self._last_checkpoint > 2 * self.plan.config.checkpoint_seconds:
                 self._checkpoint(rolling=True)
         return True
 
     def _on_rollout_end(self) -> None:
-        self._accounts.switch_to("update")
+        self._timers.switch_to("update")
         if "flags" in self._totals:
             self.logger.record("rollout/legal_share", self._totals["legal"] / self._totals["flags"])
         if self.plan.env.kind == "parallel" and (episodes := self.model.ep_info_buffer):
@@ -112,7 +123,7 @@ class Supervisor(BaseCallback):
                     self.logger.record(f"rollout/ep_rew_{key.removeprefix('r/')}", float(np.mean(returns)))
 
     def _on_training_end(self) -> None:
-        self._accounts.switch_to("policy")
+        self._timers.switch_to("policy")
         self._check_losses()
 
     def progress(self) -> Progress:
@@ -127,21 +138,21 @@ class Supervisor(BaseCallback):
             failures = getattr(venv.unwrapped, "restarts", [])
             for failure in failures[self._restarts_seen.get(id(venv), 0) :]:
                 self.restarts += 1
-                self.watcher.note(f"Worker restart {self.restarts}: {str(failure).splitlines()[0]}")
+                self.listener.note(f"Worker restart {self.restarts}: {str(failure).splitlines()[0]}")
             self._restarts_seen[id(venv)] = len(failures)
         self.logger.record("rollout/worker_restarts", self.restarts)
-        if self.keeper is not None:
-            self.keeper.record["restarts"] = self.restarts
+        if self.writer is not None:
+            self.writer.record["restarts"] = self.restarts
 
     def _check_losses(self) -> None:
         for name, value in self.logger.name_to_value.items():
             if name.startswith("train/") and name.endswith("loss") and not math.isfinite(value):
-                raise SpoiltModelError.at(self.model.num_timesteps, name)
+                raise NonFiniteUpdateError.at(self.model.num_timesteps, name)
 
     def _checkpoint(self, rolling: bool) -> None:
-        if self.keeper is not None:
-            with self.stop.breaking_in(False), self._accounts.spent_on("saving"):
-                self.keeper.save_checkpoint(self.model, rolling)
+        if self.writer is not None:
+            with self.stop.breaking_in(False), self._timers.spent_on("saving"):
+                self.writer.save_checkpoint(self.model, rolling)
         self._last_checkpoint = time.monotonic()
 
     def play(self, video: Path | None = None) -> Evaluation:
@@ -149,7 +160,7 @@ class Supervisor(BaseCallback):
         assert self.eval_env is not None
         sync_envs_normalization(self.training_env, self.eval_env)
         episodes, deterministic = self.plan.config.eval_episodes, self.plan.env.plays_deterministically
-        with self._accounts.spent_on("evaluation"), filming(self.eval_env, video, 1, _LONGEST_CLIP) as venv:
+        with self._timers.spent_on("evaluation"), filming(self.eval_env, video, 1, _LONGEST_CLIP) as venv:
             return evaluate(self.model, venv, episodes, deterministic, on_step=lambda _: self.stop.check())
 
     def _evaluate(self) -> None:
@@ -158,12 +169,12 @@ class Supervisor(BaseCallback):
         self.evaluations_left -= 1
         if self.evaluations_left < 0:
             return
-        video = self.keeper.folder.video(steps) if self.keeper and self.plan.config.video else None
+        video = self.writer.folder.video(steps) if self.writer and self.plan.config.video else None
         evaluation = self.play(video)
         if video is not None:
             self.logger.record("eval/video", video, exclude="stdout")
         if any(episode.cut_off for episode in evaluation.episodes):
-            self.watcher.note(
+            self.listener.note(
                 f"An evaluation episode was cut off at {MAX_EPISODE_STEPS:,} steps. Add a time limit."
             )
         with self.stop.breaking_in(False):
@@ -173,5 +184,5 @@ class Supervisor(BaseCallback):
                 self.logger.record("eval/success_rate", float(np.mean(evaluation.successes)))
             self.logger.record("time/total_timesteps", steps, exclude="tensorboard")
             self.logger.dump(steps)
-            is_best = self.keeper is not None and self.keeper.save_evaluation(self.model, evaluation)
-        self.watcher.evaluated(steps, evaluation, is_best)
+            is_best = self.writer is not None and self.writer.save_evaluation(self.model, evaluation)
+        self.listener.evaluated(steps, evaluation, is_best)

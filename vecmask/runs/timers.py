@@ -15,7 +15,7 @@ _STEPS_BETWEEN_LOOKS = 17
 """Odd, and so unlikely to fall on the same step of every episode."""
 
 
-class Accounts:
+class Timers:
     """`totals` is changed in place, and checkpoints save it."""
 
     def __init__(self, venv: VecEnv, totals: dict[str, float]) -> None:

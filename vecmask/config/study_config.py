@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
-class Campaign:
+class StudyConfig:
     """The command line's flags, under the zoo's names. `storage` may hold a password: no job gets it."""
 
     optimize_hyperparameters: bool = False

@@ -4,8 +4,8 @@ import importlib.util
 from collections.abc import Iterator
 from pathlib import Path
 
-from vecmask.config.campaign import Campaign
 from vecmask.config.run_config import RunConfig
+from vecmask.config.study_config import StudyConfig
 from vecmask.errors import Problem, missing_extra, not_one_of
 from vecmask.preflight.flags import MAX_SEED, flag, unwritable
 
@@ -24,47 +24,49 @@ _LEAST = {
 }
 
 
-def values_are_known(campaign: Campaign, config: RunConfig) -> Iterator[Problem]:
+def values_are_known(study_config: StudyConfig, config: RunConfig) -> Iterator[Problem]:
     for name, choices in _CHOICES.items():
-        if getattr(campaign, name) not in choices:
-            yield not_one_of(flag(name), getattr(campaign, name), choices)
+        if getattr(study_config, name) not in choices:
+            yield not_one_of(flag(name), getattr(study_config, name), choices)
     for name, least in _LEAST.items():
-        if (value := getattr(campaign, name)) is not None and value < least:
+        if (value := getattr(study_config, name)) is not None and value < least:
             yield Problem(flag(name), f"{value} is below {least}.", "Raise it.")
-    if campaign.n_jobs < 1 and campaign.n_jobs != -1:
-        yield Problem("--n-jobs", f"{campaign.n_jobs} is not above 0.", "Raise it, or use -1 for one a core.")
+    if study_config.n_jobs < 1 and study_config.n_jobs != -1:
+        yield Problem(
+            "--n-jobs", f"{study_config.n_jobs} is not above 0.", "Raise it, or use -1 for one a core."
+        )
 
 
-def seeds_are_distinct(campaign: Campaign, config: RunConfig) -> Iterator[Problem]:
-    seeds = campaign.seeds
+def seeds_are_distinct(study_config: StudyConfig, config: RunConfig) -> Iterator[Problem]:
+    seeds = study_config.seeds
     if len(set(seeds)) < len(seeds):
         yield Problem("--seeds", "has a seed twice, which would count one run as two.", "Give each once.")
     if any(not 0 <= seed <= MAX_SEED for seed in seeds):
         yield Problem("--seeds", f"has a seed outside 0 to {MAX_SEED}.", "Change it.")
-    if seeds and config.seed >= 0 and not campaign.optimize_hyperparameters:
+    if seeds and config.seed >= 0 and not study_config.optimize_hyperparameters:
         yield Problem("--seeds", "is given together with --seed.", "Keep one.")
 
 
-def flags_have_their_use(campaign: Campaign, config: RunConfig) -> Iterator[Problem]:
-    tuning = campaign.optimize_hyperparameters
-    if campaign.confirm and not tuning:
+def flags_have_their_use(study_config: StudyConfig, config: RunConfig) -> Iterator[Problem]:
+    tuning = study_config.optimize_hyperparameters
+    if study_config.confirm and not tuning:
         yield Problem("--confirm", "ranks the best trials of a study.", "Add -optimize.")
-    if campaign.seeds and tuning and not campaign.confirm:
+    if study_config.seeds and tuning and not study_config.confirm:
         yield Problem("--seeds", "in a study names the seeds of --confirm.", "Add --confirm K, or remove it.")
-    if campaign.executor == "ray" and not (tuning or campaign.seeds):
+    if study_config.executor == "ray" and not (tuning or study_config.seeds):
         yield Problem("--executor", "ray runs trials or seeds.", "Add -optimize or --seeds.")
-    if campaign.ray_address and campaign.executor != "ray":
+    if study_config.ray_address and study_config.executor != "ray":
         yield Problem("--ray-address", "has no effect without Ray.", "Add --executor ray.")
-    if campaign.ray_address and config.trained_agent:
+    if study_config.ray_address and config.trained_agent:
         yield Problem("-i", "names a file that Ray's nodes do not have.", "Use --executor local.")
-    if campaign.executor == "ray":
+    if study_config.executor == "ray":
         yield from missing_extra("--executor ray", "ray", "ray")
-    if tuning and campaign.optimization_log_path:
-        yield from unwritable("--optimization-log-path", Path(campaign.optimization_log_path))
+    if tuning and study_config.optimization_log_path:
+        yield from unwritable("--optimization-log-path", Path(study_config.optimization_log_path))
 
 
-def storage_is_usable(campaign: Campaign, config: RunConfig) -> Iterator[Problem]:
-    storage = campaign.storage
+def storage_is_usable(study_config: StudyConfig, config: RunConfig) -> Iterator[Problem]:
+    storage = study_config.storage
     if not storage or (storage.endswith(".log") and "://" not in storage):
         return
     scheme, is_url, rest = storage.partition("://")
@@ -79,6 +81,6 @@ def storage_is_usable(campaign: Campaign, config: RunConfig) -> Iterator[Problem
         yield from missing_extra("--storage", "psycopg", "postgres")
 
 
-def campaign_problems(campaign: Campaign, config: RunConfig) -> list[Problem]:
+def study_problems(study_config: StudyConfig, config: RunConfig) -> list[Problem]:
     rules = values_are_known, seeds_are_distinct, flags_have_their_use, storage_is_usable
-    return [problem for rule in rules for problem in rule(campaign, config)]
+    return [problem for rule in rules for problem in rule(study_config, config)]

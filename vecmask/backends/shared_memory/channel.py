@@ -8,7 +8,7 @@ from multiprocessing import util
 from multiprocessing.context import BaseContext
 from multiprocessing.synchronize import Semaphore
 
-from vecmask.transport.segment import Segment
+from vecmask.backends.shared_memory.segment import Segment
 
 SPIN_SECONDS = 300e-6
 """Waking a sleeping process costs more than a cheap env's step, so a short wait is spent awake."""

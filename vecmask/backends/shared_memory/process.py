@@ -10,17 +10,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from vecmask.backends.cores import thread_variables
+from vecmask.backends.shared_memory.channel import Channel
+from vecmask.backends.shared_memory.packing import unpack
+from vecmask.backends.shared_memory.worker import CLOSE, FAILED, serve
 from vecmask.errors import ConfigError, Problem, WorkerError, one_line
-from vecmask.transport.channel import Channel
-from vecmask.transport.cores import thread_variables
-from vecmask.transport.packing import unpack
-from vecmask.transport.worker import CLOSE, FAILED, serve
 
 CLOSE_SECONDS = 2.0
 """How long the envs have to finish a step and close before their workers are killed."""
 
 # Loaded once by the fork server, whose pages the workers then share.
-_PRELOAD = ["__main__", "vecmask.transport.worker", "vecmask.envs.recipe"]
+_PRELOAD = ["__main__", "vecmask.backends.shared_memory.worker", "vecmask.envs.recipe"]
 
 
 class WorkerProcess:

@@ -23,7 +23,7 @@ from vecmask.preflight.facts import EnvFacts
 from vecmask.preflight.rules import references_in
 from vecmask.runs.folder import folder_name
 from vecmask.runs.loading import frames_in
-from vecmask.runs.models import statistics_of
+from vecmask.runs.models import vec_normalize_of
 from vecmask.runs.opponents import opponents_named
 from vecmask.runs.video import needs_no_display, picture_of
 from vecmask.vec.stack import build_stack
@@ -38,7 +38,7 @@ class _StandIn(gym.Env):
         return self._observation, {}
 
 
-def rehearse(plan: Plan, facts: EnvFacts) -> Plan:
+def check_model(plan: Plan, facts: EnvFacts) -> Plan:
     """The Plan with its learner, device and threads."""
     config = plan.config
     if problems := [*_imports_work(config), *_device_works(config.device)] or list(_callbacks_fit(config)):
@@ -49,14 +49,14 @@ def rehearse(plan: Plan, facts: EnvFacts) -> Plan:
     trial = plan if needs_envs else replace(plan, vec_env="dummy", action_mask="none")
     trial = replace(trial, config=replace(config, seed=0, verbose=0), device="cpu")
     saved = Path(config.trained_agent) if config.trained_agent else None
-    statistics = statistics_of(saved, folder_name(config.env)) if saved else None
+    statistics = vec_normalize_of(saved, folder_name(config.env)) if saved else None
     small = {"buffer_size": 2 * config.n_slots} if config.algorithm.off_policy else {}
     keys: tuple[str, ...] = ("vec_env_wrapper", "action_mask", "normalize", "frame_stack")
     doing = "the env stack cannot be built"
     try:
         with warnings.catch_warnings(action="ignore"):
             venv = build_stack(
-                trial, plan.n_envs if needs_envs else 1, 0, statistics=statistics, stand_in=stand_in
+                trial, plan.n_envs if needs_envs else 1, 0, vec_normalize=statistics, stand_in=stand_in
             )
             with closing(venv):
                 obs: Any = venv.reset()
@@ -138,7 +138,7 @@ def _callbacks_fit(config: RunConfig) -> Iterator[Problem]:
                 inspect.signature(target).bind(**callback.kwargs)
             except TypeError as error:
                 what = f"callback: {callback.target} cannot be built: {error}."
-                yield Problem(config.where("callback"), what, "Mend its name or its arguments.")
+                yield Problem(config.where("callback"), what, "Fix its name or its arguments.")
 
 
 def _device_works(device: str) -> Iterator[Problem]:

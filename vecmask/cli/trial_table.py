@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from vecmask.cli.output import clock, console, say_if_possible
-from vecmask.tuning.driver import Board, Row
+from vecmask.tuning.driver import Row, TrialTable
 
 _BEST_ROWS = 5
 _STYLES = {"running": "cyan", "finished": "green", "pruned": "dim"}
@@ -25,7 +25,7 @@ def _score(row: Row) -> str:
     return "" if row.score is None else f"{row.score:,.2f}"
 
 
-class LiveBoard(Board):
+class LiveTrialTable(TrialTable):
     def __init__(self, verbose: int) -> None:
         self._quiet = verbose < 1
         self._running: dict[str, Row] = {}
@@ -33,7 +33,7 @@ class LiveBoard(Board):
         shows_table = console().is_terminal and not self._quiet
         self._live = Live(console=console(), auto_refresh=False, transient=True) if shows_table else None
 
-    def __enter__(self) -> "LiveBoard":
+    def __enter__(self) -> "LiveTrialTable":
         if self._live is not None:
             self._live.start()
         return self

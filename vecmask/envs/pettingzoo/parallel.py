@@ -12,9 +12,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from vecmask.envs.agents.masks import AgentMasks
-from vecmask.envs.agents.roster import Spaces, spaces_of
 from vecmask.envs.episode_log import EpisodeLog
+from vecmask.envs.pettingzoo.masks import AgentMasks
+from vecmask.envs.pettingzoo.spaces import Spaces, spaces_of
 from vecmask.masks.layout import MASKABLE_SPACES, MaskLayout
 from vecmask.masks.options import MaskOptions
 from vecmask.masks.reader import EmptyMask
@@ -80,7 +80,7 @@ def _total(columns: dict[Any, slice]) -> int:
     return max((span.stop for span in columns.values()), default=1)
 
 
-class TeamEnv(gym.Env):
+class ParallelToGym(gym.Env):
     """Its episode ends when the last agent is done. An absent agent's observation is all zeros.
 
     :param monitor: put the episode's statistics in its last info. `r` is the mean return of the agents that

@@ -6,8 +6,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from vecmask.envs.agents.masks import AgentMasks
-from vecmask.envs.agents.roster import Roster, spaces_of
+from vecmask.envs.pettingzoo.masks import AgentMasks
+from vecmask.envs.pettingzoo.spaces import AgentSpaces, spaces_of
 from vecmask.masks.layout import MASKABLE_SPACES, MaskLayout
 from vecmask.masks.options import MaskOptions
 from vecmask.masks.reader import EmptyMask
@@ -22,7 +22,7 @@ RANDOM, SELF = "random", "self"
 _MOST_DEALS = 1000
 
 
-class SeatEnv(gym.Env):
+class AECToGym(gym.Env):
     """The learner takes a random seat in each game. The last info has its `seat` and the `outcome`.
 
     :param opponents: each other seat draws one of these for each game: RANDOM, SELF or an `Opponent`
@@ -38,7 +38,7 @@ class SeatEnv(gym.Env):
         identity: bool = False,
         counts_every_game: bool = False,
     ) -> None:
-        self.game, self.roster = game, Roster(*spaces_of(game), identity)
+        self.game, self.roster = game, AgentSpaces(*spaces_of(game), identity)
         self.observation_space, self.action_space = self.roster.observation_space, self.roster.action_space
         self.render_mode, self.metadata = getattr(game, "render_mode", None), dict(game.metadata)
         self._masks = AgentMasks(game, masks)

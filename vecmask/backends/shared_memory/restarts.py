@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from vecmask.envs.rows import NO_TRANSITION, take
+from vecmask.backends.base import NO_TRANSITION
+from vecmask.backends.group import Note
+from vecmask.backends.shared_memory.runners import EnvFns, ProcessRunner
+from vecmask.envs.nested import take
 from vecmask.errors import VecmaskError, WorkerError
 from vecmask.masks.options import MaskOptions
-from vecmask.transport.group import Note
-from vecmask.transport.runners import EnvFns, ProcessRunner
 
 
 class RestartingRunner(ProcessRunner):

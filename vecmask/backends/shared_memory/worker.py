@@ -15,14 +15,14 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from vecmask.backends.buffers import StepBuffers
+from vecmask.backends.cores import cap_threads
+from vecmask.backends.group import EnvGroup, Note
+from vecmask.backends.shared_memory.channel import Channel
+from vecmask.backends.shared_memory.packing import Packer, pack_flat_infos, unpack
+from vecmask.backends.shared_memory.segment import Segment
 from vecmask.envs.seeding import seed_global_generators
 from vecmask.errors import VecmaskError, WorkerError, one_line
-from vecmask.transport.buffers import StepBuffers
-from vecmask.transport.channel import Channel
-from vecmask.transport.cores import cap_threads
-from vecmask.transport.group import EnvGroup, Note
-from vecmask.transport.packing import Packer, pack_flat_infos, unpack
-from vecmask.transport.segment import Segment
 
 CALL, CLOSE = 0, 1
 """Request codes. Any other is the `ord` of the dtype code of a step's actions, which are in the buffer."""

@@ -5,11 +5,11 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from vecmask.cli.board import LiveBoard, spell
 from vecmask.cli.output import program, say
-from vecmask.config.campaign import Campaign
+from vecmask.cli.trial_table import LiveTrialTable, spell
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
+from vecmask.config.study_config import StudyConfig
 from vecmask.errors import StudyError
 from vecmask.preflight.facts import EnvFacts
 from vecmask.results.statistics import mean_of
@@ -23,15 +23,15 @@ from vecmask.tuning.study import Study
 from vecmask.tuning.sweep import Sweep
 
 
-def run_sweep(campaign: Campaign, config: RunConfig, plan: Plan, facts: EnvFacts | None) -> int:
+def run_sweep(study_config: StudyConfig, config: RunConfig, plan: Plan, facts: EnvFacts | None) -> int:
     with (
-        LiveBoard(config.verbose) as board,
-        closing(open_executor(campaign, plan, config.device, board)) as executor,
+        LiveTrialTable(config.verbose) as board,
+        closing(open_executor(study_config, plan, config.device, board)) as executor,
         StopSignals() as stop,
     ):
-        sweep = Sweep(campaign.seeds, config, plan, facts, executor.shares_disk)
+        sweep = Sweep(study_config.seeds, config, plan, facts, executor.shares_disk)
         drive(sweep, executor, board, stop)
-    results = {name: sweep.results.get(name) for name in (f"seed {seed}" for seed in campaign.seeds)}
+    results = {name: sweep.results.get(name) for name in (f"seed {seed}" for seed in study_config.seeds)}
     finished = [result for result in results.values() if result and result.status == "finished"]
     say(f"{len(finished)} of {len(results)} seeds finished.", "bold")
     for name, result in results.items():
@@ -49,22 +49,22 @@ def run_sweep(campaign: Campaign, config: RunConfig, plan: Plan, facts: EnvFacts
     return 128 + stop.number if stop.number else int(len(finished) < len(results))
 
 
-def run_study(campaign: Campaign, config: RunConfig, plan: Plan, facts: EnvFacts | None) -> int:
-    every = max(config.n_timesteps // campaign.evaluations_in(config.n_timesteps), 1)
+def run_study(study_config: StudyConfig, config: RunConfig, plan: Plan, facts: EnvFacts | None) -> int:
+    every = max(config.n_timesteps // study_config.evaluations_in(config.n_timesteps), 1)
     config = replace(config, seed=plan.config.seed, eval_freq=every)
     try:
         with (
-            LiveBoard(config.verbose) as board,
-            closing(open_executor(campaign, plan, config.device, board)) as executor,
+            LiveTrialTable(config.verbose) as board,
+            closing(open_executor(study_config, plan, config.device, board)) as executor,
             StopSignals() as stop,
         ):
-            store, name, folder = storage.open_to_tune(campaign, config)
-            study = Study(store, name, campaign, config, facts, board)
+            store, name, folder = storage.open_to_tune(study_config, config)
+            study = Study(store, name, study_config, config, facts, board)
             say(f"Study {name}, in {store.label}: {len(study.trials())} trials so far.")
             for note in _remarks(study):
                 board.note(note)
             drive(study, executor, board, stop)
-            if campaign.confirm and not study.is_hopeless:
+            if study_config.confirm and not study.is_hopeless:
                 confirm.confirm(study, executor, board, stop)
         ranked = confirm.ranking(study)
         for note in write_outputs(study, ranked, folder):
@@ -87,13 +87,13 @@ def run_study(campaign: Campaign, config: RunConfig, plan: Plan, facts: EnvFacts
 
 
 def _remarks(study: Study) -> list[str]:
-    campaign, config = study.campaign, study.config
+    study_config, config = study.study_config, study.config
     remarks = {
         "Trials do not log to TensorBoard or Weights & Biases.": config.tensorboard_log or config.track,
-        "With no --study-name, no other command can join this study.": campaign.storage
-        and not campaign.study_name,
+        "With no --study-name, no other command can join this study.": study_config.storage
+        and not study_config.study_name,
         "This kind of database has no lock here, so several commands may pass --max-total-trials.": (
-            campaign.max_total_trials and not study.storage.can_lock
+            study_config.max_total_trials and not study.storage.can_lock
         ),
     }
     return [text for text, applies in remarks.items() if applies]
@@ -108,7 +108,7 @@ def _show_study(study: Study, ranked: list[confirm.Candidate], folder: Path) -> 
     if not ranked:
         say(f"No trial is complete, so there is no best one. {folder / 'trials.csv'} has the causes.")
         return
-    for candidate in ranked[: max(study.campaign.confirm, 3)]:
+    for candidate in ranked[: max(study.study_config.confirm, 3)]:
         scores = [score for score in candidate.confirmed if score is not None]
         failed = len(candidate.confirmed) - len(scores)
         fresh = f"  on {len(scores)} fresh seeds: {mean_of(scores)}" if scores else ""

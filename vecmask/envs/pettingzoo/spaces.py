@@ -22,7 +22,7 @@ def spaces_of(env: Any) -> tuple[Spaces, Spaces]:
     return observation_spaces, {agent: env.action_space(agent) for agent in agents}
 
 
-class Roster:
+class AgentSpaces:
     """Observations are padded with zeros to the largest. So are actions, whose padding is masked or cut off.
 
     :param identity: add which agent it is, one-hot, to the observation

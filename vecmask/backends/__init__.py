@@ -1,0 +1,1 @@
+"""Where envs run, behind one step contract: `base.py`. Loads no torch."""

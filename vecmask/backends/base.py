@@ -1,0 +1,1 @@
+NO_TRANSITION = "no_transition"

@@ -16,9 +16,9 @@ TAXI = "train.py --algo ppo_mask --env Taxi-v4"
 PROBE = """
 import time
 from vecmask.config.run_config import RunConfig
-from vecmask.envs.registry import find_env
+from vecmask.backends.build import find_env
 start = time.perf_counter()
-from vecmask.preflight.probe import probe_env
+from vecmask.preflight.probe_process import probe_env
 probe_env(RunConfig("ppo_mask", "Taxi-v4"), find_env("Taxi-v4"))
 print(time.perf_counter() - start)
 """

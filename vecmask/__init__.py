@@ -14,8 +14,7 @@ if TYPE_CHECKING:
     from vecmask.algos.recurrent.ppo import MaskableRecurrentPPO
     from vecmask.runs.evaluation import evaluate
     from vecmask.runs.loading import load
-    from vecmask.vec.backends import MaskedDummyVecEnv, MaskedSubprocVecEnv
-    from vecmask.vec.batched import EnvPoolVecEnv
+    from vecmask.vec.backends import EnvPoolVecEnv, MaskedDummyVecEnv, MaskedSubprocVecEnv
     from vecmask.vec.masker import VecActionMasker
     from vecmask.vec.multi_agent import MultiAgentVecEnv
 
@@ -44,7 +43,7 @@ _HOMES = {
     "MaskablePPO": "vecmask.algos.ppo",
     "MaskedDummyVecEnv": "vecmask.vec.backends",
     "MaskedSubprocVecEnv": "vecmask.vec.backends",
-    "EnvPoolVecEnv": "vecmask.vec.batched",
+    "EnvPoolVecEnv": "vecmask.vec.backends",
     "MultiAgentVecEnv": "vecmask.vec.multi_agent",
     "load": "vecmask.runs.loading",
     "MaskableDQN": "vecmask.algos.dqn.learner",

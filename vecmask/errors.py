@@ -38,28 +38,57 @@ class ConfigError(VecmaskError, ValueError):
 
 
 class MaskError(VecmaskError):
-    """An action mask is missing, does not fit the action space, or allows nothing."""
+    """An action mask is missing, does not fit the action space, or allows nothing.
 
-    def __init__(self, message: str, env_index: int | None = None, step: int | None = None) -> None:
+    :param message: the place, the value and the fix
+    :param env_index: the env whose mask it is, if that is known
+    :param step: how many steps that env had taken
+    :param fix: the end of the message, which says what to do
+
+    Example::
+
+        venv = vecmask.MaskedDummyVecEnv([lambda: gym.make("Taxi-v4")], action_mask="info:mask")
+        try:
+            venv.reset()
+        except vecmask.MaskError as error:
+            print(error.env_index, error.fix)
+    """
+
+    def __init__(
+        self, message: str, env_index: int | None = None, step: int | None = None, fix: str = ""
+    ) -> None:
         super().__init__(message)
-        self.env_index = env_index
-        self.step = step
+        self.env_index, self.step, self.fix = env_index, step, fix
 
 
 class WorkerError(VecmaskError):
-    """An env raised, or its process died or hung. The message holds the env's own traceback."""
+    """An env raised, or its process died or hung.
 
-    def __init__(self, message: str, env_index: int | None = None, cause: str = "") -> None:
+    :param message: a headline, and below it the env's own traceback
+    :param env_index: the env that failed, if that is known
+    :param cause: the env's exception, or what became of its process, on one line
+    :param doing: the call that raised, such as "step()"
+
+    Example::
+
+        try:
+            vecmask.MaskedDummyVecEnv([lambda: gym.make("Taxi-v4", colour="yellow")])
+        except vecmask.WorkerError as error:
+            print(error.env_index, error.doing, error.cause)
+    """
+
+    def __init__(self, message: str, env_index: int | None = None, cause: str = "", doing: str = "") -> None:
         super().__init__(message)
-        self.env_index = env_index
-        self.cause = cause
+        self.env_index, self.cause, self.doing = env_index, cause, doing
 
     @classmethod
-    def from_env(cls, error: BaseException, env_index: int, doing: str) -> "WorkerError":
-        """Wrap what an env raised. The traceback goes as text: not every exception survives pickling."""
-        trace = "".join(traceback.format_exception(error)).rstrip()
-        cause = one_line(error)
-        return cls(f"env {env_index} failed in {doing}: {cause}\n\n{trace}", env_index, cause)
+    def from_env(
+        cls, error: BaseException, env_index: int | None, doing: str, name: str = ""
+    ) -> "WorkerError":
+        # The traceback goes as text: not every exception survives pickling.
+        trace, cause = "".join(traceback.format_exception(error)).rstrip(), one_line(error)
+        headline = f"{name or f'env {env_index}'} failed in {doing}: {cause}"
+        return cls(f"{headline}\n\n{trace}", env_index, cause, doing)
 
 
 class DivergedError(VecmaskError):

@@ -7,14 +7,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.vec_env import VecEnv
 from threadpoolctl import threadpool_limits
 
 from vecmask.algos.build import build_model
 from vecmask.algos.population import candidate_players
 from vecmask.config.plan import Plan
 from vecmask.config.references import Component
+from vecmask.envs.pettingzoo.aec import SELF
 from vecmask.envs.seeding import small_seed
-from vecmask.errors import NonFiniteUpdateError, SaveError, VecmaskError, one_line
+from vecmask.errors import NonFiniteUpdateError, SaveError, VecmaskError, WorkerError, one_line
 from vecmask.runs import models
 from vecmask.runs.callback import Progress, ProgressListener, TrainingCallback
 from vecmask.runs.folder import RunFolder, folder_name
@@ -45,7 +49,10 @@ class Outcome:
 
     @property
     def cause(self) -> str:
-        return one_line(self.error).partition(" Traceback")[0] if self.error else ""
+        """The error on one line, without the env's traceback that a WorkerError has below its headline."""
+        if isinstance(self.error, WorkerError):
+            return f"WorkerError: {str(self.error).splitlines()[0]}"
+        return one_line(self.error) if self.error else ""
 
 
 @dataclass(frozen=True)
@@ -83,7 +90,7 @@ def train(
             outcome = (
                 Outcome("interrupted", signal=stop.number) if stop.number else Outcome("failed", error=error)
             )
-        return run.wind_up(outcome)
+        return run.finish(outcome)
 
 
 @dataclass
@@ -93,7 +100,7 @@ class _Run:
     stop: StopSignals
     listener: ProgressListener
     resources: ExitStack
-    supervisor: TrainingCallback | None = None
+    callback: TrainingCallback | None = None
 
     def learn(self, scoring: Scoring | None) -> float | None:
         plan, config = self.plan, self.plan.config
@@ -101,14 +108,14 @@ class _Run:
         start = (
             checkpoint.path if checkpoint else Path(config.trained_agent) if config.trained_agent else None
         )
-        statistics = models.vec_normalize_of(start, folder_name(config.env)) if start else None
+        vec_normalize = models.vec_normalize_of(start, folder_name(config.env)) if start else None
         # A resumed run must not play its first episodes again.
         seed = small_seed(config.seed + checkpoint.steps) if checkpoint else config.seed
         venv = self._open_stack(
             1 if config.algorithm.population else plan.n_envs,
             seed,
             monitor_dir=self.writer and self.writer.folder.path,
-            vec_normalize=statistics,
+            vec_normalize=vec_normalize,
         )
         eval_env = None
         if config.eval_freq > 0:
@@ -117,56 +124,54 @@ class _Run:
                 config.n_eval_envs,
                 eval_seed,
                 evaluating=True,
-                vec_normalize=statistics,
+                vec_normalize=vec_normalize,
                 render_mode="rgb_array" if config.video else None,
             )
 
-        model: Any = build_model(plan, venv, start)
+        model = build_model(plan, venv, start)
         venv.seed(seed)
         model.set_logger(self.resources.enter_context(closing(make_logger(config, model, self.writer))))
-        supervisor = TrainingCallback(plan, eval_env, self.writer, self.stop, self.listener)
+        callback = TrainingCallback(plan, eval_env, self.writer, self.stop, self.listener)
         callbacks = [
             part.build() if isinstance(part, Component) else part for part in config.get("callback", ())
         ]
-        if plan.env.kind == "aec" and "self" in config.opponents():
+        if SELF in plan.opponents():
             callbacks.append(SelfPlay(plan, self.writer.history.past_selves if self.writer else []))
-        callbacks.append(supervisor)
+        callbacks.append(callback)
         if checkpoint:
             self.listener.note(f"Resuming from {checkpoint.path}, at step {checkpoint.steps:,}.")
             callbacks.insert(0, Resuming(model, checkpoint, config.algorithm.off_policy))
         elif (
             start
-            and config.algorithm.off_policy
+            and isinstance(model, OffPolicyAlgorithm)
             and (buffer := start.with_name("replay_buffer.pkl")).exists()
         ):
             model.load_replay_buffer(buffer, config.truncate_last_trajectory)
 
-        options: dict[str, Any] = {"callback": callbacks if len(callbacks) > 1 else supervisor}
+        options: dict[str, Any] = {"callback": callbacks if len(callbacks) > 1 else callback}
         if config.log_interval != -1:
             options["log_interval"] = config.log_interval if config.log_interval > 0 else None
         if config.algorithm.population and plan.n_envs > 1:
             options["async_eval"] = self.resources.enter_context(candidate_players(plan, model))
-        self.supervisor = supervisor
+        self.callback = callback
         if scoring is not None:
-            supervisor.evaluations_left = scoring.evaluations_before
+            callback.evaluations_left = scoring.evaluations_before
         model.learn(config.n_timesteps, **options)
         if scoring is None:
             return None
-        return supervisor.play().mean_reward if eval_env else supervisor.progress().mean_reward
+        return callback.play().mean_reward if eval_env else callback.progress().mean_reward
 
-    def _open_stack(self, n_envs: int, seed: int, **options: Any) -> Any:
-        if self.plan.env.kind == "aec":
-            options["opponents"] = opponents_named(
-                self.plan.config.opponents("evaluating" in options), self.plan
-            )
-        return self.resources.enter_context(closing(build_stack(self.plan, n_envs, seed, **options)))
+    def _open_stack(self, n_envs: int, seed: int, evaluating: bool = False, **options: Any) -> VecEnv:
+        opponents = opponents_named(self.plan.opponents(evaluating), self.plan)
+        venv = build_stack(self.plan, n_envs, seed, evaluating=evaluating, opponents=opponents, **options)
+        return self.resources.enter_context(closing(venv))
 
-    def wind_up(self, outcome: Outcome) -> Outcome:
-        writer, supervisor = self.writer, self.supervisor
-        if supervisor is not None and supervisor.has_begun:
+    def finish(self, outcome: Outcome) -> Outcome:
+        writer, callback = self.writer, self.callback
+        if callback is not None and callback.has_begun:
             if self.plan.config.max_restarts:
-                supervisor.count_restarts()
-            outcome = self._save(supervisor.model, replace(outcome, progress=supervisor.progress()))
+                callback.count_restarts()
+            outcome = self._save(callback.model, replace(outcome, progress=callback.progress()))
         if writer is None:
             return outcome
         report: dict[str, Any] = {"error": outcome.cause} if outcome.error else {}
@@ -178,7 +183,7 @@ class _Run:
         best = writer.history.best_mean_reward if writer.folder.best_model.exists() else None
         return replace(outcome, folder=writer.folder, seconds=writer.seconds, best_mean_reward=best)
 
-    def _save(self, model: Any, outcome: Outcome) -> Outcome:
+    def _save(self, model: BaseAlgorithm, outcome: Outcome) -> Outcome:
         if isinstance(outcome.error, NonFiniteUpdateError):
             return outcome
         try:

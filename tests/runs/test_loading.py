@@ -7,7 +7,8 @@ from vecmask import ConfigError, MaskError, VecmaskError
 from vecmask.algos.acting import Actor
 from vecmask.envs.nested import take
 from vecmask.envs.recipe import EnvRecipe
-from vecmask.runs.replay import open_agent
+from vecmask.preflight.stages import plan_to_play
+from vecmask.runs.loading import open_with_envs
 from vecmask.runs.saved import SavedRun
 
 
@@ -23,8 +24,8 @@ from vecmask.runs.saved import SavedRun
 def test_raw_observations_give_the_actions_of_the_runs_own_stack(tmp_path, closing, flags):
     folder = finish(flags, SMALL, "learning_rate:0.03 n_envs:2 -n 128 --vec-env dummy -f", tmp_path)
     run, path = SavedRun.at(folder.path)
-    plan, agent = run.plan(2, {}, ()), vecmask.load(folder.path)
-    model, stack = open_agent(run, plan, path, seed=0)
+    plan, agent = plan_to_play(run.config_to_play(2, {}, ())), vecmask.load(folder.path)
+    model, stack = open_with_envs(run, plan, path, seed=0)
     raw = vecmask.MaskedDummyVecEnv([EnvRecipe.of(plan.config, plan.env).make] * 2, action_mask="none")
     raw.seed(0)
     actor, stacked, obs, starts = Actor(model), closing(stack).reset(), raw.reset(), np.ones(2, bool)

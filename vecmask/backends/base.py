@@ -1,1 +1,243 @@
+"""The step contract. Every kind of env is stepped through a `Backend`, and gives a `StepBatch`."""
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, Self, TypeAlias
+
+import gymnasium as gym
+import numpy as np
+
+from vecmask.config.plan import EnvSource
+from vecmask.config.run_config import RunConfig
+from vecmask.envs import registry
+from vecmask.envs.monitor import SB3_MONITOR
+from vecmask.envs.nested import Obs
+from vecmask.envs.recipe import EnvRecipe
+from vecmask.errors import ConfigError, Problem, WorkerError
+from vecmask.masks.discovery import Finding, agree
+from vecmask.masks.layout import MaskLayout
+from vecmask.masks.options import MaskOptions
+
+Info: TypeAlias = dict[str, Any]
+Actions: TypeAlias = np.ndarray | Sequence[Any]
+EnvFns: TypeAlias = Sequence[Callable[[], gym.Env]]
+Seeds: TypeAlias = Sequence[int | None] | None
+Options: TypeAlias = Sequence[Info | None] | None
+
 NO_TRANSITION = "no_transition"
+"""The key that marks an invalid row in SB3's infos."""
+
+MAX_FORMAT_STEPS = 100
+"""How long the envs are played to tell flags from a list of legal actions."""
+
+
+class StepBatch(NamedTuple):
+    """One step, with a row for every slot: an env, or one agent of an env. The caller owns all of it.
+
+    An env is reset in the step that ends its episode, so `obs` and `masks` are what to act on next.
+
+    :param masks: bool `(slots, flags)`, with a legal action in each row. None if the envs have no mask.
+    :param valid: false where no action was taken, so that the row is no transition and its reward is 0: an
+        absent agent, a rebuilt worker's env, an env that was left out. After a reset, true for the slots that
+        have just started.
+    :param final_obs: by slot, the last observation of each episode that is terminated or truncated
+    :param final_masks: by slot, that observation's mask, at a truncation and if the env gives one
+    :param infos: the envs' own, with "episode" where a monitor has counted one
+    :param reset_infos: by slot, the info that came with a new episode's first observation
+    """
+
+    obs: Obs
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    masks: np.ndarray | None
+    valid: np.ndarray
+    final_obs: dict[int, Obs]
+    final_masks: dict[int, np.ndarray]
+    infos: list[Info]
+    reset_infos: dict[int, Info]
+
+
+@dataclass(frozen=True)
+class BackendConfig:
+    """What a run asks of its backend.
+
+    :param seed: env i is made with `seed + i`
+    :param monitor_dir: a folder for `<i>.monitor.csv`
+    :param frame_stack: for a library that stacks Atari's frames itself
+    """
+
+    recipe: EnvRecipe
+    n_envs: int
+    seed: int
+    masks: MaskOptions
+    monitor_dir: Path | None = None
+    frame_stack: int | None = None
+    n_workers: int = 1
+    step_timeout: float | None = None
+    max_restarts: int = 0
+
+    def env_fns(self) -> EnvFns:
+        files = enumerate(monitor_files(self.monitor_dir, self.n_envs))
+        return [partial(self.recipe.make, self.seed + rank, file) for rank, file in files]
+
+
+def monitor_files(folder: Path | None, n_envs: int) -> list[Path | None]:
+    return [folder and folder / f"{rank}.monitor.csv" for rank in range(n_envs)]
+
+
+class MaskWarning(UserWarning):
+    """Discovery has taken a mask, although something speaks against it."""
+
+
+class Backend(ABC):
+    """Steps `num_envs` envs. The spaces are those of one slot, and an env has `slots_per_env` in a row.
+
+    `env_ids` picks some of the envs, and stands for all of them if it is None.
+    """
+
+    slots_per_env = 1
+
+    has_invalid_rows = False
+    """Whether a step of all the envs can give rows that are not valid."""
+
+    has_final_masks = True
+    """False if the source is known to have no mask for the last observation of a truncated episode."""
+
+    obeys_reset_mask = False
+    """What `calibrate` found out about a Gymnasium vector env."""
+
+    restarts: Sequence[WorkerError] = ()
+    """The failure behind each worker restart so far."""
+
+    def __init__(
+        self, num_envs: int, observation_space: gym.Space, action_space: gym.Space, masks: MaskOptions
+    ) -> None:
+        self.num_envs, self.observation_space, self.action_space = num_envs, observation_space, action_space
+        self.num_slots = num_envs * self.slots_per_env
+        self.masks_are_settled, self.format_steps = masks.origin == "none", 0
+        self._flags = np.array([[False], [False], [True]]).repeat(self.num_slots, axis=1)
+        self._rng = np.random.default_rng(0)
+        self.use_masks(masks)
+
+    @classmethod
+    @abstractmethod
+    def from_config(cls, config: BackendConfig) -> Self: ...
+
+    @classmethod
+    def find_env(cls, name: str, gym_packages: Sequence[str]) -> EnvSource:
+        """What `--env` means on this backend."""
+        if (source := registry.find_env(name, gym_packages)).is_vectorised:
+            what = f"{name} is a whole batch of envs, and this backend steps single ones."
+            raise ConfigError(Problem("--vec-env", what, f"Use --vec-env {source.api}."))
+        return source
+
+    # Stepping
+
+    def reset(
+        self, seeds: Seeds = None, options: Options = None, env_ids: np.ndarray | None = None
+    ) -> StepBatch:
+        """Start new episodes, with a seed and options for each env that is picked.
+
+        The first reset takes in all the envs. It also settles the mask, since one in an info shows no sooner.
+        """
+        batch = self._reset(seeds, options, env_ids)
+        if self.masks_are_settled or not self._settle_masks(batch):
+            return batch._replace(masks=self.masks())
+        return self.reset(seeds, options, env_ids)
+
+    @abstractmethod
+    def _reset(self, seeds: Seeds, options: Options, env_ids: np.ndarray | None) -> StepBatch: ...
+
+    @abstractmethod
+    def send(self, actions: Actions, env_ids: np.ndarray | None = None) -> None:
+        """Start a step, with an action for each slot of the envs that are picked."""
+
+    @abstractmethod
+    def recv(self) -> StepBatch:
+        """Wait for that step. An env's failure is a WorkerError, and a bad mask a MaskError."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def _blank(self, env_ids: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """`terminated`, `truncated` and `valid`, for a step of these envs in which no episode ends."""
+        flags = self._flags.copy()
+        if env_ids is not None:
+            flags[2] = np.isin(np.arange(self.num_slots) // self.slots_per_env, env_ids)
+        return flags[0], flags[1], flags[2]
+
+    def step_randomly(self, masks: np.ndarray | None) -> StepBatch:
+        """One step of all the envs, with actions that are drawn evenly from the legal ones."""
+        self.send(self.random_actions(masks))
+        return self.recv()
+
+    def random_actions(self, masks: np.ndarray | None) -> Actions:
+        if masks is not None:
+            layout = MaskLayout(self.action_space)
+            return [layout.sample(mask, self._rng) for mask in masks]
+        self.action_space.seed(int(self._rng.integers(2**31)))
+        return [self.action_space.sample() for _ in range(self.num_slots)]
+
+    # Masks
+
+    def use_masks(self, options: MaskOptions) -> None:
+        """From now on, read masks by these options."""
+        self.mask_options = options
+
+    @abstractmethod
+    def mask_findings(self) -> list[Finding]:
+        """What discovery has found for each env or agent since the first reset."""
+
+    @abstractmethod
+    def masks(self) -> np.ndarray | None:
+        """A copy of the newest batch's masks, brought up to date if a call has changed the envs."""
+
+    def _settle_masks(self, batch: StepBatch) -> bool:
+        """Fix the source and the format for good. Returns whether that leaves the envs in need of a reset."""
+        finding = agree(first := self.mask_findings())
+        while finding.is_ambiguous:
+            if batch.masks is None or self.format_steps == MAX_FORMAT_STEPS:
+                raise finding.ambiguity().at(0, 0, 0)
+            batch, self.format_steps = self.step_randomly(batch.masks), self.format_steps + 1
+            finding = agree(self.mask_findings())
+        options = replace(self.mask_options, format=min(finding.formats, default="flags"))
+        if options.origin == "auto":
+            for warning in finding.warnings:
+                warnings.warn(warning, MaskWarning, stacklevel=4)
+        if options.origin == "auto" or finding.label == "none":
+            options = replace(options, source=finding.label)
+        self.use_masks(options)
+        self.masks_are_settled = True
+        return any(one.is_ambiguous for one in first)
+
+    # The envs' attributes, under any wrappers. A missing one is an AttributeError.
+
+    @abstractmethod
+    def has_attr(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def get_attr(self, name: str, env_ids: Sequence[int]) -> list[Any]: ...
+
+    @abstractmethod
+    def set_attr(self, name: str, value: Any, env_ids: Sequence[int]) -> None: ...
+
+    @abstractmethod
+    def call(self, name: str, env_ids: Sequence[int], args: Sequence[Any], kwargs: Info) -> list[Any]: ...
+
+    def is_wrapped(self, wrapper: str, env_ids: Sequence[int]) -> list[bool]:
+        """`wrapper` is a class's path. A backend that counts episodes itself answers as SB3's Monitor."""
+        return [wrapper == SB3_MONITOR] * len(env_ids)
+
+    # For the probe
+
+    def calibrate(self) -> None:  # noqa: B027
+        """Find out by trying what the library does not tell. It may step and reset the envs."""
+
+    def check(self, config: RunConfig) -> Iterator[Problem]:
+        """What this backend cannot do for such a run, by what it has seen of the envs so far."""
+        yield from ()

@@ -7,30 +7,20 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from vecmask.masks.layout import MASKABLE_SPACES, MaskLayout
+from vecmask.envs import nested
+from vecmask.masks.layout import ARRAY_SPACES, MASKABLE_SPACES, MaskLayout
 
-ARRAY_SPACES = (spaces.Box, *MASKABLE_SPACES)
 ACTION_TYPES = "?bBhHiIlLqQefd"
 """Actions reach an env in the dtype that the caller gave them, as they would through a pipe."""
 
 _CACHE_LINE = 64
-_WHOLE = object()
-
-
-def observation_parts(space: spaces.Space) -> dict[Any, spaces.Space]:
-    """SB3 stacks Dict and Tuple observations one level deep, and any other as a whole."""
-    if isinstance(space, spaces.Dict):
-        return dict(space.spaces)
-    if isinstance(space, spaces.Tuple):
-        return dict(enumerate(space.spaces))
-    return {_WHOLE: space}
 
 
 class StepBuffers:
-    """Observations, rewards, dones, masks and actions, with a row for each env.
+    """Observations, rewards, masks and actions, with a row for each env.
 
-    A part of the observation that has no fixed size (Text, Graph, a nested Dict) is "loose": it has no
-    buffer and travels with the infos.
+    As in SB3, observations are stacked one level deep. A part that has no fixed size (Text, Graph, a nested
+    Dict) is "loose": it has no buffer and travels with the infos.
     """
 
     def __init__(
@@ -40,12 +30,12 @@ class StepBuffers:
         action_space: spaces.Space,
         allocate: Callable[[int], Any] = bytearray,
     ) -> None:
-        parts = observation_parts(observation_space)
+        parts = nested.parts(observation_space)
         fixed = {key: part for key, part in parts.items() if isinstance(part, ARRAY_SPACES)}
-        self.mask_width = MaskLayout(action_space).width if isinstance(action_space, MASKABLE_SPACES) else 0
+        mask_width = MaskLayout(action_space).width if isinstance(action_space, MASKABLE_SPACES) else 0
         action_shape = action_space.shape if isinstance(action_space, ARRAY_SPACES) else None
 
-        rows: list[tuple[Any, Any]] = [((), np.float32), ((), bool), ((self.mask_width,), bool)]
+        rows: list[tuple[Any, Any]] = [((), np.float32), ((mask_width,), bool)]
         rows.append((action_shape or (), np.float64))
         rows.extend((part.shape, part.dtype) for part in fixed.values())
         offsets = [0]
@@ -53,7 +43,7 @@ class StepBuffers:
             size = n_envs * math.prod(shape) * np.dtype(dtype).itemsize
             offsets.append(offsets[-1] + math.ceil(size / _CACHE_LINE) * _CACHE_LINE)
         memory = allocate(offsets[-1])
-        self.rewards, self.dones, self.masks, actions, *observations = (
+        self.rewards, self.masks, actions, *observations = (
             np.ndarray((n_envs, *shape), dtype, memory, offset)
             for (shape, dtype), offset in zip(rows, offsets, strict=False)
         )
@@ -63,7 +53,7 @@ class StepBuffers:
             if action_shape is not None
         }
         self.observations: dict[Any, np.ndarray] = dict(zip(fixed, observations, strict=True))
-        self.whole_observation = self.observations.get(_WHOLE)
+        self.whole_observation = self.observations.get(None)
         self.loose_keys = [key for key in parts if key not in fixed]
         self._keys = list(parts)
         self._is_tuple = isinstance(observation_space, spaces.Tuple)
@@ -86,10 +76,10 @@ class StepBuffers:
 
     def write_observation(self, index: int, obs: Any) -> None:
         for key, buffer in self.observations.items():
-            buffer[index] = obs if key is _WHOLE else obs[key]
+            buffer[index] = obs if key is None else obs[key]
 
     def loose_parts(self, obs: Any) -> list[Any]:
-        return [obs if key is _WHOLE else obs[key] for key in self.loose_keys]
+        return [nested.snapshot(obs if key is None else obs[key]) for key in self.loose_keys]
 
     def read_observations(self, loose: Sequence[list[Any]]) -> Any:
         """All the envs' observations, stacked as SB3 stacks them. Copied: the next step overwrites these."""
@@ -98,8 +88,8 @@ class StepBuffers:
         stacked = {key: buffer.copy() for key, buffer in self.observations.items()}
         for column, key in enumerate(self.loose_keys):
             stacked[key] = _stack([parts[column] for parts in loose])
-        if _WHOLE in stacked:
-            return stacked[_WHOLE]
+        if None in stacked:
+            return stacked[None]
         if self._is_tuple:
             return tuple(stacked[key] for key in self._keys)
         return {key: stacked[key] for key in self._keys}

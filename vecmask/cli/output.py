@@ -133,7 +133,7 @@ def show_plan(plan: "Plan", study_config: "StudyConfig") -> None:
 def _agents(plan: "Plan") -> str:
     if plan.agents is None:
         return ""
-    if plan.env.kind == "parallel":
+    if plan.env.shares_policy:
         return f"{len(plan.agents[0])} share one policy"
     training, evaluation = (" or ".join(plan.config.opponents(evaluating)) for evaluating in (False, True))
     return f"{len(plan.agents[0])} seats, against {training}; evaluated against {evaluation}"

@@ -15,7 +15,9 @@ from vecmask.config.overrides import read_pairs
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, MaskError, Problem, missing_extra
+from vecmask.masks.options import MaskOptions
 from vecmask.preflight import flags as flag_rules
+from vecmask.preflight.stages import plan_to_play
 from vecmask.runs.saved import SavedRun, find_model, find_run
 
 if TYPE_CHECKING:
@@ -31,8 +33,8 @@ def run_playing(flags: SimpleNamespace) -> int:
     folder = find_run(flags.folder, flags.algo, flags.env, flags.exp_id)
     run = SavedRun.open(folder, flags.algo, flags.env)
     path = find_model(folder, flags.load_best, flags.load_checkpoint, flags.load_last_checkpoint)
-    plan = run.plan(flags.n_envs, env_kwargs, tuple(flags.gym_packages or ()))
-    if flags.opponent and plan.env.kind != "aec":
+    plan = plan_to_play(run.config_to_play(flags.n_envs, env_kwargs, flags.gym_packages or ()))
+    if flags.opponent and not plan.env.has_opponents:
         raise ConfigError(
             Problem("--opponent", f"{flags.env} is not a turn-based game.", "Leave the flag out.")
         )
@@ -42,11 +44,13 @@ def run_playing(flags: SimpleNamespace) -> int:
         return _report(flags, *_play(flags, run, plan, path))
     # An agent without masks plays as it was trained. The env's mask only serves to count its illegal actions.
     try:
-        watching = replace(plan, config=plan.config.with_values({"on_empty_mask": "allow_all"}))
-        return _report(flags, *_play(flags, run, watching, path))
+        config = plan.config.with_values({"on_empty_mask": "allow_all"})
+        masks = MaskOptions.of(config)
+        counting = replace(plan, config=config, action_mask=masks.source, action_mask_format=masks.format)
+        return _report(flags, *_play(flags, run, counting, path))
     except MaskError as error:
         say(f"Illegal actions are not counted: {error}", "yellow")
-        return _report(flags, *_play(flags, run, replace(plan, action_mask="none"), path), counted=False)
+        return _report(flags, *_play(flags, run, plan, path), counted=False)
 
 
 def _check(flags: SimpleNamespace) -> Iterator[Problem]:
@@ -69,8 +73,8 @@ def _play(flags: SimpleNamespace, run: SavedRun, plan: Plan, path: Path) -> tupl
 
     from vecmask.algos.acting import Actor
     from vecmask.runs.evaluation import Evaluation, evaluate, play
+    from vecmask.runs.loading import open_with_envs
     from vecmask.runs.opponents import opponents_named
-    from vecmask.runs.replay import open_agent
     from vecmask.runs.video import filming, needs_no_display
 
     torch.set_num_threads(max(flags.num_threads, 1))
@@ -78,14 +82,14 @@ def _play(flags: SimpleNamespace, run: SavedRun, plan: Plan, path: Path) -> tupl
     if video:
         needs_no_display()
     names = [str(path) if flags.opponent == "self" else flags.opponent or "random"]
-    model, venv = open_agent(
+    model, venv = open_with_envs(
         run,
         plan,
         path,
         seed=flags.seed,
         device=flags.device,
         monitor_dir=Path(flags.reward_log) if flags.reward_log else None,
-        opponents=opponents_named(names if plan.env.kind == "aec" else (), plan, "--opponent"),
+        opponents=opponents_named(names * plan.env.has_opponents, plan, "--opponent"),
         render_mode="rgb_array" if video else "human" if watched else None,
     )
     set_random_seed(flags.seed)

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from vecmask.cli.options import PAIRS, TRUTH, WHOLE, panel
 from vecmask.config.algorithms import ALGORITHMS
+from vecmask.config.backends import BACKENDS
 
 what = panel("What to train")
 check = panel("Preflight")
@@ -36,7 +37,7 @@ def train(
     dry_run: Annotated[bool, check("Check and print the plan; write nothing.", "--dry-run")] = False,
     strict: Annotated[bool, check("Treat repairs and warnings as errors.", "--strict")] = False,
     as_json: Annotated[bool, check("Print preflight's report as JSON, alone on stdout.", "--json")] = False,
-    vec_env: Annotated[str, compute("auto, dummy, subproc, envpool or native.", metavar="NAME")] = "auto",
+    vec_env: Annotated[str, compute(f"One of auto, {', '.join(BACKENDS)}.", metavar="NAME")] = "auto",
     n_workers: Annotated[
         int | None, compute("Worker processes. By default, from the cores.", **WHOLE)
     ] = None,

@@ -4,10 +4,9 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from vecmask.config.backends import is_vectorised
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import Problem
-
-BATCH_BACKENDS = ("envpool", "native")
 
 
 @dataclass(frozen=True)
@@ -17,28 +16,37 @@ class EnvSource:
     :param target: a Gymnasium id, or the import path of a class or factory
     :param modules: what each process must import first
     :param entry_point: the registry's, which tells the env's family
-    :param kind: "gym"; a batch, "envpool" or "native"; or PettingZoo's "parallel" or "aec"
-    :param obeys_reset_mask: the probe has seen this native batch reset single envs
+    :param api: "gym", PettingZoo's "parallel" or "aec", or the name of the backend that vectorises it
+    :param obeys_reset_mask: the probe has seen this vector env reset single envs
     """
 
     target: str
     is_path: bool = False
     modules: tuple[str, ...] = ()
     entry_point: str = ""
-    kind: str = "gym"
+    api: str = "gym"
     obeys_reset_mask: bool = False
 
     @property
-    def is_batch(self) -> bool:
-        return self.kind in BATCH_BACKENDS
+    def is_vectorised(self) -> bool:
+        return is_vectorised(self.api)
+
+    @property
+    def shares_policy(self) -> bool:
+        """Whether several agents act at each step, each in a slot of its own."""
+        return self.api == "parallel"
+
+    @property
+    def has_opponents(self) -> bool:
+        return self.api == "aec"
 
     @property
     def is_multi_agent(self) -> bool:
-        return self.kind in ("parallel", "aec")
+        return self.shares_policy or self.has_opponents
 
     @property
     def stacks_its_frames(self) -> bool:
-        return self.is_batch and self.is_atari
+        return self.is_vectorised and self.is_atari
 
     @property
     def is_atari(self) -> bool:
@@ -89,16 +97,16 @@ class Plan:
         policy = self.config.get("policy")
         return getattr(policy, "__name__", str(policy))
 
-    @property
-    def may_have_invalid_rows(self) -> bool:
-        return self.config.max_restarts > 0 or self.env.kind in ("native", "parallel")
+    def opponents(self, evaluating: bool = False) -> tuple[str, ...]:
+        """There are none outside a turn-based game."""
+        return self.config.opponents(evaluating) if self.env.has_opponents else ()
 
     def as_json(self) -> dict[str, Any]:
         mask = self.action_mask
         return {
             "algo": self.config.algo,
             "env": self.config.env,
-            "env_kind": self.env.kind,
+            "env_kind": self.env.api,
             "env_stacks_frames": self.env.stacks_its_frames,
             "obeys_reset_mask": self.env.obeys_reset_mask,
             "entry": self.config.entry,

@@ -7,7 +7,7 @@ import gymnasium as gym
 FINAL_FRAME = "final_frame"
 
 
-class KeepsFinalFrame(gym.Wrapper):
+class RecordFinalFrame(gym.Wrapper):
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         obs, reward, terminated, truncated, info = self.env.step(action)
         if terminated or truncated:

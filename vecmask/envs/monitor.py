@@ -7,7 +7,7 @@ from typing import Any, SupportsFloat
 import gymnasium as gym
 
 from vecmask.envs.episode_log import EpisodeLog
-from vecmask.masks.sources import layers
+from vecmask.envs.wrappers import class_path, layers
 
 SB3_MONITOR = "stable_baselines3.common.monitor.Monitor"
 
@@ -90,11 +90,6 @@ class EpisodeMonitor(gym.Wrapper):
 
 def find_monitor(env: gym.Env) -> EpisodeMonitor | None:
     return next((layer for layer in layers(env) if isinstance(layer, EpisodeMonitor)), None)
-
-
-def class_path(cls: type) -> str:
-    # multiprocessing imports the user's script under another name.
-    return f"{cls.__module__.replace('__mp_main__', '__main__')}.{cls.__qualname__}"
 
 
 def is_a(layer: gym.Env, path: str) -> bool:

@@ -1,5 +1,6 @@
 """Nested observations and their spaces: dicts and tuples, to any depth, with arrays as the leaves."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from functools import reduce
 from operator import getitem
@@ -57,3 +58,16 @@ def put(batch: Obs, rows: Any, new: Obs) -> None:
     """Overwrite some rows of a batch, or one."""
     for path, array in leaves(batch):
         array[rows] = at(new, path)
+
+
+_IMMUTABLE = frozenset({bool, int, float, str, type(None), np.bool_, np.int64, np.float32, np.float64})
+
+
+def snapshot(value: Any) -> Any:
+    """A copy of an observation or an info that the env cannot change later. Quicker than `deepcopy`."""
+    cls = type(value)
+    if cls is dict:
+        return {key: item if type(item) in _IMMUTABLE else snapshot(item) for key, item in value.items()}
+    if cls is np.ndarray and not value.dtype.hasobject:
+        return value.copy()
+    return value if cls in _IMMUTABLE else copy.deepcopy(value)

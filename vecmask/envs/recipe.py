@@ -2,37 +2,36 @@
 
 import importlib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import gymnasium as gym
 
 from vecmask.config.plan import EnvSource
 from vecmask.config.references import Component, Ref, load_refs
 from vecmask.config.run_config import RunConfig
-from vecmask.envs.final_frame import KeepsFinalFrame
+from vecmask.envs.final_frame import RecordFinalFrame
 from vecmask.envs.monitor import EpisodeMonitor
 from vecmask.envs.pettingzoo.aec import RANDOM, AECToGym, Opponent
 from vecmask.envs.pettingzoo.parallel import ParallelToGym
-from vecmask.envs.pettingzoo.registry import kind_of, make_game
+from vecmask.envs.pettingzoo.registry import api_of, make_game
 from vecmask.envs.seeding import seed_global_generators
+from vecmask.errors import VecmaskError
 from vecmask.masks.options import MaskOptions
 
 
-class OtherKind(TypeError):
-    """A factory, whose kind nobody could tell from its name, has made a PettingZoo env."""
-
-    def __init__(self, kind: str) -> None:
-        super().__init__(kind)
-        self.kind = kind
+class UnexpectedApi(VecmaskError):
+    """A factory has made a PettingZoo env, which nobody could tell from its name. The argument is the API."""
 
 
 @dataclass(frozen=True)
 class EnvRecipe:
-    """The env, then the monitor, then `env_wrapper`: the zoo's order, so scores are the env's own.
+    """All that it takes to make an env, as data that can be sent to a worker.
 
-    For PettingZoo the wrappers go on the game itself, and the last four fields apply.
+    The order is the env, the monitor, then `env_wrapper`. That is the zoo's, so scores are the env's own. For
+    PettingZoo the wrappers go on the game itself, and the last four fields apply.
     """
 
     source: EnvSource
@@ -46,7 +45,7 @@ class EnvRecipe:
     evaluating: bool = False
 
     @classmethod
-    def of(cls, config: RunConfig, source: EnvSource, evaluating: bool = False) -> "EnvRecipe":
+    def of(cls, config: RunConfig, source: EnvSource, evaluating: bool = False) -> Self:
         kwargs = (evaluating and config.eval_env_kwargs) or config.get("env_kwargs", {})
         monitor_kwargs = config.get("monitor_kwargs", {})
         if not monitor_kwargs and ("panda_gym" in source.entry_point or source.target == "parking-v0"):
@@ -58,41 +57,48 @@ class EnvRecipe:
     def make(self, seed: int | None = None, monitor_file: Path | None = None) -> gym.Env:
         if seed is not None:
             seed_global_generators(seed)
-        if self.source.kind == "parallel":
-            env: gym.Env = ParallelToGym(self._make_game, self.masks, True, monitor_file)
-        else:
-            env = self.wrap(self.make_bare(), monitor_file)
-            env.action_space.seed(seed)
-        return KeepsFinalFrame(env) if self.render_mode == env.render_mode == "rgb_array" else env
+        env = self.wrap(self.make_bare(monitor_file), monitor_file)
+        env.action_space.seed(seed)
+        return RecordFinalFrame(env) if self.render_mode == env.render_mode == "rgb_array" else env
 
-    def make_bare(self) -> gym.Env:
-        if self.source.kind == "aec":
+    def make_bare(self, monitor_file: Path | None = None) -> gym.Env:
+        """The env with Gymnasium's API. A parallel env has its own monitor, with each agent's return."""
+        if self.source.shares_policy:
+            return ParallelToGym(self._make_game, self.masks, True, monitor_file)
+        if self.source.has_opponents:
             # The opponents obey masks even if the learner does not.
-            masks = replace(self.masks, source="auto") if self.masks.kind == "none" else self.masks
+            masks = replace(self.masks, source="auto") if self.masks.origin == "none" else self.masks
             return AECToGym(self._make_game(), masks, self.opponents, self.identity, self.evaluating)
         env = self._make_rendering()
-        if kind := kind_of(env):
-            raise OtherKind(kind)
+        if api := api_of(env):
+            raise UnexpectedApi(api)
         if isinstance(env, gym.vector.VectorEnv):
             raise TypeError("it returned a whole batch of envs, which needs --vec-env native")
         if not isinstance(env, gym.Env):
             raise TypeError(f"it returned a {type(env).__name__}, which does not subclass gymnasium.Env")
         return env
 
+    def wrap(self, env: gym.Env, monitor_file: Path | None = None) -> gym.Env:
+        if isinstance(env, ParallelToGym):
+            return env
+        # Appending: a run's folder starts empty, and a resumed run or a rebuilt worker must add to its file.
+        monitor = EpisodeMonitor(env, monitor_file, **{**self.monitor_kwargs, "override_existing": False})
+        return monitor if isinstance(env, AECToGym) else self._with_wrappers(monitor)
+
+    def import_modules(self) -> None:
+        for module in self.source.modules:
+            importlib.import_module(module)
+
     def _make_game(self) -> Any:
         return self._with_wrappers(self._make_rendering())
 
     def _make_rendering(self) -> Any:
-        for module in self.source.modules:
-            importlib.import_module(module)
+        self.import_modules()
         # Before the env: importing the zoo's wrappers replaces Gymnasium's TimeLimit for later envs only.
         load_refs([wrapper.target for wrapper in self.wrappers])
         if self.render_mode == "rgb_array" or (self.render_mode and "render_mode" not in self.kwargs):
-            try:
+            with suppress(TypeError):  # It takes no render_mode. Any other cause comes up again below.
                 return self._construct(render_mode=self.render_mode)
-            except TypeError as error:
-                if "render_mode" not in str(error):
-                    raise
         return self._construct()
 
     def _construct(self, **extra: Any) -> Any:
@@ -103,11 +109,6 @@ class EnvRecipe:
             return make_game(self.source, kwargs)
         # By its spec, as in the zoo: the id would earn each older version a deprecation warning.
         return gym.make(gym.spec(self.source.target), **kwargs)
-
-    def wrap(self, env: gym.Env, monitor_file: Path | None = None) -> gym.Env:
-        # Appending: a run's folder starts empty, and a resumed run or a rebuilt worker must add to its file.
-        env = EpisodeMonitor(env, monitor_file, **{**self.monitor_kwargs, "override_existing": False})
-        return env if self.source.is_multi_agent else self._with_wrappers(env)
 
     def _with_wrappers(self, env: Any) -> Any:
         for wrapper in self.wrappers:

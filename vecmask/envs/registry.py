@@ -5,14 +5,12 @@ import importlib.util
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 
 import gymnasium as gym
 
 from vecmask.config.plan import EnvSource
 from vecmask.config.references import Ref
-from vecmask.envs.batches.pool import family_of
-from vecmask.envs.pettingzoo.registry import find_game, kind_of, known_games
+from vecmask.envs.pettingzoo.registry import api_of, find_game, known_games
 from vecmask.errors import ConfigError, Problem, did_you_mean, one_line
 
 _HIGHWAY = "highway|merge|roundabout|parking|intersection|racetrack|two-way|u-turn|exit|lane-keeping"
@@ -33,27 +31,8 @@ _ZOO_PACKAGES = (
 )
 
 
-def find_env(name: str, gym_packages: Sequence[str] = (), vec_env: str = "auto") -> EnvSource:
-    """`name` is an id, `module:id`, or the import path of a class or factory."""
-    if vec_env == "envpool":
-        return EnvSource(name, entry_point=family_of(name), kind="envpool")
-    source = _find(name, gym_packages)
-    if source.kind == "native" and vec_env in ("dummy", "subproc"):
-        what = f"{name} is a whole batch of envs, which {vec_env} cannot step."
-        raise ConfigError(Problem("--vec-env", what, "Use --vec-env native."))
-    if vec_env != "native" or source.kind == "native":
-        return source
-    if source.kind != "gym" or not (source.is_path or gym.registry[source.target].vector_entry_point):
-        fix = (
-            f"Use ALE/{re.split('NoFrameskip|Deterministic|-', name)[0]}-v5."
-            if source.is_atari
-            else "Use --vec-env subproc."
-        )
-        raise ConfigError(Problem("--vec-env", f"{name} has no vector implementation of its own.", fix))
-    return replace(source, kind="native")
-
-
-def _find(name: str, gym_packages: Sequence[str]) -> EnvSource:
+def find_env(name: str, gym_packages: Sequence[str] = ()) -> EnvSource:
+    """`name` is an id of Gymnasium's or PettingZoo's, `module:id`, or the path of a class or factory."""
     modules = list(gym_packages)
     if problems := [problem for module in modules if (problem := _import(module, "--gym-packages"))]:
         raise ConfigError(*problems)
@@ -83,8 +62,8 @@ def _find(name: str, gym_packages: Sequence[str]) -> EnvSource:
         entry_point = gym.registry[name].entry_point
         if not isinstance(entry_point, str):
             entry_point = f"{getattr(entry_point, '__module__', '')}:{getattr(entry_point, '__name__', '')}"
-        kind = "native" if gym.registry[name].entry_point is None else "gym"
-        return EnvSource(name, modules=tuple(modules), entry_point=entry_point, kind=kind)
+        api = "native" if gym.registry[name].entry_point is None else "gym"
+        return EnvSource(name, modules=tuple(modules), entry_point=entry_point, api=api)
     if re.fullmatch(r"\w+(\.\w+)+", name) and not _import(name.rpartition(".")[0], "--env"):
         return _by_path(name, modules)
     if game := find_game(name, modules):
@@ -116,9 +95,9 @@ def _by_path(path: str, modules: list[str]) -> EnvSource:
     if not callable(target):
         what = f"{path} is a {type(target).__name__}, which cannot be called."
         raise ConfigError(Problem("--env", what, "Name an env class, or a function that returns an env."))
-    is_batch = isinstance(target, type) and issubclass(target, gym.vector.VectorEnv)
+    is_vector = isinstance(target, type) and issubclass(target, gym.vector.VectorEnv)
     return EnvSource(
-        path, is_path=True, modules=tuple(modules), kind="native" if is_batch else kind_of(target) or "gym"
+        path, is_path=True, modules=tuple(modules), api="native" if is_vector else api_of(target) or "gym"
     )
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from vecmask.masks.faults import InvalidMask, NotNumbers
 from vecmask.masks.layout import MaskLayout
 
 USE_INDICES = "If these are the legal actions themselves, set action_mask_format: indices."
@@ -21,25 +22,6 @@ NO_JOINT_MASKS = (
     "A policy picks each dimension on its own, so it cannot obey a mask over combinations. "
     "For that, number the combinations as one Discrete space."
 )
-
-
-class InvalidMask(Exception):
-    """A value is not a mask for this space. Whoever knows the env and the step makes it a MaskError."""
-
-    def __init__(self, value: Any, expected: str, fix: str) -> None:
-        super().__init__(f"gave {describe(value)}; expected {expected}. {fix}")
-
-
-class NotNumbers(InvalidMask):
-    """The value is no mask for any space."""
-
-
-def describe(value: Any) -> str:
-    if hasattr(value, "shape") and hasattr(value, "tolist"):
-        return f"{value.dtype} of shape {tuple(value.shape)}, {reprlib.repr(value.tolist())}"
-    if isinstance(value, list | tuple):
-        return f"a {type(value).__name__} of {len(value)}, {reprlib.repr(value)}"
-    return reprlib.repr(value)
 
 
 def decode_flags(value: Any, layout: MaskLayout) -> bytes:

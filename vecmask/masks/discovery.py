@@ -1,17 +1,18 @@
-"""Settle, once for a run, where the mask comes from and which format it is in."""
+"""Find where a mask comes from and which format it is in: for an env, a batch of envs or an agent alike."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
-import gymnasium as gym
-import numpy as np
+from gymnasium import spaces
 
 from vecmask.errors import MaskError
-from vecmask.masks.decode import DECODERS, InvalidMask, NotNumbers, describe, possible_formats
+from vecmask.masks.decode import DECODERS, possible_formats
+from vecmask.masks.faults import InvalidMask, MaskFault, MissingMask, NotNumbers, describe
 from vecmask.masks.layout import MASKABLE_SPACES, MaskLayout
 from vecmask.masks.options import MaskOptions
-from vecmask.masks.sources import Absent, connect, layers, owner_of, watch_observation
 
 MASK_NAMES = (
     "action_masks",
@@ -31,162 +32,146 @@ LIST_NAMES = (
     "available_actions",
 )
 KNOWN_NAMES = MASK_NAMES + LIST_NAMES
-FORMAT_PROBE_STEPS = 100
+CONVENTION = "env:action_masks"
+"""sb3-contrib's. Whoever wrote this method meant it, so no other source is held against it."""
+
+Getter = Callable[[Any, Any], Any]
+"""Takes the newest observation and info, and gives the mask as the env wrote it. Raises MissingMask."""
 
 
-class Ambiguous(Exception):
-    """The env can be read in more than one way. The message goes on from the source's label."""
+@dataclass(frozen=True)
+class Sources:
+    """The places where one env, batch or agent may publish its mask.
 
+    :param getter: makes the getter of the source that the options name. Raises MissingMask.
+    :param depth: how many wrappers lie above an attribute, or None if there is no such attribute
+    :param is_rewired: a wrapper changes the action space, so a source may be meant for other actions
+    :param is_lenient: two sources that disagree are a warning, not an error
+    """
 
-MASK_FAULTS = (Absent, Ambiguous, InvalidMask)
+    getter: Callable[[MaskOptions], Getter]
+    depth: Callable[[str], int | None] = lambda name: 0
+    is_rewired: bool = False
+    is_lenient: bool = False
 
 
 @dataclass(frozen=True)
 class Finding:
-    """What one env's first observation shows: its source, and the formats that are still possible."""
+    """What discovery found for one env or agent.
 
-    label: str
+    :param formats: those that all its values so far could be in
+    :param example: one of those values, described for a message
+    :param agent: whose mask it is, in a PettingZoo env
+    """
+
+    label: str = "none"
     formats: frozenset[str] = frozenset()
+    example: str = ""
+    warnings: tuple[str, ...] = ()
+    agent: str = ""
 
+    @property
+    def is_ambiguous(self) -> bool:
+        return len(self.formats) > 1
 
-class SurveyFailed(Exception):
-    def __init__(self, label: str, fault: Exception) -> None:
-        super().__init__(str(fault))
-        self.label = label
-
-
-def prepare(env: gym.Env, options: MaskOptions) -> None:
-    """Make sure that the next `reset` leaves everything that `survey` looks for."""
-    if isinstance(env.action_space, MASKABLE_SPACES) and options.kind in ("auto", "obs"):
-        for key in KNOWN_NAMES if options.kind == "auto" else (options.name,):
-            watch_observation(env, key)
-
-
-def survey(env: gym.Env, options: MaskOptions, obs: Any, info: Mapping[str, Any]) -> Finding:
-    """Look at an env that has just been reset."""
-    if options.kind == "none":
-        return Finding("none")
-    if not isinstance(env.action_space, MASKABLE_SPACES):
-        if options.kind == "auto":
-            return Finding("none")
-        fault = Absent(
-            f"cannot apply to {env.action_space}: masks need discrete actions. Set action_mask: none."
+    def ambiguity(self) -> MaskFault:
+        return MaskFault(
+            f"gave {self.example}, which could be one flag for each action or a list of the legal actions.",
+            "Say which: set action_mask_format to flags or indices.",
+            self.label + f" of {self.agent}" * bool(self.agent),
         )
-        raise SurveyFailed(options.label, fault)
-    layout = MaskLayout(env.action_space)
-    if options.kind == "auto":
-        return _choose(list(_published(env, options, obs, info)), layout)
-    try:
-        return Finding(options.label, formats_of(connect(env, options)(obs, info), options, layout))
-    except MASK_FAULTS as fault:
-        raise SurveyFailed(options.label, fault) from fault
+
+    def __str__(self) -> str:
+        return self.label + f" ({' or '.join(sorted(self.formats))})" * bool(self.formats)
 
 
-def formats_of(value: Any, options: MaskOptions, layout: MaskLayout) -> frozenset[str]:
-    """The formats that a source can be in, given one of its values. Raises InvalidMask if there is none."""
-    if options.format == "auto" and not options.named_a_mask:
-        return frozenset(possible_formats(value, layout))
-    fixed = "flags" if options.format == "auto" else options.format
-    DECODERS[fixed](value, layout)
-    return frozenset({fixed})
+def discover(options: MaskOptions, space: spaces.Space, sources: Sources, obs: Any, info: Any) -> Finding:
+    """Look at a live observation and its info. Raises a MaskFault."""
+    if not isinstance(space, MASKABLE_SPACES) or options.origin == "none":
+        if options.origin in ("auto", "none") or sources.is_lenient:
+            return Finding()
+        raise MissingMask(f"cannot apply to {space}: masks need discrete actions.", "Set action_mask: none.")
+    layout = MaskLayout(space)
+    if options.origin != "auto":
+        return _finding(options, sources.getter(options)(obs, info), layout)
 
-
-@dataclass(frozen=True)
-class _Candidate:
-    options: MaskOptions
-    value: Any
-    for_other_actions: bool
-
-
-def _published(env: gym.Env, auto: MaskOptions, obs: Any, info: Mapping[str, Any]) -> Iterator[_Candidate]:
-    """Every source with a known name, the most trusted first."""
-    stack = list(layers(env))
-    rewired = any(getattr(layer, "action_space", env.action_space) != env.action_space for layer in stack)
-    for names in (MASK_NAMES, LIST_NAMES):
-        owners = {name: owner for name in names if (owner := owner_of(env, name)) is not None}
-        labels = [f"env:{name}" for layer in stack for name, owner in owners.items() if owner is layer]
-        for label in labels + [f"{kind}:{name}" for kind in ("info", "obs") for name in names]:
-            options = replace(auto, source=label)
-            try:
-                value = connect(env, options)(obs, info)
-            except (Absent, NotImplementedError):
-                continue
-            if value is not None or label == "env:action_masks":
-                yield _Candidate(options, list(value) if isinstance(value, Iterator) else value, rewired)
-                if label == "env:action_masks" and not rewired:
-                    return  # sb3-contrib's own convention: whoever wrote this method meant it.
-
-
-def _choose(candidates: list[_Candidate], layout: MaskLayout) -> Finding:
-    fitting: list[tuple[_Candidate, frozenset[str]]] = []
-    first_failure = None
-    for candidate in candidates:
+    candidates, faults = _published(options, sources, obs, info), []
+    for source, value in candidates:
         try:
-            fitting.append((candidate, formats_of(candidate.value, candidate.options, layout)))
-        except InvalidMask as invalid:
-            if isinstance(invalid, NotNumbers) and not candidate.options.named_a_mask:
+            finding = _finding(source, value, layout)
+        except InvalidMask as fault:
+            if isinstance(fault, NotNumbers) and (sources.is_lenient or not source.is_named_mask):
                 continue  # `valid_actions = ["buy", "sell"]` is a list of names, not a mask gone wrong.
-            first_failure = first_failure or SurveyFailed(candidate.options.label, invalid)
-            # Only a wrapper that changes the action space explains a invalid well enough to look further.
-            if not fitting and not candidate.for_other_actions:
-                break
-    if not fitting:
-        if first_failure:
-            raise first_failure
-        return Finding("none")
-    (best, formats), *others = fitting
-    if best.options.named_a_mask and best.options.label != "env:action_masks":
-        decode = DECODERS[next(iter(formats))]
-        for other, _ in others:
-            if other.options.named_a_mask and decode(other.value, layout) != decode(best.value, layout):
-                fault = Ambiguous(
-                    f"gave {describe(best.value)}, but {other.options.label} gave {describe(other.value)}. "
-                    "Name the right one with action_mask."
-                )
-                raise SurveyFailed(best.options.label, fault)
-    return Finding(best.options.label, formats)
+            fault.label = source.label
+            faults.append(fault)
+            if sources.is_rewired:
+                continue
+            break
+        conflict = _conflict(finding, value, candidates, layout) if source.label != CONVENTION else None
+        if conflict and not sources.is_lenient:
+            raise conflict
+        return replace(finding, warnings=(f"the mask {finding.label} {conflict}",)) if conflict else finding
+    if faults:
+        raise faults[0]
+    return Finding()
+
+
+def _published(auto: MaskOptions, sources: Sources, obs: Any, info: Any) -> Iterator[tuple[MaskOptions, Any]]:
+    """Every source with a known name and its value, the most trusted first."""
+    for names in (MASK_NAMES, LIST_NAMES):
+        depths = {name: depth for name in names if (depth := sources.depth(name)) is not None}
+        labels = [f"env:{name}" for name in sorted(depths, key=depths.__getitem__)]
+        for label in labels + [f"{origin}:{name}" for origin in ("info", "obs") for name in names]:
+            source = replace(auto, source=label)
+            try:
+                value = sources.getter(source)(obs, info)
+            except (MissingMask, NotImplementedError):
+                continue
+            if value is not None or label == CONVENTION:
+                yield source, list(value) if isinstance(value, Iterator) else value
+
+
+def _finding(source: MaskOptions, value: Any, layout: MaskLayout) -> Finding:
+    value = list(value) if isinstance(value, Iterator) else value
+    if source.format == "auto" and not source.is_named_mask:
+        formats = possible_formats(value, layout)
+    else:
+        formats = {"flags" if source.format == "auto" else source.format}
+        DECODERS[min(formats)](value, layout)
+    return Finding(source.label, frozenset(formats), describe(value) if len(formats) > 1 else "")
+
+
+def _conflict(
+    chosen: Finding, value: Any, others: Iterator[tuple[MaskOptions, Any]], layout: MaskLayout
+) -> MaskFault | None:
+    """The first other source that is called a mask too, and allows other actions."""
+    decode = DECODERS[min(chosen.formats)]
+    with suppress(Exception):  # A source that is not going to be used need not answer.
+        for other, other_value in takewhile(lambda pair: pair[0].is_named_mask, others):
+            with suppress(InvalidMask):
+                if decode(other_value, layout) != decode(value, layout):
+                    what = f"gave {describe(value)}, but {other.label} gave {describe(other_value)}."
+                    return MaskFault(what, "Name the right one with action_mask.", chosen.label)
+    return None
 
 
 def agree(findings: Sequence[Finding]) -> Finding:
-    """What all the envs show together."""
-    label, formats = findings[0].label, findings[0].formats
+    """What all the envs, or all their agents, show together. Only agents may differ."""
+    first = common = next((finding for finding in findings if finding.formats or not finding.agent), None)
+    if first is None or common is None:
+        return max(findings, key=lambda finding: finding.label != "none", default=Finding())
+    warnings = [warning for finding in findings for warning in finding.warnings][:1]
     for index, finding in enumerate(findings):
-        if finding.label != label or (formats and not formats & finding.formats):
-            raise MaskError(
-                f"env {index}, step 0 (at reset): its mask is {_spell(finding)}, but that of env 0 is "
-                f"{_spell(Finding(label, formats))}. All envs must publish it in the same way. "
-                "Name it with action_mask and action_mask_format.",
-                index,
-                0,
-            )
-        formats &= finding.formats
-    return Finding(label, formats)
-
-
-def _spell(finding: Finding) -> str:
-    return f"{finding.label} ({' or '.join(sorted(finding.formats))})" if finding.formats else finding.label
-
-
-def probe_format(env: gym.Env, options: MaskOptions, seed: int | None) -> str:
-    """Play actions that both readings allow until a value rules one out. Leaves the env mid-game."""
-    layout, fetch, rng = MaskLayout(env.action_space), connect(env, options), np.random.default_rng(0)
-    obs, info = env.reset(seed=seed)
-    for _ in range(FORMAT_PROBE_STEPS):
-        value = fetch(obs, info)
-        formats = possible_formats(value, layout)
-        if len(formats) == 1:
-            return formats.pop()
-        safe = np.logical_and(*(np.frombuffer(decode(value, layout), bool) for decode in DECODERS.values()))
-        if layout.empty_dimensions(safe.tobytes()):
-            break
-        obs, _, terminated, truncated, info = env.step(layout.sample(safe, rng))
-        if terminated or truncated:
-            obs, info = env.reset()
-    raise ambiguous_format(value)
-
-
-def ambiguous_format(value: Any) -> Ambiguous:
-    return Ambiguous(
-        f"gave {describe(value)}, which could be one flag for each action or a list of the legal actions. "
-        "Say which: set action_mask_format to flags or indices."
-    )
+        formats = common.formats & finding.formats
+        if finding.label == common.label and (formats or not common.formats):
+            common = replace(common, formats=formats)
+        elif not finding.agent:
+            fix = "All envs must publish it in the same way. Name it with action_mask and action_mask_format."
+            what = f"env {index}, step 0 (at reset): its mask is {finding}, but that of env 0 is {common}."
+            raise MaskError(f"{what} {fix}", index, 0, fix)
+        elif finding.is_ambiguous:
+            return finding
+        elif finding.formats:
+            what = f"the mask of {finding.agent} is {finding}, but that of {first.agent} is {first}."
+            warnings.append(f"{what} Each agent keeps its own.")
+    return replace(common, warnings=tuple(dict.fromkeys(warnings)))

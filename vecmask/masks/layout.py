@@ -6,6 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 MASKABLE_SPACES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+ARRAY_SPACES = (spaces.Box, *MASKABLE_SPACES)
 
 
 class MaskLayout:

@@ -7,7 +7,7 @@ from typing import Any
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, Problem, not_one_of
 
-KINDS = ("env", "info", "obs", "fn", "batch")
+ORIGINS = ("env", "info", "obs", "fn", "batch")
 FORMATS = ("auto", "flags", "indices")
 ON_EMPTY = ("error", "allow_all", "end_episode")
 
@@ -33,7 +33,7 @@ class MaskOptions:
             raise ConfigError(*problems)
 
     def _problems(self) -> Iterator[Problem]:
-        if self.source not in ("auto", "none") and not (self.kind in KINDS and self.name):
+        if self.source not in ("auto", "none") and not (self.origin in ORIGINS and self.name):
             yield Problem(
                 "action_mask",
                 f"{self.source!r} is not a mask source.",
@@ -45,8 +45,11 @@ class MaskOptions:
             yield not_one_of("on_empty_mask", self.on_empty, ON_EMPTY)
 
     @property
-    def kind(self) -> str:
+    def origin(self) -> str:
+        """The source without its name: one of `ORIGINS`, "auto" or "none"."""
         return "fn" if callable(self.source) else str(self.source).partition(":")[0]
+
+    kind = origin  # Its name in 0.1.0.
 
     @property
     def name(self) -> str:
@@ -57,9 +60,12 @@ class MaskOptions:
     @property
     def label(self) -> str:
         """The source as the `action_mask` setting spells it."""
-        return f"{self.kind}:{self.name}" if self.name else self.kind
+        return f"{self.origin}:{self.name}" if self.name else self.origin
 
     @property
-    def named_a_mask(self) -> bool:
+    def is_named_mask(self) -> bool:
         """Whether the source's own name, not that of its module, has "mask" in it."""
         return "mask" in self.name.replace(":", ".").rpartition(".")[2].lower()
+
+
+NO_MASKS = MaskOptions("none")

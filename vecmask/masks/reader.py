@@ -1,75 +1,128 @@
-"""Read one env's mask, step after step, from a source and in a format that have been settled."""
+"""Read masks step after step."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 from typing import Any
 
-import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
 
 from vecmask.errors import MaskError
-from vecmask.masks.decode import DECODERS
+from vecmask.masks.decode import DECODERS, possible_formats
+from vecmask.masks.discovery import Finding, Getter, Sources, discover
+from vecmask.masks.faults import DeadEnd, EmptyMask, MaskFault, describe
 from vecmask.masks.layout import MaskLayout
 from vecmask.masks.options import MaskOptions
-from vecmask.masks.sources import connect
 
 
-class EmptyMask(Exception):
-    """A mask allows no action, or no value of one dimension."""
+class MaskReader:
+    """The masks of one env, one agent or one batch of envs. The first observation shows their source.
 
+    While the values fit both formats, it allows only the actions that are legal in both readings.
+    """
 
-class MaskDecoder:
-    """Decodes masks and applies `on_empty_mask`, as far as that can be done without the env."""
+    def __init__(self, space: spaces.Space, options: MaskOptions, sources: Sources) -> None:
+        self.options, self.finding, self.has_looked = options, Finding(), False
+        self._space, self._sources = space, sources
+        self._get: Getter | None = None
 
-    def __init__(self, layout: MaskLayout, options: MaskOptions) -> None:
-        self.layout = layout
-        self.options = options
-        self._decode = DECODERS[options.format]
-        self._one_dimension = len(layout.sizes) == 1
+    def look(self, obs: Any, info: Any) -> None:
+        """Run discovery, which gives `finding` and names the source in `options`."""
+        try:
+            self.finding = discover(self.options, self._space, self._sources, obs, info)
+        except MaskFault as fault:
+            fault.label = fault.label or self.options.label
+            raise
+        self.has_looked = True
+        if self.options.origin == "auto" or not self.finding.formats:
+            self.options = replace(self.options, source=self.finding.label)
+        if self.finding.formats:
+            self._get, self._layout = self._sources.getter(self.options), MaskLayout(self._space)
+            self._is_flat = len(self._layout.sizes) == 1
+            self.narrow(self.finding.formats)
 
-    def decode(self, value: Any) -> bytes:
-        """Flags with a legal action among them. Raises InvalidMask or EmptyMask."""
-        flags = self._decode(value, self.layout)
-        if self._one_dimension and 1 in flags:
-            return flags
-        empty = self.layout.empty_dimensions(flags)
-        if not empty:
-            return flags
-        if self.options.on_empty != "allow_all":
-            raise EmptyMask(self._explain(empty))
-        opened = bytearray(flags)
-        for low, high in (self.layout.spans[dim] for dim in empty):
-            opened[low:high] = b"\1" * (high - low)
-        return bytes(opened)
+    def narrow(self, formats: Collection[str]) -> None:
+        """Rule out the other formats, unless that would leave none."""
+        if left := self.finding.formats.intersection(formats):
+            self.finding = replace(self.finding, formats=left)
+            self._decode = DECODERS[min(left)] if len(left) == 1 else self._decode_both_ways
 
-    def _explain(self, empty: list[int]) -> str:
-        what = "is all false" if self._one_dimension else f"is all false in dimension {empty[0]}"
-        if self.options.on_empty == "end_episode":
-            fix = "An episode cannot end before its first step: fix reset(), or set on_empty_mask: allow_all."
-        else:
-            fix = "End the episode in the env, or set on_empty_mask to end_episode or allow_all."
-        return f"{what}; expected at least one legal action in a live episode. {fix}"
+    def _decode_both_ways(self, value: Any, layout: MaskLayout) -> bytes:
+        value = list(value) if isinstance(value, Iterator) else value
+        self.narrow(possible_formats(value, layout))
+        readings = [np.frombuffer(DECODERS[name](value, layout), bool) for name in self.finding.formats]
+        flags = np.logical_and.reduce(readings).tobytes()
+        if self.finding.is_ambiguous and layout.empty_dimensions(flags):
+            raise self.finding.ambiguity()
+        return flags
 
+    def read(self, obs: Any, info: Any, may_be_empty: bool = False) -> bytes | None:
+        """One byte for each flag, or None if there is no mask. An empty one follows `on_empty_mask`."""
+        if not self.has_looked:
+            self.look(obs, info)
+        if self._get is None:
+            return None
+        try:
+            flags = self._decode(self._get(obs, info), self._layout)
+            return flags if (self._is_flat and 1 in flags) or may_be_empty else self._if_empty(flags)
+        except MaskFault as fault:
+            fault.label = fault.label or self.options.label
+            raise
 
-class MaskReader(MaskDecoder):
-    def __init__(self, env: gym.Env, options: MaskOptions) -> None:
-        super().__init__(MaskLayout(env.action_space), options)
-        self.fetch = connect(env, options)
-
-    def read(self, obs: Any, info: Mapping[str, Any]) -> bytes:
-        return self.decode(self.fetch(obs, info))
-
-    def read_final(self, obs: Any, info: Mapping[str, Any]) -> bytes | None:
+    def read_final(self, obs: Any, info: Any) -> np.ndarray | None:
         """The mask of an episode's last observation, which may be empty. None if the env has none to give."""
         try:
-            return self._decode(self.fetch(obs, info), self.layout)
+            flags = self.read(obs, info, may_be_empty=True)
         except Exception:
             # No action follows, so a correct env need not answer: its mask may look past the end of its data.
             return None
+        return None if flags is None else np.frombuffer(flags, bool).copy()
+
+    def _if_empty(self, flags: bytes) -> bytes:
+        if not (empty := self._layout.empty_dimensions(flags)):
+            return flags
+        if self.options.on_empty == "allow_all":
+            opened = bytearray(flags)
+            for low, high in (self._layout.spans[dim] for dim in empty):
+                opened[low:high] = b"\1" * (high - low)
+            return bytes(opened)
+        where = "" if self._is_flat else f" in dimension {empty[0]}"
+        what = f"is all false{where}; expected at least one legal action in a live episode."
+        if self.options.on_empty == "end_episode":
+            fix = "An episode cannot end before its first step: fix reset(), or set on_empty_mask: allow_all."
+            raise DeadEnd(what, fix)
+        raise EmptyMask(what, "End the episode in the env, or set on_empty_mask to end_episode or allow_all.")
+
+    def read_rows(
+        self, rows: Any, out: np.ndarray, ids: np.ndarray, step: int, ages: np.ndarray
+    ) -> list[int]:
+        """Decode a value for each env of `ids` into `out`, and return the envs that are at a dead end.
+
+        :param ages: the steps that each env of the whole batch has taken in its episode
+        """
+        # One byte a flag for a Discrete space needs no look at each row.
+        is_plain = type(rows) is np.ndarray and rows.itemsize == 1 and rows.shape[1:] == out.shape[1:]
+        is_plain = is_plain and self._is_flat and self.finding.formats == {"flags"}
+        if is_plain and not rows.tobytes().strip(b"\0\1") and rows.any(1).all():
+            out[ids] = rows
+            return []
+        dead_ends, before = [], self.finding
+        for index, row in zip(ids.tolist(), rows, strict=True):
+            try:
+                out[index] = np.frombuffer(self._if_empty(self._decode(row, self._layout)), bool)
+            except MaskFault as fault:
+                fault.label = self.options.label
+                if not (isinstance(fault, DeadEnd) and ages[index]):
+                    raise fault.at(index, step, int(ages[index])) from None
+                dead_ends.append(index)
+        # A later row may have shown the format of the earlier ones.
+        return dead_ends if self.finding == before else self.read_rows(rows, out, ids, step, ages)
 
 
-def mask_error(fault: Exception, label: str, env_index: int, step: int, episode_step: int) -> MaskError:
-    """Give a fault its place. `step` counts all of the env's steps, `episode_step` those since its reset."""
-    if episode_step == 0:
-        when = f"step {step} (at reset)"
-    else:
-        when = f"step {step}" if episode_step == step else f"step {step} (step {episode_step} of its episode)"
-    return MaskError(f"env {env_index}, {when}: the mask {label} {fault}".strip(), env_index, step)
+def one_for_each_env(rows: Any, n_envs: int, label: str, step: int) -> Any:
+    """`rows`, which a batch's source gave, once it is known to have that many."""
+    if not hasattr(rows, "__len__") or getattr(rows, "ndim", 1) == 0 or len(rows) != n_envs:
+        what = f"step {step}: the mask {label} gave {describe(rows)}; expected one mask for each of the"
+        fix = "For a function of one env, use action_mask: fn:pkg.mod.name."
+        raise MaskError(f"{what} {n_envs} envs. {fix}", None, step, fix)
+    return rows

@@ -1,23 +1,18 @@
 """Rules for PettingZoo envs, and for their settings on other envs."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
-from vecmask.config.algorithms import ABLE_TO_SKIP
 from vecmask.config.plan import EnvSource
 from vecmask.config.run_config import RunConfig
-from vecmask.envs.pettingzoo.spaces import AgentSpaces
+from vecmask.envs.pettingzoo.spaces import unequal_choices
 from vecmask.errors import Problem, did_you_mean
 from vecmask.preflight.facts import EnvFacts
 
-PADDING_MASK = "env:action_space"
-"""Stands for the source where the only illegal actions are those that an agent's own space lacks."""
 
-
-def settings_fit_the_kind(config: RunConfig, source: EnvSource, facts: EnvFacts) -> Iterator[Problem]:
+def settings_fit_the_api(config: RunConfig, source: EnvSource, facts: EnvFacts) -> Iterator[Problem]:
     for key in ("opponent", "eval_opponent"):
-        if key in config.settings and source.kind != "aec":
+        if key in config.settings and not source.has_opponents:
             what = f"{key} is for turn-based games, and {config.env} is not one."
             yield Problem(config.where(key), what, "Remove it, or give the import path of an AEC env.")
     if config.get("agent_identity") and not source.is_multi_agent:
@@ -30,7 +25,7 @@ def settings_fit_the_kind(config: RunConfig, source: EnvSource, facts: EnvFacts)
     if source.is_multi_agent and config.algorithm.population:
         what = f"{config.algo} plays whole episodes alone, so it has no place for other agents."
         yield Problem("--algo", what, "Use ppo or ppo_mask.")
-    if source.kind == "parallel" and (config.get("monitor_kwargs") or config.uses_her):
+    if source.shares_policy and (config.get("monitor_kwargs") or config.uses_her):
         key = "monitor_kwargs" if config.get("monitor_kwargs") else "replay_buffer_class"
         yield Problem(
             config.where(key), f"{key} is about one agent's env, and this one has several.", "Remove it."
@@ -51,14 +46,8 @@ def opponents_exist(config: RunConfig, source: EnvSource, facts: EnvFacts) -> It
                 yield Problem(config.where(key), f"{key}: {name} does not exist.", fix)
 
 
-def absent_agents_are_left_out(config: RunConfig, source: EnvSource, facts: EnvFacts) -> Iterator[Problem]:
-    if facts.absence and not config.skips_invalid_rows:
-        what = f"in {config.env} {facts.absence}, and {config.learner_name} would learn from made-up steps."
-        yield Problem("--algo", what, f"Use our learner for one of {ABLE_TO_SKIP}.")
-
-
 def unequal_actions_are_masked(config: RunConfig, source: EnvSource, facts: EnvFacts) -> Iterator[Problem]:
-    if facts.agents and AgentSpaces(*facts.agents).has_unequal_choices and not config.algorithm.masks:
+    if facts.agents and unequal_choices(facts.agents[1].values()) and not config.algorithm.masks:
         sizes = ", ".join(f"{agent} {space}" for agent, space in facts.agents[1].items())
         what = (
             f"the agents have unequal actions ({sizes}), and {config.algo} cannot mask those that one lacks."
@@ -66,9 +55,4 @@ def unequal_actions_are_masked(config: RunConfig, source: EnvSource, facts: EnvF
         yield Problem("--algo", what, f"Use --algo {config.algorithm.masked_twin}.")
 
 
-def with_padding_mask(facts: EnvFacts) -> EnvFacts:
-    is_padded = facts.agents and facts.mask == "none" and AgentSpaces(*facts.agents).has_unequal_choices
-    return replace(facts, mask=PADDING_MASK) if is_padded else facts
-
-
-RULES = (settings_fit_the_kind, opponents_exist, absent_agents_are_left_out, unequal_actions_are_masked)
+RULES = (settings_fit_the_api, opponents_exist, unequal_actions_are_masked)

@@ -6,13 +6,17 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from vecmask.errors import shown
+from vecmask.envs import nested
+from vecmask.errors import VecmaskError, shown
+from vecmask.masks.layout import ARRAY_SPACES
 
 _RESET = "Return (observation, info)."
 _STEP = "Return (observation, reward, terminated, truncated, info)."
 
 
-class BrokenApi(Exception):
+class EnvApiError(VecmaskError):
+    """An env has returned something that Gymnasium's API does not allow."""
+
     def __init__(self, what: str, fix: str) -> None:
         super().__init__(what, fix)
         self.what, self.fix = what, fix
@@ -24,47 +28,48 @@ def check_form(method: str, result: Any) -> None:
     if not isinstance(result, tuple | list) or len(result) != size:
         is_old = method == "reset" or (isinstance(result, tuple) and len(result) == 4)
         found = f"a tuple of {len(result)}" if isinstance(result, tuple) else f"one {type(result).__name__}"
-        raise BrokenApi(f"{method}() returned {found}{', as the old Gym API did' * is_old}.", fix)
+        raise EnvApiError(f"{method}() returned {found}{', as the old Gym API did' * is_old}.", fix)
     if method == "step":
         for name, value in zip(("terminated", "truncated"), result[2:4], strict=True):
             if isinstance(value, Mapping):
-                raise BrokenApi(f"step() returned the info dict in the place of {name}.", fix)
+                raise EnvApiError(f"step() returned the info dict in the place of {name}.", fix)
             if value is not None and _one_number(value) is None:
-                raise BrokenApi(f"step() returned {shown(value)} as {name}, not a bool.", fix)
-        reward = _one_number(result[1])
-        if reward is None:
-            raise BrokenApi(f"step() returned {shown(result[1])} as its reward.", "Return one float.")
-        if not np.isfinite(reward):
-            raise BrokenApi(
-                f"step() returned {_non_finite(reward)} as its reward.", "Return a finite number."
-            )
+                raise EnvApiError(f"step() returned {shown(value)} as {name}, not a bool.", fix)
+        check_reward(result[1])
     if not isinstance(result[-1], Mapping):
-        raise BrokenApi(f"{method}() returned {shown(result[-1])} as its info, not a dict.", fix)
+        raise EnvApiError(f"{method}() returned {shown(result[-1])} as its info, not a dict.", fix)
+
+
+def check_reward(value: Any) -> None:
+    if (reward := _one_number(value)) is None:
+        raise EnvApiError(f"step() returned {shown(value)} as its reward.", "Return one float.")
+    if not np.isfinite(reward):
+        raise EnvApiError(f"step() returned {_non_finite(reward)} as its reward.", "Return a finite number.")
 
 
 def check_observation(method: str, obs: Any, space: spaces.Space) -> None:
-    for name, value, part in _leaves(method, obs, space, "observation"):
+    for name, value, part in _arrays(method, obs, space):
         said = f"{method}() returned an {name}"
         fix = "Fix it, or observation_space."
         try:
             array = np.asarray(value, dtype=float)
         except (ValueError, TypeError, RuntimeError):
-            raise BrokenApi(f"{said} that is no array of numbers: {shown(value)}.", fix) from None
+            raise EnvApiError(f"{said} that is no array of numbers: {shown(value)}.", fix) from None
         if value is None or not _fills(array, part.shape or ()):
             found = "None" if value is None else f"of shape {array.shape}"
-            raise BrokenApi(f"{said} {found}, but its space has the shape {part.shape}.", fix)
+            raise EnvApiError(f"{said} {found}, but its space has the shape {part.shape}.", fix)
         if not np.isfinite(array).all():
             bad = array[~np.isfinite(array)][0]
-            raise BrokenApi(f"{said} with {_non_finite(bad)} in it.", "Return finite numbers.")
+            raise EnvApiError(f"{said} with {_non_finite(bad)} in it.", "Return finite numbers.")
         sizes = getattr(part, "nvec", part.n if isinstance(part, spaces.Discrete) else None)
         starts = getattr(part, "start", 0)
         if sizes is not None and ((array < starts) | (array >= starts + sizes)).any():
-            raise BrokenApi(f"{said} of {shown(value)}, which is not in {part}.", fix)
+            raise EnvApiError(f"{said} of {shown(value)}, which is not in {part}.", fix)
 
 
 def out_of_bounds(obs: Any, space: spaces.Space) -> str:
     """A sentence about the first entry that is outside its Box, or nothing."""
-    for name, value, part in _leaves("", obs, space, "observation"):
+    for name, value, part in _arrays("", obs, space):
         if isinstance(part, spaces.Box):
             array = np.asarray(value, dtype=float).reshape(part.shape)
             slack = 1e-5 * (1 + np.abs(array))
@@ -76,26 +81,26 @@ def out_of_bounds(obs: Any, space: spaces.Space) -> str:
 
 def same(first: Any, second: Any) -> bool:
     """Whether two observations agree, but for the rounding of a physics engine."""
-    if isinstance(first, Mapping):
-        return isinstance(second, Mapping) and all(same(part, second.get(key)) for key, part in first.items())
-    if isinstance(first, tuple) and isinstance(second, tuple):
-        return len(first) == len(second) and all(map(same, first, second))
+    ours, theirs = (dict(nested.leaves(obs)) for obs in (first, second))
+    return all(path in theirs and _are_close(leaf, theirs[path]) for path, leaf in ours.items())
+
+
+def _are_close(first: Any, second: Any) -> bool:
     try:
         return np.shape(first) == np.shape(second) and np.allclose(first, second, 1e-3, 1e-3, equal_nan=True)
     except (TypeError, ValueError):
         return not isinstance(first, str) or first == second
 
 
-def _leaves(method: str, obs: Any, space: spaces.Space, name: str) -> Iterator[tuple[str, Any, spaces.Space]]:
-    if isinstance(space, spaces.Dict):
-        for key, part in space.spaces.items():
-            if not isinstance(obs, Mapping) or key not in obs:
-                raise BrokenApi(
-                    f"{method}() returned an {name} without the key {key!r}.", "Fix it, or its space."
-                )
-            yield from _leaves(method, obs[key], part, f"{name}[{key!r}]")
-    elif isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
-        yield name, obs, space
+def _arrays(method: str, obs: Any, space: spaces.Space) -> Iterator[tuple[str, Any, spaces.Space]]:
+    """Each part of the observation that its space says is an array, with a name for messages."""
+    for path, leaf in nested.leaves(space):
+        name = "observation" + "".join(f"[{key!r}]" for key in path)
+        try:
+            if isinstance(leaf, ARRAY_SPACES):
+                yield name, nested.at(obs, path), leaf
+        except (KeyError, IndexError, TypeError):
+            raise EnvApiError(f"{method}() returned no {name}.", "Fix it, or observation_space.") from None
 
 
 def _fills(array: np.ndarray, shape: tuple[int, ...]) -> bool:

@@ -5,23 +5,24 @@ from typing import Any
 
 import gymnasium as gym
 
+from vecmask.envs.nested import parts
 from vecmask.errors import Problem
 
 
 @dataclass
 class EnvFacts:
-    """
+    """The spaces are those that a policy sees.
+
     :param observation: a real one, or None if the env gave no sound one
     :param mask: the source's label, or "none"
-    :param mask_fault: why a mask that the env publishes cannot be used
+    :param mask_fault: why a mask that the env publishes cannot be used, and the fix
     :param episode_steps: the time limit, or else the longest episode that the probe saw
     :param own_process: why each env needs a process to itself
     :param waits: why a process for each env would pay
     :param has_final_masks: the source can give the mask of a truncated episode's last observation
     :param frames_are_stacked: the env has applied `frame_stack` itself
     :param agents: for a PettingZoo env, the arguments of its `AgentSpaces`
-    :param absence: what shows that an agent can be absent
-    :param other_kind: the kind of env that a factory has turned out to make
+    :param other_api: PettingZoo's API, if a factory has turned out to make such an env
     """
 
     observation_space: gym.Space
@@ -29,7 +30,7 @@ class EnvFacts:
     observation: Any = None
     mask: str = "none"
     mask_format: str = "auto"
-    mask_fault: str = ""
+    mask_fault: tuple[str, str] | None = None
     episode_steps: int | None = None
     has_compute_reward: bool = False
     own_process: str = ""
@@ -38,8 +39,7 @@ class EnvFacts:
     frames_are_stacked: bool = False
     obeys_reset_mask: bool = False
     agents: tuple[Any, ...] | None = None
-    absence: str = ""
-    other_kind: str = ""
+    other_api: str = ""
     problems: list[Problem] = field(default_factory=list)
     warnings: list[Problem] = field(default_factory=list)
 
@@ -47,4 +47,4 @@ class EnvFacts:
     def observation_parts(self) -> dict[str | None, gym.Space]:
         """The parts of a Dict by their keys. Any other space is one part, under None."""
         space = self.observation_space
-        return {**space.spaces} if isinstance(space, gym.spaces.Dict) else {None: space}  # type: ignore[dict-item]
+        return parts(space) if isinstance(space, gym.spaces.Dict) else {None: space}

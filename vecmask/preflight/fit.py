@@ -1,18 +1,16 @@
 """Rules on how the settings fit the env that the probe saw."""
 
-import re
 from collections.abc import Iterator
 
 import numpy as np
 from gymnasium import spaces
 
-from vecmask.backends.buffers import ARRAY_SPACES
 from vecmask.config.algorithms import ALGORITHMS
 from vecmask.config.run_config import RunConfig
+from vecmask.envs.pettingzoo.adapter import PADDING_MASK
 from vecmask.errors import Problem
 from vecmask.masks.discovery import KNOWN_NAMES
-from vecmask.masks.layout import MASKABLE_SPACES
-from vecmask.preflight.agents import PADDING_MASK
+from vecmask.masks.layout import ARRAY_SPACES, MASKABLE_SPACES
 from vecmask.preflight.facts import EnvFacts
 
 FLATTEN = "Add env_wrapper: gymnasium.wrappers.FlattenObservation."
@@ -34,8 +32,8 @@ def policy_for(config: RunConfig, facts: EnvFacts) -> str:
     space, policies = facts.observation_space, config.algorithm.policies
     # Normalised pixels are no longer bytes, and SB3's CNN refuses them.
     takes_cnn = is_image(space) and not _is_small_image(space) and not normalises_observations(config)
-    kind = "dict" if isinstance(space, spaces.Dict) else "image" if takes_cnn else "vector"
-    return policies.get(kind, policies["vector"])
+    form = "dict" if isinstance(space, spaces.Dict) else "image" if takes_cnn else "vector"
+    return policies.get(form, policies["vector"])
 
 
 def normalises_observations(config: RunConfig) -> bool:
@@ -52,8 +50,8 @@ def algorithm_takes_the_actions(config: RunConfig, facts: EnvFacts) -> Iterator[
     if not takes(config.algorithm.actions):
         others = [name for name, row in ALGORITHMS.items() if takes(row.actions)]
         fix = f"Use one of {', '.join(others)}." if others else "Make it one Box, Discrete or MultiDiscrete."
-        kinds = " or ".join(config.algorithm.actions)
-        what = f"{config.algo} takes {kinds} actions, and {config.env} has {space}."
+        taken = " or ".join(config.algorithm.actions)
+        what = f"{config.algo} takes {taken} actions, and {config.env} has {space}."
         yield Problem("--algo", what, fix)
     elif np.any(getattr(space, "start", 0)):
         yield Problem(
@@ -89,13 +87,13 @@ def policy_takes_the_observations(config: RunConfig, facts: EnvFacts) -> Iterato
         return
     is_built_in = "features_extractor_class" not in policy_kwargs
     fix = f"Use policy:{policy_for(config, facts)}, or leave it out to have it picked."
-    invalid = Problem(config.where("policy"), f"policy: {policy} does not fit observations of {space}.", fix)
+    mismatch = Problem(config.where("policy"), f"policy: {policy} does not fit observations of {space}.", fix)
     if "dict" in policies and is_dict != (policy == policies["dict"]) and (is_dict or is_built_in):
-        yield invalid
+        yield mismatch
     elif is_built_in and policy == policies.get("image"):
         is_float_image = len(space.shape or ()) == 3 and not policy_kwargs.get("normalize_images", True)
         if _is_small_image(space) or not (is_image(space) or is_float_image):
-            yield invalid
+            yield mismatch
     elif is_built_in and is_dict and not normalises_observations(config):
         for key in (key for key, part in facts.observation_parts.items() if _is_small_image(part)):
             what = (
@@ -130,8 +128,7 @@ def masked_algorithm_has_a_mask(config: RunConfig, facts: EnvFacts) -> Iterator[
         return
     if facts.mask_fault:
         where = config.where("action_mask") if "action_mask" in config.settings else "--env"
-        what, *fix = re.split(r"(?<=\.) (?=[A-Z])", facts.mask_fault, maxsplit=1)
-        yield Problem(where, what, *fix)
+        yield Problem(where, *facts.mask_fault)
     elif facts.mask == "none" and not facts.problems and config.get("action_mask") != "none":
         yield Problem(
             "--algo",

@@ -7,10 +7,10 @@ from importlib import metadata
 from pathlib import Path
 
 from vecmask.config.algorithms import ABLE_TO_SKIP, ALGORITHMS
+from vecmask.config.backends import BACKENDS
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import Problem, missing_extra, not_one_of
 
-VEC_ENVS = ("auto", "dummy", "subproc", "envpool", "native")
 LEARNERS = ("auto", "stock")
 MAX_SEED = 2**32 - 1
 
@@ -25,7 +25,7 @@ def choices_are_known(config: RunConfig) -> Iterator[Problem]:
         yield Problem("--algo", "her is a replay buffer, not an algorithm.", fix)
     elif config.algo not in ALGORITHMS:
         yield not_one_of("--algo", config.algo, ALGORITHMS)
-    for name, choices in (("vec_env", VEC_ENVS), ("learner", LEARNERS)):
+    for name, choices in (("vec_env", ("auto", *BACKENDS)), ("learner", LEARNERS)):
         if getattr(config, name) not in choices:
             yield not_one_of(flag(name), getattr(config, name), choices)
 
@@ -43,7 +43,7 @@ def numbers_are_in_range(config: RunConfig) -> Iterator[Problem]:
 
 def worker_flags_need_workers(config: RunConfig) -> Iterator[Problem]:
     for name in ("n_workers", "step_timeout", "max_restarts"):
-        if getattr(config, name) and config.vec_env not in ("auto", "subproc"):
+        if getattr(config, name) and config.vec_env in BACKENDS and not BACKENDS[config.vec_env].has_workers:
             what = f"is about worker processes, and --vec-env {config.vec_env} has none."
             yield Problem(flag(name), what, "Use --vec-env subproc, or leave the flag out.")
 

@@ -15,10 +15,13 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from vecmask.algos.build import build_model
 from vecmask.algos.cpu import threads_worth_using
+from vecmask.backends.in_process import InProcessBackend
 from vecmask.config.plan import Plan
 from vecmask.config.references import Component, Ref
 from vecmask.config.run_config import RunConfig
+from vecmask.envs.pettingzoo.aec import SELF
 from vecmask.errors import ConfigError, MaskError, Problem, did_you_mean, one_line
+from vecmask.masks.options import NO_MASKS
 from vecmask.preflight.facts import EnvFacts
 from vecmask.preflight.rules import references_in
 from vecmask.runs.folder import folder_name
@@ -45,24 +48,21 @@ def check_model(plan: Plan, facts: EnvFacts) -> Plan:
         raise ConfigError(*problems)
     # These two may ask anything of the envs, so they need real ones.
     needs_envs = config.get("vec_env_wrapper") or str(plan.action_mask).startswith("batch:")
-    stand_in = None if needs_envs else partial(_StandIn, facts)
-    trial = plan if needs_envs else replace(plan, vec_env="dummy", action_mask="none")
-    trial = replace(trial, config=replace(config, seed=0, verbose=0), device="cpu")
+    small_plan = replace(plan, config=replace(config, seed=0, verbose=0), device="cpu")
     saved = Path(config.trained_agent) if config.trained_agent else None
-    statistics = vec_normalize_of(saved, folder_name(config.env)) if saved else None
+    vec_normalize = vec_normalize_of(saved, folder_name(config.env)) if saved else None
     small = {"buffer_size": 2 * config.n_slots} if config.algorithm.off_policy else {}
     keys: tuple[str, ...] = ("vec_env_wrapper", "action_mask", "normalize", "frame_stack")
     doing = "the env stack cannot be built"
     try:
         with warnings.catch_warnings(action="ignore"):
-            venv = build_stack(
-                trial, plan.n_envs if needs_envs else 1, 0, vec_normalize=statistics, stand_in=stand_in
-            )
+            stand_in = None if needs_envs else InProcessBackend([partial(_StandIn, facts)], NO_MASKS)
+            venv = build_stack(small_plan, plan.n_envs, 0, vec_normalize=vec_normalize, backend=stand_in)
             with closing(venv):
                 obs: Any = venv.reset()
                 keys = ("policy_kwargs", "replay_buffer_kwargs", "optimize_memory_usage", "policy")
                 doing = f"{config.algo} cannot be built with these settings"
-                model = build_model(trial, venv, saved, **small)
+                model = build_model(small_plan, venv, saved, **small)
                 model.predict(obs)
     except ConfigError:
         raise
@@ -78,11 +78,10 @@ def check_model(plan: Plan, facts: EnvFacts) -> Plan:
         with closing(build_stack(plan, 1, 0, evaluating=True, render_mode="rgb_array")) as venv:
             venv.reset()
             picture_of(venv)
-    if plan.agents and plan.env.kind == "aec":
-        if "self" in config.opponents():
-            frames_in(config)
-        for key, evaluating in (("opponent", False), ("eval_opponent", True)):
-            opponents_named(config.opponents(evaluating), plan, config.where(key))
+    if SELF in plan.opponents():
+        frames_in(config)
+    for key, evaluating in (("opponent", False), ("eval_opponent", True)):
+        opponents_named(plan.opponents(evaluating), plan, config.where(key))
     return _with_learner(plan, model)
 
 

@@ -1,72 +1,213 @@
-"""Try one real env in a process of its own, so that a crash, a hang or global state stays there."""
+"""The probe: play an env briefly through its backend, whichever that is, and note what it does."""
 
-import sys
-import threading
-from contextlib import closing, suppress
+import statistics
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
-from vecmask.backends.shared_memory.packing import ByValue
-from vecmask.backends.shared_memory.pool import WorkerPool
+import gymnasium as gym
+import numpy as np
+
+from vecmask.backends.base import Backend, BackendConfig, MaskWarning, StepBatch
+from vecmask.backends.build import make_backend
+from vecmask.backends.group import READING_MASK
 from vecmask.config.plan import EnvSource
 from vecmask.config.run_config import RunConfig
-from vecmask.envs.forms import form_of
-from vecmask.errors import ConfigError, Problem, WorkerError
+from vecmask.envs.nested import take
+from vecmask.envs.pettingzoo.adapter import PettingZooToGym
+from vecmask.envs.recipe import UnexpectedApi
+from vecmask.errors import ConfigError, MaskError, Problem, WorkerError
+from vecmask.masks.discovery import KNOWN_NAMES
+from vecmask.masks.options import NO_MASKS, MaskOptions
+from vecmask.preflight import env_api
+from vecmask.preflight.checked_env import (
+    REPLAY_STEPS,
+    SEED,
+    CheckedEnv,
+    CheckedRecipe,
+    cannot_be_made,
+    placed,
+)
 from vecmask.preflight.facts import EnvFacts
-from vecmask.preflight.trial_batch import TrialBatch
-from vecmask.preflight.trial_env import PLAY_SECONDS, TrialEnv
-from vecmask.preflight.trial_team import TrialTeam
 
-_TRIALS = {"envpool": TrialBatch, "native": TrialBatch, "parallel": TrialTeam}
-
-
-def probe_env(config: RunConfig, source: EnvSource, patience: float | None = None) -> EnvFacts | None:
-    """With `patience`, in seconds, an env that is slow to answer is left untried."""
-    facts = _probe(config, source, patience, evaluating=False)
-    if facts is not None and (kind := facts.other_kind):
-        facts = probe_env(config, replace(source, kind=kind), patience)
-        return facts and replace(facts, other_kind=kind)
-    if facts is not None and not facts.problems and config.eval_env_kwargs and config.eval_freq > 0:
-        other = _probe(config, source, patience, evaluating=True) or facts
-        facts.problems += other.problems
-        if form_of(other) != form_of(facts):
-            what = (
-                f"the evaluation env has the spaces {other.observation_space} and {other.action_space}, "
-                f"but the training env has {facts.observation_space} and {facts.action_space}."
-            )
-            facts.problems.append(Problem("--eval-env-kwargs", what, "Give both the same shapes."))
-    return facts
+MAX_STEPS = 200
+PLAY_SECONDS = 0.4
+_REPLAYS = 3
+_ROWS_CHECKED = 16
+_WAIT_SECONDS = 300e-6
+"""A step that waits less than this gains less from a process of its own than the process costs."""
 
 
-def _probe(config: RunConfig, source: EnvSource, patience: float | None, evaluating: bool) -> EnvFacts | None:
-    # A fork starts in milliseconds. It is safe while nothing here has started threads.
-    may_fork = sys.platform == "linux" and "torch" not in sys.modules and threading.active_count() == 1
-    host = ByValue(partial(_TRIALS.get(source.kind, TrialEnv), config, source, evaluating))
-    with closing(WorkerPool([(host, range(1))], "fork" if may_fork else None)) as pool:
+class Probe:
+    """It lives in a worker. `begin` makes and resets the env, and `play` steps it; both return the facts.
 
-        def call(method: str, timeout: float | None) -> Any:
-            pool.send_calls(method, [()])
-            return pool.gather(timeout)[0]
+    A fault of the mask is kept apart from the others, since it matters only to an algorithm that uses masks.
+    """
 
-        facts = None
+    _backend: Backend
+
+    def __init__(self, config: RunConfig, source: EnvSource, evaluating: bool) -> None:
+        self._config, self._recipe = config, CheckedRecipe.of(config, source, evaluating)
+        self._env: CheckedEnv | None = None
+        self._steps, self._action = 0, ""
+
+    def begin(self) -> EnvFacts:
+        # Training will give the env's warnings. Here they would only come twice.
+        warnings.simplefilter("ignore")
+        config, source, masks = self._config, self._recipe.source, MaskOptions.of(self._config)
         try:
-            facts = call("begin", patience)
-            if facts.other_kind:
-                return facts
-            if not (facts.problems or evaluating):
-                facts = call("play", patience or (config.step_timeout and config.step_timeout + PLAY_SECONDS))
-        except WorkerError as error:
-            if patience is not None:
-                return facts
-            what = f"{config.env} did not survive a short trial: {error.cause}."
-            raise ConfigError(Problem("--env", what, "Run the env on its own to see why.")) from None
-        if (
-            patience is None
-            and not (facts.problems or evaluating)
-            and (config.n_envs > 1 or config.eval_freq > 0)
-        ):
-            facts.own_process = "a second instance in one process ends that process"
-            with suppress(WorkerError):
-                facts.own_process = call("try_a_second", None)
+            backend = self._backend = self._make(NO_MASKS if masks.origin == "batch" else masks)
+        except UnexpectedApi as found:
+            return EnvFacts(gym.Space(), gym.Space(), other_api=found.args[0])
+        facts = self._facts = EnvFacts(backend.observation_space, backend.action_space)
+        facts.frames_are_stacked = source.stacks_its_frames
+        facts.has_compute_reward = backend.has_attr("compute_reward")
+        with suppress(AttributeError):
+            (facts.episode_steps,) = backend.get_attr("max_episode_steps", [0])
+        self._env = next(iter(self._recipe.made), None)
+        if self._env is not None and isinstance(game := self._env.unwrapped, PettingZooToGym):
+            facts.agents = (*game.agent_spaces, self._recipe.identity)
+        with self._noting_faults(), warnings.catch_warnings(record=True) as heard:
+            warnings.simplefilter("always", MaskWarning)
+            first = self._first = self._reset()
+            facts.observation, self._steps = take(first.obs, 0), backend.format_steps
+            facts.mask = (masks if masks.origin == "batch" else backend.mask_options).label
+            if first.masks is not None:
+                facts.mask_format = backend.mask_options.format
+            if config.algorithm.masks:
+                doubts = [str(one.message) for one in heard if one.category is MaskWarning]
+                facts.warnings += [Problem("--env", doubt) for doubt in doubts]
+                facts.warnings += self._env.wrappers_above(backend.mask_options) if self._env else ()
+            self._check("reset", first, first.valid)
         return facts
+
+    def _make(self, masks: MaskOptions) -> Backend:
+        """One env in this process or, to see how they share a batch, two of a library's own."""
+        config, recipe = self._config, self._recipe
+        vec_env, n_envs = (recipe.source.api, 2) if recipe.source.is_vectorised else ("dummy", 1)
+        try:
+            return make_backend(
+                vec_env, BackendConfig(recipe, n_envs, SEED, masks, None, config.get("frame_stack"))
+            )
+        except UnexpectedApi:
+            raise
+        except ConfigError as error:
+            problems = error.problems
+        except Exception as error:
+            problems = (cannot_be_made(recipe, error),)
+        places = {key: config.where(key) for key in config.settings}
+        places |= {"env_kwargs": "--eval-env-kwargs"} if recipe.evaluating else {}
+        raise ConfigError(*(replace(one, where=places.get(one.where, one.where)) for one in problems))
+
+    def _reset(self) -> StepBatch:
+        return self._backend.reset(range(SEED, SEED + self._backend.num_envs))
+
+    def play(self) -> EnvFacts:
+        backend, config, facts = self._backend, self._config, self._facts
+        if self._first.masks is None and config.algorithm.masks:
+            if facts.mask == "none":
+                self._look_in_a_step()
+            return facts  # No action is known to be legal. The model check tries a function of the batch.
+        timings: list[tuple[float, float]] = []
+        with self._noting_faults():
+            backend.calibrate()
+            if not any(backend.check(config)):
+                self._play(timings)
+        facts.problems += backend.check(config)
+        facts.obeys_reset_mask = backend.obeys_reset_mask
+        facts.has_final_masks &= backend.has_final_masks
+        if timings and not facts.problems:
+            wall, cpu = (statistics.median(column) for column in zip(*timings, strict=True))
+            if wall - cpu > max(cpu, _WAIT_SECONDS):
+                facts.waits = f"a step waits {(wall - cpu) * 1e3:.1f} ms and computes {cpu * 1e3:.1f} ms"
+            self._check_seeding(is_slow=wall * REPLAY_STEPS * _REPLAYS > PLAY_SECONDS)
+        return facts
+
+    def _play(self, timings: list[tuple[float, float]]) -> None:
+        """Adds each step's wall and CPU seconds to `timings`."""
+        backend, facts, ends = self._backend, self._facts, [self._steps]
+        deadline, most = (
+            time.monotonic() + PLAY_SECONDS,
+            MAX_STEPS // backend.num_envs - _REPLAYS * REPLAY_STEPS,
+        )
+        while self._steps < most and time.monotonic() < deadline:
+            actions = backend.random_actions(backend.masks())
+            self._steps, self._action = self._steps + 1, f"{actions[0]}" * (backend.num_slots == 1)
+            wall, cpu = time.perf_counter(), time.process_time()
+            backend.send(actions)
+            batch = backend.recv()
+            timings.append((time.perf_counter() - wall, time.process_time() - cpu))
+            self._check("step", batch, batch.valid & ~(batch.terminated | batch.truncated))
+            ends += [self._steps] * (0 in batch.reset_infos)
+            cut_off = (batch.valid & batch.truncated & ~batch.terminated).nonzero()[0].tolist()
+            facts.has_final_masks &= batch.masks is None or batch.final_masks.keys() >= set(cut_off)
+        if len(ends) > 1:
+            facts.episode_steps = facts.episode_steps or int(np.diff([*ends, self._steps]).max())
+
+    def _check(self, method: str, batch: StepBatch, is_live: np.ndarray) -> None:
+        space, facts = self._backend.observation_space, self._facts
+        env_api.check_reward(batch.rewards.sum())
+        for slot in is_live.nonzero()[0][:_ROWS_CHECKED]:
+            env_api.check_observation(method, obs := take(batch.obs, slot), space)
+            fix = "Widen observation_space, or clip the observation."
+            if all(one.fix != fix for one in facts.warnings) and (
+                outside := env_api.out_of_bounds(obs, space)
+            ):
+                facts.warnings.append(Problem("--env", outside, fix))
+
+    def _look_in_a_step(self) -> None:
+        with suppress(Exception):
+            info = self._backend.step_randomly(None).infos[0]
+            key = next(name for name in KNOWN_NAMES if name in info)
+            what = f"info[{key!r}] comes with step() but not with reset(), so the first action has no mask."
+            self._facts.mask_fault = what, "Put it in the info of reset() too."
+
+    def _check_seeding(self, is_slow: bool) -> None:
+        with suppress(Exception):  # Actions that were legal once may not be so again. That shows nothing.
+            env = self._env
+            if not (env.repeats(is_slow) if env else env_api.same(self._first.obs, self._reset().obs)):
+                what = f"{self._config.env} ignores its seed: two resets with one seed went different ways."
+                fix = "Call super().reset(seed=seed), and draw from self.np_random."
+                is_gym = env is not None and self._facts.agents is None
+                self._facts.warnings.append(
+                    Problem("--env", what, fix if is_gym else "Its runs cannot be repeated.")
+                )
+
+    @contextmanager
+    def _noting_faults(self) -> Iterator[None]:
+        facts, reads_masks = self._facts, self._backend.mask_options.origin != "none"
+        try:
+            yield
+            return
+        except ConfigError as error:
+            facts.problems += error.problems
+            return
+        except env_api.EnvApiError as error:
+            what, fix, is_of_the_mask = (
+                f"at step {self._steps}, " * bool(self._steps) + error.what,
+                error.fix,
+                False,
+            )
+        except MaskError as error:
+            what, fix, is_of_the_mask = str(error).removesuffix(error.fix).strip(), error.fix, True
+        except WorkerError as error:
+            cause, doing = error.__cause__ or error, error.doing.replace("step()", f"step({self._action})")
+            what, is_of_the_mask = (
+                f"after {self._steps} steps, {doing} raised {placed(cause)}",
+                doing == READING_MASK,
+            )
+            fix = self._env.advice_on(cause) if self._env else "Fix the env."
+        if is_of_the_mask and reads_masks:
+            facts.mask_fault = what, fix
+        else:
+            facts.problems.append(Problem("--env", what, fix))
+
+    def try_a_second(self) -> str:
+        """Why the env cannot share a process with another of its kind. Nothing if it can."""
+        return self._env.try_a_second() if self._env else ""
+
+    def close(self) -> None:
+        with suppress(Exception):
+            self._backend.close()

@@ -5,7 +5,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from vecmask.config.plan import BATCH_BACKENDS, Plan
+from vecmask.config.backends import is_vectorised
+from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, Problem, shown
 from vecmask.runs.folder import RunFolder
@@ -27,13 +28,13 @@ def with_backend_of_its_run(config: RunConfig, finished_too: bool = False) -> Ru
     """EnvPool's CartPole-v1 is another env than Gymnasium's, so a run that began on one stays on it."""
     with suppress(ConfigError):  # `find_run` reports a record that cannot be read.
         for _, record in _records(config, finished_too)[:1] if config.vec_env == "auto" else ():
-            if record["plan"]["vec_env"] in BATCH_BACKENDS:
+            if is_vectorised(record["plan"]["vec_env"]):
                 return replace(config, vec_env=record["plan"]["vec_env"])
     return config
 
 
 def _with_backend(values: dict[str, Any], vec_env: str) -> dict[str, Any]:
-    return values | {"--vec-env": vec_env if vec_env in BATCH_BACKENDS else "dummy or subproc"}
+    return values | {"--vec-env": vec_env if is_vectorised(vec_env) else "dummy or subproc"}
 
 
 def find_run(plan: Plan) -> Plan:

@@ -5,12 +5,13 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from vecmask.backends.build import find_env
 from vecmask.config.algorithms import ALGORITHMS
+from vecmask.config.backends import is_vectorised
 from vecmask.config.entries import find_entry
 from vecmask.config.plan import EnvSource, Plan
 from vecmask.config.run_config import RunConfig
-from vecmask.envs.registry import find_env
-from vecmask.errors import Problem
+from vecmask.errors import ConfigError, Problem
 from vecmask.preflight import flags, legacy, rules
 from vecmask.preflight.report import Report
 from vecmask.preflight.resume import find_run, with_backend_of_its_run
@@ -46,6 +47,18 @@ def preflight(
     return report
 
 
+def plan_to_play(config: RunConfig) -> Plan:
+    """A saved run's Plan, from the same probe as a new run's, less the rules on training."""
+    from vecmask.preflight import fit, planning
+
+    probed = _probe(Report(config), find_env(config.env, config.gym_packages, config.vec_env), None)
+    assert probed is not None
+    source, facts = probed
+    if config.algorithm.masks and facts.mask == "none":
+        raise ConfigError(*facts.problems, *fit.masked_algorithm_has_a_mask(config, facts))
+    return planning.make_plan(config, source, facts)
+
+
 def look_up(config: RunConfig) -> Report:
     """Only the static stage, whose config has the entry's settings."""
     report = Report(config, list(flags.choices_are_known(config)))
@@ -63,8 +76,8 @@ def _check_settings(report: Report, source: EnvSource | None) -> None:
             )
         )
         is_atari = source is not None and source.is_atari
-        shelf = "envpool/" * (config.vec_env == "envpool")
-        if entry := report.attempt(find_entry, config.algo, names, config.conf_file, is_atari, shelf):
+        prefix = f"{config.vec_env}/" * is_vectorised(config.vec_env)
+        if entry := report.attempt(find_entry, config.algo, names, config.conf_file, is_atari, prefix):
             tuned = entry.settings
             overrides = {key: replace(new, overridden=tuned.get(key)) for key, new in config.settings.items()}
             report.config = replace(config, settings=tuned | overrides, entry=f"{entry.file}, {entry.name}")
@@ -87,19 +100,27 @@ def _count_slots(report: Report, agents: int) -> None:
     report.warnings += report.apply(rules.WARNINGS)
 
 
+def _probe(report: Report, source: EnvSource, patience: float | None) -> "tuple[EnvSource, EnvFacts] | None":
+    """The facts, and the source with what they add to it."""
+    from vecmask.preflight.probe_process import probe_env
+
+    if (facts := report.facts or probe_env(report.config, source, patience)) is None:
+        return None
+    report.facts = facts
+    return replace(source, api=facts.other_api or source.api, obeys_reset_mask=facts.obeys_reset_mask), facts
+
+
 def _check_env(report: Report, source: EnvSource) -> Plan | None:
     patience = REFUSAL_SECONDS - time.process_time() if report.problems else None
     if patience is not None and patience <= 0:
         return None
     # Each stage's modules load only once it is reached, so that a refusal comes early.
-    from vecmask.backends.shared_memory.process import warm_up
-    from vecmask.preflight import agents, fit, layout, memory, probe, repairs
+    from vecmask.preflight import agents, fit, memory, planning, repairs
 
-    facts = report.facts = report.facts or report.attempt(probe.probe_env, report.config, source, patience)
-    if facts is None:
+    if (probed := report.attempt(_probe, report, source, patience)) is None:
         return None
-    facts, source = agents.with_padding_mask(facts), replace(source, kind=facts.other_kind or source.kind)
-    if source.kind == "parallel" and facts.agents:
+    source, facts = probed
+    if source.shares_policy and facts.agents:
         _count_slots(report, len(facts.agents[0]))
     report.problems += report.apply(agents.RULES, source, facts)
     report.repair(repairs.REPAIRS, facts)
@@ -107,14 +128,13 @@ def _check_env(report: Report, source: EnvSource) -> Plan | None:
         report.config = report.config.with_values({"policy": fit.policy_for(report.config, facts)})
     report.problems += facts.problems + report.apply((*fit.RULES, memory.buffers_fit), facts)
     report.warnings += facts.warnings + report.apply(fit.WARNINGS, facts)
-    shapes = tuple(tuple(map(int, part.shape or ())) for part in facts.observation_parts.values())
-    plan, moved = layout.place_envs(
-        Plan(report.config, source, agents=facts.agents, observation_shapes=shapes), facts
-    )
-    report.repairs += moved
+    plan = planning.make_plan(report.config, source, facts)
+    report.repairs += plan.repairs
     if report.problems or (plan := report.attempt(find_run, plan)) is None:
         return None
-    if plan.vec_env == "subproc":
+    if plan.n_workers:
+        from vecmask.backends.shared_memory.process import warm_up
+
         warm_up()
     from vecmask.preflight.model_check import check_model
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from vecmask.config.plan import BATCH_BACKENDS
+from vecmask.config.backends import is_vectorised
 from vecmask.config.references import as_json
 from vecmask.errors import VecmaskError, one_line
 from vecmask.runs.folder import RunFolder
@@ -82,7 +82,7 @@ def _read(path: Path, note: Callable[[str], None]) -> Run:
     flags = {
         "n_timesteps": args.get("n_timesteps", 0) > 0 and args["n_timesteps"],
         "learner": args.get("learner") == "stock" and "stock",
-        "vec_env": plan.get("vec_env") in BATCH_BACKENDS and plan["vec_env"],
+        "vec_env": is_vectorised(plan.get("vec_env")) and plan["vec_env"],
         **{key: args.get(key) for key in ("env_kwargs", "eval_env_kwargs", "trained_agent")},
     }
     settings = as_json(settings | {key: value for key, value in flags.items() if value})

@@ -117,7 +117,7 @@ class TrainingCallback(BaseCallback):
         self._timers.switch_to("update")
         if "flags" in self._totals:
             self.logger.record("rollout/legal_share", self._totals["legal"] / self._totals["flags"])
-        if self.plan.env.kind == "parallel" and (episodes := self.model.ep_info_buffer):
+        if self.plan.env.shares_policy and (episodes := self.model.ep_info_buffer):
             for key in episodes[0].keys() - {"r", "l", "t"}:
                 if returns := [episode[key] for episode in episodes if episode[key] is not None]:
                     self.logger.record(f"rollout/ep_rew_{key.removeprefix('r/')}", float(np.mean(returns)))

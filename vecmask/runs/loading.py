@@ -1,32 +1,73 @@
-"""Open a run's model as an `Agent`, with no env."""
+"""Open a run's model: as an `Agent` with no env, or together with its env stack."""
 
 import pickle
 from pathlib import Path
+from typing import Any
+
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecEnv
 
 from vecmask.algos.agent import Agent
 from vecmask.algos.build import load_to_act
+from vecmask.config.plan import Plan
 from vecmask.config.references import as_json
 from vecmask.config.run_config import RunConfig
 from vecmask.envs.pettingzoo.spaces import AgentSpaces
-from vecmask.errors import ConfigError, Problem
+from vecmask.envs.shapes import same_shapes
+from vecmask.errors import ConfigError, Problem, WorkerError
 from vecmask.runs.models import required_vec_normalize
 from vecmask.runs.record import AGENTS_FILE
 from vecmask.runs.saved import SavedRun
+from vecmask.vec.stack import build_stack
 
 _LEAVE_OBSERVATIONS_ALONE = ("VecMonitor", "VecCheckNan", "VecVideoRecorder")
 
 
 def load(run_folder: str | Path, device: str = "cpu") -> Agent:
-    """The final model of a run, ours or the zoo's. For another of its models, give that file's path."""
+    """Open a trained agent, which applies the run's normalisation and frame stacking itself.
+
+    :param run_folder: a run, ours or the zoo's, for its final model; or the path of another model in it
+    :param device: where torch keeps the policy
+
+    Example::
+
+        agent = vecmask.load("logs/ppo_mask/Taxi-v4_1")
+        obs, info = gym.make("Taxi-v4").reset(seed=0)
+        action, state = agent.predict(obs, action_masks=info["action_mask"])
+    """
     run, path = SavedRun.at(Path(run_folder))
-    statistics, agents = required_vec_normalize(path, run.folder, run.config), run.folder.params / AGENTS_FILE
+    vec_normalize, agents = (
+        required_vec_normalize(path, run.folder, run.config),
+        run.folder.params / AGENTS_FILE,
+    )
     n_stack = 1 if run.recorded_plan.get("env_stacks_frames") else frames_in(run.config)
     return Agent(
         load_to_act(run.config, path, device),
-        pickle.loads(statistics) if statistics else None,
+        pickle.loads(vec_normalize) if vec_normalize else None,
         n_stack,
         AgentSpaces(*pickle.loads(agents.read_bytes())) if agents.exists() else None,
     )
+
+
+def open_with_envs(
+    run: SavedRun, plan: Plan, path: Path, *, seed: int, device: str = "auto", **stack_options: Any
+) -> tuple[BaseAlgorithm, VecEnv]:
+    model = load_to_act(plan.config, path, device)
+    stack_options["vec_normalize"] = required_vec_normalize(path, run.folder, plan.config)
+    where = "--env-kwargs" if plan.config.get("env_kwargs") else "--env"
+    try:
+        venv = build_stack(plan, plan.n_envs, seed, evaluating=True, **stack_options)
+    except (WorkerError, AssertionError) as error:
+        what = f"the env cannot be made: {getattr(error, 'cause', error)}."
+        raise ConfigError(Problem(where, what, "Check its arguments, or pass --no-render.")) from error
+    if not same_shapes(venv, model):
+        venv.close()
+        what = (
+            f"the env has the spaces {venv.observation_space} and {venv.action_space}, "
+            f"but the agent was trained on {model.observation_space} and {model.action_space}."
+        )
+        raise ConfigError(Problem(where, what, "Play it on the env that it knows."))
+    return model, venv
 
 
 def frames_in(config: RunConfig) -> int:

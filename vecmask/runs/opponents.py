@@ -1,4 +1,4 @@
-"""The opponents of a turn-based game: saved runs, and the learner's own past selves."""
+"""The opponents of a turn-based game: saved runs, and the pool of the learner's own snapshots."""
 
 import io
 import pickle
@@ -17,9 +17,9 @@ from vecmask.algos.agent import Agent
 from vecmask.algos.build import load_to_act
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
-from vecmask.envs.forms import form_of
 from vecmask.envs.pettingzoo.aec import RANDOM, SELF, Opponent, Player
 from vecmask.envs.pettingzoo.spaces import AgentSpaces
+from vecmask.envs.shapes import same_shapes
 from vecmask.errors import ConfigError, Problem
 from vecmask.masks.layout import MaskLayout
 from vecmask.runs.loading import frames_in, load
@@ -105,7 +105,7 @@ def _saved(path: str, plan: Plan, where: str) -> Snapshot:
         raise ConfigError(Problem(where, what, "Use a run of ppo_mask, or random."))
     if agent.roster is None or (
         plan.agents
-        and form_of(AgentSpaces(*agent.roster.arguments[:2])) != form_of(AgentSpaces(*plan.agents[:2]))
+        and not same_shapes(AgentSpaces(*agent.roster.arguments[:2]), AgentSpaces(*plan.agents[:2]))
     ):
         raise ConfigError(
             Problem(where, f"{path} was not trained on this game.", "Use a run with the same spaces.")
@@ -130,15 +130,15 @@ class SelfPlay(BaseCallback):
     def _on_rollout_start(self) -> None:
         plan, model, pool, new = self._plan, self.model, self._pool, []
         if not pool or model.num_timesteps >= pool[-1]["steps"] + self._every:
-            roster = AgentSpaces(*plan.agents) if plan.agents else None
-            agent = Agent(model, model.get_vec_normalize_env(), frames_in(plan.config), roster)
+            spaces = AgentSpaces(*plan.agents) if plan.agents else None
+            agent = Agent(model, model.get_vec_normalize_env(), frames_in(plan.config), spaces)
             new = [Snapshot.of(plan.config.algo, agent).data | {"steps": model.num_timesteps}]
             pool[:] = [*pool, *new][-POOL_SIZE:]
         restarts = len(getattr(self.training_env.unwrapped, "restarts", ()))
         if restarts != self._restarts:  # The run has just begun or resumed, or a worker has lost its memory.
             self._restarts, new = restarts, pool
         if new:
-            self.training_env.env_method("remember", list(map(_shared, new)), len(pool))
+            self.training_env.env_method("add_opponents", list(map(_shared, new)), len(pool))
 
     def _on_step(self) -> bool:
         return True

@@ -1,19 +1,19 @@
 """Open a finished run, ours or the zoo's."""
 
 import pickle
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from vecmask.config import yaml_files
 from vecmask.config.algorithms import ALGORITHMS
-from vecmask.config.plan import Plan
+from vecmask.config.backends import is_vectorised
 from vecmask.config.run_config import RunConfig
 from vecmask.config.settings import RUN_TYPES, Setting
-from vecmask.envs.registry import find_env
 from vecmask.errors import ConfigError, Problem, did_you_mean, not_one_of
 from vecmask.runs.folder import RunFolder, folder_name
-from vecmask.runs.record import AGENTS_FILE, OBJECTS_FILE, read_record
+from vecmask.runs.record import OBJECTS_FILE, read_record
 
 _ENV_KEYS = set(RUN_TYPES) - {"callback", "n_timesteps", "search"}
 
@@ -115,29 +115,22 @@ class SavedRun:
             raise ConfigError(Problem(str(path), "has no final model.", fix))
         return run, folder.final_model if path.is_dir() else path
 
-    def plan(self, n_envs: int, env_kwargs: dict[str, Any], gym_packages: tuple[str, ...]) -> Plan:
-        """How to play it. `env_kwargs` add to the run's, and `gym_packages` take the place of its own."""
-        config, recorded = self.config, self.recorded_plan
+    def config_to_play(
+        self, n_envs: int, env_kwargs: dict[str, Any], gym_packages: Sequence[str]
+    ) -> RunConfig:
+        """`env_kwargs` add to the run's, and `gym_packages` take the place of its own."""
+        config, trained_on = self.config, self.recorded_plan.get("vec_env")
         config = config.with_values(
             {"env_kwargs": config.get("env_kwargs", {}) | env_kwargs, "n_envs": n_envs}
         )
-        own_process = n_envs > 1 and recorded.get("worker_per_env", False)
-        source = find_env(config.env, gym_packages or config.gym_packages, recorded.get("vec_env", "auto"))
-        source = replace(
-            source,
-            kind=recorded.get("env_kind", source.kind),
-            obeys_reset_mask=recorded.get("obeys_reset_mask", False),
+        # Workers only where the env needs them: a window is best opened by this process.
+        vec_env = "auto" if self.recorded_plan.get("worker_per_env") else "dummy"
+        return replace(
+            config,
+            vec_env=trained_on if trained_on and is_vectorised(trained_on) else vec_env,
+            gym_packages=tuple(gym_packages) or config.gym_packages,
+            eval_freq=-1,
         )
-        file = self.folder.params / AGENTS_FILE
-        agents = pickle.loads(file.read_bytes()) if file.exists() else None
-        plan = Plan(config, source, source.kind if source.is_batch else "dummy", agents=agents)
-        if own_process:
-            plan = replace(plan, vec_env="subproc", n_workers=n_envs, worker_per_env=True)
-        mask, mask_format = config.get("action_mask", "auto"), config.get("action_mask_format", "auto")
-        if config.algorithm.masks and not callable(mask):
-            mask = recorded.get("action_mask", mask)
-            mask_format = recorded.get("action_mask_format", mask_format)
-        return replace(plan, action_mask=mask, action_mask_format=mask_format)
 
 
 def read_settings_file(path: Path) -> dict[str, Any]:

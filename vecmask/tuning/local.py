@@ -16,7 +16,7 @@ import cloudpickle
 
 from vecmask.backends.cores import cap_threads, take_share, usable_cores
 from vecmask.backends.shared_memory.process import cause_of_exit
-from vecmask.backends.shared_memory.worker import settle_in
+from vecmask.backends.shared_memory.worker import init_worker
 from vecmask.runs.signals import StopSignals
 
 if TYPE_CHECKING:
@@ -127,7 +127,7 @@ class _PipeLink:
 
 
 def _serve(line: Connection, alarm: Connection, cores: int, environ: dict[str, str]) -> None:
-    settle_in(environ)
+    init_worker(environ)
     take_share(cores)
     # Imported late, so that torch starts with this job's share of threads.
     from vecmask.tuning.jobs import run_job

@@ -14,7 +14,7 @@ import optuna
 from optuna.exceptions import UpdateFinishedTrialError
 from optuna.trial import FrozenTrial, TrialState
 
-from vecmask.config.plan import BATCH_BACKENDS
+from vecmask.config.backends import is_vectorised
 from vecmask.config.references import as_json
 from vecmask.config.run_config import RunConfig
 from vecmask.config.study_config import StudyConfig
@@ -89,7 +89,7 @@ class Study(JobSource):
 
     def _introduce(self) -> None:
         config, known = self.config, self.optuna.user_attrs
-        backend = config.vec_env if config.vec_env in BATCH_BACKENDS else "auto"
+        backend = config.vec_env if is_vectorised(config.vec_env) else "auto"
         ours = {"algo": config.algo, "env": config.env, "vec_env": backend, "n_timesteps": config.n_timesteps}
         for key, value in ours.items():
             if known.get(key, value) == value:

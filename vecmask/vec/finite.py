@@ -6,6 +6,7 @@ import numpy as np
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvObs, VecEnvStepReturn, VecEnvWrapper
 
 from vecmask.errors import DivergedError
+from vecmask.vec.adapter import FINAL_OBS
 
 
 class VecFiniteCheck(VecEnvWrapper):
@@ -27,7 +28,7 @@ class VecFiniteCheck(VecEnvWrapper):
         self._check(rewards, "reward")
         self._check(obs, "observation")
         for index in dones.nonzero()[0].tolist():
-            self._check(infos[index].get("terminal_observation", 0), "final observation", index)
+            self._check(infos[index].get(FINAL_OBS, 0), "final observation", index)
         return obs, rewards, dones, infos
 
     def _check(self, values: Any, name: str, *env_index: int) -> None:

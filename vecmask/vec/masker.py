@@ -1,6 +1,7 @@
 """Masks from one function of the whole batch, over any VecEnv."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,14 @@ from stable_baselines3.common.vec_env.base_vec_env import (
     VecEnvWrapper,
 )
 
-from vecmask.envs.nested import take
 from vecmask.errors import ConfigError, MaskError, Problem
-from vecmask.masks.batch import BatchDecoder, check_count
-from vecmask.masks.decode import describe
+from vecmask.masks.discovery import Sources
+from vecmask.masks.faults import MaskFault, describe
 from vecmask.masks.layout import MASKABLE_SPACES, MaskLayout
 from vecmask.masks.options import MaskOptions
-from vecmask.vec.base import MASK_METHOD, HoldsMasks, MaskedVecEnv, resolve_indices
+from vecmask.masks.reader import MaskReader, one_for_each_env
+from vecmask.vec.adapter import FINAL_MASK, MASK_METHOD, BackendVecEnv, resolve_indices
+from vecmask.vec.backends import GroupedVecEnv
 
 
 class VecActionMasker(VecEnvWrapper):
@@ -27,6 +29,21 @@ class VecActionMasker(VecEnvWrapper):
 
     Put it below `VecNormalize` and frame stacks, so that the function sees the envs' own observations.
     It takes the place of any mask that `venv` has.
+
+    :param venv: any VecEnv with discrete actions
+    :param mask_fn: takes `venv` and the batch of observations, and gives a mask for each env
+    :param action_mask_format: "auto", "flags" or "indices"
+    :param on_empty_mask: "error", "allow_all", or over vecmask's own dummy or subproc class "end_episode"
+
+    Example::
+
+        def push_towards_the_pole(venv, obs):
+            return [[angle <= 0, angle >= 0] for angle in obs[:, 2]]
+
+        venv = vecmask.MaskedDummyVecEnv([lambda: gym.make("CartPole-v1")] * 4)
+        venv = vecmask.VecActionMasker(venv, push_towards_the_pole)
+        obs = venv.reset()
+        print(venv.action_masks())
     """
 
     def __init__(
@@ -41,16 +58,18 @@ class VecActionMasker(VecEnvWrapper):
         if not isinstance(venv.action_space, MASKABLE_SPACES):
             what = f"{venv.action_space} cannot be masked."
             raise ConfigError(Problem("VecActionMasker", what, "Masks need discrete actions."))
-        if on_empty_mask == "end_episode" and not isinstance(venv, MaskedVecEnv):
+        if on_empty_mask == "end_episode" and not isinstance(venv, GroupedVecEnv):
             what = f"end_episode must reset single envs, which {type(venv).__name__} cannot do."
             fix = "Put VecActionMasker directly on a MaskedSubprocVecEnv or MaskedDummyVecEnv."
             raise ConfigError(Problem("on_empty_mask", what, fix))
         self.mask_fn = mask_fn
         options = MaskOptions(mask_fn, action_mask_format, on_empty_mask)
-        self._decoder = BatchDecoder(
-            MaskLayout(venv.action_space), options, self.num_envs, f"batch:{options.name}"
+        # Discovery sees the first env. Its getter takes the rows in the place of an observation.
+        first_row = Sources(lambda source: lambda rows, info: rows[0])
+        self._reader = MaskReader(
+            venv.action_space, replace(options, source=f"batch:{options.name}"), first_row
         )
-        self._has_masks = False
+        self._masks = np.ones((self.num_envs, MaskLayout(venv.action_space).width), bool)
         self._steps = 0
         self._episode_began = np.zeros(self.num_envs, dtype=int)
 
@@ -65,35 +84,43 @@ class VecActionMasker(VecEnvWrapper):
         self._steps += 1
         self._episode_began[dones] = self._steps
         for index in dones.nonzero()[0].tolist():
-            infos[index].pop("terminal_action_mask", None)  # It came from the source that this one replaces.
-        stuck = {index: infos[index] for index in self._take_masks(obs)}
-        if stuck:
-            last_obs, obs = obs, self.venv.end_episodes(stuck)  # type: ignore[attr-defined]
-            for index, info in stuck.items():
-                infos[index] = {**info, "terminal_observation": take(last_obs, index)}
-                dones[index] = True
+            infos[index].pop(FINAL_MASK, None)  # It came from the source that this one replaces.
+        if dead_ends := {index: infos[index] for index in self._take_masks(obs)}:
+            obs = self.venv.end_episodes(dead_ends)  # type: ignore[attr-defined]
+            for index, info in dead_ends.items():
+                infos[index], dones[index] = info, True
             self._episode_began[dones] = self._steps
             self._take_masks(obs)
         return obs, rewards, dones, infos
 
     def _take_masks(self, obs: VecEnvObs) -> list[int]:
         """Returns the envs whose episodes must end for want of a legal action."""
-        rows = self.mask_fn(self.venv, obs)
-        check_count(rows, self.num_envs, self._decoder.label, self._steps)
-        self._has_masks = True
-        return self._decoder.take(
-            rows, np.arange(self.num_envs), self._steps, self._steps - self._episode_began
-        )
+        reader, step = self._reader, self._steps
+        rows = one_for_each_env(self.mask_fn(self.venv, obs), self.num_envs, reader.options.label, step)
+        try:
+            if not reader.has_looked:
+                reader.look(rows, None)
+            dead_ends = reader.read_rows(
+                rows, self._masks, np.arange(len(rows)), step, step - self._episode_began
+            )
+            if reader.finding.is_ambiguous:
+                raise reader.finding.ambiguity()
+        except MaskFault as fault:
+            raise fault.at(0, step, 0) from None
+        return dead_ends
 
     @property
     def mask_options(self) -> MaskOptions:
-        return self._decoder.options
+        options = self._reader.options
+        return replace(
+            options, source=self.mask_fn, format=min(self._reader.finding.formats or {options.format})
+        )
 
     def action_masks(self) -> np.ndarray:
         """Bool `(n_envs, n)`, for the last observations."""
-        if not self._has_masks:
+        if not self._reader.has_looked:
             raise MaskError("there is no observation to mask yet: call reset() first.")
-        return self._decoder.masks.copy()
+        return self._masks.copy()
 
     def has_attr(self, attr_name: str) -> bool:
         return attr_name == MASK_METHOD or self.venv.has_attr(attr_name)
@@ -121,7 +148,7 @@ def mask_getter(venv: VecEnv) -> Callable[[], np.ndarray] | None:
         return None
     while isinstance(venv, VecEnvWrapper) and type(venv).env_method is VecEnvWrapper.env_method:
         venv = venv.venv
-    if isinstance(venv, HoldsMasks | VecActionMasker):
+    if isinstance(venv, BackendVecEnv | VecActionMasker):
         return venv.action_masks
     return lambda: checked_masks(np.stack(venv.env_method(MASK_METHOD)), venv.action_space)
 

@@ -4,15 +4,16 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
-from vecmask.backends.base import NO_TRANSITION
-from vecmask.envs.nested import take
-from vecmask.envs.pettingzoo.parallel import PRESENT, REWARD, TERMINATED, TRUNCATED, Packing, ParallelToGym
+from vecmask.backends.base import Info, StepBatch
+from vecmask.backends.pettingzoo import AgentBatches
+from vecmask.envs.pettingzoo.parallel import ParallelToGym
 from vecmask.errors import WorkerError
 from vecmask.masks.options import MaskOptions
+from vecmask.vec.adapter import infos_with_endings
 from vecmask.vec.backends import MaskedSubprocVecEnv
-from vecmask.vec.base import MaskedVecEnv
 
 ByAgent = dict[Any, Any]
 
@@ -23,13 +24,25 @@ class MultiAgentVecEnv:
     An env is reset in the step that its last agent is done in, and that step gives the new episode's
     observations. `infos[agent][k]` is the agent's info in env k. It has `terminal_observation` where the
     agent is done, and `no_transition` where it was absent, so that its action was ignored.
+    `present[agent][k]` says whether the agent is to act on the last observations.
 
     :param env_fns: functions that each make one env. They are called in the workers.
+    :param n_workers: how many processes share the envs. The default follows the usable cores.
+    :param action_mask: as for `MaskedSubprocVecEnv`. A function takes the env, and the agent if it likes.
+    :param action_mask_format: "auto", "flags" or "indices"
+    :param on_empty_mask: "error", "allow_all" or "end_episode"
     :param backend_options: `start_method`, `step_timeout` and `max_restarts`, as for `MaskedSubprocVecEnv`
-    """
 
-    present: dict[Any, np.ndarray]
-    """For each agent, the envs in which it is to act on the last observations."""
+    Example::
+
+        from mpe2 import simple_spread_v4
+
+        venv = vecmask.MultiAgentVecEnv([simple_spread_v4.parallel_env] * 4)
+        observations, infos = venv.reset(seed=0)
+        actions = {agent: masks.argmax(axis=1) for agent, masks in venv.action_masks().items()}
+        observations, rewards, terminations, truncations, infos = venv.step(actions)
+        venv.close()
+    """
 
     def __init__(
         self,
@@ -42,105 +55,54 @@ class MultiAgentVecEnv:
         **backend_options: Any,
     ) -> None:
         masks = MaskOptions(action_mask, action_mask_format, on_empty_mask)
-        teams = [partial(ParallelToGym, env_fn, masks) for env_fn in env_fns]
-        self._attach(MaskedSubprocVecEnv(teams, n_workers=n_workers, action_mask="none", **backend_options))
+        self.teams = MaskedSubprocVecEnv(
+            [partial(ParallelToGym, env_fn, masks) for env_fn in env_fns],
+            n_workers=n_workers,
+            action_mask=action_mask,
+            **backend_options,
+        )
+        self._batches, self.num_envs = AgentBatches(self.teams.backend), self.teams.num_envs
+        packing = self._batches.packing
+        self.observation_spaces, self.action_spaces = packing.observation_spaces, packing.action_spaces
+        self.possible_agents = packing.agents
+        self.present: dict[Any, np.ndarray] = {}
 
-    @classmethod
-    def over(cls, teams: MaskedVecEnv) -> "MultiAgentVecEnv":
-        """The same, over any backend whose envs are `ParallelToGym`s."""
-        venv = cls.__new__(cls)
-        venv._attach(teams)
-        return venv
-
-    def _attach(self, teams: MaskedVecEnv) -> None:
-        self.teams, self.num_envs = teams, teams.num_envs
-        self.observation_spaces, self.action_spaces = teams.get_attr("agent_spaces", 0)[0]
-        self._packing = Packing(self.observation_spaces, self.action_spaces)
-        self.possible_agents = self._packing.agents
-        self.present = {}
-
-    def observation_space(self, agent: Any) -> Any:
+    def observation_space(self, agent: Any) -> gym.Space:
         return self.observation_spaces[agent]
 
-    def action_space(self, agent: Any) -> Any:
+    def action_space(self, agent: Any) -> gym.Space:
         return self.action_spaces[agent]
 
-    def reset(
-        self, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[ByAgent, ByAgent]:
-        """Env k gets `seed + k`."""
-        if seed is not None:
-            self.teams.seed(seed)
-        if options:
-            self.teams.set_options(options)
-        return self._observe(self.teams.reset()), self._infos(self.teams.reset_infos)
+    def reset(self, seed: int | None = None, options: Info | None = None) -> tuple[ByAgent, ByAgent]:
+        """Observations and infos. Env k gets `seed + k`."""
+        seeds = None if seed is None else [seed + index for index in range(self.num_envs)]
+        batches = self._split(self.teams.backend.reset(seeds, [options] * self.num_envs), is_reset=True)
+        infos = {agent: list(batch.reset_infos.values()) for agent, batch in batches.items()}
+        return {agent: batch.obs for agent, batch in batches.items()}, infos
 
     def step(self, actions: Mapping[Any, Any]) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]:
         """Observations, rewards, terminations, truncations and infos."""
         if not self.present:
             raise WorkerError("there is no episode to step yet: call reset() first.")
-        packed: Any
-        packed, _, ended, self.team_infos = self.teams.step(self._pack(actions))
-        acted, status, infos = self._present, packed["status"].copy(), self._infos(self.team_infos)
-        for index in ended.nonzero()[0].tolist():
-            status[index] = self.team_infos[index]["terminal_observation"]["status"]
-            if self.team_infos[index].get(NO_TRANSITION):  # Its worker was rebuilt.
-                status[index], acted[:, index] = 0, False
-        rewards, terminated, truncated = (status[:, row].T for row in (REWARD, TERMINATED, TRUNCATED))
-        terminated, truncated, observations = terminated != 0, truncated != 0, self._observe(packed)
-        for column, index in zip(*(terminated | truncated | ~acted).nonzero(), strict=True):
-            agent = self.possible_agents[column]
-            if not acted[column, index]:
-                infos[agent][index][NO_TRANSITION] = True
-            elif ended[index]:
-                final = self._packing.observation_of(agent, self.team_infos[index]["terminal_observation"])
-                infos[agent][index]["terminal_observation"] = final
-            else:
-                infos[agent][index]["terminal_observation"] = take(observations[agent], index)
-        by_agent = (
-            dict(zip(self.possible_agents, rows, strict=True)) for rows in (rewards, terminated, truncated)
-        )
-        return observations, *by_agent, infos  # type: ignore[return-value]
-
-    def action_masks(self) -> dict[Any, np.ndarray]:
-        """Bool `(K, n)` for each agent with discrete actions. All true where it has no mask, or is absent."""
-        return {
-            agent: self._masks[:, columns].copy() for agent, columns in self._packing.mask_columns.items()
-        }
-
-    def _pack(self, actions: Mapping[Any, Any]) -> Any:
-        packing = self._packing
         if missing := [
             agent for agent, present in self.present.items() if agent not in actions and present.any()
         ]:
             raise ValueError(f"step() got no actions for {missing}, which are present.")
-        if not packing.packs_actions:
-            return [
-                {agent: take(batch, index) for agent, batch in actions.items()}
-                for index in range(self.num_envs)
-            ]
-        packed = np.zeros((self.num_envs, *(self.teams.action_space.shape or ())))
-        for agent, batch in actions.items():
-            columns, batch = packed[:, packing.action_columns[agent]], np.asarray(batch)
-            if batch.size != columns.size or batch.shape[:1] != (self.num_envs,):
-                expected = (self.num_envs, *self.action_spaces[agent].shape)
-                raise ValueError(
-                    f"step() got actions of shape {batch.shape} for {agent}; expected {expected}."
-                )
-            columns[...] = batch.reshape(columns.shape)
-        return packed
+        self.teams.backend.send(self._batches.pack(actions, self.num_envs))
+        batches = self._split(self.teams.backend.recv()).items()
+        obs, rewards, terminations, truncations = (
+            {a: own[field] for a, own in batches} for field in range(4)
+        )
+        return obs, rewards, terminations, truncations, {a: infos_with_endings(own) for a, own in batches}
 
-    def _observe(self, packed: Any) -> ByAgent:
-        self._masks, self._present = packed["masks"], packed["status"][:, PRESENT].T != 0
-        self.present = dict(zip(self.possible_agents, self._present.copy(), strict=True))
-        return {agent: self._packing.observation_of(agent, packed) for agent in self.possible_agents}
+    def _split(self, packed: StepBatch, is_reset: bool = False) -> dict[Any, StepBatch]:
+        self._last = self._batches.split(packed, is_reset)
+        self.present = dict(zip(self.possible_agents, self._batches.present.copy(), strict=True))
+        return self._last
 
-    def _infos(self, team_infos: Sequence[dict[str, Any]]) -> ByAgent:
-        infos: ByAgent = {agent: [{} for _ in team_infos] for agent in self.possible_agents}
-        for index, team_info in enumerate(team_infos):
-            for agent, info in team_info.get("agents", {}).items():
-                infos[agent][index].update(info)
-        return infos
+    def action_masks(self) -> dict[Any, np.ndarray]:
+        """Bool `(K, n)` for each agent with discrete actions. All true where it has no mask, or is absent."""
+        return {agent: batch.masks.copy() for agent, batch in self._last.items() if batch.masks is not None}
 
     def close(self) -> None:
         self.teams.close()

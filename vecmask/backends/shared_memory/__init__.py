@@ -1,1 +1,1 @@
-"""Step groups of envs, in this process or in workers, through shared buffers. Loads no torch."""
+"""`--vec-env subproc`: groups of envs in worker processes, which step into shared memory."""

@@ -1,6 +1,5 @@
 """Bytes for what cannot go through the shared buffers: infos, calls and their results."""
 
-import copy
 import copyreg
 import io
 import marshal
@@ -22,8 +21,8 @@ def pack_flat_infos(notes: list[Any]) -> bytes | None:
     marshal writes an array as its bytes, so a list goes along of what to turn back.
     """
     arrays = []
-    for _, info, reset_info, loose in notes:
-        if reset_info is not None or loose is not None or type(info) is not dict:
+    for _, info, start, loose in notes:
+        if start is not None or loose is not None or type(info) is not dict:
             return None
         for key, value in info.items():
             kind = type(value)
@@ -101,16 +100,3 @@ class ByValue:
 
     def __call__(self) -> Any:
         return (unpack(self._function) if isinstance(self._function, bytes) else self._function)()
-
-
-_UNCHANGING = frozenset({bool, int, float, str, type(None), np.bool_, np.int64, np.float32, np.float64})
-
-
-def snapshot(value: Any) -> Any:
-    """A copy that the env cannot change later. Quicker than `deepcopy` on what infos usually hold."""
-    kind = type(value)
-    if kind is dict:
-        return {key: item if type(item) in _UNCHANGING else snapshot(item) for key, item in value.items()}
-    if kind is np.ndarray and not value.dtype.hasobject:
-        return value.copy()
-    return value if kind in _UNCHANGING else copy.deepcopy(value)

@@ -1,5 +1,6 @@
 """The life of a worker process: take a request, pass it to the object that it hosts, reply."""
 
+import copy
 import multiprocessing
 import os
 import random
@@ -7,7 +8,7 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import connection
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from vecmask.backends.base import EnvFns
 from vecmask.backends.buffers import StepBuffers
 from vecmask.backends.cores import cap_threads
 from vecmask.backends.group import EnvGroup, Note
@@ -33,26 +35,36 @@ DONE, FAILED = 0, 1
 class WorkerGroup(EnvGroup):
     """An `EnvGroup` with a process of its own, whose global state it may therefore change."""
 
-    def __init__(
-        self, env_fns: Sequence[Callable[[], gym.Env]], first: int, segment: Segment, threads: int
-    ) -> None:
-        super().__init__(env_fns, first, in_worker=True)
-        self._segment = segment
-        self._threads = threads
+    keep_info = dict  # Sending it makes the deep copy.
 
-    def build(self) -> list[tuple[gym.Space, gym.Space]]:
-        found = super().build()
+    def __init__(self, env_fns: EnvFns, first: int, segment: Segment, threads: int) -> None:
+        super().__init__(env_fns, first)
+        self._segment, self._threads, self._knows_all_ids = segment, threads, False
+
+    def build(self) -> list[tuple[gym.Space, gym.Space]] | None:
+        """None if an env's id is unknown here, and the trainer has not been asked for its own yet."""
+        try:
+            found = super().build()
+        except WorkerError as error:
+            if self._knows_all_ids or not isinstance(error.__cause__, gym.error.UnregisteredEnv):
+                raise
+            return None
         cap_threads(self._threads)
         return found
 
+    def _own_copy(self, env: gym.Env, index: int) -> gym.Env:
+        """Under SubprocVecEnv it would have a process, and so a copy, of its own."""
+        return copy.deepcopy(env)
+
     def register(self, specs: dict[str, bytes]) -> None:
         """Learn the env ids that only the trainer's process knows."""
+        self._knows_all_ids = True
         for env_id, spec in specs.items():
             if env_id not in gym.registry:
                 gym.registry[env_id] = unpack(spec)
 
-    def map_buffers(self, *layout: Any) -> None:
-        self.attach(StepBuffers(*layout, self._segment.map))  # type: ignore[call-arg]
+    def map_buffers(self, n_envs: int, observation_space: gym.Space, action_space: gym.Space) -> None:
+        self.attach(StepBuffers(n_envs, observation_space, action_space, self._segment.map))
         rows = slice(self.indices.start, self.indices.stop)
         self._actions = {ord(code): buffer[rows] for code, buffer in self.buffers.actions.items()}
 
@@ -60,16 +72,16 @@ class WorkerGroup(EnvGroup):
         # Copied: an env may keep its action, and the next step overwrites the buffer.
         return self.step(self._actions[code].copy())
 
-    def reset(self, arguments: dict[int, dict[str, Any]], unsettled: Any = None) -> list[Note]:
+    def reset(self, arguments: dict[int, dict[str, Any]]) -> list[Note]:
         seed = arguments.get(self.indices.start, {}).get("seed")
         if seed is not None:
             seed_global_generators(seed)
-        return super().reset(arguments, unsettled)
+        return super().reset(arguments)
 
 
 def serve(channel: Channel, make_host: Callable[[], Any], environ: dict[str, str]) -> None:
     """The worker's main function."""
-    settle_in(environ)
+    init_worker(environ)
     end, packer, host = channel.worker_end(), Packer(), make_host()
     code, host.busy_with = CALL, end.busy_with
     while code != CLOSE:
@@ -96,7 +108,8 @@ def _pack(packer: Packer, result: Any) -> bytes:
         return packer.pack(result)
     except Exception as error:
         for index, value, *rest in (entry for entry in result if isinstance(entry, tuple)):
-            parts = [item for part in (value, *rest) if isinstance(part, dict) for item in part.items()]
+            infos = [getattr(part, "reset_info", part) for part in (value, *rest)]
+            parts = [item for info in infos if isinstance(info, dict) for item in info.items()]
             for key, part in (*parts, (None, (value, rest))):
                 try:
                     packer.pack(part)
@@ -111,7 +124,7 @@ def _pack(packer: Packer, result: Any) -> bytes:
         raise
 
 
-def settle_in(environ: dict[str, str]) -> None:
+def init_worker(environ: dict[str, str]) -> None:
     follow_the_trainer()
     # A fork server hands on the environment of the day it started.
     os.environ.clear()

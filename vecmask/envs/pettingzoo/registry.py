@@ -21,9 +21,9 @@ def find_game(name: str, modules: list[str]) -> EnvSource | None:
         return None
     import pettingzoo
 
-    for kind in ("aec",) if name.startswith("classic/") else ("parallel", "aec"):
+    for api in ("aec",) if name.startswith("classic/") else ("parallel", "aec"):
         with suppress(Exception):  # It has an error class for each way in which an id can be unknown.
-            return EnvSource(pettingzoo.spec(kind, name).id, modules=tuple(modules), kind=kind)
+            return EnvSource(pettingzoo.spec(api, name).id, modules=tuple(modules), api=api)
     return None
 
 
@@ -32,7 +32,7 @@ def known_games() -> list[str]:
     return [*pettingzoo.aec_registry, *pettingzoo.parallel_registry] if pettingzoo else []
 
 
-def kind_of(env: Any) -> str | None:
+def api_of(env: Any) -> str | None:
     """Of an env or its class: "aec", "parallel", or None if it is not PettingZoo's."""
     pettingzoo, cls = sys.modules.get("pettingzoo"), env if isinstance(env, type) else type(env)
     if pettingzoo is None:
@@ -48,4 +48,4 @@ def make_game(source: EnvSource, kwargs: dict[str, Any]) -> Any:
     roms = importlib.util.find_spec("ale_py") if source.target.startswith("atari/") else None
     if roms is not None and roms.origin is not None:
         kwargs = {"auto_rom_install_path": str(Path(roms.origin).parent)} | kwargs
-    return pettingzoo.make(source.kind, source.target, **kwargs)
+    return pettingzoo.make(source.api, source.target, **kwargs)

@@ -1,11 +1,12 @@
 """An env's agents, and the one pair of spaces that a policy shared by all of them sees."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from vecmask.envs import nested
 from vecmask.errors import ConfigError, Problem
 from vecmask.masks.layout import MaskLayout
 
@@ -22,8 +23,15 @@ def spaces_of(env: Any) -> tuple[Spaces, Spaces]:
     return observation_spaces, {agent: env.action_space(agent) for agent in agents}
 
 
+def unequal_choices(action_spaces: Collection[spaces.Space]) -> bool:
+    """Whether the agents have different numbers of Discrete actions, so that padding needs a mask."""
+    return len({int(space.n) for space in action_spaces if isinstance(space, spaces.Discrete)}) > 1
+
+
 class AgentSpaces:
-    """Observations are padded with zeros to the largest. So are actions, whose padding is masked or cut off.
+    """The spaces of a policy that all the agents share, and each agent's way to and from them.
+
+    Observations are padded with zeros to the largest. So are actions, whose padding is masked or cut off.
 
     :param identity: add which agent it is, one-hot, to the observation
     """
@@ -34,12 +42,9 @@ class AgentSpaces:
         self._padded = _widest(list(observation_spaces.values()), "observations")
         self.action_space = _widest(list(action_spaces.values()), "actions")
         self.observation_space = _with_identity(self._padded, len(self.agents)) if identity else self._padded
-        self.has_unequal_choices = any(
-            isinstance(space, spaces.Discrete) and space != self.action_space
-            for space in action_spaces.values()
-        )
+        self.has_unequal_choices = unequal_choices(action_spaces.values())
         self._as_it_is = {agent: space == self._padded for agent, space in observation_spaces.items()}
-        self._first_parts = {agent: _first_part(space) for agent, space in observation_spaces.items()}
+        self._first_leaves = {agent: next(nested.leaves(own)) for agent, own in observation_spaces.items()}
         self.treats_all_alike = (
             not identity
             and all(self._as_it_is.values())
@@ -50,9 +55,9 @@ class AgentSpaces:
         """One agent's observation, or a batch of them, as the policy takes it."""
         if self._as_it_is[agent] and not self._identity:
             return obs
-        key, own_shape = self._first_parts[agent]
-        shape = np.shape(obs if key is None else obs[key])
-        batch = shape[: len(shape) - len(own_shape)]
+        path, leaf = self._first_leaves[agent]
+        shape = np.shape(nested.at(obs, path))
+        batch = shape[: len(shape) - len(leaf.shape or ())]
         obs = _pad(obs, self._padded, batch)
         if not self._identity:
             return obs
@@ -80,17 +85,12 @@ class AgentSpaces:
         return np.clip(action[(..., *map(slice, space.shape))], space.low, space.high).astype(space.dtype)
 
 
-def _first_part(space: spaces.Space) -> tuple[Any, tuple[int, ...]]:
-    key, part = next(iter(space.spaces.items())) if isinstance(space, spaces.Dict) else (None, space)
-    return key, part.shape or ()
-
-
 def _widest(options: Sequence[Any], name: str) -> spaces.Space:
     first = options[0]
     if all(option == first for option in options):
         return first
-    kinds = {type(option) for option in options}
-    if kinds == {spaces.Dict} and name == "observations":
+    types = {type(option) for option in options}
+    if types == {spaces.Dict} and name == "observations":
         keys = dict.fromkeys(key for option in options for key in option.spaces)
         return spaces.Dict(
             [
@@ -98,13 +98,13 @@ def _widest(options: Sequence[Any], name: str) -> spaces.Space:
                 for key in keys
             ]
         )
-    if kinds == {spaces.Discrete} and not any(option.start for option in options):
+    if types == {spaces.Discrete} and not any(option.start for option in options):
         return spaces.Discrete(max(option.n for option in options))
     if len({len(option.shape or ()) for option in options}) == 1:
         shape = tuple(np.max([option.shape or () for option in options], axis=0).tolist())
-        if kinds == {spaces.MultiBinary} and name == "observations":
+        if types == {spaces.MultiBinary} and name == "observations":
             return spaces.MultiBinary(shape if len(shape) > 1 else shape[0])
-        if kinds == {spaces.Box}:
+        if types == {spaces.Box}:
             dtype = np.result_type(*(option.dtype for option in options))
             low = np.min([_pad_array(option.low, shape, (), dtype) for option in options], axis=0)
             high = np.max([_pad_array(option.high, shape, (), dtype) for option in options], axis=0)

@@ -1,0 +1,139 @@
+"""The contract over groups of single envs. A subclass says where the groups run."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from vecmask.backends.base import Backend, Info, Options, Seeds, StepBatch
+from vecmask.backends.buffers import StepBuffers
+from vecmask.backends.group import Missing, Note
+from vecmask.envs import nested
+from vecmask.errors import ConfigError, Problem
+from vecmask.masks.discovery import Finding
+from vecmask.masks.options import MaskOptions
+
+Spaces = tuple[gym.Space, gym.Space]
+
+
+class GroupedBackend(Backend):
+    def __init__(self, masks: MaskOptions) -> None:
+        try:
+            found = self._build()
+            _check_alike(found)
+            self._buffers = self._allocate(len(found), found[0])
+            self._loose: list[Any] = [None] * len(found)
+            self._masks_are_stale = False
+            super().__init__(len(found), *found[0], masks)
+        except BaseException:
+            self.close()
+            raise
+
+    @abstractmethod
+    def _on_groups(self, method: str, *args: Any) -> list[Any]:
+        """Call a method of each `EnvGroup`."""
+
+    @abstractmethod
+    def _build(self) -> list[Spaces]:
+        """Make the envs, and return each one's observation and action space."""
+
+    @abstractmethod
+    def _allocate(self, n_envs: int, spaces: Spaces) -> StepBuffers:
+        """Make the buffers, and attach each group to them."""
+
+    def _batch(self, groups: Iterable[list[Note] | None], env_ids: np.ndarray | None) -> StepBatch:
+        """Join what the groups have written into the buffers with what they have noted beside them."""
+        terminated, truncated, valid = self._blank(env_ids)
+        infos: list[Info] = [{} for _ in range(self.num_envs)]
+        final_obs, final_masks, reset_infos = {}, {}, {}
+        for notes in groups:
+            for index, info, start, loose in notes or ():
+                infos[index], self._loose[index] = info or {}, loose
+                if start is not None:
+                    reset_infos[index], valid[index] = start.reset_info, start.valid
+                    if start.terminated or start.truncated:
+                        terminated[index], truncated[index] = start.terminated, start.truncated
+                        final_obs[index] = start.final_obs
+                    if start.final_mask is not None:
+                        final_masks[index] = start.final_mask
+        buffers = self._buffers
+        rewards = buffers.rewards.copy() if env_ids is None else np.where(valid, buffers.rewards, 0)
+        masks = buffers.masks.copy() if self._has_masks else None
+        obs = buffers.read_observations(self._loose)
+        self._masks_are_stale = False
+        return StepBatch(
+            obs, rewards, terminated, truncated, masks, valid, final_obs, final_masks, infos, reset_infos
+        )
+
+    def _reset(self, seeds: Seeds, options: Options, env_ids: np.ndarray | None) -> StepBatch:
+        picked = range(self.num_envs) if env_ids is None else env_ids.tolist()
+        nothing = [None] * len(picked)
+        arguments = {
+            index: {"seed": seed, "options": own} if own else {"seed": seed}
+            for index, seed, own in zip(picked, seeds or nothing, options or nothing, strict=True)
+        }
+        batch = self._batch(self._on_groups("reset", arguments), env_ids)
+        batch.rewards[:] = 0
+        return batch
+
+    def end_episodes(self, infos: dict[int, Info]) -> StepBatch:
+        """Terminate some envs' live episodes from outside. `infos` has each one's last info."""
+        before = self._buffers.read_observations(self._loose)
+        batch = self._batch(self._on_groups("end_episodes", infos), np.array(list(infos)))
+        for index in infos:
+            batch.terminated[index], batch.final_obs[index] = True, nested.take(before, index)
+        return batch
+
+    def use_masks(self, options: MaskOptions) -> None:
+        super().use_masks(options)
+        self._has_masks = options.origin != "none" and self._buffers.masks.size > 0
+        self._on_groups("use_masks", options)
+
+    def mask_findings(self) -> list[Finding]:
+        return [finding for group in self._on_groups("mask_findings") for finding in group]
+
+    def masks(self) -> np.ndarray | None:
+        if self._has_masks and self._masks_are_stale:
+            self._on_groups("refresh_masks")
+            self._masks_are_stale = False
+        return self._buffers.masks.copy() if self._has_masks else None
+
+    def has_attr(self, name: str) -> bool:
+        return all(self._each("has_attr", range(self.num_envs), name))
+
+    def get_attr(self, name: str, env_ids: Sequence[int]) -> list[Any]:
+        return self._each("get_attr", env_ids, name)
+
+    def set_attr(self, name: str, value: Any, env_ids: Sequence[int]) -> None:
+        """On the layer that has the attribute, or on the outermost wrapper if none has."""
+        self._masks_are_stale = True
+        self._each("set_attr", env_ids, name, value)
+
+    def call(self, name: str, env_ids: Sequence[int], args: Sequence[Any], kwargs: Info) -> list[Any]:
+        self._masks_are_stale |= name != "render"
+        return self._each("env_method", env_ids, name, args, kwargs)
+
+    def is_wrapped(self, wrapper: str, env_ids: Sequence[int]) -> list[bool]:
+        return self._each("env_is_wrapped", env_ids, wrapper)
+
+    def _each(self, method: str, env_ids: Sequence[int], name: str, *args: Any) -> list[Any]:
+        answers: dict[int, list[Any]] = {index: [] for index in env_ids}
+        for group in self._on_groups("each", method, env_ids, name, *args):
+            for index, answer in group:
+                if answer is Missing:
+                    raise AttributeError(f"env {index} has no attribute {name!r}, nor have its wrappers.")
+                answers[index].append(answer)
+        return [answers[index].pop(0) for index in env_ids]
+
+
+def _check_alike(found: list[Spaces]) -> None:
+    """Bounds may differ from env to env. What goes into one array may not."""
+    forms = [
+        ([part.shape for part in nested.parts(obs).values()], type(act), act.shape) for obs, act in found
+    ]
+    for index, form in enumerate(forms):
+        if form != forms[0]:
+            what = f"its spaces are {found[index]}, but those of env 0 are {found[0]}."
+            raise ConfigError(Problem(f"env {index}", what, "All the envs of a VecEnv need the same shapes."))

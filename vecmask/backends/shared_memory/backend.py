@@ -1,0 +1,169 @@
+"""The trainer's side: spread the envs over workers, and hand them each step."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any, Self
+
+import cloudpickle
+import gymnasium as gym
+import numpy as np
+
+from vecmask.backends.base import Actions, BackendConfig, EnvFns, StepBatch
+from vecmask.backends.buffers import StepBuffers
+from vecmask.backends.cores import usable_cores
+from vecmask.backends.group import Note
+from vecmask.backends.grouped import GroupedBackend, Spaces
+from vecmask.backends.shared_memory.packing import ByValue
+from vecmask.backends.shared_memory.pool import WorkerPool
+from vecmask.backends.shared_memory.segment import Segment
+from vecmask.backends.shared_memory.worker import WorkerGroup
+from vecmask.envs.nested import take
+from vecmask.errors import VecmaskError, WorkerError
+from vecmask.masks.options import MaskOptions
+
+
+class SharedMemoryBackend(GroupedBackend):
+    """A worker that fails is rebuilt, `max_restarts` times in all. A MaskError is no crash, and is raised.
+
+    The episodes of a rebuilt worker end as truncated at their last observation, in rows that are not valid.
+    """
+
+    def __init__(
+        self,
+        env_fns: EnvFns,
+        masks: MaskOptions,
+        n_workers: int,
+        start_method: str | None = None,
+        step_timeout: float | None = None,
+        max_restarts: int = 0,
+    ) -> None:
+        n_workers = min(n_workers, len(env_fns))
+        size, extra = divmod(len(env_fns), n_workers)
+        bounds = accumulate((size + (worker < extra) for worker in range(n_workers)), initial=0)
+        self.shares = [range(low, high) for low, high in pairwise(bounds)]
+        self.restarts: list[WorkerError] = []
+        self.has_invalid_rows = max_restarts > 0
+        self._step_timeout, self._max_restarts = step_timeout, max_restarts
+        self._seeds: dict[int, int] = {}
+        self._env_ids: np.ndarray | None = None
+        self._segment = Segment()
+        threads = max(1, usable_cores() // n_workers)
+        hosts = [
+            (partial(WorkerGroup, [ByValue(env_fns[i]) for i in envs], envs[0], self._segment, threads), envs)
+            for envs in self.shares
+        ]
+        try:
+            self.pool = WorkerPool(hosts, start_method, threads)
+        except BaseException:
+            self._segment.close()
+            raise
+        super().__init__(masks)
+
+    @classmethod
+    def from_config(cls, config: BackendConfig) -> Self:
+        limits = config.step_timeout, config.max_restarts
+        return cls(config.env_fns(), config.masks, config.n_workers, None, *limits)
+
+    def _build(self, call: Callable[..., list[Any]] | None = None) -> list[Spaces]:
+        call = call or self.pool.call
+        if None in (found := call("build")):
+            # The id may have been registered in a notebook or a function, which no worker has run.
+            call("register", _registered_specs())
+            found = call("build")
+        return [spaces for group in found for spaces in group]
+
+    def _allocate(self, n_envs: int, spaces: Spaces) -> StepBuffers:
+        buffers = StepBuffers(n_envs, *spaces, self._segment.map)
+        self.pool.call("map_buffers", n_envs, *spaces)
+        return buffers
+
+    def _on_groups(self, method: str, *args: Any) -> list[Any]:
+        if method != "reset" or not self.has_invalid_rows:
+            return self.pool.call(method, *args)
+        self._seeds |= {index: own["seed"] for index, own in args[0].items() if own["seed"] is not None}
+        self._remember()
+        self.pool.send_calls(method, [args] * len(self.shares))
+        return self._gather_or_restart(starting=args[0])
+
+    def send(self, actions: Actions, env_ids: np.ndarray | None = None) -> None:
+        self.pool.settle()
+        self._env_ids = env_ids
+        if self.has_invalid_rows:
+            self._remember()
+        if env_ids is None and (code := self._buffers.write_actions(actions)) is not None:
+            self.pool.send_step(ord(code))
+            return
+        by_env = dict(
+            zip(range(self.num_envs) if env_ids is None else env_ids.tolist(), actions, strict=True)
+        )
+        self.pool.send_calls(
+            "step_some", [({i: by_env[i] for i in envs if i in by_env},) for envs in self.shares]
+        )
+
+    def recv(self) -> StepBatch:
+        groups = self._gather_or_restart() if self.has_invalid_rows else self.pool.gather(self._step_timeout)
+        return self._batch(groups, self._env_ids)
+
+    def close(self) -> None:
+        self.pool.close()
+        self._segment.close()
+        vars(self).pop("_buffers", None)
+
+    # Restarts
+
+    def _remember(self) -> None:
+        """A worker that fails may have overwritten any of its rows."""
+        has_begun = None not in self._loose or not self._buffers.loose_keys
+        obs = self._buffers.read_observations(self._loose) if has_begun else None
+        self._before = obs, self._buffers.masks.copy() if self._has_masks else None
+
+    def _gather_or_restart(self, starting: Any = ()) -> list[list[Note] | None]:
+        """`starting` has the envs that were to be reset anyway, whose episodes no restart can cut short."""
+        groups = self.pool.gather_each(self._step_timeout)
+        for position, failure in enumerate(groups):
+            if isinstance(failure, VecmaskError):
+                notes = self._restart(position, failure)
+                groups[position] = [note if note[0] in starting else self._cut_short(note) for note in notes]
+        return groups
+
+    def _cut_short(self, note: Note) -> Note:
+        (index, info, start, loose), (obs, masks) = note, self._before
+        assert start is not None
+        self._buffers.rewards[index] = 0
+        final_mask = None if masks is None else masks[index]
+        start = start._replace(truncated=True, final_obs=take(obs, index), final_mask=final_mask, valid=False)
+        return index, info, start, loose
+
+    def _restart(self, position: int, failure: VecmaskError) -> list[Note]:
+        call = partial(self.pool.call_one, position)
+        while isinstance(failure, WorkerError) and len(self.restarts) < self._max_restarts:
+            self.restarts.append(failure)
+            try:
+                self.pool.replace(position)
+                self._build(lambda *request: [call(*request)])
+                call("map_buffers", self.num_envs, self.observation_space, self.action_space)
+                call("use_masks", self.mask_options)
+                arguments = {index: {"seed": self._fresh_seed(index)} for index in self.shares[position]}
+                return call("reset", arguments, timeout=self._step_timeout)
+            except WorkerError as error:
+                failure = error
+        if isinstance(failure, WorkerError):
+            headline, newline, details = str(failure).partition("\n")
+            failure.args = (f"{headline} All {self._max_restarts} restarts are used up.{newline}{details}",)
+        raise failure
+
+    def _fresh_seed(self, index: int) -> int | None:
+        """Repeatable, and not the seed whose episodes have led to the failure."""
+        if index not in self._seeds:
+            return None
+        return int(np.random.SeedSequence([self._seeds[index], len(self.restarts)]).generate_state(1)[0] >> 2)
+
+
+def _registered_specs() -> dict[str, bytes]:
+    specs = {}
+    for env_id, spec in gym.registry.items():
+        with suppress(Exception):  # If this is the id that is wanted, the worker says that it is unknown.
+            specs[env_id] = cloudpickle.dumps(spec)
+    return specs

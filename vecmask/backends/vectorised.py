@@ -1,0 +1,378 @@
+"""The contract over a library that steps many envs at once. A subclass says how that ends an episode."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+
+from vecmask.backends.base import (
+    Actions,
+    Backend,
+    BackendConfig,
+    Info,
+    Options,
+    Seeds,
+    StepBatch,
+    monitor_files,
+)
+from vecmask.backends.cores import usable_cores
+from vecmask.config.references import as_json, load_refs
+from vecmask.envs.episode_log import EpisodeLog
+from vecmask.envs.final_frame import FINAL_FRAME
+from vecmask.envs.nested import Obs, put, take
+from vecmask.envs.wrappers import owner_of
+from vecmask.errors import ConfigError, Problem, VecmaskError, WorkerError
+from vecmask.masks.discovery import Finding, Sources
+from vecmask.masks.faults import MaskFault, MissingMask
+from vecmask.masks.layout import MASKABLE_SPACES, MaskLayout
+from vecmask.masks.options import MaskOptions
+from vecmask.masks.reader import MaskReader, one_for_each_env
+
+ZOO_ATARI = {"episodic_life": True, "reward_clip": True}
+_ATARI_WRAPPER_ARGUMENTS = {
+    "noop_max": ["noop_max"],
+    "frame_skip": ["frame_skip"],
+    "screen_size": ["img_height", "img_width"],
+    "terminal_on_life_loss": ["episodic_life"],
+    "clip_reward": ["reward_clip"],
+    "action_repeat_probability": ["repeat_action_probability"],
+}
+"""What EnvPool calls each argument of SB3's AtariWrapper."""
+
+
+class Rows(NamedTuple):
+    """Observations and infos, with a row for each env that was asked for."""
+
+    obs: Obs
+    infos: list[Info]
+
+
+class RawStep(NamedTuple):
+    """A step as the library gives it. Where an episode has ended, `rows` has its final observation.
+
+    :param scores: the rewards to report, which for Atari are not those to learn from
+    :param game_over: where an episode is to be reported, which a lost life is not
+    """
+
+    rows: Rows
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    scores: np.ndarray
+    game_over: np.ndarray
+
+
+class VectorisedBackend(Backend):
+    """There are no single envs to ask, so attributes and methods are those of `env`, the library's object.
+
+    :param autoreset: without it a finished env gives invalid rows until it is reset
+    """
+
+    env: Any
+    name: str
+    render_mode: str | None
+
+    shows_final_state = True
+    """Whether the env's attributes still describe an episode when `_step` reports its end."""
+
+    hides_late_terminations = False
+    """Whether a termination at the time limit is reported as a truncation alone."""
+
+    resets_cost_a_step = False
+    """Whether `_next_episodes` may fail. The env's next step then drops its action, and starts an episode."""
+
+    def __init__(
+        self,
+        num_envs: int,
+        spaces: tuple[gym.Space, gym.Space],
+        masks: MaskOptions,
+        monitor_dir: Path | None = None,
+        info_keywords: Sequence[str] = (),
+        autoreset: bool = True,
+        records_final_frame: bool = False,
+    ) -> None:
+        if masks.origin in ("fn", "batch"):
+            what = f"{masks.label} cannot be given one env: {self.name} is a whole batch."
+            raise ConfigError(Problem("action_mask", what, "Use batch:pkg.mod.name, or VecActionMasker."))
+        super().__init__(num_envs, *spaces, masks)
+        self.autoreset, self.records_final_frame = (
+            autoreset,
+            records_final_frame and self.render_mode == "rgb_array",
+        )
+        self.obs: Obs = None
+        self._all, self._steps = np.arange(num_envs), 0
+        self._finished, self._at_dead_end = np.zeros((2, num_envs), bool)
+        self._returns, self._lengths = np.zeros(num_envs), np.zeros(num_envs, int)
+        width = MaskLayout(spaces[1]).width if isinstance(spaces[1], MASKABLE_SPACES) else 0
+        self._masks = np.ones((num_envs, width), bool)
+        self._logs = [
+            EpisodeLog(file, self.name, info_keywords) for file in monitor_files(monitor_dir, num_envs)
+        ]
+
+    @staticmethod
+    def _options(config: BackendConfig) -> Info:
+        """The constructor's keyword arguments for a run."""
+        return {
+            "monitor_dir": config.monitor_dir,
+            "info_keywords": config.recipe.monitor_kwargs.get("info_keywords", ()),
+            "records_final_frame": config.recipe.render_mode == "rgb_array",
+        }
+
+    @abstractmethod
+    def _reset_all(self, seeds: Sequence[int] | None, options: Info | None) -> Rows: ...
+
+    @abstractmethod
+    def _reset_live(self, ids: np.ndarray) -> Rows:
+        """Start a new episode in envs that have not finished theirs."""
+
+    @abstractmethod
+    def _next_episodes(self, ids: np.ndarray) -> Rows | None:
+        """Start the next episode in envs that have."""
+
+    @abstractmethod
+    def _step(self, actions: np.ndarray, ids: np.ndarray) -> RawStep: ...
+
+    @abstractmethod
+    def _render(self, ids: Sequence[int]) -> list[Any]: ...
+
+    # Stepping
+
+    def _reset(self, seeds: Seeds, options: Options, env_ids: np.ndarray | None) -> StepBatch:
+        batch, given = self._empty_batch(env_ids), [seed for seed in seeds or () if seed is not None]
+        if env_ids is not None and (given or any(options or ())):
+            raise ValueError(f"{self.name} takes seeds and options only for all its envs at once.")
+        with self._blame("reset()"):
+            if env_ids is None:
+                self._returns[:] = self._lengths[:] = 0
+                self._begin(self._all, self._reset_all(given or None, options[0] if options else None), batch)
+            else:
+                self._restart(env_ids, batch)
+        return batch._replace(obs=self.obs, masks=self.masks())
+
+    def send(self, actions: Actions, env_ids: np.ndarray | None = None) -> None:
+        if self.obs is None:
+            raise WorkerError("there is no episode to step yet: call reset() first.")
+        self._actions, self._env_ids = np.asarray(actions), env_ids
+
+    def recv(self) -> StepBatch:
+        actions, ids = self._actions, self._all if self._env_ids is None else self._env_ids
+        batch, is_waiting = self._empty_batch(self._env_ids), self._finished[ids]
+        waiting = {index: take(self.obs, index) for index in ids[is_waiting].tolist()}
+        if waiting and not self.resets_cost_a_step:
+            actions, ids, is_waiting = actions[~is_waiting], ids[~is_waiting], is_waiting[~is_waiting]
+        if len(ids):
+            with self._blame("step()"):
+                self._advance(actions, ids, is_waiting, batch)
+        for index, final_obs in waiting.items():
+            batch.terminated[index], batch.valid[index], batch.final_obs[index] = True, False, final_obs
+            batch.rewards[index], batch.infos[index] = 0, {}
+        return batch._replace(obs=self.obs, masks=self.masks())
+
+    def _empty_batch(self, env_ids: np.ndarray | None) -> StepBatch:
+        (terminated, truncated, valid), rewards = self._blank(env_ids), np.zeros(self.num_envs, np.float32)
+        return StepBatch(None, rewards, terminated, truncated, None, valid, {}, {}, [{} for _ in valid], {})
+
+    def _advance(
+        self, actions: np.ndarray, ids: np.ndarray, is_resetting: np.ndarray, batch: StepBatch
+    ) -> None:
+        step = self._step(actions, ids)
+        rows, dones = step.rows, step.terminated | step.truncated
+        batch.rewards[ids], batch.terminated[ids], batch.truncated[ids] = step[1:4]
+        for index, info in zip(ids.tolist(), rows.infos, strict=True):
+            batch.infos[index] = info
+        batch.reset_infos.update((index, batch.infos[index]) for index in ids[is_resetting].tolist())
+        self._store(ids, rows.obs)
+        self._steps += 1
+        self._returns[ids] += step.scores * ~is_resetting
+        self._lengths[ids] += ~is_resetting
+        self._finished[ids] = dones
+        dead_ends = self._take_masks(rows, ids, (~dones).nonzero()[0], self._lengths)
+        if dead_ends or dones.any():
+            batch.terminated[dead_ends] = self._finished[dead_ends] = self._at_dead_end[dead_ends] = True
+            for row in self._finished[ids].nonzero()[0].tolist():
+                self._end(index := int(ids[row]), step.game_over[row] or index in dead_ends, batch)
+                if not batch.terminated[index]:
+                    self._take_final_mask(rows, ids, row, batch)
+            if self.autoreset:
+                self._restart(ids[self._finished[ids]], batch)
+
+    def _end(self, index: int, is_game_over: bool, batch: StepBatch) -> None:
+        info, batch.final_obs[index] = batch.infos[index], take(self.obs, index)
+        self._masks[index] = True  # While it stays finished, any action will do.
+        if self.records_final_frame and index == 0 and self.shows_final_state:
+            (info[FINAL_FRAME],) = self._render([0])
+        if is_game_over:
+            info["episode"] = self._logs[index].record(
+                float(self._returns[index]), int(self._lengths[index]), info
+            )
+            self._returns[index] = self._lengths[index] = 0
+
+    def _restart(self, ids: np.ndarray, batch: StepBatch) -> None:
+        """A finished env goes on to its next episode, and any other drops the one that it is in."""
+        has_ended = self._finished[ids] & ~self._at_dead_end[ids]
+        finished, live = ids[has_ended], ids[~has_ended]
+        if len(finished) and (rows := self._next_episodes(finished)):
+            self._begin(finished, rows, batch)
+        if len(live):
+            self._returns[live] = self._lengths[live] = 0
+            self._begin(live, self._reset_live(live), batch)
+
+    def _begin(self, ids: np.ndarray, rows: Rows, batch: StepBatch) -> None:
+        self._store(ids, rows.obs)
+        self._finished[ids] = self._at_dead_end[ids] = False
+        batch.reset_infos.update(zip(ids.tolist(), rows.infos, strict=True))
+        self._take_masks(rows, ids, np.arange(len(ids)), np.zeros_like(self._lengths))
+
+    def _store(self, ids: np.ndarray, obs: Obs) -> None:
+        """Never in place, so that `obs` can be handed out with no copy."""
+        if ids is self._all:
+            self.obs = obs
+        else:
+            self.obs = take(self.obs, slice(None))
+            put(self.obs, ids, obs)
+
+    def close(self) -> None:
+        for log in self._logs:
+            log.close()
+        self.env.close()
+
+    @contextmanager
+    def _blame(self, doing: str) -> Iterator[None]:
+        try:
+            yield
+        except VecmaskError:
+            raise
+        except Exception as error:
+            raise WorkerError.from_env(error, None, doing, self.name) from error
+
+    # Masks
+
+    def use_masks(self, options: MaskOptions) -> None:
+        super().use_masks(options)
+        self.has_final_masks = self.shows_final_state or options.origin != "env"
+        # Discovery sees the first env. Its getter takes the rows in the place of an observation.
+        sources = Sources(lambda source: lambda rows, at: self._values(source, rows, *at)[0], is_lenient=True)
+        self._reader = MaskReader(self.action_space, options, sources)
+
+    def mask_findings(self) -> list[Finding]:
+        return [self._reader.finding]
+
+    def masks(self) -> np.ndarray | None:
+        return None if self._reader.options.origin == "none" else self._masks.copy()
+
+    def _take_masks(self, rows: Rows, ids: np.ndarray, live: np.ndarray, ages: np.ndarray) -> list[int]:
+        """Decode those of the rows at the positions `live`, and return the envs that are at a dead end."""
+        reader = self._reader
+        try:
+            if len(live) and not reader.has_looked:
+                reader.look(rows, (ids, live))
+            if not len(live) or reader.options.origin == "none":
+                return []
+            values = self._values(reader.options, rows, ids, live)
+        except MaskFault as fault:
+            fault.label, first = fault.label or reader.options.label, int(ids[live[0]])
+            raise fault.at(first, self._steps, int(ages[first])) from None
+        return reader.read_rows(values, self._masks, ids[live], self._steps, ages)
+
+    def _take_final_mask(self, rows: Rows, ids: np.ndarray, row: int, batch: StepBatch) -> None:
+        reader, index, position = self._reader, int(ids[row]), np.array([row])
+        if reader.options.origin == "none" or not self.has_final_masks:
+            return
+        if (mask := reader.read_final(rows, (ids, position))) is None:
+            return
+        if self.hides_late_terminations and not mask.any():
+            batch.terminated[index] = True
+        else:
+            batch.final_masks[index] = mask
+
+    def _values(self, source: MaskOptions, rows: Rows, ids: np.ndarray, positions: np.ndarray) -> Any:
+        """A source's masks for some of the rows, as the library wrote them."""
+        try:
+            if source.origin == "info":
+                return [rows.infos[row][source.name] for row in positions.tolist()]
+            if source.origin == "obs":
+                return rows.obs[source.name][positions]
+            everyone = self._for_each_env(source.name)
+        except (KeyError, IndexError, AttributeError):
+            raise MissingMask("is not there for every live env, after both reset() and step().") from None
+        one_for_each_env(everyone, self.num_envs, source.label, self._steps)
+        return (
+            everyone[ids[positions]]
+            if type(everyone) is np.ndarray
+            else [everyone[i] for i in ids[positions]]
+        )
+
+    # Attributes
+
+    def _attribute(self, name: str) -> Any:
+        owner = self if name == "render_mode" else owner_of(self.env, name)
+        return getattr(self.env if owner is None else owner, name)
+
+    def _for_each_env(self, name: str) -> Any:
+        """An attribute that has a row for each env, or the result of a method that gives one."""
+        return value() if callable(value := self._attribute(name)) else value
+
+    def has_attr(self, name: str) -> bool:
+        with suppress(AttributeError):
+            self._attribute(name)
+            return True
+        return False
+
+    def get_attr(self, name: str, env_ids: Sequence[int]) -> list[Any]:
+        return [self._attribute(name)] * len(env_ids)
+
+    def set_attr(self, name: str, value: Any, env_ids: Sequence[int]) -> None:
+        if len(set(env_ids)) < self.num_envs:
+            raise ValueError(f"the envs of {self.name} share their attributes: leave out `indices`.")
+        env = self.env.unwrapped
+        env.set_attr(name, value) if hasattr(env, "set_attr") else setattr(env, name, value)
+
+    def call(self, name: str, env_ids: Sequence[int], args: Sequence[Any], kwargs: Info) -> list[Any]:
+        if name != "render":
+            return [self._attribute(name)(*args, **kwargs)] * len(env_ids)
+        with self._blame("render()"):
+            return self._render(env_ids)
+
+
+def library_kwargs(config: BackendConfig) -> Info:
+    """`env_kwargs`, over the zoo's AtariWrapper and frame_stack as settings of a library that does both."""
+    recipe, settings = config.recipe, {}
+    if recipe.source.is_atari and (config.frame_stack or recipe.wrappers):
+        settings["stack_num"] = config.frame_stack or 1
+    for wrapper in recipe.wrappers:
+        is_atari = recipe.source.is_atari and str(as_json(wrapper.target)).endswith(
+            "atari_wrappers.AtariWrapper"
+        )
+        if not (is_atari and wrapper.kwargs.keys() <= _ATARI_WRAPPER_ARGUMENTS.keys()):
+            what = f"env_wrapper: {wrapper.target} wraps one env, and here there is only a whole batch."
+            raise ConfigError(Problem("env_wrapper", what, "Use a vec_env_wrapper, or --vec-env subproc."))
+        settings |= {
+            own: value for key, value in wrapper.kwargs.items() for own in _ATARI_WRAPPER_ARGUMENTS[key]
+        }
+    return settings | load_refs(dict(recipe.kwargs))
+
+
+def default_threads(n_envs: int) -> Info:
+    return {"num_threads": min(n_envs, usable_cores())}
+
+
+def unbatch(info: Mapping[str, Any], count: int) -> list[Info]:
+    """Gymnasium's `{key: array, _key: which envs have it}` as a dict for each env."""
+    infos: list[Info] = [{} for _ in range(count)]
+    for key, values in info.items():
+        if key[:1] == "_" and key[1:] in info:
+            continue
+        if isinstance(values, Mapping):
+            values = unbatch(values, count)
+        elif isinstance(values, np.ndarray) and values.shape[:1] == (count,):
+            values = values.tolist() if values.ndim == 1 else values.copy()
+        elif not (isinstance(values, list | tuple) and len(values) == count):
+            values = [values] * count
+        for row, value, has_it in zip(infos, values, info.get(f"_{key}", [True] * count), strict=True):
+            if has_it:
+                row[key] = value
+    return infos

@@ -1,0 +1,34 @@
+"""The backend table. Code asks a row what the backend can do; it never compares names."""
+
+from dataclasses import dataclass
+
+from vecmask.config.references import Ref
+
+
+@dataclass(frozen=True)
+class BackendRow:
+    """One value of `--vec-env`.
+
+    :param cls: its subclass of `backends.base.Backend`
+    :param has_workers: its envs run in other processes, so `--n-workers`, timeouts and restarts apply
+    :param is_vectorised: a library makes the whole batch, so there are no single envs to wrap or to move
+    """
+
+    cls: Ref
+    has_workers: bool = False
+    is_vectorised: bool = False
+
+
+BACKENDS = {
+    "dummy": BackendRow(Ref("vecmask.backends.in_process.InProcessBackend")),
+    "subproc": BackendRow(
+        Ref("vecmask.backends.shared_memory.backend.SharedMemoryBackend"), has_workers=True
+    ),
+    "envpool": BackendRow(Ref("vecmask.backends.envpool.EnvPoolBackend"), is_vectorised=True),
+    "native": BackendRow(Ref("vecmask.backends.gym_vector.GymVectorBackend"), is_vectorised=True),
+}
+
+
+def is_vectorised(name: str | None) -> bool:
+    """Such a backend is part of what the env is: EnvPool's CartPole-v1 is another env than Gymnasium's."""
+    return name in BACKENDS and BACKENDS[name].is_vectorised

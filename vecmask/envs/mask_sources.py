@@ -1,0 +1,137 @@
+"""The getters of one Gymnasium env's mask, which reach it through any stack of wrappers."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+from gymnasium import spaces
+
+from vecmask.config.references import Ref
+from vecmask.envs.wrappers import is_rewired, layers, owner_of
+from vecmask.errors import did_you_mean, one_line
+from vecmask.masks.discovery import KNOWN_NAMES, Getter, Sources
+from vecmask.masks.faults import MissingMask
+from vecmask.masks.layout import MASKABLE_SPACES, MaskLayout
+from vecmask.masks.options import MaskOptions
+from vecmask.masks.reader import MaskReader
+
+
+def reader_of(env: gym.Env, options: MaskOptions) -> MaskReader:
+    """Call it before `reset`: a mask in an observation that wrappers hide has to be caught on its way up."""
+    if isinstance(env.action_space, MASKABLE_SPACES) and options.origin in ("auto", "obs"):
+        for key in KNOWN_NAMES if options.origin == "auto" else (options.name,):
+            layer = _publisher_of(env, key)
+            if layer is not None and layer is not env and not isinstance(layer.step, _Tap):
+                layer.reset, layer.step = _Tap(layer, "reset"), _Tap(layer, "step")
+
+    def depth(name: str) -> int | None:
+        owner = owner_of(env, name)
+        return next((count for count, layer in enumerate(layers(env)) if layer is owner), None)
+
+    return MaskReader(env.action_space, options, Sources(partial(_getter, env), depth, is_rewired(env)))
+
+
+def _getter(env: gym.Env, options: MaskOptions) -> Getter:
+    if options.origin == "env":
+        return _from_attribute(env, options)
+    if options.origin == "info":
+        return partial(from_info, options.name)
+    if options.origin == "obs":
+        return _from_observation(env, options.name)
+    return _from_function(env, function_of(options))
+
+
+def _from_attribute(env: gym.Env, options: MaskOptions) -> Getter:
+    name = options.name
+    if (owner := owner_of(env, name)) is None:
+        known = {attribute for layer in layers(env) for attribute in dir(layer)}
+        raise MissingMask(
+            "is not a method or attribute of the env or its wrappers.", did_you_mean(name, known)
+        )
+    if not callable(method := getattr(owner, name)):
+        return lambda obs, info: getattr(owner, name)
+    try:
+        inspect.signature(method).bind()
+    except TypeError:
+        raise MissingMask(
+            "needs arguments.", "Call it from a function of the env: fn:pkg.mod.name."
+        ) from None
+    except ValueError:
+        pass  # A compiled method may have no signature to check.
+    return lambda obs, info: getattr(owner, name)()
+
+
+def from_info(key: str, obs: Any, info: Mapping[str, Any]) -> Any:
+    try:
+        return info[key]
+    except KeyError:
+        fix = did_you_mean(key, map(str, info), "Both reset() and step() must put it there.")
+        raise MissingMask(f"is not in this info, which has the keys {list(info)}.", fix) from None
+
+
+def _from_observation(env: gym.Env, key: str) -> Getter:
+    if (layer := _publisher_of(env, key)) is None:
+        raise MissingMask(f"is not a key of the observation space, {env.observation_space}.")
+    if layer is env:
+        return lambda obs, info: obs[key]
+    return lambda obs, info: vars(layer)[_Tap.ATTRIBUTE][key]
+
+
+def function_of(options: MaskOptions) -> Callable[..., Any]:
+    try:
+        return options.source if callable(options.source) else Ref(options.name).load()
+    except (ImportError, AttributeError, ValueError) as error:
+        raise MissingMask(f"cannot be imported: {one_line(error)}.") from error
+
+
+def _from_function(target: gym.Env, function: Callable[[gym.Env], Any]) -> Getter:
+    def get(obs: Any, info: Mapping[str, Any]) -> Any:
+        nonlocal target
+        try:
+            return function(target)
+        except AttributeError as error:
+            # Gymnasium's wrappers pass no attributes on. Hand the function the layer that has this one.
+            owner = owner_of(target, error.name or "") if error.obj is target else None
+            if owner is None or owner is target:
+                raise
+        target = owner
+        return get(obs, info)
+
+    return get
+
+
+def _publisher_of(env: gym.Env, key: str) -> Any:
+    """The outermost layer whose observation has `key` in a mask's shape, or else in any shape.
+
+    A wrapper above it may have flattened, filtered or stacked the observation.
+    """
+    shapes = [
+        (layer, space[key].shape)
+        for layer in layers(env)
+        if isinstance(space := getattr(layer, "observation_space", None), spaces.Dict) and key in space.spaces
+    ]
+    width = MaskLayout(env.action_space).width
+    flat = [layer for layer, shape in shapes if shape in ((width,), (1, width))]
+    # Failing that, the outermost of those that keep the shape that the env gave it.
+    return next(iter(flat or [layer for layer, shape in shapes if shape == shapes[-1][1]]), None)
+
+
+class _Tap:
+    """Takes the place of a layer's `reset` or `step`, and keeps the observation that it returns.
+
+    A wrapper would not do. The user's stack is already built, and a wrapper of theirs that steps
+    `self.unwrapped` would pass ours by, which leaves a stale mask and an illegal action. Nor would a closure:
+    a `deepcopy` of the env would step the original.
+    """
+
+    ATTRIBUTE = "_vecmask_observation"
+
+    def __init__(self, layer: gym.Env, method: str) -> None:
+        self.layer, self.method = layer, method
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(type(self.layer), self.method)(self.layer, *args, **kwargs)
+        setattr(self.layer, self.ATTRIBUTE, result[0])
+        return result

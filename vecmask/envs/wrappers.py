@@ -1,0 +1,29 @@
+"""Look through an env's stack of wrappers."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium as gym
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """The wrappers of an env or a vector env from the outside in, and then the env."""
+    yield env
+    while isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
+        env = env.env
+        yield env
+
+
+def owner_of(env: Any, name: str) -> Any:
+    """The outermost layer that has the attribute, or None. A property is found without being run."""
+    return next((layer for layer in layers(env) if hasattr(type(layer), name) or hasattr(layer, name)), None)
+
+
+def is_rewired(env: gym.Env) -> bool:
+    """Whether a wrapper changes the action space."""
+    return any(getattr(layer, "action_space", env.action_space) != env.action_space for layer in layers(env))
+
+
+def class_path(cls: type) -> str:
+    # multiprocessing imports the user's script under another name.
+    return f"{cls.__module__.replace('__mp_main__', '__main__')}.{cls.__qualname__}"

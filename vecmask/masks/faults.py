@@ -1,0 +1,51 @@
+"""What can be wrong with a mask. Whoever knows the env and the step turns a fault into a `MaskError`."""
+
+import reprlib
+from typing import Any
+
+from vecmask.errors import MaskError
+
+
+class MaskFault(Exception):
+    """`what` goes on from the source's label, which is added on the way up: "the mask LABEL what"."""
+
+    def __init__(self, what: str, fix: str = "", label: str = "") -> None:
+        super().__init__(f"{what} {fix}".strip())
+        self.fix, self.label = fix, label
+
+    def at(self, env_index: int, step: int, episode_step: int) -> MaskError:
+        """`step` counts all of the env's steps, and `episode_step` those since its reset."""
+        within = f" (step {episode_step} of its episode)" * (episode_step != step)
+        when = f"step {step}{within if episode_step else ' (at reset)'}"
+        return MaskError(f"env {env_index}, {when}: the mask {self.label} {self}", env_index, step, self.fix)
+
+
+class MissingMask(MaskFault):
+    """The source is not there."""
+
+
+class InvalidMask(MaskFault):
+    """A value is not a mask for this action space."""
+
+    def __init__(self, value: Any, expected: str, fix: str) -> None:
+        super().__init__(f"gave {describe(value)}; expected {expected}.", fix)
+
+
+class NotNumbers(InvalidMask):
+    """A value is no mask for any action space."""
+
+
+class EmptyMask(MaskFault):
+    """A mask allows no action, or no value of one dimension."""
+
+
+class DeadEnd(EmptyMask):
+    """An empty mask under `on_empty_mask: end_episode`. Whoever can end the episode catches it."""
+
+
+def describe(value: Any) -> str:
+    if hasattr(value, "shape") and hasattr(value, "tolist"):
+        return f"{value.dtype} of shape {tuple(value.shape)}, {reprlib.repr(value.tolist())}"
+    if isinstance(value, list | tuple):
+        return f"a {type(value).__name__} of {len(value)}, {reprlib.repr(value)}"
+    return reprlib.repr(value)

@@ -1,0 +1,43 @@
+"""From the settings and the probe's facts to a Plan: where the envs run, and which mask they carry."""
+
+from dataclasses import replace
+
+from vecmask.backends.cores import default_workers, share_of_cores
+from vecmask.config.backends import BACKENDS
+from vecmask.config.plan import EnvSource, Plan
+from vecmask.config.run_config import RunConfig
+from vecmask.errors import Problem
+from vecmask.preflight.facts import EnvFacts
+
+
+def make_plan(config: RunConfig, source: EnvSource, facts: EnvFacts) -> Plan:
+    """The Plan of a new run, a trial or a saved run. Giving each env a worker is among its `repairs`."""
+    shapes = tuple(tuple(map(int, part.shape or ())) for part in facts.observation_parts.values())
+    plan = _with_backend(Plan(config, source, agents=facts.agents, observation_shapes=shapes), facts)
+    if not config.algorithm.masks:
+        return plan
+    named = config.get("action_mask")
+    mask_format = (
+        config.get("action_mask_format", "auto") if facts.mask_format == "auto" else facts.mask_format
+    )
+    return replace(plan, action_mask=named if callable(named) else facts.mask, action_mask_format=mask_format)
+
+
+def _with_backend(plan: Plan, facts: EnvFacts) -> Plan:
+    config, named = plan.config, BACKENDS.get(plan.config.vec_env)
+    if plan.env.is_vectorised:
+        return replace(plan, vec_env=plan.env.api)
+    n_envs = 1 if config.algorithm.population else config.n_envs
+    with_workers = config.vec_env if named and named.has_workers else "subproc"
+    may_choose = (named is None or named.has_workers) and config.n_workers is None
+    if reason := facts.own_process or facts.waits * (may_choose and max(n_envs, config.n_eval_envs) > 1):
+        fix = "Each env gets a worker process of its own, in evaluation too."
+        repair = Problem("--env", f"In {config.env}, {reason}.", fix)
+        return replace(plan, vec_env=with_workers, n_workers=n_envs, worker_per_env=True, repairs=(repair,))
+    # A job with one core of a busy machine would only take turns with its workers.
+    pays = n_envs > 1 and (config.algorithm.masks or plan.env.is_multi_agent) and share_of_cores() != 1
+    if named.has_workers if named else pays or config.n_workers or config.step_timeout or config.max_restarts:
+        return replace(
+            plan, vec_env=with_workers, n_workers=min(config.n_workers or default_workers(n_envs), n_envs)
+        )
+    return replace(plan, vec_env=config.vec_env) if named else plan

@@ -1,0 +1,174 @@
+"""The one adapter from a `Backend` to SB3's `VecEnv` and its infos."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
+
+from vecmask.backends.base import NO_TRANSITION, Backend, Info, StepBatch
+from vecmask.envs.nested import Obs
+from vecmask.envs.wrappers import class_path
+from vecmask.errors import WorkerError
+from vecmask.masks.options import MaskOptions
+
+MASK_METHOD = "action_masks"
+FINAL_OBS, FINAL_MASK, TRUNCATED = "terminal_observation", "terminal_action_mask", "TimeLimit.truncated"
+
+
+def infos_with_endings(batch: StepBatch) -> list[Info]:
+    """The batch's infos, with its final observations and masks and its invalid rows under SB3's keys."""
+    for key, by_slot in ((FINAL_OBS, batch.final_obs), (FINAL_MASK, batch.final_masks)):
+        for slot, value in by_slot.items():
+            batch.infos[slot][key] = value
+    if b"\0" in batch.valid.tobytes():  # Quicker than `all()`.
+        for slot in (~batch.valid).nonzero()[0].tolist():
+            batch.infos[slot][NO_TRANSITION] = True
+    return batch.infos
+
+
+def map_final_obs(infos: Sequence[Info], function: Callable[[Obs], Obs]) -> None:
+    """For a wrapper that changes observations: change the final ones in the same way."""
+    for info in infos:
+        if FINAL_OBS in info:
+            info[FINAL_OBS] = function(info[FINAL_OBS])
+
+
+def resolve_indices(indices: VecEnvIndices, n_envs: int) -> list[int]:
+    everyone = range(n_envs)
+    if indices is None:
+        return list(everyone)
+    return [everyone[index] for index in ([indices] if isinstance(indices, int | np.integer) else indices)]
+
+
+class BackendVecEnv(VecEnv):
+    """SB3's envs are the backend's slots. It answers sb3-contrib's calls for masks without asking the envs.
+
+    The first `reset()` settles the mask's source, so asking for masks before that costs one extra reset.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend, self.closed = backend, False
+        self.slots_per_env, self.restarts = backend.slots_per_env, backend.restarts
+        self._masks: np.ndarray | None = None
+        try:
+            super().__init__(backend.num_slots, backend.observation_space, backend.action_space)
+            self._describe()
+        except BaseException:
+            self.close()
+            raise
+
+    def _describe(self) -> None:
+        """Set what a subclass shows of its backend."""
+
+    @classmethod
+    def over(cls, backend: Backend) -> Self:
+        """One of the subclasses, over a backend that has been made already."""
+        BackendVecEnv.__init__(venv := cls.__new__(cls), backend)
+        return venv
+
+    @property
+    def backend(self) -> Backend:
+        if self.closed:
+            raise WorkerError("this VecEnv has been closed.")
+        return self._backend
+
+    def reset(self) -> VecEnvObs:
+        obs = self._reset_all().obs
+        self._reset_seeds()
+        self._reset_options()
+        return obs
+
+    def _reset_all(self) -> StepBatch:
+        seeds, options = self._seeds[: self.backend.num_envs], self._options[:: self.slots_per_env]
+        return self._keep(self.backend.reset(seeds, options))
+
+    def step_async(self, actions: np.ndarray) -> None:
+        if len(actions) != self.num_envs:
+            raise ValueError(f"step() got {len(actions)} actions for {self.num_envs} envs.")
+        self.backend.send(actions)
+
+    def step_wait(self) -> VecEnvStepReturn:
+        return self._as_sb3(self._backend.recv())
+
+    def _keep(self, batch: StepBatch) -> StepBatch:
+        self._masks = batch.masks
+        for slot, info in batch.reset_infos.items():
+            self.reset_infos[slot] = info
+        return batch
+
+    def _as_sb3(self, batch: StepBatch) -> VecEnvStepReturn:
+        infos = infos_with_endings(self._keep(batch))
+        for info in infos:
+            info[TRUNCATED] = False
+        for slot in batch.final_obs:
+            infos[slot][TRUNCATED] = not batch.terminated[slot]
+        return batch.obs, batch.rewards, batch.terminated | batch.truncated, infos
+
+    @property
+    def mask_options(self) -> MaskOptions:
+        """The mask's source and format. Its `label` is "none" if the envs have no mask."""
+        if not self._backend.masks_are_settled:
+            self._reset_all()
+        return self._backend.mask_options
+
+    @property
+    def action_masks(self) -> Callable[[], np.ndarray]:
+        """`action_masks()` gives bool `(n_envs, n)`, for the last observations. Absent without masks."""
+        if self._masks is None and self.mask_options.source == "none":
+            raise AttributeError("these envs have no action mask, and so the VecEnv has no action_masks().")
+        return self._read_masks
+
+    def _read_masks(self) -> np.ndarray:
+        # The batch's own array goes to the first caller, who may change it.
+        masks, self._masks = self.backend.masks() if self._masks is None else self._masks, None
+        assert masks is not None
+        return masks
+
+    def has_attr(self, attr_name: str) -> bool:
+        return (
+            self.mask_options.source != "none"
+            if attr_name == MASK_METHOD
+            else self.backend.has_attr(attr_name)
+        )
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        if attr_name != MASK_METHOD:
+            return self._for_slots(indices, lambda envs: self.backend.get_attr(attr_name, envs))
+        read = self.action_masks
+        return [lambda slot=slot: read()[slot] for slot in resolve_indices(indices, self.num_envs)]
+
+    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        self._masks, slots = None, resolve_indices(indices, self.num_envs)
+        self.backend.set_attr(attr_name, value, sorted({slot // self.slots_per_env for slot in slots}))
+
+    def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list:
+        if method_name == MASK_METHOD and not args and not kwargs:
+            masks = self.action_masks()
+            return list(masks if indices is None else masks[resolve_indices(indices, self.num_envs)])
+        self._masks = None  # The call may change what is legal.
+        return self._for_slots(indices, lambda envs: self.backend.call(method_name, envs, args, kwargs))
+
+    def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
+        return self._for_slots(indices, lambda envs: self.backend.is_wrapped(class_path(wrapper_class), envs))
+
+    def _for_slots(self, indices: VecEnvIndices, ask: Callable[[list[int]], list[Any]]) -> list[Any]:
+        """An env with several slots is asked once, and gives its answer to each."""
+        envs = [slot // self.slots_per_env for slot in resolve_indices(indices, self.num_envs)]
+        if self.slots_per_env == 1:
+            return ask(envs)
+        answers = dict(zip(asked := sorted(set(envs)), ask(asked), strict=True))
+        return [answers[env] for env in envs]
+
+    def get_images(self) -> Sequence[np.ndarray | None]:
+        if self.render_mode != "rgb_array":
+            warnings.warn(f"Images need render_mode='rgb_array', not {self.render_mode!r}.", stacklevel=2)
+            return [None] * self.num_envs
+        return self.env_method("render", indices=range(0, self.num_envs, self.slots_per_env))
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed, self._masks = True, None
+            self._backend.close()

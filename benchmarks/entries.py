@@ -41,11 +41,14 @@ class AtRandom:
 
 def score(folder, episodes, at_random=False, **options):
     import vecmask
-    from vecmask.runs.replay import open_agent
+    from vecmask.preflight.stages import plan_to_play
+    from vecmask.runs.loading import open_with_envs
     from vecmask.runs.saved import SavedRun
 
     run, path = SavedRun.at(folder)
-    model, venv = open_agent(run, run.plan(8, {}, ()), path, seed=10**6, **options)
+    model, venv = open_with_envs(
+        run, plan_to_play(run.config_to_play(8, {}, ())), path, seed=10**6, **options
+    )
     with closing(venv):
         if at_random and not venv.has_attr("action_masks"):
             venv = vecmask.VecActionMasker(

@@ -1,0 +1,247 @@
+"""One suite over every backend. To put a new one to it, add a row to CASES."""
+
+import copy
+
+import numpy as np
+import pytest
+
+from tests.helpers import SMALL, check, enjoy, finish, record_of, text_of
+from vecmask import MaskError, WorkerError
+from vecmask.backends.base import BackendConfig, MaskWarning, StepBatch
+from vecmask.backends.build import make_backend
+from vecmask.config.backends import BACKENDS, BackendRow
+from vecmask.config.plan import EnvSource
+from vecmask.config.references import Ref
+from vecmask.envs.nested import leaves, take
+from vecmask.envs.recipe import EnvRecipe
+from vecmask.masks.options import MaskOptions
+from vecmask.vec.adapter import BackendVecEnv
+
+envs = pytest.importorskip("tests.backends.envs")
+pytest.importorskip("envpool")
+
+HERE = "tests.backends.envs"
+# name: (--vec-env, env, its API, its arguments)
+CASES = {
+    "dummy": ("dummy", f"{HERE}:Quirky", "gym", {}),
+    "subproc": ("subproc", f"{HERE}:Quirky", "gym", {}),
+    "envpool": ("envpool", "Knapsack-v1", "envpool", {}),
+    "native, same step": ("native", f"{HERE}:vectorised", "native", {}),
+    "native, next step": ("native", f"{HERE}:vectorised", "native", {"mode": "NextStep"}),
+    "parallel on dummy": ("dummy", f"{HERE}:Pair", "parallel", {}),
+    "parallel on subproc": ("subproc", f"{HERE}:Pair", "parallel", {}),
+    "aec on dummy": ("dummy", f"{HERE}:in_turns", "aec", {}),
+    "aec on subproc": ("subproc", f"{HERE}:in_turns", "aec", {}),
+}
+OF_OUR_ENV = [name for name, case in CASES.items() if case[1].startswith(HERE)]
+WITH_SINGLE_ENVS = [name for name, case in CASES.items() if not BACKENDS[case[0]].is_vectorised]
+SEEDS = [1, 2, 3]
+
+
+@pytest.fixture(params=CASES)
+def case(request):
+    return request.param
+
+
+@pytest.fixture
+def make(case, closing):
+    vec_env, env, api, own = CASES[case]
+
+    def backend(on_empty="error", mask_format="auto", monitor_dir=None, **kwargs):
+        masks = MaskOptions("auto", mask_format, on_empty)
+        source = EnvSource(env, ":" in env, api=api, obeys_reset_mask=True)
+        config = BackendConfig(
+            EnvRecipe(source, own | kwargs, masks=masks), 3, 0, masks, monitor_dir, n_workers=2
+        )
+        return closing(make_backend(vec_env, config))
+
+    return backend
+
+
+def mask_in(obs):
+    return obs["action_mask"] > 0 if isinstance(obs, dict) else obs[..., :5] > 0
+
+
+def play(backend, steps=40):
+    batches = [backend.reset(SEEDS)]
+    for _ in range(steps):
+        backend.send(batches[-1].masks.argmax(1))
+        batches.append(backend.recv())
+    return batches
+
+
+def test_every_row_of_the_backend_table_is_tested():
+    assert {case[0] for case in CASES.values()} == set(BACKENDS)
+
+
+def test_a_batch_has_a_row_for_each_slot_and_the_masks_of_its_own_observations(make):
+    backend = make()
+    batches, n = play(backend), 3 * backend.slots_per_env
+    assert set(batches[0].reset_infos) == set(range(n))
+    for batch in batches:
+        assert type(batch) is StepBatch
+        assert all(len(array) == n for _, array in leaves(batch.obs))
+        assert (batch.rewards.shape, batch.rewards.dtype, len(batch.infos)) == ((n,), np.float32, n)
+        for flags in (batch.terminated, batch.truncated, batch.valid):
+            assert (flags.shape, flags.dtype) == ((n,), bool)
+        assert batch.valid.all()
+        np.testing.assert_equal(batch.masks, mask_in(batch.obs), strict=True)
+    np.testing.assert_equal(backend.masks(), batches[-1].masks)
+
+
+def test_an_episode_ends_with_its_final_observation_its_statistics_and_a_reset(make, tmp_path):
+    backend = make(monitor_dir=tmp_path)
+    returns, ends, count = np.zeros(backend.num_slots), 0, backend.slots_per_env
+    for batch in play(backend)[1:]:
+        returns += batch.rewards
+        ended = (batch.terminated | batch.truncated).nonzero()[0].tolist()
+        assert sorted(batch.final_obs) == sorted(batch.reset_infos) == ended
+        assert sorted(batch.final_masks) == (batch.truncated & ~batch.terminated).nonzero()[0].tolist()
+        for slot, mask in batch.final_masks.items():
+            np.testing.assert_equal(mask, mask_in(batch.final_obs[slot]))
+        for slot in ended[::count]:
+            assert batch.infos[slot]["episode"]["r"] == pytest.approx(
+                returns[slot : slot + count].mean(), abs=1e-4
+            )
+            with pytest.raises(AssertionError):
+                np.testing.assert_equal(batch.final_obs[slot], take(batch.obs, slot))
+            returns[slot : slot + count], ends = 0, ends + 1
+    assert ends >= 3
+    assert sum(len(file.read_text().splitlines()) - 2 for file in tmp_path.glob("*.monitor.csv")) == ends
+
+
+def test_seeds_repeat_and_a_batch_is_the_callers_own(make):
+    backend = make()
+    first = [backend.reset(SEEDS)]
+    copies = copy.deepcopy(first)
+    for _ in range(5):
+        first.append(backend.step_randomly(first[-1].masks))
+        copies.append(copy.deepcopy(first[-1]))
+    np.testing.assert_equal([batch[:8] for batch in first], [batch[:8] for batch in copies])
+    np.testing.assert_equal(backend.reset(SEEDS).obs, first[0].obs)
+    with pytest.raises(AssertionError):
+        np.testing.assert_equal(backend.reset([7, 8, 9]).obs, first[0].obs)
+
+
+def test_the_adapter_gives_sb3s_infos(make):
+    venv, batches = BackendVecEnv(make()), play(make(), 30)
+    venv.seed(SEEDS[0])
+    np.testing.assert_equal(venv.reset(), batches[0].obs)
+    for batch in batches[1:]:
+        obs, rewards, dones, infos = venv.step(np.stack(venv.env_method("action_masks")).argmax(1))
+        np.testing.assert_equal((obs, rewards, dones), (*batch[:2], batch.terminated | batch.truncated))
+        for slot, info in enumerate(infos):
+            assert info["TimeLimit.truncated"] == (batch.truncated[slot] and not batch.terminated[slot])
+            np.testing.assert_equal(info.get("terminal_observation"), batch.final_obs.get(slot))
+            np.testing.assert_equal(info.get("terminal_action_mask"), batch.final_masks.get(slot))
+            assert "no_transition" not in info
+    assert (venv.has_attr("no_such"), venv.get_attr("render_mode")) == (False, [None] * venv.num_envs)
+    venv.close()
+    with pytest.raises(WorkerError, match="closed"):
+        venv.reset()
+
+
+def test_some_envs_are_reset_and_the_others_go_on(make):
+    backend = make()
+    before = play(backend, 1)[-1]
+    after, is_picked = (
+        backend.reset(env_ids=np.array([1])),
+        np.arange(backend.num_slots) // backend.slots_per_env == 1,
+    )
+    np.testing.assert_equal(after.valid, is_picked)
+    np.testing.assert_equal(take(after.obs, ~is_picked), take(before.obs, ~is_picked))
+    np.testing.assert_equal(after.masks, mask_in(after.obs))
+    assert (sorted(after.reset_infos), after.rewards.any()) == (is_picked.nonzero()[0].tolist(), False)
+
+
+@pytest.mark.parametrize("case", [*WITH_SINGLE_ENVS, "envpool"])
+def test_some_envs_step_and_the_others_give_invalid_rows(make):
+    backend, whole = make(), play(make(), 1)
+    first, count = backend.reset(SEEDS), backend.slots_per_env
+    slots = np.r_[2 * count : 3 * count, 0:count]
+    backend.send(first.masks.argmax(1)[slots], np.array([2, 0]))
+    batch, idle = backend.recv(), slice(count, 2 * count)
+    assert batch.valid.nonzero()[0].tolist() == sorted(slots)
+    np.testing.assert_equal(take(batch[:4], slots), take(whole[1][:4], slots))
+    np.testing.assert_equal(take(batch[:4], idle), take(first[:4], idle))
+
+
+@pytest.mark.parametrize("case", OF_OUR_ENV)
+class TestWithADifficultEnv:
+    def test_an_exception_arrives_with_its_traceback(self, make):
+        with pytest.raises(WorkerError, match=r'(?s)failed in step.*envs.py", line.*the simulator broke'):
+            play(make(quirk="raise"))
+
+    def test_a_mask_that_does_not_fit_is_named_with_its_source_and_step(self, make):
+        with pytest.raises(MaskError, match=r"env 0, step 2.* info:action_mask .*expected 5 flags"):
+            play(make(quirk="short"))
+
+    def test_an_empty_mask_follows_on_empty_mask(self, make):
+        with pytest.raises(MaskError, match=r"is all false.*on_empty_mask"):
+            play(make(quirk="empty"))
+        assert play(make("allow_all", quirk="empty", strict=False), 2)[-1].masks.all()
+        last = play(make("end_episode", quirk="empty"), 2)[-1]
+        assert last.terminated.all()
+        assert (last.infos[0]["episode"]["l"], last.masks.any(1).all()) == (2, True)
+
+    def test_sources_that_disagree_are_caught(self, make, case):
+        """It is an error for single envs. Vector envs and agents go on with the first source."""
+        said = "info:action_mask gave .* but info:legal_action_mask gave"
+        if CASES[case][2] == "gym":
+            with pytest.raises(MaskError, match=said):
+                make(quirk="conflict").reset()
+        else:
+            with pytest.warns(MaskWarning, match=said):
+                batch = make(quirk="conflict").reset()
+            np.testing.assert_equal(batch.masks, mask_in(batch.obs))
+
+    def test_a_format_is_settled_by_playing_or_refused_until_it_is_named(self, make):
+        backend = make(quirk="two doors")
+        assert backend.reset().masks.all()
+        assert (backend.mask_options.label, backend.mask_options.format) == ("info:valid_actions", "indices")
+        with pytest.raises(MaskError, match="set action_mask_format"):
+            make(quirk="two doors, always open").reset()
+        assert make(mask_format="flags", quirk="two doors, always open").reset().masks[0].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("case", ["dummy", "native, next step", "parallel on dummy", "aec on dummy"])
+@pytest.mark.parametrize(
+    ("quirk", "said"),
+    [("nan", "with NaN in it"), ("raise", "the simulator broke"), ("short", "expected 5 flags")],
+)
+def test_the_probe_names_a_fault_of_any_kind_of_env(case, quirk, said):
+    assert said in text_of(check(flags_of(case, quirk)).problems)
+
+
+def flags_of(case, quirk):
+    vec_env, env, _, own = CASES[case]
+    kwargs = [f"{key}:{value}" for key, value in (own | {"quirk": quirk}).items()]
+    return ["--algo", "ppo_mask", "--env", env, "--vec-env", vec_env, "--env-kwargs", *kwargs]
+
+
+@pytest.mark.parametrize("case", ["native, next step", "parallel on dummy", "aec on dummy"])
+@pytest.mark.filterwarnings("error::vecmask.backends.base.MaskWarning")
+def test_a_conflict_is_one_warning_of_the_plan_and_the_run_trains(case, tmp_path):
+    folder = finish(
+        flags_of(case, "conflict"), "-n 64 --eval-freq -1 -params n_envs:2", SMALL, "-f", tmp_path
+    )
+    (warning,) = record_of(folder.path)["plan"]["warnings"]
+    assert "but info:legal_action_mask gave" in warning["what"]
+
+
+@pytest.mark.parametrize("case", ["dummy", "native, next step", "parallel on dummy", "aec on dummy"])
+def test_the_format_that_the_probe_settles_holds_in_training_and_enjoy(case, tmp_path, capsys):
+    flags = flags_of(case, "two doors")
+    folder = finish(flags, "-n 64 --eval-freq -1 -params n_envs:2", SMALL, "-f", tmp_path)
+    record = record_of(folder.path)
+    assert (record["plan"]["action_mask_format"], record["legal_share"] > 0.5) == ("indices", True)
+    assert "Illegal actions: 0" in enjoy(capsys, flags[:4], "--no-render --stochastic -n 20 -f", tmp_path)
+
+
+def test_a_new_backend_is_one_class_and_one_row(monkeypatch, tmp_path):
+    monkeypatch.setitem(BACKENDS, "counting", BackendRow(Ref(f"{HERE}.CountingBackend")))
+    job = (
+        f"--algo ppo_mask --env {HERE}:Pair --vec-env counting -n 128 --eval-freq -1 -params n_envs:2 {SMALL}"
+    )
+    assert record_of(finish(job, "-f", tmp_path).path)["plan"]["vec_env"] == "counting"
+    assert envs.CountingBackend.steps == 128 // 4

@@ -13,8 +13,7 @@ import numpy as np
 
 from vecmask.config.plan import EnvSource
 from vecmask.config.run_config import RunConfig
-from vecmask.envs import registry
-from vecmask.envs.monitor import SB3_MONITOR
+from vecmask.envs import attributes, registry
 from vecmask.envs.nested import Obs
 from vecmask.envs.recipe import EnvRecipe
 from vecmask.errors import ConfigError, Problem, WorkerError
@@ -102,6 +101,9 @@ class Backend(ABC):
 
     slots_per_env = 1
 
+    counts_episodes = False
+    """Whether it does a monitor's work itself, with no wrapper on the envs to show for it."""
+
     has_invalid_rows = False
     """Whether a step of all the envs can give rows that are not valid."""
 
@@ -125,8 +127,9 @@ class Backend(ABC):
         self.use_masks(masks)
 
     @classmethod
-    @abstractmethod
-    def from_config(cls, config: BackendConfig) -> Self: ...
+    def from_config(cls, config: BackendConfig) -> Self:
+        """For a backend that has a row in the table."""
+        raise NotImplementedError
 
     @classmethod
     def find_env(cls, name: str, gym_packages: Sequence[str]) -> EnvSource:
@@ -215,23 +218,16 @@ class Backend(ABC):
         self.masks_are_settled = True
         return any(one.is_ambiguous for one in first)
 
-    # The envs' attributes, under any wrappers. A missing one is an AttributeError.
+    # Attributes
 
     @abstractmethod
-    def has_attr(self, name: str) -> bool: ...
+    def call(self, function: Callable[..., Any], env_ids: Sequence[int], name: str, *args: Any) -> list[Any]:
+        """`function(env, name, *args)` for each of these envs, where it is one of `envs.attributes`."""
 
-    @abstractmethod
-    def get_attr(self, name: str, env_ids: Sequence[int]) -> list[Any]: ...
-
-    @abstractmethod
-    def set_attr(self, name: str, value: Any, env_ids: Sequence[int]) -> None: ...
-
-    @abstractmethod
-    def call(self, name: str, env_ids: Sequence[int], args: Sequence[Any], kwargs: Info) -> list[Any]: ...
-
-    def is_wrapped(self, wrapper: str, env_ids: Sequence[int]) -> list[bool]:
-        """`wrapper` is a class's path. A backend that counts episodes itself answers as SB3's Monitor."""
-        return [wrapper == SB3_MONITOR] * len(env_ids)
+    def attribute(self, name: str, default: Any = None) -> Any:
+        """That of the first env."""
+        (value,) = self.call(attributes.get_attr, [0], name)
+        return default if value is attributes.Missing else value
 
     # For the probe
 

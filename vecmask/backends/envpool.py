@@ -10,15 +10,8 @@ import numpy as np
 from gymnasium import spaces
 
 from vecmask.backends.base import BackendConfig, Info
-from vecmask.backends.vectorised import (
-    ZOO_ATARI,
-    RawStep,
-    Rows,
-    VectorisedBackend,
-    default_threads,
-    library_kwargs,
-    unbatch,
-)
+from vecmask.backends.library import ZOO_ATARI, default_threads, library_kwargs, unbatch
+from vecmask.backends.vectorised import RawStep, Rows, VectorisedBackend
 from vecmask.config.plan import EnvSource
 from vecmask.envs import nested
 from vecmask.envs.seeding import small_seed

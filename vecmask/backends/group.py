@@ -11,11 +11,11 @@ import numpy as np
 
 from vecmask.backends.base import Actions, EnvFns, Info
 from vecmask.backends.buffers import StepBuffers
+from vecmask.envs.attributes import env_method
 from vecmask.envs.mask_sources import reader_of
-from vecmask.envs.monitor import find_monitor, is_a, record_early_end
+from vecmask.envs.monitor import find_monitor, record_early_end
 from vecmask.envs.nested import Obs, snapshot
 from vecmask.envs.pettingzoo.adapter import PettingZooToGym
-from vecmask.envs.wrappers import layers, owner_of
 from vecmask.errors import ConfigError, Problem, VecmaskError, WorkerError
 from vecmask.masks.discovery import CONVENTION, Finding
 from vecmask.masks.faults import DeadEnd, MaskFault
@@ -40,10 +40,6 @@ class EpisodeStart(NamedTuple):
 
 Note = tuple[int, Info, EpisodeStart | None, list[Any] | None]
 """What the buffers cannot hold for one env: its index, info, any reset, and its observation's loose parts."""
-
-
-class Missing:
-    """Stands for an attribute that an env does not have. A class, so that it is itself after pickling."""
 
 
 class EnvGroup:
@@ -189,35 +185,15 @@ class EnvGroup:
                 with self._blame(index, READING_MASK):
                     self._take_mask(index, None, {})
 
-    def each(self, method: str, env_ids: Sequence[int], name: str, *args: Any) -> list[tuple[int, Any]]:
-        """One of the five methods below, for each of those envs that is here."""
+    def call(self, function: Callable[..., Any], env_ids: Sequence[int], name: str, *args: Any) -> list[Any]:
+        """The index and the result of each of those envs that is here."""
         results = []
         for index in self._own(env_ids):
-            with self._blame(index, f"{method}({name!r})"):
-                results.append((index, getattr(self, method)(index, name, *args)))
+            with self._blame(index, f"{function.__name__}({name!r})"):
+                results.append((index, result := function(self.envs[index], name, *args)))
+                if function is env_method and (name == "reset" or (name == "step" and not any(result[2:4]))):
+                    self._take_mask(index, result[0], result[-1])
         return results
-
-    def has_attr(self, index: int, name: str) -> bool:
-        return self.get_attr(index, name) is not Missing
-
-    def get_attr(self, index: int, name: str) -> Any:
-        owner = owner_of(self.envs[index], name)
-        return Missing if owner is None else getattr(owner, name, Missing)
-
-    def set_attr(self, index: int, name: str, value: Any) -> None:
-        owner = owner_of(self.envs[index], name)
-        setattr(self.envs[index] if owner is None else owner, name, value)
-
-    def env_method(self, index: int, name: str, args: Sequence[Any], kwargs: Info) -> Any:
-        if (method := self.get_attr(index, name)) is Missing:
-            return Missing
-        result = method(*args, **kwargs)
-        if name == "reset" or (name == "step" and not any(result[2:4])):
-            self._take_mask(index, result[0], result[-1])
-        return result
-
-    def env_is_wrapped(self, index: int, wrapper: str) -> bool:
-        return any(is_a(layer, wrapper) for layer in list(layers(self.envs[index]))[:-1])
 
     def close(self) -> None:
         """Close every env, and then raise the first failure."""

@@ -1,7 +1,7 @@
 """The contract over groups of single envs. A subclass says where the groups run."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -9,8 +9,9 @@ import numpy as np
 
 from vecmask.backends.base import Backend, Info, Options, Seeds, StepBatch
 from vecmask.backends.buffers import StepBuffers
-from vecmask.backends.group import Missing, Note
+from vecmask.backends.group import Note
 from vecmask.envs import nested
+from vecmask.envs.attributes import env_method, set_attr
 from vecmask.errors import ConfigError, Problem
 from vecmask.masks.discovery import Finding
 from vecmask.masks.options import MaskOptions
@@ -100,30 +101,11 @@ class GroupedBackend(Backend):
             self._masks_are_stale = False
         return self._buffers.masks.copy() if self._has_masks else None
 
-    def has_attr(self, name: str) -> bool:
-        return all(self._each("has_attr", range(self.num_envs), name))
-
-    def get_attr(self, name: str, env_ids: Sequence[int]) -> list[Any]:
-        return self._each("get_attr", env_ids, name)
-
-    def set_attr(self, name: str, value: Any, env_ids: Sequence[int]) -> None:
-        """On the layer that has the attribute, or on the outermost wrapper if none has."""
-        self._masks_are_stale = True
-        self._each("set_attr", env_ids, name, value)
-
-    def call(self, name: str, env_ids: Sequence[int], args: Sequence[Any], kwargs: Info) -> list[Any]:
-        self._masks_are_stale |= name != "render"
-        return self._each("env_method", env_ids, name, args, kwargs)
-
-    def is_wrapped(self, wrapper: str, env_ids: Sequence[int]) -> list[bool]:
-        return self._each("env_is_wrapped", env_ids, wrapper)
-
-    def _each(self, method: str, env_ids: Sequence[int], name: str, *args: Any) -> list[Any]:
+    def call(self, function: Callable[..., Any], env_ids: Sequence[int], name: str, *args: Any) -> list[Any]:
+        self._masks_are_stale |= function in (set_attr, env_method) and name != "render"
         answers: dict[int, list[Any]] = {index: [] for index in env_ids}
-        for group in self._on_groups("each", method, env_ids, name, *args):
+        for group in self._on_groups("call", function, env_ids, name, *args):
             for index, answer in group:
-                if answer is Missing:
-                    raise AttributeError(f"env {index} has no attribute {name!r}, nor have its wrappers.")
                 answers[index].append(answer)
         return [answers[index].pop(0) for index in env_ids]
 

@@ -14,20 +14,13 @@ from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AutoresetMode
 
 from vecmask.backends.base import BackendConfig, Info
-from vecmask.backends.vectorised import (
-    ZOO_ATARI,
-    RawStep,
-    Rows,
-    VectorisedBackend,
-    default_threads,
-    library_kwargs,
-    unbatch,
-)
+from vecmask.backends.library import ZOO_ATARI, default_threads, library_kwargs, unbatch
+from vecmask.backends.vectorised import RawStep, Rows, VectorisedBackend
 from vecmask.config.algorithms import ABLE_TO_SKIP
 from vecmask.config.plan import EnvSource
 from vecmask.config.references import Ref
 from vecmask.config.run_config import RunConfig
-from vecmask.envs import registry
+from vecmask.envs import attributes, registry
 from vecmask.envs.nested import Obs, put, take
 from vecmask.envs.seeding import small_seed
 from vecmask.errors import ConfigError, Problem, WorkerError
@@ -121,7 +114,7 @@ class GymVectorBackend(VectorisedBackend):
 
     def _for_each_env(self, name: str) -> Any:
         # SyncVectorEnv holds real envs, and calls their methods.
-        envs = None if self.has_attr(name) else getattr(self.env.unwrapped, "envs", None)
+        envs = None if attributes.has_attr(self.env, name) else getattr(self.env.unwrapped, "envs", None)
         if envs and all(env.has_wrapper_attr(name) for env in envs):
             return list(self.env.unwrapped.call(name))
         return super()._for_each_env(name)

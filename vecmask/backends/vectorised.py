@@ -1,8 +1,8 @@
 """The contract over a library that steps many envs at once. A subclass says how that ends an episode."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,29 +19,16 @@ from vecmask.backends.base import (
     StepBatch,
     monitor_files,
 )
-from vecmask.backends.cores import usable_cores
-from vecmask.config.references import as_json, load_refs
+from vecmask.envs.attributes import Missing, env_method, get_attr, set_attr
 from vecmask.envs.episode_log import EpisodeLog
 from vecmask.envs.final_frame import FINAL_FRAME
 from vecmask.envs.nested import Obs, put, take
-from vecmask.envs.wrappers import owner_of
 from vecmask.errors import ConfigError, Problem, VecmaskError, WorkerError
 from vecmask.masks.discovery import Finding, Sources
 from vecmask.masks.faults import MaskFault, MissingMask
 from vecmask.masks.layout import MASKABLE_SPACES, MaskLayout
 from vecmask.masks.options import MaskOptions
 from vecmask.masks.reader import MaskReader, one_for_each_env
-
-ZOO_ATARI = {"episodic_life": True, "reward_clip": True}
-_ATARI_WRAPPER_ARGUMENTS = {
-    "noop_max": ["noop_max"],
-    "frame_skip": ["frame_skip"],
-    "screen_size": ["img_height", "img_width"],
-    "terminal_on_life_loss": ["episodic_life"],
-    "clip_reward": ["reward_clip"],
-    "action_repeat_probability": ["repeat_action_probability"],
-}
-"""What EnvPool calls each argument of SB3's AtariWrapper."""
 
 
 class Rows(NamedTuple):
@@ -75,6 +62,7 @@ class VectorisedBackend(Backend):
     env: Any
     name: str
     render_mode: str | None
+    counts_episodes = True
 
     shows_final_state = True
     """Whether the env's attributes still describe an episode when `_step` reports its end."""
@@ -306,73 +294,17 @@ class VectorisedBackend(Backend):
             else [everyone[i] for i in ids[positions]]
         )
 
-    # Attributes
-
-    def _attribute(self, name: str) -> Any:
-        owner = self if name == "render_mode" else owner_of(self.env, name)
-        return getattr(self.env if owner is None else owner, name)
-
     def _for_each_env(self, name: str) -> Any:
         """An attribute that has a row for each env, or the result of a method that gives one."""
-        return value() if callable(value := self._attribute(name)) else value
+        if (value := get_attr(self.env, name)) is Missing:
+            raise AttributeError(name)
+        return value() if callable(value) else value
 
-    def has_attr(self, name: str) -> bool:
-        with suppress(AttributeError):
-            self._attribute(name)
-            return True
-        return False
-
-    def get_attr(self, name: str, env_ids: Sequence[int]) -> list[Any]:
-        return [self._attribute(name)] * len(env_ids)
-
-    def set_attr(self, name: str, value: Any, env_ids: Sequence[int]) -> None:
-        if len(set(env_ids)) < self.num_envs:
+    def call(self, function: Callable[..., Any], env_ids: Sequence[int], name: str, *args: Any) -> list[Any]:
+        if function is set_attr and len(set(env_ids)) < self.num_envs:
             raise ValueError(f"the envs of {self.name} share their attributes: leave out `indices`.")
-        env = self.env.unwrapped
-        env.set_attr(name, value) if hasattr(env, "set_attr") else setattr(env, name, value)
-
-    def call(self, name: str, env_ids: Sequence[int], args: Sequence[Any], kwargs: Info) -> list[Any]:
-        if name != "render":
-            return [self._attribute(name)(*args, **kwargs)] * len(env_ids)
-        with self._blame("render()"):
-            return self._render(env_ids)
-
-
-def library_kwargs(config: BackendConfig) -> Info:
-    """`env_kwargs`, over the zoo's AtariWrapper and frame_stack as settings of a library that does both."""
-    recipe, settings = config.recipe, {}
-    if recipe.source.is_atari and (config.frame_stack or recipe.wrappers):
-        settings["stack_num"] = config.frame_stack or 1
-    for wrapper in recipe.wrappers:
-        is_atari = recipe.source.is_atari and str(as_json(wrapper.target)).endswith(
-            "atari_wrappers.AtariWrapper"
-        )
-        if not (is_atari and wrapper.kwargs.keys() <= _ATARI_WRAPPER_ARGUMENTS.keys()):
-            what = f"env_wrapper: {wrapper.target} wraps one env, and here there is only a whole batch."
-            raise ConfigError(Problem("env_wrapper", what, "Use a vec_env_wrapper, or --vec-env subproc."))
-        settings |= {
-            own: value for key, value in wrapper.kwargs.items() for own in _ATARI_WRAPPER_ARGUMENTS[key]
-        }
-    return settings | load_refs(dict(recipe.kwargs))
-
-
-def default_threads(n_envs: int) -> Info:
-    return {"num_threads": min(n_envs, usable_cores())}
-
-
-def unbatch(info: Mapping[str, Any], count: int) -> list[Info]:
-    """Gymnasium's `{key: array, _key: which envs have it}` as a dict for each env."""
-    infos: list[Info] = [{} for _ in range(count)]
-    for key, values in info.items():
-        if key[:1] == "_" and key[1:] in info:
-            continue
-        if isinstance(values, Mapping):
-            values = unbatch(values, count)
-        elif isinstance(values, np.ndarray) and values.shape[:1] == (count,):
-            values = values.tolist() if values.ndim == 1 else values.copy()
-        elif not (isinstance(values, list | tuple) and len(values) == count):
-            values = [values] * count
-        for row, value, has_it in zip(infos, values, info.get(f"_{key}", [True] * count), strict=True):
-            if has_it:
-                row[key] = value
-    return infos
+        if function is env_method and name == "render":
+            with self._blame("render()"):
+                return self._render(env_ids)
+        is_ours = function is get_attr and name == "render_mode"
+        return [self.render_mode if is_ours else function(self.env, name, *args)] * len(env_ids)

@@ -15,6 +15,7 @@ from vecmask.backends.build import make_backend
 from vecmask.backends.group import READING_MASK
 from vecmask.config.plan import EnvSource
 from vecmask.config.run_config import RunConfig
+from vecmask.envs import attributes
 from vecmask.envs.nested import take
 from vecmask.envs.pettingzoo.adapter import PettingZooToGym
 from vecmask.envs.recipe import UnexpectedApi
@@ -63,9 +64,8 @@ class Probe:
             return EnvFacts(gym.Space(), gym.Space(), other_api=found.args[0])
         facts = self._facts = EnvFacts(backend.observation_space, backend.action_space)
         facts.frames_are_stacked = source.stacks_its_frames
-        facts.has_compute_reward = backend.has_attr("compute_reward")
-        with suppress(AttributeError):
-            (facts.episode_steps,) = backend.get_attr("max_episode_steps", [0])
+        (facts.has_compute_reward,) = backend.call(attributes.has_attr, [0], "compute_reward")
+        facts.episode_steps = backend.attribute("max_episode_steps")
         self._env = next(iter(self._recipe.made), None)
         if self._env is not None and isinstance(game := self._env.unwrapped, PettingZooToGym):
             facts.agents = (*game.agent_spaces, self._recipe.identity)

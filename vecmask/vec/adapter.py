@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, Self
 
 import gymnasium as gym
@@ -9,6 +10,8 @@ import numpy as np
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from vecmask.backends.base import NO_TRANSITION, Backend, Info, StepBatch
+from vecmask.envs import attributes
+from vecmask.envs.monitor import SB3_MONITOR
 from vecmask.envs.nested import Obs
 from vecmask.envs.wrappers import class_path
 from vecmask.errors import WorkerError
@@ -55,13 +58,11 @@ class BackendVecEnv(VecEnv):
         self._masks: np.ndarray | None = None
         try:
             super().__init__(backend.num_slots, backend.observation_space, backend.action_space)
-            self._describe()
+            with suppress(WorkerError):  # Metadata that cannot leave its process.
+                self.metadata["render_fps"] = backend.attribute("metadata", {}).get("render_fps", 30)
         except BaseException:
             self.close()
             raise
-
-    def _describe(self) -> None:
-        """Set what a subclass shows of its backend."""
 
     @classmethod
     def over(cls, backend: Backend) -> Self:
@@ -128,39 +129,39 @@ class BackendVecEnv(VecEnv):
         return masks
 
     def has_attr(self, attr_name: str) -> bool:
-        return (
-            self.mask_options.source != "none"
-            if attr_name == MASK_METHOD
-            else self.backend.has_attr(attr_name)
-        )
+        if attr_name == MASK_METHOD:
+            return self.mask_options.source != "none"
+        return all(self._call(attributes.has_attr, None, attr_name))
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         if attr_name != MASK_METHOD:
-            return self._for_slots(indices, lambda envs: self.backend.get_attr(attr_name, envs))
+            return self._call(attributes.get_attr, indices, attr_name)
         read = self.action_masks
         return [lambda slot=slot: read()[slot] for slot in resolve_indices(indices, self.num_envs)]
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
-        self._masks, slots = None, resolve_indices(indices, self.num_envs)
-        self.backend.set_attr(attr_name, value, sorted({slot // self.slots_per_env for slot in slots}))
+        self._call(attributes.set_attr, indices, attr_name, value)
 
     def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list:
-        if method_name == MASK_METHOD and not args and not kwargs:
-            masks = self.action_masks()
-            return list(masks if indices is None else masks[resolve_indices(indices, self.num_envs)])
-        self._masks = None  # The call may change what is legal.
-        return self._for_slots(indices, lambda envs: self.backend.call(method_name, envs, args, kwargs))
+        if method_name != MASK_METHOD or args or kwargs:
+            return self._call(attributes.env_method, indices, method_name, args, kwargs)
+        masks = self.action_masks()
+        return list(masks if indices is None else masks[resolve_indices(indices, self.num_envs)])
 
     def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
-        return self._for_slots(indices, lambda envs: self.backend.is_wrapped(class_path(wrapper_class), envs))
+        found = self._call(attributes.env_is_wrapped, indices, path := class_path(wrapper_class))
+        return [is_there or (self._backend.counts_episodes and path == SB3_MONITOR) for is_there in found]
 
-    def _for_slots(self, indices: VecEnvIndices, ask: Callable[[list[int]], list[Any]]) -> list[Any]:
+    def _call(self, function: Callable[..., Any], indices: VecEnvIndices, name: str, *args: Any) -> list[Any]:
         """An env with several slots is asked once, and gives its answer to each."""
+        self._masks = None  # The call may change what is legal.
         envs = [slot // self.slots_per_env for slot in resolve_indices(indices, self.num_envs)]
-        if self.slots_per_env == 1:
-            return ask(envs)
-        answers = dict(zip(asked := sorted(set(envs)), ask(asked), strict=True))
-        return [answers[env] for env in envs]
+        asked = envs if self.slots_per_env == 1 else sorted(set(envs))
+        answers = self.backend.call(function, asked, name, *args)
+        for env, answer in zip(asked, answers, strict=True):
+            if answer is attributes.Missing:
+                raise AttributeError(f"env {env} has no attribute {name!r}, nor have its wrappers.")
+        return answers if asked is envs else [answers[asked.index(env)] for env in envs]
 
     def get_images(self) -> Sequence[np.ndarray | None]:
         if self.render_mode != "rgb_array":

@@ -116,10 +116,11 @@ class MaskedDummyVecEnv(GroupedVecEnv):
     ) -> None:
         masks = MaskOptions(action_mask, action_mask_format, on_empty_mask)
         super().__init__(InProcessBackend(*_checked(env_fns, masks)))
-
-    def _describe(self) -> None:
-        self.envs: list[gym.Env] = list(self._backend.group.envs.values())
         self.metadata = self.envs[0].metadata
+
+    @property
+    def envs(self) -> list[gym.Env]:
+        return list(self._backend.group.envs.values())
 
 
 def _checked(env_fns: EnvFns, masks: MaskOptions) -> tuple[EnvFns, MaskOptions]:

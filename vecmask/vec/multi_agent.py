@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 
 from vecmask.backends.base import Info, StepBatch
-from vecmask.backends.pettingzoo import AgentBatches
+from vecmask.backends.pettingzoo import AgentSlots
 from vecmask.envs.pettingzoo.parallel import ParallelToGym
 from vecmask.errors import WorkerError
 from vecmask.masks.options import MaskOptions
@@ -61,8 +61,8 @@ class MultiAgentVecEnv:
             action_mask=action_mask,
             **backend_options,
         )
-        self._batches, self.num_envs = AgentBatches(self.teams.backend), self.teams.num_envs
-        packing = self._batches.packing
+        self._slots, self.num_envs = AgentSlots(self.teams.backend), self.teams.num_envs
+        packing = self._slots.packing
         self.observation_spaces, self.action_spaces = packing.observation_spaces, packing.action_spaces
         self.possible_agents = packing.agents
         self.present: dict[Any, np.ndarray] = {}
@@ -76,33 +76,35 @@ class MultiAgentVecEnv:
     def reset(self, seed: int | None = None, options: Info | None = None) -> tuple[ByAgent, ByAgent]:
         """Observations and infos. Env k gets `seed + k`."""
         seeds = None if seed is None else [seed + index for index in range(self.num_envs)]
-        batches = self._split(self.teams.backend.reset(seeds, [options] * self.num_envs), is_reset=True)
-        infos = {agent: list(batch.reset_infos.values()) for agent, batch in batches.items()}
-        return {agent: batch.obs for agent, batch in batches.items()}, infos
+        batch = self._unpack(self.teams.backend.reset(seeds, [options] * self.num_envs), is_reset=True)
+        return batch.obs, self._by_agent(list(batch.reset_infos.values()))
 
     def step(self, actions: Mapping[Any, Any]) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]:
         """Observations, rewards, terminations, truncations and infos."""
         if not self.present:
             raise WorkerError("there is no episode to step yet: call reset() first.")
         if missing := [
-            agent for agent, present in self.present.items() if agent not in actions and present.any()
+            agent for agent, there in self.present.items() if agent not in actions and there.any()
         ]:
             raise ValueError(f"step() got no actions for {missing}, which are present.")
-        self.teams.backend.send(self._batches.pack(actions, self.num_envs))
-        batches = self._split(self.teams.backend.recv()).items()
-        obs, rewards, terminations, truncations = (
-            {a: own[field] for a, own in batches} for field in range(4)
-        )
-        return obs, rewards, terminations, truncations, {a: infos_with_endings(own) for a, own in batches}
+        self.teams.backend.send(self._slots.pack(actions, self.num_envs))
+        batch = self._unpack(self.teams.backend.recv())
+        rewards, terminations, truncations = map(self._by_agent, batch[1:4])
+        return batch.obs, rewards, terminations, truncations, self._by_agent(infos_with_endings(batch))
 
-    def _split(self, packed: StepBatch, is_reset: bool = False) -> dict[Any, StepBatch]:
-        self._last = self._batches.split(packed, is_reset)
-        self.present = dict(zip(self.possible_agents, self._batches.present.copy(), strict=True))
-        return self._last
+    def _unpack(self, packed: StepBatch, is_reset: bool = False) -> StepBatch:
+        batch = self._slots.unpack(packed, is_reset)
+        self.present = self._by_agent(self._slots.present.flatten())
+        return batch
+
+    def _by_agent(self, slots: np.ndarray | list[Info]) -> ByAgent:
+        return {
+            agent: slots[at :: len(self.possible_agents)] for at, agent in enumerate(self.possible_agents)
+        }
 
     def action_masks(self) -> dict[Any, np.ndarray]:
         """Bool `(K, n)` for each agent with discrete actions. All true where it has no mask, or is absent."""
-        return {agent: batch.masks.copy() for agent, batch in self._last.items() if batch.masks is not None}
+        return {agent: masks.copy() for agent, masks in self._slots.masks.items()}
 
     def close(self) -> None:
         self.teams.close()

@@ -71,12 +71,7 @@ class WorkerPool:
         if not self._in_flight:
             raise WorkerError("there is no step to wait for: call step_async() first.")
         self._timeout, self._waiting_since = timeout, None
-        results, check = [], self._check_all
-        for worker in self._workers:
-            code, payload = worker.end.receive(check)
-            if code == FAILED:
-                raise unpack(payload)
-            results.append(unpack(payload) if payload else None)
+        results = [self._reply_of(worker, self._check_all) for worker in self._workers]
         self._in_flight = False
         return results
 
@@ -118,8 +113,8 @@ class WorkerPool:
                     worker.end.receive(lambda: self._check_alive(self._workers))
             self._in_flight = False
 
-    def _reply_of(self, worker: WorkerProcess) -> Any:
-        code, payload = worker.end.receive(lambda: self._check_alive([worker]))
+    def _reply_of(self, worker: WorkerProcess, check: Callable[[], None] | None = None) -> Any:
+        code, payload = worker.end.receive(check or (lambda: self._check_alive([worker])))
         if code == FAILED:
             raise unpack(payload)
         return unpack(payload) if payload else None

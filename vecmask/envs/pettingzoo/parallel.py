@@ -98,9 +98,6 @@ class ParallelToGym(PettingZooToGym):
             raise AttributeError(name)
         return getattr(self.game if hasattr(self.game, name) else self.game.unwrapped, name)
 
-    def set_on_game(self, name: str, value: Any) -> None:
-        setattr(self.game.unwrapped, name, value)
-
     def present_observations(self) -> Iterator[tuple[Any, Obs, spaces.Space]]:
         """Each agent that is to act, with its observation as the env gave it, and its space."""
         for agent in self._present:

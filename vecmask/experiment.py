@@ -87,9 +87,8 @@ def train(
             outcome = Outcome("interrupted", signal=stop.number or 2)
         except Exception as error:
             # A signal to the whole group kills the workers too, and that may be heard of first.
-            outcome = (
-                Outcome("interrupted", signal=stop.number) if stop.number else Outcome("failed", error=error)
-            )
+            interrupted = Outcome("interrupted", signal=stop.number)
+            outcome = interrupted if stop.number else Outcome("failed", error=error)
         return run.finish(outcome)
 
 
@@ -105,9 +104,8 @@ class _Run:
     def learn(self, scoring: Scoring | None) -> float | None:
         plan, config = self.plan, self.plan.config
         checkpoint = self.writer.checkpoint if self.writer else None
-        start = (
-            checkpoint.path if checkpoint else Path(config.trained_agent) if config.trained_agent else None
-        )
+        trained_agent = Path(config.trained_agent) if config.trained_agent else None
+        start = checkpoint.path if checkpoint else trained_agent
         vec_normalize = models.vec_normalize_of(start, folder_name(config.env)) if start else None
         # A resumed run must not play its first episodes again.
         seed = small_seed(config.seed + checkpoint.steps) if checkpoint else config.seed
@@ -132,9 +130,7 @@ class _Run:
         venv.seed(seed)
         model.set_logger(self.resources.enter_context(closing(make_logger(config, model, self.writer))))
         callback = TrainingCallback(plan, eval_env, self.writer, self.stop, self.listener)
-        callbacks = [
-            part.build() if isinstance(part, Component) else part for part in config.get("callback", ())
-        ]
+        callbacks = [one.build() if isinstance(one, Component) else one for one in config.get("callback", ())]
         if SELF in plan.opponents():
             callbacks.append(SelfPlay(plan, self.writer.history.past_selves if self.writer else []))
         callbacks.append(callback)

@@ -14,6 +14,7 @@ import numpy as np
 from vecmask.config.plan import EnvSource
 from vecmask.config.run_config import RunConfig
 from vecmask.envs import attributes, registry
+from vecmask.envs.episode_log import monitor_file
 from vecmask.envs.nested import Obs
 from vecmask.envs.recipe import EnvRecipe
 from vecmask.errors import ConfigError, Problem, WorkerError
@@ -81,12 +82,8 @@ class BackendConfig:
     max_restarts: int = 0
 
     def env_fns(self) -> EnvFns:
-        files = enumerate(monitor_files(self.monitor_dir, self.n_envs))
-        return [partial(self.recipe.make, self.seed + rank, file) for rank, file in files]
-
-
-def monitor_files(folder: Path | None, n_envs: int) -> list[Path | None]:
-    return [folder and folder / f"{rank}.monitor.csv" for rank in range(n_envs)]
+        make, folder = self.recipe.make, self.monitor_dir
+        return [partial(make, self.seed + rank, monitor_file(folder, rank)) for rank in range(self.n_envs)]
 
 
 class MaskWarning(UserWarning):

@@ -47,10 +47,8 @@ class EnvPoolBackend(VectorisedBackend):
 
     @classmethod
     def from_config(cls, config: BackendConfig) -> Self:
-        source, kwargs = (
-            config.recipe.source,
-            {"render_mode": config.recipe.render_mode} | library_kwargs(config),
-        )
+        source = config.recipe.source
+        kwargs = {"render_mode": config.recipe.render_mode} | library_kwargs(config)
         return cls(source.target, config.n_envs, config.seed, kwargs, config.masks, **cls._options(config))
 
     @classmethod
@@ -121,12 +119,9 @@ class EnvPoolBackend(VectorisedBackend):
         # Jumanji's tasks override `recv` to keep each row for a later render, which costs more than the step.
         result = EnvPoolMixin.recv(self.env) if self.render_mode is None else self.env.recv()
         obs, rewards, terminated, truncated, info = result
-        scores, is_over = (
-            (info["reward"], info["terminated"] != 0) if self._is_atari else (rewards, terminated)
-        )
-        return RawStep(
-            self._rows(obs, info), rewards, terminated | is_over, truncated, scores, is_over | truncated
-        )
+        scores, is_over = (info["reward"], info["terminated"] > 0) if self._is_atari else (rewards, False)
+        game_over = truncated | (is_over if self._is_atari else terminated)
+        return RawStep(self._rows(obs, info), rewards, terminated | is_over, truncated, scores, game_over)
 
     def _render(self, ids: Sequence[int]) -> list[Any]:
         if self.render_mode == "human":

@@ -92,13 +92,10 @@ class EnvGroup:
         self._slots = [(i, env, self._readers.get(i), self._mask_rows[i]) for i, env in self.envs.items()]
 
     def mask_findings(self) -> list[Finding]:
-        found = []
-        for index, env in self.envs.items():
-            game = env.unwrapped
-            found += (
-                game.mask_findings() if isinstance(game, PettingZooToGym) else [self._readers[index].finding]
-            )
-        return found
+        bare = [env.unwrapped for env in self.envs.values()]
+        if games := [env for env in bare if isinstance(env, PettingZooToGym)]:
+            return [finding for game in games for finding in game.mask_findings()]
+        return [reader.finding for reader in self._readers.values()]
 
     def step(self, actions: Actions, slots: Sequence[Any] | None = None) -> list[Note]:
         """Step each env, and reset those that finish. This is the loop that the transport exists to run."""
@@ -133,9 +130,7 @@ class EnvGroup:
         return notes
 
     def step_some(self, actions: dict[int, Any]) -> list[Note]:
-        return self.step(
-            list(actions.values()), [self._slots[index - self.indices.start] for index in actions]
-        )
+        return self.step(list(actions.values()), [self._slots[i - self.indices.start] for i in actions])
 
     def _next_episode(
         self, index: int, obs: Obs, info: Info, terminated: bool, truncated: bool
@@ -220,9 +215,9 @@ class EnvGroup:
     def _explain(self, error: BaseException, index: int, doing: str) -> VecmaskError:
         if isinstance(error, MaskFault):
             return error.at(index, self._steps, self._steps - self._episode_began[index])
-        return (
-            copy.copy(error) if isinstance(error, VecmaskError) else WorkerError.from_env(error, index, doing)
-        )
+        if isinstance(error, VecmaskError):
+            return copy.copy(error)
+        return WorkerError.from_env(error, index, doing)
 
 
 def _as_gymnasium(env: Any) -> gym.Env:

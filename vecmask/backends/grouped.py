@@ -64,9 +64,8 @@ class GroupedBackend(Backend):
         masks = buffers.masks.copy() if self._has_masks else None
         obs = buffers.read_observations(self._loose)
         self._masks_are_stale = False
-        return StepBatch(
-            obs, rewards, terminated, truncated, masks, valid, final_obs, final_masks, infos, reset_infos
-        )
+        by_row = obs, rewards, terminated, truncated, masks, valid
+        return StepBatch(*by_row, final_obs, final_masks, infos, reset_infos)
 
     def _reset(self, seeds: Seeds, options: Options, env_ids: np.ndarray | None) -> StepBatch:
         picked = range(self.num_envs) if env_ids is None else env_ids.tolist()
@@ -112,9 +111,7 @@ class GroupedBackend(Backend):
 
 def _check_alike(found: list[Spaces]) -> None:
     """Bounds may differ from env to env. What goes into one array may not."""
-    forms = [
-        ([part.shape for part in nested.parts(obs).values()], type(act), act.shape) for obs, act in found
-    ]
+    forms = [([part.shape for part in nested.parts(obs).values()], type(a), a.shape) for obs, a in found]
     for index, form in enumerate(forms):
         if form != forms[0]:
             what = f"its spaces are {found[index]}, but those of env 0 are {found[0]}."

@@ -36,9 +36,7 @@ class GymVectorBackend(VectorisedBackend):
         try:
             self._mode = AutoresetMode(env.metadata.get("autoreset_mode"))
         except ValueError:
-            what = (
-                f"{self.name} does not say how it ends an episode, and a guess would corrupt the transitions."
-            )
+            what = f"{self.name} does not say how it ends an episode, and a guess would corrupt transitions."
             fix = 'Set metadata["autoreset_mode"] to an AutoresetMode.'
             raise ConfigError(Problem("--env", what, fix)) from None
         self.shows_final_state = self._mode != AutoresetMode.SAME_STEP
@@ -148,15 +146,12 @@ class GymVectorBackend(VectorisedBackend):
         if self.obeys_reset_mask:
             return
         if config.get("on_empty_mask") == "end_episode":
-            what = (
-                "on_empty_mask: end_episode must reset single envs, and this batch is not known to do that."
-            )
+            what = "on_empty_mask: end_episode must reset single envs, and this batch is not known to."
             yield Problem(config.where("on_empty_mask"), what, "End the episode in the env.")
         way_out = "Give it a same-step mode, have it obey reset_mask, or use --vec-env subproc."
         if self._mode == AutoresetMode.DISABLED and max(config.n_envs, config.n_eval_envs) > 1:
-            yield Problem(
-                "--vec-env", f"{config.env} never resets by itself, and ignores reset_mask.", way_out
-            )
+            what = f"{config.env} never resets by itself, and ignores reset_mask."
+            yield Problem("--vec-env", what, way_out)
         elif self.resets_cost_a_step and config.n_envs > 1 and not config.skips_invalid_rows:
             what = (
                 f"{config.env} resets on the next step and ignores reset_mask, so each episode leaves a "

@@ -28,15 +28,12 @@ def library_kwargs(config: BackendConfig) -> Info:
     if recipe.source.is_atari and (config.frame_stack or recipe.wrappers):
         settings["stack_num"] = config.frame_stack or 1
     for wrapper in recipe.wrappers:
-        is_atari = recipe.source.is_atari and str(as_json(wrapper.target)).endswith(
-            "atari_wrappers.AtariWrapper"
-        )
+        is_atari = recipe.source.is_atari and as_json(wrapper.target).endswith("atari_wrappers.AtariWrapper")
         if not (is_atari and wrapper.kwargs.keys() <= _ATARI_WRAPPER_ARGUMENTS.keys()):
             what = f"env_wrapper: {wrapper.target} wraps one env, and here there is only a whole batch."
             raise ConfigError(Problem("env_wrapper", what, "Use a vec_env_wrapper, or --vec-env subproc."))
-        settings |= {
-            own: value for key, value in wrapper.kwargs.items() for own in _ATARI_WRAPPER_ARGUMENTS[key]
-        }
+        for key, value in wrapper.kwargs.items():
+            settings |= dict.fromkeys(_ATARI_WRAPPER_ARGUMENTS[key], value)
     return settings | load_refs(dict(recipe.kwargs))
 
 

@@ -84,7 +84,8 @@ class SharedPolicyBackend(Backend):
 
     def __init__(self, envs: Backend, masks: MaskOptions, identity: bool = False, refusal: str = "") -> None:
         self._envs, self._slots, self._refusal, self._absence = envs, AgentSlots(envs), refusal, ""
-        shared = self._shared = AgentSpaces(*envs.attribute("agent_spaces"), identity)
+        packing = self._slots.packing
+        shared = self._shared = AgentSpaces(packing.observation_spaces, packing.action_spaces, identity)
         self.slots_per_env, self.restarts = len(shared.agents), envs.restarts
         super().__init__(envs.num_envs, shared.observation_space, shared.action_space, masks)
 

@@ -9,18 +9,9 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from vecmask.backends.base import (
-    Actions,
-    Backend,
-    BackendConfig,
-    Info,
-    Options,
-    Seeds,
-    StepBatch,
-    monitor_files,
-)
+from vecmask.backends.base import Actions, Backend, BackendConfig, Info, Options, Seeds, StepBatch
 from vecmask.envs.attributes import Missing, env_method, get_attr, set_attr
-from vecmask.envs.episode_log import EpisodeLog
+from vecmask.envs.episode_log import EpisodeLog, monitor_file
 from vecmask.envs.final_frame import FINAL_FRAME
 from vecmask.envs.nested import Obs, put, take
 from vecmask.errors import ConfigError, Problem, VecmaskError, WorkerError
@@ -87,19 +78,15 @@ class VectorisedBackend(Backend):
             what = f"{masks.label} cannot be given one env: {self.name} is a whole batch."
             raise ConfigError(Problem("action_mask", what, "Use batch:pkg.mod.name, or VecActionMasker."))
         super().__init__(num_envs, *spaces, masks)
-        self.autoreset, self.records_final_frame = (
-            autoreset,
-            records_final_frame and self.render_mode == "rgb_array",
-        )
+        self.autoreset = autoreset
+        self._records_final_frame = records_final_frame and self.render_mode == "rgb_array"
         self.obs: Obs = None
         self._all, self._steps = np.arange(num_envs), 0
         self._finished, self._at_dead_end = np.zeros((2, num_envs), bool)
         self._returns, self._lengths = np.zeros(num_envs), np.zeros(num_envs, int)
         width = MaskLayout(spaces[1]).width if isinstance(spaces[1], MASKABLE_SPACES) else 0
         self._masks = np.ones((num_envs, width), bool)
-        self._logs = [
-            EpisodeLog(file, self.name, info_keywords) for file in monitor_files(monitor_dir, num_envs)
-        ]
+        self._logs = [EpisodeLog(monitor_file(monitor_dir, i), self.name, info_keywords) for i in self._all]
 
     @staticmethod
     def _options(config: BackendConfig) -> Info:
@@ -191,12 +178,11 @@ class VectorisedBackend(Backend):
     def _end(self, index: int, is_game_over: bool, batch: StepBatch) -> None:
         info, batch.final_obs[index] = batch.infos[index], take(self.obs, index)
         self._masks[index] = True  # While it stays finished, any action will do.
-        if self.records_final_frame and index == 0 and self.shows_final_state:
+        if self._records_final_frame and index == 0 and self.shows_final_state:
             (info[FINAL_FRAME],) = self._render([0])
         if is_game_over:
-            info["episode"] = self._logs[index].record(
-                float(self._returns[index]), int(self._lengths[index]), info
-            )
+            total, length = float(self._returns[index]), int(self._lengths[index])
+            info["episode"] = self._logs[index].record(total, length, info)
             self._returns[index] = self._lengths[index] = 0
 
     def _restart(self, ids: np.ndarray, batch: StepBatch) -> None:
@@ -288,11 +274,8 @@ class VectorisedBackend(Backend):
         except (KeyError, IndexError, AttributeError):
             raise MissingMask("is not there for every live env, after both reset() and step().") from None
         one_for_each_env(everyone, self.num_envs, source.label, self._steps)
-        return (
-            everyone[ids[positions]]
-            if type(everyone) is np.ndarray
-            else [everyone[i] for i in ids[positions]]
-        )
+        wanted = ids[positions]
+        return everyone[wanted] if type(everyone) is np.ndarray else [everyone[index] for index in wanted]
 
     def _for_each_env(self, name: str) -> Any:
         """An attribute that has a row for each env, or the result of a method that gives one."""

@@ -35,9 +35,8 @@ def run_playing(flags: SimpleNamespace) -> int:
     path = find_model(folder, flags.load_best, flags.load_checkpoint, flags.load_last_checkpoint)
     plan = plan_to_play(run.config_to_play(flags.n_envs, env_kwargs, flags.gym_packages or ()))
     if flags.opponent and not plan.env.has_opponents:
-        raise ConfigError(
-            Problem("--opponent", f"{flags.env} is not a turn-based game.", "Leave the flag out.")
-        )
+        what = f"{flags.env} is not a turn-based game."
+        raise ConfigError(Problem("--opponent", what, "Leave the flag out."))
     if flags.verbose:
         say(f"Playing {path}", "bold")
     if plan.config.algorithm.masks:

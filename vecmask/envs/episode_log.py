@@ -8,8 +8,12 @@ from pathlib import Path
 from typing import IO, Any
 
 
+def monitor_file(folder: Path | None, rank: int) -> Path | None:
+    return folder and folder / f"{rank}.monitor.csv"
+
+
 class EpisodeLog:
-    """:param columns: those after r, l and t"""
+    """One env's finished episodes, in a file or else in memory. `columns` are those after r, l and t."""
 
     def __init__(
         self, path: Path | None, env_id: str | None, columns: Sequence[str] = (), append: bool = True

@@ -46,18 +46,15 @@ def _getter(env: gym.Env, options: MaskOptions) -> Getter:
 def _from_attribute(env: gym.Env, options: MaskOptions) -> Getter:
     name = options.name
     if (owner := owner_of(env, name)) is None:
-        known = {attribute for layer in layers(env) for attribute in dir(layer)}
-        raise MissingMask(
-            "is not a method or attribute of the env or its wrappers.", did_you_mean(name, known)
-        )
+        fix = did_you_mean(name, {attribute for layer in layers(env) for attribute in dir(layer)})
+        raise MissingMask("is not a method or attribute of the env or its wrappers.", fix)
     if not callable(method := getattr(owner, name)):
         return lambda obs, info: getattr(owner, name)
     try:
         inspect.signature(method).bind()
     except TypeError:
-        raise MissingMask(
-            "needs arguments.", "Call it from a function of the env: fn:pkg.mod.name."
-        ) from None
+        fix = "Call it from a function of the env: fn:pkg.mod.name."
+        raise MissingMask("needs arguments.", fix) from None
     except ValueError:
         pass  # A compiled method may have no signature to check.
     return lambda obs, info: getattr(owner, name)()

@@ -63,9 +63,8 @@ class EpisodeMonitor(gym.Wrapper):
         self._cut_short = []
         result = outermost.reset()
         if self._cut_short:
-            last_info["episode"] = self._record(
-                self._cut_short, dict.fromkeys(self._info_keywords) | last_info
-            )
+            values = dict.fromkeys(self._info_keywords) | last_info
+            last_info["episode"] = self._record(self._cut_short, values)
         return result
 
     def _record(self, rewards: list[float], info: dict[str, Any]) -> dict[str, Any]:

@@ -37,10 +37,7 @@ def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Obs:
     """`function` of each leaf of `tree` and the same leaves of `others`, nested as `tree` is."""
     if type(tree) is np.ndarray or not isinstance(tree, Mapping | tuple | spaces.Tuple):
         return function(tree, *others)
-    mapped = {
-        key: map_leaves(function, part, *(other[key] for other in others))
-        for key, part in parts(tree).items()
-    }
+    mapped = {key: map_leaves(function, *(one[key] for one in (tree, *others))) for key in parts(tree)}
     return mapped if isinstance(tree, Mapping) else tuple(mapped.values())
 
 

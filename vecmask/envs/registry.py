@@ -96,9 +96,7 @@ def _by_path(path: str, modules: list[str]) -> EnvSource:
         what = f"{path} is a {type(target).__name__}, which cannot be called."
         raise ConfigError(Problem("--env", what, "Name an env class, or a function that returns an env."))
     is_vector = isinstance(target, type) and issubclass(target, gym.vector.VectorEnv)
-    return EnvSource(
-        path, is_path=True, modules=tuple(modules), api="native" if is_vector else api_of(target) or "gym"
-    )
+    return EnvSource(path, True, tuple(modules), api="native" if is_vector else api_of(target) or "gym")
 
 
 def _import(module: str, flag: str) -> Problem | None:

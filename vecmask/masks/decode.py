@@ -55,13 +55,11 @@ def _join_dimensions(value: Any, rows: list[np.ndarray], layout: MaskLayout) -> 
     if len(sizes) == 1:
         if sum(lengths) == layout.width and set(lengths) == {1}:
             return np.concatenate(rows)
-        raise InvalidMask(
-            value, expected, "Flatten it in the order of the actions, or name an action_mask that does."
-        )
+        fix = "Flatten it in the order of the actions, or name an action_mask that does."
+        raise InvalidMask(value, expected, fix)
     # A tuple of rows is Gymnasium's own way to write one mask for each dimension.
-    declared_rows = lengths == sizes and (
-        type(value) is tuple or isinstance(layout.space, spaces.MultiBinary)
-    )
+    is_declared = type(value) is tuple or isinstance(layout.space, spaces.MultiBinary)
+    declared_rows = lengths == sizes and is_declared
     if (
         not declared_rows
         and len(set(lengths)) == 1

@@ -22,11 +22,8 @@ class MaskOptions:
 
     @classmethod
     def of(cls, config: RunConfig) -> "MaskOptions":
-        return cls(
-            config.get("action_mask", "auto"),
-            config.get("action_mask_format", "auto"),
-            config.get("on_empty_mask", "error"),
-        )
+        source, mask_format = config.get("action_mask", "auto"), config.get("action_mask_format", "auto")
+        return cls(source, mask_format, config.get("on_empty_mask", "error"))
 
     def __post_init__(self) -> None:
         if problems := list(self._problems()):

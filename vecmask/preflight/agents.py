@@ -19,28 +19,23 @@ def settings_fit_the_api(config: RunConfig, source: EnvSource, facts: EnvFacts) 
         yield Problem(config.where("agent_identity"), "agent_identity needs a PettingZoo env.", "Remove it.")
     if source.is_multi_agent and str(config.get("action_mask")).startswith("batch:"):
         what = "action_mask: a function of the batch cannot see the opponents' turns or the absent agents."
-        yield Problem(
-            config.where("action_mask"), what, "Use fn:pkg.mod.name, which takes the env and the agent."
-        )
+        fix = "Use fn:pkg.mod.name, which takes the env and the agent."
+        yield Problem(config.where("action_mask"), what, fix)
     if source.is_multi_agent and config.algorithm.population:
         what = f"{config.algo} plays whole episodes alone, so it has no place for other agents."
         yield Problem("--algo", what, "Use ppo or ppo_mask.")
     if source.shares_policy and (config.get("monitor_kwargs") or config.uses_her):
         key = "monitor_kwargs" if config.get("monitor_kwargs") else "replay_buffer_class"
-        yield Problem(
-            config.where(key), f"{key} is about one agent's env, and this one has several.", "Remove it."
-        )
+        what = f"{key} is about one agent's env, and this one has several."
+        yield Problem(config.where(key), what, "Remove it.")
 
 
 def opponents_exist(config: RunConfig, source: EnvSource, facts: EnvFacts) -> Iterator[Problem]:
     for key in ("opponent", "eval_opponent"):
         for name in config.get(key, ()):
             if name == "self" and key == "eval_opponent":
-                yield Problem(
-                    config.where(key),
-                    "eval_opponent: a score against itself says nothing.",
-                    "Use random, or a saved run.",
-                )
+                what = "eval_opponent: a score against itself says nothing."
+                yield Problem(config.where(key), what, "Use random, or a saved run.")
             elif name not in ("random", "self") and not Path(name).exists():
                 fix = did_you_mean(name, ("random", "self"), "Give random, self, or a run's folder or model.")
                 yield Problem(config.where(key), f"{key}: {name} does not exist.", fix)
@@ -49,9 +44,7 @@ def opponents_exist(config: RunConfig, source: EnvSource, facts: EnvFacts) -> It
 def unequal_actions_are_masked(config: RunConfig, source: EnvSource, facts: EnvFacts) -> Iterator[Problem]:
     if facts.agents and unequal_choices(facts.agents[1].values()) and not config.algorithm.masks:
         sizes = ", ".join(f"{agent} {space}" for agent, space in facts.agents[1].items())
-        what = (
-            f"the agents have unequal actions ({sizes}), and {config.algo} cannot mask those that one lacks."
-        )
+        what = f"the agents have unequal actions ({sizes}), and {config.algo} cannot mask what one lacks."
         yield Problem("--algo", what, f"Use --algo {config.algorithm.masked_twin}.")
 
 

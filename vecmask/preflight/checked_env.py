@@ -5,7 +5,7 @@ import inspect
 import random
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,9 @@ import numpy as np
 from vecmask.config.references import load_refs
 from vecmask.envs.nested import Obs
 from vecmask.envs.pettingzoo.parallel import ParallelToGym
-from vecmask.envs.recipe import EnvRecipe
+from vecmask.envs.recipe import EnvRecipe, UnexpectedApi
 from vecmask.envs.wrappers import is_rewired, layers, owner_of
-from vecmask.errors import ConfigError, Problem, VecmaskError, one_line
+from vecmask.errors import ConfigError, Problem, one_line
 from vecmask.masks.options import MaskOptions
 from vecmask.preflight import env_api
 
@@ -26,13 +26,9 @@ REPLAY_STEPS = 6
 SEED = 1
 """Not 0, which some envs take for no seed."""
 
-_MACHINERY = (
-    f"{Path(__file__).parents[1].as_posix()}/",
-    "/gymnasium/envs/registration",
-    "<frozen",
-    "/pkgutil",
-    "/importlib/",
-)
+_FIX = "Fix the setting, or the code."
+_PACKAGE = f"{Path(__file__).parents[1].as_posix()}/"
+_MACHINERY = (_PACKAGE, "/gymnasium/envs/registration", "<frozen", "/pkgutil", "/importlib/")
 
 
 @dataclass(frozen=True)
@@ -44,12 +40,8 @@ class CheckedRecipe(EnvRecipe):
     def make(self, seed: int | None = None, monitor_file: Path | None = None) -> gym.Env:
         with _blaming("env_wrapper", "env_wrapper cannot be imported"):
             load_refs([wrapper.target for wrapper in self.wrappers])
-        try:
+        with self.making():
             env = self.make_bare()
-        except VecmaskError:
-            raise
-        except (Exception, SystemExit) as error:
-            raise ConfigError(cannot_be_made(self, error)) from None
         with _blaming("env_wrapper", "env_wrapper cannot be applied", env):
             env = self.wrap(env)
         with _blaming("--env", f"{self.source.target} lacks a space", env):
@@ -57,26 +49,23 @@ class CheckedRecipe(EnvRecipe):
         self.made.append(CheckedEnv(env, self))
         return self.made[-1]
 
-
-def cannot_be_made(recipe: EnvRecipe, error: BaseException) -> Problem:
-    is_wrapped = recipe.wrappers and recipe.source.is_multi_agent  # A game's wrappers go on as it is made.
-    where = "env_kwargs" if recipe.kwargs else "env_wrapper" if is_wrapped else "--env"
-    return Problem(
-        where, f"{recipe.source.target} cannot be made: {placed(error)}", "Fix the setting, or the code."
-    )
+    def making(self) -> AbstractContextManager[None]:
+        is_wrapped = self.wrappers and self.source.is_multi_agent  # A game's wrappers go on as it is made.
+        where = "env_kwargs" if self.kwargs else "env_wrapper" if is_wrapped else "--env"
+        return _blaming(where, f"{self.source.target} cannot be made")
 
 
 @contextmanager
 def _blaming(where: str, what: str, env: gym.Env | None = None) -> Iterator[None]:
     try:
         yield
+    except (ConfigError, UnexpectedApi):
+        raise
     except (Exception, SystemExit) as error:
         if env is not None:
             with suppress(Exception):
                 env.close()
-        raise ConfigError(
-            Problem(where, f"{what}: {placed(error)}", "Fix the setting, or the code.")
-        ) from None
+        raise ConfigError(Problem(where, f"{what}: {placed(error)}", _FIX)) from None
 
 
 class CheckedEnv(gym.Wrapper):
@@ -180,9 +169,8 @@ class CheckedEnv(gym.Wrapper):
             seen += replay if reference else []
         except (Exception, SystemExit) as error:
             return f"a second instance in one process raises {one_line(error)}"
-        return "two instances in one process share their state" * (
-            not all(map(env_api.same, reference, seen))
-        )
+        are_apart = all(map(env_api.same, reference, seen))
+        return "" if are_apart else "two instances in one process share their state"
 
     def close(self) -> None:
         if self._second is not None:

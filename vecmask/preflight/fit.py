@@ -14,7 +14,7 @@ from vecmask.masks.layout import ARRAY_SPACES, MASKABLE_SPACES
 from vecmask.preflight.facts import EnvFacts
 
 FLATTEN = "Add env_wrapper: gymnasium.wrappers.FlattenObservation."
-_SMALLEST_IMAGE = 36
+_MIN_SIDE = 36
 """The side that the convolutions of SB3's NatureCNN need."""
 
 
@@ -25,7 +25,7 @@ def is_image(space: spaces.Space) -> bool:
 
 
 def _is_small_image(space: spaces.Space) -> bool:
-    return is_image(space) and sorted(space.shape or ())[1] < _SMALLEST_IMAGE
+    return is_image(space) and sorted(space.shape or ())[1] < _MIN_SIDE
 
 
 def policy_for(config: RunConfig, facts: EnvFacts) -> str:
@@ -54,17 +54,14 @@ def algorithm_takes_the_actions(config: RunConfig, facts: EnvFacts) -> Iterator[
         what = f"{config.algo} takes {taken} actions, and {config.env} has {space}."
         yield Problem("--algo", what, fix)
     elif np.any(getattr(space, "start", 0)):
-        yield Problem(
-            "--env", f"SB3 counts actions from 0, and the env has {space}.", "Shift them in a wrapper."
-        )
+        what = f"SB3 counts actions from 0, and the env has {space}."
+        yield Problem("--env", what, "Shift them in a wrapper.")
     elif isinstance(space, MASKABLE_SPACES) and len(space.shape or ()) > 1:
-        yield Problem(
-            "--env", f"SB3 needs flat actions, and the env has {space}.", "Flatten them in a wrapper."
-        )
+        what = f"SB3 needs flat actions, and the env has {space}."
+        yield Problem("--env", what, "Flatten them in a wrapper.")
     elif isinstance(space, spaces.Box) and not space.is_bounded():
-        yield Problem(
-            "--env", f"SB3 needs bounded actions, and the env has {space}.", "Give them finite bounds."
-        )
+        what = f"SB3 needs bounded actions, and the env has {space}."
+        yield Problem("--env", what, "Give them finite bounds.")
     if config.get("use_sde") and not isinstance(space, spaces.Box):
         yield Problem(config.where("use_sde"), f"use_sde needs Box actions, not {space}.", "Remove it.")
 
@@ -96,9 +93,7 @@ def policy_takes_the_observations(config: RunConfig, facts: EnvFacts) -> Iterato
             yield mismatch
     elif is_built_in and is_dict and not normalises_observations(config):
         for key in (key for key, part in facts.observation_parts.items() if _is_small_image(part)):
-            what = (
-                f"observation[{key!r}] is an image, and SB3's CNN needs sides of {_SMALLEST_IMAGE} or more."
-            )
+            what = f"observation[{key!r}] is an image, and SB3's CNN needs sides of {_MIN_SIDE} or more."
             yield Problem("--env", what, FLATTEN)
 
 
@@ -109,9 +104,7 @@ def stock_replay_can_be_normalised(config: RunConfig, facts: EnvFacts) -> Iterat
         and config.get("normalize", False) is not False
         and isinstance(facts.observation_space, spaces.Discrete)
     ):
-        what = (
-            f"normalize: with Discrete observations, SB3's {config.algo} raises at the first episode's end."
-        )
+        what = f"normalize: with Discrete observations, SB3's {config.algo} raises at an episode's end."
         yield Problem(config.where("normalize"), what, f"Remove it. Or: {FLATTEN}")
 
 
@@ -142,10 +135,8 @@ def targets_have_final_masks(config: RunConfig, facts: EnvFacts) -> Iterator[Pro
     """After a truncation the target looks at the final observation, so it needs that one's mask."""
     is_given = facts.has_final_masks and not facts.mask.startswith("batch:")
     if config.algorithm.masks and config.algorithm.off_policy and not is_given:
-        what = (
-            f"{config.algo} needs the mask of a truncated episode's final observation, "
-            f"and {facts.mask} cannot give it."
-        )
+        what = f"{config.algo} needs the mask of a truncated episode's final observation, and {facts.mask}"
+        what += " cannot give it."
         fix = "Publish the mask in the env's info or observation, at the last step too; or use ppo_mask."
         yield Problem(config.where("action_mask"), what, fix)
 

@@ -111,9 +111,7 @@ def _threads(model: Any, n_envs: int) -> int:
 
 def _imports_work(config: RunConfig) -> Iterator[Problem]:
     # What the env alone uses has been imported by the probe.
-    wanted = [
-        (key, value) for key, value in config.hyperparams.items() if key not in ("env_wrapper", "env_kwargs")
-    ]
+    wanted = list(config.without("env_wrapper", "env_kwargs").hyperparams.items())
     if str(config.get("action_mask")).startswith("batch:"):
         wanted.append(("action_mask", Ref(config.get("action_mask").removeprefix("batch:"))))
     for key, value in wanted:

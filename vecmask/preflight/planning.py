@@ -16,10 +16,7 @@ def make_plan(config: RunConfig, source: EnvSource, facts: EnvFacts) -> Plan:
     plan = _with_backend(Plan(config, source, agents=facts.agents, observation_shapes=shapes), facts)
     if not config.algorithm.masks:
         return plan
-    named = config.get("action_mask")
-    mask_format = (
-        config.get("action_mask_format", "auto") if facts.mask_format == "auto" else facts.mask_format
-    )
+    named, mask_format = config.get("action_mask"), facts.mask_format
     return replace(plan, action_mask=named if callable(named) else facts.mask, action_mask_format=mask_format)
 
 
@@ -37,7 +34,6 @@ def _with_backend(plan: Plan, facts: EnvFacts) -> Plan:
     # A job with one core of a busy machine would only take turns with its workers.
     pays = n_envs > 1 and (config.algorithm.masks or plan.env.is_multi_agent) and share_of_cores() != 1
     if named.has_workers if named else pays or config.n_workers or config.step_timeout or config.max_restarts:
-        return replace(
-            plan, vec_env=with_workers, n_workers=min(config.n_workers or default_workers(n_envs), n_envs)
-        )
+        n_workers = min(config.n_workers or default_workers(n_envs), n_envs)
+        return replace(plan, vec_env=with_workers, n_workers=n_workers)
     return replace(plan, vec_env=config.vec_env) if named else plan

@@ -23,14 +23,7 @@ from vecmask.errors import ConfigError, MaskError, Problem, WorkerError
 from vecmask.masks.discovery import KNOWN_NAMES
 from vecmask.masks.options import NO_MASKS, MaskOptions
 from vecmask.preflight import env_api
-from vecmask.preflight.checked_env import (
-    REPLAY_STEPS,
-    SEED,
-    CheckedEnv,
-    CheckedRecipe,
-    cannot_be_made,
-    placed,
-)
+from vecmask.preflight.checked_env import REPLAY_STEPS, SEED, CheckedEnv, CheckedRecipe, placed
 from vecmask.preflight.facts import EnvFacts
 
 MAX_STEPS = 200
@@ -74,8 +67,7 @@ class Probe:
             first = self._first = self._reset()
             facts.observation, self._steps = take(first.obs, 0), backend.format_steps
             facts.mask = (masks if masks.origin == "batch" else backend.mask_options).label
-            if first.masks is not None:
-                facts.mask_format = backend.mask_options.format
+            facts.mask_format = (masks if first.masks is None else backend.mask_options).format
             if config.algorithm.masks:
                 doubts = [str(one.message) for one in heard if one.category is MaskWarning]
                 facts.warnings += [Problem("--env", doubt) for doubt in doubts]
@@ -87,19 +79,15 @@ class Probe:
         """One env in this process or, to see how they share a batch, two of a library's own."""
         config, recipe = self._config, self._recipe
         vec_env, n_envs = (recipe.source.api, 2) if recipe.source.is_vectorised else ("dummy", 1)
+        wanted = BackendConfig(recipe, n_envs, SEED, masks, frame_stack=config.get("frame_stack"))
         try:
-            return make_backend(
-                vec_env, BackendConfig(recipe, n_envs, SEED, masks, None, config.get("frame_stack"))
-            )
-        except UnexpectedApi:
-            raise
+            with recipe.making():
+                return make_backend(vec_env, wanted)
         except ConfigError as error:
-            problems = error.problems
-        except Exception as error:
-            problems = (cannot_be_made(recipe, error),)
-        places = {key: config.where(key) for key in config.settings}
-        places |= {"env_kwargs": "--eval-env-kwargs"} if recipe.evaluating else {}
-        raise ConfigError(*(replace(one, where=places.get(one.where, one.where)) for one in problems))
+            places = {key: config.where(key) for key in config.settings}
+            places |= {"env_kwargs": "--eval-env-kwargs"} if recipe.evaluating else {}
+            problems = (replace(one, where=places.get(one.where, one.where)) for one in error.problems)
+            raise ConfigError(*problems) from None
 
     def _reset(self) -> StepBatch:
         return self._backend.reset(range(SEED, SEED + self._backend.num_envs))
@@ -128,10 +116,8 @@ class Probe:
     def _play(self, timings: list[tuple[float, float]]) -> None:
         """Adds each step's wall and CPU seconds to `timings`."""
         backend, facts, ends = self._backend, self._facts, [self._steps]
-        deadline, most = (
-            time.monotonic() + PLAY_SECONDS,
-            MAX_STEPS // backend.num_envs - _REPLAYS * REPLAY_STEPS,
-        )
+        deadline = time.monotonic() + PLAY_SECONDS
+        most = MAX_STEPS // backend.num_envs - _REPLAYS * REPLAY_STEPS
         while self._steps < most and time.monotonic() < deadline:
             actions = backend.random_actions(backend.masks())
             self._steps, self._action = self._steps + 1, f"{actions[0]}" * (backend.num_slots == 1)
@@ -170,10 +156,8 @@ class Probe:
             if not (env.repeats(is_slow) if env else env_api.same(self._first.obs, self._reset().obs)):
                 what = f"{self._config.env} ignores its seed: two resets with one seed went different ways."
                 fix = "Call super().reset(seed=seed), and draw from self.np_random."
-                is_gym = env is not None and self._facts.agents is None
-                self._facts.warnings.append(
-                    Problem("--env", what, fix if is_gym else "Its runs cannot be repeated.")
-                )
+                fix = fix if env and not self._facts.agents else "Its runs cannot be repeated."
+                self._facts.warnings.append(Problem("--env", what, fix))
 
     @contextmanager
     def _noting_faults(self) -> Iterator[None]:
@@ -185,19 +169,14 @@ class Probe:
             facts.problems += error.problems
             return
         except env_api.EnvApiError as error:
-            what, fix, is_of_the_mask = (
-                f"at step {self._steps}, " * bool(self._steps) + error.what,
-                error.fix,
-                False,
-            )
+            what, fix = f"at step {self._steps}, " * bool(self._steps) + error.what, error.fix
+            is_of_the_mask = False
         except MaskError as error:
             what, fix, is_of_the_mask = str(error).removesuffix(error.fix).strip(), error.fix, True
         except WorkerError as error:
             cause, doing = error.__cause__ or error, error.doing.replace("step()", f"step({self._action})")
-            what, is_of_the_mask = (
-                f"after {self._steps} steps, {doing} raised {placed(cause)}",
-                doing == READING_MASK,
-            )
+            what = f"after {self._steps} steps, {doing} raised {placed(cause)}"
+            is_of_the_mask = doing == READING_MASK
             fix = self._env.advice_on(cause) if self._env else "Fix the env."
         if is_of_the_mask and reads_masks:
             facts.mask_fault = what, fix

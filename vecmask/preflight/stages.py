@@ -41,9 +41,8 @@ def preflight(
         remarks = report.repairs + report.warnings
         report.problems += [replace(remark, fix=f"{remark.fix} (--strict)") for remark in remarks]
     if plan is not None and not report.problems:
-        report.plan = replace(
-            plan, repairs=tuple(report.repairs), warnings=tuple(report.warnings), notes=tuple(report.notes)
-        )
+        repairs, warnings, notes = tuple(report.repairs), tuple(report.warnings), tuple(report.notes)
+        report.plan = replace(plan, repairs=repairs, warnings=warnings, notes=notes)
     return report
 
 
@@ -70,11 +69,7 @@ def look_up(config: RunConfig) -> Report:
 def _check_settings(report: Report, source: EnvSource | None) -> None:
     config = report.config
     if config.entry is None:
-        names = list(
-            dict.fromkeys(
-                [config.env, config.env.rpartition(":")[2], source.target if source else config.env]
-            )
-        )
+        names = [config.env, config.env.rpartition(":")[2], source.target if source else config.env]
         is_atari = source is not None and source.is_atari
         prefix = f"{config.vec_env}/" * is_vectorised(config.vec_env)
         if entry := report.attempt(find_entry, config.algo, names, config.conf_file, is_atari, prefix):

@@ -36,10 +36,8 @@ def load(run_folder: str | Path, device: str = "cpu") -> Agent:
         action, state = agent.predict(obs, action_masks=info["action_mask"])
     """
     run, path = SavedRun.at(Path(run_folder))
-    vec_normalize, agents = (
-        required_vec_normalize(path, run.folder, run.config),
-        run.folder.params / AGENTS_FILE,
-    )
+    vec_normalize = required_vec_normalize(path, run.folder, run.config)
+    agents = run.folder.params / AGENTS_FILE
     n_stack = 1 if run.recorded_plan.get("env_stacks_frames") else frames_in(run.config)
     return Agent(
         load_to_act(run.config, path, device),
@@ -83,10 +81,7 @@ def frames_in(config: RunConfig) -> int:
         ):
             count = wrapper.kwargs["n_stack"]
         elif name not in _LEAVE_OBSERVATIONS_ALONE:
-            what = (
-                f"vec_env_wrapper: {wrapper.target} may change observations, "
-                "and cannot be applied without a VecEnv."
-            )
+            what = f"vec_env_wrapper: {wrapper.target} may change observations, and needs a live VecEnv."
             fix = "Play the run with enjoy, or train with an env_wrapper."
             raise ConfigError(Problem(config.where("vec_env_wrapper"), what, fix))
     return count

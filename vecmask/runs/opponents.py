@@ -60,30 +60,23 @@ class Snapshot:
         data = self.data
         with torch.random.fork_rng([]):
             model = load_to_act(RunConfig(data["algo"]), io.BytesIO(data["model"]), "cpu")
-        return Agent(
-            model,
-            pickle.loads(data["statistics"]),
-            data["n_stack"],
-            data["agents"] and AgentSpaces(*data["agents"]),
-        )
+        spaces = data["agents"] and AgentSpaces(*data["agents"])
+        return Agent(model, pickle.loads(data["statistics"]), data["n_stack"], spaces)
 
     def __call__(self, name: Any, rng: np.random.Generator) -> Player:
         agent, state = self._agent, None
         is_greedy = RunConfig(self.data["algo"]).algorithm.off_policy
-        anything = (
-            np.ones(MaskLayout(self.data["agents"][1][name]).width, bool) if agent.takes_masks else None
-        )
+        space = self.data["agents"][1][name]
+        anything = np.ones(MaskLayout(space).width, bool) if agent.takes_masks else None
 
         def play(obs: Any, mask: np.ndarray | None) -> Any:
             nonlocal state
-            flags = anything if mask is None else mask
+            flags = anything if mask is None or anything is None else mask
             # Sampled from the env's own stream, so that no process's share of the envs changes a game.
             generator = torch.default_generator
             before = generator.get_state()
             generator.manual_seed(int(rng.integers(2**63)))
-            action, state = agent.predict(
-                obs, flags if agent.takes_masks else None, state, None, is_greedy, agent=name
-            )
+            action, state = agent.predict(obs, flags, state, None, is_greedy, agent=name)
             generator.set_state(before)
             return action
 
@@ -107,9 +100,8 @@ def _saved(path: str, plan: Plan, where: str) -> Snapshot:
         plan.agents
         and not same_shapes(AgentSpaces(*agent.roster.arguments[:2]), AgentSpaces(*plan.agents[:2]))
     ):
-        raise ConfigError(
-            Problem(where, f"{path} was not trained on this game.", "Use a run with the same spaces.")
-        )
+        what = f"{path} was not trained on this game."
+        raise ConfigError(Problem(where, what, "Use a run with the same spaces."))
     return Snapshot.of(algo, agent)
 
 

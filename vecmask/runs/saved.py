@@ -27,16 +27,12 @@ def find_run(log_folder: str, algo: str, env: str, exp_id: int = 0) -> RunFolder
         return chosen[-1]
     if runs:
         numbers = ", ".join(str(run.number) for run in runs)
-        raise ConfigError(
-            Problem("--exp-id", f"there is no run {exp_id} of {algo} on {env}.", f"Use one of {numbers}.")
-        )
-    others = [
-        f"--algo {path.parts[-2]} --env {path.name.rpartition('_')[0]}"
-        for path in Path(log_folder).glob("*/*_*")
-    ]
-    fix = did_you_mean(
-        f"--algo {algo} --env {env}", others, "Train one, or name the folder that train.py wrote to."
-    )
+        what = f"there is no run {exp_id} of {algo} on {env}."
+        raise ConfigError(Problem("--exp-id", what, f"Use one of {numbers}."))
+    found = Path(log_folder).glob("*/*_*")
+    others = [f"--algo {path.parts[-2]} --env {path.name.rpartition('_')[0]}" for path in found]
+    otherwise = "Train one, or name the folder that train.py wrote to."
+    fix = did_you_mean(f"--algo {algo} --env {env}", others, otherwise)
     if RunFolder.all_of("logs", algo, env):
         fix = "There is one in logs: pass -f logs."
     elif "rl-trained-agents" in log_folder:
@@ -97,20 +93,16 @@ class SavedRun:
         arguments = next((file for home in homes for file in home.glob("*/args.yml")), None)
         if arguments is None:
             fix = "Give a folder such as logs/ppo_mask/Taxi-v4_1, or a model in it."
-            raise ConfigError(
-                Problem(str(path), "is not a run's folder." if path.exists() else "does not exist.", fix)
-            )
+            what = "is not a run's folder." if path.exists() else "does not exist."
+            raise ConfigError(Problem(str(path), what, fix))
         folder = RunFolder(arguments.parent.parent, arguments.parent.name)
         args = read_settings_file(arguments)
         if args.get("algo") not in ALGORITHMS:
             raise ConfigError(not_one_of(str(arguments), args.get("algo"), ALGORITHMS))
         run = cls.open(folder, args["algo"], str(args.get("env", folder.env_name)))
         if path.is_dir() and not folder.final_model.exists():
-            others = [
-                model.name
-                for model in (folder.best_model, *(file for _, file in folder.checkpoints()))
-                if model.exists()
-            ]
+            models = folder.best_model, *(file for _, file in folder.checkpoints())
+            others = [model.name for model in models if model.exists()]
             fix = f"Give the path of {others[0]} in it." if others else "Let it train first."
             raise ConfigError(Problem(str(path), "has no final model.", fix))
         return run, folder.final_model if path.is_dir() else path
@@ -120,13 +112,11 @@ class SavedRun:
     ) -> RunConfig:
         """`env_kwargs` add to the run's, and `gym_packages` take the place of its own."""
         config, trained_on = self.config, self.recorded_plan.get("vec_env")
-        config = config.with_values(
-            {"env_kwargs": config.get("env_kwargs", {}) | env_kwargs, "n_envs": n_envs}
-        )
+        env_kwargs = config.get("env_kwargs", {}) | env_kwargs
         # Workers only where the env needs them: a window is best opened by this process.
         vec_env = "auto" if self.recorded_plan.get("worker_per_env") else "dummy"
         return replace(
-            config,
+            config.with_values({"env_kwargs": env_kwargs, "n_envs": n_envs}),
             vec_env=trained_on if trained_on and is_vectorised(trained_on) else vec_env,
             gym_packages=tuple(gym_packages) or config.gym_packages,
             eval_freq=-1,

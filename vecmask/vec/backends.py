@@ -77,9 +77,8 @@ class MaskedSubprocVecEnv(GroupedVecEnv):
             if value is not None and not value > 0:
                 raise ConfigError(Problem(name, f"{value!r} is not above 0.", "Raise it, or pass None."))
         n_workers = n_workers or default_workers(len(env_fns))
-        super().__init__(
-            SharedMemoryBackend(env_fns, masks, n_workers, start_method, step_timeout, max_restarts)
-        )
+        limits = step_timeout, max_restarts
+        super().__init__(SharedMemoryBackend(env_fns, masks, n_workers, start_method, *limits))
 
     @property
     def n_workers(self) -> int:
@@ -190,10 +189,8 @@ class EnvPoolVecEnv(BackendVecEnv):
     def reset_subset(self, env_ids: Sequence[int] | np.ndarray) -> VecEnvObs:
         """Start the next episode in these envs alone, and return their observations."""
         ids = self._checked(env_ids)
-        return take(
-            self.reset() if self._backend.obs is None else self._keep(self.backend.reset(env_ids=ids)).obs,
-            ids,
-        )
+        obs = self.reset() if self._backend.obs is None else self._keep(self.backend.reset(env_ids=ids)).obs
+        return take(obs, ids)
 
     def _checked(self, env_ids: Sequence[int] | np.ndarray) -> np.ndarray:
         """EnvPool itself would crash or hang on a wrong id."""

@@ -6,13 +6,8 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.vec_env.base_vec_env import (
-    VecEnv,
-    VecEnvIndices,
-    VecEnvObs,
-    VecEnvStepReturn,
-    VecEnvWrapper,
-)
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from vecmask.errors import ConfigError, MaskError, Problem
 from vecmask.masks.discovery import Sources
@@ -66,9 +61,8 @@ class VecActionMasker(VecEnvWrapper):
         options = MaskOptions(mask_fn, action_mask_format, on_empty_mask)
         # Discovery sees the first env. Its getter takes the rows in the place of an observation.
         first_row = Sources(lambda source: lambda rows, info: rows[0])
-        self._reader = MaskReader(
-            venv.action_space, replace(options, source=f"batch:{options.name}"), first_row
-        )
+        options = replace(options, source=f"batch:{options.name}")
+        self._reader = MaskReader(venv.action_space, options, first_row)
         self._masks = np.ones((self.num_envs, MaskLayout(venv.action_space).width), bool)
         self._steps = 0
         self._episode_began = np.zeros(self.num_envs, dtype=int)
@@ -100,9 +94,8 @@ class VecActionMasker(VecEnvWrapper):
         try:
             if not reader.has_looked:
                 reader.look(rows, None)
-            dead_ends = reader.read_rows(
-                rows, self._masks, np.arange(len(rows)), step, step - self._episode_began
-            )
+            ages = step - self._episode_began
+            dead_ends = reader.read_rows(rows, self._masks, np.arange(self.num_envs), step, ages)
             if reader.finding.is_ambiguous:
                 raise reader.finding.ambiguity()
         except MaskFault as fault:
@@ -111,10 +104,8 @@ class VecActionMasker(VecEnvWrapper):
 
     @property
     def mask_options(self) -> MaskOptions:
-        options = self._reader.options
-        return replace(
-            options, source=self.mask_fn, format=min(self._reader.finding.formats or {options.format})
-        )
+        options, formats = self._reader.options, self._reader.finding.formats
+        return replace(options, source=self.mask_fn, format=min(formats, default=options.format))
 
     def action_masks(self) -> np.ndarray:
         """Bool `(n_envs, n)`, for the last observations."""

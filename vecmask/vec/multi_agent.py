@@ -98,9 +98,7 @@ class MultiAgentVecEnv:
         return batch
 
     def _by_agent(self, slots: np.ndarray | list[Info]) -> ByAgent:
-        return {
-            agent: slots[at :: len(self.possible_agents)] for at, agent in enumerate(self.possible_agents)
-        }
+        return {agent: slots[at :: len(self.action_spaces)] for at, agent in enumerate(self.possible_agents)}
 
     def action_masks(self) -> dict[Any, np.ndarray]:
         """Bool `(K, n)` for each agent with discrete actions. All true where it has no mask, or is absent."""

@@ -97,9 +97,8 @@ def _wrap(
         venv.training = venv.norm_reward = False
     if (n_stack := config.get("frame_stack")) and not plan.env.stacks_its_frames:
         # SB3 stacks only Box spaces, and a mask inside an observation is often a MultiBinary.
-        venv = VecFrameStack(
-            VecMapObservation(venv, _as_box(venv.observation_space), lambda obs: obs), n_stack
-        )
+        as_box = VecMapObservation(venv, _as_box(venv.observation_space), lambda obs: obs)
+        venv = VecFrameStack(as_box, n_stack)
     # What each algorithm does to its training env, so that every stack gives the policy the same layout.
     return BaseAlgorithm._wrap_env(venv)
 

@@ -95,12 +95,9 @@ class SharedMemoryBackend(GroupedBackend):
         if env_ids is None and (code := self._buffers.write_actions(actions)) is not None:
             self.pool.send_step(ord(code))
             return
-        by_env = dict(
-            zip(range(self.num_envs) if env_ids is None else env_ids.tolist(), actions, strict=True)
-        )
-        self.pool.send_calls(
-            "step_some", [({i: by_env[i] for i in envs if i in by_env},) for envs in self.shares]
-        )
+        by_env = dict(zip(range(len(actions)) if env_ids is None else env_ids.tolist(), actions, strict=True))
+        shares = [({index: by_env[index] for index in envs if index in by_env},) for envs in self.shares]
+        self.pool.send_calls("step_some", shares)
 
     def recv(self) -> StepBatch:
         groups = self._gather_or_restart() if self.has_invalid_rows else self.pool.gather(self._step_timeout)

@@ -36,9 +36,7 @@ class WorkerProcess:
         self.end.busy_with[0] = -1
         with _environment(thread_variables(threads)):
             arguments = self.channel, make_host, dict(os.environ)
-            self.process = context.Process(
-                target=serve, args=arguments, name=f"vecmask-{envs[0]}", daemon=True
-            )
+            self.process = context.Process(None, serve, f"vecmask-{envs[0]}", arguments, daemon=True)
             try:
                 self.process.start()
             except (pickle.PicklingError, TypeError) as error:

@@ -45,9 +45,7 @@ class AECToGym(PettingZooToGym):
 
     def action_masks(self) -> np.ndarray:
         """The learner's, padded to the shared action space."""
-        own = (
-            None if self._is_decided else self._mask_of(self._seat, self._obs, self._info, may_be_empty=True)
-        )
+        own = None if self._is_over else self._mask_of(self._seat, self._obs, self._info, may_be_empty=True)
         return self._shared.mask(self._seat, own)
 
     def add_opponents(self, snapshots: Sequence[Opponent], keep: int) -> None:
@@ -64,13 +62,13 @@ class AECToGym(PettingZooToGym):
             self._returns = dict.fromkeys(seats, 0.0)
             self._paid = 0.0
             self._play_to_our_turn()
-            self._is_decided = self._terminated or self._truncated
-            if self._counts_every_game or not self._is_decided:
+            self._is_over = self._terminated or self._truncated
+            if self._counts_every_game or not self._is_over:
                 return self._shared.observation(self._seat, self._obs), dict(self._info)
         raise RuntimeError(f"{_MAX_RESETS} games in a row ended before the learner's first move")
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        if not self._is_decided:
+        if not self._is_over:
             self.game.step(self._shared.action(self._seat, action))
             self._play_to_our_turn()
         # All that the seat has earned since its last move, on whoever's turn.
@@ -78,13 +76,8 @@ class AECToGym(PettingZooToGym):
         info = dict(self._info)
         if self._terminated or self._truncated:
             info |= {"seat": str(self._seat), "outcome": self._outcome()}
-        return (
-            self._shared.observation(self._seat, self._obs),
-            reward,
-            self._terminated,
-            self._truncated,
-            info,
-        )
+        obs = self._shared.observation(self._seat, self._obs)
+        return obs, reward, self._terminated, self._truncated, info
 
     def _play_to_our_turn(self) -> None:
         game = self.game
@@ -131,8 +124,6 @@ class AECToGym(PettingZooToGym):
 
     def _outcome(self) -> str:
         """A win is a higher return than every other player's."""
-        others = [
-            total + self._unpaid(agent) for agent, total in self._returns.items() if agent != self._seat
-        ]
+        others = [paid + self._unpaid(agent) for agent, paid in self._returns.items() if agent != self._seat]
         ours, best = self._returns[self._seat], max(others, default=0.0)
         return "draw" if np.isclose(ours, best) else "win" if ours > best else "loss"

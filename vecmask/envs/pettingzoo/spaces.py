@@ -71,11 +71,9 @@ class AgentSpaces:
         """One agent's mask, or a batch of them. With None, all that the agent's own space has is legal."""
         space = self.action_spaces[agent]
         own = np.ones(MaskLayout(space).width, dtype=bool) if own is None else own
-        return (
-            _pad_array(own, (MaskLayout(self.action_space).width,), own.shape[:-1], bool)
-            if self.has_unequal_choices
-            else own
-        )
+        if not self.has_unequal_choices:
+            return own
+        return _pad_array(own, (MaskLayout(self.action_space).width,), own.shape[:-1], bool)
 
     def action(self, agent: Any, action: Any) -> Any:
         """The policy's action, or a batch of them, as that agent takes it."""
@@ -92,12 +90,8 @@ def _widest(options: Sequence[Any], name: str) -> spaces.Space:
     types = {type(option) for option in options}
     if types == {spaces.Dict} and name == "observations":
         keys = dict.fromkeys(key for option in options for key in option.spaces)
-        return spaces.Dict(
-            [
-                (key, _widest([option[key] for option in options if key in option.spaces], name))
-                for key in keys
-            ]
-        )
+        by_key = {key: [option[key] for option in options if key in option.spaces] for key in keys}
+        return spaces.Dict([(key, _widest(parts, name)) for key, parts in by_key.items()])
     if types == {spaces.Discrete} and not any(option.start for option in options):
         return spaces.Discrete(max(option.n for option in options))
     if len({len(option.shape or ()) for option in options}) == 1:

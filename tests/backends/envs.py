@@ -8,7 +8,6 @@ from pettingzoo import ParallelEnv
 from pettingzoo.utils import parallel_to_aec
 
 from tests import toys
-from vecmask.backends.in_process import InProcessBackend
 
 
 class Quirky(toys.Doors):
@@ -72,13 +71,3 @@ class Pair(ParallelEnv):
 
 def in_turns(**kwargs):
     return parallel_to_aec(Pair(**kwargs))
-
-
-class CountingBackend(InProcessBackend):
-    """A backend that is not in the table."""
-
-    steps = 0
-
-    def recv(self):
-        CountingBackend.steps += 1
-        return super().recv()

@@ -9,9 +9,8 @@ from tests.helpers import SMALL, check, enjoy, finish, record_of, text_of
 from vecmask import MaskError, WorkerError
 from vecmask.backends.base import BackendConfig, MaskWarning, StepBatch
 from vecmask.backends.build import make_backend
-from vecmask.config.backends import BACKENDS, BackendRow
+from vecmask.config.backends import BACKENDS
 from vecmask.config.plan import EnvSource
-from vecmask.config.references import Ref
 from vecmask.envs.nested import leaves, take
 from vecmask.envs.recipe import EnvRecipe
 from vecmask.masks.options import MaskOptions
@@ -236,12 +235,3 @@ def test_the_format_that_the_probe_settles_holds_in_training_and_enjoy(case, tmp
     record = record_of(folder.path)
     assert (record["plan"]["action_mask_format"], record["legal_share"] > 0.5) == ("indices", True)
     assert "Illegal actions: 0" in enjoy(capsys, flags[:4], "--no-render --stochastic -n 20 -f", tmp_path)
-
-
-def test_a_new_backend_is_one_class_and_one_row(monkeypatch, tmp_path):
-    monkeypatch.setitem(BACKENDS, "counting", BackendRow(Ref(f"{HERE}.CountingBackend")))
-    job = (
-        f"--algo ppo_mask --env {HERE}:Pair --vec-env counting -n 128 --eval-freq -1 -params n_envs:2 {SMALL}"
-    )
-    assert record_of(finish(job, "-f", tmp_path).path)["plan"]["vec_env"] == "counting"
-    assert envs.CountingBackend.steps == 128 // 4

@@ -86,7 +86,8 @@ class VectorisedBackend(Backend):
         self._returns, self._lengths = np.zeros(num_envs), np.zeros(num_envs, int)
         width = MaskLayout(spaces[1]).width if isinstance(spaces[1], MASKABLE_SPACES) else 0
         self._masks = np.ones((num_envs, width), bool)
-        self._logs = [EpisodeLog(monitor_file(monitor_dir, i), self.name, info_keywords) for i in self._all]
+        files = (monitor_file(monitor_dir, rank) for rank in range(num_envs))
+        self._logs = [EpisodeLog(file, self.name, info_keywords) for file in files]
 
     @staticmethod
     def _options(config: BackendConfig) -> Info:

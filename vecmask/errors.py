@@ -12,7 +12,19 @@ _PASSWORD = re.compile(r"(\w://[^\s/:]*:)\S*(?=@)|([?&](?:ssl)?passw(?:or)?d=)[^
 
 @dataclass(frozen=True)
 class Problem:
-    """One thing that is wrong: the place (`my.yml:7`, `--env`), the fault, and how to fix it."""
+    """One mistake in a config, a flag or an argument. A `ConfigError` has them in `.problems`.
+
+    :param where: its place, such as `my.yml:7` or `--env`
+    :param what: what is wrong there
+    :param fix: how to put it right
+
+    Example::
+
+        try:
+            vecmask.load("no/such/run")
+        except vecmask.ConfigError as error:
+            print(error.problems[0].fix)
+    """
 
     where: str
     what: str
@@ -23,11 +35,29 @@ class Problem:
 
 
 class VecmaskError(Exception):
-    """The base of vecmask's errors."""
+    """The base class of every error that vecmask raises on purpose.
+
+    Example::
+
+        try:
+            vecmask.load("no/such/run")
+        except vecmask.VecmaskError as error:
+            print(error)
+    """
 
 
 class ConfigError(VecmaskError, ValueError):
-    """What was asked for cannot be done. Nothing has been started."""
+    """A setting, an argument or a file is wrong, so nothing was started. It is a `ValueError` too.
+
+    :param problems: each `Problem` that was found, kept as `.problems`
+
+    Example::
+
+        try:
+            vecmask.load("no/such/run")
+        except vecmask.ConfigError as error:
+            print([problem.where for problem in error.problems])
+    """
 
     def __init__(self, *problems: Problem) -> None:
         super().__init__(*problems)
@@ -108,9 +138,8 @@ def did_you_mean(word: object, known: Iterable[str], otherwise: str = "") -> str
 
 def not_one_of(where: str, value: object, choices: Iterable[str]) -> Problem:
     choices = list(choices)
-    return Problem(
-        where, f"{value!r} is not one of {', '.join(choices)}.", did_you_mean(value, choices, "Pick one.")
-    )
+    what = f"{value!r} is not one of {', '.join(choices)}."
+    return Problem(where, what, did_you_mean(value, choices, "Pick one."))
 
 
 def without_passwords(text: str) -> str:

@@ -6,7 +6,7 @@ A test holds the lists to the classes' signatures.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
 
 from vecmask.config.references import Ref
 
@@ -27,10 +27,10 @@ class Algorithm:
     :param policy_parameters: those of its built-in policies, for `policy_kwargs`
     :param defaults: the class's own defaults, for the parameters that preflight reasons about
     :param ours: our class, which runs unless `--learner stock` is given
-    :param policies: the name of the policy for each kind of observation
+    :param policies: the name of the policy for vector, image and dict observations
     :param search_space: the zoo's algorithm whose search space it takes, if not its namesake's
     :param masked_twin: the algorithm that does the same with masks, or the nearest to that
-    :param survives_lone_row: its stock class takes a last minibatch of one row without giving NaN
+    :param takes_minibatch_of_one: its stock class takes a last minibatch of one row without giving NaN
     :param population: it plays whole episodes with many policies, each in a process of its own
     """
 
@@ -39,7 +39,7 @@ class Algorithm:
     actions: tuple[str, ...]
     parameters: str
     policy_parameters: str
-    defaults: Mapping[str, Any] = field(default_factory=dict)
+    defaults: Mapping[str, object] = field(default_factory=dict)
     ours: Ref | None = None
     policies: Mapping[str, str] = field(default_factory=lambda: _POLICIES)
     search_space: str = ""
@@ -47,7 +47,7 @@ class Algorithm:
     masked_twin: str = "ppo_mask"
     recurrent: bool = False
     off_policy: bool = False
-    survives_lone_row: bool = False
+    takes_minibatch_of_one: bool = False
     population: bool = False
 
     @property
@@ -74,7 +74,10 @@ _Q_LEARNING = (
 )
 _DQN = f"{_Q_LEARNING} {_OTHER_BUFFERS}"
 _DDPG = f"{_OFF_POLICY} action_noise tau"
+_TD3 = f"{_DDPG} stats_window_size policy_delay target_policy_noise target_noise_clip"
 _SOFT = f"{_OFF_POLICY} {_SDE} stats_window_size action_noise ent_coef target_entropy use_sde_at_warmup"
+_SAC = f"{_SOFT} tau target_update_interval"
+_TQC = f"{_SAC} top_quantiles_to_drop_per_net"
 
 _NET = (
     "net_arch activation_fn features_extractor_class features_extractor_kwargs normalize_images "
@@ -97,6 +100,9 @@ _REPLAY_DEFAULTS = {
     "n_steps": 1,
 }
 _DQN_DEFAULTS = _REPLAY_DEFAULTS | {"batch_size": 32, "train_freq": 4}
+
+_discrete_off_policy = partial(Algorithm, defaults=_DQN_DEFAULTS, masked_twin="dqn_mask", off_policy=True)
+_continuous_off_policy = partial(Algorithm, defaults=_REPLAY_DEFAULTS, off_policy=True)
 
 _ROWS = (
     Algorithm(
@@ -122,7 +128,7 @@ _ROWS = (
         search_space="ppo_lstm",
         masks=True,
         recurrent=True,
-        survives_lone_row=True,
+        takes_minibatch_of_one=True,
     ),
     Algorithm(
         "dqn_mask",
@@ -144,7 +150,7 @@ _ROWS = (
         _ACTOR_CRITIC_NET,
         _PPO_DEFAULTS,
         ours=Ref("vecmask.algos.ppo.PPO"),
-        survives_lone_row=True,
+        takes_minibatch_of_one=True,
     ),
     Algorithm(
         "ppo_lstm",
@@ -173,7 +179,7 @@ _ROWS = (
         "line_search_shrinking_factor line_search_max_iter n_critic_updates sub_sampling_factor",
         _ACTOR_CRITIC_NET,
         _PPO_DEFAULTS | {"batch_size": 128},
-        survives_lone_row=True,
+        takes_minibatch_of_one=True,
     ),
     Algorithm(
         "ars",
@@ -185,72 +191,27 @@ _ROWS = (
         policies={"vector": "MlpPolicy", "linear": "LinearPolicy"},
         population=True,
     ),
-    Algorithm(
-        "dqn",
-        Ref("stable_baselines3.DQN"),
-        ("Discrete",),
-        _DQN,
-        _NET,
-        _DQN_DEFAULTS,
-        masked_twin="dqn_mask",
-        off_policy=True,
-    ),
-    Algorithm(
+    _discrete_off_policy("dqn", Ref("stable_baselines3.DQN"), ("Discrete",), _DQN, _NET),
+    _discrete_off_policy(
         "qrdqn",
         Ref("sb3_contrib.QRDQN"),
         ("Discrete",),
         _DQN,
         f"{_NET} n_quantiles",
-        _DQN_DEFAULTS | {"max_grad_norm": None},
-        masked_twin="dqn_mask",
-        off_policy=True,
+        defaults=_DQN_DEFAULTS | {"max_grad_norm": None},
     ),
-    Algorithm(
-        "ddpg",
-        Ref("stable_baselines3.DDPG"),
-        ("Box",),
-        _DDPG,
-        _CRITICS_NET,
-        _REPLAY_DEFAULTS,
-        off_policy=True,
-    ),
-    Algorithm(
-        "td3",
-        Ref("stable_baselines3.TD3"),
-        ("Box",),
-        f"{_DDPG} stats_window_size policy_delay target_policy_noise target_noise_clip",
-        _CRITICS_NET,
-        _REPLAY_DEFAULTS,
-        off_policy=True,
-    ),
-    Algorithm(
-        "sac",
-        Ref("stable_baselines3.SAC"),
-        ("Box",),
-        f"{_SOFT} tau target_update_interval",
-        _SOFT_NET,
-        _REPLAY_DEFAULTS,
-        off_policy=True,
-    ),
-    Algorithm(
-        "tqc",
-        Ref("sb3_contrib.TQC"),
-        ("Box",),
-        f"{_SOFT} tau target_update_interval top_quantiles_to_drop_per_net",
-        f"{_SOFT_NET} n_quantiles",
-        _REPLAY_DEFAULTS,
-        off_policy=True,
-    ),
-    Algorithm(
+    _continuous_off_policy("ddpg", Ref("stable_baselines3.DDPG"), ("Box",), _DDPG, _CRITICS_NET),
+    _continuous_off_policy("td3", Ref("stable_baselines3.TD3"), ("Box",), _TD3, _CRITICS_NET),
+    _continuous_off_policy("sac", Ref("stable_baselines3.SAC"), ("Box",), _SAC, _SOFT_NET),
+    _continuous_off_policy("tqc", Ref("sb3_contrib.TQC"), ("Box",), _TQC, f"{_SOFT_NET} n_quantiles"),
+    _continuous_off_policy(
         "crossq",
         Ref("sb3_contrib.CrossQ"),
         ("Box",),
         f"{_SOFT} policy_delay",
         f"{_SOFT_NET} batch_norm batch_norm_momentum batch_norm_eps renorm_warmup_steps",
-        _REPLAY_DEFAULTS,
         policies={"vector": "MlpPolicy"},
         search_space="sac",
-        off_policy=True,
     ),
 )
 

@@ -8,10 +8,9 @@ import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from vecmask.config.settings import SETTING_TYPES, Setting
-from vecmask.config.yaml_files import Lined, load_file, plain
+from vecmask.config.yaml_files import LocatedDict, load_file, plain
 from vecmask.config.yaml_text import look_alike_in
 from vecmask.errors import ConfigError, Problem, did_you_mean, one_line, shown
 
@@ -20,6 +19,8 @@ _VERSIONED = re.compile(r"(.+)-v(\d+)")
 
 @dataclass(frozen=True)
 class Entry:
+    """The settings under one env's name in a config file."""
+
     name: str
     file: str
     settings: dict[str, Setting]
@@ -30,11 +31,11 @@ class Entry:
 @dataclass(frozen=True)
 class _Source:
     name: str
-    entries: Mapping[Any, Any]
+    entries: Mapping
     shipped: bool = False
 
-    def place(self, mapping: Mapping[Any, Any], key: Any) -> str:
-        return f"{self.name}:{mapping.lines[key]}" if isinstance(mapping, Lined) else self.name
+    def place(self, mapping: Mapping, key: object) -> str:
+        return f"{self.name}:{mapping.lines[key]}" if isinstance(mapping, LocatedDict) else self.name
 
 
 def shipped_folders() -> dict[str, Path]:
@@ -50,14 +51,14 @@ def shipped_folders() -> dict[str, Path]:
 
 
 def find_entry(
-    algo: str, names: Sequence[str], conf_file: str | None = None, atari: bool = False, shelf: str = ""
+    algo: str, names: Sequence[str], conf_file: str | None = None, atari: bool = False, prefix: str = ""
 ) -> Entry:
     """The entry under one of the env's `names`; else `atari`, another version of the env, or `default`.
 
-    :param shelf: a prefix such as `envpool/`, for entries that must not meet another env of the same id
+    :param prefix: such as `envpool/`, which marks the entries for one backend's env of that id
     """
     sources = [_user_source(conf_file)] if conf_file else list(_shipped_sources(algo))
-    for name in (shelf + names[0], *names, *(["atari"] if atari else [])):
+    for name in (prefix + names[0], *names, *(["atari"] if atari else [])):
         for source in sources:
             if name in source.entries:
                 return _entry(source, name)
@@ -79,7 +80,7 @@ def find_entry(
     raise ConfigError(Problem(conf_file, f"has no entry for {names[0]}, only {shown(keys)}.", fix))
 
 
-def _nearest_version(env: str, entries: Mapping[Any, Any]) -> str | None:
+def _nearest_version(env: str, entries: Mapping) -> str | None:
     wanted = _VERSIONED.fullmatch(env)
     if wanted is None:
         return None
@@ -91,25 +92,18 @@ def _nearest_version(env: str, entries: Mapping[Any, Any]) -> str | None:
 def _entry(source: _Source, name: str, note: str = "") -> Entry:
     values, where = source.entries[name], source.place(source.entries, name)
     if not isinstance(values, Mapping):
-        fix = (
-            look_alike_in("".join(map(str, source.entries)))
-            or "Put its `key: value` lines under it, indented."
-        )
+        fix = look_alike_in("".join(map(str, source.entries)))
+        fix = fix or "Put its `key: value` lines under it, indented."
         raise ConfigError(Problem(where, f"the entry {name} is {shown(values)}, not settings.", fix))
-    problems = [problem for key, problem in getattr(source.entries, "faults", []) if key == name]
+    problems = [problem for key, problem in getattr(source.entries, "problems", []) if key == name]
     settings = {
         str(key): Setting(item, source.place(values, key)) for key, item in plain(values, problems).items()
     }
-    for key, stray in source.entries.items():
-        if key in SETTING_TYPES and not isinstance(stray, dict | list):
+    for key, value in source.entries.items():
+        if key in SETTING_TYPES and not isinstance(value, dict | list):
             what = f"{key} is outside every entry, where it has no effect."
             problems.append(Problem(source.place(source.entries, key), what, f"Indent it under {name}."))
-    if (
-        source.shipped
-        and name == "default"
-        and "policy" in settings
-        and settings["policy"].value == "MlpPolicy"
-    ):
+    if source.shipped and name == "default" and values.get("policy") == "MlpPolicy":
         del settings["policy"]  # Written for no env in particular. Preflight picks one that fits this env.
     return Entry(name, source.name, settings, [] if source.shipped else problems, note)
 
@@ -137,16 +131,15 @@ def _user_source(conf_file: str) -> _Source:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == conf_file]
         line = frames[-1].lineno if frames else getattr(error, "lineno", None)
         where = f"{conf_file}:{line}" if line else conf_file
-        raise ConfigError(
-            Problem(where, f"cannot be loaded: {one_line(error)}.", "Fix it, or -conf.")
-        ) from None
+        what = f"cannot be loaded: {one_line(error)}."
+        raise ConfigError(Problem(where, what, "Fix it, or -conf.")) from None
     if "hyperparams" not in variables:
         fix = 'Define it as {"Env-v0": {"n_timesteps": ...}}.'
         raise ConfigError(Problem(conf_file, "has no variable named hyperparams.", fix))
     return _Source(conf_file, _as_entries(variables["hyperparams"], conf_file))
 
 
-def _as_entries(data: Any, name: str) -> Mapping[Any, Any]:
+def _as_entries(data: object, name: str) -> Mapping:
     if not isinstance(data, Mapping):
         what = "is empty." if data is None else f"holds {shown(data)}, not entries by env."
         fix = look_alike_in(str(data)) or "Start with a line `Env-v0:`, and indent its settings under it."

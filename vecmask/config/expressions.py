@@ -9,7 +9,7 @@ import math
 import operator
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from keyword import iskeyword
 from typing import Any
 
@@ -17,17 +17,17 @@ from vecmask.config.limits import MAX_DEPTH, MAX_EXPRESSION_CHARACTERS, MAX_VALU
 from vecmask.config.references import Ref, as_json
 from vecmask.errors import did_you_mean
 
-CONSTANTS = {
-    **{"true": True, "false": False, "null": None, "inf": math.inf},
-    **{
-        f"{module}.{name}": getattr(math, name) for module in ("numpy", "math") for name in ("pi", "e", "inf")
-    },
-}
+
+def _from_math(*names: str) -> dict[str, Any]:
+    return {f"{module}.{name}": getattr(math, name) for module in ("numpy", "math") for name in names}
+
+
+CONSTANTS = {"true": True, "false": False, "null": None, "inf": math.inf, **_from_math("pi", "e", "inf")}
 KNOWN_CLASSES = {
     "HerReplayBuffer": Ref("stable_baselines3.HerReplayBuffer"),
     "RMSpropTFLike": Ref("stable_baselines3.common.sb2_compat.rmsprop_tf_like.RMSpropTFLike"),
 }
-_MODULE_NICKNAMES = {
+_MODULE_ALIASES = {
     "nn": "torch.nn",
     "th": "torch",
     "np": "numpy",
@@ -48,11 +48,7 @@ def _array(values: Any, dtype: Any = None) -> Any:
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{function.__name__: function for function in (dict, list, tuple, int, float, bool, abs, min, max)},
     "round": lambda number, digits=None: round(number, digits if digits is None else max(digits, -20)),
-    **{
-        f"{module}.{name}": getattr(math, name)
-        for module in ("numpy", "math")
-        for name in ("sqrt", "exp", "log", "log2", "log10")
-    },
+    **_from_math("sqrt", "exp", "log", "log2", "log10"),
     "numpy.array": _array,
 }
 _OPERATORS: dict[type, Callable[..., Any]] = {
@@ -66,11 +62,14 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.USub: operator.neg,
     ast.UAdd: operator.pos,
 }
-_LARGEST_POWER_BITS = 1024
+_MAX_POWER_BITS = 1024
 
 
 class Unreadable(ValueError):
-    """Text that is not a value. The message names the cause."""
+    """Text that is not a value. The message names the cause, and ends a sentence."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(re.sub(r"(?<![.?])$", ".", cause))
 
 
 def evaluate_text(text: str, bare_words: bool = False) -> Any:
@@ -90,7 +89,7 @@ def evaluate_text(text: str, bare_words: bool = False) -> Any:
         raise Unreadable(str(error)) from None
 
 
-def as_text(value: Any) -> str:
+def as_text(value: object) -> str:
     """The text that `evaluate_text` reads as `value`, with classes by their paths."""
     if isinstance(value, dict) and all(str(key).isidentifier() and not iskeyword(key) for key in value):
         return "dict(" + ", ".join(f"{key}={as_text(item)}" for key, item in value.items()) + ")"
@@ -120,10 +119,8 @@ class _Reader:
             case ast.Tuple(elts=items):
                 return tuple(self._item(item, depth) for item in items)
             case ast.Dict(keys=keys, values=values) if None not in keys:
-                pairs = zip(keys, values, strict=True)
-                return _unique(
-                    [(self._item(key, depth), self.read(item, depth)) for key, item in pairs if key]
-                )
+                pairs = ((key, item) for key, item in zip(keys, values, strict=True) if key)
+                return _unique((self._item(key, depth), self.read(item, depth)) for key, item in pairs)
             case ast.Name() | ast.Attribute():
                 return _named(_dotted(node))
             case ast.UnaryOp(op=op, operand=operand) if type(op) in _OPERATORS:
@@ -134,10 +131,10 @@ class _Reader:
                 name = _dotted(function)
                 if name not in _FUNCTIONS:
                     raise Unreadable(f"it calls {name}(), and config text runs no code (a .py config can)")
-                kwargs = _unique([(word.arg, self.read(word.value, depth)) for word in keywords])
+                kwargs = _unique((word.arg, self.read(word.value, depth)) for word in keywords)
                 return _FUNCTIONS[name](*(self.read(arg, depth) for arg in args), **kwargs)
-        kind = type(node).__name__
-        raise Unreadable(f"it holds a {kind}, and only literals, arithmetic, dict() and names are read")
+        syntax = type(node).__name__
+        raise Unreadable(f"it holds a {syntax}, and only literals, arithmetic, dict() and names are read")
 
     def _item(self, node: ast.expr, depth: int) -> Any:
         if self.bare_words and isinstance(node, ast.Name) and node.id not in CONSTANTS | KNOWN_CLASSES:
@@ -145,7 +142,7 @@ class _Reader:
         return self.read(node, depth)
 
 
-def _unique(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
     result = {}
     for key, value in pairs:
         if key in result:
@@ -161,7 +158,7 @@ def _dotted(node: ast.expr) -> str:
         node = node.value
     if not isinstance(node, ast.Name) or any(name.startswith("__") for name in (node.id, *names)):
         raise Unreadable("only plain dotted names, such as nn.ReLU, are read")
-    return ".".join([_MODULE_NICKNAMES.get(node.id, node.id) if names else node.id, *names])
+    return ".".join([_MODULE_ALIASES.get(node.id, node.id) if names else node.id, *names])
 
 
 def _named(name: str) -> Any:
@@ -173,17 +170,14 @@ def _named(name: str) -> Any:
         return Ref(name)
     hint = did_you_mean(name, ["True", "False", "None", "nn.ReLU", "nn.Tanh", *KNOWN_CLASSES])
     hint = hint or "Quote text, and give a class with its module."
-    raise Unreadable(f"{name} is not a known name. {hint.removesuffix('.')}")
+    raise Unreadable(f"{name} is not a known name. {hint}")
 
 
 def _calculate(op: ast.AST, *operands: Any) -> Any:
     numbers = [value for value in operands if isinstance(value, int | float)]
     lists = [value for value in operands if isinstance(value, list | tuple)]
     if len(numbers) == len(operands):
-        if (
-            isinstance(op, ast.Pow)
-            and abs(operands[1]) * math.log2(abs(operands[0]) or 1) > _LARGEST_POWER_BITS
-        ):
+        if isinstance(op, ast.Pow) and abs(numbers[1]) * math.log2(abs(numbers[0]) or 1) > _MAX_POWER_BITS:
             raise Unreadable("the power is too large")
     elif isinstance(op, ast.Add | ast.Mult) and len(numbers) + len(lists) == 2:
         if _count(lists) * (numbers[0] if numbers else 1) > MAX_VALUES:
@@ -196,7 +190,7 @@ def _calculate(op: ast.AST, *operands: Any) -> Any:
     return result
 
 
-def _count(value: Any) -> int:
+def _count(value: object) -> int:
     if isinstance(value, dict):
         value = list(value.values())
     return 1 + sum(map(_count, value)) if isinstance(value, list | tuple) else 1

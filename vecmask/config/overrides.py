@@ -19,15 +19,17 @@ def read_pairs(words: Iterable[str], flag: str) -> tuple[dict[str, Any], list[Pr
     for word in words:
         key, colon, text = (part.strip() for part in word.partition(":"))
         if not (key and colon and text) or "=" in key:
-            fixed = word.replace("=", ":", 1)
-            fix = f"Write {fixed}." if fixed != word else "Leave no space after the colon: n_envs:4."
+            with_colon = word.replace("=", ":", 1)
+            fix = (
+                f"Write {with_colon}." if with_colon != word else "Leave no space after the colon: n_envs:4."
+            )
             problems.append(Problem(flag, f"{shown(word)} is not key:value.", fix))
             continue
         try:
             value = read_value(text)
         except Unreadable as error:
             fix = "If it has spaces or brackets, quote the whole key:value for the shell."
-            problems.append(Problem(flag, f"{key}: {shown(text)} cannot be read: {error}.", fix))
+            problems.append(Problem(flag, f"{key}: {shown(text)} cannot be read: {error}", fix))
             continue
         if key in values and repr(values[key]) != repr(value):
             what = f"{key} is given twice, as {shown(values[key])} and {shown(value)}."
@@ -36,7 +38,7 @@ def read_pairs(words: Iterable[str], flag: str) -> tuple[dict[str, Any], list[Pr
     return values, problems
 
 
-def read_value(text: str) -> Any:
+def read_value(text: str) -> object:
     """A Python value where the text spells one, and otherwise the text: `MlpPolicy` needs no quotes."""
     if _DATE.fullmatch(text):
         raise Unreadable(f"it could be a date or a subtraction; write \"'{text}'\" for the text")

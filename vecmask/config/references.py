@@ -3,7 +3,7 @@
 import math
 import pkgutil
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,7 +41,23 @@ def load_refs(value: Any) -> Any:
     return value
 
 
-def as_json(value: Any) -> Any:
+def leaves(value: object) -> Iterator[object]:
+    """Every value inside nested dicts, lists, tuples and components."""
+    if isinstance(value, Component):
+        value = [value.target, value.kwargs]
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def package_of(path: str) -> str:
+    """The first name of an import path."""
+    return path.replace(":", ".").partition(".")[0]
+
+
+def as_json(value: object) -> Any:
     """A value of a config as JSON data that is the same in every process, for records and comparisons."""
     if isinstance(value, Component):
         return {as_json(value.target): as_json(value.kwargs)} if value.kwargs else as_json(value.target)

@@ -1,4 +1,4 @@
-"""What the user asked for."""
+"""The flags and settings of one run, before preflight has made a Plan of them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any
 
 from vecmask.config.algorithms import ALGORITHMS, Algorithm
-from vecmask.config.references import Ref
 from vecmask.config.settings import Setting, read_settings
 from vecmask.errors import Problem, shown
 
@@ -81,7 +80,7 @@ class RunConfig:
 
     @property
     def hyperparams(self) -> dict[str, Any]:
-        """The settings that are sound, converted."""
+        """The valid settings, converted."""
         return self._read[0]
 
     @property
@@ -99,14 +98,14 @@ class RunConfig:
 
     @property
     def n_slots(self) -> int:
-        """The rows of each step."""
+        """The rows of each step: one for each agent of each env."""
         return self.n_envs * self.slots_per_env
 
     def opponents(self, evaluating: bool = False) -> tuple[str, ...]:
-        """A score against itself says nothing, so an evaluation meets only those that stay the same."""
+        """The opponents in a turn-based game. An evaluation leaves out `self`: that score says nothing."""
         named = self.get("opponent", ("self",))
-        fixed = tuple(opponent for opponent in named if opponent != "self") or ("random",)
-        return self.get("eval_opponent", fixed) if evaluating else named
+        stationary = tuple(opponent for opponent in named if opponent != "self") or ("random",)
+        return self.get("eval_opponent", stationary) if evaluating else named
 
     @property
     def n_timesteps(self) -> int:
@@ -115,12 +114,14 @@ class RunConfig:
     @property
     def uses_her(self) -> bool:
         buffer = self.get("replay_buffer_class")
-        names = (
-            [buffer.path]
-            if isinstance(buffer, Ref)
-            else [cls.__name__ for cls in getattr(buffer, "__mro__", ())]
-        )
-        return any(name.endswith("HerReplayBuffer") for name in names)
+        names = [cls.__name__ for cls in getattr(buffer, "__mro__", ())]
+        return any(name.endswith("HerReplayBuffer") for name in (*names, getattr(buffer, "path", "")))
+
+    @property
+    def train_freq(self) -> tuple[int, str]:
+        """A count and its unit, "step" or "episode"."""
+        freq = self.get("train_freq", 1)
+        return freq if isinstance(freq, tuple) else (freq, "step")
 
     def where(self, *keys: str) -> str:
         """The place of one of these settings: a flag before a file, since that is the newer change."""
@@ -131,14 +132,14 @@ class RunConfig:
         """`key: value`, for a message."""
         return f"{key}: {shown(self.get(key))}"
 
-    def with_values(self, values: Mapping[str, Any], where: str | None = None) -> "RunConfig":
+    def with_values(self, values: Mapping[str, object], where: str | None = None) -> "RunConfig":
         """A copy with these settings. Without `where`, each keeps the place that it had."""
         changed = {key: Setting(value, where or self.where(key)) for key, value in values.items()}
         return replace(self, settings={**self.settings, **changed})
 
-    def with_paths(self, values: Mapping[str, Any], where: str) -> "RunConfig":
+    def with_paths(self, values: Mapping[str, object], where: str) -> "RunConfig":
         """Like `with_values`, but `policy_kwargs.net_arch` changes that one key and keeps the others."""
-        changed: dict[str, Any] = {}
+        changed: dict[str, object] = {}
         for path, value in values.items():
             key, *inner = path.split(".")
             changed[key] = _with_key(changed.get(key, self.hyperparams.get(key)), inner, value)
@@ -148,7 +149,7 @@ class RunConfig:
         return replace(self, settings={key: item for key, item in self.settings.items() if key not in keys})
 
 
-def _with_key(mapping: Any, keys: list[str], value: Any) -> Any:
+def _with_key(mapping: object, keys: list[str], value: object) -> object:
     if not keys:
         return value
     mapping = mapping if isinstance(mapping, dict) else {}

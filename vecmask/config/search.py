@@ -6,12 +6,14 @@ from typing import Any
 
 from vecmask.config.references import as_json
 from vecmask.config.run_config import RunConfig
+from vecmask.config.settings import UnknownKey
 from vecmask.config.value_types import FLAG, POSITIVE, REAL, InvalidValue
 from vecmask.errors import Problem, did_you_mean, shown
 
 KEEP, OTHERS = "keep", "others"
 _RANGE_KEYS = ("low", "high", "log", "step")
 _FORMS = f"Write a list of choices, {{low: 1e-5, high: 1e-3, log: true}}, or {KEEP}."
+_OTHERS_FORM = f"`{OTHERS}: {KEEP}` searches only what is listed. Otherwise leave it out."
 
 
 @dataclass(frozen=True)
@@ -20,12 +22,12 @@ class Range:
     high: float
     log: bool
     step: float | None
-    whole: bool
+    is_integer: bool
 
 
 @dataclass
 class Search:
-    """Settings go by their paths, such as `gamma` or `policy_kwargs.net_arch`.
+    """A parsed `search:` block. Settings go by their paths, such as `gamma` or `policy_kwargs.net_arch`.
 
     :param dimensions: a `Range`, or a list of choices as JSON data
     :param kept: the settings that stay as the entry has them
@@ -46,24 +48,22 @@ def read_search(config: RunConfig) -> Search:
         try:
             if name == OTHERS:
                 if written != KEEP:
-                    raise InvalidValue(
-                        f"`{OTHERS}: {KEEP}` searches only what is listed. Otherwise leave it out."
-                    )
+                    raise InvalidValue(_OTHERS_FORM)
                 search.others = False
             elif written == KEEP:
                 search.kept.add(path)
-                search.problems += _unfit(config, path, [None], unknown_only=True)
+                search.problems += _first_problem(config, path, [None], UnknownKey)
             else:
                 dimension = search.dimensions[path] = _dimension(config, path, written)
                 ends = [dimension.low, dimension.high] if isinstance(dimension, Range) else dimension
-                search.problems += _unfit(config, path, ends)
-        except InvalidValue as unfit:
+                search.problems += _first_problem(config, path, ends)
+        except InvalidValue as error:
             what = f"search: {name}: {shown(written)} cannot be searched."
-            search.problems.append(Problem(where, what, str(unfit) or _FORMS))
+            search.problems.append(Problem(where, what, str(error) or _FORMS))
     return search
 
 
-def _dimension(config: RunConfig, path: str, written: Any) -> Range | list[Any]:
+def _dimension(config: RunConfig, path: str, written: object) -> Range | list[Any]:
     if path in ("n_timesteps", "search"):
         raise InvalidValue("Trials must be equally long to be compared. Remove it.")
     if isinstance(written, dict) and set(written) == {"choices"}:
@@ -83,23 +83,22 @@ def _dimension(config: RunConfig, path: str, written: Any) -> Range | list[Any]:
         raise InvalidValue("A log range needs a low above 0, and takes no step.")
     if path.partition(".")[0] in ("env_kwargs", "replay_buffer_kwargs") or path.count(".") > 1:
         # Nothing is known of these but how the numbers are written.
-        whole = all(type(written.get(key, 1)) is int for key in ("low", "high", "step"))
+        is_integer = all(type(written.get(key, 1)) is int for key in ("low", "high", "step"))
     else:
-        looks_whole = all(x.is_integer() for x in (low, high, step or 1.0))
-        whole = looks_whole and any(_unfit(config, path, [low + 0.5]))
-    return Range(int(low), int(high), log, step, True) if whole else Range(low, high, log, step, False)
+        looks_integer = all(x.is_integer() for x in (low, high, step or 1.0))
+        is_integer = looks_integer and any(_first_problem(config, path, [low + 0.5]))
+    return Range(int(low), int(high), log, step, True) if is_integer else Range(low, high, log, step, False)
 
 
-def _unfit(config: RunConfig, path: str, values: list[Any], unknown_only: bool = False) -> Iterator[Problem]:
-    """The first of the values that the setting would not take."""
+def _first_problem(config: RunConfig, path: str, values: list, counted: type = Problem) -> Iterator[Problem]:
+    """The first problem, of the class `counted`, that the setting has with any of the values."""
     where = config.where("search")
     for value in values:
         for problem in config.with_paths({path: value}, "search").invalid_settings:
-            is_unknown = " is not a parameter " in problem.what or " is not a key " in problem.what
-            if problem.where == "search" and (is_unknown or not unknown_only):
+            if problem.where == "search" and isinstance(problem, counted):
                 yield Problem(where, f"search: {problem.what}", problem.fix)
                 return
 
 
-def search_is_sound(config: RunConfig) -> Iterator[Problem]:
+def search_is_valid(config: RunConfig) -> Iterator[Problem]:
     yield from read_search(config).problems

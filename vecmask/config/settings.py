@@ -1,4 +1,4 @@
-"""Every key of a config entry, with its kind, and the check of a whole entry against an algorithm."""
+"""Every key of a config entry, with its type, and the check of a whole entry against an algorithm."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from typing import Any
 
 from vecmask.config import value_types
 from vecmask.config.algorithms import ALGORITHMS, Algorithm
+from vecmask.config.references import leaves
 from vecmask.config.value_types import (
     BOUND,
     CLASS,
@@ -34,14 +35,21 @@ from vecmask.errors import Problem, did_you_mean, shown
 
 @dataclass(frozen=True)
 class Setting:
-    """A value as the user wrote it, and its place: `my.yml:7` or `-params`."""
+    """A value as the user wrote it, and its place: `my.yml:7` or `-params`.
+
+    :param overridden: the entry's own setting, if a flag has replaced it
+    """
 
     value: Any
     where: str
     overridden: "Setting | None" = None
 
 
-def _mask_source(value: Any) -> Any:
+class UnknownKey(Problem):
+    """A setting that does not exist, as opposed to one with a bad value."""
+
+
+def _mask_source(value: object) -> object:
     if value is None or value is False or value == "None":
         return "none"
     if callable(value):
@@ -49,15 +57,15 @@ def _mask_source(value: Any) -> Any:
     return matching("", r"auto|none|(env|info|obs|fn|batch):\S.*").convert(value)
 
 
-def _opponents(value: Any) -> tuple[str, ...]:
+def _opponents(value: object) -> tuple[str, ...]:
     named = tuple(value) if isinstance(value, list | tuple) else (value,)
     if not named or not all(isinstance(one, str) and one for one in named):
         raise InvalidValue
     return named
 
 
-def _each(kind: ValueType, keys: str) -> dict[str, ValueType]:
-    return dict.fromkeys(keys.split(), kind)
+def _each(value_type: ValueType, keys: str) -> dict[str, ValueType]:
+    return dict.fromkeys(keys.split(), value_type)
 
 
 RUN_TYPES: dict[str, ValueType] = {
@@ -83,18 +91,14 @@ SETTING_TYPES: dict[str, ValueType] = {
     **RUN_TYPES,
     **NOISE_TYPES,
     **_each(COUNT, "n_steps batch_size n_epochs buffer_size stats_window_size target_update_interval"),
-    **_each(
-        COUNT, "policy_delay n_delta n_eval_episodes cg_max_steps line_search_max_iter sub_sampling_factor"
-    ),
+    **_each(COUNT, "policy_delay n_delta n_eval_episodes"),
+    **_each(COUNT, "cg_max_steps line_search_max_iter sub_sampling_factor"),
     **_each(WHOLE, "learning_starts top_quantiles_to_drop_per_net n_critic_updates"),
     **_each(FRACTION, "gamma gae_lambda tau line_search_shrinking_factor"),
     **_each(FRACTION, "exploration_initial_eps exploration_final_eps"),
     **_each(NON_NEGATIVE, "ent_coef vf_coef cg_damping target_policy_noise target_noise_clip"),
-    **_each(
-        FLAG,
-        "double_q normalize_advantage use_sde use_sde_at_warmup use_rms_prop optimize_memory_usage "
-        "zero_policy",
-    ),
+    **_each(FLAG, "double_q normalize_advantage use_sde use_sde_at_warmup use_rms_prop"),
+    **_each(FLAG, "optimize_memory_usage zero_policy"),
     **_each(optional(MAPPING), "policy_kwargs replay_buffer_kwargs rollout_buffer_kwargs"),
     **_each(optional(CLASS), "replay_buffer_class rollout_buffer_class"),
     **_each(number("a whole number, -1 or more", int, ge=-1), "gradient_steps sde_sample_freq"),
@@ -114,7 +118,7 @@ SETTING_TYPES: dict[str, ValueType] = {
 }
 _LEARNED_ENT_COEF = either(NON_NEGATIVE, matching("auto or auto_0.1", r"auto(_[\d.]+(e-?\d+)?)?"))
 
-_POLICY_KINDS: dict[str, ValueType] = {
+_POLICY_TYPES: dict[str, ValueType] = {
     **_each(CLASS, "activation_fn features_extractor_class optimizer_class"),
     **_each(optional(MAPPING), "features_extractor_kwargs optimizer_kwargs lstm_kwargs"),
     **_each(COUNT, "n_critics n_quantiles lstm_hidden_size n_lstm_layers"),
@@ -124,18 +128,17 @@ _POLICY_KINDS: dict[str, ValueType] = {
     "renorm_warmup_steps": WHOLE,
     "net_arch": optional(value_types.NET_ARCH),
 }
-_NORMALIZE_KINDS: dict[str, ValueType] = {
+_NORMALIZE_TYPES: dict[str, ValueType] = {
     **_each(FLAG, "training norm_obs norm_reward"),
     **_each(BOUND, "clip_obs clip_reward"),
     "gamma": FRACTION,
     "epsilon": NON_NEGATIVE,
     "norm_obs_keys": ValueType("", lambda keys: keys),
 }
-_MONITOR_KINDS: dict[str, ValueType] = {
+_KEYWORDS = ValueType("", lambda keys: (keys,) if isinstance(keys, str) else keys)
+_MONITOR_TYPES: dict[str, ValueType] = {
     **_each(FLAG, "allow_early_resets override_existing"),
-    **_each(
-        ValueType("", lambda keys: (keys,) if isinstance(keys, str) else keys), "reset_keywords info_keywords"
-    ),
+    **_each(_KEYWORDS, "reset_keywords info_keywords"),
 }
 _FLAGS_INSTEAD = {"seed": "--seed", "device": "--device", "verbose": "--verbose", "tensorboard_log": "-tb"}
 
@@ -153,7 +156,7 @@ def types_for(algorithm: Algorithm) -> dict[str, ValueType]:
 def read_settings(
     settings: Mapping[str, Setting], algorithm: Algorithm | None
 ) -> tuple[dict[str, Any], list[Problem]]:
-    """The values that fit, converted, and a problem for each one that does not."""
+    """The valid values, converted, and a problem for each of the others."""
     values: dict[str, Any] = {}
     problems: list[Problem] = []
     table = types_for(algorithm) if algorithm else SETTING_TYPES | {"ent_coef": _LEARNED_ENT_COEF}
@@ -162,13 +165,13 @@ def read_settings(
             problems += _convert_into(values, key, setting.value, table[key], setting.where)
         else:
             what = f"{key} is not a parameter of {algorithm.name if algorithm else 'any algorithm'}."
-            problems.append(Problem(setting.where, what, _home_of(key, table, algorithm)))
+            problems.append(UnknownKey(setting.where, what, _fix_for_unknown(key, table, algorithm)))
     built_in = algorithm is not None and isinstance(values.get("policy", ""), str)
     policy_keys = algorithm.policy_parameters.split() if algorithm else []
     for key, inner in (
-        ("policy_kwargs", {name: _POLICY_KINDS[name] for name in policy_keys} if built_in else None),
-        ("normalize", _NORMALIZE_KINDS),
-        ("monitor_kwargs", _MONITOR_KINDS),
+        ("policy_kwargs", {name: _POLICY_TYPES[name] for name in policy_keys} if built_in else None),
+        ("normalize", _NORMALIZE_TYPES),
+        ("monitor_kwargs", _MONITOR_TYPES),
     ):
         if inner is not None and isinstance(values.get(key), dict):
             given, values[key], where = values[key], {}, settings[key].where
@@ -177,32 +180,25 @@ def read_settings(
                     problems += _convert_into(values[key], name, value, inner[name], where, f"{key}.")
                 else:
                     fix = did_you_mean(name, inner, f"It takes {', '.join(inner)}.")
-                    problems.append(Problem(where, f"{name} is not a key of {key}.", fix))
+                    problems.append(UnknownKey(where, f"{name} is not a key of {key}.", fix))
     return values, problems
 
 
 def _convert_into(
-    values: dict[str, Any], key: str, value: Any, kind: ValueType, where: str, prefix: str = ""
+    values: dict[str, Any], key: str, value: object, value_type: ValueType, where: str, prefix: str = ""
 ) -> Iterator[Problem]:
-    if opaque := _opaque_in(value):
+    if opaque := next((leaf for leaf in leaves(value) if isinstance(leaf, Opaque)), None):
         what = f"{prefix}{key} has the tag {opaque!r}, and YAML is not allowed to run code."
         yield Problem(where, what, "Write plain values, or use a .py config.")
         return
     try:
-        values[key] = kind.convert(value)
-    except InvalidValue as unfit:
-        fix = look_alike_in(str(value)) or str(unfit) or "Change it, or leave it out for the default."
-        yield Problem(where, f"{prefix}{key}: {shown(value)} is not {kind.expected}.", fix)
+        values[key] = value_type.convert(value)
+    except InvalidValue as error:
+        fix = look_alike_in(str(value)) or str(error) or "Change it, or leave it out for the default."
+        yield Problem(where, f"{prefix}{key}: {shown(value)} is not {value_type.expected}.", fix)
 
 
-def _opaque_in(value: Any) -> Opaque | None:
-    if isinstance(value, dict | list | tuple):
-        return next(filter(None, map(_opaque_in, value.values() if isinstance(value, dict) else value)), None)
-    return value if isinstance(value, Opaque) else None
-
-
-def _home_of(key: str, known: Mapping[str, ValueType], algorithm: Algorithm | None) -> str:
-    """Where an unknown key belongs."""
+def _fix_for_unknown(key: str, known: Mapping[str, ValueType], algorithm: Algorithm | None) -> str:
     if key in _FLAGS_INSTEAD:
         return f"Use the flag {_FLAGS_INSTEAD[key]}."
     if algorithm and key in algorithm.policy_parameters.split():

@@ -1,4 +1,4 @@
-"""What the user asked for beyond one run: a study, or a sweep over seeds."""
+"""The flags that make many runs of one command: a study, or a sweep over seeds."""
 
 from dataclasses import dataclass, field
 
@@ -26,6 +26,15 @@ class StudyConfig:
     n_jobs: int = 1
     executor: str = "local"
     ray_address: str | None = None
+
+    @property
+    def runs_jobs(self) -> bool:
+        return self.optimize_hyperparameters or bool(self.seeds)
+
+    @property
+    def is_sweep(self) -> bool:
+        """In a study, `seeds` are those of `--confirm`."""
+        return bool(self.seeds) and not self.optimize_hyperparameters
 
     def evaluations_in(self, n_timesteps: int) -> int:
         return self.n_evaluations or max(1, n_timesteps // 100_000)

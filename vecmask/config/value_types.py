@@ -1,4 +1,4 @@
-"""The kinds of value that a setting can have. pydantic converts and checks; the words are ours."""
+"""The types of settings: how each is converted and checked, and what a message calls it."""
 
 import re
 from collections.abc import Callable
@@ -15,7 +15,7 @@ _IMPORT_PATH = re.compile(r"[^\W\d]\w*([.:][^\W\d]\w*)+")
 
 
 class InvalidValue(ValueError):
-    """A value is not of its kind. The message, if there is one, says how to fix it."""
+    """A value is not of its setting's type. The message, if there is one, says how to fix it."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class ValueType:
     """`expected` ends the sentence "x is not ...". `convert` gives the value, or raises InvalidValue."""
 
     expected: str
-    convert: Callable[[Any], Any]
+    convert: Callable[[object], Any]
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Linear:
         return f"lin_{self.start}"
 
 
-def _validated(annotation: Any, value: Any) -> Any:
+def _validated(annotation: object, value: object) -> object:
     try:
         return TypeAdapter(annotation).validate_python(value)
     except ValidationError:
@@ -44,7 +44,7 @@ def _validated(annotation: Any, value: Any) -> Any:
 
 
 def number(expected: str, cls: type = float, **bounds: Any) -> ValueType:
-    def convert(value: Any) -> Any:
+    def convert(value: object) -> object:
         if isinstance(value, str):
             if "," in value:
                 raise InvalidValue("A comma is ambiguous: write 1_000 or 0.5.")
@@ -61,7 +61,7 @@ def number(expected: str, cls: type = float, **bounds: Any) -> ValueType:
 
 
 def choice(*options: str) -> ValueType:
-    def convert(value: Any) -> str:
+    def convert(value: object) -> str:
         if not isinstance(value, str) or value.strip() not in options:
             raise InvalidValue(did_you_mean(value, options))
         return value.strip()
@@ -69,16 +69,16 @@ def choice(*options: str) -> ValueType:
     return ValueType(f"one of {', '.join(options)}", convert)
 
 
-def optional(kind: ValueType) -> ValueType:
-    def convert(value: Any) -> Any:
+def optional(inner: ValueType) -> ValueType:
+    def convert(value: object) -> object:
         is_none = value is None or (isinstance(value, str) and value.lower() in ("none", "null"))
-        return None if is_none else kind.convert(value)
+        return None if is_none else inner.convert(value)
 
-    return ValueType(kind.expected, convert)
+    return ValueType(inner.expected, convert)
 
 
 def either(first: ValueType, second: ValueType) -> ValueType:
-    def convert(value: Any) -> Any:
+    def convert(value: object) -> object:
         try:
             return first.convert(value)
         except InvalidValue:
@@ -88,7 +88,7 @@ def either(first: ValueType, second: ValueType) -> ValueType:
 
 
 def matching(expected: str, pattern: str) -> ValueType:
-    def convert(value: Any) -> str:
+    def convert(value: object) -> str:
         if not isinstance(value, str) or not re.fullmatch(pattern, value):
             raise InvalidValue
         return value
@@ -97,7 +97,7 @@ def matching(expected: str, pattern: str) -> ValueType:
 
 
 def schedule(constant: ValueType) -> ValueType:
-    def convert(value: Any) -> Any:
+    def convert(value: object) -> object:
         if callable(value):
             return value
         if isinstance(value, str) and (named := re.fullmatch(r"([a-zA-Z]+)_(.+)", value)):
@@ -109,34 +109,32 @@ def schedule(constant: ValueType) -> ValueType:
     return ValueType(f"{constant.expected}, or a schedule such as lin_0.001", convert)
 
 
-def spelled_out(value: Any) -> Any:
-    """The value of Python-like text. Anything else as it is."""
+def _parsed(value: object) -> object:
+    """Text is read as a Python-like expression. Any other value is returned as it is."""
     try:
         return evaluate_text(value) if isinstance(value, str) else value
     except Unreadable as error:
-        raise InvalidValue(
-            f"It cannot be read: {str(error).removesuffix('.')}" + "." * ("?" not in str(error))
-        ) from None
+        raise InvalidValue(f"It cannot be read: {error}") from None
 
 
-def _mapping(value: Any) -> dict[str, Any]:
-    value = spelled_out(value)
+def _mapping(value: object) -> dict[str, Any]:
+    value = _parsed(value)
     if not isinstance(value, dict) or not all(isinstance(key, str) for key in value):
         raise InvalidValue
     return value
 
 
-def _reference(value: Any) -> Any:
+def _reference(value: object) -> object:
     if isinstance(value, str) and value in KNOWN_CLASSES:
         return KNOWN_CLASSES[value]
     if isinstance(value, str) and _IMPORT_PATH.fullmatch(value):
-        return Ref(value) if ":" in value else spelled_out(value)
+        return Ref(value) if ":" in value else _parsed(value)
     if isinstance(value, Ref) or callable(value):
         return value
     raise InvalidValue(did_you_mean(value, KNOWN_CLASSES, "Give its whole import path."))
 
 
-def _components(value: Any) -> tuple[Any, ...]:
+def _components(value: object) -> tuple[object, ...]:
     components = []
     for item in value if isinstance(value, list | tuple) else [value]:
         target, kwargs = item, None
@@ -151,9 +149,9 @@ def _components(value: Any) -> tuple[Any, ...]:
     return tuple(components)
 
 
-def _train_freq(value: Any) -> int | tuple[int, str]:
+def _train_freq(value: object) -> int | tuple[int, str]:
     if isinstance(value, str) and value.lstrip().startswith(("(", "[")):
-        value = spelled_out(value)
+        value = _parsed(value)
     if not isinstance(value, list | tuple):
         return COUNT.convert(value)
     if len(value) != 2:
@@ -161,7 +159,7 @@ def _train_freq(value: Any) -> int | tuple[int, str]:
     return COUNT.convert(value[0]), choice("step", "episode").convert(value[1])
 
 
-def _net_arch(value: Any) -> Any:
+def _net_arch(value: object) -> object:
     if isinstance(value, dict):
         return {choice("pi", "vf", "qf").convert(key): _layers(widths) for key, widths in value.items()}
     if isinstance(value, list) and len(value) == 1 and isinstance(value[0], dict):
@@ -169,7 +167,7 @@ def _net_arch(value: Any) -> Any:
     return _layers(value)
 
 
-def _layers(value: Any) -> list[int]:
+def _layers(value: object) -> list[int]:
     if not isinstance(value, list | tuple):
         raise InvalidValue
     if any(isinstance(width, dict) for width in value):
@@ -177,7 +175,7 @@ def _layers(value: Any) -> list[int]:
     return [COUNT.convert(width) for width in value]
 
 
-def _noise(value: Any) -> Any:
+def _noise(value: object) -> object:
     if not callable(value):
         raise InvalidValue("In YAML, use noise_type and noise_std.")
     return value

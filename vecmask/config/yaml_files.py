@@ -2,6 +2,7 @@
 
 import re
 from collections import OrderedDict
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from vecmask.config.limits import MAX_DEPTH, MAX_VALUES
 from vecmask.config.references import Ref
-from vecmask.config.yaml_text import read_text, syntax_problem, with_spaces_after_keys
+from vecmask.config.yaml_text import read_text, syntax_problem, too_deep, with_spaces_after_keys
 from vecmask.errors import ConfigError, Problem, one_line
 
 _TAG = "tag:yaml.org,2002:"
@@ -19,20 +20,20 @@ _TAG = "tag:yaml.org,2002:"
 _EXPONENT = (f"{_TAG}float", re.compile(r"^[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+0123456789."))
 
 
-class Lined(dict):
-    """A mapping that knows where its keys were, and what is wrong with them."""
+class LocatedDict(dict):
+    """A mapping with the line of each key, and the problems that were found at its keys."""
 
     def __init__(self) -> None:
         super().__init__()
         self.lines: dict[Any, int] = {}
-        self.faults: list[tuple[Any, Problem]] = []
+        self.problems: list[tuple[Any, Problem]] = []
 
 
+@dataclass(eq=False)
 class Opaque:
     """A Python object in a file that the zoo wrote. Rebuilding it would run code."""
 
-    def __init__(self, tag: str) -> None:
-        self.tag = tag
+    tag: str
 
     def __repr__(self) -> str:
         return f"!!{self.tag}"
@@ -51,7 +52,7 @@ class _Loader(*_BASES):  # type: ignore[misc]
         self._extent: dict[int, tuple[int, int]] = {}
         self._repeats: dict[int, list[tuple[Any, Problem]]] = {}
 
-    def _at(self, node: Node | yaml.Event) -> str:
+    def place(self, node: Node | yaml.Event) -> str:
         return f"{self.file_name}:{node.start_mark.line + 1}"  # type: ignore[union-attr]
 
     def compose_node(self, parent: Any, index: Any) -> Any:
@@ -66,13 +67,12 @@ class _Loader(*_BASES):  # type: ignore[misc]
             if isinstance(node, MappingNode):
                 self._note_repeats(node)
         if node is not None and id(node) not in self._extent:
-            raise ConfigError(Problem(self._at(event), "has an alias inside its own anchor.", "Remove it."))
+            raise ConfigError(Problem(self.place(event), "has an alias inside its own anchor.", "Remove it."))
         if node is None or self._depth + self._extent[id(node)][1] > MAX_DEPTH:
-            what = f"is nested deeper than the limit of {MAX_DEPTH}."
-            raise ConfigError(Problem(self._at(event), what, "Flatten it."))
+            raise ConfigError(too_deep(self.place(event)))
         if self._extent[id(node)][0] > MAX_VALUES:
             what = f"has more than the limit of {MAX_VALUES:,} values once its aliases are expanded."
-            raise ConfigError(Problem(self._at(event), what, "Use fewer aliases of aliases."))
+            raise ConfigError(Problem(self.place(event), what, "Use fewer aliases of aliases."))
         return node
 
     def _note_repeats(self, node: MappingNode) -> None:
@@ -85,22 +85,21 @@ class _Loader(*_BASES):  # type: ignore[misc]
             elif isinstance(key, ScalarNode):
                 if key.value in first_lines:
                     what = f"{key.value} is a duplicate key: line {first_lines[key.value]} has it too."
-                    repeats.append((key.value, Problem(self._at(key), what, "Keep one.")))
+                    repeats.append((key.value, Problem(self.place(key), what, "Keep one.")))
                 first_lines.setdefault(key.value, key.start_mark.line + 1)
 
-    def construct_lined(self, node: MappingNode) -> Lined:
-        mapping = Lined()
+    def construct_located(self, node: MappingNode) -> LocatedDict:
+        mapping = LocatedDict()
         mapping.update(self.construct_mapping(node, deep=True))
-        mapping.faults += self._repeats[id(node)]
+        mapping.problems += self._repeats[id(node)]
         for key_node, value in node.value:
             key = self.construct_object(key_node)
             mapping.lines[key] = key_node.start_mark.line + 1
             for item in value.value if isinstance(value, SequenceNode) else [value]:
                 if reading := _surprising_number(item):
                     what = f"{key}: {item.value} is ambiguous: YAML reads it as {reading}."
-                    mapping.faults.append(
-                        (key, Problem(self._at(item), what, "Write it plainly, or quote it."))
-                    )
+                    problem = Problem(self.place(item), what, "Write it plainly, or quote it.")
+                    mapping.problems.append((key, problem))
         return mapping
 
     def construct_python(self, suffix: str, node: Any) -> Any:
@@ -115,7 +114,7 @@ class _Loader(*_BASES):  # type: ignore[misc]
 
 
 _Loader.add_implicit_resolver(*_EXPONENT)
-_Loader.add_constructor(f"{_TAG}map", _Loader.construct_lined)
+_Loader.add_constructor(f"{_TAG}map", _Loader.construct_located)
 _Loader.add_multi_constructor(f"{_TAG}python/", _Loader.construct_python)
 
 
@@ -132,7 +131,7 @@ def _surprising_number(node: Node) -> str:
 
 
 def load_file(path: Path, name: str | None = None) -> Any:
-    """The file's data, with `Lined` for each mapping. `name` is what messages call the file."""
+    """The file's data, with `LocatedDict` for each mapping. `name` is what messages call the file."""
     text, name = read_text(path), name or str(path)
     try:
         data = _parse(text, name)
@@ -149,24 +148,27 @@ def load_file(path: Path, name: str | None = None) -> Any:
 
 def _parse(text: str, name: str) -> Any:
     loader = _Loader(text, name)
-    node = loader.get_single_node()
+    node = loader.get_node() if loader.check_node() else None
+    if loader.check_node():
+        where = loader.place(loader.peek_event())
+        raise ConfigError(Problem(where, "starts a second YAML document.", "Remove this `---`."))
     try:
         return node and loader.construct_document(node)
     except (ValueError, TypeError, KeyError, AttributeError, IndexError) as error:
         # PyYAML lets these through for a value that does not fit its tag, such as `!!float many`.
         culprit = list(loader.recursive_objects)[-1] if loader.recursive_objects else node
         what = f"has a value that does not fit its type: {one_line(error)}."
-        raise ConfigError(Problem(loader._at(culprit), what, "Fix it, or quote it.")) from None
+        raise ConfigError(Problem(loader.place(culprit), what, "Fix it, or quote it.")) from None
 
 
-def plain(value: Any, faults: list[Problem] | None = None) -> Any:
-    """A copy with ordinary dicts. The faults of its mappings are added to `faults`."""
-    if isinstance(value, Lined) and faults is not None:
-        faults.extend(problem for _, problem in value.faults)
-    if type(value) in (dict, Lined, OrderedDict):
-        return {key: plain(item, faults) for key, item in value.items()}
+def plain(value: Any, problems: list[Problem] | None = None) -> Any:
+    """A copy with ordinary dicts. The problems of its mappings are added to `problems`."""
+    if isinstance(value, LocatedDict) and problems is not None:
+        problems.extend(problem for _, problem in value.problems)
+    if type(value) in (dict, LocatedDict, OrderedDict):
+        return {key: plain(item, problems) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(plain(item, faults) for item in value)
+        return type(value)(plain(item, problems) for item in value)
     return value
 
 
@@ -180,10 +182,10 @@ def is_plain(value: Any) -> bool:
 
 
 class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
+    def ignore_aliases(self, data: object) -> bool:
         return True
 
-    def represent_object(self, value: Any) -> Node:
+    def represent_object(self, value: object) -> Node:
         if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
             return self.represent_data(value.tolist())
         if isinstance(value, type) and value.__module__.isidentifier() | ("." in value.__module__):
@@ -198,6 +200,6 @@ _Dumper.add_representer(tuple, lambda dumper, items: dumper.represent_sequence(f
 _Dumper.add_representer(None, _Dumper.represent_object)  # type: ignore[arg-type]
 
 
-def dump(data: Any) -> str:
+def dump(data: object) -> str:
     """YAML that both `load_file` and the zoo read. An object with no YAML form is written as its repr."""
     return yaml.dump(data, Dumper=_Dumper, sort_keys=False, width=200)

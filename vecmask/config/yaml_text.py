@@ -1,6 +1,6 @@
 """Get a YAML file's text, however it was saved, and explain a syntax error in its author's terms."""
 
-import codecs
+import json
 import re
 from pathlib import Path
 
@@ -9,13 +9,6 @@ import yaml
 from vecmask.config.limits import MAX_DEPTH, MAX_FILE_BYTES
 from vecmask.errors import ConfigError, Problem
 
-# UTF-32's marks begin with UTF-16's, so they come first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _KEY_WITHOUT_SPACE = re.compile(r"^( +[a-z_]+:)(?=[^\s/\\])", re.MULTILINE)
 _LIKELY_CAUSES = (
     (r"^```", "Remove the Markdown fence around the YAML."),
@@ -40,15 +33,12 @@ def read_text(path: Path) -> str:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
-        raise ConfigError(
-            Problem(str(path), f"cannot be read: {error.strerror}.", "Check the path.")
-        ) from None
+        what = f"cannot be read: {error.strerror}."
+        raise ConfigError(Problem(str(path), what, "Check the path.")) from None
     if len(data) > MAX_FILE_BYTES:
         what = f"is larger than the limit of {MAX_FILE_BYTES // 1024} KiB for a config."
         raise ConfigError(Problem(str(path), what, "Keep data in a file of its own, and pass its path."))
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    encoding = json.detect_encoding(data)
     text = re.sub(r"\r\n?", "\n", data.decode(encoding, errors="replace")).rstrip("\x1a\0")
     # A comment in an old code page harms nothing. A value in one could be any of several letters.
     for number, line in enumerate(text.split("\n"), start=1):
@@ -71,26 +61,28 @@ def look_alike_in(text: str) -> str:
     return ""
 
 
+def too_deep(where: str) -> Problem:
+    return Problem(where, f"is nested deeper than the limit of {MAX_DEPTH}.", "Flatten it.")
+
+
 def syntax_problem(error: yaml.YAMLError, text: str, name: str) -> Problem:
     if not isinstance(error, yaml.MarkedYAMLError):
         number = text.encode().count(b"\n", 0, getattr(error, "position", 0))
-        return Problem(
-            f"{name}:{number + 1}", "has a control character.", "Remove it, or save the file as UTF-8."
-        )
+        fix = "Remove it, or save the file as UTF-8."
+        return Problem(f"{name}:{number + 1}", "has a control character.", fix)
     marks = [mark.line for mark in (error.problem_mark, error.context_mark) if mark is not None] or [0]
     what = f"is not valid YAML: {error.problem or error.context}."
-    if "nesting depth" in what:  # libyaml's own limit, which it may meet first as it looks ahead.
-        return Problem(
-            f"{name}:{marks[0] + 1}", f"is nested deeper than the limit of {MAX_DEPTH}.", "Flatten it."
-        )
-    if "single document" in (error.context or ""):
-        return Problem(f"{name}:{marks[0] + 1}", "starts a second YAML document.", "Remove this `---`.")
+    before = text[: error.problem_mark.index if error.problem_mark else 0]
+    # libyaml looks ahead, and so may meet its own limit on open brackets before the loader meets ours.
+    if sum(map(before.count, "[{")) - sum(map(before.count, "]}")) > MAX_DEPTH:
+        return too_deep(f"{name}:{marks[0] + 1}")
     lines = text.split("\n")
     for number in (*marks, max(marks[0] - 1, 0)):
         line = _without_comment(lines[min(number, len(lines) - 1)])
         causes = (fix for pattern, fix in _LIKELY_CAUSES if re.search(pattern, line))
         if fix := look_alike_in(line) or next(causes, ""):
             return Problem(f"{name}:{number + 1}", what, fix)
+    # PyYAML says which construct was left open only in words.
     if error.context and re.search("flow|quoted", error.context):
         return Problem(f"{name}:{marks[-1] + 1}", what, "Close the bracket or the quote that opens here.")
     return Problem(f"{name}:{marks[0] + 1}", what, "Check the indentation, and the colon after each key.")

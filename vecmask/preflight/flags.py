@@ -19,15 +19,25 @@ def flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
+def outside_choices(flags: object, **choices: tuple[str, ...]) -> Iterator[Problem]:
+    for name, known in choices.items():
+        if getattr(flags, name) not in known:
+            yield not_one_of(flag(name), getattr(flags, name), known)
+
+
+def below_minimum(flags: object, **minimums: int) -> Iterator[Problem]:
+    for name, least in minimums.items():
+        if (value := getattr(flags, name)) is not None and value < least:
+            yield Problem(flag(name), f"{value} is below {least}.", "Raise it.")
+
+
 def choices_are_known(config: RunConfig) -> Iterator[Problem]:
     if config.algo == "her":
         fix = "Use an off-policy algorithm: --algo tqc -params replay_buffer_class:HerReplayBuffer."
         yield Problem("--algo", "her is a replay buffer, not an algorithm.", fix)
     elif config.algo not in ALGORITHMS:
         yield not_one_of("--algo", config.algo, ALGORITHMS)
-    for name, choices in (("vec_env", VEC_ENVS), ("learner", LEARNERS)):
-        if getattr(config, name) not in choices:
-            yield not_one_of(flag(name), getattr(config, name), choices)
+    yield from outside_choices(config, vec_env=VEC_ENVS, learner=LEARNERS)
 
 
 def numbers_are_in_range(config: RunConfig) -> Iterator[Problem]:

@@ -17,7 +17,7 @@ def _as_typed(config: RunConfig, key: str) -> dict[str, Any]:
     return {}
 
 
-def _is(value: Any, expected: bool) -> bool:
+def _is(value: object, expected: bool) -> bool:
     with suppress(InvalidValue):
         return FLAG.convert(value) is expected
     return False
@@ -30,13 +30,13 @@ def her_is_a_replay_buffer(config: RunConfig) -> Repair:
     if not (old and config.algorithm.off_policy and (wraps_this or config.uses_her)):
         return None
     values = {"replay_buffer_kwargs": _as_typed(config, "replay_buffer_kwargs") | old}
-    where, fixed = config.where(*old), config.without(*old)
+    where, repaired = config.where(*old), config.without(*old)
     if wraps_this:
-        fixed = fixed.without("model_class", "policy").with_values(
+        repaired = repaired.without("model_class", "policy").with_values(
             {"replay_buffer_class": "HerReplayBuffer"}, where
         )
     what = f"{', '.join(old)}: HER is now a replay buffer, and these are its arguments."
-    return fixed.with_values(values, where), Problem(where, what, "Moved to replay_buffer_kwargs.")
+    return repaired.with_values(values, where), Problem(where, what, "Moved to replay_buffer_kwargs.")
 
 
 def dropped_options(config: RunConfig) -> Repair:

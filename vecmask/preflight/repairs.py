@@ -1,7 +1,5 @@
 """Settings that do not fit the env that the probe saw, and have exactly one safe repair."""
 
-from typing import Any
-
 import psutil
 from gymnasium import spaces
 
@@ -16,12 +14,7 @@ from vecmask.preflight.report import Repair
 
 def her_waits_for_an_episode(config: RunConfig, facts: EnvFacts) -> Repair:
     """HER samples whole episodes, and with n envs the first one ends n times later."""
-    train_freq = config.get("train_freq")
-    if (
-        not config.uses_her
-        or not facts.episode_steps
-        or (isinstance(train_freq, tuple) and "episode" in train_freq)
-    ):
+    if not config.uses_her or not facts.episode_steps or config.train_freq[1] == "episode":
         return None
     needed = config.n_envs * facts.episode_steps
     if config.get("learning_starts") >= needed:
@@ -39,14 +32,12 @@ def normalise_only_what_can_be(config: RunConfig, facts: EnvFacts) -> Repair:
     normalize, parts = config.get("normalize"), facts.observation_parts
     kwargs = normalize if isinstance(normalize, dict) else {}
     others = [key for key, part in parts.items() if not isinstance(part, spaces.Box)]
-    if (
-        not (others and normalises_observations(config))
-        or "norm_obs_keys" in kwargs
-        or config.get("vec_env_wrapper")
-    ):
+    if not (others and normalises_observations(config)) or "norm_obs_keys" in kwargs:
+        return None
+    if config.get("vec_env_wrapper"):  # It may change the observations before VecNormalize sees them.
         return None
     keys = [key for key in parts if key not in others and key not in KNOWN_NAMES]
-    change: dict[str, Any] = {"norm_obs_keys": keys} if keys else {"norm_obs": False}
+    change: dict[str, object] = {"norm_obs_keys": keys} if keys else {"norm_obs": False}
     what = f"normalize cannot scale observations of {', '.join(str(parts[key]) for key in others)}."
     fix = f"Only {' and '.join([*map(repr, keys), 'rewards'])} are normalised."
     return config.with_values({"normalize": kwargs | change}), Problem(config.where("normalize"), what, fix)
@@ -56,15 +47,11 @@ def allocate_only_what_is_filled(config: RunConfig, facts: EnvFacts) -> Repair:
     """The system refuses an array that is larger than its memory, even if little of it will be written."""
     if not config.algorithm.off_policy or not config.n_timesteps or config.trained_agent:
         return None
-    freq, row = config.get("train_freq"), sum(memory.row_bytes(config, facts).values())
-    count, unit = freq if isinstance(freq, tuple) else (freq, "step")
+    (count, unit), row = config.train_freq, sum(memory.row_bytes(config, facts).values())
     overshoot = count * config.n_slots * (1 if unit == "step" else facts.episode_steps or config.n_timesteps)
     filled, whole = config.n_timesteps + overshoot + config.n_slots, config.get("buffer_size")
-    if (
-        whole * row <= psutil.virtual_memory().total
-        or filled * row > memory.available_bytes()
-        or filled >= whole
-    ):
+    fits_already = whole * row <= psutil.virtual_memory().total
+    if fits_already or filled >= whole or filled * row > memory.available_bytes():
         return None
     what = f"{config.spell('buffer_size')} asks for {memory.size(whole * row)}, more than there is."
     problem = Problem(config.where("buffer_size"), what, f"Lowered to {filled}, which holds the whole run.")

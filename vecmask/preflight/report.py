@@ -13,12 +13,12 @@ if TYPE_CHECKING:
     from vecmask.preflight.facts import EnvFacts
 
 Repair = tuple[RunConfig, Problem] | None
-"""A repair's answer: the fixed config and what to tell the user, or None if there was nothing to fix."""
+"""What a repair returns: the repaired config and what to tell the user, or None if there was nothing to fix."""
 
 
 @dataclass
 class Report:
-    """It has a Plan only if it has no problem.
+    """Preflight's problems, repairs and warnings, and the Plan if there was no problem.
 
     :param looked_up: the config with its entry's settings, before any repair that depends on the env
     :param facts: what the probe saw, which trials and seeds on the same env need not find out again
@@ -35,15 +35,10 @@ class Report:
 
     def as_json(self) -> dict[str, Any]:
         lists = {name: list(map(asdict, getattr(self, name))) for name in ("problems", "repairs", "warnings")}
-        plan = self.plan and self.plan.as_json()
-        return {
-            "ok": not self.problems,
-            **lists,
-            "plan": plan,
-            "hyperparams": as_json(self.config.hyperparams),
-        }
+        plan, hyperparams = self.plan and self.plan.as_json(), as_json(self.config.hyperparams)
+        return {"ok": not self.problems, **lists, "plan": plan, "hyperparams": hyperparams}
 
-    def attempt(self, stage: Callable[..., Any], *args: Any) -> Any:
+    def attempt(self, stage: Callable[..., Any], *args: object) -> Any:
         """The stage's result, or None if it raised problems."""
         try:
             return stage(*args)
@@ -51,11 +46,11 @@ class Report:
             self.problems += error.problems
             return None
 
-    def apply(self, rules: Iterable[Callable[..., Iterable[Problem]]], *facts: Any) -> list[Problem]:
+    def apply(self, rules: Iterable[Callable[..., Iterable[Problem]]], *facts: object) -> list[Problem]:
         return [problem for rule in rules for problem in rule(self.config, *facts)]
 
-    def repair(self, repairs: Iterable[Callable[..., Repair]], *facts: Any) -> None:
+    def repair(self, repairs: Iterable[Callable[..., Repair]], *facts: object) -> None:
         for repair in repairs:
-            if fixed := repair(self.config, *facts):
-                self.config = fixed[0]
-                self.repairs.append(fixed[1])
+            if repaired := repair(self.config, *facts):
+                self.config = repaired[0]
+                self.repairs.append(repaired[1])

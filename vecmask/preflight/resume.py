@@ -9,18 +9,11 @@ from vecmask.config.plan import BATCH_BACKENDS, Plan
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, Problem, shown
 from vecmask.runs.folder import RunFolder
-from vecmask.runs.record import identity, read_record
+from vecmask.runs.record import identity, resumable_runs
 
 
 def _records(config: RunConfig, finished_too: bool = False) -> list[tuple[RunFolder, dict[str, Any]]]:
-    """The newest first."""
-    runs = RunFolder.all_of(config.log_folder, config.algo, config.env) if config.resume else []
-    records = ((folder, read_record(folder.record)) for folder in reversed(runs))
-    return [
-        (folder, record)
-        for folder, record in records
-        if record and (finished_too or record.get("status") != "finished")
-    ]
+    return [run for run in resumable_runs(config) if finished_too or run[1].get("status") != "finished"]
 
 
 def with_backend_of_its_run(config: RunConfig, finished_too: bool = False) -> RunConfig:
@@ -37,13 +30,12 @@ def _with_backend(values: dict[str, Any], vec_env: str) -> dict[str, Any]:
 
 
 def find_run(plan: Plan) -> Plan:
-    """The Plan with its seed settled, and with the run to go on with, if there is one."""
+    """The Plan with its seed settled, and with the run to resume, if there is one."""
     config = plan.config
     unfinished = _records(config)
     if not unfinished:
-        return replace(
-            plan, config=replace(config, seed=config.seed if config.seed >= 0 else secrets.randbits(30))
-        )
+        seed = config.seed if config.seed >= 0 else secrets.randbits(30)
+        return replace(plan, config=replace(config, seed=seed))
     folder, record = next((run for run in unfinished if run[1].get("seed") == config.seed), unfinished[0])
     if folder.is_alive():
         raise ConfigError(folder.still_alive())
@@ -64,5 +56,5 @@ def find_run(plan: Plan) -> Plan:
     return replace(plan, config=config, resume_from=str(folder.path))
 
 
-def _spell(value: Any) -> str:
+def _spell(value: object) -> str:
     return "no value" if value is None else shown(value)

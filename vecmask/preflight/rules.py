@@ -5,11 +5,10 @@ import math
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
-from vecmask.config.references import Component, Ref
+from vecmask.config.references import Ref, leaves, package_of
 from vecmask.config.run_config import RunConfig
-from vecmask.config.search import search_is_sound
+from vecmask.config.search import search_is_valid
 from vecmask.errors import Problem, did_you_mean
 
 PROBED_KEYS = (
@@ -24,7 +23,7 @@ PROBED_KEYS = (
 """The settings that shape what the probe sees."""
 
 
-def has_a_length(config: RunConfig) -> Iterator[Problem]:
+def n_timesteps_is_set(config: RunConfig) -> Iterator[Problem]:
     if "n_timesteps" not in config.settings:
         yield Problem(config.entry or "-n", "n_timesteps is missing.", "Add it to the entry, or pass -n.")
 
@@ -36,20 +35,14 @@ def policy_is_known(config: RunConfig) -> Iterator[Problem]:
         yield Problem(config.where("policy"), f"policy: {policy} is not a policy of {config.algo}.", fix)
 
 
-def references_in(value: Any) -> Iterator[Ref]:
-    if isinstance(value, Component):
-        value = [value.target, value.kwargs]
-    if isinstance(value, Ref):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from references_in(item)
+def references_in(value: object) -> Iterator[Ref]:
+    return (leaf for leaf in leaves(value) if isinstance(leaf, Ref))
 
 
 def missing_packages(config: RunConfig, key: str) -> Iterator[Problem]:
-    """Only the first name of each path: finding the rest means importing, which later stages do."""
+    """Checks the first name of each import path. The rest needs an import, which later stages do."""
     for ref in references_in(config.hyperparams.get(key)):
-        package = ref.path.replace(":", ".").partition(".")[0]
+        package = package_of(ref.path)
         if package not in sys.modules and importlib.util.find_spec(package) is None:
             what = f"{key}: {ref} cannot be imported: there is no module named {package}."
             yield Problem(config.where(key), what, "Install it, or run from the folder that holds it.")
@@ -62,18 +55,18 @@ def packages_are_installed(config: RunConfig) -> Iterator[Problem]:
 
 def env_can_be_made(config: RunConfig) -> bool:
     """Whether a probe would meet the env that the user means, and not the result of a mistake."""
-    sound = all(key in config.hyperparams for key in PROBED_KEYS if key in config.settings)
+    valid = all(key in config.hyperparams for key in PROBED_KEYS if key in config.settings)
     missing = any(any(missing_packages(config, key)) for key in PROBED_KEYS)
-    return config.entry is not None and sound and not missing
+    return config.entry is not None and valid and not missing
 
 
 def episodic_updates_need_one_env(config: RunConfig) -> Iterator[Problem]:
     """Envs finish their episodes at different times, so "once per episode" has no meaning."""
-    train_freq = config.get("train_freq")
-    if isinstance(train_freq, tuple) and train_freq[1] == "episode" and config.n_slots > 1:
+    count, unit = config.train_freq
+    if unit == "episode" and config.n_slots > 1:
         yield Problem(
             config.where("n_envs", "train_freq"),
-            f"{config.spell('n_envs')}, but train_freq [{train_freq[0]}, episode] needs a single env.",
+            f"{config.spell('n_envs')}, but train_freq [{count}, episode] needs a single env.",
             "Use train_freq:1 gradient_steps:-1, or n_envs:1.",
         )
 
@@ -93,8 +86,8 @@ def her_samples_online(config: RunConfig) -> Iterator[Problem]:
 
 def _rollout_and_batch(config: RunConfig) -> tuple[int, int] | None:
     keys = ("n_steps", "n_envs", "batch_size")
-    is_one_unfit = any(key in config.settings and key not in config.hyperparams for key in keys)
-    if is_one_unfit or not config.algorithm.takes("gae_lambda"):
+    any_is_invalid = any(key in config.settings and key not in config.hyperparams for key in keys)
+    if any_is_invalid or not config.algorithm.takes("gae_lambda"):
         return None
     rollout = config.get("n_steps") * config.n_slots
     return rollout, min(config.get("batch_size", rollout), rollout)
@@ -105,7 +98,7 @@ def no_minibatch_of_one(config: RunConfig) -> Iterator[Problem]:
     if not (sizes := _rollout_and_batch(config)) or not config.get("normalize_advantage"):
         return
     rollout, batch = sizes
-    if batch == 1 or (rollout % batch == 1 and not config.algorithm.survives_lone_row):
+    if batch == 1 or (rollout % batch == 1 and not config.algorithm.takes_minibatch_of_one):
         yield Problem(
             config.where("batch_size", "n_steps", "n_envs"),
             f"batch_size {config.get('batch_size', rollout)} leaves a minibatch of one in a rollout of "
@@ -139,14 +132,8 @@ def more_envs_keep_the_update_rate(config: RunConfig) -> Iterator[Problem]:
     """`train_freq` counts steps of all the envs together, so each added env thins out the updates."""
     if not config.algorithm.off_policy or config.n_envs == 1:
         return
-    as_tuned = replace(
-        config,
-        settings={
-            key: tuned
-            for key, setting in config.settings.items()
-            if (tuned := setting.overridden if setting.where == "-params" else setting)
-        },
-    )
+    tuned = {key: own.overridden if own.where == "-params" else own for key, own in config.settings.items()}
+    as_tuned = replace(config, settings={key: own for key, own in tuned.items() if own})
     # An entry that sets n_envs and leaves the rate to the defaults was tuned that way only if it is shipped.
     rate_was_chosen = config.conf_file is None or {"gradient_steps", "train_freq"} & set(as_tuned.settings)
     before = as_tuned if rate_was_chosen else as_tuned.without("n_envs")
@@ -161,13 +148,12 @@ def more_envs_keep_the_update_rate(config: RunConfig) -> Iterator[Problem]:
 
 
 def _updates_per_sample(config: RunConfig) -> float | None:
-    freq, steps = config.get("train_freq"), config.get("gradient_steps")
-    count, unit = freq if isinstance(freq, tuple) else (freq, "step")
+    (count, unit), steps = config.train_freq, config.get("gradient_steps")
     return steps / (count * config.n_envs) if unit == "step" and steps > 0 else None
 
 
 RULES = (
-    has_a_length,
+    n_timesteps_is_set,
     policy_is_known,
     packages_are_installed,
     episodic_updates_need_one_env,
@@ -175,6 +161,6 @@ RULES = (
     her_samples_online,
     no_minibatch_of_one,
     masks_are_not_turned_off,
-    search_is_sound,
+    search_is_valid,
 )
 WARNINGS = (batch_divides_the_rollout, more_envs_keep_the_update_rate)

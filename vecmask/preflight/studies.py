@@ -6,67 +6,49 @@ from pathlib import Path
 
 from vecmask.config.run_config import RunConfig
 from vecmask.config.study_config import StudyConfig
-from vecmask.errors import Problem, missing_extra, not_one_of
-from vecmask.preflight.flags import MAX_SEED, flag, unwritable
-
-_CHOICES = {
-    "sampler": ("tpe", "random", "auto"),
-    "pruner": ("median", "halving", "none"),
-    "executor": ("local", "ray"),
-}
-_LEAST = {
-    "n_trials": 1,
-    "max_total_trials": 1,
-    "n_evaluations": 1,
-    "n_startup_trials": 0,
-    "confirm": 0,
-    "trial_id": 0,
-}
+from vecmask.errors import Problem, missing_extra
+from vecmask.preflight.flags import MAX_SEED, below_minimum, outside_choices, unwritable
 
 
-def values_are_known(study_config: StudyConfig, config: RunConfig) -> Iterator[Problem]:
-    for name, choices in _CHOICES.items():
-        if getattr(study_config, name) not in choices:
-            yield not_one_of(flag(name), getattr(study_config, name), choices)
-    for name, least in _LEAST.items():
-        if (value := getattr(study_config, name)) is not None and value < least:
-            yield Problem(flag(name), f"{value} is below {least}.", "Raise it.")
-    if study_config.n_jobs < 1 and study_config.n_jobs != -1:
-        yield Problem(
-            "--n-jobs", f"{study_config.n_jobs} is not above 0.", "Raise it, or use -1 for one a core."
-        )
+def values_are_known(study: StudyConfig, config: RunConfig) -> Iterator[Problem]:
+    yield from outside_choices(study, sampler=("tpe", "random", "auto"), pruner=("median", "halving", "none"))
+    yield from outside_choices(study, executor=("local", "ray"))
+    yield from below_minimum(study, n_trials=1, max_total_trials=1, n_evaluations=1)
+    yield from below_minimum(study, n_startup_trials=0, confirm=0, trial_id=0)
+    if study.n_jobs < 1 and study.n_jobs != -1:
+        yield Problem("--n-jobs", f"{study.n_jobs} is not above 0.", "Raise it, or use -1 for one a core.")
 
 
-def seeds_are_distinct(study_config: StudyConfig, config: RunConfig) -> Iterator[Problem]:
-    seeds = study_config.seeds
+def seeds_are_distinct(study: StudyConfig, config: RunConfig) -> Iterator[Problem]:
+    seeds = study.seeds
     if len(set(seeds)) < len(seeds):
         yield Problem("--seeds", "has a seed twice, which would count one run as two.", "Give each once.")
     if any(not 0 <= seed <= MAX_SEED for seed in seeds):
         yield Problem("--seeds", f"has a seed outside 0 to {MAX_SEED}.", "Change it.")
-    if seeds and config.seed >= 0 and not study_config.optimize_hyperparameters:
+    if study.is_sweep and config.seed >= 0:
         yield Problem("--seeds", "is given together with --seed.", "Keep one.")
 
 
-def flags_have_their_use(study_config: StudyConfig, config: RunConfig) -> Iterator[Problem]:
-    tuning = study_config.optimize_hyperparameters
-    if study_config.confirm and not tuning:
+def flags_take_effect(study: StudyConfig, config: RunConfig) -> Iterator[Problem]:
+    tuning = study.optimize_hyperparameters
+    if study.confirm and not tuning:
         yield Problem("--confirm", "ranks the best trials of a study.", "Add -optimize.")
-    if study_config.seeds and tuning and not study_config.confirm:
+    if study.seeds and tuning and not study.confirm:
         yield Problem("--seeds", "in a study names the seeds of --confirm.", "Add --confirm K, or remove it.")
-    if study_config.executor == "ray" and not (tuning or study_config.seeds):
+    if study.executor == "ray" and not study.runs_jobs:
         yield Problem("--executor", "ray runs trials or seeds.", "Add -optimize or --seeds.")
-    if study_config.ray_address and study_config.executor != "ray":
+    if study.ray_address and study.executor != "ray":
         yield Problem("--ray-address", "has no effect without Ray.", "Add --executor ray.")
-    if study_config.ray_address and config.trained_agent:
+    if study.ray_address and config.trained_agent:
         yield Problem("-i", "names a file that Ray's nodes do not have.", "Use --executor local.")
-    if study_config.executor == "ray":
+    if study.executor == "ray":
         yield from missing_extra("--executor ray", "ray", "ray")
-    if tuning and study_config.optimization_log_path:
-        yield from unwritable("--optimization-log-path", Path(study_config.optimization_log_path))
+    if tuning and study.optimization_log_path:
+        yield from unwritable("--optimization-log-path", Path(study.optimization_log_path))
 
 
-def storage_is_usable(study_config: StudyConfig, config: RunConfig) -> Iterator[Problem]:
-    storage = study_config.storage
+def storage_is_usable(study: StudyConfig, config: RunConfig) -> Iterator[Problem]:
+    storage = study.storage
     if not storage or (storage.endswith(".log") and "://" not in storage):
         return
     scheme, is_url, rest = storage.partition("://")
@@ -81,6 +63,6 @@ def storage_is_usable(study_config: StudyConfig, config: RunConfig) -> Iterator[
         yield from missing_extra("--storage", "psycopg", "postgres")
 
 
-def study_problems(study_config: StudyConfig, config: RunConfig) -> list[Problem]:
-    rules = values_are_known, seeds_are_distinct, flags_have_their_use, storage_is_usable
-    return [problem for rule in rules for problem in rule(study_config, config)]
+def study_problems(study: StudyConfig, config: RunConfig) -> list[Problem]:
+    rules = values_are_known, seeds_are_distinct, flags_take_effect, storage_is_usable
+    return [problem for rule in rules for problem in rule(study, config)]

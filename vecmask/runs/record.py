@@ -1,4 +1,4 @@
-"""What a run says about itself: our run.json, and the zoo's config.yml, args.yml and command.txt."""
+"""A run's metadata: our run.json, and the zoo's config.yml, args.yml and command.txt."""
 
 import json
 import platform
@@ -28,6 +28,9 @@ AGENTS_FILE = "agents.pkl"
 
 OBJECTS_FILE = "config.pkl"
 """The settings of a .py config that YAML cannot hold, such as its own classes and functions."""
+
+ACTIVITIES = ("env", "policy", "update", "evaluation", "saving")
+"""What a run's time is split into."""
 
 _PACKAGES = ("stable-baselines3", "sb3-contrib", "rl-zoo3", "gymnasium", "torch", "numpy")
 
@@ -67,36 +70,35 @@ def read_record(path: Path) -> dict[str, Any] | None:
         what = f"cannot be read: {one_line(error)}."
         raise ConfigError(Problem(str(path), what, "Restore it, or move it out of the folder.")) from None
     if is_newer:
-        what = (
-            f"has format_version {record['format_version']}, and this vecmask reads up to {FORMAT_VERSION}."
-        )
+        version = record["format_version"]
+        what = f"has format_version {version}, and this vecmask reads up to {FORMAT_VERSION}."
         raise ConfigError(Problem(str(path), what, "Upgrade vecmask."))
     return record
+
+
+def resumable_runs(config: RunConfig) -> list[tuple[RunFolder, dict[str, Any]]]:
+    """The runs that `--resume` may mean, with their records, the newest first. None without that flag."""
+    runs = RunFolder.all_of(config.log_folder, config.algo, config.env) if config.resume else []
+    return [(folder, record) for folder in reversed(runs) if (record := read_record(folder.record))]
 
 
 def write_zoo_files(folder: RunFolder, config: RunConfig) -> None:
     typed = {key: _for_the_zoo(key, config) for key in sorted(config.settings) if config.get(key) is not None}
     write_text(folder.params / "config.yml", yaml_files.dump(typed))
     args = {field.name: getattr(config, field.name) for field in fields(config) if field.name != "settings"}
-    args |= {
-        "env_kwargs": config.get("env_kwargs"),
-        "n_timesteps": config.n_timesteps,
-        "hyperparams": {
-            key: typed.get(key) for key, item in config.settings.items() if item.where == "-params"
-        },
-    }
+    overrides = {key: typed.get(key) for key, item in config.settings.items() if item.where == "-params"}
+    args |= {"env_kwargs": config.get("env_kwargs"), "n_timesteps": config.n_timesteps}
+    args["hyperparams"] = overrides
     args = {key: list(value) if isinstance(value, tuple) else value for key, value in sorted(args.items())}
     write_text(folder.params / "args.yml", yaml_files.dump(args))
     write_text(folder.params / "command.txt", command_line(sys.orig_argv))
-    objects = {
-        key: item.value for key, item in config.settings.items() if not yaml_files.is_plain(item.value)
-    }
-    if objects:
+    values = {key: item.value for key, item in config.settings.items()}
+    if objects := {key: value for key, value in values.items() if not yaml_files.is_plain(value)}:
         with replacing(folder.params / OBJECTS_FILE) as file:
             cloudpickle.dump(objects, file)
 
 
-def _for_the_zoo(key: str, config: RunConfig) -> Any:
+def _for_the_zoo(key: str, config: RunConfig) -> object:
     """A setting in the form that the zoo's enjoy takes: it converts less than we do."""
     value = config.hyperparams[key]
     if key in ("env_wrapper", "vec_env_wrapper"):
@@ -108,7 +110,7 @@ def _for_the_zoo(key: str, config: RunConfig) -> Any:
     return config.settings[key].value
 
 
-def _name(target: Any) -> str:
+def _name(target: object) -> str:
     return target.path.replace(":", ".") if isinstance(target, Ref) else str(as_json(target))
 
 

@@ -42,7 +42,7 @@ def read(tmp_path, data):
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+    "encoding", "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be cp1252".split()
 )
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     config = read(tmp_path, TEXT.replace("\n", newline).encode(encoding))
@@ -65,7 +65,9 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline)
         ("  policy: \u201cMlpPolicy\u201d", r":2: .*curly quote"),
         ("  gamma: 0.9\n  n_envs:\u00a04", r":3: .*no-break"),
         ("  gamma: 0.9\nn_envs: 4", r":3: n_envs is outside every entry"),
-        ("  policy_kwargs: {net_arch: [64\n  gamma: 1", r"not valid YAML"),
+        ("  policy_kwargs: {net_arch: [64\n  gamma: 1", r":2: is not valid YAML.*Close the bracket"),
+        ("  policy: 'MlpPolicy\n  gamma: 1", r":2: .*Close the bracket or the quote"),
+        ("  gamma: 0.9\n---\nother: 1", r":3: starts a second YAML document"),
         ("  gamma: !!python/object/apply:os.getpid []", r":2: .*not allowed to run code"),
         ("  gamma: !!float many", r":2: .*does not fit its type"),
         ("  env_kwargs: &a {x: *a}", r"inside its own anchor"),
@@ -84,7 +86,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline)
     ],
     ids=lambda value: value[:20],
 )
-def test_a_fault_is_named_with_its_line(tmp_path, lines, expected):
+def test_a_mistake_is_named_with_its_line(tmp_path, lines, expected):
     with pytest.raises(ConfigError, match=expected):
         read(tmp_path, f"CartPole-v1:\n{lines}\n")
 

@@ -48,7 +48,7 @@ def make_app(command: str | None = None) -> typer.Typer:
     return app
 
 
-def _find_a_place_for_temporary_files() -> None:
+def _ensure_temporary_folder() -> None:
     """A container with a read-only root has no /tmp, and torch and the fork server both want one."""
     if "TMPDIR" not in os.environ and not os.access("/tmp", os.W_OK) and os.access("/dev/shm", os.W_OK):
         os.environ["TMPDIR"] = "/dev/shm"
@@ -59,7 +59,7 @@ def run(command: str | None) -> NoReturn:
     sys.path.append(str(Path.cwd()))
     # Until training takes over the signal. As a container's first process, we would otherwise ignore it.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    _find_a_place_for_temporary_files()
+    _ensure_temporary_folder()
     words = sys.argv[1:] or ([] if command else ["--help"])
     # Run folders, studies and trackers all record the command line.
     sys.argv[:], sys.orig_argv[:] = map(without_passwords, sys.argv), map(without_passwords, sys.orig_argv)
@@ -67,9 +67,9 @@ def run(command: str | None) -> NoReturn:
         sys.exit(make_app(command)(words, standalone_mode=False) or 0)
     except typer.TyperException as error:
         param = getattr(error, "param", None)
-        problems = (Problem(param.opts[0] if param else "argv", getattr(error, "message", str(error)), ""),)
+        problems = [Problem(param.opts[0] if param else "argv", getattr(error, "message", str(error)))]
     except ConfigError as error:
-        problems = error.problems  # type: ignore[assignment]
+        problems = list(error.problems)
     except VecmaskError as error:
         output.show_failure(error)
         sys.exit(FAILED)

@@ -36,9 +36,8 @@ def rewrite(words: Sequence[str], params: Sequence[Any]) -> list[str]:
         if option is not None and option.is_flag:
             result.append(name)
         elif option is not None and not values:
-            problems.append(
-                Problem(name, "needs a value.", f"If that starts with a dash, write {name}=VALUE.")
-            )
+            fix = f"If that starts with a dash, write {name}=VALUE."
+            problems.append(Problem(name, "needs a value.", fix))
         result += [part for value in values[:count] for part in (name, value)]
         if takes_arguments:
             result += values[count:]

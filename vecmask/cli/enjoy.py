@@ -1,7 +1,8 @@
 """The flags of `vecmask enjoy`. They import nothing heavy, so that `--help` is quick."""
 
+# ruff: noqa: B008 (typer reads each flag from its default)
+
 from types import SimpleNamespace
-from typing import Annotated
 
 from vecmask.cli.options import PAIRS, WHOLE, panel
 
@@ -11,42 +12,32 @@ show = panel("Output")
 
 
 def enjoy(
-    algo: Annotated[str, which("The algorithm that trained it.", metavar="NAME")] = "ppo",
-    env: Annotated[str, which("The env that it was trained on.", metavar="ID")] = "CartPole-v1",
-    folder: Annotated[
-        str, which("Where runs are kept.", "-f", "--folder", metavar="DIR")
-    ] = "rl-trained-agents",
-    exp_id: Annotated[int, which("The run's number. 0: the latest. -1: no run folder.", **WHOLE)] = 0,
-    load_best: Annotated[bool, which("The model of the best evaluation.", "--load-best")] = False,
-    load_checkpoint: Annotated[int | None, which("The checkpoint at this step.", **WHOLE)] = None,
-    load_last_checkpoint: Annotated[bool, which("The newest checkpoint.", "--load-last-checkpoint")] = False,
-    custom_objects: Annotated[
-        bool, which("Skip saved schedules, as is always done.", "--custom-objects")
-    ] = False,
-    n_timesteps: Annotated[int, how("Steps to play.", "-n", "--n-timesteps", **WHOLE)] = 1000,
-    n_episodes: Annotated[int | None, how("Whole episodes to play, in place of -n.", **WHOLE)] = None,
-    n_envs: Annotated[int, how("Envs that play side by side.", **WHOLE)] = 1,
-    deterministic: Annotated[
-        bool, how("Take the likeliest action, on Atari too.", "--deterministic")
-    ] = False,
-    stochastic: Annotated[bool, how("Sample actions.", "--stochastic")] = False,
-    seed: Annotated[int, how("The seed of the envs and the sampling.", **WHOLE)] = 0,
-    opponent: Annotated[
-        str | None, how("In a turn-based game: random, or a saved run.", metavar="WHO")
-    ] = None,
-    env_kwargs: Annotated[list[str] | None, how("Arguments of the env, over the run's.", **PAIRS)] = None,
-    gym_packages: Annotated[list[str] | None, how("Modules that register envs.", metavar="MODULE...")] = None,
-    device: Annotated[str, how("auto, cpu, cuda...", metavar="NAME")] = "auto",
-    num_threads: Annotated[int, how("torch's threads. -1: one.", **WHOLE)] = -1,
-    no_render: Annotated[bool, show("Open no window.", "--no-render")] = False,
-    video: Annotated[str | None, show("Record the first env in an .mp4 or .gif.", metavar="FILE")] = None,
-    as_json: Annotated[bool, show("Print the result as JSON, alone on stdout.", "--json")] = False,
-    reward_log: Annotated[str, show("A folder for monitor files.", metavar="DIR")] = "",
-    norm_reward: Annotated[
-        bool, show("As in the zoo, rewards are still shown raw.", "--norm-reward")
-    ] = False,
-    verbose: Annotated[int, show("0: quiet. 1: the result. 2: each episode.", **WHOLE)] = 1,
-    progress: Annotated[bool, show("Show a progress bar.", "-P", "--progress")] = False,
+    algo: str = which("ppo", "The algorithm that trained it.", metavar="NAME"),
+    env: str = which("CartPole-v1", "The env that it was trained on.", metavar="ID"),
+    folder: str = which("rl-trained-agents", "Where runs are kept.", "-f", "--folder", metavar="DIR"),
+    exp_id: int = which(0, "The run's number. 0: the latest. -1: no run folder."),
+    load_best: bool = which(False, "The model of the best evaluation.", "--load-best"),
+    load_checkpoint: int | None = which(None, "The checkpoint at this step.", **WHOLE),
+    load_last_checkpoint: bool = which(False, "The newest checkpoint.", "--load-last-checkpoint"),
+    custom_objects: bool = which(False, "Skip saved schedules, as is always done.", "--custom-objects"),
+    n_timesteps: int = how(1000, "Steps to play.", "-n", "--n-timesteps"),
+    n_episodes: int | None = how(None, "Whole episodes to play, in place of -n.", **WHOLE),
+    n_envs: int = how(1, "Envs that play side by side."),
+    deterministic: bool = how(False, "Take the likeliest action, on Atari too.", "--deterministic"),
+    stochastic: bool = how(False, "Sample actions.", "--stochastic"),
+    seed: int = how(0, "The seed of the envs and the sampling."),
+    opponent: str | None = how(None, "In a turn-based game: random, or a saved run.", metavar="WHO"),
+    env_kwargs: list[str] | None = how(None, "Arguments of the env, over the run's.", **PAIRS),
+    gym_packages: list[str] | None = how(None, "Modules that register envs.", metavar="MODULE..."),
+    device: str = how("auto", "auto, cpu, cuda...", metavar="NAME"),
+    num_threads: int = how(-1, "torch's threads. -1: one."),
+    no_render: bool = show(False, "Open no window.", "--no-render"),
+    video: str | None = show(None, "Record the first env in an .mp4 or .gif.", metavar="FILE"),
+    as_json: bool = show(False, "Print the result as JSON, alone on stdout.", "--json"),
+    reward_log: str = show("", "A folder for monitor files.", metavar="DIR"),
+    norm_reward: bool = show(False, "As in the zoo, rewards are still shown raw.", "--norm-reward"),
+    verbose: int = show(1, "0: quiet. 1: the result. 2: each episode."),
+    progress: bool = show(False, "Show a progress bar.", "-P", "--progress"),
 ) -> int:
     """Play a trained agent, with its masks and its normalisation."""
     flags = SimpleNamespace(**locals())

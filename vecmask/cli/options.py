@@ -8,15 +8,16 @@ import typer
 
 
 def panel(title: str) -> Callable[..., Any]:
-    """A maker of options that `--help` shows together."""
+    """A maker of options that `--help` shows together. One whose default is an int takes 1e5 too."""
 
-    def option(text: str, *names: str, **settings: Any) -> Any:
-        return typer.Option(*names, help=text, rich_help_panel=title, **settings)
+    def option(default: object, text: str, *names: str, **settings: Any) -> Any:
+        settings |= WHOLE if type(default) is int else {}
+        return typer.Option(default, *names, help=text, rich_help_panel=title, **settings)
 
     return option
 
 
-def _whole(text: str | int) -> int:
+def _parse_int(text: str | int) -> int:
     try:
         number = Decimal(text)
         if number.adjusted() < 19 and number == number.to_integral_value():
@@ -26,10 +27,10 @@ def _whole(text: str | int) -> int:
     raise typer.BadParameter(f"{text!r} is not a whole number. Write it as 100000, 100_000 or 1e5.")
 
 
-def _truth(text: str | bool) -> bool:
+def _parse_bool(text: str | bool) -> bool:
     return str(text).lower() not in ("false", "no", "0", "")
 
 
-WHOLE: dict[str, Any] = {"parser": _whole, "metavar": "N"}
-TRUTH: dict[str, Any] = {"parser": _truth, "metavar": "BOOL"}
+WHOLE: dict[str, Any] = {"parser": _parse_int, "metavar": "N"}
+TRUTH: dict[str, Any] = {"parser": _parse_bool, "metavar": "BOOL"}
 PAIRS: dict[str, Any] = {"metavar": "KEY:VALUE..."}

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, TextIO
 
 from vecmask.errors import Problem, VecmaskError, without_passwords
 
@@ -39,7 +39,7 @@ def say(text: str = "", style: str = "", stderr: bool = False) -> None:
 
 
 def say_if_possible(text: str, style: str = "") -> None:
-    """A closed pipe or a full log file is no reason to lose a run."""
+    """Like `say`, but a closed pipe or a full log file does not end the run."""
     with suppress(OSError, SystemExit):
         say(text, style)
 
@@ -47,11 +47,9 @@ def say_if_possible(text: str, style: str = "") -> None:
 def program(command: str) -> list[str]:
     """How to run another of the commands, in the way that this one was run."""
     script = Path(sys.argv[0])
-    return (
-        ["python", str(script.with_name(f"{command}.py"))]
-        if script.name == "train.py"
-        else ["vecmask", command]
-    )
+    if script.name == "train.py":
+        return ["python", str(script.with_name(f"{command}.py"))]
+    return ["vecmask", command]
 
 
 @cache
@@ -63,7 +61,7 @@ def reserve_stdout() -> TextIO:
     return reserved
 
 
-def print_json(data: Any) -> None:
+def print_json(data: object) -> None:
     print(without_passwords(json.dumps(data, indent=2)), file=reserve_stdout(), flush=True)
 
 
@@ -93,7 +91,7 @@ def show_failure(error: BaseException) -> None:
         say(details.strip("\n"), stderr=True)
 
 
-def show_plan(plan: "Plan", study_config: "StudyConfig") -> None:
+def show_plan(plan: "Plan", study: "StudyConfig") -> None:
     config, summary = plan.config, plan.as_json()
     workers = f", {plan.n_workers} worker{'s' * (plan.n_workers > 1)}" if plan.n_workers else ""
     mask_format = f" ({plan.action_mask_format})" * (plan.action_mask_format != "auto")
@@ -107,23 +105,16 @@ def show_plan(plan: "Plan", study_config: "StudyConfig") -> None:
         "steps": f"{config.n_timesteps:,}, seed {config.seed}",
         "resuming": plan.resume_from,
     }
-    if study_config.optimize_hyperparameters or study_config.seeds:
-        jobs = "one a core" if study_config.n_jobs == -1 else f"{study_config.n_jobs} at a time"
-        count = (
-            f"{study_config.max_total_trials} in all"
-            if study_config.max_total_trials
-            else study_config.n_trials
-        )
-        if study_config.optimize_hyperparameters:
-            rows["trials"] = (
-                f"{count}, {jobs} ({study_config.executor}), "
-                f"{study_config.sampler} sampler, {study_config.pruner} pruner"
-            )
-        else:
-            rows["steps"] = f"{config.n_timesteps:,}"
-            rows["seeds"] = f"{' '.join(map(str, study_config.seeds))}, {jobs} ({study_config.executor})"
-        if study_config.n_jobs != 1 or study_config.executor != "local":
-            rows["envs"] = f"{plan.n_envs}, placed by each job's share of the cores"
+    jobs = "one a core" if study.n_jobs == -1 else f"{study.n_jobs} at a time"
+    jobs += f" ({study.executor})"
+    if study.optimize_hyperparameters:
+        count = f"{study.max_total_trials} in all" if study.max_total_trials else study.n_trials
+        rows["trials"] = f"{count}, {jobs}, {study.sampler} sampler, {study.pruner} pruner"
+    elif study.seeds:
+        rows["steps"] = f"{config.n_timesteps:,}"
+        rows["seeds"] = f"{' '.join(map(str, study.seeds))}, {jobs}"
+    if study.runs_jobs and (study.n_jobs != 1 or study.executor != "local"):
+        rows["envs"] = f"{plan.n_envs}, placed by each job's share of the cores"
     say(f"{config.algo} on {config.env}", "bold")
     for name, value in rows.items():
         if value:

@@ -12,35 +12,27 @@ _FIRST_LINE_SECONDS, _LONGEST_SILENCE = 2.0, 60.0
 
 
 class Display(ProgressListener):
+    """On a terminal, `bar` is the progress bar, which shows while it is entered."""
+
     def __init__(self, total: int, verbose: int, force_bar: bool) -> None:
         self._quiet = verbose < 1
-        self._bar = None
+        self.bar = None
         if console().is_terminal and (force_bar or not self._quiet):
             columns = bars.BarColumn(), bars.TextColumn("{task.description}", markup=False)
-            self._bar = bars.Progress(*columns, console=console(), auto_refresh=False, transient=True)
-            self._task = self._bar.add_task("starting", total=total)
-        self._lines = self._bar is None and (force_bar or not self._quiet)
+            self.bar = bars.Progress(*columns, console=console(), auto_refresh=False, transient=True)
+            self._task = self.bar.add_task("starting", total=total)
+        self._lines = self.bar is None and (force_bar or not self._quiet)
         self._began = time.monotonic()
         self._next_line = self._began + _FIRST_LINE_SECONDS
-
-    def __enter__(self) -> "Display":
-        if self._bar is not None:
-            self._bar.start()
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        if self._bar is not None:
-            self._bar.stop()
 
     def note(self, text: str) -> None:
         say_if_possible(text, "yellow")
 
     def progressed(self, progress: Progress) -> None:
         now = time.monotonic()
-        if self._bar is not None:
-            self._bar.update(
-                self._task, completed=progress.steps, description=describe(progress), refresh=True
-            )
+        if self.bar is not None:
+            text = describe(progress)
+            self.bar.update(self._task, completed=progress.steps, description=text, refresh=True)
         elif self._lines and now >= self._next_line:
             # Often at first, and seldom in a run of days.
             self._next_line = now + min(max((now - self._began) / 4, _FIRST_LINE_SECONDS), _LONGEST_SILENCE)
@@ -48,9 +40,8 @@ class Display(ProgressListener):
 
     def evaluated(self, steps: int, evaluation: Evaluation, is_best: bool) -> None:
         if not self._quiet:
-            say_if_possible(
-                f"evaluation at {steps:,} steps: {score(evaluation)}{'  (best so far)' * is_best}"
-            )
+            best = "  (best so far)" if is_best else ""
+            say_if_possible(f"evaluation at {steps:,} steps: {score(evaluation)}{best}")
 
 
 def describe(progress: Progress) -> str:

@@ -23,19 +23,12 @@ def report(
     """Compare runs, ours and the zoo's, on one page that works offline."""
     from vecmask.preflight.flags import file_can_be_written
 
-    files = [
-        ("-o", output, (".html", ".htm", ".png", ".csv")),
-        ("--png", png, (".png",)),
-        ("--csv", csv, (".csv",)),
-    ]
-    problems = [
-        problem for flag, path, kinds in files if path for problem in file_can_be_written(flag, path, kinds)
-    ]
-    problems += [
-        Problem(str(folder), "is not a folder.", "Name a log folder.")
-        for folder in folders
-        if not folder.is_dir()
-    ]
+    problems = list(file_can_be_written("-o", output, (".html", ".htm", ".png", ".csv")))
+    problems += file_can_be_written("--png", png, (".png",)) if png else ()
+    problems += file_can_be_written("--csv", csv, (".csv",)) if csv else ()
+    for folder in folders:
+        if not folder.is_dir():
+            problems.append(Problem(str(folder), "is not a folder.", "Name a log folder."))
     if problems := [*problems, *missing_extra("report", "matplotlib", "report")]:
         raise ConfigError(*problems)
 
@@ -47,9 +40,8 @@ def report(
     for note in notes:
         say(note, "yellow", stderr=True)
     if not envs:
-        raise ConfigError(
-            Problem(", ".join(map(str, folders)), "has no run that can be read.", "Name train.py's -f.")
-        )
+        where = ", ".join(map(str, folders))
+        raise ConfigError(Problem(where, "has no run that can be read.", "Name train.py's -f."))
     paths = [path for path in (output, png, csv) if path]
     for path in paths:
         _write(path, envs, notes)
@@ -73,17 +65,16 @@ def _show(envs: "dict[str, list[Group]]") -> None:
 
 def _write(path: Path, envs: "dict[str, list[Group]]", notes: list[str]) -> None:
     from vecmask.results import page, plots, tables
-    from vecmask.runs.files import replacing, write_text
+    from vecmask.runs.files import write_bytes, write_text
 
     if path.suffix.lower() == ".csv":
-        groups = [group for groups in envs.values() for group in groups]
         rows = [
             group.as_row() | {f"setting_{key}": value for key, value in group.differences.items()}
+            for groups in envs.values()
             for group in groups
         ]
         tables.write_csv(path, rows)
     elif path.suffix.lower() == ".png":
-        with replacing(path) as file:
-            file.write(plots.as_png(envs))
+        write_bytes(path, plots.as_png(envs))
     else:
         write_text(path, page.as_html(envs, notes))

@@ -1,12 +1,13 @@
 """Carry out `vecmask train -optimize` and `vecmask train --seeds`."""
 
 from collections import Counter
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 from vecmask.cli.output import program, say
-from vecmask.cli.trial_table import LiveTrialTable, spell
+from vecmask.cli.trial_table import LiveTrialTable, describe_settings
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
 from vecmask.config.study_config import StudyConfig
@@ -16,22 +17,28 @@ from vecmask.results.statistics import mean_of
 from vecmask.runs.record import command_line
 from vecmask.runs.signals import StopSignals
 from vecmask.tuning import confirm, storage
-from vecmask.tuning.driver import drive
+from vecmask.tuning.driver import Driver
 from vecmask.tuning.executors import open_executor
 from vecmask.tuning.outputs import write_outputs
 from vecmask.tuning.study import Study
 from vecmask.tuning.sweep import Sweep
 
 
-def run_sweep(study_config: StudyConfig, config: RunConfig, plan: Plan, facts: EnvFacts | None) -> int:
+@contextmanager
+def _open_driver(flags: StudyConfig, config: RunConfig, plan: Plan) -> Iterator[Driver]:
+    table = LiveTrialTable(config.verbose)
     with (
-        LiveTrialTable(config.verbose) as board,
-        closing(open_executor(study_config, plan, config.device, board)) as executor,
+        table.live or nullcontext(),
+        closing(open_executor(flags, plan, config.device, table)) as executor,
         StopSignals() as stop,
     ):
-        sweep = Sweep(study_config.seeds, config, plan, facts, executor.shares_disk)
-        drive(sweep, executor, board, stop)
-    results = {name: sweep.results.get(name) for name in (f"seed {seed}" for seed in study_config.seeds)}
+        yield Driver(executor, table, stop)
+
+
+def run_sweep(flags: StudyConfig, config: RunConfig, plan: Plan, facts: EnvFacts | None) -> int:
+    with _open_driver(flags, config, plan) as driver:
+        driver.run(sweep := Sweep(flags.seeds, config, plan, facts, driver.executor.shares_disk))
+    results = {name: sweep.results.get(name) for name in (f"seed {seed}" for seed in flags.seeds)}
     finished = [result for result in results.values() if result and result.status == "finished"]
     say(f"{len(finished)} of {len(results)} seeds finished.", "bold")
     for name, result in results.items():
@@ -46,26 +53,22 @@ def run_sweep(study_config: StudyConfig, config: RunConfig, plan: Plan, facts: E
         say(details, stderr=True)
     if len(finished) < len(results):
         say("To finish the sweep, run the same command with --resume.")
-    return 128 + stop.number if stop.number else int(len(finished) < len(results))
+    return 128 + driver.stop.number if driver.stop.number else int(len(finished) < len(results))
 
 
-def run_study(study_config: StudyConfig, config: RunConfig, plan: Plan, facts: EnvFacts | None) -> int:
-    every = max(config.n_timesteps // study_config.evaluations_in(config.n_timesteps), 1)
+def run_study(flags: StudyConfig, config: RunConfig, plan: Plan, facts: EnvFacts | None) -> int:
+    every = max(config.n_timesteps // flags.evaluations_in(config.n_timesteps), 1)
     config = replace(config, seed=plan.config.seed, eval_freq=every)
     try:
-        with (
-            LiveTrialTable(config.verbose) as board,
-            closing(open_executor(study_config, plan, config.device, board)) as executor,
-            StopSignals() as stop,
-        ):
-            store, name, folder = storage.open_to_tune(study_config, config)
-            study = Study(store, name, study_config, config, facts, board)
+        with _open_driver(flags, config, plan) as driver:
+            store, name, folder = storage.open_to_tune(flags, config)
+            study = Study(store, name, flags, config, facts, driver.table)
             say(f"Study {name}, in {store.label}: {len(study.trials())} trials so far.")
-            for note in _remarks(study):
-                board.note(note)
-            drive(study, executor, board, stop)
-            if study_config.confirm and not study.is_hopeless:
-                confirm.confirm(study, executor, board, stop)
+            for note in _notes(study):
+                driver.table.note(note)
+            driver.run(study)
+            if flags.confirm and not study.keeps_failing:
+                confirm.confirm(study, driver)
         ranked = confirm.ranking(study)
         for note in write_outputs(study, ranked, folder):
             say(note, "yellow")
@@ -75,49 +78,40 @@ def run_study(study_config: StudyConfig, config: RunConfig, plan: Plan, facts: E
             f"the study's storage failed: {storage.explain(error)}. "
             "Its finished trials stand; run the command again."
         ) from None
-    if stop.number:
+    if driver.stop.number:
         say(f"To go on, run the same command with --study-name {command_line([name])}.")
-        return 128 + stop.number
-    if study.is_hopeless or (study.failures and not ranked):
+        return 128 + driver.stop.number
+    if study.keeps_failing or (study.failures and not ranked):
         last = study.failures[-1]
-        raise StudyError(
-            f"{len(study.failures)} trials in a row failed. The last: {last.cause}\n{last.details}"
-        )
+        cause = f"{last.cause}\n{last.details}"
+        raise StudyError(f"{len(study.failures)} trials in a row failed. The last: {cause}")
     return 0 if ranked else 1
 
 
-def _remarks(study: Study) -> list[str]:
-    study_config, config = study.study_config, study.config
-    remarks = {
-        "Trials do not log to TensorBoard or Weights & Biases.": config.tensorboard_log or config.track,
-        "With no --study-name, no other command can join this study.": study_config.storage
-        and not study_config.study_name,
-        "This kind of database has no lock here, so several commands may pass --max-total-trials.": (
-            study_config.max_total_trials and not study.storage.can_lock
-        ),
-    }
-    return [text for text, applies in remarks.items() if applies]
+def _notes(study: Study) -> Iterator[str]:
+    if study.config.tensorboard_log or study.config.track:
+        yield "Trials do not log to TensorBoard or Weights & Biases."
+    if study.flags.storage and not study.flags.study_name:
+        yield "With no --study-name, no other command can join this study."
+    if study.flags.max_total_trials and not study.storage.can_lock:
+        yield "This kind of database has no lock here, so several commands may pass --max-total-trials."
 
 
 def _show_study(study: Study, ranked: list[confirm.Candidate], folder: Path) -> None:
     outcomes = Counter(trial.user_attrs.get("outcome", trial.state.name.lower()) for trial in study.trials())
-    say(
-        f"{outcomes.total()} trials: " + ", ".join(f"{count} {name}" for name, count in outcomes.items()),
-        "bold",
-    )
+    counts = ", ".join(f"{count} {name}" for name, count in outcomes.items())
+    say(f"{outcomes.total()} trials: {counts}", "bold")
     if not ranked:
         say(f"No trial is complete, so there is no best one. {folder / 'trials.csv'} has the causes.")
         return
-    for candidate in ranked[: max(study.study_config.confirm, 3)]:
+    for candidate in ranked[: max(study.flags.confirm, 3)]:
         scores = [score for score in candidate.confirmed if score is not None]
         failed = len(candidate.confirmed) - len(scores)
         fresh = f"  on {len(scores)} fresh seeds: {mean_of(scores)}" if scores else ""
-        say(
-            f"  trial {candidate.number:<5} {candidate.score:>10,.2f}{fresh}"
-            + f"  {failed} failed" * bool(failed)
-        )
+        fresh += f"  {failed} failed" if failed else ""
+        say(f"  trial {candidate.number:<5} {candidate.score:>10,.2f}{fresh}")
     config = study.config
-    say(f"Best trial: {ranked[0].number}, with {spell(ranked[0].settings)}")
+    say(f"Best trial: {ranked[0].number}, with {describe_settings(ranked[0].settings)}")
     say(f"Results are in {folder}. To train with the best settings:")
     words = ["--algo", config.algo, "--env", config.env, "-conf", str(folder / "best.yml")]
     words += ["--gym-packages", *config.gym_packages] if config.gym_packages else []

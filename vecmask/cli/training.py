@@ -1,5 +1,6 @@
 """Carry out `vecmask train`."""
 
+from contextlib import nullcontext
 from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any
 
@@ -40,73 +41,70 @@ def study_config_from(flags: dict[str, Any]) -> StudyConfig:
     return replace(StudyConfig(**values), seeds=tuple(flags["seeds"] or ()))
 
 
-def _with_what_is_stored(config: RunConfig, study_config: StudyConfig, dry_run: bool) -> RunConfig:
-    """The backend of the study or sweep that goes on, and the settings of `--trial-id`."""
-    if study_config.seeds and not study_config.optimize_hyperparameters:
+def _with_stored_settings(config: RunConfig, study: StudyConfig, dry_run: bool) -> RunConfig:
+    """The config with the backend of the study or sweep that is resumed, and the settings of `--trial-id`."""
+    if study.is_sweep:
         config = with_backend_of_its_run(config, finished_too=True)
-    may_go_on = (
-        study_config.optimize_hyperparameters and (study_config.study_name or config.resume) and not dry_run
-    )
-    if study_config.trial_id is None and not may_go_on:
+    may_resume = study.optimize_hyperparameters and (study.study_name or config.resume) and not dry_run
+    if study.trial_id is None and not may_resume:
         return config
     from vecmask.tuning import space, storage
 
     try:
-        study = storage.stored_study(study_config, config)
+        stored = storage.stored_study(study, config)
     except ConfigError:
-        if study_config.trial_id is None:
+        if study.trial_id is None:
             return config  # It is about to be made.
         raise
     if config.vec_env == "auto":
-        config = replace(config, vec_env=study.user_attrs.get("vec_env", "auto"))
-    if study_config.trial_id is None:
+        config = replace(config, vec_env=stored.user_attrs.get("vec_env", "auto"))
+    if study.trial_id is None:
         return config
     # As in the zoo, a trial's settings go over the entry's, and `-params` over both.
-    trial, report = storage.stored_trial(study, study_config.trial_id), look_up(config)
+    trial, report = storage.stored_trial(stored, study.trial_id), look_up(config)
     if report.problems:
         return config
-    fixed, settings = space.pinned(report.config), space.settings_of(trial, report.config)
-    return report.config.with_paths(
-        {path: value for path, value in settings.items() if path not in fixed}, f"trial {trial.number}"
-    )
+    pinned, settings = space.pinned(report.config), space.settings_of(trial, report.config)
+    settings = {path: value for path, value in settings.items() if path not in pinned}
+    return report.config.with_paths(settings, f"trial {trial.number}")
 
 
-def _for_the_driver(config: RunConfig, study_config: StudyConfig) -> RunConfig:
-    """What preflight can check here of the jobs that are to come."""
-    if study_config.optimize_hyperparameters:
+def _as_checked_here(config: RunConfig, study: StudyConfig) -> RunConfig:
+    """The config for this process's preflight, which in a study or a sweep stands in for the jobs'."""
+    if study.optimize_hyperparameters:
         config = replace(config, eval_freq=1)
-    if study_config.optimize_hyperparameters or study_config.seeds:
-        config = replace(config, resume=False, device="cpu" if study_config.ray_address else config.device)
+    if study.runs_jobs:
+        config = replace(config, resume=False, device="cpu" if study.ray_address else config.device)
     return config
 
 
 def run_training(flags: dict[str, Any]) -> int:
     if flags["as_json"]:
         output.reserve_stdout()
-    (config, problems), study_config = config_from(flags), study_config_from(flags)
-    problems += study_problems(study_config, config)
+    (config, problems), study = config_from(flags), study_config_from(flags)
+    problems += study_problems(study, config)
     if not problems:
-        config = _with_what_is_stored(config, study_config, flags["dry_run"])
-    report = preflight(_for_the_driver(config, study_config), strict=flags["strict"], found=problems)
+        config = _with_stored_settings(config, study, flags["dry_run"])
+    report = preflight(_as_checked_here(config, study), strict=flags["strict"], found=problems)
     if flags["as_json"]:
         output.print_json(report.as_json())
     if (plan := report.plan) is None:
         output.show_refusal(report.problems)
         return 2
     if config.verbose or flags["dry_run"]:
-        output.show_plan(plan, study_config)
+        output.show_plan(plan, study)
     output.show_remarks(plan)
     if flags["dry_run"]:
         say("Ready to train. Nothing was written.", "green")
         return 0
 
-    if study_config.optimize_hyperparameters or study_config.seeds:
+    if study.runs_jobs:
         from vecmask.cli.studies import run_study, run_sweep
 
         assert report.looked_up is not None
         config = replace(config, settings=report.looked_up.settings, entry=report.looked_up.entry)
-        run = run_study if study_config.optimize_hyperparameters else run_sweep
-        return run(study_config, config, plan, report.facts)
+        run = run_study if study.optimize_hyperparameters else run_sweep
+        return run(study, config, plan, report.facts)
     return _run_one(plan, flags["progress"])
 
 
@@ -115,7 +113,8 @@ def _run_one(plan: Plan, force_bar: bool) -> int:
     from vecmask.experiment import train
 
     config = plan.config
-    with Display(config.n_timesteps, config.verbose, force_bar) as display:
+    display = Display(config.n_timesteps, config.verbose, force_bar)
+    with display.bar or nullcontext():
         outcome = train(plan, display)
     if outcome.error is not None:
         output.show_failure(outcome.error)
@@ -131,32 +130,20 @@ def _show_outcome(plan: Plan, outcome: "Outcome") -> None:
     if progress is None or folder is None:
         say(f"{outcome.status.capitalize()} before the first step.", "bold")
         return
-    speed = f"{progress.steps_per_second:,.0f} steps/s"
-    say(
-        f"{outcome.status.capitalize()} at {progress.steps:,} steps, in {clock(outcome.seconds)} ({speed}).",
-        "bold",
-    )
+    took = f"{clock(outcome.seconds)} ({progress.steps_per_second:,.0f} steps/s)"
+    say(f"{outcome.status.capitalize()} at {progress.steps:,} steps, in {took}.", "bold")
     if progress.mean_reward is not None:
         say(f"  training reward  {progress.mean_reward:,.2f} over the last episodes")
     if outcome.best_mean_reward is not None:
         say(f"  best evaluation  {outcome.best_mean_reward:,.2f}")
-    say(
-        f"  saved in         {folder.path}"
-        if outcome.saved
-        else f"  not saved; earlier models in {folder.path} stand"
-    )
+    if outcome.saved:
+        say(f"  saved in         {folder.path}")
+    else:
+        say(f"  not saved; earlier models in {folder.path} stand")
     if outcome.status != "finished":
         say("To go on, run the same command with --resume.")
     elif outcome.saved:
-        run = [
-            "--algo",
-            config.algo,
-            "--env",
-            config.env,
-            "-f",
-            config.log_folder,
-            "--exp-id",
-            str(folder.number),
-        ]
+        words = ["--algo", config.algo, "--env", config.env, "-f", config.log_folder]
+        words += ["--exp-id", str(folder.number), "--no-render", "--n-episodes", "20"]
         say("To play it:")
-        say("  " + command_line([*output.program("enjoy"), *run, "--no-render", "--n-episodes", "20"]))
+        say("  " + command_line([*output.program("enjoy"), *words]))

@@ -14,8 +14,8 @@ _BEST_ROWS = 5
 _STYLES = {"running": "cyan", "finished": "green", "pruned": "dim"}
 
 
-def spell(settings: dict[str, Any]) -> str:
-    def short(value: Any) -> str:
+def describe_settings(settings: dict[str, Any]) -> str:
+    def short(value: object) -> str:
         return f"{value:.4g}" if isinstance(value, float) else str(value).replace(" ", "")
 
     return " ".join(f"{path.rpartition('.')[2]}:{short(value)}" for path, value in settings.items())
@@ -26,21 +26,14 @@ def _score(row: Row) -> str:
 
 
 class LiveTrialTable(TrialTable):
+    """On a terminal, `live` is the table, which shows while it is entered."""
+
     def __init__(self, verbose: int) -> None:
         self._quiet = verbose < 1
         self._running: dict[str, Row] = {}
         self._best: list[Row] = []
         shows_table = console().is_terminal and not self._quiet
-        self._live = Live(console=console(), auto_refresh=False, transient=True) if shows_table else None
-
-    def __enter__(self) -> "LiveTrialTable":
-        if self._live is not None:
-            self._live.start()
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        if self._live is not None:
-            self._live.stop()
+        self.live = Live(console=console(), auto_refresh=False, transient=True) if shows_table else None
 
     def note(self, text: str) -> None:
         say_if_possible(text, "yellow")
@@ -53,19 +46,20 @@ class LiveTrialTable(TrialTable):
                 self._best = sorted([*self._best, row], key=lambda best: -(best.score or 0))[:_BEST_ROWS]
             if not self._quiet:
                 took = clock(time.monotonic() - row.began)
-                remark = row.remark or ("" if self._live else spell(row.settings))
+                remark = row.remark or ("" if self.live else describe_settings(row.settings))
                 line = f"{row.name:<10} {row.status:<9} {_score(row):>10}  {took}  {remark}"
                 say_if_possible(line.rstrip(), _STYLES.get(row.status, "red"))
-        if self._live is not None:
-            self._live.update(self._table(), refresh=True)
+        if self.live is not None:
+            self.live.update(self._table(), refresh=True)
 
     def _table(self) -> Table:
         table = Table(box=None, padding=(0, 2, 0, 0), expand=True)
-        for title, side in (("", "left"), ("state", "left"), ("score", "right")):
-            table.add_column(title, justify=side, no_wrap=True)  # type: ignore[arg-type]
+        table.add_column("", no_wrap=True)
+        table.add_column("state", no_wrap=True)
+        table.add_column("score", no_wrap=True, justify="right")
         table.add_column("settings", no_wrap=True, ratio=1)
         for row in (*self._best, *self._running.values()):
             state = f"{row.done:.0%}" if row.status == "running" else "among the best"
-            cells = row.name, state, _score(row), spell(row.settings)
+            cells = row.name, state, _score(row), describe_settings(row.settings)
             table.add_row(*map(Text, cells), style=_STYLES[row.status])
         return table

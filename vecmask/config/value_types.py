@@ -36,7 +36,7 @@ class Linear:
         return f"lin_{self.start}"
 
 
-def _validated(annotation: object, value: object) -> object:
+def _validated(annotation: Any, value: object) -> object:
     try:
         return TypeAdapter(annotation).validate_python(value)
     except ValidationError:

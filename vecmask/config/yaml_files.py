@@ -148,7 +148,7 @@ def load_file(path: Path, name: str | None = None) -> Any:
 
 def _parse(text: str, name: str) -> Any:
     loader = _Loader(text, name)
-    node = loader.get_node() if loader.check_node() else None
+    node: Any = loader.get_node() if loader.check_node() else None
     if loader.check_node():
         where = loader.place(loader.peek_event())
         raise ConfigError(Problem(where, "starts a second YAML document.", "Remove this `---`."))

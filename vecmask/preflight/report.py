@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from vecmask.preflight.facts import EnvFacts
 
 Repair = tuple[RunConfig, Problem] | None
-"""What a repair returns: the repaired config and what to tell the user, or None if there was nothing to fix."""
+"""What a repair returns: the new config and what to tell the user, or None if nothing was wrong."""
 
 
 @dataclass

@@ -11,14 +11,14 @@ import numpy as np
 
 from vecmask.results.reading import POINTS, Run
 from vecmask.results.statistics import Estimate, half_width, interquartile_mean_of
+from vecmask.runs.record import ACTIVITIES
 
-ACTIVITIES = ("env", "policy", "update", "evaluation", "saving")
 _LONGEST_LABEL = 70
 
 
 @dataclass
 class Group:
-    """Unfinished runs enter no score and no mean curve.
+    """Runs of one algorithm, env and settings. Unfinished ones enter no score and no mean curve.
 
     :param differences: its value for each setting in which the env's groups differ
     """
@@ -37,7 +37,7 @@ class Group:
 
     @cached_property
     def scored(self) -> list[Run]:
-        """An evaluation and a training reward are not the same measure, so they are not mixed."""
+        """The runs that enter the score: those with an evaluation, or else those with a training reward."""
         runs = [run for run in self.finished if run.score is not None and np.isfinite(run.score)]
         return [run for run in runs if run.scored_by == "evaluation"] or runs
 
@@ -55,12 +55,9 @@ class Group:
         curves = [run.curves[name] for run in self.finished if name in run.curves]
         if not curves:
             return None
-        first, last = max(x[0] for x, _ in curves), min(x[-1] for x, _ in curves)
-        grid = (
-            np.linspace(first, last, POINTS)
-            if first < last
-            else np.array([np.mean([x[-1] for x, _ in curves])])
-        )
+        ends = [x[-1] for x, _ in curves]
+        first, last = max(x[0] for x, _ in curves), min(ends)
+        grid = np.linspace(first, last, POINTS) if first < last else np.array([np.mean(ends)])
         values = np.array([np.interp(grid, x, y) for x, y in curves])
         mean, margin = values.mean(0), half_width(values) if len(curves) > 1 else 0
         # With few seeds the interval reaches far past any reward that was ever seen, and flattens the plot.
@@ -96,28 +93,28 @@ def _mean(values: Iterable[float | None]) -> float | None:
     return float(np.mean(known)) if known else None
 
 
-def _spell(value: Any) -> str:
-    """The same for 1e5 and 100000."""
+def _spell(value: object) -> str:
+    """A setting's value as text, the same for 1e5 and 100000."""
     value = int(value) if isinstance(value, float) and value.is_integer() else value
     return value if isinstance(value, str) else json.dumps(value, sort_keys=True, ensure_ascii=False)
 
 
 def group_by_env(runs: Iterable[Run]) -> dict[str, list[Group]]:
     """Each env's groups, the best first."""
-    found: dict[str, dict[Any, list[Run]]] = defaultdict(lambda: defaultdict(list))
+    found: dict[str, dict[tuple, list[Run]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:
         settings = frozenset((key, _spell(value)) for key, value in run.settings.items())
         found[run.env][run.algo, settings].append(run)
     return {env: _labelled(found[env]) for env in sorted(found)}
 
 
-def _labelled(runs_by_settings: dict[Any, list[Run]]) -> list[Group]:
+def _labelled(runs_by_settings: dict[tuple, list[Run]]) -> list[Group]:
     groups = []
     varied = _varied([pairs for _, pairs in runs_by_settings])
     for number, ((algo, pairs), runs) in enumerate(runs_by_settings.items(), start=1):
         # The label has only what tells it from the other groups of its algorithm.
-        own, rivals = dict(pairs), [others for name, others in runs_by_settings if name == algo]
-        label = " ".join([algo, *(f"{key}:{own[key]}" for key in _varied(rivals) if key in own)])
+        own, siblings = dict(pairs), [others for name, others in runs_by_settings if name == algo]
+        label = " ".join([algo, *(f"{key}:{own[key]}" for key in _varied(siblings) if key in own)])
         label = label if len(label) <= _LONGEST_LABEL else f"{algo}, group {number}"
         groups.append(Group(runs, label, {key: own.get(key, "") for key in varied}))
     return sorted(groups, key=lambda group: -group.score.value if group.score else np.inf)

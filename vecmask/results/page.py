@@ -6,15 +6,14 @@ from importlib import resources
 import jinja2
 
 from vecmask.results import plots
-from vecmask.results.groups import ACTIVITIES, Group, shares_of
+from vecmask.results.groups import Group, shares_of
+from vecmask.runs.record import ACTIVITIES
 
 
 def as_html(groups_by_env: dict[str, list[Group]], notes: Sequence[str]) -> str:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters["show"] = lambda value, form: "" if value is None else format(value, form)
-    template = environment.from_string(
-        resources.files("vecmask.results").joinpath("page.html").read_text("utf-8")
-    )
-    return template.render(
+    template = resources.files("vecmask.results").joinpath("page.html").read_text("utf-8")
+    return environment.from_string(template).render(
         envs=groups_by_env, notes=notes, plots=plots, activities=ACTIVITIES, shares_of=shares_of
     )

@@ -22,6 +22,7 @@ from vecmask.runs.record import read_record
 from vecmask.runs.saved import read_settings_file
 
 POINTS = 100
+_RESULT_FILES = ("run.json", "evaluations.npz")
 _LAST_EPISODES = 100
 _EPISODES_IN_A_POINT = 50
 
@@ -30,7 +31,7 @@ Curve = tuple[np.ndarray, np.ndarray]
 
 @dataclass
 class Run:
-    """`curves` has up to `POINTS` points for each of "steps", "seconds" and "evaluation"."""
+    """One run's results. `curves` has up to `POINTS` points for "steps", "seconds" and "evaluation"."""
 
     path: Path
     algo: str
@@ -48,7 +49,7 @@ class Run:
 
 
 def read_runs(roots: Iterable[Path], note: Callable[[str], None]) -> list[Run]:
-    """A run that cannot be read is left out, with a note."""
+    """Every run below these folders. One that cannot be read is left out, with a note."""
     runs = []
     for path in {path.resolve(): path for root in roots for path in _run_folders(root)}.values():
         try:
@@ -61,9 +62,7 @@ def read_runs(roots: Iterable[Path], note: Callable[[str], None]) -> list[Run]:
 def _run_folders(root: Path) -> Iterator[Path]:
     for folder, inner, files in os.walk(root):
         inner.sort()
-        has_results = any(
-            name in ("run.json", "evaluations.npz") or name.endswith("monitor.csv") for name in files
-        )
+        has_results = any(name in _RESULT_FILES or name.endswith("monitor.csv") for name in files)
         if has_results or any(Path(folder, name, "args.yml").exists() for name in inner):
             inner.clear()
             yield Path(folder)
@@ -71,14 +70,12 @@ def _run_folders(root: Path) -> Iterator[Path]:
 
 def _read(path: Path, note: Callable[[str], None]) -> Run:
     arguments = next(path.glob("*/args.yml"), None)
-    folder = RunFolder(
-        path, arguments.parent.name if arguments else re.sub(r"_\d+(_[-\w]{36})?$", "", path.name)
-    )
+    env_name = arguments.parent.name if arguments else re.sub(r"_\d+(_[-\w]{36})?$", "", path.name)
+    folder = RunFolder(path, env_name)
     record, args = read_record(folder.record) or {}, read_settings_file(folder.params / "args.yml")
     plan = record.get("plan", {})
-    settings = read_settings_file(folder.params / "config.yml") | {
-        "learner": "vecmask" if record else "rl_zoo3"
-    }
+    settings = read_settings_file(folder.params / "config.yml")
+    settings["learner"] = "vecmask" if record else "rl_zoo3"
     flags = {
         "n_timesteps": args.get("n_timesteps", 0) > 0 and args["n_timesteps"],
         "learner": args.get("learner") == "stock" and "stock",
@@ -87,18 +84,10 @@ def _read(path: Path, note: Callable[[str], None]) -> Run:
     }
     settings = as_json(settings | {key: value for key, value in flags.items() if value})
     settings.pop("search", None)
-    names = {
-        key: str(plan.get(key) or args.get(key) or guess)
-        for key, guess in (("algo", path.absolute().parent.name), ("env", folder.env_name))
-    }
-    run = Run(
-        path,
-        names["algo"],
-        names["env"],
-        record.get("seed", args.get("seed")),
-        settings,
-        record.get("status", "unfinished"),
-    )
+    algo = str(plan.get("algo") or args.get("algo") or path.absolute().parent.name)
+    env = str(plan.get("env") or args.get("env") or env_name)
+    seed = record.get("seed", args.get("seed"))
+    run = Run(path, algo, env, seed, settings, record.get("status", "unfinished"))
     run.time, run.legal_share = record.get("time", {}), record.get("legal_share")
     _add_episodes(run, slots=args.get("slots_per_env", 1), note=note)
     _add_evaluations(run, folder, note)
@@ -107,12 +96,12 @@ def _read(path: Path, note: Callable[[str], None]) -> Run:
     run.steps = max(run.steps, record.get("num_timesteps", 0))
     run.seconds = record.get("seconds", run.seconds)
     if not record:
-        _judge_a_run_of_the_zoos(run, folder)
+        _infer_status(run, folder)
     return run
 
 
-def _judge_a_run_of_the_zoos(run: Run, folder: RunFolder) -> None:
-    """The zoo keeps no status, and saves a model after Ctrl-C too."""
+def _infer_status(run: Run, folder: RunFolder) -> None:
+    """For a run of the zoo's, which records no status and saves a model after Ctrl-C too."""
     if folder.final_model.exists():
         run.status = "finished"
         with (
@@ -156,9 +145,8 @@ def _add_episodes(run: Run, slots: int, note: Callable[[str], None]) -> None:
 
 
 def _binned(x: np.ndarray, y: np.ndarray, points: int = POINTS) -> Curve:
-    _, bins, counts = np.unique(
-        (x / (x[-1] or 1) * (points - 1e-6)).astype(int), return_inverse=True, return_counts=True
-    )
+    position = (x / (x[-1] or 1) * (points - 1e-6)).astype(int)
+    _, bins, counts = np.unique(position, return_inverse=True, return_counts=True)
     return np.bincount(bins, x) / counts, np.bincount(bins, y) / counts
 
 
@@ -168,9 +156,8 @@ def _add_evaluations(run: Run, folder: RunFolder, note: Callable[[str], None]) -
     try:
         with np.load(folder.evaluations) as arrays:
             steps = arrays["timesteps"]
-            means = arrays["results"].reshape(len(arrays["timesteps"]), -1).mean(1)
-        run.score = float(means[-1])
-        run.scored_by = "evaluation"
+            means = arrays["results"].reshape(len(steps), -1).mean(1)
+        run.score, run.scored_by = float(means[-1]), "evaluation"
         run.curves["evaluation"] = _binned(steps, means)
     except (OSError, ValueError, KeyError, IndexError, EOFError, zipfile.BadZipFile) as error:
         note(f"{folder.evaluations} is left out: {one_line(error)}")

@@ -22,7 +22,7 @@ class Estimate(NamedTuple):
 
 
 def half_width(scores: np.ndarray) -> np.ndarray:
-    """Of Student's t interval for the mean over the first axis."""
+    """Half the width of Student's 95% t interval for the mean over the first axis."""
     return stats.t.ppf(0.975, len(scores) - 1) * scores.std(0, ddof=1) / np.sqrt(len(scores))
 
 

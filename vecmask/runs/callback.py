@@ -18,8 +18,7 @@ from vecmask.runs.video import filming
 from vecmask.runs.writer import RunWriter
 
 PROGRESS_SECONDS = 0.2
-_LONGEST_CLIP = 1000
-"""In frames."""
+_MAX_VIDEO_FRAMES = 1000
 
 
 @dataclass(frozen=True)
@@ -28,11 +27,11 @@ class Progress:
     total: int
     steps_per_second: float
     mean_reward: float | None
-    """Over the last 100 training episodes."""
+    """The mean over the last 100 training episodes."""
 
 
 class ProgressListener:
-    """Hears how a run goes. The command line shows it; a study prunes on it."""
+    """Is told of a run's progress. The command line displays it, and a study prunes on it."""
 
     def note(self, text: str) -> None:
         pass
@@ -56,13 +55,8 @@ class TrainingCallback(BaseCallback):
         listener: ProgressListener,
     ) -> None:
         super().__init__()
-        self.plan, self.eval_env, self.writer, self.stop, self.listener = (
-            plan,
-            eval_env,
-            writer,
-            stop,
-            listener,
-        )
+        self.plan, self.eval_env, self.writer = plan, eval_env, writer
+        self.stop, self.listener = stop, listener
         self.has_begun = False
         self.evaluations_left = math.inf
         self.restarts: int = writer.record.get("restarts", 0) if writer else 0
@@ -70,7 +64,7 @@ class TrainingCallback(BaseCallback):
         self._mean_reward: float | None = None
 
     def _next_multiple(self, frequency: int, after: int) -> float:
-        """As in the zoo, a frequency is rounded down to whole steps of all the envs."""
+        """The step of the next periodic event. As in the zoo, periods are whole steps of all the envs."""
         every = max(frequency // self.plan.config.n_slots, 1) * self.plan.config.n_slots
         return (after // every + 1) * every if frequency > 0 else math.inf
 
@@ -160,7 +154,7 @@ class TrainingCallback(BaseCallback):
         assert self.eval_env is not None
         sync_envs_normalization(self.training_env, self.eval_env)
         episodes, deterministic = self.plan.config.eval_episodes, self.plan.env.plays_deterministically
-        with self._timers.spent_on("evaluation"), filming(self.eval_env, video, 1, _LONGEST_CLIP) as venv:
+        with self._timers.spent_on("evaluation"), filming(self.eval_env, video, 1, _MAX_VIDEO_FRAMES) as venv:
             return evaluate(self.model, venv, episodes, deterministic, on_step=lambda _: self.stop.check())
 
     def _evaluate(self) -> None:
@@ -174,9 +168,8 @@ class TrainingCallback(BaseCallback):
         if video is not None:
             self.logger.record("eval/video", video, exclude="stdout")
         if any(episode.cut_off for episode in evaluation.episodes):
-            self.listener.note(
-                f"An evaluation episode was cut off at {MAX_EPISODE_STEPS:,} steps. Add a time limit."
-            )
+            limit = f"{MAX_EPISODE_STEPS:,} steps"
+            self.listener.note(f"An evaluation episode was cut off at {limit}. Add a time limit.")
         with self.stop.breaking_in(False):
             self.logger.record("eval/mean_reward", evaluation.mean_reward)
             self.logger.record("eval/mean_ep_length", float(evaluation.lengths.mean()))

@@ -51,7 +51,7 @@ class RunFolder:
 
     @property
     def params(self) -> Path:
-        """Holds config.yml, args.yml, command.txt and vecnormalize.pkl."""
+        """The folder of config.yml, args.yml, command.txt and vecnormalize.pkl."""
         return self.path / self.env_name
 
     @property
@@ -70,17 +70,17 @@ class RunFolder:
         return self.path / "videos" / f"evaluation_{steps}_steps.mp4"
 
     def checkpoint(self, steps: int, rolling: bool = False) -> Path:
-        """Those of `--save-freq` stay. Rolling ones make way for newer ones."""
+        """A checkpoint's path. Those of `--save-freq` are kept, and rolling ones make way for newer ones."""
         return self.path / ("checkpoints" if rolling else "") / f"rl_model_{steps}_steps.zip"
 
     def checkpoints(self) -> list[tuple[int, Path]]:
-        """Both kinds with their steps, the newest first."""
+        """The kept and the rolling checkpoints with their steps, the newest first."""
         paths = [*self.path.glob("checkpoints/rl_model_*_steps.zip"), *self.path.glob("rl_model_*_steps.zip")]
         found = [(int(steps), path) for path in paths if (steps := path.name.split("_")[2]).isdecimal()]
         return sorted(found, key=lambda pair: -pair[0])
 
     def lock(self) -> FileLock:
-        """Held for as long as the run is alive. The system lets go of it however the process ends."""
+        """The lock that a live run holds. The system releases it however the process ends."""
         return FileLock(self.path / ".lock", timeout=0)
 
     def is_alive(self) -> bool:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from stable_baselines3.common import logger
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.utils import get_latest_run_id
 
 from vecmask.config.run_config import RunConfig
@@ -16,14 +17,16 @@ from vecmask.runs.folder import claim_numbered
 from vecmask.runs.video import as_gif
 from vecmask.runs.writer import RunWriter
 
+_Exclusions = dict[str, tuple[str, ...]]
 
-def make_logger(config: RunConfig, model: Any, writer: RunWriter | None) -> logger.Logger:
+
+def make_logger(config: RunConfig, model: BaseAlgorithm, writer: RunWriter | None) -> logger.Logger:
     writers: list[logger.KVWriter] = []
     if config.verbose > 1 or (config.verbose and config.log_interval > 0):
         writers.append(logger.HumanOutputFormat(sys.stdout))
     folder = None
     if writer is not None and config.tensorboard_log:
-        folder = writer.record.get("tensorboard") or str(_new_board(config, model, writer).resolve())
+        folder = writer.record.get("tensorboard") or str(_new_tb_folder(config, model, writer).resolve())
         writer.update(tensorboard=folder)
         writers.append(_TensorBoard(folder, writer))
     if writer is not None and config.track:
@@ -31,13 +34,12 @@ def make_logger(config: RunConfig, model: Any, writer: RunWriter | None) -> logg
     return logger.Logger(folder, writers)
 
 
-def _new_board(config: RunConfig, model: Any, writer: RunWriter) -> Path:
-    """`<tb>/<env>/PPO_1`, as in the zoo."""
+def _new_tb_folder(config: RunConfig, model: BaseAlgorithm, writer: RunWriter) -> Path:
+    """Make the run's TensorBoard folder: `<tb>/<env>/PPO_1`, as in the zoo."""
     parent = Path(config.tensorboard_log, writer.folder.env_name)
     name = inspect.signature(model.learn).parameters["tb_log_name"].default
-    return claim_numbered(
-        lambda number: parent / f"{name}_{number}", get_latest_run_id(str(parent), name) + 1
-    )
+    first = get_latest_run_id(str(parent), name) + 1
+    return claim_numbered(lambda number: parent / f"{name}_{number}", first)
 
 
 def _description(writer: RunWriter) -> dict[str, Any]:
@@ -45,7 +47,7 @@ def _description(writer: RunWriter) -> dict[str, Any]:
 
 
 class _TensorBoard(logger.TensorBoardOutputFormat):
-    """A value that is a `Path` is a video, here and for Weights & Biases."""
+    """SB3's writer, made resumable. A value that is a `Path` is a video, here and for Weights & Biases."""
 
     def __init__(self, folder: str, writer: RunWriter) -> None:
         from torch.utils.tensorboard import SummaryWriter
@@ -53,24 +55,19 @@ class _TensorBoard(logger.TensorBoardOutputFormat):
         # TensorBoard hides what an earlier start of the run logged from `purge_step` on.
         steps = writer.record["num_timesteps"]
         self.writer = SummaryWriter(folder, purge_step=steps + 1)
-        self._is_closed = False
+        self._is_closed = False  # SB3's own __init__ would set this, and open a second event file.
         # Indented, so that it is not read as Markdown.
-        self.writer.add_text(
-            "config", textwrap.indent(json.dumps(_description(writer), indent=2), "    "), steps
-        )
+        text = textwrap.indent(json.dumps(_description(writer), indent=2), "    ")
+        self.writer.add_text("config", text, steps)
 
-    def write(
-        self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0
-    ) -> None:
+    def write(self, key_values: dict[str, Any], key_excluded: _Exclusions, step: int = 0) -> None:
         from tensorboard.compat.proto.summary_pb2 import Summary
 
         for key, value in key_values.items():
-            if isinstance(value, Path):
+            if isinstance(value, Path) and (events := self.writer.file_writer):
                 # To TensorBoard a video is a GIF. `add_video` would want all its frames in memory.
                 image = Summary.Image(encoded_image_string=as_gif(value))
-                self.writer._get_file_writer().add_summary(
-                    Summary(value=[Summary.Value(tag=key, image=image)]), step
-                )
+                events.add_summary(Summary(value=[Summary.Value(tag=key, image=image)]), step)
         super().write(key_values, key_excluded, step)
 
 
@@ -93,16 +90,11 @@ class _WeightsAndBiases(logger.KVWriter):
         self.run.define_metric("*", step_metric="global_step")
         writer.update(wandb_id=self.run.id)
 
-    def write(
-        self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0
-    ) -> None:
+    def write(self, key_values: dict[str, Any], key_excluded: _Exclusions, step: int = 0) -> None:
         metrics = logger.filter_excluded_keys(key_values, key_excluded, "tensorboard")
         scalars = {key: value for key, value in metrics.items() if hasattr(value, "__float__")}
-        videos = {
-            key: self._video(str(path), format="mp4")
-            for key, path in metrics.items()
-            if isinstance(path, Path)
-        }
+        paths = {key: value for key, value in metrics.items() if isinstance(value, Path)}
+        videos = {key: self._video(str(path), format="mp4") for key, path in paths.items()}
         self.run.log({**scalars, **videos, "global_step": step})
 
     def close(self) -> None:

@@ -1,13 +1,12 @@
 """Model files: SB3's zip, with what belongs to that model inside it.
 
-One file means one rename, so a model and its statistics can never come from different moments. SB3 ignores
+One file means one rename, so a model and its VecNormalize can never come from different moments. SB3 ignores
 the extra members, and the zip's checksums show any damage.
 """
 
 import io
 import pickle
 import zipfile
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +27,12 @@ def check_weights(model: BaseAlgorithm) -> None:
             raise NonFiniteUpdateError.at(model.num_timesteps, f"the weights {name}")
 
 
-def save_model(model: BaseAlgorithm, path: Path, **extras: Any) -> None:
-    """Write the model with its statistics and `extras`. One that has diverged replaces nothing."""
+def save_model(model: BaseAlgorithm, path: Path, **extras: object) -> None:
+    """Write the model with its VecNormalize and `extras`. One that has diverged replaces nothing."""
     check_weights(model)
     stock = io.BytesIO()
     model.save(stock)
-    members: Mapping[str, Any] = {"vecnormalize": model.get_vec_normalize_env(), **extras}
+    members = {"vecnormalize": model.get_vec_normalize_env(), **extras}
     with replacing(path) as file:
         file.write(stock.getbuffer())
         with zipfile.ZipFile(file, "a") as archive:
@@ -53,6 +52,7 @@ def read_extra(path: Path, name: str) -> Any:
 
 
 def damage_in(path: Path) -> str | None:
+    """What is wrong with a model's zip, or None if it is whole."""
     try:
         with zipfile.ZipFile(path) as archive:
             member = archive.testzip()
@@ -76,17 +76,16 @@ def vec_normalize_of(model_path: Path, env_name: str) -> bytes | None:
 
 
 def required_vec_normalize(model_path: Path, folder: RunFolder, config: RunConfig) -> bytes | None:
-    statistics = vec_normalize_of(model_path, folder.env_name)
-    if statistics is None and config.get("normalize", False) is not False:
+    vec_normalize = vec_normalize_of(model_path, folder.env_name)
+    if vec_normalize is None and config.get("normalize", False) is not False:
         what = "is missing, and the agent was trained on normalised observations."
-        raise ConfigError(
-            Problem(str(folder.params / VEC_NORMALIZE_FILE), what, "Restore it, or use another model.")
-        )
-    return statistics
+        fix = "Restore it, or use another model."
+        raise ConfigError(Problem(str(folder.params / VEC_NORMALIZE_FILE), what, fix))
+    return vec_normalize
 
 
 def write_vec_normalize(model: BaseAlgorithm, folder: Path) -> None:
-    """The copy that the zoo reads."""
-    if (statistics := model.get_vec_normalize_env()) is not None:
+    """Write the copy of the model's VecNormalize that the zoo reads."""
+    if (vec_normalize := model.get_vec_normalize_env()) is not None:
         with replacing(folder / VEC_NORMALIZE_FILE) as file:
-            pickle.dump(statistics, file)
+            pickle.dump(vec_normalize, file)

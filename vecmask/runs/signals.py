@@ -13,11 +13,11 @@ GRACE_SECONDS = 1.5
 """How long training has to come to its next step, before it is stopped wherever it is."""
 
 # `timeout` and some launchers send one signal twice: to the process, and to its group.
-_ECHO_SECONDS = 0.05
+_DUPLICATE_SECONDS = 0.05
 
 
 class Stopped(BaseException):
-    """Like KeyboardInterrupt, it passes through `except Exception` in an env or a callback."""
+    """Ends training early. Like KeyboardInterrupt, it passes through an env's `except Exception`."""
 
 
 class StopSignals:
@@ -26,16 +26,15 @@ class StopSignals:
     def __init__(self) -> None:
         self.number: int | None = None
         self._received_at = 0.0
-        self._may_break_in = False
-        self._nudged = False
+        self._interruptible = False
+        self._resent = False
         self._done = threading.Event()
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> "StopSignals":
         if threading.current_thread() is threading.main_thread():
-            self._previous = {
-                number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)
-            }
+            numbers = signal.SIGINT, signal.SIGTERM
+            self._previous = {number: signal.signal(number, self._handle) for number in numbers}
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -44,42 +43,42 @@ class StopSignals:
             signal.signal(number, handler)
 
     def check(self) -> None:
-        """Call this where everything is consistent."""
+        """Raise `Stopped` if a stop was asked for. Call it where the run's state is consistent."""
         if self.number is not None:
             raise Stopped
 
     @contextmanager
     def breaking_in(self, allowed: bool = True) -> Iterator[None]:
         """Say whether an overdue stop may be raised inside this block: in a hung step yes, in a save no."""
-        before, self._may_break_in = self._may_break_in, allowed
+        before, self._interruptible = self._interruptible, allowed
         try:
             yield
         finally:
-            self._may_break_in = before
+            self._interruptible = before
 
     def request(self, number: int) -> None:
         """Ask for a stop as that signal would, from any thread. The signal itself may still follow."""
         if self.number is None:
             self.number = number
-            threading.Thread(target=self._nudge, args=(number,), daemon=True).start()
+            threading.Thread(target=self._resend, args=(number,), daemon=True).start()
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        if not self._received_at and not self._nudged:
+        if not self._received_at and not self._resent:
             self._received_at = time.monotonic()
             self.request(number)
-        elif self._nudged:
-            self._nudged = False
-            if self._may_break_in:
-                self._may_break_in = False
+        elif self._resent:
+            self._resent = False
+            if self._interruptible:
+                self._interruptible = False
                 raise Stopped
-        elif time.monotonic() - self._received_at > _ECHO_SECONDS:
+        elif time.monotonic() - self._received_at > _DUPLICATE_SECONDS:
             os._exit(128 + number)
 
-    def _nudge(self, number: int) -> None:
+    def _resend(self, number: int) -> None:
         """Only a signal handler can raise in the main thread, so send that thread the signal again."""
         while not self._done.wait(GRACE_SECONDS):
-            if self._may_break_in and not self._nudged:
-                self._nudged = True
+            if self._interruptible and not self._resent:
+                self._resent = True
                 if hasattr(signal, "pthread_kill"):
                     signal.pthread_kill(threading.main_thread().ident or 0, number)
                 else:

@@ -4,9 +4,10 @@ import pickle
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from filelock import Timeout
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from vecmask.config.plan import Plan
 from vecmask.errors import ConfigError
@@ -50,11 +51,11 @@ class RunWriter:
         """The run's time so far, over all its starts."""
         return time.monotonic() - self._began
 
-    def update(self, **fields: Any) -> None:
+    def update(self, **fields: object) -> None:
         self.record |= {"seconds": round(self.seconds, 3), **summary_of(self.history.accounts), **fields}
         record.write_record(self.folder, self.record)
 
-    def save_checkpoint(self, model: Any, rolling: bool = True) -> None:
+    def save_checkpoint(self, model: BaseAlgorithm, rolling: bool = True) -> None:
         path = self.folder.checkpoint(model.num_timesteps, rolling)
         if self._with_buffer and not rolling:
             # A replay buffer in each file that is kept would soon fill the disk.
@@ -64,14 +65,11 @@ class RunWriter:
         checkpoints.take_checkpoint(model, self.folder, self.history, path, self._with_buffer)
         self.update(num_timesteps=model.num_timesteps)
 
-    def save_evaluation(self, model: Any, evaluation: Evaluation) -> bool:
-        """Returns whether it is the best so far."""
+    def save_evaluation(self, model: BaseAlgorithm, evaluation: Evaluation) -> bool:
+        """Record an evaluation, and save the model if it is the best so far. Returns whether it is."""
         history = self.history
-        row = {
-            "timesteps": model.num_timesteps,
-            "results": evaluation.returns,
-            "ep_lengths": evaluation.lengths,
-        }
+        row: dict[str, object] = {"timesteps": model.num_timesteps}
+        row |= {"results": evaluation.returns, "ep_lengths": evaluation.lengths}
         if evaluation.successes:
             row["successes"] = [bool(episode.success) for episode in evaluation.episodes]
         is_best = evaluation.mean_reward > history.best_mean_reward
@@ -84,10 +82,10 @@ class RunWriter:
         checkpoints.write_evaluations(self.folder, history)
         return is_best
 
-    def save_final(self, model: Any) -> None:
+    def save_final(self, model: BaseAlgorithm) -> None:
         models.save_model(model, self.folder.final_model)
         models.write_vec_normalize(model, self.folder.params)
-        if self._with_buffer:
+        if self._with_buffer and isinstance(model, OffPolicyAlgorithm):
             with replacing(self.folder.path / "replay_buffer.pkl") as file:
                 pickle.dump(model.replay_buffer, file, pickle.HIGHEST_PROTOCOL)
 

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from optuna.trial import TrialState
 
-from vecmask.runs.signals import StopSignals
-from vecmask.tuning.driver import Executor, JobList, TrialTable, drive
+from vecmask.tuning.driver import Driver, JobList
 from vecmask.tuning.space import settings_of
 from vecmask.tuning.study import Study, derived_seed, job_for
 
@@ -16,7 +15,7 @@ FRESH_SEEDS = 3
 
 @dataclass
 class Candidate:
-    """`confirmed` has a score for each fresh seed, or None where that run failed."""
+    """A complete trial. `confirmed` has its score on each fresh seed, or None where that run failed."""
 
     number: int
     score: float
@@ -31,40 +30,33 @@ class Candidate:
 
 def ranking(study: Study) -> list[Candidate]:
     """The complete trials, the best first: by their fresh seeds where they have had any."""
-    attributes = study.optuna.user_attrs
-    candidates = [
-        Candidate(
-            trial.number,
-            trial.values[0],
-            settings_of(trial, study.config),
-            attributes.get(f"confirmed_{trial.number}", []),
+    attributes, candidates = study.optuna.user_attrs, []
+    for trial in study.trials(TrialState.COMPLETE):
+        confirmed = attributes.get(f"confirmed_{trial.number}", [])
+        candidates.append(
+            Candidate(trial.number, trial.values[0], settings_of(trial, study.config), confirmed)
         )
-        for trial in study.trials(TrialState.COMPLETE)
-    ]
     return sorted(candidates, key=lambda candidate: candidate.rank, reverse=True)
 
 
-def confirm(study: Study, executor: Executor, board: TrialTable, stop: StopSignals) -> None:
-    """All get the same seeds. The scores are kept in the study, so no trial is retrained twice."""
-    study_config, config = study.study_config, study.config
-    seeds = study_config.seeds or [derived_seed(config.seed, turn, 2) for turn in range(FRESH_SEEDS)]
-    top = sorted(ranking(study), key=lambda candidate: -candidate.score)[: study_config.confirm]
-    top = [candidate for candidate in top if len(candidate.confirmed) < len(seeds)]
+def confirm(study: Study, driver: Driver) -> None:
+    """Retrain the top trials, all on the same seeds. The study keeps the scores, so none is trained twice."""
+    config = study.config
+    seeds = study.flags.seeds or [derived_seed(config.seed, turn, 2) for turn in range(FRESH_SEEDS)]
+    top = sorted(ranking(study), key=lambda trial: -trial.score)[: study.flags.confirm]
+    top = [trial for trial in top if len(trial.confirmed) < len(seeds)]
     jobs = {
-        _name(candidate, seed): job_for(
-            config, study.facts, candidate.settings, seed, f"trial {candidate.number}"
-        )
-        for candidate in top
+        _name(trial, seed): job_for(config, study.facts, trial.settings, seed, f"trial {trial.number}")
+        for trial in top
         for seed in seeds
     }
-    drive(job_list := JobList(jobs), executor, board, stop)
-    for candidate in top:
-        results = [job_list.results.get(_name(candidate, seed)) for seed in seeds]
+    driver.run(job_list := JobList(jobs))
+    for trial in top:
+        results = [job_list.results.get(_name(trial, seed)) for seed in seeds]
         if all(result and result.status != "interrupted" for result in results):
-            study.optuna.set_user_attr(
-                f"confirmed_{candidate.number}", [result and result.score for result in results]
-            )
+            scores = [result and result.score for result in results]
+            study.optuna.set_user_attr(f"confirmed_{trial.number}", scores)
 
 
-def _name(candidate: Candidate, seed: int) -> str:
-    return f"trial {candidate.number}, seed {seed}"
+def _name(trial: Candidate, seed: int) -> str:
+    return f"trial {trial.number}, seed {seed}"

@@ -1,4 +1,4 @@
-"""The loop that keeps an executor busy, and the board that shows it."""
+"""The loop that keeps an executor busy, and the interfaces that it drives."""
 
 import time
 from dataclasses import dataclass, field
@@ -15,6 +15,8 @@ _TICK_SECONDS = 0.25
 
 
 class Executor(Protocol):
+    """Runs up to `n_jobs` jobs at a time, each under a name."""
+
     n_jobs: int
     shares_disk: bool
 
@@ -23,7 +25,7 @@ class Executor(Protocol):
     def events(self, timeout: float) -> list[tuple[str, Event]]:
         """Each job's last event is a `Result`, whatever has become of its worker."""
 
-    def answer(self, name: str, go_on: bool) -> None: ...
+    def answer(self, name: str, proceed: bool) -> None: ...
 
     def stop(self) -> None:
         """Ask every job to save and end."""
@@ -33,6 +35,8 @@ class Executor(Protocol):
 
 @dataclass
 class Row:
+    """One job's line in the `TrialTable`. `done` is the share of its steps that it has trained."""
+
     name: str
     settings: dict[str, Any] = field(default_factory=dict)
     status: str = "running"
@@ -43,7 +47,7 @@ class Row:
 
 
 class TrialTable:
-    """Hears how the jobs go. The command line shows it."""
+    """Is told of each change in a job. The command line's subclass displays them."""
 
     def changed(self, row: Row) -> None:
         pass
@@ -61,7 +65,7 @@ class JobSource:
     def finished(self, row: Row, result: Result) -> None:
         raise NotImplementedError
 
-    def may_go_on(self, row: Row, evaluated: Evaluated) -> bool:
+    def should_continue(self, row: Row, evaluated: Evaluated) -> bool:
         return True
 
     def tick(self) -> None:
@@ -72,46 +76,54 @@ class JobSource:
         return False
 
 
-def drive(source: JobSource, executor: Executor, board: TrialTable, stop: StopSignals) -> None:
-    running: dict[str, Row] = {}
-    deadline = None
+@dataclass
+class Driver:
+    executor: Executor
+    table: TrialTable
+    stop: StopSignals
 
-    def finish(name: str, result: Result) -> None:
-        row = running.pop(name)
-        row.status, row.remark = result.status, result.cause or result.folder or ""
-        row.score = row.score if result.score is None else result.score
-        source.finished(row, result)
-        board.changed(row)
+    def run(self, source: JobSource) -> None:
+        """Run the source's jobs until it has no more, or a signal stops them."""
+        executor, table, stop = self.executor, self.table, self.stop
+        running: dict[str, Row] = {}
+        deadline = None
 
-    while deadline is None or time.monotonic() < deadline:
-        if stop.number is not None and deadline is None:
-            deadline = time.monotonic() + STOP_SECONDS
-            executor.stop()
-        while stop.number is None and len(running) < executor.n_jobs and (work := source.next_job()):
-            row, job = work
-            running[row.name] = row
-            executor.submit(row.name, job)
-            board.changed(row)
-        if not running and (stop.number is not None or not source.expects_more()):
-            return
-        source.tick()
-        for name, event in executor.events(_TICK_SECONDS):
-            if name not in running:
-                continue
-            if isinstance(event, Result):
-                # A signal to the whole group may end a job before the job can say why.
-                is_casualty = stop.number is not None and event.status in ("failed", "vanished")
-                finish(name, Result("interrupted", folder=event.folder) if is_casualty else event)
-            elif isinstance(event, Evaluated):
-                running[name].score = event.mean_reward
-                executor.answer(name, source.may_go_on(running[name], event))
-            elif isinstance(event, Progress):
-                running[name].done = min(event.steps / event.total, 1)
-                board.changed(running[name])
-            else:
-                board.note(f"{name}: {event}")
-    for name in list(running):
-        finish(name, Result("interrupted"))
+        def finish(name: str, result: Result) -> None:
+            row = running.pop(name)
+            row.status, row.remark = result.status, result.cause or result.folder or ""
+            row.score = row.score if result.score is None else result.score
+            source.finished(row, result)
+            table.changed(row)
+
+        while deadline is None or time.monotonic() < deadline:
+            if stop.number is not None and deadline is None:
+                deadline = time.monotonic() + STOP_SECONDS
+                executor.stop()
+            while stop.number is None and len(running) < executor.n_jobs and (work := source.next_job()):
+                row, job = work
+                running[row.name] = row
+                executor.submit(row.name, job)
+                table.changed(row)
+            if not running and (stop.number is not None or not source.expects_more()):
+                return
+            source.tick()
+            for name, event in executor.events(_TICK_SECONDS):
+                if name not in running:
+                    continue
+                if isinstance(event, Result):
+                    # A signal to the whole group may end a job before the job can say why.
+                    was_signalled = stop.number is not None and event.status in ("failed", "vanished")
+                    finish(name, Result("interrupted", folder=event.folder) if was_signalled else event)
+                elif isinstance(event, Evaluated):
+                    running[name].score = event.mean_reward
+                    executor.answer(name, source.should_continue(running[name], event))
+                elif isinstance(event, Progress):
+                    running[name].done = min(event.steps / event.total, 1)
+                    table.changed(running[name])
+                else:
+                    table.note(f"{name}: {event}")
+        for name in list(running):
+            finish(name, Result("interrupted"))
 
 
 class JobList(JobSource):

@@ -4,7 +4,6 @@ import os
 import socket
 import sys
 from ipaddress import ip_address
-from typing import Any
 from urllib.parse import urlsplit
 
 import psutil
@@ -16,17 +15,17 @@ from vecmask.tuning.driver import Executor, TrialTable
 from vecmask.tuning.local import LocalExecutor
 
 
-def open_executor(study_config: StudyConfig, plan: Plan, device: str, board: TrialTable) -> Executor:
-    """`device` is the one that was asked for. On a cluster, the driver's own Plan was made for the CPU."""
-    if study_config.executor == "local":
-        return LocalExecutor(study_config.n_jobs)
-    _prepare_for_ray(study_config.ray_address)
+def open_executor(flags: StudyConfig, plan: Plan, device: str, table: TrialTable) -> Executor:
+    """The executor of `--executor`. `device` is the flag's: on a cluster the driver's Plan has the CPU."""
+    if flags.executor == "local":
+        return LocalExecutor(flags.n_jobs)
+    _prepare_for_ray(flags.ray_address)
     from vecmask.tuning.on_ray import RayExecutor
 
     needs_gpu = any(name.startswith("cuda") for name in (device, plan.device))
-    executor = RayExecutor(study_config.n_jobs, study_config.ray_address, plan, needs_gpu)
+    executor = RayExecutor(flags.n_jobs, flags.ray_address, plan, needs_gpu)
     if executor.lacks_gpu:
-        board.note("No Ray node has a GPU. The jobs wait until one joins.")
+        table.note("No Ray node has a GPU. The jobs wait until one joins.")
     return executor
 
 
@@ -49,8 +48,6 @@ def _is_loopback_only(address: str) -> bool:
         raise ConfigError(Problem("--ray-address", what, "Give the head node's HOST:PORT.")) from None
     if sys.platform != "linux" or not ip_address(peer).is_loopback:
         return False
-    sockets: list[Any] = psutil.net_connections("tcp")
-    listening = [
-        one.laddr.ip for one in sockets if one.status == psutil.CONN_LISTEN and one.laddr.port == port
-    ]
+    sockets = (one for one in psutil.net_connections("tcp") if one.status == psutil.CONN_LISTEN)
+    listening = [one.laddr.ip for one in sockets if one.laddr and one.laddr.port == port]
     return all(ip.removeprefix("::ffff:") == peer for ip in listening)

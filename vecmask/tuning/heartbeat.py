@@ -41,7 +41,7 @@ class HeartbeatMonitor:
         self._seen: dict[int, tuple[float, float]] = {}
 
     def vanished(self, running: list[FrozenTrial]) -> list[FrozenTrial]:
-        """Trials with no heartbeat, which another program is running, are left alone."""
+        """The trials whose heartbeat or process has stopped. Other programs' trials have no heartbeat."""
         now, beating = time.monotonic(), [trial for trial in running if "heartbeat" in trial.user_attrs]
         before, self._seen = self._seen, {}
         gone = []

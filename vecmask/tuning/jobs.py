@@ -4,9 +4,9 @@ import gc
 import tempfile
 import time
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Protocol
 
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, VecmaskError, one_line
@@ -15,7 +15,7 @@ from vecmask.preflight.facts import EnvFacts
 from vecmask.preflight.stages import preflight
 from vecmask.runs.callback import Progress, ProgressListener
 from vecmask.runs.evaluation import Evaluation
-from vecmask.runs.files import replacing
+from vecmask.runs.files import write_bytes
 from vecmask.runs.signals import Stopped, StopSignals
 
 _PROGRESS_SECONDS = 1.0
@@ -23,7 +23,8 @@ _PROGRESS_SECONDS = 1.0
 
 @dataclass(frozen=True)
 class Job:
-    """
+    """One run for an executor to carry out.
+
     :param facts: those of the driver's probe, if they hold for this config
     :param files: "none" to write nothing, "here" for an ordinary run, "sent" to hand its folder back
     """
@@ -36,7 +37,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Result:
-    """`status` is "finished", "pruned", "refused", "failed", "interrupted", or "vanished" with its worker."""
+    """How a job ended: "finished", "pruned", "refused", "failed", "interrupted" or "vanished" (no worker)."""
 
     status: str
     score: float | None = None
@@ -48,13 +49,12 @@ class Result:
     def unpack(self, folder: Path) -> None:
         # run.json last: it says that the rest is there.
         for name in sorted(self.files, key=lambda name: name == "run.json"):
-            with replacing(folder / name) as file:
-                file.write(self.files[name])
+            write_bytes(folder / name, self.files[name])
 
 
 @dataclass(frozen=True)
 class Evaluated:
-    """The job waits to hear whether it may go on."""
+    """A job's intermediate score. The job then waits to hear whether it is pruned."""
 
     count: int
     mean_reward: float
@@ -63,41 +63,36 @@ class Evaluated:
 Event = Progress | Evaluated | Result | str
 """A string is a note for the user."""
 
-
-class Link(Protocol):
-    """A job's line to the driver. Both calls return whether to go on."""
-
-    def tell(self, event: Progress | str) -> bool: ...
-
-    def ask(self, event: Evaluated) -> bool: ...
+Send = Callable[[Event], bool]
+"""Sends an event to the driver, and returns whether to continue. For `Evaluated` it waits for the answer."""
 
 
 class _Reporter(ProgressListener):
-    def __init__(self, link: Link) -> None:
-        self._link, self._count, self._next_report = link, 0, 0.0
+    def __init__(self, send: Send) -> None:
+        self._send, self._count, self._next_report = send, 0, 0.0
         self.was_pruned = False
 
     def note(self, text: str) -> None:
-        self._link.tell(text)
+        self._send(text)
 
     def progressed(self, progress: Progress) -> None:
         if time.monotonic() > self._next_report:
             self._next_report = time.monotonic() + _PROGRESS_SECONDS
-            if not self._link.tell(progress):
+            if not self._send(progress):
                 raise Stopped
 
     def evaluated(self, steps: int, evaluation: Evaluation, is_best: bool) -> None:
         self._count += 1
-        if not self._link.ask(Evaluated(self._count, evaluation.mean_reward)):
+        if not self._send(Evaluated(self._count, evaluation.mean_reward)):
             self.was_pruned = True
             raise Stopped
 
 
-def run_job(job: Job, link: Link, stop: StopSignals | None = None) -> Result:
-    """Whatever goes wrong is in the result."""
+def run_job(job: Job, send: Send, stop: StopSignals | None = None) -> Result:
+    """Run preflight and train. An error is returned in the Result, never raised."""
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            return _run(job, _Reporter(link), stop, Path(scratch))
+            return _run(job, _Reporter(send), stop, Path(scratch))
     except (Exception, SystemExit) as error:
         return Result("failed", cause=one_line(error), details=traceback.format_exc())
     finally:
@@ -107,8 +102,8 @@ def run_job(job: Job, link: Link, stop: StopSignals | None = None) -> Result:
 def _run(job: Job, reporter: _Reporter, stop: StopSignals | None, scratch: Path) -> Result:
     config = job.config
     if job.files != "here":
-        board = str(scratch / "tensorboard") if config.tensorboard_log else ""
-        config = replace(config, log_folder=str(scratch), tensorboard_log=board, resume=False)
+        tensorboard = str(scratch / "tensorboard") if config.tensorboard_log else ""
+        config = replace(config, log_folder=str(scratch), tensorboard_log=tensorboard, resume=False)
     report = preflight(config, facts=job.facts)
     if report.plan is None:
         return Result("refused", cause=" ".join(str(ConfigError(*report.problems)).split()))

@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 from multiprocessing import connection
 from multiprocessing.connection import Connection
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import cloudpickle
 
@@ -24,29 +24,28 @@ if TYPE_CHECKING:
 
 
 class _JobProcess:
-    """It takes job after job, so that torch is loaded once."""
+    """A process that runs job after job, so that torch is loaded once."""
 
     def __init__(self, cores: int) -> None:
         # Not by a fork server: a signal to the group would end that, and hide what becomes of this process.
         context = multiprocessing.get_context("spawn")
-        self.line, far_end = context.Pipe()
-        alarm, self.alarm = context.Pipe(duplex=False)
-        self.process = context.Process(
-            target=_serve, args=(far_end, alarm, cores, dict(os.environ)), daemon=True
-        )
+        self.pipe, child_pipe = context.Pipe()
+        child_stop, self.stop_pipe = context.Pipe(duplex=False)
+        args = child_pipe, child_stop, cores, dict(os.environ)
+        self.process = context.Process(target=_serve, args=args, daemon=True)
         self.process.start()
-        far_end.close()
-        alarm.close()
+        child_pipe.close()
+        child_stop.close()
 
-    def send(self, message: Any) -> None:
+    def send(self, message: object) -> None:
         with suppress(OSError):  # Its death is noticed when its answer is awaited.
-            self.line.send_bytes(cloudpickle.dumps(message))
+            self.pipe.send_bytes(cloudpickle.dumps(message))
 
     def end(self) -> int:
         self.process.kill()
         self.process.join()
         code = self.process.exitcode or 0
-        for resource in (self.line, self.alarm, self.process):
+        for resource in (self.pipe, self.stop_pipe, self.process):
             resource.close()
         return code
 
@@ -69,13 +68,13 @@ class LocalExecutor:
     def events(self, timeout: float) -> "list[tuple[str, Event]]":
         from vecmask.tuning.jobs import Result
 
-        ends = [end for worker in self._busy.values() for end in (worker.line, worker.process.sentinel)]
+        ends = [end for worker in self._busy.values() for end in (worker.pipe, worker.process.sentinel)]
         connection.wait(ends, timeout) if ends else time.sleep(timeout)
         found: list[tuple[str, Event]] = []
         for name, worker in list(self._busy.items()):
             try:
-                if worker.line.poll():
-                    event = worker.line.recv()
+                if worker.pipe.poll():
+                    event = worker.pipe.recv()
                 elif worker.process.is_alive():
                     continue
                 else:
@@ -94,14 +93,14 @@ class LocalExecutor:
             found.append((name, event))
         return found
 
-    def answer(self, name: str, go_on: bool) -> None:
-        self._busy[name].send(go_on)
+    def answer(self, name: str, proceed: bool) -> None:
+        self._busy[name].send(proceed)
 
     def stop(self) -> None:
         # Not by a signal: after one to the whole group it would be the second, which ends a process unsaved.
         for worker in self._busy.values():
             with suppress(OSError):
-                worker.alarm.send(None)
+                worker.stop_pipe.send(None)
 
     def close(self) -> None:
         for worker in self._idle:
@@ -113,33 +112,24 @@ class LocalExecutor:
         self._idle, self._busy = [], {}
 
 
-class _PipeLink:
-    def __init__(self, line: Connection) -> None:
-        self._line = line
-
-    def tell(self, event: Any) -> bool:
-        self._line.send(event)
-        return True
-
-    def ask(self, event: Any) -> bool:
-        self._line.send(event)
-        return self._line.recv()
-
-
-def _serve(line: Connection, alarm: Connection, cores: int, environ: dict[str, str]) -> None:
+def _serve(pipe: Connection, stop_pipe: Connection, cores: int, environ: dict[str, str]) -> None:
     settle_in(environ)
     take_share(cores)
     # Imported late, so that torch starts with this job's share of threads.
-    from vecmask.tuning.jobs import run_job
+    from vecmask.tuning.jobs import Evaluated, run_job
+
+    def send(event: "Event") -> bool:
+        pipe.send(event)
+        return pipe.recv() if isinstance(event, Evaluated) else True
 
     cap_threads(cores)
     gc.freeze()  # The collection after each job need not walk through torch.
     with StopSignals() as stop:
-        threading.Thread(target=_stop_on, args=(alarm, stop), daemon=True).start()
-        while job := pickle.loads(line.recv_bytes()):
-            line.send(run_job(job, _PipeLink(line), stop))
+        threading.Thread(target=_stop_on, args=(stop_pipe, stop), daemon=True).start()
+        while job := pickle.loads(pipe.recv_bytes()):
+            pipe.send(run_job(job, send, stop))
 
 
-def _stop_on(alarm: Connection, stop: StopSignals) -> None:
-    connection.wait([alarm])
+def _stop_on(stop_pipe: Connection, stop: StopSignals) -> None:
+    connection.wait([stop_pipe])
     stop.request(signal.SIGTERM)

@@ -17,9 +17,10 @@ import ray
 
 from vecmask.backends.cores import take_share
 from vecmask.config.plan import Plan
+from vecmask.config.references import package_of
 from vecmask.errors import ConfigError, Problem, StudyError, one_line
 from vecmask.preflight.rules import references_in
-from vecmask.tuning.jobs import Event, Job, Result, run_job
+from vecmask.tuning.jobs import Evaluated, Event, Job, Result, run_job
 
 _POLL_SECONDS = 0.05
 _WORKER_LOST = (
@@ -32,51 +33,44 @@ _WORKER_LOST = (
 
 
 def _mailbox_class() -> type:
-    """Made here so that it is pickled by value, and its process loads no torch."""
+    """The actor that relays events. A local class is pickled by value, so its process loads no torch."""
 
     class Mailbox:
         def __init__(self) -> None:
             self.events: list[tuple[str, bytes]] = []
             self.answers: dict[str, bool] = {}
-            self.go_on = True
+            self.proceed = True
 
         def post(self, name: str, event: bytes) -> bool:
             self.events.append((name, event))
-            return self.go_on
+            return self.proceed
 
         def collect(self) -> list[tuple[str, bytes]]:
             events, self.events = self.events, []
             return events
 
-        def answer(self, name: str, go_on: bool) -> None:
-            self.answers[name] = go_on
+        def answer(self, name: str, proceed: bool) -> None:
+            self.answers[name] = proceed
 
         def take_answer(self, name: str) -> bool | None:
             return self.answers.pop(name, None)
 
         def stop(self) -> None:
-            self.go_on = False
+            self.proceed = False
 
     return Mailbox
 
 
-class _MailboxLink:
-    def __init__(self, mailbox: Any, name: str) -> None:
-        self._mailbox, self._name = mailbox, name
-
-    def tell(self, event: Any) -> bool:
-        return ray.get(self._mailbox.post.remote(self._name, pickle.dumps(event)))
-
-    def ask(self, event: Any) -> bool:
-        self.tell(event)
-        while (answer := ray.get(self._mailbox.take_answer.remote(self._name))) is None:
-            time.sleep(_POLL_SECONDS)
-        return answer
-
-
 def _task(name: str, job: Job, mailbox: Any, cores: int) -> Result:
+    def send(event: Event) -> bool:
+        proceed = ray.get(mailbox.post.remote(name, pickle.dumps(event)))
+        if isinstance(event, Evaluated):
+            while (proceed := ray.get(mailbox.take_answer.remote(name))) is None:
+                time.sleep(_POLL_SECONDS)
+        return proceed
+
     take_share(cores)
-    return run_job(job, _MailboxLink(mailbox, name))
+    return run_job(job, send)
 
 
 class RayExecutor:
@@ -87,7 +81,7 @@ class RayExecutor:
         try:
             ray.init(
                 address or "local",
-                runtime_env=_shipment(plan) if address else local,
+                runtime_env=_runtime_env(plan) if address else local,
                 logging_level=logging.ERROR,
                 include_dashboard=None if address else False,
             )
@@ -98,15 +92,14 @@ class RayExecutor:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         wanted = max(plan.threads, plan.config.n_workers or 1)
         self._cores = min(wanted, int(max(node.get("CPU", 0) for node in nodes)) or wanted)
-        self.n_jobs = (
-            max(1, int(ray.cluster_resources().get("CPU", 1)) // self._cores) if n_jobs == -1 else n_jobs
-        )
+        most = max(1, int(ray.cluster_resources().get("CPU", 1)) // self._cores)
+        self.n_jobs = most if n_jobs == -1 else n_jobs
         self.lacks_gpu = needs_gpu and not any(node.get("GPU") for node in nodes)
         # The driver tries a lost job again, so that the study has a record of it.
         self._task = ray.remote(num_cpus=self._cores, num_gpus=int(needs_gpu), max_retries=0)(_task)
         on_the_head = {"node:__internal_head__": 0.001}
         self._mailbox: Any = ray.remote(num_cpus=0, resources=on_the_head)(_mailbox_class()).remote()
-        self._running: dict[Any, str] = {}
+        self._running: dict[ray.ObjectRef, str] = {}
 
     def submit(self, name: str, job: Job) -> None:
         self._running[self._task.remote(name, job, self._mailbox, self._cores)] = name
@@ -122,8 +115,8 @@ class RayExecutor:
             raise StudyError(f"Ray's head node has gone: {one_line(error)[:300]}") from None
         return found + [(self._running.pop(task), _result_of(task)) for task in done]
 
-    def answer(self, name: str, go_on: bool) -> None:
-        self._mailbox.answer.remote(name, go_on)
+    def answer(self, name: str, proceed: bool) -> None:
+        self._mailbox.answer.remote(name, proceed)
 
     def stop(self) -> None:
         self._mailbox.stop.remote()
@@ -134,7 +127,7 @@ class RayExecutor:
         ray.shutdown()
 
 
-def _result_of(task: Any) -> Result:
+def _result_of(task: ray.ObjectRef) -> Result:
     try:
         return ray.get(task)
     except ray.exceptions.TaskCancelledError:
@@ -145,36 +138,30 @@ def _result_of(task: Any) -> Result:
         return Result("failed", cause=one_line(getattr(error, "cause", error))[:500], details=str(error))
 
 
-def _shipment(plan: Plan) -> dict[str, Any]:
+def _runtime_env(plan: Plan) -> dict[str, Any]:
     """The working folder, less what Git ignores, and the modules from elsewhere that pip did not install."""
     here, config = Path.cwd().resolve(), plan.config
-    outputs = [Path(folder).resolve() for folder in (config.log_folder, config.tensorboard_log) if folder]
-    unwanted = [
-        f"/{path.relative_to(here).as_posix()}"
-        for path in (*outputs, Path(sys.prefix).resolve())
-        if here in path.parents
-    ]
+    folders = filter(None, (config.log_folder, config.tensorboard_log, sys.prefix))
+    unwanted = [Path(folder).resolve() for folder in folders]
+    excludes = [f"/{path.relative_to(here).as_posix()}" for path in unwanted if here in path.parents]
+    excludes += [".git", "__pycache__", "*.db"]
     modules = sorted({str(path) for path in _own_modules(plan) if path.parent != here})
-    return {
-        "working_dir": str(here),
-        "py_modules": modules,
-        "excludes": [*unwanted, ".git", "__pycache__", "*.db"],
-    }
+    return {"working_dir": str(here), "py_modules": modules, "excludes": excludes}
 
 
 def _own_modules(plan: Plan) -> Iterator[Path]:
     paths = [ref.path for ref in references_in(plan.config.hyperparams)]
     if str(plan.action_mask).startswith(("fn:", "batch:")):
         paths.append(str(plan.action_mask).partition(":")[2])
-    names = {name.replace(":", ".").partition(".")[0] for name in (*sys.modules, *paths)}
+    names = set(map(package_of, (*sys.modules, *paths)))
     installed = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
     for name in names - {"__main__", "__mp_main__", ""}:
         with suppress(ValueError, ImportError):  # A module that was made at run time has no spec.
             spec = importlib.util.find_spec(name)
-            places: Any = spec and (
-                spec.submodule_search_locations or [spec.origin or ""] * spec.has_location
-            )
-            for path in (Path(place).resolve() for place in places or () if place):
+            if spec is None:
+                continue
+            places = spec.submodule_search_locations or [spec.origin or ""] * spec.has_location
+            for path in (Path(place).resolve() for place in places if place):
                 is_installed = any(path.is_relative_to(Path(folder).resolve()) for folder in installed)
                 if not is_installed and (path.is_dir() or path.suffix == ".py"):
                     yield path

@@ -21,7 +21,7 @@ from vecmask.tuning.study import Study
 
 
 def write_outputs(study: Study, ranked: list[Candidate], folder: Path) -> Iterator[str]:
-    """Yields a note for anything that could not be written."""
+    """Write the study's files, and yield a note for anything that could not be written."""
     confirmed = {candidate.number: candidate.rank[1] for candidate in ranked if candidate.confirmed}
     write_csv(folder / "trials.csv", [_row(trial, confirmed) for trial in study.trials()])
     if not ranked:
@@ -29,10 +29,9 @@ def write_outputs(study: Study, ranked: list[Candidate], folder: Path) -> Iterat
     entry = _entry(study.config.with_paths(ranked[0].settings, "best").without("search"))
     if objects := [key for key, value in entry.items() if not yaml_files.is_plain(value)]:
         yield f"YAML cannot hold the Python objects in {', '.join(objects)}: best.yml has only their text."
-    write_text(
-        folder / "best.yml", f"# Trial {ranked[0].number}.\n" + yaml_files.dump({study.config.env: entry})
-    )
-    if study.study_config.no_optim_plots:
+    text = yaml_files.dump({study.config.env: entry})
+    write_text(folder / "best.yml", f"# Trial {ranked[0].number}.\n{text}")
+    if study.flags.no_optim_plots:
         return
     if importlib.util.find_spec("matplotlib") is None:
         yield "The plots need matplotlib: pip install 'vecmask[report]'"
@@ -73,13 +72,14 @@ def _plot(study: Study, folder: Path) -> Iterator[str]:
     from matplotlib import pyplot
     from optuna.visualization import matplotlib as plots
 
-    for name, draw in (
-        ("history", plots.plot_optimization_history),
-        ("importance", plots.plot_param_importances),
-    ):
+    drawings: dict[str, Any] = {
+        "history": plots.plot_optimization_history,
+        "importance": plots.plot_param_importances,
+    }
+    for name, draw in drawings.items():
         try:
             with warnings.catch_warnings(action="ignore"), matplotlib.rc_context({"text.parse_math": False}):
-                figure: Any = draw(study.optuna).figure
+                figure = draw(study.optuna).figure
                 with replacing(folder / f"{name}.png") as file:
                     figure.savefig(file, format="png", bbox_inches="tight", dpi=110)
         except (ValueError, RuntimeError, ImportError, ZeroDivisionError) as error:

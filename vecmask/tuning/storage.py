@@ -7,7 +7,6 @@ import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import optuna
 import sqlalchemy
@@ -25,13 +24,13 @@ _ADVISORY_LOCK = int.from_bytes(b"vecmask")
 
 
 class Storage:
-    """`address` is a database's URL, or the path of a journal file."""
+    """An Optuna storage with a lock. `address` is a database's URL, or the path of a journal file."""
 
     def __init__(self, address: str, must_exist: bool = False) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self.label = without_passwords(address)
         self._file: Path | None = None
-        self._engine: Any = None
+        self._engine: sqlalchemy.Engine | None = None
         try:
             url = _url(address)
             if url is None or url.get_backend_name() == "sqlite":
@@ -46,9 +45,8 @@ class Storage:
                 self.optuna: optuna.storages.BaseStorage = _connect(address, url)
         except (*STORAGE_ERRORS, ValueError, ImportError, RuntimeError) as error:
             what = f"{self.label} cannot be opened: {explain(error)}."
-            raise ConfigError(
-                Problem("--storage", what, "Check the address, and that the server is up.")
-            ) from None
+            fix = "Check the address, and that the server is up."
+            raise ConfigError(Problem("--storage", what, fix)) from None
 
     @property
     def can_lock(self) -> bool:
@@ -56,7 +54,7 @@ class Storage:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Either kind of lock goes with its process, however that ends."""
+        """Keep other commands out. The lock is released with its process, however that ends."""
         if self._file is not None:
             with FileLock(f"{self._file}.turn"):
                 yield
@@ -69,6 +67,7 @@ class Storage:
 
 
 def explain(error: BaseException) -> str:
+    """The database driver's own error, in one line and without passwords."""
     cause = error.__cause__ if isinstance(error, optuna.exceptions.StorageInternalError) else None
     return without_passwords(one_line(getattr(cause or error, "orig", error)))[:300].rstrip(".")
 
@@ -93,12 +92,12 @@ def _connect(address: str, url: sqlalchemy.URL | None) -> optuna.storages.BaseSt
         # The default lock is a symbolic link, which Windows lets few users make.
         return JournalStorage(JournalFileBackend(address, JournalFileOpenLock(address)))
     is_file = url.get_backend_name() == "sqlite"
-    options: dict[str, Any] = {"connect_args": {"timeout": 60}} if is_file else {"pool_pre_ping": True}
+    options: dict = {"connect_args": {"timeout": 60}} if is_file else {"pool_pre_ping": True}
     return RDBStorage(url.render_as_string(hide_password=False), options)
 
 
 def study_folder(config: RunConfig, name: str) -> Path:
-    """A study's name is the user's text, so it may have anything in it."""
+    """The folder of a study's results. A name that is unsafe in a path is escaped, and gets a hash."""
     safe = re.sub(r"[^\w.+-]|^\.", "-", name)[:100]
     suffix = "" if safe == name else f"-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
     return Path(config.log_folder, config.algo, "studies", safe + suffix)
@@ -109,16 +108,16 @@ def _default_address(folder: Path) -> str:
 
 
 def _unnamed_studies(config: RunConfig) -> list[str]:
-    """Their names, the oldest first."""
+    """The names of the studies that were started without `--study-name`, the oldest first."""
     stem, parent = f"{folder_name(config.env)}-study-", study_folder(config, "any").parent
     numbers = [path.name.removeprefix(stem) for path in parent.glob("*") if path.name.startswith(stem)]
     return [f"{stem}{number}" for number in sorted(filter(str.isdecimal, numbers), key=int)]
 
 
-def open_to_tune(study_config: StudyConfig, config: RunConfig) -> tuple[Storage, str, Path]:
+def open_to_tune(flags: StudyConfig, config: RunConfig) -> tuple[Storage, str, Path]:
     """The study's storage, its name, and the folder for its results."""
-    storage = Storage(study_config.storage) if study_config.storage else None
-    name, stem = study_config.study_name, f"{folder_name(config.env)}-study-"
+    storage = Storage(flags.storage) if flags.storage else None
+    name, stem = flags.study_name, f"{folder_name(config.env)}-study-"
     if not name and storage is not None:
         name = stem + secrets.token_hex(4)
     elif not name and config.resume and (earlier := _unnamed_studies(config)):
@@ -130,20 +129,17 @@ def open_to_tune(study_config: StudyConfig, config: RunConfig) -> tuple[Storage,
     return storage or Storage(_default_address(folder)), name, folder
 
 
-def stored_study(study_config: StudyConfig, config: RunConfig) -> optuna.Study:
-    """Without `--study-name`, the storage's only study or the log folder's newest."""
-    name = study_config.study_name
-    if not study_config.storage:
+def stored_study(flags: StudyConfig, config: RunConfig) -> optuna.Study:
+    """Load the study of `--study-name`; without it, the storage's only one or the log folder's newest."""
+    name = flags.study_name
+    if not flags.storage:
         name = name or next(reversed(_unnamed_studies(config)), "")
         if not name or not study_folder(config, name).is_dir():
             known = [path.name for path in study_folder(config, "any").parent.glob("*")]
             fix = did_you_mean(name, known, "Name it with --storage and --study-name.")
-            raise ConfigError(
-                Problem("--trial-id", f"{config.log_folder} has no such study of {config.algo}.", fix)
-            )
-    storage = Storage(
-        study_config.storage or _default_address(study_folder(config, name or "")), must_exist=True
-    )
+            what = f"{config.log_folder} has no such study of {config.algo}."
+            raise ConfigError(Problem("--trial-id", what, fix))
+    storage = Storage(flags.storage or _default_address(study_folder(config, name or "")), must_exist=True)
     names = optuna.get_all_study_names(storage.optuna)
     name = name or (names[0] if len(names) == 1 else None)
     if name not in names:

@@ -29,7 +29,7 @@ from vecmask.tuning.jobs import Evaluated, Job, Result
 from vecmask.tuning.storage import Storage
 
 COUNTED = (TrialState.COMPLETE, TrialState.PRUNED, TrialState.RUNNING)
-"""Towards `--max-total-trials`, as in the zoo."""
+"""The states that count towards `--max-total-trials`, as in the zoo."""
 
 FAILURES_BEFORE_ANY_SUCCESS = 5
 FAILURES_IN_A_ROW = 20
@@ -49,23 +49,20 @@ def job_for(config: RunConfig, facts: EnvFacts | None, settings: dict[str, Any],
 
 
 class Study(JobSource):
-    """`config` has its entry's settings, and a seed from which those of the trials are derived."""
+    """An Optuna study as a source of jobs. The trials' seeds are derived from that of `config`."""
 
     def __init__(
         self,
         storage: Storage,
         name: str,
-        study_config: StudyConfig,
+        flags: StudyConfig,
         config: RunConfig,
         facts: EnvFacts | None,
-        board: TrialTable,
+        table: TrialTable,
     ) -> None:
-        self.storage = storage
-        self.study_config = study_config
-        self.config = config
-        self.facts = facts
-        self._board = board
-        self._n_evaluations = study_config.evaluations_in(config.n_timesteps)
+        self.storage, self.flags, self.config, self.facts = storage, flags, config, facts
+        self._table = table
+        self._n_evaluations = flags.evaluations_in(config.n_timesteps)
         with storage.locked():
             self.optuna = optuna.create_study(
                 storage=storage.optuna,
@@ -74,20 +71,20 @@ class Study(JobSource):
                 direction="maximize",
                 load_if_exists=True,
             )
-            self._introduce()
+            self._check_and_set_attributes()
         self.failures: list[Result] = []
-        """Those since the last trial that trained."""
+        """The failures since the last trial that trained."""
         self._has_succeeded = bool(self.trials(TrialState.COMPLETE))
         self._running: dict[str, optuna.Trial] = {}
         self._heartbeats = heartbeat.HeartbeatMonitor()
         self._started = 0
-        self._next_beat = self._next_look = 0.0
-        self._others_run = False
+        self._next_beat = self._next_poll = 0.0
+        self._others_running = False
 
     def trials(self, *states: TrialState) -> list[FrozenTrial]:
         return self.optuna.get_trials(deepcopy=False, states=states or None)
 
-    def _introduce(self) -> None:
+    def _check_and_set_attributes(self) -> None:
         config, known = self.config, self.optuna.user_attrs
         backend = config.vec_env if config.vec_env in BATCH_BACKENDS else "auto"
         ours = {"algo": config.algo, "env": config.env, "vec_env": backend, "n_timesteps": config.n_timesteps}
@@ -97,60 +94,56 @@ class Study(JobSource):
             what = f"the study {self.optuna.study_name} has {key} {known[key]}, and this command {value}."
             if key != "n_timesteps":
                 raise ConfigError(Problem("--study-name", what, "Give this study a name of its own."))
-            self._board.note(f"Scores will not be comparable: {what}")
-        ours |= {
-            "command": without_passwords(command_line(sys.orig_argv)),
-            "entry": as_json(config.hyperparams),
-        }
+            self._table.note(f"Scores will not be comparable: {what}")
+        ours["command"] = without_passwords(command_line(sys.orig_argv))
+        ours["entry"] = as_json(config.hyperparams)
         for key in ours.keys() - known.keys():
             self.optuna.set_user_attr(key, ours[key])
 
     def _pruner(self) -> optuna.pruners.BasePruner:
         return {
-            "median": optuna.pruners.MedianPruner(
-                self.study_config.n_startup_trials, self._n_evaluations // 3
-            ),
+            "median": optuna.pruners.MedianPruner(self.flags.n_startup_trials, self._n_evaluations // 3),
             "halving": optuna.pruners.SuccessiveHalvingPruner(min_resource=1),
             "none": optuna.pruners.NopPruner(),
-        }[self.study_config.pruner]
+        }[self.flags.pruner]
 
     def _sampler(self, trials: list[FrozenTrial]) -> optuna.samplers.BaseSampler:
-        """Seeded by the trial's number, so that commands with one `--seed` do not repeat each other."""
-        seed, startup = derived_seed(self.config.seed, len(trials), 0), self.study_config.n_startup_trials
-        if self.study_config.sampler == "random":
+        """A sampler seeded by the trial's number, so commands with one `--seed` draw different trials."""
+        seed, startup = derived_seed(self.config.seed, len(trials), 0), self.flags.n_startup_trials
+        if self.flags.sampler == "random":
             return optuna.samplers.RandomSampler(seed)
-        if self.study_config.sampler == "auto" and 0 < len(trials) < _GAUSSIAN_PROCESS_TRIALS:
-            kinds = {type(kind) for trial in trials for kind in trial.distributions.values()}
-            if optuna.distributions.CategoricalDistribution not in kinds:
+        if self.flags.sampler == "auto" and 0 < len(trials) < _GAUSSIAN_PROCESS_TRIALS:
+            types = {type(one) for trial in trials for one in trial.distributions.values()}
+            if optuna.distributions.CategoricalDistribution not in types:
                 return optuna.samplers.GPSampler(seed=seed, n_startup_trials=startup)
         return optuna.samplers.TPESampler(n_startup_trials=startup, seed=seed, multivariate=True)
 
     @property
-    def is_hopeless(self) -> bool:
+    def keeps_failing(self) -> bool:
         crashes = sum(result.status != "refused" for result in self.failures)
         return len(self.failures) >= FAILURES_IN_A_ROW or (
             crashes >= FAILURES_BEFORE_ANY_SUCCESS and not self._has_succeeded
         )
 
     def next_job(self) -> tuple[Row, Job] | None:
-        most = self.study_config.max_total_trials
-        if self.is_hopeless or (most is None and self._started >= self.study_config.n_trials):
-            self._others_run = False
+        most = self.flags.max_total_trials
+        if self.keeps_failing or (most is None and self._started >= self.flags.n_trials):
+            self._others_running = False
             return None
-        if time.monotonic() < self._next_look:
+        if time.monotonic() < self._next_poll:
             return None
         with self.storage.locked():
-            self._bury_the_vanished()
+            self._fail_stale_trials()
             trials = self.trials()
             if most is not None and sum(trial.state in COUNTED for trial in trials) >= most:
-                self._next_look = time.monotonic() + 1
+                self._next_poll = time.monotonic() + 1
                 return None
             trial = self._ask(trials)
         self._started += 1
         name, attributes = f"trial {trial.number}", trial.user_attrs
         self._running[name] = trial
         job = job_for(self.config, self.facts, attributes["settings"], attributes["seed"], name)
-        keeps = bool(self.study_config.optimization_log_path)
+        keeps = bool(self.flags.optimization_log_path)
         # The final model's score stands in for the last evaluation, unless the user wants its files.
         scoring = Scoring(self._n_evaluations - (not keeps))
         job = replace(job, files="sent" if keeps else "none", scoring=scoring)
@@ -158,38 +151,34 @@ class Study(JobSource):
 
     def expects_more(self) -> bool:
         """To meet a total exactly, a command stays until the others' trials have ended or vanished."""
-        return self._others_run
+        return self._others_running
 
-    def _bury_the_vanished(self) -> None:
+    def _fail_stale_trials(self) -> None:
         ours = {trial.number for trial in self._running.values()}
         others = [trial for trial in self.trials(TrialState.RUNNING) if trial.number not in ours]
-        self._others_run = any("heartbeat" in trial.user_attrs for trial in others)
+        self._others_running = any("heartbeat" in trial.user_attrs for trial in others)
         for trial in self._heartbeats.vanished(others):
-            self._board.note(f"Trial {trial.number} has lost its worker.")
+            self._table.note(f"Trial {trial.number} has lost its worker.")
             self._end(trial, Result("vanished", cause="its worker vanished"))
 
     def _ask(self, trials: list[FrozenTrial]) -> optuna.Trial:
         retried = {trial.user_attrs.get("retry_of") for trial in trials}
-        again = next(
-            (old for old in trials if old.user_attrs.get("retry") and old.number not in retried), None
-        )
-        attributes: dict[str, Any] = {"owner": heartbeat.owner(), "heartbeat": time.time()}
+        waiting = (old for old in trials if old.user_attrs.get("retry") and old.number not in retried)
         with warnings.catch_warnings(action="ignore"):
             self.optuna.sampler = self._sampler(trials)
-            if again is not None:
-                carried = {"retry_of": again.number, "was_lost": again.user_attrs["retry"] == "lost"}
-                self.optuna.enqueue_trial(again.params, carried)
+            if (retry := next(waiting, None)) is not None:
+                carried = {"retry_of": retry.number, "was_lost": retry.user_attrs["retry"] == "lost"}
+                self.optuna.enqueue_trial(retry.params, carried)
             trial = self.optuna.ask()
-            for key, value in attributes.items():
-                trial.set_user_attr(key, value)
+            trial.set_user_attr("owner", heartbeat.owner())
+            trial.set_user_attr("heartbeat", time.time())
             try:
                 trial.set_user_attr("settings", space.sample(trial, self.config))
             except ValueError as error:
                 self._end(trial, Result("failed", cause=one_line(error)))
                 what = f"the search space does not fit the study's earlier trials: {one_line(error)}"
-                raise ConfigError(
-                    Problem("--study-name", what, "Put it back, or start a new study.")
-                ) from None
+                fix = "Put it back, or start a new study."
+                raise ConfigError(Problem("--study-name", what, fix)) from None
         trial.set_user_attr("seed", derived_seed(self.config.seed, trial.number, 1))
         return trial
 
@@ -200,7 +189,7 @@ class Study(JobSource):
                 with suppress(UpdateFinishedTrialError):
                     trial.set_user_attr("heartbeat", time.time())
 
-    def may_go_on(self, row: Row, evaluated: Evaluated) -> bool:
+    def should_continue(self, row: Row, evaluated: Evaluated) -> bool:
         if evaluated.count >= self._n_evaluations:
             return True
         trial = self._running[row.name]
@@ -211,21 +200,21 @@ class Study(JobSource):
             return False
 
     def finished(self, row: Row, result: Result) -> None:
-        trial, self._next_look = self._running.pop(row.name), 0.0
+        trial, self._next_poll = self._running.pop(row.name), 0.0
         if result.status == "finished" and (result.score is None or not math.isfinite(result.score)):
             result = Result("failed", cause=f"its score is {result.score}")
             row.status, row.remark = result.status, result.cause
         if result.files:
-            result.unpack(Path(self.study_config.optimization_log_path or "", f"trial_{trial.number}"))
+            result.unpack(Path(self.flags.optimization_log_path or "", f"trial_{trial.number}"))
         self._end(trial, result)
         if result.status in ("finished", "pruned"):
             self.failures, self._has_succeeded = [], True
         elif result.status != "interrupted":
             self.failures.append(result)
 
-    def _end(self, trial: Any, result: Result) -> None:
-        """A refused trial counts as pruned, which steers the sampler away from its settings."""
-        attributes: dict[str, Any] = {"outcome": result.status}
+    def _end(self, trial: optuna.Trial | FrozenTrial, result: Result) -> None:
+        """Record the result. A refused trial counts as pruned, which steers the sampler away from it."""
+        attributes = {"outcome": result.status}
         if result.cause:
             attributes["cause"] = without_passwords(result.cause)
         if result.status == "interrupted":
@@ -233,11 +222,13 @@ class Study(JobSource):
         elif result.status == "vanished" and not trial.user_attrs.get("was_lost"):
             attributes["retry"] = "lost"
         states = {"finished": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "refused": TrialState.PRUNED}
+        state, storage = states.get(result.status, TrialState.FAIL), self.storage.optuna
+        # Through the storage, since a trial of another command's can only be had frozen.
+        study_id = storage.get_study_id_from_name(self.optuna.study_name)
+        trial_id = storage.get_trial_id_from_study_id_trial_number(study_id, trial.number)
         with suppress(UpdateFinishedTrialError):
-            if result.status == "finished":
+            if result.status == "finished" and result.score is not None:
                 trial.report(result.score, self._n_evaluations)
             for key, value in attributes.items():
-                self.storage.optuna.set_trial_user_attr(trial._trial_id, key, value)
-            self.optuna.tell(
-                trial.number, result.score, states.get(result.status, TrialState.FAIL), skip_if_finished=True
-            )
+                storage.set_trial_user_attr(trial_id, key, value)
+            self.optuna.tell(trial.number, result.score, state, skip_if_finished=True)

@@ -11,21 +11,19 @@ from vecmask.config.run_config import RunConfig
 from vecmask.preflight.facts import EnvFacts
 from vecmask.preflight.resume import find_run
 from vecmask.runs.folder import RunFolder
-from vecmask.runs.record import identity, read_record
+from vecmask.runs.record import identity, resumable_runs
 from vecmask.tuning.driver import JobList, Row
 from vecmask.tuning.jobs import Job, Result
 
 
 class Sweep(JobList):
-    """With `--resume`, a seed that has finished is not trained again, and one that was stopped goes on."""
+    """A job for each seed. With `--resume`, finished seeds are kept and stopped ones are resumed."""
 
     def __init__(
         self, seeds: Sequence[int], config: RunConfig, plan: Plan, facts: EnvFacts | None, shares_disk: bool
     ) -> None:
         self._config = config
-        runs = RunFolder.all_of(config.log_folder, config.algo, config.env) if config.resume else []
-        records = [(folder, record) for folder in runs if (record := read_record(folder.record))]
-        newest = {record["seed"]: (folder, record) for folder, record in records}
+        newest = {record["seed"]: (folder, record) for folder, record in reversed(resumable_runs(config))}
         jobs, done = {}, {}
         for seed in seeds:
             folder, record = newest.get(seed, (None, {"status": None}))
@@ -49,11 +47,8 @@ class Sweep(JobList):
             result = replace(result, folder=str(folder), files={})
             row.remark = row.remark or str(folder)
         if result.status == "vanished" and job.files == "here":
-            runs = RunFolder.all_of(config.log_folder, config.algo, config.env)
-            records = [read_record(folder.record) or {} for folder in runs]
-            began = any(
-                record.get("seed") == job.config.seed and record["status"] == "running" for record in records
-            )
+            records = (record for _, record in resumable_runs(replace(config, resume=True)))
+            began = any(one.get("seed") == job.config.seed and one["status"] == "running" for one in records)
             self.jobs[row.name] = replace(job, config=replace(job.config, resume=began))
         super().finished(row, result)
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperOption
 
 from vecmask.errors import ConfigError, Problem, did_you_mean, shown
 
@@ -59,7 +59,7 @@ def _grouped(words: Sequence[str]) -> list[tuple[str, list[str]]]:
     return groups
 
 
-def _resolve(word: str, options: dict[str, Any]) -> tuple[str, list[str], Problem | None]:
+def _resolve(word: str, options: dict[str, TyperOption]) -> tuple[str, list[str], Problem | None]:
     """The flag that a word stands for, and the value that is joined to it."""
     prefix, equals, value = word.partition("=")
     attached = [value] if equals else []

@@ -31,6 +31,6 @@ def _parse_bool(text: str | bool) -> bool:
     return str(text).lower() not in ("false", "no", "0", "")
 
 
-WHOLE: dict[str, Any] = {"parser": _parse_int, "metavar": "N"}
-TRUTH: dict[str, Any] = {"parser": _parse_bool, "metavar": "BOOL"}
-PAIRS: dict[str, Any] = {"metavar": "KEY:VALUE..."}
+WHOLE: dict = {"parser": _parse_int, "metavar": "N"}
+TRUTH: dict = {"parser": _parse_bool, "metavar": "BOOL"}
+PAIRS: dict = {"metavar": "KEY:VALUE..."}

@@ -1,7 +1,6 @@
 """Show trials and seeds as they go: a live table on a terminal, and a line for each anywhere else."""
 
 import time
-from typing import Any
 
 from rich.live import Live
 from rich.table import Table
@@ -14,7 +13,7 @@ _BEST_ROWS = 5
 _STYLES = {"running": "cyan", "finished": "green", "pruned": "dim"}
 
 
-def describe_settings(settings: dict[str, Any]) -> str:
+def describe_settings(settings: dict[str, object]) -> str:
     def short(value: object) -> str:
         return f"{value:.4g}" if isinstance(value, float) else str(value).replace(" ", "")
 

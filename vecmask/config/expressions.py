@@ -37,7 +37,7 @@ _MODULE_ALIASES = {
 }
 
 
-def _array(values: Any, dtype: Any = None) -> Any:
+def _array(values: object, dtype: Any = None) -> object:
     import numpy as np
 
     if isinstance(dtype, Ref):
@@ -45,13 +45,13 @@ def _array(values: Any, dtype: Any = None) -> Any:
     return np.array(values, dtype=dtype)
 
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+_FUNCTIONS: dict[str, Callable[..., object]] = {
     **{function.__name__: function for function in (dict, list, tuple, int, float, bool, abs, min, max)},
     "round": lambda number, digits=None: round(number, digits if digits is None else max(digits, -20)),
     **_from_math("sqrt", "exp", "log", "log2", "log10"),
     "numpy.array": _array,
 }
-_OPERATORS: dict[type, Callable[..., Any]] = {
+_OPERATORS: dict[type, Callable[..., object]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
@@ -107,7 +107,7 @@ class _Reader:
     def __init__(self, bare_words: bool) -> None:
         self.bare_words = bare_words
 
-    def read(self, node: ast.expr, depth: int) -> Any:
+    def read(self, node: ast.expr, depth: int) -> object:
         if depth > MAX_DEPTH:
             raise Unreadable(f"it is nested deeper than the limit of {MAX_DEPTH}")
         depth += 1
@@ -136,13 +136,13 @@ class _Reader:
         syntax = type(node).__name__
         raise Unreadable(f"it holds a {syntax}, and only literals, arithmetic, dict() and names are read")
 
-    def _item(self, node: ast.expr, depth: int) -> Any:
+    def _item(self, node: ast.expr, depth: int) -> object:
         if self.bare_words and isinstance(node, ast.Name) and node.id not in CONSTANTS | KNOWN_CLASSES:
             return node.id
         return self.read(node, depth)
 
 
-def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+def _unique(pairs: Iterable[tuple]) -> dict:
     result = {}
     for key, value in pairs:
         if key in result:
@@ -161,7 +161,7 @@ def _dotted(node: ast.expr) -> str:
     return ".".join([_MODULE_ALIASES.get(node.id, node.id) if names else node.id, *names])
 
 
-def _named(name: str) -> Any:
+def _named(name: str) -> object:
     if name in CONSTANTS:
         return CONSTANTS[name]
     if name in KNOWN_CLASSES:
@@ -173,7 +173,7 @@ def _named(name: str) -> Any:
     raise Unreadable(f"{name} is not a known name. {hint}")
 
 
-def _calculate(op: ast.AST, *operands: Any) -> Any:
+def _calculate(op: ast.AST, *operands: object) -> object:
     numbers = [value for value in operands if isinstance(value, int | float)]
     lists = [value for value in operands if isinstance(value, list | tuple)]
     if len(numbers) == len(operands):

@@ -2,10 +2,9 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any
 
 from vecmask.config.expressions import Unreadable, evaluate_text
-from vecmask.config.references import Ref
+from vecmask.config.references import Ref, Values
 from vecmask.errors import Problem, shown
 
 _LOOKS_LIKE_CODE = re.compile(r"""^[\[{("']|^[\w.]+\(""")
@@ -13,16 +12,14 @@ _DATE = re.compile(r"\d{4}-\d\d?-\d\d?")
 _COMMA_NUMBER = re.compile(r"-?\d{1,3}(,\d{3})+|-?0,\d+")
 
 
-def read_pairs(words: Iterable[str], flag: str) -> tuple[dict[str, Any], list[Problem]]:
-    values: dict[str, Any] = {}
+def read_pairs(words: Iterable[str], flag: str) -> tuple[Values, list[Problem]]:
+    values: Values = {}
     problems = []
     for word in words:
         key, colon, text = (part.strip() for part in word.partition(":"))
         if not (key and colon and text) or "=" in key:
-            with_colon = word.replace("=", ":", 1)
-            fix = (
-                f"Write {with_colon}." if with_colon != word else "Leave no space after the colon: n_envs:4."
-            )
+            meant = word.replace("=", ":", 1)
+            fix = f"Write {meant}." if meant != word else "Leave no space after the colon: n_envs:4."
             problems.append(Problem(flag, f"{shown(word)} is not key:value.", fix))
             continue
         try:

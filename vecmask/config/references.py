@@ -7,6 +7,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+Values = dict[str, Any]
+"""Settings or keyword arguments by name. Their types are the user's to choose."""
+
 
 @dataclass(frozen=True)
 class Ref:
@@ -79,7 +82,7 @@ class Component:
     """A wrapper or callback of a config: a class or function, and its keyword arguments."""
 
     target: Any
-    kwargs: dict[str, Any]
+    kwargs: Values
 
-    def build(self, *args: Any) -> Any:
+    def build(self, *args: object) -> Any:
         return load_refs(self.target)(*args, **load_refs(self.kwargs))

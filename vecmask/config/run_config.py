@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from vecmask.config.algorithms import ALGORITHMS, Algorithm
+from vecmask.config.references import Values
 from vecmask.config.settings import Setting, read_settings
 from vecmask.errors import Problem, shown
 
@@ -75,11 +76,11 @@ class RunConfig:
         return "--learner stock" if self.learner == "stock" and self.algorithm.ours else self.algo
 
     @cached_property
-    def _read(self) -> tuple[dict[str, Any], list[Problem]]:
+    def _read(self) -> tuple[Values, list[Problem]]:
         return read_settings(self.settings, ALGORITHMS.get(self.algo))
 
     @property
-    def hyperparams(self) -> dict[str, Any]:
+    def hyperparams(self) -> Values:
         """The valid settings, converted."""
         return self._read[0]
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 from vecmask.config.references import as_json
 from vecmask.config.run_config import RunConfig
@@ -34,7 +33,7 @@ class Search:
     :param others: whether the rest of the algorithm's built-in space is searched too
     """
 
-    dimensions: dict[str, Range | list[Any]] = field(default_factory=dict)
+    dimensions: dict[str, Range | list] = field(default_factory=dict)
     kept: set[str] = field(default_factory=set)
     others: bool = True
     problems: list[Problem] = field(default_factory=list)
@@ -63,7 +62,7 @@ def read_search(config: RunConfig) -> Search:
     return search
 
 
-def _dimension(config: RunConfig, path: str, written: object) -> Range | list[Any]:
+def _dimension(config: RunConfig, path: str, written: object) -> Range | list:
     if path in ("n_timesteps", "search"):
         raise InvalidValue("Trials must be equally long to be compared. Remove it.")
     if isinstance(written, dict) and set(written) == {"choices"}:

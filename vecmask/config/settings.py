@@ -6,7 +6,7 @@ from typing import Any
 
 from vecmask.config import value_types
 from vecmask.config.algorithms import ALGORITHMS, Algorithm
-from vecmask.config.references import leaves
+from vecmask.config.references import Values, leaves
 from vecmask.config.value_types import (
     BOUND,
     CLASS,
@@ -155,9 +155,9 @@ def types_for(algorithm: Algorithm) -> dict[str, ValueType]:
 
 def read_settings(
     settings: Mapping[str, Setting], algorithm: Algorithm | None
-) -> tuple[dict[str, Any], list[Problem]]:
+) -> tuple[Values, list[Problem]]:
     """The valid values, converted, and a problem for each of the others."""
-    values: dict[str, Any] = {}
+    values: Values = {}
     problems: list[Problem] = []
     table = types_for(algorithm) if algorithm else SETTING_TYPES | {"ent_coef": _LEARNED_ENT_COEF}
     for key, setting in settings.items():
@@ -185,7 +185,7 @@ def read_settings(
 
 
 def _convert_into(
-    values: dict[str, Any], key: str, value: object, value_type: ValueType, where: str, prefix: str = ""
+    values: Values, key: str, value: object, value_type: ValueType, where: str, prefix: str = ""
 ) -> Iterator[Problem]:
     if opaque := next((leaf for leaf in leaves(value) if isinstance(leaf, Opaque)), None):
         what = f"{prefix}{key} has the tag {opaque!r}, and YAML is not allowed to run code."

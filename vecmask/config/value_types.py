@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import Field, TypeAdapter, ValidationError
 
 from vecmask.config.expressions import KNOWN_CLASSES, Unreadable, evaluate_text
-from vecmask.config.references import Component, Ref
+from vecmask.config.references import Component, Ref, Values
 from vecmask.errors import did_you_mean, shown
 
 _IMPORT_PATH = re.compile(r"[^\W\d]\w*([.:][^\W\d]\w*)+")
@@ -117,7 +117,7 @@ def _parsed(value: object) -> object:
         raise InvalidValue(f"It cannot be read: {error}") from None
 
 
-def _mapping(value: object) -> dict[str, Any]:
+def _mapping(value: object) -> Values:
     value = _parsed(value)
     if not isinstance(value, dict) or not all(isinstance(key, str) for key in value):
         raise InvalidValue

@@ -25,8 +25,8 @@ class LocatedDict(dict):
 
     def __init__(self) -> None:
         super().__init__()
-        self.lines: dict[Any, int] = {}
-        self.problems: list[tuple[Any, Problem]] = []
+        self.lines: dict[object, int] = {}
+        self.problems: list[tuple[object, Problem]] = []
 
 
 @dataclass(eq=False)
@@ -50,7 +50,7 @@ class _Loader(*_BASES):  # type: ignore[misc]
         self.file_name = name
         self._depth = 0
         self._extent: dict[int, tuple[int, int]] = {}
-        self._repeats: dict[int, list[tuple[Any, Problem]]] = {}
+        self._repeats: dict[int, list[tuple[object, Problem]]] = {}
 
     def place(self, node: Node | yaml.Event) -> str:
         return f"{self.file_name}:{node.start_mark.line + 1}"  # type: ignore[union-attr]

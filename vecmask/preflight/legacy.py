@@ -1,8 +1,8 @@
 """Repairs for configs that were written for an older SB3."""
 
 from contextlib import suppress
-from typing import Any
 
+from vecmask.config.references import Values
 from vecmask.config.run_config import RunConfig
 from vecmask.config.value_types import FLAG, MAPPING, InvalidValue
 from vecmask.errors import Problem
@@ -11,7 +11,7 @@ from vecmask.preflight.report import Repair
 _OLD_HER_KEYS = ("n_sampled_goal", "goal_selection_strategy", "online_sampling", "max_episode_length")
 
 
-def _as_typed(config: RunConfig, key: str) -> dict[str, Any]:
+def _as_typed(config: RunConfig, key: str) -> Values:
     with suppress(InvalidValue, KeyError):
         return MAPPING.convert(config.settings[key].value)
     return {}
@@ -29,12 +29,11 @@ def her_is_a_replay_buffer(config: RunConfig) -> Repair:
     wraps_this = "model_class" in config.settings and config.settings["model_class"].value == config.algo
     if not (old and config.algorithm.off_policy and (wraps_this or config.uses_her)):
         return None
-    values = {"replay_buffer_kwargs": _as_typed(config, "replay_buffer_kwargs") | old}
+    values: Values = {"replay_buffer_kwargs": _as_typed(config, "replay_buffer_kwargs") | old}
     where, repaired = config.where(*old), config.without(*old)
     if wraps_this:
-        repaired = repaired.without("model_class", "policy").with_values(
-            {"replay_buffer_class": "HerReplayBuffer"}, where
-        )
+        repaired = repaired.without("model_class", "policy")
+        values = {"replay_buffer_class": "HerReplayBuffer", **values}
     what = f"{', '.join(old)}: HER is now a replay buffer, and these are its arguments."
     return repaired.with_values(values, where), Problem(where, what, "Moved to replay_buffer_kwargs.")
 

@@ -3,16 +3,15 @@
 import secrets
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from vecmask.config.plan import BATCH_BACKENDS, Plan
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, Problem, shown
 from vecmask.runs.folder import RunFolder
-from vecmask.runs.record import identity, resumable_runs
+from vecmask.runs.record import Record, identity, resumable_runs
 
 
-def _records(config: RunConfig, finished_too: bool = False) -> list[tuple[RunFolder, dict[str, Any]]]:
+def _records(config: RunConfig, finished_too: bool = False) -> list[tuple[RunFolder, Record]]:
     return [run for run in resumable_runs(config) if finished_too or run[1].get("status") != "finished"]
 
 
@@ -25,7 +24,7 @@ def with_backend_of_its_run(config: RunConfig, finished_too: bool = False) -> Ru
     return config
 
 
-def _with_backend(values: dict[str, Any], vec_env: str) -> dict[str, Any]:
+def _with_backend(values: Record, vec_env: str) -> Record:
     return values | {"--vec-env": vec_env if vec_env in BATCH_BACKENDS else "dummy or subproc"}
 
 

@@ -1,1 +1,1 @@
-"""From finished runs to answers: statistics, reports and exported policies."""
+"""Reports on finished runs, and the export of their policies."""

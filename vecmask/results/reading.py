@@ -10,12 +10,11 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from vecmask.config.plan import BATCH_BACKENDS
-from vecmask.config.references import as_json
+from vecmask.config.references import Values, as_json
 from vecmask.errors import VecmaskError, one_line
 from vecmask.runs.folder import RunFolder
 from vecmask.runs.record import read_record
@@ -37,7 +36,7 @@ class Run:
     algo: str
     env: str
     seed: int | None
-    settings: dict[str, Any]
+    settings: Values
     status: str
     steps: int = 0
     seconds: float = 0.0

@@ -4,19 +4,18 @@ import csv
 import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from vecmask.runs.files import write_text
 
 
-def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+def write_csv(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
     columns = list(dict.fromkeys(column for row in rows for column in row))
-    lines: list[list[Any]] = [columns, *([row.get(column) for column in columns] for row in rows)]
-    text = io.StringIO()
-    csv.writer(text).writerows([_inert(cell) for cell in line] for line in lines)
+    writer = csv.writer(text := io.StringIO())
+    writer.writerow(map(_escaped, columns))
+    writer.writerows([_escaped(row.get(column)) for column in columns] for row in rows)
     write_text(path, text.getvalue())
 
 
-def _inert(cell: Any) -> Any:
-    """A spreadsheet runs a cell that starts like a formula."""
+def _escaped(cell: object) -> object:
+    """Escape text that a spreadsheet would run as a formula."""
     return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell

@@ -6,7 +6,6 @@ import sys
 import textwrap
 import time
 from pathlib import Path
-from typing import Any
 
 from stable_baselines3.common import logger
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -42,7 +41,7 @@ def _new_tb_folder(config: RunConfig, model: BaseAlgorithm, writer: RunWriter) -
     return claim_numbered(lambda number: parent / f"{name}_{number}", first)
 
 
-def _description(writer: RunWriter) -> dict[str, Any]:
+def _description(writer: RunWriter) -> dict[str, object]:
     return {key: writer.record[key] for key in ("seed", "plan", "config", "versions")}
 
 
@@ -60,7 +59,7 @@ class _TensorBoard(logger.TensorBoardOutputFormat):
         text = textwrap.indent(json.dumps(_description(writer), indent=2), "    ")
         self.writer.add_text("config", text, steps)
 
-    def write(self, key_values: dict[str, Any], key_excluded: _Exclusions, step: int = 0) -> None:
+    def write(self, key_values: dict[str, object], key_excluded: _Exclusions, step: int = 0) -> None:
         from tensorboard.compat.proto.summary_pb2 import Summary
 
         for key, value in key_values.items():
@@ -90,7 +89,7 @@ class _WeightsAndBiases(logger.KVWriter):
         self.run.define_metric("*", step_metric="global_step")
         writer.update(wandb_id=self.run.id)
 
-    def write(self, key_values: dict[str, Any], key_excluded: _Exclusions, step: int = 0) -> None:
+    def write(self, key_values: dict[str, object], key_excluded: _Exclusions, step: int = 0) -> None:
         metrics = logger.filter_excluded_keys(key_values, key_excluded, "tensorboard")
         scalars = {key: value for key, value in metrics.items() if hasattr(value, "__float__")}
         paths = {key: value for key, value in metrics.items() if isinstance(value, Path)}

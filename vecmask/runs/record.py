@@ -22,6 +22,9 @@ from vecmask.errors import ConfigError, Problem, one_line
 from vecmask.runs.files import replacing, write_text
 from vecmask.runs.folder import RunFolder
 
+Record = dict[str, Any]
+"""The contents of run.json, or a part of them."""
+
 FORMAT_VERSION = 1
 AGENTS_FILE = "agents.pkl"
 """The spaces of a PettingZoo env's agents."""
@@ -35,7 +38,7 @@ ACTIVITIES = ("env", "policy", "update", "evaluation", "saving")
 _PACKAGES = ("stable-baselines3", "sb3-contrib", "rl-zoo3", "gymnasium", "torch", "numpy")
 
 
-def new_record(plan: Plan) -> dict[str, Any]:
+def new_record(plan: Plan) -> Record:
     versions = {"vecmask": __version__, "python": platform.python_version()}
     return {
         "format_version": FORMAT_VERSION,
@@ -48,18 +51,18 @@ def new_record(plan: Plan) -> dict[str, Any]:
     }
 
 
-def identity(config: RunConfig) -> dict[str, Any]:
+def identity(config: RunConfig) -> Record:
     """What must stay the same for a run to be the same run."""
     flags = {"--env": config.env, "--seed": config.seed, "--eval-env-kwargs": config.eval_env_kwargs}
     evaluation = {"--eval-freq": config.eval_freq, "--eval-episodes": config.eval_episodes}
     return as_json(config.without("search").hyperparams | flags | evaluation)
 
 
-def write_record(folder: RunFolder, record: dict[str, Any]) -> None:
+def write_record(folder: RunFolder, record: Record) -> None:
     write_text(folder.record, json.dumps(record, indent=2) + "\n")
 
 
-def read_record(path: Path) -> dict[str, Any] | None:
+def read_record(path: Path) -> Record | None:
     """A run.json. None if there is none, as in a run of the zoo's."""
     try:
         record = json.loads(path.read_bytes())
@@ -76,7 +79,7 @@ def read_record(path: Path) -> dict[str, Any] | None:
     return record
 
 
-def resumable_runs(config: RunConfig) -> list[tuple[RunFolder, dict[str, Any]]]:
+def resumable_runs(config: RunConfig) -> list[tuple[RunFolder, Record]]:
     """The runs that `--resume` may mean, with their records, the newest first. None without that flag."""
     runs = RunFolder.all_of(config.log_folder, config.algo, config.env) if config.resume else []
     return [(folder, record) for folder in reversed(runs) if (record := read_record(folder.record))]

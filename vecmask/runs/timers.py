@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_wrapper
 
-from vecmask.runs.record import ACTIVITIES
+from vecmask.runs.record import ACTIVITIES, Record
 from vecmask.vec.masker import mask_getter
 from vecmask.vec.stopwatch import VecStopwatch
 
@@ -50,7 +50,7 @@ class Timers:
         self._steps += 1
 
 
-def summary_of(totals: dict[str, float]) -> dict[str, Any]:
+def summary_of(totals: dict[str, float]) -> Record:
     """The totals in the form of run.json."""
     seconds = {name: round(totals.get(name, 0.0), 3) for name in ACTIVITIES}
     return {"time": seconds, "legal_share": totals["legal"] / totals["flags"] if "flags" in totals else None}

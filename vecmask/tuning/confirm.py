@@ -1,11 +1,11 @@
 """Retrain a study's best trials on fresh seeds. The best score of many is partly luck."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from optuna.trial import TrialState
 
+from vecmask.config.references import Values
 from vecmask.tuning.driver import Driver, JobList
 from vecmask.tuning.space import settings_of
 from vecmask.tuning.study import Study, derived_seed, job_for
@@ -19,7 +19,7 @@ class Candidate:
 
     number: int
     score: float
-    settings: dict[str, Any]
+    settings: Values
     confirmed: list[float | None] = field(default_factory=list)
 
     @property
@@ -33,9 +33,8 @@ def ranking(study: Study) -> list[Candidate]:
     attributes, candidates = study.optuna.user_attrs, []
     for trial in study.trials(TrialState.COMPLETE):
         confirmed = attributes.get(f"confirmed_{trial.number}", [])
-        candidates.append(
-            Candidate(trial.number, trial.values[0], settings_of(trial, study.config), confirmed)
-        )
+        settings = settings_of(trial, study.config)
+        candidates.append(Candidate(trial.number, trial.values[0], settings, confirmed))
     return sorted(candidates, key=lambda candidate: candidate.rank, reverse=True)
 
 

@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 from vecmask.runs.callback import Progress
 from vecmask.runs.signals import StopSignals
@@ -38,7 +38,7 @@ class Row:
     """One job's line in the `TrialTable`. `done` is the share of its steps that it has trained."""
 
     name: str
-    settings: dict[str, Any] = field(default_factory=dict)
+    settings: dict[str, object] = field(default_factory=dict)
     status: str = "running"
     done: float = 0.0
     score: float | None = None

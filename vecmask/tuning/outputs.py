@@ -3,15 +3,14 @@
 import importlib.util
 import json
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from optuna.trial import FrozenTrial
 
 from vecmask.config import yaml_files
 from vecmask.config.expressions import as_text
-from vecmask.config.references import as_json
+from vecmask.config.references import Values, as_json
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import one_line
 from vecmask.results.tables import write_csv
@@ -39,7 +38,7 @@ def write_outputs(study: Study, ranked: list[Candidate], folder: Path) -> Iterat
         yield from _plot(study, folder)
 
 
-def _entry(config: RunConfig) -> dict[str, Any]:
+def _entry(config: RunConfig) -> Values:
     entry = {key: setting.value for key, setting in config.settings.items()}
     for key, value in config.hyperparams.items():
         if isinstance(value, dict):
@@ -50,7 +49,7 @@ def _entry(config: RunConfig) -> dict[str, Any]:
     return entry
 
 
-def _row(trial: FrozenTrial, confirmed: dict[int, float]) -> dict[str, Any]:
+def _row(trial: FrozenTrial, confirmed: dict[int, float]) -> Values:
     attributes = trial.user_attrs
     row = {
         "number": trial.number,
@@ -72,11 +71,8 @@ def _plot(study: Study, folder: Path) -> Iterator[str]:
     from matplotlib import pyplot
     from optuna.visualization import matplotlib as plots
 
-    drawings: dict[str, Any] = {
-        "history": plots.plot_optimization_history,
-        "importance": plots.plot_param_importances,
-    }
-    for name, draw in drawings.items():
+    drawings: list[Callable] = [plots.plot_optimization_history, plots.plot_param_importances]
+    for name, draw in zip(("history", "importance"), drawings, strict=True):
         try:
             with warnings.catch_warnings(action="ignore"), matplotlib.rc_context({"text.parse_math": False}):
                 figure = draw(study.optuna).figure

@@ -10,6 +10,7 @@ from optuna.trial import BaseTrial, FixedTrial, FrozenTrial
 from rl_zoo3.hyperparams_opt import HYPERPARAMS_SAMPLER
 
 from vecmask.config.expressions import as_text
+from vecmask.config.references import Values
 from vecmask.config.run_config import RunConfig
 from vecmask.config.search import Range, read_search
 from vecmask.config.settings import types_for
@@ -41,7 +42,7 @@ def pinned(config: RunConfig) -> set[str]:
     return {path for path, _ in _by_path({key: config.hyperparams[key] for key in keys})}
 
 
-def sample(trial: BaseTrial, config: RunConfig) -> dict[str, Any]:
+def sample(trial: BaseTrial, config: RunConfig) -> Values:
     """Draw a trial's settings, by their paths and as JSON data."""
     search, given = read_search(config), pinned(config)
     drawn = {path: _draw(trial, path, part) for path, part in search.dimensions.items() if path not in given}
@@ -51,14 +52,14 @@ def sample(trial: BaseTrial, config: RunConfig) -> dict[str, Any]:
     return _from_the_zoo(_FilteredTrial(trial, config.with_paths(drawn, "search"), excluded)) | drawn
 
 
-def settings_of(trial: FrozenTrial, config: RunConfig) -> dict[str, Any]:
+def settings_of(trial: FrozenTrial, config: RunConfig) -> Values:
     """What a stored trial ran with. One that the zoo ran has only its parameters."""
     if "settings" in trial.user_attrs:
         return trial.user_attrs["settings"]
     return _from_the_zoo(_FilteredTrial(FixedTrial(trial.params), config, set(), set(trial.params)))
 
 
-def _draw(trial: BaseTrial, path: str, dimension: Range | list[Any]) -> object:
+def _draw(trial: BaseTrial, path: str, dimension: Range | list) -> object:
     if isinstance(dimension, list):
         # Optuna stores only numbers and text.
         labels = [json.dumps(value) if isinstance(value, list | dict) else value for value in dimension]
@@ -80,7 +81,7 @@ class _FilteredTrial:
     config: RunConfig
     excluded: set[str]
     only: set[str] | None = None
-    drawn: dict[str, Any] = field(default_factory=dict)
+    drawn: Values = field(default_factory=dict)
 
     def _suggest(self, method: str, name: str, default: object, *args: object, **kwargs: object) -> object:
         path = _setting_of(name)
@@ -107,7 +108,7 @@ class _FilteredTrial:
         """The trial's `settings` attribute has all of these."""
 
 
-def _from_the_zoo(trial: _FilteredTrial) -> dict[str, Any]:
+def _from_the_zoo(trial: _FilteredTrial) -> Values:
     config, drawn = trial.config, trial.drawn
     sampler: Any = HYPERPARAMS_SAMPLER[config.algorithm.search_space or config.algo]
     found = sampler(trial, 1, config.n_envs, {"using_her_replay_buffer": config.uses_her, "her_kwargs": {}})

@@ -7,15 +7,15 @@ import warnings
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import optuna
+from optuna import pruners, samplers
 from optuna.exceptions import UpdateFinishedTrialError
 from optuna.trial import FrozenTrial, TrialState
 
 from vecmask.config.plan import BATCH_BACKENDS
-from vecmask.config.references import as_json
+from vecmask.config.references import Values, as_json
 from vecmask.config.run_config import RunConfig
 from vecmask.config.study_config import StudyConfig
 from vecmask.errors import ConfigError, Problem, one_line, without_passwords
@@ -40,7 +40,7 @@ def derived_seed(*parts: int) -> int:
     return int(np.random.SeedSequence(parts).generate_state(1)[0] >> 2)
 
 
-def job_for(config: RunConfig, facts: EnvFacts | None, settings: dict[str, Any], seed: int, name: str) -> Job:
+def job_for(config: RunConfig, facts: EnvFacts | None, settings: Values, seed: int, name: str) -> Job:
     """A trial's job: the config with its settings, logging nowhere."""
     is_same_env = not any(path.partition(".")[0] in PROBED_KEYS for path in settings)
     changed = config.with_paths(settings, name).without("search")
@@ -100,30 +100,29 @@ class Study(JobSource):
         for key in ours.keys() - known.keys():
             self.optuna.set_user_attr(key, ours[key])
 
-    def _pruner(self) -> optuna.pruners.BasePruner:
-        return {
-            "median": optuna.pruners.MedianPruner(self.flags.n_startup_trials, self._n_evaluations // 3),
-            "halving": optuna.pruners.SuccessiveHalvingPruner(min_resource=1),
-            "none": optuna.pruners.NopPruner(),
-        }[self.flags.pruner]
+    def _pruner(self) -> pruners.BasePruner:
+        if self.flags.pruner == "median":
+            return pruners.MedianPruner(self.flags.n_startup_trials, self._n_evaluations // 3)
+        if self.flags.pruner == "halving":
+            return pruners.SuccessiveHalvingPruner(min_resource=1)
+        return pruners.NopPruner()
 
-    def _sampler(self, trials: list[FrozenTrial]) -> optuna.samplers.BaseSampler:
+    def _sampler(self, trials: list[FrozenTrial]) -> samplers.BaseSampler:
         """A sampler seeded by the trial's number, so commands with one `--seed` draw different trials."""
         seed, startup = derived_seed(self.config.seed, len(trials), 0), self.flags.n_startup_trials
         if self.flags.sampler == "random":
-            return optuna.samplers.RandomSampler(seed)
+            return samplers.RandomSampler(seed)
         if self.flags.sampler == "auto" and 0 < len(trials) < _GAUSSIAN_PROCESS_TRIALS:
             types = {type(one) for trial in trials for one in trial.distributions.values()}
             if optuna.distributions.CategoricalDistribution not in types:
-                return optuna.samplers.GPSampler(seed=seed, n_startup_trials=startup)
-        return optuna.samplers.TPESampler(n_startup_trials=startup, seed=seed, multivariate=True)
+                return samplers.GPSampler(seed=seed, n_startup_trials=startup)
+        return samplers.TPESampler(n_startup_trials=startup, seed=seed, multivariate=True)
 
     @property
     def keeps_failing(self) -> bool:
         crashes = sum(result.status != "refused" for result in self.failures)
-        return len(self.failures) >= FAILURES_IN_A_ROW or (
-            crashes >= FAILURES_BEFORE_ANY_SUCCESS and not self._has_succeeded
-        )
+        never_trained = crashes >= FAILURES_BEFORE_ANY_SUCCESS and not self._has_succeeded
+        return never_trained or len(self.failures) >= FAILURES_IN_A_ROW
 
     def next_job(self) -> tuple[Row, Job] | None:
         most = self.flags.max_total_trials
@@ -143,10 +142,10 @@ class Study(JobSource):
         name, attributes = f"trial {trial.number}", trial.user_attrs
         self._running[name] = trial
         job = job_for(self.config, self.facts, attributes["settings"], attributes["seed"], name)
-        keeps = bool(self.flags.optimization_log_path)
+        keeps_files = bool(self.flags.optimization_log_path)
         # The final model's score stands in for the last evaluation, unless the user wants its files.
-        scoring = Scoring(self._n_evaluations - (not keeps))
-        job = replace(job, files="sent" if keeps else "none", scoring=scoring)
+        scoring = Scoring(self._n_evaluations - (not keeps_files))
+        job = replace(job, files="sent" if keeps_files else "none", scoring=scoring)
         return Row(name, attributes["settings"]), job
 
     def expects_more(self) -> bool:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from vecmask.config.run_config import RunConfig
 from vecmask.preflight.facts import EnvFacts
 from vecmask.preflight.resume import find_run
 from vecmask.runs.folder import RunFolder
-from vecmask.runs.record import identity, resumable_runs
+from vecmask.runs.record import Record, identity, resumable_runs
 from vecmask.tuning.driver import JobList, Row
 from vecmask.tuning.jobs import Job, Result
 
@@ -53,7 +52,7 @@ class Sweep(JobList):
         super().finished(row, result)
 
 
-def _score(folder: RunFolder, record: dict[str, Any]) -> float | None:
+def _score(folder: RunFolder, record: Record) -> float | None:
     """A run that was started alone has no final score, so its last evaluation stands in."""
     if "score" in record or not folder.evaluations.exists():
         return record.get("score")

@@ -19,6 +19,8 @@ EXPORTED = {name: getattr(vecmask, name) for name in sorted(vecmask.__all__, key
 RETURNED = {cls.__name__: cls for cls in (Agent, State, Evaluation, Episode, Problem)}
 INTRODUCTION = """# Python API
 
+<!-- fmt:off -->
+
 `python -m docs.api` writes this page from the docstrings. The examples assume:
 
 ```python

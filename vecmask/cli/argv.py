@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperOption
 
 from vecmask.errors import ConfigError, Problem, did_you_mean, shown
 
@@ -36,9 +36,8 @@ def rewrite(words: Sequence[str], params: Sequence[Any]) -> list[str]:
         if option is not None and option.is_flag:
             result.append(name)
         elif option is not None and not values:
-            problems.append(
-                Problem(name, "needs a value.", f"If that starts with a dash, write {name}=VALUE.")
-            )
+            fix = f"If that starts with a dash, write {name}=VALUE."
+            problems.append(Problem(name, "needs a value.", fix))
         result += [part for value in values[:count] for part in (name, value)]
         if takes_arguments:
             result += values[count:]
@@ -60,7 +59,7 @@ def _grouped(words: Sequence[str]) -> list[tuple[str, list[str]]]:
     return groups
 
 
-def _resolve(word: str, options: dict[str, Any]) -> tuple[str, list[str], Problem | None]:
+def _resolve(word: str, options: dict[str, TyperOption]) -> tuple[str, list[str], Problem | None]:
     """The flag that a word stands for, and the value that is joined to it."""
     prefix, equals, value = word.partition("=")
     attached = [value] if equals else []

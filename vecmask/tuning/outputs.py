@@ -3,15 +3,14 @@
 import importlib.util
 import json
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from optuna.trial import FrozenTrial
 
 from vecmask.config import yaml_files
 from vecmask.config.expressions import as_text
-from vecmask.config.references import as_json
+from vecmask.config.references import Values, as_json
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import one_line
 from vecmask.results.tables import write_csv
@@ -21,7 +20,7 @@ from vecmask.tuning.study import Study
 
 
 def write_outputs(study: Study, ranked: list[Candidate], folder: Path) -> Iterator[str]:
-    """Yields a note for anything that could not be written."""
+    """Write the study's files, and yield a note for anything that could not be written."""
     confirmed = {candidate.number: candidate.rank[1] for candidate in ranked if candidate.confirmed}
     write_csv(folder / "trials.csv", [_row(trial, confirmed) for trial in study.trials()])
     if not ranked:
@@ -29,10 +28,9 @@ def write_outputs(study: Study, ranked: list[Candidate], folder: Path) -> Iterat
     entry = _entry(study.config.with_paths(ranked[0].settings, "best").without("search"))
     if objects := [key for key, value in entry.items() if not yaml_files.is_plain(value)]:
         yield f"YAML cannot hold the Python objects in {', '.join(objects)}: best.yml has only their text."
-    write_text(
-        folder / "best.yml", f"# Trial {ranked[0].number}.\n" + yaml_files.dump({study.config.env: entry})
-    )
-    if study.study_config.no_optim_plots:
+    text = yaml_files.dump({study.config.env: entry})
+    write_text(folder / "best.yml", f"# Trial {ranked[0].number}.\n{text}")
+    if study.flags.no_optim_plots:
         return
     if importlib.util.find_spec("matplotlib") is None:
         yield "The plots need matplotlib: pip install 'vecmask[report]'"
@@ -40,7 +38,7 @@ def write_outputs(study: Study, ranked: list[Candidate], folder: Path) -> Iterat
         yield from _plot(study, folder)
 
 
-def _entry(config: RunConfig) -> dict[str, Any]:
+def _entry(config: RunConfig) -> Values:
     entry = {key: setting.value for key, setting in config.settings.items()}
     for key, value in config.hyperparams.items():
         if isinstance(value, dict):
@@ -51,7 +49,7 @@ def _entry(config: RunConfig) -> dict[str, Any]:
     return entry
 
 
-def _row(trial: FrozenTrial, confirmed: dict[int, float]) -> dict[str, Any]:
+def _row(trial: FrozenTrial, confirmed: dict[int, float]) -> Values:
     attributes = trial.user_attrs
     row = {
         "number": trial.number,
@@ -73,13 +71,11 @@ def _plot(study: Study, folder: Path) -> Iterator[str]:
     from matplotlib import pyplot
     from optuna.visualization import matplotlib as plots
 
-    for name, draw in (
-        ("history", plots.plot_optimization_history),
-        ("importance", plots.plot_param_importances),
-    ):
+    drawings: list[Callable] = [plots.plot_optimization_history, plots.plot_param_importances]
+    for name, draw in zip(("history", "importance"), drawings, strict=True):
         try:
             with warnings.catch_warnings(action="ignore"), matplotlib.rc_context({"text.parse_math": False}):
-                figure: Any = draw(study.optuna).figure
+                figure = draw(study.optuna).figure
                 with replacing(folder / f"{name}.png") as file:
                     figure.savefig(file, format="png", bbox_inches="tight", dpi=110)
         except (ValueError, RuntimeError, ImportError, ZeroDivisionError) as error:

@@ -68,7 +68,7 @@ def test_the_buffer_has_the_final_mask_at_a_truncation_and_no_action_is_illegal(
 def test_n_step_returns_stop_at_ends_and_at_the_newest_row_and_an_empty_mask_is_worth_nothing():
     env = gym.wrappers.TimeLimit(toys.Scripted([[1, 1, 1]] * 5 + [[0, 0, 0]]), 5)
     model = MaskableDQN("MlpPolicy", env, buffer_size=7).learn(12)
-    rows = model.replay_buffer.draw(300, 3, 0.5, None)
+    rows = model.replay_buffer.sample_transitions(300, 3, 0.5, None)
     found = set(
         zip(rows.observations[:, 0], rows.rewards, rows.discounts, rows.next_observations[:, 0], strict=True)
     )

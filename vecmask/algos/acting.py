@@ -1,23 +1,48 @@
 """The one path by which a model picks actions outside training."""
 
 import inspect
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
+from sb3_contrib import MaskablePPO
 
+from vecmask.envs.nested import Obs
 from vecmask.errors import MaskError
+
+
+class Player(Protocol):
+    """Anything with SB3's `predict`."""
+
+    def predict(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, Any]: ...
+
+
+def takes_masks(player: Player) -> bool:
+    """What the player's `takes_masks` states, unless its class has since overridden `predict`."""
+    for owner in (player, *type(player).__mro__):
+        names = getattr(owner, "__dict__", ())
+        if "takes_masks" in names or owner is MaskablePPO:
+            return bool(getattr(player, "takes_masks", True))
+        if "predict" in names:
+            break
+    return _guess_from_signature(player)
+
+
+def _guess_from_signature(player: Player) -> bool:
+    """The last resort, for a `predict` that nothing is stated about. `**kwargs` are taken to be passed on."""
+    parameters = inspect.signature(player.predict).parameters
+    passes_on = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    inherited = getattr(player, "takes_masks", isinstance(player, MaskablePPO))
+    return "action_masks" in parameters or (passes_on and inherited)
 
 
 class Actor:
     """Hands a model its masks, and carries its recurrent state from step to step."""
 
-    def __init__(self, model: Any, deterministic: bool = True) -> None:
-        self.model = model
-        self.deterministic = deterministic
-        self.takes_masks = "action_masks" in inspect.signature(model.predict).parameters
-        self.state: Any = None
+    def __init__(self, model: Player, deterministic: bool = True) -> None:
+        self.model, self.deterministic, self.takes_masks = model, deterministic, takes_masks(model)
+        self.state: object = None
 
-    def act(self, obs: Any, masks: np.ndarray | None, episode_starts: np.ndarray | None) -> np.ndarray:
+    def act(self, obs: Obs, masks: np.ndarray | None, episode_starts: np.ndarray | None) -> np.ndarray:
         if self.takes_masks and masks is None:
             raise MaskError(
                 f"{type(self.model).__name__} acts under action masks, and there are none. "

@@ -4,10 +4,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecNormalize
 
 from vecmask.algos.acting import Actor
+from vecmask.envs import nested
+from vecmask.envs.nested import Obs
 from vecmask.envs.pettingzoo.spaces import AgentSpaces
 from vecmask.errors import MaskError, VecmaskError
 from vecmask.vec.keys import with_safe_keys
@@ -15,21 +19,43 @@ from vecmask.vec.masker import checked_masks
 
 
 class State(NamedTuple):
-    """What an agent remembers of its episodes. Hand it back to `predict` unchanged."""
+    """What an agent remembers of its episodes. Hand it back to `predict` unchanged.
+
+    :param frames: the stacked frames of each part of the observation, or None
+    :param recurrent: the LSTM's hidden and cell states, or None
+
+    Example::
+
+        from vecmask.algos.agent import Agent
+        model = vecmask.MaskableRecurrentPPO("MlpLstmPolicy", gym.make("Taxi-v4"))
+        action, state = Agent(model).predict(0, [1] * 6)
+        hidden, cell = state.recurrent
+    """
 
     frames: dict[Any, np.ndarray] | None
     recurrent: Any
 
 
 class Agent:
-    """It does to an observation what the run's env stack did: padding, normalisation and frame stacking.
+    """A model with its run's preprocessing: padding, normalisation and frame stacking.
 
-    It keeps nothing between calls, so one agent can play any number of games.
+    `load` returns one. It keeps nothing between calls, so it can play any number of games.
+
+    :param model: an SB3 model; `.takes_masks` says whether it needs masks
+    :param normalizer: the `VecNormalize` of its training
+    :param n_stack: how many frames it sees at once
+    :param roster: the spaces of a PettingZoo env's agents
+
+    Example::
+
+        from vecmask.algos.agent import Agent
+        agent = Agent(vecmask.PPO("MlpPolicy", "CartPole-v1"))
+        print(agent.takes_masks)
     """
 
     def __init__(
         self,
-        model: Any,
+        model: BaseAlgorithm,
         normalizer: VecNormalize | None = None,
         n_stack: int = 1,
         roster: AgentSpaces | None = None,
@@ -37,14 +63,11 @@ class Agent:
         self.model, self.normalizer, self.n_stack, self.roster = model, normalizer, n_stack, roster
         self._actor = Actor(model)
         self.takes_masks = self._actor.takes_masks
-        space = model.observation_space
-        self.parts: dict[Any, spaces.Space] = (
-            dict(space.spaces) if isinstance(space, spaces.Dict) else {None: space}
-        )
+        self.parts: dict[Any, spaces.Space] = nested.parts(model.observation_space)
 
     def predict(
         self,
-        obs: Any,
+        obs: Obs,
         action_masks: Any = None,
         state: State | None = None,
         episode_start: Any = None,
@@ -58,7 +81,15 @@ class Agent:
         :param action_masks: flags, one row for each observation
         :param state: None at the start of an episode. It stays None without frame stacking or an LSTM.
         :param episode_start: where in a batch a new episode has begun
+        :param deterministic: take the likeliest action, not a sample
         :param agent: whose turn it is, if the agents of a PettingZoo env differ
+
+        Example::
+
+            from vecmask.algos.agent import Agent
+            env = gym.make("Taxi-v4")
+            obs, info = env.reset()
+            action, state = Agent(vecmask.MaskablePPO("MlpPolicy", env)).predict(obs, info["action_mask"])
         """
         roster = self._roster_for(agent)
         if roster is not None:
@@ -67,17 +98,14 @@ class Agent:
                 action_masks = roster.mask(agent, None if action_masks is None else np.asarray(action_masks))
         parts, is_batch = self._as_batch(with_safe_keys(obs))
         count = len(next(iter(parts.values())))
-        starts = np.broadcast_to(
-            np.asarray(state is None or (False if episode_start is None else episode_start), dtype=bool),
-            count,
-        )
+        is_start = state is None or (False if episode_start is None else episode_start)
+        starts = np.broadcast_to(np.asarray(is_start, dtype=bool), count)
         if self.normalizer is not None:
-            normal: Any = self.normalizer.normalize_obs(parts.get(None, parts))
-            parts = {None: normal} if None in parts else normal
+            parts = nested.parts(self.normalizer.normalize_obs(parts.get(None, parts)))
         if self.n_stack > 1:
             parts = {key: self._stacked(key, part, state, starts) for key, part in parts.items()}
         self._actor.state, self._actor.deterministic = state and state.recurrent, deterministic
-        actions = self._actor.act(parts.get(None, parts), self._masks(action_masks, count), starts)
+        actions = self._actor.act(parts.get(None, parts), self._checked_masks(action_masks, count), starts)
         actions = actions if roster is None else roster.action(agent, actions)
         remembers = self.n_stack > 1 or self._actor.state is not None
         state = State(parts if self.n_stack > 1 else None, self._actor.state) if remembers else None
@@ -92,7 +120,7 @@ class Agent:
             )
         return self.roster
 
-    def _masks(self, masks: Any, count: int) -> np.ndarray | None:
+    def _checked_masks(self, masks: Any, count: int) -> np.ndarray | None:
         name = type(self.model).__name__
         if masks is None and self.takes_masks:
             raise MaskError(
@@ -110,6 +138,11 @@ class Agent:
             raise MaskError(f"there are {len(flags)} masks for {count} observations; expected one for each.")
         return flags if len(flags) == count else flags.repeat(count, 0)
 
+    def obs_rms(self, key: Any) -> RunningMeanStd | None:
+        """The mean and variance that this part is normalised with, if it is."""
+        obs_rms = self.normalizer.obs_rms if self.normalizer and self.normalizer.norm_obs else {}
+        return nested.parts(obs_rms).get(key)
+
     def frame_shapes(self, key: Any) -> list[tuple[tuple[int, ...], int]]:
         """The shapes that one raw frame of this part can have, each with the axis that frames stack on."""
         shape, n = self.parts[key].shape or (), self.n_stack
@@ -117,7 +150,7 @@ class Agent:
             return [((*shape[1:], shape[0] // n), -1), ((shape[0] // n, *shape[1:]), -3)]
         return [((*shape[:-1], shape[-1] // n) if shape else (), -1)]
 
-    def _as_batch(self, obs: Any) -> tuple[dict[Any, np.ndarray], bool]:
+    def _as_batch(self, obs: Obs) -> tuple[dict[Any, Obs], bool]:
         parts, leading = {}, set()
         for key in self.parts:
             if (key is None) == isinstance(obs, dict) or (key is not None and key not in obs):

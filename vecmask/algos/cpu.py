@@ -9,6 +9,7 @@ import torch
 from threadpoolctl import ThreadpoolController
 from torch.distributions import Distribution
 
+from vecmask.algos.internals import distributions_validate
 from vecmask.backends.cores import usable_cores
 
 _WORK_FOR_A_THREAD = 1.5e7
@@ -30,7 +31,7 @@ def _blas() -> ThreadpoolController:
 def numpy_arithmetic(threads: int) -> Iterator[None]:
     """Give NumPy up to `threads` of torch's threads, and have the processor take denormal numbers for 0.
 
-    Adam's moments for an input that is seldom lit decay into denormals, which are a hundred times slower.
+    Adam's moments for an input that is seldom nonzero decay into denormals, which are a hundred times slower.
     """
     allowed = torch.get_num_threads()
     was_flushing = np.float32(1e-20) * np.float32(1e-20) == 0
@@ -57,7 +58,7 @@ def lean_torch(optimizer: torch.optim.Optimizer | None = None) -> Iterator[None]
             for weights in group["params"]
         )
     ]
-    validated = Distribution._validate_args
+    validated = distributions_validate()
     Distribution.set_default_validate_args(False)
     for group in groups:
         group["fused"] = True

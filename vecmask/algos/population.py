@@ -18,9 +18,9 @@ from vecmask.vec.stack import build_stack
 
 @contextmanager
 def candidate_players(plan: Plan, model: Any) -> Iterator[AsyncEval]:
-    normalizer = model.get_vec_normalize_env()
-    statistics = None if normalizer is None else pickle.dumps(normalizer)
-    stack_fns = [partial(_stack, plan, plan.config.seed + rank, statistics) for rank in range(plan.n_envs)]
+    vec_normalize = model.get_vec_normalize_env()
+    pickled = None if vec_normalize is None else pickle.dumps(vec_normalize)
+    stack_fns = [partial(_stack, plan, plan.config.seed + rank, pickled) for rank in range(plan.n_envs)]
     players = AsyncEval(stack_fns, model.policy, n_eval_episodes=model.n_eval_episodes)  # type: ignore[arg-type]
     try:
         yield players
@@ -31,7 +31,7 @@ def candidate_players(plan: Plan, model: Any) -> Iterator[AsyncEval]:
             process.join()
 
 
-def _stack(plan: Plan, seed: int, statistics: bytes | None) -> VecEnv:
+def _stack(plan: Plan, seed: int, vec_normalize: bytes | None) -> VecEnv:
     follow_the_trainer()
     torch.set_num_threads(1)
-    return build_stack(replace(plan, vec_env="dummy"), 1, seed, vec_normalize=statistics)
+    return build_stack(replace(plan, vec_env="dummy"), 1, seed, vec_normalize=vec_normalize)

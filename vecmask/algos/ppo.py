@@ -1,73 +1,158 @@
-"""`PPO` and `MaskablePPO`: the stock classes, with the same maths and model file, and less overhead."""
+"""`PPO` and `MaskablePPO`: the stock classes, with the same maths and model file, and less overhead.
 
+`rollouts.py` collects the data, `train` here updates on it, and `fused/ppo_update.py` has the loss.
+"""
+
+import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import sb3_contrib
 import stable_baselines3
 from gymnasium import spaces
-from stable_baselines3.common.buffers import RolloutBuffer
+from sb3_contrib.common.maskable.buffers import MaskableDictRolloutBuffer, MaskableRolloutBuffer
+from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
+from stable_baselines3.common.utils import explained_variance
 
-from vecmask.algos.collecting import CollectsRollouts
+from vecmask.algos import cpu, internals
 from vecmask.algos.fused import actor_critic
 from vecmask.algos.fused.actor_critic import FusedActorCritic
 from vecmask.algos.fused.eligibility import is_patched
-from vecmask.algos.rollouts import FusedRollout, TorchRollout
-from vecmask.algos.updates import Update
+from vecmask.algos.fused.ppo_update import Epoch, Rollout, Settings, train_epoch
+from vecmask.algos.rollouts import Collector, FusedCollector, OnPolicyLearner
+from vecmask.envs.nested import Obs, map_leaves
+from vecmask.policies.masking import masked_distribution
 from vecmask.vec.keys import with_safe_keys
 from vecmask.vec.masker import checked_masks
 
-_STOCK_PACKAGES = ("stable_baselines3.", "sb3_contrib.")
+_STOCK_BUFFERS = (RolloutBuffer, DictRolloutBuffer, MaskableRolloutBuffer, MaskableDictRolloutBuffer)
 
 
-class _FastLearner(CollectsRollouts):
-    """What the two classes share. Its `self` is a stock PPO."""
+class _ValidRows:
+    """A full rollout buffer as an update reads it: in minibatches, without its invalid rows."""
 
+    def __init__(self, buffer: RolloutBuffer, batch_size: int | None, join_lone_row: bool) -> None:
+        self.buffer, self.size = buffer, buffer.buffer_size * buffer.n_envs
+        # In SB3's order, env by env, so that one seed gives stock's minibatches.
+        self.rows = np.flatnonzero(getattr(buffer, "valid", np.ones(self.size)).T)
+        bounds = [*range(0, len(self.rows), batch_size or self.size), len(self.rows)]
+        joins = join_lone_row and len(bounds) > 2 and bounds[-1] == bounds[-2] + 1
+        self.bounds = np.delete(bounds, -2) if joins else np.array(bounds)
+        self.is_as_stock = len(self.rows) == self.size and not joins
+        self.values = self.flat(buffer.values)[self.rows, 0]
+        self.returns = self.flat(buffer.returns)[self.rows, 0]
+
+    def flat(self, array: np.ndarray) -> np.ndarray:
+        return array if self.buffer.generator_ready else self.buffer.swap_and_flatten(array)
+
+    def shuffled(self) -> np.ndarray:
+        return self.rows[np.random.permutation(len(self.rows))]
+
+    def get(self, batch_size: int | None) -> Iterator[tuple]:
+        return internals.minibatches(self.buffer, lambda: np.split(self.shuffled(), self.bounds[1:-1]))
+
+
+class _BasePPO(OnPolicyLearner):
+    """What the two classes share. These settings are the stock class's."""
+
+    batch_size: Any
+    n_epochs: int
+    clip_range: Any
+    clip_range_vf: Any
+    normalize_advantage: bool
+    target_kl: float | None
     _fused: FusedActorCritic | None = None
 
-    def _unsupported_reasons(self: Any) -> Iterator[str]:
-        stock = [cls for cls in self.policy_aliases.values() if cls.__module__.startswith(_STOCK_PACKAGES)]
-        yield from actor_critic.unsupported_reasons(self.policy, stock)
-        buffer = self.rollout_buffer
-        if not type(buffer).__module__.startswith(_STOCK_PACKAGES) or is_patched(buffer):
+    def _unsupported_reasons(self) -> Iterator[str]:
+        yield from actor_critic.unsupported_reasons(self.policy)
+        if type(buffer := self.rollout_buffer) not in _STOCK_BUFFERS or is_patched(buffer):
             yield f"the rollout buffer is a {type(buffer).__name__} of the user's own"
 
-    @property
-    def learner(self) -> tuple[str, str]:
-        """The path that the model takes as it stands, "fused" or "torch", and why."""
-        reason = next(self._unsupported_reasons(), None)
-        return ("torch", reason) if reason else ("fused", "a plain MLP on the CPU")
-
-    def _fused_policy(self: Any, trust_fingerprint: bool = False) -> FusedActorCritic | None:
+    def _fused_policy(self, trust_fingerprint: bool = False) -> FusedActorCritic | None:
         is_current = self._fused is not None and self._fused.fingerprint.matches(self.policy)
         if is_current and trust_fingerprint:
             return self._fused
         if any(self._unsupported_reasons()):
             self._fused = None
         elif not is_current:
-            self._fused = FusedActorCritic(self.policy, self.masked)
+            self._fused = FusedActorCritic(self.policy, self.takes_masks)
         return self._fused
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_fused"]  # type: ignore[misc]
+        return [*super()._excluded_save_params(), "_fused"]
 
-    def _rollout(self, buffer: RolloutBuffer, watching: bool) -> TorchRollout:
+    def _collector(self, buffer: RolloutBuffer, reads_locals: bool) -> Collector:
         fused = self._fused_policy()
-        return FusedRollout(self, buffer, fused, watching) if fused else TorchRollout(self, buffer)
+        return FusedCollector(self, buffer, fused, reads_locals) if fused else Collector(self, buffer)
 
-    def train(self: Any) -> None:
-        update = Update(self)
-        if not update.has_rows:
+    def train(self) -> None:
+        # The stock MaskablePPO makes NaN of a last minibatch of one. Here that row joins the one before.
+        data = _ValidRows(self.rollout_buffer, self.batch_size, self.takes_masks and self.normalize_advantage)
+        if len(data.rows) < min(2, data.size):
             return
         if (fused := self._fused_policy()) is not None:
-            update.run_fused(fused)
-        else:
-            update.run_torch(super().train)  # type: ignore[misc]
+            return self._train_fused(fused, data)
+        if not data.is_as_stock:
+            self.rollout_buffer = data  # type: ignore[assignment]
+        try:
+            with cpu.lean_torch(self.policy.optimizer):
+                super().train()
+        finally:
+            self.rollout_buffer = data.buffer
+        self._check_loss(self.logger.name_to_value.get("train/loss", 0))
 
-    def _predict_fused(self: Any, observation: Any, deterministic: bool, masks: Any) -> np.ndarray | None:
+    def _train_fused(self, fused: FusedActorCritic, data: _ValidRows) -> None:
+        buffer, net, progress = data.buffer, fused.trainable, self._current_progress_remaining
+        self.policy.set_training_mode(True)
+        self._update_learning_rate(self.policy.optimizer)
+        settings = Settings(
+            clip_range=self.clip_range(progress),
+            clip_range_vf=None if self.clip_range_vf is None else self.clip_range_vf(progress),
+            normalize_advantage=self.normalize_advantage,
+            ent_coef=float(self.ent_coef),
+            vf_coef=float(self.vf_coef),
+            max_grad_norm=float(self.max_grad_norm),
+            target_kl=self.target_kl,
+        )
+        scalars = (buffer.log_probs, buffer.values, buffer.advantages, buffer.returns)
+        rollout = Rollout(
+            map_leaves(data.flat, buffer.observations),
+            data.flat(buffer.actions).astype(fused.action_dtype),
+            data.flat(cast(MaskableRolloutBuffer, buffer).action_masks == 0) if self.takes_masks else None,
+            *(data.flat(array)[:, 0].astype(np.float32) for array in scalars),
+        )
+
+        epochs: list[Epoch] = []
+        with cpu.numpy_arithmetic(cpu.threads_worth_using(net.parameters.size, int(data.bounds[1]))):
+            net.parameters.load()
+            while len(epochs) < self.n_epochs and not (epochs and epochs[-1].stopped_early):
+                epochs.append(train_epoch(net, rollout, data.shuffled(), data.bounds, settings))
+        last = epochs[-1]
+        loss = last.policy_gradient_loss + settings.ent_coef * last.entropy_loss
+        loss += settings.vf_coef * last.value_loss
+        self._check_loss(loss[-1] if net.parameters.are_finite() else math.nan)
+        net.parameters.store()
+        self._n_updates += len(epochs)
+
+        if last.stopped_early and self.verbose >= 1:
+            print(f"Early stopping in epoch {len(epochs) - 1}: approx_kl is {last.approx_kl[-1]:.2f}.")
+        record = self.logger.record
+        for name in ("entropy_loss", "policy_gradient_loss", "value_loss", "clip_fraction"):
+            record(f"train/{name}", float(np.concatenate([getattr(epoch, name) for epoch in epochs]).mean()))
+        record("train/approx_kl", float(last.approx_kl.mean()))
+        record("train/loss", float(loss[-1]))
+        record("train/explained_variance", explained_variance(data.values, data.returns))
+        record("train/n_updates", self._n_updates, exclude="tensorboard")
+        record("train/clip_range", settings.clip_range)
+        if settings.clip_range_vf is not None:
+            record("train/clip_range_vf", settings.clip_range_vf)
+        if hasattr(self.policy, "log_std"):
+            record("train/std", self.policy.log_std.exp().mean().item())
+
+    def _predict_fused(self, obs: Obs, deterministic: bool, masks: np.ndarray | None) -> np.ndarray | None:
         fused = self._fused_policy(trust_fingerprint=True)
-        if fused is None or (batch := fused.features.as_batch(observation)) is None:
+        if fused is None or (batch := fused.features.as_batch(obs)) is None:
             return None
         obs, is_batch = batch
         fused.features.check(obs)
@@ -75,42 +160,73 @@ class _FastLearner(CollectsRollouts):
         noise = None if deterministic else fused.distribution.noise(*output.shape)
         actions = fused.pick(output, None if masks is None else np.broadcast_to(masks, output.shape), noise)
         if isinstance(self.action_space, spaces.Box):
-            actions = self._within_bounds(actions)
+            actions = self._within_bounds(actions, self.action_space)
         return actions if is_batch else actions.squeeze(axis=0)
 
 
-class PPO(_FastLearner, stable_baselines3.PPO):
-    """SB3's `PPO`, with the same arguments. `.learner` says whether it runs fused or through torch."""
+class PPO(_BasePPO, stable_baselines3.PPO):
+    """Proximal Policy Optimization (Schulman et al., 2017, https://arxiv.org/abs/1707.06347).
+
+    The arguments are SB3's: https://stable-baselines3.readthedocs.io/en/master/modules/ppo.html.
+    `.learner` says whether the model runs fused or through torch, and why.
+
+    :param policy: "MlpPolicy", "CnnPolicy" for images, "MultiInputPolicy" for a Dict, or a class
+    :param env: a `VecEnv`, one env, or an env's id
+    :param learning_rate: a number, or a function of the share of training that is left
+    :param n_steps: steps of each env between updates
+    :param batch_size: rows in a gradient step
+    :param n_epochs: passes over each rollout
+    :param ent_coef: the weight of the entropy bonus; raise it to explore more
+
+    Example::
+
+        model = vecmask.PPO("MlpPolicy", "CartPole-v1", n_steps=256).learn(1024)
+        print(model.learner)
+    """
+
+    takes_masks = False
 
     def predict(
-        self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False
+        self, observation: Obs, state: Any = None, episode_start: Any = None, deterministic: bool = False
     ) -> tuple[np.ndarray, Any]:
         observation = with_safe_keys(observation)
-        actions = self._predict_fused(observation, deterministic, None)
-        return (
-            super().predict(observation, state, episode_start, deterministic)
-            if actions is None
-            else (actions, state)
-        )
+        if (actions := self._predict_fused(observation, deterministic, None)) is None:
+            return super().predict(observation, state, episode_start, deterministic)
+        return actions, state
 
 
-class MaskablePPO(_FastLearner, sb3_contrib.MaskablePPO):
-    """sb3-contrib's `MaskablePPO`, with the same arguments. A mask that allows nothing is a `MaskError`."""
+class MaskablePPO(_BasePPO, sb3_contrib.MaskablePPO):
+    """`PPO` with invalid action masking (Huang and Ontañón, 2020, https://arxiv.org/abs/2006.14171).
 
-    masked = True
+    The arguments are sb3-contrib's: https://sb3-contrib.readthedocs.io/en/master/modules/ppo_mask.html.
+    `PPO` explains the common ones. `predict` takes `action_masks`; one that allows nothing is a `MaskError`.
+
+    :param env: a `VecEnv` with masks, or one env, whose masks are found
+
+    Example::
+
+        env = gym.make("Taxi-v4")
+        model = vecmask.MaskablePPO("MlpPolicy", env, n_steps=256).learn(1024)
+        obs, info = env.reset()
+        action, _ = model.predict(obs, action_masks=info["action_mask"])
+    """
+
+    takes_masks = True
+
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        self.policy.action_dist = masked_distribution(self.policy.action_dist)
 
     def predict(
         self,
-        observation: Any,
+        observation: Obs,
         state: Any = None,
         episode_start: Any = None,
         deterministic: bool = False,
-        action_masks: Any = None,
+        action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, Any]:
         observation = with_safe_keys(observation)
-        if action_masks is not None:
-            action_masks = checked_masks(action_masks, self.action_space)
-        actions = self._predict_fused(observation, deterministic, action_masks)
-        if actions is None:
-            return super().predict(observation, state, episode_start, deterministic, action_masks)
+        masks = None if action_masks is None else checked_masks(action_masks, self.action_space)
+        if (actions := self._predict_fused(observation, deterministic, masks)) is None:
+            return super().predict(observation, state, episode_start, deterministic, masks)
         return actions, state

@@ -24,25 +24,20 @@ _TOLERANCE = 1e-4
 
 
 def export(run_folder: Path, path: Path) -> list[str]:
-    """Returns a line about each input and output. Nothing is written unless the check passes."""
+    """Write the file, if it acts as the agent does, and return a line about each input and output."""
     run, agent = SavedRun.at(run_folder)[0], load(run_folder)
     if problems := [Problem(str(run_folder), *reason) for reason in _unsupported_reasons(run, agent)]:
         raise ConfigError(*problems)
     greedy = GreedyPolicy(agent).eval()
-    inputs = _samples(
-        agent, greedy, [tuple(shape) for shape in run.recorded_plan.get("observation_shapes", ())]
-    )
+    inputs = _samples(agent, greedy, list(map(tuple, run.recorded_plan.get("observation_shapes", ()))))
     try:
         data = _as_onnx(greedy, inputs)
         session = onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"])
     except Exception as error:
-        what = (
-            f"its {type(greedy.policy).__name__} cannot be exported: "
-            f"{one_line(error.__cause__ or error)[:300]}."
-        )
-        raise ConfigError(
-            Problem(str(run_folder), what, "Use layers that torch.onnx supports, or vecmask.load.")
-        ) from error
+        cause = one_line(error.__cause__ or error)[:300]
+        what = f"its {type(greedy.policy).__name__} cannot be exported: {cause}."
+        fix = "Use layers that torch.onnx supports, or vecmask.load."
+        raise ConfigError(Problem(str(run_folder), what, fix)) from error
     for count in (1, CHECKED_ROWS):
         batch = {name: values[:count] for name, values in inputs.items()}
         _compare(agent, greedy, list(batch.values()), session.run(None, batch)[0])
@@ -66,23 +61,20 @@ def _unsupported_reasons(run: SavedRun, agent: Agent) -> Iterator[tuple[str, str
 
 
 def _input_name(key: str | None) -> str:
-    return (
-        "obs"
-        if key is None
-        else f"obs_{key[:-1] if key.endswith('_') and safe_key(key[:-1]) == key else key}"
-    )
+    if key is None:
+        return "obs"
+    return f"obs_{key[:-1] if key.endswith('_') and safe_key(key[:-1]) == key else key}"
 
 
 def _samples(agent: Agent, greedy: GreedyPolicy, raw_shapes: list[tuple[int, ...]]) -> dict[str, np.ndarray]:
-    """Observations like those of training, as far as the statistics tell, and random masks."""
+    """Observations like those of training, as far as `obs_rms` tells, and random masks."""
     rng, inputs = np.random.default_rng(0), {}
-    statistics: Any = agent.normalizer.obs_rms if agent.normalizer and agent.normalizer.norm_obs else {}
     for key, space in agent.parts.items():
         shapes = [shape for shape, _ in agent.frame_shapes(key)]
         shape = (CHECKED_ROWS, *next((shape for shape in shapes if shape in raw_shapes), shapes[0]))
         space.seed(0)
-        if (own := statistics.get(key) if isinstance(statistics, dict) else statistics) is not None:
-            values = rng.normal(own.mean, np.sqrt(own.var), shape)
+        if obs_rms := agent.obs_rms(key):
+            values = rng.normal(obs_rms.mean, np.sqrt(obs_rms.var), shape)
         elif isinstance(space, spaces.Box) and max(-float(space.low.min()), float(space.high.max())) > 1e4:
             values = rng.normal(0, 2, shape).clip(space.low, space.high)
         else:
@@ -90,8 +82,8 @@ def _samples(agent: Agent, greedy: GreedyPolicy, raw_shapes: list[tuple[int, ...
         inputs[_input_name(key)] = values.astype(space.dtype)
     if agent.takes_masks and greedy.layout is not None:
         masks = inputs["action_mask"] = rng.random((CHECKED_ROWS, greedy.layout.width)) < 0.5
-        for low, high in greedy.layout.spans:
-            masks[np.arange(CHECKED_ROWS), rng.integers(low, high, CHECKED_ROWS)] = True
+        lows, highs = np.transpose(greedy.layout.spans)
+        np.put_along_axis(masks, rng.integers(lows, highs, (CHECKED_ROWS, len(lows))), True, 1)
     return inputs
 
 

@@ -10,6 +10,7 @@ from torch import nn
 
 from vecmask.algos.agent import Agent
 from vecmask.masks.layout import MaskLayout
+from vecmask.policies.masking import DimensionGroups, mask_logits
 
 NO_ACTION = -1
 """The answer to a mask that allows nothing. A graph cannot raise."""
@@ -43,14 +44,13 @@ class GreedyPolicy(nn.Module):
         super().__init__()
         self.policy, self._agent, self._space = agent.model.policy, agent, agent.model.action_space
         self.layout = None if isinstance(self._space, spaces.Box) else MaskLayout(self._space)
+        self._groups = DimensionGroups(self.layout.sizes if self.layout else [1])
 
     def _prepared(self, key: Any, part: torch.Tensor) -> torch.Tensor:
-        normalizer: Any = self._agent.normalizer
-        statistics = normalizer.obs_rms if normalizer is not None and normalizer.norm_obs else {}
-        if (own := statistics.get(key) if isinstance(statistics, dict) else statistics) is not None:
-            std = torch.tensor(own.var + normalizer.epsilon).sqrt()
-            scaled = (part.double() - torch.tensor(own.mean)) / std
-            part = scaled.float().clamp(-normalizer.clip_obs, normalizer.clip_obs)
+        if (vec_normalize := self._agent.normalizer) and (obs_rms := self._agent.obs_rms(key)):
+            std = torch.tensor(obs_rms.var + vec_normalize.epsilon).sqrt()
+            scaled = (part.double() - torch.tensor(obs_rms.mean)) / std
+            part = scaled.float().clamp(-vec_normalize.clip_obs, vec_normalize.clip_obs)
         return part if part.shape[1:] == self._agent.parts[key].shape else part.permute(0, 3, 1, 2)
 
     def scores(self, *inputs: torch.Tensor) -> torch.Tensor:
@@ -59,14 +59,18 @@ class GreedyPolicy(nn.Module):
         output = _output_of(self.policy)(parts.get(None, parts))
         if self.layout is not None and output.shape[1] < self.layout.width:  # One logit for each bit.
             output = torch.stack([torch.zeros_like(output), output], 2).flatten(1)
-        return output.masked_fill(~inputs[-1], -torch.inf) if self._agent.takes_masks else output
+        return mask_logits(output, inputs[-1], -torch.inf) if self._agent.takes_masks else output
 
     def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
         scores, space = self.scores(*inputs), self._space
-        if self.layout is None:
+        if isinstance(space, spaces.Box):
             low, high = (torch.tensor(bound, dtype=torch.float32) for bound in (space.low, space.high))
             mean = scores.reshape(-1, *space.shape)
             return low + (mean + 1) / 2 * (high - low) if self.policy.squash_output else mean.clamp(low, high)
-        choices = [scores[:, low:high] for low, high in self.layout.spans]
-        actions = [row.argmax(1).masked_fill(row.amax(1) == -torch.inf, NO_ACTION) for row in choices]
-        return actions[0] if isinstance(space, spaces.Discrete) else torch.stack(actions, 1)
+        actions = self._groups.join_actions(
+            [
+                group.argmax(1).masked_fill(group.amax(1) == -torch.inf, NO_ACTION)
+                for group in self._groups.split_logits(scores)
+            ]
+        )
+        return actions[:, 0] if isinstance(space, spaces.Discrete) else actions

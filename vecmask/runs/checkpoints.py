@@ -1,4 +1,4 @@
-"""Take checkpoints, find the newest sound one, and put a run back as it was at that moment."""
+"""Take checkpoints, find the newest undamaged one, and put a run back as it was at that moment."""
 
 import json
 import random
@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-from vecmask.algos.dqn.replay import cut_off_episodes
+from vecmask.algos.dqn.replay import truncate_episodes
 from vecmask.runs import models
 from vecmask.runs.files import PARTIAL, replacing, saving, sync
 from vecmask.runs.folder import RunFolder
@@ -22,7 +24,7 @@ KEEP_ROLLING = 3
 
 @dataclass
 class History:
-    """What a run has been through, beyond what its model knows."""
+    """The progress of a run that its model does not record."""
 
     seconds: float = 0.0
     best_mean_reward: float = -np.inf
@@ -33,7 +35,9 @@ class History:
     """The opponents of self-play."""
 
 
-def take_checkpoint(model: Any, folder: RunFolder, history: History, path: Path, with_buffer: bool) -> None:
+def take_checkpoint(
+    model: BaseAlgorithm, folder: RunFolder, history: History, path: Path, with_buffer: bool
+) -> None:
     for file in folder.monitor_files:
         sync(file)
     # Plain data, so that the file does not depend on the names of our classes.
@@ -46,7 +50,8 @@ def take_checkpoint(model: Any, folder: RunFolder, history: History, path: Path,
         "cuda": torch.cuda.get_rng_state(model.device).numpy() if model.device.type == "cuda" else None,
         "action_space": model.action_space.np_random.bit_generator.state,
     }
-    models.save_model(model, path, state=state, replay_buffer=model.replay_buffer if with_buffer else None)
+    buffer = model.replay_buffer if with_buffer and isinstance(model, OffPolicyAlgorithm) else None
+    models.save_model(model, path, state=state, replay_buffer=buffer)
     rolling = [old for _, old in folder.checkpoints() if old.parent != folder.path]
     for old in rolling[KEEP_ROLLING:]:
         with saving(old):
@@ -59,8 +64,8 @@ class Checkpoint:
     path: Path
     state: dict[str, Any]
 
-    def restore(self, model: Any) -> None:
-        """Give a model that was loaded from this file, and has begun to learn, the rest of its past."""
+    def restore(self, model: BaseAlgorithm) -> None:
+        """Restore the random generators, for a model from this file that has begun to learn."""
         state = self.state
         random.setstate(state["random"])
         np.random.set_state(state["numpy"])
@@ -69,17 +74,17 @@ class Checkpoint:
             torch.cuda.set_rng_state(torch.from_numpy(state["cuda"].copy()), model.device)
         model.action_space.np_random.bit_generator.state = state["action_space"]
 
-    def restore_replay_buffer(self, model: Any) -> bool:
-        """Returns whether the checkpoint had one. Its episodes that were under way end as truncated."""
+    def restore_replay_buffer(self, model: BaseAlgorithm) -> bool:
+        """Give the model the stored buffer, with open episodes truncated. False if there is none."""
         buffer = models.read_extra(self.path, "replay_buffer")
-        if buffer is None:
+        if buffer is None or not isinstance(model, OffPolicyAlgorithm):
             return False
         buffer.device, model.replay_buffer = model.device, buffer
-        if isinstance(buffer, HerReplayBuffer):
+        if isinstance(buffer, HerReplayBuffer) and model.env:
             buffer.set_env(model.env)
             buffer.truncate_last_trajectory()
         else:
-            cut_off_episodes(buffer)
+            truncate_episodes(buffer)
         return True
 
 

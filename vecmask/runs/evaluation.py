@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor, is_vecenv_wrapped, unwrap_vec_normalize
 
-from vecmask.algos.acting import Actor
+from vecmask.algos.acting import Actor, Player
 from vecmask.backends.base import NO_TRANSITION
 from vecmask.errors import ConfigError, Problem
 from vecmask.masks.layout import MaskLayout
@@ -22,6 +22,22 @@ MAX_EPISODE_STEPS = 100_000
 
 @dataclass(frozen=True)
 class Episode:
+    """One episode of an `Evaluation`.
+
+    :param env_index: the env that played it
+    :param reward: its return, never normalised
+    :param length: its steps
+    :param success: its last `info["is_success"]`, if any
+    :param cut_off: whether it was stopped at `MAX_EPISODE_STEPS`
+    :param seat: the agent that was played, in a turn-based game
+    :param outcome: "win", "draw" or "loss", in such a game
+
+    Example::
+
+        model = vecmask.PPO("MlpPolicy", "CartPole-v1")
+        print(vecmask.evaluate(model, model.env, 1).episodes[0].length)
+    """
+
     env_index: int
     reward: float
     length: int
@@ -29,12 +45,20 @@ class Episode:
     cut_off: bool = False
     seat: str | None = None
     outcome: str | None = None
-    """In a turn-based game: "win", "draw" or "loss"."""
 
 
 @dataclass
 class Evaluation:
-    """`illegal_actions` counts the actions that the env's mask forbade, so it is 0 where there is no mask."""
+    """The result of `evaluate`, with summaries such as `mean_reward`, `returns` and `by_seat`.
+
+    :param episodes: in the order in which they ended
+    :param illegal_actions: how many actions the env's mask forbade; 0 where there is no mask
+
+    Example::
+
+        model = vecmask.PPO("MlpPolicy", "CartPole-v1")
+        print(vecmask.evaluate(model, model.env, 3).returns)
+    """
 
     episodes: list[Episode] = field(default_factory=list)
     illegal_actions: int = 0
@@ -56,9 +80,7 @@ class Evaluation:
         """The wins, draws and losses of a turn-based game."""
         counts = Counter((episode.seat, episode.outcome) for episode in self.episodes)
         names = {"wins": "win", "draws": "draw", "losses": "loss"}
-        seats = sorted(
-            {seat for seat, outcome in counts if isinstance(seat, str) and outcome in names.values()}
-        )
+        seats = sorted({seat for seat, outcome in counts if seat is not None and outcome in names.values()})
         return {seat: {name: counts[seat, outcome] for name, outcome in names.items()} for seat in seats}
 
     @property
@@ -71,17 +93,28 @@ class Evaluation:
 
 
 def evaluate(
-    model: Any,
-    venv: Any,
+    model: Player,
+    venv: VecEnv | gym.Env,
     n_episodes: int,
     deterministic: bool = True,
     *,
     on_step: Callable[[Evaluation], None] | None = None,
 ) -> Evaluation:
-    """Play `n_episodes`, with masks if the model takes them.
+    """Play `n_episodes`, with masks if the model takes them, and return an `Evaluation`.
 
     Each env plays a fixed share. Taking the first episodes to finish would favour the short ones.
     Returns are a monitor's where there is one, and never normalised.
+
+    :param model: anything with SB3's `predict`; a class of your own asks for masks with `takes_masks = True`
+    :param venv: a `VecEnv` or one env, which is reset first
+    :param n_episodes: over all the envs
+    :param deterministic: take the likeliest action, not a sample
+    :param on_step: called after each step with the result so far
+
+    Example::
+
+        model = vecmask.MaskablePPO("MlpPolicy", gym.make("Taxi-v4"))
+        print(vecmask.evaluate(model, gym.make("Taxi-v4"), n_episodes=2).mean_reward)
     """
     if n_episodes < 1:
         raise ConfigError(Problem("n_episodes", f"{n_episodes} is not above 0.", "Raise it."))
@@ -89,13 +122,13 @@ def evaluate(
         env = venv
         venv = MaskedDummyVecEnv([lambda: env])
     n_envs = venv.num_envs // _slots_per_env(venv)
-    owed = np.array([len(range(index, n_episodes, n_envs)) for index in range(n_envs)])
+    remaining = np.array([len(range(index, n_episodes, n_envs)) for index in range(n_envs)])
     evaluation = Evaluation()
     for episodes, illegal in play(Actor(model, deterministic), venv):
-        evaluation.illegal_actions += sum(1 for index in illegal if owed[index])
+        evaluation.illegal_actions += sum(1 for index in illegal if remaining[index])
         for episode in episodes:
-            if owed[episode.env_index]:
-                owed[episode.env_index] -= 1
+            if remaining[episode.env_index]:
+                remaining[episode.env_index] -= 1
                 evaluation.episodes.append(episode)
         if on_step is not None:
             on_step(evaluation)
@@ -111,7 +144,7 @@ def _slots_per_env(venv: VecEnv) -> int:
 
 def play(actor: Actor, venv: VecEnv) -> Iterator[tuple[list[Episode], list[int]]]:
     """Step for ever. Each step yields the episodes that ended, and the envs that got an illegal action."""
-    normalizer, slots = unwrap_vec_normalize(venv), _slots_per_env(venv)
+    vec_normalize, slots = unwrap_vec_normalize(venv), _slots_per_env(venv)
     n_envs = venv.num_envs // slots
     while True:
         obs, starts = venv.reset(), np.ones(venv.num_envs, dtype=bool)
@@ -120,11 +153,13 @@ def play(actor: Actor, venv: VecEnv) -> Iterator[tuple[list[Episode], list[int]]
         layout = MaskLayout(venv.action_space) if get_masks else None
         returns, began, step, deadline = np.zeros(n_envs), [0] * n_envs, 0, MAX_EPISODE_STEPS
         while step < deadline:
-            masks: Any = get_masks() if get_masks else None
+            masks = get_masks() if get_masks else None
             actions = actor.act(obs, masks, starts)
-            illegal = ((~layout.allows(masks, actions)).nonzero()[0] // slots).tolist() if layout else []
+            illegal = []
+            if layout and masks is not None:
+                illegal = ((~layout.allows(masks, actions)).nonzero()[0] // slots).tolist()
             obs, rewards, starts, infos = venv.step(actions)
-            returns += (normalizer.get_original_reward() if normalizer else rewards)[::slots]
+            returns += (vec_normalize.get_original_reward() if vec_normalize else rewards)[::slots]
             step += 1
             episodes = []
             for index in starts[::slots].nonzero()[0].tolist():
@@ -137,9 +172,8 @@ def play(actor: Actor, venv: VecEnv) -> Iterator[tuple[list[Episode], list[int]]
                     score = info["episode"] if monitored else {"r": returns[index], "l": step - began[index]}
                     success = None if info.get("is_success") is None else bool(info["is_success"])
                     game = {key: info[key] for key in ("seat", "outcome") if isinstance(info.get(key), str)}
-                    episodes.append(
-                        Episode(index, float(score["r"]), int(score["l"]), success, False, **game)
-                    )
+                    reward, length = float(score["r"]), int(score["l"])
+                    episodes.append(Episode(index, reward, length, success, False, **game))
                 returns[index], began[index] = 0.0, step
                 deadline = min(began) + MAX_EPISODE_STEPS
             yield episodes, illegal
@@ -147,7 +181,4 @@ def play(actor: Actor, venv: VecEnv) -> Iterator[tuple[list[Episode], list[int]]
                 break  # Every env is waiting to be reset, as EnvPool's do without autoreset.
         else:
             stuck = [index for index, start in enumerate(began) if start == min(began)]
-            yield (
-                [Episode(index, float(returns[index]), MAX_EPISODE_STEPS, cut_off=True) for index in stuck],
-                [],
-            )
+            yield [Episode(i, float(returns[i]), MAX_EPISODE_STEPS, cut_off=True) for i in stuck], []

@@ -1,36 +1,52 @@
 """DQN under action masks."""
 
-import math
 from collections.abc import Iterator
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3 import DQN
-from stable_baselines3.common.utils import obs_as_tensor
+from stable_baselines3.common.type_aliases import MaybeCallback
 
 from vecmask.algos import cpu
-from vecmask.algos.dqn.replay import MaskedDictReplayBuffer, MaskedReplayBuffer, Transitions, cut_off_episodes
+from vecmask.algos.base import Learner
+from vecmask.algos.dqn.replay import (
+    MaskedDictReplayBuffer,
+    MaskedReplayBuffer,
+    Transitions,
+    truncate_episodes,
+)
 from vecmask.algos.fused import q_network
 from vecmask.algos.fused.q_network import FusedQNetwork, QTrainer
-from vecmask.algos.masked_env import FindsMasks
 from vecmask.backends.base import NO_TRANSITION
-from vecmask.envs.nested import put, take
-from vecmask.errors import ConfigError, MaskError, NonFiniteUpdateError, Problem
+from vecmask.envs.nested import Obs, map_leaves, put, take
+from vecmask.errors import ConfigError, MaskError, Problem
+from vecmask.policies.masking import mask_logits
 from vecmask.vec.keys import with_safe_keys
 from vecmask.vec.masker import checked_masks, required_masks
 
 
-class MaskableDQN(FindsMasks, DQN):
-    """SB3's `DQN`, with its arguments. Masks hold in the warm-up, in exploration, in the greedy action and in
-    the target's maximum.
+class MaskableDQN(Learner, DQN):
+    """Deep Q-learning (Mnih et al., 2013, https://arxiv.org/abs/1312.5602) under action masks.
 
+    Masks hold in the warm-up, in exploration, in the greedy action and in the target's maximum. But for
+    `double_q`, the arguments are SB3's: https://stable-baselines3.readthedocs.io/en/master/modules/dqn.html.
+
+    :param buffer_size: transitions kept for replay
+    :param learning_starts: steps of random legal play before the first update
+    :param exploration_fraction: the share of training over which exploration falls to its final rate
+    :param n_steps: rewards summed in a target
     :param double_q: the online net picks the next action, and the target net values it
+
+    Example::
+
+        model = vecmask.MaskableDQN("MlpPolicy", gym.make("Taxi-v4"), double_q=True).learn(500)
     """
 
-    masked = True
-    replay_buffer: Any
+    takes_masks = True
+    replay_buffer: MaskedReplayBuffer
     _fused: FusedQNetwork | None = None
     _trainer: QTrainer | None = None
     _is_learning = False
@@ -40,9 +56,8 @@ class MaskableDQN(FindsMasks, DQN):
         super().__init__(*args, **kwargs)
 
     def _setup_model(self) -> None:
-        ours = (
-            MaskedDictReplayBuffer if isinstance(self.observation_space, spaces.Dict) else MaskedReplayBuffer
-        )
+        is_dict = isinstance(self.observation_space, spaces.Dict)
+        ours = MaskedDictReplayBuffer if is_dict else MaskedReplayBuffer
         self.replay_buffer_class = self.replay_buffer_class or ours
         if self.optimize_memory_usage or not issubclass(self.replay_buffer_class, ours):
             what = "its buffer must keep each final observation with its mask."
@@ -60,27 +75,27 @@ class MaskableDQN(FindsMasks, DQN):
 
     def predict(
         self,
-        observation: Any,
+        observation: Obs,
         state: Any = None,
         episode_start: Any = None,
         deterministic: bool = False,
-        action_masks: Any = None,
+        action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, Any]:
         observation, fused = with_safe_keys(observation), self._fused_network()
+        masks = None if action_masks is None else checked_masks(action_masks, self.action_space)
         if fused is not None and (batch := fused.features.as_batch(observation)):
             obs, is_batch = batch
             fused.features.check(obs)
             values = fused.online(obs)
+            actions = _best_legal(values, masks)
         else:
             self.policy.set_training_mode(False)
             obs, is_batch = self.policy.obs_to_tensor(observation)
-            values = _values(self.q_net, obs)
-        masks = (
-            np.ones(values.shape, bool)
-            if action_masks is None
-            else checked_masks(action_masks, self.action_space)
-        )
-        actions = _pick(values, masks, 0 if deterministic else self.exploration_rate)
+            with torch.no_grad():
+                values = mask_logits(self.q_net(obs), masks, -np.inf).cpu().numpy()
+            actions = values.argmax(1)
+        if not deterministic:
+            actions = _explore(actions, values.shape[1], masks, self.exploration_rate)
         return actions if is_batch else actions.squeeze(axis=0), state
 
     def _sample_action(
@@ -88,31 +103,33 @@ class MaskableDQN(FindsMasks, DQN):
     ) -> tuple[np.ndarray, np.ndarray]:
         masks = self._get_masks()
         if self.num_timesteps < learning_starts:
-            actions = _pick(np.zeros(masks.shape), masks, exploration_rate=1)
+            actions = _explore(np.zeros(len(masks), int), masks.shape[1], masks, rate=1)
         else:
             actions, _ = self.predict(self._last_obs, action_masks=masks)
         return actions, actions
 
     def _store_transition(
-        self, replay_buffer: Any, action: Any, new_obs: Any, reward: Any, dones: Any, infos: Any
+        self,
+        replay_buffer: Any,
+        action: np.ndarray,
+        new_obs: Obs,
+        reward: np.ndarray,
+        dones: np.ndarray,
+        infos: list[dict],
     ) -> None:
-        normalizer = self._vec_normalize_env
-        obs, raw = (
-            (self._last_original_obs, normalizer.get_original_obs())
-            if normalizer
-            else (self._last_obs, new_obs)
-        )
+        obs, raw = self._last_obs, new_obs
+        if vec_normalize := self._vec_normalize_env:
+            obs, raw = self._last_original_obs, vec_normalize.get_original_obs()
+            reward = vec_normalize.get_original_reward()
         next_obs, next_masks = take(raw, slice(None)), self._get_masks()
         for index in dones.nonzero()[0].tolist():
             # The env's own observation and mask are now the next episode's.
             final = infos[index]["terminal_observation"]
-            put(next_obs, index, normalizer.unnormalize_obs(final) if normalizer else final)
+            put(next_obs, index, vec_normalize.unnormalize_obs(final) if vec_normalize else final)
             next_masks[index] = _final_mask(infos[index], index)
         replay_buffer.next_action_masks[replay_buffer.pos] = next_masks
-        replay_buffer.void_rows[replay_buffer.pos] = [NO_TRANSITION in info for info in infos]
-        replay_buffer.add(
-            obs, next_obs, action, normalizer.get_original_reward() if normalizer else reward, dones, infos
-        )
+        replay_buffer.valid[replay_buffer.pos] = [NO_TRANSITION not in info for info in infos]
+        replay_buffer.add(obs, next_obs, action, reward, dones, infos)
         self._last_obs, self._last_original_obs = new_obs, raw
 
     # Learning
@@ -120,12 +137,12 @@ class MaskableDQN(FindsMasks, DQN):
     def learn(
         self,
         total_timesteps: int,
-        callback: Any = None,
+        callback: MaybeCallback = None,
         log_interval: int = 4,
         tb_log_name: str = "MaskableDQN",
         *args: Any,
         **kwargs: Any,
-    ) -> "MaskableDQN":
+    ) -> Self:
         self._fused, self._is_learning = None, True
         try:
             return super().learn(total_timesteps, callback, log_interval, tb_log_name, *args, **kwargs)
@@ -135,31 +152,27 @@ class MaskableDQN(FindsMasks, DQN):
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
         before, started = self._last_obs, super()._setup_learn(*args, **kwargs)
-        self._get_masks = required_masks(self.env)  # type: ignore[arg-type]
+        assert self.env is not None
+        self._get_masks = required_masks(self.env)
         if self._last_obs is not before:
-            cut_off_episodes(self.replay_buffer)
+            truncate_episodes(self.replay_buffer)
         return started
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         self._update_learning_rate(self.policy.optimizer)
-        draws = (
-            self.replay_buffer.draw(batch_size, self.n_steps, self.gamma, self._vec_normalize_env)
+        samples = (
+            self.replay_buffer.sample_transitions(
+                batch_size, self.n_steps, self.gamma, self._vec_normalize_env
+            )
             for _ in range(gradient_steps)
         )
         update = self._update_torch if self._fused_network() is None else self._update_fused
-        losses = update(filter(None, draws), batch_size)
-        if not math.isfinite(sum(losses)):
-            raise NonFiniteUpdateError.at(self.num_timesteps, "the loss")
+        losses = update(filter(None, samples), batch_size)
+        self._check_loss(sum(losses))
         if losses:
             self._n_updates += len(losses)
             self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
             self.logger.record("train/loss", sum(losses) / len(losses))
-
-    def _targets(self, batch: Transitions, online: Any, target: Any) -> np.ndarray:
-        """r + discount * Q_target(s', a'), where a' is the best of the actions that are legal in s'."""
-        values = target(batch.next_observations)
-        best = _pick(online(batch.next_observations) if self.double_q else values, batch.next_masks)
-        return batch.rewards + batch.discounts * values[np.arange(len(best)), best]
 
     def _update_fused(self, batches: Iterator[Transitions], batch_size: int) -> list[float]:
         assert self._fused is not None
@@ -168,33 +181,31 @@ class MaskableDQN(FindsMasks, DQN):
             self._fused = FusedQNetwork(self.policy)
         trainer, net = self._trainer, self._fused
         trainer.parameters.load_settings()
+        losses = []
         with cpu.numpy_arithmetic(cpu.threads_worth_using(trainer.parameters.size, batch_size)):
-            losses = [
-                trainer.step(
-                    batch.observations,
-                    batch.actions,
-                    self._targets(batch, net.online, net.target),
-                    self.max_grad_norm,
-                )
-                for batch in batches
-            ]
+            for obs, actions, rewards, discounts, next_obs, next_masks in batches:
+                # The target is r + discount * Q_target(s', a'), where a' is the best legal action in s'.
+                next_values = net.target(next_obs)
+                best = _best_legal(net.online(next_obs) if self.double_q else next_values, next_masks)
+                targets = rewards + discounts * next_values[np.arange(len(best)), best]
+                losses.append(trainer.step(obs, actions, targets, self.max_grad_norm))
         if not self._is_learning:
             self._leave_fused()
         return losses
 
     def _update_torch(self, batches: Iterator[Transitions], batch_size: int) -> list[float]:
-        policy, device, losses = self.policy, self.device, []
+        policy, losses, as_tensor = self.policy, [], partial(torch.as_tensor, device=self.device)
         policy.set_training_mode(True)
-        nets = [
-            lambda obs, net=net: _values(net, obs_as_tensor(obs, device))
-            for net in (self.q_net, self.q_net_target)
-        ]
         with cpu.lean_torch(policy.optimizer):
             for batch in batches:
-                targets = torch.as_tensor(self._targets(batch, *nets), dtype=torch.float32, device=device)
-                values = self.q_net(obs_as_tensor(batch.observations, device))
-                taken = values.gather(1, torch.as_tensor(batch.actions, device=device).long()[:, None])
-                loss = torch.nn.functional.smooth_l1_loss(taken[:, 0], targets)
+                obs, actions, rewards, discounts, next_obs, next_masks = map_leaves(as_tensor, batch)
+                with torch.no_grad():
+                    next_values = self.q_net_target(next_obs)
+                    ranking = self.q_net(next_obs) if self.double_q else next_values
+                    best = mask_logits(ranking, next_masks, -np.inf).argmax(1, keepdim=True)
+                    targets = rewards + discounts * next_values.gather(1, best)[:, 0]
+                taken = self.q_net(obs).gather(1, actions.long()[:, None])
+                loss = torch.nn.functional.smooth_l1_loss(taken[:, 0], targets.float())
                 policy.optimizer.zero_grad()
                 loss.backward()
                 torch.nn.utils.clip_grad_norm_(policy.parameters(), self.max_grad_norm)
@@ -204,16 +215,13 @@ class MaskableDQN(FindsMasks, DQN):
 
     # The fused path
 
-    @property
-    def learner(self) -> tuple[str, str]:
-        """The path that the model takes as it stands, "fused" or "torch", and why."""
-        reason = next(q_network.unsupported_reasons(self.policy, list(DQN.policy_aliases.values())), None)
-        return ("torch", reason) if reason else ("fused", "a plain MLP on the CPU")
+    def _unsupported_reasons(self) -> Iterator[str]:
+        return q_network.unsupported_reasons(self.policy)
 
     def _fused_network(self) -> FusedQNetwork | None:
         if self._fused is None or not self._fused.fingerprint.matches(self.policy):
             self._leave_fused()
-            self._fused = FusedQNetwork(self.policy) if self.learner[0] == "fused" else None
+            self._fused = None if any(self._unsupported_reasons()) else FusedQNetwork(self.policy)
         return self._fused
 
     def _leave_fused(self) -> None:
@@ -231,7 +239,7 @@ class MaskableDQN(FindsMasks, DQN):
         super().set_parameters(*args, **kwargs)
 
 
-def _final_mask(info: dict[str, Any], index: int) -> Any:
+def _final_mask(info: dict[str, Any], index: int) -> np.ndarray | bool:
     if info.get("TimeLimit.truncated") and not {"terminal_action_mask", NO_TRANSITION} & info.keys():
         raise MaskError(
             f"env {index}: a truncated episode's target needs the mask of its final observation, and this "
@@ -242,13 +250,12 @@ def _final_mask(info: dict[str, Any], index: int) -> Any:
     return info.get("terminal_action_mask", False)
 
 
-def _values(net: Any, obs: Any) -> np.ndarray:
-    with torch.no_grad():
-        return net(obs).cpu().numpy()
+def _best_legal(values: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
+    return (values if masks is None else np.where(masks, values, -np.inf)).argmax(1)
 
 
-def _pick(values: np.ndarray, masks: np.ndarray, exploration_rate: float = 0) -> np.ndarray:
-    """The best legal action of each row, or at that rate one of the legal ones at random."""
-    if exploration_rate and (explores := np.random.random(len(values)) < exploration_rate).any():
-        values = np.where(explores[:, None], np.random.random(values.shape), values)
-    return np.where(masks, values, -np.inf).argmax(1)
+def _explore(actions: np.ndarray, n_actions: int, masks: np.ndarray | None, rate: float) -> np.ndarray:
+    """Epsilon-greedy: at that rate, a row's action gives way to a legal one at random."""
+    if rate and (explores := np.random.random(len(actions)) < rate).any():
+        return np.where(explores, _best_legal(np.random.random((len(actions), n_actions)), masks), actions)
+    return actions

@@ -5,26 +5,28 @@
 """
 
 import math
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
 
 from vecmask.masks.layout import MaskLayout
+from vecmask.policies.masking import ILLEGAL_LOGIT
+
+Masks = np.ndarray | None
 
 _NEVER = np.array(-np.inf, np.float32)
-_ILLEGAL_LOGIT = np.array(-1e8, np.float32)
-"""sb3-contrib's: finite, so that p log p is 0 and not NaN."""
+_ILLEGAL_LOGIT = np.array(ILLEGAL_LOGIT, np.float32)
 
 
 class Distribution(Protocol):
     def noise(self, *shape: int) -> np.ndarray:
         """What `pick` needs in order to sample. From torch's generator, as stock's samples are."""
 
-    def pick(self, output: np.ndarray, masks: np.ndarray | None, noise: np.ndarray | None) -> np.ndarray:
+    def pick(self, output: np.ndarray, masks: Masks, noise: np.ndarray | None) -> np.ndarray:
         """Samples, or without noise the modes."""
 
-    def evaluate(self, output: np.ndarray, illegal: Any, actions: np.ndarray) -> tuple[np.ndarray, float]:
+    def evaluate(self, output: np.ndarray, illegal: Masks, actions: np.ndarray) -> tuple[np.ndarray, float]:
         """Each action's log-probability, and the sum of the entropies. It may overwrite `output`."""
 
     def gradient(self, d_log_prob: np.ndarray, d_entropy: float) -> np.ndarray:
@@ -52,7 +54,7 @@ class Categorical:
         """argmax(logits + Gumbel noise) is a sample of softmax(logits)."""
         return -np.log(-np.log(_uniform(*shape)))
 
-    def pick(self, output: np.ndarray, masks: np.ndarray | None, noise: np.ndarray | None) -> np.ndarray:
+    def pick(self, output: np.ndarray, masks: Masks, noise: np.ndarray | None) -> np.ndarray:
         scores = output if noise is None else output + noise
         if masks is not None:
             scores = np.where(masks, scores, _NEVER)
@@ -63,7 +65,7 @@ class Categorical:
             return operation.reduce(values)
         return operation.reduceat(values, self._starts).take(self._dimension_of, 0)
 
-    def evaluate(self, output: np.ndarray, illegal: Any, actions: np.ndarray) -> tuple[np.ndarray, float]:
+    def evaluate(self, output: np.ndarray, illegal: Masks, actions: np.ndarray) -> tuple[np.ndarray, float]:
         """log p = z - logsumexp(z),  H = -sum(p log p)"""
         log_p, batch = output, output.shape[1]
         if illegal is not None:
@@ -98,10 +100,10 @@ class Bernoulli:
         uniform = _uniform(*shape)
         return np.log(uniform) - np.log1p(-uniform)
 
-    def pick(self, output: np.ndarray, masks: np.ndarray | None, noise: np.ndarray | None) -> np.ndarray:
+    def pick(self, output: np.ndarray, masks: Masks, noise: np.ndarray | None) -> np.ndarray:
         return ((output if noise is None else output + noise) > 0).astype(np.float32)
 
-    def evaluate(self, output: np.ndarray, illegal: Any, actions: np.ndarray) -> tuple[np.ndarray, float]:
+    def evaluate(self, output: np.ndarray, illegal: Masks, actions: np.ndarray) -> tuple[np.ndarray, float]:
         """log p(a) = a z - softplus(z),  H = softplus(z) - z sigmoid(z)"""
         softplus = np.logaddexp(0, output)
         self._z, self._p, self._actions = output, np.exp(output - softplus), actions
@@ -124,10 +126,10 @@ class Gaussian:
     def noise(self, *shape: int) -> np.ndarray:
         return torch.randn(shape, dtype=torch.float32).numpy()
 
-    def pick(self, output: np.ndarray, masks: np.ndarray | None, noise: np.ndarray | None) -> np.ndarray:
+    def pick(self, output: np.ndarray, masks: Masks, noise: np.ndarray | None) -> np.ndarray:
         return output if noise is None else output + noise * np.exp(self._log_std)
 
-    def evaluate(self, output: np.ndarray, illegal: Any, actions: np.ndarray) -> tuple[np.ndarray, float]:
+    def evaluate(self, output: np.ndarray, illegal: Masks, actions: np.ndarray) -> tuple[np.ndarray, float]:
         """log p(a) = -u^2 / 2 - c,  H = 1 / 2 + c,  with u = (a - mean) / std and c = log(std sqrt(2 pi))"""
         width, batch = output.shape
         self._std = np.exp(self._log_std)[:, None]

@@ -1,42 +1,48 @@
 """Whether NumPy would compute exactly what a torch policy does. Anything of the user's own means no."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
+from sb3_contrib import ppo_mask
+from stable_baselines3 import dqn, ppo
+from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, MlpExtractor
 from stable_baselines3.dqn.policies import QNetwork
 from torch import nn
 
+from vecmask.algos.internals import forward_tables, has_hooks
+
+_STOCK_POLICIES = [
+    cls for algo in (ppo, ppo_mask, dqn) for cls in (algo.MlpPolicy, algo.CnnPolicy, algo.MultiInputPolicy)
+]
 _PLAIN_MODULES = (
     *(FlattenExtractor, CombinedExtractor, MlpExtractor, QNetwork),
     *(nn.ModuleDict, nn.Sequential, nn.Flatten, nn.Linear, nn.Tanh, nn.ReLU),
 )
-_MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
-def unsupported_reasons(policy: Any, stock_policies: Sequence[type], trained: nn.Module) -> Iterator[str]:
+def unsupported_reasons(policy: BasePolicy, trained: nn.Module) -> Iterator[str]:
     """Each reason why `policy` needs torch. `trained` is the part of it that its optimizer updates."""
-    if type(policy) not in stock_policies:
+    if type(policy) not in _STOCK_POLICIES:
         yield f"the policy is a {type(policy).__name__}"
     if getattr(policy, "use_sde", False):
         yield "gSDE is on"
     for module in policy.modules():
         if module is not policy and type(module) not in _PLAIN_MODULES:
             yield f"the policy has a {type(module).__name__}"
-        elif any(getattr(module, hooks) for hooks in _MODULE_HOOKS) or is_patched(module):
+        elif has_hooks(module) or is_patched(module):
             yield f"a {type(module).__name__} of the policy has a hook or a replaced method"
         elif isinstance(module, nn.Linear) and module.bias is None:
             yield "a layer has no bias"
     for weights in trained.parameters():
         if weights.device.type != "cpu" or weights.dtype != torch.float32:
             yield f"the weights are {str(weights.dtype).removeprefix('torch.')} on {weights.device}"
-        if not weights.requires_grad or weights._backward_hooks or weights._post_accumulate_grad_hooks:
+        if not weights.requires_grad or has_hooks(weights):
             yield "some weights are frozen, or have a hook"
     yield from _optimizer_reasons(policy.optimizer, list(trained.parameters()))
 
 
-def _optimizer_reasons(optimizer: Any, parameters: list[nn.Parameter]) -> Iterator[str]:
+def _optimizer_reasons(optimizer: torch.optim.Optimizer, parameters: list[nn.Parameter]) -> Iterator[str]:
     if type(optimizer) is not torch.optim.Adam:
         yield f"the optimizer is {type(optimizer).__name__}"
         return
@@ -46,7 +52,7 @@ def _optimizer_reasons(optimizer: Any, parameters: list[nn.Parameter]) -> Iterat
     for option in ("amsgrad", "maximize", "decoupled_weight_decay", "differentiable"):
         if group.get(option):
             yield f"Adam's {option} is on"
-    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or is_patched(optimizer):
+    if has_hooks(optimizer) or is_patched(optimizer):
         yield "the optimizer has a hook or a scheduler"
     if len({float(optimizer.state.get(weights, {}).get("step", 0)) for weights in parameters}) > 1:
         yield "the weights have had different numbers of steps"
@@ -57,10 +63,11 @@ def is_patched(instance: object) -> bool:
     return any(callable(getattr(type(instance), name, None)) for name in vars(instance))
 
 
-def linears_of(layers: Sequence[nn.Module], activation: type) -> list[nn.Linear] | None:
-    """The linear layers of Linear, activation, Linear, ..., Linear. None if the layers go any other way."""
+def linears_of(layers: Sequence[nn.Module], activation: type) -> list[nn.Linear]:
+    """The linear layers of Linear, activation, Linear, ..., Linear. Empty if they go any other way."""
     expected = [nn.Linear, activation] * (len(layers) // 2) + [nn.Linear]
-    return list(layers[::2]) if list(map(type, layers)) == expected else None  # type: ignore[arg-type]
+    is_plain = list(map(type, layers)) == expected
+    return [layer for layer in layers if is_plain and isinstance(layer, nn.Linear)]
 
 
 class Fingerprint:
@@ -69,13 +76,9 @@ class Fingerprint:
     A change of values needs no noticing: the views share the tensors' memory.
     """
 
-    def __init__(self, policy: Any) -> None:
-        modules = list(policy.modules())
+    def __init__(self, policy: BasePolicy) -> None:
         self._policy, self._optimizer = policy, policy.optimizer
-        self._tables = [getattr(module, name) for module in modules for name in ("_modules", "_parameters")]
-        self._tables += [
-            hooks for module in modules for hooks in (module._forward_hooks, module._forward_pre_hooks)
-        ]
+        self._tables = [table for module in policy.modules() for table in forward_tables(module)]
         self._parameters = list(policy.parameters())
         self._taken = self._take()
 
@@ -83,5 +86,5 @@ class Fingerprint:
         members = [id(member) for table in self._tables if table for member in table.values()]
         return [*members, len(vars(self._policy))], [weights.data_ptr() for weights in self._parameters]
 
-    def matches(self, policy: Any) -> bool:
+    def matches(self, policy: BasePolicy) -> bool:
         return policy is self._policy and policy.optimizer is self._optimizer and self._take() == self._taken

@@ -6,7 +6,6 @@ call of its own, forward or backward.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +13,7 @@ from torch import nn
 
 from vecmask.algos.fused.features import Features
 from vecmask.algos.fused.parameters import GRADIENTS, WEIGHTS, FlatParameters
+from vecmask.envs.nested import Obs
 
 ZERO, ONE = np.zeros((), np.float32), np.ones((), np.float32)
 """As arrays: NumPy spends longer on a Python number than on a small array's arithmetic."""
@@ -42,6 +42,8 @@ class Lookup:
 
     The matrix is kept transposed, so that a minibatch touches only a few whole cache lines of it.
     """
+
+    transposed: np.ndarray  # Never set: there is no layer below.
 
     def __init__(self, flat: FlatParameters, linears: Sequence[nn.Linear]) -> None:
         nets, width, states = len(linears), linears[0].out_features, linears[0].in_features
@@ -75,7 +77,7 @@ class _Hidden:
     Elementwise calls take an array whole, last row included: that is twice as fast as a slice of it.
     """
 
-    def __init__(self, layer: Any, batch: int, relu: bool) -> None:
+    def __init__(self, layer: Dense | Lookup, batch: int, relu: bool) -> None:
         nets, width = layer.shape
         self.layer, self._relu = layer, relu
         self._y, self.h, self.d_h, self._slope = np.zeros((4, nets, width + 1, batch), np.float32)
@@ -127,7 +129,7 @@ class Mlps:
             for net, head in enumerate(self._heads)
         ]
 
-    def forward(self, obs: Any, batch: int) -> list[np.ndarray]:
+    def forward(self, obs: Obs, batch: int) -> list[np.ndarray]:
         """Each net's output, `(width, batch)`."""
         if batch != self._batch:
             self._allocate(batch)

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from vecmask.algos.internals import fused_adam
+
 WEIGHTS, GRADIENTS = 0, 1
 
 
@@ -17,7 +19,7 @@ class FlatParameters:
         self.size = sum(parameter.numel() for parameter in optimizer.param_groups[0]["params"])
         self._rows = np.zeros((4, self.size), np.float32)
         self._reserved = 0
-        self._bound: list[tuple[torch.nn.Parameter, np.ndarray]] = []
+        self._bound: list[tuple[torch.Tensor, np.ndarray]] = []
         self._gradients = self._rows[GRADIENTS]
         self._steps, self._divisor = np.zeros((2, 1), np.float32)
         rows = [[torch.from_numpy(row)] for row in self._rows]
@@ -30,7 +32,7 @@ class FlatParameters:
         start, self._reserved = self._reserved, self._reserved + math.prod(shape)
         return self._rows[:, start : self._reserved].reshape(4, *shape)
 
-    def bind(self, parameter: Any, view: np.ndarray) -> None:
+    def bind(self, parameter: torch.Tensor, view: np.ndarray) -> None:
         self._bound.append((parameter, view))
 
     def load(self) -> None:
@@ -79,9 +81,9 @@ class FlatParameters:
     def step(self, max_grad_norm: float) -> None:
         """g <- g / max(1, |g| / max_grad_norm), then Adam.
 
-        Both by the kernel behind `torch.optim.Adam(fused=True)`: one pass, where NumPy would need a dozen.
+        Both by torch's fused kernel: one pass, where NumPy would need a dozen.
         """
         norm = math.sqrt(self._gradients.dot(self._gradients)) + 1e-6
         self._divisor[0] = max(norm / max_grad_norm, 1.0) if max_grad_norm else math.inf
         self._steps[0] += 1
-        torch._fused_adam_(*self._tensors, **self._settings)
+        fused_adam(*self._tensors, **self._settings)

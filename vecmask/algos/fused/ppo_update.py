@@ -1,19 +1,19 @@
 """PPO's update on one rollout: forward, loss, backward, step."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from vecmask.algos.fused.actor_critic import TrainableActorCritic
-from vecmask.algos.fused.features import take_rows
+from vecmask.envs.nested import Obs, map_leaves
 
 
 class Rollout(NamedTuple):
     """A rollout buffer's arrays, with one row for each step of each env."""
 
-    observations: Any
+    observations: Obs
     actions: np.ndarray
     illegal: np.ndarray | None
     log_probs: np.ndarray
@@ -57,10 +57,13 @@ def train_epoch(
     log_ratios, value_errors, entropies = np.zeros_like(returns), np.zeros_like(returns), []
     stopped_early = False
 
-    for part, size in _minibatches(bounds):
+    def take_rows(array: np.ndarray) -> np.ndarray:
+        return array.take(rows, 0)
+
+    for start, stop in pairwise(bounds.tolist()):
         # Forward.
-        rows = order[part]
-        output, values = net.forward(take_rows(rollout.observations, rows), size)
+        part, size, rows = slice(start, stop), stop - start, order[start:stop]
+        output, values = net.forward(map_leaves(take_rows, rollout.observations), size)
         illegal = None if rollout.illegal is None else rollout.illegal.take(rows, 0).T
         log_probs, entropy = net.distribution.evaluate(output, illegal, actions[:, part])
         entropies.append(entropy / size)
@@ -117,8 +120,3 @@ def _normalized(advantages: np.ndarray, bounds: np.ndarray) -> np.ndarray:
 
 def _means(values: np.ndarray, bounds: np.ndarray) -> np.ndarray:
     return np.add.reduceat(values, bounds[:-1]) / np.diff(bounds).astype(np.float32)
-
-
-def _minibatches(bounds: np.ndarray) -> Iterator[tuple[slice, int]]:
-    for start, stop in zip(bounds[:-1].tolist(), bounds[1:].tolist(), strict=True):
-        yield slice(start, stop), stop - start

@@ -1,9 +1,9 @@
 """SB3's Q-network, seen through NumPy, and DQN's gradient step on it."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
+from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
 from torch import nn
 
 from vecmask.algos.fused import eligibility
@@ -11,22 +11,23 @@ from vecmask.algos.fused.actor_critic import LiveMlp
 from vecmask.algos.fused.features import Features
 from vecmask.algos.fused.layers import Mlps
 from vecmask.algos.fused.parameters import FlatParameters
+from vecmask.envs.nested import Obs
 
 
-def _layers(policy: Any, net: Any) -> Any:
+def _layers(policy: DQNPolicy, net: QNetwork) -> list[nn.Linear]:
     return eligibility.linears_of(list(net.q_net), policy.activation_fn)
 
 
-def unsupported_reasons(policy: Any, stock_policies: Sequence[type]) -> Iterator[str]:
-    yield from eligibility.unsupported_reasons(policy, stock_policies, policy.q_net)
-    if None in (_layers(policy, policy.q_net), _layers(policy, policy.q_net_target)):
+def unsupported_reasons(policy: DQNPolicy) -> Iterator[str]:
+    yield from eligibility.unsupported_reasons(policy, policy.q_net)
+    if not (_layers(policy, policy.q_net) and _layers(policy, policy.q_net_target)):
         yield "the layers are not those of a plain MLP"
 
 
 class FusedQNetwork:
     """`online` and `target` give the values, `(batch, n)`, from the torch layers' own memory."""
 
-    def __init__(self, policy: Any) -> None:
+    def __init__(self, policy: DQNPolicy) -> None:
         self.fingerprint = eligibility.Fingerprint(policy)
         self.features = Features(policy.observation_space, policy.q_net.normalize_images)
         relu = policy.activation_fn is nn.ReLU
@@ -41,7 +42,7 @@ class QTrainer:
     DQN takes one small step at a time, and copying the weights out and back for each would cost more.
     """
 
-    def __init__(self, policy: Any, features: Features) -> None:
+    def __init__(self, policy: DQNPolicy, features: Features) -> None:
         self.parameters = FlatParameters(policy.optimizer)
         self._net = Mlps(
             self.parameters, features, [_layers(policy, policy.q_net)], policy.activation_fn is nn.ReLU
@@ -49,8 +50,8 @@ class QTrainer:
         self.parameters.load()
         self.parameters.share()
 
-    def step(self, obs: Any, actions: np.ndarray, targets: np.ndarray, max_grad_norm: float) -> float:
-        """Returns the loss."""
+    def step(self, obs: Obs, actions: np.ndarray, targets: np.ndarray, max_grad_norm: float) -> float:
+        """Take one gradient step, and return the loss."""
         # Forward.
         batch = len(actions)
         (values,) = self._net.forward(obs, batch)

@@ -1,1 +1,1 @@
-"""`MaskableRecurrentPPO`: sb3-contrib's policies and update, with masks and a quicker LSTM."""
+"""`MaskableRecurrentPPO`: sb3-contrib's policies and update, with masks."""

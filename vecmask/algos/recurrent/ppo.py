@@ -1,8 +1,6 @@
 """Recurrent PPO under action masks."""
 
-import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,44 +8,26 @@ import torch
 from gymnasium import spaces
 from sb3_contrib import RecurrentPPO
 from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
+from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.utils import explained_variance, obs_as_tensor
 
 from vecmask.algos import cpu
-from vecmask.algos.collecting import CollectsRollouts
-from vecmask.algos.recurrent.buffers import MaskedRecurrentBuffer, MaskedRecurrentDictBuffer
-from vecmask.algos.recurrent.sequences import process_sequence
-from vecmask.algos.rollouts import TorchRollout
-from vecmask.errors import ConfigError, NonFiniteUpdateError, Problem
+from vecmask.algos.recurrent.buffers import MaskedRecurrentBuffer, MaskedRecurrentDictBuffer, MaskedSequences
+from vecmask.algos.rollouts import Collector, Forward, OnPolicyLearner
+from vecmask.envs.nested import Obs
+from vecmask.errors import ConfigError, Problem
 from vecmask.masks.layout import MASKABLE_SPACES
+from vecmask.policies.masking import masking
+from vecmask.policies.recurrent import with_fast_lstm
 from vecmask.vec.keys import with_safe_keys
 from vecmask.vec.masker import checked_masks
 
-_ILLEGAL_LOGIT = -1e8
 
+class _RecurrentCollector(Collector):
+    model: "MaskableRecurrentPPO"
+    buffer: MaskedSequences
 
-@contextmanager
-def masking(policy: Any, masks: Callable[[], Any]) -> Iterator[None]:
-    """Mask the logits as they leave the policy's last layer.
-
-    That reaches sampling, log-probabilities and entropy alike, in any recurrent policy of sb3-contrib's or
-    the user's, and leaves its class and its weights as `RecurrentPPO` has them.
-    """
-
-    def mask(layer: Any, latent: Any, logits: torch.Tensor) -> torch.Tensor:
-        if (flags := masks()) is None:
-            return logits
-        legal = torch.as_tensor(flags, device=logits.device)
-        if not isinstance(policy.action_space, spaces.MultiBinary):
-            return logits.where(legal, _ILLEGAL_LOGIT)
-        may_be_0, may_be_1 = legal[:, 0::2], legal[:, 1::2]  # One logit for each bit.
-        return logits.where(may_be_1, _ILLEGAL_LOGIT).where(may_be_0, -_ILLEGAL_LOGIT)
-
-    with policy.action_net.register_forward_hook(mask):
-        yield
-
-
-class _RecurrentRollout(TorchRollout):
-    def act(self, obs: Any, masks: np.ndarray | None) -> tuple[np.ndarray, Any, Any, Any]:
+    def act(self, obs: Obs, masks: np.ndarray | None) -> Forward:
         model = self.model
         with torch.no_grad(), masking(model.policy, lambda: masks):
             obs_tensor = obs_as_tensor(obs, model.device)
@@ -59,64 +39,76 @@ class _RecurrentRollout(TorchRollout):
     def _starts(self) -> torch.Tensor:
         return torch.as_tensor(self.model._last_episode_starts, dtype=torch.float32, device=self.model.device)
 
-    def values_of(self, obs: Any, index: int | None = None) -> torch.Tensor:
-        states, starts = self._states.vf, self._starts()
+    def values_of(self, obs: Obs, index: int | None = None) -> torch.Tensor:
+        policy, states, starts = self.model.policy, self._states.vf, self._starts()
         if index is not None:
             states, starts = tuple(state[:, [index]] for state in states), torch.zeros_like(starts[:1])
+        obs = policy.obs_to_tensor(obs)[0]
         with torch.no_grad():
-            return self.model.policy.predict_values(self.model.policy.obs_to_tensor(obs)[0], states, starts)
+            return policy.predict_values(obs, states, starts)
 
-    def add(self, obs: Any, masks: Any, *step: Any) -> None:
-        self.buffer.add(obs, *step, lstm_states=self.model._last_lstm_states, action_masks=masks)
+    def add(self, row: tuple, masks: np.ndarray | None) -> None:
+        self.buffer.add(*row, lstm_states=self.model._last_lstm_states, action_masks=masks)
         self.model._last_lstm_states = self._states
 
 
-class MaskableRecurrentPPO(CollectsRollouts, RecurrentPPO):
-    """`RecurrentPPO`, with its arguments and policies, for discrete actions under masks."""
+class MaskableRecurrentPPO(OnPolicyLearner, RecurrentPPO):
+    """`MaskablePPO` with an LSTM, for envs whose observations hide part of the state.
 
-    masked = True
-    learner = "torch", "an LSTM, run over whole sequences"
-    rollout_buffer: Any
+    The arguments are `RecurrentPPO`'s: https://sb3-contrib.readthedocs.io/en/master/modules/ppo_recurrent.html.
+    `PPO` cites the paper and explains the common ones. Pass `predict` the state that it last returned.
+
+    :param policy: "MlpLstmPolicy", "CnnLstmPolicy", "MultiInputLstmPolicy", or a class
+    :param policy_kwargs: the net's settings, such as `lstm_hidden_size` and `n_lstm_layers`
+
+    Example::
+
+        env = gym.make("Taxi-v4")
+        model = vecmask.MaskableRecurrentPPO("MlpLstmPolicy", env, n_epochs=1).learn(128)
+        obs, info = env.reset()
+        action, state = model.predict(obs, state=None, action_masks=info["action_mask"])
+    """
+
+    takes_masks = True
+    policy: RecurrentActorCriticPolicy
+    rollout_buffer: MaskedSequences
+
+    def _unsupported_reasons(self) -> Iterator[str]:
+        yield "an LSTM, run over whole sequences"
 
     def _setup_model(self) -> None:
         if not isinstance(self.action_space, MASKABLE_SPACES):
             what = f"{self.action_space} cannot be masked."
             raise ConfigError(Problem("MaskableRecurrentPPO", what, "Use RecurrentPPO."))
+        # The model file names the class that was given, so that it loads without vecmask.
+        given, self.policy_class = self.policy_class, with_fast_lstm(self.policy_class)
         super()._setup_model()
-        stock, policy = self.rollout_buffer, self.policy
-        buffer_class = (
-            MaskedRecurrentDictBuffer
-            if isinstance(self.observation_space, spaces.Dict)
-            else MaskedRecurrentBuffer
-        )
-        sizes = self.n_steps, self.observation_space, self.action_space, stock.hidden_state_shape, self.device
+        self.policy_class, state_shape = given, self.rollout_buffer.hidden_state_shape
+        is_dict = isinstance(self.observation_space, spaces.Dict)
+        buffer_class = MaskedRecurrentDictBuffer if is_dict else MaskedRecurrentBuffer
+        sizes = self.n_steps, self.observation_space, self.action_space, state_shape, self.device
         self.rollout_buffer = buffer_class(*sizes, self.gae_lambda, self.gamma, self.n_envs)
-        if policy._process_sequence is RecurrentActorCriticPolicy._process_sequence:
-            policy._process_sequence = process_sequence  # type: ignore[assignment]
 
-    def _rollout(self, buffer: Any, watching: bool) -> TorchRollout:
-        return _RecurrentRollout(self, buffer)
+    def _collector(self, buffer: RolloutBuffer, reads_locals: bool) -> Collector:
+        return _RecurrentCollector(self, buffer)
 
     def train(self) -> None:
-        buffer = self.rollout_buffer
-        is_real = ~buffer.void_rows
-        if is_real.sum() < min(2, is_real.size):
+        buffer, valid = self.rollout_buffer, self.rollout_buffer.valid
+        if valid.sum() < min(2, valid.size):
             return
         with cpu.lean_torch(self.policy.optimizer), masking(self.policy, lambda: buffer.minibatch_masks):
             super().train()
-        self.logger.record(
-            "train/explained_variance", explained_variance(buffer.values[is_real], buffer.returns[is_real])
-        )
-        if not math.isfinite(self.logger.name_to_value["train/loss"]):
-            raise NonFiniteUpdateError.at(self.num_timesteps, "the loss")
+        explained = explained_variance(buffer.values[valid], buffer.returns[valid])
+        self.logger.record("train/explained_variance", explained)
+        self._check_loss(self.logger.name_to_value["train/loss"])
 
     def predict(
         self,
-        observation: Any,
+        observation: Obs,
         state: Any = None,
         episode_start: Any = None,
         deterministic: bool = False,
-        action_masks: Any = None,
+        action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, Any]:
         masks = None if action_masks is None else checked_masks(action_masks, self.action_space).copy()
         with cpu.lean_torch(), masking(self.policy, lambda: masks):

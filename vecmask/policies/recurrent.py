@@ -1,24 +1,39 @@
-"""Run an LSTM over a minibatch of sequences in one call.
+"""Run a recurrent policy's LSTM over a minibatch of sequences in one call.
 
 sb3-contrib goes one time step at a time whenever a sequence holds an episode start. But its buffer cuts the
 sequences at those starts, so a start can only be a first step, and zeroing that state beforehand is the same.
 """
 
+from functools import cache
+
 import torch
 from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
-from torch import nn
+from stable_baselines3.common.policies import BasePolicy
+from torch import Tensor, nn
 
-States = tuple[torch.Tensor, torch.Tensor]
+_stepwise = RecurrentActorCriticPolicy._process_sequence
 
 
-def process_sequence(
-    features: torch.Tensor, states: States, starts: torch.Tensor, lstm: nn.LSTM
-) -> tuple[torch.Tensor, States]:
-    """Stands in for the policy's `_process_sequence`. The rows go sequence by sequence, each padded."""
+@cache
+def with_fast_lstm(base: type[BasePolicy]) -> type[BasePolicy]:
+    """A subclass that does so, and pickles as `base`. A policy with a way of its own is left alone."""
+    if getattr(base, "_process_sequence", None) is not _stepwise:
+        return base
+    members = {
+        "_process_sequence": staticmethod(_process_sequence),
+        "__reduce__": lambda policy: (object.__new__, (base,), policy.__getstate__()),
+    }
+    return type(base.__name__, (base,), members)
+
+
+def _process_sequence(
+    features: Tensor, states: tuple[Tensor, Tensor], starts: Tensor, lstm: nn.LSTM
+) -> tuple[Tensor, object]:
+    """The LSTM's output and last states. The rows go sequence by sequence, each padded."""
     count = states[0].shape[1]
     starts = starts.reshape(count, -1)
     if starts[:, 1:].any():
-        return RecurrentActorCriticPolicy._process_sequence(features, states, starts, lstm)  # type: ignore[return-value]
+        return _stepwise(features, states, starts, lstm)
     next_non_terminal = (1 - starts[:, 0]).view(1, count, 1)
     hidden, cell = states[0] * next_non_terminal, states[1] * next_non_terminal
     is_plain = type(lstm) is nn.LSTM and lstm.num_layers == 1 and not (lstm.bidirectional or lstm.proj_size)

@@ -1,0 +1,52 @@
+"""The private members of torch and SB3 that no subclass of ours inherits. A test fails when one changes."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.buffers import RolloutBuffer
+from torch import nn
+
+fused_adam = torch._fused_adam_
+"""The kernel behind `torch.optim.Adam(fused=True)`."""
+
+HOOK_TABLES = {
+    nn.Module: ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
+    nn.Parameter: ("_backward_hooks", "_post_accumulate_grad_hooks"),
+    torch.optim.Optimizer: ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"),
+}
+COUNTERS = ("num_timesteps", "_episode_num", "ep_info_buffer", "ep_success_buffer")
+
+
+def has_hooks(owner: object) -> bool:
+    names = next(names for cls, names in HOOK_TABLES.items() if isinstance(owner, cls))
+    return any(getattr(owner, name) for name in names)
+
+
+def forward_tables(module: nn.Module) -> list[Mapping]:
+    """The live dicts that decide what a module computes: its children, parameters and forward hooks."""
+    return [module._modules, module._parameters, module._forward_hooks, module._forward_pre_hooks]
+
+
+def distributions_validate() -> bool:
+    return torch.distributions.Distribution._validate_args
+
+
+def minibatches(buffer: RolloutBuffer, rows: Callable[[], list[np.ndarray]]) -> Iterator[tuple]:
+    """What `buffer.get` gives, for rows of the caller's choice."""
+    if not buffer.generator_ready:
+        next(iter(buffer.get(1)))  # Has the buffer flatten its arrays.
+    return map(buffer._get_samples, rows())
+
+
+def keep_counters(model: BaseAlgorithm) -> Callable[[], None]:
+    """A function that puts back the step and episode counts, once `learn` has reset them."""
+    counters = {name: getattr(model, name) for name in COUNTERS}
+
+    def restore() -> None:
+        vars(model).update(counters)
+        model._num_timesteps_at_start = model.num_timesteps
+        model._update_current_progress_remaining(model.num_timesteps, model._total_timesteps)
+
+    return restore

@@ -1,0 +1,1 @@
+"""Networks and masked distributions, in torch."""

@@ -7,7 +7,7 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 
-from vecmask.envs.nested import Obs, map_leaves
+from vecmask.envs.nested import Obs
 
 
 class Transitions(NamedTuple):
@@ -58,10 +58,8 @@ class MaskedReplayBuffer(ReplayBuffer):
         next_masks = _take(self.next_action_masks, last)
         # A state with no legal action is worth nothing, like a terminal one.
         discounts *= (dones[last] <= timeouts[last]) & next_masks.any(1)
-        obs = self._normalize_obs(map_leaves(lambda part: _take(part, rows), self.observations), env)
-        next_obs = self._normalize_obs(
-            map_leaves(lambda part: _take(part, last), self.next_observations), env
-        )
+        obs = self._normalize_obs(_take(self.observations, rows), env)
+        next_obs = self._normalize_obs(_take(self.next_observations, last), env)
         return Transitions(obs, self.actions.ravel()[rows], rewards, discounts, next_obs, next_masks)
 
 
@@ -76,5 +74,8 @@ def truncate_episodes(buffer: ReplayBuffer) -> None:
         buffer.dones[buffer.pos - 1, under_way] = buffer.timeouts[buffer.pos - 1, under_way] = 1
 
 
-def _take(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
+def _take(array: Obs, rows: np.ndarray) -> Obs:
+    """Rows of a `(step, env, ...)` array. `map_leaves` would cost several times as much as the copy."""
+    if isinstance(array, dict):
+        return {key: _take(part, rows) for key, part in array.items()}
     return array.reshape(-1, *array.shape[2:]).take(rows, 0)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vecmask.algos.fused.actor_critic import TrainableActorCritic
-from vecmask.envs.nested import Obs, map_leaves
+from vecmask.envs.nested import Obs, parts
 
 
 class Rollout(NamedTuple):
@@ -55,15 +55,13 @@ def train_epoch(
     # min(r A, clip(r, 1 - e, 1 + e) A) = min(r A, A + e |A|), whatever the sign of A.
     ceilings = advantages + settings.clip_range * np.abs(advantages)
     log_ratios, value_errors, entropies = np.zeros_like(returns), np.zeros_like(returns), []
-    stopped_early = False
-
-    def take_rows(array: np.ndarray) -> np.ndarray:
-        return array.take(rows, 0)
+    observations, stopped_early = parts(rollout.observations).items(), False
 
     for start, stop in pairwise(bounds.tolist()):
         # Forward.
         part, size, rows = slice(start, stop), stop - start, order[start:stop]
-        output, values = net.forward(map_leaves(take_rows, rollout.observations), size)
+        obs = {key: array.take(rows, 0) for key, array in observations}
+        output, values = net.forward(obs.get(None, obs), size)
         illegal = None if rollout.illegal is None else rollout.illegal.take(rows, 0).T
         log_probs, entropy = net.distribution.evaluate(output, illegal, actions[:, part])
         entropies.append(entropy / size)

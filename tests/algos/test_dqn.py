@@ -1,4 +1,5 @@
 import copy
+import pickle
 from functools import partial
 
 import gymnasium as gym
@@ -38,6 +39,7 @@ class Trap(gym.Env):
         return 1, ends * (10.0 if action else 1.0), ends, False, {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"double_q": True}, {"policy_kwargs": {"activation_fn": torch.nn.ELU}}]
 )
@@ -74,6 +76,32 @@ def test_n_step_returns_stop_at_ends_and_at_the_newest_row_and_an_empty_mask_is_
     )
     earlier = {(0, 1.75, 0.125, 3), (1, 1.75, 0.125, 4), (2, 1.75, 0, 5), (3, 1.5, 0, 5), (4, 1, 0, 5)}
     assert found == earlier | {(0, 1.5, 0.25, 2), (1, 1, 0.5, 2)}
+
+
+@pytest.mark.parametrize("double_q", [False, True])
+def test_under_masks_the_torch_path_trains_as_the_fused_one(double_q):
+    def trained(path):
+        env = toys.Noise(spaces.Dict(a=spaces.Discrete(3), b=spaces.Box(-1, 1, (2,))), masked=True)
+        model = MaskableDQN("MultiInputPolicy", env, 1e-3, 200, 20, n_steps=2, double_q=double_q, seed=0)
+        if path == "torch":
+            model.q_net.register_forward_hook(lambda *args: None)
+        assert model.learner[0] == path
+        return model.learn(100).policy.state_dict()
+
+    torch.testing.assert_close(trained("torch"), trained("fused"), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("publish", ["method", "obs"])
+def test_a_buffer_that_was_stored_with_void_rows_loads(publish):
+    env = toys.Doors("obs", "action_mask") if publish == "obs" else toys.Doors()
+    policy = "MultiInputPolicy" if publish == "obs" else "MlpPolicy"
+    buffer = MaskableDQN(policy, env, buffer_size=8).learn(8).replay_buffer
+    del buffer.valid
+    buffer.void_rows, buffer.rewards[:, 0] = np.arange(8)[:, None] != 3, range(8)
+    loaded = pickle.loads(pickle.dumps(buffer))
+    assert not hasattr(loaded, "void_rows")
+    np.testing.assert_equal(loaded.next_action_masks, buffer.next_action_masks)
+    assert set(loaded.sample_transitions(50, 3, 0.5, None).rewards) == {3}
 
 
 @pytest.mark.parametrize("observations", [spaces.Box(-1, 1, (3,)), spaces.Discrete(60)])

@@ -1,12 +1,7 @@
 """The fused path against torch's autograd and the stock update."""
 
-import copy
-from functools import partial
-
 import numpy as np
 import pytest
-import sb3_contrib
-import stable_baselines3
 import torch
 from gymnasium import spaces
 from hypothesis import given, settings
@@ -14,8 +9,7 @@ from hypothesis import strategies as st
 from stable_baselines3.common.utils import LinearSchedule
 from torch import nn
 
-import vecmask
-from tests import toys
+from tests.algos.twins import train_both, twins
 
 pytestmark = pytest.mark.filterwarnings("ignore:You have specified a mini-batch")
 
@@ -61,33 +55,7 @@ losses = st.fixed_dictionaries(
 )
 
 
-def twins(observation_space, action_space, masked, **kwargs):
-    """A stock model that has collected a rollout, and ours with the same weights and the same rollout."""
-    venv = vecmask.MaskedDummyVecEnv([partial(toys.Noise, observation_space, action_space, masked)] * 3)
-    classes = (
-        (sb3_contrib.MaskablePPO, vecmask.MaskablePPO) if masked else (stable_baselines3.PPO, vecmask.PPO)
-    )
-    policy = "MultiInputPolicy" if isinstance(observation_space, spaces.Dict) else "MlpPolicy"
-    stock, ours = (cls(policy, venv, n_steps=12, seed=1, **copy.deepcopy(kwargs)) for cls in classes)
-    ours._setup_learn(100)
-    stock.collect_rollouts(venv, stock._setup_learn(100)[1], stock.rollout_buffer, 12)
-    # Away from the policy that collected it, so that the clipping bites.
-    for weights in stock.policy.parameters():
-        weights.data += 0.1 * torch.randn_like(weights)
-    ours.policy.load_state_dict(stock.policy.state_dict())
-    ours.rollout_buffer = copy.deepcopy(stock.rollout_buffer)
-    assert ours.learner[0] == "fused"
-    return stock, ours
-
-
-def train_both(stock, ours):
-    for model in (stock, ours):
-        model._current_progress_remaining = 0.6
-        np.random.seed(0)
-        model.train()
-    return zip(stock.policy.parameters(), ours.policy.parameters(), strict=True)
-
-
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(observation_spaces, actions_and_masking, policies, losses)
 def test_gradients_agree_with_autograd(observation_space, actions, policy_kwargs, loss):
@@ -98,6 +66,7 @@ def test_gradients_agree_with_autograd(observation_space, actions, policy_kwargs
         torch.testing.assert_close(found.grad, expected.grad, rtol=1e-3, atol=2e-6)
 
 
+@pytest.mark.slow
 @settings(max_examples=80)
 @given(
     observation_spaces,
@@ -136,7 +105,7 @@ def test_a_last_minibatch_of_one_is_taken_as_stock_ppo_takes_it():
 @settings(max_examples=60)
 @given(observation_spaces, actions_and_masking, policies, st.booleans())
 def test_a_rollout_holds_what_torch_would_have_put_in_it(observation_space, actions, policy_kwargs, watched):
-    stock, ours = twins(observation_space, *actions, policy_kwargs=policy_kwargs)
+    stock, ours = twins(observation_space, *actions, collect=False, policy_kwargs=policy_kwargs)
     callback = ours._setup_learn(100, (lambda *_: True) if watched else None)[1]
     ours.collect_rollouts(ours.env, callback, buffer := ours.rollout_buffer, 12)
     advantages = buffer.advantages.copy()
@@ -156,7 +125,7 @@ def test_a_rollout_holds_what_torch_would_have_put_in_it(observation_space, acti
 @settings(max_examples=60)
 @given(observation_spaces, actions_and_masking, policies)
 def test_predict_gives_stocks_actions_in_stocks_shapes(observation_space, actions, policy_kwargs):
-    stock, ours = twins(observation_space, *actions, policy_kwargs=policy_kwargs)
+    stock, ours = twins(observation_space, *actions, collect=False, policy_kwargs=policy_kwargs)
     batch = ours.env.reset()
     masks = ours.env.action_masks() if actions[1] else None
     single = {key: part[0] for key, part in batch.items()} if isinstance(batch, dict) else batch[0]
@@ -176,7 +145,7 @@ def test_predict_gives_stocks_actions_in_stocks_shapes(observation_space, action
     ],
 )
 def test_samples_follow_stocks_distribution(space, masks):
-    stock, ours = twins(None, space, masks is not None)
+    stock, ours = twins(None, space, masks is not None, collect=False)
     for model in (stock, ours):
         model.policy.action_net.bias.data.copy_(torch.linspace(-1, 1, model.policy.action_net.out_features))
     obs, extra = (

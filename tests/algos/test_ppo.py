@@ -31,6 +31,7 @@ def weights_of(model):
     return nn.utils.parameters_to_vector(model.policy.parameters()).detach()
 
 
+@pytest.mark.slow
 def test_it_learns_taxi_from_a_bare_env():
     model = vecmask.MaskablePPO(
         "MlpPolicy", gym.make("Taxi-v4"), n_steps=1024, batch_size=256, learning_rate=3e-3, seed=0
@@ -159,7 +160,7 @@ def test_the_value_is_bootstrapped_at_a_time_limit_and_only_there(activation, tr
     )
 
 
-class Voids(VecEnvWrapper):
+class InvalidRows(VecEnvWrapper):
     """Flags every third row of env 0, and pays it `garbage`."""
 
     def __init__(self, venv, garbage):
@@ -178,10 +179,10 @@ class Voids(VecEnvWrapper):
 
 
 @BOTH_PATHS
-def test_void_rows_reach_no_loss(activation):
+def test_invalid_rows_reach_no_loss(activation):
     def trained(garbage):
         model = vecmask.MaskablePPO(
-            "MlpPolicy", Voids(doors(), garbage), policy_kwargs={"activation_fn": activation}, **SMALL
+            "MlpPolicy", InvalidRows(doors(), garbage), policy_kwargs={"activation_fn": activation}, **SMALL
         )
         model.collect_rollouts(model.env, model._setup_learn(64)[1], buffer := model.rollout_buffer, 32)
         last_step = buffer.rewards[1, 0] + 0.99 * buffer.values[2, 0] - buffer.values[1, 0]
@@ -203,11 +204,14 @@ def test_void_rows_reach_no_loss(activation):
 
 
 @BOTH_PATHS
-def test_a_lone_last_row_gives_no_nan(activation):
-    model = vecmask.MaskablePPO(
-        "MlpPolicy", doors(1), n_steps=33, batch_size=32, policy_kwargs={"activation_fn": activation}
-    )
-    assert weights_of(model.learn(66)).isfinite().all()
+def test_a_lone_last_row_joins_the_minibatch_before_it(activation):
+    def trained(batch_size):
+        settings = SMALL | {"n_steps": 33, "batch_size": batch_size}
+        return vecmask.MaskablePPO(
+            "MlpPolicy", doors(1), policy_kwargs={"activation_fn": activation}, **settings
+        ).learn(33)
+
+    torch.testing.assert_close(weights_of(trained(32)), weights_of(trained(33)), rtol=0, atol=1e-5)
 
 
 def test_a_diverged_update_raises_and_leaves_the_weights():
@@ -234,18 +238,23 @@ def test_an_observation_out_of_its_range_is_not_misread():
         model.predict(np.array([2, 0]))
 
 
+@pytest.mark.slow
 def test_models_train_on_in_stock_without_vecmask_and_come_back(tmp_path):
     for cls in (vecmask.PPO, vecmask.MaskablePPO):
         model = cls("MlpPolicy", doors(), **SMALL).learn(64)
         model.predict(model.env.reset())
         model.save(tmp_path / cls.__name__)
+    bits = toys.Noise(None, spaces.MultiBinary(3), masked=True)
+    vecmask.MaskablePPO("MlpPolicy", bits, **SMALL).save(tmp_path / "bits")
+    vecmask.MaskableRecurrentPPO("MlpLstmPolicy", doors()).save(tmp_path / "lstm")
     script = (
-        "import sys; sys.modules['vecmask'] = None\n"
-        "from sb3_contrib import MaskablePPO; from stable_baselines3 import PPO; from tests.toys "
-        "import Doors\n"
+        "import os, sys; sys.modules['vecmask'] = None; from tests.toys import Doors\n"
+        f"os.chdir({str(tmp_path)!r})\n"
+        "from sb3_contrib import MaskablePPO, RecurrentPPO; from stable_baselines3 import PPO\n"
         "for cls in (PPO, MaskablePPO):\n"
-        f"    path = {str(tmp_path)!r} + '/' + cls.__name__\n"
-        "    cls.load(path, Doors(strict=False)).learn(32).save(path)"
+        "    cls.load(cls.__name__, Doors(strict=False)).learn(32).save(cls.__name__)\n"
+        "for model in (MaskablePPO.load('bits'), RecurrentPPO.load('lstm')):\n"
+        "    model.predict(model.observation_space.sample())"
     )
     assert run(["-c", script]).stderr == ""
     for cls in (vecmask.PPO, vecmask.MaskablePPO):

@@ -1,4 +1,5 @@
 import copy
+import pickle
 from functools import partial
 
 import numpy as np
@@ -72,6 +73,18 @@ def test_masks_hold_in_the_rollout_the_loss_the_entropy_and_evaluation(policy, o
     assert vecmask.evaluate(model, venv, 10, deterministic=False).illegal_actions == 0
 
 
+def test_the_policy_runs_whole_sequences_and_pickles_as_the_stock_class():
+    model = MaskableRecurrentPPO("MlpLstmPolicy", toys.Doors(), **SMALL | {"batch_size": 24})
+    copied, lengths = pickle.loads(pickle.dumps(model.policy)), []
+    assert type(copied) is model.policy_class is RecurrentPPO.policy_aliases["MlpLstmPolicy"]
+    torch.testing.assert_close(copied.state_dict(), model.policy.state_dict())
+    model.policy.lstm_actor.register_forward_pre_hook(lambda _, args: lengths.append(len(args[0])))
+    model.learn(24)
+    assert len(lengths) == SMALL["n_epochs"]
+    assert min(lengths) > 1
+
+
+@pytest.mark.slow
 def test_it_solves_a_memory_task_that_ppo_mask_cannot():
     settings = {
         "n_steps": 32,

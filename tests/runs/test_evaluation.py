@@ -40,6 +40,45 @@ def test_a_stock_model_gets_its_masks_on_a_stock_vec_env():
     assert (result.illegal_actions, len(result.returns)) == (0, 4)
 
 
+class StatesNothing:
+    def predict(self, obs, state=None, episode_start=None, deterministic=True, action_masks=None):
+        return (np.zeros(len(obs), int) if action_masks is None else action_masks.argmax(1)), None
+
+
+class StatesIt:
+    takes_masks = True
+
+    def predict(self, obs, **kwargs):
+        return kwargs["action_masks"].argmax(1), None
+
+
+class AddsMasks(StatesNothing, vecmask.PPO):
+    pass
+
+
+class PassesOn(sb3_contrib.MaskablePPO):
+    def predict(self, *args, **kwargs):
+        return super().predict(*args, **kwargs)
+
+
+class FetchesItsOwn(vecmask.MaskablePPO):
+    def predict(self, obs, state=None, episode_start=None, deterministic=True):
+        return super().predict(obs, action_masks=self.env.action_masks())
+
+
+@pytest.mark.parametrize("cls", [StatesNothing, StatesIt, AddsMasks, PassesOn, FetchesItsOwn])
+def test_a_player_of_the_users_own_plays_under_its_masks(cls):
+    venv = scripted(20, mask=(0, 0, 1))
+    player = cls("MlpPolicy", venv) if hasattr(cls, "learn") else cls()
+    assert vecmask.evaluate(player, venv, 1, deterministic=False).illegal_actions == 0
+
+
+def test_what_a_player_states_comes_before_its_signature():
+    player = StatesNothing()
+    player.takes_masks = False
+    assert vecmask.evaluate(player, scripted(5, mask=(0, 0, 1)), 1).illegal_actions == 5
+
+
 def test_a_maskable_model_never_plays_without_masks():
     model = vecmask.MaskablePPO("MlpPolicy", gym.make("Taxi-v4"))
     with pytest.raises(vecmask.MaskError, match="there are none"):

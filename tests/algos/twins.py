@@ -15,13 +15,15 @@ from tests import toys
 
 
 def twins(observation_space, action_space, masked, path="fused", collect=True, **kwargs):
-    """A stock model that has collected a rollout, and ours with the same weights and the same rollout."""
+    """A stock model and ours with the same weights and, if `collect`, the rollout that stock collected."""
     venv = vecmask.MaskedDummyVecEnv([partial(toys.Noise, observation_space, action_space, masked)] * 3)
     classes = (
         (sb3_contrib.MaskablePPO, vecmask.MaskablePPO) if masked else (stable_baselines3.PPO, vecmask.PPO)
     )
     policy = "MultiInputPolicy" if isinstance(observation_space, spaces.Dict) else "MlpPolicy"
-    stock, ours = (cls(policy, venv, n_steps=12, seed=1, **copy.deepcopy(kwargs)) for cls in classes)
+    venv.seed(1)
+    torch.default_generator.manual_seed(1)  # A model's own `seed` spends milliseconds on absent devices.
+    stock, ours = (cls(policy, venv, n_steps=12, **copy.deepcopy(kwargs)) for cls in classes)
     for model in (stock, ours):
         model.set_logger(Logger(None, []))
     if collect:

@@ -1,19 +1,19 @@
 """PPO's update on one rollout: forward, loss, backward, step."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from vecmask.algos.fused.actor_critic import TrainableActorCritic
-from vecmask.algos.fused.features import take_rows
+from vecmask.envs.nested import Obs, parts
 
 
 class Rollout(NamedTuple):
     """A rollout buffer's arrays, with one row for each step of each env."""
 
-    observations: Any
+    observations: Obs
     actions: np.ndarray
     illegal: np.ndarray | None
     log_probs: np.ndarray
@@ -55,12 +55,13 @@ def train_epoch(
     # min(r A, clip(r, 1 - e, 1 + e) A) = min(r A, A + e |A|), whatever the sign of A.
     ceilings = advantages + settings.clip_range * np.abs(advantages)
     log_ratios, value_errors, entropies = np.zeros_like(returns), np.zeros_like(returns), []
-    stopped_early = False
+    observations, stopped_early = parts(rollout.observations).items(), False
 
-    for part, size in _minibatches(bounds):
+    for start, stop in pairwise(bounds.tolist()):
         # Forward.
-        rows = order[part]
-        output, values = net.forward(take_rows(rollout.observations, rows), size)
+        part, size, rows = slice(start, stop), stop - start, order[start:stop]
+        obs = {key: array.take(rows, 0) for key, array in observations}
+        output, values = net.forward(obs.get(None, obs), size)
         illegal = None if rollout.illegal is None else rollout.illegal.take(rows, 0).T
         log_probs, entropy = net.distribution.evaluate(output, illegal, actions[:, part])
         entropies.append(entropy / size)
@@ -117,8 +118,3 @@ def _normalized(advantages: np.ndarray, bounds: np.ndarray) -> np.ndarray:
 
 def _means(values: np.ndarray, bounds: np.ndarray) -> np.ndarray:
     return np.add.reduceat(values, bounds[:-1]) / np.diff(bounds).astype(np.float32)
-
-
-def _minibatches(bounds: np.ndarray) -> Iterator[tuple[slice, int]]:
-    for start, stop in zip(bounds[:-1].tolist(), bounds[1:].tolist(), strict=True):
-        yield slice(start, stop), stop - start

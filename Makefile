@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: train test lint
+.PHONY: train test test-quick lint
 
 train: .venv/.installed
 	$(BIN)/python train.py --algo ppo_mask --env Taxi-v4 -params n_envs:4
 
 test: .venv/.installed-dev
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+test-quick: .venv/.installed-dev
+	$(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 
 import pytest
@@ -18,6 +19,20 @@ def pytest_runtest_makereport(item, call):
     if report.skipped and os.environ.get("VECMASK_NO_SKIPS") and not item.get_closest_marker("needs_docker"):
         report.outcome, report.longrepr = "failed", f"skipped, which CI does not allow: {report.longrepr}"
     return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _warm_fork_server(pytestconfig):
+    """Start it before vecmask does, with more loaded, and where it finds this checkout's code."""
+    if "forkserver" in multiprocessing.get_all_start_methods():
+        from multiprocessing import forkserver
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.chdir(pytestconfig.rootpath)
+            for library in ("OMP", "OPENBLAS", "MKL"):  # As vecmask starts it.
+                patch.setenv(f"{library}_NUM_THREADS", "1")
+            forkserver.set_forkserver_preload(["tests.preload"])
+            forkserver.ensure_running()
 
 
 @pytest.fixture(autouse=True)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import typer.main
 
+from tests import forks
 from vecmask.cli.app import make_app
 from vecmask.cli.training import config_from
 from vecmask.preflight.stages import preflight
@@ -55,9 +56,20 @@ def enjoy(capsys, *parts):
     return capsys.readouterr().out
 
 
-def start(*parts, cwd=ROOT, **options):
+def start(*parts, cwd=ROOT, fresh=None, **options):
+    """Start `python ...`, in a new interpreter if `fresh`, and else in a fork that has torch loaded.
+
+    By default our commands, the zoo's and the examples are forks, and anything else, such as `-c`, is fresh.
+    """
+    words = words_of(*parts)
+    if fresh is None and words[0] == "-m":
+        fresh = not words[1].startswith(("vecmask", "rl_zoo3.", "examples."))
+    elif fresh is None:
+        fresh = Path(words[0]).name not in ("train.py", "enjoy.py")
+    if not fresh and forks.can_take(options):
+        return forks.Fork(words, cwd, **options)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen([sys.executable, *words_of(*parts)], cwd=cwd, **pipes | options)
+    return subprocess.Popen([sys.executable, *words], cwd=cwd, **pipes | options)
 
 
 def run(*parts, **options):

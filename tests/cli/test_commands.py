@@ -14,48 +14,53 @@ import pytest
 from tests.helpers import ROOT, SMALL, record_of, run, start, wait_for
 
 
+@pytest.mark.slow
 def test_the_main_job_learns_taxi_and_prints_the_command_that_plays_it(tmp_path):
     logs = tmp_path / "mes logs é [bold]"
-    trained = run("train.py --algo ppo_mask --env Taxi-v4 -params n_envs:4 --seed 0 -f", logs)
+    trained = run("train.py --algo ppo_mask --env Taxi-v4 -params n_envs:4 --seed 0 -f", logs, fresh=True)
     assert (trained.returncode, trained.stderr) == (0, "")
     for said in ("4 on subproc", "info:action_mask", "fused", "steps/s", "left", "Finished"):
         assert said in trained.stdout
     _, *command = shlex.split(trained.stdout.splitlines()[-1])
-    result = json.loads(run(command, "--n-episodes 200 --json").stdout)
+    result = json.loads(run(command, "--n-episodes 200 --json", fresh=True).stdout)
     assert (result["episodes"], result["illegal_actions"]) == (200, 0)
     assert result["mean_reward"] >= 7.0
 
 
-@pytest.mark.parametrize("words", ["--help", "-params gamma:2", "--algo sac"])
-def test_help_and_refusals_load_no_torch(words):
-    imported = [
-        line.split("|")[-1].strip() for line in run("-X importtime train.py", words).stderr.splitlines()
-    ]
+@pytest.mark.parametrize(("words", "code"), [("--help", 0), ("-params gamma:2", 2), ("--algo sac", 2)])
+def test_help_and_refusals_load_no_torch(words, code):
+    done = run("-X importtime train.py", words)
+    imported = [line.split("|")[-1].strip() for line in done.stderr.splitlines()]
+    assert done.returncode == code
     assert "typer" in imported
     assert "torch" not in imported
 
 
 def test_a_refusal_has_no_traceback_and_writes_nothing(tmp_path):
-    refused = run(ROOT / "train.py", "-n lots --json", cwd=tmp_path)
+    refused = run(ROOT / "train.py", "-n lots --json", cwd=tmp_path, fresh=True)
+    assert (refused.returncode, "Traceback" in refused.stderr) == (2, False)
     assert json.loads(refused.stdout)["problems"][0]["where"] == "-n"
-    refused = run(ROOT / "train.py", "-params gama:1 n_envs:0", cwd=tmp_path)
-    assert refused.returncode == 2
+    refused = run(ROOT / "train.py", "-params gama:1 n_envs:0", cwd=tmp_path, fresh=True)
+    assert (refused.returncode, "Traceback" in refused.stderr) == (2, False)
     assert refused.stderr.startswith("2 problems; nothing was started.\n")
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_dry_runs_json_is_alone_on_stdout(tmp_path):
     (tmp_path / "chatty.py").write_text(
         "import os\nfrom gymnasium.envs.toy_text import TaxiEnv\nos.write(1, b'hello')\n"
         "class Taxi(TaxiEnv): print('hi')"
     )
-    checked = run(ROOT / "train.py", "--env chatty:Taxi -n 1e3 --dry-run --json", cwd=tmp_path)
+    checked = run(ROOT / "train.py", "--env chatty:Taxi -n 1e3 --dry-run --json", cwd=tmp_path, fresh=True)
+    assert (checked.returncode, "hello" in checked.stderr) == (0, True)
     report = json.loads(checked.stdout)
     assert list(report) == ["ok", "problems", "repairs", "warnings", "plan", "hyperparams"]
     assert (report["ok"], len(report["warnings"]), report["hyperparams"]["n_timesteps"]) == (True, 1, 1000)
     assert {path.name for path in tmp_path.iterdir()} <= {"chatty.py", "__pycache__"}
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_live_bar(tmp_path):
     ours, theirs = pty.openpty()
     process = start("train.py -n 8000 -f", tmp_path, stdout=theirs, env=os.environ | {"TERM": "xterm"})
@@ -69,16 +74,21 @@ def test_a_terminal_gets_a_live_bar(tmp_path):
     assert b"steps/s" in shown
 
 
-def started(tmp_path, *words):
-    process = start("train.py --algo ppo_mask -n 1e9 --resume -f", tmp_path, *words, start_new_session=True)
+def started(tmp_path, *words, fresh=False):
+    process = start(
+        "train.py --algo ppo_mask -n 1e9 --resume -f", tmp_path, *words, start_new_session=True, fresh=fresh
+    )
     wait_for(lambda: any(len(path.read_bytes()) > 400 for path in tmp_path.glob("*/*/0.monitor.csv")))
     return process, next(tmp_path.glob("*/*")), psutil.Process(process.pid).children(recursive=True)
 
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_a_signal_saves_and_exits_with_its_code(number, send, tmp_path):
-    process, folder, children = started(tmp_path, "--env Taxi-v4")
+    is_ctrl_c = (number, send) == (signal.SIGINT, os.killpg)
+    process, folder, children = started(tmp_path, "--env Taxi-v4", fresh=is_ctrl_c)
+    assert children
     send(process.pid, number)
     out, err = process.communicate()
     assert (process.returncode, err) == (128 + number, "")
@@ -92,6 +102,7 @@ def test_a_signal_saves_and_exits_with_its_code(number, send, tmp_path):
 
 @pytest.mark.parametrize(("signals", "status"), [(1, "interrupted"), (2, "running")])
 @pytest.mark.parametrize("vec_env", ["dummy", "subproc"])
+@pytest.mark.slow
 def test_in_a_hung_step_one_signal_still_saves_and_a_second_does_not_wait(vec_env, signals, status, tmp_path):
     hang = f"--env tests.toys:Faulty --vec-env {vec_env} -params {SMALL} --env-kwargs fault:hang at:400"
     process, folder, _ = started(tmp_path, hang, [f"once:{tmp_path}/hung"])

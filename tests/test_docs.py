@@ -1,11 +1,13 @@
 """A block marked `quick` is run, and one marked `file=NAME` is saved first. Other commands are parsed."""
 
+import ast
 import os
 import re
 import shlex
 import shutil
 import subprocess
 import sys
+from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
@@ -32,7 +34,21 @@ RESULTS = {
 }
 
 
+def run_block(language, text, in_a_shell, **options):
+    """Plain commands are run as forks, unless `in_a_shell`. Whatever has syntax in it is left to bash."""
+    (options["cwd"] / "block").write_text(text)
+    lines = text.replace("\\\n", " ").splitlines()
+    if language == "python":
+        yield run("block", fresh=False, **options)
+    elif in_a_shell or not all(re.fullmatch(r"(python|vecmask) [\w .,:/=-]+", line) for line in lines):
+        yield subprocess.run(["bash", "-e", "block"], capture_output=True, text=True, **options)
+    else:
+        for line in lines:
+            yield run(line.removeprefix("python") if line.startswith("python") else f"-m {line}", **options)
+
+
 @pytest.mark.parametrize("name", [name for name, text in PAGES.items() if " quick\n" in text])
+@pytest.mark.slow
 def test_a_pages_quick_blocks_run(name, tmp_path):
     for script in ("train.py", "enjoy.py"):
         shutil.copy(ROOT / script, tmp_path)
@@ -45,11 +61,9 @@ def test_a_pages_quick_blocks_run(name, tmp_path):
         if mark.startswith("file="):
             (tmp_path / mark.removeprefix("file=")).write_text(text)
         elif mark == "quick":
-            (tmp_path / "block").write_text(text)
-            words = [sys.executable, "block"] if language == "python" else ["bash", "-e", "block"]
-            done = subprocess.run(words, cwd=tmp_path, env=environment, capture_output=True, text=True)
-            assert done.returncode == 0, f"{text}\n{done.stderr}"
-            said += done.stdout
+            for done in run_block(language, text, name == "own-env.md", cwd=tmp_path, env=environment):
+                assert done.returncode == 0, f"{text}\n{done.stderr}"
+                said += done.stdout
     assert RESULTS[name][0] in said
     assert (tmp_path / RESULTS[name][1]).exists()
 
@@ -93,6 +107,7 @@ def test_the_table_of_algorithms_is_current():
     assert algorithm_table.table() in PAGES["algorithms.md"], "run: python -m docs.algorithm_table"
 
 
+@pytest.mark.slow
 def test_the_examples_run(tmp_path):
     assert "illegal actions 0" in run("-m examples.library").stdout
     said = run("train.py --algo ppo_mask --env examples.packing:Packing -n 2048 -f", tmp_path).stdout
@@ -100,9 +115,84 @@ def test_the_examples_run(tmp_path):
     assert "Finished at 2,048 steps" in said
 
 
+def architecture():
+    """Each part of the package, with the number of its row and what the row says of loading torch."""
+    table = re.search(r"(?m)^\| part \| job \| loads torch \|\n.*\n((?:\|.*\n)+)", PAGES["architecture.md"])[
+        1
+    ]
+    rows = [line.split("|")[1:-1] for line in table.splitlines()]
+    return {
+        part: (number, cells[-1].strip())
+        for number, cells in enumerate(rows)
+        for part in re.findall(r"`(\w+)(?:/|\.py)`", cells[0])
+    }
+
+
+def modules():
+    """The package's modules below its top, as `(part, name, path)`."""
+    for path in sorted((ROOT / "vecmask").rglob("*.py")):
+        names = path.relative_to(ROOT).with_suffix("").parts
+        if not names[1].startswith("__"):
+            yield names[1], ".".join(names).removesuffix(".__init__"), path
+
+
+def parts_used_by(source, package):
+    """A public name, such as `vecmask.load`, counts as the part that defines it."""
+    import vecmask
+
+    names = []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            names += [f"{module}.{alias.name}" for alias in node.names]
+        elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
+            names.append(f"{node.value.id}.{node.attr}")
+    used = {name.split(".")[1] for name in names if name.startswith("vecmask.")}
+    return {
+        getattr(vecmask, name).__module__.split(".")[1] if name in vecmask.__all__ else name
+        for name in used
+        if not name.startswith("__")
+    }
+
+
+@pytest.mark.parametrize(
+    ("source", "parts"),
+    [
+        ("import vecmask.cli", {"cli"}),
+        ("import os, vecmask.cli.app as app", {"cli"}),
+        ("from vecmask.cli.app import run", {"cli"}),
+        ("from vecmask import cli, tuning as studies", {"cli", "tuning"}),
+        ("from vecmask import ConfigError, __version__", {"errors"}),
+        ("import vecmask\nraise vecmask.MaskError", {"errors"}),
+        ("def late():\n    from .. import cli", {"cli"}),
+        ("from ..cli import app\nfrom . import decode", {"cli", "masks"}),
+        ("import vecmask_extras.cli  # from vecmask.cli import app", set()),
+    ],
+)
+def test_every_form_of_import_is_seen(source, parts):
+    assert parts_used_by(source, "vecmask.masks") == parts
+
+
 def test_imports_follow_the_order_of_the_architecture():
-    rows = re.findall(r"(?m)^\| `(\w+)(?:/|\.py)` \|", PAGES["architecture.md"])
-    for path in (ROOT / "vecmask").rglob("*.py"):
-        own = path.relative_to(ROOT / "vecmask").parts[0].removesuffix(".py")
-        for other in re.findall(r"from vecmask\.(\w+)", path.read_text("utf-8")) if own[0] != "_" else ():
-            assert rows.index(other) <= rows.index(own), f"{path} imports {other}"
+    rows = {part: number for part, (number, _) in architecture().items()}
+    assert rows.keys() == {part for part, _, _ in modules()}
+    upwards = [
+        f"{name} imports {other}"
+        for part, name, path in modules()
+        for other in parts_used_by(path.read_text("utf-8"), ".".join(path.parent.relative_to(ROOT).parts))
+        if rows[other] > rows[part]
+    ]
+    assert upwards == []
+
+
+def test_the_parts_that_are_said_to_load_no_torch_load_none():
+    light = {part for part, (_, loads) in architecture().items() if loads == "no"}
+    assert {"config", "masks"} <= light
+    script = (
+        "import importlib, sys\nfor name in sys.argv[1:]:\n"
+        "    importlib.import_module(name)\n    assert 'torch' not in sys.modules, name"
+    )
+    done = run(["-c", script], [name for part, name, _ in modules() if part in light])
+    assert done.returncode == 0, done.stderr

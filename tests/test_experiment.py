@@ -14,7 +14,16 @@ FAULTY = (
 )
 
 
-@pytest.mark.parametrize(("vec_env", "n_envs"), [("dummy", 1), ("dummy", 2), ("subproc", 1), ("subproc", 2)])
+@pytest.mark.parametrize(
+    ("vec_env", "n_envs"),
+    [
+        *(
+            pytest.param(*layout, marks=pytest.mark.slow)
+            for layout in [("dummy", 1), ("dummy", 2), ("subproc", 1)]
+        ),
+        ("subproc", 2),
+    ],
+)
 @pytest.mark.parametrize("row", ALGORITHMS.values(), ids=ALGORITHMS)
 def test_every_algorithm_trains_by_its_default_and_plays(row, vec_env, n_envs, tmp_path, capsys):
     env = (
@@ -83,17 +92,20 @@ def test_env_kwargs_reach_the_evaluation_unless_it_has_its_own(tmp_path):
 def test_one_seed_gives_one_model_on_any_backend(tmp_path):
     from sb3_contrib import MaskablePPO
 
-    layouts = ("--vec-env dummy", "--n-workers 1", "--n-workers 3")
-    first, *others = (
+    layouts = ("--vec-env dummy --seed 4", "--vec-env dummy", "--n-workers 1", "--n-workers 3")
+    another_seeds, first, *others = (
         MaskablePPO.load(
-            finish(DOORS, layout, "--seed 3 -f", tmp_path).final_model
+            finish(DOORS, "--seed 3", layout, "-f", tmp_path).final_model
         ).policy.parameters_to_vector()
         for layout in layouts
     )
     assert all(np.array_equal(first, other) for other in others)
+    assert not np.array_equal(first, another_seeds)
 
 
 def test_a_python_config_with_its_own_classes_trains_and_plays(tmp_path, capsys):
+    from stable_baselines3 import PPO
+
     (config := tmp_path / "my config.py").write_text(
         "import gymnasium as gym\nfrom stable_baselines3.common.callbacks import StopTrainingOnMaxEpisodes\n"
         "class Short(gym.ObservationWrapper):\n"
@@ -104,6 +116,8 @@ def test_a_python_config_with_its_own_classes_trains_and_plays(tmp_path, capsys)
     )
     folder = finish("--vec-env subproc -conf", config, "-f", tmp_path)
     assert record_of(folder.path)["num_timesteps"] < 500
+    model = PPO.load(folder.final_model)
+    assert (model.observation_space.shape, model.lr_schedule(0.99)) == ((2,), pytest.approx(0.01))
     assert "2 Episodes" in enjoy(capsys, "--no-render --n-episodes 2 -f", tmp_path)
 
 

@@ -12,18 +12,21 @@ from tests.helpers import ROOT, run, wait_for
 MAIN_JOB = "train --algo ppo_mask --env Taxi-v4 -params n_envs:4"
 
 
+@pytest.mark.slow
 def test_a_wheel_built_from_the_sdist_runs_the_main_job_in_any_folder(tmp_path):
     assert run("-m build --no-isolation -o", tmp_path).returncode == 0
     (wheel,) = tmp_path.glob("*.whl")
     site = tmp_path / "site"
     assert run("-m pip install --no-deps --no-index --target", site, wheel).returncode == 0
     assert (site / "vecmask" / "py.typed").exists()
+    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"bin", "vecmask"}
     (job := tmp_path / "job").mkdir()
     environment = os.environ | {"PYTHONPATH": str(site)}
     assert (
         str(site) in run(["-c", "import vecmask; print(vecmask.__file__)"], cwd=job, env=environment).stdout
     )
     trained = run(site / "bin" / "vecmask", MAIN_JOB, "-n 2048", cwd=job, env=environment)
+    assert trained.returncode == 0, trained.stderr
     assert "hyperparams/ppo_mask.yml, Taxi-v4" in trained.stdout
     assert (job / "logs/ppo_mask/Taxi-v4_1/Taxi-v4.zip").exists()
 
@@ -44,6 +47,7 @@ def docker(*words, check=True):
 
 @pytest.mark.needs_docker
 @pytest.mark.timeout(1200)
+@pytest.mark.slow
 def test_the_image_trains_within_limits_and_saves_when_it_is_stopped():
     if not shutil.which("docker") or docker("info", check=False).returncode:
         pytest.skip("needs a Docker engine")

@@ -9,6 +9,7 @@ import pytest
 from tests.helpers import SMALL, start
 
 pty = pytest.importorskip("pty")
+pytestmark = pytest.mark.slow
 DOORS = "--algo ppo_mask --env tests.toys:Doors"
 
 

@@ -12,10 +12,12 @@ onnxruntime = pytest.importorskip("onnxruntime")
 
 def exported(capsys, tmp_path, flags):
     folder = finish(flags, "-n 64 --vec-env dummy -f", tmp_path)
-    command(capsys, "export", folder.path, "-o", tmp_path / "policy.onnx")
+    code, said = command(capsys, "export", folder.path, "-o", tmp_path / "policy.onnx")
+    assert (code, "agrees with torch" in said) == (0, True)
     return vecmask.load(folder.path), onnxruntime.InferenceSession(tmp_path / "policy.onnx")
 
 
+@pytest.mark.slow
 def test_taxi_takes_any_batch_obeys_its_mask_and_answers_an_empty_one_with_minus_one(capsys, tmp_path):
     agent, session = exported(capsys, tmp_path, f"--algo ppo_mask --env Taxi-v4 -params {SMALL}")
     obs, masks = np.arange(500), np.random.default_rng(0).random((500, 6)) < 0.3
@@ -45,6 +47,7 @@ def test_taxi_takes_any_batch_obeys_its_mask_and_answers_an_empty_one_with_minus
         ("--algo qrdqn --env CartPole-v1", ["obs"]),
     ],
 )
+@pytest.mark.slow
 def test_the_file_acts_as_the_agent_does_on_the_envs_own_observations(capsys, tmp_path, flags, names):
     agent, session = exported(capsys, tmp_path, flags)
     assert [end.name for end in session.get_inputs()] == names
@@ -65,6 +68,7 @@ def test_what_has_a_memory_is_refused_by_name(capsys, tmp_path, flags, said):
         exported(capsys, tmp_path, f"--env tests.toys:Doors --algo {flags} {SMALL}")
 
 
+@pytest.mark.slow
 def test_a_file_that_acts_otherwise_is_not_written(capsys, tmp_path, monkeypatch):
     monkeypatch.setattr(greedy, "_output_of", lambda policy: lambda obs: obs[:, :2])
     with pytest.raises(VecmaskError, match="does not act as the torch policy does"):

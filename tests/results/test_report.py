@@ -45,9 +45,10 @@ def test_seeds_are_grouped_and_scored_without_unfinished_runs_and_text_stays_tex
     clone(trained, logs, 7, setting=f"gamma: '{nasty}'\n")
     clone(trained, logs, 7, format_version=2)
     files = [tmp_path / f"out.{kind}" for kind in ("html", "csv", "png")]
-    _, said = command(
+    code, said = command(
         capsys, "report", logs, logs / "ppo_mask", "-o", files[0], "--csv", files[1], "--png", files[2]
     )
+    assert code == 0
     other, plain = csv.DictReader(files[1].read_text().splitlines())
     assert [float(plain[key]) for key in ("runs", "unfinished", "iqm", "mean")] == [4, 1, 2.5, 26.5]
     assert 1 <= float(plain["iqm_low"]) < 2.5 < float(plain["iqm_high"]) <= 100
@@ -61,8 +62,10 @@ def test_seeds_are_grouped_and_scored_without_unfinished_runs_and_text_stays_tex
     assert files[2].read_bytes()[1:4] == b"PNG"
 
 
+@pytest.mark.slow
 def test_a_run_of_the_zoos_is_read(tmp_path):
-    run("-m rl_zoo3.train --algo a2c --env CartPole-v1 -n 800 --eval-freq 400 --seed 7 -f", tmp_path)
+    done = run("-m rl_zoo3.train --algo a2c --env CartPole-v1 -n 800 --eval-freq 400 --seed 7 -f", tmp_path)
+    assert done.returncode == 0, done.stderr
     (found,) = read_runs([tmp_path], pytest.fail)
     assert (found.algo, found.env, found.seed, found.status, found.steps) == (
         "a2c",

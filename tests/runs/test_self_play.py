@@ -39,6 +39,7 @@ def test_a_game_that_ends_before_the_first_move_counts_in_scores_but_not_in_trai
     assert set(play_games(scored)) == {("a", (1,), "win"), ("b", (-10,), "loss")}
 
 
+@pytest.mark.slow
 def test_self_play_learns_and_enjoy_reports_by_seat(tmp_path, capsys):
     folder = finish(
         TICTACTOE, "-n 14000 --seed 0 --vec-env dummy -params opponent:self n_steps:32 -f", tmp_path
@@ -60,6 +61,7 @@ class StopsAtFirstEvaluation(Watcher):
         raise Stopped
 
 
+@pytest.mark.slow
 def test_past_selves_are_kept_in_checkpoints_and_workers_change_no_game(tmp_path):
     flags = (
         "--algo ppo_mask --env classic/tictactoe-v3 --seed 3 -n 384 --eval-freq 192 --resume -params "
@@ -81,6 +83,27 @@ def test_past_selves_are_kept_in_checkpoints_and_workers_change_no_game(tmp_path
     assert episodes[0] == episodes[1]
 
 
+# With this seed the learner opens the first game, so its opponent is drawn once there is a snapshot.
+SHORT_GAME = "--vec-env dummy --seed 1 -n 96 --eval-freq 96 --eval-episodes 1"
+
+
+@pytest.fixture
+def moves_by_age(monkeypatch):
+    """The moves that saved agents make in this process, by the steps that each had been trained for."""
+    from tests.compat.cases import FIXTURES, run_in
+    from vecmask import load
+
+    agent_class = type(load(run_in(FIXTURES / "self_play/finished")))
+    moves, predict = Counter(), agent_class.predict
+
+    def counting(self, *args, **kwargs):
+        moves[self.model.num_timesteps] += 1
+        return predict(self, *args, **kwargs)
+
+    monkeypatch.setattr(agent_class, "predict", counting)
+    return moves
+
+
 @pytest.mark.parametrize(
     "flags",
     [
@@ -91,6 +114,15 @@ def test_past_selves_are_kept_in_checkpoints_and_workers_change_no_game(tmp_path
         f"--algo ppo --env classic/rps-v2 -params {SMALL}",
     ],
 )
-def test_games_run_against_their_past_selves(tmp_path, flags):
-    folder = finish(flags, "-params n_envs:1 -n 96 --eval-freq 96 --eval-episodes 1 -f", tmp_path)
+def test_games_run_against_their_past_selves(tmp_path, flags, moves_by_age):
+    folder = finish(flags, "-params n_envs:1", SHORT_GAME, "-f", tmp_path)
     assert np.isfinite(np.load(folder.evaluations)["results"]).all()
+    assert moves_by_age.total() >= 96 // 3
+    assert moves_by_age[0] > 0
+    # An opponent is drawn for a whole game, and the run ends within the first game of chess.
+    assert 0 < max(moves_by_age) < 96 or "chess" in flags
+
+
+def test_no_past_self_plays_against_a_learner_whose_opponent_is_random(tmp_path, moves_by_age):
+    finish(TICTACTOE, "-params n_envs:1 opponent:random", SMALL, SHORT_GAME, "-f", tmp_path)
+    assert not moves_by_age

@@ -18,6 +18,7 @@ imageio_ffmpeg = pytest.importorskip("imageio_ffmpeg")
         ("--algo ppo --env CartPole-v1", "native --env-kwargs max_episode_steps:5"),
     ],
 )
+@pytest.mark.slow
 def test_a_video_has_every_frame_of_an_episode_from_its_first_to_its_last(tmp_path, capsys, job, backend):
     finish(job, "-n 64 --vec-env", backend, "-params n_envs:1", SMALL, "-f", tmp_path)
     said = enjoy(
@@ -46,6 +47,7 @@ def test_an_env_with_no_pictures_is_refused_before_training():
     assert "gives no pictures" in text_of(check("--algo ppo_mask --env tests.toys:Doors --video").problems)
 
 
+@pytest.mark.slow
 def test_tensorboard_and_wandb_get_the_same_metrics_the_config_and_the_videos(tmp_path, monkeypatch):
     pytest.importorskip("wandb")
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator

@@ -6,6 +6,8 @@ import pytest
 
 from tests.helpers import SMALL, enjoy, finish, run
 
+pytestmark = pytest.mark.slow
+
 CASES = {
     "wrapped": (
         "--env Pendulum-v1",

@@ -10,6 +10,8 @@ import pytest
 from tests.helpers import free_port, run, start, wait_for
 from tests.tuning.studies import conf, lines_until, states, trials_in
 
+pytestmark = pytest.mark.slow
+
 PASSWORD = "s3cret-word"
 
 
@@ -60,7 +62,9 @@ def test_two_commands_meet_one_total_though_one_is_killed(tmp_path, database):
     assert [trial.params for trial in trials if trial.state.name == "COMPLETE"].count(lost.params) == 1
     assert len({str(trial.params) for trial in trials}) == 6
 
-    said += run("train.py", flags, "--trial-id 0 -n 64").stdout
+    trained = run("train.py", flags, "--trial-id 0 -n 64")
+    assert trained.returncode == 0, trained.stderr
+    said += trained.stdout + trained.stderr
     refused = run("train.py", flags, tune, "--json --storage", [f"{database}_absent"])
     assert (refused.returncode, "cannot be opened" in refused.stderr) == (2, True)
     said += (

@@ -7,6 +7,8 @@ import pytest
 from tests.helpers import ROOT, record_of, run, start, wait_for
 from tests.tuning.studies import conf, lines_until, states, trials_in
 
+pytestmark = pytest.mark.slow
+
 ENV = """
 import os, pathlib, time
 import gymnasium as gym

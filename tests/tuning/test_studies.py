@@ -1,6 +1,7 @@
 import csv
 import json
 import signal
+import statistics
 
 import optuna
 import pytest
@@ -19,6 +20,7 @@ LEVELS = {"env_kwargs.level": {"low": 1.0, "high": 9.0}}
 TUNE = "-optimize --sampler random --seed 1 --no-optim-plots"
 
 
+@pytest.mark.slow
 def test_a_study_goes_on_to_an_exact_total_and_its_results_can_be_trained(tmp_path, capsys):
     flags = conf(tmp_path, LEVELS | {"activation_fn": ["nn.ReLU"]}, policy_kwargs={"net_arch": [8]})
     named = ["--study-name", "../=my study", "--seed", 1, "-optimize"]
@@ -38,10 +40,10 @@ def test_a_study_goes_on_to_an_exact_total_and_its_results_can_be_trained(tmp_pa
     assert len(list(csv.DictReader((folder / "trials.csv").read_text().splitlines()))) == 5
     assert all((folder / name).read_bytes()[1:4] == b"PNG" for name in ("history.png", "importance.png"))
     assert yaml.safe_load((folder / "best.yml").read_text())[DIAL]["env_kwargs"] == {"level": max(levels)}
-    command(capsys, "train", flags, "-conf", folder / "best.yml")
+    assert command(capsys, "train", flags, "-conf", folder / "best.yml")[0] == 0
     best = record_of(tmp_path / "logs/ppo_mask/Dial_1")["config"]
     assert best["policy_kwargs"] == {"net_arch": [8], "activation_fn": "torch.nn.ReLU"}
-    command(capsys, "train", flags, named[:2], "--trial-id 0 -params gamma:0.5")
+    assert command(capsys, "train", flags, named[:2], "--trial-id 0 -params gamma:0.5")[0] == 0
     first = record_of(tmp_path / "logs/ppo_mask/Dial_2")["config"]
     assert (first["env_kwargs"], first["gamma"]) == ({"level": levels[0]}, 0.5)
     with pytest.raises(ConfigError, match="has no trial 9"):
@@ -50,6 +52,7 @@ def test_a_study_goes_on_to_an_exact_total_and_its_results_can_be_trained(tmp_pa
         command(capsys, "train", "--algo ppo_mask --env Taxi-v4 -f", tmp_path / "logs", named)
 
 
+@pytest.mark.slow
 def test_trials_that_fail_are_recorded_with_their_cause_and_the_study_goes_on(tmp_path, capsys):
     ways = [{"level": 0, "fault": fault} for fault in ("raise", "nan", "SIGSEGV")] + [{"level": 2}, {"no": 1}]
     storage = str(tmp_path / "study.log")
@@ -69,6 +72,7 @@ def test_trials_that_fail_are_recorded_with_their_cause_and_the_study_goes_on(tm
     assert "3 failed, 1 finished, 1 refused" in said
 
 
+@pytest.mark.slow
 def test_failures_in_a_row_stop_the_study_with_their_cause(tmp_path, capsys):
     flags = conf(tmp_path, {"gamma": [0.9]}, env_kwargs={"level": 0, "fault": "raise"})
     with pytest.raises(StudyError, match=r"5 trials in a row failed.*the dial broke"):
@@ -77,20 +81,25 @@ def test_failures_in_a_row_stop_the_study_with_their_cause(tmp_path, capsys):
     assert states(trials_in(tmp_path / "logs")) == ["FAIL"] * 5
 
 
+@pytest.mark.slow
 def test_poor_trials_are_pruned(tmp_path, capsys):
-    command(
-        capsys, "train", conf(tmp_path, LEVELS), TUNE, "--n-trials 6 --n-startup-trials 1 --n-evaluations 4"
-    )
+    pruning = "--n-trials 6 --n-startup-trials 1 --n-evaluations 4"
+    assert command(capsys, "train", conf(tmp_path, LEVELS), TUNE, pruning)[0] == 0
     trials = trials_in(tmp_path / "logs")
     assert list(trials[0].intermediate_values) == [1, 2, 3, 4]
     pruned = [trial for trial in trials if trial.state.name == "PRUNED"]
     assert pruned
     assert all(list(trial.intermediate_values) == [1] for trial in pruned)
+    for trial in trials[1:]:
+        earlier = [other.value for other in trials[: trial.number] if other not in pruned]
+        assert (trial in pruned) == (6 * trial.params["env_kwargs.level"] < statistics.median(earlier))
 
 
+@pytest.mark.slow
 def test_confirm_ranks_by_fresh_seeds_and_not_by_luck(tmp_path, capsys):
     flags = conf(tmp_path, {"env_kwargs.level": {"low": 1.0, "high": 2.0}}, env_kwargs={"luck": 30.0})
-    _, said = command(capsys, "train", flags, TUNE, "--n-trials 4 --confirm 4 --seeds 5 6")
+    code, said = command(capsys, "train", flags, TUNE, "--n-trials 4 --confirm 4 --seeds 5 6")
+    assert code == 0
     trials = trials_in(tmp_path / "logs")
     truly_best = max(trials, key=lambda trial: trial.params["env_kwargs.level"])
     assert max(trials, key=lambda trial: trial.value) is not truly_best
@@ -99,6 +108,7 @@ def test_confirm_ranks_by_fresh_seeds_and_not_by_luck(tmp_path, capsys):
     assert best["env_kwargs"]["level"] == truly_best.params["env_kwargs.level"]
 
 
+@pytest.mark.slow
 def test_sigterm_leaves_the_study_whole_and_the_stopped_trials_are_run_again(tmp_path, capsys):
     flags = [*conf(tmp_path, LEVELS), "--study-name", "s", "--max-total-trials", 2, "--n-jobs", 2]
     process = start("train.py", flags, TUNE, "-n 1e7 --n-evaluations 2000")
@@ -107,7 +117,7 @@ def test_sigterm_leaves_the_study_whole_and_the_stopped_trials_are_run_again(tmp
     process.send_signal(signal.SIGTERM)
     process.communicate()
     assert (process.returncode, states(trials_in(tmp_path / "logs"))) == (143, ["FAIL"] * 2)
-    command(capsys, "train", flags, TUNE)
+    assert command(capsys, "train", flags, TUNE)[0] == 0
     trials = trials_in(tmp_path / "logs")
     assert states(trials[2:]) == ["COMPLETE"] * 2
     assert [trial.params for trial in trials[2:]] == [trial.params for trial in trials[:2]]

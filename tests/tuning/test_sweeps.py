@@ -10,6 +10,8 @@ from tests.helpers import command, finish, record_of, start, wait_for
 from tests.tuning.studies import conf
 from vecmask import ConfigError
 
+pytestmark = pytest.mark.slow
+
 
 def runs_by_seed(tmp_path):
     return {record_of(path)["seed"]: path for path in (tmp_path / "logs/ppo_mask").iterdir()}
@@ -40,7 +42,8 @@ def test_resume_finishes_an_interrupted_sweep(tmp_path, capsys):
     first = (runs[1] / "Dial.zip").stat().st_mtime_ns
     with pytest.raises(ConfigError, match="gamma"):
         command(capsys, "train", flags, "-params gamma:0.5")
-    _, said = command(capsys, "train", flags)
+    code, said = command(capsys, "train", flags)
+    assert code == 0
     assert "seed 2: Resuming from" in said
     assert "3 of 3 seeds finished" in said
     # A run ends with a whole rollout, and the stop fell inside one.

@@ -25,6 +25,7 @@ BLOCK = re.compile(r"^```(\w+) ?(\S*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 # What the quick blocks of each page must print, and a file that they must leave.
 RESULTS = {
+    "architecture.md": ("4 on threaded", "logs/ppo_mask/Taxi-v4_1/Taxi-v4.zip"),
     "own-env.md": ("Illegal actions: 0", "logs/ppo_mask/Shop_1/Shop.zip"),
     "configuration.md": ("my.yml, CartPole-v1", "my.yml"),
     "backends.md": ("(4, 6)", "logs/ppo_mask/Knapsack-v1_1/Knapsack-v1.zip"),

@@ -132,7 +132,7 @@ class _Run:
         callback = TrainingCallback(plan, eval_env, self.writer, self.stop, self.listener)
         callbacks = [one.build() if isinstance(one, Component) else one for one in config.get("callback", ())]
         if SELF in plan.opponents():
-            callbacks.append(SelfPlay(plan, self.writer.history.past_selves if self.writer else []))
+            callbacks.append(SelfPlay(plan, self.writer.history.opponent_pool if self.writer else []))
         callbacks.append(callback)
         if checkpoint:
             self.listener.note(f"Resuming from {checkpoint.path}, at step {checkpoint.steps:,}.")

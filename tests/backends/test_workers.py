@@ -126,7 +126,7 @@ def test_killing_the_trainer_leaves_no_worker_even_a_hung_one():
 
 
 @pytest.mark.parametrize("fault", ["raise", "SIGKILL", "hang"])
-def test_a_rebuilt_workers_episodes_end_as_truncated_void_rows(fault, tmp_path, closing):
+def test_a_rebuilt_workers_episodes_end_as_truncated_invalid_rows(fault, tmp_path, closing):
     make = partial(
         toys.Faulty, fault, at=3, victim=3, once=tmp_path / "once", publish="info", name="action_mask"
     )

@@ -62,7 +62,7 @@ class StopsAtFirstEvaluation(ProgressListener):
 
 
 @pytest.mark.slow
-def test_past_selves_are_kept_in_checkpoints_and_workers_change_no_game(tmp_path):
+def test_snapshots_are_kept_in_checkpoints_and_workers_change_no_game(tmp_path):
     flags = (
         "--algo ppo_mask --env classic/tictactoe-v3 --seed 3 -n 384 --eval-freq 192 --resume -params "
         "n_envs:2 opponent:self normalize:True"
@@ -114,7 +114,7 @@ def moves_by_age(monkeypatch):
         f"--algo ppo --env classic/rps-v2 -params {SMALL}",
     ],
 )
-def test_games_run_against_their_past_selves(tmp_path, flags, moves_by_age):
+def test_games_run_against_their_snapshots(tmp_path, flags, moves_by_age):
     folder = finish(flags, "-params n_envs:1", SHORT_GAME, "-f", tmp_path)
     assert np.isfinite(np.load(folder.evaluations)["results"]).all()
     assert moves_by_age.total() >= 96 // 3

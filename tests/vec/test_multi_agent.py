@@ -4,7 +4,7 @@ import torch
 from stable_baselines3.common.monitor import load_results
 
 import vecmask
-from tests.helpers import SMALL, check, enjoy, finish, run, text_of, train
+from tests.helpers import SMALL, check, enjoy, finish, record_of, run, text_of, train
 from vecmask.algos.build import build_model
 from vecmask.vec.stack import build_stack
 
@@ -65,7 +65,7 @@ def test_a_value_is_bootstrapped_at_a_time_limit_and_only_there(closing):
 
 
 def test_a_truncated_agent_has_its_final_mask_in_the_replay_buffer(closing):
-    rows = shifts(closing, "dqn_mask", "").learn(20).replay_buffer.draw(50, 1, 0.5, None)
+    rows = shifts(closing, "dqn_mask", "").learn(20).replay_buffer.sample_transitions(50, 1, 0.5, None)
     assert (rows.discounts == 0.5 * rows.observations[:, 1]).all()
     assert (rows.next_masks[rows.discounts > 0] == [False, True]).all()
 
@@ -77,7 +77,7 @@ def test_an_absent_agent_enters_no_loss_and_no_statistic(closing, tmp_path, algo
     venv = closing(build_stack(plan, 1, 0, monitor_dir=tmp_path))
     model = build_model(plan, venv).learn(72)
     buffer = model.rollout_buffer
-    assert (~buffer.void_rows).sum(0).tolist() == [8, 20, 12]
+    assert buffer.valid.sum(0).tolist() == [8, 20, 12]
     np.testing.assert_allclose(venv.obs_rms.mean, [0.2, 0.5, 0.3], atol=1e-4)
     assert venv.ret_rms.count == pytest.approx(40, abs=0.01)
     episode = load_results(str(tmp_path)).iloc[0]
@@ -89,7 +89,7 @@ def test_an_absent_agent_enters_no_loss_and_no_statistic(closing, tmp_path, algo
         6,
     ]
     for array in (buffer.advantages, buffer.returns, buffer.observations):
-        array[buffer.void_rows] = np.nan
+        array[~buffer.valid] = np.nan
     model.train()
     assert all(weights.isfinite().all() for weights in model.policy.parameters())
     result = vecmask.evaluate(model, venv, 3)
@@ -122,7 +122,13 @@ def test_unequal_agents_are_padded_masked_and_told_apart(tmp_path, capsys):
 )
 def test_pettingzoos_own_envs_train_and_are_evaluated(tmp_path, flags):
     folder = finish(flags, "-n 128 --eval-freq 128 --eval-episodes 1 -f", tmp_path)
-    assert np.isfinite(np.load(folder.evaluations)["results"]).all()
+    evaluations, plan = np.load(folder.evaluations), record_of(folder.path)["plan"]
+    slots = plan["n_envs"] * len(plan["agents"])
+    assert evaluations["timesteps"][0] == 128 // slots * slots > 0
+    assert (evaluations["ep_lengths"] >= 25).all()
+    assert np.isfinite(evaluations["results"]).all()
+    header = folder.monitor_files[0].read_text().splitlines()[1]
+    assert header.split(",")[3:] == ["team", *(f"r/{agent}" for agent in plan["agents"])]
 
 
 @pytest.mark.parametrize(
@@ -158,7 +164,7 @@ def test_the_example_collects_a_trajectory_for_each_agent_of_each_env():
     ]
 
 
-def test_a_rebuilt_worker_gives_void_rows_for_all_its_agents(closing):
+def test_a_rebuilt_worker_gives_invalid_rows_for_all_its_agents(closing):
     venv = closing(vecmask.MultiAgentVecEnv([games.comings_and_goings] * 2, n_workers=2, max_restarts=1))
     venv.reset(seed=0)
     illegal_in_env_1 = dict.fromkeys(venv.possible_agents, np.array([0, 1]))

@@ -33,11 +33,11 @@ def test_a_reset_that_costs_a_step_is_left_out_of_the_loss_and_the_statistics(cl
     plan = check(COUNTERS, *flags).plan
     venv = closing(build_stack(plan, 3, 0))
     model = build_model(plan, venv).learn(96)
-    void = model.rollout_buffer.void_rows
-    assert void[:9].T.nonzero()[1].tolist() == [2, 5, 8, 3, 7, 4]
-    assert venv.obs_rms.count == pytest.approx((~void).sum(), abs=0.01)
+    invalid = ~model.rollout_buffer.valid
+    assert invalid[:9].T.nonzero()[1].tolist() == [2, 5, 8, 3, 7, 4]
+    assert venv.obs_rms.count == pytest.approx((~invalid).sum(), abs=0.01)
     assert {(episode["r"], episode["l"]) for episode in model.ep_info_buffer} == {(2, 2), (3, 3), (4, 4)}
-    np.testing.assert_allclose(model.rollout_buffer.advantages[void], 0, atol=1e-6)
+    np.testing.assert_allclose(model.rollout_buffer.advantages[invalid], 0, atol=1e-6)
 
 
 @pytest.mark.parametrize(

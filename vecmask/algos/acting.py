@@ -48,8 +48,7 @@ class Actor:
                 f"{type(self.model).__name__} acts under action masks, and there are none. "
                 "Use a MaskedSubprocVecEnv or MaskedDummyVecEnv, and name the source with action_mask."
             )
-        extra = {"action_masks": masks} if self.takes_masks else {}
-        actions, self.state = self.model.predict(
-            obs, state=self.state, episode_start=episode_starts, deterministic=self.deterministic, **extra
-        )
+        options = {"state": self.state, "episode_start": episode_starts, "deterministic": self.deterministic}
+        options |= {"action_masks": masks} if self.takes_masks else {}
+        actions, self.state = self.model.predict(obs, **options)
         return actions

@@ -115,22 +115,17 @@ class Agent:
         if self.roster is None or self.roster.treats_all_alike:
             return None
         if agent not in self.roster.agents:
-            raise VecmaskError(
-                f"this policy tells its agents apart: pass agent=, one of {self.roster.agents}."
-            )
+            raise VecmaskError(f"this policy tells agents apart: pass agent=, one of {self.roster.agents}.")
         return self.roster
 
     def _checked_masks(self, masks: Any, count: int) -> np.ndarray | None:
         name = type(self.model).__name__
         if masks is None and self.takes_masks:
-            raise MaskError(
-                f"this {name} was trained with action masks, and would act illegally without: "
-                "pass action_masks."
-            )
+            what = f"this {name} was trained with action masks, and would act illegally without"
+            raise MaskError(f"{what}: pass action_masks.")
         if masks is not None and not self.takes_masks:
-            raise MaskError(
-                f"this {name} was trained without action masks, and cannot obey them: leave out action_masks."
-            )
+            what = f"this {name} was trained without action masks, and cannot obey them"
+            raise MaskError(f"{what}: leave out action_masks.")
         if masks is None:
             return None
         flags = checked_masks(masks, self.model.action_space)
@@ -154,9 +149,7 @@ class Agent:
         parts, leading = {}, set()
         for key in self.parts:
             if (key is None) == isinstance(obs, dict) or (key is not None and key not in obs):
-                raise VecmaskError(
-                    f"the observation does not have the parts of {self.model.observation_space}."
-                )
+                raise VecmaskError(f"the observation lacks the parts of {self.model.observation_space}.")
             value = np.asarray(obs if key is None else obs[key])
             shapes = [shape for shape, _ in self.frame_shapes(key)]
             shape = next((shape for shape in shapes if shape in (value.shape, value.shape[1:])), None)

@@ -30,9 +30,7 @@ def model_class(config: RunConfig) -> type[BaseAlgorithm]:
 
 
 def model_kwargs(config: RunConfig, venv: VecEnv) -> dict[str, Any]:
-    kwargs = {
-        key: load_refs(value) for key, value in config.hyperparams.items() if config.algorithm.takes(key)
-    }
+    kwargs = {key: load_refs(one) for key, one in config.hyperparams.items() if config.algorithm.takes(key)}
     for key, value in kwargs.items():
         if isinstance(value, Linear):
             # SB3's own class, so that the model file loads where vecmask is not installed.

@@ -160,9 +160,8 @@ class FusedCollector(Collector):
         actions = fused.pick(output, masks, next(self._noises))
         if not self._reads_locals:
             return actions, None, None, None
-        values, log_probs = map(
-            torch.from_numpy, (fused.critic(obs), fused.log_probs(output, masks, actions))
-        )
+        values = torch.from_numpy(fused.critic(obs))
+        log_probs = torch.from_numpy(fused.log_probs(output, masks, actions))
         return actions, obs_as_tensor(obs, self.model.device), values, log_probs
 
     def values_of(self, obs: Obs, index: int | None = None) -> Tensor:

@@ -24,7 +24,7 @@ _ATARI_WRAPPER_ARGUMENTS = {
 
 def library_kwargs(config: BackendConfig) -> Info:
     """`env_kwargs`, over the zoo's AtariWrapper and frame_stack as settings of a library that does both."""
-    recipe, settings = config.recipe, {}
+    recipe, settings = config.recipe, dict[str, Any]()
     if recipe.source.is_atari and (config.frame_stack or recipe.wrappers):
         settings["stack_num"] = config.frame_stack or 1
     for wrapper in recipe.wrappers:

@@ -8,10 +8,10 @@ import numpy as np
 from vecmask.backends.base import Actions, Backend, Info, Options, Seeds, StepBatch
 from vecmask.config.algorithms import ABLE_TO_SKIP
 from vecmask.config.run_config import RunConfig
-from vecmask.envs.final_frame import FINAL_FRAME
 from vecmask.envs.nested import map_leaves, take
 from vecmask.envs.pettingzoo.parallel import PRESENT, Packing
 from vecmask.envs.pettingzoo.spaces import AgentSpaces
+from vecmask.envs.wrappers import FINAL_FRAME
 from vecmask.errors import Problem, VecmaskError
 from vecmask.masks.discovery import Finding
 from vecmask.masks.options import MaskOptions

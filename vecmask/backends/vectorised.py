@@ -12,8 +12,8 @@ import numpy as np
 from vecmask.backends.base import Actions, Backend, BackendConfig, Info, Options, Seeds, StepBatch
 from vecmask.envs.attributes import Missing, env_method, get_attr, set_attr
 from vecmask.envs.episode_log import EpisodeLog, monitor_file
-from vecmask.envs.final_frame import FINAL_FRAME
 from vecmask.envs.nested import Obs, put, take
+from vecmask.envs.wrappers import FINAL_FRAME
 from vecmask.errors import ConfigError, Problem, VecmaskError, WorkerError
 from vecmask.masks.discovery import Finding, Sources
 from vecmask.masks.faults import MaskFault, MissingMask

@@ -59,9 +59,7 @@ def _check(flags: SimpleNamespace) -> Iterator[Problem]:
     if flags.video is not None:
         yield from missing_extra("--video", "imageio_ffmpeg", "video")
         yield from flag_rules.file_can_be_written("--video", Path(flags.video), (".mp4", ".gif"))
-    for name, least in (("n_timesteps", 1), ("n_episodes", 1), ("n_envs", 1), ("seed", 0)):
-        if (value := getattr(flags, name)) is not None and value < least:
-            yield Problem(flag_rules.flag(name), f"{value} is below {least}.", "Raise it.")
+    yield from flag_rules.below_minimum(flags, n_timesteps=1, n_episodes=1, n_envs=1, seed=0)
 
 
 def _play(flags: SimpleNamespace, run: SavedRun, plan: Plan, path: Path) -> tuple["Evaluation", bool]:

@@ -74,10 +74,8 @@ def run_study(flags: StudyConfig, config: RunConfig, plan: Plan, facts: EnvFacts
             say(note, "yellow")
         _show_study(study, ranked, folder)
     except storage.STORAGE_ERRORS as error:
-        raise StudyError(
-            f"the study's storage failed: {storage.explain(error)}. "
-            "Its finished trials stand; run the command again."
-        ) from None
+        what = f"the study's storage failed: {storage.explain(error)}."
+        raise StudyError(f"{what} Its finished trials stand; run the command again.") from None
     if driver.stop.number:
         say(f"To go on, run the same command with --study-name {command_line([name])}.")
         return 128 + driver.stop.number

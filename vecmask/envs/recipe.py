@@ -12,12 +12,12 @@ import gymnasium as gym
 from vecmask.config.plan import EnvSource
 from vecmask.config.references import Component, Ref, load_refs
 from vecmask.config.run_config import RunConfig
-from vecmask.envs.final_frame import RecordFinalFrame
 from vecmask.envs.monitor import EpisodeMonitor
 from vecmask.envs.pettingzoo.aec import RANDOM, AECToGym, Opponent
 from vecmask.envs.pettingzoo.parallel import ParallelToGym
 from vecmask.envs.pettingzoo.registry import api_of, make_game
 from vecmask.envs.seeding import seed_global_generators
+from vecmask.envs.wrappers import RecordFinalFrame
 from vecmask.errors import VecmaskError
 from vecmask.masks.options import MaskOptions
 

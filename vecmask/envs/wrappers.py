@@ -1,9 +1,11 @@
-"""Look through an env's stack of wrappers."""
+"""Look through an env's stack of wrappers, and add to it."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
+
+FINAL_FRAME = "final_frame"
 
 
 def layers(env: Any) -> Iterator[Any]:
@@ -27,3 +29,13 @@ def is_rewired(env: gym.Env) -> bool:
 def class_path(cls: type) -> str:
     # multiprocessing imports the user's script under another name.
     return f"{cls.__module__.replace('__mp_main__', '__main__')}.{cls.__qualname__}"
+
+
+class RecordFinalFrame(gym.Wrapper):
+    """Puts an episode's last picture in its info, before the automatic reset wipes it out."""
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        if terminated or truncated:
+            info = {**info, FINAL_FRAME: self.env.render()}
+        return obs, reward, terminated, truncated, info

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -118,15 +119,8 @@ def _add_episodes(run: Run, slots: int, note: Callable[[str], None]) -> None:
             # A live run's last line may be half written.
             header, _, rows = file.read_text("utf-8", "replace").rpartition("\n")[0].partition("\n")
             with warnings.catch_warnings(action="ignore"):
-                table = np.loadtxt(
-                    io.StringIO(rows),
-                    delimiter=",",
-                    skiprows=1,
-                    usecols=(0, 1, 2),
-                    ndmin=2,
-                    quotechar='"',
-                    comments=None,
-                )
+                form: dict[str, Any] = {"delimiter": ",", "quotechar": '"', "comments": None}
+                table = np.loadtxt(io.StringIO(rows), skiprows=1, usecols=(0, 1, 2), ndmin=2, **form)
             if len(table):
                 tables.append((json.loads(header[1:])["t_start"], table))
         except (ValueError, KeyError) as error:

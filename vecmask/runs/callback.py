@@ -75,7 +75,7 @@ class TrainingCallback(BaseCallback):
         self._next_save = self._next_multiple(config.save_freq, steps)
         self._began = self._last_checkpoint = self._last_report = time.monotonic()
         self._first_step, self.has_begun = steps, True
-        self._totals = self.writer.history.accounts if self.writer else {}
+        self._totals = self.writer.history.timers if self.writer else {}
         self._timers = Timers(self.training_env, self._totals)
         if steps >= self._next_evaluation:
             self._evaluate()  # The run was stopped in the middle of this one.

@@ -20,6 +20,8 @@ from vecmask.runs.files import PARTIAL, replacing, saving, sync
 from vecmask.runs.folder import RunFolder
 
 KEEP_ROLLING = 3
+_STORED_AS = {"timers": "accounts", "opponent_pool": "past_selves"}
+"""The fields of `History` that have another name in a checkpoint."""
 
 
 @dataclass
@@ -30,9 +32,9 @@ class History:
     best_mean_reward: float = -np.inf
     evaluations: dict[str, list[Any]] = field(default_factory=dict)
     """The arrays of evaluations.npz."""
-    accounts: dict[str, float] = field(default_factory=dict)
-    past_selves: list[dict[str, Any]] = field(default_factory=list)
-    """The opponents of self-play."""
+    timers: dict[str, float] = field(default_factory=dict)
+    opponent_pool: list[dict[str, Any]] = field(default_factory=list)
+    """The snapshots of self-play."""
 
 
 def take_checkpoint(
@@ -42,7 +44,7 @@ def take_checkpoint(
         sync(file)
     # Plain data, so that the file does not depend on the names of our classes.
     state = {
-        "history": vars(history),
+        "history": {_STORED_AS.get(name, name): value for name, value in vars(history).items()},
         "monitor_rows": {file.name: file.read_bytes().count(b"\n") for file in folder.monitor_files},
         "random": random.getstate(),
         "numpy": np.random.get_state(),
@@ -102,7 +104,8 @@ def newest_checkpoint(folder: RunFolder, note: Callable[[str], None]) -> Checkpo
 
 def roll_back(folder: RunFolder, checkpoint: Checkpoint | None) -> History:
     """Drop what the run logged after the checkpoint: those steps are about to be taken again."""
-    history = History(**checkpoint.state["history"]) if checkpoint else History()
+    stored = checkpoint.state["history"] if checkpoint else {}
+    history = History(**{name: stored[_STORED_AS.get(name, name)] for name in vars(History()) if stored})
     with saving(folder.path):
         for partial in folder.path.rglob(f".*{PARTIAL}"):
             partial.unlink()

@@ -8,12 +8,13 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from subprocess import PIPE
 from typing import Any
 
 import numpy as np
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvObs, VecEnvStepReturn, VecEnvWrapper
 
-from vecmask.envs.final_frame import FINAL_FRAME
+from vecmask.envs.wrappers import FINAL_FRAME
 from vecmask.errors import ConfigError, Problem, SaveError, one_line, shown
 from vecmask.runs.files import replacing
 
@@ -101,9 +102,7 @@ class _VecCamera(VecEnvWrapper):
         source = "-f", "rawvideo", "-pix_fmt", "rgb24", "-s", f"{width}x{height}", "-r", rate, "-i", "-"
         words = _ffmpeg(*source, *_OPTIONS[self._file.suffix], self._file)
         # In a session of its own, so that Ctrl-C leaves it to finish the file.
-        self._encoder = subprocess.Popen(
-            words, stdin=subprocess.PIPE, stderr=subprocess.PIPE, start_new_session=True
-        )
+        self._encoder = subprocess.Popen(words, stdin=PIPE, stderr=PIPE, start_new_session=True)
 
     def finish(self) -> str:
         """What went wrong, if anything."""

@@ -52,7 +52,7 @@ class RunWriter:
         return time.monotonic() - self._began
 
     def update(self, **fields: object) -> None:
-        self.record |= {"seconds": round(self.seconds, 3), **summary_of(self.history.accounts), **fields}
+        self.record |= {"seconds": round(self.seconds, 3), **summary_of(self.history.timers), **fields}
         record.write_record(self.folder, self.record)
 
     def save_checkpoint(self, model: BaseAlgorithm, rolling: bool = True) -> None:

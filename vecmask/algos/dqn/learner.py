@@ -12,12 +12,7 @@ from stable_baselines3.common.type_aliases import MaybeCallback
 
 from vecmask.algos import cpu
 from vecmask.algos.base import Learner
-from vecmask.algos.dqn.replay import (
-    MaskedDictReplayBuffer,
-    MaskedReplayBuffer,
-    Transitions,
-    truncate_episodes,
-)
+from vecmask.algos.dqn import replay
 from vecmask.algos.fused import q_network
 from vecmask.algos.fused.q_network import FusedQNetwork, QTrainer
 from vecmask.backends.base import NO_TRANSITION
@@ -46,7 +41,7 @@ class MaskableDQN(Learner, DQN):
     """
 
     takes_masks = True
-    replay_buffer: MaskedReplayBuffer
+    replay_buffer: replay.MaskedReplayBuffer
     _fused: FusedQNetwork | None = None
     _trainer: QTrainer | None = None
     _is_learning = False
@@ -57,7 +52,7 @@ class MaskableDQN(Learner, DQN):
 
     def _setup_model(self) -> None:
         is_dict = isinstance(self.observation_space, spaces.Dict)
-        ours = MaskedDictReplayBuffer if is_dict else MaskedReplayBuffer
+        ours = replay.MaskedDictReplayBuffer if is_dict else replay.MaskedReplayBuffer
         self.replay_buffer_class = self.replay_buffer_class or ours
         if self.optimize_memory_usage or not issubclass(self.replay_buffer_class, ours):
             what = "its buffer must keep each final observation with its mask."
@@ -155,7 +150,7 @@ class MaskableDQN(Learner, DQN):
         assert self.env is not None
         self._get_masks = required_masks(self.env)
         if self._last_obs is not before:
-            truncate_episodes(self.replay_buffer)
+            replay.truncate_episodes(self.replay_buffer)
         return started
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
@@ -174,7 +169,7 @@ class MaskableDQN(Learner, DQN):
             self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
             self.logger.record("train/loss", sum(losses) / len(losses))
 
-    def _update_fused(self, batches: Iterator[Transitions], batch_size: int) -> list[float]:
+    def _update_fused(self, batches: Iterator[replay.Transitions], batch_size: int) -> list[float]:
         assert self._fused is not None
         if self._trainer is None:
             self._trainer = QTrainer(self.policy, self._fused.features)
@@ -193,7 +188,7 @@ class MaskableDQN(Learner, DQN):
             self._leave_fused()
         return losses
 
-    def _update_torch(self, batches: Iterator[Transitions], batch_size: int) -> list[float]:
+    def _update_torch(self, batches: Iterator[replay.Transitions], batch_size: int) -> list[float]:
         policy, losses, as_tensor = self.policy, [], partial(torch.as_tensor, device=self.device)
         policy.set_training_mode(True)
         with cpu.lean_torch(policy.optimizer):

@@ -74,9 +74,8 @@ class FusedActorCritic:
         self.features = Features(policy.observation_space, policy.normalize_images)
         self.relu = policy.activation_fn is nn.ReLU
         self.actor, self.critic = (LiveMlp(self.features, net, self.relu) for net in _nets(policy))
-        self.distribution = self.make_distribution(
-            getattr(policy, "log_std", nn.Parameter()).detach().numpy()
-        )
+        log_std = getattr(policy, "log_std", nn.Parameter())
+        self.distribution = self.make_distribution(log_std.detach().numpy())
         self.action_dtype = np.intp if isinstance(self.distribution, Categorical) else np.float32
         self._action_shape = (-1, *(policy.action_space.shape or ()))
 

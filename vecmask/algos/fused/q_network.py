@@ -44,9 +44,8 @@ class QTrainer:
 
     def __init__(self, policy: DQNPolicy, features: Features) -> None:
         self.parameters = FlatParameters(policy.optimizer)
-        self._net = Mlps(
-            self.parameters, features, [_layers(policy, policy.q_net)], policy.activation_fn is nn.ReLU
-        )
+        layers, relu = _layers(policy, policy.q_net), policy.activation_fn is nn.ReLU
+        self._net = Mlps(self.parameters, features, [layers], relu)
         self.parameters.load()
         self.parameters.share()
 

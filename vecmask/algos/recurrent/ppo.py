@@ -30,10 +30,8 @@ class _RecurrentCollector(Collector):
     def act(self, obs: Obs, masks: np.ndarray | None) -> Forward:
         model = self.model
         with torch.no_grad(), masking(model.policy, lambda: masks):
-            obs_tensor = obs_as_tensor(obs, model.device)
-            actions, values, log_probs, self._states = model.policy(
-                obs_tensor, model._last_lstm_states, self._starts()
-            )
+            obs_tensor, states = obs_as_tensor(obs, model.device), model._last_lstm_states
+            actions, values, log_probs, self._states = model.policy(obs_tensor, states, self._starts())
         return actions.cpu().numpy(), obs_tensor, values, log_probs
 
     def _starts(self) -> torch.Tensor:

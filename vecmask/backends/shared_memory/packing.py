@@ -25,14 +25,14 @@ def pack_flat_infos(notes: list[Any]) -> bytes | None:
         if start is not None or loose is not None or type(info) is not dict:
             return None
         for key, value in info.items():
-            kind = type(value)
+            cls = type(value)
             if type(key) is not str:
                 return None
-            if kind in _PLAIN:
+            if cls in _PLAIN:
                 continue
-            if kind not in _NUMPY or value.dtype not in _NUMBERS:
+            if cls not in _NUMPY or value.dtype not in _NUMBERS:
                 return None
-            arrays.append((info, key, value.dtype.char, value.shape if kind is np.ndarray else None))
+            arrays.append((info, key, value.dtype.char, value.shape if cls is np.ndarray else None))
     try:
         return marshal.dumps((notes, arrays))
     except ValueError:  # An array that is not contiguous.

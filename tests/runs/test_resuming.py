@@ -154,9 +154,9 @@ def test_a_full_disk_is_a_clear_error_and_harms_no_checkpoint(tmp_path):
     assert "Free some space" in str(outcome.error)
     assert [damage_in(path) for path in outcome.folder.path.rglob("*.zip")] == [None, None]
     assert not list(outcome.folder.path.rglob("*.partial"))
-    watcher = StopAt()
-    assert train(RUN, "-f", tmp_path, watcher=watcher).folder == outcome.folder
-    assert "at step 384" in watcher.notes[0]
+    listener = StopAt()
+    assert train(RUN, "-f", tmp_path, listener=listener).folder == outcome.folder
+    assert "at step 384" in listener.notes[0]
     assert record_of(outcome.folder.path)["status"] == "finished"
 
 

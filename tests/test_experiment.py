@@ -25,6 +25,7 @@ FAULTY = (
     ],
 )
 @pytest.mark.parametrize("row", ALGORITHMS.values(), ids=ALGORITHMS)
+@pytest.mark.slow
 def test_every_algorithm_trains_by_its_default_and_plays(row, vec_env, n_envs, tmp_path, capsys):
     env = (
         "tests.toys:Doors"

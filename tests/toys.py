@@ -207,6 +207,7 @@ class Broken(Noise):
             "shape": (obs[:2], reward, terminated, truncated, info),
             "nan": (obs * np.nan, reward, terminated, truncated, info),
             "nan reward": (obs, np.nan, terminated, truncated, info),
+            "drift": (obs * np.random.default_rng().random(), reward, terminated, truncated, info),
             "bounds": (obs + 5, reward, terminated, truncated, info),
         }.get(self.way, (obs, reward, terminated, truncated, info))
 
@@ -346,3 +347,8 @@ def dead_ends(num_envs):
     """Gymnasium's own vector env, over envs whose masks allow nothing after one step, two, and so on."""
     scripts = [[[1, 1, 1]] * (index + 1) + [[0, 0, 0]] for index in range(num_envs)]
     return gym.vector.SyncVectorEnv([partial(Scripted, script) for script in scripts])
+
+
+class Mirrored(gym.ActionWrapper):
+    def action(self, action):
+        return self.action_space.n - 1 - action

@@ -30,6 +30,8 @@ class Quirky(toys.Doors):
             info = {"valid_actions": [1] if shows else [0, 1]}
         if self.steps == 2 and self.quirk in ("short", "empty"):
             info["action_mask"] = self.open[:4] if self.quirk == "short" else self.open & False
+        if self.quirk == "second source":
+            self.action_mask = ~self.open
         if self.steps == 2 and self.quirk == "nan":
             obs[0] = float("nan")
         if self.steps == 2 and self.quirk == "raise":

@@ -5,8 +5,9 @@ import copy
 import numpy as np
 import pytest
 
+from tests import toys
 from tests.helpers import SMALL, check, enjoy, finish, record_of, text_of
-from vecmask import MaskError, WorkerError
+from vecmask import MaskedDummyVecEnv, MaskError, WorkerError
 from vecmask.backends.base import BackendConfig, MaskWarning, StepBatch
 from vecmask.backends.build import make_backend
 from vecmask.config.backends import BACKENDS
@@ -235,3 +236,33 @@ def test_the_format_that_the_probe_settles_holds_in_training_and_enjoy(case, tmp
     record = record_of(folder.path)
     assert (record["plan"]["action_mask_format"], record["legal_share"] > 0.5) == ("indices", True)
     assert "Illegal actions: 0" in enjoy(capsys, flags[:4], "--no-render --stochastic -n 20 -f", tmp_path)
+
+
+@pytest.mark.parametrize("case", ["parallel on dummy", "aec on dummy"])
+def test_a_format_that_shows_late_is_no_fault_of_a_game_under_any_algorithm(case, tmp_path):
+    assert not check(flags_of(case, "two doors"), "-params n_envs:2").plan.repairs
+    flags = flags_of(case, "two doors"), "strict:False --algo ppo -n 64 --eval-freq -1 -params", SMALL
+    assert record_of(finish(*flags, "-f", tmp_path).path)["status"] == "finished"
+
+
+def test_opponents_are_refused_a_mask_whose_format_never_shows():
+    flags = flags_of("aec on dummy", "two doors, always open")
+    assert "set action_mask_format" in text_of(check(flags, "strict:False --algo ppo").problems)
+
+
+@pytest.mark.parametrize(
+    ("trained", "played"), [("two doors", "two doors, always open"), ("none", "second source")]
+)
+def test_enjoy_reads_the_mask_as_the_run_did(trained, played, tmp_path, capsys):
+    finish(flags_of("dummy", trained), "-n 32 --eval-freq -1 -params n_envs:1", SMALL, "-f", tmp_path)
+    flags = [word for word in flags_of("dummy", played) if word not in ("--vec-env", "dummy")]
+    assert "Illegal actions: 0" in enjoy(capsys, flags, "--no-render --stochastic -n 20 -f", tmp_path)
+
+
+def test_a_mask_that_raises_is_not_blamed_on_the_step():
+    venv = MaskedDummyVecEnv([toys.Doors], action_mask=lambda env: env.written() if env.steps < 2 else 1 / 0)
+    venv.step(venv.action_masks().argmax(1))
+    with pytest.raises(WorkerError, match="env 0 failed in its mask: ZeroDivisionError"):
+        venv.step(venv.action_masks().argmax(1))
+    venv.close()
+    assert venv.envs[0].steps == 2

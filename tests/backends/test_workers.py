@@ -41,6 +41,7 @@ def test_local_classes_and_ids_and_unpicklable_envs_work(start_method, closing):
     assert [blob.sum() for blob in venv.get_attr("blob")] == [1 << 18] * 4
 
 
+@pytest.mark.slow
 def test_a_scripts_own_class_works_and_workers_load_no_torch(tmp_path):
     (tmp_path / "main.py").write_text(
         "import sys\nfrom tests.toys import Doors\nimport vecmask\n"
@@ -105,6 +106,7 @@ def test_close_returns_in_the_middle_of_a_hung_step():
     assert all(map(is_gone, pids))
 
 
+@pytest.mark.slow
 def test_killing_the_trainer_leaves_no_worker_even_a_hung_one():
     script = (
         "import vecmask, tests.toys as toys\n"

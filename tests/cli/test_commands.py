@@ -114,6 +114,7 @@ def test_in_a_hung_step_one_signal_still_saves_and_a_second_does_not_wait(vec_en
     assert record_of(folder)["status"] == status
 
 
+@pytest.mark.slow
 def test_a_failed_run_exits_with_1_and_the_envs_traceback(tmp_path):
     failed = run(
         f"train.py --algo ppo_mask --env tests.toys:Faulty -params {SMALL} --env-kwargs fault:raise "

@@ -55,6 +55,7 @@ def rows_of(path):
 
 @either_status
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_a_run_acts_and_scores_as_it_did(name, status, copy_of):
     home, expected = copy_of(name, status), expected_of(name)
     (home / "config.py").unlink(missing_ok=True)  # A run holds all that it needs.
@@ -152,6 +153,7 @@ def test_a_report_scores_the_finished_runs_and_counts_the_others(tmp_path, capsy
 
 
 @either_status
+@pytest.mark.slow
 def test_a_study_goes_on_and_its_trials_can_be_trained(status, copy_of, capsys):
     home = copy_of("study", status)
     before, results = trials_in(home), home / "runs/ppo_mask/studies/dial"

@@ -78,5 +78,6 @@ def test_every_key_of_an_entry_is_still_known(algo, tmp_path):
         assert surface.known_keys(algo, [*keys.split(), "no_key"], tmp_path, inside) == keys.split()
 
 
+@pytest.mark.slow
 def test_what_is_printed_and_written_keeps_its_keys(tmp_path, capsys):
     assert lost_words(RELEASED["keys"], surface.written_keys(tmp_path, capsys)) == {}

@@ -14,6 +14,7 @@ from tests.helpers import SMALL, check, enjoy, finish, record_of, run
         "--env tests.toys.Doors --algo ppo_mask",
     ],
 )
+@pytest.mark.slow
 def test_an_env_needs_no_gym_packages_and_raises_no_false_alarm(words):
     report = check(words, "--strict")
     assert report.problems == []
@@ -32,6 +33,7 @@ def test_a_package_is_imported_only_when_the_id_calls_for_it():
     ]
 
 
+@pytest.mark.slow
 def test_atari_trains_in_workers_and_scores_whole_games(tmp_path, capsys):
     which = "--env BreakoutNoFrameskip-v4 -f", tmp_path
     folder = finish(*which, f"-n 64 --vec-env subproc -params n_envs:2 {SMALL}")

@@ -92,3 +92,12 @@ def test_a_buffer_that_the_run_will_not_fill_is_no_problem():
 def test_the_probe_takes_at_most_200_steps():
     assert check("--algo ppo_mask --env tests.toys:Faulty --env-kwargs fault:SIGKILL at:201").problems == []
     assert check("--algo ppo_mask --env tests.toys:Faulty --env-kwargs fault:SIGKILL at:20").problems
+
+
+@pytest.mark.parametrize(
+    ("env", "said"),
+    [("SharedCounter", "share their state"), ("Broken --env-kwargs way:drift", "ignores its seed")],
+)
+def test_an_action_wrapper_hides_no_fault_from_the_probe(env, said):
+    plan = check(f"--env tests.toys:{env} -params n_envs:2 env_wrapper:tests.toys.Mirrored").plan
+    assert said in text_of(plan.repairs + plan.warnings)

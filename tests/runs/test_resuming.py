@@ -131,6 +131,7 @@ def test_an_off_policy_run_goes_on_with_its_buffer_or_refills_it(with_buffer, tm
         assert (buffer.size(), buffer.dones[298, 0]) == (599, 1)
 
 
+@pytest.mark.slow
 def test_ars_goes_on_from_its_weights(tmp_path):
     words = (
         "--algo ars -n 1500 --eval-freq 700 --seed 0 --resume -params learning_rate:1e-9 "

@@ -114,6 +114,7 @@ def moves_by_age(monkeypatch):
         f"--algo ppo --env classic/rps-v2 -params {SMALL}",
     ],
 )
+@pytest.mark.slow
 def test_games_run_against_their_snapshots(tmp_path, flags, moves_by_age):
     folder = finish(flags, "-params n_envs:1", SHORT_GAME, "-f", tmp_path)
     assert np.isfinite(np.load(folder.evaluations)["results"]).all()

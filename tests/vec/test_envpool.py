@@ -113,6 +113,7 @@ def test_without_autoreset_a_finished_env_waits_and_subsets_touch_only_their_env
 @pytest.mark.parametrize(
     "env", ["SpaceInvaders-v5 --vec-env envpool", "ALE/SpaceInvaders-v5 --vec-env native"]
 )
+@pytest.mark.slow
 def test_atari_learns_from_lives_and_clipped_rewards_and_reports_whole_games(closing, env):
     from vecmask.vec.stack import build_stack
 
@@ -129,6 +130,7 @@ def test_atari_learns_from_lives_and_clipped_rewards_and_reports_whole_games(clo
     assert info["episode"]["r"] >= 5 * sum(rewards)
 
 
+@pytest.mark.slow
 def test_enjoy_and_resume_take_the_backend_from_the_run(tmp_path, capsys):
     job = "--algo ppo_mask --env Knapsack-v1 -f", tmp_path
     settings = "-n 256 -params n_envs:2", SMALL

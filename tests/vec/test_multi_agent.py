@@ -96,6 +96,7 @@ def test_an_absent_agent_enters_no_loss_and_no_statistic(closing, tmp_path, algo
     assert (result.lengths.tolist(), result.mean_reward) == ([6] * 3, pytest.approx(10 / 3))
 
 
+@pytest.mark.slow
 def test_unequal_agents_are_padded_masked_and_told_apart(tmp_path, capsys):
     job = "--algo ppo_mask --env mpe/simple_speaker_listener-v4 -f", tmp_path
     flags = "--seed 1 -n 256 --eval-freq 128 -params n_envs:2 agent_identity:True", SMALL
@@ -120,6 +121,7 @@ def test_unequal_agents_are_padded_masked_and_told_apart(tmp_path, capsys):
         f"--algo ppo --env atari/pong-v3 --env-kwargs max_cycles:100 -params n_envs:1 {SMALL}",
     ],
 )
+@pytest.mark.slow
 def test_pettingzoos_own_envs_train_and_are_evaluated(tmp_path, flags):
     folder = finish(flags, "-n 128 --eval-freq 128 --eval-episodes 1 -f", tmp_path)
     evaluations, plan = np.load(folder.evaluations), record_of(folder.path)["plan"]
@@ -157,6 +159,7 @@ def test_an_absence_that_the_probe_missed_stops_a_learner_that_cannot_skip_it(tm
     assert "worker_0 is absent" in str(outcome.error)
 
 
+@pytest.mark.slow
 def test_the_example_collects_a_trajectory_for_each_agent_of_each_env():
     assert run("-m examples.two_agents").stdout.splitlines() == [
         "speaker_0: observations (4, 25, 3), rewards (4, 25)",

@@ -91,7 +91,7 @@ class Agent:
             obs, info = env.reset()
             action, state = Agent(vecmask.MaskablePPO("MlpPolicy", env)).predict(obs, info["action_mask"])
         """
-        roster = self._roster_for(agent)
+        roster = self._agent_spaces_for(agent)
         if roster is not None:
             obs = roster.observation(agent, obs)
             if action_masks is not None or roster.has_unequal_choices:
@@ -111,7 +111,7 @@ class Agent:
         state = State(parts if self.n_stack > 1 else None, self._actor.state) if remembers else None
         return actions if is_batch else actions[0], state
 
-    def _roster_for(self, agent: Any) -> AgentSpaces | None:
+    def _agent_spaces_for(self, agent: Any) -> AgentSpaces | None:
         if self.roster is None or self.roster.treats_all_alike:
             return None
         if agent not in self.roster.agents:

@@ -31,6 +31,9 @@ Options: TypeAlias = Sequence[Info | None] | None
 NO_TRANSITION = "no_transition"
 """The key that marks an invalid row in SB3's infos."""
 
+STEPPING, RESETTING, READING_MASK = "step()", "reset()", "its mask"
+"""What a WorkerError's `doing` can be, among others."""
+
 MAX_FORMAT_STEPS = 100
 """How long the envs are played to tell flags from a list of legal actions."""
 
@@ -119,7 +122,7 @@ class Backend(ABC):
         self.num_envs, self.observation_space, self.action_space = num_envs, observation_space, action_space
         self.num_slots = num_envs * self.slots_per_env
         self.masks_are_settled, self.format_steps = masks.origin == "none", 0
-        self._flags = np.array([[False], [False], [True]]).repeat(self.num_slots, axis=1)
+        self._flags = np.zeros(self.num_slots, bool), np.ones(self.num_slots, bool)
         self._rng = np.random.default_rng(0)
         self.use_masks(masks)
 
@@ -166,10 +169,10 @@ class Backend(ABC):
 
     def _blank(self, env_ids: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """`terminated`, `truncated` and `valid`, for a step of these envs in which no episode ends."""
-        flags = self._flags.copy()
+        none, valid = self._flags
         if env_ids is not None:
-            flags[2] = np.isin(np.arange(self.num_slots) // self.slots_per_env, env_ids)
-        return flags[0], flags[1], flags[2]
+            valid = np.isin(np.arange(self.num_slots) // self.slots_per_env, env_ids)
+        return none.copy(), none.copy(), valid.copy()
 
     def step_randomly(self, masks: np.ndarray | None) -> StepBatch:
         """One step of all the envs, with actions that are drawn evenly from the legal ones."""
@@ -222,7 +225,7 @@ class Backend(ABC):
         """`function(env, name, *args)` for each of these envs, where it is one of `envs.attributes`."""
 
     def attribute(self, name: str, default: Any = None) -> Any:
-        """That of the first env."""
+        """An attribute of the first env."""
         (value,) = self.call(attributes.get_attr, [0], name)
         return default if value is attributes.Missing else value
 

@@ -20,7 +20,7 @@ class StepBuffers:
     """Observations, rewards, masks and actions, with a row for each env.
 
     As in SB3, observations are stacked one level deep. A part that has no fixed size (Text, Graph, a nested
-    Dict) is "loose": it has no buffer and travels with the infos.
+    Dict) has no buffer, and is pickled with the infos.
     """
 
     def __init__(
@@ -54,7 +54,7 @@ class StepBuffers:
         }
         self.observations: dict[Any, np.ndarray] = dict(zip(fixed, observations, strict=True))
         self.whole_observation = self.observations.get(None)
-        self.loose_keys = [key for key in parts if key not in fixed]
+        self.pickled_keys = [key for key in parts if key not in fixed]
         self._keys = list(parts)
         self._is_tuple = isinstance(observation_space, spaces.Tuple)
 
@@ -78,16 +78,16 @@ class StepBuffers:
         for key, buffer in self.observations.items():
             buffer[index] = obs if key is None else obs[key]
 
-    def loose_parts(self, obs: Any) -> list[Any]:
-        return [nested.snapshot(obs if key is None else obs[key]) for key in self.loose_keys]
+    def pickled_parts(self, obs: Any) -> list[Any]:
+        return [nested.snapshot(obs if key is None else obs[key]) for key in self.pickled_keys]
 
-    def read_observations(self, loose: Sequence[list[Any]]) -> Any:
+    def read_observations(self, pickled: Sequence[list[Any]]) -> Any:
         """All the envs' observations, stacked as SB3 stacks them. Copied: the next step overwrites these."""
         if self.whole_observation is not None:
             return self.whole_observation.copy()
         stacked = {key: buffer.copy() for key, buffer in self.observations.items()}
-        for column, key in enumerate(self.loose_keys):
-            stacked[key] = _stack([parts[column] for parts in loose])
+        for column, key in enumerate(self.pickled_keys):
+            stacked[key] = _stack([parts[column] for parts in pickled])
         if None in stacked:
             return stacked[None]
         if self._is_tuple:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from vecmask.backends.base import Actions, EnvFns, Info
+from vecmask.backends.base import READING_MASK, RESETTING, STEPPING, Actions, EnvFns, Info
 from vecmask.backends.buffers import StepBuffers
 from vecmask.envs.attributes import env_method
 from vecmask.envs.mask_sources import reader_of
@@ -23,9 +23,6 @@ from vecmask.masks.layout import MASKABLE_SPACES
 from vecmask.masks.options import MaskOptions
 from vecmask.masks.reader import MaskReader
 
-READING_MASK = "its mask"
-"""The `doing` of a WorkerError that a mask's source has raised."""
-
 
 class EpisodeStart(NamedTuple):
     """A reset, and how the episode before it ended, if it did."""
@@ -38,14 +35,14 @@ class EpisodeStart(NamedTuple):
     valid: bool = True
 
 
-Note = tuple[int, Info, EpisodeStart | None, list[Any] | None]
-"""What the buffers cannot hold for one env: its index, info, any reset, and its observation's loose parts."""
+StepExtras = tuple[int, Info, EpisodeStart | None, list[Any] | None]
+"""What the buffers cannot hold for one env: its index, info, any reset, and pickled observation parts."""
 
 
 class EnvGroup:
     """The envs `first`, `first + 1`, ... of a backend. Methods take and give indices of the whole backend."""
 
-    keep_info: Callable[[Info], Info] = staticmethod(lambda info: snapshot(dict(info)))
+    keep_info: Callable[[Info], Info] = staticmethod(snapshot)
     """Copies an info, whose objects the env may change at its next step."""
 
     def __init__(self, env_fns: EnvFns, first: int = 0) -> None:
@@ -54,7 +51,7 @@ class EnvGroup:
         self.busy_with: list[int] | memoryview = [-1]
         self._env_fns = dict(zip(self.indices, env_fns, strict=True))
         self._readers: dict[int, MaskReader] = {}
-        self._steps = 0
+        self._steps, self._is_closed = 0, False
         self._episode_began = dict.fromkeys(self.indices, 0)
 
     def build(self) -> list[tuple[gym.Space, gym.Space]] | None:
@@ -76,7 +73,12 @@ class EnvGroup:
     def attach(self, buffers: StepBuffers) -> None:
         self.buffers = buffers
         flags, width = buffers.masks.reshape(-1).view(np.uint8).data, buffers.masks.shape[1]
-        self._mask_rows = {index: flags[index * width : (index + 1) * width] for index in self.indices}
+        whole = buffers.whole_observation
+        # Each env's mask and observation. Writing to a view is twice as quick as indexing the buffer.
+        self._rows: dict[int, tuple[memoryview, Any]] = {
+            i: (flags[i * width : (i + 1) * width], None if whole is None else whole[i, ...])
+            for i in self.indices
+        }
 
     def use_masks(self, options: MaskOptions) -> None:
         self._readers = {}
@@ -89,7 +91,7 @@ class EnvGroup:
             if is_read:
                 with self._blame(index, READING_MASK):
                     self._readers[index] = reader_of(env, own)
-        self._slots = [(i, env, self._readers.get(i), self._mask_rows[i]) for i, env in self.envs.items()]
+        self._slots = [(i, env, self._readers.get(i), *self._rows[i]) for i, env in self.envs.items()]
 
     def mask_findings(self) -> list[Finding]:
         bare = [env.unwrapped for env in self.envs.values()]
@@ -97,16 +99,14 @@ class EnvGroup:
             return [finding for game in games for finding in game.mask_findings()]
         return [reader.finding for reader in self._readers.values()]
 
-    def step(self, actions: Actions, slots: Sequence[Any] | None = None) -> list[Note]:
-        """Step each env, and reset those that finish. This is the loop that the transport exists to run."""
+    def step(self, actions: Actions, slots: Sequence[Any] | None = None) -> list[StepExtras]:
+        """Step each env, and reset those that finish. All of training's env time is in this loop."""
         buffers, busy_with, keep_info = self.buffers, self.busy_with, self.keep_info
-        rewards, observations, is_loose = buffers.rewards, buffers.whole_observation, bool(buffers.loose_keys)
-        notes: list[Note] = []
+        rewards, has_pickled = buffers.rewards, bool(buffers.pickled_keys)
+        extras: list[StepExtras] = []
         self._steps += 1
         try:
-            for (index, env, reader, mask_row), action in zip(
-                self._slots if slots is None else slots, actions, strict=False
-            ):
+            for (index, env, reader, mask_row, obs_row), action in zip(slots or self._slots, actions):  # noqa: B905
                 busy_with[0] = index
                 obs, rewards[index], terminated, truncated, info = env.step(action)
                 start = None
@@ -115,21 +115,25 @@ class EnvGroup:
                         mask_row[:] = reader.read(obs, info) or b""
                     except DeadEnd:
                         terminated, info = True, record_early_end(env, info)
+                    except Exception as error:
+                        raise self._explain(error, index, READING_MASK) from error
                 if terminated or truncated:
                     obs, info, start = self._next_episode(index, obs, info, bool(terminated), bool(truncated))
                 elif info:
-                    info = keep_info(info)
-                if observations is not None:
-                    observations[index] = obs
+                    info = keep_info(info if type(info) is dict else dict(info))
+                if obs_row is not None:
+                    obs_row[...] = obs
                 else:
                     buffers.write_observation(index, obs)
-                if info or start or is_loose:
-                    notes.append((index, info, start, buffers.loose_parts(obs) if is_loose else None))
+                if info or start or has_pickled:
+                    extras.append((index, info, start, buffers.pickled_parts(obs) if has_pickled else None))
+        except WorkerError:
+            raise
         except (Exception, SystemExit) as error:
-            raise self._explain(error, index, "step()") from error
-        return notes
+            raise self._explain(error, index, STEPPING) from error
+        return extras
 
-    def step_some(self, actions: dict[int, Any]) -> list[Note]:
+    def step_some(self, actions: dict[int, Any]) -> list[StepExtras]:
         return self.step(list(actions.values()), [self._slots[i - self.indices.start] for i in actions])
 
     def _next_episode(
@@ -144,7 +148,7 @@ class EnvGroup:
         return obs, info, EpisodeStart(reset_info, terminated, truncated, final_obs, final_mask)
 
     def _reset(self, index: int, reset: Callable[[], tuple[Obs, Info]]) -> tuple[Obs, Info]:
-        self._episode_began[index], self.busy_with[0], doing = self._steps, index, "reset()"
+        self._episode_began[index], self.busy_with[0], doing = self._steps, index, RESETTING
         try:
             obs, info = reset()
             doing = READING_MASK
@@ -155,23 +159,23 @@ class EnvGroup:
 
     def _take_mask(self, index: int, obs: Obs, info: Info) -> None:
         if index in self._readers and (flags := self._readers[index].read(obs, info)) is not None:
-            self._mask_rows[index][:] = flags
+            self._rows[index][0][:] = flags
 
-    def reset(self, arguments: dict[int, Info]) -> list[Note]:
+    def reset(self, arguments: dict[int, Info]) -> list[StepExtras]:
         """Reset the envs that have keyword arguments here."""
-        notes: list[Note] = []
+        extras: list[StepExtras] = []
         for index in self._own(arguments):
             obs, info = self._reset(index, partial(self.envs[index].reset, **arguments[index]))
-            with self._blame(index, "reset()"):
+            with self._blame(index, RESETTING):
                 self.buffers.write_observation(index, obs)
-                notes.append((index, {}, EpisodeStart(info), self.buffers.loose_parts(obs)))
-        return notes
+                extras.append((index, {}, EpisodeStart(info), self.buffers.pickled_parts(obs)))
+        return extras
 
-    def end_episodes(self, infos: dict[int, Info]) -> list[Note]:
+    def end_episodes(self, infos: dict[int, Info]) -> list[StepExtras]:
         """Have the monitors count live episodes as ended, and start the next ones."""
         counted = {index: record_early_end(self.envs[index], infos[index]) for index in self._own(infos)}
-        notes = self.reset({index: {} for index in counted})
-        return [(index, counted[index], start, loose) for index, _, start, loose in notes]
+        extras = self.reset({index: {} for index in counted})
+        return [(index, counted[index], start, pickled) for index, _, start, pickled in extras]
 
     def refresh_masks(self) -> None:
         """Ask again, where the source is the env itself and not its last observation or info."""
@@ -192,7 +196,7 @@ class EnvGroup:
 
     def close(self) -> None:
         """Close every env, and then raise the first failure."""
-        envs, self.envs, failures = self.envs, {}, []
+        envs, self._is_closed, failures = {} if self._is_closed else self.envs, True, []
         for index, env in envs.items():
             try:
                 env.close()

@@ -9,7 +9,7 @@ import numpy as np
 
 from vecmask.backends.base import Backend, Info, Options, Seeds, StepBatch
 from vecmask.backends.buffers import StepBuffers
-from vecmask.backends.group import Note
+from vecmask.backends.group import StepExtras
 from vecmask.envs import nested
 from vecmask.envs.attributes import env_method, set_attr
 from vecmask.errors import ConfigError, Problem
@@ -25,7 +25,7 @@ class GroupedBackend(Backend):
             found = self._build()
             _check_alike(found)
             self._buffers = self._allocate(len(found), found[0])
-            self._loose: list[Any] = [None] * len(found)
+            self._pickled: list[Any] = [None] * len(found)
             self._masks_are_stale = False
             super().__init__(len(found), *found[0], masks)
         except BaseException:
@@ -44,14 +44,14 @@ class GroupedBackend(Backend):
     def _allocate(self, n_envs: int, spaces: Spaces) -> StepBuffers:
         """Make the buffers, and attach each group to them."""
 
-    def _batch(self, groups: Iterable[list[Note] | None], env_ids: np.ndarray | None) -> StepBatch:
+    def _batch(self, groups: Iterable[list[StepExtras] | None], env_ids: np.ndarray | None) -> StepBatch:
         """Join what the groups have written into the buffers with what they have noted beside them."""
         terminated, truncated, valid = self._blank(env_ids)
         infos: list[Info] = [{} for _ in range(self.num_envs)]
         final_obs, final_masks, reset_infos = {}, {}, {}
-        for notes in groups:
-            for index, info, start, loose in notes or ():
-                infos[index], self._loose[index] = info or {}, loose
+        for extras in groups:
+            for index, info, start, pickled in extras or ():
+                infos[index], self._pickled[index] = info or {}, pickled
                 if start is not None:
                     reset_infos[index], valid[index] = start.reset_info, start.valid
                     if start.terminated or start.truncated:
@@ -62,10 +62,10 @@ class GroupedBackend(Backend):
         buffers = self._buffers
         rewards = buffers.rewards.copy() if env_ids is None else np.where(valid, buffers.rewards, 0)
         masks = buffers.masks.copy() if self._has_masks else None
-        obs = buffers.read_observations(self._loose)
+        obs = buffers.read_observations(self._pickled)
         self._masks_are_stale = False
-        by_row = obs, rewards, terminated, truncated, masks, valid
-        return StepBatch(*by_row, final_obs, final_masks, infos, reset_infos)
+        fields = obs, rewards, terminated, truncated, masks, valid, final_obs, final_masks, infos, reset_infos
+        return tuple.__new__(StepBatch, fields)  # A third of the constructor's time.
 
     def _reset(self, seeds: Seeds, options: Options, env_ids: np.ndarray | None) -> StepBatch:
         picked = range(self.num_envs) if env_ids is None else env_ids.tolist()
@@ -80,7 +80,7 @@ class GroupedBackend(Backend):
 
     def end_episodes(self, infos: dict[int, Info]) -> StepBatch:
         """Terminate some envs' live episodes from outside. `infos` has each one's last info."""
-        before = self._buffers.read_observations(self._loose)
+        before = self._buffers.read_observations(self._pickled)
         batch = self._batch(self._on_groups("end_episodes", infos), np.array(list(infos)))
         for index in infos:
             batch.terminated[index], batch.final_obs[index] = True, nested.take(before, index)

@@ -55,8 +55,8 @@ class GymVectorBackend(VectorisedBackend):
             Ref(source.target).load() if source.is_path else gym.spec(source.target).vector_entry_point
         )
         takes = inspect.signature(load_env_creator(make) if isinstance(make, str) else make).parameters
-        wishes = {"autoreset_mode": AutoresetMode.SAME_STEP, "render_mode": config.recipe.render_mode}
-        kwargs = {key: value for key, value in wishes.items() if key in takes and value} | kwargs
+        wanted = {"autoreset_mode": AutoresetMode.SAME_STEP, "render_mode": config.recipe.render_mode}
+        kwargs = {key: value for key, value in wanted.items() if key in takes and value} | kwargs
         env = make(num_envs=n_envs, **kwargs) if source.is_path else _make_vec(config, kwargs)
         if not isinstance(env, gym.vector.VectorEnv) or env.num_envs != n_envs:
             what = f"{source.target}(num_envs={n_envs}) gave {env}, not a Gymnasium VectorEnv of that size."

@@ -1,4 +1,4 @@
-"""The contract over a library that steps many envs at once. A subclass says how that ends an episode."""
+"""The base of backends over a library that steps many envs at once, such as EnvPool."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +9,18 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from vecmask.backends.base import Actions, Backend, BackendConfig, Info, Options, Seeds, StepBatch
+from vecmask.backends.base import (
+    READING_MASK,
+    RESETTING,
+    STEPPING,
+    Actions,
+    Backend,
+    BackendConfig,
+    Info,
+    Options,
+    Seeds,
+    StepBatch,
+)
 from vecmask.envs.attributes import Missing, env_method, get_attr, set_attr
 from vecmask.envs.episode_log import EpisodeLog, monitor_file
 from vecmask.envs.nested import Obs, put, take
@@ -121,7 +132,7 @@ class VectorisedBackend(Backend):
         batch, given = self._empty_batch(env_ids), [seed for seed in seeds or () if seed is not None]
         if env_ids is not None and (given or any(options or ())):
             raise ValueError(f"{self.name} takes seeds and options only for all its envs at once.")
-        with self._blame("reset()"):
+        with self._blame(RESETTING):
             if env_ids is None:
                 self._returns[:] = self._lengths[:] = 0
                 self._begin(self._all, self._reset_all(given or None, options[0] if options else None), batch)
@@ -141,7 +152,7 @@ class VectorisedBackend(Backend):
         if waiting and not self.resets_cost_a_step:
             actions, ids, is_waiting = actions[~is_waiting], ids[~is_waiting], is_waiting[~is_waiting]
         if len(ids):
-            with self._blame("step()"):
+            with self._blame(STEPPING):
                 self._advance(actions, ids, is_waiting, batch)
         for index, final_obs in waiting.items():
             batch.terminated[index], batch.valid[index], batch.final_obs[index] = True, False, final_obs
@@ -157,18 +168,21 @@ class VectorisedBackend(Backend):
     ) -> None:
         step = self._step(actions, ids)
         rows, dones = step.rows, step.terminated | step.truncated
-        batch.rewards[ids], batch.terminated[ids], batch.truncated[ids] = step[1:4]
+        at = ... if ids is self._all else ids  # Several times as quick as indexing with them all.
+        batch.rewards[at], batch.terminated[at], batch.truncated[at] = step[1:4]
         for index, info in zip(ids.tolist(), rows.infos, strict=True):
             batch.infos[index] = info
-        batch.reset_infos.update((index, batch.infos[index]) for index in ids[is_resetting].tolist())
         self._store(ids, rows.obs)
         self._steps += 1
-        self._returns[ids] += step.scores * ~is_resetting
-        self._lengths[ids] += ~is_resetting
-        self._finished[ids] = dones
+        self._returns[at] += step.scores
+        self._lengths[at] += 1
+        for index in ids[is_resetting].tolist():
+            batch.reset_infos[index], self._returns[index], self._lengths[index] = batch.infos[index], 0, 0
+        self._finished[at] = dones
         dead_ends = self._take_masks(rows, ids, (~dones).nonzero()[0], self._lengths)
-        if dead_ends or dones.any():
-            batch.terminated[dead_ends] = self._finished[dead_ends] = self._at_dead_end[dead_ends] = True
+        if dead_ends or np.count_nonzero(dones):
+            for index in dead_ends:
+                batch.terminated[index] = self._finished[index] = self._at_dead_end[index] = True
             for row in self._finished[ids].nonzero()[0].tolist():
                 self._end(index := int(ids[row]), step.game_over[row] or index in dead_ends, batch)
                 if not batch.terminated[index]:
@@ -243,14 +257,18 @@ class VectorisedBackend(Backend):
         """Decode those of the rows at the positions `live`, and return the envs that are at a dead end."""
         reader = self._reader
         try:
-            if len(live) and not reader.has_looked:
-                reader.look(rows, (ids, live))
+            if len(live) and not reader.has_discovered:
+                reader.discover(rows, (ids, live))
             if not len(live) or reader.options.origin == "none":
                 return []
             values = self._values(reader.options, rows, ids, live)
         except MaskFault as fault:
             fault.label, first = fault.label or reader.options.label, int(ids[live[0]])
             raise fault.at(first, self._steps, int(ages[first])) from None
+        except VecmaskError:
+            raise
+        except Exception as error:
+            raise WorkerError.from_env(error, None, READING_MASK, self.name) from error
         return reader.read_rows(values, self._masks, ids[live], self._steps, ages)
 
     def _take_final_mask(self, rows: Rows, ids: np.ndarray, row: int, batch: StepBatch) -> None:

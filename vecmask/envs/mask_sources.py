@@ -9,7 +9,7 @@ import gymnasium as gym
 from gymnasium import spaces
 
 from vecmask.config.references import Ref
-from vecmask.envs.wrappers import is_rewired, layers, owner_of
+from vecmask.envs.wrappers import changes_actions, layers, owner_of
 from vecmask.errors import did_you_mean, one_line
 from vecmask.masks.discovery import KNOWN_NAMES, Getter, Sources
 from vecmask.masks.faults import MissingMask
@@ -30,7 +30,7 @@ def reader_of(env: gym.Env, options: MaskOptions) -> MaskReader:
         owner = owner_of(env, name)
         return next((count for count, layer in enumerate(layers(env)) if layer is owner), None)
 
-    return MaskReader(env.action_space, options, Sources(partial(_getter, env), depth, is_rewired(env)))
+    return MaskReader(env.action_space, options, Sources(partial(_getter, env), depth, changes_actions(env)))
 
 
 def _getter(env: gym.Env, options: MaskOptions) -> Getter:

@@ -53,7 +53,7 @@ def take(batch: Obs, rows: Any) -> Obs:
 
 def put(batch: Obs, rows: Any, new: Obs) -> None:
     """Overwrite some rows of a batch, or one."""
-    for path, array in leaves(batch):
+    for path, array in [((), batch)] if type(batch) is np.ndarray else leaves(batch):
         array[rows] = at(new, path)
 
 
@@ -62,9 +62,12 @@ _IMMUTABLE = frozenset({bool, int, float, str, type(None), np.bool_, np.int64, n
 
 def snapshot(value: Any) -> Any:
     """A copy of an observation or an info that the env cannot change later. Quicker than `deepcopy`."""
-    cls = type(value)
-    if cls is dict:
-        return {key: item if type(item) in _IMMUTABLE else snapshot(item) for key, item in value.items()}
-    if cls is np.ndarray and not value.dtype.hasobject:
+    if (cls := type(value)) is np.ndarray and not value.dtype.hasobject:
         return value.copy()
+    if cls is dict:
+        own = value.copy()
+        for key, item in value.items():
+            if type(item) not in _IMMUTABLE:
+                own[key] = snapshot(item)
+        return own
     return value if cls in _IMMUTABLE else copy.deepcopy(value)

@@ -79,11 +79,11 @@ class EnvRecipe:
         return env
 
     def wrap(self, env: gym.Env, monitor_file: Path | None = None) -> gym.Env:
-        if isinstance(env, ParallelToGym):
+        if self.source.shares_policy:
             return env
         # Appending: a run's folder starts empty, and a resumed run or a rebuilt worker must add to its file.
         monitor = EpisodeMonitor(env, monitor_file, **{**self.monitor_kwargs, "override_existing": False})
-        return monitor if isinstance(env, AECToGym) else self._with_wrappers(monitor)
+        return monitor if self.source.has_opponents else self._with_wrappers(monitor)
 
     def import_modules(self) -> None:
         for module in self.source.modules:

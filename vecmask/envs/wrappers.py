@@ -21,7 +21,7 @@ def owner_of(env: Any, name: str) -> Any:
     return next((layer for layer in layers(env) if hasattr(type(layer), name) or hasattr(layer, name)), None)
 
 
-def is_rewired(env: gym.Env) -> bool:
+def changes_actions(env: gym.Env) -> bool:
     """Whether a wrapper changes the action space."""
     return any(getattr(layer, "action_space", env.action_space) != env.action_space for layer in layers(env))
 

@@ -45,13 +45,13 @@ class Sources:
 
     :param getter: makes the getter of the source that the options name. Raises MissingMask.
     :param depth: how many wrappers lie above an attribute, or None if there is no such attribute
-    :param is_rewired: a wrapper changes the action space, so a source may be meant for other actions
+    :param changes_actions: a wrapper changes the action space, so a source may be meant for other actions
     :param is_lenient: two sources that disagree are a warning, not an error
     """
 
     getter: Callable[[MaskOptions], Getter]
     depth: Callable[[str], int | None] = lambda name: 0
-    is_rewired: bool = False
+    changes_actions: bool = False
     is_lenient: bool = False
 
 
@@ -104,7 +104,7 @@ def discover(options: MaskOptions, space: spaces.Space, sources: Sources, obs: A
                 continue  # `valid_actions = ["buy", "sell"]` is a list of names, not a mask gone wrong.
             fault.label = source.label
             faults.append(fault)
-            if sources.is_rewired:
+            if sources.changes_actions:
                 continue
             break
         conflict = _conflict(finding, value, candidates, layout) if source.label != CONVENTION else None

@@ -22,18 +22,18 @@ class MaskReader:
     """
 
     def __init__(self, space: spaces.Space, options: MaskOptions, sources: Sources) -> None:
-        self.options, self.finding, self.has_looked = options, Finding(), False
+        self.options, self.finding, self.has_discovered = options, Finding(), False
         self._space, self._sources = space, sources
         self._get: Getter | None = None
 
-    def look(self, obs: Any, info: Any) -> None:
+    def discover(self, obs: Any, info: Any) -> None:
         """Run discovery, which gives `finding` and names the source in `options`."""
         try:
             self.finding = discover(self.options, self._space, self._sources, obs, info)
         except MaskFault as fault:
             fault.label = fault.label or self.options.label
             raise
-        self.has_looked = True
+        self.has_discovered = True
         if self.options.origin == "auto" or not self.finding.formats:
             self.options = replace(self.options, source=self.finding.label)
         if self.finding.formats:
@@ -58,8 +58,8 @@ class MaskReader:
 
     def read(self, obs: Any, info: Any, may_be_empty: bool = False) -> bytes | None:
         """One byte for each flag, or None if there is no mask. An empty one follows `on_empty_mask`."""
-        if not self.has_looked:
-            self.look(obs, info)
+        if not self.has_discovered:
+            self.discover(obs, info)
         if self._get is None:
             return None
         try:
@@ -103,7 +103,7 @@ class MaskReader:
         # One byte a flag for a Discrete space needs no look at each row.
         is_plain = type(rows) is np.ndarray and rows.itemsize == 1 and rows.shape[1:] == out.shape[1:]
         is_plain = is_plain and self._is_flat and self.finding.formats == {"flags"}
-        if is_plain and not rows.tobytes().strip(b"\0\1") and rows.any(1).all():
+        if is_plain and not rows.tobytes().strip(b"\0\1") and b"\0" not in rows.any(1).tobytes():
             out[ids] = rows
             return []
         dead_ends, before = [], self.finding

@@ -15,6 +15,7 @@ class EnvFacts:
 
     :param observation: a real one, or None if the env gave no sound one
     :param mask: the source's label, or "none"
+    :param was_ambiguous: only playing has shown the mask's format
     :param mask_fault: why a mask that the env publishes cannot be used, and the fix
     :param episode_steps: the time limit, or else the longest episode that the probe saw
     :param own_process: why each env needs a process to itself
@@ -30,6 +31,7 @@ class EnvFacts:
     observation: Any = None
     mask: str = "none"
     mask_format: str = "auto"
+    was_ambiguous: bool = False
     mask_fault: tuple[str, str] | None = None
     episode_steps: int | None = None
     has_compute_reward: bool = False

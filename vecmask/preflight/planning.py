@@ -12,6 +12,8 @@ from vecmask.preflight.facts import EnvFacts
 
 def make_plan(config: RunConfig, source: EnvSource, facts: EnvFacts) -> Plan:
     """The Plan of a new run, a trial or a saved run. Giving each env a worker is among its `repairs`."""
+    if source.has_opponents and facts.was_ambiguous:  # The opponents read masks under any algorithm.
+        config = config.with_values({"action_mask_format": facts.mask_format})
     shapes = tuple(tuple(map(int, part.shape or ())) for part in facts.observation_parts.values())
     plan = _with_backend(Plan(config, source, agents=facts.agents, observation_shapes=shapes), facts)
     if not config.algorithm.masks:

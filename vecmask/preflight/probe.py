@@ -10,9 +10,8 @@ from dataclasses import replace
 import gymnasium as gym
 import numpy as np
 
-from vecmask.backends.base import Backend, BackendConfig, MaskWarning, StepBatch
+from vecmask.backends.base import READING_MASK, STEPPING, Backend, BackendConfig, MaskWarning, StepBatch
 from vecmask.backends.build import make_backend
-from vecmask.backends.group import READING_MASK
 from vecmask.config.plan import EnvSource
 from vecmask.config.run_config import RunConfig
 from vecmask.envs import attributes
@@ -20,11 +19,12 @@ from vecmask.envs.nested import take
 from vecmask.envs.pettingzoo.adapter import PettingZooToGym
 from vecmask.envs.recipe import UnexpectedApi
 from vecmask.errors import ConfigError, MaskError, Problem, WorkerError
-from vecmask.masks.discovery import KNOWN_NAMES
+from vecmask.masks.discovery import KNOWN_NAMES, agree
 from vecmask.masks.options import NO_MASKS, MaskOptions
 from vecmask.preflight import env_api
-from vecmask.preflight.checked_env import REPLAY_STEPS, SEED, CheckedEnv, CheckedRecipe, placed
+from vecmask.preflight.checked_env import CheckedEnv, CheckedRecipe, with_source_line
 from vecmask.preflight.facts import EnvFacts
+from vecmask.preflight.replay import REPLAY_STEPS, SEED
 
 MAX_STEPS = 200
 PLAY_SECONDS = 0.4
@@ -35,7 +35,7 @@ _WAIT_SECONDS = 300e-6
 
 
 class Probe:
-    """It lives in a worker. `begin` makes and resets the env, and `play` steps it; both return the facts.
+    """`begin` makes and resets the env, and `play` steps it. Both return the facts.
 
     A fault of the mask is kept apart from the others, since it matters only to an algorithm that uses masks.
     """
@@ -62,17 +62,21 @@ class Probe:
         self._env = next(iter(self._recipe.made), None)
         if self._env is not None and isinstance(game := self._env.unwrapped, PettingZooToGym):
             facts.agents = (*game.agent_spaces, self._recipe.identity)
-        with self._noting_faults(), warnings.catch_warnings(record=True) as heard:
+        with self._noting_faults(), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", MaskWarning)
             first = self._first = self._reset()
             facts.observation, self._steps = take(first.obs, 0), backend.format_steps
+            facts.was_ambiguous = backend.format_steps > 0
             facts.mask = (masks if masks.origin == "batch" else backend.mask_options).label
             facts.mask_format = (masks if first.masks is None else backend.mask_options).format
             if config.algorithm.masks:
-                doubts = [str(one.message) for one in heard if one.category is MaskWarning]
-                facts.warnings += [Problem("--env", doubt) for doubt in doubts]
+                messages = [str(one.message) for one in caught if one.category is MaskWarning]
+                facts.warnings += [Problem("--env", message) for message in messages]
                 facts.warnings += self._env.wrappers_above(backend.mask_options) if self._env else ()
             self._check("reset", first, first.valid)
+        if facts.mask_fault and facts.mask == "none":
+            with suppress(Exception):
+                facts.mask = agree(backend.mask_findings()).label
         return facts
 
     def _make(self, masks: MaskOptions) -> Backend:
@@ -153,7 +157,7 @@ class Probe:
     def _check_seeding(self, is_slow: bool) -> None:
         with suppress(Exception):  # Actions that were legal once may not be so again. That shows nothing.
             env = self._env
-            if not (env.repeats(is_slow) if env else env_api.same(self._first.obs, self._reset().obs)):
+            if not (env.replay.repeats(is_slow) if env else env_api.same(self._first.obs, self._reset().obs)):
                 what = f"{self._config.env} ignores its seed: two resets with one seed went different ways."
                 fix = "Call super().reset(seed=seed), and draw from self.np_random."
                 fix = fix if env and not self._facts.agents else "Its runs cannot be repeated."
@@ -174,18 +178,18 @@ class Probe:
         except MaskError as error:
             what, fix, is_of_the_mask = str(error).removesuffix(error.fix).strip(), error.fix, True
         except WorkerError as error:
-            cause, doing = error.__cause__ or error, error.doing.replace("step()", f"step({self._action})")
-            what = f"after {self._steps} steps, {doing} raised {placed(cause)}"
-            is_of_the_mask = doing == READING_MASK
+            cause, is_of_the_mask = error.__cause__ or error, error.doing == READING_MASK
+            doing = f"step({self._action})" if error.doing == STEPPING else error.doing
+            what = f"after {self._steps} steps, {doing} raised {with_source_line(cause)}"
             fix = self._env.advice_on(cause) if self._env else "Fix the env."
         if is_of_the_mask and reads_masks:
             facts.mask_fault = what, fix
         else:
             facts.problems.append(Problem("--env", what, fix))
 
-    def try_a_second(self) -> str:
+    def why_not_two(self) -> str:
         """Why the env cannot share a process with another of its kind. Nothing if it can."""
-        return self._env.try_a_second() if self._env else ""
+        return self._env.replay.why_not_two(self._recipe.make_bare) if self._env else ""
 
     def close(self) -> None:
         with suppress(Exception):

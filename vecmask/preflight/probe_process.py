@@ -63,5 +63,5 @@ def _probe(config: RunConfig, source: EnvSource, patience: float | None, evaluat
         if patience is None and not facts.problems and (config.n_envs > 1 or config.eval_freq > 0):
             facts.own_process = "a second instance in one process ends that process"
             with suppress(WorkerError):
-                facts.own_process = call("try_a_second", None)
+                facts.own_process = call("why_not_two", None)
         return facts

@@ -53,8 +53,9 @@ def plan_to_play(config: RunConfig) -> Plan:
     probed = _probe(Report(config), find_env(config.env, config.gym_packages, config.vec_env), None)
     assert probed is not None
     source, facts = probed
-    if config.algorithm.masks and facts.mask == "none":
-        raise ConfigError(*facts.problems, *fit.masked_algorithm_has_a_mask(config, facts))
+    problems = [*facts.problems, *fit.masked_algorithm_has_a_mask(config, facts)]
+    if problems and config.algorithm.masks and facts.observation is None:
+        raise ConfigError(*problems)
     return planning.make_plan(config, source, facts)
 
 

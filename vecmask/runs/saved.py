@@ -111,12 +111,21 @@ class SavedRun:
         self, n_envs: int, env_kwargs: dict[str, Any], gym_packages: Sequence[str]
     ) -> RunConfig:
         """`env_kwargs` add to the run's, and `gym_packages` take the place of its own."""
-        config, trained_on = self.config, self.recorded_plan.get("vec_env")
-        env_kwargs = config.get("env_kwargs", {}) | env_kwargs
+        config, plan, trained_on = self.config, self.recorded_plan, self.recorded_plan.get("vec_env")
+        if env_kwargs:
+            env_kwargs = config.get("env_kwargs", {}) | env_kwargs
+            config = config.with_values({"env_kwargs": env_kwargs}, "--env-kwargs")
+        if plan.get("action_mask", "none") != "none" and not plan.get(
+            "agents"
+        ):  # Agents each have their own.
+            settled = [
+                key for key in ("action_mask", "action_mask_format") if config.get(key, "auto") == "auto"
+            ]
+            config = config.with_values({key: plan[key] for key in settled}, str(self.folder.record))
         # Workers only where the env needs them: a window is best opened by this process.
         vec_env = "auto" if self.recorded_plan.get("worker_per_env") else "dummy"
         return replace(
-            config.with_values({"env_kwargs": env_kwargs, "n_envs": n_envs}),
+            config.with_values({"n_envs": n_envs}),
             vec_env=trained_on if trained_on and is_vectorised(trained_on) else vec_env,
             gym_packages=tuple(gym_packages) or config.gym_packages,
             eval_freq=-1,

@@ -23,12 +23,12 @@ FINAL_OBS, FINAL_MASK, TRUNCATED = "terminal_observation", "terminal_action_mask
 
 def infos_with_endings(batch: StepBatch) -> list[Info]:
     """The batch's infos, with its final observations and masks and its invalid rows under SB3's keys."""
-    for key, by_slot in ((FINAL_OBS, batch.final_obs), (FINAL_MASK, batch.final_masks)):
-        for slot, value in by_slot.items():
-            batch.infos[slot][key] = value
-    if b"\0" in batch.valid.tobytes():  # Quicker than `all()`.
-        for slot in (~batch.valid).nonzero()[0].tolist():
-            batch.infos[slot][NO_TRANSITION] = True
+    for slot, obs in batch.final_obs.items():
+        batch.infos[slot][FINAL_OBS] = obs
+        if slot in batch.final_masks:
+            batch.infos[slot][FINAL_MASK] = batch.final_masks[slot]
+    for slot in (~batch.valid).nonzero()[0].tolist():
+        batch.infos[slot][NO_TRANSITION] = True
     return batch.infos
 
 
@@ -101,12 +101,14 @@ class BackendVecEnv(VecEnv):
         return batch
 
     def _as_sb3(self, batch: StepBatch) -> VecEnvStepReturn:
-        infos = infos_with_endings(self._keep(batch))
+        obs, rewards, terminated, truncated, self._masks, valid, final_obs, _, infos, reset_infos = batch
         for info in infos:
             info[TRUNCATED] = False
-        for slot in batch.final_obs:
-            infos[slot][TRUNCATED] = not batch.terminated[slot]
-        return batch.obs, batch.rewards, batch.terminated | batch.truncated, infos
+        if not (final_obs or reset_infos or b"\0" in valid.tobytes()):  # Most steps.
+            return obs, rewards, terminated, infos
+        for slot in final_obs:
+            infos[slot][TRUNCATED] = not terminated[slot]
+        return obs, rewards, terminated | truncated, infos_with_endings(self._keep(batch))
 
     @property
     def mask_options(self) -> MaskOptions:

@@ -1,6 +1,7 @@
 """The public `VecEnv` classes: the adapter over each backend, with that backend's own arguments."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
@@ -117,7 +118,7 @@ class MaskedDummyVecEnv(GroupedVecEnv):
         super().__init__(InProcessBackend(*_checked(env_fns, masks)))
         self.metadata = self.envs[0].metadata
 
-    @property
+    @cached_property
     def envs(self) -> list[gym.Env]:
         return list(self._backend.group.envs.values())
 

@@ -92,8 +92,8 @@ class VecActionMasker(VecEnvWrapper):
         reader, step = self._reader, self._steps
         rows = one_for_each_env(self.mask_fn(self.venv, obs), self.num_envs, reader.options.label, step)
         try:
-            if not reader.has_looked:
-                reader.look(rows, None)
+            if not reader.has_discovered:
+                reader.discover(rows, None)
             ages = step - self._episode_began
             dead_ends = reader.read_rows(rows, self._masks, np.arange(self.num_envs), step, ages)
             if reader.finding.is_ambiguous:
@@ -109,7 +109,7 @@ class VecActionMasker(VecEnvWrapper):
 
     def action_masks(self) -> np.ndarray:
         """Bool `(n_envs, n)`, for the last observations."""
-        if not self._reader.has_looked:
+        if not self._reader.has_discovered:
             raise MaskError("there is no observation to mask yet: call reset() first.")
         return self._masks.copy()
 

@@ -12,7 +12,7 @@ from vecmask.backends.pettingzoo import AgentSlots
 from vecmask.envs.pettingzoo.parallel import ParallelToGym
 from vecmask.errors import WorkerError
 from vecmask.masks.options import MaskOptions
-from vecmask.vec.adapter import infos_with_endings
+from vecmask.vec.adapter import BackendVecEnv, infos_with_endings
 from vecmask.vec.backends import MaskedSubprocVecEnv
 
 ByAgent = dict[Any, Any]
@@ -55,13 +55,22 @@ class MultiAgentVecEnv:
         **backend_options: Any,
     ) -> None:
         masks = MaskOptions(action_mask, action_mask_format, on_empty_mask)
-        self.teams = MaskedSubprocVecEnv(
+        venv = MaskedSubprocVecEnv(
             [partial(ParallelToGym, env_fn, masks) for env_fn in env_fns],
             n_workers=n_workers,
             action_mask=action_mask,
             **backend_options,
         )
-        self._slots, self.num_envs = AgentSlots(self.teams.backend), self.teams.num_envs
+        self._attach(venv)
+
+    @classmethod
+    def over(cls, teams: BackendVecEnv) -> "MultiAgentVecEnv":
+        """The same batches, from any of vecmask's VecEnvs whose envs are `ParallelToGym`s."""
+        (venv := cls.__new__(cls))._attach(teams)
+        return venv
+
+    def _attach(self, teams: BackendVecEnv) -> None:
+        self.teams, self._slots, self.num_envs = teams, AgentSlots(teams.backend), teams.num_envs
         packing = self._slots.packing
         self.observation_spaces, self.action_spaces = packing.observation_spaces, packing.action_spaces
         self.possible_agents = packing.agents
@@ -93,7 +102,7 @@ class MultiAgentVecEnv:
         return batch.obs, rewards, terminations, truncations, self._by_agent(infos_with_endings(batch))
 
     def _unpack(self, packed: StepBatch, is_reset: bool = False) -> StepBatch:
-        batch = self._slots.unpack(packed, is_reset)
+        batch, self.team_infos = self._slots.unpack(packed, is_reset), packed.infos
         self.present = self._by_agent(self._slots.present.flatten())
         return batch
 
@@ -102,6 +111,8 @@ class MultiAgentVecEnv:
 
     def action_masks(self) -> dict[Any, np.ndarray]:
         """Bool `(K, n)` for each agent with discrete actions. All true where it has no mask, or is absent."""
+        if not self.present:
+            raise WorkerError("there is no observation to mask yet: call reset() first.")
         return {agent: masks.copy() for agent, masks in self._slots.masks.items()}
 
     def close(self) -> None:

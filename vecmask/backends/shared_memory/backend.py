@@ -13,7 +13,7 @@ import numpy as np
 from vecmask.backends.base import Actions, BackendConfig, EnvFns, StepBatch
 from vecmask.backends.buffers import StepBuffers
 from vecmask.backends.cores import usable_cores
-from vecmask.backends.group import Note
+from vecmask.backends.group import StepExtras
 from vecmask.backends.grouped import GroupedBackend, Spaces
 from vecmask.backends.shared_memory.packing import ByValue
 from vecmask.backends.shared_memory.pool import WorkerPool
@@ -112,28 +112,30 @@ class SharedMemoryBackend(GroupedBackend):
 
     def _remember(self) -> None:
         """A worker that fails may have overwritten any of its rows."""
-        has_begun = None not in self._loose or not self._buffers.loose_keys
-        obs = self._buffers.read_observations(self._loose) if has_begun else None
+        has_begun = None not in self._pickled or not self._buffers.pickled_keys
+        obs = self._buffers.read_observations(self._pickled) if has_begun else None
         self._before = obs, self._buffers.masks.copy() if self._has_masks else None
 
-    def _gather_or_restart(self, starting: Any = ()) -> list[list[Note] | None]:
+    def _gather_or_restart(self, starting: Any = ()) -> list[list[StepExtras] | None]:
         """`starting` has the envs that were to be reset anyway, whose episodes no restart can cut short."""
         groups = self.pool.gather_each(self._step_timeout)
         for position, failure in enumerate(groups):
             if isinstance(failure, VecmaskError):
-                notes = self._restart(position, failure)
-                groups[position] = [note if note[0] in starting else self._cut_short(note) for note in notes]
+                extras = self._restart(position, failure)
+                groups[position] = [
+                    extra if extra[0] in starting else self._cut_short(extra) for extra in extras
+                ]
         return groups
 
-    def _cut_short(self, note: Note) -> Note:
-        (index, info, start, loose), (obs, masks) = note, self._before
+    def _cut_short(self, extra: StepExtras) -> StepExtras:
+        (index, info, start, pickled), (obs, masks) = extra, self._before
         assert start is not None
         self._buffers.rewards[index] = 0
         final_mask = None if masks is None else masks[index]
         start = start._replace(truncated=True, final_obs=take(obs, index), final_mask=final_mask, valid=False)
-        return index, info, start, loose
+        return index, info, start, pickled
 
-    def _restart(self, position: int, failure: VecmaskError) -> list[Note]:
+    def _restart(self, position: int, failure: VecmaskError) -> list[StepExtras]:
         call = partial(self.pool.call_one, position)
         while isinstance(failure, WorkerError) and len(self.restarts) < self._max_restarts:
             self.restarts.append(failure)

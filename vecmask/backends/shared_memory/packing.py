@@ -15,14 +15,14 @@ _NUMPY = frozenset({np.ndarray, *(dtype.type for dtype in _NUMBERS)})
 _PICKLE_MARK = pickle.PROTO[0]
 
 
-def pack_flat_infos(notes: list[Any]) -> bytes | None:
-    """A step's notes, if they are only infos of numbers, text and arrays. It is quicker than pickle.
+def pack_flat_infos(extras: list[Any]) -> bytes | None:
+    """A step's extras, if they are only infos of numbers, text and arrays. It is quicker than pickle.
 
     marshal writes an array as its bytes, so a list goes along of what to turn back.
     """
     arrays = []
-    for _, info, start, loose in notes:
-        if start is not None or loose is not None or type(info) is not dict:
+    for _, info, start, pickled in extras:
+        if start is not None or pickled is not None or type(info) is not dict:
             return None
         for key, value in info.items():
             cls = type(value)
@@ -34,7 +34,7 @@ def pack_flat_infos(notes: list[Any]) -> bytes | None:
                 return None
             arrays.append((info, key, value.dtype.char, value.shape if cls is np.ndarray else None))
     try:
-        return marshal.dumps((notes, arrays))
+        return marshal.dumps((extras, arrays))
     except ValueError:  # An array that is not contiguous.
         return None
 
@@ -42,11 +42,11 @@ def pack_flat_infos(notes: list[Any]) -> bytes | None:
 def unpack(payload: bytes) -> Any:
     if payload[0] == _PICKLE_MARK:
         return pickle.loads(payload)
-    notes, arrays = marshal.loads(payload)
+    extras, arrays = marshal.loads(payload)
     for info, key, code, shape in arrays:
         array = np.ndarray(shape or (), code, bytearray(info[key]))
         info[key] = array[()] if shape is None else array
-    return notes
+    return extras
 
 
 def _reduce_array(array: np.ndarray) -> Any:

@@ -19,7 +19,7 @@ import numpy as np
 from vecmask.backends.base import EnvFns
 from vecmask.backends.buffers import StepBuffers
 from vecmask.backends.cores import cap_threads
-from vecmask.backends.group import EnvGroup, Note
+from vecmask.backends.group import EnvGroup, StepExtras
 from vecmask.backends.shared_memory.channel import Channel
 from vecmask.backends.shared_memory.packing import Packer, pack_flat_infos, unpack
 from vecmask.backends.shared_memory.segment import Segment
@@ -68,11 +68,11 @@ class WorkerGroup(EnvGroup):
         rows = slice(self.indices.start, self.indices.stop)
         self._actions = {ord(code): buffer[rows] for code, buffer in self.buffers.actions.items()}
 
-    def step_shared(self, code: int) -> list[Note]:
+    def step_shared(self, code: int) -> list[StepExtras]:
         # Copied: an env may keep its action, and the next step overwrites the buffer.
         return self.step(self._actions[code].copy())
 
-    def reset(self, arguments: dict[int, dict[str, Any]]) -> list[Note]:
+    def reset(self, arguments: dict[int, dict[str, Any]]) -> list[StepExtras]:
         seed = arguments.get(self.indices.start, {}).get("seed")
         if seed is not None:
             seed_global_generators(seed)
@@ -89,8 +89,8 @@ def serve(channel: Channel, make_host: Callable[[], Any], environ: dict[str, str
         code, payload = end.receive()
         try:
             if code > CLOSE:
-                notes = host.step_shared(code)
-                reply = DONE, (pack_flat_infos(notes) or _pack(packer, notes)) if notes else b""
+                extras = host.step_shared(code)
+                reply = DONE, (pack_flat_infos(extras) or _pack(packer, extras)) if extras else b""
             else:
                 method, args = unpack(payload) if code == CALL else ("close", ())
                 result = getattr(host, method)(*args)

@@ -30,11 +30,11 @@ class PettingZooToGym(gym.Env):
         self.game, self.agent_spaces = game, spaces_of(game)
         self.render_mode, self.metadata = getattr(game, "render_mode", None), dict(game.metadata)
         self._options = masks
-        self._settled: MaskOptions | None = MaskOptions("none")
+        self._settled: MaskOptions | None = None
         self._readers: dict[Any, MaskReader] = {}
 
     def use_masks(self, options: MaskOptions) -> None:
-        """Hear what the backend has settled. While it is finding out the format, a value may fit both."""
+        """Take the format that the backend has settled. Until it has, a value may fit both formats."""
         self._settled = None if options.origin != "none" and options.format == "auto" else options
 
     def mask_findings(self) -> list[Finding]:

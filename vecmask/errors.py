@@ -1,13 +1,19 @@
 """Every error that vecmask raises on purpose, and the helpers that word them."""
 
 import difflib
+import errno
 import importlib.util
 import re
 import traceback
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 _PASSWORD = re.compile(r"(\w://[^\s/:]*:)\S*(?=@)|([?&](?:ssl)?passw(?:or)?d=)[^\s&]*")
+_PACKAGE = f"{Path(__file__).parent.as_posix()}/"
+_MACHINERY = (_PACKAGE, "/gymnasium/envs/registration", "<frozen", "/pkgutil", "/importlib/")
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @dataclass(frozen=True)
@@ -143,6 +149,23 @@ SpoiltModelError = NonFiniteUpdateError
 class SaveError(VecmaskError):
     """A file of the run could not be written. The file that was there before is unharmed."""
 
+    @classmethod
+    def of(cls, path: object, error: OSError) -> "SaveError":
+        fix = "Free some space" if error.errno in DISK_FULL else "Make the folder writable"
+        return cls(
+            f"{path} could not be written: {error.strerror or error}. Earlier checkpoints are unharmed. "
+            f"{fix}, and run the command again with --resume."
+        )
+
+
+@contextmanager
+def saving(path: object) -> Iterator[None]:
+    """Turn an OSError into a SaveError that says what to do."""
+    try:
+        yield
+    except OSError as error:
+        raise SaveError.of(path, error) from error
+
 
 class StudyError(VecmaskError):
     """A study cannot go on: its storage has gone, or its trials keep failing."""
@@ -150,6 +173,17 @@ class StudyError(VecmaskError):
 
 def one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())}".removesuffix(": ")
+
+
+def with_source_line(error: BaseException) -> str:
+    """An exception on one line, with the innermost place that is not in the machinery around the env."""
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not any(part in Path(frame.filename).as_posix() for part in _MACHINERY)
+    ]
+    place = f" ({frames[-1].filename}:{frames[-1].lineno})" if frames else ""
+    return f"{one_line(error).partition(' was raised from the environment creator')[0].rstrip('.')}{place}."
 
 
 def shown(value: object) -> str:

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.helpers import check, text_of
-from vecmask.preflight import memory, stages
+from vecmask.preflight import memory
 
 BROKEN = "--env Broken-v0 --gym-packages tests.toys --env-kwargs"
 DOORS = "--algo ppo_mask --env tests.toys:Doors"
@@ -91,8 +91,7 @@ def test_a_mistake_is_named_with_its_place(words, where, said):
     assert said in text_of(report.problems)
 
 
-def test_all_problems_come_together_each_with_its_line(tmp_path, monkeypatch):
-    monkeypatch.setattr(stages, "REFUSAL_SECONDS", 1e9)
+def test_all_problems_come_together_each_with_its_line(tmp_path):
     (config := tmp_path / "my.yml").write_text("CartPole-v1:\n  n_timesteps: 10\n  gama: 0.9\n  tau: 2\n")
     report = check("--algo sac --device gpu -params batch_size:0 -conf", config)
     assert [problem.where for problem in report.problems] == [
@@ -100,8 +99,8 @@ def test_all_problems_come_together_each_with_its_line(tmp_path, monkeypatch):
         f"{config}:3",
         f"{config}:4",
         "-params",
-        "--algo",
     ]
+    assert not report.env_is_checked
 
 
 def test_a_missing_extra_gives_the_install_command(monkeypatch):

@@ -127,3 +127,27 @@ def test_games_run_against_their_snapshots(tmp_path, flags, moves_by_age):
 def test_no_past_self_plays_against_a_learner_whose_opponent_is_random(tmp_path, moves_by_age):
     finish(TICTACTOE, "-params n_envs:1 opponent:random", SMALL, SHORT_GAME, "-f", tmp_path)
     assert not moves_by_age
+
+
+@pytest.mark.parametrize(
+    ("algo", "actions"),
+    [("ppo", "flat"), ("ppo", "bits"), ("ppo_lstm", "tuple"), ("dqn", "start"), ("qrdqn", "flat")],
+)
+def test_a_snapshot_that_was_trained_without_masks_obeys_them(algo, actions):
+    from tests.envs.odd import Odd
+    from vecmask import MaskedDummyVecEnv
+    from vecmask.algos.agent import Agent
+    from vecmask.config.algorithms import ALGORITHMS
+    from vecmask.envs.adapting import SpaceAdapter
+    from vecmask.envs.pettingzoo.spaces import AgentSpaces
+    from vecmask.runs.opponents import Snapshot
+    from vecmask.vec.adapting import adapting_spaces
+
+    row, env = ALGORITHMS[algo], Odd(act=actions)
+    model = row.stock.load()(row.policies["vector"], adapting_spaces(MaskedDummyVecEnv([lambda: env])))
+    own = env.observation_space, env.action_space
+    agent = Agent(model, roster=AgentSpaces({"a": own[0]}, {"a": own[1]}), adapter=SpaceAdapter(*own))
+    play, obs = Snapshot.of(algo, agent)("a", np.random.default_rng(0)), env.reset(seed=0)[0]
+    for _ in range(20):
+        obs, reward, *_ = env.step(play(obs, env.action_masks()))  # It raises at an illegal action.
+        assert reward == 1

@@ -1,5 +1,6 @@
 """A trained policy for a program of the user's own: raw observations in, an action out."""
 
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +12,12 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from vecmask.algos.acting import Actor
 from vecmask.envs import nested
+from vecmask.envs.adapting import SpaceAdapter
 from vecmask.envs.nested import Obs
 from vecmask.envs.pettingzoo.spaces import AgentSpaces
-from vecmask.errors import MaskError, VecmaskError
+from vecmask.errors import MaskError, VecmaskError, one_line
+from vecmask.masks.decode import decode_flags
+from vecmask.masks.faults import InvalidMask
 from vecmask.vec.keys import with_safe_keys
 from vecmask.vec.masker import checked_masks
 
@@ -37,7 +41,7 @@ class State(NamedTuple):
 
 
 class Agent:
-    """A model with its run's preprocessing: padding, normalisation and frame stacking.
+    """A model with its run's preprocessing: padding, adapted spaces, normalisation and frame stacking.
 
     `load` returns one. It keeps nothing between calls, so it can play any number of games.
 
@@ -45,6 +49,7 @@ class Agent:
     :param normalizer: the `VecNormalize` of its training
     :param n_stack: how many frames it sees at once
     :param roster: the spaces of a PettingZoo env's agents
+    :param adapter: the env's own spaces, if the model has others
 
     Example::
 
@@ -59,8 +64,10 @@ class Agent:
         normalizer: VecNormalize | None = None,
         n_stack: int = 1,
         roster: AgentSpaces | None = None,
+        adapter: SpaceAdapter | None = None,
     ) -> None:
         self.model, self.normalizer, self.n_stack, self.roster = model, normalizer, n_stack, roster
+        self.adapter = adapter or SpaceAdapter(spaces.Space(), model.action_space)
         self._actor = Actor(model)
         self.takes_masks = self._actor.takes_masks
         self.parts: dict[Any, spaces.Space] = nested.parts(model.observation_space)
@@ -76,6 +83,8 @@ class Agent:
         agent: Any = None,
     ) -> tuple[np.ndarray, State | None]:
         """Actions for one observation or a batch, and the state to pass with the next one.
+
+        Both are in the env's own spaces. A batch of Tuple or Dict actions is an array of objects.
 
         :param obs: as the env gives it, after any `env_wrapper`
         :param action_masks: flags, one row for each observation
@@ -95,8 +104,8 @@ class Agent:
         if roster is not None:
             obs = roster.observation(agent, obs)
             if action_masks is not None or roster.has_unequal_choices:
-                action_masks = roster.mask(agent, None if action_masks is None else np.asarray(action_masks))
-        parts, is_batch = self._as_batch(with_safe_keys(obs))
+                action_masks = roster.mask(agent, action_masks)
+        parts, is_batch = self._as_batch(with_safe_keys(self._adapted(obs)))
         count = len(next(iter(parts.values())))
         is_start = state is None or (False if episode_start is None else episode_start)
         starts = np.broadcast_to(np.asarray(is_start, dtype=bool), count)
@@ -106,10 +115,18 @@ class Agent:
             parts = {key: self._stacked(key, part, state, starts) for key, part in parts.items()}
         self._actor.state, self._actor.deterministic = state and state.recurrent, deterministic
         actions = self._actor.act(parts.get(None, parts), self._checked_masks(action_masks, count), starts)
+        actions = self.adapter.actions(actions)
         actions = actions if roster is None else roster.action(agent, actions)
         remembers = self.n_stack > 1 or self._actor.state is not None
         state = State(parts if self.n_stack > 1 else None, self._actor.state) if remembers else None
         return actions if is_batch else actions[0], state
+
+    def _adapted(self, obs: Obs) -> Obs:
+        try:
+            return self.adapter.observation(obs)
+        except (LookupError, TypeError, ValueError) as error:
+            what = f"the observation is not one of {self.adapter.arguments[0]}, nor a batch of those"
+            raise VecmaskError(f"{what}: {one_line(error)}") from error
 
     def _agent_spaces_for(self, agent: Any) -> AgentSpaces | None:
         if self.roster is None or self.roster.treats_all_alike:
@@ -128,6 +145,9 @@ class Agent:
             raise MaskError(f"{what}: leave out action_masks.")
         if masks is None:
             return None
+        if self.adapter.layout and isinstance(masks, tuple | dict):  # As the env has it, part by part.
+            with suppress(InvalidMask):
+                masks = np.frombuffer(decode_flags(masks, self.adapter.layout), bool).copy()
         flags = checked_masks(masks, self.model.action_space)
         if len(flags) not in (1, count):
             raise MaskError(f"there are {len(flags)} masks for {count} observations; expected one for each.")

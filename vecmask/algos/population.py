@@ -20,7 +20,7 @@ from vecmask.vec.stack import build_stack
 def candidate_players(plan: Plan, model: Any) -> Iterator[AsyncEval]:
     vec_normalize = model.get_vec_normalize_env()
     pickled = None if vec_normalize is None else pickle.dumps(vec_normalize)
-    stack_fns = [partial(_stack, plan, plan.config.seed + rank, pickled) for rank in range(plan.n_envs)]
+    stack_fns = [partial(_stack, plan, rank, pickled) for rank in range(plan.n_envs)]
     players = AsyncEval(stack_fns, model.policy, n_eval_episodes=model.n_eval_episodes)  # type: ignore[arg-type]
     try:
         yield players
@@ -31,7 +31,10 @@ def candidate_players(plan: Plan, model: Any) -> Iterator[AsyncEval]:
             process.join()
 
 
-def _stack(plan: Plan, seed: int, vec_normalize: bytes | None) -> VecEnv:
+def _stack(plan: Plan, index: int, vec_normalize: bytes | None) -> VecEnv:
     follow_the_trainer()
     torch.set_num_threads(1)
-    return build_stack(replace(plan, vec_env="dummy"), 1, seed, vec_normalize=vec_normalize)
+    config = replace(plan.config, first_rank=plan.config.first_rank + 1 + index)
+    return build_stack(
+        replace(plan, config=config, vec_env="dummy"), 1, config.seed + index, vec_normalize=vec_normalize
+    )

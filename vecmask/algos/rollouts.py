@@ -14,7 +14,7 @@ from torch import Tensor
 from vecmask.algos import cpu
 from vecmask.algos.base import Learner
 from vecmask.algos.fused.actor_critic import FusedActorCritic
-from vecmask.backends.base import NO_TRANSITION
+from vecmask.envs.info_keys import NO_TRANSITION
 from vecmask.envs.nested import Obs, map_leaves
 from vecmask.vec.masker import required_masks
 

@@ -28,9 +28,6 @@ EnvFns: TypeAlias = Sequence[Callable[[], gym.Env]]
 Seeds: TypeAlias = Sequence[int | None] | None
 Options: TypeAlias = Sequence[Info | None] | None
 
-NO_TRANSITION = "no_transition"
-"""The key that marks an invalid row in SB3's infos."""
-
 STEPPING, RESETTING, READING_MASK = "step()", "reset()", "its mask"
 """What a WorkerError's `doing` can be, among others."""
 
@@ -85,8 +82,8 @@ class BackendConfig:
     max_restarts: int = 0
 
     def env_fns(self) -> EnvFns:
-        make, folder = self.recipe.make, self.monitor_dir
-        return [partial(make, self.seed + rank, monitor_file(folder, rank)) for rank in range(self.n_envs)]
+        recipes = enumerate(map(self.recipe.at_rank, range(self.n_envs)))
+        return [partial(one.make, self.seed + i, monitor_file(self.monitor_dir, i)) for i, one in recipes]
 
 
 class MaskWarning(UserWarning):
@@ -112,6 +109,9 @@ class Backend(ABC):
 
     obeys_reset_mask = False
     """What `calibrate` found out about a Gymnasium vector env."""
+
+    notes: Sequence[str] = ()
+    """What the Plan should say about how it presents the envs."""
 
     restarts: Sequence[WorkerError] = ()
     """The failure behind each worker restart so far."""
@@ -182,9 +182,12 @@ class Backend(ABC):
     def random_actions(self, masks: np.ndarray | None) -> Actions:
         if masks is not None:
             layout = MaskLayout(self.action_space)
-            return [layout.sample(mask, self._rng) for mask in masks]
-        self.action_space.seed(int(self._rng.integers(2**31)))
-        return [self.action_space.sample() for _ in range(self.num_slots)]
+            actions = [layout.sample(mask, self._rng) for mask in masks]
+        else:
+            self.action_space.seed(int(self._rng.integers(2**31)))
+            actions = [self.action_space.sample() for _ in range(self.num_slots)]
+        # NumPy would take tuples for rows.
+        return actions if self.action_space.shape is not None else np.fromiter(actions, object)
 
     # Masks
 

@@ -8,7 +8,8 @@ import numpy as np
 from gymnasium import spaces
 
 from vecmask.envs import nested
-from vecmask.masks.layout import ARRAY_SPACES, MASKABLE_SPACES, MaskLayout
+from vecmask.envs.shapes import check_fit, fitted
+from vecmask.masks.layout import ARRAY_SPACES, MaskLayout, is_maskable
 
 ACTION_TYPES = "?bBhHiIlLqQefd"
 """Actions reach an env in the dtype that the caller gave them, as they would through a pipe."""
@@ -32,7 +33,7 @@ class StepBuffers:
     ) -> None:
         parts = nested.parts(observation_space)
         fixed = {key: part for key, part in parts.items() if isinstance(part, ARRAY_SPACES)}
-        mask_width = MaskLayout(action_space).width if isinstance(action_space, MASKABLE_SPACES) else 0
+        mask_width = MaskLayout(action_space).width if is_maskable(action_space) else 0
         action_shape = action_space.shape if isinstance(action_space, ARRAY_SPACES) else None
 
         rows: list[tuple[Any, Any]] = [((), np.float32), ((mask_width,), bool)]
@@ -44,7 +45,7 @@ class StepBuffers:
             offsets.append(offsets[-1] + math.ceil(size / _CACHE_LINE) * _CACHE_LINE)
         memory = allocate(offsets[-1])
         self.rewards, self.masks, actions, *observations = (
-            np.ndarray((n_envs, *shape), dtype, memory, offset)
+            np.ndarray((n_envs, *shape), np.dtype(dtype).type, memory, offset)
             for (shape, dtype), offset in zip(rows, offsets, strict=False)
         )
         self.actions: dict[str, np.ndarray] = {
@@ -55,7 +56,7 @@ class StepBuffers:
         self.observations: dict[Any, np.ndarray] = dict(zip(fixed, observations, strict=True))
         self.whole_observation = self.observations.get(None)
         self.pickled_keys = [key for key in parts if key not in fixed]
-        self._keys = list(parts)
+        self._parts = parts
         self._is_tuple = isinstance(observation_space, spaces.Tuple)
 
     def write_actions(self, actions: Any) -> str | None:
@@ -76,7 +77,12 @@ class StepBuffers:
 
     def write_observation(self, index: int, obs: Any) -> None:
         for key, buffer in self.observations.items():
-            buffer[index] = obs if key is None else obs[key]
+            part, shape = obs if key is None else obs[key], buffer.shape[1:]
+            if not (type(part) is np.ndarray and part.dtype is buffer.dtype and part.shape == shape):
+                part = fitted(part, shape, buffer.dtype, () if key is None else (key,))
+            buffer[index] = part
+        for key in self.pickled_keys:
+            check_fit(obs if key is None else obs[key], self._parts[key], () if key is None else (key,))
 
     def pickled_parts(self, obs: Any) -> list[Any]:
         return [nested.snapshot(obs if key is None else obs[key]) for key in self.pickled_keys]
@@ -91,8 +97,8 @@ class StepBuffers:
         if None in stacked:
             return stacked[None]
         if self._is_tuple:
-            return tuple(stacked[key] for key in self._keys)
-        return {key: stacked[key] for key in self._keys}
+            return tuple(stacked[key] for key in self._parts)
+        return {key: stacked[key] for key in self._parts}
 
 
 def _stack(values: list[Any]) -> np.ndarray:

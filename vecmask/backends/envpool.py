@@ -14,6 +14,7 @@ from vecmask.backends.library import ZOO_ATARI, default_threads, library_kwargs,
 from vecmask.backends.vectorised import RawStep, Rows, VectorisedBackend
 from vecmask.config.plan import EnvSource
 from vecmask.envs import nested
+from vecmask.envs.adapting import adapted_note
 from vecmask.envs.seeding import small_seed
 from vecmask.errors import ConfigError, Problem, did_you_mean, missing_extra, one_line
 from vecmask.masks.options import MaskOptions
@@ -26,12 +27,20 @@ class EnvPoolBackend(VectorisedBackend):
     Discrete that does not start at 0 becomes a Box of one value.
 
     :param kwargs: EnvPool's own arguments
+    :param counts_box_actions: give a Box of integers as the MultiDiscrete that it stands for
     """
 
     hides_late_terminations = True
 
     def __init__(
-        self, env_id: str, n_envs: int, seed: int | None, kwargs: Info, masks: MaskOptions, **options: Any
+        self,
+        env_id: str,
+        n_envs: int,
+        seed: int | None,
+        kwargs: Info,
+        masks: MaskOptions,
+        counts_box_actions: bool = False,
+        **options: Any,
     ) -> None:
         self._is_atari = self.find_env(env_id, ()).is_atari
         if ours := [key for key in _OURS_TO_SET if key in kwargs]:
@@ -43,13 +52,18 @@ class EnvPoolBackend(VectorisedBackend):
         self._leaves = [(path, _for_sb3(leaf)) for path, leaf in nested.leaves(self.env.observation_space)]
         named = {"_".join(path): leaf for path, leaf in self._leaves}
         observation_space = named[""] if "" in named else spaces.Dict(named)
-        super().__init__(n_envs, (observation_space, self.env.action_space), masks, **options)
+        actions = box = self.env.action_space
+        if counts_box_actions and isinstance(box, spaces.Box) and box.dtype.kind in "iu":
+            actions = spaces.MultiDiscrete(box.high.astype(int) - box.low + 1, start=box.low)
+            self.notes = [adapted_note("actions", box, actions)]
+        super().__init__(n_envs, (observation_space, actions), masks, **options)
 
     @classmethod
     def from_config(cls, config: BackendConfig) -> Self:
-        source = config.recipe.source
+        recipe, options = config.recipe, cls._options(config)
         kwargs = {"render_mode": config.recipe.render_mode} | library_kwargs(config)
-        return cls(source.target, config.n_envs, config.seed, kwargs, config.masks, **cls._options(config))
+        options["counts_box_actions"] = recipe.counts_box_actions
+        return cls(recipe.source.target, config.n_envs, config.seed, kwargs, config.masks, **options)
 
     @classmethod
     def find_env(cls, name: str, gym_packages: Sequence[str]) -> EnvSource:

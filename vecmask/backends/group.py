@@ -16,10 +16,11 @@ from vecmask.envs.mask_sources import reader_of
 from vecmask.envs.monitor import find_monitor, record_early_end
 from vecmask.envs.nested import Obs, snapshot
 from vecmask.envs.pettingzoo.adapter import PettingZooToGym
-from vecmask.errors import ConfigError, Problem, VecmaskError, WorkerError
+from vecmask.envs.shapes import InvalidObservation
+from vecmask.errors import DISK_FULL, ConfigError, Problem, SaveError, VecmaskError, WorkerError
 from vecmask.masks.discovery import CONVENTION, Finding
 from vecmask.masks.faults import DeadEnd, MaskFault
-from vecmask.masks.layout import MASKABLE_SPACES
+from vecmask.masks.layout import is_maskable
 from vecmask.masks.options import MaskOptions
 from vecmask.masks.reader import MaskReader
 
@@ -74,6 +75,10 @@ class EnvGroup:
         self.buffers = buffers
         flags, width = buffers.masks.reshape(-1).view(np.uint8).data, buffers.masks.shape[1]
         whole = buffers.whole_observation
+        self._needs_no_check: tuple[Any, ...] = None, None, False, ()
+        if whole is not None:
+            scalars = (int, np.int64) if whole.ndim == 1 and whole.dtype == np.int64 else ()
+            self._needs_no_check = whole.shape[1:], whole.dtype, whole.dtype.kind == "f", scalars
         # Each env's mask and observation. Writing to a view is twice as quick as indexing the buffer.
         self._rows: dict[int, tuple[memoryview, Any]] = {
             i: (flags[i * width : (i + 1) * width], None if whole is None else whole[i, ...])
@@ -87,7 +92,7 @@ class EnvGroup:
             if isinstance(env.unwrapped, PettingZooToGym):
                 env.unwrapped.use_masks(options)
                 own = MaskOptions(CONVENTION, "flags", options.on_empty)
-                is_read &= isinstance(env.action_space, MASKABLE_SPACES)
+                is_read &= is_maskable(env.action_space)
             if is_read:
                 with self._blame(index, READING_MASK):
                     self._readers[index] = reader_of(env, own)
@@ -103,6 +108,7 @@ class EnvGroup:
         """Step each env, and reset those that finish. All of training's env time is in this loop."""
         buffers, busy_with, keep_info = self.buffers, self.busy_with, self.keep_info
         rewards, has_pickled = buffers.rewards, bool(buffers.pickled_keys)
+        (shape, dtype, takes_any_number, scalars), ndarray = self._needs_no_check, np.ndarray
         extras: list[StepExtras] = []
         self._steps += 1
         try:
@@ -121,7 +127,11 @@ class EnvGroup:
                     obs, info, start = self._next_episode(index, obs, info, bool(terminated), bool(truncated))
                 elif info:
                     info = keep_info(info if type(info) is dict else dict(info))
-                if obs_row is not None:
+                if (
+                    obs.shape == shape and (obs.dtype is dtype or takes_any_number)
+                    if type(obs) is ndarray
+                    else type(obs) in scalars
+                ):
                     obs_row[...] = obs
                 else:
                     buffers.write_observation(index, obs)
@@ -141,6 +151,7 @@ class EnvGroup:
     ) -> tuple[Obs, Info, EpisodeStart]:
         env, reader = self.envs[index], self._readers.get(index)
         final_mask = reader.read_final(obs, info) if reader and not terminated else None
+        self.buffers.write_observation(index, obs)  # To check it.
         # Copied: reset() may write the new episode into the same arrays.
         final_obs, info = snapshot(obs), snapshot(dict(info))
         monitor = None if "episode" in info else find_monitor(env)
@@ -198,6 +209,7 @@ class EnvGroup:
         """Close every env, and then raise the first failure."""
         envs, self._is_closed, failures = {} if self._is_closed else self.envs, True, []
         for index, env in envs.items():
+            self.busy_with[0] = index
             try:
                 env.close()
             except Exception as error:
@@ -219,6 +231,11 @@ class EnvGroup:
     def _explain(self, error: BaseException, index: int, doing: str) -> VecmaskError:
         if isinstance(error, MaskFault):
             return error.at(index, self._steps, self._steps - self._episode_began[index])
+        if isinstance(error, InvalidObservation):
+            cause = f"{doing} returned {error}"
+            return WorkerError(f"env {index}, step {self._steps}: {cause} {error.fix}", index, cause, doing)
+        if isinstance(error, OSError) and error.errno in DISK_FULL:
+            return SaveError.of(error.filename or f"A file of env {index}", error)
         if isinstance(error, VecmaskError):
             return copy.copy(error)
         return WorkerError.from_env(error, index, doing)

@@ -12,6 +12,7 @@ import numpy as np
 from gymnasium.envs.registration import load_env_creator
 from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AutoresetMode
+from gymnasium.vector.utils import batch_space, concatenate, create_empty_array
 
 from vecmask.backends.base import BackendConfig, Info
 from vecmask.backends.library import ZOO_ATARI, default_threads, library_kwargs, unbatch
@@ -22,7 +23,9 @@ from vecmask.config.references import Ref
 from vecmask.config.run_config import RunConfig
 from vecmask.envs import attributes, registry
 from vecmask.envs.nested import Obs, put, take
+from vecmask.envs.old_gym import refuse_old_spaces
 from vecmask.envs.seeding import small_seed
+from vecmask.envs.shapes import check_fit
 from vecmask.errors import ConfigError, Problem, WorkerError
 
 _CALIBRATION_STEPS = 20
@@ -43,6 +46,8 @@ class GymVectorBackend(VectorisedBackend):
         self._trust_reset_mask(config.recipe.source.obeys_reset_mask)
         self._first_rows = Rows(None, [])
         spaces = env.single_observation_space, env.single_action_space
+        refuse_old_spaces(*spaces)
+        self._batch_space = batch_space(spaces[0], env.num_envs)
         super().__init__(env.num_envs, spaces, config.masks, **self._options(config))
 
     @classmethod
@@ -73,6 +78,7 @@ class GymVectorBackend(VectorisedBackend):
         raise ConfigError(Problem("--vec-env", f"{name} has no vector implementation of its own.", fix))
 
     def _rows(self, obs: Obs, info: Info) -> Rows:
+        check_fit(obs, self._batch_space)
         # Copied: an env may write each step into the same arrays.
         return Rows(take(obs, slice(None)), unbatch(info, self.num_envs))
 
@@ -95,7 +101,7 @@ class GymVectorBackend(VectorisedBackend):
     def _step(self, actions: np.ndarray, ids: np.ndarray) -> RawStep:
         if not np.array_equal(ids, self._all):
             raise ValueError("a Gymnasium vector env steps all its envs together")
-        obs, rewards, terminated, truncated, info = self.env.step(actions)
+        obs, rewards, terminated, truncated, info = self.env.step(self._batched(actions))
         terminated, truncated = np.array(terminated, dtype=bool), np.array(truncated, dtype=bool)
         rows, dones = self._rows(obs, info), terminated | truncated
         if self._mode == AutoresetMode.SAME_STEP and dones.any():
@@ -106,9 +112,17 @@ class GymVectorBackend(VectorisedBackend):
                     what = "it ended an episode in same-step mode with no info['final_obs']"
                     raise WorkerError(f"env {index}: {what}. Put the final observation there.", index, what)
                 if dones[index]:
+                    check_fit(final_obs, self.observation_space)
                     put(rows.obs, index, final_obs)
                     rows.infos[index] = dict(final_info or {})
         return RawStep(rows, np.asarray(rewards), terminated, truncated, np.asarray(rewards), dones)
+
+    def _batched(self, actions: np.ndarray) -> Any:
+        """Gymnasium takes a Tuple or Dict of batches, where the contract has a Tuple or Dict for each env."""
+        if self.action_space.shape is not None:
+            return actions
+        out: Any = create_empty_array(self.action_space, self.num_envs)
+        return concatenate(self.action_space, actions, out)
 
     def _for_each_env(self, name: str) -> Any:
         # SyncVectorEnv holds real envs, and calls their methods.

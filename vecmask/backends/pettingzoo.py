@@ -8,10 +8,10 @@ import numpy as np
 from vecmask.backends.base import Actions, Backend, Info, Options, Seeds, StepBatch
 from vecmask.config.algorithms import ABLE_TO_SKIP
 from vecmask.config.run_config import RunConfig
+from vecmask.envs.info_keys import FINAL_FRAME, set_aside
 from vecmask.envs.nested import map_leaves, take
 from vecmask.envs.pettingzoo.parallel import PRESENT, Packing
 from vecmask.envs.pettingzoo.spaces import AgentSpaces
-from vecmask.envs.wrappers import FINAL_FRAME
 from vecmask.errors import Problem, VecmaskError
 from vecmask.masks.discovery import Finding
 from vecmask.masks.options import MaskOptions
@@ -107,6 +107,9 @@ class SharedPolicyBackend(Backend):
             self._absence = f"{agent} is absent for part of an episode"
             batch.rewards[slot], batch.terminated[slot], batch.truncated[slot] = 0, True, False
             batch.final_obs[slot] = take(batch.obs, slot)
+        for info in batch.infos:
+            if "episode" in info:
+                set_aside(info, "episode")
         for index in packed.final_obs:
             info = packed.infos[index]
             batch.infos[index * count] |= {key: info[key] for key in ("episode", FINAL_FRAME) if key in info}

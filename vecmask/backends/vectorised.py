@@ -23,12 +23,13 @@ from vecmask.backends.base import (
 )
 from vecmask.envs.attributes import Missing, env_method, get_attr, set_attr
 from vecmask.envs.episode_log import EpisodeLog, monitor_file
+from vecmask.envs.info_keys import FINAL_FRAME, set_aside
 from vecmask.envs.nested import Obs, put, take
-from vecmask.envs.wrappers import FINAL_FRAME
+from vecmask.envs.shapes import InvalidObservation
 from vecmask.errors import ConfigError, Problem, VecmaskError, WorkerError
 from vecmask.masks.discovery import Finding, Sources
 from vecmask.masks.faults import MaskFault, MissingMask
-from vecmask.masks.layout import MASKABLE_SPACES, MaskLayout
+from vecmask.masks.layout import MaskLayout, is_maskable
 from vecmask.masks.options import MaskOptions
 from vecmask.masks.reader import MaskReader, one_for_each_env
 
@@ -95,7 +96,7 @@ class VectorisedBackend(Backend):
         self._all, self._steps = np.arange(num_envs), 0
         self._finished, self._at_dead_end = np.zeros((2, num_envs), bool)
         self._returns, self._lengths = np.zeros(num_envs), np.zeros(num_envs, int)
-        width = MaskLayout(spaces[1]).width if isinstance(spaces[1], MASKABLE_SPACES) else 0
+        width = MaskLayout(spaces[1]).width if is_maskable(spaces[1]) else 0
         self._masks = np.ones((num_envs, width), bool)
         files = (monitor_file(monitor_dir, rank) for rank in range(num_envs))
         self._logs = [EpisodeLog(file, self.name, info_keywords) for file in files]
@@ -171,7 +172,7 @@ class VectorisedBackend(Backend):
         at = ... if ids is self._all else ids  # Several times as quick as indexing with them all.
         batch.rewards[at], batch.terminated[at], batch.truncated[at] = step[1:4]
         for index, info in zip(ids.tolist(), rows.infos, strict=True):
-            batch.infos[index] = info
+            batch.infos[index] = set_aside(info, "episode") if "episode" in info else info
         self._store(ids, rows.obs)
         self._steps += 1
         self._returns[at] += step.scores
@@ -233,6 +234,11 @@ class VectorisedBackend(Backend):
     def _blame(self, doing: str) -> Iterator[None]:
         try:
             yield
+        except InvalidObservation as error:
+            cause = f"{doing} returned {error}"
+            raise WorkerError(
+                f"{self.name}, step {self._steps}: {cause} {error.fix}", None, cause, doing
+            ) from error
         except VecmaskError:
             raise
         except Exception as error:
@@ -288,7 +294,10 @@ class VectorisedBackend(Backend):
             if source.origin == "info":
                 return [rows.infos[row][source.name] for row in positions.tolist()]
             if source.origin == "obs":
-                return rows.obs[source.name][positions]
+                value = rows.obs[source.name]
+                return (
+                    value[positions] if type(value) is np.ndarray else [take(value, row) for row in positions]
+                )
             everyone = self._for_each_env(source.name)
         except (KeyError, IndexError, AttributeError):
             raise MissingMask("is not there for every live env, after both reset() and step().") from None

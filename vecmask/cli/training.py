@@ -90,6 +90,8 @@ def run_training(flags: dict[str, Any]) -> int:
         output.print_json(report.as_json())
     if (plan := report.plan) is None:
         output.show_refusal(report.problems)
+        if not report.env_is_checked:
+            say("The env was not checked. It will be once these are fixed.", stderr=True)
         return 2
     if config.verbose or flags["dry_run"]:
         output.show_plan(plan, study)

@@ -66,6 +66,7 @@ class Plan:
     :param worker_per_env: no two envs may share a process, in evaluation either
     :param learner: "fused", "torch" or "stock"
     :param agents: for a PettingZoo env, the arguments of its `AgentSpaces`
+    :param own_spaces: where a space is adapted, the arguments of the `SpaceAdapter`
     :param observation_shapes: of each part, as the env gives it
     :param resume_from: the folder of the run to go on with
     """
@@ -82,6 +83,7 @@ class Plan:
     device: str = "cpu"
     threads: int = 1
     agents: tuple[Any, ...] | None = None
+    own_spaces: tuple[Any, ...] | None = None
     observation_shapes: tuple[tuple[int, ...], ...] = ()
     resume_from: str | None = None
     repairs: tuple[Problem, ...] = ()
@@ -119,6 +121,8 @@ class Plan:
             "action_mask": mask if isinstance(mask, str) else f"fn:{getattr(mask, '__name__', mask)}",
             "action_mask_format": self.action_mask_format,
             "observation_shapes": [list(shape) for shape in self.observation_shapes],
+            "adapts_spaces": self.own_spaces is not None,
+            "keeps_box_actions": self.config.keeps_box_actions,
             "policy": self.policy,
             "learner": self.learner,
             "learner_reason": self.learner_reason,

@@ -31,6 +31,9 @@ class RunConfig:
     seed: int = -1
     slots_per_env: int = 1
     """The agents that share the policy, once the probe has counted them."""
+    first_rank: int = 0
+    keeps_box_actions: bool = False
+    """Leave EnvPool's integer Box actions to a Gaussian policy, as a model of 0.1.0 has them."""
 
     vec_env: str = "auto"
     n_workers: int | None = None
@@ -101,6 +104,11 @@ class RunConfig:
     def n_slots(self) -> int:
         """The rows of each step: one for each agent of each env."""
         return self.n_envs * self.slots_per_env
+
+    @property
+    def n_training_envs(self) -> int:
+        """Beside the envs that play its candidates, ARS has one of its own."""
+        return self.n_envs + (self.algorithm.population and self.n_envs > 1)
 
     def opponents(self, evaluating: bool = False) -> tuple[str, ...]:
         """The opponents in a turn-based game. An evaluation leaves out `self`: that score says nothing."""

@@ -4,8 +4,11 @@ import csv
 import json
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
+
+from vecmask.errors import saving
 
 
 def monitor_file(folder: Path | None, rank: int) -> Path | None:
@@ -13,23 +16,29 @@ def monitor_file(folder: Path | None, rank: int) -> Path | None:
 
 
 class EpisodeLog:
-    """One env's finished episodes, in a file or else in memory. `columns` are those after r, l and t."""
+    """One env's finished episodes, in a file or else in memory. `columns` are those after r, l and t.
+
+    One that is itself called r, l or t is written as `env/r` and so on.
+    """
 
     def __init__(
         self, path: Path | None, env_id: str | None, columns: Sequence[str] = (), append: bool = True
     ) -> None:
         self.t_start = time.time()
-        self._columns = tuple(columns)
+        self._columns = {f"env/{key}" if key in ("r", "l", "t") else key: key for key in columns}
         self._unfiled: list[tuple[float, int, float]] = []
         self._file: IO[str] | None = None
-        if path is None:
-            return
+        if path is not None:
+            with saving(path):
+                self._open(path, env_id, append)
+
+    def _open(self, path: Path, env_id: str | None, append: bool) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         self._file = path.open("a+" if append else "w", buffering=1, encoding="utf-8", newline="")
         self._rows = csv.writer(self._file, lineterminator="\n")
         if self._file.tell() == 0:
             self._file.write(f"#{json.dumps({'t_start': self.t_start, 'env_id': str(env_id)})}\n")
-            self._rows.writerow(["r", "l", "t", *columns])
+            self._rows.writerow(["r", "l", "t", *self._columns])
         else:
             self._file.seek(0)
             self.t_start = json.loads(self._file.readline()[1:])["t_start"]
@@ -39,9 +48,10 @@ class EpisodeLog:
         """Returns what goes in `info["episode"]`."""
         elapsed = time.time() - self.t_start
         episode = {"r": round(total, 6), "l": length, "t": round(elapsed, 6)}
-        episode.update((key, values[key]) for key in self._columns)
+        episode.update((name, values[key]) for name, key in self._columns.items())
         if self._file is not None:
-            self._rows.writerow(episode.values())
+            with saving(self._file.name):
+                self._rows.writerow(episode.values())
         else:
             self._unfiled.append((total, length, elapsed))
         return episode
@@ -55,4 +65,5 @@ class EpisodeLog:
 
     def close(self) -> None:
         if self._file is not None:
-            self._file.close()
+            with suppress(OSError):  # All that can be unwritten is the row whose failure has been raised.
+                self._file.close()

@@ -13,14 +13,14 @@ from vecmask.envs.wrappers import changes_actions, layers, owner_of
 from vecmask.errors import did_you_mean, one_line
 from vecmask.masks.discovery import KNOWN_NAMES, Getter, Sources
 from vecmask.masks.faults import MissingMask
-from vecmask.masks.layout import MASKABLE_SPACES, MaskLayout
+from vecmask.masks.layout import MaskLayout, is_maskable
 from vecmask.masks.options import MaskOptions
 from vecmask.masks.reader import MaskReader
 
 
 def reader_of(env: gym.Env, options: MaskOptions) -> MaskReader:
     """Call it before `reset`: a mask in an observation that wrappers hide has to be caught on its way up."""
-    if isinstance(env.action_space, MASKABLE_SPACES) and options.origin in ("auto", "obs"):
+    if is_maskable(env.action_space) and options.origin in ("auto", "obs"):
         for key in KNOWN_NAMES if options.origin == "auto" else (options.name,):
             layer = _publisher_of(env, key)
             if layer is not None and layer is not env and not isinstance(layer.step, _Tap):

@@ -7,6 +7,7 @@ from typing import Any, SupportsFloat
 import gymnasium as gym
 
 from vecmask.envs.episode_log import EpisodeLog
+from vecmask.envs.info_keys import set_aside
 from vecmask.envs.wrappers import class_path, layers
 
 SB3_MONITOR = "stable_baselines3.common.monitor.Monitor"
@@ -51,8 +52,10 @@ class EpisodeMonitor(gym.Wrapper):
         self.total_steps += 1
         if terminated or truncated:
             # A new dict: the env may hand out the same one at every step.
-            info = {**info, "episode": self._record(self.rewards, info)}
+            info = set_aside(dict(info), "episode") | {"episode": self._record(self.rewards, info)}
             self.rewards = []
+        elif "episode" in info:
+            info = set_aside(dict(info), "episode")
         return obs, reward, terminated, truncated, info
 
     def reset_by(self, outermost: gym.Env, last_info: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -13,6 +13,7 @@ from vecmask.config.plan import EnvSource
 from vecmask.config.references import Component, Ref, load_refs
 from vecmask.config.run_config import RunConfig
 from vecmask.envs.monitor import EpisodeMonitor
+from vecmask.envs.old_gym import refuse_old_spaces, through_shimmy
 from vecmask.envs.pettingzoo.aec import RANDOM, AECToGym, Opponent
 from vecmask.envs.pettingzoo.parallel import ParallelToGym
 from vecmask.envs.pettingzoo.registry import api_of, make_game
@@ -31,7 +32,10 @@ class EnvRecipe:
     """All that it takes to make an env, as data that can be sent to a worker.
 
     The order is the env, the monitor, then `env_wrapper`. That is the zoo's, so scores are the env's own. For
-    PettingZoo the wrappers go on the game itself, and the last four fields apply.
+    PettingZoo the wrappers go on the game itself, and `masks`, `identity` and `opponents` apply.
+
+    :param rank_kwarg: the env's argument that gets `rank`
+    :param counts_box_actions: take an EnvPool task's Box of integers for choices
     """
 
     source: EnvSource
@@ -43,6 +47,9 @@ class EnvRecipe:
     identity: bool = False
     opponents: tuple[str | Opponent, ...] = (RANDOM,)
     evaluating: bool = False
+    rank_kwarg: str | None = None
+    rank: int = 0
+    counts_box_actions: bool = False
 
     @classmethod
     def of(cls, config: RunConfig, source: EnvSource, evaluating: bool = False) -> Self:
@@ -50,9 +57,21 @@ class EnvRecipe:
         monitor_kwargs = config.get("monitor_kwargs", {})
         if not monitor_kwargs and ("panda_gym" in source.entry_point or source.target == "parking-v0"):
             monitor_kwargs = {"info_keywords": ("is_success",)}
-        wrappers, identity = config.get("env_wrapper", ()), config.get("agent_identity", False)
-        masks = MaskOptions.of(config)
-        return cls(source, kwargs, wrappers, monitor_kwargs, None, masks, identity, evaluating=evaluating)
+        return cls(
+            source,
+            kwargs,
+            config.get("env_wrapper", ()),
+            monitor_kwargs,
+            masks=MaskOptions.of(config),
+            identity=config.get("agent_identity", False),
+            evaluating=evaluating,
+            rank_kwarg=config.get("rank_kwarg"),
+            rank=config.first_rank + config.n_training_envs * (evaluating and config.eval_freq > 0),
+            counts_box_actions="Discrete" in config.algorithm.actions and not config.keeps_box_actions,
+        )
+
+    def at_rank(self, offset: int) -> Self:
+        return replace(self, rank=self.rank + offset)
 
     def make(self, seed: int | None = None, monitor_file: Path | None = None) -> gym.Env:
         if seed is not None:
@@ -69,13 +88,14 @@ class EnvRecipe:
             # The opponents obey masks even if the learner does not.
             masks = replace(self.masks, source="auto") if self.masks.origin == "none" else self.masks
             return AECToGym(self._make_game(), masks, self.opponents, self.identity, self.evaluating)
-        env = self._make_rendering()
+        env = through_shimmy(self._make_rendering())
         if api := api_of(env):
             raise UnexpectedApi(api)
         if isinstance(env, gym.vector.VectorEnv):
             raise TypeError("it returned a whole batch of envs, which needs --vec-env native")
         if not isinstance(env, gym.Env):
             raise TypeError(f"it returned a {type(env).__name__}, which does not subclass gymnasium.Env")
+        refuse_old_spaces(getattr(env, "observation_space", None), getattr(env, "action_space", None))
         return env
 
     def wrap(self, env: gym.Env, monitor_file: Path | None = None) -> gym.Env:
@@ -102,7 +122,9 @@ class EnvRecipe:
         return self._construct()
 
     def _construct(self, **extra: Any) -> Any:
-        kwargs = load_refs(dict(self.kwargs)) | extra
+        kwargs = (
+            load_refs(dict(self.kwargs)) | extra | ({self.rank_kwarg: self.rank} if self.rank_kwarg else {})
+        )
         if self.source.is_path:
             return Ref(self.source.target).load()(**kwargs)
         if self.source.is_multi_agent:

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 import gymnasium as gym
 
 from vecmask.config.plan import EnvSource
-from vecmask.config.references import Ref
+from vecmask.config.references import Ref, as_json, package_of
+from vecmask.envs.old_gym import old_entry_point
 from vecmask.envs.pettingzoo.registry import api_of, find_game, known_games
-from vecmask.errors import ConfigError, Problem, did_you_mean, one_line
+from vecmask.errors import ConfigError, Problem, did_you_mean, with_source_line
 
 _HIGHWAY = "highway|merge|roundabout|parking|intersection|racetrack|two-way|u-turn|exit|lane-keeping"
 
@@ -40,7 +41,8 @@ def find_env(name: str, gym_packages: Sequence[str] = ()) -> EnvSource:
         module, _, inside = name.partition(":")
         if problem := _import(module, "--env"):
             raise ConfigError(problem)
-        if inside not in (*gym.registry, *known_games()) or hasattr(importlib.import_module(module), inside):
+        is_an_id = inside in (*gym.registry, *known_games()) or old_entry_point(inside)
+        if not is_an_id or hasattr(importlib.import_module(module), inside):
             return _by_path(name, modules)
         name, modules = inside, [*modules, module]
     install = ""
@@ -64,7 +66,9 @@ def find_env(name: str, gym_packages: Sequence[str] = ()) -> EnvSource:
             entry_point = f"{getattr(entry_point, '__module__', '')}:{getattr(entry_point, '__name__', '')}"
         api = "native" if gym.registry[name].entry_point is None else "gym"
         return EnvSource(name, modules=tuple(modules), entry_point=entry_point, api=api)
-    if re.fullmatch(r"\w+(\.\w+)+", name) and not _import(name.rpartition(".")[0], "--env"):
+    if re.fullmatch(r"\w+(\.\w+)+", name) and importlib.util.find_spec(package_of(name)):
+        if problem := _import(name.rpartition(".")[0], "--env"):
+            raise ConfigError(problem)
         return _by_path(name, modules)
     if game := find_game(name, modules):
         return game
@@ -74,6 +78,11 @@ def find_env(name: str, gym_packages: Sequence[str] = ()) -> EnvSource:
 def _advice(name: str, install: str) -> str:
     if install:
         return f"Its package is missing: pip install {install}"
+    if entry_point := old_entry_point(name):
+        path = entry_point if isinstance(entry_point, str) else as_json(entry_point)
+        return (
+            f"It is registered with the old package gym. Use --env {path}, with any kwargs in --env-kwargs."
+        )
     stem = re.sub(r"-v\d+$", "", name).lower()
     known = [*gym.registry, *known_games()]
     bases = {env_id: env_id.lower().rpartition("-v")[0] for env_id in known}
@@ -103,8 +112,12 @@ def _import(module: str, flag: str) -> Problem | None:
     try:
         importlib.import_module(module)
     except (Exception, SystemExit) as error:
-        fix = "Fix the module."
-        if isinstance(error, ImportError | TypeError):
+        missing = error.name or "" if isinstance(error, ModuleNotFoundError) else ""
+        if f"{module}.".startswith(f"{missing}.") or module[:1] == ".":
             fix = "Install it, or run from the folder that holds it. Write a module as my_pkg.envs."
-        return Problem(flag, f"{module} cannot be imported: {one_line(error)}.", fix)
+        else:
+            fix = (
+                f"Install the package that has {missing}, which it imports." if missing else "Fix the module."
+            )
+        return Problem(flag, f"{module} cannot be imported: {with_source_line(error)}", fix)
     return None

@@ -1,11 +1,20 @@
-"""What a policy depends on in an env's spaces: shapes and numbers of choices, but not bounds."""
+"""What a policy depends on in spaces and observations: shapes and whole numbers, but not bounds."""
 
 from typing import Any, Protocol
 
 import numpy as np
 from gymnasium import spaces
 
-from vecmask.envs.nested import map_leaves
+from vecmask.envs import nested
+from vecmask.envs.nested import Obs, map_leaves
+from vecmask.errors import VecmaskError, shown
+from vecmask.masks.layout import ARRAY_SPACES
+
+
+class InvalidObservation(VecmaskError):
+    """An observation would change if it were stored as its space says. The text follows "step() returned"."""
+
+    fix = "Fix it, or observation_space."
 
 
 class HasSpaces(Protocol):
@@ -23,3 +32,40 @@ def _shape(space: spaces.Space) -> Any:
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
     return space.shape
+
+
+def name_of(path: nested.Path) -> str:
+    return "observation" + "".join(f"[{key!r}]" for key in path)
+
+
+def check_fit(obs: Obs, space: spaces.Space, path: nested.Path = ()) -> None:
+    """Raises InvalidObservation."""
+    for inner, leaf in nested.leaves(space):
+        if isinstance(leaf, ARRAY_SPACES):
+            try:
+                value = nested.at(obs, inner)
+            except (KeyError, IndexError, TypeError):
+                raise InvalidObservation(f"no {name_of(path + inner)}.") from None
+            fitted(value, leaf.shape or (), leaf.dtype, path + inner)
+
+
+def fitted(value: Any, shape: tuple[int, ...], dtype: Any, path: nested.Path = ()) -> np.ndarray:
+    """`value` as such an array, unless NumPy would have to repeat, cut or wrap a number to make it one."""
+    try:
+        array = np.asarray(value)
+        array = array if array.dtype.kind in "biuf" or value is None else array.astype(float)
+    except (ValueError, TypeError, RuntimeError):
+        raise InvalidObservation(f"an {name_of(path)} that is no array of numbers: {shown(value)}.") from None
+    if value is None or (
+        array.shape != shape and np.squeeze(array).shape != tuple(n for n in shape if n != 1)
+    ):
+        found = "None" if value is None else f"of shape {array.shape}"
+        raise InvalidObservation(f"an {name_of(path)} {found}, but its space has the shape {shape}.")
+    if array.dtype != dtype and dtype.kind != "f":
+        with np.errstate(invalid="ignore"):
+            changed = array[array.astype(dtype) != array]
+        if len(changed):
+            raise InvalidObservation(
+                f"an {name_of(path)} with {changed[0]:g} in it, but its space holds {dtype}."
+            )
+    return array.reshape(shape)

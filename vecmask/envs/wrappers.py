@@ -5,7 +5,7 @@ from typing import Any
 
 import gymnasium as gym
 
-FINAL_FRAME = "final_frame"
+from vecmask.envs.info_keys import FINAL_FRAME
 
 
 def layers(env: Any) -> Iterator[Any]:

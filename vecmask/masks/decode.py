@@ -7,11 +7,13 @@ methods of `bytes` are ten times as fast as NumPy's.
 import math
 import reprlib
 from collections.abc import Iterable, Mapping
+from itertools import starmap
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from vecmask.envs.nested import parts
 from vecmask.masks.faults import InvalidMask, NotNumbers
 from vecmask.masks.layout import MaskLayout
 
@@ -38,7 +40,17 @@ def decode_flags(value: Any, layout: MaskLayout) -> bytes:
     return _decode_any_flags(value, layout)
 
 
+def _by_part(value: Any, layout: MaskLayout) -> list[tuple[Any, MaskLayout]]:
+    """Each part's own mask, if the value is a tuple or dict like the actions, as in Gymnasium's `sample`."""
+    is_alike = isinstance(value, Mapping | tuple) and layout.parts.keys() == parts(value).keys()
+    if not is_alike or all(map(np.isscalar, parts(value).values())):
+        return []
+    return [(value[key], part) for key, part in layout.parts.items()]
+
+
 def _decode_any_flags(value: Any, layout: MaskLayout) -> bytes:
+    if by_part := _by_part(value, layout):
+        return b"".join(starmap(decode_flags, by_part))
     rows = _rows(value)
     flat = rows[0] if len(rows) == 1 else _join_dimensions(value, rows, layout)
     if len(flat) != layout.width:
@@ -98,6 +110,8 @@ def _fix_for_length(flat: np.ndarray, layout: MaskLayout) -> str:
 
 def decode_indices(value: Any, layout: MaskLayout) -> bytes:
     """Read the legal actions themselves: one list, or one list for each dimension."""
+    if by_part := _by_part(value, layout):
+        return b"".join(starmap(decode_indices, by_part))
     rows = _rows(value)
     if len(layout.sizes) == 1 and all(len(row) == 1 for row in rows):
         rows = [np.concatenate(rows)]
@@ -127,6 +141,10 @@ DECODERS = {"flags": decode_flags, "indices": decode_indices}
 
 def possible_formats(value: Any, layout: MaskLayout) -> set[str]:
     """The formats that `value` could be in, judged by itself alone. Raises InvalidMask if there is none."""
+    if by_part := _by_part(value, layout):
+        if formats := set.intersection(*starmap(possible_formats, by_part)):
+            return formats
+        raise InvalidMask(value, "flags in all its parts, or lists of legal actions in all", NAME_ANOTHER)
     rows = _rows(value)
     numbers = np.concatenate(rows)
     repeats = any(len(set(row.tolist())) < len(row) for row in rows)
@@ -140,7 +158,7 @@ def possible_formats(value: Any, layout: MaskLayout) -> set[str]:
             "If that is what these are, set action_mask_format: indices. "
             f"They could also be whole legal actions. {NO_JOINT_MASKS}",
         )
-    formats, faults = set(), {}
+    formats, faults = set[str](), {}
     for name, decode in DECODERS.items():
         try:
             decode(value, layout)

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from vecmask.errors import MaskError
 from vecmask.masks.decode import DECODERS, possible_formats
 from vecmask.masks.faults import InvalidMask, MaskFault, MissingMask, NotNumbers, describe
-from vecmask.masks.layout import MASKABLE_SPACES, MaskLayout
+from vecmask.masks.layout import MaskLayout, is_maskable
 from vecmask.masks.options import MaskOptions
 
 MASK_NAMES = (
@@ -87,7 +87,7 @@ class Finding:
 
 def discover(options: MaskOptions, space: spaces.Space, sources: Sources, obs: Any, info: Any) -> Finding:
     """Look at a live observation and its info. Raises a MaskFault."""
-    if not isinstance(space, MASKABLE_SPACES) or options.origin == "none":
+    if not is_maskable(space) or options.origin == "none":
         if options.origin in ("auto", "none") or sources.is_lenient:
             return Finding()
         raise MissingMask(f"cannot apply to {space}: masks need discrete actions.", "Set action_mask: none.")

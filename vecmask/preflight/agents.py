@@ -1,4 +1,4 @@
-"""Rules for PettingZoo envs, and for their settings on other envs."""
+"""Rules for the settings that only some kinds of env take, most of them PettingZoo's."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +15,12 @@ def settings_fit_the_api(config: RunConfig, source: EnvSource, facts: EnvFacts) 
         if key in config.settings and not source.has_opponents:
             what = f"{key} is for turn-based games, and {config.env} is not one."
             yield Problem(config.where(key), what, "Remove it, or give the import path of an AEC env.")
+    if (name := config.get("rank_kwarg")) and source.is_vectorised:
+        what = f"rank_kwarg gives each env an index, and {config.env} is made as one whole batch."
+        yield Problem(config.where("rank_kwarg"), what, "Remove it, or use --vec-env subproc.")
+    elif name and (name in config.get("env_kwargs", {}) or name in (config.eval_env_kwargs or {})):
+        what = f"rank_kwarg sets {name}, and so do the env's kwargs."
+        yield Problem(config.where("rank_kwarg"), what, f"Take {name} out of the kwargs.")
     if config.get("agent_identity") and not source.is_multi_agent:
         yield Problem(config.where("agent_identity"), "agent_identity needs a PettingZoo env.", "Remove it.")
     if source.is_multi_agent and str(config.get("action_mask")).startswith("batch:"):

@@ -2,7 +2,7 @@
 
 import inspect
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,27 +14,30 @@ from vecmask.config.references import load_refs
 from vecmask.envs.pettingzoo.parallel import ParallelToGym
 from vecmask.envs.recipe import EnvRecipe, UnexpectedApi
 from vecmask.envs.wrappers import layers, owner_of
-from vecmask.errors import ConfigError, Problem, one_line
+from vecmask.errors import ConfigError, Problem, with_source_line
 from vecmask.masks.options import MaskOptions
 from vecmask.preflight import env_api
 from vecmask.preflight.replay import SEED, Replay
 
 _FIX = "Fix the setting, or the code."
-_PACKAGE = f"{Path(__file__).parents[1].as_posix()}/"
-_MACHINERY = (_PACKAGE, "/gymnasium/envs/registration", "<frozen", "/pkgutil", "/importlib/")
 
 
 @dataclass(frozen=True)
 class CheckedRecipe(EnvRecipe):
-    """Makes `CheckedEnv`s, which it lists in `made`, and names the setting behind a failure."""
+    """Makes `CheckedEnv`s, which it lists in `made`, and names the setting behind a failure.
 
+    :param on_call: called before each call into an env
+    """
+
+    on_call: Callable[[], None] = field(default=lambda: None)
+    may_be_nonfinite: bool = False
     made: "list[CheckedEnv]" = field(default_factory=list)
 
     def make(self, seed: int | None = None, monitor_file: Path | None = None) -> gym.Env:
         with _blaming("env_wrapper", "env_wrapper cannot be imported"):
             load_refs([wrapper.target for wrapper in self.wrappers])
         with self.making():
-            replay = Replay(self.make_bare())
+            replay = Replay(self.make_bare(), self.on_call)
         with _blaming("env_wrapper", "env_wrapper cannot be applied", replay):
             env = self.wrap(replay)
         with _blaming("--env", f"{self.source.target} lacks a space", env):
@@ -44,7 +47,8 @@ class CheckedRecipe(EnvRecipe):
 
     def making(self) -> AbstractContextManager[None]:
         is_wrapped = self.wrappers and self.source.is_multi_agent  # A game's wrappers go on as it is made.
-        where = "env_kwargs" if self.kwargs else "env_wrapper" if is_wrapped else "--env"
+        suspects = {"env_kwargs": self.kwargs, "rank_kwarg": self.rank_kwarg, "env_wrapper": is_wrapped}
+        where = next((key for key, is_set in suspects.items() if is_set), "--env")
         return _blaming(where, f"{self.source.target} cannot be made")
 
 
@@ -64,7 +68,7 @@ def _blaming(where: str, what: str, env: gym.Env | None = None) -> Iterator[None
 class CheckedEnv(gym.Wrapper):
     """Raises EnvApiError if `reset` or `step` returns the wrong thing."""
 
-    def __init__(self, env: gym.Env, recipe: EnvRecipe, replay: Replay) -> None:
+    def __init__(self, env: gym.Env, recipe: CheckedRecipe, replay: Replay) -> None:
         super().__init__(env)
         limits = [getattr(layer, "_max_episode_steps", None) for layer in layers(env)]
         self.max_episode_steps = min(filter(None, limits), default=None)
@@ -94,9 +98,11 @@ class CheckedEnv(gym.Wrapper):
         env_api.check_form(method, result)
         if isinstance(bare, ParallelToGym):
             for agent, obs, space in bare.present_observations():
-                env_api.check_observation(f"for {agent}, {method}", obs, space)
+                env_api.check_observation(f"for {agent}, {method}", obs, space, self._recipe.may_be_nonfinite)
         else:
-            env_api.check_observation(method, result[0], self.observation_space)
+            env_api.check_observation(
+                method, result[0], self.observation_space, self._recipe.may_be_nonfinite
+            )
         return result
 
     def advice_on(self, error: BaseException) -> str:
@@ -124,14 +130,3 @@ class CheckedEnv(gym.Wrapper):
                 what = f"{type(layer).__name__} changes actions, above the mask {mask.label}."
                 fix = "If it renumbers them, give the wrapper an action_masks() of its own."
                 yield Problem("env_wrapper", what, fix)
-
-
-def with_source_line(error: BaseException) -> str:
-    """An exception on one line, with the innermost place that is not in the machinery around the env."""
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not any(part in Path(frame.filename).as_posix() for part in _MACHINERY)
-    ]
-    place = f" ({frames[-1].filename}:{frames[-1].lineno})" if frames else ""
-    return f"{one_line(error).partition(' was raised from the environment creator')[0].rstrip('.')}{place}."

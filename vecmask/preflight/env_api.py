@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from vecmask.envs import nested
+from vecmask.envs.shapes import InvalidObservation, check_fit, name_of
 from vecmask.errors import VecmaskError, shown
 from vecmask.masks.layout import ARRAY_SPACES
 
@@ -47,31 +48,27 @@ def check_reward(value: Any) -> None:
         raise EnvApiError(f"step() returned {_non_finite(reward)} as its reward.", "Return a finite number.")
 
 
-def check_observation(method: str, obs: Any, space: spaces.Space) -> None:
-    for name, value, part in _arrays(method, obs, space):
+def check_observation(method: str, obs: Any, space: spaces.Space, may_be_nonfinite: bool) -> None:
+    fix = InvalidObservation.fix
+    try:
+        check_fit(obs, space)
+    except InvalidObservation as error:
+        raise EnvApiError(f"{method}() returned {error}", fix) from None
+    for name, array, part in _arrays(obs, space):
         said = f"{method}() returned an {name}"
-        fix = "Fix it, or observation_space."
-        try:
-            array = np.asarray(value, dtype=float)
-        except (ValueError, TypeError, RuntimeError):
-            raise EnvApiError(f"{said} that is no array of numbers: {shown(value)}.", fix) from None
-        if value is None or not _fills(array, part.shape or ()):
-            found = "None" if value is None else f"of shape {array.shape}"
-            raise EnvApiError(f"{said} {found}, but its space has the shape {part.shape}.", fix)
-        if not np.isfinite(array).all():
-            bad = array[~np.isfinite(array)][0]
-            raise EnvApiError(f"{said} with {_non_finite(bad)} in it.", "Return finite numbers.")
+        if not may_be_nonfinite and len(bad := array[~np.isfinite(array)]):
+            fix = "Return finite numbers. For padding that a policy drops, set allow_nonfinite_obs: true."
+            raise EnvApiError(f"{said} with {_non_finite(bad[0])} in it.", fix)
         sizes = getattr(part, "nvec", part.n if isinstance(part, spaces.Discrete) else None)
         starts = getattr(part, "start", 0)
         if sizes is not None and ((array < starts) | (array >= starts + sizes)).any():
-            raise EnvApiError(f"{said} of {shown(value)}, which is not in {part}.", fix)
+            raise EnvApiError(f"{said} of {shown(array.astype(int).tolist())}, which is not in {part}.", fix)
 
 
 def out_of_bounds(obs: Any, space: spaces.Space) -> str:
     """A sentence about the first entry that is outside its Box, or nothing."""
-    for name, value, part in _arrays("", obs, space):
+    for name, array, part in _arrays(obs, space):
         if isinstance(part, spaces.Box):
-            array = np.asarray(value, dtype=float).reshape(part.shape)
             slack = 1e-5 * (1 + np.abs(array))
             for place in map(tuple, np.argwhere((array < part.low - slack) | (array > part.high + slack))):
                 bounds = f"[{part.low[place]:g}, {part.high[place]:g}]"
@@ -92,24 +89,11 @@ def _are_close(first: Any, second: Any) -> bool:
         return not isinstance(first, str) or first == second
 
 
-def _arrays(method: str, obs: Any, space: spaces.Space) -> Iterator[tuple[str, Any, spaces.Space]]:
+def _arrays(obs: Any, space: spaces.Space) -> Iterator[tuple[str, np.ndarray, spaces.Space]]:
     """Each part of the observation that its space says is an array, with a name for messages."""
     for path, leaf in nested.leaves(space):
-        name = "observation" + "".join(f"[{key!r}]" for key in path)
-        try:
-            if isinstance(leaf, ARRAY_SPACES):
-                yield name, nested.at(obs, path), leaf
-        except (KeyError, IndexError, TypeError):
-            raise EnvApiError(f"{method}() returned no {name}.", "Fix it, or observation_space.") from None
-
-
-def _fills(array: np.ndarray, shape: tuple[int, ...]) -> bool:
-    """Whether it can be stored in a row of that shape without being repeated."""
-    try:
-        np.empty((1, *shape))[0] = array
-    except (ValueError, TypeError):
-        return False
-    return array.size == np.prod(shape)
+        if isinstance(leaf, ARRAY_SPACES):
+            yield name_of(path), np.asarray(nested.at(obs, path), float).reshape(leaf.shape or ()), leaf
 
 
 def _one_number(value: Any) -> float | None:

@@ -23,6 +23,8 @@ class EnvFacts:
     :param has_final_masks: the source can give the mask of a truncated episode's last observation
     :param frames_are_stacked: the env has applied `frame_stack` itself
     :param agents: for a PettingZoo env, the arguments of its `AgentSpaces`
+    :param own_spaces: where a space is adapted, the arguments of the `SpaceAdapter`
+    :param takes_env_wrappers: it is a single Gymnasium env
     :param other_api: PettingZoo's API, if a factory has turned out to make such an env
     """
 
@@ -41,9 +43,12 @@ class EnvFacts:
     frames_are_stacked: bool = False
     obeys_reset_mask: bool = False
     agents: tuple[Any, ...] | None = None
+    own_spaces: tuple[gym.Space, gym.Space] | None = None
+    takes_env_wrappers: bool = True
     other_api: str = ""
     problems: list[Problem] = field(default_factory=list)
     warnings: list[Problem] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     @property
     def observation_parts(self) -> dict[str | None, gym.Space]:

@@ -13,7 +13,6 @@ from vecmask.masks.discovery import KNOWN_NAMES
 from vecmask.masks.layout import ARRAY_SPACES, MASKABLE_SPACES
 from vecmask.preflight.facts import EnvFacts
 
-FLATTEN = "Add env_wrapper: gymnasium.wrappers.FlattenObservation."
 _MIN_SIDE = 36
 """The side that the convolutions of SB3's NatureCNN need."""
 
@@ -26,6 +25,15 @@ def is_image(space: spaces.Space) -> bool:
 
 def _is_small_image(space: spaces.Space) -> bool:
     return is_image(space) and sorted(space.shape or ())[1] < _MIN_SIDE
+
+
+def _how_to_flatten(facts: EnvFacts) -> str:
+    where = "an env_wrapper" if facts.takes_env_wrappers or facts.agents else "a vec_env_wrapper"
+    if not facts.observation_space.is_np_flattenable:
+        return f"Pad them to a fixed size, as a Dict of Boxes, in the env or in {where}."
+    if facts.takes_env_wrappers:
+        return "Add env_wrapper: gymnasium.wrappers.FlattenObservation."
+    return f"Make them one flat Box, in the env or in {where}."
 
 
 def policy_for(config: RunConfig, facts: EnvFacts) -> str:
@@ -53,12 +61,6 @@ def algorithm_takes_the_actions(config: RunConfig, facts: EnvFacts) -> Iterator[
         taken = " or ".join(config.algorithm.actions)
         what = f"{config.algo} takes {taken} actions, and {config.env} has {space}."
         yield Problem("--algo", what, fix)
-    elif np.any(getattr(space, "start", 0)):
-        what = f"SB3 counts actions from 0, and the env has {space}."
-        yield Problem("--env", what, "Shift them in a wrapper.")
-    elif isinstance(space, MASKABLE_SPACES) and len(space.shape or ()) > 1:
-        what = f"SB3 needs flat actions, and the env has {space}."
-        yield Problem("--env", what, "Flatten them in a wrapper.")
     elif isinstance(space, spaces.Box) and not space.is_bounded():
         what = f"SB3 needs bounded actions, and the env has {space}."
         yield Problem("--env", what, "Give them finite bounds.")
@@ -73,13 +75,17 @@ def policy_takes_the_observations(config: RunConfig, facts: EnvFacts) -> Iterato
     is_dict, policy_kwargs = isinstance(space, spaces.Dict), config.get("policy_kwargs", {})
     for key, part in facts.observation_parts.items():
         name = "observations" if key is None else f"observation[{key!r}]"
-        if not isinstance(part, ARRAY_SPACES) or np.any(getattr(part, "start", 0)):
-            yield Problem("--env", f"SB3 cannot take {name} of {part}.", FLATTEN)
+        if not isinstance(part, ARRAY_SPACES):
+            yield Problem("--env", f"SB3 cannot take {name} of {part}.", _how_to_flatten(facts))
             return
         if config.get("frame_stack") and not isinstance(part, spaces.Box | spaces.MultiBinary):
-            yield Problem(config.where("frame_stack"), f"frame_stack cannot stack {name} of {part}.", FLATTEN)
+            yield Problem(
+                config.where("frame_stack"),
+                f"frame_stack cannot stack {name} of {part}.",
+                _how_to_flatten(facts),
+            )
     if is_dict and "dict" not in policies and isinstance(policy, str):
-        yield Problem("--algo", f"{config.algo} has no policy for Dict observations.", FLATTEN)
+        yield Problem("--algo", f"{config.algo} has no policy for Dict observations.", _how_to_flatten(facts))
     if not isinstance(policy, str) or policy not in policies.values():
         return
     is_built_in = "features_extractor_class" not in policy_kwargs
@@ -94,7 +100,7 @@ def policy_takes_the_observations(config: RunConfig, facts: EnvFacts) -> Iterato
     elif is_built_in and is_dict and not normalises_observations(config):
         for key in (key for key, part in facts.observation_parts.items() if _is_small_image(part)):
             what = f"observation[{key!r}] is an image, and SB3's CNN needs sides of {_MIN_SIDE} or more."
-            yield Problem("--env", what, FLATTEN)
+            yield Problem("--env", what, _how_to_flatten(facts))
 
 
 def stock_replay_can_be_normalised(config: RunConfig, facts: EnvFacts) -> Iterator[Problem]:
@@ -105,7 +111,17 @@ def stock_replay_can_be_normalised(config: RunConfig, facts: EnvFacts) -> Iterat
         and isinstance(facts.observation_space, spaces.Discrete)
     ):
         what = f"normalize: with Discrete observations, SB3's {config.algo} raises at an episode's end."
-        yield Problem(config.where("normalize"), what, f"Remove it. Or: {FLATTEN}")
+        yield Problem(config.where("normalize"), what, f"Remove it. Or: {_how_to_flatten(facts)}")
+
+
+def nonfinite_observations_are_not_normalised(config: RunConfig, facts: EnvFacts) -> Iterator[Problem]:
+    normalize = config.get("normalize")
+    picks_keys = isinstance(normalize, dict) and normalize.get("norm_obs_keys")
+    if config.get("allow_nonfinite_obs") and normalises_observations(config) and not picks_keys:
+        what = (
+            "normalize: one NaN or infinity, which allow_nonfinite_obs lets in, would spoil the statistics."
+        )
+        yield Problem(config.where("normalize"), what, 'Use normalize: "dict(norm_obs=False)".')
 
 
 def her_has_goals(config: RunConfig, facts: EnvFacts) -> Iterator[Problem]:
@@ -161,6 +177,7 @@ RULES = (
     algorithm_takes_the_actions,
     policy_takes_the_observations,
     stock_replay_can_be_normalised,
+    nonfinite_observations_are_not_normalised,
     her_has_goals,
     masked_algorithm_has_a_mask,
     targets_have_final_masks,

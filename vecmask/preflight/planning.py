@@ -15,7 +15,8 @@ def make_plan(config: RunConfig, source: EnvSource, facts: EnvFacts) -> Plan:
     if source.has_opponents and facts.was_ambiguous:  # The opponents read masks under any algorithm.
         config = config.with_values({"action_mask_format": facts.mask_format})
     shapes = tuple(tuple(map(int, part.shape or ())) for part in facts.observation_parts.values())
-    plan = _with_backend(Plan(config, source, agents=facts.agents, observation_shapes=shapes), facts)
+    plan = Plan(config, source, agents=facts.agents, own_spaces=facts.own_spaces, observation_shapes=shapes)
+    plan = _with_backend(plan, facts)
     if not config.algorithm.masks:
         return plan
     named, mask_format = config.get("action_mask"), facts.mask_format

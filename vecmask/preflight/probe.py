@@ -15,14 +15,16 @@ from vecmask.backends.build import make_backend
 from vecmask.config.plan import EnvSource
 from vecmask.config.run_config import RunConfig
 from vecmask.envs import attributes
+from vecmask.envs.adapting import SpaceAdapter
 from vecmask.envs.nested import take
 from vecmask.envs.pettingzoo.adapter import PettingZooToGym
 from vecmask.envs.recipe import UnexpectedApi
-from vecmask.errors import ConfigError, MaskError, Problem, WorkerError
+from vecmask.envs.shapes import InvalidObservation
+from vecmask.errors import ConfigError, MaskError, Problem, WorkerError, with_source_line
 from vecmask.masks.discovery import KNOWN_NAMES, agree
 from vecmask.masks.options import NO_MASKS, MaskOptions
 from vecmask.preflight import env_api
-from vecmask.preflight.checked_env import CheckedEnv, CheckedRecipe, with_source_line
+from vecmask.preflight.checked_env import CheckedEnv, CheckedRecipe
 from vecmask.preflight.facts import EnvFacts
 from vecmask.preflight.replay import REPLAY_STEPS, SEED
 
@@ -30,42 +32,61 @@ MAX_STEPS = 200
 PLAY_SECONDS = 0.4
 _REPLAYS = 3
 _ROWS_CHECKED = 16
+_CPU_TICK_SECONDS = 1 / 64
 _WAIT_SECONDS = 300e-6
 """A step that waits less than this gains less from a process of its own than the process costs."""
 
 
 class Probe:
-    """`begin` makes and resets the env, and `play` steps it. Both return the facts.
+    """`make`, `reset` and `play` are called in that order, and each returns the facts so far.
 
     A fault of the mask is kept apart from the others, since it matters only to an algorithm that uses masks.
     """
 
     _backend: Backend
+    busy_with: memoryview
+    """The worker's. It is changed at each call into the env, which so has the whole step timeout."""
 
     def __init__(self, config: RunConfig, source: EnvSource, evaluating: bool) -> None:
-        self._config, self._recipe = config, CheckedRecipe.of(config, source, evaluating)
+        recipe = CheckedRecipe.of(config, source, evaluating)
+        may_be_nonfinite = self._may_be_nonfinite = config.get("allow_nonfinite_obs", False)
+        self._config, self._recipe = (
+            config,
+            replace(recipe, on_call=self._tick, may_be_nonfinite=may_be_nonfinite),
+        )
         self._env: CheckedEnv | None = None
         self._steps, self._action = 0, ""
 
-    def begin(self) -> EnvFacts:
+    def _tick(self) -> None:
+        self.busy_with[0] += 1
+
+    def make(self) -> EnvFacts:
         # Training will give the env's warnings. Here they would only come twice.
         warnings.simplefilter("ignore")
-        config, source, masks = self._config, self._recipe.source, MaskOptions.of(self._config)
+        source, masks = self._recipe.source, self._recipe.masks
         try:
             backend = self._backend = self._make(NO_MASKS if masks.origin == "batch" else masks)
         except UnexpectedApi as found:
             return EnvFacts(gym.Space(), gym.Space(), other_api=found.args[0])
-        facts = self._facts = EnvFacts(backend.observation_space, backend.action_space)
+        adapter = self._adapter = SpaceAdapter(backend.observation_space, backend.action_space)
+        facts = self._facts = EnvFacts(adapter.observation_space, adapter.action_space)
+        facts.own_spaces = adapter.arguments if any(adapter.notes()) else None
+        facts.notes, facts.takes_env_wrappers = [*backend.notes, *adapter.notes()], source.api == "gym"
         facts.frames_are_stacked = source.stacks_its_frames
         (facts.has_compute_reward,) = backend.call(attributes.has_attr, [0], "compute_reward")
         facts.episode_steps = backend.attribute("max_episode_steps")
         self._env = next(iter(self._recipe.made), None)
         if self._env is not None and isinstance(game := self._env.unwrapped, PettingZooToGym):
             facts.agents = (*game.agent_spaces, self._recipe.identity)
+        return facts
+
+    def reset(self) -> EnvFacts:
+        backend, config, facts, masks = self._backend, self._config, self._facts, self._recipe.masks
         with self._noting_faults(), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", MaskWarning)
             first = self._first = self._reset()
-            facts.observation, self._steps = take(first.obs, 0), backend.format_steps
+            facts.observation = take(self._adapter.observation(first.obs), 0)
+            self._steps = backend.format_steps
             facts.was_ambiguous = backend.format_steps > 0
             facts.mask = (masks if masks.origin == "batch" else backend.mask_options).label
             facts.mask_format = (masks if first.masks is None else backend.mask_options).format
@@ -112,6 +133,8 @@ class Probe:
         facts.has_final_masks &= backend.has_final_masks
         if timings and not facts.problems:
             wall, cpu = (statistics.median(column) for column in zip(*timings, strict=True))
+            # Windows counts CPU time in ticks, so most of a busy env's steps seem to take none.
+            cpu = max(cpu, (sum(own for _, own in timings) + _CPU_TICK_SECONDS) / len(timings))
             if wall - cpu > max(cpu, _WAIT_SECONDS):
                 facts.waits = f"a step waits {(wall - cpu) * 1e3:.1f} ms and computes {cpu * 1e3:.1f} ms"
             self._check_seeding(is_slow=wall * REPLAY_STEPS * _REPLAYS > PLAY_SECONDS)
@@ -140,7 +163,7 @@ class Probe:
         space, facts = self._backend.observation_space, self._facts
         env_api.check_reward(batch.rewards.sum())
         for slot in is_live.nonzero()[0][:_ROWS_CHECKED]:
-            env_api.check_observation(method, obs := take(batch.obs, slot), space)
+            env_api.check_observation(method, obs := take(batch.obs, slot), space, self._may_be_nonfinite)
             fix = "Widen observation_space, or clip the observation."
             if all(one.fix != fix for one in facts.warnings) and (
                 outside := env_api.out_of_bounds(obs, space)
@@ -182,6 +205,8 @@ class Probe:
             doing = f"step({self._action})" if error.doing == STEPPING else error.doing
             what = f"after {self._steps} steps, {doing} raised {with_source_line(cause)}"
             fix = self._env.advice_on(cause) if self._env else "Fix the env."
+            if isinstance(cause, InvalidObservation):
+                what, fix = f"{error.cause}", cause.fix
         if is_of_the_mask and reads_masks:
             facts.mask_fault = what, fix
         else:
@@ -189,7 +214,7 @@ class Probe:
 
     def why_not_two(self) -> str:
         """Why the env cannot share a process with another of its kind. Nothing if it can."""
-        return self._env.replay.why_not_two(self._recipe.make_bare) if self._env else ""
+        return self._env.replay.why_not_two(self._recipe.at_rank(1).make_bare) if self._env else ""
 
     def close(self) -> None:
         with suppress(Exception):

@@ -2,10 +2,10 @@
 
 import sys
 import threading
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from vecmask.backends.shared_memory.packing import ByValue
 from vecmask.backends.shared_memory.pool import WorkerPool
@@ -14,21 +14,17 @@ from vecmask.config.run_config import RunConfig
 from vecmask.envs.shapes import same_shapes
 from vecmask.errors import ConfigError, Problem, WorkerError
 from vecmask.preflight.facts import EnvFacts
-from vecmask.preflight.probe import PLAY_SECONDS, Probe
+from vecmask.preflight.probe import Probe
 
 
-def probe_env(config: RunConfig, source: EnvSource, patience: float | None = None) -> EnvFacts | None:
-    """With `patience`, in seconds, an env that is slow to answer is left untried."""
-    if (facts := _probe(config, source, patience, evaluating=False)) is None:
-        return None
+def probe_env(config: RunConfig, source: EnvSource) -> EnvFacts:
+    facts = _probe(config, source, evaluating=False)
     if api := facts.other_api:
-        facts = probe_env(config, replace(source, api=api), patience)
-        return facts and replace(facts, other_api=api)
+        return replace(probe_env(config, replace(source, api=api)), other_api=api)
     if facts.mask_fault and not config.algorithm.masks:  # Training will not read the mask.
-        unmasked = probe_env(config.with_values({"action_mask": "none"}), source, patience)
-        return unmasked and replace(unmasked, mask=facts.mask)
+        return replace(probe_env(config.with_values({"action_mask": "none"}), source), mask=facts.mask)
     if not facts.problems and config.eval_env_kwargs and config.eval_freq > 0:
-        other = _probe(config, source, patience, evaluating=True) or facts
+        other = _probe(config, source, evaluating=True)
         facts.problems += other.problems
         if not same_shapes(other, facts):
             what = (
@@ -39,29 +35,50 @@ def probe_env(config: RunConfig, source: EnvSource, patience: float | None = Non
     return facts
 
 
-def _probe(config: RunConfig, source: EnvSource, patience: float | None, evaluating: bool) -> EnvFacts | None:
+def _process(config: RunConfig, source: EnvSource, evaluating: bool) -> closing[WorkerPool]:
     # A fork starts in milliseconds. It is safe while nothing here has started threads.
     may_fork = sys.platform == "linux" and "torch" not in sys.modules and threading.active_count() == 1
     host = ByValue(partial(Probe, config, source, evaluating))
-    with closing(WorkerPool([(host, range(1))], "fork" if may_fork else None)) as pool:
+    return closing(WorkerPool([(host, range(1))], "fork" if may_fork else None, timeout=config.step_timeout))
 
-        def call(method: str, timeout: float | None) -> Any:
-            pool.send_calls(method, [()])
-            return pool.gather(timeout)[0]
 
-        facts = None
+def _begin(pool: WorkerPool) -> EnvFacts:
+    (facts,) = pool.call("make", makes_envs=True)
+    return facts if facts.other_api else pool.call("reset")[0]
+
+
+def _probe(config: RunConfig, source: EnvSource, evaluating: bool) -> EnvFacts:
+    with _process(config, source, evaluating) as pool:
         try:
-            facts = call("begin", patience)
+            facts = _begin(pool)
             if facts.other_api or facts.problems or facts.mask_fault or evaluating:
                 return facts
-            facts = call("play", patience or (config.step_timeout and config.step_timeout + PLAY_SECONDS))
+            (facts,) = pool.call("play")
         except WorkerError as error:
-            if patience is not None:
-                return facts
             what = f"{config.env} did not survive a short probe: {error.cause}."
             raise ConfigError(Problem("--env", what, "Run the env on its own to see why.")) from None
-        if patience is None and not facts.problems and (config.n_envs > 1 or config.eval_freq > 0):
+        if not facts.problems and (config.n_envs > 1 or config.eval_freq > 0):
             facts.own_process = "a second instance in one process ends that process"
             with suppress(WorkerError):
-                facts.own_process = call("why_not_two", None)
-        return facts
+                (facts.own_process,) = pool.call("why_not_two", makes_envs=True)
+    if facts.own_process:
+        facts.problems += _two_processes_work(config, source)
+    return facts
+
+
+def _two_processes_work(config: RunConfig, source: EnvSource) -> Iterator[Problem]:
+    """A process for each is no help to envs that want the same port, file or licence."""
+    next_rank = replace(config, first_rank=config.first_rank + 1)
+    with _process(config, source, False) as first, _process(next_rank, source, False) as second:
+        try:
+            causes = [problem.what for pool in (first, second) for problem in _begin(pool).problems]
+        except ConfigError as error:
+            causes = [problem.what for problem in error.problems]
+        except WorkerError as error:
+            causes = [f"{error.cause}."]
+    fix = (
+        "If each needs a port or a folder of its own, set rank_kwarg to the argument that should get "
+        "its index. Or run one alone: --eval-freq -1 -params n_envs:1"
+    )
+    for cause in causes[:1]:
+        yield Problem("--env", f"two instances cannot live at once, even in two processes: {cause}", fix)

@@ -22,8 +22,9 @@ SEED = 1
 class Replay(gym.Wrapper):
     """Goes below `env_wrapper`, and records the first episode's first actions as the env itself gets them."""
 
-    def __init__(self, env: gym.Env) -> None:
+    def __init__(self, env: gym.Env, on_call: Callable[[], None]) -> None:
         super().__init__(env)
+        self._on_call = on_call
         self._translators = [layer for layer in layers(env) if isinstance(layer, gym.ActionWrapper)]
         self._resets = 0
         self._actions: list[Any] = []
@@ -31,6 +32,7 @@ class Replay(gym.Wrapper):
         self._second: gym.Env | None = None
 
     def reset(self, **kwargs: Any) -> Any:
+        self._on_call()
         self._resets += 1
         return self.env.reset(**kwargs)
 
@@ -40,6 +42,7 @@ class Replay(gym.Wrapper):
             for wrapper in self._translators:
                 own = wrapper.action(own)
             self._actions.append(own)
+        self._on_call()
         return self.env.step(action)
 
     def repeats(self, is_slow: bool) -> bool:
@@ -52,8 +55,10 @@ class Replay(gym.Wrapper):
 
     def _replay(self) -> Iterator[Obs]:
         """Below all wrappers, some of which keep a reset from reaching the env."""
+        self._on_call()
         yield copy.deepcopy(self.unwrapped.reset(seed=SEED)[0])
         for action in self._actions:
+            self._on_call()
             obs, _, terminated, truncated, _ = self.unwrapped.step(action)
             yield copy.deepcopy(obs)
             if terminated or truncated:

@@ -32,11 +32,18 @@ class Report:
     plan: Plan | None = None
     looked_up: RunConfig | None = None
     facts: "EnvFacts | None" = None
+    env_is_checked: bool = False
 
     def as_json(self) -> dict[str, Any]:
         lists = {name: list(map(asdict, getattr(self, name))) for name in ("problems", "repairs", "warnings")}
         plan, hyperparams = self.plan and self.plan.as_json(), as_json(self.config.hyperparams)
-        return {"ok": not self.problems, **lists, "plan": plan, "hyperparams": hyperparams}
+        return {
+            "ok": not self.problems,
+            **lists,
+            "env_checked": self.env_is_checked,
+            "plan": plan,
+            "hyperparams": hyperparams,
+        }
 
     def attempt(self, stage: Callable[..., Any], *args: object) -> Any:
         """The stage's result, or None if it raised problems."""

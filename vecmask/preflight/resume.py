@@ -3,13 +3,14 @@
 import secrets
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from vecmask.config.backends import is_vectorised
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, Problem, shown
 from vecmask.runs.folder import RunFolder
-from vecmask.runs.record import Record, identity, resumable_runs
+from vecmask.runs.record import Record, identity, read_record, resumable_runs
 
 
 def _records(config: RunConfig, finished_too: bool = False) -> list[tuple[RunFolder, Record]]:
@@ -22,6 +23,18 @@ def with_backend_of_its_run(config: RunConfig, finished_too: bool = False) -> Ru
         for _, record in _records(config, finished_too)[:1] if config.vec_env == "auto" else ():
             if is_vectorised(record["plan"]["vec_env"]):
                 return replace(config, vec_env=record["plan"]["vec_env"])
+    return config
+
+
+def with_actions_of_its_model(config: RunConfig) -> RunConfig:
+    """A model that goes on training keeps the kind of actions that it was made for."""
+    with suppress(ConfigError):
+        beside_agent = Path(config.trained_agent).parents[:2] if config.trained_agent else ()
+        records = [record for _, record in _records(config)] + [
+            read_record(home / "run.json") for home in beside_agent
+        ]
+        for record in filter(None, records):
+            return replace(config, keeps_box_actions=record.get("plan", {}).get("keeps_box_actions", True))
     return config
 
 

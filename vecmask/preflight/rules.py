@@ -12,6 +12,8 @@ from vecmask.config.search import search_is_valid
 from vecmask.errors import Problem, did_you_mean
 
 PROBED_KEYS = (
+    "rank_kwarg",
+    "allow_nonfinite_obs",
     "env_kwargs",
     "env_wrapper",
     "monitor_kwargs",

@@ -1,6 +1,5 @@
 """The order of preflight's stages."""
 
-import time
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -14,20 +13,17 @@ from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, Problem
 from vecmask.preflight import flags, legacy, rules
 from vecmask.preflight.report import Report
-from vecmask.preflight.resume import find_run, with_backend_of_its_run
+from vecmask.preflight.resume import find_run, with_actions_of_its_model, with_backend_of_its_run
 
 if TYPE_CHECKING:
     from vecmask.preflight.facts import EnvFacts
-
-REFUSAL_SECONDS = 0.7
-"""A config that is already refused is still probed, for a complete list, until the program is this old."""
 
 
 def preflight(
     config: RunConfig, *, strict: bool = False, found: Iterable[Problem] = (), facts: "EnvFacts | None" = None
 ) -> Report:
     """`found` are problems that the caller has already met, and `facts` those of an earlier probe."""
-    config = with_backend_of_its_run(config)
+    config = with_actions_of_its_model(with_backend_of_its_run(config))
     report = Report(config, list(found), facts=facts)
     report.problems += report.apply(flags.RULES)
     source = report.attempt(find_env, config.env, config.gym_packages, config.vec_env)
@@ -36,7 +32,14 @@ def preflight(
         return report
     _check_settings(report, source)
     report.looked_up = report.config
-    plan = _check_env(report, source) if source is not None and rules.env_can_be_made(report.config) else None
+    # A misspelling should not wait for an env that is slow to start. But a rule may judge anew after it.
+    plan = None
+    if (
+        source is not None
+        and rules.env_can_be_made(report.config)
+        and set(report.problems) <= set(report.apply(rules.RULES))
+    ):
+        plan = _check_env(report, source)
     if strict:
         remarks = report.repairs + report.warnings
         report.problems += [replace(remark, fix=f"{remark.fix} (--strict)") for remark in remarks]
@@ -50,9 +53,7 @@ def plan_to_play(config: RunConfig) -> Plan:
     """A saved run's Plan, from the same probe as a new run's, less the rules on training."""
     from vecmask.preflight import fit, planning
 
-    probed = _probe(Report(config), find_env(config.env, config.gym_packages, config.vec_env), None)
-    assert probed is not None
-    source, facts = probed
+    source, facts = _probe(Report(config), find_env(config.env, config.gym_packages, config.vec_env))
     problems = [*facts.problems, *fit.masked_algorithm_has_a_mask(config, facts)]
     if problems and config.algorithm.masks and facts.observation is None:
         raise ConfigError(*problems)
@@ -96,29 +97,26 @@ def _count_slots(report: Report, agents: int) -> None:
     report.warnings += report.apply(rules.WARNINGS)
 
 
-def _probe(report: Report, source: EnvSource, patience: float | None) -> "tuple[EnvSource, EnvFacts] | None":
+def _probe(report: Report, source: EnvSource) -> "tuple[EnvSource, EnvFacts]":
     """The facts, and the source with what they add to it."""
     from vecmask.preflight.probe_process import probe_env
 
-    if (facts := report.facts or probe_env(report.config, source, patience)) is None:
-        return None
-    report.facts = facts
+    facts = report.facts = report.facts or probe_env(report.config, source)
     return replace(source, api=facts.other_api or source.api, obeys_reset_mask=facts.obeys_reset_mask), facts
 
 
 def _check_env(report: Report, source: EnvSource) -> Plan | None:
-    patience = REFUSAL_SECONDS - time.process_time() if report.problems else None
-    if patience is not None and patience <= 0:
-        return None
+    report.env_is_checked = True
     # Each stage's modules load only once it is reached, so that a refusal comes early.
     from vecmask.preflight import agents, fit, memory, planning, repairs
 
-    if (probed := report.attempt(_probe, report, source, patience)) is None:
+    if (probed := report.attempt(_probe, report, source)) is None:
         return None
     source, facts = probed
     if source.shares_policy and facts.agents:
         _count_slots(report, len(facts.agents[0]))
     report.problems += report.apply(agents.RULES, source, facts)
+    report.notes += facts.notes
     report.repair(repairs.REPAIRS, facts)
     if "policy" not in report.config.settings:
         report.config = report.config.with_values({"policy": fit.policy_for(report.config, facts)})

@@ -12,6 +12,7 @@ import torch
 from gymnasium import spaces
 
 from vecmask.algos.agent import Agent
+from vecmask.envs.nested import map_leaves
 from vecmask.errors import ConfigError, Problem, VecmaskError, one_line
 from vecmask.results.greedy import GreedyPolicy
 from vecmask.runs.files import replacing
@@ -40,7 +41,7 @@ def export(run_folder: Path, path: Path) -> list[str]:
         raise ConfigError(Problem(str(run_folder), what, fix)) from error
     for count in (1, CHECKED_ROWS):
         batch = {name: values[:count] for name, values in inputs.items()}
-        _compare(agent, greedy, list(batch.values()), session.run(None, batch)[0])
+        _compare(agent, greedy, list(batch.values()), session.run(None, batch))
     with replacing(path) as file:
         file.write(data)
     return [
@@ -79,6 +80,8 @@ def _samples(agent: Agent, greedy: GreedyPolicy, raw_shapes: list[tuple[int, ...
             values = rng.normal(0, 2, shape).clip(space.low, space.high)
         else:
             values = np.array([space.sample() for _ in range(CHECKED_ROWS)]).reshape(shape)
+        if (leaf := greedy.leaves.get(key)) and leaf.adapted is not leaf.own:
+            values, space = values.reshape(-1, *leaf.own.shape or ()) + leaf.start, leaf.own
         inputs[_input_name(key)] = values.astype(space.dtype)
     if agent.takes_masks and greedy.layout is not None:
         masks = inputs["action_mask"] = rng.random((CHECKED_ROWS, greedy.layout.width)) < 0.5
@@ -90,12 +93,13 @@ def _samples(agent: Agent, greedy: GreedyPolicy, raw_shapes: list[tuple[int, ...
 def _as_onnx(greedy: GreedyPolicy, inputs: dict[str, np.ndarray]) -> bytes:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     examples, batch = tuple(torch.tensor(values[:7]) for values in inputs.values()), torch.export.Dim("batch")
+    paths = [path for path, _, _ in greedy.own_layout.leaf_columns()] if greedy.own_layout else [()]
     with warnings.catch_warnings(action="ignore"):
         program: Any = torch.onnx.export(
             greedy,
             examples,
             input_names=list(inputs),
-            output_names=["action"],
+            output_names=["_".join(map(str, ("action", *path))) for path in paths],
             dynamic_shapes=(tuple({0: batch} for _ in examples),),
             dynamo=True,
             verbose=False,
@@ -103,22 +107,24 @@ def _as_onnx(greedy: GreedyPolicy, inputs: dict[str, np.ndarray]) -> bytes:
     return program.model_proto.SerializeToString()
 
 
-def _compare(agent: Agent, greedy: GreedyPolicy, inputs: list[np.ndarray], theirs: np.ndarray) -> None:
-    parts = dict(zip(agent.parts, inputs, strict=False))
-    ours, _ = agent.predict(parts.get(None, parts), inputs[-1] if agent.takes_masks else None)
-    if ours.shape != theirs.shape:
-        agrees = False
-    elif greedy.layout is None:
-        agrees = np.allclose(ours, theirs, _TOLERANCE, _TOLERANCE)
+def _compare(agent: Agent, greedy: GreedyPolicy, inputs: list[np.ndarray], outputs: list[np.ndarray]) -> None:
+    parts, layout = dict(zip(agent.parts, inputs, strict=False)), greedy.own_layout
+    own = (parts[key] for key in greedy.leaves)
+    obs = (
+        map_leaves(lambda _: next(own), agent.adapter.arguments[0])
+        if greedy.leaves
+        else parts.get(None, parts)
+    )
+    ours, _ = agent.predict(obs, inputs[-1] if agent.takes_masks else None)
+    if layout is None:
+        agrees = ours.shape == outputs[0].shape and np.allclose(ours, outputs[0], _TOLERANCE, _TOLERANCE)
     else:
         # Rounding may break a tie the other way, so compare what the two actions score.
         with torch.no_grad():
             scores = greedy.scores(*map(torch.tensor, inputs)).numpy()
-        starts = [low for low, _ in greedy.layout.spans]
-        taken = (
-            np.take_along_axis(scores, actions.reshape(len(scores), -1).astype(int) + starts, 1)
-            for actions in (ours, theirs)
-        )
+        theirs = np.hstack([output.reshape(len(ours), -1) for output in outputs]) - layout.starts
+        first_flags = [low for low, _ in layout.spans]
+        taken = (np.take_along_axis(scores, one + first_flags, 1) for one in (layout.choices(ours), theirs))
         agrees = bool((theirs >= 0).all()) and np.allclose(next(taken), next(taken), _TOLERANCE, _TOLERANCE)
     if not agrees:
         raise VecmaskError(

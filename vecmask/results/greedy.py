@@ -11,9 +11,13 @@ from torch import nn
 from vecmask.algos.agent import Agent
 from vecmask.masks.layout import MaskLayout
 from vecmask.policies.masking import DimensionGroups, mask_logits
+from vecmask.vec.keys import safe_key
 
 NO_ACTION = -1
-"""The answer to a mask that allows nothing. A graph cannot raise."""
+"""The answer to a mask that allows nothing. A graph cannot raise.
+
+Where -1 is an action, the answer is one below the lowest.
+"""
 
 
 def _output_of(policy: Any) -> Callable[[Any], torch.Tensor]:
@@ -45,8 +49,12 @@ class GreedyPolicy(nn.Module):
         self.policy, self._agent, self._space = agent.model.policy, agent, agent.model.action_space
         self.layout = None if isinstance(self._space, spaces.Box) else MaskLayout(self._space)
         self._groups = DimensionGroups(self.layout.sizes if self.layout else [1])
+        self.leaves = {key and safe_key(key): leaf for key, leaf in agent.adapter.leaves.items()}
+        self.own_layout = agent.adapter.layout or self.layout
 
     def _prepared(self, key: Any, part: torch.Tensor) -> torch.Tensor:
+        if (leaf := self.leaves.get(key)) and leaf.adapted is not leaf.own:
+            part = (part - torch.tensor(leaf.start)).reshape(-1, *leaf.adapted.shape or ())
         if (vec_normalize := self._agent.normalizer) and (obs_rms := self._agent.obs_rms(key)):
             std = torch.tensor(obs_rms.var + vec_normalize.epsilon).sqrt()
             scaled = (part.double() - torch.tensor(obs_rms.mean)) / std
@@ -61,16 +69,23 @@ class GreedyPolicy(nn.Module):
             output = torch.stack([torch.zeros_like(output), output], 2).flatten(1)
         return mask_logits(output, inputs[-1], -torch.inf) if self._agent.takes_masks else output
 
-    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+    def forward(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
+        """The env's own action: one array, or one for each part of a Tuple or Dict."""
         scores, space = self.scores(*inputs), self._space
         if isinstance(space, spaces.Box):
             low, high = (torch.tensor(bound, dtype=torch.float32) for bound in (space.low, space.high))
             mean = scores.reshape(-1, *space.shape)
-            return low + (mean + 1) / 2 * (high - low) if self.policy.squash_output else mean.clamp(low, high)
-        actions = self._groups.join_actions(
+            return [
+                low + (mean + 1) / 2 * (high - low) if self.policy.squash_output else mean.clamp(low, high)
+            ]
+        assert self.own_layout is not None
+        choices = self._groups.join_actions(
             [
                 group.argmax(1).masked_fill(group.amax(1) == -torch.inf, NO_ACTION)
                 for group in self._groups.split_logits(scores)
             ]
         )
-        return actions[:, 0] if isinstance(space, spaces.Discrete) else actions
+        starts = torch.tensor(self.own_layout.starts)
+        values = (choices + starts).where(choices != NO_ACTION, starts.clamp(max=0) + NO_ACTION)
+        columns = self.own_layout.leaf_columns()
+        return [values[:, own].reshape(-1, *leaf.shape or ()) for _, leaf, own in columns]

@@ -10,7 +10,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor, is_vecenv_wrapped, unwrap_vec_normalize
 
 from vecmask.algos.acting import Actor, Player
-from vecmask.backends.base import NO_TRANSITION
+from vecmask.envs.info_keys import GAME_RESULT, NO_TRANSITION
 from vecmask.errors import ConfigError, Problem
 from vecmask.masks.layout import MaskLayout
 from vecmask.vec.backends import MaskedDummyVecEnv
@@ -171,7 +171,7 @@ def play(actor: Actor, venv: VecEnv) -> Iterator[tuple[list[Episode], list[int]]
                 else:
                     score = info["episode"] if monitored else {"r": returns[index], "l": step - began[index]}
                     success = None if info.get("is_success") is None else bool(info["is_success"])
-                    game = {key: info[key] for key in ("seat", "outcome") if isinstance(info.get(key), str)}
+                    game = info.get(GAME_RESULT, {})
                     reward, length = float(score["r"]), int(score["l"])
                     episodes.append(Episode(index, reward, length, success, False, **game))
                 returns[index], began[index] = 0.0, step

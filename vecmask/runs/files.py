@@ -1,6 +1,5 @@
 """Write a file so that it is whole or absent, whenever the process or the machine stops."""
 
-import errno
 import os
 import secrets
 from collections.abc import Iterator
@@ -8,23 +7,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from vecmask.errors import SaveError
+from vecmask.errors import saving
 
 PARTIAL = ".partial"
-
-
-@contextmanager
-def saving(path: Path) -> Iterator[None]:
-    """Turn an OSError into a SaveError that says what to do."""
-    try:
-        yield
-    except OSError as error:
-        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        fix = "Free some space" if is_full else "Make the folder writable"
-        raise SaveError(
-            f"{path} could not be written: {error.strerror or error}. Earlier checkpoints are unharmed. "
-            f"{fix}, and run the command again with --resume."
-        ) from error
 
 
 @contextmanager

@@ -12,11 +12,12 @@ from vecmask.algos.build import load_to_act
 from vecmask.config.plan import Plan
 from vecmask.config.references import as_json
 from vecmask.config.run_config import RunConfig
+from vecmask.envs.adapting import SpaceAdapter
 from vecmask.envs.pettingzoo.spaces import AgentSpaces
 from vecmask.envs.shapes import same_shapes
 from vecmask.errors import ConfigError, Problem, WorkerError
 from vecmask.runs.models import required_vec_normalize
-from vecmask.runs.record import AGENTS_FILE
+from vecmask.runs.record import AGENTS_FILE, SPACES_FILE
 from vecmask.runs.saved import SavedRun
 from vecmask.vec.stack import build_stack
 
@@ -37,13 +38,14 @@ def load(run_folder: str | Path, device: str = "cpu") -> Agent:
     """
     run, path = SavedRun.at(Path(run_folder))
     vec_normalize = required_vec_normalize(path, run.folder, run.config)
-    agents = run.folder.params / AGENTS_FILE
+    agents, own_spaces = run.folder.params / AGENTS_FILE, run.folder.params / SPACES_FILE
     n_stack = 1 if run.recorded_plan.get("env_stacks_frames") else frames_in(run.config)
     return Agent(
         load_to_act(run.config, path, device),
         pickle.loads(vec_normalize) if vec_normalize else None,
         n_stack,
         AgentSpaces(*pickle.loads(agents.read_bytes())) if agents.exists() else None,
+        SpaceAdapter(*pickle.loads(own_spaces.read_bytes())) if own_spaces.exists() else None,
     )
 
 

@@ -13,15 +13,18 @@ import numpy as np
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
 
+from vecmask.algos.acting import takes_masks
 from vecmask.algos.agent import Agent
 from vecmask.algos.build import load_to_act
+from vecmask.algos.obeying import UnderMasks
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
+from vecmask.envs.adapting import SpaceAdapter
 from vecmask.envs.pettingzoo.aec import RANDOM, SELF, Opponent, Player
 from vecmask.envs.pettingzoo.spaces import AgentSpaces
 from vecmask.envs.shapes import same_shapes
 from vecmask.errors import ConfigError, Problem
-from vecmask.masks.layout import MaskLayout
+from vecmask.masks.layout import MaskLayout, is_maskable
 from vecmask.runs.loading import frames_in, load
 from vecmask.runs.saved import SavedRun
 
@@ -33,7 +36,7 @@ _in_this_process: "weakref.WeakValueDictionary[str, Snapshot]" = weakref.WeakVal
 
 
 class Snapshot:
-    """A frozen agent, as plain data. The envs of one process share one copy of it."""
+    """A frozen agent that obeys masks, as plain data. The envs of one process share one copy of it."""
 
     def __init__(self, data: dict[str, Any]) -> None:
         self.data = data
@@ -49,6 +52,7 @@ class Snapshot:
                 "statistics": pickle.dumps(agent.normalizer),
                 "n_stack": agent.n_stack,
                 "agents": agent.roster and agent.roster.arguments,
+                "spaces": agent.adapter.arguments,
             }
         )
 
@@ -60,8 +64,12 @@ class Snapshot:
         data = self.data
         with torch.random.fork_rng([]):
             model = load_to_act(RunConfig(data["algo"]), io.BytesIO(data["model"]), "cpu")
-        spaces = data["agents"] and AgentSpaces(*data["agents"])
-        return Agent(model, pickle.loads(data["statistics"]), data["n_stack"], spaces)
+        player: Any = (
+            model if takes_masks(model) or not is_maskable(model.action_space) else UnderMasks(model)
+        )
+        agents = data["agents"] and AgentSpaces(*data["agents"])
+        adapter = SpaceAdapter(*data["spaces"]) if "spaces" in data else None
+        return Agent(player, pickle.loads(data["statistics"]), data["n_stack"], agents, adapter)
 
     def __call__(self, name: Any, rng: np.random.Generator) -> Player:
         agent, state = self._agent, None
@@ -93,9 +101,6 @@ def opponents_named(names: Sequence[str], plan: Plan, where: str = "opponent") -
 
 def _saved(path: str, plan: Plan, where: str) -> Snapshot:
     agent, algo = load(path), SavedRun.at(Path(path))[0].config.algo
-    if not agent.takes_masks and plan.action_mask != "none":
-        what = f"{path} was trained by {algo}, without masks, and an opponent must obey them."
-        raise ConfigError(Problem(where, what, "Use a run of ppo_mask, or random."))
     if agent.roster is None or (
         plan.agents
         and not same_shapes(AgentSpaces(*agent.roster.arguments[:2]), AgentSpaces(*plan.agents[:2]))
@@ -123,7 +128,8 @@ class SelfPlay(BaseCallback):
         plan, model, pool, new = self._plan, self.model, self._pool, []
         if not pool or model.num_timesteps >= pool[-1]["steps"] + self._every:
             spaces = AgentSpaces(*plan.agents) if plan.agents else None
-            agent = Agent(model, model.get_vec_normalize_env(), frames_in(plan.config), spaces)
+            adapter = SpaceAdapter(*plan.own_spaces) if plan.own_spaces else None
+            agent = Agent(model, model.get_vec_normalize_env(), frames_in(plan.config), spaces, adapter)
             new = [Snapshot.of(plan.config.algo, agent).data | {"steps": model.num_timesteps}]
             pool[:] = [*pool, *new][-POOL_SIZE:]
         restarts = len(getattr(self.training_env.unwrapped, "restarts", ()))

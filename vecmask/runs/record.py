@@ -29,6 +29,9 @@ FORMAT_VERSION = 1
 AGENTS_FILE = "agents.pkl"
 """The spaces of a PettingZoo env's agents."""
 
+SPACES_FILE = "spaces.pkl"
+"""The env's own spaces, if the policy sees others."""
+
 OBJECTS_FILE = "config.pkl"
 """The settings of a .py config that YAML cannot hold, such as its own classes and functions."""
 

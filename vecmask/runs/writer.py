@@ -42,9 +42,10 @@ class RunWriter:
         self.record.pop("error", None)
         self.update(num_timesteps=self.checkpoint.steps if self.checkpoint else 0)
         record.write_zoo_files(self.folder, config)
-        if plan.agents:
-            with replacing(self.folder.params / record.AGENTS_FILE) as file:
-                pickle.dump(plan.agents, file)
+        for name, spaces in ((record.AGENTS_FILE, plan.agents), (record.SPACES_FILE, plan.own_spaces)):
+            if spaces:
+                with replacing(self.folder.params / name) as file:
+                    pickle.dump(spaces, file)
 
     @property
     def seconds(self) -> float:

@@ -9,8 +9,9 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
-from vecmask.backends.base import NO_TRANSITION, Backend, Info, StepBatch
+from vecmask.backends.base import Backend, Info, StepBatch
 from vecmask.envs import attributes
+from vecmask.envs.info_keys import NO_TRANSITION, set_aside
 from vecmask.envs.monitor import SB3_MONITOR
 from vecmask.envs.nested import Obs
 from vecmask.envs.wrappers import class_path
@@ -24,7 +25,7 @@ FINAL_OBS, FINAL_MASK, TRUNCATED = "terminal_observation", "terminal_action_mask
 def infos_with_endings(batch: StepBatch) -> list[Info]:
     """The batch's infos, with its final observations and masks and its invalid rows under SB3's keys."""
     for slot, obs in batch.final_obs.items():
-        batch.infos[slot][FINAL_OBS] = obs
+        set_aside(batch.infos[slot], FINAL_MASK)[FINAL_OBS] = obs
         if slot in batch.final_masks:
             batch.infos[slot][FINAL_MASK] = batch.final_masks[slot]
     for slot in (~batch.valid).nonzero()[0].tolist():
@@ -104,6 +105,8 @@ class BackendVecEnv(VecEnv):
         obs, rewards, terminated, truncated, self._masks, valid, final_obs, _, infos, reset_infos = batch
         for info in infos:
             info[TRUNCATED] = False
+            if NO_TRANSITION in info:
+                set_aside(info, NO_TRANSITION)
         if not (final_obs or reset_infos or b"\0" in valid.tobytes()):  # Most steps.
             return obs, rewards, terminated, infos
         for slot in final_obs:

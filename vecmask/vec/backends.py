@@ -46,7 +46,7 @@ class MaskedSubprocVecEnv(GroupedVecEnv):
         of one env
     :param action_mask_format: "auto", "flags" or "indices"
     :param on_empty_mask: "error", "allow_all" or "end_episode"
-    :param step_timeout: the seconds after which a step that has not come back is a `WorkerError`
+    :param step_timeout: the seconds after which a call into one env that has not come back is a `WorkerError`
     :param max_restarts: how often a worker that fails is rebuilt. Its episodes then end as truncated, in rows
         with `info["no_transition"]`, which vecmask's learners leave out and SB3's do not. `restarts` lists
         the failures.
@@ -174,7 +174,7 @@ class EnvPoolVecEnv(BackendVecEnv):
         masks = MaskOptions(action_mask, action_mask_format, on_empty_mask)
         if n_envs < 1:
             raise ConfigError(Problem("n_envs", f"{n_envs} is not above 0.", "Raise it."))
-        options = {"autoreset": autoreset, "monitor_dir": Path(monitor_dir) if monitor_dir else None}
+        options: Info = {"autoreset": autoreset, "monitor_dir": Path(monitor_dir) if monitor_dir else None}
         super().__init__(EnvPoolBackend(env_id, n_envs, seed, envpool_kwargs, masks, **options))
         # So that the first episodes are the seed's first, even if asking for masks has cost a reset.
         self.seed(self._backend.seeds[0])

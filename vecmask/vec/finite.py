@@ -12,23 +12,25 @@ from vecmask.vec.adapter import FINAL_OBS
 class VecFiniteCheck(VecEnvWrapper):
     """Unlike SB3's `VecCheckNan`, it names the env and the entry, and sees final observations too."""
 
-    def __init__(self, venv: VecEnv, label: str = "env") -> None:
+    def __init__(self, venv: VecEnv, label: str = "env", checks_obs: bool = True) -> None:
         super().__init__(venv)
-        self._label = label
+        self._label, self._checks_obs = label, checks_obs
         self._steps_checked = 0
 
     def reset(self) -> VecEnvObs:
         obs = self.venv.reset()
-        self._check(obs, "observation")
+        if self._checks_obs:
+            self._check(obs, "observation")
         return obs
 
     def step_wait(self) -> VecEnvStepReturn:
         obs, rewards, dones, infos = self.venv.step_wait()
         self._steps_checked += 1
         self._check(rewards, "reward")
-        self._check(obs, "observation")
-        for index in dones.nonzero()[0].tolist():
-            self._check(infos[index].get(FINAL_OBS, 0), "final observation", index)
+        if self._checks_obs:
+            self._check(obs, "observation")
+            for index in dones.nonzero()[0].tolist():
+                self._check(infos[index].get(FINAL_OBS, 0), "final observation", index)
         return obs, rewards, dones, infos
 
     def _check(self, values: Any, name: str, *env_index: int) -> None:
@@ -44,4 +46,6 @@ class VecFiniteCheck(VecEnvWrapper):
             raise DivergedError(
                 f"{self._label} {index}, step {self._steps_checked}: its {name}{entry or ''} is {found}. "
                 "Fix the env, or clip the value in an env_wrapper."
+                + " If it is padding that your policy drops, set allow_nonfinite_obs: true."
+                * (name != "reward")
             )

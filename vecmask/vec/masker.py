@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvO
 from vecmask.errors import ConfigError, MaskError, Problem
 from vecmask.masks.discovery import Sources
 from vecmask.masks.faults import MaskFault, describe
-from vecmask.masks.layout import MASKABLE_SPACES, MaskLayout
+from vecmask.masks.layout import MaskLayout, is_maskable
 from vecmask.masks.options import MaskOptions
 from vecmask.masks.reader import MaskReader, one_for_each_env
 from vecmask.vec.adapter import FINAL_MASK, MASK_METHOD, BackendVecEnv, resolve_indices
@@ -50,7 +50,7 @@ class VecActionMasker(VecEnvWrapper):
         on_empty_mask: str = "error",
     ) -> None:
         super().__init__(venv)
-        if not isinstance(venv.action_space, MASKABLE_SPACES):
+        if not is_maskable(venv.action_space):
             what = f"{venv.action_space} cannot be masked."
             raise ConfigError(Problem("VecActionMasker", what, "Masks need discrete actions."))
         if on_empty_mask == "end_episode" and not isinstance(venv, GroupedVecEnv):

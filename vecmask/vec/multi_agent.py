@@ -9,6 +9,7 @@ import numpy as np
 
 from vecmask.backends.base import Info, StepBatch
 from vecmask.backends.pettingzoo import AgentSlots
+from vecmask.envs.info_keys import NO_TRANSITION, set_aside
 from vecmask.envs.pettingzoo.parallel import ParallelToGym
 from vecmask.errors import WorkerError
 from vecmask.masks.options import MaskOptions
@@ -98,6 +99,8 @@ class MultiAgentVecEnv:
             raise ValueError(f"step() got no actions for {missing}, which are present.")
         self.teams.backend.send(self._slots.pack(actions, self.num_envs))
         batch = self._unpack(self.teams.backend.recv())
+        for info in batch.infos:
+            set_aside(info, NO_TRANSITION)
         rewards, terminations, truncations = map(self._by_agent, batch[1:4])
         return batch.obs, rewards, terminations, truncations, self._by_agent(infos_with_endings(batch))
 

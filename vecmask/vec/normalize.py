@@ -6,8 +6,8 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecNormalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
-from vecmask.backends.base import NO_TRANSITION
 from vecmask.envs import nested
+from vecmask.envs.info_keys import NO_TRANSITION
 from vecmask.vec.adapter import map_final_obs
 
 

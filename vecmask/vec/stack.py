@@ -18,6 +18,7 @@ from vecmask.config.references import Ref
 from vecmask.envs.pettingzoo.aec import RANDOM, Opponent
 from vecmask.envs.recipe import EnvRecipe
 from vecmask.masks.options import NO_MASKS, MaskOptions
+from vecmask.vec.adapting import adapting_spaces
 from vecmask.vec.backends import as_vec_env
 from vecmask.vec.finite import VecFiniteCheck
 from vecmask.vec.keys import VecMapObservation, renaming_keys, safe_key
@@ -38,7 +39,7 @@ def build_stack(
     opponents: Sequence[str | Opponent] = (RANDOM,),
     backend: Backend | None = None,
 ) -> VecEnv:
-    """From the bottom: backend, batch masks, `vec_env_wrapper`, `normalize`, `frame_stack`, channels first.
+    """From the bottom: backend, batch masks, `vec_env_wrapper`, adapted spaces, `normalize`, `frame_stack`.
 
     :param evaluating: use the evaluation's env_kwargs, leave the statistics alone and rewards as they are
     :param vec_normalize: a pickled VecNormalize to start from, as a saved run has it
@@ -81,7 +82,8 @@ def _wrap(
     config = plan.config
     for wrapper in config.get("vec_env_wrapper", ()):
         venv = wrapper.build(venv)
-    venv = renaming_keys(VecFiniteCheck(VecStopwatch(venv), "evaluation env" if evaluating else "env"))
+    label, checks_obs = "evaluation env" if evaluating else "env", not config.get("allow_nonfinite_obs")
+    venv = renaming_keys(VecFiniteCheck(adapting_spaces(VecStopwatch(venv)), label, checks_obs))
     if vec_normalize is not None:
         saved = pickle.loads(vec_normalize)
         normalizer = VecNormalizeValidRows.like(saved) if has_invalid_rows else saved

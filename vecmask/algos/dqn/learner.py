@@ -15,7 +15,7 @@ from vecmask.algos.base import Learner
 from vecmask.algos.dqn import replay
 from vecmask.algos.fused import q_network
 from vecmask.algos.fused.q_network import FusedQNetwork, QTrainer
-from vecmask.backends.base import NO_TRANSITION
+from vecmask.envs.info_keys import NO_TRANSITION
 from vecmask.envs.nested import Obs, map_leaves, put, take
 from vecmask.errors import ConfigError, MaskError, Problem
 from vecmask.policies.masking import mask_logits

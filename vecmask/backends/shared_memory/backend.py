@@ -45,7 +45,7 @@ class SharedMemoryBackend(GroupedBackend):
         self.shares = [range(low, high) for low, high in pairwise(bounds)]
         self.restarts: list[WorkerError] = []
         self.has_invalid_rows = max_restarts > 0
-        self._step_timeout, self._max_restarts = step_timeout, max_restarts
+        self._max_restarts = max_restarts
         self._seeds: dict[int, int] = {}
         self._env_ids: np.ndarray | None = None
         self._segment = Segment()
@@ -55,7 +55,7 @@ class SharedMemoryBackend(GroupedBackend):
             for envs in self.shares
         ]
         try:
-            self.pool = WorkerPool(hosts, start_method, threads)
+            self.pool = WorkerPool(hosts, start_method, threads, step_timeout)
         except BaseException:
             self._segment.close()
             raise
@@ -68,10 +68,10 @@ class SharedMemoryBackend(GroupedBackend):
 
     def _build(self, call: Callable[..., list[Any]] | None = None) -> list[Spaces]:
         call = call or self.pool.call
-        if None in (found := call("build")):
+        if None in (found := call("build", makes_envs=True)):
             # The id may have been registered in a notebook or a function, which no worker has run.
             call("register", _registered_specs())
-            found = call("build")
+            found = call("build", makes_envs=True)
         return [spaces for group in found for spaces in group]
 
     def _allocate(self, n_envs: int, spaces: Spaces) -> StepBuffers:
@@ -100,7 +100,7 @@ class SharedMemoryBackend(GroupedBackend):
         self.pool.send_calls("step_some", shares)
 
     def recv(self) -> StepBatch:
-        groups = self._gather_or_restart() if self.has_invalid_rows else self.pool.gather(self._step_timeout)
+        groups = self._gather_or_restart() if self.has_invalid_rows else self.pool.gather()
         return self._batch(groups, self._env_ids)
 
     def close(self) -> None:
@@ -118,7 +118,7 @@ class SharedMemoryBackend(GroupedBackend):
 
     def _gather_or_restart(self, starting: Any = ()) -> list[list[StepExtras] | None]:
         """`starting` has the envs that were to be reset anyway, whose episodes no restart can cut short."""
-        groups = self.pool.gather_each(self._step_timeout)
+        groups = self.pool.gather_each()
         for position, failure in enumerate(groups):
             if isinstance(failure, VecmaskError):
                 extras = self._restart(position, failure)
@@ -141,11 +141,11 @@ class SharedMemoryBackend(GroupedBackend):
             self.restarts.append(failure)
             try:
                 self.pool.replace(position)
-                self._build(lambda *request: [call(*request)])
+                self._build(lambda *request, **options: [call(*request, **options)])
                 call("map_buffers", self.num_envs, self.observation_space, self.action_space)
                 call("use_masks", self.mask_options)
                 arguments = {index: {"seed": self._fresh_seed(index)} for index in self.shares[position]}
-                return call("reset", arguments, timeout=self._step_timeout)
+                return call("reset", arguments)
             except WorkerError as error:
                 failure = error
         if isinstance(failure, WorkerError):

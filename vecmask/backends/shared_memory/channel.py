@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import sys
 import time
 from collections.abc import Callable
 from multiprocessing import util
@@ -18,12 +19,37 @@ LONGEST_SPIN_SECONDS = 2e-3
 
 CHECK_SECONDS = 0.1
 
+TIMED_WAITS_POLL = sys.platform == "darwin"
+"""macOS has no sem_timedwait, so Python sleeps and looks again, ever more rarely."""
+
 _CROWDED_FACTOR = 20
 _SMALLEST_MAILBOX = 1 << 16
 _HEADER_BYTES = 64
 _TURN, _CODE, _LENGTH, _BUSY = range(4)
 
 _give_way: Callable[[], None] = getattr(os, "sched_yield", lambda: time.sleep(0))
+
+
+class PipeSemaphore:
+    """A semaphore whose count is the bytes in a pipe, so that a timed wait ends the moment that one comes."""
+
+    def __init__(self, context: BaseContext) -> None:
+        self._reader, self._writer = context.Pipe(duplex=False)
+        os.set_blocking(self._reader.fileno(), False)
+
+    def release(self) -> None:
+        os.write(self._writer.fileno(), b"\1")
+
+    def acquire(self, block: bool = True, timeout: float | None = None) -> bool:
+        if block:
+            self._reader.poll(timeout)
+        try:
+            return bool(os.read(self._reader.fileno(), 1))
+        except BlockingIOError:
+            return False
+
+
+AnySemaphore = Semaphore | PipeSemaphore
 
 
 class Channel:
@@ -33,7 +59,8 @@ class Channel:
         self.mailbox = Segment()
         self.mailbox.map(_SMALLEST_MAILBOX)
         self.to_worker = context.Semaphore(0)
-        self.to_trainer = context.Semaphore(0)
+        # Only the trainer waits with a timeout.
+        self.to_trainer = PipeSemaphore(context) if TIMED_WAITS_POLL else context.Semaphore(0)
 
     def trainer_end(self) -> "End":
         return End(self.mailbox, self.to_worker, self.to_trainer, parity=0)
@@ -46,7 +73,7 @@ class Channel:
 
         multiprocessing has no public way to do early what it does when a semaphore is collected.
         """
-        names = [(getattr(bell, "_semlock").name,) for bell in (self.to_worker, self.to_trainer)]  # noqa: B009
+        names = [(lock.name,) for one in vars(self).values() if (lock := getattr(one, "_semlock", None))]
         for finalizer in list(getattr(util, "_finalizer_registry", {}).values()):
             if getattr(finalizer, "_args", None) in names:
                 finalizer()
@@ -59,7 +86,7 @@ class End:
     the memory on processors that would not. So a Ctrl-C between any two lines leaves the channel usable.
     """
 
-    def __init__(self, mailbox: Segment, ring: Semaphore, listen: Semaphore, parity: int) -> None:
+    def __init__(self, mailbox: Segment, ring: AnySemaphore, listen: AnySemaphore, parity: int) -> None:
         self._mailbox = mailbox
         self._small = mailbox.map(_SMALLEST_MAILBOX)
         self._header = memoryview(self._small)[:_HEADER_BYTES].cast("q")
@@ -74,6 +101,11 @@ class End:
     @property
     def my_turn(self) -> bool:
         return self._header[_TURN] & 1 == self._parity
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        """It changes with each message, and whenever the worker turns to another env."""
+        return self._header[_TURN], self._header[_BUSY]
 
     @property
     def code(self) -> int:

@@ -1,6 +1,5 @@
 """Talk to several workers at once, and notice when one of them has failed."""
 
-import time
 from collections.abc import Callable, Sequence
 from multiprocessing import util
 from multiprocessing.process import BaseProcess
@@ -8,10 +7,14 @@ from typing import Any
 
 import cloudpickle
 
+from vecmask.backends.cores import usable_cores
 from vecmask.backends.shared_memory.packing import unpack
 from vecmask.backends.shared_memory.process import WorkerProcess, stop
 from vecmask.backends.shared_memory.worker import CALL, FAILED
 from vecmask.errors import VecmaskError, WorkerError
+
+START_SECONDS = 10.0
+"""What a worker with a core to itself gets on top of the timeout, to start, to import, or to make an env."""
 
 
 class WorkerPool:
@@ -19,6 +22,7 @@ class WorkerPool:
 
     :param hosts: for each worker, a function that makes its object, and the envs that this stands for
     :param threads: the size of each worker's thread pools
+    :param timeout: the seconds that a worker may spend in one env at a time, whatever the call
     """
 
     def __init__(
@@ -26,14 +30,16 @@ class WorkerPool:
         hosts: Sequence[tuple[Callable[[], Any], range]],
         start_method: str | None = None,
         threads: int = 1,
+        timeout: float | None = None,
     ) -> None:
         self._recipes = [(make_host, envs, start_method, threads) for make_host, envs in hosts]
         self._workers: list[WorkerProcess] = []
         self._in_flight = False
-        self._timeout: float | None = None
-        self._waiting_since: float | None = None
+        self._timeout = timeout
+        self._start_seconds = START_SECONDS * max(1.0, len(hosts) / usable_cores())
+        self._makes_envs = False
         # Runs when the pool is collected or the program ends, but never in a forked child.
-        self.close = util.Finalize(self, stop, (self._workers,), exitpriority=10)
+        self.close = util.Finalize(self, stop, (self._workers, timeout), exitpriority=10)
         try:
             for recipe in self._recipes:
                 self._workers.append(WorkerProcess(*recipe))
@@ -45,9 +51,10 @@ class WorkerPool:
     def processes(self) -> list[BaseProcess]:
         return [worker.process for worker in self._workers]
 
-    def call(self, method: str, *args: Any) -> list[Any]:
+    def call(self, method: str, *args: Any, makes_envs: bool = False) -> list[Any]:
         """Call a method of every worker's object, and return the results in the workers' order."""
         self.send_calls(method, [args] * len(self._workers))
+        self._makes_envs = makes_envs
         results = self.gather()
         for worker in self._workers:
             worker.answered()
@@ -56,28 +63,26 @@ class WorkerPool:
     def send_calls(self, method: str, args_by_worker: Sequence[tuple[Any, ...]]) -> None:
         payloads = [cloudpickle.dumps((method, args)) for args in args_by_worker]
         self.settle()
-        self._in_flight = True
+        self._in_flight, self._makes_envs = True, False
         for worker, payload in zip(self._workers, payloads, strict=True):
             worker.end.send(CALL, payload)
 
     def send_step(self, code: int) -> None:
         """Wake each worker once. Call `settle` before writing the actions."""
-        self._in_flight = True
+        self._in_flight, self._makes_envs = True, False
         for worker in self._workers:
             worker.end.send(code)
 
-    def gather(self, timeout: float | None = None) -> list[Any]:
+    def gather(self) -> list[Any]:
         """Wait for every worker's reply. Raises the first failure."""
         if not self._in_flight:
             raise WorkerError("there is no step to wait for: call step_async() first.")
-        self._timeout, self._waiting_since = timeout, None
         results = [self._reply_of(worker, self._check_all) for worker in self._workers]
         self._in_flight = False
         return results
 
-    def gather_each(self, timeout: float | None = None) -> list[Any]:
+    def gather_each(self) -> list[Any]:
         """Like `gather`, but a worker that fails has its error in the place of its result."""
-        self._timeout, self._waiting_since = timeout, None
         results = []
         for worker in self._workers:
             try:
@@ -87,9 +92,9 @@ class WorkerPool:
         self._in_flight = False
         return results
 
-    def call_one(self, position: int, method: str, *args: Any, timeout: float | None = None) -> Any:
+    def call_one(self, position: int, method: str, *args: Any, makes_envs: bool = False) -> Any:
         worker = self._workers[position]
-        self._timeout, self._waiting_since, self._in_flight = timeout, None, True
+        self._in_flight, self._makes_envs = True, makes_envs
         worker.end.send(CALL, cloudpickle.dumps((method, args)))
         result = self._reply_of(worker)
         worker.answered()
@@ -98,7 +103,7 @@ class WorkerPool:
 
     def replace(self, position: int) -> None:
         """End one worker, and start another in its place."""
-        stop([self._workers[position]])
+        stop([self._workers[position]], self._timeout)
         self._workers[position] = WorkerProcess(*self._recipes[position])
 
     def settle(self) -> None:
@@ -106,7 +111,6 @@ class WorkerPool:
         if not self._workers:
             raise WorkerError("the workers have been closed.")
         if self._in_flight:
-            self._waiting_since = None
             for worker in self._workers:
                 if not worker.end.my_turn:
                     worker.end.ring()
@@ -130,9 +134,6 @@ class WorkerPool:
         for worker in workers:
             if not worker.process.is_alive():
                 raise worker.death()
-        if self._waiting_since is None:
-            self._waiting_since = time.monotonic()
-        elif self._timeout is not None and time.monotonic() - self._waiting_since > self._timeout:
-            for worker in workers:
-                if not worker.end.my_turn:
-                    raise worker.kill_as_hung(self._timeout)
+            allowance = self._start_seconds * (self._makes_envs or worker.end.busy_with[0] < 0)
+            if self._timeout is not None and worker.stalled_seconds() > self._timeout + allowance:
+                raise worker.kill_as_hung(self._timeout)

@@ -16,8 +16,11 @@ from vecmask.backends.shared_memory.packing import unpack
 from vecmask.backends.shared_memory.worker import CLOSE, FAILED, serve
 from vecmask.errors import ConfigError, Problem, WorkerError, one_line
 
-CLOSE_SECONDS = 2.0
-"""How long the envs have to finish a step and close before their workers are killed."""
+GRACE_SECONDS = 2.0
+"""How long a worker has to finish its step before it is asked to close, and to exit afterwards."""
+
+CLOSE_SECONDS = 10.0
+"""How long each env's `close()` may take, unless the step timeout is longer."""
 
 # Loaded once by the fork server, whose pages the workers then share.
 _PRELOAD = ["__main__", "vecmask.backends.shared_memory.worker", "vecmask.envs.recipe"]
@@ -34,6 +37,7 @@ class WorkerProcess:
         self.channel = Channel(context)
         self.end = self.channel.trainer_end()
         self.end.busy_with[0] = -1
+        self._progress, self._progress_at = (-1, -1), 0.0
         with _environment(thread_variables(threads)):
             arguments = self.channel, make_host, dict(os.environ)
             self.process = context.Process(None, serve, f"vecmask-{envs[0]}", arguments, daemon=True)
@@ -50,6 +54,12 @@ class WorkerProcess:
             self.has_answered = True
             self.channel.forget_names()
 
+    def stalled_seconds(self) -> float:
+        """How long it has been seen at work on the same env and the same request."""
+        if self.end.my_turn or self.end.progress != self._progress:
+            self._progress, self._progress_at = self.end.progress, time.monotonic()
+        return time.monotonic() - self._progress_at
+
     def death(self) -> WorkerError:
         code = self.process.exitcode or 0
         cause = cause_of_exit(code)
@@ -62,6 +72,7 @@ class WorkerProcess:
 
     def kill_as_hung(self, timeout: float) -> WorkerError:
         self.process.kill()
+        self.process.join(GRACE_SECONDS)
         return self._error(f"hung: no answer within the step timeout of {timeout:g} s")
 
     def _error(self, cause: str, hint: str = "") -> WorkerError:
@@ -73,25 +84,15 @@ class WorkerProcess:
         return WorkerError(f"{name} {cause}.{hint}", max(index, self.envs[0]), f"its process {cause}")
 
 
-def stop(workers: list[WorkerProcess]) -> None:
+def stop(workers: list[WorkerProcess], step_timeout: float | None) -> None:
     """Close the workers' envs if they let us, and end the processes whether they do or not."""
-    deadline = time.monotonic() + CLOSE_SECONDS
     try:
-        busy = list(workers)
-        while busy and time.monotonic() < deadline:
-            for worker in list(busy):
-                if worker.end.my_turn:
-                    worker.end.send(CLOSE)
-                    busy.remove(worker)
-                elif worker.process.is_alive():
-                    worker.end.ring()
-                    time.sleep(0.002)
-                else:
-                    busy.remove(worker)
+        closing = {worker: _close(worker, max(CLOSE_SECONDS, step_timeout or 0)) for worker in workers}
+        while closing := {worker: steps for worker, steps in closing.items() if next(steps, False)}:
+            time.sleep(0.002)
+        deadline = time.monotonic() + GRACE_SECONDS
         for worker in workers:
             worker.process.join(max(0.0, deadline - time.monotonic()))
-            if worker.process.exitcode == 0 and worker.end.code == FAILED:
-                warnings.warn(str(unpack(worker.end.peek())), RuntimeWarning, stacklevel=1)
     finally:
         for worker in workers:
             if worker.process.is_alive():
@@ -101,6 +102,30 @@ def stop(workers: list[WorkerProcess]) -> None:
             worker.channel.forget_names()
             worker.channel.mailbox.close()
         workers.clear()
+
+
+def _close(worker: WorkerProcess, seconds: float) -> Iterator[bool]:
+    """Yields for as long as there is something to wait for, so that all the workers close at once."""
+    deadline, is_asked = time.monotonic() + GRACE_SECONDS, False
+    while worker.process.is_alive() and not (is_asked and worker.end.my_turn):
+        if worker.end.my_turn and not is_asked:
+            worker.end.send(CLOSE)
+            is_asked = True
+        elif worker.stalled_seconds() > seconds if is_asked else time.monotonic() > deadline:
+            envs = worker.envs
+            stuck = worker.end.busy_with[0] if worker.end.busy_with[0] in envs else envs[0]
+            what, first = (f"close() took over {seconds:g} s", stuck) if is_asked else ("still busy", envs[0])
+            left = f"env {first}" + f" to env {envs[-1]}" * (first < envs[-1])
+            warnings.warn(
+                f"env {stuck}: {what}. Its worker was killed, and {left} did not close.", RuntimeWarning, 1
+            )
+            worker.process.kill()
+            return
+        elif not is_asked:
+            worker.end.ring()
+        yield True
+    if is_asked and worker.end.my_turn and worker.end.code == FAILED:
+        warnings.warn(str(unpack(worker.end.peek())), RuntimeWarning, stacklevel=1)
 
 
 def warm_up() -> None:

@@ -10,6 +10,7 @@ import gymnasium as gym
 import numpy as np
 
 from vecmask.envs.mask_sources import from_info, function_of
+from vecmask.envs.nested import parts
 from vecmask.envs.pettingzoo.spaces import spaces_of, unequal_choices
 from vecmask.masks.discovery import Finding, Getter, Sources
 from vecmask.masks.faults import MaskFault, MissingMask
@@ -71,10 +72,12 @@ class PettingZooToGym(gym.Env):
             return partial(_from_observation, source.name)
         function = self._function(source)
         takes_agent = bool(inspect.signature(function).parameters)
+        action_keys = parts(self.agent_spaces[1][agent]).keys()
 
         def get(obs: Any, info: Any) -> Any:
             value = function(agent) if takes_agent else function()
-            return value[agent] if isinstance(value, Mapping) else value
+            is_by_agent = isinstance(value, Mapping) and value.keys() != action_keys
+            return value[agent] if is_by_agent else value
 
         return get
 

@@ -5,10 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from vecmask.envs.info_keys import GAME_RESULT
+from vecmask.envs.nested import Obs
 from vecmask.envs.pettingzoo.adapter import PettingZooToGym
 from vecmask.envs.pettingzoo.spaces import AgentSpaces
+from vecmask.envs.shapes import check_fit
 from vecmask.masks.faults import DeadEnd
-from vecmask.masks.layout import MASKABLE_SPACES, MaskLayout
+from vecmask.masks.layout import MaskLayout, is_maskable
 from vecmask.masks.options import MaskOptions
 
 Player = Callable[[Any, np.ndarray | None], Any]
@@ -64,7 +67,7 @@ class AECToGym(PettingZooToGym):
             self._play_to_our_turn()
             self._is_over = self._terminated or self._truncated
             if self._counts_every_game or not self._is_over:
-                return self._shared.observation(self._seat, self._obs), dict(self._info)
+                return self._observation(), dict(self._info)
         raise RuntimeError(f"{_MAX_RESETS} games in a row ended before the learner's first move")
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
@@ -75,9 +78,14 @@ class AECToGym(PettingZooToGym):
         reward, self._paid = self._returns[self._seat] - self._paid, self._returns[self._seat]
         info = dict(self._info)
         if self._terminated or self._truncated:
-            info |= {"seat": str(self._seat), "outcome": self._outcome()}
-        obs = self._shared.observation(self._seat, self._obs)
-        return obs, reward, self._terminated, self._truncated, info
+            result = {"seat": str(self._seat), "outcome": self._outcome()}
+            info = result | info | {GAME_RESULT: result}
+        return self._observation(), reward, self._terminated, self._truncated, info
+
+    def _observation(self) -> Obs:
+        if not self._shared.treats_all_alike:  # Padding would hide a wrong shape.
+            check_fit(self._obs, self.agent_spaces[0][self._seat])
+        return self._shared.observation(self._seat, self._obs)
 
     def _play_to_our_turn(self) -> None:
         game = self.game
@@ -112,7 +120,7 @@ class AECToGym(PettingZooToGym):
 
     def _at_random(self, agent: Any, rng: np.random.Generator) -> Player:
         space = self._shared.action_spaces[agent]
-        if isinstance(space, MASKABLE_SPACES):
+        if is_maskable(space):
             layout = MaskLayout(space)
             return lambda obs, mask: layout.sample(np.ones(layout.width) if mask is None else mask, rng)
         space.seed(int(rng.integers(2**31)))

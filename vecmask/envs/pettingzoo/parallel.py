@@ -16,7 +16,7 @@ from vecmask.envs.nested import Obs
 from vecmask.envs.pettingzoo.adapter import PettingZooToGym
 from vecmask.envs.pettingzoo.spaces import Spaces
 from vecmask.masks.faults import DeadEnd
-from vecmask.masks.layout import ARRAY_SPACES, MASKABLE_SPACES, MaskLayout
+from vecmask.masks.layout import ARRAY_SPACES, MaskLayout, is_maskable
 from vecmask.masks.options import MaskOptions
 
 REWARD, TERMINATED, TRUNCATED, PRESENT = range(4)
@@ -30,10 +30,13 @@ class Packing:
         self.observation_spaces, self.action_spaces = observation_spaces, action_spaces
         self.agents = list(action_spaces)
         self.leaves = {
-            agent: [(f"{index}{list(path)}", path, part) for path, part in nested.leaves(space)]
+            agent: [
+                (f"{agent}, agent {index}" + "".join(f", {key!r}" for key in path), path, part)
+                for path, part in nested.leaves(space)
+            ]
             for index, (agent, space) in enumerate(observation_spaces.items())
         }
-        maskable = {a: space for a, space in action_spaces.items() if isinstance(space, MASKABLE_SPACES)}
+        maskable = {a: space for a, space in action_spaces.items() if is_maskable(space)}
         self.mask_columns = _spans({agent: MaskLayout(space).width for agent, space in maskable.items()})
         self.action_columns = _spans({a: math.prod(space.shape or ()) for a, space in action_spaces.items()})
         self.packs_actions = all(isinstance(space, ARRAY_SPACES) for space in action_spaces.values())

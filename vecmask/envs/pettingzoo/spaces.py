@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from vecmask.envs import nested
+from vecmask.envs.old_gym import refuse_old_spaces
 from vecmask.errors import ConfigError, Problem
 from vecmask.masks.layout import MaskLayout
 
@@ -20,7 +21,9 @@ def spaces_of(env: Any) -> tuple[Spaces, Spaces]:
         what = f"{type(env).__name__} has no possible_agents, and a batch needs a row for every agent."
         raise ConfigError(Problem("--env", what, "List them in the env's constructor."))
     observation_spaces = {agent: env.observation_space(agent) for agent in agents}
-    return observation_spaces, {agent: env.action_space(agent) for agent in agents}
+    action_spaces = {agent: env.action_space(agent) for agent in agents}
+    refuse_old_spaces(observation_spaces, action_spaces)
+    return observation_spaces, action_spaces
 
 
 def unequal_choices(action_spaces: Collection[spaces.Space]) -> bool:
@@ -73,7 +76,7 @@ class AgentSpaces:
         own = np.ones(MaskLayout(space).width, dtype=bool) if own is None else own
         if not self.has_unequal_choices:
             return own
-        return _pad_array(own, (MaskLayout(self.action_space).width,), own.shape[:-1], bool)
+        return _pad_array(own, (MaskLayout(self.action_space).width,), np.shape(own)[:-1], bool)
 
     def action(self, agent: Any, action: Any) -> Any:
         """The policy's action, or a batch of them, as that agent takes it."""
@@ -122,6 +125,8 @@ def _with_identity(space: spaces.Space, count: int) -> spaces.Space:
 def _pad(obs: Any, space: spaces.Space, batch: tuple[int, ...]) -> Any:
     if isinstance(space, spaces.Dict):
         return {key: _pad(obs.get(key), part, batch) for key, part in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return obs
     return _pad_array(obs, space.shape or (), batch, space.dtype)
 
 

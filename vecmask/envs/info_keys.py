@@ -1,0 +1,17 @@
+"""The keys that vecmask and SB3 add to an info, and what becomes of an env's own under the same name."""
+
+from typing import Any
+
+NO_TRANSITION = "no_transition"
+"""Marks an invalid row in SB3's infos."""
+
+FINAL_FRAME = "vecmask/final_frame"
+GAME_RESULT = "vecmask/game_result"
+"""The learner's `seat` and `outcome`, at the end of a turn-based game."""
+
+
+def set_aside(info: dict[str, Any], key: str) -> dict[str, Any]:
+    """Move the env's own value to `env/<key>`, where nothing takes it for ours."""
+    if key in info:
+        info[f"env/{key}"] = info.pop(key)
+    return info

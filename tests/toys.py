@@ -144,10 +144,6 @@ def steering():
     return Noise(action_space=spaces.Box(-1, 1, (2,), np.float32))
 
 
-def tuples():
-    return Noise(spaces.Tuple([spaces.Discrete(2), spaces.Discrete(3)]))
-
-
 def two_choices():
     return Noise(action_space=spaces.MultiDiscrete([2, 4]), masked=True)
 

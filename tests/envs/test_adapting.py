@@ -135,10 +135,12 @@ def test_envpools_integer_box_is_masked_unless_the_model_was_made_for_a_box(tmp_
     assert record_of(experiment.train(report.plan).folder.path)["legal_share"] < 0.9
     assert "Illegal actions: 0" in enjoy(capsys, names, "--no-render --stochastic -n 20 -f", tmp_path)
 
+    names = "--algo ppo --env Cleaner-v0"
+    report = check(names, "--vec-env envpool", SHORT, "--eval-freq -1 -f", tmp_path)
     old = experiment.train(preflight(replace(report.looked_up, keeps_box_actions=True)).plan).folder
     assert isinstance(vecmask.load(old.path).model.action_space, spaces.Box)
     assert "episode" in enjoy(capsys, names, "--no-render --n-episodes 1 -f", tmp_path).lower()
-    assert check(names, "--vec-env envpool", SHORT, "-i", old.final_model).plan.action_mask == "none"
+    assert check(names, "--vec-env envpool", SHORT, "-i", old.final_model).plan.config.keeps_box_actions
 
 
 @pytest.mark.parametrize(

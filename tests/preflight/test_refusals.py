@@ -55,7 +55,7 @@ REFUSALS = [
     ("-params use_sde:True", "-params", "needs Box actions"),
     ("-params policy:CnnPolicy", "-params", "Use policy:MlpPolicy"),
     ("--env Reach-v0 --gym-packages tests.toys -params policy:MlpPolicy", "-params", "MultiInputPolicy"),
-    ("--env tests.toys:tuples", "--env", "FlattenObservation"),
+    ("--env tests.envs.odd:Odd --env-kwargs obs:text", "--env", "FlattenObservation"),
     ("--env Taxi-v4 -params frame_stack:2", "-params", "FlattenObservation"),
     ("--algo sac --env Pendulum-v1 -params replay_buffer_class:HerReplayBuffer", "-params", "goal env"),
     ("--algo ppo_mask", "--algo", "an info key and an observation key named action_masks, action_mask"),

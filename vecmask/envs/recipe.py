@@ -57,6 +57,7 @@ class EnvRecipe:
         monitor_kwargs = config.get("monitor_kwargs", {})
         if not monitor_kwargs and ("panda_gym" in source.entry_point or source.target == "parking-v0"):
             monitor_kwargs = {"info_keywords": ("is_success",)}
+        takes_choices = "MultiDiscrete" in config.algorithm.actions or "Box" not in config.algorithm.actions
         return cls(
             source,
             kwargs,
@@ -67,7 +68,7 @@ class EnvRecipe:
             evaluating=evaluating,
             rank_kwarg=config.get("rank_kwarg"),
             rank=config.first_rank + config.n_training_envs * (evaluating and config.eval_freq > 0),
-            counts_box_actions="Discrete" in config.algorithm.actions and not config.keeps_box_actions,
+            counts_box_actions=takes_choices and not config.keeps_box_actions,
         )
 
     def at_rank(self, offset: int) -> Self:

@@ -1,7 +1,8 @@
 """Plan -> envs -> model -> learn -> save."""
 
 import math
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from vecmask.envs.seeding import small_seed
 from vecmask.errors import NonFiniteUpdateError, SaveError, VecmaskError, WorkerError, one_line
 from vecmask.runs import models
 from vecmask.runs.callback import Progress, ProgressListener, TrainingCallback
+from vecmask.runs.damage import reading
 from vecmask.runs.folder import RunFolder, folder_name
 from vecmask.runs.loggers import make_logger
 from vecmask.runs.opponents import SelfPlay, opponents_named
@@ -51,7 +53,8 @@ class Outcome:
     def cause(self) -> str:
         """The error on one line, without the env's traceback that a WorkerError has below its headline."""
         if isinstance(self.error, WorkerError):
-            return f"WorkerError: {str(self.error).splitlines()[0]}"
+            headline = str(self.error).partition("\n")[0]
+            return f"WorkerError: {headline}"
         return one_line(self.error) if self.error else ""
 
 
@@ -78,14 +81,16 @@ def train(
         writer = RunWriter(plan, listener.note) if keep else None
         if writer is not None:
             resources.callback(writer.release)
-        run = _Run(plan, writer, stop, listener, resources)
+        run = _Run(plan, writer, stop, listener, resources.enter_context(ExitStack()))
         try:
+            if writer is not None:
+                writer.begin()
             with stop.breaking_in():
                 score = run.learn(scoring)
             outcome = Outcome("finished", score=score)
         except (Stopped, KeyboardInterrupt):
             outcome = Outcome("interrupted", signal=stop.number or 2)
-        except Exception as error:
+        except BaseException as error:  # sys.exit() too: the run did not reach its end.
             # A signal to the whole group kills the workers too, and that may be heard of first.
             interrupted = Outcome("interrupted", signal=stop.number)
             outcome = interrupted if stop.number else Outcome("failed", error=error)
@@ -100,6 +105,7 @@ class _Run:
     listener: ProgressListener
     resources: ExitStack
     callback: TrainingCallback | None = None
+    outcome: Outcome = Outcome("failed")
 
     def learn(self, scoring: Scoring | None) -> float | None:
         plan, config = self.plan, self.plan.config
@@ -142,7 +148,8 @@ class _Run:
             and isinstance(model, OffPolicyAlgorithm)
             and (buffer := start.with_name("replay_buffer.pkl")).exists()
         ):
-            model.load_replay_buffer(buffer, config.truncate_last_trajectory)
+            with reading(buffer, "Restore it, or remove it to start with an empty buffer."):
+                model.load_replay_buffer(buffer, config.truncate_last_trajectory)
 
         options: dict[str, Any] = {"callback": callbacks if len(callbacks) > 1 else callback}
         if config.log_interval != -1:
@@ -163,35 +170,70 @@ class _Run:
         return self.resources.enter_context(closing(venv))
 
     def finish(self, outcome: Outcome) -> Outcome:
-        writer, callback = self.writer, self.callback
+        """Save, record and close. Each part is tried whatever became of those before it."""
+        writer, callback, self.outcome = self.writer, self.callback, outcome
         if callback is not None and callback.has_begun:
-            if self.plan.config.max_restarts:
-                callback.count_restarts()
-            outcome = self._save(callback.model, replace(outcome, progress=callback.progress()))
+            self._save(callback.model)
+            steps = Progress(callback.model.num_timesteps, self.plan.config.n_timesteps, 0.0, None)
+            self.outcome = replace(self.outcome, progress=steps)
+            with self._attempt():
+                self.outcome = replace(self.outcome, progress=callback.progress())
+                if self.plan.config.max_restarts:
+                    callback.count_restarts()
+        if writer is not None:
+            with self._attempt():
+                writer.write_evaluations()
+            self._record(writer)
+        try:
+            self.resources.close()
+        except (Exception, SystemExit) as error:
+            # What was learnt is saved and recorded, so this changes no status.
+            self._tell(f"After the run, an env or a logger failed to close: {one_line(error)}")
         if writer is None:
-            return outcome
-        report: dict[str, Any] = {"error": outcome.cause} if outcome.error else {}
-        report |= {} if outcome.score is None else {"score": outcome.score}
-        try:
-            writer.update(status=outcome.status, **report)
-        except SaveError as error:
-            outcome = replace(outcome, status="failed", error=outcome.error or error)
+            return self.outcome
         best = writer.history.best_mean_reward if writer.folder.best_model.exists() else None
-        return replace(outcome, folder=writer.folder, seconds=writer.seconds, best_mean_reward=best)
+        return replace(self.outcome, folder=writer.folder, seconds=writer.seconds, best_mean_reward=best)
 
-    def _save(self, model: BaseAlgorithm, outcome: Outcome) -> Outcome:
-        if isinstance(outcome.error, NonFiniteUpdateError):
-            return outcome
+    @contextmanager
+    def _attempt(self) -> Iterator[None]:
+        """An error in this block fails the run. Of two errors, the one that explains more is reported."""
         try:
-            models.check_weights(model)
-            if self.writer is None:
-                return outcome
-            if outcome.status != "finished":
-                self.writer.save_checkpoint(model)
-            self.writer.save_final(model)
-        except (NonFiniteUpdateError, SaveError) as error:
+            yield
+        except (Exception, SystemExit) as error:
+            first = self.outcome.error
             # Weights that have diverged make torch raise, and they are the better explanation.
-            known = isinstance(outcome.error, VecmaskError)
-            return replace(outcome, status="failed", error=outcome.error if known else error)
-        self.writer.record["num_timesteps"] = model.num_timesteps
-        return replace(outcome, saved=True)
+            explains = isinstance(error, NonFiniteUpdateError) and not isinstance(first, VecmaskError)
+            self.outcome = replace(self.outcome, status="failed", error=error if explains else first or error)
+            if isinstance(error, SaveError) and first is not None and not isinstance(first, SaveError):
+                self._tell(str(error))
+
+    def _tell(self, text: str) -> None:
+        with suppress(Exception):  # The listener may be what has failed.
+            self.listener.note(text)
+
+    def _save(self, model: BaseAlgorithm) -> None:
+        with self._attempt():
+            models.check_weights(model)
+        if self.writer is None or isinstance(self.outcome.error, NonFiniteUpdateError):
+            return
+        was_finished = self.outcome.status == "finished"
+        if not was_finished:
+            self._write(self.writer.save_checkpoint, model)
+        self._write(self.writer.save_final, model)
+        if was_finished and not self.outcome.saved:
+            self._write(self.writer.save_checkpoint, model)  # Only the final model's name may be blocked.
+        if self.outcome.saved:
+            self.writer.record["num_timesteps"] = model.num_timesteps
+
+    def _write(self, save: Callable[[BaseAlgorithm], None], model: BaseAlgorithm) -> None:
+        with self._attempt():
+            save(model)
+            self.outcome = replace(self.outcome, saved=True)
+
+    def _record(self, writer: RunWriter) -> None:
+        outcome = self.outcome
+        with self._attempt():
+            report: dict[str, Any] = {"error": outcome.cause} if outcome.error else {}
+            report |= {} if outcome.score is None else {"score": outcome.score}
+            writer.update(status=outcome.status, **report)
+        writer.record["status"] = self.outcome.status  # For the trackers, even if run.json took nothing.

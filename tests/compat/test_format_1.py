@@ -145,8 +145,7 @@ def test_a_report_scores_the_finished_runs_and_counts_the_others(tmp_path, capsy
     assert code == 0
     counts = [(int(row["runs"]), int(row["unfinished"])) for row in rows]
     assert np.sum(counts, axis=0).tolist() == [len(CASES)] * 2, said
-    # The two runs of the `.py` config may stand apart: config.yml has its lambda's address.
-    assert counts.count((1, 1)) >= len(CASES) - 1, said
+    assert counts == [(1, 1)] * len(CASES), said
     scores = [np.load(path)["results"][-1].mean() for path in runs.glob("*/finished/**/evaluations.npz")]
     assert sorted(float(row["mean"]) for row in rows if row["mean"]) == pytest.approx(sorted(scores))
     assert "interrupted" in (tmp_path / "page.html").read_text()

@@ -117,3 +117,10 @@ def test_what_is_dumped_reads_back(tmp_path, value):
     path = tmp_path / "config.yml"
     path.write_text(yaml_files.dump({"key": [value]}), encoding="utf-8")
     assert yaml_files.plain(yaml_files.load_file(path)) == {"key": [value]}
+
+
+@pytest.mark.slow
+def test_a_dump_past_the_limits_is_still_a_config(tmp_path):
+    """As a study's best.yml is."""
+    entry = {"env_kwargs": {"distances": [[10] * 320] * 320}}
+    assert read(tmp_path, yaml_files.dump({"CartPole-v1": entry})).hyperparams == entry

@@ -20,7 +20,8 @@ def trained(tmp_path_factory):
 
 
 def clone(trained, logs, score, status="finished", setting="", **record):
-    folder = logs / "ppo_mask" / f"Doors_{len(list(logs.glob('*/*'))) + 1}"
+    number = len(list(logs.glob("*/*"))) + 1
+    folder, record = logs / "ppo_mask" / f"Doors_{number}", {"seed": number} | record
     shutil.copytree(trained, folder)
     np.savez(folder / "evaluations.npz", timesteps=[256, 512], results=[[0], [score]])
     (folder / "run.json").write_text(json.dumps(record_of(folder) | {"status": status} | record))
@@ -76,6 +77,62 @@ def test_a_run_of_the_zoos_is_read(tmp_path):
     )
     assert found.score == np.load(found.path / "evaluations.npz")["results"][-1].mean()
     assert set(found.curves) == {"steps", "seconds", "evaluation"}
+
+
+def table_of(capsys, logs):
+    """The report's rows, and all that it printed."""
+    code, said = command(capsys, "report", logs, "-o", logs / "table.csv")
+    assert code == 0
+    return list(csv.DictReader((logs / "table.csv").read_text().splitlines())), said
+
+
+def test_a_seed_counts_once_by_its_newest_run(trained, tmp_path, capsys):
+    folders = [clone(trained, tmp_path, score, seed=seed) for score, seed in ((50, 1), (4, 2), (2, 1))]
+    folders[0] = folders[0].rename(folders[0].with_name("Doors_9"))
+    folders[2] = folders[2].rename(folders[2].with_name("Doors_10"))
+    (row,), said = table_of(capsys, tmp_path)
+    assert (row["runs"], row["mean"]) == ("2", "3.0")
+    assert f"{folders[0]} is not counted: {folders[2]} has the same settings and seed 1." in said
+
+
+@pytest.mark.slow
+def test_runs_of_a_python_config_are_grouped_by_what_its_functions_hold(tmp_path, capsys):
+    for seed, rate in enumerate((0.001, 0.001, 0.002)):
+        (tmp_path / "config.py").write_text(
+            "def linear(start): return lambda left: left * start\n"
+            f"hyperparams = {{'default': dict(n_timesteps=32, n_steps=32, learning_rate=linear({rate}))}}"
+        )
+        finish(
+            f"--seed {seed} --eval-freq 32 -params batch_size:32 -conf",
+            tmp_path / "config.py",
+            "-f",
+            tmp_path,
+        )
+    assert sorted(row["runs"] for row in table_of(capsys, tmp_path)[0]) == ["1", "2"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["run.json", "Doors/config.yml", "Doors/args.yml", "evaluations.npz", "0.monitor.csv"]
+)
+def test_a_missing_or_damaged_file_is_named_and_the_other_runs_are_reported(name, trained, tmp_path, capsys):
+    clone(trained, tmp_path, 5)
+    files = [clone(trained, tmp_path, 5) / name for _ in range(4)]
+    for file in files[0].parent.glob("*.monitor.csv") if "monitor" in name else files[:1]:
+        file.unlink()
+    for file, data in zip(files[1:], (b"", b"\x00\xff junk\n" * 9, files[3].read_bytes()[:30]), strict=True):
+        file.write_bytes(data)
+    rows, said = table_of(capsys, tmp_path)
+    assert [str(file) in said for file in files] == [True] * 4
+    assert [row["mean"] for row in rows] == ["5.0"]
+
+
+@pytest.mark.parametrize("record", [{"seconds": "long"}, {"time": {"env": None}}, {"plan": []}, {"seed": []}])
+def test_a_record_with_a_wrong_value_leaves_out_its_run_alone(record, trained, tmp_path, capsys):
+    clone(trained, tmp_path, 5)
+    bad = clone(trained, tmp_path, 9, **record)
+    (row,), said = table_of(capsys, tmp_path)
+    assert (row["mean"], str(bad / "run.json") in said) == ("5.0", True)
 
 
 def test_a_folder_with_no_run_is_refused(tmp_path, capsys):

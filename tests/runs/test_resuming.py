@@ -1,6 +1,7 @@
 import json
 import pickle
 import resource
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,11 +12,12 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.monitor import load_results
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.helpers import SMALL, check, finish, record_of, text_of, train
+from tests.helpers import SMALL, check, finish, record_of, run, text_of, train
 from vecmask.errors import SaveError
 from vecmask.runs.callback import ProgressListener
+from vecmask.runs.damage import damage_in, steps_in
 from vecmask.runs.folder import RunFolder
-from vecmask.runs.models import damage_in, read_extra
+from vecmask.runs.models import read_extra
 
 RUN = (
     f"--algo ppo_mask --env tests.toys:Doors -n 1536 --eval-freq 192 --resume -params {SMALL} normalize:True"
@@ -68,8 +70,6 @@ def test_a_killed_run_goes_on_with_no_gap_and_no_double_count(tmp_path):
 
 
 def test_resuming_twice_from_one_checkpoint_gives_one_model(tmp_path):
-    import shutil
-
     as_if_killed(RUN, "--save-freq 384 -f", tmp_path / "a", at=576)
     shutil.copytree(tmp_path / "a", tmp_path / "b")
     first, second = (MaskablePPO.load(finish(RUN, "-f", tmp_path / name).final_model) for name in "ab")
@@ -87,11 +87,87 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(tmp_path):
     assert load_results(str(folder.path))["l"].sum() == 1536
 
 
-def test_a_run_with_no_checkpoint_starts_again_in_its_folder(tmp_path):
+def test_a_run_killed_before_it_saved_anything_starts_again_in_its_folder(tmp_path):
     folder = as_if_killed(RUN, "-f", tmp_path, at=192)
+    folder.best_model.unlink()
+    folder.evaluations.unlink()
+    folder.record.write_text(json.dumps(record_of(folder.path) | {"num_timesteps": 0}))
+    episodes = folder.monitor_files[0].read_text()
     assert finish(RUN, "-f", tmp_path) == folder
     assert load_results(str(folder.path))["l"].sum() == 1536
+    assert (folder.path / "before_resume_1/0.monitor.csv").read_text() == episodes
     assert finish(RUN, "-f", tmp_path).number == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("left", ["final", "final and an older checkpoint", "best"])
+def test_without_its_checkpoints_a_run_goes_on_from_its_newest_whole_model(left, tmp_path):
+    words = RUN, "--save-freq 384" * ("checkpoint" in left), "-f", tmp_path
+    folder = train(*words, listener=StopAt(576)).folder
+    shutil.rmtree(folder.path / "checkpoints")
+    if left == "best":
+        folder.final_model.write_bytes(folder.final_model.read_bytes()[:999])
+    model = folder.best_model if left == "best" else folder.final_model
+    steps, before = steps_in(model), np.load(folder.evaluations)["results"]
+    listener = StopAt()
+    assert train(*words, listener=listener).status == "finished"
+    assert f"{model}, at step {steps}" in listener.notes[-1]
+    assert ("Doors.zip is damaged" in listener.notes[0]) == (left == "best")
+    after = np.load(folder.evaluations)
+    assert after["timesteps"].tolist() == list(range(192, 1537, 192))
+    np.testing.assert_equal(after["results"][: steps // 192], before[: steps // 192])
+    np.testing.assert_equal(np.load(folder.path / "before_resume_1/evaluations.npz")["results"], before)
+    total = record_of(folder.path)["num_timesteps"]
+    assert 0 <= total - load_results(str(folder.path))["l"].sum() < 24
+    assert read_extra(folder.final_model, "vecnormalize").ret_rms.count == pytest.approx(total, abs=0.01)
+
+
+def test_with_no_whole_model_left_resuming_is_refused_and_changes_nothing(tmp_path):
+    folder = as_if_killed(RUN, "-f", tmp_path, at=192)
+    folder.best_model.write_bytes(b"PK")
+    before = {path: path.read_bytes() for path in folder.path.rglob("*.*")}
+    said = text_of(check(RUN, "-f", tmp_path).problems)
+    assert "no whole checkpoint or model" in said
+    assert "best_model.zip is damaged" in said
+    assert {path: path.read_bytes() for path in folder.path.rglob("*.*")} == before
+    folder.record.unlink()
+    assert f"{folder.record}: is missing" in text_of(check(RUN, "-f", tmp_path).problems)
+
+
+@pytest.mark.slow
+def test_resuming_names_the_logs_that_are_lost(tmp_path):
+    folder = train(RUN, "-f", tmp_path, listener=StopAt(192)).folder
+    missing, garbled, short, _ = folder.monitor_files
+    missing.unlink()
+    garbled.write_bytes(b"junk" + garbled.read_bytes())
+    short.write_bytes(short.read_bytes()[:-30])
+    folder.best_model.unlink()
+    assert train(RUN, "-f", tmp_path, listener=(listener := StopAt())).status == "finished"
+    said = "\n".join(listener.notes)
+    assert [str(path) in said for path in (missing, garbled, short, folder.best_model)] == [True] * 4
+    assert folder.best_model.exists()
+
+
+@pytest.mark.slow
+def test_a_run_with_the_zoos_parallel_training_goes_on_from_its_step(tmp_path):
+    words = (
+        "train.py --algo sac --env Pendulum-v1 -n 120 --eval-freq -1 --save-freq 40 --resume -f",
+        tmp_path,
+        "-params learning_starts:10 train_freq:20 batch_size:8 buffer_size:200",
+        [
+            "policy_kwargs:dict(net_arch=[8])",
+            "callback:[{'rl_zoo3.callbacks.ParallelTrainCallback': {'gradient_steps': 1}}]",
+        ],
+    )
+    assert "Finished at 120 steps" in run(*words).stdout
+    folder = RunFolder.at(tmp_path / "sac/Pendulum-v1_1")
+    assert [steps_in(path) for path in (folder.final_model, folder.checkpoint(80))] == [120, 80]
+    for path in (folder.final_model, folder.checkpoint(120)):
+        path.unlink()
+    folder.record.write_text(json.dumps(record_of(folder.path) | {"status": "running"}))
+    earlier = folder.checkpoint(40).read_bytes()
+    assert "at step 80" in run(*words).stdout
+    assert (folder.checkpoint(40).read_bytes() == earlier, steps_in(folder.final_model)) == (True, 120)
 
 
 def test_only_the_same_dead_run_of_a_known_format_is_resumed(tmp_path):
@@ -153,6 +229,7 @@ def test_a_full_disk_is_a_clear_error_and_harms_no_checkpoint(tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert isinstance(outcome.error, SaveError)
     assert "Free some space" in str(outcome.error)
+    assert str(outcome.error).startswith(str(outcome.folder.path))
     assert [damage_in(path) for path in outcome.folder.path.rglob("*.zip")] == [None, None]
     assert not list(outcome.folder.path.rglob("*.partial"))
     listener = StopAt()

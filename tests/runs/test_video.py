@@ -1,9 +1,11 @@
 import json
+import sys
 
 import pytest
 from PIL import Image
 
 from tests.helpers import SMALL, check, enjoy, finish, run, text_of
+from vecmask import ConfigError
 
 imageio_ffmpeg = pytest.importorskip("imageio_ffmpeg")
 
@@ -75,23 +77,51 @@ def test_tensorboard_and_wandb_get_the_same_metrics_the_config_and_the_videos(tm
         assert [(event.step, event.value) for event in board.Scalars(tag)] == theirs
 
 
+@pytest.mark.slow
+def test_wandb_is_told_that_a_run_failed(tmp_path, monkeypatch):
+    pytest.importorskip("wandb")
+    for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    job = "train.py --algo ppo_mask --env tests.toys:Faulty --vec-env dummy --env-kwargs fault:raise at:300"
+    assert "saved in" in run(job, "--track -params", SMALL, "-f", tmp_path).stdout
+    records = wandb_records(next(tmp_path.rglob("*.wandb")))
+    assert [record.exit.exit_code for record in records if record.HasField("exit")] == [1]
+
+
+@pytest.mark.slow
+def test_a_missing_renderer_or_encoder_is_named(tmp_path, capsys, monkeypatch):
+    job = "--env CartPole-v1 -f", tmp_path
+    finish(*job, "-n 32 -params", SMALL)
+    monkeypatch.setitem(sys.modules, "pygame", None)
+    for words in ([], ["--video", tmp_path / "out.mp4"]):
+        with pytest.raises(ConfigError, match=r"pygame is not installed.*pip install pygame"):
+            enjoy(capsys, *job, "-n 5", words)
+    assert "pip install pygame" in text_of(check(*job, "--video").problems)
+    monkeypatch.setenv("IMAGEIO_FFMPEG_EXE", str(tmp_path / "ffmpeg"))
+    assert "needs the program ffmpeg" in text_of(check(*job, "--video").problems)
+
+
 def offline_run(path):
+    history, config = [], {}
+    for record in wandb_records(path):
+        items = record.history.item
+        history.append({item.key or "/".join(item.nested_key): json.loads(item.value_json) for item in items})
+        config |= {item.key: json.loads(item.value_json) for item in record.run.config.update}
+    return history, config
+
+
+def wandb_records(path):
     """A .wandb file is a LevelDB log of protocol buffers."""
     from wandb.proto.wandb_internal_pb2 import Record
 
-    data, at, pending, history, config = path.read_bytes(), 7, b"", [], {}
+    data, at, pending = path.read_bytes(), 7, b""
     while at + 7 <= len(data):
         if (room := -at % 32768) < 7:
             at += room
         size, kind = int.from_bytes(data[at + 4 : at + 6], "little"), data[at + 6]
         pending, at = pending + data[at + 7 : at + 7 + size], at + 7 + size
         if kind in (1, 4):
-            record, pending = Record.FromString(pending), b""
-            history.append(
-                {
-                    item.key or "/".join(item.nested_key): json.loads(item.value_json)
-                    for item in record.history.item
-                }
-            )
-            config |= {item.key: json.loads(item.value_json) for item in record.run.config.update}
-    return history, config
+            yield Record.FromString(pending)
+            pending = b""

@@ -11,6 +11,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from vecmask import __version__
+from vecmask.backends.streams import tolerate_closed_streams
 from vecmask.cli import output
 from vecmask.cli.argv import ArgparseLike
 from vecmask.cli.enjoy import enjoy
@@ -18,6 +19,7 @@ from vecmask.cli.export import export
 from vecmask.cli.report import report
 from vecmask.cli.train import train
 from vecmask.errors import ConfigError, Problem, VecmaskError, without_passwords
+from vecmask.runs.signals import Stopped
 
 COMMANDS: dict[str, Callable[..., int]] = {"train": train, "enjoy": enjoy, "report": report, "export": export}
 FAILED, REFUSED = 1, 2
@@ -54,27 +56,39 @@ def _ensure_temporary_folder() -> None:
         os.environ["TMPDIR"] = "/dev/shm"
 
 
+def _stop(number: int, frame: object) -> NoReturn:
+    raise Stopped
+
+
 def run(command: str | None) -> NoReturn:
+    tolerate_closed_streams()
     # So that `--env my_envs:Shop` finds my_envs.py in the user's folder. Last, so that it shadows nothing.
     sys.path.append(str(Path.cwd()))
     # Until training takes over the signal. As a container's first process, we would otherwise ignore it.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    signal.signal(signal.SIGTERM, _stop)
     _ensure_temporary_folder()
     words = sys.argv[1:] or ([] if command else ["--help"])
     # Run folders, studies and trackers all record the command line.
     sys.argv[:], sys.orig_argv[:] = map(without_passwords, sys.argv), map(without_passwords, sys.orig_argv)
     try:
-        sys.exit(make_app(command)(words, standalone_mode=False) or 0)
+        sys.exit(_exit_code(command, words))
+    except Stopped:
+        sys.exit(128 + signal.SIGTERM)
+
+
+def _exit_code(command: str | None, words: list[str]) -> int:
+    try:
+        return make_app(command)(words, standalone_mode=False) or 0
     except typer.TyperException as error:
         param = getattr(error, "param", None)
         problems = [Problem(param.opts[0] if param else "argv", getattr(error, "message", str(error)))]
     except ConfigError as error:
         problems = list(error.problems)
-    except VecmaskError as error:
+    except (VecmaskError, SystemExit) as error:  # The user's sys.exit(0) must not pass for a success.
         output.show_failure(error)
-        sys.exit(FAILED)
+        return FAILED
     if "--json" in words:
         refusal = {"ok": False, "problems": list(map(asdict, problems)), "repairs": [], "warnings": []}
         output.print_json(refusal | {"plan": None, "hyperparams": {}})
     output.show_refusal(problems)
-    sys.exit(REFUSED)
+    return REFUSED

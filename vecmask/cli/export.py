@@ -26,7 +26,7 @@ def export(
 
     from vecmask.results import export as exporting
 
-    inputs_and_outputs, rows = exporting.export(run, output), exporting.CHECKED_ROWS
+    inputs_and_outputs, rows = exporting.export(run.absolute(), output.absolute()), exporting.CHECKED_ROWS
     say(f"Wrote {output}. In onnxruntime it agrees with torch on {rows} observations.", "bold")
     for line in inputs_and_outputs:
         say(f"  {line}")

@@ -8,9 +8,10 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING
 
 from vecmask.errors import Problem, VecmaskError, without_passwords
+from vecmask.runs.files import saving
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -38,12 +39,6 @@ def say(text: str = "", style: str = "", stderr: bool = False) -> None:
         print(text, file=stream, flush=True)
 
 
-def say_if_possible(text: str, style: str = "") -> None:
-    """Like `say`, but a closed pipe or a full log file does not end the run."""
-    with suppress(OSError, SystemExit):
-        say(text, style)
-
-
 def program(command: str) -> list[str]:
     """How to run another of the commands, in the way that this one was run."""
     script = Path(sys.argv[0])
@@ -53,16 +48,22 @@ def program(command: str) -> list[str]:
 
 
 @cache
-def reserve_stdout() -> TextIO:
+def reserve_stdout() -> int:
     """Keep stdout for `print_json`. Whatever else writes there, a C library too, goes to stderr."""
     sys.stdout.flush()
-    reserved = os.fdopen(os.dup(1), "w", encoding="utf-8")
+    reserved = os.dup(1)
     os.dup2(2, 1)
     return reserved
 
 
 def print_json(data: object) -> None:
-    print(without_passwords(json.dumps(data, indent=2)), file=reserve_stdout(), flush=True)
+    """A reader that has gone wants no more. A full disk would leave half a result, and that is an error."""
+    with (
+        saving("stdout"),
+        suppress(BrokenPipeError),
+        open(reserve_stdout(), "w", encoding="utf-8", closefd=False) as stream,
+    ):
+        print(without_passwords(json.dumps(data, indent=2)), file=stream)
 
 
 def show_problems(

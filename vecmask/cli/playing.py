@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -14,11 +14,11 @@ from vecmask.cli.output import say
 from vecmask.config.overrides import read_pairs
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
-from vecmask.errors import ConfigError, MaskError, Problem, missing_extra
+from vecmask.errors import ConfigError, MaskError, Problem, VecmaskError, WorkerError, one_line
 from vecmask.masks.options import MaskOptions
 from vecmask.preflight import flags as flag_rules
 from vecmask.preflight.stages import plan_to_play
-from vecmask.runs.saved import SavedRun, find_model, find_run
+from vecmask.runs.saved import SavedRun, find_model, find_run, is_bare_model
 
 if TYPE_CHECKING:
     from vecmask.runs.evaluation import Evaluation
@@ -30,10 +30,15 @@ def run_playing(flags: SimpleNamespace) -> int:
     env_kwargs, problems = read_pairs(flags.env_kwargs or (), "--env-kwargs")
     if problems := [*problems, *_check(flags)]:
         raise ConfigError(*problems)
-    folder = find_run(flags.folder, flags.algo, flags.env, flags.exp_id)
-    run = SavedRun.open(folder, flags.algo, flags.env)
-    path = find_model(folder, flags.load_best, flags.load_checkpoint, flags.load_last_checkpoint)
-    plan = plan_to_play(run.config_to_play(flags.n_envs, env_kwargs, flags.gym_packages or ()))
+    folder, cwd = find_run(flags.folder, flags.algo, flags.env, flags.exp_id), str(Path.cwd())
+    # From here on the user's code runs, and it may change the working folder.
+    run = SavedRun.open(replace(folder, path=folder.path.absolute()), flags.algo, flags.env)
+    found = find_model(run.folder, flags.load_best, flags.load_checkpoint, flags.load_last_checkpoint)
+    path = folder.path / found.relative_to(run.folder.path)
+    if is_bare_model(run.folder):
+        say(f"{folder.params / 'config.yml'} does not exist, so the env has its default settings.", "yellow")
+    config = run.config_to_play(flags.n_envs, env_kwargs, flags.gym_packages or ())
+    plan = plan_to_play(replace(config, cwd=cwd))
     if flags.opponent and not plan.env.has_opponents:
         what = f"{flags.env} is not a turn-based game."
         raise ConfigError(Problem("--opponent", what, "Leave the flag out."))
@@ -57,7 +62,7 @@ def _check(flags: SimpleNamespace) -> Iterator[Problem]:
     for rule in (flag_rules.choices_are_known, flag_rules.numbers_are_in_range, flag_rules.device_exists):
         yield from rule(config)
     if flags.video is not None:
-        yield from missing_extra("--video", "imageio_ffmpeg", "video")
+        yield from flag_rules.missing_encoder()
         yield from flag_rules.file_can_be_written("--video", Path(flags.video), (".mp4", ".gif"))
     yield from flag_rules.below_minimum(flags, n_timesteps=1, n_episodes=1, n_envs=1, seed=0)
 
@@ -75,7 +80,9 @@ def _play(flags: SimpleNamespace, run: SavedRun, plan: Plan, path: Path) -> tupl
     from vecmask.runs.video import filming, needs_no_display
 
     torch.set_num_threads(max(flags.num_threads, 1))
-    video, watched = Path(flags.video) if flags.video else None, not (flags.no_render or flags.video)
+    cwd = Path(plan.config.cwd)
+    path = cwd / path
+    video, watched = cwd / flags.video if flags.video else None, not (flags.no_render or flags.video)
     if video:
         needs_no_display()
     names = [str(path) if flags.opponent == "self" else flags.opponent or "random"]
@@ -85,7 +92,7 @@ def _play(flags: SimpleNamespace, run: SavedRun, plan: Plan, path: Path) -> tupl
         path,
         seed=flags.seed,
         device=flags.device,
-        monitor_dir=Path(flags.reward_log) if flags.reward_log else None,
+        monitor_dir=cwd / flags.reward_log if flags.reward_log else None,
         opponents=opponents_named(names * plan.env.has_opponents, plan, "--opponent"),
         render_mode="rgb_array" if video else "human" if watched else None,
     )
@@ -97,11 +104,14 @@ def _play(flags: SimpleNamespace, run: SavedRun, plan: Plan, path: Path) -> tupl
     bar = Progress(console=output.console(), disable=not flags.progress, transient=True)
     task = bar.add_task("playing", total=flags.n_episodes or flags.n_timesteps)
 
+    first_step = ExitStack()
+
     def on_step(so_far: Evaluation) -> None:
         nonlocal result, shown
         result = so_far
         if draws:
             venv.render("human")
+        first_step.close()
         if flags.progress:
             bar.update(task, **({"completed": len(result.episodes)} if flags.n_episodes else {"advance": 1}))  # type: ignore[arg-type]
         for episode in result.episodes[shown:] if flags.verbose > bool(flags.n_episodes) else ():
@@ -109,7 +119,9 @@ def _play(flags: SimpleNamespace, run: SavedRun, plan: Plan, path: Path) -> tupl
             say(f"  episode {shown}: reward {episode.reward:,.2f}, {episode.length} steps")
 
     share = math.ceil(flags.n_episodes / flags.n_envs) if flags.n_episodes else math.inf
-    with closing(venv), bar, filming(venv, video, share) as stage, suppress(KeyboardInterrupt):
+    with closing(venv), bar, filming(venv, video, share) as stage, suppress(KeyboardInterrupt), first_step:
+        if watched and venv.render_mode:
+            first_step.enter_context(_window_errors())
         if flags.n_episodes:
             return evaluate(model, stage, flags.n_episodes, deterministic, on_step=on_step), False
         for episodes, illegal in islice(play(Actor(model, deterministic), stage), flags.n_timesteps):
@@ -118,6 +130,19 @@ def _play(flags: SimpleNamespace, run: SavedRun, plan: Plan, path: Path) -> tupl
             on_step(result)
         return result, False
     return result, True
+
+
+@contextmanager
+def _window_errors() -> Iterator[None]:
+    """For the first step. The probe has played the env with no window, so it is the window that fails."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, VecmaskError) and not isinstance(error, WorkerError):
+            raise
+        what = f"the env cannot be shown: {(getattr(error, 'cause', '') or one_line(error)).rstrip('.')}."
+        fix = "Install its renderer (often: pip install pygame), or pass --no-render."
+        raise ConfigError(Problem("--env", what, fix)) from error
 
 
 def _report(flags: SimpleNamespace, result: "Evaluation", interrupted: bool, counted: bool = True) -> int:

@@ -4,7 +4,7 @@ import time
 
 from rich import progress as bars
 
-from vecmask.cli.output import clock, console, say_if_possible
+from vecmask.cli.output import clock, console, say
 from vecmask.runs.callback import Progress, ProgressListener
 from vecmask.runs.evaluation import Evaluation
 
@@ -26,7 +26,7 @@ class Display(ProgressListener):
         self._next_line = self._began + _FIRST_LINE_SECONDS
 
     def note(self, text: str) -> None:
-        say_if_possible(text, "yellow")
+        say(text, "yellow")
 
     def progressed(self, progress: Progress) -> None:
         now = time.monotonic()
@@ -36,12 +36,12 @@ class Display(ProgressListener):
         elif self._lines and now >= self._next_line:
             # Often at first, and seldom in a run of days.
             self._next_line = now + min(max((now - self._began) / 4, _FIRST_LINE_SECONDS), _LONGEST_SILENCE)
-            say_if_possible(describe(progress))
+            say(describe(progress))
 
     def evaluated(self, steps: int, evaluation: Evaluation, is_best: bool) -> None:
         if not self._quiet:
             best = "  (best so far)" if is_best else ""
-            say_if_possible(f"evaluation at {steps:,} steps: {score(evaluation)}{best}")
+            say(f"evaluation at {steps:,} steps: {score(evaluation)}{best}")
 
 
 def describe(progress: Progress) -> str:

@@ -37,6 +37,8 @@ def report(
 
     notes: list[str] = []
     envs = group_by_env(read_runs(folders, notes.append))
+    for run, counted in (pair for groups in envs.values() for group in groups for pair in group.repeats):
+        notes.append(f"{run.path} is not counted: {counted.path} has the same settings and seed {run.seed}.")
     for note in notes:
         say(note, "yellow", stderr=True)
     if not envs:

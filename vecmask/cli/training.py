@@ -1,7 +1,9 @@
 """Carry out `vecmask train`."""
 
+import os
 from contextlib import nullcontext
 from dataclasses import fields, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vecmask.cli import output
@@ -32,7 +34,7 @@ def config_from(flags: dict[str, Any]) -> tuple[RunConfig, list[Problem]]:
         settings["n_timesteps"] = Setting(flags["n_timesteps"], "-n")
     plain = {field.name: flags[field.name] for field in fields(RunConfig) if field.name in flags}
     plain |= {name: tuple(flags[name] or ()) for name in ("gym_packages", "wandb_tags")}
-    plain |= {"settings": settings, "eval_env_kwargs": eval_kwargs or None}
+    plain |= {"settings": settings, "eval_env_kwargs": eval_kwargs or None, "cwd": str(Path.cwd())}
     return RunConfig(**plain), problems + env_problems + eval_problems
 
 
@@ -101,14 +103,15 @@ def run_training(flags: dict[str, Any]) -> int:
     if study.runs_jobs:
         from vecmask.cli.studies import run_study, run_sweep
 
+        os.chdir(config.cwd)  # Preflight has run the user's code. From here on, only the jobs' processes do.
         assert report.looked_up is not None
         config = replace(config, settings=report.looked_up.settings, entry=report.looked_up.entry)
         run = run_study if study.optimize_hyperparameters else run_sweep
         return run(study, config, plan, report.facts)
-    return _run_one(plan, flags["progress"])
+    return _run_one(plan, flags["progress"], flags["log_folder"])
 
 
-def _run_one(plan: Plan, force_bar: bool) -> int:
+def _run_one(plan: Plan, force_bar: bool, log_folder: str) -> int:
     from vecmask.cli.progress import Display
     from vecmask.experiment import train
 
@@ -119,17 +122,19 @@ def _run_one(plan: Plan, force_bar: bool) -> int:
     if outcome.error is not None:
         output.show_failure(outcome.error)
     if config.verbose or outcome.status != "finished":
-        _show_outcome(plan, outcome)
+        _show_outcome(plan, outcome, log_folder)
     return {"finished": 0, "failed": 1}.get(outcome.status, 128 + (outcome.signal or 0))
 
 
-def _show_outcome(plan: Plan, outcome: "Outcome") -> None:
+def _show_outcome(plan: Plan, outcome: "Outcome", log_folder: str) -> None:
+    """`log_folder` is as it was typed."""
     from vecmask.runs.record import command_line
 
     progress, config, folder = outcome.progress, plan.config, outcome.folder
     if progress is None or folder is None:
         say(f"{outcome.status.capitalize()} before the first step.", "bold")
         return
+    path = Path(log_folder, config.algo, folder.path.name)
     took = f"{clock(outcome.seconds)} ({progress.steps_per_second:,.0f} steps/s)"
     say(f"{outcome.status.capitalize()} at {progress.steps:,} steps, in {took}.", "bold")
     if progress.mean_reward is not None:
@@ -137,13 +142,13 @@ def _show_outcome(plan: Plan, outcome: "Outcome") -> None:
     if outcome.best_mean_reward is not None:
         say(f"  best evaluation  {outcome.best_mean_reward:,.2f}")
     if outcome.saved:
-        say(f"  saved in         {folder.path}")
+        say(f"  saved in         {path}")
     else:
-        say(f"  not saved; earlier models in {folder.path} stand")
+        say(f"  not saved; earlier models in {path} stand")
     if outcome.status != "finished":
         say("To go on, run the same command with --resume.")
     elif outcome.saved:
-        words = ["--algo", config.algo, "--env", config.env, "-f", config.log_folder]
+        words = ["--algo", config.algo, "--env", config.env, "-f", log_folder]
         words += ["--exp-id", str(folder.number), "--no-render", "--n-episodes", "20"]
         say("To play it:")
         say("  " + command_line([*output.program("enjoy"), *words]))

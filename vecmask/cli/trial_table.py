@@ -6,7 +6,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from vecmask.cli.output import clock, console, say_if_possible
+from vecmask.cli.output import clock, console, say
 from vecmask.tuning.driver import Row, TrialTable
 
 _BEST_ROWS = 5
@@ -35,7 +35,7 @@ class LiveTrialTable(TrialTable):
         self.live = Live(console=console(), auto_refresh=False, transient=True) if shows_table else None
 
     def note(self, text: str) -> None:
-        say_if_possible(text, "yellow")
+        say(text, "yellow")
 
     def changed(self, row: Row) -> None:
         self._running[row.name] = row
@@ -47,7 +47,7 @@ class LiveTrialTable(TrialTable):
                 took = clock(time.monotonic() - row.began)
                 remark = row.remark or ("" if self.live else describe_settings(row.settings))
                 line = f"{row.name:<10} {row.status:<9} {_score(row):>10}  {took}  {remark}"
-                say_if_possible(line.rstrip(), _STYLES.get(row.status, "red"))
+                say(line.rstrip(), _STYLES.get(row.status, "red"))
         if self.live is not None:
             self.live.update(self._table(), refresh=True)
 

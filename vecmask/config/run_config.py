@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from vecmask.config.algorithms import ALGORITHMS, Algorithm
@@ -11,6 +12,7 @@ from vecmask.config.settings import Setting, read_settings
 from vecmask.errors import Problem, shown
 
 CHECKPOINT_SECONDS = 180.0
+PATH_FLAGS = ("log_folder", "tensorboard_log", "trained_agent")
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,20 @@ class RunConfig:
     wandb_entity: str | None = None
     wandb_group: str | None = None
     wandb_tags: tuple[str, ...] = ()
+
+    cwd: str = ""
+    """The folder that relative paths start from. The user's code may change the process's own at any time."""
+
+    def with_absolute_paths(self) -> "RunConfig":
+        cwd = self.cwd or str(Path.cwd())
+        typed = {name: getattr(self, name) for name in PATH_FLAGS} | {"log_folder": self.log_folder or "."}
+        paths: Values = {name: str(Path(cwd, path)) for name, path in typed.items() if path}
+        return replace(self, cwd=cwd, **paths)
+
+    def locate(self, name: str) -> str:
+        """For a name that is recorded as typed, and may be a relative path: what finds that file now."""
+        path = Path(self.cwd, name)
+        return str(path) if path.exists() and path != Path(name).absolute() else name
 
     @property
     def algorithm(self) -> Algorithm:

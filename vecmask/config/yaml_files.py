@@ -10,7 +10,8 @@ import yaml
 from yaml.composer import Composer
 from yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
-from vecmask.config.limits import MAX_DEPTH, MAX_VALUES
+from vecmask.config.fingerprints import stable_repr
+from vecmask.config.limits import MAX_DEPTH, MAX_FILE_BYTES, MAX_STORED_DEPTH, MAX_VALUES, STORED_MARK
 from vecmask.config.references import Ref
 from vecmask.config.yaml_text import read_text, syntax_problem, too_deep, with_spaces_after_keys
 from vecmask.errors import ConfigError, Problem, one_line
@@ -44,10 +45,13 @@ _BASES: Any = (Composer, yaml.CSafeLoader) if yaml.__with_libyaml__ else (yaml.S
 
 
 class _Loader(*_BASES):  # type: ignore[misc]
-    def __init__(self, text: str, name: str) -> None:
+    def __init__(self, text: str, name: str, stored: bool) -> None:
         _BASES[-1].__init__(self, text)
         Composer.__init__(self)
         self.file_name = name
+        self._max_depth = MAX_STORED_DEPTH if stored else MAX_DEPTH
+        # Only aliases can make more values than there are characters.
+        self._max_values = max(MAX_VALUES, len(text) * stored)
         self._depth = 0
         self._extent: dict[int, tuple[int, int]] = {}
         self._repeats: dict[int, list[tuple[object, Problem]]] = {}
@@ -59,7 +63,7 @@ class _Loader(*_BASES):  # type: ignore[misc]
         """Measure each node as it would be with its aliases expanded, without expanding them."""
         event = self.peek_event()
         self._depth += 1
-        node = super().compose_node(parent, index) if self._depth <= MAX_DEPTH else None
+        node = super().compose_node(parent, index) if self._depth <= self._max_depth else None
         self._depth -= 1
         if node is not None and not isinstance(event, yaml.AliasEvent):
             parts = [self._extent[id(child)] for child in _children(node)]
@@ -68,10 +72,10 @@ class _Loader(*_BASES):  # type: ignore[misc]
                 self._note_repeats(node)
         if node is not None and id(node) not in self._extent:
             raise ConfigError(Problem(self.place(event), "has an alias inside its own anchor.", "Remove it."))
-        if node is None or self._depth + self._extent[id(node)][1] > MAX_DEPTH:
-            raise ConfigError(too_deep(self.place(event)))
-        if self._extent[id(node)][0] > MAX_VALUES:
-            what = f"has more than the limit of {MAX_VALUES:,} values once its aliases are expanded."
+        if node is None or self._depth + self._extent[id(node)][1] > self._max_depth:
+            raise ConfigError(too_deep(self.place(event), self._max_depth))
+        if self._extent[id(node)][0] > self._max_values:
+            what = f"has more than the limit of {self._max_values:,} values once its aliases are expanded."
             raise ConfigError(Problem(self.place(event), what, "Use fewer aliases of aliases."))
         return node
 
@@ -130,24 +134,29 @@ def _surprising_number(node: Node) -> str:
     return "an octal number" if node.tag == f"{_TAG}int" and re.match(r"[-+]?0+[1-7]\d", node.value) else ""
 
 
-def load_file(path: Path, name: str | None = None) -> Any:
-    """The file's data, with `LocatedDict` for each mapping. `name` is what messages call the file."""
-    text, name = read_text(path), name or str(path)
+def load_file(path: Path, name: str | None = None, stored: bool = False) -> Any:
+    """The file's data, with `LocatedDict` for each mapping.
+
+    :param name: what messages call the file
+    :param stored: a program wrote it, so it may have any size, and has no typing slips to forgive
+    """
+    text, name = read_text(path, stored), name or str(path)
+    stored = stored or STORED_MARK in text
     try:
-        data = _parse(text, name)
-        if not (isinstance(data, dict) and any(isinstance(entry, str) for entry in data.values())):
+        data = _parse(text, name, stored)
+        if stored or not (isinstance(data, dict) and any(isinstance(entry, str) for entry in data.values())):
             return data
     except yaml.YAMLError:
         pass
-    text = with_spaces_after_keys(text)
+    text = text if stored else with_spaces_after_keys(text)
     try:
-        return _parse(text, name)
+        return _parse(text, name, stored)
     except yaml.YAMLError as error:
         raise ConfigError(syntax_problem(error, text, name)) from None
 
 
-def _parse(text: str, name: str) -> Any:
-    loader = _Loader(text, name)
+def _parse(text: str, name: str, stored: bool) -> Any:
+    loader = _Loader(text, name, stored)
     node: Any = loader.get_node() if loader.check_node() else None
     if loader.check_node():
         where = loader.place(loader.peek_event())
@@ -192,7 +201,7 @@ class _Dumper(yaml.SafeDumper):
             value = Ref(f"{value.__module__}.{value.__qualname__}")
         if isinstance(value, Ref):
             return self.represent_scalar(f"{_TAG}python/name:{value.path.replace(':', '.')}", "")
-        return self.represent_str(repr(value))
+        return self.represent_str(stable_repr(value))
 
 
 _Dumper.add_implicit_resolver(*_EXPONENT)
@@ -202,4 +211,5 @@ _Dumper.add_representer(None, _Dumper.represent_object)  # type: ignore[arg-type
 
 def dump(data: object) -> str:
     """YAML that both `load_file` and the zoo read. An object with no YAML form is written as its repr."""
-    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, width=200)
+    text = yaml.dump(data, Dumper=_Dumper, sort_keys=False, width=200)
+    return STORED_MARK + text if len(text) > min(MAX_FILE_BYTES, MAX_VALUES) else text

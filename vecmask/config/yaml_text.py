@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from vecmask.config.limits import MAX_DEPTH, MAX_FILE_BYTES
+from vecmask.config.limits import MAX_DEPTH, MAX_FILE_BYTES, STORED_MARK
 from vecmask.errors import ConfigError, Problem
 
 _KEY_WITHOUT_SPACE = re.compile(r"^( +[a-z_]+:)(?=[^\s/\\])", re.MULTILINE)
@@ -28,14 +28,16 @@ _LOOK_ALIKES = {
 }
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, stored: bool = False) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
+            if stored := stored or STORED_MARK.strip().encode() in data:
+                data += file.read()
     except OSError as error:
         what = f"cannot be read: {error.strerror}."
         raise ConfigError(Problem(str(path), what, "Check the path.")) from None
-    if len(data) > MAX_FILE_BYTES:
+    if len(data) > MAX_FILE_BYTES and not stored:
         what = f"is larger than the limit of {MAX_FILE_BYTES // 1024} KiB for a config."
         raise ConfigError(Problem(str(path), what, "Keep data in a file of its own, and pass its path."))
     encoding = json.detect_encoding(data)
@@ -61,8 +63,8 @@ def look_alike_in(text: str) -> str:
     return ""
 
 
-def too_deep(where: str) -> Problem:
-    return Problem(where, f"is nested deeper than the limit of {MAX_DEPTH}.", "Flatten it.")
+def too_deep(where: str, limit: int = MAX_DEPTH) -> Problem:
+    return Problem(where, f"is nested deeper than the limit of {limit}.", "Flatten it.")
 
 
 def syntax_problem(error: yaml.YAMLError, text: str, name: str) -> Problem:

@@ -36,7 +36,7 @@ def opponents_exist(config: RunConfig, source: EnvSource, facts: EnvFacts) -> It
             if name == "self" and key == "eval_opponent":
                 what = "eval_opponent: a score against itself says nothing."
                 yield Problem(config.where(key), what, "Use random, or a saved run.")
-            elif name not in ("random", "self") and not Path(name).exists():
+            elif name not in ("random", "self") and not Path(config.locate(name)).exists():
                 fix = did_you_mean(name, ("random", "self"), "Give random, self, or a run's folder or model.")
                 yield Problem(config.where(key), f"{key}: {name} does not exist.", fix)
 

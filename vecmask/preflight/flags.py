@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
@@ -83,11 +84,26 @@ def extras_are_installed(config: RunConfig) -> Iterator[Problem]:
     if config.tensorboard_log:
         yield from missing_extra("-tb", "tensorboard", "track")
     if config.video:
-        yield from missing_extra("--video", "imageio_ffmpeg", "video")
+        yield from missing_encoder()
     if config.video and config.eval_freq <= 0:
         yield Problem("--video", "records evaluations, and --eval-freq turns them off.", "Keep one.")
     if config.track:
         yield from missing_extra("--track", "wandb", "track")
+
+
+def missing_encoder() -> Iterator[Problem]:
+    if missing := list(missing_extra("--video", "imageio_ffmpeg", "video")):
+        yield from missing
+        return
+    from imageio_ffmpeg import get_ffmpeg_exe
+
+    try:
+        found = shutil.which(get_ffmpeg_exe())
+    except RuntimeError:
+        found = None
+    if found is None:
+        fix = "Install it, or set IMAGEIO_FFMPEG_EXE to its path."
+        yield Problem("--video", "needs the program ffmpeg, which was not found.", fix)
 
 
 def unwritable(where: str, folder: Path) -> Iterator[Problem]:
@@ -116,6 +132,17 @@ def trained_agent_exists(config: RunConfig) -> Iterator[Problem]:
         fix = "Give a model's .zip. To go on with a run that was stopped, use --resume."
         yield Problem("-i", f"{config.trained_agent} is not a file.", fix)
 
+
+def eval_env_kwargs_drop_nothing(config: RunConfig) -> Iterator[Problem]:
+    """As in the zoo, they take the place of the training env's arguments, and are not merged into them."""
+    if config.eval_env_kwargs and config.eval_freq > 0:
+        training = config.hyperparams.get("env_kwargs") or {}
+        if dropped := [str(key) for key in training if key not in config.eval_env_kwargs]:
+            what = f"replaces env_kwargs, so the evaluation env is made without {', '.join(dropped)}."
+            yield Problem("--eval-env-kwargs", what, "Repeat in this flag those that it needs.")
+
+
+WARNINGS = (eval_env_kwargs_drop_nothing,)
 
 RULES = (
     choices_are_known,

@@ -10,6 +10,7 @@ from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, Problem, shown
 from vecmask.runs.folder import RunFolder
 from vecmask.runs.record import Record, identity, resumable_runs
+from vecmask.runs.start_point import find_start_point
 
 
 def _records(config: RunConfig, finished_too: bool = False) -> list[tuple[RunFolder, Record]]:
@@ -53,6 +54,7 @@ def find_run(plan: Plan) -> Plan:
     ]
     if problems:
         raise ConfigError(*problems)
+    find_start_point(folder, record)
     return replace(plan, config=config, resume_from=str(folder.path))
 
 

@@ -27,7 +27,7 @@ def preflight(
     config: RunConfig, *, strict: bool = False, found: Iterable[Problem] = (), facts: "EnvFacts | None" = None
 ) -> Report:
     """`found` are problems that the caller has already met, and `facts` those of an earlier probe."""
-    config = with_backend_of_its_run(config)
+    config = with_backend_of_its_run(config.with_absolute_paths())
     report = Report(config, list(found), facts=facts)
     report.problems += report.apply(flags.RULES)
     source = report.attempt(find_env, config.env, config.gym_packages, config.vec_env)
@@ -35,6 +35,7 @@ def preflight(
         report.problems += config.invalid_settings
         return report
     _check_settings(report, source)
+    report.warnings += report.apply(flags.WARNINGS)
     report.looked_up = report.config
     plan = _check_env(report, source) if source is not None and rules.env_can_be_made(report.config) else None
     if strict:
@@ -73,7 +74,8 @@ def _check_settings(report: Report, source: EnvSource | None) -> None:
         names = [config.env, config.env.rpartition(":")[2], source.target if source else config.env]
         is_atari = source is not None and source.is_atari
         prefix = f"{config.vec_env}/" * is_vectorised(config.vec_env)
-        if entry := report.attempt(find_entry, config.algo, names, config.conf_file, is_atari, prefix):
+        conf_file = config.conf_file and config.locate(config.conf_file)
+        if entry := report.attempt(find_entry, config.algo, names, conf_file, is_atari, prefix):
             tuned = entry.settings
             overrides = {key: replace(new, overridden=tuned.get(key)) for key, new in config.settings.items()}
             report.config = replace(config, settings=tuned | overrides, entry=f"{entry.file}, {entry.name}")

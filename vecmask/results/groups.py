@@ -29,7 +29,17 @@ class Group:
 
     @cached_property
     def finished(self) -> list[Run]:
-        return [run for run in self.runs if run.status == "finished"]
+        """One run for each seed: two with one seed are one sample, not two."""
+        repeated = {run.path for run, _ in self.repeats}
+        return [run for run in self.runs if run.status == "finished" and run.path not in repeated]
+
+    @cached_property
+    def repeats(self) -> list[tuple[Run, Run]]:
+        """Each finished run that is left out, and the one that counts for it: the newest with a score."""
+        runs = [run for run in self.runs if run.status == "finished" and run.seed is not None]
+        runs.sort(key=lambda run: (run.scored_by == "evaluation", run.score is not None, run.number))
+        counted = {run.seed: run for run in runs}
+        return [(run, counted[run.seed]) for run in runs if run is not counted[run.seed]]
 
     @property
     def unfinished(self) -> list[Run]:

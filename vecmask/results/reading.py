@@ -3,11 +3,8 @@
 import io
 import json
 import os
-import re
 import warnings
-import zipfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,11 +12,12 @@ from typing import Any
 import numpy as np
 
 from vecmask.config.backends import is_vectorised
+from vecmask.config.fingerprints import ADDRESS
 from vecmask.config.references import Values, as_json
-from vecmask.errors import VecmaskError, one_line
+from vecmask.errors import ConfigError, VecmaskError, one_line
+from vecmask.runs.damage import read_evaluations, reading, steps_in
 from vecmask.runs.folder import RunFolder
-from vecmask.runs.record import read_record
-from vecmask.runs.saved import read_settings_file
+from vecmask.runs.record import read_record, read_zoo_files
 
 POINTS = 100
 _RESULT_FILES = ("run.json", "evaluations.npz")
@@ -46,6 +44,7 @@ class Run:
     curves: dict[str, Curve] = field(default_factory=dict)
     time: dict[str, float] = field(default_factory=dict)
     legal_share: float | None = None
+    number: int = 0
 
 
 def read_runs(roots: Iterable[Path], note: Callable[[str], None]) -> list[Run]:
@@ -54,7 +53,7 @@ def read_runs(roots: Iterable[Path], note: Callable[[str], None]) -> list[Run]:
     for path in {path.resolve(): path for root in roots for path in _run_folders(root)}.values():
         try:
             runs.append(_read(path, note))
-        except (VecmaskError, OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        except Exception as error:
             note(f"{path} is left out: {error if isinstance(error, VecmaskError) else one_line(error)}")
     return runs
 
@@ -69,12 +68,11 @@ def _run_folders(root: Path) -> Iterator[Path]:
 
 
 def _read(path: Path, note: Callable[[str], None]) -> Run:
-    arguments = next(path.glob("*/args.yml"), None)
-    env_name = arguments.parent.name if arguments else re.sub(r"_\d+(_[-\w]{36})?$", "", path.name)
-    folder = RunFolder(path, env_name)
-    record, args = read_record(folder.record) or {}, read_settings_file(folder.params / "args.yml")
+    folder = RunFolder.at(path)
+    record = read_record(folder) or {}
+    # A folder with neither is the work of a script that used SB3 alone.
+    args, settings = read_zoo_files(folder, record) if record or folder.params.exists() else ({}, {})
     plan = record.get("plan", {})
-    settings = read_settings_file(folder.params / "config.yml")
     settings["learner"] = "vecmask" if record else "rl_zoo3"
     flags = {
         "n_timesteps": args.get("n_timesteps", 0) > 0 and args["n_timesteps"],
@@ -83,33 +81,42 @@ def _read(path: Path, note: Callable[[str], None]) -> Run:
         **{key: args.get(key) for key in ("env_kwargs", "eval_env_kwargs", "trained_agent")},
     }
     settings = as_json(settings | {key: value for key, value in flags.items() if value})
+    # The zoo and 0.1.0 wrote a lambda with its address, which differs from run to run.
+    settings = json.loads(ADDRESS.sub("", json.dumps(settings)))
     settings.pop("search", None)
     algo = str(plan.get("algo") or args.get("algo") or path.absolute().parent.name)
-    env = str(plan.get("env") or args.get("env") or env_name)
+    env = str(plan.get("env") or args.get("env") or folder.env_name)
     seed = record.get("seed", args.get("seed"))
-    run = Run(path, algo, env, seed, settings, record.get("status", "unfinished"))
+    seed = seed if isinstance(seed, int) and seed >= 0 else None
+    run = Run(path, algo, env, seed, settings, record.get("status", "unfinished"), number=folder.number)
     run.time, run.legal_share = record.get("time", {}), record.get("legal_share")
     _add_episodes(run, slots=args.get("slots_per_env", 1), note=note)
-    _add_evaluations(run, folder, note)
-    if record.get("score") is not None and args.get("eval_freq", 0) > 0:
+    steps, eval_freq = record.get("num_timesteps", 0), args.get("eval_freq", 0)
+    if folder.evaluations.exists() or (
+        run.status == "finished" and 0 < eval_freq <= steps and "score" not in record
+    ):
+        _add_evaluations(run, folder, note)
+    if steps and not folder.monitor_files:
+        note(f"{path / '0.monitor.csv'} is missing, so the run has no training curve.")
+    if record.get("score") is not None and eval_freq > 0:
         run.score, run.scored_by = record["score"], "evaluation"  # A sweep's, of the final model.
-    run.steps = max(run.steps, record.get("num_timesteps", 0))
+    run.steps = max(run.steps, steps)
     run.seconds = record.get("seconds", run.seconds)
     if not record:
-        _infer_status(run, folder)
+        _infer_status(run, folder, note)
     return run
 
 
-def _infer_status(run: Run, folder: RunFolder) -> None:
+def _infer_status(run: Run, folder: RunFolder, note: Callable[[str], None]) -> None:
     """For a run of the zoo's, which records no status and saves a model after Ctrl-C too."""
-    if folder.final_model.exists():
-        run.status = "finished"
-        with (
-            suppress(OSError, ValueError, KeyError, TypeError, zipfile.BadZipFile),
-            zipfile.ZipFile(folder.final_model) as model,
-        ):
-            run.steps = json.loads(model.read("data"))["num_timesteps"]
-            run.status = "finished" if run.steps >= float(run.settings["n_timesteps"]) else "interrupted"
+    if not folder.final_model.exists():
+        return
+    try:
+        run.steps = steps_in(folder.final_model)
+    except ConfigError as error:
+        note(f"{error} Until then the run counts as unfinished.")
+    else:
+        run.status = "finished" if run.steps >= float(run.settings.get("n_timesteps", 0)) else "interrupted"
 
 
 def _add_episodes(run: Run, slots: int, note: Callable[[str], None]) -> None:
@@ -118,12 +125,13 @@ def _add_episodes(run: Run, slots: int, note: Callable[[str], None]) -> None:
         try:
             # A live run's last line may be half written.
             header, _, rows = file.read_text("utf-8", "replace").rpartition("\n")[0].partition("\n")
+            t_start = float(json.loads(header[1:])["t_start"])
             with warnings.catch_warnings(action="ignore"):
                 form: dict[str, Any] = {"delimiter": ",", "quotechar": '"', "comments": None}
                 table = np.loadtxt(io.StringIO(rows), skiprows=1, usecols=(0, 1, 2), ndmin=2, **form)
             if len(table):
-                tables.append((json.loads(header[1:])["t_start"], table))
-        except (ValueError, KeyError) as error:
+                tables.append((t_start, table))
+        except (OSError, ValueError, KeyError, TypeError) as error:
             note(f"{file} is left out: {one_line(error)}")
     if not tables:
         return
@@ -144,13 +152,11 @@ def _binned(x: np.ndarray, y: np.ndarray, points: int = POINTS) -> Curve:
 
 
 def _add_evaluations(run: Run, folder: RunFolder, note: Callable[[str], None]) -> None:
-    if not folder.evaluations.exists():
-        return
     try:
-        with np.load(folder.evaluations) as arrays:
-            steps = arrays["timesteps"]
-            means = arrays["results"].reshape(len(steps), -1).mean(1)
+        with reading(folder.evaluations):
+            arrays = read_evaluations(folder.evaluations)
+            means = arrays["results"].mean(1)
+            run.curves["evaluation"] = _binned(arrays["timesteps"], means)
         run.score, run.scored_by = float(means[-1]), "evaluation"
-        run.curves["evaluation"] = _binned(steps, means)
-    except (OSError, ValueError, KeyError, IndexError, EOFError, zipfile.BadZipFile) as error:
-        note(f"{folder.evaluations} is left out: {one_line(error)}")
+    except ConfigError as error:
+        note(f"{error} Until then its evaluations are left out.")

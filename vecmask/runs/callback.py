@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization
+from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization, unwrap_vec_wrapper
 
 from vecmask.config.plan import Plan
 from vecmask.errors import NonFiniteUpdateError
@@ -16,6 +16,7 @@ from vecmask.runs.signals import StopSignals
 from vecmask.runs.timers import Timers
 from vecmask.runs.video import filming
 from vecmask.runs.writer import RunWriter
+from vecmask.vec.successes import VecSuccesses
 
 PROGRESS_SECONDS = 0.2
 _MAX_VIDEO_FRAMES = 1000
@@ -77,6 +78,8 @@ class TrainingCallback(BaseCallback):
         self._first_step, self.has_begun = steps, True
         self._totals = self.writer.history.timers if self.writer else {}
         self._timers = Timers(self.training_env, self._totals)
+        if isinstance(successes := unwrap_vec_wrapper(self.training_env, VecSuccesses), VecSuccesses):
+            successes.window = self.model.ep_success_buffer
         if steps >= self._next_evaluation:
             self._evaluate()  # The run was stopped in the middle of this one.
 
@@ -139,7 +142,8 @@ class TrainingCallback(BaseCallback):
             self.writer.record["restarts"] = self.restarts
 
     def _check_losses(self) -> None:
-        for name, value in self.logger.name_to_value.items():
+        # A copy: the zoo's ParallelTrainCallback logs from another thread.
+        for name, value in self.logger.name_to_value.copy().items():
             if name.startswith("train/") and name.endswith("loss") and not math.isfinite(value):
                 raise NonFiniteUpdateError.at(self.model.num_timesteps, name)
 
@@ -173,9 +177,9 @@ class TrainingCallback(BaseCallback):
         with self.stop.breaking_in(False):
             self.logger.record("eval/mean_reward", evaluation.mean_reward)
             self.logger.record("eval/mean_ep_length", float(evaluation.lengths.mean()))
-            if evaluation.successes:
-                self.logger.record("eval/success_rate", float(np.mean(evaluation.successes)))
+            if evaluation.successes or (self.writer and "successes" in self.writer.history.evaluations):
+                self.logger.record("eval/success_rate", sum(evaluation.successes) / len(evaluation.episodes))
             self.logger.record("time/total_timesteps", steps, exclude="tensorboard")
-            self.logger.dump(steps)
             is_best = self.writer is not None and self.writer.save_evaluation(self.model, evaluation)
+            self.logger.dump(steps)
         self.listener.evaluated(steps, evaluation, is_best)

@@ -1,9 +1,7 @@
-"""Take checkpoints, find the newest undamaged one, and put a run back as it was at that moment."""
+"""Take a checkpoint, and give a model back what it holds."""
 
-import json
 import random
-import time
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,7 +14,8 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from vecmask.algos.dqn.replay import truncate_episodes
 from vecmask.runs import models
-from vecmask.runs.files import PARTIAL, replacing, saving, sync
+from vecmask.runs.damage import read_pickle
+from vecmask.runs.files import replacing, saving, sync
 from vecmask.runs.folder import RunFolder
 
 KEEP_ROLLING = 3
@@ -35,6 +34,22 @@ class History:
     timers: dict[str, float] = field(default_factory=dict)
     opponent_pool: list[dict[str, Any]] = field(default_factory=list)
     """The snapshots of self-play."""
+
+    @classmethod
+    def of(cls, state: dict[str, Any]) -> "History":
+        return cls(**{name: state["history"][_STORED_AS.get(name, name)] for name in vars(cls())})
+
+    def add_evaluation(
+        self, steps: int, returns: np.ndarray, lengths: np.ndarray, successes: list[bool]
+    ) -> None:
+        arrays = self.evaluations
+        for name, value in (("timesteps", steps), ("results", returns), ("ep_lengths", lengths)):
+            arrays.setdefault(name, []).append(value)
+        if successes or "successes" in arrays:
+            # An evaluation in which no episode had `is_success` won none.
+            failures, rows = [False] * len(returns), arrays.get("successes", [])
+            earlier = [failures] * (len(arrays["timesteps"]) - 1 - len(rows))
+            arrays["successes"] = [*earlier, *rows, successes or failures]
 
 
 def take_checkpoint(
@@ -56,19 +71,23 @@ def take_checkpoint(
     models.save_model(model, path, state=state, replay_buffer=buffer)
     rolling = [old for _, old in folder.checkpoints() if old.parent != folder.path]
     for old in rolling[KEEP_ROLLING:]:
-        with saving(old):
+        # On Windows a reader blocks this. The next checkpoint tries again.
+        with saving(old), suppress(PermissionError):
             old.unlink()
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The model that a run goes on from. A final or best one has no `state`."""
+
     steps: int
     path: Path
-    state: dict[str, Any]
+    state: dict[str, Any] | None
 
     def restore(self, model: BaseAlgorithm) -> None:
         """Restore the random generators, for a model from this file that has begun to learn."""
-        state = self.state
+        if (state := self.state) is None:
+            return
         random.setstate(state["random"])
         np.random.set_state(state["numpy"])
         torch.set_rng_state(torch.from_numpy(state["torch"].copy()))
@@ -79,6 +98,8 @@ class Checkpoint:
     def restore_replay_buffer(self, model: BaseAlgorithm) -> bool:
         """Give the model the stored buffer, with open episodes truncated. False if there is none."""
         buffer = models.read_extra(self.path, "replay_buffer")
+        if self.state is None and (beside := self.path.with_name("replay_buffer.pkl")).exists():
+            buffer = read_pickle(beside)
         if buffer is None or not isinstance(model, OffPolicyAlgorithm):
             return False
         buffer.device, model.replay_buffer = model.device, buffer
@@ -90,50 +111,10 @@ class Checkpoint:
         return True
 
 
-def newest_checkpoint(folder: RunFolder, note: Callable[[str], None]) -> Checkpoint | None:
-    for steps, path in folder.checkpoints():
-        if damage := models.damage_in(path):
-            aside = path.with_suffix(".damaged")
-            with saving(aside):
-                path.replace(aside)
-            note(f"{path} is damaged ({damage}). It is now {aside.name}; falling back to the one before.")
-        elif state := models.read_extra(path, "state"):
-            return Checkpoint(steps, path, state)
-    return None
-
-
-def roll_back(folder: RunFolder, checkpoint: Checkpoint | None) -> History:
-    """Drop what the run logged after the checkpoint: those steps are about to be taken again."""
-    stored = checkpoint.state["history"] if checkpoint else {}
-    history = History(**{name: stored[_STORED_AS.get(name, name)] for name in vars(History()) if stored})
-    with saving(folder.path):
-        for partial in folder.path.rglob(f".*{PARTIAL}"):
-            partial.unlink()
-        for file in folder.monitor_files:
-            rows = checkpoint.state["monitor_rows"].get(file.name, 0) if checkpoint else 0
-            _cut_monitor(file, rows, history.seconds)
-    write_evaluations(folder, history)
-    # A best model from after the checkpoint is still the best so far.
-    has_best = folder.best_model.exists() and not models.damage_in(folder.best_model)
-    score = models.read_extra(folder.best_model, "score") if has_best else None
-    history.best_mean_reward = score["mean_reward"] if score else -np.inf
-    return history
-
-
-def _cut_monitor(file: Path, rows: int, seconds: float) -> None:
-    lines = file.read_bytes().split(b"\n")[:-1][:rows]
-    if len(lines) < 2:
-        file.unlink()
-        return
-    # Moved up by the time that the run was down, so that the column `t` goes on without a gap.
-    header = json.loads(lines[0][1:]) | {"t_start": time.time() - seconds}
-    with replacing(file) as new:
-        new.write(b"\n".join([b"#" + json.dumps(header).encode(), *lines[1:], b""]))
-
-
 def write_evaluations(folder: RunFolder, history: History) -> None:
     if not history.evaluations:
-        folder.evaluations.unlink(missing_ok=True)
+        with saving(folder.evaluations):
+            folder.evaluations.unlink(missing_ok=True)
         return
     with replacing(folder.evaluations) as file:
         np.savez(file, **history.evaluations)  # type: ignore[arg-type]

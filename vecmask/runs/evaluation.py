@@ -73,7 +73,9 @@ class Evaluation:
 
     @property
     def successes(self) -> list[bool]:
-        return [episode.success for episode in self.episodes if episode.success is not None]
+        """One for each episode, or none if no episode had `is_success`. Many envs set it only on a win."""
+        is_reported = any(episode.success is not None for episode in self.episodes)
+        return [bool(episode.success) for episode in self.episodes] if is_reported else []
 
     @property
     def by_seat(self) -> dict[str, dict[str, int]]:

@@ -3,6 +3,7 @@
 import errno
 import os
 import secrets
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,20 +12,40 @@ from typing import BinaryIO
 from vecmask.errors import SaveError
 
 PARTIAL = ".partial"
+RENAME_SECONDS = 5.0
+"""How long a rename waits for a reader. On Windows, a file that any program has open cannot be replaced."""
+
+
+class FileInUseError(SaveError):
+    """Another program has the file open, and did not let go."""
 
 
 @contextmanager
-def saving(path: Path) -> Iterator[None]:
+def saving(path: Path | str) -> Iterator[None]:
     """Turn an OSError into a SaveError that says what to do."""
     try:
         yield
     except OSError as error:
-        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        fix = "Free some space" if is_full else "Make the folder writable"
+        cause, fix = error.strerror or str(error), "Make the folder writable"
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            cause, fix = f"the disk is full, or a limit on it is reached ({cause})", "Free some space"
         raise SaveError(
-            f"{path} could not be written: {error.strerror or error}. Earlier checkpoints are unharmed. "
-            f"{fix}, and run the command again with --resume."
+            f"{path} could not be written: {cause}. Earlier files are unharmed. {fix}."
         ) from error
+
+
+def rename(source: Path, target: Path) -> None:
+    deadline = time.monotonic() + RENAME_SECONDS
+    with saving(target):
+        while True:
+            try:
+                source.replace(target)
+                return
+            except PermissionError as error:
+                if time.monotonic() > deadline:
+                    what = f"{target} could not be replaced: {error.strerror}."
+                    raise FileInUseError(f"{what} Close any program that has it open.") from error
+                time.sleep(0.02)
 
 
 @contextmanager
@@ -38,7 +59,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(path)
+        rename(partial, path)
     finally:
         with suppress(OSError):
             partial.unlink()

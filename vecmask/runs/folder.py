@@ -30,6 +30,15 @@ class RunFolder:
         return cls(claim_numbered(lambda number: parent / f"{name}_{number}{suffix}", last + 1), name)
 
     @classmethod
+    def at(cls, path: Path) -> "RunFolder":
+        """The run in a folder, which may have been renamed, or have lost some of its files."""
+        files = (
+            file for name in ("args.yml", "config.yml", "command.txt") for file in path.glob(f"*/{name}")
+        )
+        inner = next(files, None)
+        return cls(path, inner.parent.name if inner else re.sub(r"_\d+(_[-\w]{36})?$", "", path.name))
+
+    @classmethod
     def all_of(cls, log_folder: str, algo: str, env: str) -> list["RunFolder"]:
         """The runs of an algorithm on an env, the oldest first."""
         parent, name = Path(log_folder, algo), folder_name(env)

@@ -15,6 +15,7 @@ from vecmask.config.run_config import RunConfig
 from vecmask.envs.pettingzoo.spaces import AgentSpaces
 from vecmask.envs.shapes import same_shapes
 from vecmask.errors import ConfigError, Problem, WorkerError
+from vecmask.runs.damage import read_pickle
 from vecmask.runs.models import required_vec_normalize
 from vecmask.runs.record import AGENTS_FILE
 from vecmask.runs.saved import SavedRun
@@ -43,7 +44,7 @@ def load(run_folder: str | Path, device: str = "cpu") -> Agent:
         load_to_act(run.config, path, device),
         pickle.loads(vec_normalize) if vec_normalize else None,
         n_stack,
-        AgentSpaces(*pickle.loads(agents.read_bytes())) if agents.exists() else None,
+        AgentSpaces(*read_pickle(agents)) if run.recorded_plan.get("agents") else None,
     )
 
 

@@ -12,11 +12,14 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.utils import get_latest_run_id
 
 from vecmask.config.run_config import RunConfig
+from vecmask.runs.files import saving
 from vecmask.runs.folder import claim_numbered
 from vecmask.runs.video import as_gif
 from vecmask.runs.writer import RunWriter
 
 _Exclusions = dict[str, tuple[str, ...]]
+_WANDB_EXIT_CODES = {"finished": 0, "interrupted": 255}
+"""255 is its own code for Ctrl-C. Any other is a failure."""
 
 
 def make_logger(config: RunConfig, model: BaseAlgorithm, writer: RunWriter | None) -> logger.Logger:
@@ -53,28 +56,36 @@ class _TensorBoard(logger.TensorBoardOutputFormat):
 
         # TensorBoard hides what an earlier start of the run logged from `purge_step` on.
         steps = writer.record["num_timesteps"]
-        self.writer = SummaryWriter(folder, purge_step=steps + 1)
+        self._folder = folder
+        with saving(folder):
+            self.writer = SummaryWriter(folder, purge_step=steps + 1)
         self._is_closed = False  # SB3's own __init__ would set this, and open a second event file.
         # Indented, so that it is not read as Markdown.
         text = textwrap.indent(json.dumps(_description(writer), indent=2), "    ")
-        self.writer.add_text("config", text, steps)
+        with saving(folder):
+            self.writer.add_text("config", text, steps)
 
     def write(self, key_values: dict[str, object], key_excluded: _Exclusions, step: int = 0) -> None:
         from tensorboard.compat.proto.summary_pb2 import Summary
 
-        for key, value in key_values.items():
-            if isinstance(value, Path) and (events := self.writer.file_writer):
-                # To TensorBoard a video is a GIF. `add_video` would want all its frames in memory.
-                image = Summary.Image(encoded_image_string=as_gif(value))
-                events.add_summary(Summary(value=[Summary.Value(tag=key, image=image)]), step)
-        super().write(key_values, key_excluded, step)
+        with saving(self._folder):
+            for key, value in key_values.items():
+                if isinstance(value, Path) and (events := self.writer.file_writer):
+                    # To TensorBoard a video is a GIF. `add_video` would want all its frames in memory.
+                    image = Summary.Image(encoded_image_string=as_gif(value))
+                    events.add_summary(Summary(value=[Summary.Value(tag=key, image=image)]), step)
+            super().write(key_values, key_excluded, step)
+
+    def close(self) -> None:
+        with saving(self._folder):
+            super().close()
 
 
 class _WeightsAndBiases(logger.KVWriter):
     def __init__(self, config: RunConfig, writer: RunWriter) -> None:
         import wandb
 
-        self._video = wandb.Video
+        self._video, self._writer = wandb.Video, writer
         self.run = wandb.init(
             id=writer.record.get("wandb_id"),
             resume="allow" if "wandb_id" in writer.record else None,
@@ -94,7 +105,8 @@ class _WeightsAndBiases(logger.KVWriter):
         scalars = {key: value for key, value in metrics.items() if hasattr(value, "__float__")}
         paths = {key: value for key, value in metrics.items() if isinstance(value, Path)}
         videos = {key: self._video(str(path), format="mp4") for key, path in paths.items()}
-        self.run.log({**scalars, **videos, "global_step": step})
+        with saving(self.run.dir):
+            self.run.log({**scalars, **videos, "global_step": step})
 
     def close(self) -> None:
-        self.run.finish()
+        self.run.finish(_WANDB_EXIT_CODES.get(self._writer.record["status"], 1))

@@ -5,6 +5,7 @@ the extra members, and the zip's checksums show any damage.
 """
 
 import io
+import json
 import pickle
 import zipfile
 from pathlib import Path
@@ -12,11 +13,15 @@ from typing import Any
 
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.save_util import data_to_json
 
+from vecmask.algos.internals import COUNTERS
 from vecmask.config.run_config import RunConfig
-from vecmask.errors import ConfigError, NonFiniteUpdateError, Problem, one_line
+from vecmask.errors import ConfigError, NonFiniteUpdateError, Problem
+from vecmask.runs.damage import damage_in, reading
 from vecmask.runs.files import replacing
 from vecmask.runs.folder import RunFolder
+from vecmask.runs.record import read_settings_file
 
 VEC_NORMALIZE_FILE = "vecnormalize.pkl"
 
@@ -30,8 +35,7 @@ def check_weights(model: BaseAlgorithm) -> None:
 def save_model(model: BaseAlgorithm, path: Path, **extras: object) -> None:
     """Write the model with its VecNormalize and `extras`. One that has diverged replaces nothing."""
     check_weights(model)
-    stock = io.BytesIO()
-    model.save(stock)
+    stock = _stock_zip(model)
     members = {"vecnormalize": model.get_vec_normalize_env(), **extras}
     with replacing(path) as file:
         file.write(stock.getbuffer())
@@ -42,37 +46,48 @@ def save_model(model: BaseAlgorithm, path: Path, **extras: object) -> None:
                         pickle.dump(value, member, pickle.HIGHEST_PROTOCOL)
 
 
+def _stock_zip(model: BaseAlgorithm) -> io.BytesIO:
+    """The zoo's ParallelTrainCallback has `save` write the copy that it trains, which counts no steps."""
+    model.save(saved := io.BytesIO())
+    with zipfile.ZipFile(saved) as archive:
+        data = json.loads(archive.read("data"))
+        if data.get("num_timesteps") == model.num_timesteps:
+            return saved
+        data |= json.loads(data_to_json({name: getattr(model, name) for name in COUNTERS}))
+        with zipfile.ZipFile(counted := io.BytesIO(), "w") as copy:
+            for name in archive.namelist():
+                copy.writestr(name, json.dumps(data, indent=4) if name == "data" else archive.read(name))
+    return counted
+
+
 def read_extra(path: Path, name: str) -> Any:
     """What `save_model` was given under this name, or None."""
-    with zipfile.ZipFile(path) as archive:
+    with reading(path), zipfile.ZipFile(path) as archive:
         if f"vecmask/{name}.pkl" not in archive.namelist():
             return None
         with archive.open(f"vecmask/{name}.pkl") as member:
             return pickle.load(member)
 
 
-def damage_in(path: Path) -> str | None:
-    """What is wrong with a model's zip, or None if it is whole."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            member = archive.testzip()
-    except Exception as error:  # Damage shows as any of a dozen errors.
-        return one_line(error)
-    return member and f"{member} fails its checksum"
-
-
 def vec_normalize_of(model_path: Path, env_name: str) -> bytes | None:
     """A model's own VecNormalize, pickled. A model of the zoo's has only that of its run."""
+    if damage := damage_in(model_path):
+        what = f"is damaged, or is not a model: {damage}."
+        raise ConfigError(Problem(str(model_path), what, "Restore it, or use another of the run's models."))
+    with zipfile.ZipFile(model_path) as archive:
+        if (member := f"vecmask/{VEC_NORMALIZE_FILE}") in archive.namelist():
+            return archive.read(member)
     folder = model_path.parent.parent if model_path.parent.name == "checkpoints" else model_path.parent
-    shared, member = folder / env_name / VEC_NORMALIZE_FILE, f"vecmask/{VEC_NORMALIZE_FILE}"
-    try:
-        with zipfile.ZipFile(model_path) as archive:
-            if member in archive.namelist():
-                return archive.read(member)
-        return shared.read_bytes() if shared.is_file() else None
-    except Exception as error:
-        what = f"it, or its normalisation statistics, cannot be read: {one_line(error)}."
-        raise ConfigError(Problem(str(model_path), what, "Use another of the run's models.")) from error
+    shared, settings = folder / env_name / VEC_NORMALIZE_FILE, folder / env_name / "config.yml"
+    if not shared.exists() and not (settings.exists() and _normalizes(settings)):
+        return None
+    with reading(shared, "The agent was trained with normalize. Restore the file, or use another model."):
+        pickle.loads(data := shared.read_bytes())
+    return data
+
+
+def _normalizes(settings: Path) -> bool:
+    return RunConfig().with_values(read_settings_file(settings)).get("normalize", False) is not False
 
 
 def required_vec_normalize(model_path: Path, folder: RunFolder, config: RunConfig) -> bytes | None:

@@ -88,7 +88,9 @@ def _shared(data: dict[str, Any]) -> Snapshot:
 
 
 def opponents_named(names: Sequence[str], plan: Plan, where: str = "opponent") -> list[str | Opponent]:
-    return [name if name in (RANDOM, SELF) else _saved(name, plan, where) for name in names]
+    return [
+        name if name in (RANDOM, SELF) else _saved(plan.config.locate(name), plan, where) for name in names
+    ]
 
 
 def _saved(path: str, plan: Plan, where: str) -> Snapshot:

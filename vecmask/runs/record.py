@@ -1,11 +1,13 @@
 """A run's metadata: our run.json, and the zoo's config.yml, args.yml and command.txt."""
 
 import json
+import os
 import platform
 import shlex
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import fields
 from importlib import metadata
 from pathlib import Path
@@ -16,9 +18,10 @@ import cloudpickle
 from vecmask import __version__
 from vecmask.config import yaml_files
 from vecmask.config.plan import Plan
-from vecmask.config.references import Ref, as_json
-from vecmask.config.run_config import RunConfig
-from vecmask.errors import ConfigError, Problem, one_line
+from vecmask.config.references import Ref, Values, as_json
+from vecmask.config.run_config import PATH_FLAGS, RunConfig
+from vecmask.errors import ConfigError, Problem, shown
+from vecmask.runs.damage import RESTORE, reading
 from vecmask.runs.files import replacing, write_text
 from vecmask.runs.folder import RunFolder
 
@@ -37,6 +40,11 @@ ACTIVITIES = ("env", "policy", "update", "evaluation", "saving")
 
 _PACKAGES = ("stable-baselines3", "sb3-contrib", "rl-zoo3", "gymnasium", "torch", "numpy")
 
+_NUMBER = int | float
+_REQUIRED = {"status": str, "num_timesteps": int, "seed": int, "plan": dict, "config": dict}
+_OPTIONAL = {"seconds": _NUMBER, "time": dict, "legal_share": _NUMBER | None, "score": _NUMBER | None}
+_IN_THE_PLAN = {"vec_env": str, "action_mask": str, "action_mask_format": str}
+
 
 def new_record(plan: Plan) -> Record:
     versions = {"vecmask": __version__, "python": platform.python_version()}
@@ -47,6 +55,7 @@ def new_record(plan: Plan) -> Record:
         "seed": plan.config.seed,
         "plan": plan.as_json(),
         "config": identity(plan.config),
+        "pickled_settings": sorted(_objects(plan.config)),
         "versions": versions | {name: metadata.version(name) for name in _PACKAGES},
     }
 
@@ -62,43 +71,79 @@ def write_record(folder: RunFolder, record: Record) -> None:
     write_text(folder.record, json.dumps(record, indent=2) + "\n")
 
 
-def read_record(path: Path) -> Record | None:
-    """A run.json. None if there is none, as in a run of the zoo's."""
-    try:
-        record = json.loads(path.read_bytes())
-        is_newer = record["format_version"] > FORMAT_VERSION
-    except FileNotFoundError:
+def read_record(folder: RunFolder) -> Record | None:
+    """A run's run.json. None for a run of the zoo's, which has none."""
+    if not folder.record.exists() and not _is_ours(folder):
         return None
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        what = f"cannot be read: {one_line(error)}."
-        raise ConfigError(Problem(str(path), what, "Restore it, or move it out of the folder.")) from None
-    if is_newer:
-        version = record["format_version"]
-        what = f"has format_version {version}, and this vecmask reads up to {FORMAT_VERSION}."
-        raise ConfigError(Problem(str(path), what, "Upgrade vecmask."))
+    with reading(folder.record, "Restore it from a copy of the run, or move the run out of its log folder."):
+        record = json.loads(folder.record.read_bytes())
+        if (version := record["format_version"]) > FORMAT_VERSION:
+            what = f"has format_version {version}, and this vecmask reads up to {FORMAT_VERSION}."
+            raise ConfigError(Problem(str(folder.record), what, "Upgrade vecmask."))
+        _check_types(record, _REQUIRED | {key: kind for key, kind in _OPTIONAL.items() if key in record})
+        _check_types(record["plan"], _IN_THE_PLAN)
+        _check_types(record.get("time", {}), dict.fromkeys(record.get("time", ()), _NUMBER))
     return record
+
+
+def _check_types(record: Record, types: dict[str, Any]) -> None:
+    for key, kind in types.items():
+        if not isinstance(record[key], kind):
+            raise TypeError(f"{key} is {shown(record[key])}")
+
+
+def _is_ours(folder: RunFolder) -> bool:
+    """Whether args.yml has a flag that the zoo lacks. It is written after run.json."""
+    with suppress(ConfigError):
+        return "checkpoint_seconds" in read_settings_file(folder.params / "args.yml")
+    return False
+
+
+def read_settings_file(path: Path, keys: Iterable[str] = ()) -> Values:
+    """A config.yml or args.yml. One that was cut short may still be YAML, so it must have `keys`."""
+    if not path.exists():
+        raise ConfigError(Problem(str(path), "is missing.", RESTORE))
+    data = yaml_files.plain(yaml_files.load_file(path, stored=True))
+    if not isinstance(data, dict):
+        raise ConfigError(Problem(str(path), "does not hold settings.", RESTORE))
+    if lost := [key for key in keys if key not in data]:
+        raise ConfigError(Problem(str(path), f"lacks {', '.join(lost)}, which the run had.", RESTORE))
+    return data
+
+
+def read_zoo_files(folder: RunFolder, record: Record) -> tuple[Values, Values]:
+    """The flags of args.yml, and the settings of config.yml."""
+    flags = ("algo", "env", *(("gym_packages", "learner", "trained_agent") if record else ()))
+    had = [key for key, value in record.get("config", {}).items() if value is not None and key[:1] != "-"]
+    args = read_settings_file(folder.params / "args.yml", flags)
+    return args, read_settings_file(folder.params / "config.yml", had)
 
 
 def resumable_runs(config: RunConfig) -> list[tuple[RunFolder, Record]]:
     """The runs that `--resume` may mean, with their records, the newest first. None without that flag."""
     runs = RunFolder.all_of(config.log_folder, config.algo, config.env) if config.resume else []
-    return [(folder, record) for folder in reversed(runs) if (record := read_record(folder.record))]
+    return [(folder, record) for folder in reversed(runs) if (record := read_record(folder))]
 
 
 def write_zoo_files(folder: RunFolder, config: RunConfig) -> None:
     typed = {key: _for_the_zoo(key, config) for key in sorted(config.settings) if config.get(key) is not None}
     write_text(folder.params / "config.yml", yaml_files.dump(typed))
-    args = {field.name: getattr(config, field.name) for field in fields(config) if field.name != "settings"}
+    args = {field.name: getattr(config, field.name) for field in fields(config)}
+    del args["settings"], args["cwd"]
+    args |= {name: args[name].removeprefix(config.cwd + os.sep) for name in PATH_FLAGS}
     overrides = {key: typed.get(key) for key, item in config.settings.items() if item.where == "-params"}
     args |= {"env_kwargs": config.get("env_kwargs"), "n_timesteps": config.n_timesteps}
     args["hyperparams"] = overrides
     args = {key: list(value) if isinstance(value, tuple) else value for key, value in sorted(args.items())}
     write_text(folder.params / "args.yml", yaml_files.dump(args))
     write_text(folder.params / "command.txt", command_line(sys.orig_argv))
-    values = {key: item.value for key, item in config.settings.items()}
-    if objects := {key: value for key, value in values.items() if not yaml_files.is_plain(value)}:
+    if objects := _objects(config):
         with replacing(folder.params / OBJECTS_FILE) as file:
             cloudpickle.dump(objects, file)
+
+
+def _objects(config: RunConfig) -> Values:
+    return {key: item.value for key, item in config.settings.items() if not yaml_files.is_plain(item.value)}
 
 
 def _for_the_zoo(key: str, config: RunConfig) -> object:

@@ -21,6 +21,7 @@ class Resuming(BaseCallback):
     def __init__(self, model: BaseAlgorithm, checkpoint: Checkpoint, off_policy: bool) -> None:
         super().__init__()
         self.checkpoint = checkpoint
+        model.num_timesteps = checkpoint.steps  # Under ParallelTrainCallback, 0.1.0 saved a count of 0.
         self._restore_counters = keep_counters(model)
         self._hold_updates = off_policy and not checkpoint.restore_replay_buffer(model)
         self._gradient_steps = 0

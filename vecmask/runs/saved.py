@@ -1,19 +1,18 @@
 """Open a finished run, ours or the zoo's."""
 
-import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from vecmask.config import yaml_files
 from vecmask.config.algorithms import ALGORITHMS
 from vecmask.config.backends import is_vectorised
 from vecmask.config.run_config import RunConfig
 from vecmask.config.settings import RUN_TYPES, Setting
 from vecmask.errors import ConfigError, Problem, did_you_mean, not_one_of
+from vecmask.runs.damage import read_pickle
 from vecmask.runs.folder import RunFolder, folder_name
-from vecmask.runs.record import OBJECTS_FILE, read_record
+from vecmask.runs.record import OBJECTS_FILE, read_record, read_settings_file, read_zoo_files
 
 _ENV_KEYS = set(RUN_TYPES) - {"callback", "n_timesteps", "search"}
 
@@ -60,6 +59,11 @@ def find_model(
     raise ConfigError(Problem(str(path), "does not exist.", fix))
 
 
+def is_bare_model(folder: RunFolder) -> bool:
+    """Whether it is no run at all, but a model that was put where the zoo's `--exp-id -1` looks."""
+    return not (folder.number or folder.params.exists() or folder.record.exists())
+
+
 @dataclass(frozen=True)
 class SavedRun:
     """`config` has the settings that shape the env and its stack. The model's file has the others."""
@@ -70,10 +74,10 @@ class SavedRun:
 
     @classmethod
     def open(cls, folder: RunFolder, algo: str, env: str) -> "SavedRun":
-        record = read_record(folder.record) or {}
-        args, values = (read_settings_file(folder.params / name) for name in ("args.yml", "config.yml"))
-        if (folder.params / OBJECTS_FILE).exists():
-            values |= pickle.loads((folder.params / OBJECTS_FILE).read_bytes())
+        record = read_record(folder) or {}
+        args, values = ({}, {}) if is_bare_model(folder) else read_zoo_files(folder, record)
+        if record.get("pickled_settings") or (folder.params / OBJECTS_FILE).exists():
+            values |= read_pickle(folder.params / OBJECTS_FILE)
         if args.get("env_kwargs") and not record:
             values["env_kwargs"] = args["env_kwargs"]
         where = str(folder.params / "config.yml")
@@ -89,22 +93,23 @@ class SavedRun:
     @classmethod
     def at(cls, path: Path) -> tuple["SavedRun", Path]:
         """The run that a folder or a model's file belongs to, and that model or the final one."""
+        path = path.absolute()  # Unpickling imports the user's modules, which may change the working folder.
         homes = [path] if path.is_dir() else path.parents[:2] if path.is_file() else []
-        arguments = next((file for home in homes for file in home.glob("*/args.yml")), None)
-        if arguments is None:
+        folders = map(RunFolder.at, homes)
+        folder = next((one for one in folders if one.record.exists() or any(one.params.glob("*.yml"))), None)
+        if folder is None:
             fix = "Give a folder such as logs/ppo_mask/Taxi-v4_1, or a model in it."
-            what = "is not a run's folder." if path.exists() else "does not exist."
+            what = "is not a run's folder: it has no <env>/args.yml." if path.exists() else "does not exist."
             raise ConfigError(Problem(str(path), what, fix))
-        folder = RunFolder(arguments.parent.parent, arguments.parent.name)
-        args = read_settings_file(arguments)
-        if args.get("algo") not in ALGORITHMS:
-            raise ConfigError(not_one_of(str(arguments), args.get("algo"), ALGORITHMS))
-        run = cls.open(folder, args["algo"], str(args.get("env", folder.env_name)))
+        args = read_settings_file(folder.params / "args.yml", ("algo", "env"))
+        if str(args["algo"]) not in ALGORITHMS:
+            raise ConfigError(not_one_of(str(folder.params / "args.yml"), args["algo"], ALGORITHMS))
+        run = cls.open(folder, args["algo"], str(args["env"]))
         if path.is_dir() and not folder.final_model.exists():
             models = folder.best_model, *(file for _, file in folder.checkpoints())
             others = [model.name for model in models if model.exists()]
             fix = f"Give the path of {others[0]} in it." if others else "Let it train first."
-            raise ConfigError(Problem(str(path), "has no final model.", fix))
+            raise ConfigError(Problem(str(path), f"has no final model, {folder.final_model.name}.", fix))
         return run, folder.final_model if path.is_dir() else path
 
     def config_to_play(
@@ -130,10 +135,3 @@ class SavedRun:
             gym_packages=tuple(gym_packages) or config.gym_packages,
             eval_freq=-1,
         )
-
-
-def read_settings_file(path: Path) -> dict[str, Any]:
-    data = yaml_files.plain(yaml_files.load_file(path)) if path.is_file() else {}
-    if not isinstance(data, dict):
-        raise ConfigError(Problem(str(path), "does not hold settings.", "Restore it from a copy of the run."))
-    return data

@@ -1,4 +1,4 @@
-"""Turn SIGINT and SIGTERM into an orderly stop."""
+"""Turn the signals that would end the process into an orderly stop."""
 
 import os
 import signal
@@ -14,6 +14,10 @@ GRACE_SECONDS = 1.5
 
 # `timeout` and some launchers send one signal twice: to the process, and to its group.
 _DUPLICATE_SECONDS = 0.05
+
+_FROM_THE_USER = (signal.SIGINT, signal.SIGTERM)
+_FROM_THE_SYSTEM = ("SIGHUP", "SIGBREAK", "SIGUSR1", "SIGUSR2", "SIGXCPU")
+"""A closed terminal, or a scheduler's warning. These repeat unasked, so a second one changes nothing."""
 
 
 class Stopped(BaseException):
@@ -33,7 +37,9 @@ class StopSignals:
 
     def __enter__(self) -> "StopSignals":
         if threading.current_thread() is threading.main_thread():
-            numbers = signal.SIGINT, signal.SIGTERM
+            others = [getattr(signal, name) for name in _FROM_THE_SYSTEM if hasattr(signal, name)]
+            # Not one that is ignored, as under nohup, or that the user's code handles.
+            numbers = [*_FROM_THE_USER, *(one for one in others if signal.getsignal(one) == signal.SIG_DFL)]
             self._previous = {number: signal.signal(number, self._handle) for number in numbers}
         return self
 
@@ -71,7 +77,7 @@ class StopSignals:
             if self._interruptible:
                 self._interruptible = False
                 raise Stopped
-        elif time.monotonic() - self._received_at > _DUPLICATE_SECONDS:
+        elif number in _FROM_THE_USER and time.monotonic() - self._received_at > _DUPLICATE_SECONDS:
             os._exit(128 + number)
 
     def _resend(self, number: int) -> None:

@@ -21,6 +21,10 @@ from vecmask.runs.files import replacing
 _GIF = "-filter_complex split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1 -f gif".split()
 _MP4 = "-vf pad=ceil(iw/2)*2:ceil(ih/2)*2 -pix_fmt yuv420p -preset veryfast -f mp4".split()
 _OPTIONS = {".mp4": _MP4, ".gif": _GIF}
+NO_PICTURES = (
+    "It must take render_mode='rgb_array', and its renderer must be installed: for most of Gymnasium's and "
+    "PettingZoo's envs, pip install pygame. MuJoCo with no display needs MUJOCO_GL=egl or osmesa."
+)
 
 
 def needs_no_display() -> None:
@@ -36,8 +40,7 @@ def picture_of(venv: VecEnv) -> np.ndarray:
         return _as_rgb(venv.env_method("render", indices=0)[0])
     except Exception as error:
         what = f"the env gives no pictures: {getattr(error, 'cause', '') or one_line(error)}."
-        fix = "It must take render_mode='rgb_array'. MuJoCo with no display needs MUJOCO_GL=egl or osmesa."
-        raise ConfigError(Problem("--video", what, fix)) from error
+        raise ConfigError(Problem("--video", what, NO_PICTURES)) from error
 
 
 def _as_rgb(picture: Any) -> np.ndarray:

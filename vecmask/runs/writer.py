@@ -2,7 +2,8 @@
 
 import pickle
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import Timeout
@@ -13,8 +14,9 @@ from vecmask.config.plan import Plan
 from vecmask.errors import ConfigError
 from vecmask.runs import checkpoints, models, record
 from vecmask.runs.evaluation import Evaluation
-from vecmask.runs.files import replacing, saving
+from vecmask.runs.files import FileInUseError, replacing, saving
 from vecmask.runs.folder import RunFolder, folder_name
+from vecmask.runs.roll_back import roll_back
 from vecmask.runs.timers import summary_of
 
 
@@ -22,7 +24,7 @@ class RunWriter:
     """Claims a new folder, or takes up that of the Plan's run, and holds it until `release`."""
 
     def __init__(self, plan: Plan, note: Callable[[str], None]) -> None:
-        config = self._config = plan.config
+        config, self._plan, self._note = plan.config, plan, note
         if plan.resume_from is None:
             self.folder = RunFolder.create(config.log_folder, config.algo, config.env, config.uuid)
         else:
@@ -34,14 +36,26 @@ class RunWriter:
                 self._lock.acquire(timeout=1)
         except Timeout:
             raise ConfigError(self.folder.still_alive()) from None
-        self.checkpoint = checkpoints.newest_checkpoint(self.folder, note)
-        self.history = checkpoints.roll_back(self.folder, self.checkpoint)
+        self.checkpoint, self.history = None, checkpoints.History()
+        try:
+            before = record.read_record(self.folder) if plan.resume_from else None
+            if before is not None:
+                self.checkpoint, self.history = roll_back(self.folder, before, config.n_slots, note)
+        except BaseException:
+            self.release()
+            raise
         self._began = time.monotonic() - self.history.seconds
         self._with_buffer = config.save_replay_buffer and config.algorithm.off_policy
-        self.record = (record.read_record(self.folder.record) or {}) | record.new_record(plan)
+        self.record = (before or {}) | record.new_record(plan)
+        self.record["num_timesteps"] = self.checkpoint.steps if self.checkpoint else 0
         self.record.pop("error", None)
-        self.update(num_timesteps=self.checkpoint.steps if self.checkpoint else 0)
-        record.write_zoo_files(self.folder, config)
+        self._has_unwritten_evaluations = False
+
+    def begin(self) -> None:
+        """Write what describes the run."""
+        plan = self._plan
+        self.update()
+        record.write_zoo_files(self.folder, plan.config)
         if plan.agents:
             with replacing(self.folder.params / record.AGENTS_FILE) as file:
                 pickle.dump(plan.agents, file)
@@ -63,23 +77,36 @@ class RunWriter:
             path = self.folder.checkpoint(model.num_timesteps, rolling=True)
         self.history.seconds = self.seconds
         checkpoints.take_checkpoint(model, self.folder, self.history, path, self._with_buffer)
-        self.update(num_timesteps=model.num_timesteps)
+        with self._unless_in_use():
+            self.update(num_timesteps=model.num_timesteps)
+
+    @contextmanager
+    def _unless_in_use(self) -> Iterator[None]:
+        """For a file that is written whole again later: a program that holds it does not end the run."""
+        try:
+            yield
+        except FileInUseError as error:
+            self._note(f"{error} The run goes on, and writes it later.")
+
+    def write_evaluations(self) -> None:
+        if self._has_unwritten_evaluations:
+            checkpoints.write_evaluations(self.folder, self.history)
+            self._has_unwritten_evaluations = False
 
     def save_evaluation(self, model: BaseAlgorithm, evaluation: Evaluation) -> bool:
         """Record an evaluation, and save the model if it is the best so far. Returns whether it is."""
         history = self.history
-        row: dict[str, object] = {"timesteps": model.num_timesteps}
-        row |= {"results": evaluation.returns, "ep_lengths": evaluation.lengths}
-        if evaluation.successes:
-            row["successes"] = [bool(episode.success) for episode in evaluation.episodes]
         is_best = evaluation.mean_reward > history.best_mean_reward
         if is_best:
             models.save_model(model, self.folder.best_model, score={"mean_reward": evaluation.mean_reward})
             models.write_vec_normalize(model, self.folder.params)
             history.best_mean_reward = evaluation.mean_reward
-        for name, value in row.items():
-            history.evaluations.setdefault(name, []).append(value)
-        checkpoints.write_evaluations(self.folder, history)
+        history.add_evaluation(
+            model.num_timesteps, evaluation.returns, evaluation.lengths, evaluation.successes
+        )
+        self._has_unwritten_evaluations = True
+        with self._unless_in_use():
+            self.write_evaluations()
         return is_best
 
     def save_final(self, model: BaseAlgorithm) -> None:

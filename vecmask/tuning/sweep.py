@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
 from vecmask.preflight.facts import EnvFacts
 from vecmask.preflight.resume import find_run
+from vecmask.runs.damage import read_evaluations
 from vecmask.runs.folder import RunFolder
 from vecmask.runs.record import Record, identity, resumable_runs
 from vecmask.tuning.driver import JobList, Row
@@ -56,5 +55,4 @@ def _score(folder: RunFolder, record: Record) -> float | None:
     """A run that was started alone has no final score, so its last evaluation stands in."""
     if "score" in record or not folder.evaluations.exists():
         return record.get("score")
-    with np.load(folder.evaluations) as evaluations:
-        return float(evaluations["results"][-1].mean())
+    return float(read_evaluations(folder.evaluations)["results"][-1].mean())

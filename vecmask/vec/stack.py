@@ -24,6 +24,7 @@ from vecmask.vec.keys import VecMapObservation, renaming_keys, safe_key
 from vecmask.vec.masker import VecActionMasker
 from vecmask.vec.normalize import VecNormalizeValidRows
 from vecmask.vec.stopwatch import VecStopwatch
+from vecmask.vec.successes import VecSuccesses
 
 
 def build_stack(
@@ -81,7 +82,9 @@ def _wrap(
     config = plan.config
     for wrapper in config.get("vec_env_wrapper", ()):
         venv = wrapper.build(venv)
-    venv = renaming_keys(VecFiniteCheck(VecStopwatch(venv), "evaluation env" if evaluating else "env"))
+    venv = renaming_keys(
+        VecFiniteCheck(VecStopwatch(VecSuccesses(venv)), "evaluation env" if evaluating else "env")
+    )
     if vec_normalize is not None:
         saved = pickle.loads(vec_normalize)
         normalizer = VecNormalizeValidRows.like(saved) if has_invalid_rows else saved

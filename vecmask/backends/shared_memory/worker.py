@@ -23,6 +23,7 @@ from vecmask.backends.group import EnvGroup, StepExtras
 from vecmask.backends.shared_memory.channel import Channel
 from vecmask.backends.shared_memory.packing import Packer, pack_flat_infos, unpack
 from vecmask.backends.shared_memory.segment import Segment
+from vecmask.backends.streams import tolerate_closed_streams
 from vecmask.envs.seeding import seed_global_generators
 from vecmask.errors import VecmaskError, WorkerError, one_line
 
@@ -129,6 +130,7 @@ def init_worker(environ: dict[str, str]) -> None:
     # A fork server hands on the environment of the day it started.
     os.environ.clear()
     os.environ.update(environ)
+    tolerate_closed_streams()
     # A forked process begins with its parent's generators, and so with those of every other worker.
     random.seed()
     seed_global_generators(int(np.random.SeedSequence().generate_state(1)[0]))

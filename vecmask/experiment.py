@@ -19,7 +19,7 @@ from vecmask.config.plan import Plan
 from vecmask.config.references import Component
 from vecmask.envs.pettingzoo.aec import SELF
 from vecmask.envs.seeding import small_seed
-from vecmask.errors import NonFiniteUpdateError, SaveError, VecmaskError, WorkerError, one_line
+from vecmask.errors import NonFiniteUpdateError, VecmaskError, WorkerError, one_line
 from vecmask.runs import models
 from vecmask.runs.callback import Progress, ProgressListener, TrainingCallback
 from vecmask.runs.damage import reading
@@ -204,8 +204,8 @@ class _Run:
             # Weights that have diverged make torch raise, and they are the better explanation.
             explains = isinstance(error, NonFiniteUpdateError) and not isinstance(first, VecmaskError)
             self.outcome = replace(self.outcome, status="failed", error=error if explains else first or error)
-            if isinstance(error, SaveError) and first is not None and not isinstance(first, SaveError):
-                self._tell(str(error))
+            if not isinstance(error, type(self.outcome.error)):
+                self._tell(f"Also, while the run was being saved: {one_line(error)}")
 
     def _tell(self, text: str) -> None:
         with suppress(Exception):  # The listener may be what has failed.

@@ -83,7 +83,7 @@ def started(tmp_path, *words, fresh=False):
 
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 @pytest.mark.slow
 def test_a_signal_saves_and_exits_with_its_code(number, send, tmp_path):
     is_ctrl_c = (number, send) == (signal.SIGINT, os.killpg)

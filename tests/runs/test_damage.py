@@ -39,6 +39,7 @@ def folder(trained, tmp_path):
     return RunFolder.at(shutil.copytree(trained, tmp_path / "logs") / "ppo_mask/Doors_1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("harm", HARMS)
 @pytest.mark.parametrize(
     "name",
@@ -56,6 +57,7 @@ def test_enjoy_and_load_name_the_file(name, harm, folder, capsys):
         enjoy(capsys, WHICH, "--no-render -n 1 -f", folder.path.parents[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("harm", ["removed", "cut"])
 @pytest.mark.parametrize("name", ["Doors.zip", "Doors/vecnormalize.pkl"])
 def test_a_trained_agents_file_is_named(name, harm, folder):

@@ -142,7 +142,8 @@ def test_resuming_names_the_logs_that_are_lost(tmp_path):
     garbled.write_bytes(b"junk" + garbled.read_bytes())
     short.write_bytes(short.read_bytes()[:-30])
     folder.best_model.unlink()
-    assert train(RUN, "-f", tmp_path, listener=(listener := StopAt())).status == "finished"
+    listener = StopAt()
+    assert train(RUN, "-f", tmp_path, listener=listener).status == "finished"
     said = "\n".join(listener.notes)
     assert [str(path) in said for path in (missing, garbled, short, folder.best_model)] == [True] * 4
     assert folder.best_model.exists()

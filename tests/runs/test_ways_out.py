@@ -61,6 +61,7 @@ def test_a_closed_terminal_or_a_schedulers_warning_saves(name, tmp_path):
     assert_saved(outcome, "interrupted", 200)
 
 
+@pytest.mark.slow
 def test_under_nohup_a_run_goes_on(tmp_path):
     before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:
@@ -75,6 +76,7 @@ def test_sys_exit_in_a_callback_fails_the_run_after_saving(tmp_path):
     assert record_of(outcome.folder.path)["error"] == "SystemExit"
 
 
+@pytest.mark.slow
 def test_an_error_in_our_own_reporting_loses_nothing(tmp_path):
     outcome = train(RUN, misbehaving("spoil the statistics"), "-f", tmp_path)
     assert isinstance(outcome.error, KeyError)
@@ -185,6 +187,7 @@ def test_a_rename_waits_for_a_reader(held, tmp_path):
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("run.json", "new")]
 
 
+@pytest.mark.slow
 def test_a_reader_that_stays_costs_no_evaluation_and_no_model(held, tmp_path, monkeypatch):
     monkeypatch.setattr(files, "RENAME_SECONDS", 0.0)
     held.update(("evaluations.npz", "Doors.zip"))

@@ -151,11 +151,10 @@ class SaveError(VecmaskError):
 
     @classmethod
     def of(cls, path: object, error: OSError) -> "SaveError":
-        fix = "Free some space" if error.errno in DISK_FULL else "Make the folder writable"
-        return cls(
-            f"{path} could not be written: {error.strerror or error}. Earlier checkpoints are unharmed. "
-            f"{fix}, and run the command again with --resume."
-        )
+        cause, fix = error.strerror or str(error), "Make the folder writable"
+        if error.errno in DISK_FULL:
+            cause, fix = f"the disk is full, or a limit on it is reached ({cause})", "Free some space"
+        return cls(f"{path} could not be written: {cause}. Earlier files are unharmed. {fix}.")
 
 
 @contextmanager

@@ -90,7 +90,7 @@ def test_a_busy_env_is_not_taken_to_wait_by_a_cpu_clock_that_ticks(monkeypatch):
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 def test_a_full_disk_is_named_with_its_file_and_uses_up_no_restart(closing):
-    with pytest.raises(SaveError, match="/dev/full could not be written: No space left"):
+    with pytest.raises(SaveError, match="/dev/full could not be written: the disk is full"):
         EpisodeLog(Path("/dev/full"), "env")
     venv = closing(MaskedSubprocVecEnv([unruly.FillsTheDisk], max_restarts=2))
     venv.reset()

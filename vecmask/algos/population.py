@@ -1,8 +1,10 @@
 """ARS with several envs: sb3-contrib plays its candidates in processes that each hold an env stack."""
 
 import pickle
+import time
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,6 +13,7 @@ import torch
 from sb3_contrib.common.vec_env import AsyncEval
 from stable_baselines3.common.vec_env import VecEnv
 
+from vecmask.backends.shared_memory.process import CLOSE_SECONDS
 from vecmask.backends.shared_memory.worker import follow_the_trainer
 from vecmask.config.plan import Plan
 from vecmask.vec.stack import build_stack
@@ -26,7 +29,14 @@ def candidate_players(plan: Plan, model: Any) -> Iterator[AsyncEval]:
         yield players
     finally:
         # Its own close() waits for every episode under way, and for ever if a process has died.
-        for process in players.processes:
+        for remote in () if players.waiting else players.remotes:
+            with suppress(OSError):
+                remote.send(("close", None))
+        deadline = time.monotonic() + CLOSE_SECONDS * (not players.waiting)
+        for rank, process in enumerate(players.processes, start=1):
+            process.join(max(0.0, deadline - time.monotonic()))
+            if process.is_alive():
+                warnings.warn(f"env {rank} was still busy, and did not close.", RuntimeWarning, stacklevel=1)
             process.kill()
             process.join()
 

@@ -11,6 +11,7 @@ from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, Problem, shown
 from vecmask.runs.folder import RunFolder
 from vecmask.runs.record import Record, identity, read_record, resumable_runs
+from vecmask.runs.start_point import find_start_point
 
 
 def _records(config: RunConfig, finished_too: bool = False) -> list[tuple[RunFolder, Record]]:
@@ -31,7 +32,7 @@ def with_actions_of_its_model(config: RunConfig) -> RunConfig:
     with suppress(ConfigError):
         beside_agent = Path(config.trained_agent).parents[:2] if config.trained_agent else ()
         records = [record for _, record in _records(config)] + [
-            read_record(home / "run.json") for home in beside_agent
+            read_record(RunFolder.at(home)) for home in beside_agent
         ]
         for record in filter(None, records):
             return replace(config, keeps_box_actions=record.get("plan", {}).get("keeps_box_actions", True))
@@ -66,6 +67,7 @@ def find_run(plan: Plan) -> Plan:
     ]
     if problems:
         raise ConfigError(*problems)
+    find_start_point(folder, record)
     return replace(plan, config=config, resume_from=str(folder.path))
 
 

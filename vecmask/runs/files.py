@@ -2,14 +2,35 @@
 
 import os
 import secrets
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from vecmask.errors import saving
+from vecmask.errors import SaveError, saving
 
 PARTIAL = ".partial"
+RENAME_SECONDS = 5.0
+"""How long a rename waits for a reader. On Windows, a file that any program has open cannot be replaced."""
+
+
+class FileInUseError(SaveError):
+    """Another program has the file open, and did not let go."""
+
+
+def rename(source: Path, target: Path) -> None:
+    deadline = time.monotonic() + RENAME_SECONDS
+    with saving(target):
+        while True:
+            try:
+                source.replace(target)
+                return
+            except PermissionError as error:
+                if time.monotonic() > deadline:
+                    what = f"{target} could not be replaced: {error.strerror}."
+                    raise FileInUseError(f"{what} Close any program that has it open.") from error
+                time.sleep(0.02)
 
 
 @contextmanager
@@ -23,7 +44,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(path)
+        rename(partial, path)
     finally:
         with suppress(OSError):
             partial.unlink()

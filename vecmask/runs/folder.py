@@ -9,8 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from vecmask.errors import Problem
-from vecmask.runs.files import saving
+from vecmask.errors import Problem, saving
 
 
 def folder_name(env: str) -> str:
@@ -28,6 +27,15 @@ class RunFolder:
         parent, name, suffix = Path(log_folder, algo), folder_name(env), f"_{uuid.uuid4()}" * unique
         last = max((run.number for run in cls.all_of(log_folder, algo, env)), default=0)
         return cls(claim_numbered(lambda number: parent / f"{name}_{number}{suffix}", last + 1), name)
+
+    @classmethod
+    def at(cls, path: Path) -> "RunFolder":
+        """The run in a folder, which may have been renamed, or have lost some of its files."""
+        files = (
+            file for name in ("args.yml", "config.yml", "command.txt") for file in path.glob(f"*/{name}")
+        )
+        inner = next(files, None)
+        return cls(path, inner.parent.name if inner else re.sub(r"_\d+(_[-\w]{36})?$", "", path.name))
 
     @classmethod
     def all_of(cls, log_folder: str, algo: str, env: str) -> list["RunFolder"]:

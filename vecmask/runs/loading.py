@@ -16,6 +16,7 @@ from vecmask.envs.adapting import SpaceAdapter
 from vecmask.envs.pettingzoo.spaces import AgentSpaces
 from vecmask.envs.shapes import same_shapes
 from vecmask.errors import ConfigError, Problem, WorkerError
+from vecmask.runs.damage import read_pickle
 from vecmask.runs.models import required_vec_normalize
 from vecmask.runs.record import AGENTS_FILE, SPACES_FILE
 from vecmask.runs.saved import SavedRun
@@ -44,8 +45,8 @@ def load(run_folder: str | Path, device: str = "cpu") -> Agent:
         load_to_act(run.config, path, device),
         pickle.loads(vec_normalize) if vec_normalize else None,
         n_stack,
-        AgentSpaces(*pickle.loads(agents.read_bytes())) if agents.exists() else None,
-        SpaceAdapter(*pickle.loads(own_spaces.read_bytes())) if own_spaces.exists() else None,
+        AgentSpaces(*read_pickle(agents)) if run.recorded_plan.get("agents") else None,
+        SpaceAdapter(*read_pickle(own_spaces)) if run.recorded_plan.get("adapts_spaces") else None,
     )
 
 

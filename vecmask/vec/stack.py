@@ -25,6 +25,7 @@ from vecmask.vec.keys import VecMapObservation, renaming_keys, safe_key
 from vecmask.vec.masker import VecActionMasker
 from vecmask.vec.normalize import VecNormalizeValidRows
 from vecmask.vec.stopwatch import VecStopwatch
+from vecmask.vec.successes import VecSuccesses
 
 
 def build_stack(
@@ -83,7 +84,7 @@ def _wrap(
     for wrapper in config.get("vec_env_wrapper", ()):
         venv = wrapper.build(venv)
     label, checks_obs = "evaluation env" if evaluating else "env", not config.get("allow_nonfinite_obs")
-    venv = renaming_keys(VecFiniteCheck(adapting_spaces(VecStopwatch(venv)), label, checks_obs))
+    venv = renaming_keys(VecFiniteCheck(adapting_spaces(VecStopwatch(VecSuccesses(venv))), label, checks_obs))
     if vec_normalize is not None:
         saved = pickle.loads(vec_normalize)
         normalizer = VecNormalizeValidRows.like(saved) if has_invalid_rows else saved

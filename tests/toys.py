@@ -140,6 +140,29 @@ def pictures():
     return Noise(spaces.Box(0, 255, (40, 40, 3), np.uint8), masked=True)
 
 
+def counts():
+    return Noise(spaces.Box(0, 9, (3,), np.int32))
+
+
+class Narrow(gym.Env):
+    """Its sizes fit in an int8. Their sum does not, nor does an action times a batch size."""
+
+    def __init__(self, dtype="uint8", several=True):
+        wide = spaces.MultiDiscrete([100, 120, 90], dtype=dtype)
+        self.action_space = wide if several else spaces.Discrete(100, dtype=dtype)
+        self.width = 310 if several else 100
+        self.observation_space = spaces.Dict({"counts": wide})
+
+    def action_masks(self):
+        return np.arange(self.width) % 3 > 0
+
+    def reset(self, **kwargs):
+        return {"counts": np.array([99, 119, 89], self.action_space.dtype)}, {}
+
+    def step(self, action):
+        return self.reset()[0], np.sum(action, dtype=int) / 100, True, False, {}
+
+
 def steering():
     return Noise(action_space=spaces.Box(-1, 1, (2,), np.float32))
 

@@ -32,7 +32,9 @@ SHARED = (
 )
 def test_the_stock_algorithms_have_what_ours_override_and_read(cls, policy, own):
     model = cls(policy, toys.Noise())
-    assert {*SHARED.split(), *own.split(), *internals.COUNTERS} <= set(dir(model))
+    assert {*SHARED.split(), *own.split(), *internals.COUNTERS, internals.STATS_WINDOW_SIZE} <= set(
+        dir(model)
+    )
 
 
 @pytest.mark.parametrize(
@@ -46,6 +48,9 @@ def test_the_stock_algorithms_have_what_ours_override_and_read(cls, policy, own)
         ),
         (stable_baselines3.common.buffers.ReplayBuffer._normalize_obs, "obs env"),
         (stable_baselines3.common.buffers.ReplayBuffer._normalize_reward, "reward env"),
+        (stable_baselines3.common.vec_env.VecNormalize._normalize_obs, "self obs obs_rms"),
+        (stable_baselines3.common.vec_env.VecNormalize._unnormalize_obs, "self obs obs_rms"),
+        (getattr(stable_baselines3.common.callbacks.EvalCallback, internals.ON_STEP), "self"),
         (RecurrentActorCriticPolicy._process_sequence, "features lstm_states episode_starts lstm"),
     ],
 )

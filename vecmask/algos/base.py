@@ -1,19 +1,26 @@
 """What our learners add to any SB3 algorithm."""
 
 import math
+import warnings
 from collections.abc import Iterator
 from typing import ClassVar
 
 import gymnasium as gym
+import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 
-from vecmask.errors import NonFiniteUpdateError
+from vecmask.algos.callbacks import evaluations_without_masks
+from vecmask.backends.base import MaskWarning
+from vecmask.errors import ConfigError, NonFiniteUpdateError
 from vecmask.vec.backends import MaskedDummyVecEnv
 from vecmask.vec.keys import renaming_keys
+from vecmask.vec.masker import checked_masks
+from vecmask.vec.sizes import widen_sizes
 
 
 class Learner(BaseAlgorithm):
@@ -21,6 +28,11 @@ class Learner(BaseAlgorithm):
 
     takes_masks: ClassVar[bool]
     """Whether it trains under action masks, and `predict` takes `action_masks`."""
+
+    trained_with_masks = True
+    """False after `learn(use_masking=False)`. It is saved with the model."""
+
+    _has_warned = False
 
     @property
     def masked(self) -> bool:
@@ -36,6 +48,27 @@ class Learner(BaseAlgorithm):
         """Each reason why the fused path cannot run this model."""
         raise NotImplementedError
 
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_has_warned"]
+
+    def _masks_to_predict(self, action_masks: np.ndarray | None) -> np.ndarray | None:
+        if action_masks is not None:
+            return checked_masks(action_masks, self.action_space)
+        if self.trained_with_masks and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"{type(self).__name__}.predict got no action_masks, so it may pick illegal actions. Pass "
+                "them. SB3's evaluate_policy does not: use vecmask.evaluate.",
+                MaskWarning,
+                stacklevel=3,
+            )
+        return None
+
+    def _refuse_unmasked_evaluation(self, callback: BaseCallback) -> None:
+        recurrent = hasattr(self.policy, "lstm_actor")
+        if problems := list(evaluations_without_masks(callback, "callback", not recurrent)):
+            raise ConfigError(*problems)
+
     def _check_loss(self, loss: float) -> None:
         if not math.isfinite(loss):
             raise NonFiniteUpdateError.at(self.num_timesteps, "the loss")
@@ -46,4 +79,4 @@ class Learner(BaseAlgorithm):
         if cls.takes_masks and isinstance(env, gym.Env):
             single = Monitor(env) if monitor_wrapper and not is_wrapped(env, Monitor) else env
             env = MaskedDummyVecEnv([lambda: single])
-        return renaming_keys(super()._wrap_env(env, verbose, monitor_wrapper))
+        return widen_sizes(renaming_keys(super()._wrap_env(env, verbose, monitor_wrapper)))

@@ -17,6 +17,11 @@ HOOK_TABLES = {
     torch.optim.Optimizer: ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"),
 }
 COUNTERS = ("num_timesteps", "_episode_num", "ep_info_buffer", "ep_success_buffer")
+ON_STEP = "_on_step"
+"""The method that a callback overrides."""
+STEPS_AT_START = "_num_timesteps_at_start"
+STATS_WINDOW_SIZE = "_stats_window_size"
+"""The attribute that holds the argument `stats_window_size`."""
 
 
 def has_hooks(owner: object) -> bool:

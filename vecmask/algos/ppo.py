@@ -24,7 +24,6 @@ from vecmask.algos.rollouts import Collector, FusedCollector, OnPolicyLearner
 from vecmask.envs.nested import Obs, map_leaves
 from vecmask.policies.masking import masked_distribution
 from vecmask.vec.keys import with_safe_keys
-from vecmask.vec.masker import checked_masks
 
 _STOCK_BUFFERS = (RolloutBuffer, DictRolloutBuffer, MaskableRolloutBuffer, MaskableDictRolloutBuffer)
 
@@ -226,7 +225,7 @@ class MaskablePPO(_BasePPO, sb3_contrib.MaskablePPO):
         action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, Any]:
         observation = with_safe_keys(observation)
-        masks = None if action_masks is None else checked_masks(action_masks, self.action_space)
+        masks = self._masks_to_predict(action_masks)
         if (actions := self._predict_fused(observation, deterministic, masks)) is None:
             return super().predict(observation, state, episode_start, deterministic, masks)
         return actions, state

@@ -41,6 +41,10 @@ class OnPolicyLearner(Learner, OnPolicyAlgorithm):
     ) -> bool:
         # Callbacks read this function's locals, so they keep the names that they have in SB3.
         get_masks = required_masks(env) if self.takes_masks and use_masking else None
+        if self.takes_masks and self.num_timesteps == self._num_timesteps_at_start:
+            self.trained_with_masks = use_masking
+            if use_masking:
+                self._refuse_unmasked_evaluation(callback)
         self.policy.set_training_mode(False)
         rollout_buffer.reset()
         valid = np.ones((rollout_buffer.buffer_size, env.num_envs), dtype=bool)

@@ -90,7 +90,7 @@ class BackendConfig:
 
 
 class MaskWarning(UserWarning):
-    """Discovery has taken a mask, although something speaks against it."""
+    """Discovery has taken a mask although something speaks against it, or `predict` was given none."""
 
 
 class Backend(ABC):

@@ -20,7 +20,7 @@ from vecmask.envs.nested import Obs, map_leaves, put, take
 from vecmask.errors import ConfigError, MaskError, Problem
 from vecmask.policies.masking import mask_logits
 from vecmask.vec.keys import with_safe_keys
-from vecmask.vec.masker import checked_masks, required_masks
+from vecmask.vec.masker import required_masks
 
 
 class MaskableDQN(Learner, DQN):
@@ -77,7 +77,7 @@ class MaskableDQN(Learner, DQN):
         action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, Any]:
         observation, fused = with_safe_keys(observation), self._fused_network()
-        masks = None if action_masks is None else checked_masks(action_masks, self.action_space)
+        masks = self._masks_to_predict(action_masks)
         if fused is not None and (batch := fused.features.as_batch(observation)):
             obs, is_batch = batch
             fused.features.check(obs)
@@ -149,6 +149,7 @@ class MaskableDQN(Learner, DQN):
         before, started = self._last_obs, super()._setup_learn(*args, **kwargs)
         assert self.env is not None
         self._get_masks = required_masks(self.env)
+        self._refuse_unmasked_evaluation(started[1])
         if self._last_obs is not before:
             replay.truncate_episodes(self.replay_buffer)
         return started

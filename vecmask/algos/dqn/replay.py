@@ -60,7 +60,9 @@ class MaskedReplayBuffer(ReplayBuffer):
         discounts *= (dones[last] <= timeouts[last]) & next_masks.any(1)
         obs = self._normalize_obs(_take(self.observations, rows), env)
         next_obs = self._normalize_obs(_take(self.next_observations, last), env)
-        return Transitions(obs, self.actions.ravel()[rows], rewards, discounts, next_obs, next_masks)
+        # They are stored in the space's dtype, in which an index into the batch would overflow.
+        actions = self.actions.ravel()[rows].astype(np.intp, copy=False)
+        return Transitions(obs, actions, rewards, discounts, next_obs, next_masks)
 
 
 class MaskedDictReplayBuffer(MaskedReplayBuffer, DictReplayBuffer):

@@ -1,6 +1,7 @@
 """Recurrent PPO under action masks."""
 
 from collections.abc import Iterator
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,6 @@ from vecmask.masks.layout import MASKABLE_SPACES
 from vecmask.policies.masking import masking
 from vecmask.policies.recurrent import with_fast_lstm
 from vecmask.vec.keys import with_safe_keys
-from vecmask.vec.masker import checked_masks
 
 
 class _RecurrentCollector(Collector):
@@ -108,6 +108,6 @@ class MaskableRecurrentPPO(OnPolicyLearner, RecurrentPPO):
         deterministic: bool = False,
         action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, Any]:
-        masks = None if action_masks is None else checked_masks(action_masks, self.action_space).copy()
+        masks = copy(self._masks_to_predict(action_masks))
         with cpu.lean_torch(), masking(self.policy, lambda: masks):
             return super().predict(with_safe_keys(observation), state, episode_start, deterministic)

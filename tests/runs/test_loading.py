@@ -19,6 +19,8 @@ from vecmask.runs.saved import SavedRun
         "--algo ppo_mask --env tests.toys:pictures -params frame_stack:2",
         "--algo ppo_mask --env tests.toys:Doors --env-kwargs publish:obs name:items -params "
         "action_mask:obs:items action_mask_format:flags frame_stack:2 normalize:True",
+        "--algo ppo_mask --env tests.toys:Doors -params frame_stack:2 "
+        "vec_env_wrapper:stable_baselines3.common.vec_env.VecNormalize",
     ],
 )
 def test_raw_observations_give_the_actions_of_the_runs_own_stack(tmp_path, closing, flags):

@@ -1,6 +1,5 @@
 """ARS with several envs: sb3-contrib plays its candidates in processes that each hold an env stack."""
 
-import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,17 +10,18 @@ import torch
 from sb3_contrib.common.vec_env import AsyncEval
 from stable_baselines3.common.vec_env import VecEnv
 
+from vecmask.backends.shared_memory.process import default_start_method
 from vecmask.backends.shared_memory.worker import follow_the_trainer
 from vecmask.config.plan import Plan
+from vecmask.vec.normalize import pickle_normalizers
 from vecmask.vec.stack import build_stack
 
 
 @contextmanager
 def candidate_players(plan: Plan, model: Any) -> Iterator[AsyncEval]:
-    vec_normalize = model.get_vec_normalize_env()
-    pickled = None if vec_normalize is None else pickle.dumps(vec_normalize)
+    pickled = pickle_normalizers(model.get_env())
     stack_fns = [partial(_stack, plan, plan.config.seed + rank, pickled) for rank in range(plan.n_envs)]
-    players = AsyncEval(stack_fns, model.policy, n_eval_episodes=model.n_eval_episodes)  # type: ignore[arg-type]
+    players = AsyncEval(stack_fns, model.policy, default_start_method(), model.n_eval_episodes)  # type: ignore[arg-type]
     try:
         yield players
     finally:

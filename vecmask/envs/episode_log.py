@@ -7,6 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any
 
+_MOST_OPEN_FILES = 128
+"""In a process that has more, a log is opened for each row. The usual limits are 256 and 1,024."""
+
 
 def monitor_file(folder: Path | None, rank: int) -> Path | None:
     return folder and folder / f"{rank}.monitor.csv"
@@ -34,16 +37,22 @@ class EpisodeLog:
             self._file.seek(0)
             self.t_start = json.loads(self._file.readline()[1:])["t_start"]
             self._file.seek(0, 2)
+        self._path = path.absolute()
+        if self._file.fileno() > _MOST_OPEN_FILES:
+            self._file.close()
 
     def record(self, total: float, length: int, values: dict[str, Any]) -> dict[str, Any]:
         """Returns what goes in `info["episode"]`."""
         elapsed = time.time() - self.t_start
         episode = {"r": round(total, 6), "l": length, "t": round(elapsed, 6)}
         episode.update((key, values[key]) for key in self._columns)
-        if self._file is not None:
-            self._rows.writerow(episode.values())
-        else:
+        if self._file is None:
             self._unfiled.append((total, length, elapsed))
+        elif self._file.closed:
+            with self._path.open("a", encoding="utf-8", newline="") as file:
+                csv.writer(file, lineterminator="\n").writerow(episode.values())
+        else:
+            self._rows.writerow(episode.values())
         return episode
 
     def episodes(self) -> list[tuple[float, int, float]]:

@@ -18,6 +18,7 @@ from vecmask.errors import ConfigError, Problem, WorkerError
 from vecmask.runs.models import required_vec_normalize
 from vecmask.runs.record import AGENTS_FILE
 from vecmask.runs.saved import SavedRun
+from vecmask.vec.normalize import is_normalizer, unpickle_normalizers
 from vecmask.vec.stack import build_stack
 
 _LEAVE_OBSERVATIONS_ALONE = ("VecMonitor", "VecCheckNan", "VecVideoRecorder")
@@ -39,9 +40,13 @@ def load(run_folder: str | Path, device: str = "cpu") -> Agent:
     vec_normalize = required_vec_normalize(path, run.folder, run.config)
     agents = run.folder.params / AGENTS_FILE
     n_stack = 1 if run.recorded_plan.get("env_stacks_frames") else frames_in(run.config)
+    normalizer, *inner = unpickle_normalizers(vec_normalize) or [None]
+    if inner:
+        what = "was trained on observations that were normalised twice, which needs a live VecEnv."
+        raise ConfigError(Problem(str(path), what, "Play the run with enjoy."))
     return Agent(
         load_to_act(run.config, path, device),
-        pickle.loads(vec_normalize) if vec_normalize else None,
+        normalizer,
         n_stack,
         AgentSpaces(*pickle.loads(agents.read_bytes())) if agents.exists() else None,
     )
@@ -71,6 +76,8 @@ def open_with_envs(
 def frames_in(config: RunConfig) -> int:
     """How many frames the env stack joins. Refuses a wrapper whose effect only an env could show."""
     count = config.get("frame_stack", 1)
+    # An `Agent` normalises once, and then stacks.
+    may_normalize = config.get("normalize", False) is False
     for wrapper in config.get("vec_env_wrapper", ()):
         name = str(as_json(wrapper.target)).rpartition(".")[2]
         if (
@@ -79,7 +86,9 @@ def frames_in(config: RunConfig) -> int:
             and count == 1
             and not config.get("normalize")
         ):
-            count = wrapper.kwargs["n_stack"]
+            count, may_normalize = wrapper.kwargs["n_stack"], False
+        elif may_normalize and is_normalizer(wrapper):
+            may_normalize = False
         elif name not in _LEAVE_OBSERVATIONS_ALONE:
             what = f"vec_env_wrapper: {wrapper.target} may change observations, and needs a live VecEnv."
             fix = "Play the run with enjoy, or train with an env_wrapper."

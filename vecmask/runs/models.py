@@ -5,18 +5,23 @@ the extra members, and the zip's checksums show any damage.
 """
 
 import io
+import json
 import pickle
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 
+from vecmask.algos.internals import STEPS_AT_START
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, NonFiniteUpdateError, Problem, one_line
 from vecmask.runs.files import replacing
 from vecmask.runs.folder import RunFolder
+from vecmask.runs.record import read_record
+from vecmask.vec.normalize import RESTORED_IN_PLACE, is_normalizer, pickle_normalizers, unpickle_normalizers
 
 VEC_NORMALIZE_FILE = "vecnormalize.pkl"
 
@@ -32,11 +37,12 @@ def save_model(model: BaseAlgorithm, path: Path, **extras: object) -> None:
     check_weights(model)
     stock = io.BytesIO()
     model.save(stock)
-    members = {"vecnormalize": model.get_vec_normalize_env(), **extras}
     with replacing(path) as file:
         file.write(stock.getbuffer())
         with zipfile.ZipFile(file, "a") as archive:
-            for name, value in members.items():
+            if statistics := pickle_normalizers(model.get_vec_normalize_env()):
+                archive.writestr(f"vecmask/{VEC_NORMALIZE_FILE}", statistics)
+            for name, value in extras.items():
                 if value is not None:
                     with archive.open(f"vecmask/{name}.pkl", "w", force_zip64=True) as member:
                         pickle.dump(value, member, pickle.HIGHEST_PROTOCOL)
@@ -67,17 +73,32 @@ def vec_normalize_of(model_path: Path, env_name: str) -> bytes | None:
     shared, member = folder / env_name / VEC_NORMALIZE_FILE, f"vecmask/{VEC_NORMALIZE_FILE}"
     try:
         with zipfile.ZipFile(model_path) as archive:
-            if member in archive.namelist():
-                return archive.read(member)
-        return shared.read_bytes() if shared.is_file() else None
+            is_own = member in archive.namelist()
+            pickled = archive.read(member) if is_own else shared.read_bytes() if shared.is_file() else None
+            if pickled and _went_on_in_a_second_layer(pickled, archive, RunFolder(folder, env_name)):
+                return pickled + pickle.dumps(None)
+        return pickled
     except Exception as error:
         what = f"it, or its normalisation statistics, cannot be read: {one_line(error)}."
         raise ConfigError(Problem(str(model_path), what, "Use another of the run's models.")) from error
 
 
+def _went_on_in_a_second_layer(pickled: bytes, model: zipfile.ZipFile, folder: RunFolder) -> bool:
+    """Version 0.1.0 resumed a `vec_env_wrapper`'s statistics on top of a new one, and saved only the top."""
+    record: dict[str, Any] = {}
+    with suppress(ConfigError):  # Whoever needs the record reports its damage.
+        record = read_record(folder.record) or {}
+    if "VecNormalize" not in str(record.get("config", {}).get("vec_env_wrapper")):
+        return False
+    (saved, *others), data = unpickle_normalizers(pickled), json.loads(model.read("data"))
+    went_on = data.get(STEPS_AT_START, 0) > 0 or saved.ret_rms.count > data["num_timesteps"] + 1
+    return went_on and not others and RESTORED_IN_PLACE not in vars(saved)
+
+
 def required_vec_normalize(model_path: Path, folder: RunFolder, config: RunConfig) -> bytes | None:
     vec_normalize = vec_normalize_of(model_path, folder.env_name)
-    if vec_normalize is None and config.get("normalize", False) is not False:
+    wraps = any(map(is_normalizer, config.get("vec_env_wrapper", ())))
+    if vec_normalize is None and (wraps or config.get("normalize", False) is not False):
         what = "is missing, and the agent was trained on normalised observations."
         fix = "Restore it, or use another model."
         raise ConfigError(Problem(str(folder.params / VEC_NORMALIZE_FILE), what, fix))
@@ -86,6 +107,6 @@ def required_vec_normalize(model_path: Path, folder: RunFolder, config: RunConfi
 
 def write_vec_normalize(model: BaseAlgorithm, folder: Path) -> None:
     """Write the copy of the model's VecNormalize that the zoo reads."""
-    if (vec_normalize := model.get_vec_normalize_env()) is not None:
+    if statistics := pickle_normalizers(model.get_vec_normalize_env()):
         with replacing(folder / VEC_NORMALIZE_FILE) as file:
-            pickle.dump(vec_normalize, file)
+            file.write(statistics)

@@ -1,14 +1,137 @@
-"""`VecNormalize` for a VecEnv that has invalid rows."""
+"""`VecNormalize` in a stack: over invalid rows, below a frame stack, and with stored statistics."""
 
+import copy
+import io
+import pickle
 from typing import Any, Self
 
 import numpy as np
-from stable_baselines3.common.vec_env import VecNormalize
+from gymnasium import spaces
+from stable_baselines3.common.running_mean_std import RunningMeanStd
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from vecmask.backends.base import NO_TRANSITION
+from vecmask.config.references import Component, as_json
 from vecmask.envs import nested
 from vecmask.vec.adapter import map_final_obs
+
+SETTINGS = (
+    "training",
+    "norm_obs",
+    "norm_reward",
+    "clip_obs",
+    "clip_reward",
+    "gamma",
+    "epsilon",
+    "norm_obs_keys",
+)
+RESTORED_IN_PLACE = "restored_in_place"
+"""Marks statistics that went on in their own layer. Older runs went on with them in a second one."""
+_OF_ITS_STACK = ("venv", "num_envs", "render_mode", "observation_space", "action_space", "obs_spaces")
+
+
+def is_normalizer(wrapper: Component) -> bool:
+    """Whether an entry of `vec_env_wrapper` is a `VecNormalize`, by its name."""
+    return str(as_json(wrapper.target)).replace(":", ".").endswith(".VecNormalize")
+
+
+def normalizers_in(venv: VecEnv | None) -> list[VecNormalize]:
+    """The outermost first."""
+    found = []
+    while isinstance(venv, VecEnvWrapper):
+        if isinstance(venv, VecNormalize) and not isinstance(venv, VecNormalizeView):
+            found.append(venv)
+        venv = venv.venv
+    return found
+
+
+def pickle_normalizers(venv: VecEnv | None) -> bytes | None:
+    """One pickle after another, so that `pickle.load` gives the outermost, as from the zoo's file."""
+    return b"".join(pickle.dumps(one, pickle.HIGHEST_PROTOCOL) for one in normalizers_in(venv)) or None
+
+
+def unpickle_normalizers(pickled: bytes | None) -> list[Any]:
+    """The outermost first. A later one is None if its statistics were lost."""
+    stream, found = io.BytesIO(pickled or b""), []
+    while stream.tell() < len(pickled or b""):
+        found.append(pickle.load(stream))
+    return found
+
+
+def restore_statistics(normalizer: VecNormalize, saved: VecNormalize) -> None:
+    """All that `saved` has learnt, into a layer that keeps its own settings and place."""
+    shapes = (
+        nested.map_leaves(lambda part: part.shape, one.observation_space) for one in (normalizer, saved)
+    )
+    if next(shapes) != next(shapes):
+        raise ValueError(
+            f"the statistics are of {saved.observation_space}, not {normalizer.observation_space}"
+        )
+    kept = (*SETTINGS, *_OF_ITS_STACK)
+    vars(normalizer).update({name: value for name, value in vars(saved).items() if name not in kept})
+    vars(normalizer)[RESTORED_IN_PLACE] = True
+
+
+def declare_floats(normalizer: VecNormalize) -> None:
+    """SB3 leaves an integer Box as it is, and then its buffers and frame stack cut the scaled values."""
+
+    def as_floats(space: spaces.Space) -> spaces.Space:
+        if np.issubdtype(space.dtype, np.floating):
+            return space
+        return spaces.Box(-normalizer.clip_obs, normalizer.clip_obs, space.shape, np.float32)
+
+    space, keys = normalizer.observation_space, normalizer.norm_obs_keys or ()
+    if normalizer.norm_obs and isinstance(space, spaces.Dict):
+        parts = [(key, as_floats(part) if key in keys else part) for key, part in space.items()]
+        normalizer.observation_space = spaces.Dict(parts)
+    elif normalizer.norm_obs:
+        normalizer.observation_space = as_floats(space)
+
+
+class VecNormalizeView(VecNormalize):
+    """Stands for a `VecNormalize` above the layers that stack or transpose its output, and pickles as it.
+
+    A replay buffer stores the outermost one's original observations, and has it normalise each sample.
+    So those must have the layout that the policy sees. Steps pass through unchanged.
+    """
+
+    def __init__(self, venv: VecEnv, normalizer: VecNormalize) -> None:
+        VecEnvWrapper.__init__(self, venv)
+        self.normalizer = normalizer
+
+    def __getattr__(self, name: str) -> Any:
+        own = vars(vars(self).get("normalizer", self))
+        return own[name] if name in own else super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        owner = self.normalizer if name in (*SETTINGS, "obs_rms", "ret_rms") else self
+        object.__setattr__(owner, name, value)
+
+    def reset(self) -> Any:
+        self.old_obs = self.unnormalize_obs(obs := self.venv.reset())  # type: ignore[arg-type]
+        return obs
+
+    def step_wait(self) -> VecEnvStepReturn:
+        result = self.venv.step_wait()
+        self.old_obs = self.unnormalize_obs(result[0])  # type: ignore[arg-type]
+        return result
+
+    def _normalize_obs(self, obs: np.ndarray, obs_rms: RunningMeanStd) -> np.ndarray:
+        return super()._normalize_obs(obs, _for_each_frame(obs_rms, obs))
+
+    def _unnormalize_obs(self, obs: np.ndarray, obs_rms: RunningMeanStd) -> np.ndarray:
+        return super()._unnormalize_obs(obs, _for_each_frame(obs_rms, obs))
+
+    def __reduce__(self) -> Any:
+        return self.normalizer.__reduce__()
+
+
+def _for_each_frame(obs_rms: RunningMeanStd, obs: np.ndarray) -> RunningMeanStd:
+    """Normalised frames are floats, which are always stacked on the last axis."""
+    tiled, n_frames = copy.copy(obs_rms), obs.shape[-1] // obs_rms.mean.shape[-1] if obs_rms.mean.ndim else 1
+    tiled.mean, tiled.var = np.tile(obs_rms.mean, n_frames), np.tile(obs_rms.var, n_frames)
+    return tiled
 
 
 class VecNormalizeValidRows(VecNormalize):
@@ -20,8 +143,8 @@ class VecNormalizeValidRows(VecNormalize):
     @classmethod
     def like(cls, saved: VecNormalize) -> Self:
         """A copy of one that has been unpickled, and so waits for `set_venv`."""
-        vars(copy := cls.__new__(cls)).update(vars(saved))
-        return copy
+        vars(twin := cls.__new__(cls)).update(vars(saved))
+        return twin
 
     def reset(self) -> Any:
         self.old_obs = self.venv.reset()  # type: ignore[assignment]

@@ -1,6 +1,5 @@
 """The one builder of the env stack, for training, evaluation, tuning and enjoy."""
 
-import pickle
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,14 +14,17 @@ from vecmask.backends.build import make_backend
 from vecmask.config.algorithms import ABLE_TO_SKIP
 from vecmask.config.plan import Plan
 from vecmask.config.references import Ref
+from vecmask.config.run_config import RunConfig
 from vecmask.envs.pettingzoo.aec import RANDOM, Opponent
 from vecmask.envs.recipe import EnvRecipe
+from vecmask.envs.shapes import same_shapes
 from vecmask.masks.options import NO_MASKS, MaskOptions
+from vecmask.vec import normalize
 from vecmask.vec.backends import as_vec_env
 from vecmask.vec.finite import VecFiniteCheck
 from vecmask.vec.keys import VecMapObservation, renaming_keys, safe_key
 from vecmask.vec.masker import VecActionMasker
-from vecmask.vec.normalize import VecNormalizeValidRows
+from vecmask.vec.sizes import widen_sizes
 from vecmask.vec.stopwatch import VecStopwatch
 
 
@@ -41,7 +43,7 @@ def build_stack(
     """From the bottom: backend, batch masks, `vec_env_wrapper`, `normalize`, `frame_stack`, channels first.
 
     :param evaluating: use the evaluation's env_kwargs, leave the statistics alone and rewards as they are
-    :param vec_normalize: a pickled VecNormalize to start from, as a saved run has it
+    :param vec_normalize: the pickled statistics to start from, as a saved run has them
     :param opponents: those of a turn-based game
     :param backend: one to use in the place of the Plan's
     """
@@ -82,25 +84,46 @@ def _wrap(
     for wrapper in config.get("vec_env_wrapper", ()):
         venv = wrapper.build(venv)
     venv = renaming_keys(VecFiniteCheck(VecStopwatch(venv), "evaluation env" if evaluating else "env"))
-    if vec_normalize is not None:
-        saved = pickle.loads(vec_normalize)
-        normalizer = VecNormalizeValidRows.like(saved) if has_invalid_rows else saved
-        normalizer.set_venv(venv)
-        venv = normalizer
-    elif (normalize := config.get("normalize", False)) is not False:
-        kwargs = {} if normalize is True else dict(normalize)
-        if kwargs.get("norm_obs_keys"):
-            kwargs["norm_obs_keys"] = list(map(safe_key, kwargs["norm_obs_keys"]))
-        cls = VecNormalizeValidRows if has_invalid_rows else VecNormalize
-        venv = cls(venv, **kwargs | {"gamma": config.get("gamma", kwargs.get("gamma", 0.99))})
-    if evaluating and isinstance(venv, VecNormalize):
-        venv.training = venv.norm_reward = False
+    venv = _normalized(venv, config, evaluating, vec_normalize, has_invalid_rows)
+    frames = venv
     if (n_stack := config.get("frame_stack")) and not plan.env.stacks_its_frames:
         # SB3 stacks only Box spaces, and a mask inside an observation is often a MultiBinary.
         as_box = VecMapObservation(venv, _as_box(venv.observation_space), lambda obs: obs)
         venv = VecFrameStack(as_box, n_stack)
     # What each algorithm does to its training env, so that every stack gives the policy the same layout.
-    return BaseAlgorithm._wrap_env(venv)
+    venv = widen_sizes(BaseAlgorithm._wrap_env(venv))
+    normalizers = normalize.normalizers_in(venv) if config.algorithm.off_policy else []
+    if normalizers and same_shapes(normalizers[0], frames) and not same_shapes(frames, venv):
+        return normalize.VecNormalizeView(venv, normalizers[0])
+    return venv
+
+
+def _normalized(
+    venv: VecEnv, config: RunConfig, evaluating: bool, pickled: bytes | None, has_invalid_rows: bool
+) -> VecEnv:
+    """Stored statistics go back into the layers that they came from: `normalize`, then `vec_env_wrapper`."""
+    wrappers, saved = normalize.normalizers_in(venv), normalize.unpickle_normalizers(pickled)
+    setting = config.get("normalize", False)
+    if saved and (setting is not False or len(saved) > len(wrappers)):
+        outermost = saved.pop(0)
+        outermost = normalize.VecNormalizeValidRows.like(outermost) if has_invalid_rows else outermost
+        outermost.set_venv(venv)
+        venv = outermost
+    elif setting is not False:
+        kwargs = {} if setting is True else dict(setting)
+        if kwargs.get("norm_obs_keys"):
+            kwargs["norm_obs_keys"] = list(map(safe_key, kwargs["norm_obs_keys"]))
+        cls = normalize.VecNormalizeValidRows if has_invalid_rows else VecNormalize
+        venv = cls(venv, **kwargs | {"gamma": config.get("gamma", kwargs.get("gamma", 0.99))})
+        normalize.declare_floats(venv)
+    saved = list(filter(None, saved))
+    for wrapper, stored in zip(wrappers, saved, strict=False):
+        normalize.restore_statistics(wrapper, stored)
+    # A file with the outermost statistics alone leaves the others to be estimated afresh.
+    unknown = wrappers[len(saved) :] if pickled else []
+    for normalizer in normalize.normalizers_in(venv) if evaluating else ():
+        normalizer.training, normalizer.norm_reward = normalizer in unknown, False
+    return venv
 
 
 def _as_box(space: spaces.Space) -> spaces.Space:

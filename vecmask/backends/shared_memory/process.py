@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -112,10 +113,15 @@ def warm_up() -> None:
             forkserver.ensure_running()
 
 
+def default_start_method() -> str:
+    """Not fork: it copies the locks of threads that it leaves behind, and torch has threads."""
+    # The fork server listens on a socket in the temporary folder, and a socket's path has 103 bytes at most.
+    fits = len(os.fsencode(tempfile.gettempdir()) + b"/pymp-12345678/listener-12345678") <= 103
+    return "forkserver" if fits and "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
+
+
 def _context(start_method: str | None) -> Any:
-    if start_method is None:
-        # Not fork: it copies the locks of threads that it leaves behind, and torch has threads.
-        start_method = "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
+    start_method = start_method or default_start_method()
     context = multiprocessing.get_context(start_method)
     if start_method == "forkserver":
         context.set_forkserver_preload(_PRELOAD)

@@ -1,8 +1,12 @@
 """Turn a Plan's settings into a model: a new one, or one from a file."""
 
 import copy
+import traceback
 import warnings
 import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from io import BytesIO
 from pathlib import Path
 from typing import Any
@@ -10,15 +14,25 @@ from typing import Any
 import numpy as np
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
-from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.noise import (
+    NormalActionNoise,
+    OrnsteinUhlenbeckActionNoise,
+    VectorizedActionNoise,
+)
+from stable_baselines3.common.save_util import json_to_data
+from stable_baselines3.common.utils import FloatSchedule, LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv
 
+from vecmask.algos import internals
 from vecmask.config.plan import Plan
-from vecmask.config.references import load_refs
+from vecmask.config.references import Values, load_refs
 from vecmask.config.run_config import RunConfig
 from vecmask.config.value_types import Linear
 from vecmask.errors import ConfigError, Problem, one_line
+
+N_STEP_KEYS = ("n_steps", "gamma")
+"""What SB3 adds to `replay_buffer_kwargs` for n-step returns."""
 
 _NOISES = {"normal": NormalActionNoise, "ornstein-uhlenbeck": OrnsteinUhlenbeckActionNoise}
 
@@ -44,7 +58,7 @@ def model_kwargs(config: RunConfig, venv: VecEnv) -> dict[str, Any]:
 
 
 def build_model(plan: Plan, venv: VecEnv, saved: Path | None = None, **overrides: Any) -> BaseAlgorithm:
-    """A model to train. With `saved`, the file gives the policy and its state, and the Plan the rest."""
+    """A model to train. With `saved`, the file gives the policy and its state, and the Plan all it sets."""
     config = plan.config
     kwargs = model_kwargs(config, venv) | overrides
     kwargs |= {"env": venv, "seed": config.seed, "device": plan.device, "verbose": int(config.verbose > 1)}
@@ -54,11 +68,44 @@ def build_model(plan: Plan, venv: VecEnv, saved: Path | None = None, **overrides
             return model_class(config)(**kwargs)
     for key in ("policy", "policy_kwargs"):
         kwargs.pop(key, None)
-    model = _load(config, saved, tensorboard_log=None, **kwargs)
+    derived = _derived_attributes(kwargs, stored_attributes(config, saved))
+    model: Any = _load(config, saved, tensorboard_log=None, **kwargs | derived)
     if config.algorithm.population:
         # ARS searches from a copy of the policy's weights, which its `load` leaves at their initial values.
-        model.weights = torch.nn.utils.parameters_to_vector(model.policy.parameters()).detach()  # type: ignore[attr-defined]
+        model.weights = torch.nn.utils.parameters_to_vector(model.policy.parameters()).detach()
+    if hasattr(model, "ent_coef_tensor") and not isinstance(model.ent_coef, str):
+        model.ent_coef_tensor.fill_(model.ent_coef)  # SAC loads the file's along with the weights.
     return model
+
+
+def _derived_attributes(kwargs: Values, stored: Values) -> Values:
+    """What a constructor works out from its arguments. `load` would leave these as the file has them."""
+    values, derived = stored | kwargs, {}
+    if "stats_window_size" in kwargs:
+        derived[internals.STATS_WINDOW_SIZE] = kwargs["stats_window_size"]
+    if "n_delta" in values:
+        n_delta = values["n_delta"]
+        derived |= {"pop_size": 2 * n_delta, "n_top": min(values["n_top"] or n_delta, n_delta)}
+    if "delta_std" in kwargs:
+        derived["delta_std_schedule"] = FloatSchedule(kwargs["delta_std"])
+    if isinstance(noise := stored.get("action_noise"), VectorizedActionNoise):
+        derived["action_noise"] = kwargs.get("action_noise", noise.base_noise)
+    if "replay_buffer_class" not in kwargs and chose_its_buffer(stored):
+        own = {key: one for key, one in values["replay_buffer_kwargs"].items() if key not in N_STEP_KEYS}
+        derived |= {"replay_buffer_class": None, "replay_buffer_kwargs": own}
+    return derived
+
+
+def chose_its_buffer(stored: Values) -> bool:
+    """Whether a model's replay buffer is the one that SB3 picks for its observations and `n_steps`."""
+    picked = (NStepReplayBuffer,) if stored.get("n_steps", 1) > 1 else (ReplayBuffer, DictReplayBuffer)
+    return stored.get("replay_buffer_class") in picked
+
+
+def stored_attributes(config: RunConfig, path: Path) -> Values:
+    """Those of a saved model, as `load` sets them."""
+    with _loading(config, path) as archive:
+        return json_to_data(archive.read("data").decode())
 
 
 def load_to_act(config: RunConfig, path: Path | BytesIO, device: str = "auto") -> BaseAlgorithm:
@@ -77,10 +124,33 @@ def load_to_act(config: RunConfig, path: Path | BytesIO, device: str = "auto") -
 
 
 def _load(config: RunConfig, path: Path | BytesIO, **kwargs: Any) -> BaseAlgorithm:
+    with _loading(config, path):
+        return model_class(config).load(path, **kwargs)
+
+
+@contextmanager
+def _loading(config: RunConfig, path: Path | BytesIO) -> Iterator[zipfile.ZipFile]:
+    is_open = False
     try:
-        with zipfile.ZipFile(path):
-            return model_class(config).load(path, **kwargs)
+        with zipfile.ZipFile(path) as archive:
+            is_open = True
+            yield archive
     except Exception as error:
-        fix = "Check that the file is whole, and that it was trained with this --algo and --env."
+        if not is_open or isinstance(error, zipfile.BadZipFile | zlib.error):
+            fix = "Check that the file is whole."
+        else:
+            fix = import_fix(error) or "Check that it was trained with this --algo and --env."
         what = f"cannot be loaded as a model of {config.algo}: {one_line(error)}."
         raise ConfigError(Problem(str(path), what, fix)) from error
+
+
+def import_fix(error: BaseException) -> str:
+    """Advice for an error that an import has raised. Empty for any other."""
+    importing = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+    if isinstance(error, SyntaxError) and error.filename:
+        return f"Fix {error.filename}:{error.lineno}, which it imports."
+    if importing:
+        return f"It imports {importing[0].filename}, which fails at line {importing[0].lineno}. Fix that."
+    if isinstance(error, ModuleNotFoundError):
+        return f"It needs the module {error.name}. Install it, or run from the folder that holds it."
+    return ""

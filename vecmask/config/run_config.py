@@ -11,6 +11,8 @@ from vecmask.config.settings import Setting, read_settings
 from vecmask.errors import Problem, shown
 
 CHECKPOINT_SECONDS = 180.0
+FROM_TRAINED_AGENT = "-i"
+"""The place of a setting that the model of `-i` has decided."""
 
 
 @dataclass(frozen=True)
@@ -145,6 +147,14 @@ class RunConfig:
             key, *inner = path.split(".")
             changed[key] = _with_key(changed.get(key, self.hyperparams.get(key)), inner, value)
         return self.with_values(changed, where)
+
+    def as_asked(self) -> "RunConfig":
+        """A copy with the settings as they were before the model of `-i` had its say."""
+        asked = {
+            key: item.overridden if item.where == FROM_TRAINED_AGENT else item
+            for key, item in self.settings.items()
+        }
+        return replace(self, settings={key: item for key, item in asked.items() if item})
 
     def without(self, *keys: str) -> "RunConfig":
         return replace(self, settings={key: item for key, item in self.settings.items() if key not in keys})

@@ -1,29 +1,37 @@
-"""Build the model once, on a stand-in for the env, to meet whatever no rule has foreseen."""
+"""Build the model, collect a few steps and make one small update, to meet whatever no rule has foreseen."""
 
-import inspect
+import copy
 import warnings
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
 import torch
+from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.utils import ConstantSchedule
+from stable_baselines3.common.vec_env import VecMonitor, VecVideoRecorder
 
-from vecmask.algos.build import build_model
+from vecmask.algos.build import build_model, import_fix
+from vecmask.algos.callbacks import is_stock
 from vecmask.algos.cpu import threads_worth_using
 from vecmask.backends.in_process import InProcessBackend
 from vecmask.config.plan import Plan
-from vecmask.config.references import Component, Ref
+from vecmask.config.references import Ref, load_refs
 from vecmask.config.run_config import RunConfig
+from vecmask.config.settings import Setting
 from vecmask.envs.pettingzoo.aec import SELF
 from vecmask.errors import ConfigError, MaskError, Problem, did_you_mean, one_line
-from vecmask.masks.options import NO_MASKS
+from vecmask.masks.options import NO_MASKS, MaskOptions
+from vecmask.preflight import callbacks, trained_agent
 from vecmask.preflight.facts import EnvFacts
+from vecmask.preflight.open_files import workers_fit
 from vecmask.preflight.rules import references_in
+from vecmask.preflight.stand_in import StandIn
 from vecmask.runs.folder import folder_name
 from vecmask.runs.loading import frames_in
 from vecmask.runs.models import vec_normalize_of
@@ -31,48 +39,43 @@ from vecmask.runs.opponents import opponents_named
 from vecmask.runs.video import needs_no_display, picture_of
 from vecmask.vec.stack import build_stack
 
+_STEPS = 2 * StandIn.EPISODE_STEPS
+_STACK_KEYS = ("vec_env_wrapper", "action_mask", "normalize", "frame_stack")
+_BUFFER_KEYS = ("replay_buffer_class", "rollout_buffer_class")
+_MODEL_KEYS = (
+    "policy_kwargs",
+    "replay_buffer_kwargs",
+    "rollout_buffer_kwargs",
+    "optimize_memory_usage",
+    *_BUFFER_KEYS,
+    "action_noise",
+    "policy",
+)
+_ONCE = "n_epochs gradient_steps policy_delay cg_max_steps n_critic_updates n_delta n_top n_eval_episodes"
 
-class _StandIn(gym.Env):
-    def __init__(self, facts: EnvFacts) -> None:
-        self.observation_space, self.action_space = facts.observation_space, facts.action_space
-        self._observation = facts.observation
 
-    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
-        return self._observation, {}
+class _LearningFailed(ConfigError):
+    """The model could be built, but not trained."""
 
 
 def check_model(plan: Plan, facts: EnvFacts) -> Plan:
-    """The Plan with its learner, device and threads."""
+    """The Plan with its learner, device and threads, the settings that `-i` decides, and warnings."""
     config = plan.config
-    if problems := [*_imports_work(config), *_device_works(config.device)] or list(_callbacks_fit(config)):
+    problems = [*_imports_work(config), *_device_works(config.device), *workers_fit(plan)]
+    if problems := problems or list(callbacks.problems_with_callbacks(config)):
         raise ConfigError(*problems)
-    # These two may ask anything of the envs, so they need real ones.
-    needs_envs = config.get("vec_env_wrapper") or str(plan.action_mask).startswith("batch:")
-    small_plan = replace(plan, config=replace(config, seed=0, verbose=0), device="cpu")
-    saved = Path(config.trained_agent) if config.trained_agent else None
-    vec_normalize = vec_normalize_of(saved, folder_name(config.env)) if saved else None
-    small = {"buffer_size": 2 * config.n_slots} if config.algorithm.off_policy else {}
-    keys: tuple[str, ...] = ("vec_env_wrapper", "action_mask", "normalize", "frame_stack")
-    doing = "the env stack cannot be built"
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            stand_in = None if needs_envs else InProcessBackend([partial(_StandIn, facts)], NO_MASKS)
-            venv = build_stack(small_plan, plan.n_envs, 0, vec_normalize=vec_normalize, backend=stand_in)
-            with closing(venv):
-                obs: Any = venv.reset()
-                keys = ("policy_kwargs", "replay_buffer_kwargs", "optimize_memory_usage", "policy")
-                doing = f"{config.algo} cannot be built with these settings"
-                model = build_model(small_plan, venv, saved, **small)
-                model.predict(obs)
-    except ConfigError:
-        raise
-    except MaskError as error:
-        raise ConfigError(Problem(config.where("action_mask"), str(error))) from None
-    except Exception as error:
-        named = [key for key in config.settings if f"`{key}`" in str(error) or f"{key} " in str(error)]
-        what = f"{doing}: {getattr(error, 'cause', '') or one_line(error).rstrip('.')}."
-        suspects = named or [key for key in keys if key in config.settings] or keys
-        raise ConfigError(Problem(config.where(*suspects), what, f"Check {', '.join(suspects)}.")) from None
+    saved = trained_agent.starting_model(plan)
+    with warnings.catch_warnings(action="ignore"):
+        config, overridden = trained_agent.with_settings_of(saved, config) if saved else (config, [])
+        plan = replace(plan, config=config, warnings=(*overridden, *callbacks.warnings_of_callbacks(config)))
+        # These two may ask anything of the envs, so they need real ones.
+        needs_envs = config.get("vec_env_wrapper") or str(plan.action_mask).startswith("batch:")
+        try:
+            model = _try_out(plan, saved, None if needs_envs else facts)
+        except _LearningFailed:
+            if needs_envs:
+                raise
+            model = _try_out(plan, saved, None)  # What fails on made-up steps may work on the env's own.
     if config.video:
         needs_no_display()
         with closing(build_stack(plan, 1, 0, evaluating=True, render_mode="rgb_array")) as venv:
@@ -85,6 +88,113 @@ def check_model(plan: Plan, facts: EnvFacts) -> Plan:
     return _with_learner(plan, model)
 
 
+def _try_out(plan: Plan, saved: Path | None, facts: EnvFacts | None) -> Any:
+    """Train on the run's stack: over stand-ins if there are `facts`, and else over the real envs."""
+    config = plan.config
+    small = replace(plan, config=replace(_writing_nothing(config), seed=0, verbose=0), device="cpu")
+    vec_normalize = vec_normalize_of(saved, folder_name(config.env)) if saved else None
+    n_envs = 1 if config.algorithm.population else min(config.n_slots, 2) if facts else plan.n_envs
+    masks = MaskOptions("env:action_masks", "flags") if config.algorithm.masks else NO_MASKS
+    with ExitStack() as resources:
+        with _blaming(config, _STACK_KEYS, "the env stack cannot be built"):
+            backend = InProcessBackend([partial(StandIn, facts)] * n_envs, masks) if facts else None
+            venv = build_stack(small, n_envs, 0, vec_normalize=vec_normalize, backend=backend)
+            resources.enter_context(closing(venv)).reset()
+        if problems := list(callbacks.evaluations_fit(config, venv)):
+            raise ConfigError(*problems)
+        with _blaming(config, _MODEL_KEYS, f"{config.algo} cannot be built with these settings"):
+            model = build_model(small, venv, saved, **_small_settings(config, venv.num_envs))
+        keys = ("callback", *_MODEL_KEYS, *_STACK_KEYS)
+        with _blaming(config, keys, f"{config.algo} fails in its first steps or update", _LearningFailed):
+            _learn(model, config)
+    return model
+
+
+def _writing_nothing(config: RunConfig) -> RunConfig:
+    """Without the files of SB3's own VecEnv wrappers."""
+    wrappers = []
+    for wrapper in config.get("vec_env_wrapper", ()):
+        if (cls := load_refs(wrapper.target)) is not VecVideoRecorder:
+            wrappers.append({cls: wrapper.kwargs | ({"filename": None} if cls is VecMonitor else {})})
+    setting = Setting(wrappers, config.where("vec_env_wrapper"))
+    return replace(config, settings={**config.settings, "vec_env_wrapper": setting})
+
+
+def _own_buffer(config: RunConfig) -> bool:
+    """A buffer of the user's own may need more rows than the check collects before it gives any."""
+    classes = (load_refs(config.get(key)) for key in _BUFFER_KEYS)
+    return any(cls and not is_stock(cls) and not cls.__module__.startswith("vecmask.") for cls in classes)
+
+
+def _small_settings(config: RunConfig, n_envs: int) -> dict[str, Any]:
+    small: dict[str, Any] = dict.fromkeys(_ONCE.split(), 1) | {"line_search_max_iter": 0}
+    small["sub_sampling_factor"] = 1
+    if config.algorithm.off_policy:
+        small |= {"buffer_size": 2 * _STEPS * n_envs, "batch_size": min(config.get("batch_size"), _STEPS)}
+        small |= {"train_freq": _STEPS, "learning_starts": n_envs}
+    elif not _own_buffer(config):
+        small |= {"n_steps": _STEPS, "batch_size": _STEPS * n_envs}
+    return {key: value for key, value in small.items() if config.algorithm.takes(key)}
+
+
+class _Enough(Exception):
+    pass
+
+
+class _FewSteps(BaseCallback):
+    """Ends a rollout that could not be made short: an episode of ARS, or one into the user's own buffer."""
+
+    reads_locals = False
+
+    def __init__(self, updates: bool) -> None:
+        super().__init__()
+        self.updates = updates
+
+    def _on_step(self) -> bool:
+        if self.n_calls > _STEPS:
+            raise _Enough
+        return True
+
+    def _on_rollout_end(self) -> None:
+        if not self.updates:
+            raise _Enough
+        if isinstance(buffer := getattr(self.model, "replay_buffer", None), HerReplayBuffer):
+            buffer.truncate_last_trajectory()  # It samples from finished episodes only.
+
+
+def _learn(model: Any, config: RunConfig) -> None:
+    """It leaves the policy as it was, since a module in `policy_kwargs` is the real run's too."""
+    state = copy.deepcopy(model.policy.state_dict())
+    model.lr_schedule = ConstantSchedule(0.0)
+    model.set_logger(Logger(None, []))
+    try:
+        with suppress(_Enough):
+            model.learn(1, [*callbacks.safe_callbacks(config), _FewSteps(updates=not _own_buffer(config))])
+    finally:
+        model.policy.load_state_dict(state)
+        model.policy.zero_grad()
+
+
+@contextmanager
+def _blaming(
+    config: RunConfig, keys: tuple[str, ...], doing: str, cls: type[ConfigError] = ConfigError
+) -> Iterator[None]:
+    """Turns any error into a problem with those of `keys` that the user has set."""
+    try:
+        yield
+    except ConfigError:
+        raise
+    except MaskError as error:
+        raise cls(Problem(config.where("action_mask"), str(error))) from None
+    except Exception as error:
+        what = f"{doing}: {getattr(error, 'cause', '') or one_line(error).rstrip('.')}."
+        suspects = [key for key in keys if key in config.settings and config.where(key) != config.where()]
+        if config.algorithm.off_policy and config.get("n_steps") > 1:
+            suspects.append("n_steps")
+        fix = f"Check {', '.join(suspects)}." if suspects else "Try another --algo, or other spaces."
+        raise cls(Problem(config.where(*suspects), what, import_fix(error) or fix)) from None
+
+
 def _with_learner(plan: Plan, model: Any) -> Plan:
     config = plan.config
     stock = "stock", "--learner stock" if config.learner == "stock" else f"SB3's {type(model).__name__}"
@@ -95,12 +205,12 @@ def _with_learner(plan: Plan, model: Any) -> Plan:
         device = "cuda" if torch.cuda.is_available() and learner != "fused" else "cpu"
     if learner == "fused" and not device.startswith("cpu"):
         learner, reason = "torch", f"--device {device}"
-    threads = config.num_threads if config.num_threads > 0 else _threads(model, config.n_slots)
+    threads = config.num_threads if config.num_threads > 0 else _threads(model, config)
     return replace(plan, learner=learner, learner_reason=reason, device=device, threads=threads)
 
 
-def _threads(model: Any, n_envs: int) -> int:
-    rows = getattr(model, "batch_size", None) or getattr(model, "n_steps", 1) * n_envs
+def _threads(model: Any, config: RunConfig) -> int:
+    rows = config.get("batch_size") or config.get("n_steps", 1) * config.n_slots
     if hasattr(model.policy, "lstm_actor"):
         rows //= 8  # An LSTM takes only a row of each sequence at a time.
     weights = sum(weights.numel() for weights in model.policy.parameters())
@@ -121,21 +231,7 @@ def _imports_work(config: RunConfig) -> Iterator[Problem]:
             except (Exception, SystemExit) as error:
                 near = did_you_mean(getattr(error, "name", ""), dir(getattr(error, "obj", None)))
                 what = f"{key}: {ref} cannot be imported: {one_line(error)}."
-                yield Problem(config.where(key), what, near or "Check the path, and what the module imports.")
-
-
-def _callbacks_fit(config: RunConfig) -> Iterator[Problem]:
-    """Without building them: a callback's constructor may open files or connections."""
-    for callback in config.get("callback", ()):
-        if isinstance(callback, Component):
-            target = callback.target.load() if isinstance(callback.target, Ref) else callback.target
-            try:
-                if isinstance(target, type) and not issubclass(target, BaseCallback):
-                    raise TypeError("it does not subclass SB3's BaseCallback")
-                inspect.signature(target).bind(**callback.kwargs)
-            except TypeError as error:
-                what = f"callback: {callback.target} cannot be built: {error}."
-                yield Problem(config.where("callback"), what, "Fix its name or its arguments.")
+                yield Problem(config.where(key), what, import_fix(error) or near or "Check the path.")
 
 
 def _device_works(device: str) -> Iterator[Problem]:

@@ -40,7 +40,7 @@ def find_run(plan: Plan) -> Plan:
     if folder.is_alive():
         raise ConfigError(folder.still_alive())
     config = replace(config, seed=record["seed"] if config.seed < 0 else config.seed)
-    before = _with_backend(record["config"], record["plan"]["vec_env"])
+    before = _with_backend(record.get("asked_config") or record["config"], record["plan"]["vec_env"])
     now = _with_backend(identity(config), plan.vec_env)
     problems = [
         Problem(

@@ -134,4 +134,7 @@ def _check_env(report: Report, source: EnvSource) -> Plan | None:
         warm_up()
     from vecmask.preflight.model_check import check_model
 
-    return report.attempt(check_model, plan, facts)
+    if (plan := report.attempt(check_model, plan, facts)) is not None:
+        report.config = replace(report.config, settings=plan.config.settings)
+        report.warnings += plan.warnings
+    return plan

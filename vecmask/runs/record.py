@@ -40,6 +40,7 @@ _PACKAGES = ("stable-baselines3", "sb3-contrib", "rl-zoo3", "gymnasium", "torch"
 
 def new_record(plan: Plan) -> Record:
     versions = {"vecmask": __version__, "python": platform.python_version()}
+    asked = identity(plan.config.as_asked())
     return {
         "format_version": FORMAT_VERSION,
         "status": "running",
@@ -47,6 +48,7 @@ def new_record(plan: Plan) -> Record:
         "seed": plan.config.seed,
         "plan": plan.as_json(),
         "config": identity(plan.config),
+        **({} if asked == identity(plan.config) else {"asked_config": asked}),
         "versions": versions | {name: metadata.version(name) for name in _PACKAGES},
     }
 

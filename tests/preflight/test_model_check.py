@@ -1,0 +1,229 @@
+import os
+import re
+import sys
+
+import gymnasium as gym
+import pytest
+import torch
+from sb3_contrib.common.maskable.callbacks import MaskableEvalCallback
+from stable_baselines3.common import callbacks as sb3
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.torch_layers import FlattenExtractor
+from stable_baselines3.common.vec_env import VecEnvWrapper
+
+import vecmask
+from tests import toys
+from tests.helpers import SMALL, check, record_of, run, text_of, train
+from vecmask import experiment
+from vecmask.preflight import model_check
+from vecmask.preflight.stages import preflight
+
+DOORS = "--algo ppo_mask --env tests.toys:Doors --vec-env dummy"
+STOCK = "stable_baselines3.common.callbacks"
+NORM = torch.nn.BatchNorm1d(4)
+posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX limits and sockets")
+
+
+class BreaksInStep(VecEnvWrapper):
+    def reset(self):
+        return self.venv.reset()
+
+    def step_wait(self):
+        return self.venv.step_wait()[:3]
+
+
+class BreaksInUpdate(FlattenExtractor):
+    def forward(self, obs):
+        assert not self.training, "no update works"
+        return obs
+
+
+class Shared(FlattenExtractor):
+    def __init__(self, space):
+        super().__init__(space)
+        self.norm = NORM
+
+    def forward(self, obs):
+        return self.norm(obs)
+
+
+class NeedsChange(FlattenExtractor):
+    def forward(self, obs):
+        assert not self.training or obs.std(0).any(), "a real env moves"
+        return obs
+
+
+class NeedsMany(ReplayBuffer):
+    def sample(self, *args, **kwargs):
+        assert self.size() >= 100
+        return super().sample(*args, **kwargs)
+
+
+class Counting(sb3.EvalCallback):
+    def _on_step(self):
+        return super()._on_step()
+
+
+class Evaluating(sb3.EvalCallback):
+    def _on_step(self):
+        self.last_mean_reward = vecmask.evaluate(self.model, toys.Doors(), 1).mean_reward
+        return True
+
+
+class Unmasked(sb3.BaseCallback):
+    def _on_step(self):
+        return evaluate_policy(self.model, toys.Doors())[0] < 9
+
+
+class ReadsItsParent(sb3.BaseCallback):
+    def _on_step(self):
+        return self.parent.best_mean_reward < 9
+
+
+def check_with(words, strict=False, **settings):
+    """With objects as a .py config gives them. The env is probed without them, which spares it torch."""
+    probed = check("--eval-freq -1 -n 32 -params", SMALL, words)
+    return preflight(probed.looked_up.with_values(settings, "own.py"), strict=strict, facts=probed.facts)
+
+
+def extractor(cls):
+    return f"policy_kwargs:dict(features_extractor_class={__name__}.{cls.__name__})"
+
+
+@pytest.mark.parametrize(
+    ("words", "key", "said"),
+    [
+        (f"-params vec_env_wrapper:{__name__}.BreaksInStep", "vec_env_wrapper", "expected 4"),
+        (f"-params {extractor(BreaksInUpdate)}", "policy_kwargs", "no update works"),
+        (f"--algo dqn -params {extractor(BreaksInUpdate)}", "policy_kwargs", "no update works"),
+    ],
+)
+def test_a_failure_in_the_first_steps_or_update_is_refused(words, key, said):
+    (problem,) = check(words).problems
+    assert (problem.where, said in problem.what, key in problem.fix) == ("-params", True, True)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [f"-params {extractor(NeedsChange)}", f"--algo dqn -params replay_buffer_class:{__name__}.NeedsMany"],
+)
+def test_what_needs_real_or_many_steps_is_not_refused(words):
+    assert text_of(check(words).problems) == ""
+
+
+def test_the_check_leaves_a_module_of_the_users_as_it_was():
+    before = {name: value.clone() for name, value in NORM.state_dict().items()}
+    assert check("-params", extractor(Shared)).plan
+    torch.testing.assert_close(dict(NORM.state_dict()), before, rtol=0, atol=0)
+    assert NORM.weight.grad is None
+
+
+def test_the_check_writes_no_file_of_a_wrapper(tmp_path):
+    wrapper = {"stable_baselines3.common.vec_env.VecMonitor": {"filename": str(tmp_path / "out")}}
+    assert check_with("", vec_env_wrapper=[wrapper]).plan
+    assert not list(tmp_path.glob("out*"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algo", ["ppo", "dqn"])
+def test_the_check_changes_no_result(algo, tmp_path, monkeypatch):
+    def weights():
+        settings = SMALL if algo == "ppo" else "learning_starts:8 train_freq:8 gradient_steps:2"
+        words = f"--algo {algo} -n 32 --seed 3 --eval-freq -1 -params normalize:True n_envs:1", settings
+        return vecmask.load(train(*words, "-f", tmp_path).folder.path).model.policy.state_dict()
+
+    checked = weights()
+    monkeypatch.setattr(model_check, "_learn", lambda model, config: None)
+    torch.testing.assert_close(checked, weights(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("words", "make", "said"),
+    [
+        (DOORS, lambda: sb3.EvalCallback(toys.Doors()), "EvalCallback evaluates without action masks"),
+        (DOORS, lambda: sb3.EveryNTimesteps(4, sb3.CallbackList([Counting(toys.Doors())])), "Counting eval"),
+        (f"{DOORS} --learner stock", lambda: {Counting: {"eval_env": None}}, "MaskableEvalCallback"),
+        (DOORS, lambda: MaskableEvalCallback(toys.Doors("info")), "Give it a vecmask.MaskedDummyVecEnv"),
+        ("-params normalize:True", lambda: sb3.EvalCallback(gym.make("CartPole-v1")), "normalisation"),
+        ("", lambda: {f"{STOCK}.EvalCallback": {"eval_env": "CartPole-v1"}}, "needs a .py config"),
+        ("", lambda: {f"{STOCK}.StopTrainingOnRewardThreshold": {"reward_threshold": 1}}, "as its parent"),
+        ("", lambda: sb3.EveryNTimesteps(4, sb3.StopTrainingOnNoModelImprovement(1)), "as its parent"),
+        ("", lambda: {f"{STOCK}.StopTrainingOnMaxEpisodes": {"max_episodes": "ten"}}, "Check callback"),
+    ],
+)
+def test_a_callback_that_cannot_work_is_refused(words, make, said):
+    (problem,) = check_with(words, callback=[make()]).problems
+    assert said in str(problem)
+
+
+@pytest.mark.parametrize(("cls", "said"), [(Unmasked, "vecmask.evaluate"), (ReadsItsParent, "as its parent")])
+def test_a_callback_of_the_users_that_seems_wrong_is_warned_of(cls, said):
+    report = check_with(DOORS, callback=[cls])
+    assert report.plan
+    assert said in text_of(report.warnings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algo", ["ppo_mask", "ppo"])
+def test_the_advice_on_evaluation_callbacks_works(algo):
+    stop = sb3.StopTrainingOnRewardThreshold(-1)
+    venv = vecmask.MaskedDummyVecEnv([lambda: toys.Doors("info", strict=algo == "ppo_mask")])
+    cls = MaskableEvalCallback if algo == "ppo_mask" else sb3.EvalCallback
+    callback = cls(venv, callback_after_eval=stop, eval_freq=8, warn=False)
+    report = check_with(f"{DOORS} --algo {algo} --env-kwargs strict:False", callback=[callback])
+    outcome = experiment.train(report.plan, keep=False)
+    assert (outcome.status, callback.n_calls, stop.n_calls) == ("finished", 8, 1)
+
+
+@pytest.mark.slow
+def test_a_subclass_that_evaluates_with_masks_trains():
+    report = check_with(DOORS, strict=True, callback=[own := Evaluating(toys.Doors())])
+    assert experiment.train(report.plan, keep=False).status == "finished"
+    assert own.last_mean_reward >= 0
+
+
+@pytest.mark.slow
+def test_the_zoos_callbacks_are_told_what_they_need(tmp_path):
+    names = [f"rl_zoo3.callbacks.{name}Callback" for name in ("RawStatistics", "ParallelTrain")]
+    words = "-m vecmask train --eval-freq -1 -n 3 -params", [f"callback:{names}"]
+    refused = run(*words, cwd=tmp_path)
+    assert re.search("Pass -tb.*use sac", refused.stdout + refused.stderr, re.DOTALL)
+    run(*words, "learning_starts:0 --algo sac --env Pendulum-v1 -tb tb", cwd=tmp_path)
+    assert record_of(tmp_path / "logs/sac/Pendulum-v1_1")["status"] == "finished"
+
+
+def under_limit(limit, *words, cwd):
+    code = f"import resource as r; r.setrlimit(r.RLIMIT_NOFILE, ({limit},) * 2); import vecmask.cli as c"
+    return run(["-c", f"{code}; c.main('train')"], "--eval-freq -1", *words, cwd=cwd)
+
+
+@posix
+@pytest.mark.slow
+def test_more_envs_than_open_files_train_and_log_their_episodes(tmp_path):
+    result = under_limit(
+        256, "-n 6000 -params n_envs:300 n_steps:40 batch_size:12000 n_epochs:1", cwd=tmp_path
+    )
+    assert result.returncode == 0, result.stderr
+    rows = [len(file.read_text().splitlines()) for file in tmp_path.glob("logs/*/*/*.monitor.csv")]
+    assert len(rows) == 300
+    assert sum(count > 2 for count in rows) > 200
+
+
+@posix
+@pytest.mark.slow
+def test_more_workers_than_open_files_are_refused_with_a_limit_that_works(tmp_path):
+    words = "-n 32 --n-workers 12 -params n_envs:12 n_steps:4 batch_size:48 n_epochs:1"
+    refused = under_limit(60, words, cwd=tmp_path)
+    under_limit(re.search(r"ulimit -n (\d+)", refused.stdout + refused.stderr)[1], words, cwd=tmp_path)
+    assert record_of(tmp_path / "logs/ppo/CartPole-v1_1")["status"] == "finished"
+
+
+@posix
+@pytest.mark.slow
+def test_workers_start_under_a_tmpdir_too_long_for_a_socket(tmp_path):
+    (folder := tmp_path / ("t" * 83)).mkdir()
+    words = "-m vecmask train -n 64 --eval-freq -1 --n-workers 1 -params n_envs:2", SMALL
+    result = run(*words, cwd=tmp_path, fresh=True, env=os.environ | {"TMPDIR": str(folder)})
+    record = record_of(tmp_path / "logs/ppo/CartPole-v1_1")
+    assert (record["status"], record["plan"]["n_workers"]) == ("finished", 1), result.stderr

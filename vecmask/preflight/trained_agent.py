@@ -1,0 +1,198 @@
+"""`-i`: the settings that the saved model decides, so that the Plan and the record say what will run."""
+
+import inspect
+import pickle
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.noise import VectorizedActionNoise
+from stable_baselines3.common.type_aliases import TrainFreq
+from stable_baselines3.common.utils import ConstantSchedule, FloatSchedule, LinearSchedule
+from stable_baselines3.common.vec_env import VecNormalize
+from torch.optim import RMSprop
+
+from vecmask.algos import build, internals
+from vecmask.algos.callbacks import is_stock
+from vecmask.algos.dqn.replay import MaskedReplayBuffer
+from vecmask.config.plan import Plan
+from vecmask.config.references import Values, as_json, load_refs
+from vecmask.config.run_config import FROM_TRAINED_AGENT, RunConfig
+from vecmask.config.settings import Setting
+from vecmask.envs.shapes import same_shapes
+from vecmask.errors import ConfigError, Problem, one_line, shown
+from vecmask.runs.folder import RunFolder, folder_name
+from vecmask.runs.models import damage_in, vec_normalize_of
+from vecmask.runs.record import read_record
+from vecmask.vec import normalize
+from vecmask.vec.keys import safe_key
+
+_PART_OF_THE_POLICY = ("use_sde", "zero_policy")
+_PART_OF_THE_BUFFER = ("optimize_memory_usage", "replay_buffer_class", "replay_buffer_kwargs")
+_ATTRIBUTES = {"stats_window_size": internals.STATS_WINDOW_SIZE, "delta_std": "delta_std_schedule"}
+_EMPTY_BUFFER = "copy the model to a folder without replay_buffer.pkl, to start with an empty buffer."
+
+
+def starting_model(plan: Plan) -> Path | None:
+    """That of `-i`. A run that began from one and is resumed without the flag has its checkpoint."""
+    if plan.config.trained_agent or plan.resume_from is None:
+        return Path(plan.config.trained_agent) if plan.config.trained_agent else None
+    folder = RunFolder(Path(plan.resume_from), folder_name(plan.config.env))
+    checkpoints = folder.checkpoints() if "asked_config" in (read_record(folder.record) or {}) else []
+    return next((path for _, path in checkpoints if not damage_in(path)), None)
+
+
+def with_settings_of(saved: Path, config: RunConfig) -> tuple[RunConfig, list[Problem]]:
+    """The config that will truly run, and a warning for each setting that the files override."""
+    statistics = normalize.unpickle_normalizers(vec_normalize_of(saved, folder_name(config.env)))
+    stored, model = build.stored_attributes(config, saved), build.load_to_act(config, saved, "cpu")
+    values = _as_settings(config, stored)
+    fixed = {key: values[key] for key in _PART_OF_THE_POLICY if key in values}
+    fixed |= _policy(config, model) | _normalize(config, statistics)
+    if isinstance(config.get("ent_coef"), str) or isinstance(values.get("ent_coef"), str):
+        fixed["ent_coef"] = values["ent_coef"]  # One that is learnt is among the weights.
+    of_buffer = _buffer(config, saved.with_name("replay_buffer.pkl"), model, values)
+
+    defaults, settings, warnings = _defaults(config), dict(config.settings), []
+    for key, value in (values | fixed | of_buffer).items():
+        asked = config.settings.get(key)
+        if asked is None and key in defaults and _same(value, defaults[key]):
+            continue
+        if asked and (key not in fixed | of_buffer or _same(value, _loaded(config, key))):
+            continue
+        settings[key] = Setting(value, FROM_TRAINED_AGENT, asked)
+        # Preflight has picked the policy where its place is the algorithm's flag.
+        if asked and asked.where != config.where() and not _includes(value, _loaded(config, key)):
+            what = f"{config.spell(key)} has no effect: -i keeps the saved {shown(as_json(value))}."
+            fix = f"Remove it, or {_EMPTY_BUFFER if key in of_buffer else 'train a new model without -i.'}"
+            warnings.append(Problem(asked.where, what, fix))
+    return replace(config, settings=settings), warnings
+
+
+def _loaded(config: RunConfig, key: str) -> Any:
+    value = load_refs(config.hyperparams.get(key))
+    return {} if key == "normalize" and value is True else value
+
+
+def _same(first: object, second: object) -> bool:
+    return as_json({} if first is None else first) == as_json({} if second is None else second)
+
+
+def _includes(value: object, asked: object) -> bool:
+    """A mapping may have more than was asked for."""
+    if isinstance(value, dict) and isinstance(asked, dict):
+        return all(key in value and _same(value[key], one) for key, one in asked.items())
+    return _same(value, asked)
+
+
+def _defaults(config: RunConfig) -> Values:
+    constructors = (cls.__init__ for cls in reversed(build.model_class(config).__mro__))  # type: ignore[misc]
+    parameters = (one for init in constructors for one in inspect.signature(init).parameters.values())
+    return {one.name: one.default for one in parameters if one.default is not one.empty}
+
+
+def _as_settings(config: RunConfig, stored: Values) -> Values:
+    """A model's attributes as a config would give them. They hold wherever this one says nothing."""
+    names = {key: _ATTRIBUTES.get(key, key) for key in config.algorithm.parameters.split()}
+    values = {key: _as_typed(stored[name]) for key, name in names.items() if name in stored}
+    if build.chose_its_buffer(stored):
+        kwargs = {
+            key: one for key, one in stored["replay_buffer_kwargs"].items() if key not in build.N_STEP_KEYS
+        }
+        values |= {"replay_buffer_class": None, "replay_buffer_kwargs": kwargs}
+    if is_stock(values.get("rollout_buffer_class") or object):
+        values["rollout_buffer_class"] = None  # SB3 has picked it.
+    if "n_top" in values:
+        values["n_top"] = min(values["n_top"], config.hyperparams.get("n_delta", values["n_delta"]))
+    if config.get("noise_type"):
+        values.pop("action_noise", None)
+    return {key: value for key, value in values.items() if config.algorithm.takes(key)}
+
+
+def _as_typed(value: Any) -> Any:
+    while isinstance(value, FloatSchedule):
+        value = value.value_schedule
+    if isinstance(value, ConstantSchedule):
+        return value.val
+    if isinstance(value, LinearSchedule) and (value.end, value.end_fraction) == (0, 1):
+        return f"lin_{value.start}"
+    if isinstance(value, TrainFreq):
+        return value.frequency if value.unit.value == "step" else [value.frequency, value.unit.value]
+    return value.base_noise if isinstance(value, VectorizedActionNoise) else value
+
+
+def _policy(config: RunConfig, model: Any) -> Values:
+    names = [name for name, cls in model.policy_aliases.items() if cls is model.policy_class]
+    asked, kwargs = _loaded(config, "policy"), dict(model.policy_kwargs)
+    is_as_asked = asked in names or asked is model.policy_class
+    values = {"policy": asked if is_as_asked else next(iter(names), model.policy_class)}
+    for key, wanted in (_loaded(config, "policy_kwargs") or {}).items():
+        # Where the file has left it to the default, the policy knows what that was.
+        if (true := kwargs.get(key, getattr(model.policy, key, None))) is not None:
+            parts = true.values() if key == "net_arch" and isinstance(true, dict) else [true]
+            kwargs[key] = wanted if all(_same(part, wanted) for part in parts) else true
+    if config.algorithm.takes("use_rms_prop"):
+        values["use_rms_prop"] = isinstance(model.policy.optimizer, RMSprop)
+        values["rms_prop_eps"] = model.policy.optimizer.defaults.get("eps", 1e-5)
+    return values | {"policy_kwargs": kwargs}
+
+
+def _normalize(config: RunConfig, saved: list[VecNormalize]) -> Values:
+    """The statistics come with their settings. Those of a `vec_env_wrapper` go back into it."""
+    asked = _loaded(config, "normalize")
+    if not saved or (config.get("vec_env_wrapper") and asked in (None, False)):
+        return {}
+    defaults = {name: one.default for name, one in inspect.signature(VecNormalize).parameters.items()}
+    asked, true = asked or {}, {name: getattr(saved[0], name) for name in normalize.SETTINGS}
+    if true["norm_obs_keys"] in (list(map(safe_key, asked.get("norm_obs_keys") or ())), None):
+        true["norm_obs_keys"] = asked.get("norm_obs_keys")
+    elif "norm_obs_keys" not in asked and len(true["norm_obs_keys"]) == len(saved[0].obs_spaces):
+        true["norm_obs_keys"] = None
+    defaults["gamma"] = config.get("gamma", defaults["gamma"])
+    changed = {name: value for name, value in true.items() if name in asked or value != defaults[name]}
+    return {"normalize": changed} if changed or config.get("normalize", False) is False else {}
+
+
+def _buffer(config: RunConfig, path: Path, model: Any, values: Values) -> Values:
+    """The replay buffer beside the model takes the place of a new one."""
+    if not (config.algorithm.off_policy and config.trained_agent and path.exists()):
+        return {}
+    try:
+        with path.open("rb") as file:
+            buffer = pickle.load(file)
+    except Exception as error:
+        fix = build.import_fix(error) or f"Restore it, or {_EMPTY_BUFFER}"
+        raise ConfigError(Problem(str(path), f"cannot be read: {one_line(error)}.", fix)) from None
+    if problems := list(_buffer_fits(config, path, buffer, model)):
+        raise ConfigError(*problems)
+    fixed = {key: values[key] for key in _PART_OF_THE_BUFFER if key in values}
+    if "optimize_memory_usage" in fixed:
+        fixed["optimize_memory_usage"] = buffer.optimize_memory_usage
+    if isinstance(buffer, NStepReplayBuffer) and not values.get("replay_buffer_class"):
+        fixed |= {"n_steps": buffer.n_steps, "gamma": buffer.gamma}
+    elif not config.algorithm.masks:  # Ours is told the number of steps when it is sampled.
+        fixed["n_steps"] = values.get("n_steps", 1)
+    if (
+        max(config.hyperparams.get("buffer_size", values["buffer_size"]) // buffer.n_envs, 1)
+        != buffer.buffer_size
+    ):
+        fixed["buffer_size"] = buffer.buffer_size * buffer.n_envs
+    return fixed
+
+
+def _buffer_fits(config: RunConfig, path: Path, buffer: object, model: Any) -> Iterator[Problem]:
+    needed = MaskedReplayBuffer if config.algorithm.masks else ReplayBuffer
+    if not isinstance(buffer, needed):
+        what = f"holds a {type(buffer).__name__}, and {config.algo} needs a {needed.__name__}."
+        yield Problem(str(path), what, _EMPTY_BUFFER.capitalize())
+    elif not same_shapes(buffer, model):
+        what = (
+            f"holds steps of {buffer.observation_space} and {buffer.action_space}, which are not the model's."
+        )
+        yield Problem(str(path), what, _EMPTY_BUFFER.capitalize())
+    elif buffer.n_envs != config.n_slots:
+        what = f"{path} was filled by {buffer.n_envs} envs, and this run has {config.n_slots}."
+        fix = f"Use -params n_envs:{buffer.n_envs // config.slots_per_env}, or {_EMPTY_BUFFER}"
+        yield Problem(config.where("n_envs") if "n_envs" in config.settings else "-i", what, fix)

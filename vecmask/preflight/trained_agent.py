@@ -142,7 +142,9 @@ def _policy(config: RunConfig, model: Any) -> Values:
 def _normalize(config: RunConfig, saved: list[VecNormalize]) -> Values:
     """The statistics come with their settings. Those of a `vec_env_wrapper` go back into it."""
     asked = _loaded(config, "normalize")
-    if not saved or (config.get("vec_env_wrapper") and asked in (None, False)):
+    wrappers = (load_refs(wrapper.target) for wrapper in config.get("vec_env_wrapper", ()))
+    may_wrap = any(not isinstance(one, type) or issubclass(one, VecNormalize) for one in wrappers)
+    if not saved or (may_wrap and asked in (None, False)):
         return {}
     defaults = {name: one.default for name, one in inspect.signature(VecNormalize).parameters.items()}
     asked, true = asked or {}, {name: getattr(saved[0], name) for name in normalize.SETTINGS}

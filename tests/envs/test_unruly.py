@@ -144,6 +144,7 @@ def test_rank_kwarg_gives_each_live_env_its_own_index_and_is_advised(flags, coun
     folder = finish(*words, "-params n_envs:2 rank_kwarg:rank", flags, "-f", tmp_path / "logs")
     assert record_of(folder.path)["plan"]["repairs"] == []
     assert sorted(path.stem for path in tmp_path.glob("*.used")) == list(map(str, range(count)))
+    assert not list(tmp_path.glob("*.lock"))  # Each has been closed.
 
 
 class DropsPadding(FlattenExtractor):

@@ -1,6 +1,6 @@
 """ARS with several envs: sb3-contrib plays its candidates in processes that each hold an env stack."""
 
-import pickle
+import multiprocessing
 import time
 import warnings
 from collections.abc import Iterator
@@ -13,18 +13,18 @@ import torch
 from sb3_contrib.common.vec_env import AsyncEval
 from stable_baselines3.common.vec_env import VecEnv
 
-from vecmask.backends.shared_memory.process import CLOSE_SECONDS
+from vecmask.backends.shared_memory.process import CLOSE_SECONDS, default_start_method
 from vecmask.backends.shared_memory.worker import follow_the_trainer
 from vecmask.config.plan import Plan
+from vecmask.vec.normalize import pickle_normalizers
 from vecmask.vec.stack import build_stack
 
 
 @contextmanager
 def candidate_players(plan: Plan, model: Any) -> Iterator[AsyncEval]:
-    vec_normalize = model.get_vec_normalize_env()
-    pickled = None if vec_normalize is None else pickle.dumps(vec_normalize)
+    pickled = pickle_normalizers(model.get_env())
     stack_fns = [partial(_stack, plan, rank, pickled) for rank in range(plan.n_envs)]
-    players = AsyncEval(stack_fns, model.policy, n_eval_episodes=model.n_eval_episodes)  # type: ignore[arg-type]
+    players = AsyncEval(stack_fns, model.policy, default_start_method(), model.n_eval_episodes)  # type: ignore[arg-type]
     try:
         yield players
     finally:
@@ -45,6 +45,8 @@ def _stack(plan: Plan, index: int, vec_normalize: bytes | None) -> VecEnv:
     follow_the_trainer()
     torch.set_num_threads(1)
     config = replace(plan.config, first_rank=plan.config.first_rank + 1 + index)
+    # Only an env in a worker can be timed out.
+    multiprocessing.current_process().daemon, vec_env = False, "subproc" if config.step_timeout else "dummy"
     return build_stack(
-        replace(plan, config=config, vec_env="dummy"), 1, config.seed + index, vec_normalize=vec_normalize
+        replace(plan, config=config, vec_env=vec_env), 1, config.seed + index, vec_normalize=vec_normalize
     )

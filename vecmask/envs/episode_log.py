@@ -10,6 +10,9 @@ from typing import IO, Any
 
 from vecmask.errors import saving
 
+_MOST_OPEN_FILES = 128
+"""In a process that has more, a log is opened for each row. The usual limits are 256 and 1,024."""
+
 
 def monitor_file(folder: Path | None, rank: int) -> Path | None:
     return folder and folder / f"{rank}.monitor.csv"
@@ -43,6 +46,9 @@ class EpisodeLog:
             self._file.seek(0)
             self.t_start = json.loads(self._file.readline()[1:])["t_start"]
             self._file.seek(0, 2)
+        self._path = path.absolute()
+        if self._file.fileno() > _MOST_OPEN_FILES:
+            self._file.close()
 
     def record(self, total: float, length: int, values: dict[str, Any]) -> dict[str, Any]:
         """Returns what goes in `info["episode"]`."""
@@ -50,11 +56,14 @@ class EpisodeLog:
         episode = {"r": round(total, 6), "l": length, "t": round(elapsed, 6)}
         values = {"is_success": False} | values  # Some envs set it only on a win.
         episode.update((name, values[key]) for name, key in self._columns.items())
-        if self._file is not None:
-            with saving(self._file.name):
-                self._rows.writerow(episode.values())
-        else:
+        if self._file is None:
             self._unfiled.append((total, length, elapsed))
+        elif self._file.closed:
+            with saving(self._path), self._path.open("a", encoding="utf-8", newline="") as file:
+                csv.writer(file, lineterminator="\n").writerow(episode.values())
+        else:
+            with saving(self._path):
+                self._rows.writerow(episode.values())
         return episode
 
     def episodes(self) -> list[tuple[float, int, float]]:

@@ -8,6 +8,7 @@ import io
 import json
 import pickle
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,14 @@ import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import data_to_json
 
-from vecmask.algos.internals import COUNTERS
+from vecmask.algos.internals import COUNTERS, STEPS_AT_START
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, NonFiniteUpdateError, Problem
 from vecmask.runs.damage import damage_in, reading
 from vecmask.runs.files import replacing
 from vecmask.runs.folder import RunFolder
-from vecmask.runs.record import read_settings_file
+from vecmask.runs.record import read_record, read_settings_file
+from vecmask.vec.normalize import RESTORED_IN_PLACE, is_normalizer, pickle_normalizers, unpickle_normalizers
 
 VEC_NORMALIZE_FILE = "vecnormalize.pkl"
 
@@ -36,11 +38,12 @@ def save_model(model: BaseAlgorithm, path: Path, **extras: object) -> None:
     """Write the model with its VecNormalize and `extras`. One that has diverged replaces nothing."""
     check_weights(model)
     stock = _stock_zip(model)
-    members = {"vecnormalize": model.get_vec_normalize_env(), **extras}
     with replacing(path) as file:
         file.write(stock.getbuffer())
         with zipfile.ZipFile(file, "a") as archive:
-            for name, value in members.items():
+            if statistics := pickle_normalizers(model.get_vec_normalize_env()):
+                archive.writestr(f"vecmask/{VEC_NORMALIZE_FILE}", statistics)
+            for name, value in extras.items():
                 if value is not None:
                     with archive.open(f"vecmask/{name}.pkl", "w", force_zip64=True) as member:
                         pickle.dump(value, member, pickle.HIGHEST_PROTOCOL)
@@ -74,11 +77,17 @@ def vec_normalize_of(model_path: Path, env_name: str) -> bytes | None:
     if damage := damage_in(model_path):
         what = f"is damaged, or is not a model: {damage}."
         raise ConfigError(Problem(str(model_path), what, "Restore it, or use another of the run's models."))
-    with zipfile.ZipFile(model_path) as archive:
-        if (member := f"vecmask/{VEC_NORMALIZE_FILE}") in archive.namelist():
-            return archive.read(member)
     folder = model_path.parent.parent if model_path.parent.name == "checkpoints" else model_path.parent
-    shared, settings = folder / env_name / VEC_NORMALIZE_FILE, folder / env_name / "config.yml"
+    run, member = RunFolder(folder, env_name), f"vecmask/{VEC_NORMALIZE_FILE}"
+    with zipfile.ZipFile(model_path) as archive:
+        pickled = archive.read(member) if member in archive.namelist() else _statistics_of_the_run(run)
+        if pickled and _went_on_in_a_second_layer(pickled, archive, run):
+            return pickled + pickle.dumps(None)
+    return pickled
+
+
+def _statistics_of_the_run(run: RunFolder) -> bytes | None:
+    shared, settings = run.params / VEC_NORMALIZE_FILE, run.params / "config.yml"
     if not shared.exists() and not (settings.exists() and _normalizes(settings)):
         return None
     with reading(shared, "The agent was trained with normalize. Restore the file, or use another model."):
@@ -90,9 +99,22 @@ def _normalizes(settings: Path) -> bool:
     return RunConfig().with_values(read_settings_file(settings)).get("normalize", False) is not False
 
 
+def _went_on_in_a_second_layer(pickled: bytes, model: zipfile.ZipFile, folder: RunFolder) -> bool:
+    """Version 0.1.0 resumed a `vec_env_wrapper`'s statistics on top of a new one, and saved only the top."""
+    record: dict[str, Any] = {}
+    with suppress(ConfigError):  # Whoever needs the record reports its damage.
+        record = read_record(folder) or {}
+    if "VecNormalize" not in str(record.get("config", {}).get("vec_env_wrapper")):
+        return False
+    (saved, *others), data = unpickle_normalizers(pickled), json.loads(model.read("data"))
+    went_on = data.get(STEPS_AT_START, 0) > 0 or saved.ret_rms.count > data["num_timesteps"] + 1
+    return went_on and not others and RESTORED_IN_PLACE not in vars(saved)
+
+
 def required_vec_normalize(model_path: Path, folder: RunFolder, config: RunConfig) -> bytes | None:
     vec_normalize = vec_normalize_of(model_path, folder.env_name)
-    if vec_normalize is None and config.get("normalize", False) is not False:
+    wraps = any(map(is_normalizer, config.get("vec_env_wrapper", ())))
+    if vec_normalize is None and (wraps or config.get("normalize", False) is not False):
         what = "is missing, and the agent was trained on normalised observations."
         fix = "Restore it, or use another model."
         raise ConfigError(Problem(str(folder.params / VEC_NORMALIZE_FILE), what, fix))
@@ -101,6 +123,6 @@ def required_vec_normalize(model_path: Path, folder: RunFolder, config: RunConfi
 
 def write_vec_normalize(model: BaseAlgorithm, folder: Path) -> None:
     """Write the copy of the model's VecNormalize that the zoo reads."""
-    if (vec_normalize := model.get_vec_normalize_env()) is not None:
+    if statistics := pickle_normalizers(model.get_vec_normalize_env()):
         with replacing(folder / VEC_NORMALIZE_FILE) as file:
-            pickle.dump(vec_normalize, file)
+            file.write(statistics)

@@ -51,6 +51,7 @@ _IN_THE_PLAN = {"vec_env": str, "action_mask": str, "action_mask_format": str}
 
 def new_record(plan: Plan) -> Record:
     versions = {"vecmask": __version__, "python": platform.python_version()}
+    asked = identity(plan.config.as_asked())
     return {
         "format_version": FORMAT_VERSION,
         "status": "running",
@@ -59,6 +60,7 @@ def new_record(plan: Plan) -> Record:
         "plan": plan.as_json(),
         "config": identity(plan.config),
         "pickled_settings": sorted(_objects(plan.config)),
+        **({} if asked == identity(plan.config) else {"asked_config": asked}),
         "versions": versions | {name: metadata.version(name) for name in _PACKAGES},
     }
 

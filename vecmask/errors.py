@@ -6,8 +6,21 @@ import re
 import traceback
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import TypeVar, cast
 
-_PASSWORD = re.compile(r"(\w://[^\s/:]*:)\S*(?=@)|([?&](?:ssl)?passw(?:or)?d=)[^\s&]*")
+T = TypeVar("T")
+
+_PASSWORD = re.compile(
+    r"""
+    (?P<user> \w://[^\s/:\[]*: )
+    (?: \S*(?=@)
+      | (?! \d+[/'",)] ) (?: (?!://)[^@\n] )*+ (?=@) \S*(?=@)  # With spaces. A port is none.
+    )
+    | (?P<key> [?&;\ ](?:ssl)?passw(?:or)?d= ) (?!\*\*\*)
+      (?: (?! ['"](?:[,)}\]]|$) ) [^&\n] )*  # Up to the next parameter, or the quote that ends the URL.
+    """,
+    re.VERBOSE,
+)
 
 
 @dataclass(frozen=True)
@@ -149,7 +162,8 @@ class StudyError(VecmaskError):
 
 
 def one_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())}".removesuffix(": ")
+    words = without_passwords(str(error)).split()
+    return f"{type(error).__name__}: {' '.join(words)}".removesuffix(": ")
 
 
 def shown(value: object) -> str:
@@ -171,9 +185,13 @@ def not_one_of(where: str, value: object, choices: Iterable[str]) -> Problem:
     return Problem(where, what, did_you_mean(value, choices, "Pick one."))
 
 
-def without_passwords(text: str) -> str:
-    """`postgresql://me:secret@host` as `postgresql://me:***@host`, wherever it stands in the text."""
-    return _PASSWORD.sub(lambda found: f"{found[1] or found[2]}***", text)
+def without_passwords(data: T) -> T:
+    """`postgresql://me:secret@host` as `postgresql://me:***@host`, in a text or all through JSON data."""
+    if isinstance(data, str):
+        return cast(T, _PASSWORD.sub(lambda found: f"{found['user'] or found['key']}***", data))
+    if isinstance(data, dict):
+        return cast(T, {without_passwords(key): without_passwords(item) for key, item in data.items()})
+    return cast(T, list(map(without_passwords, data))) if isinstance(data, list | tuple) else data
 
 
 def missing_extra(where: str, module: str, extra: str) -> Iterator[Problem]:

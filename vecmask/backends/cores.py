@@ -28,6 +28,12 @@ def usable_cores() -> int:
     return max(1, min(cores, math.ceil(cpu_quota() or cores), share_of_cores() or cores))
 
 
+def usable_threads() -> int:
+    """The usable cores, or `OMP_NUM_THREADS` if that is less. Of a list such as `4,2` the first counts."""
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(usable_cores(), int(asked)) if asked.isdecimal() and int(asked) else usable_cores()
+
+
 def share_of_cores() -> int | None:
     """None, unless this process is one of several jobs on the machine."""
     share = os.environ.get(_SHARE, "")

@@ -62,7 +62,7 @@ def reserve_stdout() -> TextIO:
 
 
 def print_json(data: object) -> None:
-    print(without_passwords(json.dumps(data, indent=2)), file=reserve_stdout(), flush=True)
+    print(json.dumps(without_passwords(data), indent=2), file=reserve_stdout(), flush=True)
 
 
 def show_problems(

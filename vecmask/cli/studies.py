@@ -1,5 +1,6 @@
 """Carry out `vecmask train -optimize` and `vecmask train --seeds`."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
@@ -8,10 +9,11 @@ from pathlib import Path
 
 from vecmask.cli.output import program, say
 from vecmask.cli.trial_table import LiveTrialTable, describe_settings
+from vecmask.config.expressions import as_text
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
 from vecmask.config.study_config import StudyConfig
-from vecmask.errors import StudyError
+from vecmask.errors import StudyError, without_passwords
 from vecmask.preflight.facts import EnvFacts
 from vecmask.results.statistics import mean_of
 from vecmask.runs.record import command_line
@@ -59,23 +61,20 @@ def run_sweep(flags: StudyConfig, config: RunConfig, plan: Plan, facts: EnvFacts
 def run_study(flags: StudyConfig, config: RunConfig, plan: Plan, facts: EnvFacts | None) -> int:
     every = max(config.n_timesteps // flags.evaluations_in(config.n_timesteps), 1)
     config = replace(config, seed=plan.config.seed, eval_freq=every)
-    try:
-        with _open_driver(flags, config, plan) as driver:
-            store, name, folder = storage.open_to_tune(flags, config)
-            study = Study(store, name, flags, config, facts, driver.table)
-            say(f"Study {name}, in {store.label}: {len(study.trials())} trials so far.")
-            for note in _notes(study):
-                driver.table.note(note)
-            driver.run(study)
-            if flags.confirm and not study.keeps_failing:
-                confirm.confirm(study, driver)
+    with _open_driver(flags, config, plan) as driver:
+        store, name, folder = storage.open_to_tune(flags, config)
+        study = Study(store, name, flags, config, facts, driver)
+        say(f"Study {name}, in {store.label}: {len(study.read(study.trials))} trials so far.")
+        for note in _notes(study):
+            driver.table.note(note)
+        driver.run(study)
+        if flags.confirm and not study.keeps_failing:
+            confirm.confirm(study, driver)
         ranked = confirm.ranking(study)
-        for note in write_outputs(study, ranked, folder):
-            say(note, "yellow")
-        _show_study(study, ranked, folder)
-    except storage.STORAGE_ERRORS as error:
-        what = f"the study's storage failed: {storage.explain(error)}."
-        raise StudyError(f"{what} Its finished trials stand; run the command again.") from None
+    _show_ranking(study, ranked)
+    for note in write_outputs(study, ranked, folder):
+        say(note, "yellow")
+    _show_best(study.config, ranked, folder)
     if driver.stop.number:
         say(f"To go on, run the same command with --study-name {command_line([name])}.")
         return 128 + driver.stop.number
@@ -83,7 +82,11 @@ def run_study(flags: StudyConfig, config: RunConfig, plan: Plan, facts: EnvFacts
         last = study.failures[-1]
         cause = f"{last.cause}\n{last.details}"
         raise StudyError(f"{len(study.failures)} trials in a row failed. The last: {cause}")
-    return 0 if ranked else 1
+    if flags.confirm and ranked and not any(candidate.is_confirmed for candidate in ranked):
+        raise StudyError(
+            "no trial came through --confirm. Fix what made the retrains fail, and run it again."
+        )
+    return 0 if confirm.best_of(ranked) else 1
 
 
 def _notes(study: Study) -> Iterator[str]:
@@ -95,23 +98,38 @@ def _notes(study: Study) -> Iterator[str]:
         yield "This kind of database has no lock here, so several commands may pass --max-total-trials."
 
 
-def _show_study(study: Study, ranked: list[confirm.Candidate], folder: Path) -> None:
-    outcomes = Counter(trial.user_attrs.get("outcome", trial.state.name.lower()) for trial in study.trials())
+def _show_ranking(study: Study, ranked: list[confirm.Candidate]) -> None:
+    trials = study.read(study.trials)
+    outcomes = Counter(trial.user_attrs.get("outcome", trial.state.name.lower()) for trial in trials)
     counts = ", ".join(f"{count} {name}" for name, count in outcomes.items())
     say(f"{outcomes.total()} trials: {counts}", "bold")
-    if not ranked:
-        say(f"No trial is complete, so there is no best one. {folder / 'trials.csv'} has the causes.")
+    for place, candidate in enumerate(ranked):
+        if place < max(study.flags.confirm, 3) or candidate.confirmed:
+            scores, failed = candidate.fresh_scores, candidate.confirmed.count(None)
+            fresh = f"  on {len(scores)} fresh seeds: {mean_of(scores)}" if scores else ""
+            fresh += f"  {failed} of {len(candidate.confirmed)} retrains failed" if failed else ""
+            fresh = fresh or "  its settings crashed when retrained" * candidate.crashes
+            say(f"  trial {candidate.number:<5} {candidate.score:>10,.2f}{fresh}")
+    lowest = min((one.score for one in ranked if one.confirmed), default=math.inf)
+    untried = [one for one in ranked if not one.confirmed and not one.crashes]
+    rivals = [str(one.number) for one in untried if one.score > lowest or one is ranked[0]]
+    if rivals and lowest < math.inf:
+        which = ", ".join(rivals[:5])
+        say(f"Not retrained on fresh seeds: trial {which}. --confirm compares like with like.", "yellow")
+
+
+def _show_best(config: RunConfig, ranked: list[confirm.Candidate], folder: Path) -> None:
+    if (best := confirm.best_of(ranked)) is None:
+        why = "Every retrain failed" if ranked else "No trial is complete"
+        say(f"{why}, so there is no best one. {folder / 'trials.csv'} has the trials and their causes.")
         return
-    for candidate in ranked[: max(study.flags.confirm, 3)]:
-        scores = [score for score in candidate.confirmed if score is not None]
-        failed = len(candidate.confirmed) - len(scores)
-        fresh = f"  on {len(scores)} fresh seeds: {mean_of(scores)}" if scores else ""
-        fresh += f"  {failed} failed" if failed else ""
-        say(f"  trial {candidate.number:<5} {candidate.score:>10,.2f}{fresh}")
-    config = study.config
-    say(f"Best trial: {ranked[0].number}, with {describe_settings(ranked[0].settings)}")
+    say(f"Best trial: {best.number}, with {describe_settings(best.settings)}")
     say(f"Results are in {folder}. To train with the best settings:")
     words = ["--algo", config.algo, "--env", config.env, "-conf", str(folder / "best.yml")]
     words += ["--gym-packages", *config.gym_packages] if config.gym_packages else []
     words += ["--vec-env", config.vec_env] if config.vec_env != "auto" else []
+    words += ["--learner", config.learner] if config.learner != "auto" else []
+    words += ["-i", config.trained_agent] if config.trained_agent else []
+    if kwargs := without_passwords(dict(config.eval_env_kwargs or {})):
+        words += ["--eval-env-kwargs", *(f"{key}:{as_text(value)}" for key, value in kwargs.items())]
     say("  " + command_line([*program("train"), *words]))

@@ -7,6 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from vecmask.cli.output import clock, console, say_if_possible
+from vecmask.errors import without_passwords
 from vecmask.tuning.driver import Row, TrialTable
 
 _BEST_ROWS = 5
@@ -17,7 +18,8 @@ def describe_settings(settings: dict[str, object]) -> str:
     def short(value: object) -> str:
         return f"{value:.4g}" if isinstance(value, float) else str(value).replace(" ", "")
 
-    return " ".join(f"{path.rpartition('.')[2]}:{short(value)}" for path, value in settings.items())
+    items = without_passwords(settings).items()
+    return " ".join(f"{path.rpartition('.')[2]}:{short(value)}" for path, value in items)
 
 
 def _score(row: Row) -> str:

@@ -31,6 +31,8 @@ class RunConfig:
     seed: int = -1
     slots_per_env: int = 1
     """The agents that share the policy, once the probe has counted them."""
+    first_rank: int = 0
+    """The lowest of its envs' ranks, which go on for `n_envs + n_eval_envs`. Live jobs share none."""
 
     vec_env: str = "auto"
     n_workers: int | None = None

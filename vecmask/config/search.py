@@ -13,6 +13,7 @@ KEEP, OTHERS = "keep", "others"
 _RANGE_KEYS = ("low", "high", "log", "step")
 _FORMS = f"Write a list of choices, {{low: 1e-5, high: 1e-3, log: true}}, or {KEEP}."
 _OTHERS_FORM = f"`{OTHERS}: {KEEP}` searches only what is listed. Otherwise leave it out."
+_POLICY_KEYS = ("policy", "policy_kwargs", "use_sde")
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,11 @@ class Search:
     kept: set[str] = field(default_factory=set)
     others: bool = True
     problems: list[Problem] = field(default_factory=list)
+
+
+def is_fixed_by_model(config: RunConfig, path: str) -> bool:
+    """With `-i` the policy is the file's, whatever the settings say."""
+    return bool(config.trained_agent) and path.partition(".")[0] in _POLICY_KEYS
 
 
 def read_search(config: RunConfig) -> Search:

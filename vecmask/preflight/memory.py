@@ -14,8 +14,8 @@ from vecmask.masks.layout import MASKABLE_SPACES, MaskLayout
 from vecmask.preflight.facts import EnvFacts
 
 _CGROUP_FILES = (
-    ("memory.max", "memory.current", "inactive_file"),
-    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    ("memory.max", "memory.current", ("active_file", "inactive_file")),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
 )
 
 
@@ -23,12 +23,13 @@ def available_bytes(root: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc
     """The machine's free memory, or what a container's limit leaves, whichever is less."""
     room = [psutil.virtual_memory().available]
     for folder in cgroup_folders("memory", root, own):
-        for limit_file, usage_file, cache in _CGROUP_FILES:
+        for limit_file, usage_file, caches in _CGROUP_FILES:
             try:
                 room.append(int((folder / limit_file).read_text()))
                 usage = int((folder / usage_file).read_text())
                 stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-                room.append(room[-1] - usage + int(stats.get(cache, 0)))
+                # The kernel drops the cache of files, recently used or not, before it kills.
+                room.append(room[-1] - usage + sum(int(stats.get(cache, 0)) for cache in caches))
             except (OSError, ValueError):  # The other version of cgroups, or "max".
                 continue
     return min(room)

@@ -15,6 +15,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from vecmask.algos.build import build_model
 from vecmask.algos.cpu import threads_worth_using
+from vecmask.backends.cores import usable_threads
 from vecmask.backends.in_process import InProcessBackend
 from vecmask.config.plan import Plan
 from vecmask.config.references import Component, Ref
@@ -106,7 +107,7 @@ def _threads(model: Any, n_envs: int) -> int:
     weights = sum(weights.numel() for weights in model.policy.parameters())
     # A filter is applied all over the image.
     has_filters = any(isinstance(module, torch.nn.Conv2d) for module in model.policy.modules())
-    return threads_worth_using(weights * (10 if has_filters else 1), rows)
+    return min(threads_worth_using(weights * (10 if has_filters else 1), rows), usable_threads())
 
 
 def _imports_work(config: RunConfig) -> Iterator[Problem]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from vecmask.config.backends import is_vectorised
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
-from vecmask.errors import ConfigError, Problem, shown
+from vecmask.errors import ConfigError, Problem, shown, without_passwords
 from vecmask.runs.folder import RunFolder
 from vecmask.runs.record import Record, identity, resumable_runs
 
@@ -40,7 +40,7 @@ def find_run(plan: Plan) -> Plan:
     if folder.is_alive():
         raise ConfigError(folder.still_alive())
     config = replace(config, seed=record["seed"] if config.seed < 0 else config.seed)
-    before = _with_backend(record["config"], record["plan"]["vec_env"])
+    before = _with_backend(without_passwords(record["config"]), record["plan"]["vec_env"])
     now = _with_backend(identity(config), plan.vec_env)
     problems = [
         Problem(

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vecmask.config.run_config import RunConfig
+from vecmask.config.search import is_fixed_by_model, read_search
 from vecmask.config.study_config import StudyConfig
 from vecmask.errors import Problem, missing_extra
 from vecmask.preflight.flags import MAX_SEED, below_minimum, outside_choices, unwritable
+from vecmask.preflight.stages import look_up
 
 
 def values_are_known(study: StudyConfig, config: RunConfig) -> Iterator[Problem]:
@@ -63,6 +65,14 @@ def storage_is_usable(study: StudyConfig, config: RunConfig) -> Iterator[Problem
         yield from missing_extra("--storage", "psycopg", "postgres")
 
 
+def search_takes_effect(study: StudyConfig, config: RunConfig) -> Iterator[Problem]:
+    if not (study.optimize_hyperparameters and config.trained_agent) or (found := look_up(config)).problems:
+        return
+    if fixed := [path for path in read_search(found.config).dimensions if is_fixed_by_model(config, path)]:
+        what = f"search: {', '.join(fixed)} cannot be searched: with -i the policy is that of the file."
+        yield Problem(found.config.where("search"), what, "Remove it from search, or leave out -i.")
+
+
 def study_problems(study: StudyConfig, config: RunConfig) -> list[Problem]:
-    rules = values_are_known, seeds_are_distinct, flags_take_effect, storage_is_usable
+    rules = values_are_known, seeds_are_distinct, flags_take_effect, storage_is_usable, search_takes_effect
     return [problem for rule in rules for problem in rule(study, config)]

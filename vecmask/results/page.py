@@ -5,6 +5,7 @@ from importlib import resources
 
 import jinja2
 
+from vecmask.errors import without_passwords
 from vecmask.results import plots
 from vecmask.results.groups import Group, shares_of
 from vecmask.runs.record import ACTIVITIES
@@ -15,5 +16,9 @@ def as_html(groups_by_env: dict[str, list[Group]], notes: Sequence[str]) -> str:
     environment.filters["show"] = lambda value, form: "" if value is None else format(value, form)
     template = resources.files("vecmask.results").joinpath("page.html").read_text("utf-8")
     return environment.from_string(template).render(
-        envs=groups_by_env, notes=notes, plots=plots, activities=ACTIVITIES, shares_of=shares_of
+        envs=groups_by_env,
+        notes=without_passwords(notes),
+        plots=plots,
+        activities=ACTIVITIES,
+        shares_of=shares_of,
     )

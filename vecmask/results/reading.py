@@ -16,7 +16,7 @@ import numpy as np
 
 from vecmask.config.backends import is_vectorised
 from vecmask.config.references import Values, as_json
-from vecmask.errors import VecmaskError, one_line
+from vecmask.errors import VecmaskError, one_line, without_passwords
 from vecmask.runs.folder import RunFolder
 from vecmask.runs.record import read_record
 from vecmask.runs.saved import read_settings_file
@@ -82,7 +82,7 @@ def _read(path: Path, note: Callable[[str], None]) -> Run:
         "vec_env": is_vectorised(plan.get("vec_env")) and plan["vec_env"],
         **{key: args.get(key) for key in ("env_kwargs", "eval_env_kwargs", "trained_agent")},
     }
-    settings = as_json(settings | {key: value for key, value in flags.items() if value})
+    settings = without_passwords(as_json(settings | {key: value for key, value in flags.items() if value}))
     settings.pop("search", None)
     algo = str(plan.get("algo") or args.get("algo") or path.absolute().parent.name)
     env = str(plan.get("env") or args.get("env") or env_name)

@@ -18,7 +18,7 @@ from vecmask.config import yaml_files
 from vecmask.config.plan import Plan
 from vecmask.config.references import Ref, as_json
 from vecmask.config.run_config import RunConfig
-from vecmask.errors import ConfigError, Problem, one_line
+from vecmask.errors import ConfigError, Problem, one_line, without_passwords
 from vecmask.runs.files import replacing, write_text
 from vecmask.runs.folder import RunFolder
 
@@ -45,7 +45,7 @@ def new_record(plan: Plan) -> Record:
         "status": "running",
         "num_timesteps": 0,
         "seed": plan.config.seed,
-        "plan": plan.as_json(),
+        "plan": without_passwords(plan.as_json()),
         "config": identity(plan.config),
         "versions": versions | {name: metadata.version(name) for name in _PACKAGES},
     }
@@ -55,7 +55,7 @@ def identity(config: RunConfig) -> Record:
     """What must stay the same for a run to be the same run."""
     flags = {"--env": config.env, "--seed": config.seed, "--eval-env-kwargs": config.eval_env_kwargs}
     evaluation = {"--eval-freq": config.eval_freq, "--eval-episodes": config.eval_episodes}
-    return as_json(config.without("search").hyperparams | flags | evaluation)
+    return without_passwords(as_json(config.without("search").hyperparams | flags | evaluation))
 
 
 def write_record(folder: RunFolder, record: Record) -> None:
@@ -94,7 +94,7 @@ def write_zoo_files(folder: RunFolder, config: RunConfig) -> None:
     args["hyperparams"] = overrides
     args = {key: list(value) if isinstance(value, tuple) else value for key, value in sorted(args.items())}
     write_text(folder.params / "args.yml", yaml_files.dump(args))
-    write_text(folder.params / "command.txt", command_line(sys.orig_argv))
+    write_text(folder.params / "command.txt", command_line(without_passwords(sys.orig_argv)))
     values = {key: item.value for key, item in config.settings.items()}
     if objects := {key: value for key, value in values.items() if not yaml_files.is_plain(value)}:
         with replacing(folder.params / OBJECTS_FILE) as file:

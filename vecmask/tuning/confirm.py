@@ -1,60 +1,116 @@
 """Retrain a study's best trials on fresh seeds. The best score of many is partly luck."""
 
+import math
 from dataclasses import dataclass, field
+from functools import partial
+from statistics import fmean
 
-import numpy as np
 from optuna.trial import TrialState
 
 from vecmask.config.references import Values
 from vecmask.tuning.driver import Driver, JobList
+from vecmask.tuning.jobs import Result
 from vecmask.tuning.space import settings_of
 from vecmask.tuning.study import Study, derived_seed, job_for
 
 FRESH_SEEDS = 3
+ROUNDS = 5
+"""How often the next best trials are retrained, while no trial has come through."""
 
 
 @dataclass
 class Candidate:
-    """A complete trial. `confirmed` has its score on each fresh seed, or None where that run failed."""
+    """A complete trial. `confirmed` has its score on each fresh seed, or None where that run failed.
+
+    :param crashes: every retrain of its settings failed, so it cannot be the best
+    """
 
     number: int
     score: float
     settings: Values
     confirmed: list[float | None] = field(default_factory=list)
+    crashes: bool = False
 
     @property
-    def rank(self) -> tuple[bool, float, float]:
-        scores = [-np.inf if score is None else score for score in self.confirmed]
-        return bool(scores), float(np.mean(scores)) if scores else 0.0, self.score
+    def fresh_scores(self) -> list[float]:
+        return [score for score in self.confirmed if score is not None]
+
+    @property
+    def fresh_mean(self) -> float | None:
+        return fmean(self.fresh_scores) if self.fresh_scores else None
+
+    @property
+    def is_confirmed(self) -> bool:
+        return bool(self.confirmed) and None not in self.confirmed
 
 
 def ranking(study: Study) -> list[Candidate]:
-    """The complete trials, the best first: by their fresh seeds where they have had any."""
-    attributes, candidates = study.optuna.user_attrs, []
-    for trial in study.trials(TrialState.COMPLETE):
+    """The complete trials, the best first.
+
+    Confirmed trials go by their fresh seeds and before the others, but for a later trial that beats both
+    scores of the best of them. Those with a failed retrain come last.
+    """
+    candidates = _by_score(study)
+    confirmed = sorted((one for one in candidates if one.is_confirmed), key=_fresh_mean, reverse=True)
+    bar = max(confirmed[0].score, _fresh_mean(confirmed[0])) if confirmed else math.inf
+    untried = [one for one in candidates if not one.confirmed and not one.crashes]
+    failed = [one for one in candidates if None in one.confirmed or one.crashes]
+    return [
+        *(one for one in untried if one.score > bar),
+        *confirmed,
+        *(one for one in untried if one.score <= bar),
+        *sorted(failed, key=_fresh_mean, reverse=True),
+    ]
+
+
+def best_of(ranked: list[Candidate]) -> Candidate | None:
+    return next((candidate for candidate in ranked if not candidate.crashes), None)
+
+
+def _fresh_mean(candidate: Candidate) -> float:
+    return -math.inf if candidate.fresh_mean is None else candidate.fresh_mean
+
+
+def _by_score(study: Study) -> list[Candidate]:
+    attributes, candidates = study.read(lambda: study.optuna.user_attrs), []
+    for trial in study.read(partial(study.trials, TrialState.COMPLETE)):
         confirmed = attributes.get(f"confirmed_{trial.number}", [])
         settings = settings_of(trial, study.config)
         candidates.append(Candidate(trial.number, trial.values[0], settings, confirmed))
-    return sorted(candidates, key=lambda candidate: candidate.rank, reverse=True)
+    crashed = [one.settings for one in candidates if one.confirmed and not one.fresh_scores]
+    for one in candidates:
+        one.crashes = not one.fresh_scores and one.settings in crashed
+    return sorted(candidates, key=lambda candidate: -candidate.score)
 
 
 def confirm(study: Study, driver: Driver) -> None:
-    """Retrain the top trials, all on the same seeds. The study keeps the scores, so none is trained twice."""
-    config = study.config
-    seeds = study.flags.seeds or [derived_seed(config.seed, turn, 2) for turn in range(FRESH_SEEDS)]
-    top = sorted(ranking(study), key=lambda trial: -trial.score)[: study.flags.confirm]
-    top = [trial for trial in top if len(trial.confirmed) < len(seeds)]
+    """Retrain the top trials, all on the same seeds. The study keeps the scores, so none is trained twice.
+
+    A trial whose retrain failed under an earlier command is tried again: the cause may have been fixed.
+    """
+    seeds = study.flags.seeds or tuple(derived_seed(study.config.seed, n, 2) for n in range(FRESH_SEEDS))
+    waiting = _by_score(study)
+    for _ in range(ROUNDS):
+        top, waiting = waiting[: study.flags.confirm], waiting[study.flags.confirm :]
+        _retrain([one for one in top if len(one.fresh_scores) < len(seeds)], seeds, study, driver)
+        if not top or driver.stop.number or any(one.is_confirmed for one in top):
+            return
+        waiting = [one for one in waiting if all(one.settings != failed.settings for failed in top)]
+
+
+def _retrain(trials: list[Candidate], seeds: tuple[int, ...], study: Study, driver: Driver) -> None:
     jobs = {
-        _name(trial, seed): job_for(config, study.facts, trial.settings, seed, f"trial {trial.number}")
-        for trial in top
+        _name(trial, seed): job_for(study.config, study.facts, trial.settings, seed, f"trial {trial.number}")
+        for trial in trials
         for seed in seeds
     }
     driver.run(job_list := JobList(jobs))
-    for trial in top:
-        results = [job_list.results.get(_name(trial, seed)) for seed in seeds]
-        if all(result and result.status != "interrupted" for result in results):
-            scores = [result and result.score for result in results]
-            study.optuna.set_user_attr(f"confirmed_{trial.number}", scores)
+    for trial in trials:
+        results = [job_list.results.get(_name(trial, seed), Result("interrupted")) for seed in seeds]
+        if all(result.status != "interrupted" for result in results):
+            trial.confirmed = [result.as_scored().score for result in results]
+            record = partial(study.optuna.set_user_attr, f"confirmed_{trial.number}", trial.confirmed)
+            study.backlog.write(record, f"trial {trial.number} scored {trial.confirmed} on fresh seeds")
 
 
 def _name(trial: Candidate, seed: int) -> str:

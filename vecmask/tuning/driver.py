@@ -1,9 +1,11 @@
 """The loop that keeps an executor busy, and the interfaces that it drives."""
 
 import time
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
+from vecmask.config.run_config import RunConfig
 from vecmask.runs.callback import Progress
 from vecmask.runs.signals import StopSignals
 from vecmask.tuning.jobs import Evaluated, Event, Job, Result
@@ -86,10 +88,12 @@ class Driver:
         """Run the source's jobs until it has no more, or a signal stops them."""
         executor, table, stop = self.executor, self.table, self.stop
         running: dict[str, Row] = {}
+        ranks: dict[str, range] = {}
         deadline = None
 
         def finish(name: str, result: Result) -> None:
             row = running.pop(name)
+            del ranks[name]
             row.status, row.remark = result.status, result.cause or result.folder or ""
             row.score = row.score if result.score is None else result.score
             source.finished(row, result)
@@ -102,7 +106,9 @@ class Driver:
             while stop.number is None and len(running) < executor.n_jobs and (work := source.next_job()):
                 row, job = work
                 running[row.name] = row
-                executor.submit(row.name, job)
+                ranks[row.name] = free_ranks(job.config, ranks.values())
+                config = replace(job.config, first_rank=ranks[row.name].start)
+                executor.submit(row.name, replace(job, config=config))
                 table.changed(row)
             if not running and (stop.number is not None or not source.expects_more()):
                 return
@@ -124,6 +130,15 @@ class Driver:
                     table.note(f"{name}: {event}")
         for name in list(running):
             finish(name, Result("interrupted"))
+
+
+def free_ranks(config: RunConfig, taken: Iterable[range]) -> range:
+    """The lowest ranks that are free for all the envs of a job."""
+    first, count = config.first_rank, config.n_envs + config.n_eval_envs
+    for ranks in sorted(taken, key=lambda ranks: ranks.start):
+        if first + count > ranks.start:
+            first = max(first, ranks.stop)
+    return range(first, first + count)
 
 
 class JobList(JobSource):

@@ -7,6 +7,7 @@ in a journal file too, and it does not need the machines' clocks to agree.
 import os
 import socket
 import time
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +17,24 @@ from optuna.trial import FrozenTrial
 BEAT_SECONDS = 5.0
 GRACE_SECONDS = 30.0
 
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+
 
 def _machine() -> str:
-    """Containers can share a host's name, and each has process ids of its own."""
-    namespace = Path("/proc/self/ns/pid")
-    return f"{socket.gethostname()} {namespace.readlink() if namespace.is_symlink() else ''}".strip()
+    """Names the space in which a process id holds.
+
+    Machines can share a hostname, and the root PID namespace has the same id on each, so the boot tells them
+    apart. Containers share their host's boot, and the namespace tells those apart.
+    """
+    try:
+        return f"{socket.gethostname()} {_BOOT_ID.read_text().strip()} {Path('/proc/self/ns/pid').readlink()}"
+    except OSError:
+        return f"{socket.gethostname()} {uuid.getnode():x} {psutil.boot_time():.0f}"
 
 
 def owner() -> dict[str, Any]:
-    return {"machine": _machine(), "pid": os.getpid()}
+    """Who runs a trial. Each call names another command."""
+    return {"machine": _machine(), "pid": os.getpid(), "command": uuid.uuid4().hex}
 
 
 def _has_ended(process: dict[str, Any]) -> bool:
@@ -39,6 +49,10 @@ def _has_ended(process: dict[str, Any]) -> bool:
 class HeartbeatMonitor:
     def __init__(self) -> None:
         self._seen: dict[int, tuple[float, float]] = {}
+
+    def forget(self) -> None:
+        """Give every trial its grace anew: no heart can beat while the storage is down."""
+        self._seen = {}
 
     def vanished(self, running: list[FrozenTrial]) -> list[FrozenTrial]:
         """The trials whose heartbeat or process has stopped. Other programs' trials have no heartbeat."""

@@ -1,6 +1,7 @@
 """One trial or seed: what the driver sends, what comes back, and the work in between."""
 
 import gc
+import math
 import tempfile
 import time
 import traceback
@@ -9,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from vecmask.config.run_config import RunConfig
-from vecmask.errors import ConfigError, VecmaskError, one_line
+from vecmask.errors import ConfigError, VecmaskError, one_line, without_passwords
 from vecmask.experiment import Outcome, Scoring, train
 from vecmask.preflight.facts import EnvFacts
 from vecmask.preflight.stages import preflight
@@ -45,6 +46,12 @@ class Result:
     details: str = ""
     folder: str | None = None
     files: dict[str, bytes] = field(default_factory=dict)
+
+    def as_scored(self) -> "Result":
+        """For a job that must end with a score: without a finite one it has failed."""
+        if self.status == "finished" and (self.score is None or not math.isfinite(self.score)):
+            return replace(self, status="failed", score=None, cause=f"its score is {self.score}")
+        return self
 
     def unpack(self, folder: Path) -> None:
         # run.json last: it says that the rest is there.
@@ -106,10 +113,13 @@ def _run(job: Job, reporter: _Reporter, stop: StopSignals | None, scratch: Path)
         config = replace(config, log_folder=str(scratch), tensorboard_log=tensorboard, resume=False)
     report = preflight(config, facts=job.facts)
     if report.plan is None:
-        return Result("refused", cause=" ".join(str(ConfigError(*report.problems)).split()))
+        return Result(
+            "refused", cause=" ".join(without_passwords(str(ConfigError(*report.problems))).split())
+        )
     outcome = train(report.plan, reporter, job.files != "none", job.scoring, stop)
     status = "pruned" if reporter.was_pruned and outcome.status == "interrupted" else outcome.status
-    result = Result(status, outcome.score, outcome.cause, _details(outcome))
+    score = outcome.score if status == "finished" else None  # A job can fail after it was scored.
+    result = Result(status, score, outcome.cause, _details(outcome))
     if outcome.folder is None:
         return result
     if job.files == "here":

@@ -7,10 +7,11 @@ import pickle
 import signal
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing import connection
 from multiprocessing.connection import Connection
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
@@ -21,6 +22,11 @@ from vecmask.runs.signals import StopSignals
 
 if TYPE_CHECKING:
     from vecmask.tuning.jobs import Event, Job
+
+_MOST_HANDLES = 60
+"""Windows waits on at most 63 handles at a time, of which Python takes some."""
+
+_POLL_SECONDS = 0.005
 
 
 class _JobProcess:
@@ -69,7 +75,7 @@ class LocalExecutor:
         from vecmask.tuning.jobs import Result
 
         ends = [end for worker in self._busy.values() for end in (worker.pipe, worker.process.sentinel)]
-        connection.wait(ends, timeout) if ends else time.sleep(timeout)
+        wait_for_any(ends, timeout)
         found: list[tuple[str, Event]] = []
         for name, worker in list(self._busy.items()):
             try:
@@ -110,6 +116,17 @@ class LocalExecutor:
         for worker in (*self._idle, *self._busy.values()):
             worker.end()
         self._idle, self._busy = [], {}
+
+
+def wait_for_any(ends: Sequence[Any], timeout: float) -> None:
+    """Wait until one of these pipes or process sentinels is ready, however many they are."""
+    groups = [ends[first : first + _MOST_HANDLES] for first in range(0, len(ends), _MOST_HANDLES)]
+    if len(groups) == 1:
+        connection.wait(ends, timeout)
+        return
+    deadline = time.monotonic() + timeout
+    while not any(connection.wait(group, 0) for group in groups) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS if groups else timeout)
 
 
 def _serve(pipe: Connection, stop_pipe: Connection, cores: int, environ: dict[str, str]) -> None:

@@ -12,30 +12,46 @@ from vecmask.config import yaml_files
 from vecmask.config.expressions import as_text
 from vecmask.config.references import Values, as_json
 from vecmask.config.run_config import RunConfig
-from vecmask.errors import one_line
+from vecmask.errors import SaveError, one_line, without_passwords
 from vecmask.results.tables import write_csv
 from vecmask.runs.files import replacing, write_text
-from vecmask.tuning.confirm import Candidate
+from vecmask.tuning.confirm import Candidate, best_of
+from vecmask.tuning.storage import STORAGE_ERRORS
 from vecmask.tuning.study import Study
 
 
 def write_outputs(study: Study, ranked: list[Candidate], folder: Path) -> Iterator[str]:
     """Write the study's files, and yield a note for anything that could not be written."""
-    confirmed = {candidate.number: candidate.rank[1] for candidate in ranked if candidate.confirmed}
-    write_csv(folder / "trials.csv", [_row(trial, confirmed) for trial in study.trials()])
+    if best := best_of(ranked):
+        yield from _write_best(study.config, best, folder / "best.yml")
+    elif ranked:  # An earlier command's would name a trial that is now known to crash.
+        (folder / "best.yml").unlink(missing_ok=True)
+    confirmed = {candidate.number: candidate.fresh_mean for candidate in ranked}
+    rows = [_row(trial, confirmed) for trial in study.read(study.trials)]
+    write_csv(folder / "trials.csv", rows)
     if not ranked:
         return
-    entry = _entry(study.config.with_paths(ranked[0].settings, "best").without("search"))
-    if objects := [key for key, value in entry.items() if not yaml_files.is_plain(value)]:
-        yield f"YAML cannot hold the Python objects in {', '.join(objects)}: best.yml has only their text."
-    text = yaml_files.dump({study.config.env: entry})
-    write_text(folder / "best.yml", f"# Trial {ranked[0].number}.\n{text}")
     if study.flags.no_optim_plots:
         return
     if importlib.util.find_spec("matplotlib") is None:
         yield "The plots need matplotlib: pip install 'vecmask[report]'"
     else:
         yield from _plot(study, folder)
+
+
+def _write_best(tuned: RunConfig, best: Candidate, path: Path) -> Iterator[str]:
+    config = tuned.with_paths(best.settings, "best").without("search")
+    header = f"# Trial {best.number}, scored after {tuned.n_timesteps:,} steps.\n"
+    if own := config.settings["n_timesteps"].overridden:  # Trials are often cut short with -n.
+        steps = config.with_values({"n_timesteps": own.value}).n_timesteps
+        config = config.with_values({"n_timesteps": max(steps, tuned.n_timesteps)})
+    if config.trained_agent:
+        config = config.without("policy_kwargs")
+        header += f"# Train it with -i {config.trained_agent!r}, which has the policy.\n"
+    entry = _entry(config)
+    if objects := [key for key, value in entry.items() if not yaml_files.is_plain(value)]:
+        yield f"YAML cannot hold the Python objects in {', '.join(objects)}: best.yml has only their text."
+    write_text(path, header + yaml_files.dump({config.env: entry}))
 
 
 def _entry(config: RunConfig) -> Values:
@@ -49,8 +65,8 @@ def _entry(config: RunConfig) -> Values:
     return entry
 
 
-def _row(trial: FrozenTrial, confirmed: dict[int, float]) -> Values:
-    attributes = trial.user_attrs
+def _row(trial: FrozenTrial, confirmed: dict[int, float | None]) -> Values:
+    attributes = without_passwords(trial.user_attrs)
     row = {
         "number": trial.number,
         "state": trial.state.name,
@@ -61,7 +77,7 @@ def _row(trial: FrozenTrial, confirmed: dict[int, float]) -> Values:
     }
     settings = attributes.get("settings", {}).items()
     row |= {path: json.dumps(value) if isinstance(value, list | dict) else value for path, value in settings}
-    return row | {f"params_{name}": value for name, value in trial.params.items()}
+    return row | {f"params_{name}": value for name, value in without_passwords(trial.params).items()}
 
 
 def _plot(study: Study, folder: Path) -> Iterator[str]:
@@ -78,7 +94,14 @@ def _plot(study: Study, folder: Path) -> Iterator[str]:
                 figure = draw(study.optuna).figure
                 with replacing(folder / f"{name}.png") as file:
                     figure.savefig(file, format="png", bbox_inches="tight", dpi=110)
-        except (ValueError, RuntimeError, ImportError, ZeroDivisionError) as error:
+        except (
+            ValueError,
+            RuntimeError,
+            ImportError,
+            ZeroDivisionError,
+            SaveError,
+            *STORAGE_ERRORS,
+        ) as error:
             yield f"There is no {name} plot: {one_line(error)}"
         finally:
             pyplot.close("all")

@@ -12,7 +12,7 @@ from rl_zoo3.hyperparams_opt import HYPERPARAMS_SAMPLER
 from vecmask.config.expressions import as_text
 from vecmask.config.references import Values
 from vecmask.config.run_config import RunConfig
-from vecmask.config.search import Range, read_search
+from vecmask.config.search import Range, is_fixed_by_model, read_search
 from vecmask.config.settings import types_for
 
 # The zoo's parameters that are not named after the setting that they decide.
@@ -55,7 +55,8 @@ def sample(trial: BaseTrial, config: RunConfig) -> Values:
 def settings_of(trial: FrozenTrial, config: RunConfig) -> Values:
     """What a stored trial ran with. One that the zoo ran has only its parameters."""
     if "settings" in trial.user_attrs:
-        return trial.user_attrs["settings"]
+        drawn = trial.user_attrs["settings"].items()
+        return {path: value for path, value in drawn if not is_fixed_by_model(config, path)}
     return _from_the_zoo(_FilteredTrial(FixedTrial(trial.params), config, set(), set(trial.params)))
 
 
@@ -86,6 +87,7 @@ class _FilteredTrial:
     def _suggest(self, method: str, name: str, default: object, *args: object, **kwargs: object) -> object:
         path = _setting_of(name)
         is_searched = path not in self.excluded and path.partition(".")[0] in types_for(self.config.algorithm)
+        is_searched &= not is_fixed_by_model(self.config, path)
         if is_searched and (self.only is None or name in self.only):
             self.drawn[path] = getattr(self.trial, method)(name, *args, **kwargs)
             return self.drawn[path]

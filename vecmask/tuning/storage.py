@@ -2,17 +2,21 @@
 
 import hashlib
 import importlib.util
+import math
 import re
 import secrets
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import optuna
 import sqlalchemy
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from optuna.storages import JournalStorage, RDBStorage
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
+from sqlalchemy.engine.interfaces import DBAPIConnection
 
 from vecmask.config.run_config import RunConfig
 from vecmask.config.study_config import StudyConfig
@@ -21,6 +25,22 @@ from vecmask.runs.folder import claim_numbered, folder_name
 
 STORAGE_ERRORS = (sqlalchemy.exc.SQLAlchemyError, optuna.exceptions.StorageInternalError, OSError)
 _ADVISORY_LOCK = int.from_bytes(b"vecmask")
+
+IDLE_SECONDS = 30
+"""PostgreSQL ends a transaction of ours that is silent for this long, which frees a vanished host's locks."""
+
+# So that a server that has vanished gives an error, and not a wait of hours.
+_LIBPQ_DEFAULTS = {
+    "connect_timeout": "10",
+    "keepalives_idle": "5",
+    "keepalives_interval": "5",
+    "keepalives_count": "3",
+    "tcp_user_timeout": "20000",
+}
+
+
+class LockBusy(Exception):
+    """Another command has held the storage's lock for as long as this one would wait."""
 
 
 class Storage:
@@ -39,7 +59,7 @@ class Storage:
                     raise FileNotFoundError("there is no such file")
                 self._file.parent.mkdir(parents=True, exist_ok=True)
             elif url.get_backend_name() == "postgresql":
-                self._engine = sqlalchemy.create_engine(url, pool_pre_ping=True)
+                self._engine = sqlalchemy.create_engine(url, **_engine_options(url))
             # Two commands that find an empty database would both make its tables.
             with self.locked():
                 self.optuna: optuna.storages.BaseStorage = _connect(address, url)
@@ -53,23 +73,38 @@ class Storage:
         return self._file is not None or self._engine is not None
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keep other commands out. The lock is released with its process, however that ends."""
-        if self._file is not None:
-            with FileLock(f"{self._file}.turn"):
-                yield
-        elif self._engine is not None:
-            with self._engine.begin() as connection:
-                connection.execute(sqlalchemy.select(sqlalchemy.func.pg_advisory_xact_lock(_ADVISORY_LOCK)))
-                yield
-        else:
+    def locked(self, seconds: float = math.inf) -> Iterator[None]:
+        """Keep other commands out. The lock is released with its process, however that ends.
+
+        :param seconds: how long to wait for it, before `LockBusy` is raised
+        """
+        with ExitStack() as held:
+            if self._file is not None:
+                try:
+                    held.enter_context(FileLock(f"{self._file}.turn", timeout=seconds))
+                except Timeout:
+                    raise LockBusy from None
+            elif self._engine is not None:
+                connection, deadline = self._engine.connect(), time.monotonic() + seconds
+                held.callback(_release, connection)
+                take = sqlalchemy.select(sqlalchemy.func.pg_try_advisory_xact_lock(_ADVISORY_LOCK))
+                while not connection.scalar(take):
+                    if time.monotonic() > deadline:
+                        raise LockBusy
+                    time.sleep(0.05)
             yield
+
+
+def _release(connection: sqlalchemy.Connection) -> None:
+    """A connection that is broken holds no lock either, and the work that was done under it stands."""
+    with suppress(sqlalchemy.exc.DBAPIError), connection:
+        connection.rollback()
 
 
 def explain(error: BaseException) -> str:
     """The database driver's own error, in one line and without passwords."""
     cause = error.__cause__ if isinstance(error, optuna.exceptions.StorageInternalError) else None
-    return without_passwords(one_line(getattr(cause or error, "orig", error)))[:300].rstrip(".")
+    return one_line(getattr(cause or error, "orig", error))[:300].rstrip(".")
 
 
 def _url(address: str) -> sqlalchemy.URL | None:
@@ -82,18 +117,30 @@ def _url(address: str) -> sqlalchemy.URL | None:
     if url.drivername in ("postgres", "postgresql"):
         driver = "psycopg" if importlib.util.find_spec("psycopg") else "psycopg2"
         url = url.set(drivername=f"postgresql+{driver}")
-    if url.get_backend_name() == "postgresql" and "connect_timeout" not in url.query:
-        url = url.update_query_dict({"connect_timeout": "10"})
+    if url.get_backend_name() == "postgresql" and url.get_driver_name().startswith("psycopg"):
+        url = url.set(query=_LIBPQ_DEFAULTS | dict(url.query))
     return url
+
+
+def _engine_options(url: sqlalchemy.URL) -> dict[str, Any]:
+    if url.get_backend_name() == "sqlite":
+        return {"connect_args": {"timeout": 60}}
+    events = [(_limit_idle_time, "connect")] if url.get_backend_name() == "postgresql" else []
+    return {"pool_pre_ping": True, "pool_events": events}
+
+
+def _limit_idle_time(connection: DBAPIConnection, record: object) -> None:
+    """For Optuna's connections too: they lock rows."""
+    with closing(connection.cursor()) as cursor:
+        cursor.execute(f"SET idle_in_transaction_session_timeout = '{IDLE_SECONDS}s'")
+    connection.commit()
 
 
 def _connect(address: str, url: sqlalchemy.URL | None) -> optuna.storages.BaseStorage:
     if url is None:
         # The default lock is a symbolic link, which Windows lets few users make.
         return JournalStorage(JournalFileBackend(address, JournalFileOpenLock(address)))
-    is_file = url.get_backend_name() == "sqlite"
-    options: dict = {"connect_args": {"timeout": 60}} if is_file else {"pool_pre_ping": True}
-    return RDBStorage(url.render_as_string(hide_password=False), options)
+    return RDBStorage(url.render_as_string(hide_password=False), _engine_options(url))
 
 
 def study_folder(config: RunConfig, name: str) -> Path:

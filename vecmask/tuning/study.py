@@ -1,12 +1,13 @@
 """Feed an Optuna study's trials to the driver, and record what becomes of each."""
 
-import math
-import sys
 import time
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import optuna
@@ -14,19 +15,18 @@ from optuna import pruners, samplers
 from optuna.exceptions import UpdateFinishedTrialError
 from optuna.trial import FrozenTrial, TrialState
 
-from vecmask.config.backends import is_vectorised
-from vecmask.config.references import Values, as_json
+from vecmask.config.references import Values
 from vecmask.config.run_config import RunConfig
 from vecmask.config.study_config import StudyConfig
-from vecmask.errors import ConfigError, Problem, one_line, without_passwords
+from vecmask.errors import ConfigError, Problem, SaveError, one_line, without_passwords
 from vecmask.experiment import Scoring
 from vecmask.preflight.facts import EnvFacts
 from vecmask.preflight.rules import PROBED_KEYS
-from vecmask.runs.record import command_line
-from vecmask.tuning import heartbeat, space
-from vecmask.tuning.driver import JobSource, Row, TrialTable
+from vecmask.tuning import backlog, conditions, heartbeat, space
+from vecmask.tuning.backlog import Backlog
+from vecmask.tuning.driver import Driver, JobSource, Row
 from vecmask.tuning.jobs import Evaluated, Job, Result
-from vecmask.tuning.storage import Storage
+from vecmask.tuning.storage import LockBusy, Storage
 
 COUNTED = (TrialState.COMPLETE, TrialState.PRUNED, TrialState.RUNNING)
 """The states that count towards `--max-total-trials`, as in the zoo."""
@@ -34,6 +34,9 @@ COUNTED = (TrialState.COMPLETE, TrialState.PRUNED, TrialState.RUNNING)
 FAILURES_BEFORE_ANY_SUCCESS = 5
 FAILURES_IN_A_ROW = 20
 _GAUSSIAN_PROCESS_TRIALS = 250
+_LOCK_SECONDS = 1.0
+
+T = TypeVar("T")
 
 
 def derived_seed(*parts: int) -> int:
@@ -58,47 +61,41 @@ class Study(JobSource):
         flags: StudyConfig,
         config: RunConfig,
         facts: EnvFacts | None,
-        table: TrialTable,
+        driver: Driver,
     ) -> None:
         self.storage, self.flags, self.config, self.facts = storage, flags, config, facts
-        self._table = table
+        self._table, self._stop = driver.table, driver.stop
         self._n_evaluations = flags.evaluations_in(config.n_timesteps)
-        with storage.locked():
+        self.failures: list[Result] = []
+        """The failures since the last trial that trained."""
+        self._running: dict[str, optuna.Trial] = {}
+        self._owner, self._heartbeats = heartbeat.owner(), heartbeat.HeartbeatMonitor()
+        self._started = 0
+        self._next_beat = self._next_poll = 0.0
+        self._expects_more = False
+        self.backlog = Backlog(self._table.note, self._heartbeats.forget)
+        for note in self.read(partial(self._open, name)):
+            self._table.note(note)
+
+    def _open(self, name: str) -> list[str]:
+        with self.storage.locked():
             self.optuna = optuna.create_study(
-                storage=storage.optuna,
+                storage=self.storage.optuna,
                 study_name=name,
                 pruner=self._pruner(),
                 direction="maximize",
                 load_if_exists=True,
             )
-            self._check_and_set_attributes()
-        self.failures: list[Result] = []
-        """The failures since the last trial that trained."""
-        self._has_succeeded = bool(self.trials(TrialState.COMPLETE))
-        self._running: dict[str, optuna.Trial] = {}
-        self._heartbeats = heartbeat.HeartbeatMonitor()
-        self._started = 0
-        self._next_beat = self._next_poll = 0.0
-        self._others_running = False
+            self._has_succeeded = bool(self.trials(TrialState.COMPLETE))
+            self._fail_stale_trials()
+            return conditions.join(self.optuna, self.config)
 
     def trials(self, *states: TrialState) -> list[FrozenTrial]:
         return self.optuna.get_trials(deepcopy=False, states=states or None)
 
-    def _check_and_set_attributes(self) -> None:
-        config, known = self.config, self.optuna.user_attrs
-        backend = config.vec_env if is_vectorised(config.vec_env) else "auto"
-        ours = {"algo": config.algo, "env": config.env, "vec_env": backend, "n_timesteps": config.n_timesteps}
-        for key, value in ours.items():
-            if known.get(key, value) == value:
-                continue
-            what = f"the study {self.optuna.study_name} has {key} {known[key]}, and this command {value}."
-            if key != "n_timesteps":
-                raise ConfigError(Problem("--study-name", what, "Give this study a name of its own."))
-            self._table.note(f"Scores will not be comparable: {what}")
-        ours["command"] = without_passwords(command_line(sys.orig_argv))
-        ours["entry"] = as_json(config.hyperparams)
-        for key in ours.keys() - known.keys():
-            self.optuna.set_user_attr(key, ours[key])
+    def read(self, action: Callable[[], T]) -> T:
+        """Use the storage while no job is running. In an outage this waits."""
+        return self.backlog.insist(action, lambda: self._stop.number is not None)
 
     def _pruner(self) -> pruners.BasePruner:
         if self.flags.pruner == "median":
@@ -127,17 +124,17 @@ class Study(JobSource):
     def next_job(self) -> tuple[Row, Job] | None:
         most = self.flags.max_total_trials
         if self.keeps_failing or (most is None and self._started >= self.flags.n_trials):
-            self._others_running = False
+            self._expects_more = False
             return None
         if time.monotonic() < self._next_poll:
             return None
-        with self.storage.locked():
-            self._fail_stale_trials()
-            trials = self.trials()
-            if most is not None and sum(trial.state in COUNTED for trial in trials) >= most:
-                self._next_poll = time.monotonic() + 1
-                return None
-            trial = self._ask(trials)
+        self._expects_more = True  # Until the storage says otherwise.
+        try:
+            trial = self.backlog.attempt(self._next_trial)
+        except LockBusy:
+            return None
+        if trial is None:
+            return None
         self._started += 1
         name, attributes = f"trial {trial.number}", trial.user_attrs
         self._running[name] = trial
@@ -148,14 +145,31 @@ class Study(JobSource):
         job = replace(job, files="sent" if keeps_files else "none", scoring=scoring)
         return Row(name, attributes["settings"]), job
 
+    def _next_trial(self) -> optuna.Trial | None:
+        most = self.flags.max_total_trials
+        # A long wait would keep this command's own heartbeats from being written.
+        with self.storage.locked(_LOCK_SECONDS):
+            self._fail_stale_trials()
+            if not self._started:  # Another command may have opened the empty study since this one did.
+                conditions.join(self.optuna, self.config)
+            trials = self.trials()
+            if most is None or sum(trial.state in COUNTED for trial in trials) < most:
+                return self._ask(trials)
+        self._next_poll = time.monotonic() + 1
+        running = (trial for trial in trials if trial.state == TrialState.RUNNING)
+        self._expects_more = any("heartbeat" in trial.user_attrs for trial in running)
+        return None
+
     def expects_more(self) -> bool:
         """To meet a total exactly, a command stays until the others' trials have ended or vanished."""
-        return self._others_running
+        return self._expects_more
 
     def _fail_stale_trials(self) -> None:
         ours = {trial.number for trial in self._running.values()}
         others = [trial for trial in self.trials(TrialState.RUNNING) if trial.number not in ours]
-        self._others_running = any("heartbeat" in trial.user_attrs for trial in others)
+        for trial in others:
+            if trial.user_attrs.get("owner") == self._owner:
+                self._end(trial, Result("interrupted", cause="the storage failed as it was drawn"))
         for trial in self._heartbeats.vanished(others):
             self._table.note(f"Trial {trial.number} has lost its worker.")
             self._end(trial, Result("vanished", cause="its worker vanished"))
@@ -163,13 +177,17 @@ class Study(JobSource):
     def _ask(self, trials: list[FrozenTrial]) -> optuna.Trial:
         retried = {trial.user_attrs.get("retry_of") for trial in trials}
         waiting = (old for old in trials if old.user_attrs.get("retry") and old.number not in retried)
+        # Enqueued, so that it has an owner from its first moment, wherever an outage cuts this short.
+        marks = {"owner": self._owner, "heartbeat": time.time()}
         with warnings.catch_warnings(action="ignore"):
             self.optuna.sampler = self._sampler(trials)
             if (retry := next(waiting, None)) is not None:
                 carried = {"retry_of": retry.number, "was_lost": retry.user_attrs["retry"] == "lost"}
-                self.optuna.enqueue_trial(retry.params, carried)
+                self.optuna.enqueue_trial(retry.params, carried | marks)
+            elif all(trial.state != TrialState.WAITING for trial in trials):
+                self.optuna.enqueue_trial({}, marks)
             trial = self.optuna.ask()
-            trial.set_user_attr("owner", heartbeat.owner())
+            trial.set_user_attr("owner", self._owner)
             trial.set_user_attr("heartbeat", time.time())
             try:
                 trial.set_user_attr("settings", space.sample(trial, self.config))
@@ -182,34 +200,48 @@ class Study(JobSource):
         return trial
 
     def tick(self) -> None:
-        if time.monotonic() > self._next_beat:
+        if not self._running:
+            self.backlog.give_up_after(backlog.PATIENCE_SECONDS)
+        elif time.monotonic() > self._next_beat or self.backlog.is_down:
             self._next_beat = time.monotonic() + heartbeat.BEAT_SECONDS
-            for trial in self._running.values():
-                with suppress(UpdateFinishedTrialError):
-                    trial.set_user_attr("heartbeat", time.time())
+            self.backlog.attempt(self._beat)
+
+    def _beat(self) -> None:
+        for trial in self._running.values():
+            with suppress(UpdateFinishedTrialError):
+                trial.set_user_attr("heartbeat", time.time())
 
     def should_continue(self, row: Row, evaluated: Evaluated) -> bool:
         if evaluated.count >= self._n_evaluations:
             return True
-        trial = self._running[row.name]
-        try:
-            trial.report(evaluated.mean_reward, evaluated.count)
-            return not trial.should_prune()
-        except UpdateFinishedTrialError:  # This process stood still for so long that it was given up.
-            return False
+        trial, given_up = self._running[row.name], []
+
+        def report() -> None:
+            try:
+                trial.report(evaluated.mean_reward, evaluated.count)
+            except UpdateFinishedTrialError:  # This process stood still for so long that it was given up.
+                given_up.append(trial)
+
+        self.backlog.write(report)
+        is_pruned = self.backlog.attempt(trial.should_prune)
+        return not (given_up or is_pruned)
 
     def finished(self, row: Row, result: Result) -> None:
         trial, self._next_poll = self._running.pop(row.name), 0.0
-        if result.status == "finished" and (result.score is None or not math.isfinite(result.score)):
-            result = Result("failed", cause=f"its score is {result.score}")
-            row.status, row.remark = result.status, result.cause
-        if result.files:
+        if (scored := result.as_scored()) is not result:
+            result, row.status, row.remark = scored, scored.status, scored.cause
+        try:
             result.unpack(Path(self.flags.optimization_log_path or "", f"trial_{trial.number}"))
-        self._end(trial, result)
+        except SaveError as error:
+            reason = one_line(error.__cause__ or error)
+            result = replace(result, cause=result.cause or f"its files were not kept: {reason}")
+            self._table.note(f"The files of {row.name} were not kept: {reason}. Its result stands.")
+        content = f"{row.name} scored {result.score}, with {row.settings}" * (result.score is not None)
+        self.backlog.write(partial(self._end, trial, result), content)
         if result.status in ("finished", "pruned"):
             self.failures, self._has_succeeded = [], True
         elif result.status != "interrupted":
-            self.failures.append(result)
+            self.failures.append(replace(result, files={}))
 
     def _end(self, trial: optuna.Trial | FrozenTrial, result: Result) -> None:
         """Record the result. A refused trial counts as pruned, which steers the sampler away from it."""
@@ -226,8 +258,9 @@ class Study(JobSource):
         study_id = storage.get_study_id_from_name(self.optuna.study_name)
         trial_id = storage.get_trial_id_from_study_id_trial_number(study_id, trial.number)
         with suppress(UpdateFinishedTrialError):
-            if result.status == "finished" and result.score is not None:
-                trial.report(result.score, self._n_evaluations)
+            score = result.score if state == TrialState.COMPLETE else None
+            if score is not None:
+                storage.set_trial_intermediate_value(trial_id, self._n_evaluations, score)
             for key, value in attributes.items():
                 storage.set_trial_user_attr(trial_id, key, value)
-            self.optuna.tell(trial.number, result.score, state, skip_if_finished=True)
+            self.optuna.tell(trial.number, score, state, skip_if_finished=True)

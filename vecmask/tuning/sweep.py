@@ -7,6 +7,7 @@ import numpy as np
 
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
+from vecmask.errors import VecmaskError, one_line, without_passwords
 from vecmask.preflight.facts import EnvFacts
 from vecmask.preflight.resume import find_run
 from vecmask.runs.folder import RunFolder
@@ -27,7 +28,8 @@ class Sweep(JobList):
         for seed in seeds:
             folder, record = newest.get(seed, (None, {"status": None}))
             as_planned = replace(plan.config, seed=seed, resume=True)
-            if folder and record["status"] == "finished" and record["config"] == identity(as_planned):
+            is_same = without_passwords(record.get("config")) == identity(as_planned)
+            if folder and record["status"] == "finished" and is_same:
                 done[f"seed {seed}"] = Result("finished", _score(folder, record), folder=str(folder.path))
                 continue
             resumes = shares_disk and record["status"] not in (None, "finished")
@@ -41,10 +43,14 @@ class Sweep(JobList):
     def finished(self, row: Row, result: Result) -> None:
         config, job = self._config, self.jobs[row.name]
         if result.files:
-            folder = RunFolder.create(config.log_folder, config.algo, config.env, config.uuid).path
-            result.unpack(folder)
-            result = replace(result, folder=str(folder), files={})
-            row.remark = row.remark or str(folder)
+            try:
+                folder = RunFolder.create(config.log_folder, config.algo, config.env, config.uuid).path
+                result.unpack(folder)
+                result = replace(result, folder=str(folder), files={})
+                row.remark = row.remark or str(folder)
+            except (VecmaskError, OSError) as error:
+                result = Result("failed", cause=one_line(error))
+                row.status, row.remark = result.status, result.cause
         if result.status == "vanished" and job.files == "here":
             records = (record for _, record in resumable_runs(replace(config, resume=True)))
             began = any(one.get("seed") == job.config.seed and one["status"] == "running" for one in records)

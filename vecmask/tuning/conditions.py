@@ -1,0 +1,109 @@
+"""What a study's trials have in common. Scores that were earned under other conditions are not mixed in."""
+
+import hashlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import optuna
+from optuna.trial import TrialState
+
+from vecmask.config.backends import is_vectorised
+from vecmask.config.references import Values, as_json
+from vecmask.config.run_config import RunConfig
+from vecmask.errors import ConfigError, Problem, shown, without_passwords
+from vecmask.runs.record import command_line
+
+_TASK = ("algo", "env", "vec_env")
+_ONLY_NOTED = ("n_timesteps", "--eval-episodes")
+"""The same task, measured at another length."""
+
+
+def conditions_of(config: RunConfig) -> Values:
+    """As the study's attributes. The model of `-i` goes by its content, since machines differ in paths."""
+    start = config.trained_agent and hashlib.sha256(Path(config.trained_agent).read_bytes()).hexdigest()
+    conditions = {
+        "algo": config.algo,
+        "env": config.env,
+        "vec_env": config.vec_env if is_vectorised(config.vec_env) else "auto",
+        "n_timesteps": config.n_timesteps,
+        "entry": config.hyperparams,
+        "flags": {
+            "-i": f"a model with SHA-256 {start[:16]}" if start else None,
+            "--eval-env-kwargs": config.eval_env_kwargs,
+            "--eval-episodes": config.eval_episodes,
+        },
+    }
+    return without_passwords(as_json(conditions))
+
+
+def join(study: optuna.Study, config: RunConfig) -> list[str]:
+    """Record this command's conditions, or refuse them. Returns notes. Call it under the storage's lock.
+
+    A setting may change if no score depends on it: every trial that counts has drawn a value of its own.
+    """
+    ours, known, name = conditions_of(config), without_passwords(study.user_attrs), study.study_name
+    trials = study.get_trials(deepcopy=False)
+    counted = [trial for trial in trials if trial.value is not None or trial.state == TrialState.RUNNING]
+    drawn = [trial.user_attrs.get("settings", {}) for trial in counted]
+    notes, problems = [], []
+    for path, then, now in _differences(known, ours):
+        if path not in _TASK and all(any(_is_within(path, key) for key in one) for one in drawn):
+            continue
+        what = f"the study {name} has {path} {_spell(then)}, and this command {_spell(now)}."
+        if path in _ONLY_NOTED:
+            notes.append(f"Scores will not be comparable: {what}")
+        else:
+            fix = "Its scores would not be comparable. Put it back, or give this study a name of its own."
+            problems.append(Problem(_place(path, config), what, fix))
+    if problems:
+        raise ConfigError(*problems)
+    if counted and (unknown := [key for key in ("entry", "flags") if key not in known]):
+        missing = "its settings" if "entry" in unknown else ", ".join(ours["flags"])
+        notes.append(f"The study has no record of {missing}, and from now on keeps to this command's.")
+    if counted:  # The lengths stay those of the first scores.
+        ours["n_timesteps"] = known.get("n_timesteps", ours["n_timesteps"])
+        ours["flags"] = known.get("flags", ours["flags"])
+    ours["command"] = known.get("command") or command_line(without_passwords(sys.orig_argv))
+    for key, value in ours.items():
+        if known.get(key) != value:
+            study.set_user_attr(key, value)
+    return notes
+
+
+def _differences(known: Values, ours: Values) -> Iterator[tuple[str, object, object]]:
+    """Among what the study has a record of: one of the zoo's has none."""
+    recorded = [key for key in ours if key in known]
+    then, now = (_by_path({key: side[key] for key in recorded}) for side in (known, ours))
+    for path in sorted(then.keys() | now.keys()):
+        if then.get(path) != now.get(path):
+            yield path, then.get(path), now.get(path)
+
+
+def _by_path(attributes: Values) -> Values:
+    entry = {key: value for key, value in attributes.get("entry", {}).items() if key != "search"}
+    entry.pop("n_timesteps", None)
+    rest = {key: value for key, value in attributes.items() if key not in ("entry", "flags")}
+    return dict(_leaves(entry)) | attributes.get("flags", {}) | rest
+
+
+def _leaves(values: Values, prefix: str = "") -> Iterator[tuple[str, object]]:
+    for key, value in values.items():
+        # No kwargs are as good as none, but an empty `normalize` is on.
+        if isinstance(value, dict) and (value or key.endswith("_kwargs")):
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _is_within(path: str, key: str) -> bool:
+    return f"{path}.".startswith(f"{key}.")
+
+
+def _place(path: str, config: RunConfig) -> str:
+    key = path.partition(".")[0]
+    return config.where(key) if key in config.settings else path if path[0] == "-" else "--study-name"
+
+
+def _spell(value: object) -> str:
+    return "unset" if value is None else shown(value)

@@ -1,4 +1,4 @@
-# Any Debian-like image with Python 3.11 or later as python3.
+# Any Debian-like image with Python 3.11 to 3.14 as python3.
 ARG BASE_IMAGE=python:3.11-slim-bookworm
 
 FROM ${BASE_IMAGE} AS build

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: train test test-quick lint
+.PHONY: train test test-quick lint resolve
 
 train: .venv/.installed
 	$(BIN)/python train.py --algo ppo_mask --env Taxi-v4 -params n_envs:4
@@ -17,6 +17,13 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+resolve: .venv/.installed-uv
+	UV=$(BIN)/uv .ci/resolve
+
+.venv/.installed-uv: .venv/.installed constraints.txt
+	$(INSTALL) uv
+	touch $@
 
 # torch goes first and alone, so that TORCH_INDEX can choose its build.
 .venv/.installed: pyproject.toml constraints.txt

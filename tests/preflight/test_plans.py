@@ -101,3 +101,15 @@ def test_the_probe_takes_at_most_200_steps():
 def test_an_action_wrapper_hides_no_fault_from_the_probe(env, said):
     plan = check(f"--env tests.toys:{env} -params n_envs:2 env_wrapper:tests.toys.Mirrored").plan
     assert said in text_of(plan.repairs + plan.warnings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("variable", "flags", "threads"), [("", "", 8), ("3", "", 3), ("1,4", "", 1), ("1", "--num-threads 2", 2)]
+)
+def test_the_plan_keeps_to_omp_num_threads_unless_the_flag_is_given(variable, flags, threads, monkeypatch):
+    for module in ("algos.cpu", "backends.cores"):
+        monkeypatch.setattr(f"vecmask.{module}.usable_cores", lambda: 16)
+    monkeypatch.setenv("OMP_NUM_THREADS", variable)
+    wide = "-params n_envs:1 n_steps:8192 batch_size:8192 policy_kwargs:dict(net_arch=[128,128])"
+    assert check("--algo ppo --env CartPole-v1", flags, wide).plan.threads == threads

@@ -114,7 +114,7 @@ def test_a_containers_memory_limit_counts(tmp_path):
         "own": "0::/",
         "memory.max": "1000",
         "memory.current": "700",
-        "memory.stat": "anon 5\ninactive_file 200",
+        "memory.stat": "anon 5\ninactive_file 150\nactive_file 50\nshmem 99",
     }
     for name, text in files.items():
         (tmp_path / name).write_text(text)

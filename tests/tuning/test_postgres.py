@@ -2,13 +2,18 @@ import os
 import shutil
 import subprocess
 import tempfile
+import threading
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import optuna
 import pytest
 
-from tests.helpers import free_port, run, start, wait_for
+from tests.helpers import command, free_port, run, start, wait_for
 from tests.tuning.studies import conf, lines_until, states, trials_in
+from vecmask.errors import StudyError
+from vecmask.tuning import backlog, storage
 
 pytestmark = pytest.mark.slow
 
@@ -16,7 +21,7 @@ PASSWORD = "s3cret-word"
 
 
 @pytest.fixture
-def database():
+def server():
     """A server of its own on loopback. PostgreSQL refuses to run as root."""
     pytest.importorskip("psycopg")
     initdb = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
@@ -33,9 +38,69 @@ def database():
             subprocess.run([tool, "-D", "data", *words], cwd=folder, user=user, check=True)
 
         do("initdb", "-U", "tuner", "--pwfile=password", "-A", "scram-sha-256", "--no-sync")
-        do("pg_ctl", "start", "-l", "log", "-o", f"-h 127.0.0.1 -p {port} -k {folder}")
-        yield f"postgresql://tuner:{PASSWORD}@127.0.0.1:{port}/postgres"
-        do("pg_ctl", "stop", "-m", "immediate")
+        server = SimpleNamespace(
+            url=f"postgresql://tuner:{PASSWORD}@127.0.0.1:{port}/postgres",
+            start=partial(do, "pg_ctl", "start", "-l", "log", "-o", f"-h 127.0.0.1 -p {port} -k {folder}"),
+            stop=partial(do, "pg_ctl", "stop", "-m", "fast"),
+        )
+        server.start()
+        yield server
+        if Path(folder, "data/postmaster.pid").exists():
+            do("pg_ctl", "stop", "-m", "immediate")
+
+
+@pytest.fixture
+def database(server):
+    return server.url
+
+
+def gated(folder, database):
+    search = {"env_kwargs.level": {"low": 1.0, "high": 9.0}}
+    flags = conf(folder, search, "tests.tuning.envs:Gated", env_kwargs={"gate": str(folder)}, n_timesteps=512)
+    return [*flags, *f"-optimize --no-optim-plots --study-name s --storage {database}".split()]
+
+
+def test_a_trial_trains_on_and_is_recorded_across_a_restart_of_the_server(tmp_path, server):
+    process = start("train.py", gated(tmp_path, server.url), "--max-total-trials 2 --n-evaluations 4")
+    wait_for((tmp_path / "reached").exists)
+    server.stop()
+    (tmp_path / "open").touch()
+    lines_until(process, "The trials go on")
+    lines_until(process, "finished")
+    server.start()
+    said, errors = process.communicate()
+    trials = trials_in(server.url)
+    assert (process.returncode, states(trials)) == (0, ["COMPLETE"] * 2), errors
+    assert list(trials[0].intermediate_values) == [1, 2, 3, 4]
+    assert "storage is back" in said
+    assert list(tmp_path.rglob("best.yml"))
+
+
+def test_a_server_that_stays_away_ends_the_study_with_the_scores_that_it_lacks(
+    tmp_path, server, capsys, monkeypatch
+):
+    def stop_the_server():
+        wait_for((tmp_path / "reached").exists)
+        server.stop()
+        (tmp_path / "open").touch()
+
+    monkeypatch.setattr(backlog, "PATIENCE_SECONDS", 0.5)
+    threading.Thread(target=stop_the_server, daemon=True).start()
+    with pytest.raises(StudyError, match=r"Not recorded: trial 0 scored \d.*env_kwargs.level"):
+        command(capsys, "train", gated(tmp_path, server.url), "--n-trials 2")
+
+
+def test_a_host_that_falls_silent_loses_the_lock(database, monkeypatch):
+    other = storage.Storage(database)
+    monkeypatch.setattr(storage, "IDLE_SECONDS", 2)
+    silent = storage.Storage(database)
+    with silent.locked():
+        with pytest.raises(storage.LockBusy), other.locked(0):
+            pass
+        with other.locked(20), silent.optuna.engine.connect() as optunas:
+            assert optunas.exec_driver_sql("SHOW idle_in_transaction_session_timeout").scalar() == "2s"
+    with silent.locked(0), pytest.raises(storage.LockBusy), other.locked(0):
+        pass
 
 
 def test_two_commands_meet_one_total_though_one_is_killed(tmp_path, database):

@@ -48,6 +48,8 @@ def test_a_study_goes_on_to_an_exact_total_and_its_results_can_be_trained(tmp_pa
     assert (first["env_kwargs"], first["gamma"]) == ({"level": levels[0]}, 0.5)
     with pytest.raises(ConfigError, match="has no trial 9"):
         command(capsys, "train", flags, named[:2], "--trial-id 9")
+    with pytest.raises(ConfigError, match=r"env_kwargs\.luck unset, and this command 3"):
+        command(capsys, "train", flags, named, "--env-kwargs luck:3")
     with pytest.raises(ConfigError, match="has env"):
         command(capsys, "train", "--algo ppo_mask --env Taxi-v4 -f", tmp_path / "logs", named)
 
@@ -134,6 +136,32 @@ def test_a_trial_on_another_machine_is_given_up_only_when_its_heartbeat_stands_s
     monkeypatch.setattr(heartbeat, "GRACE_SECONDS", 0)
     assert not monitor.vanished(running(2))
     assert len(monitor.vanished(running(2))) == 1
+
+
+def test_a_process_id_counts_only_on_its_own_machine_whatever_the_hostname(tmp_path, monkeypatch):
+    def running():
+        attributes = {"heartbeat": 1, "owner": heartbeat.owner() | {"pid": 2**22 + 1}}
+        return [optuna.trial.create_trial(state=optuna.trial.TrialState.RUNNING, user_attrs=attributes)]
+
+    here = running()
+    assert heartbeat.HeartbeatMonitor().vanished(here) == here
+    (tmp_path / "boot_id").write_text("another machine's")
+    monkeypatch.setattr(heartbeat, "_BOOT_ID", tmp_path / "boot_id")
+    assert not heartbeat.HeartbeatMonitor().vanished(here)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("failing", ["set_trial_param", "set_trial_state_values", "set_trial_user_attr"])
+def test_a_write_that_an_outage_cuts_short_leaves_no_trial_running(failing, tmp_path, capsys, monkeypatch):
+    def fail_once(*args, **kwargs):
+        monkeypatch.undo()
+        raise OSError("the disk went away")
+
+    monkeypatch.setattr(optuna.storages.RDBStorage, failing, fail_once)
+    code, said = command(capsys, "train", conf(tmp_path, LEVELS), TUNE, "--max-total-trials 1")
+    *cut_short, last = states(trials_in(tmp_path / "logs"))
+    assert (code, last, set(cut_short) - {"FAIL"}) == (0, "COMPLETE", set())
+    assert "the disk went away" in said
 
 
 @pytest.mark.parametrize(

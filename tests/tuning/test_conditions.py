@@ -1,0 +1,81 @@
+"""A study goes on only under the settings that its scores were earned with."""
+
+import optuna
+import pytest
+from optuna.trial import TrialState, create_trial
+
+from vecmask import ConfigError
+from vecmask.config.run_config import RunConfig
+from vecmask.tuning.conditions import join
+
+ENTRY = {"n_timesteps": 64, "gamma": 0.9, "env_kwargs": {"size": 3, "level": 1, "db": "pg://u:s3cret@h"}}
+
+
+def config(flags=None, **changes):
+    return RunConfig(**flags or {}).with_values(ENTRY | changes, "my.yml:2")
+
+
+def study_with(state=TrialState.COMPLETE, first=None):
+    study = optuna.create_study(study_name="s")
+    assert join(study, first or config()) == []
+    value = 1.0 if state == TrialState.COMPLETE else None
+    study.add_trial(create_trial(state=state, value=value, user_attrs={"settings": {"env_kwargs.level": 5}}))
+    return study
+
+
+@pytest.mark.parametrize("state", [TrialState.COMPLETE, TrialState.RUNNING])
+@pytest.mark.parametrize(
+    ("changed", "said"),
+    [
+        (config(gamma=0.5), "my.yml:2: the study s has gamma 0.9, and this command 0.5"),
+        (config(env_kwargs=ENTRY["env_kwargs"] | {"size": 4}), "env_kwargs.size 3, and this command 4"),
+        (config(normalize=True), "normalize unset"),
+        (config().without("gamma"), "gamma 0.9, and this command unset"),
+        (config({"eval_env_kwargs": {"size": 9}}), "--eval-env-kwargs: "),
+        (config({"trained_agent": __file__}), "-i unset"),
+    ],
+)
+def test_a_change_that_scores_depend_on_is_refused_and_not_recorded(state, changed, said):
+    study = study_with(state)
+    before = study.user_attrs
+    with pytest.raises(ConfigError, match=said):
+        join(study, changed)
+    assert study.user_attrs == before
+
+
+def test_the_search_a_searched_setting_the_seed_and_a_password_may_change():
+    study, kwargs = study_with(), {"size": 3.0, "level": 2, "db": "pg://u:another@h"}
+    assert join(study, config({"seed": 4}, env_kwargs=kwargs, search={"ent_coef": [0, 1]})) == []
+    assert study.user_attrs["entry"]["env_kwargs"] == kwargs | {"db": "pg://u:***@h"}
+
+
+def test_a_study_with_only_failures_takes_the_new_settings():
+    study = study_with(TrialState.FAIL)
+    assert join(study, config(gamma=0.5, n_timesteps=9)) == []
+    assert (study.user_attrs["entry"]["gamma"], study.user_attrs["n_timesteps"]) == (0.5, 9)
+
+
+def test_another_length_is_noted_each_time():
+    study = study_with()
+    for _ in range(2):
+        episodes, steps = join(study, config({"eval_episodes": 9}, n_timesteps=128))
+        assert "--eval-episodes 5, and this command 9" in episodes
+        assert "n_timesteps 64, and this command 128" in steps
+
+
+def test_the_first_model_goes_by_its_content(tmp_path):
+    for name in "ab":
+        (tmp_path / name).write_text("weights")
+    study = study_with(first=config({"trained_agent": str(tmp_path / "a")}))
+    assert join(study, config({"trained_agent": str(tmp_path / "b")})) == []
+    (tmp_path / "a").write_text("other weights")
+    with pytest.raises(ConfigError, match="has -i"):
+        join(study, config({"trained_agent": str(tmp_path / "a")}))
+
+
+def test_a_study_with_no_record_goes_on_and_has_one_from_then():
+    study = optuna.create_study(study_name="s")
+    study.add_trial(create_trial(value=1.0))
+    assert "no record of its settings" in join(study, config())[0]
+    with pytest.raises(ConfigError, match="gamma"):
+        join(study, config(gamma=0.5))

@@ -3,8 +3,6 @@
 import time
 from pathlib import Path
 
-from stable_baselines3.common.callbacks import BaseCallback
-
 from tests.toys import Dial
 
 
@@ -36,16 +34,6 @@ class Gated(Dial):
             while not (self.gate / "open").exists():
                 time.sleep(0.05)
         return super().step(action)
-
-
-class SpoilsTheWeights(BaseCallback):
-    """The last evaluation does not use the value net, so the trial fails only when it is saved."""
-
-    def _on_step(self):
-        return True
-
-    def _on_training_end(self):
-        self.model.policy.value_net.weight.data.fill_(float("nan"))
 
 
 def connected(db, level=1, fault=None):

@@ -4,6 +4,7 @@ import shlex
 
 import pytest
 import yaml
+from stable_baselines3.common.callbacks import BaseCallback
 
 from tests.helpers import check, command, finish, record_of, text_of
 from tests.tuning.studies import DIAL, conf, states, trials_in
@@ -14,6 +15,16 @@ from vecmask.preflight.studies import study_problems
 
 BRITTLE = "tests.tuning.envs:Brittle"
 TUNE = "-optimize --sampler random --seed 1 --no-optim-plots --study-name s"
+
+
+class SpoilsTheWeights(BaseCallback):
+    """The last evaluation does not use the value net, so the trial fails only when it is saved."""
+
+    def _on_step(self):
+        return True
+
+    def _on_training_end(self):
+        self.model.policy.value_net.weight.data.fill_(float("nan"))
 
 
 def best_in(folder):
@@ -64,7 +75,7 @@ def test_a_trial_whose_files_cannot_be_kept_keeps_its_score(tmp_path, capsys):
 
 @pytest.mark.slow
 def test_a_trial_that_fails_after_it_was_scored_does_not_end_the_study(tmp_path, capsys):
-    callback = "tests.tuning.envs.SpoilsTheWeights"
+    callback = "tests.tuning.test_best.SpoilsTheWeights"
     flags = conf(tmp_path, {"gamma": [0.9]}, callback=callback)
     with pytest.raises(StudyError, match=r"2 trials in a row failed.*NaN"):
         command(capsys, "train", flags, TUNE, "--n-trials 2")

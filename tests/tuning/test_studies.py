@@ -151,13 +151,13 @@ def test_a_process_id_counts_only_on_its_own_machine_whatever_the_hostname(tmp_p
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("failing", ["set_trial_param", "set_trial_state_values", "set_trial_user_attr"])
+@pytest.mark.parametrize("failing", ["Trial.suggest_float", "Study.tell"])
 def test_a_write_that_an_outage_cuts_short_leaves_no_trial_running(failing, tmp_path, capsys, monkeypatch):
     def fail_once(*args, **kwargs):
         monkeypatch.undo()
         raise OSError("the disk went away")
 
-    monkeypatch.setattr(optuna.storages.RDBStorage, failing, fail_once)
+    monkeypatch.setattr(f"optuna.{failing}", fail_once)
     code, said = command(capsys, "train", conf(tmp_path, LEVELS), TUNE, "--max-total-trials 1")
     *cut_short, last = states(trials_in(tmp_path / "logs"))
     assert (code, last, set(cut_short) - {"FAIL"}) == (0, "COMPLETE", set())

@@ -111,6 +111,8 @@ def _show_ranking(study: Study, ranked: list[confirm.Candidate]) -> None:
             fresh = fresh or "  its settings crashed when retrained" * candidate.crashes
             say(f"  trial {candidate.number:<5} {candidate.score:>10,.2f}{fresh}")
     lowest = min((one.score for one in ranked if one.confirmed), default=math.inf)
+    if not study.flags.confirm:  # A confirmed score may have been luck that no new trial reaches.
+        lowest = min([lowest, *(one.fresh_mean for one in ranked[:1] if one.fresh_mean is not None)])
     untried = [one for one in ranked if not one.confirmed and not one.crashes]
     rivals = [str(one.number) for one in untried if one.score > lowest or one is ranked[0]]
     if rivals and lowest < math.inf:

@@ -2,12 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: train test test-quick lint
+.PHONY: train test test-quick lint resolve
 
 train: .venv/.installed
 	$(BIN)/python train.py --algo ppo_mask --env Taxi-v4 -params n_envs:4
 
-test: .venv/.installed-dev
+test: .venv/.installed-dev .venv/old-gym
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
 test-quick: .venv/.installed-dev
@@ -17,6 +17,13 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+resolve: .venv/.installed-uv
+	UV=$(BIN)/uv .ci/resolve
+
+.venv/.installed-uv: .venv/.installed constraints.txt
+	$(INSTALL) uv
+	touch $@
 
 # torch goes first and alone, so that TORCH_INDEX can choose its build.
 .venv/.installed: pyproject.toml constraints.txt
@@ -28,3 +35,7 @@ lint: .venv/.installed-dev
 .venv/.installed-dev: .venv/.installed
 	$(INSTALL) -e '.[dev]'
 	touch $@
+
+# Apart from the rest, since SB3 imports it wherever it can, and warns.
+.venv/old-gym: | .venv/.installed
+	$(INSTALL) --no-deps --target $@ gym==0.26.2

@@ -62,7 +62,7 @@ def print_json(data: object) -> None:
         suppress(BrokenPipeError),
         open(reserve_stdout(), "w", encoding="utf-8", closefd=False) as stream,
     ):
-        print(without_passwords(json.dumps(data, indent=2)), file=stream)
+        print(json.dumps(without_passwords(data), indent=2), file=stream)
 
 
 def show_problems(

@@ -8,7 +8,7 @@ from pathlib import Path
 from vecmask.config.backends import is_vectorised
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
-from vecmask.errors import ConfigError, Problem, shown
+from vecmask.errors import ConfigError, Problem, shown, without_passwords
 from vecmask.runs.folder import RunFolder
 from vecmask.runs.record import Record, identity, read_record, resumable_runs
 from vecmask.runs.start_point import find_start_point
@@ -54,7 +54,8 @@ def find_run(plan: Plan) -> Plan:
     if folder.is_alive():
         raise ConfigError(folder.still_alive())
     config = replace(config, seed=record["seed"] if config.seed < 0 else config.seed)
-    before = _with_backend(record.get("asked_config") or record["config"], record["plan"]["vec_env"])
+    asked = without_passwords(record.get("asked_config") or record["config"])
+    before = _with_backend(asked, record["plan"]["vec_env"])
     now = _with_backend(identity(config), plan.vec_env)
     problems = [
         Problem(

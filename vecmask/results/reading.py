@@ -14,7 +14,7 @@ import numpy as np
 from vecmask.config.backends import is_vectorised
 from vecmask.config.fingerprints import ADDRESS
 from vecmask.config.references import Values, as_json
-from vecmask.errors import ConfigError, VecmaskError, one_line
+from vecmask.errors import ConfigError, VecmaskError, one_line, without_passwords
 from vecmask.runs.damage import read_evaluations, reading, steps_in
 from vecmask.runs.folder import RunFolder
 from vecmask.runs.record import read_record, read_zoo_files
@@ -82,7 +82,7 @@ def _read(path: Path, note: Callable[[str], None]) -> Run:
     }
     settings = as_json(settings | {key: value for key, value in flags.items() if value})
     # The zoo and 0.1.0 wrote a lambda with its address, which differs from run to run.
-    settings = json.loads(ADDRESS.sub("", json.dumps(settings)))
+    settings = json.loads(ADDRESS.sub("", json.dumps(without_passwords(settings))))
     settings.pop("search", None)
     algo = str(plan.get("algo") or args.get("algo") or path.absolute().parent.name)
     env = str(plan.get("env") or args.get("env") or folder.env_name)

@@ -20,7 +20,7 @@ from vecmask.config import yaml_files
 from vecmask.config.plan import Plan
 from vecmask.config.references import Ref, Values, as_json
 from vecmask.config.run_config import PATH_FLAGS, RunConfig
-from vecmask.errors import ConfigError, Problem, shown
+from vecmask.errors import ConfigError, Problem, shown, without_passwords
 from vecmask.runs.damage import RESTORE, reading
 from vecmask.runs.files import replacing, write_text
 from vecmask.runs.folder import RunFolder
@@ -57,7 +57,7 @@ def new_record(plan: Plan) -> Record:
         "status": "running",
         "num_timesteps": 0,
         "seed": plan.config.seed,
-        "plan": plan.as_json(),
+        "plan": without_passwords(plan.as_json()),
         "config": identity(plan.config),
         "pickled_settings": sorted(_objects(plan.config)),
         **({} if asked == identity(plan.config) else {"asked_config": asked}),
@@ -69,7 +69,7 @@ def identity(config: RunConfig) -> Record:
     """What must stay the same for a run to be the same run."""
     flags = {"--env": config.env, "--seed": config.seed, "--eval-env-kwargs": config.eval_env_kwargs}
     evaluation = {"--eval-freq": config.eval_freq, "--eval-episodes": config.eval_episodes}
-    return as_json(config.without("search").hyperparams | flags | evaluation)
+    return without_passwords(as_json(config.without("search").hyperparams | flags | evaluation))
 
 
 def write_record(folder: RunFolder, record: Record) -> None:
@@ -141,7 +141,7 @@ def write_zoo_files(folder: RunFolder, config: RunConfig) -> None:
     args["hyperparams"] = overrides
     args = {key: list(value) if isinstance(value, tuple) else value for key, value in sorted(args.items())}
     write_text(folder.params / "args.yml", yaml_files.dump(args))
-    write_text(folder.params / "command.txt", command_line(sys.orig_argv))
+    write_text(folder.params / "command.txt", command_line(without_passwords(sys.orig_argv)))
     if objects := _objects(config):
         with replacing(folder.params / OBJECTS_FILE) as file:
             cloudpickle.dump(objects, file)

@@ -36,7 +36,7 @@ class RunConfig:
     slots_per_env: int = 1
     """The agents that share the policy, once the probe has counted them."""
     first_rank: int = 0
-    """The lowest of its envs' ranks, which go on for `n_training_envs + n_eval_envs`. Live jobs share none."""
+    """The lowest of its envs' ranks, which go on for `n_training_envs + n_eval_envs`."""
     keeps_box_actions: bool = False
     """Leave EnvPool's integer Box actions to a Gaussian policy, as a model of 0.1.0 has them."""
 

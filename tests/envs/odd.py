@@ -23,6 +23,11 @@ OBSERVATIONS = {
             "a_b": MultiBinary(2),
         }
     ),
+    "numbered": lambda: Dict({0: Box(0, 1, (2,)), 1: Discrete(3, start=1)}),
+    "number": lambda: Box(0, 1, ()),
+    "goals": lambda: Dict(
+        dict.fromkeys(("observation", "achieved_goal", "desired_goal"), Discrete(3, start=1))
+    ),
     "graph": lambda: spaces.Graph(Box(0, 1, (3,)), None),
     "sequence": lambda: spaces.Sequence(Discrete(3)),
     "text": lambda: spaces.Text(3),

@@ -100,7 +100,9 @@ def test_every_backend_is_adapted(env, kwargs, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("obs", "act"), [("start", "start"), ("nested", "dict"), ("grid", "matrix")])
+@pytest.mark.parametrize(
+    ("obs", "act"), [("start", "start"), ("nested", "dict"), ("grid", "matrix"), ("numbered", "bits")]
+)
 def test_an_export_speaks_the_envs_own_spaces(obs, act, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     from vecmask.results.export import export
@@ -137,10 +139,10 @@ def test_envpools_integer_box_is_masked_unless_the_model_was_made_for_a_box(tmp_
 
     names = "--algo ppo --env Cleaner-v0"
     report = check(names, "--vec-env envpool", SHORT, "--eval-freq -1 -f", tmp_path)
-    old = experiment.train(preflight(replace(report.looked_up, keeps_box_actions=True)).plan).folder
+    old = experiment.train(preflight(replace(report.looked_up, keeps_boxes=True)).plan).folder
     assert isinstance(vecmask.load(old.path).model.action_space, spaces.Box)
     assert "episode" in enjoy(capsys, names, "--no-render --n-episodes 1 -f", tmp_path).lower()
-    assert check(names, "--vec-env envpool", SHORT, "-i", old.final_model).plan.config.keeps_box_actions
+    assert check(names, "--vec-env envpool", SHORT, "-i", old.final_model).plan.config.keeps_boxes
 
 
 @pytest.mark.parametrize(
@@ -160,3 +162,41 @@ def test_the_advice_on_an_observation_can_be_followed(words, advice, followed):
     assert advice in said
     assert (FLATTEN in said) == (FLATTEN in advice)
     assert followed is None or check(words, "-params", followed).problems == []
+
+
+def test_a_replay_buffer_is_refused_observations_from_below_the_adapter():
+    words = "--algo dqn_mask --env tests.envs.odd:Odd --env-kwargs obs:scalar -params"
+    kwargs = "dict(norm_obs_keys=['x'])"
+    wrapper = f"vec_env_wrapper:[{{'stable_baselines3.common.vec_env.VecNormalize': {kwargs}}}]"
+    assert "give its arguments to normalize" in text_of(check(words, [wrapper]).problems)
+    assert check(words, [f"normalize:{kwargs}"]).problems == []
+
+
+def test_her_is_refused_goals_that_compute_reward_would_not_know():
+    words = "--algo dqn --env tests.envs.odd:Odd --env-kwargs obs:goals"
+    words += " -params replay_buffer_class:HerReplayBuffer"
+    assert "Make the env's goals Discrete(3)." in text_of(check(words).problems)
+
+
+@pytest.mark.slow
+def test_a_model_that_has_a_scalar_box_as_it_is_plays_and_trains_on(tmp_path, capsys):
+    from dataclasses import replace
+
+    from vecmask import experiment
+    from vecmask.preflight.stages import preflight
+
+    names = "--algo ppo_mask --env tests.envs.odd:Odd"
+    words = names, "--env-kwargs obs:number --vec-env dummy", SHORT, "-f", tmp_path
+    old = experiment.train(preflight(replace(check(*words).looked_up, keeps_boxes=True)).plan).folder
+    assert vecmask.load(old.path).model.observation_space.shape == ()
+    assert "Illegal actions: 0" in enjoy(capsys, names, "--no-render -n 8 -f", tmp_path)
+    assert vecmask.load(finish(*words, "-i", old.final_model).path).model.observation_space.shape == ()
+
+
+@pytest.mark.slow
+def test_a_loaded_agent_takes_envpools_own_nested_observations(tmp_path):
+    envpool = pytest.importorskip("envpool")
+    folder = finish("--algo ppo_mask --env Maze-v0 --vec-env envpool", SHORT, "--eval-freq -1 -f", tmp_path)
+    obs = envpool.make_gymnasium("Maze-v0", num_envs=3).reset()[0]
+    actions = vecmask.load(folder.path).predict(obs, obs["action_mask"])[0]
+    assert obs["action_mask"][range(3), actions].all()

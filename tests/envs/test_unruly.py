@@ -157,6 +157,9 @@ def test_padding_with_nan_trains_once_it_is_allowed(tmp_path):
     words = f"--env {HERE}:Padded -n 64 --eval-freq 64 -params {SMALL} {extractor}"
     assert "set allow_nonfinite_obs: true" in text_of(check(words).problems)
     words += " allow_nonfinite_obs:True"
+    assert "features_extractor_class that drops it" in text_of(check(words.replace(extractor, "")).problems)
+    as_wrapper = "vec_env_wrapper:stable_baselines3.common.vec_env.VecNormalize"
+    assert "would spoil the statistics" in text_of(check(words, as_wrapper).problems)
     assert 'normalize: "dict(norm_obs=False)"' in text_of(check(words, "normalize:True").problems)
     assert finish(words, "normalize:dict(norm_obs=False) -f", tmp_path).best_model.exists()
 
@@ -200,7 +203,12 @@ class Older(Old):
     def reset(self): return super().reset()[0]
     def step(self, action): return *super().step(action)[:3], {}
 
-gym.register("Old-v0", entry_point="old:Old")
+class Endless(Older):
+    def __init__(self, reward): self.reward = reward
+    def reset(self, seed=None, return_info=False): return super().reset()
+    def step(self, action): return super().step(action)[0], self.reward, False, {}
+
+gym.register("Old-v0", entry_point="old:Endless", max_episode_steps=5, kwargs={"reward": 3})
 """
 
 
@@ -212,7 +220,7 @@ gym.register("Old-v0", entry_point="old:Old")
         ("Old", 0, "env:action_masks"),
         ("Older", 0, "env:action_masks"),
         ("Mixed", 2, "comes from the old package gym"),
-        ("Old-v0", 2, "Use --env old:Old"),
+        ("Old-v0", 0, "training reward 15.00"),
     ],
 )
 def test_an_env_of_the_old_gym_trains_or_is_told_how_to(env, code, said, tmp_path):

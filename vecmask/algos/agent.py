@@ -122,6 +122,10 @@ class Agent:
         return actions if is_batch else actions[0], state
 
     def _adapted(self, obs: Obs) -> Obs:
+        if not self.adapter.leaves and isinstance(obs, dict) and dict in map(type, obs.values()):
+            return {
+                "_".join(map(str, path)): leaf for path, leaf in nested.leaves(obs)
+            }  # As EnvPool's backend.
         try:
             return self.adapter.observation(obs)
         except (LookupError, TypeError, ValueError) as error:

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from vecmask.envs import nested
-from vecmask.envs.shapes import check_fit, fitted
+from vecmask.envs.shapes import InvalidObservation, check_fit, fitted, name_of
 from vecmask.masks.layout import ARRAY_SPACES, MaskLayout, is_maskable
 
 ACTION_TYPES = "?bBhHiIlLqQefd"
@@ -77,7 +77,10 @@ class StepBuffers:
 
     def write_observation(self, index: int, obs: Any) -> None:
         for key, buffer in self.observations.items():
-            part, shape = obs if key is None else obs[key], buffer.shape[1:]
+            try:
+                part, shape = obs if key is None else obs[key], buffer.shape[1:]
+            except (LookupError, TypeError):
+                raise InvalidObservation(f"no {name_of((key,))}.") from None
             if not (type(part) is np.ndarray and part.dtype is buffer.dtype and part.shape == shape):
                 part = fitted(part, shape, buffer.dtype, () if key is None else (key,))
             buffer[index] = part

@@ -75,6 +75,7 @@ class EnvGroup:
         self.buffers = buffers
         flags, width = buffers.masks.reshape(-1).view(np.uint8).data, buffers.masks.shape[1]
         whole = buffers.whole_observation
+        # The shape and dtype of arrays, and the types of scalars, that `step` can store unseen.
         self._needs_no_check: tuple[Any, ...] = None, None, False, ()
         if whole is not None:
             scalars = (int, np.int64) if whole.ndim == 1 and whole.dtype == np.int64 else ()
@@ -212,7 +213,7 @@ class EnvGroup:
             self.busy_with[0] = index
             try:
                 env.close()
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 failures.append(WorkerError.from_env(error, index, "close()"))
         if failures:
             raise failures[0]

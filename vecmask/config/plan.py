@@ -122,7 +122,7 @@ class Plan:
             "action_mask_format": self.action_mask_format,
             "observation_shapes": [list(shape) for shape in self.observation_shapes],
             "adapts_spaces": self.own_spaces is not None,
-            "keeps_box_actions": self.config.keeps_box_actions,
+            "keeps_boxes": self.config.keeps_boxes,
             "policy": self.policy,
             "learner": self.learner,
             "learner_reason": self.learner_reason,

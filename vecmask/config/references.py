@@ -84,5 +84,10 @@ class Component:
     target: Any
     kwargs: Values
 
+    @property
+    def is_normalizer(self) -> bool:
+        """Whether it is a `VecNormalize`, by its name."""
+        return str(as_json(self.target)).replace(":", ".").endswith(".VecNormalize")
+
     def build(self, *args: object) -> Any:
         return load_refs(self.target)(*args, **load_refs(self.kwargs))

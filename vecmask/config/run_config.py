@@ -37,8 +37,8 @@ class RunConfig:
     """The agents that share the policy, once the probe has counted them."""
     first_rank: int = 0
     """The lowest of its envs' ranks, which go on for `n_training_envs + n_eval_envs`."""
-    keeps_box_actions: bool = False
-    """Leave EnvPool's integer Box actions to a Gaussian policy, as a model of 0.1.0 has them."""
+    keeps_boxes: bool = False
+    """Adapt neither EnvPool's integer Box actions nor a Box of shape (): a model of 0.1.0 has them."""
 
     vec_env: str = "auto"
     n_workers: int | None = None

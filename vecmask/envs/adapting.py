@@ -28,14 +28,20 @@ class SpaceAdapter:
 
     Choices count from 0 and have one dimension. A Tuple or Dict of discrete actions is one MultiDiscrete,
     with the same mask. A nested observation is one Dict, whose keys are the paths joined by `_`.
+
+    :param keeps_boxes: leave a Box observation of shape () as it is
     """
 
-    def __init__(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
-        self.arguments = observation_space, action_space
+    def __init__(
+        self, observation_space: spaces.Space, action_space: spaces.Space, keeps_boxes: bool = False
+    ) -> None:
+        self.arguments = observation_space, action_space, keeps_boxes
         self.observation_space, self.action_space = observation_space, _flat_actions(action_space)
         self.layout = MaskLayout(action_space) if self.action_space is not action_space else None
         self.leaves: dict[Any, Leaf] = {}
-        found = [Leaf(path, own, _flat_leaf(own)) for path, own in nested.leaves(observation_space)]
+        found = [
+            Leaf(path, own, _flat_leaf(own, keeps_boxes)) for path, own in nested.leaves(observation_space)
+        ]
         is_nested = isinstance(observation_space, spaces.Tuple) or any(len(leaf.path) > 1 for leaf in found)
         are_arrays = all(isinstance(leaf.own, ARRAY_SPACES) for leaf in found)
         if are_arrays and (is_nested or any(leaf.adapted is not leaf.own for leaf in found)):
@@ -50,7 +56,7 @@ class SpaceAdapter:
     def notes(self) -> Iterator[str]:
         """A sentence for each space that is adapted."""
         adapted = self.observation_space, self.action_space
-        for name, own, new in zip(("observations", "actions"), self.arguments, adapted, strict=True):
+        for name, own, new in zip(("observations", "actions"), self.arguments[:2], adapted, strict=True):
             if new is not own:
                 yield adapted_note(name, own, new)
 
@@ -79,12 +85,12 @@ def _flat_actions(space: spaces.Space) -> spaces.Space:
     return spaces.MultiDiscrete(layout.sizes) if len(layout.sizes) > 1 else spaces.Discrete(layout.width)
 
 
-def _flat_leaf(space: spaces.Space) -> spaces.Space:
+def _flat_leaf(space: spaces.Space, keeps_boxes: bool) -> spaces.Space:
     if isinstance(space, spaces.Discrete) and space.start:
         return spaces.Discrete(space.n)
     if isinstance(space, spaces.MultiDiscrete) and (space.start.any() or space.nvec.ndim != 1):
         return spaces.MultiDiscrete(space.nvec.ravel())
-    if isinstance(space, spaces.Box) and not space.shape:
+    if isinstance(space, spaces.Box) and not space.shape and not keeps_boxes:
         return spaces.Box(space.low[None], space.high[None], dtype=space.dtype.type)
     return space
 

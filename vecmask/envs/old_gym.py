@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from vecmask.envs.nested import leaves
 from vecmask.errors import ConfigError, Problem
@@ -17,22 +18,32 @@ def _is_old(value: object, name: str) -> bool:
 
 def through_shimmy(env: Any) -> Any:
     """An env of the old package as a Gymnasium env, and anything else as it is."""
-    if isinstance(env, gym.Env) or not _is_old(env, "Env"):
+    if isinstance(env, gym.Env) or not (_is_old(env, "Env") and _is_old(env.action_space, "Space")):
         return env
     import shimmy  # type: ignore[import-untyped]
 
-    takes = inspect.signature(env.unwrapped.reset).parameters.values()
-    takes_seed = any(one.name == "seed" or one.kind is one.VAR_KEYWORD for one in takes)
-    if not takes_seed and not hasattr(env, "seed"):
-        env.seed = lambda seed: None  # shimmy calls it, and gym 0.26 no longer has this default.
-    return (shimmy.GymV26CompatibilityV0 if takes_seed else shimmy.GymV21CompatibilityV0)(env=env)
+    # Only what it returns tells its API: from 0.22 on, both kinds may take a seed.
+    first = env.reset()
+    if isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], dict):
+        return shimmy.GymV26CompatibilityV0(env=env)
+    if not hasattr(env, "seed"):  # shimmy calls it, and gym 0.26 no longer has a default.
+        takes_seed = "seed" in inspect.signature(env.reset).parameters
+        env.seed = lambda seed: takes_seed and env.reset(seed=seed)
+    return shimmy.GymV21CompatibilityV0(env=env)
 
 
-def old_entry_point(env_id: str) -> Any:
-    """That of an id which only the old package's registry has, or None."""
+def old_spec(env_id: str) -> EnvSpec | None:
+    """An id of the old package's registry as Gymnasium's spec, with its time limit and arguments."""
     registry = getattr(sys.modules.get("gym.envs.registration"), "registry", {})
-    spec = getattr(registry, "env_specs", registry).get(env_id)
-    return spec and spec.entry_point
+    if (old := getattr(registry, "env_specs", registry).get(env_id)) is None:
+        return None
+
+    def make(**kwargs: Any) -> gym.Env:
+        entry_point = old.entry_point if callable(old.entry_point) else load_env_creator(old.entry_point)
+        return through_shimmy(entry_point(**kwargs))
+
+    kwargs = getattr(old, "kwargs", None) or getattr(old, "_kwargs", {})
+    return EnvSpec(env_id, make, max_episode_steps=old.max_episode_steps, kwargs=kwargs)
 
 
 def refuse_old_spaces(*spaces: Any) -> None:

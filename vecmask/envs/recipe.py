@@ -13,7 +13,7 @@ from vecmask.config.plan import EnvSource
 from vecmask.config.references import Component, Ref, load_refs
 from vecmask.config.run_config import RunConfig
 from vecmask.envs.monitor import EpisodeMonitor
-from vecmask.envs.old_gym import refuse_old_spaces, through_shimmy
+from vecmask.envs.old_gym import old_spec, refuse_old_spaces, through_shimmy
 from vecmask.envs.pettingzoo.aec import RANDOM, AECToGym, Opponent
 from vecmask.envs.pettingzoo.parallel import ParallelToGym
 from vecmask.envs.pettingzoo.registry import api_of, make_game
@@ -68,7 +68,7 @@ class EnvRecipe:
             evaluating=evaluating,
             rank_kwarg=config.get("rank_kwarg"),
             rank=config.first_rank + config.n_training_envs * (evaluating and config.eval_freq > 0),
-            counts_box_actions=takes_choices and not config.keeps_box_actions,
+            counts_box_actions=takes_choices and not config.keeps_boxes,
         )
 
     def at_rank(self, offset: int) -> Self:
@@ -130,8 +130,9 @@ class EnvRecipe:
             return Ref(self.source.target).load()(**kwargs)
         if self.source.is_multi_agent:
             return make_game(self.source, kwargs)
+        target = self.source.target
         # By its spec, as in the zoo: the id would earn each older version a deprecation warning.
-        return gym.make(gym.spec(self.source.target), **kwargs)
+        return gym.make(gym.registry.get(target) or old_spec(target) or gym.spec(target), **kwargs)
 
     def _with_wrappers(self, env: Any) -> Any:
         for wrapper in self.wrappers:

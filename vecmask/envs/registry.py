@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import gymnasium as gym
 
 from vecmask.config.plan import EnvSource
-from vecmask.config.references import Ref, as_json, package_of
-from vecmask.envs.old_gym import old_entry_point
+from vecmask.config.references import Ref, package_of
+from vecmask.envs.old_gym import old_spec
 from vecmask.envs.pettingzoo.registry import api_of, find_game, known_games
 from vecmask.errors import ConfigError, Problem, did_you_mean, with_source_line
 
@@ -41,7 +41,7 @@ def find_env(name: str, gym_packages: Sequence[str] = ()) -> EnvSource:
         module, _, inside = name.partition(":")
         if problem := _import(module, "--env"):
             raise ConfigError(problem)
-        is_an_id = inside in (*gym.registry, *known_games()) or old_entry_point(inside)
+        is_an_id = inside in (*gym.registry, *known_games()) or old_spec(inside)
         if not is_an_id or hasattr(importlib.import_module(module), inside):
             return _by_path(name, modules)
         name, modules = inside, [*modules, module]
@@ -66,6 +66,8 @@ def find_env(name: str, gym_packages: Sequence[str] = ()) -> EnvSource:
             entry_point = f"{getattr(entry_point, '__module__', '')}:{getattr(entry_point, '__name__', '')}"
         api = "native" if gym.registry[name].entry_point is None else "gym"
         return EnvSource(name, modules=tuple(modules), entry_point=entry_point, api=api)
+    if old_spec(name):
+        return EnvSource(name, modules=tuple(modules))
     if re.fullmatch(r"\w+(\.\w+)+", name) and importlib.util.find_spec(package_of(name)):
         if problem := _import(name.rpartition(".")[0], "--env"):
             raise ConfigError(problem)
@@ -78,11 +80,6 @@ def find_env(name: str, gym_packages: Sequence[str] = ()) -> EnvSource:
 def _advice(name: str, install: str) -> str:
     if install:
         return f"Its package is missing: pip install {install}"
-    if entry_point := old_entry_point(name):
-        path = entry_point if isinstance(entry_point, str) else as_json(entry_point)
-        return (
-            f"It is registered with the old package gym. Use --env {path}, with any kwargs in --env-kwargs."
-        )
     stem = re.sub(r"-v\d+$", "", name).lower()
     known = [*gym.registry, *known_games()]
     bases = {env_id: env_id.lower().rpartition("-v")[0] for env_id in known}

@@ -38,6 +38,18 @@ class NotNumbers(InvalidMask):
 class EmptyMask(MaskFault):
     """A mask allows no action, or no value of one dimension."""
 
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            what, "End the episode in the env, or set on_empty_mask to end_episode or allow_all."
+        )
+        self.what = what
+
+    def at(self, env_index: int, step: int, episode_step: int) -> MaskError:
+        fix = "An episode cannot end before its first step: fix reset(), or set on_empty_mask: allow_all."
+        return MaskFault(self.what, self.fix if episode_step else fix, self.label).at(
+            env_index, step, episode_step
+        )
+
 
 class DeadEnd(EmptyMask):
     """An empty mask under `on_empty_mask: end_episode`. Whoever can end the episode catches it."""

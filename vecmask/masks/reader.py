@@ -88,10 +88,7 @@ class MaskReader:
             return bytes(opened)
         where = "" if self._is_flat else f" in dimension {empty[0]}"
         what = f"is all false{where}; expected at least one legal action in a live episode."
-        if self.options.on_empty == "end_episode":
-            fix = "An episode cannot end before its first step: fix reset(), or set on_empty_mask: allow_all."
-            raise DeadEnd(what, fix)
-        raise EmptyMask(what, "End the episode in the env, or set on_empty_mask to end_episode or allow_all.")
+        raise (DeadEnd if self.options.on_empty == "end_episode" else EmptyMask)(what)
 
     def read_rows(
         self, rows: Any, out: np.ndarray, ids: np.ndarray, step: int, ages: np.ndarray

@@ -78,6 +78,7 @@ def _needs_are_met(config: RunConfig, cls: type, parent: BaseCallback | None) ->
 
 def _has_an_evaluation(config: RunConfig, cls: type, parent: BaseCallback | None) -> Iterator[Problem]:
     is_orphan = parent is None or (is_stock(type(parent)) and not isinstance(parent, EvalCallback))
+    # A class that assigns `parent` itself has found a way round.
     code = (step for method in _own_methods(cls) for step in dis.get_instructions(method))
     if is_orphan and not any((step.opname, step.argval) == ("STORE_ATTR", "parent") for step in code):
         evaluation = "MaskableEvalCallback" if config.algorithm.masks else "EvalCallback"

@@ -43,7 +43,7 @@ class EnvFacts:
     frames_are_stacked: bool = False
     obeys_reset_mask: bool = False
     agents: tuple[Any, ...] | None = None
-    own_spaces: tuple[gym.Space, gym.Space] | None = None
+    own_spaces: tuple[Any, ...] | None = None
     takes_env_wrappers: bool = True
     other_api: str = ""
     problems: list[Problem] = field(default_factory=list)

@@ -7,6 +7,7 @@ from gymnasium import spaces
 
 from vecmask.config.algorithms import ALGORITHMS
 from vecmask.config.run_config import RunConfig
+from vecmask.envs.adapting import SpaceAdapter
 from vecmask.envs.pettingzoo.adapter import PADDING_MASK
 from vecmask.errors import Problem
 from vecmask.masks.discovery import KNOWN_NAMES
@@ -114,14 +115,35 @@ def stock_replay_can_be_normalised(config: RunConfig, facts: EnvFacts) -> Iterat
         yield Problem(config.where("normalize"), what, f"Remove it. Or: {_how_to_flatten(facts)}")
 
 
-def nonfinite_observations_are_not_normalised(config: RunConfig, facts: EnvFacts) -> Iterator[Problem]:
-    normalize = config.get("normalize")
-    picks_keys = isinstance(normalize, dict) and normalize.get("norm_obs_keys")
-    if config.get("allow_nonfinite_obs") and normalises_observations(config) and not picks_keys:
-        what = (
-            "normalize: one NaN or infinity, which allow_nonfinite_obs lets in, would spoil the statistics."
-        )
-        yield Problem(config.where("normalize"), what, 'Use normalize: "dict(norm_obs=False)".')
+def nonfinite_observations_are_dropped(config: RunConfig, facts: EnvFacts) -> Iterator[Problem]:
+    if not config.get("allow_nonfinite_obs"):
+        return
+    wrappers, setting = config.get("vec_env_wrapper", ()), config.get("normalize", False)
+    normalizers = [("vec_env_wrapper", one.kwargs) for one in wrappers if one.is_normalizer]
+    normalizers += [("normalize", {} if setting is True else setting)] * (setting is not False)
+    for key, kwargs in normalizers:
+        if kwargs.get("norm_obs", True) and not kwargs.get("norm_obs_keys"):
+            what = (
+                f"{key}: one NaN or infinity, which allow_nonfinite_obs lets in, would spoil the statistics."
+            )
+            fix = 'Use normalize: "dict(norm_obs=False)", or name the parts with no padding in norm_obs_keys.'
+            yield Problem(config.where(key), what, fix)
+    is_built_in = isinstance(config.get("policy"), str) and all(one.is_normalizer for one in wrappers)
+    if is_built_in and "features_extractor_class" not in config.get("policy_kwargs", {}):
+        what = f"allow_nonfinite_obs: {config.get('policy')} would pass the padding on to its weights."
+        fix = "Give policy_kwargs a features_extractor_class that drops it, or replace it in an env_wrapper."
+        yield Problem(config.where("allow_nonfinite_obs"), what, fix)
+
+
+def her_gets_the_envs_own_goals(config: RunConfig, facts: EnvFacts) -> Iterator[Problem]:
+    leaves = SpaceAdapter(*facts.own_spaces).leaves if config.uses_her and facts.own_spaces else {}
+    for key, leaf in leaves.items():
+        if key in ("achieved_goal", "desired_goal") and leaf.adapted is not leaf.own:
+            what = (
+                f"HerReplayBuffer would give compute_reward() a {key} of {leaf.adapted}, not of {leaf.own}."
+            )
+            yield Problem(config.where("replay_buffer_class"), what, f"Make the env's goals {leaf.adapted}.")
+            return
 
 
 def her_has_goals(config: RunConfig, facts: EnvFacts) -> Iterator[Problem]:
@@ -177,7 +199,8 @@ RULES = (
     algorithm_takes_the_actions,
     policy_takes_the_observations,
     stock_replay_can_be_normalised,
-    nonfinite_observations_are_not_normalised,
+    nonfinite_observations_are_dropped,
+    her_gets_the_envs_own_goals,
     her_has_goals,
     masked_algorithm_has_a_mask,
     targets_have_final_masks,

@@ -53,6 +53,7 @@ _MODEL_KEYS = (
     "policy",
 )
 _ONCE = "n_epochs gradient_steps policy_delay cg_max_steps n_critic_updates n_delta n_top n_eval_episodes"
+"""The settings that repeat work, which the check does once."""
 
 
 class _LearningFailed(ConfigError):

@@ -68,7 +68,9 @@ class Probe:
             backend = self._backend = self._make(NO_MASKS if masks.origin == "batch" else masks)
         except UnexpectedApi as found:
             return EnvFacts(gym.Space(), gym.Space(), other_api=found.args[0])
-        adapter = self._adapter = SpaceAdapter(backend.observation_space, backend.action_space)
+        adapter = self._adapter = SpaceAdapter(
+            backend.observation_space, backend.action_space, self._config.keeps_boxes
+        )
         facts = self._facts = EnvFacts(adapter.observation_space, adapter.action_space)
         facts.own_spaces = adapter.arguments if any(adapter.notes()) else None
         facts.notes, facts.takes_env_wrappers = [*backend.notes, *adapter.notes()], source.api == "gym"

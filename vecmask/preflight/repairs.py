@@ -34,12 +34,13 @@ def normalise_only_what_can_be(config: RunConfig, facts: EnvFacts) -> Repair:
     others = [key for key, part in parts.items() if not isinstance(part, spaces.Box)]
     if not (others and normalises_observations(config)) or "norm_obs_keys" in kwargs:
         return None
-    if config.get("vec_env_wrapper"):  # It may change the observations before VecNormalize sees them.
+    # A wrapper may change the observations first. Which parts have padding, only the user knows.
+    if config.get("vec_env_wrapper") or config.get("allow_nonfinite_obs"):
         return None
     keys = [key for key in parts if key not in others and key not in KNOWN_NAMES]
     change: dict[str, object] = {"norm_obs_keys": keys} if keys else {"norm_obs": False}
     what = f"normalize cannot scale observations of {', '.join(str(parts[key]) for key in others)}."
-    fix = f"Only {' and '.join([*map(repr, keys), 'rewards'])} are normalised."
+    fix = f"Only {', '.join(map(repr, keys))}{' and ' * bool(keys)}rewards are normalised."
     return config.with_values({"normalize": kwargs | change}), Problem(config.where("normalize"), what, fix)
 
 

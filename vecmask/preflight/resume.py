@@ -27,15 +27,15 @@ def with_backend_of_its_run(config: RunConfig, finished_too: bool = False) -> Ru
     return config
 
 
-def with_actions_of_its_model(config: RunConfig) -> RunConfig:
-    """A model that goes on training keeps the kind of actions that it was made for."""
+def with_spaces_of_its_model(config: RunConfig) -> RunConfig:
+    """A model that goes on training keeps the spaces that it was made for."""
     with suppress(ConfigError):
         beside_agent = Path(config.trained_agent).parents[:2] if config.trained_agent else ()
         records = [record for _, record in _records(config)] + [
             read_record(RunFolder.at(home)) for home in beside_agent
         ]
         for record in filter(None, records):
-            return replace(config, keeps_box_actions=record.get("plan", {}).get("keeps_box_actions", True))
+            return replace(config, keeps_boxes=record.get("plan", {}).get("keeps_boxes", True))
     return config
 
 

@@ -13,7 +13,7 @@ from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, Problem
 from vecmask.preflight import flags, legacy, rules
 from vecmask.preflight.report import Report
-from vecmask.preflight.resume import find_run, with_actions_of_its_model, with_backend_of_its_run
+from vecmask.preflight.resume import find_run, with_backend_of_its_run, with_spaces_of_its_model
 
 if TYPE_CHECKING:
     from vecmask.preflight.facts import EnvFacts
@@ -23,7 +23,7 @@ def preflight(
     config: RunConfig, *, strict: bool = False, found: Iterable[Problem] = (), facts: "EnvFacts | None" = None
 ) -> Report:
     """`found` are problems that the caller has already met, and `facts` those of an earlier probe."""
-    config = with_actions_of_its_model(with_backend_of_its_run(config.with_absolute_paths()))
+    config = with_spaces_of_its_model(with_backend_of_its_run(config.with_absolute_paths()))
     report = Report(config, list(found), facts=facts)
     report.problems += report.apply(flags.RULES)
     source = report.attempt(find_env, config.env, config.gym_packages, config.vec_env)

@@ -49,7 +49,9 @@ class GreedyPolicy(nn.Module):
         self.policy, self._agent, self._space = agent.model.policy, agent, agent.model.action_space
         self.layout = None if isinstance(self._space, spaces.Box) else MaskLayout(self._space)
         self._groups = DimensionGroups(self.layout.sizes if self.layout else [1])
-        self.leaves = {key and safe_key(key): leaf for key, leaf in agent.adapter.leaves.items()}
+        self.leaves = {
+            None if key is None else safe_key(key): leaf for key, leaf in agent.adapter.leaves.items()
+        }
         self.own_layout = agent.adapter.layout or self.layout
 
     def _prepared(self, key: Any, part: torch.Tensor) -> torch.Tensor:

@@ -12,6 +12,7 @@ from vecmask.config.plan import Plan
 from vecmask.config.references import as_json
 from vecmask.config.run_config import RunConfig
 from vecmask.envs.adapting import SpaceAdapter
+from vecmask.envs.nested import parts
 from vecmask.envs.pettingzoo.spaces import AgentSpaces
 from vecmask.envs.shapes import same_shapes
 from vecmask.errors import ConfigError, Problem, WorkerError
@@ -19,7 +20,7 @@ from vecmask.runs.damage import read_pickle
 from vecmask.runs.models import required_vec_normalize
 from vecmask.runs.record import AGENTS_FILE, SPACES_FILE
 from vecmask.runs.saved import SavedRun
-from vecmask.vec.normalize import is_normalizer, unpickle_normalizers
+from vecmask.vec.normalize import unpickle_normalizers
 from vecmask.vec.stack import build_stack
 
 _LEAVE_OBSERVATIONS_ALONE = ("VecMonitor", "VecCheckNan", "VecVideoRecorder")
@@ -45,8 +46,14 @@ def load(run_folder: str | Path, device: str = "cpu") -> Agent:
     if inner:
         what = "was trained on observations that were normalised twice, which needs a live VecEnv."
         raise ConfigError(Problem(str(path), what, "Play the run with enjoy."))
+    model = load_to_act(run.config, path, device)
+    if normalizer and any(
+        key not in parts(model.observation_space) for key in parts(normalizer.observation_space)
+    ):
+        what = "was normalised by a vec_env_wrapper before its keys were renamed, which needs a live VecEnv."
+        raise ConfigError(Problem(str(path), what, "Play the run with enjoy, or train with normalize."))
     return Agent(
-        load_to_act(run.config, path, device),
+        model,
         normalizer,
         n_stack,
         AgentSpaces(*read_pickle(agents)) if run.recorded_plan.get("agents") else None,
@@ -89,7 +96,7 @@ def frames_in(config: RunConfig) -> int:
             and not config.get("normalize")
         ):
             count, may_normalize = wrapper.kwargs["n_stack"], False
-        elif may_normalize and is_normalizer(wrapper):
+        elif may_normalize and wrapper.is_normalizer:
             may_normalize = False
         elif name not in _LEAVE_OBSERVATIONS_ALONE:
             what = f"vec_env_wrapper: {wrapper.target} may change observations, and needs a live VecEnv."

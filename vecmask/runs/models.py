@@ -23,7 +23,7 @@ from vecmask.runs.damage import damage_in, reading
 from vecmask.runs.files import replacing
 from vecmask.runs.folder import RunFolder
 from vecmask.runs.record import read_record, read_settings_file
-from vecmask.vec.normalize import RESTORED_IN_PLACE, is_normalizer, pickle_normalizers, unpickle_normalizers
+from vecmask.vec.normalize import RESTORED_IN_PLACE, pickle_normalizers, unpickle_normalizers
 
 VEC_NORMALIZE_FILE = "vecnormalize.pkl"
 
@@ -113,7 +113,7 @@ def _went_on_in_a_second_layer(pickled: bytes, model: zipfile.ZipFile, folder: R
 
 def required_vec_normalize(model_path: Path, folder: RunFolder, config: RunConfig) -> bytes | None:
     vec_normalize = vec_normalize_of(model_path, folder.env_name)
-    wraps = any(map(is_normalizer, config.get("vec_env_wrapper", ())))
+    wraps = any(one.is_normalizer for one in config.get("vec_env_wrapper", ()))
     if vec_normalize is None and (wraps or config.get("normalize", False) is not False):
         what = "is missing, and the agent was trained on normalised observations."
         fix = "Restore it, or use another model."

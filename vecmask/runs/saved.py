@@ -133,6 +133,6 @@ class SavedRun:
             config.with_values({"n_envs": n_envs}),
             vec_env=trained_on if trained_on and is_vectorised(trained_on) else vec_env,
             gym_packages=tuple(gym_packages) or config.gym_packages,
-            keeps_box_actions=plan.get("keeps_box_actions", True),
+            keeps_boxes=plan.get("keeps_boxes", True),
             eval_freq=-1,
         )

@@ -7,9 +7,9 @@ from vecmask.envs.adapting import SpaceAdapter
 from vecmask.vec.keys import VecMapObservation
 
 
-def adapting_spaces(venv: VecEnv) -> VecEnv:
+def adapting_spaces(venv: VecEnv, keeps_boxes: bool = False) -> VecEnv:
     """`venv` itself, unless a space needs adapting."""
-    adapter = SpaceAdapter(venv.observation_space, venv.action_space)
+    adapter = SpaceAdapter(venv.observation_space, venv.action_space, keeps_boxes)
     return VecAdaptSpaces(venv, adapter) if any(adapter.notes()) else venv
 
 

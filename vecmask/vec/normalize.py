@@ -11,7 +11,6 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
-from vecmask.config.references import Component, as_json
 from vecmask.envs import nested
 from vecmask.envs.info_keys import NO_TRANSITION
 from vecmask.vec.adapter import map_final_obs
@@ -29,11 +28,6 @@ SETTINGS = (
 RESTORED_IN_PLACE = "restored_in_place"
 """Marks statistics that went on in their own layer. Older runs went on with them in a second one."""
 _OF_ITS_STACK = ("venv", "num_envs", "render_mode", "observation_space", "action_space", "obs_spaces")
-
-
-def is_normalizer(wrapper: Component) -> bool:
-    """Whether an entry of `vec_env_wrapper` is a `VecNormalize`, by its name."""
-    return str(as_json(wrapper.target)).replace(":", ".").endswith(".VecNormalize")
 
 
 def normalizers_in(venv: VecEnv | None) -> list[VecNormalize]:

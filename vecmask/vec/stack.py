@@ -18,6 +18,7 @@ from vecmask.config.run_config import RunConfig
 from vecmask.envs.pettingzoo.aec import RANDOM, Opponent
 from vecmask.envs.recipe import EnvRecipe
 from vecmask.envs.shapes import same_shapes
+from vecmask.errors import ConfigError, Problem
 from vecmask.masks.options import NO_MASKS, MaskOptions
 from vecmask.vec import normalize
 from vecmask.vec.adapting import adapting_spaces
@@ -86,7 +87,13 @@ def _wrap(
     for wrapper in config.get("vec_env_wrapper", ()):
         venv = wrapper.build(venv)
     label, checks_obs = "evaluation env" if evaluating else "env", not config.get("allow_nonfinite_obs")
-    venv = renaming_keys(VecFiniteCheck(adapting_spaces(VecStopwatch(VecSuccesses(venv))), label, checks_obs))
+    own, venv = venv, adapting_spaces(VecStopwatch(VecSuccesses(venv)), config.keeps_boxes)
+    venv = renaming_keys(VecFiniteCheck(venv, label, checks_obs))
+    is_adapted = venv.observation_space is not own.observation_space
+    if is_adapted and config.algorithm.off_policy and not evaluating and normalize.normalizers_in(own):
+        what = "a replay buffer would take VecNormalize's observations from below the layer that adapts them."
+        fix = "Take it out of vec_env_wrapper, and give its arguments to normalize."
+        raise ConfigError(Problem(config.where("vec_env_wrapper"), what, fix))
     venv = frames = _normalized(venv, config, evaluating, vec_normalize, has_invalid_rows)
     if (n_stack := config.get("frame_stack")) and not plan.env.stacks_its_frames:
         # SB3 stacks only Box spaces, and a mask inside an observation is often a MultiBinary.

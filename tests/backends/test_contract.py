@@ -12,9 +12,9 @@ from vecmask.backends.base import BackendConfig, MaskWarning, StepBatch
 from vecmask.backends.build import make_backend
 from vecmask.config.backends import BACKENDS
 from vecmask.config.plan import EnvSource
-from vecmask.envs.nested import leaves, take
 from vecmask.envs.recipe import EnvRecipe
 from vecmask.masks.options import MaskOptions
+from vecmask.nested import leaves, take
 from vecmask.vec.adapter import BackendVecEnv
 
 envs = pytest.importorskip("tests.backends.envs")

@@ -9,7 +9,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from pettingzoo.utils import parallel_to_aec
 
 from tests.backends.envs import Pair
-from vecmask.envs.nested import at, leaves, map_leaves
+from vecmask.nested import at, leaves, map_leaves
 
 OBSERVATIONS = {
     "flat": lambda: Box(0, 1, (2,)),

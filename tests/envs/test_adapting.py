@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 import vecmask
 from tests.helpers import SMALL, check, enjoy, finish, record_of, text_of
 from vecmask.envs.adapting import SpaceAdapter
-from vecmask.envs.nested import at, leaves
 from vecmask.masks.layout import MaskLayout
+from vecmask.nested import at, leaves, take
 
 odd = pytest.importorskip("tests.envs.odd")
 
@@ -132,13 +132,13 @@ def test_envpools_integer_box_is_masked_unless_the_model_was_made_for_a_box(tmp_
     from vecmask.preflight.stages import preflight
 
     names = "--algo ppo_mask --env Cleaner-v0"
-    report = check(names, "--vec-env envpool", SHORT, "--eval-freq -1 -f", tmp_path)
+    report = check(names, "--vec-env envpool", SHORT, "on_empty_mask:allow_all --eval-freq -1 -f", tmp_path)
     assert "are adapted to MultiDiscrete([4 4 4])" in text_of(report.plan.notes)
     assert record_of(experiment.train(report.plan).folder.path)["legal_share"] < 0.9
     assert "Illegal actions: 0" in enjoy(capsys, names, "--no-render --stochastic -n 20 -f", tmp_path)
 
     names = "--algo ppo --env Cleaner-v0"
-    report = check(names, "--vec-env envpool", SHORT, "--eval-freq -1 -f", tmp_path)
+    report = check(names, "--vec-env envpool", SHORT, "on_empty_mask:allow_all --eval-freq -1 -f", tmp_path)
     old = experiment.train(preflight(replace(report.looked_up, keeps_boxes=True)).plan).folder
     assert isinstance(vecmask.load(old.path).model.action_space, spaces.Box)
     assert "episode" in enjoy(capsys, names, "--no-render --n-episodes 1 -f", tmp_path).lower()
@@ -196,7 +196,13 @@ def test_a_model_that_has_a_scalar_box_as_it_is_plays_and_trains_on(tmp_path, ca
 @pytest.mark.slow
 def test_a_loaded_agent_takes_envpools_own_nested_observations(tmp_path):
     envpool = pytest.importorskip("envpool")
-    folder = finish("--algo ppo_mask --env Maze-v0 --vec-env envpool", SHORT, "--eval-freq -1 -f", tmp_path)
-    obs = envpool.make_gymnasium("Maze-v0", num_envs=3).reset()[0]
+    folder = finish(
+        "--algo ppo_mask --env Maze-v0 --vec-env envpool",
+        SHORT,
+        "on_empty_mask:allow_all --eval-freq -1 -f",
+        tmp_path,
+    )
+    obs = envpool.make_gymnasium("Maze-v0", num_envs=16).reset()[0]
+    obs = take(obs, obs["action_mask"].any(1))  # Some mazes wall the agent in.
     actions = vecmask.load(folder.path).predict(obs, obs["action_mask"])[0]
-    assert obs["action_mask"][range(3), actions].all()
+    assert obs["action_mask"][range(len(actions)), actions].all()

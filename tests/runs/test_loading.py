@@ -5,8 +5,8 @@ import vecmask
 from tests.helpers import SMALL, finish
 from vecmask import ConfigError, MaskError, VecmaskError
 from vecmask.algos.acting import Actor
-from vecmask.envs.nested import take
 from vecmask.envs.recipe import EnvRecipe
+from vecmask.nested import take
 from vecmask.preflight.stages import plan_to_play
 from vecmask.runs.loading import open_with_envs
 from vecmask.runs.saved import SavedRun

@@ -8,7 +8,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 import vecmask
 from tests.helpers import SMALL, check, finish
 from vecmask.algos.build import build_model
-from vecmask.envs.nested import leaves
+from vecmask.nested import leaves
 from vecmask.preflight.stages import plan_to_play
 from vecmask.runs.loading import open_with_envs
 from vecmask.runs.models import vec_normalize_of

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 import numpy as np
 from sb3_contrib import MaskablePPO
 
-from vecmask.envs.nested import Obs
 from vecmask.errors import MaskError
+from vecmask.nested import Obs
 
 
 class Player(Protocol):

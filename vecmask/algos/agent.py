@@ -10,14 +10,14 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecNormalize
 
+from vecmask import nested
 from vecmask.algos.acting import Actor
-from vecmask.envs import nested
 from vecmask.envs.adapting import SpaceAdapter
-from vecmask.envs.nested import Obs
 from vecmask.envs.pettingzoo.spaces import AgentSpaces
 from vecmask.errors import MaskError, VecmaskError, one_line
 from vecmask.masks.decode import decode_flags
 from vecmask.masks.faults import InvalidMask
+from vecmask.nested import Obs
 from vecmask.vec.keys import with_safe_keys
 from vecmask.vec.masker import checked_masks
 

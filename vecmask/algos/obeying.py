@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from vecmask.envs.nested import Obs
+from vecmask.nested import Obs
 from vecmask.policies.masking import mask_logits
 
 _HEADS = ("q_net", "quantile_net", "action_net")

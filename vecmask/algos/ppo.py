@@ -21,7 +21,7 @@ from vecmask.algos.fused.actor_critic import FusedActorCritic
 from vecmask.algos.fused.eligibility import is_patched
 from vecmask.algos.fused.ppo_update import Epoch, Rollout, Settings, train_epoch
 from vecmask.algos.rollouts import Collector, FusedCollector, OnPolicyLearner
-from vecmask.envs.nested import Obs, map_leaves
+from vecmask.nested import Obs, map_leaves
 from vecmask.policies.masking import masked_distribution
 from vecmask.vec.keys import with_safe_keys
 

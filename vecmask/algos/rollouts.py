@@ -15,7 +15,7 @@ from vecmask.algos import cpu
 from vecmask.algos.base import Learner
 from vecmask.algos.fused.actor_critic import FusedActorCritic
 from vecmask.envs.info_keys import NO_TRANSITION
-from vecmask.envs.nested import Obs, map_leaves
+from vecmask.nested import Obs, map_leaves
 from vecmask.vec.masker import required_masks
 
 _ROWS_AT_ONCE = 1024

@@ -15,12 +15,12 @@ from vecmask.config.plan import EnvSource
 from vecmask.config.run_config import RunConfig
 from vecmask.envs import attributes, registry
 from vecmask.envs.episode_log import monitor_file
-from vecmask.envs.nested import Obs
 from vecmask.envs.recipe import EnvRecipe
 from vecmask.errors import ConfigError, Problem, WorkerError
 from vecmask.masks.discovery import Finding, agree
 from vecmask.masks.layout import MaskLayout
 from vecmask.masks.options import MaskOptions
+from vecmask.nested import Obs
 
 Info: TypeAlias = dict[str, Any]
 Actions: TypeAlias = np.ndarray | Sequence[Any]

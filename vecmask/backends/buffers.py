@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from vecmask.envs import nested
+from vecmask import nested
 from vecmask.envs.shapes import InvalidObservation, check_fit, fitted, name_of
 from vecmask.masks.layout import ARRAY_SPACES, MaskLayout, is_maskable
 

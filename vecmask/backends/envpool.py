@@ -9,11 +9,11 @@ from typing import Any, Self
 import numpy as np
 from gymnasium import spaces
 
+from vecmask import nested
 from vecmask.backends.base import BackendConfig, Info
 from vecmask.backends.library import ZOO_ATARI, default_threads, library_kwargs, unbatch
 from vecmask.backends.vectorised import RawStep, Rows, VectorisedBackend
 from vecmask.config.plan import EnvSource
-from vecmask.envs import nested
 from vecmask.envs.adapting import adapted_note
 from vecmask.envs.seeding import small_seed
 from vecmask.errors import ConfigError, Problem, did_you_mean, missing_extra, one_line

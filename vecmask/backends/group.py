@@ -14,7 +14,6 @@ from vecmask.backends.buffers import StepBuffers
 from vecmask.envs.attributes import env_method
 from vecmask.envs.mask_sources import reader_of
 from vecmask.envs.monitor import find_monitor, record_early_end
-from vecmask.envs.nested import Obs, snapshot
 from vecmask.envs.pettingzoo.adapter import PettingZooToGym
 from vecmask.envs.shapes import InvalidObservation
 from vecmask.errors import DISK_FULL, ConfigError, Problem, SaveError, VecmaskError, WorkerError
@@ -23,6 +22,7 @@ from vecmask.masks.faults import DeadEnd, MaskFault
 from vecmask.masks.layout import is_maskable
 from vecmask.masks.options import MaskOptions
 from vecmask.masks.reader import MaskReader
+from vecmask.nested import Obs, snapshot
 
 
 class EpisodeStart(NamedTuple):

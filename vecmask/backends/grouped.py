@@ -7,10 +7,10 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from vecmask import nested
 from vecmask.backends.base import Backend, Info, Options, Seeds, StepBatch
 from vecmask.backends.buffers import StepBuffers
 from vecmask.backends.group import StepExtras
-from vecmask.envs import nested
 from vecmask.envs.attributes import env_method, set_attr
 from vecmask.errors import ConfigError, Problem
 from vecmask.masks.discovery import Finding

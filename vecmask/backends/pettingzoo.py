@@ -9,12 +9,12 @@ from vecmask.backends.base import Actions, Backend, Info, Options, Seeds, StepBa
 from vecmask.config.algorithms import ABLE_TO_SKIP
 from vecmask.config.run_config import RunConfig
 from vecmask.envs.info_keys import FINAL_FRAME, set_aside
-from vecmask.envs.nested import map_leaves, take
 from vecmask.envs.pettingzoo.parallel import PRESENT, Packing
 from vecmask.envs.pettingzoo.spaces import AgentSpaces
 from vecmask.errors import Problem, VecmaskError
 from vecmask.masks.discovery import Finding
 from vecmask.masks.options import MaskOptions
+from vecmask.nested import map_leaves, take
 
 # Their agents die, but a short probe at random may not show it.
 _KNOWN_TO_LOSE_AGENTS = ("knights_archers_zombies", "multiwalker", "warlords", "magent")

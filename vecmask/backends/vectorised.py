@@ -24,7 +24,6 @@ from vecmask.backends.base import (
 from vecmask.envs.attributes import Missing, env_method, get_attr, set_attr
 from vecmask.envs.episode_log import EpisodeLog, monitor_file
 from vecmask.envs.info_keys import FINAL_FRAME, set_aside
-from vecmask.envs.nested import Obs, put, take
 from vecmask.envs.shapes import InvalidObservation
 from vecmask.errors import ConfigError, Problem, VecmaskError, WorkerError
 from vecmask.masks.discovery import Finding, Sources
@@ -32,6 +31,7 @@ from vecmask.masks.faults import MaskFault, MissingMask
 from vecmask.masks.layout import MaskLayout, is_maskable
 from vecmask.masks.options import MaskOptions
 from vecmask.masks.reader import MaskReader, one_for_each_env
+from vecmask.nested import Obs, put, take
 
 
 class Rows(NamedTuple):

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from vecmask.envs import nested
-from vecmask.envs.nested import Obs
+from vecmask import nested
 from vecmask.masks.layout import ARRAY_SPACES, MaskLayout, is_maskable
+from vecmask.nested import Obs
 
 
 class Leaf(NamedTuple):

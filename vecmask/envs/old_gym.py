@@ -7,8 +7,8 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from vecmask.envs.nested import leaves
 from vecmask.errors import ConfigError, Problem
+from vecmask.nested import leaves
 
 
 def _is_old(value: object, name: str) -> bool:

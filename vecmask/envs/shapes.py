@@ -5,10 +5,10 @@ from typing import Any, Protocol
 import numpy as np
 from gymnasium import spaces
 
-from vecmask.envs import nested
-from vecmask.envs.nested import Obs, map_leaves
+from vecmask import nested
 from vecmask.errors import VecmaskError, shown
 from vecmask.masks.layout import ARRAY_SPACES
+from vecmask.nested import Obs, map_leaves
 
 
 class InvalidObservation(VecmaskError):

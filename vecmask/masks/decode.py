@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from vecmask.envs.nested import parts
 from vecmask.masks.faults import InvalidMask, NotNumbers
 from vecmask.masks.layout import MaskLayout
+from vecmask.nested import parts
 
 USE_INDICES = "If these are the legal actions themselves, set action_mask_format: indices."
 USE_FLAGS = "If these are one flag for each action, set action_mask_format: flags."

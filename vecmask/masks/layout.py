@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from vecmask.envs import nested
+from vecmask import nested
 
 MASKABLE_SPACES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 ARRAY_SPACES = (spaces.Box, *MASKABLE_SPACES)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from vecmask.envs import nested
+from vecmask import nested
 from vecmask.envs.shapes import InvalidObservation, check_fit, name_of
 from vecmask.errors import VecmaskError, shown
 from vecmask.masks.layout import ARRAY_SPACES

@@ -5,8 +5,8 @@ from typing import Any
 
 import gymnasium as gym
 
-from vecmask.envs.nested import parts
 from vecmask.errors import Problem
+from vecmask.nested import parts
 
 
 @dataclass

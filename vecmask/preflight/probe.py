@@ -16,13 +16,13 @@ from vecmask.config.plan import EnvSource
 from vecmask.config.run_config import RunConfig
 from vecmask.envs import attributes
 from vecmask.envs.adapting import SpaceAdapter
-from vecmask.envs.nested import take
 from vecmask.envs.pettingzoo.adapter import PettingZooToGym
 from vecmask.envs.recipe import UnexpectedApi
 from vecmask.envs.shapes import InvalidObservation
 from vecmask.errors import ConfigError, MaskError, Problem, WorkerError, with_source_line
 from vecmask.masks.discovery import KNOWN_NAMES, agree
 from vecmask.masks.options import NO_MASKS, MaskOptions
+from vecmask.nested import take
 from vecmask.preflight import env_api
 from vecmask.preflight.checked_env import CheckedEnv, CheckedRecipe
 from vecmask.preflight.facts import EnvFacts

@@ -9,9 +9,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from vecmask.envs.nested import Obs
 from vecmask.envs.wrappers import changes_actions, layers
 from vecmask.errors import one_line
+from vecmask.nested import Obs
 from vecmask.preflight import env_api
 
 REPLAY_STEPS = 6

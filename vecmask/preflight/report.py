@@ -40,7 +40,6 @@ class Report:
         return {
             "ok": not self.problems,
             **lists,
-            "env_checked": self.env_is_checked,
             "plan": plan,
             "hyperparams": hyperparams,
         }

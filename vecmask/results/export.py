@@ -12,8 +12,8 @@ import torch
 from gymnasium import spaces
 
 from vecmask.algos.agent import Agent
-from vecmask.envs.nested import map_leaves
 from vecmask.errors import ConfigError, Problem, VecmaskError, one_line
+from vecmask.nested import map_leaves
 from vecmask.results.greedy import GreedyPolicy
 from vecmask.runs.files import replacing
 from vecmask.runs.loading import load

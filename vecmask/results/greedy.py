@@ -71,15 +71,13 @@ class GreedyPolicy(nn.Module):
             output = torch.stack([torch.zeros_like(output), output], 2).flatten(1)
         return mask_logits(output, inputs[-1], -torch.inf) if self._agent.takes_masks else output
 
-    def forward(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor | list[torch.Tensor]:
         """The env's own action: one array, or one for each part of a Tuple or Dict."""
         scores, space = self.scores(*inputs), self._space
         if isinstance(space, spaces.Box):
             low, high = (torch.tensor(bound, dtype=torch.float32) for bound in (space.low, space.high))
             mean = scores.reshape(-1, *space.shape)
-            return [
-                low + (mean + 1) / 2 * (high - low) if self.policy.squash_output else mean.clamp(low, high)
-            ]
+            return low + (mean + 1) / 2 * (high - low) if self.policy.squash_output else mean.clamp(low, high)
         assert self.own_layout is not None
         choices = self._groups.join_actions(
             [
@@ -90,4 +88,5 @@ class GreedyPolicy(nn.Module):
         starts = torch.tensor(self.own_layout.starts)
         values = (choices + starts).where(choices != NO_ACTION, starts.clamp(max=0) + NO_ACTION)
         columns = self.own_layout.leaf_columns()
-        return [values[:, own].reshape(-1, *leaf.shape or ()) for _, leaf, own in columns]
+        arrays = [values[:, own].reshape(-1, *leaf.shape or ()) for _, leaf, own in columns]
+        return arrays if self.own_layout.parts else arrays[0]

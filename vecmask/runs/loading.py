@@ -12,10 +12,10 @@ from vecmask.config.plan import Plan
 from vecmask.config.references import as_json
 from vecmask.config.run_config import RunConfig
 from vecmask.envs.adapting import SpaceAdapter
-from vecmask.envs.nested import parts
 from vecmask.envs.pettingzoo.spaces import AgentSpaces
 from vecmask.envs.shapes import same_shapes
 from vecmask.errors import ConfigError, Problem, WorkerError
+from vecmask.nested import parts
 from vecmask.runs.damage import read_pickle
 from vecmask.runs.models import required_vec_normalize
 from vecmask.runs.record import AGENTS_FILE, SPACES_FILE

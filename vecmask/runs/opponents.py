@@ -52,7 +52,7 @@ class Snapshot:
                 "statistics": pickle.dumps(agent.normalizer),
                 "n_stack": agent.n_stack,
                 "agents": agent.roster and agent.roster.arguments,
-                "spaces": agent.adapter.arguments,
+                "spaces": agent.adapter.arguments if any(agent.adapter.notes()) else None,
             }
         )
 
@@ -68,7 +68,7 @@ class Snapshot:
             model if takes_masks(model) or not is_maskable(model.action_space) else UnderMasks(model)
         )
         agents = data["agents"] and AgentSpaces(*data["agents"])
-        adapter = SpaceAdapter(*data["spaces"]) if "spaces" in data else None
+        adapter = SpaceAdapter(*data["spaces"]) if data.get("spaces") else None
         return Agent(player, pickle.loads(data["statistics"]), data["n_stack"], agents, adapter)
 
     def __call__(self, name: Any, rng: np.random.Generator) -> Player:

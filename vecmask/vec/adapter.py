@@ -13,10 +13,10 @@ from vecmask.backends.base import Backend, Info, StepBatch
 from vecmask.envs import attributes
 from vecmask.envs.info_keys import NO_TRANSITION, set_aside
 from vecmask.envs.monitor import SB3_MONITOR
-from vecmask.envs.nested import Obs
 from vecmask.envs.wrappers import class_path
 from vecmask.errors import WorkerError
 from vecmask.masks.options import MaskOptions
+from vecmask.nested import Obs
 
 MASK_METHOD = "action_masks"
 FINAL_OBS, FINAL_MASK, TRUNCATED = "terminal_observation", "terminal_action_mask", "TimeLimit.truncated"

@@ -16,9 +16,9 @@ from vecmask.backends.envpool import EnvPoolBackend
 from vecmask.backends.grouped import GroupedBackend
 from vecmask.backends.in_process import InProcessBackend
 from vecmask.backends.shared_memory.backend import SharedMemoryBackend
-from vecmask.envs.nested import take
 from vecmask.errors import ConfigError, Problem
 from vecmask.masks.options import MaskOptions
+from vecmask.nested import take
 from vecmask.vec.adapter import BackendVecEnv
 
 

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvStepReturn, VecEnvWrapper
 from torch import nn
 
-from vecmask.envs.nested import Obs
+from vecmask.nested import Obs
 from vecmask.vec.adapter import map_final_obs
 
 

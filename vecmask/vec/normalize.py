@@ -11,7 +11,7 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
-from vecmask.envs import nested
+from vecmask import nested
 from vecmask.envs.info_keys import NO_TRANSITION
 from vecmask.vec.adapter import map_final_obs
 

@@ -16,8 +16,8 @@ from vecmask.algos.dqn import replay
 from vecmask.algos.fused import q_network
 from vecmask.algos.fused.q_network import FusedQNetwork, QTrainer
 from vecmask.envs.info_keys import NO_TRANSITION
-from vecmask.envs.nested import Obs, map_leaves, put, take
 from vecmask.errors import ConfigError, MaskError, Problem
+from vecmask.nested import Obs, map_leaves, put, take
 from vecmask.policies.masking import mask_logits
 from vecmask.vec.keys import with_safe_keys
 from vecmask.vec.masker import required_masks

@@ -15,8 +15,8 @@ from vecmask.algos.fused.distributions import Bernoulli, Categorical, Distributi
 from vecmask.algos.fused.features import Features
 from vecmask.algos.fused.layers import ZERO, Mlps
 from vecmask.algos.fused.parameters import GRADIENTS, WEIGHTS, FlatParameters
-from vecmask.envs.nested import Obs
 from vecmask.masks.layout import MaskLayout
+from vecmask.nested import Obs
 from vecmask.policies.masking import MaskedCategorical, MaskedMultiCategorical
 
 _NOISE_VALUES = 1 << 14

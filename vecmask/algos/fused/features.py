@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
-from vecmask.envs.nested import Obs, parts
+from vecmask.nested import Obs, parts
 
 _SMALLEST_LOOKUP = 48
 """Below this many states, multiplying by a one-hot row is quicker than looking up a row of weights."""

@@ -13,7 +13,7 @@ from torch import nn
 
 from vecmask.algos.fused.features import Features
 from vecmask.algos.fused.parameters import GRADIENTS, WEIGHTS, FlatParameters
-from vecmask.envs.nested import Obs
+from vecmask.nested import Obs
 
 ZERO, ONE = np.zeros((), np.float32), np.ones((), np.float32)
 """As arrays: NumPy spends longer on a Python number than on a small array's arithmetic."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vecmask.algos.fused.actor_critic import TrainableActorCritic
-from vecmask.envs.nested import Obs, parts
+from vecmask.nested import Obs, parts
 
 
 class Rollout(NamedTuple):

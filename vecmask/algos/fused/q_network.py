@@ -11,7 +11,7 @@ from vecmask.algos.fused.actor_critic import LiveMlp
 from vecmask.algos.fused.features import Features
 from vecmask.algos.fused.layers import Mlps
 from vecmask.algos.fused.parameters import FlatParameters
-from vecmask.envs.nested import Obs
+from vecmask.nested import Obs
 
 
 def _layers(policy: DQNPolicy, net: QNetwork) -> list[nn.Linear]:

@@ -9,8 +9,8 @@ from sb3_contrib.common.recurrent.buffers import RecurrentDictRolloutBuffer, Rec
 from sb3_contrib.common.recurrent.type_aliases import RecurrentRolloutBufferSamples, RNNStates
 from stable_baselines3.common.buffers import RolloutBuffer
 
-from vecmask.envs.nested import map_leaves
 from vecmask.masks.layout import MaskLayout
+from vecmask.nested import map_leaves
 
 
 class MaskedSequences(RolloutBuffer):

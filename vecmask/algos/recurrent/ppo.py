@@ -15,9 +15,9 @@ from stable_baselines3.common.utils import explained_variance, obs_as_tensor
 from vecmask.algos import cpu
 from vecmask.algos.recurrent.buffers import MaskedRecurrentBuffer, MaskedRecurrentDictBuffer, MaskedSequences
 from vecmask.algos.rollouts import Collector, Forward, OnPolicyLearner
-from vecmask.envs.nested import Obs
 from vecmask.errors import ConfigError, Problem
 from vecmask.masks.layout import MASKABLE_SPACES
+from vecmask.nested import Obs
 from vecmask.policies.masking import masking
 from vecmask.policies.recurrent import with_fast_lstm
 from vecmask.vec.keys import with_safe_keys

@@ -19,9 +19,9 @@ from vecmask.backends.shared_memory.packing import ByValue
 from vecmask.backends.shared_memory.pool import WorkerPool
 from vecmask.backends.shared_memory.segment import Segment
 from vecmask.backends.shared_memory.worker import WorkerGroup
-from vecmask.envs.nested import take
 from vecmask.errors import VecmaskError, WorkerError
 from vecmask.masks.options import MaskOptions
+from vecmask.nested import take
 
 
 class SharedMemoryBackend(GroupedBackend):

@@ -10,12 +10,12 @@ import gymnasium as gym
 import numpy as np
 
 from vecmask.envs.mask_sources import from_info, function_of
-from vecmask.envs.nested import parts
 from vecmask.envs.pettingzoo.spaces import spaces_of, unequal_choices
 from vecmask.masks.discovery import Finding, Getter, Sources
 from vecmask.masks.faults import MaskFault, MissingMask
 from vecmask.masks.options import MaskOptions
 from vecmask.masks.reader import MaskReader
+from vecmask.nested import parts
 
 PADDING_MASK = "env:action_space"
 """Stands for the source where the only illegal actions are those that an agent's own space lacks."""

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from vecmask.envs.info_keys import GAME_RESULT
-from vecmask.envs.nested import Obs
 from vecmask.envs.pettingzoo.adapter import PettingZooToGym
 from vecmask.envs.pettingzoo.spaces import AgentSpaces
 from vecmask.envs.shapes import check_fit
 from vecmask.masks.faults import DeadEnd
 from vecmask.masks.layout import MaskLayout, is_maskable
 from vecmask.masks.options import MaskOptions
+from vecmask.nested import Obs
 
 Player = Callable[[Any, np.ndarray | None], Any]
 """Plays one seat of one game. It takes that agent's observation and mask, and gives its action."""

@@ -10,14 +10,14 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from vecmask.envs import nested
+from vecmask import nested
 from vecmask.envs.episode_log import EpisodeLog
-from vecmask.envs.nested import Obs
 from vecmask.envs.pettingzoo.adapter import PettingZooToGym
 from vecmask.envs.pettingzoo.spaces import Spaces
 from vecmask.masks.faults import DeadEnd
 from vecmask.masks.layout import ARRAY_SPACES, MaskLayout, is_maskable
 from vecmask.masks.options import MaskOptions
+from vecmask.nested import Obs
 
 REWARD, TERMINATED, TRUNCATED, PRESENT = range(4)
 """The rows of the packed observation's "status", which has a column for each agent."""

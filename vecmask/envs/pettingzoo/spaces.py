@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from vecmask.envs import nested
+from vecmask import nested
 from vecmask.envs.old_gym import refuse_old_spaces
 from vecmask.errors import ConfigError, Problem
 from vecmask.masks.layout import MaskLayout

@@ -36,7 +36,7 @@ REFUSALS = [
     ("--device cuda:99", "--device", "GPU"),
     ("-f README.md", "-f", "is not a folder"),
     ("-i missing.zip", "-i", "is not a file"),
-    ("-i README.md", str(ROOT / "README.md"), "cannot be read"),
+    ("-i README.md", str(ROOT / "README.md"), "is not a model"),
     ("--algo a2c --max-restarts 1", "--max-restarts", "made-up transition"),
     ("--learner stock --max-restarts 1", "--max-restarts", "made-up transition"),
     ("-params env_wrapper:no_such.Wrapper", "-params", "no module named no_such"),

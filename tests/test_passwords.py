@@ -19,6 +19,8 @@ ENV = "tests.tuning.envs:connected"
         ("{'a': 'pg://h?password=my s3cret', 'b': 1}", "{'a': 'pg://h?password=***', 'b': 1}"),
         ("pg://h?sslpassword=s3'cret&user=me", "pg://h?sslpassword=***&user=me"),
         ("redis://h:6379 and pg://me:s3cret@h", "redis://h:6379 and pg://me:***@h"),
+        ("mssql://h/db?PWD=s3cret", "mssql://h/db?PWD=***"),
+        ("http://sim:8080/easy@v1", None),
         ("pg://me:***@h is down; ask a@b", None),
         ("pg://h?password=*** cannot be opened", None),
         ("http://h:80/docs is by a@b", None),

@@ -15,11 +15,12 @@ T = TypeVar("T")
 
 _PASSWORD = re.compile(
     r"""
-    (?P<user> \w://[^\s/:\[]*: )
+    (?P<port> \b(?:http|ws)s?://[^\s/:@]*:\d+[/?\#] )  # An @ after this is in the path.
+    | (?P<user> \w://[^\s/:\[]*: )
     (?: \S*(?=@)
       | (?! \d+[/'",)] ) (?: (?!://)[^@\n] )*+ (?=@) \S*(?=@)  # With spaces. A port is none.
     )
-    | (?P<key> [?&;\ ](?:ssl)?passw(?:or)?d= ) (?!\*\*\*)
+    | (?P<key> [?&;\ ](?i:(?:ssl)?passw(?:or)?d|(?<!\ )pwd)= ) (?!\*\*\*)
       (?: (?! ['"](?:[,)}\]]|$) ) [^&\n] )*  # Up to the next parameter, or the quote that ends the URL.
     """,
     re.VERBOSE,
@@ -221,7 +222,9 @@ def not_one_of(where: str, value: object, choices: Iterable[str]) -> Problem:
 def without_passwords(data: T) -> T:
     """`postgresql://me:secret@host` as `postgresql://me:***@host`, in a text or all through JSON data."""
     if isinstance(data, str):
-        return cast(T, _PASSWORD.sub(lambda found: f"{found['user'] or found['key']}***", data))
+        return cast(
+            T, _PASSWORD.sub(lambda found: found["port"] or f"{found['user'] or found['key']}***", data)
+        )
     if isinstance(data, dict):
         return cast(T, {without_passwords(key): without_passwords(item) for key, item in data.items()})
     return cast(T, list(map(without_passwords, data))) if isinstance(data, list | tuple) else data

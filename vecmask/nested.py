@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
+from numpy import ndarray
 
 Obs: TypeAlias = Any
 """An array, or a dict or tuple of `Obs`. In a batch, each array has a row for each env."""
@@ -62,12 +63,12 @@ _IMMUTABLE = frozenset({bool, int, float, str, type(None), np.bool_, np.int64, n
 
 def snapshot(value: Any) -> Any:
     """A copy of an observation or an info that the env cannot change later. Quicker than `deepcopy`."""
-    if (cls := type(value)) is np.ndarray and not value.dtype.hasobject:
-        return value.copy()
-    if cls is dict:
+    if (cls := type(value)) is dict:
         own = value.copy()
         for key, item in value.items():
-            if type(item) not in _IMMUTABLE:
-                own[key] = snapshot(item)
+            if (cls := type(item)) not in _IMMUTABLE:
+                own[key] = item.copy() if cls is ndarray and not item.dtype.hasobject else snapshot(item)
         return own
+    if cls is ndarray and not value.dtype.hasobject:
+        return value.copy()
     return value if cls in _IMMUTABLE else copy.deepcopy(value)

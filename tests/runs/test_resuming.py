@@ -245,3 +245,22 @@ def test_runs_that_start_together_get_different_folders(tmp_path):
             threads.map(lambda _: RunFolder.create(str(tmp_path), "ppo", "ALE/Pong-v5"), range(40))
         )
     assert {folder.path.name for folder in folders} == {f"ALE-Pong-v5_{number}" for number in range(1, 41)}
+
+
+@pytest.mark.slow
+def test_a_run_keeps_to_the_model_that_it_began_with(tmp_path):
+    base = f"--algo ppo_mask --env tests.toys:Doors --vec-env dummy --eval-freq 64 -params n_envs:1 {SMALL}"
+    first, other = (
+        finish(base, "policy_kwargs:dict(net_arch=[7]) -n 32 -f", tmp_path / name).final_model
+        for name in "ab"
+    )
+    words = base, "-n 192 --resume -f", tmp_path / "logs"
+    folder = train(*words, "-i", first, listener=StopAt(64)).folder
+    assert "began with another model" in text_of(check(*words, "-i", other).problems)
+    first.unlink()
+    shutil.rmtree(folder.path / "checkpoints")
+    record = record_of(finish(*words).path)
+    assert (record["num_timesteps"], record["started_from"]["path"]) == (192, str(first))
+    assert record["config"]["policy_kwargs"] == {"net_arch": [7]}
+    train(*words, listener=StopAt(64))
+    assert "began with no model" in text_of(check(*words, "-i", other).problems)

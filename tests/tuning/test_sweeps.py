@@ -49,3 +49,15 @@ def test_resume_finishes_an_interrupted_sweep(tmp_path, capsys):
     # A run ends with a whole rollout, and the stop fell inside one.
     assert [record_of(path)["num_timesteps"] // 64 for path in tmp_path.glob("logs/*/*")] == [200] * 3
     assert (runs[1] / "Dial.zip").stat().st_mtime_ns == first
+
+
+def test_a_sweep_from_a_first_model_is_resumed_and_told_from_one_without(tmp_path, capsys):
+    flags = conf(tmp_path, {})
+    first = finish(flags, "-params policy_kwargs:dict(net_arch=[7]) -f", tmp_path / "first").final_model
+    command(capsys, "train", flags, "--seeds 1 -i", first)
+    record = runs_by_seed(tmp_path)[1] / "run.json"
+    record.write_text(record.read_text().replace('"finished"', '"interrupted"'))
+    assert command(capsys, "train", flags, "--seeds 1 --resume -i", first)[0] == 0
+    assert [record_of(path)["status"] for path in (tmp_path / "logs/ppo_mask").iterdir()] == ["finished"]
+    command(capsys, "train", flags, "--seeds 1 --resume -params policy_kwargs:dict(net_arch=[7])")
+    assert len(list((tmp_path / "logs/ppo_mask").iterdir())) == 2

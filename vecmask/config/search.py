@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from vecmask.config.references import as_json
 from vecmask.config.run_config import RunConfig
@@ -13,6 +14,13 @@ KEEP, OTHERS = "keep", "others"
 _RANGE_KEYS = ("low", "high", "log", "step")
 _FORMS = f"Write a list of choices, {{low: 1e-5, high: 1e-3, log: true}}, or {KEEP}."
 _OTHERS_FORM = f"`{OTHERS}: {KEEP}` searches only what is listed. Otherwise leave it out."
+_BUFFER_KEYS = (
+    "buffer_size",
+    "n_steps",
+    "optimize_memory_usage",
+    "replay_buffer_class",
+    "replay_buffer_kwargs",
+)
 _POLICY_KEYS = ("policy", "policy_kwargs", "use_sde")
 
 
@@ -41,8 +49,14 @@ class Search:
 
 
 def is_fixed_by_model(config: RunConfig, path: str) -> bool:
-    """With `-i` the policy is the file's, whatever the settings say."""
-    return bool(config.trained_agent) and path.partition(".")[0] in _POLICY_KEYS
+    """With `-i` the policy, its statistics and any replay buffer are the saved ones."""
+    if not config.trained_agent:
+        return False
+    fixed = [*_POLICY_KEYS, "zero_policy", "normalize"]
+    if config.algorithm.off_policy:
+        has_buffer = Path(config.trained_agent).with_name("replay_buffer.pkl").exists()
+        fixed += ["ent_coef", *_BUFFER_KEYS * has_buffer]  # A learnt coefficient is among the weights.
+    return path.partition(".")[0] in fixed
 
 
 def read_search(config: RunConfig) -> Search:

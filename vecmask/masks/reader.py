@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from numpy import ndarray
 
 from vecmask.errors import MaskError
 from vecmask.masks.decode import DECODERS, possible_formats
@@ -46,6 +47,8 @@ class MaskReader:
         if left := self.finding.formats.intersection(formats):
             self.finding = replace(self.finding, formats=left)
             self._decode = DECODERS[min(left)] if len(left) == 1 else self._decode_both_ways
+            # One byte a flag for a Discrete space is the usual mask, and needs no decoding.
+            self._plain_shape = (self._layout.width,) if self._is_flat and left == {"flags"} else None
 
     def _decode_both_ways(self, value: Any, layout: MaskLayout) -> bytes:
         value = list(value) if isinstance(value, Iterator) else value
@@ -58,12 +61,18 @@ class MaskReader:
 
     def read(self, obs: Any, info: Any, may_be_empty: bool = False) -> bytes | None:
         """One byte for each flag, or None if there is no mask. An empty one follows `on_empty_mask`."""
-        if not self.has_discovered:
+        if (get := self._get) is None:
+            if self.has_discovered:
+                return None
             self.discover(obs, info)
-        if self._get is None:
-            return None
+            return self.read(obs, info, may_be_empty)
         try:
-            flags = self._decode(self._get(obs, info), self._layout)
+            value = get(obs, info)
+            if type(value) is ndarray and value.shape == self._plain_shape and value.itemsize == 1:
+                flags = value.tobytes()
+                if 1 in flags and not flags.strip(b"\0\1"):
+                    return flags
+            flags = self._decode(value, self._layout)
             return flags if (self._is_flat and 1 in flags) or may_be_empty else self._if_empty(flags)
         except MaskFault as fault:
             fault.label = fault.label or self.options.label
@@ -97,9 +106,7 @@ class MaskReader:
 
         :param ages: the steps that each env of the whole batch has taken in its episode
         """
-        # One byte a flag for a Discrete space needs no look at each row.
-        is_plain = type(rows) is np.ndarray and rows.itemsize == 1 and rows.shape[1:] == out.shape[1:]
-        is_plain = is_plain and self._is_flat and self.finding.formats == {"flags"}
+        is_plain = type(rows) is ndarray and rows.itemsize == 1 and rows.shape[1:] == self._plain_shape
         if is_plain and not rows.tobytes().strip(b"\0\1") and b"\0" not in rows.any(1).tobytes():
             out[ids] = rows
             return []

@@ -129,7 +129,7 @@ def folders_can_be_written(config: RunConfig) -> Iterator[Problem]:
 
 def trained_agent_exists(config: RunConfig) -> Iterator[Problem]:
     if config.trained_agent and not Path(config.trained_agent).is_file():
-        fix = "Give a model's .zip. To go on with a run that was stopped, use --resume."
+        fix = "Give a model's .zip. To go on with a run that was stopped, use --resume and no -i."
         yield Problem("-i", f"{config.trained_agent} is not a file.", fix)
 
 

@@ -10,7 +10,7 @@ from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, Problem, shown, without_passwords
 from vecmask.runs.folder import RunFolder
-from vecmask.runs.record import Record, identity, read_record, resumable_runs
+from vecmask.runs.record import Record, identity, read_record, resumable_runs, started_from
 from vecmask.runs.start_point import find_start_point
 
 
@@ -56,7 +56,7 @@ def find_run(plan: Plan) -> Plan:
     config = replace(config, seed=record["seed"] if config.seed < 0 else config.seed)
     asked = without_passwords(record.get("asked_config") or record["config"])
     before = _with_backend(asked, record["plan"]["vec_env"])
-    now = _with_backend(identity(config), plan.vec_env)
+    now = _with_backend(identity(config.as_asked()), plan.vec_env)
     problems = [
         Problem(
             key if key.startswith("-") else config.where(key) if key in config.settings else "--resume",
@@ -66,9 +66,19 @@ def find_run(plan: Plan) -> Plan:
         for key in sorted({*before, *now})
         if before.get(key) != now.get(key)
     ]
+    first = (record.get("started_from") or {}).get("path", "")
+    if config.trained_agent and not started_from(record, config.trained_agent):
+        model = f"another model, then at {first}" if first else "no model"
+        what = f"the run in {folder.path} began with {model}."
+        problems.append(Problem("-i", what, "Leave out -i to go on with it, or --resume to start a new run."))
     if problems:
         raise ConfigError(*problems)
-    find_start_point(folder, record)
+    config = replace(config, trained_agent=config.trained_agent or first)
+    if find_start_point(folder, record).path is None and not started_from(record, config.trained_agent):
+        what = (
+            f"the run in {folder.path} has saved nothing, and its first model, {first}, is gone or changed."
+        )
+        raise ConfigError(Problem("--resume", what, "Give that model with -i, or leave out --resume."))
     return replace(plan, config=config, resume_from=str(folder.path))
 
 

@@ -69,7 +69,7 @@ def search_takes_effect(study: StudyConfig, config: RunConfig) -> Iterator[Probl
     if not (study.optimize_hyperparameters and config.trained_agent) or (found := look_up(config)).problems:
         return
     if fixed := [path for path in read_search(found.config).dimensions if is_fixed_by_model(config, path)]:
-        what = f"search: {', '.join(fixed)} cannot be searched: with -i the policy is that of the file."
+        what = f"search: {', '.join(fixed)} cannot be searched: with -i the saved files decide it."
         yield Problem(found.config.where("search"), what, "Remove it from search, or leave out -i.")
 
 

@@ -24,8 +24,9 @@ from vecmask.config.settings import Setting
 from vecmask.envs.shapes import same_shapes
 from vecmask.errors import ConfigError, Problem, one_line, shown
 from vecmask.runs.folder import RunFolder, folder_name
-from vecmask.runs.models import damage_in, vec_normalize_of
-from vecmask.runs.record import read_record
+from vecmask.runs.models import vec_normalize_of
+from vecmask.runs.record import read_record, started_from
+from vecmask.runs.start_point import find_start_point
 from vecmask.vec import normalize
 from vecmask.vec.keys import safe_key
 
@@ -36,12 +37,12 @@ _EMPTY_BUFFER = "copy the model to a folder without replay_buffer.pkl, to start 
 
 
 def starting_model(plan: Plan) -> Path | None:
-    """That of `-i`. A run that began from one and is resumed without the flag has its checkpoint."""
-    if plan.config.trained_agent or plan.resume_from is None:
-        return Path(plan.config.trained_agent) if plan.config.trained_agent else None
-    folder = RunFolder(Path(plan.resume_from), folder_name(plan.config.env))
-    checkpoints = folder.checkpoints() if "asked_config" in (read_record(folder) or {}) else []
-    return next((path for _, path in checkpoints if not damage_in(path)), None)
+    """That of `-i`. A run that began with one that is now gone has its own newest model."""
+    given = Path(plan.config.trained_agent) if plan.config.trained_agent else None
+    if plan.resume_from is None or given is None:
+        return given
+    record = read_record(folder := RunFolder(Path(plan.resume_from), folder_name(plan.config.env))) or {}
+    return given if started_from(record, str(given)) else find_start_point(folder, record).path
 
 
 def with_settings_of(saved: Path, config: RunConfig) -> tuple[RunConfig, list[Problem]]:

@@ -1,5 +1,6 @@
 """Take a checkpoint, and give a model back what it holds."""
 
+import pickle
 import random
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from vecmask.algos.dqn.replay import truncate_episodes
 from vecmask.errors import saving
 from vecmask.runs import models
-from vecmask.runs.damage import read_pickle
+from vecmask.runs.damage import reading
 from vecmask.runs.files import replacing, sync
 from vecmask.runs.folder import RunFolder
 
@@ -100,7 +101,8 @@ class Checkpoint:
         """Give the model the stored buffer, with open episodes truncated. False if there is none."""
         buffer = models.read_extra(self.path, "replay_buffer")
         if self.state is None and (beside := self.path.with_name("replay_buffer.pkl")).exists():
-            buffer = read_pickle(beside)
+            with reading(beside, "Restore it, or remove it to have the buffer filled anew."):
+                buffer = pickle.loads(beside.read_bytes())
         if buffer is None or not isinstance(model, OffPolicyAlgorithm):
             return False
         buffer.device, model.replay_buffer = model.device, buffer

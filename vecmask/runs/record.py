@@ -1,5 +1,6 @@
 """A run's metadata: our run.json, and the zoo's config.yml, args.yml and command.txt."""
 
+import hashlib
 import json
 import os
 import platform
@@ -59,10 +60,24 @@ def new_record(plan: Plan) -> Record:
         "seed": plan.config.seed,
         "plan": without_passwords(plan.as_json()),
         "config": identity(plan.config),
+        **({} if plan.resume_from else {"started_from": first_model(plan.config.trained_agent)}),
         "pickled_settings": sorted(_objects(plan.config)),
         **({} if asked == identity(plan.config) else {"asked_config": asked}),
         "versions": versions | {name: metadata.version(name) for name in _PACKAGES},
     }
+
+
+def first_model(path: str) -> Record | None:
+    """The model of `-i`, which is known by its content. None if there is none."""
+    if not Path(path).is_file():
+        return None
+    return {"path": path, "sha256": hashlib.sha256(Path(path).read_bytes()).hexdigest()}
+
+
+def started_from(record: Record, path: str) -> bool:
+    """Whether the run began with that model, or with none if there is none. One of 0.1.0 may have."""
+    given = first_model(path)
+    return (record.get("started_from", given) or {}).get("sha256") == (given or {}).get("sha256")
 
 
 def identity(config: RunConfig) -> Record:

@@ -1,9 +1,7 @@
 """What a study's trials have in common. Scores that were earned under other conditions are not mixed in."""
 
-import hashlib
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
 import optuna
 from optuna.trial import TrialState
@@ -12,7 +10,7 @@ from vecmask.config.backends import is_vectorised
 from vecmask.config.references import Values, as_json
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, Problem, shown, without_passwords
-from vecmask.runs.record import command_line
+from vecmask.runs.record import command_line, first_model
 
 _TASK = ("algo", "env", "vec_env")
 _ONLY_NOTED = ("n_timesteps", "--eval-episodes")
@@ -21,7 +19,7 @@ _ONLY_NOTED = ("n_timesteps", "--eval-episodes")
 
 def conditions_of(config: RunConfig) -> Values:
     """As the study's attributes. The model of `-i` goes by its content, since machines differ in paths."""
-    start = config.trained_agent and hashlib.sha256(Path(config.trained_agent).read_bytes()).hexdigest()
+    start = first_model(config.trained_agent)
     conditions = {
         "algo": config.algo,
         "env": config.env,
@@ -29,7 +27,7 @@ def conditions_of(config: RunConfig) -> Values:
         "n_timesteps": config.n_timesteps,
         "entry": config.hyperparams,
         "flags": {
-            "-i": f"a model with SHA-256 {start[:16]}" if start else None,
+            "-i": f"a model with SHA-256 {start['sha256'][:16]}" if start else None,
             "--eval-env-kwargs": config.eval_env_kwargs,
             "--eval-episodes": config.eval_episodes,
         },

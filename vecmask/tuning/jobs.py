@@ -6,10 +6,11 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import chdir
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from vecmask.config.run_config import RunConfig
+from vecmask.config.run_config import FROM_TRAINED_AGENT, RunConfig
 from vecmask.errors import ConfigError, VecmaskError, one_line, without_passwords
 from vecmask.experiment import Outcome, Scoring, train
 from vecmask.preflight.facts import EnvFacts
@@ -34,6 +35,8 @@ class Job:
     facts: EnvFacts | None
     files: str = "none"
     scoring: Scoring = field(default_factory=Scoring)
+    drawn: tuple[str, ...] = ()
+    """The settings that a trial is to try."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +101,8 @@ class _Reporter(ProgressListener):
 def run_job(job: Job, send: Send, stop: StopSignals | None = None) -> Result:
     """Run preflight and train. An error is returned in the Result, never raised."""
     try:
-        with tempfile.TemporaryDirectory() as scratch:
+        # A job's code may change the working folder, and the next job is not to start there.
+        with tempfile.TemporaryDirectory() as scratch, chdir(Path.cwd()):
             return _run(job, _Reporter(send), stop, Path(scratch))
     except (Exception, SystemExit) as error:
         return Result("failed", cause=one_line(error), details=traceback.format_exc())
@@ -116,6 +120,8 @@ def _run(job: Job, reporter: _Reporter, stop: StopSignals | None, scratch: Path)
         return Result(
             "refused", cause=" ".join(without_passwords(str(ConfigError(*report.problems))).split())
         )
+    if kept := [key for key in job.drawn if report.plan.config.where(key) == FROM_TRAINED_AGENT]:
+        return Result("refused", cause=f"-i keeps the saved {kept[0]}. Set it to keep in search.")
     outcome = train(report.plan, reporter, job.files != "none", job.scoring, stop)
     status = "pruned" if reporter.was_pruned and outcome.status == "interrupted" else outcome.status
     score = outcome.score if status == "finished" else None  # A job can fail after it was scored.

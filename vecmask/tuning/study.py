@@ -48,7 +48,7 @@ def job_for(config: RunConfig, facts: EnvFacts | None, settings: Values, seed: i
     is_same_env = not any(path.partition(".")[0] in PROBED_KEYS for path in settings)
     changed = config.with_paths(settings, name).without("search")
     quiet = replace(changed, seed=seed, tensorboard_log="", track=False, video=False, save_freq=-1)
-    return Job(quiet, facts if is_same_env else None, scoring=Scoring(0))
+    return Job(quiet, facts if is_same_env else None, scoring=Scoring(0), drawn=tuple(settings))
 
 
 class Study(JobSource):

@@ -10,7 +10,7 @@ from vecmask.preflight.facts import EnvFacts
 from vecmask.preflight.resume import find_run
 from vecmask.runs.damage import read_evaluations
 from vecmask.runs.folder import RunFolder
-from vecmask.runs.record import Record, identity, resumable_runs
+from vecmask.runs.record import Record, identity, resumable_runs, started_from
 from vecmask.tuning.driver import JobList, Row
 from vecmask.tuning.jobs import Job, Result
 
@@ -28,6 +28,7 @@ class Sweep(JobList):
             folder, record = newest.get(seed, (None, {"status": None}))
             as_planned = replace(plan.config, seed=seed, resume=True)
             is_same = without_passwords(record.get("config")) == identity(as_planned)
+            is_same &= started_from(record, as_planned.trained_agent)
             if folder and record["status"] == "finished" and is_same:
                 done[f"seed {seed}"] = Result("finished", _score(folder, record), folder=str(folder.path))
                 continue

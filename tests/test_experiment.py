@@ -70,6 +70,7 @@ def test_masks_hold_in_training_evaluation_and_enjoy(words, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("env", ["pictures", "two_choices"])
+@pytest.mark.slow
 def test_images_and_several_choices_train_under_masks(env, tmp_path, capsys):
     which = f"--algo ppo_mask --env tests.toys:{env} -f", tmp_path
     finish(*which, f"-n 128 -params {SMALL}")
@@ -104,6 +105,7 @@ def test_one_seed_gives_one_model_on_any_backend(tmp_path):
     assert not np.array_equal(first, another_seeds)
 
 
+@pytest.mark.slow
 def test_a_python_config_with_its_own_classes_trains_and_plays(tmp_path, capsys):
     from stable_baselines3 import PPO
 
@@ -154,6 +156,7 @@ def test_a_trained_agent_starts_a_new_run_with_its_weights_and_buffer(tmp_path):
         (["fault:inf reward"], DivergedError, "env 3, step 250: its reward is infinite"),
     ],
 )
+@pytest.mark.slow
 def test_a_failing_env_ends_the_run_with_the_cause_after_saving(fault, kind, said, tmp_path):
     outcome = train(FAULTY, "victim:13", fault, "-f", tmp_path)
     assert isinstance(outcome.error, kind)
@@ -166,6 +169,7 @@ def test_a_failing_env_ends_the_run_with_the_cause_after_saving(fault, kind, sai
 
 
 @pytest.mark.parametrize("learner", ["auto", "stock"])
+@pytest.mark.slow
 def test_a_loss_that_is_not_finite_overwrites_no_model(learner, tmp_path):
     outcome = train(FAULTY, ["fault:huge reward"], f"--learner {learner} --save-freq 800 -f", tmp_path)
     assert isinstance(outcome.error, NonFiniteUpdateError)

@@ -230,6 +230,7 @@ def test_a_conflict_is_one_warning_of_the_plan_and_the_run_trains(case, tmp_path
 
 
 @pytest.mark.parametrize("case", ["dummy", "native, next step", "parallel on dummy", "aec on dummy"])
+@pytest.mark.slow
 def test_the_format_that_the_probe_settles_holds_in_training_and_enjoy(case, tmp_path, capsys):
     flags = flags_of(case, "two doors")
     folder = finish(flags, "-n 64 --eval-freq -1 -params n_envs:2", SMALL, "-f", tmp_path)
@@ -239,6 +240,7 @@ def test_the_format_that_the_probe_settles_holds_in_training_and_enjoy(case, tmp
 
 
 @pytest.mark.parametrize("case", ["parallel on dummy", "aec on dummy"])
+@pytest.mark.slow
 def test_a_format_that_shows_late_is_no_fault_of_a_game_under_any_algorithm(case, tmp_path):
     assert not check(flags_of(case, "two doors"), "-params n_envs:2").plan.repairs
     flags = flags_of(case, "two doors"), "strict:False --algo ppo -n 64 --eval-freq -1 -params", SMALL

@@ -97,6 +97,7 @@ def test_a_dead_or_hung_worker_is_named_and_close_leaves_nothing(fault, cause, v
     assert all(map(is_gone, pids))
 
 
+@pytest.mark.slow
 def test_close_returns_in_the_middle_of_a_hung_step():
     venv = MaskedSubprocVecEnv([partial(toys.Faulty, "hang in C", at=1, strict=False)] * 2)
     pids = [process.pid for process in venv.processes]

@@ -74,6 +74,7 @@ def updates_in(model):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_an_interrupted_run_goes_on_from_its_checkpoint(name, copy_of, capsys):
     folder = run_in(copy_of(name, "interrupted"))
     released = run_in(FIXTURES / name / "interrupted")

@@ -19,6 +19,7 @@ def shipped(label):
             yield report.config
 
 
+@pytest.mark.slow
 def test_every_entry_of_the_zoo_is_read():
     configs = list(shipped("rl_zoo3/hyperparams"))
     assert len(configs) == 283

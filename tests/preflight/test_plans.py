@@ -59,6 +59,7 @@ def test_some_envs_get_a_worker_each_in_evaluation_too(env, said, tmp_path):
     assert folder.best_model.exists()
 
 
+@pytest.mark.slow
 def test_her_with_several_envs_waits_for_an_episode(tmp_path):
     folder = finish(
         HER, "n_envs:4 gradient_steps:4 batch_size:8 policy_kwargs:dict(net_arch=[8]) -n 200 -f", tmp_path

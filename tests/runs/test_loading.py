@@ -23,6 +23,7 @@ from vecmask.runs.saved import SavedRun
         "vec_env_wrapper:stable_baselines3.common.vec_env.VecNormalize",
     ],
 )
+@pytest.mark.slow
 def test_raw_observations_give_the_actions_of_the_runs_own_stack(tmp_path, closing, flags):
     folder = finish(flags, SMALL, "learning_rate:0.03 n_envs:2 -n 128 --vec-env dummy -f", tmp_path)
     run, path = SavedRun.at(folder.path)

@@ -69,6 +69,7 @@ def test_a_killed_run_goes_on_with_no_gap_and_no_double_count(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_resuming_twice_from_one_checkpoint_gives_one_model(tmp_path):
     as_if_killed(RUN, "--save-freq 384 -f", tmp_path / "a", at=576)
     shutil.copytree(tmp_path / "a", tmp_path / "b")
@@ -87,6 +88,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(tmp_path):
     assert load_results(str(folder.path))["l"].sum() == 1536
 
 
+@pytest.mark.slow
 def test_a_run_killed_before_it_saved_anything_starts_again_in_its_folder(tmp_path):
     folder = as_if_killed(RUN, "-f", tmp_path, at=192)
     folder.best_model.unlink()

@@ -16,6 +16,7 @@ def draw(config, seed=0):
 
 
 @pytest.mark.parametrize("algo", ALGORITHMS)
+@pytest.mark.slow
 def test_every_algorithm_has_a_space_whose_samples_pass_preflight(algo):
     env = (
         "Taxi-v4"

@@ -85,6 +85,7 @@ def test_what_is_returned_is_not_overwritten_by_the_next_step(backend):
     np.testing.assert_equal(kept, copies)
 
 
+@pytest.mark.slow
 def test_attributes_reach_the_layer_that_owns_them(backend):
     venv = backend([lambda: Monitor(toys.Doors())] * 3)
     venv.set_attr("length", 1, indices=[2])
@@ -148,6 +149,7 @@ def test_an_envs_exception_arrives_with_its_index_and_traceback(backend):
         backend([toys.Doors, partial(toys.Faulty, "constructor")])
 
 
+@pytest.mark.slow
 def test_the_stock_maskable_ppo_trains_under_wrappers(backend):
     venv = VecFrameStack(VecNormalize(make_vec_env(toys.Doors, 3, seed=0, vec_env_cls=backend)), 2)
     model = sb3_contrib.MaskablePPO("MlpPolicy", venv, n_steps=32, batch_size=32, n_epochs=1).learn(96)

@@ -158,6 +158,7 @@ def test_envpools_entry_is_not_given_to_another_env_of_that_id(monkeypatch):
         ("--env CartPole-v1 --algo ppo_mask", "needs an action mask"),
     ],
 )
+@pytest.mark.slow
 def test_what_envpool_cannot_do_is_refused_with_the_way_out(flags, said):
     assert said in text_of(check("--vec-env envpool", flags).problems)
 

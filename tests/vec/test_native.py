@@ -55,6 +55,7 @@ def test_what_cannot_be_made_correct_is_refused_with_the_reason(flags, said):
     assert said in text_of(check(flags, "-params n_envs:2").problems)
 
 
+@pytest.mark.slow
 def test_gymnasiums_cartpole_learns_and_plays(tmp_path, capsys):
     job = "--algo ppo --env CartPole-v1 -f", tmp_path
     finish(*job, "--vec-env native -n 15000 --seed 0")

@@ -49,15 +49,19 @@ def test_an_env_with_no_pictures_is_refused_before_training():
     assert "gives no pictures" in text_of(check("--algo ppo_mask --env tests.toys:Doors --video").problems)
 
 
-@pytest.mark.slow
-def test_tensorboard_and_wandb_get_the_same_metrics_the_config_and_the_videos(tmp_path, monkeypatch):
+@pytest.fixture
+def offline_wandb(tmp_path, monkeypatch):
     pytest.importorskip("wandb")
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
     for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(tmp_path))
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+
+
+@pytest.mark.slow
+def test_tensorboard_and_wandb_get_the_same_metrics_the_config_and_the_videos(tmp_path, offline_wandb):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
     job = "train.py --algo ppo_mask --env Taxi-v4 --env-kwargs max_episode_steps:5 -n 384 --eval-freq 256"
     done = run(job, "--video --track -params", SMALL, "-tb", tmp_path / "tb", "-f", tmp_path)
     assert done.returncode == 0, done.stderr
@@ -78,12 +82,7 @@ def test_tensorboard_and_wandb_get_the_same_metrics_the_config_and_the_videos(tm
 
 
 @pytest.mark.slow
-def test_wandb_is_told_that_a_run_failed(tmp_path, monkeypatch):
-    pytest.importorskip("wandb")
-    for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
-        monkeypatch.setenv(name, str(tmp_path))
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+def test_wandb_is_told_that_a_run_failed(tmp_path, offline_wandb):
     job = "train.py --algo ppo_mask --env tests.toys:Faulty --vec-env dummy --env-kwargs fault:raise at:300"
     assert "saved in" in run(job, "--track -params", SMALL, "-f", tmp_path).stdout
     records = wandb_records(next(tmp_path.rglob("*.wandb")))

@@ -12,7 +12,8 @@ from contextlib import suppress
 import vecmask
 
 _HEAVY = (
-    "torch stable_baselines3 sb3_contrib rl_zoo3 optuna sqlalchemy scipy matplotlib ray envpool onnxruntime"
+    "torch stable_baselines3 sb3_contrib rl_zoo3 optuna sqlalchemy scipy matplotlib ray envpool onnxruntime "
+    "numba"
 ).split()
 
 sys.modules.update(dict.fromkeys(_HEAVY))  # An import of one of these now fails at once.

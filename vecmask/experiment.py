@@ -133,6 +133,9 @@ class _Run:
             )
 
         model = build_model(plan, venv, start)
+        if config.algorithm.acts_in_workers and config.learner != "stock":
+            rollouts = config.rollouts if plan.rollouts == "workers" else "lockstep"
+            vars(model).update(rollouts=rollouts, update_threads=plan.update_threads)
         venv.seed(seed)
         model.set_logger(self.resources.enter_context(closing(make_logger(config, model, self.writer))))
         callback = TrainingCallback(plan, eval_env, self.writer, self.stop, self.listener)

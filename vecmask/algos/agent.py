@@ -14,6 +14,7 @@ from vecmask import nested
 from vecmask.algos.acting import Actor
 from vecmask.envs.adapting import SpaceAdapter
 from vecmask.envs.pettingzoo.spaces import AgentSpaces
+from vecmask.envs.preprocessing import with_new_frame
 from vecmask.errors import MaskError, VecmaskError, one_line
 from vecmask.masks.decode import decode_flags
 from vecmask.masks.faults import InvalidMask
@@ -192,10 +193,7 @@ class Agent:
         return parts, () not in leading
 
     def _stacked(self, key: Any, frame: np.ndarray, state: State | None, starts: np.ndarray) -> np.ndarray:
-        """As `VecFrameStack`: the oldest frame first, and zeros before an episode's start."""
         axis = dict(self.frame_shapes(key))[frame.shape[1:]]
         if state is None or state.frames is None:
             return np.concatenate([np.zeros_like(frame)] * (self.n_stack - 1) + [frame], axis)
-        kept = np.delete(state.frames[key], slice(frame.shape[axis]), axis)
-        kept[starts] = 0
-        return np.concatenate([kept, frame], axis)
+        return with_new_frame(state.frames[key].astype(frame.dtype, copy=False), frame, axis, starts)

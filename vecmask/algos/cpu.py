@@ -2,11 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 
 import numpy as np
 import torch
-from threadpoolctl import ThreadpoolController
 from torch.distributions import Distribution
 
 from vecmask.algos.internals import distributions_validate
@@ -22,27 +20,14 @@ def threads_worth_using(weights: int, rows: int) -> int:
     return min(wanted, usable_cores()) if wanted > 1 else 1
 
 
-@cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
-
-
 @contextmanager
-def numpy_arithmetic(threads: int) -> Iterator[None]:
-    """Give NumPy up to `threads` of torch's threads, and have the processor take denormal numbers for 0.
-
-    Adam's moments for an input that is seldom nonzero decay into denormals, which are a hundred times slower.
-    """
-    allowed = torch.get_num_threads()
+def denormals_as_zero() -> Iterator[None]:
+    """For this thread. Adam's moments for a rare input decay into denormals, which can be far slower."""
     was_flushing = np.float32(1e-20) * np.float32(1e-20) == 0
     torch.set_flush_denormal(True)
-    torch.set_num_threads(1)
     try:
-        # A NaN is noticed after the update, and reported once.
-        with _blas().limit(limits=min(threads, allowed)), np.errstate(all="ignore"):
-            yield
+        yield
     finally:
-        torch.set_num_threads(allowed)
         torch.set_flush_denormal(bool(was_flushing))
 
 

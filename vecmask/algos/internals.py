@@ -8,9 +8,6 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import RolloutBuffer
 from torch import nn
 
-fused_adam = torch._fused_adam_
-"""The kernel behind `torch.optim.Adam(fused=True)`."""
-
 HOOK_TABLES = {
     nn.Module: ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
     nn.Parameter: ("_backward_hooks", "_post_accumulate_grad_hooks"),

@@ -1,6 +1,6 @@
 """`PPO` and `MaskablePPO`: the stock classes, with the same maths and model file, and less overhead.
 
-`rollouts.py` collects the data, `train` here updates on it, and `fused/ppo_update.py` has the loss.
+`rollouts.py` collects the data, `train` here updates on it, and `kernels/source/ppo.py` has the loss.
 """
 
 import math
@@ -10,19 +10,36 @@ from typing import Any, cast
 import numpy as np
 import sb3_contrib
 import stable_baselines3
+import torch
 from gymnasium import spaces
 from sb3_contrib.common.maskable.buffers import MaskableDictRolloutBuffer, MaskableRolloutBuffer
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.utils import explained_variance
+from stable_baselines3.common.vec_env import VecEnv
 
 from vecmask.algos import cpu, internals
+from vecmask.algos.collectors import Collector, FusedCollector, draw_seed
 from vecmask.algos.fused import actor_critic
 from vecmask.algos.fused.actor_critic import FusedActorCritic
 from vecmask.algos.fused.eligibility import is_patched
-from vecmask.algos.fused.ppo_update import Epoch, Rollout, Settings, train_epoch
-from vecmask.algos.rollouts import Collector, FusedCollector, OnPolicyLearner
-from vecmask.nested import Obs, map_leaves
+from vecmask.algos.fused.ppo_update import SecondCore, run_update
+from vecmask.algos.rollouts import OnPolicyLearner
+from vecmask.backends.cores import usable_cores
+from vecmask.config.run_config import ROLLOUTS
+from vecmask.errors import ConfigError, Problem, not_one_of
+from vecmask.kernels.actor import GREEDY
+from vecmask.kernels.arguments import (
+    APPROX_KL,
+    CLIP_FRACTION,
+    ENTROPY,
+    POLICY_LOSS,
+    STOPPED,
+    VALUE_LOSS,
+    PpoUpdate,
+)
+from vecmask.nested import Obs
 from vecmask.policies.masking import masked_distribution
+from vecmask.vec import ahead
 from vecmask.vec.keys import with_safe_keys
 
 _STOCK_BUFFERS = (RolloutBuffer, DictRolloutBuffer, MaskableRolloutBuffer, MaskableDictRolloutBuffer)
@@ -39,11 +56,14 @@ class _ValidRows:
         joins = join_lone_row and len(bounds) > 2 and bounds[-1] == bounds[-2] + 1
         self.bounds = np.delete(bounds, -2) if joins else np.array(bounds)
         self.is_as_stock = len(self.rows) == self.size and not joins
-        self.values = self.flat(buffer.values)[self.rows, 0]
-        self.returns = self.flat(buffer.returns)[self.rows, 0]
+        self.values, self.returns = (
+            array.ravel()[self.stored(self.rows)] for array in (buffer.values, buffer.returns)
+        )
 
-    def flat(self, array: np.ndarray) -> np.ndarray:
-        return array if self.buffer.generator_ready else self.buffer.swap_and_flatten(array)
+    def stored(self, rows: np.ndarray) -> np.ndarray:
+        """Where these rows lie in the buffer's arrays, which go step by step until SB3 has flattened them."""
+        env, step = np.divmod(rows, self.buffer.buffer_size)
+        return rows if self.buffer.generator_ready else step * self.buffer.n_envs + env
 
     def shuffled(self) -> np.ndarray:
         return self.rows[np.random.permutation(len(self.rows))]
@@ -62,6 +82,13 @@ class _BasePPO(OnPolicyLearner):
     normalize_advantage: bool
     target_kl: float | None
     _fused: FusedActorCritic | None = None
+    _second_core: SecondCore | None = None
+
+    rollouts = "auto"
+    """Where actions are picked: "auto", "workers" or "lockstep", as with `--rollouts`."""
+
+    update_threads: int | None = None
+    """With 2, the fused update gives the critic a core of its own. None follows `torch.get_num_threads()`."""
 
     def _unsupported_reasons(self) -> Iterator[str]:
         yield from actor_critic.unsupported_reasons(self.policy)
@@ -79,11 +106,23 @@ class _BasePPO(OnPolicyLearner):
         return self._fused
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_fused"]
+        return [*super()._excluded_save_params(), "_fused", "_second_core", "rollouts", "update_threads"]
 
     def _collector(self, buffer: RolloutBuffer, reads_locals: bool) -> Collector:
         fused = self._fused_policy()
         return FusedCollector(self, buffer, fused, reads_locals) if fused else Collector(self, buffer)
+
+    def _workers_for(self, env: VecEnv, collector: Collector, reads_locals: bool) -> bool:
+        if self.rollouts not in ROLLOUTS:
+            raise ConfigError(not_one_of("rollouts", self.rollouts, ROLLOUTS))
+        if self.rollouts != "workers":
+            would_differ = reads_locals or type(collector) is Collector or ahead.has_running_statistics(env)
+            return self.rollouts == "auto" and not would_differ and not any(ahead.needs_each_step(env))
+        reasons = [*ahead.needs_each_step(env), *["gSDE is on"] * self.use_sde]
+        reasons += [f"the policy is on {self.device}"] * (self.device.type != "cpu")
+        if reasons:
+            raise ConfigError(Problem("rollouts", f"the workers cannot act: {reasons[0]}.", "Use 'auto'."))
+        return True
 
     def train(self) -> None:
         # The stock MaskablePPO makes NaN of a last minibatch of one. Here that row joins the one before.
@@ -102,62 +141,78 @@ class _BasePPO(OnPolicyLearner):
         self._check_loss(self.logger.name_to_value.get("train/loss", 0))
 
     def _train_fused(self, fused: FusedActorCritic, data: _ValidRows) -> None:
-        buffer, net, progress = data.buffer, fused.trainable, self._current_progress_remaining
         self.policy.set_training_mode(True)
         self._update_learning_rate(self.policy.optimizer)
-        settings = Settings(
-            clip_range=self.clip_range(progress),
-            clip_range_vf=None if self.clip_range_vf is None else self.clip_range_vf(progress),
-            normalize_advantage=self.normalize_advantage,
-            ent_coef=float(self.ent_coef),
-            vf_coef=float(self.vf_coef),
-            max_grad_norm=float(self.max_grad_norm),
-            target_kl=self.target_kl,
-        )
-        scalars = (buffer.log_probs, buffer.values, buffer.advantages, buffer.returns)
-        rollout = Rollout(
-            map_leaves(data.flat, buffer.observations),
-            data.flat(buffer.actions).astype(fused.action_dtype),
-            data.flat(cast(MaskableRolloutBuffer, buffer).action_masks == 0) if self.takes_masks else None,
-            *(data.flat(array)[:, 0].astype(np.float32) for array in scalars),
-        )
+        update = self._update_of(fused, data)
+        threads = min(self.update_threads or torch.get_num_threads(), usable_cores())
+        self._second_core = self._second_core or SecondCore()
 
-        epochs: list[Epoch] = []
-        with cpu.numpy_arithmetic(cpu.threads_worth_using(net.parameters.size, int(data.bounds[1]))):
-            net.parameters.load()
-            while len(epochs) < self.n_epochs and not (epochs and epochs[-1].stopped_early):
-                epochs.append(train_epoch(net, rollout, data.shuffled(), data.bounds, settings))
-        last = epochs[-1]
-        loss = last.policy_gradient_loss + settings.ent_coef * last.entropy_loss
-        loss += settings.vf_coef * last.value_loss
-        self._check_loss(loss[-1] if net.parameters.are_finite() else math.nan)
-        net.parameters.store()
-        self._n_updates += len(epochs)
+        fused.adam.prepare(self.max_grad_norm)
+        before = [(array, array.copy()) for array in fused.adam.arrays()]
+        try:
+            log = run_update(update, self._second_core if threads > 1 else None)
+            losses = log[:, POLICY_LOSS] - self.ent_coef * log[:, ENTROPY] + self.vf_coef * log[:, VALUE_LOSS]
+            is_finite = np.isfinite(log[-1]).all() and all(np.isfinite(array).all() for array, _ in before)
+            self._check_loss(losses[-1] if is_finite else math.nan)
+        except BaseException:  # A signal too: the model is as it was before the update, or after it.
+            for array, copy in before:
+                array[:] = copy
+            raise
+        finally:
+            fused.adam.drop_unused_state()
 
-        if last.stopped_early and self.verbose >= 1:
-            print(f"Early stopping in epoch {len(epochs) - 1}: approx_kl is {last.approx_kl[-1]:.2f}.")
-        record = self.logger.record
-        for name in ("entropy_loss", "policy_gradient_loss", "value_loss", "clip_fraction"):
-            record(f"train/{name}", float(np.concatenate([getattr(epoch, name) for epoch in epochs]).mean()))
-        record("train/approx_kl", float(last.approx_kl.mean()))
-        record("train/loss", float(loss[-1]))
+        n_epochs, in_last_epoch = divmod(len(log) - 1, len(data.bounds) - 1)
+        self._n_updates += n_epochs + 1
+        if log[-1, STOPPED] and self.verbose >= 1:
+            print(f"Early stopping in epoch {n_epochs}: approx_kl is {log[-1, APPROX_KL]:.2f}.")
+        record, means = self.logger.record, log.mean(0, np.float64).tolist()
+        record("train/entropy_loss", -means[ENTROPY])
+        record("train/policy_gradient_loss", means[POLICY_LOSS])
+        record("train/value_loss", means[VALUE_LOSS])
+        record("train/clip_fraction", means[CLIP_FRACTION])
+        record("train/approx_kl", float(log[-1 - in_last_epoch :, APPROX_KL].mean()))
+        record("train/loss", float(losses[-1]))
         record("train/explained_variance", explained_variance(data.values, data.returns))
         record("train/n_updates", self._n_updates, exclude="tensorboard")
-        record("train/clip_range", settings.clip_range)
-        if settings.clip_range_vf is not None:
-            record("train/clip_range_vf", settings.clip_range_vf)
+        record("train/clip_range", update.clip_range)
+        if self.clip_range_vf is not None:
+            record("train/clip_range_vf", update.clip_range_vf)
         if hasattr(self.policy, "log_std"):
             record("train/std", self.policy.log_std.exp().mean().item())
+
+    def _update_of(self, fused: FusedActorCritic, data: _ValidRows) -> PpoUpdate:
+        buffer, progress = data.buffer, self._current_progress_remaining
+        masks = cast(MaskableRolloutBuffer, buffer).action_masks if self.takes_masks else None
+        rollout = fused.rollout(data.size, buffer.observations, masks, buffer.actions)
+        rollout.log_probs[:], rollout.values[:] = buffer.log_probs.ravel(), buffer.values.ravel()
+        starts = data.bounds[:-1] + len(data.rows) * np.arange(self.n_epochs)[:, None]
+        return PpoUpdate(
+            policy=fused.nets,
+            actor_parameters=fused.parameters[0],
+            critic_parameters=fused.parameters[1],
+            adam=fused.adam.settings,
+            rollout=rollout,
+            advantages=buffer.advantages.ravel().astype(np.float32),
+            returns=buffer.returns.ravel().astype(np.float32),
+            order=data.stored(np.concatenate([data.shuffled() for _ in range(self.n_epochs)])),
+            bounds=np.append(starts, len(data.rows) * self.n_epochs),
+            clip_range=self.clip_range(progress),
+            clip_range_vf=math.inf if self.clip_range_vf is None else self.clip_range_vf(progress),
+            normalize_advantage=self.normalize_advantage,
+            ent_coef=self.ent_coef,
+            vf_coef=self.vf_coef,
+            target_kl=math.inf if self.target_kl is None else self.target_kl,
+            log=np.zeros((starts.size, STOPPED + 1), np.float32),
+            arrivals=np.zeros(starts.size, np.int64),
+            patience=0,
+        )
 
     def _predict_fused(self, obs: Obs, deterministic: bool, masks: np.ndarray | None) -> np.ndarray | None:
         fused = self._fused_policy(trust_fingerprint=True)
         if fused is None or (batch := fused.features.as_batch(obs)) is None:
             return None
         obs, is_batch = batch
-        fused.features.check(obs)
-        output = fused.actor(obs)
-        noise = None if deterministic else fused.distribution.noise(*output.shape)
-        actions = fused.pick(output, None if masks is None else np.broadcast_to(masks, output.shape), noise)
+        actions = fused.act(obs, masks, GREEDY if deterministic else draw_seed())
         if isinstance(self.action_space, spaces.Box):
             actions = self._within_bounds(actions, self.action_space)
         return actions if is_batch else actions.squeeze(axis=0)

@@ -2,11 +2,11 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
 import gymnasium as gym
 import numpy as np
@@ -62,6 +62,21 @@ class StepBatch(NamedTuple):
     reset_infos: dict[int, Info]
 
 
+class RolloutActor(Protocol):
+    """Picks actions beside the envs. Each worker gets a copy, so it should load no torch."""
+
+    def begin(self, slots: range) -> None:
+        """This copy acts for these slots alone."""
+
+    def act(
+        self, step: int, obs: Obs, masks: np.ndarray | None, starts: np.ndarray | None
+    ) -> tuple[Any, Any]:
+        """The actions to report, and the same as the envs take them.
+
+        :param starts: where an episode has begun since the last call; None if nowhere
+        """
+
+
 @dataclass(frozen=True)
 class BackendConfig:
     """What a run asks of its backend.
@@ -97,6 +112,9 @@ class Backend(ABC):
     """
 
     slots_per_env = 1
+
+    has_workers = False
+    """Whether its envs live in other processes, where `collect` lets them run ahead."""
 
     counts_episodes = False
     """Whether it does a monitor's work itself, with no wrapper on the envs to show for it."""
@@ -163,6 +181,18 @@ class Backend(ABC):
     @abstractmethod
     def recv(self) -> StepBatch:
         """Wait for that step. An env's failure is a WorkerError, and a bad mask a MaskError."""
+
+    def collect(
+        self, actor: RolloutActor, n_steps: int, keeps_infos: bool = True
+    ) -> Generator[tuple[np.ndarray, StepBatch]]:
+        """Each step's actions and batch, as workers take `n_steps` with the actor, each at its own pace.
+
+        They are those of `send` and `recv`, and a failure is raised at its step. A `call` in between waits
+        until the workers are through. If this is closed early, the envs need a reset.
+
+        :param keeps_infos: without it, infos may be empty but at an episode's end
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def close(self) -> None: ...

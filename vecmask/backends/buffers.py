@@ -90,13 +90,16 @@ class StepBuffers:
     def pickled_parts(self, obs: Any) -> list[Any]:
         return [nested.snapshot(obs if key is None else obs[key]) for key in self.pickled_keys]
 
-    def read_observations(self, pickled: Sequence[list[Any]]) -> Any:
-        """All the envs' observations, stacked as SB3 stacks them. Copied: the next step overwrites these."""
+    def read_observations(self, rows: slice, extras: Sequence[tuple[Any, ...]]) -> Any:
+        """Some envs' observations, stacked as SB3 stacks them. Copied: the next step overwrites these.
+
+        :param extras: for each of those envs, a tuple that ends in its pickled parts
+        """
         if self.whole_observation is not None:
-            return self.whole_observation.copy()
-        stacked = {key: buffer.copy() for key, buffer in self.observations.items()}
+            return self.whole_observation[rows].copy()
+        stacked = {key: buffer[rows].copy() for key, buffer in self.observations.items()}
         for column, key in enumerate(self.pickled_keys):
-            stacked[key] = _stack([parts[column] for parts in pickled])
+            stacked[key] = _stack([own[-1][column] for own in extras])
         if None in stacked:
             return stacked[None]
         if self._is_tuple:

@@ -15,8 +15,11 @@ from vecmask.envs.attributes import env_method, set_attr
 from vecmask.errors import ConfigError, Problem
 from vecmask.masks.discovery import Finding
 from vecmask.masks.options import MaskOptions
+from vecmask.nested import Obs
 
 Spaces = tuple[gym.Space, gym.Space]
+
+_ALL = slice(None)
 
 
 class GroupedBackend(Backend):
@@ -25,7 +28,7 @@ class GroupedBackend(Backend):
             found = self._build()
             _check_alike(found)
             self._buffers = self._allocate(len(found), found[0])
-            self._pickled: list[Any] = [None] * len(found)
+            self._extras: list[Any] = [(None,)] * len(found)  # Each env's newest, for its pickled parts.
             self._masks_are_stale = False
             super().__init__(len(found), *found[0], masks)
         except BaseException:
@@ -44,14 +47,26 @@ class GroupedBackend(Backend):
     def _allocate(self, n_envs: int, spaces: Spaces) -> StepBuffers:
         """Make the buffers, and attach each group to them."""
 
-    def _batch(self, groups: Iterable[list[StepExtras] | None], env_ids: np.ndarray | None) -> StepBatch:
-        """Join what the groups have written into the buffers with what they have noted beside them."""
+    def _observations(self) -> Obs:
+        return self._buffers.read_observations(_ALL, self._extras)
+
+    def _batch(
+        self,
+        groups: Iterable[list[StepExtras] | None],
+        env_ids: np.ndarray | None,
+        arrays: tuple[Obs, np.ndarray, np.ndarray | None] | None = None,
+    ) -> StepBatch:
+        """Join what the groups have written into the buffers with what they have noted beside them.
+
+        :param arrays: in the place of the buffers', the observations, rewards and masks of an earlier step
+        """
         terminated, truncated, valid = self._blank(env_ids)
         infos: list[Info] = [{} for _ in range(self.num_envs)]
         final_obs, final_masks, reset_infos = {}, {}, {}
         for extras in groups:
-            for index, info, start, pickled in extras or ():
-                infos[index], self._pickled[index] = info or {}, pickled
+            for own in extras or ():
+                index, info, start, _ = own
+                infos[index], self._extras[index] = info or {}, own
                 if start is not None:
                     reset_infos[index], valid[index] = start.reset_info, start.valid
                     if start.terminated or start.truncated:
@@ -59,11 +74,12 @@ class GroupedBackend(Backend):
                         final_obs[index] = start.final_obs
                     if start.final_mask is not None:
                         final_masks[index] = start.final_mask
-        buffers = self._buffers
-        rewards = buffers.rewards.copy() if env_ids is None else np.where(valid, buffers.rewards, 0)
-        masks = buffers.masks.copy() if self._has_masks else None
-        obs = buffers.read_observations(self._pickled)
-        self._masks_are_stale = False
+        if arrays is None:
+            buffers, self._masks_are_stale = self._buffers, False
+            rewards = buffers.rewards.copy() if env_ids is None else np.where(valid, buffers.rewards, 0)
+            obs, masks = self._observations(), buffers.masks.copy() if self._has_masks else None
+        else:
+            obs, rewards, masks = arrays
         fields = obs, rewards, terminated, truncated, masks, valid, final_obs, final_masks, infos, reset_infos
         return tuple.__new__(StepBatch, fields)  # A third of the constructor's time.
 
@@ -80,7 +96,7 @@ class GroupedBackend(Backend):
 
     def end_episodes(self, infos: dict[int, Info]) -> StepBatch:
         """Terminate some envs' live episodes from outside. `infos` has each one's last info."""
-        before = self._buffers.read_observations(self._pickled)
+        before = self._observations()
         batch = self._batch(self._on_groups("end_episodes", infos), np.array(list(infos)))
         for index in infos:
             batch.terminated[index], batch.final_obs[index] = True, nested.take(before, index)

@@ -1,20 +1,22 @@
 """PettingZoo's parallel envs, over any backend whose envs are `ParallelToGym`s."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from vecmask.backends.base import Actions, Backend, Info, Options, Seeds, StepBatch
+from vecmask.backends.base import Actions, Backend, Info, Options, RolloutActor, Seeds, StepBatch
 from vecmask.config.algorithms import ABLE_TO_SKIP
 from vecmask.config.run_config import RunConfig
 from vecmask.envs.info_keys import FINAL_FRAME, set_aside
-from vecmask.envs.pettingzoo.parallel import PRESENT, Packing
+from vecmask.envs.pettingzoo.parallel import PRESENT, TERMINATED, TRUNCATED, Packing
 from vecmask.envs.pettingzoo.spaces import AgentSpaces
 from vecmask.errors import Problem, VecmaskError
 from vecmask.masks.discovery import Finding
 from vecmask.masks.options import MaskOptions
-from vecmask.nested import map_leaves, take
+from vecmask.nested import Obs, map_leaves, take
 
 # Their agents die, but a short probe at random may not show it.
 _KNOWN_TO_LOSE_AGENTS = ("knights_archers_zombies", "multiwalker", "warlords", "magent")
@@ -48,7 +50,7 @@ class AgentSlots:
         """The agents' spaces may differ, so its `obs` is `{agent: a batch of that agent's}`."""
         packing, agents, status = self.packing, self.packing.agents, packed.obs["status"].copy()
         acted, self.present = self.present, status[:, PRESENT] != 0
-        self.masks = {agent: packed.obs["masks"][:, span] for agent, span in packing.mask_columns.items()}
+        self.masks = packing.masks_of(packed.obs)
         valid = ((self.present if is_reset else acted) & packed.valid[:, None]).ravel()
         for index, final in packed.final_obs.items():
             status[index] = final["status"]
@@ -71,6 +73,56 @@ class AgentSlots:
         return [dict(packed.get("agents", {}).get(agent, ())) for agent in self.packing.agents]
 
 
+class _SharedSlots:
+    """The way between batches by agent, and one batch in the shared spaces with a slot for each agent."""
+
+    def __init__(self, slots: AgentSlots, spaces: AgentSpaces) -> None:
+        self.by_agent, self.spaces = slots, spaces
+
+    def observations(self, by_agent: Mapping[Any, Obs]) -> Obs:
+        return map_leaves(_interleave, *(self.spaces.observation(*own) for own in by_agent.items()))
+
+    def masks(self, by_agent: Mapping[Any, np.ndarray]) -> np.ndarray:
+        return _interleave(*(self.spaces.mask(*own) for own in by_agent.items()))
+
+    def pack(self, actions: Actions) -> Actions:
+        shared = self.spaces
+        rows = np.asarray(actions).reshape(-1, len(shared.agents), *(shared.action_space.shape or ()))
+        own = {agent: shared.action(agent, rows[:, at]) for at, agent in enumerate(shared.agents)}
+        return self.by_agent.pack(own, len(rows))
+
+
+def _interleave(*by_agent: np.ndarray) -> np.ndarray:
+    return np.stack(by_agent, axis=1).reshape(-1, *by_agent[0].shape[1:])
+
+
+@dataclass
+class _TeamActor:
+    """Lets an actor of slots act for envs, whose agents are packed."""
+
+    actor: RolloutActor
+    slots: _SharedSlots
+    has_masks: bool
+
+    def begin(self, slots: range) -> None:
+        count = len(self.slots.spaces.agents)
+        self.actor.begin(range(slots.start * count, slots.stop * count))
+        self._acted = np.ones((len(slots), count), bool)
+
+    def act(
+        self, step: int, obs: Obs, masks: np.ndarray | None, starts: np.ndarray | None
+    ) -> tuple[Any, Any]:
+        packing, status = self.slots.by_agent.packing, obs["status"] != 0
+        is_done = status[:, TERMINATED] | status[:, TRUNCATED] | ~self._acted
+        starts = (is_done if starts is None else is_done | starts[:, None]).ravel()
+        masks = self.slots.masks(packing.masks_of(obs)) if self.has_masks else None
+        shared = self.slots.observations(
+            {agent: packing.observation_of(agent, obs) for agent in packing.agents}
+        )
+        (actions, own), self._acted = self.actor.act(step, shared, masks, starts), status[:, PRESENT]
+        return actions, self.slots.pack(own)
+
+
 class SharedPolicyBackend(Backend):
     """Each agent of each env is a slot, for a policy that all share. An env's first slot has its "episode".
 
@@ -86,6 +138,7 @@ class SharedPolicyBackend(Backend):
         self._envs, self._slots, self._refusal, self._absence = envs, AgentSlots(envs), refusal, ""
         packing = self._slots.packing
         shared = self._shared = AgentSpaces(packing.observation_spaces, packing.action_spaces, identity)
+        self._shared_slots, self.has_workers = _SharedSlots(self._slots, shared), envs.has_workers
         self.slots_per_env, self.restarts = len(shared.agents), envs.restarts
         super().__init__(envs.num_envs, shared.observation_space, shared.action_space, masks)
 
@@ -93,12 +146,20 @@ class SharedPolicyBackend(Backend):
         return self._padded(self._slots.unpack(self._envs.reset(seeds, options, env_ids), is_reset=True))
 
     def send(self, actions: Actions, env_ids: np.ndarray | None = None) -> None:
-        rows = np.asarray(actions).reshape(-1, self.slots_per_env, *(self.action_space.shape or ()))
-        own = {agent: self._shared.action(agent, rows[:, at]) for at, agent in enumerate(self._shared.agents)}
-        self._envs.send(self._slots.pack(own, len(rows)), env_ids)
+        self._envs.send(self._shared_slots.pack(actions), env_ids)
 
     def recv(self) -> StepBatch:
-        packed, count = self._envs.recv(), self.slots_per_env
+        return self._step_of(self._envs.recv())
+
+    def collect(
+        self, actor: RolloutActor, n_steps: int, keeps_infos: bool = True
+    ) -> Generator[tuple[np.ndarray, StepBatch]]:
+        team = _TeamActor(actor, self._shared_slots, self.masks() is not None)
+        with closing(self._envs.collect(team, n_steps, keeps_infos)) as steps:
+            yield from ((actions, self._step_of(packed)) for actions, packed in steps)
+
+    def _step_of(self, packed: StepBatch) -> StepBatch:
+        count = self.slots_per_env
         batch = self._padded(self._slots.unpack(packed))
         for slot in ((packed.valid | packed.truncated).repeat(count) & ~batch.valid).nonzero()[0].tolist():
             agent = self._shared.agents[slot % count]
@@ -124,17 +185,13 @@ class SharedPolicyBackend(Backend):
             is_known = mask is not None or shared.has_unequal_choices
             if is_known and masks is not None and not batch.terminated[slot]:
                 final_masks[slot] = shared.mask(agent, mask)
-        obs = map_leaves(self._interleave, *(shared.observation(*own) for own in batch.obs.items()))
-        rewards = batch.rewards.astype(np.float32)
+        obs, rewards = self._shared_slots.observations(batch.obs), batch.rewards.astype(np.float32)
         return batch._replace(obs=obs, rewards=rewards, masks=masks, final_masks=final_masks)
-
-    def _interleave(self, *by_agent: np.ndarray) -> np.ndarray:
-        return np.stack(by_agent, axis=1).reshape(self.num_slots, *by_agent[0].shape[1:])
 
     def masks(self) -> np.ndarray | None:
         if self.mask_options.origin == "none" or not self._slots.masks:
             return None
-        return self._interleave(*(self._shared.mask(*own) for own in self._slots.masks.items()))
+        return self._shared_slots.masks(self._slots.masks)
 
     def use_masks(self, options: MaskOptions) -> None:
         super().use_masks(options)

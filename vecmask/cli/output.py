@@ -101,7 +101,8 @@ def show_plan(plan: "Plan", study: "StudyConfig") -> None:
         "agents": _agents(plan),
         "action mask": f"{summary['action_mask']}{mask_format}",
         "policy": f"{plan.policy} on {plan.device}, {plan.threads} thread{'s' * (plan.threads > 1)}",
-        "learner": f"{plan.learner} ({plan.learner_reason})",
+        "learner": f"{plan.learner} ({plan.learner_reason})" + ", on two cores" * (plan.update_threads == 2),
+        "rollouts": config.algorithm.acts_in_workers and f"{plan.rollouts} ({plan.rollouts_reason})",
         "steps": f"{config.n_timesteps:,}, seed {config.seed}",
         "resuming": plan.resume_from,
     }
@@ -115,6 +116,7 @@ def show_plan(plan: "Plan", study: "StudyConfig") -> None:
         rows["seeds"] = f"{' '.join(map(str, study.seeds))}, {jobs}"
     if study.runs_jobs and (study.n_jobs != 1 or study.executor != "local"):
         rows["envs"] = f"{plan.n_envs}, placed by each job's share of the cores"
+        rows["rollouts"] = None
     say(f"{config.algo} on {config.env}", "bold")
     for name, value in rows.items():
         if value:

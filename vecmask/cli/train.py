@@ -36,6 +36,7 @@ def train(
     n_workers: int | None = compute(None, "Worker processes. By default, from the cores.", **WHOLE),
     step_timeout: float | None = compute(None, "A worker has hung after this long.", metavar="S"),
     max_restarts: int = compute(0, "How often a failed worker is rebuilt."),
+    rollouts: str = compute("auto", "Who picks actions: auto, workers or lockstep.", metavar="NAME"),
     learner: str = compute("auto", "auto, or stock for SB3's own class.", metavar="NAME"),
     device: str = compute("auto", "auto, cpu, cuda...", metavar="NAME"),
     num_threads: int = compute(-1, "The learner's threads. -1: by the net's size."),

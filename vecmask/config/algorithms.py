@@ -31,6 +31,7 @@ class Algorithm:
     :param search_space: the zoo's algorithm whose search space it takes, if not its namesake's
     :param masked_twin: the algorithm that does the same with masks, or the nearest to that
     :param takes_minibatch_of_one: its stock class takes a last minibatch of one row without giving NaN
+    :param acts_in_workers: our class can have the workers collect a rollout by themselves
     :param population: it plays whole episodes with many policies, each in a process of its own
     """
 
@@ -48,6 +49,7 @@ class Algorithm:
     recurrent: bool = False
     off_policy: bool = False
     takes_minibatch_of_one: bool = False
+    acts_in_workers: bool = False
     population: bool = False
 
     @property
@@ -113,6 +115,7 @@ _ROWS = (
         _MASKED_NET,
         _PPO_DEFAULTS,
         ours=Ref("vecmask.algos.ppo.MaskablePPO"),
+        acts_in_workers=True,
         search_space="ppo",
         masks=True,
     ),
@@ -150,6 +153,7 @@ _ROWS = (
         _ACTOR_CRITIC_NET,
         _PPO_DEFAULTS,
         ours=Ref("vecmask.algos.ppo.PPO"),
+        acts_in_workers=True,
         takes_minibatch_of_one=True,
     ),
     Algorithm(

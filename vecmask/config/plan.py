@@ -65,6 +65,8 @@ class Plan:
     :param n_workers: 0 where the envs run in the trainer's process
     :param worker_per_env: no two envs may share a process, in evaluation either
     :param learner: "fused", "torch" or "stock"
+    :param rollouts: "workers" or "lockstep"
+    :param update_threads: those of PPO's fused update. `threads` are torch's and NumPy's.
     :param agents: for a PettingZoo env, the arguments of its `AgentSpaces`
     :param own_spaces: where a space is adapted, the arguments of the `SpaceAdapter`
     :param observation_shapes: of each part, as the env gives it
@@ -80,8 +82,11 @@ class Plan:
     action_mask_format: str = "auto"
     learner: str = "stock"
     learner_reason: str = ""
+    rollouts: str = "lockstep"
+    rollouts_reason: str = ""
     device: str = "cpu"
     threads: int = 1
+    update_threads: int | None = None
     agents: tuple[Any, ...] | None = None
     own_spaces: tuple[Any, ...] | None = None
     observation_shapes: tuple[tuple[int, ...], ...] = ()
@@ -126,8 +131,11 @@ class Plan:
             "policy": self.policy,
             "learner": self.learner,
             "learner_reason": self.learner_reason,
+            "rollouts": self.rollouts,
+            "rollouts_reason": self.rollouts_reason,
             "device": self.device,
             "threads": self.threads,
+            "update_threads": self.update_threads,
             "resume_from": self.resume_from,
             "repairs": [asdict(repair) for repair in self.repairs],
             "warnings": [asdict(warning) for warning in self.warnings],

@@ -12,6 +12,7 @@ from vecmask.config.settings import Setting, read_settings
 from vecmask.errors import Problem, shown
 
 CHECKPOINT_SECONDS = 180.0
+ROLLOUTS = ("auto", "workers", "lockstep")
 PATH_FLAGS = ("log_folder", "tensorboard_log", "trained_agent")
 FROM_TRAINED_AGENT = "-i"
 """The place of a setting that the model of `-i` has decided."""
@@ -44,6 +45,7 @@ class RunConfig:
     n_workers: int | None = None
     step_timeout: float | None = None
     max_restarts: int = 0
+    rollouts: str = "auto"
     learner: str = "auto"
     device: str = "auto"
     num_threads: int = -1

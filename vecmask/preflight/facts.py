@@ -20,6 +20,7 @@ class EnvFacts:
     :param episode_steps: the time limit, or else the longest episode that the probe saw
     :param own_process: why each env needs a process to itself
     :param waits: why a process for each env would pay
+    :param uneven: how a few steps take much of the time, if they do
     :param has_final_masks: the source can give the mask of a truncated episode's last observation
     :param frames_are_stacked: the env has applied `frame_stack` itself
     :param agents: for a PettingZoo env, the arguments of its `AgentSpaces`
@@ -39,6 +40,7 @@ class EnvFacts:
     has_compute_reward: bool = False
     own_process: str = ""
     waits: str = ""
+    uneven: str = ""
     has_final_masks: bool = True
     frames_are_stacked: bool = False
     obeys_reset_mask: bool = False

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from vecmask.config.algorithms import ABLE_TO_SKIP, ALGORITHMS
 from vecmask.config.backends import BACKENDS
-from vecmask.config.run_config import RunConfig
+from vecmask.config.run_config import ROLLOUTS, RunConfig
 from vecmask.errors import Problem, missing_extra, not_one_of
 
 LEARNERS = ("auto", "stock")
@@ -38,7 +38,7 @@ def choices_are_known(config: RunConfig) -> Iterator[Problem]:
         yield Problem("--algo", "her is a replay buffer, not an algorithm.", fix)
     elif config.algo not in ALGORITHMS:
         yield not_one_of("--algo", config.algo, ALGORITHMS)
-    yield from outside_choices(config, vec_env=("auto", *BACKENDS), learner=LEARNERS)
+    yield from outside_choices(config, vec_env=("auto", *BACKENDS), learner=LEARNERS, rollouts=ROLLOUTS)
 
 
 def numbers_are_in_range(config: RunConfig) -> Iterator[Problem]:

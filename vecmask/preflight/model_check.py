@@ -204,10 +204,16 @@ def _with_learner(plan: Plan, model: Any) -> Plan:
     device = config.device
     if device == "auto":
         # A small MLP runs faster fused than on any GPU.
-        device = "cuda" if torch.cuda.is_available() and learner != "fused" else "cpu"
+        device = (
+            "cuda"
+            if torch.cuda.is_available() and learner != "fused" and config.rollouts != "workers"
+            else "cpu"
+        )
     if learner == "fused" and not device.startswith("cpu"):
         learner, reason = "torch", f"--device {device}"
     threads = config.num_threads if config.num_threads > 0 else _threads(model, config)
+    has_two = learner == "fused" and config.algorithm.acts_in_workers and config.num_threads != 1
+    plan = replace(plan, update_threads=min(2, usable_threads()) if has_two else None)
     return replace(plan, learner=learner, learner_reason=reason, device=device, threads=threads)
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from vecmask.config.plan import Plan
 from vecmask.errors import Problem
 
-_FILES_PER_WORKER = 4
-"""Its mailbox, the mapping of that, and two pipes that tell when either side has ended."""
+_FILES_PER_WORKER = 5
+"""Its mailbox, the mapping of that, a pipe for rollouts, and two that tell when either side has ended."""
 _OTHER_FILES = 16
 
 

@@ -36,7 +36,8 @@ def _with_backend(plan: Plan, facts: EnvFacts) -> Plan:
         return replace(plan, vec_env=with_workers, n_workers=n_envs, worker_per_env=True, repairs=(repair,))
     # A job with one core of a busy machine would only take turns with its workers.
     pays = n_envs > 1 and (config.algorithm.masks or plan.env.is_multi_agent) and share_of_cores() != 1
-    if named.has_workers if named else pays or config.n_workers or config.step_timeout or config.max_restarts:
+    is_asked = config.n_workers or config.step_timeout or config.max_restarts or config.rollouts == "workers"
+    if named.has_workers if named else pays or is_asked:
         n_workers = min(config.n_workers or default_workers(n_envs), n_envs)
         return replace(plan, vec_env=with_workers, n_workers=n_workers)
     return replace(plan, vec_env=config.vec_env) if named else plan

@@ -139,6 +139,7 @@ class Probe:
             cpu = max(cpu, (sum(own for _, own in timings) + _CPU_TICK_SECONDS) / len(timings))
             if wall - cpu > max(cpu, _WAIT_SECONDS):
                 facts.waits = f"a step waits {(wall - cpu) * 1e3:.1f} ms and computes {cpu * 1e3:.1f} ms"
+            facts.uneven = _unevenness([seconds for seconds, _ in timings[1:]], wall)
             self._check_seeding(is_slow=wall * REPLAY_STEPS * _REPLAYS > PLAY_SECONDS)
         return facts
 
@@ -221,3 +222,12 @@ class Probe:
     def close(self) -> None:
         with suppress(Exception):
             self._backend.close()
+
+
+def _unevenness(seconds: list[float], median: float) -> str:
+    """One or two slow steps may be the machine's doing."""
+    slow = [one for one in seconds if one > max(4 * median, 1e-3)]
+    if len(slow) < 3 or sum(slow) < sum(seconds) / 3:
+        return ""
+    typical = f"{statistics.median(slow) * 1e3:.1f} ms where most take {median * 1e3:.1f} ms"
+    return f"{len(slow) / len(seconds):.0%} of the env's steps take {typical}"

@@ -14,6 +14,7 @@ from vecmask.errors import ConfigError, Problem
 from vecmask.preflight import flags, legacy, rules
 from vecmask.preflight.report import Report
 from vecmask.preflight.resume import find_run, with_backend_of_its_run, with_spaces_of_its_model
+from vecmask.preflight.rollouts import with_rollouts, workers_can_act
 
 if TYPE_CHECKING:
     from vecmask.preflight.facts import EnvFacts
@@ -85,7 +86,7 @@ def _check_settings(report: Report, source: EnvSource | None) -> None:
     report.repair(legacy.REPAIRS)
     report.problems += report.config.invalid_settings
     if report.config.entry is not None:
-        report.problems += report.apply(rules.RULES)
+        report.problems += report.apply((*rules.RULES, workers_can_act))
         report.warnings += report.apply(rules.WARNINGS)
 
 
@@ -134,7 +135,10 @@ def _check_env(report: Report, source: EnvSource) -> Plan | None:
         warm_up()
     from vecmask.preflight.model_check import check_model
 
-    if (plan := report.attempt(check_model, plan, facts)) is not None:
+    if (plan := report.attempt(check_model, plan, facts)) and (
+        plan := report.attempt(with_rollouts, plan, facts)
+    ):
+        report.notes += plan.notes
         report.config = replace(report.config, settings=plan.config.settings)
         report.warnings += plan.warnings
     return plan

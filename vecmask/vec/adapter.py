@@ -1,15 +1,16 @@
 """The one adapter from a `Backend` to SB3's `VecEnv` and its infos."""
 
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing, suppress
+from time import perf_counter
 from typing import Any, Self
 
 import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
-from vecmask.backends.base import Backend, Info, StepBatch
+from vecmask.backends.base import Backend, Info, RolloutActor, StepBatch
 from vecmask.envs import attributes
 from vecmask.envs.info_keys import NO_TRANSITION, set_aside
 from vecmask.envs.monitor import SB3_MONITOR
@@ -57,6 +58,8 @@ class BackendVecEnv(VecEnv):
         self._backend, self.closed = backend, False
         self.slots_per_env, self.restarts = backend.slots_per_env, backend.restarts
         self._masks: np.ndarray | None = None
+        self._collected: StepBatch | None = None
+        self._is_behind = False
         try:
             super().__init__(backend.num_slots, backend.observation_space, backend.action_space)
             with suppress(WorkerError):  # Metadata that cannot leave its process.
@@ -85,15 +88,38 @@ class BackendVecEnv(VecEnv):
 
     def _reset_all(self) -> StepBatch:
         seeds, options = self._seeds[: self.backend.num_envs], self._options[:: self.slots_per_env]
+        self._is_behind = False
         return self._keep(self.backend.reset(seeds, options))
 
     def step_async(self, actions: np.ndarray) -> None:
         if len(actions) != self.num_envs:
             raise ValueError(f"step() got {len(actions)} actions for {self.num_envs} envs.")
-        self.backend.send(actions)
+        if self._collected is None:
+            if self._is_behind:
+                raise WorkerError(
+                    "the envs have run ahead in a rollout that was cut short: call reset() first."
+                )
+            self.backend.send(actions)
 
     def step_wait(self) -> VecEnvStepReturn:
-        return self._as_sb3(self._backend.recv())
+        batch, self._collected = self._collected or self._backend.recv(), None
+        return self._as_sb3(batch)
+
+    def follow(
+        self, actor: RolloutActor, n_steps: int, keeps_infos: bool, on_wait: Callable[[float], None] | None
+    ) -> Generator[np.ndarray]:
+        """The actions of `Backend.collect`. After each, `step` returns what came of them."""
+        self._is_behind, left = True, n_steps
+        try:
+            with closing(self.backend.collect(actor, n_steps, keeps_infos)) as steps:
+                while left:
+                    began = perf_counter()
+                    (actions, self._collected), left = next(steps), left - 1
+                    if on_wait is not None:
+                        on_wait(perf_counter() - began)
+                    yield actions
+        finally:
+            self._is_behind, self._collected, self._masks = bool(left or self._collected), None, None
 
     def _keep(self, batch: StepBatch) -> StepBatch:
         self._masks = batch.masks

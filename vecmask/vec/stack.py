@@ -16,6 +16,7 @@ from vecmask.config.plan import Plan
 from vecmask.config.references import Ref
 from vecmask.config.run_config import RunConfig
 from vecmask.envs.pettingzoo.aec import RANDOM, Opponent
+from vecmask.envs.preprocessing import Stage
 from vecmask.envs.recipe import EnvRecipe
 from vecmask.envs.shapes import same_shapes
 from vecmask.errors import ConfigError, Problem
@@ -97,7 +98,7 @@ def _wrap(
     venv = frames = _normalized(venv, config, evaluating, vec_normalize, has_invalid_rows)
     if (n_stack := config.get("frame_stack")) and not plan.env.stacks_its_frames:
         # SB3 stacks only Box spaces, and a mask inside an observation is often a MultiBinary.
-        as_box = VecMapObservation(venv, _as_box(venv.observation_space), lambda obs: obs)
+        as_box = VecMapObservation(venv, _as_box(venv.observation_space), Stage())
         venv = VecFrameStack(as_box, n_stack)
     # What each algorithm does to its training env, so that every stack gives the policy the same layout.
     venv = widen_sizes(BaseAlgorithm._wrap_env(venv))

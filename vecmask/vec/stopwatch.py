@@ -21,6 +21,10 @@ class VecStopwatch(VecEnvWrapper):
         self._seconds += perf_counter() - self._sent_at
         return result
 
+    def add(self, seconds: float) -> None:
+        """Count a wait for envs that run ahead."""
+        self._seconds += seconds
+
     def take_seconds(self) -> float:
         """Those since the last call."""
         seconds, self._seconds = self._seconds, 0.0

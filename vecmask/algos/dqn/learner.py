@@ -14,9 +14,10 @@ from vecmask.algos import cpu
 from vecmask.algos.base import Learner
 from vecmask.algos.dqn import replay
 from vecmask.algos.fused import q_network
-from vecmask.algos.fused.q_network import FusedQNetwork, QTrainer
+from vecmask.algos.fused.q_network import FusedQNetwork
 from vecmask.envs.info_keys import NO_TRANSITION
 from vecmask.errors import ConfigError, MaskError, Problem
+from vecmask.kernels.actor import GREEDY
 from vecmask.nested import Obs, map_leaves, put, take
 from vecmask.policies.masking import mask_logits
 from vecmask.vec.keys import with_safe_keys
@@ -41,10 +42,9 @@ class MaskableDQN(Learner, DQN):
     """
 
     takes_masks = True
+    action_space: spaces.Discrete
     replay_buffer: replay.MaskedReplayBuffer
     _fused: FusedQNetwork | None = None
-    _trainer: QTrainer | None = None
-    _is_learning = False
 
     def __init__(self, *args: Any, double_q: bool = False, **kwargs: Any) -> None:
         self.double_q = double_q
@@ -64,7 +64,7 @@ class MaskableDQN(Learner, DQN):
         self.n_steps = n_steps
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_fused", "_trainer", "_get_masks", "_is_learning"]
+        return [*super()._excluded_save_params(), "_fused", "_get_masks"]
 
     # Acting
 
@@ -80,17 +80,14 @@ class MaskableDQN(Learner, DQN):
         masks = self._masks_to_predict(action_masks)
         if fused is not None and (batch := fused.features.as_batch(observation)):
             obs, is_batch = batch
-            fused.features.check(obs)
-            values = fused.online(obs)
-            actions = _best_legal(values, masks)
+            actions = fused.act(obs, masks, GREEDY)
         else:
             self.policy.set_training_mode(False)
             obs, is_batch = self.policy.obs_to_tensor(observation)
             with torch.no_grad():
-                values = mask_logits(self.q_net(obs), masks, -np.inf).cpu().numpy()
-            actions = values.argmax(1)
+                actions = mask_logits(self.q_net(obs), masks, -np.inf).cpu().numpy().argmax(1)
         if not deterministic:
-            actions = _explore(actions, values.shape[1], masks, self.exploration_rate)
+            actions = _explore(actions, int(self.action_space.n), masks, self.exploration_rate)
         return actions if is_batch else actions.squeeze(axis=0), state
 
     def _sample_action(
@@ -138,12 +135,8 @@ class MaskableDQN(Learner, DQN):
         *args: Any,
         **kwargs: Any,
     ) -> Self:
-        self._fused, self._is_learning = None, True
-        try:
-            return super().learn(total_timesteps, callback, log_interval, tb_log_name, *args, **kwargs)
-        finally:
-            self._is_learning = False
-            self._leave_fused()
+        self._fused = None
+        return super().learn(total_timesteps, callback, log_interval, tb_log_name, *args, **kwargs)
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
         before, started = self._last_obs, super()._setup_learn(*args, **kwargs)
@@ -172,22 +165,9 @@ class MaskableDQN(Learner, DQN):
 
     def _update_fused(self, batches: Iterator[replay.Transitions], batch_size: int) -> list[float]:
         assert self._fused is not None
-        if self._trainer is None:
-            self._trainer = QTrainer(self.policy, self._fused.features)
-            self._fused = FusedQNetwork(self.policy)
-        trainer, net = self._trainer, self._fused
-        trainer.parameters.load_settings()
-        losses = []
-        with cpu.numpy_arithmetic(cpu.threads_worth_using(trainer.parameters.size, batch_size)):
-            for obs, actions, rewards, discounts, next_obs, next_masks in batches:
-                # The target is r + discount * Q_target(s', a'), where a' is the best legal action in s'.
-                next_values = net.target(next_obs)
-                best = _best_legal(net.online(next_obs) if self.double_q else next_values, next_masks)
-                targets = rewards + discounts * next_values[np.arange(len(best)), best]
-                losses.append(trainer.step(obs, actions, targets, self.max_grad_norm))
-        if not self._is_learning:
-            self._leave_fused()
-        return losses
+        self._fused.prepare(batch_size, self.double_q, self.max_grad_norm)
+        with cpu.denormals_as_zero():
+            return list(map(self._fused.step, batches))
 
     def _update_torch(self, batches: Iterator[replay.Transitions], batch_size: int) -> list[float]:
         policy, losses, as_tensor = self.policy, [], partial(torch.as_tensor, device=self.device)
@@ -216,23 +196,8 @@ class MaskableDQN(Learner, DQN):
 
     def _fused_network(self) -> FusedQNetwork | None:
         if self._fused is None or not self._fused.fingerprint.matches(self.policy):
-            self._leave_fused()
             self._fused = None if any(self._unsupported_reasons()) else FusedQNetwork(self.policy)
         return self._fused
-
-    def _leave_fused(self) -> None:
-        """Leave the policy and its optimizer as torch's own steps would have."""
-        if self._trainer is not None:
-            self._trainer.parameters.unshare()
-        self._fused = self._trainer = None
-
-    def get_parameters(self) -> dict[str, dict]:
-        self._leave_fused()
-        return super().get_parameters()
-
-    def set_parameters(self, *args: Any, **kwargs: Any) -> None:
-        self._leave_fused()
-        super().set_parameters(*args, **kwargs)
 
 
 def _final_mask(info: dict[str, Any], index: int) -> np.ndarray | bool:
@@ -246,12 +211,10 @@ def _final_mask(info: dict[str, Any], index: int) -> np.ndarray | bool:
     return info.get("terminal_action_mask", False)
 
 
-def _best_legal(values: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
-    return (values if masks is None else np.where(masks, values, -np.inf)).argmax(1)
-
-
 def _explore(actions: np.ndarray, n_actions: int, masks: np.ndarray | None, rate: float) -> np.ndarray:
     """Epsilon-greedy: at that rate, a row's action gives way to a legal one at random."""
-    if rate and (explores := np.random.random(len(actions)) < rate).any():
-        return np.where(explores, _best_legal(np.random.random((len(actions), n_actions)), masks), actions)
+    for row in range(len(actions) if rate else 0):
+        if (luck := np.random.random() / rate) < 1:  # It is then itself even between 0 and 1.
+            legal = range(n_actions) if masks is None else masks[row % len(masks)].nonzero()[0]
+            actions[row] = legal[int(luck * len(legal))]
     return actions

@@ -1,6 +1,6 @@
-"""An SB3 actor-critic policy, seen through NumPy."""
+"""An SB3 actor-critic policy, for the kernels."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
@@ -11,15 +11,16 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
 from vecmask.algos.fused import eligibility
-from vecmask.algos.fused.distributions import Bernoulli, Categorical, Distribution, Gaussian
-from vecmask.algos.fused.features import Features
-from vecmask.algos.fused.layers import ZERO, Mlps
-from vecmask.algos.fused.parameters import GRADIENTS, WEIGHTS, FlatParameters
+from vecmask.algos.fused.parameters import FusedAdam, features_of, gradients_of, is_plain_mlp, layers_of
+from vecmask.kernels import arguments
+from vecmask.kernels.actor import CompiledActor
+from vecmask.kernels.arguments import BLOCK, ActorCritic, Distribution, Net, Parameter, Rollout
+from vecmask.kernels.library import kernel
+from vecmask.kernels.structs import scratch
 from vecmask.masks.layout import MaskLayout
 from vecmask.nested import Obs
 from vecmask.policies.masking import MaskedCategorical, MaskedMultiCategorical
 
-_NOISE_VALUES = 1 << 14
 _DISTRIBUTIONS = (
     *(sb3.CategoricalDistribution, sb3.MultiCategoricalDistribution, sb3.BernoulliDistribution),
     *(sb3.DiagGaussianDistribution, MaskedCategorical, MaskedMultiCategorical),
@@ -28,107 +29,86 @@ _DISTRIBUTIONS = (
 )
 
 
-def _nets(policy: ActorCriticPolicy) -> list[list[nn.Linear]]:
-    """The actor's linear layers, and the critic's."""
+def _mlps(policy: ActorCriticPolicy) -> tuple[list[nn.Module], list[nn.Module]]:
+    """The actor's modules, and the critic's."""
     extractor = policy.mlp_extractor
-    pairs = ((extractor.policy_net, policy.action_net), (extractor.value_net, policy.value_net))
-    return [eligibility.linears_of([*hidden, last], policy.activation_fn) for hidden, last in pairs]
+    return [*extractor.policy_net, policy.action_net], [*extractor.value_net, policy.value_net]
 
 
 def unsupported_reasons(policy: ActorCriticPolicy) -> Iterator[str]:
     yield from eligibility.unsupported_reasons(policy, policy)
     if type(policy.action_dist) not in _DISTRIBUTIONS:
         yield f"the distribution is a {type(policy.action_dist).__name__}"
-    if not all(nets := _nets(policy)):
+    if not all(map(is_plain_mlp, mlps := _mlps(policy))):
         yield "the layers are not those of a plain MLP"
-    elif 2 * sum(map(len, nets)) + hasattr(policy, "log_std") != len(list(policy.parameters())):
+    elif sum(len(mlp) + 1 for mlp in mlps) + hasattr(policy, "log_std") != len(list(policy.parameters())):
         yield "the actor and the critic share layers, or the policy has weights of its own"
 
 
-class LiveMlp:
-    """An MLP that reads the torch layers' own memory, so whatever changes them takes effect at once."""
-
-    def __init__(self, features: Features, linears: Sequence[nn.Linear], relu: bool) -> None:
-        self._features, self._relu, self.width = features, relu, linears[-1].out_features
-        self._first, *self._rest = [
-            (linear.weight.detach().numpy().T, linear.bias.detach().numpy()) for linear in linears
-        ]
-
-    def __call__(self, obs: Obs) -> np.ndarray:
-        """`(batch, width)`"""
-        weights, bias = self._first
-        y = weights[obs.reshape(-1)] if self._features.is_index else self._features.rows(obs).dot(weights)
-        y += bias
-        for weights, bias in self._rest:
-            y = (np.maximum(y, ZERO) if self._relu else np.tanh(y)).dot(weights)
-            y += bias
-        return y
+def _distribution(policy: ActorCriticPolicy, masked: bool) -> Distribution:
+    space, log_std = policy.action_space, getattr(policy, "log_std", nn.Parameter()).detach().numpy()
+    if isinstance(space, spaces.Box):
+        kind, sizes = arguments.GAUSSIAN, [1] * log_std.size
+    elif isinstance(space, spaces.MultiBinary) and not masked:
+        kind, sizes = arguments.BERNOULLI, [1] * len(MaskLayout(space).sizes)
+    else:
+        kind, sizes = arguments.CATEGORICAL, MaskLayout(space).sizes
+    return Distribution(kind=kind, ends=np.cumsum(sizes, dtype=np.int64), log_std=log_std)
 
 
 class FusedActorCritic:
-    """Acts for a torch policy. `trainable` is the copy of it that an update works on."""
+    """`act` picks actions. The room for values and gradients is made only when training needs it."""
 
     def __init__(self, policy: ActorCriticPolicy, masked: bool) -> None:
-        self.policy, self.masked = policy, masked
-        self.fingerprint = eligibility.Fingerprint(policy)
-        self.features = Features(policy.observation_space, policy.normalize_images)
-        self.relu = policy.activation_fn is nn.ReLU
-        self.actor, self.critic = (LiveMlp(self.features, net, self.relu) for net in _nets(policy))
-        log_std = getattr(policy, "log_std", nn.Parameter())
-        self.distribution = self.make_distribution(log_std.detach().numpy())
-        self.action_dtype = np.intp if isinstance(self.distribution, Categorical) else np.float32
-        self._action_shape = (-1, *(policy.action_space.shape or ()))
-
-    def make_distribution(self, *log_std: np.ndarray) -> Distribution:
-        space = self.policy.action_space
-        if isinstance(space, spaces.Box):
-            return Gaussian(*log_std)
-        is_bernoulli = isinstance(space, spaces.MultiBinary) and not self.masked
-        return Bernoulli() if is_bernoulli else Categorical(MaskLayout(space))
-
-    def noises(self, batch: int, steps: int) -> Iterator[np.ndarray]:
-        """The noise for one step after another, drawn many steps at a time."""
-        width = self.actor.width
-        while True:
-            yield from self.distribution.noise(min(steps, 1 + _NOISE_VALUES // (batch * width)), batch, width)
-
-    def pick(self, output: np.ndarray, masks: np.ndarray | None, noise: np.ndarray | None) -> np.ndarray:
-        return self.distribution.pick(output, masks, noise).reshape(self._action_shape)
-
-    def log_probs(self, output: np.ndarray, masks: np.ndarray | None, actions: np.ndarray) -> np.ndarray:
-        columns = actions.reshape(len(output), -1).T.astype(self.action_dtype, copy=False)
-        illegal = None if masks is None else masks.T == 0
-        return self.distribution.evaluate(output.T.copy(), illegal, columns)[0]
+        self.policy, self.fingerprint = policy, eligibility.Fingerprint(policy)
+        self.features = features_of(policy.observation_space, policy.normalize_images)
+        shape = policy.action_space.shape or ()
+        self.act = CompiledActor(
+            self.features, layers_of(_mlps(policy)[0]), _distribution(policy, masked), shape
+        )
+        self.adam = FusedAdam(policy.optimizer)
 
     @cached_property
-    def trainable(self) -> "TrainableActorCritic":
-        return TrainableActorCritic(self)
+    def nets(self) -> ActorCritic:
+        return ActorCritic(
+            actor=Net.of(self.act.layers),
+            critic=Net.of(layers_of(_mlps(self.policy)[1])),
+            distribution=self.act.distribution,
+            d_log_std=scratch(self.act.distribution.log_std.size),
+            rows=np.zeros(BLOCK, np.int64),
+            statistics=scratch(8 * BLOCK).reshape(8, BLOCK),
+        )
 
+    @cached_property
+    def parameters(self) -> tuple[list[Parameter], list[Parameter]]:
+        """The actor's, and the critic's."""
+        policy, nets = self.policy, self.nets
+        actor, critic = (
+            list(gradients_of(*pair)) for pair in zip(_mlps(policy), (nets.actor, nets.critic), strict=True)
+        )
+        actor += [(policy.log_std, nets.d_log_std)] if nets.d_log_std.size else []
+        return [self.adam.bind(*pair) for pair in actor], [self.adam.bind(*pair) for pair in critic]
 
-class TrainableActorCritic:
-    """The actor and the critic on one flat copy of their weights, with a backward pass."""
+    def rollout(self, n_rows: int, obs: Obs, masks: np.ndarray | None, actions: np.ndarray | None) -> Rollout:
+        """The rows may lie on several leading axes. Their values and log-probabilities are not filled in."""
+        inputs = self.features.room(n_rows)
+        self.features.write(obs, inputs)
+        self.features.check(inputs)
+        nothing = np.zeros((n_rows, 0))
+        return Rollout(
+            inputs=inputs,
+            masks=np.ascontiguousarray((nothing if masks is None else masks).reshape(n_rows, -1), bool),
+            actions=np.ascontiguousarray(
+                (nothing if actions is None else actions).reshape(n_rows, -1), np.float32
+            ),
+            log_probs=np.zeros(0 if actions is None else n_rows, np.float32),
+            values=np.zeros(n_rows, np.float32),
+        )
 
-    def __init__(self, live: FusedActorCritic) -> None:
-        policy, nets = live.policy, _nets(live.policy)
-        self.parameters = FlatParameters(policy.optimizer)
-        actor_widths, critic_widths = ([layer.out_features for layer in net[:-1]] for net in nets)
-        groups = [nets] if actor_widths == critic_widths else [[net] for net in nets]
-        self._groups = [Mlps(self.parameters, live.features, group, live.relu) for group in groups]
-        log_std = self.parameters.reserve(policy.log_std.numel() if hasattr(policy, "log_std") else 0)
-        if log_std.size:
-            self.parameters.bind(policy.log_std, log_std)
-        self.distribution = live.make_distribution(log_std[WEIGHTS], log_std[GRADIENTS])
-
-    def forward(self, obs: Obs, batch: int) -> tuple[np.ndarray, np.ndarray]:
-        """The actor's output, `(width, batch)`, and the values, `(batch,)`."""
-        outputs = self._groups[0].forward(obs, batch)
-        if len(self._groups) > 1:
-            outputs += self._groups[1].forward(obs, batch)
-        return outputs[0], outputs[1][0]
-
-    def backward(self, d_output: np.ndarray, d_values: np.ndarray) -> None:
-        if len(self._groups) > 1:
-            self._groups[0].backward(d_output)
-            self._groups[1].backward(d_values[None])
-        else:
-            self._groups[0].backward(d_output, d_values[None])
+    def evaluate(
+        self, n_rows: int, obs: Obs, masks: np.ndarray | None = None, actions: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The values, and the actions' log-probabilities."""
+        rollout = self.rollout(n_rows, obs, masks, actions)
+        kernel("evaluate_rollout", 2)(self.nets.address, rollout.address)
+        return rollout.values, rollout.log_probs

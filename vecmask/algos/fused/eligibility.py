@@ -1,6 +1,6 @@
-"""Whether NumPy would compute exactly what a torch policy does. Anything of the user's own means no."""
+"""Whether the kernels would compute what a torch policy does. Anything of the user's own means no."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 from sb3_contrib import ppo_mask
@@ -10,6 +10,7 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtr
 from stable_baselines3.dqn.policies import QNetwork
 from torch import nn
 
+from vecmask.algos.fused.parameters import ACTIVATIONS
 from vecmask.algos.internals import forward_tables, has_hooks
 
 _STOCK_POLICIES = [
@@ -17,7 +18,7 @@ _STOCK_POLICIES = [
 ]
 _PLAIN_MODULES = (
     *(FlattenExtractor, CombinedExtractor, MlpExtractor, QNetwork),
-    *(nn.ModuleDict, nn.Sequential, nn.Flatten, nn.Linear, nn.Tanh, nn.ReLU),
+    *(nn.ModuleDict, nn.Sequential, nn.Flatten, nn.Linear, *ACTIVATIONS),
 )
 
 
@@ -34,40 +35,35 @@ def unsupported_reasons(policy: BasePolicy, trained: nn.Module) -> Iterator[str]
             yield f"a {type(module).__name__} of the policy has a hook or a replaced method"
         elif isinstance(module, nn.Linear) and module.bias is None:
             yield "a layer has no bias"
-    for weights in trained.parameters():
+        elif isinstance(module, nn.GELU) and module.approximate != "none":
+            yield "GELU is approximated"
+    for weights in policy.parameters():
+        if not weights.is_contiguous():
+            yield "some weights are not contiguous"
         if weights.device.type != "cpu" or weights.dtype != torch.float32:
             yield f"the weights are {str(weights.dtype).removeprefix('torch.')} on {weights.device}"
-        if not weights.requires_grad or has_hooks(weights):
-            yield "some weights are frozen, or have a hook"
+    if any(not weights.requires_grad or has_hooks(weights) for weights in trained.parameters()):
+        yield "some weights are frozen, or have a hook"
     yield from _optimizer_reasons(policy.optimizer, list(trained.parameters()))
 
 
 def _optimizer_reasons(optimizer: torch.optim.Optimizer, parameters: list[nn.Parameter]) -> Iterator[str]:
-    if type(optimizer) is not torch.optim.Adam:
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
         yield f"the optimizer is {type(optimizer).__name__}"
         return
     group, *others = optimizer.param_groups
     if others or {id(weights) for weights in group["params"]} != set(map(id, parameters)):
         yield "the optimizer does not treat all the weights alike"
-    for option in ("amsgrad", "maximize", "decoupled_weight_decay", "differentiable"):
+    for option in ("amsgrad", "maximize", "differentiable"):
         if group.get(option):
             yield f"Adam's {option} is on"
     if has_hooks(optimizer) or is_patched(optimizer):
         yield "the optimizer has a hook or a scheduler"
-    if len({float(optimizer.state.get(weights, {}).get("step", 0)) for weights in parameters}) > 1:
-        yield "the weights have had different numbers of steps"
 
 
 def is_patched(instance: object) -> bool:
     """Whether one of its methods has been replaced on the instance itself."""
     return any(callable(getattr(type(instance), name, None)) for name in vars(instance))
-
-
-def linears_of(layers: Sequence[nn.Module], activation: type) -> list[nn.Linear]:
-    """The linear layers of Linear, activation, Linear, ..., Linear. Empty if they go any other way."""
-    expected = [nn.Linear, activation] * (len(layers) // 2) + [nn.Linear]
-    is_plain = list(map(type, layers)) == expected
-    return [layer for layer in layers if is_plain and isinstance(layer, nn.Linear)]
 
 
 class Fingerprint:

@@ -1,89 +1,114 @@
-"""All of a net's weights in one array, so that clipping is one dot product and Adam one pass."""
+"""Torch's layers and its Adam, as views that the kernels read and write."""
 
-import math
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+from torch import nn
 
-from vecmask.algos.internals import fused_adam
+from vecmask.kernels import arguments
+from vecmask.kernels.arguments import Adam, Layer, Net, Parameter
+from vecmask.kernels.features import Features
+from vecmask.nested import parts
 
-WEIGHTS, GRADIENTS = 0, 1
+ACTIVATIONS = {
+    nn.Tanh: arguments.TANH,
+    nn.ReLU: arguments.RELU,
+    nn.LeakyReLU: arguments.RELU,
+    nn.ELU: arguments.ELU,
+    nn.SiLU: arguments.SILU,
+    nn.GELU: arguments.GELU,
+}
+_STATE = ("step", "exp_avg", "exp_avg_sq")
 
 
-class FlatParameters:
-    """Four rows: weights, gradients, and Adam's two moments. Layers lay out their own columns."""
+def features_of(space: spaces.Space, normalize_images: bool) -> Features:
+    return Features(
+        space, [key for key, part in parts(space).items() if normalize_images and is_image_space(part)]
+    )
+
+
+def is_plain_mlp(modules: Sequence[nn.Module]) -> bool:
+    """Linear, activation, Linear, ..., Linear."""
+    types = list(map(type, modules))
+    return len(types) % 2 == 1 and set(types[::2]) == {nn.Linear} and set(types[1::2]) <= ACTIVATIONS.keys()
+
+
+def layers_of(mlp: Sequence[nn.Module]) -> list[Layer]:
+    return [
+        Layer(
+            weights=_view(linear.weight),
+            bias=_view(linear.bias),
+            activation=arguments.IDENTITY if after is None else ACTIVATIONS[type(after)],
+            alpha=getattr(after, "negative_slope", getattr(after, "alpha", 0.0)),
+        )
+        for linear, after in zip(mlp[::2], [*mlp[1::2], None], strict=True)
+    ]
+
+
+def _view(tensor: object) -> np.ndarray:
+    assert isinstance(tensor, torch.Tensor)
+    return tensor.detach().numpy()
+
+
+def gradients_of(mlp: Sequence[nn.Module], net: Net) -> Iterator[tuple[torch.Tensor, np.ndarray]]:
+    """Each tensor of the MLP, with the array that `net` puts its gradient in."""
+    for linear, trace in zip(mlp[::2], net.traces, strict=True):
+        yield from zip(linear.parameters(), (trace.d_weights, trace.d_bias), strict=True)
+
+
+class FusedAdam:
+    """After a kernel's steps, the optimizer's state and each `.grad` are as torch's own would leave them."""
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer = optimizer
-        self.size = sum(parameter.numel() for parameter in optimizer.param_groups[0]["params"])
-        self._rows = np.zeros((4, self.size), np.float32)
-        self._reserved = 0
-        self._bound: list[tuple[torch.Tensor, np.ndarray]] = []
-        self._gradients = self._rows[GRADIENTS]
-        self._steps, self._divisor = np.zeros((2, 1), np.float32)
-        rows = [[torch.from_numpy(row)] for row in self._rows]
-        self._tensors: Any = (*rows, [], [torch.from_numpy(self._steps)[0]])
-        self._divisor_tensor = torch.from_numpy(self._divisor)[0]
-        self._settings: dict[str, Any] = {}
+        self.settings = Adam(lr=0, beta1=0, beta2=0, eps=0, weight_decay=0, is_decoupled=0, max_grad_norm=0)
+        self._last_settings: tuple[float, ...] = ()
+        self._bound: list[tuple[torch.Tensor, torch.Tensor, Parameter, list[int]]] = []
 
-    def reserve(self, *shape: int) -> np.ndarray:
-        """A view of shape `(4, *shape)`."""
-        start, self._reserved = self._reserved, self._reserved + math.prod(shape)
-        return self._rows[:, start : self._reserved].reshape(4, *shape)
+    def bind(self, tensor: torch.Tensor, gradient: np.ndarray) -> Parameter:
+        later = dict.fromkeys(_STATE, np.zeros(0, np.float32))
+        parameter = Parameter(values=_view(tensor).reshape(-1), gradient=gradient.reshape(-1), **later)
+        self._bound.append((tensor, torch.from_numpy(gradient), parameter, []))
+        return parameter
 
-    def bind(self, parameter: torch.Tensor, view: np.ndarray) -> None:
-        self._bound.append((parameter, view))
-
-    def load(self) -> None:
-        """Copy in the torch policy's weights, and its optimizer's state and settings."""
-        for parameter, view in self._bound:
-            state = self._optimizer.state.get(parameter)
-            view[WEIGHTS] = parameter.detach().numpy()
-            view[2], view[3] = (state["exp_avg"].numpy(), state["exp_avg_sq"].numpy()) if state else (0, 0)
-            self._steps[0] = float(state["step"]) if state else 0
-        self.load_settings()
-
-    def load_settings(self) -> None:
+    def prepare(self, max_grad_norm: float) -> None:
+        """Take up what a schedule, a callback or `load_state_dict` has changed since the last steps."""
         group = self._optimizer.param_groups[0]
-        self._settings = {
-            **{name: float(group[name]) for name in ("lr", "eps", "weight_decay")},
-            **dict(zip(("beta1", "beta2"), map(float, group["betas"]), strict=True)),
-            **{"amsgrad": False, "maximize": False, "grad_scale": self._divisor_tensor},
-        }
+        decay = group["weight_decay"], group["decoupled_weight_decay"]
+        if (
+            settings := (group["lr"], *group["betas"], group["eps"], *decay, max_grad_norm)
+        ) != self._last_settings:
+            self._last_settings = tuple(map(float, settings))
+            for name, value in zip(Adam.fields, self._last_settings, strict=True):
+                setattr(self.settings, name, value)
+        for tensor, gradient, parameter, addresses in self._bound:
+            if not (state := self._optimizer.state[tensor]):
+                state.update(
+                    zip(
+                        _STATE,
+                        (torch.zeros(()), torch.zeros_like(tensor), torch.zeros_like(tensor)),
+                        strict=True,
+                    )
+                )
+            if (found := [state[name].data_ptr() for name in _STATE]) != addresses:
+                for name in _STATE:
+                    state[name] = state[name].to(torch.float32).contiguous()
+                    setattr(parameter, name, _view(state[name]).reshape(-1))
+                addresses[:] = found
+            if tensor.grad is not gradient:
+                tensor.grad = gradient
 
-    def store(self) -> None:
-        """Copy them back, leaving the policy and the optimizer as torch's own steps would have."""
-        for parameter, view in self._bound if self._steps[0] else ():
-            weights, gradient, first, second = (torch.from_numpy(row.copy()) for row in view)
-            parameter.detach().copy_(weights)
-            parameter.grad = gradient
-            step = torch.tensor(self._steps[0])
-            self._optimizer.state[parameter].update(step=step, exp_avg=first, exp_avg_sq=second)
+    def arrays(self) -> list[np.ndarray]:
+        """All that a step changes."""
+        return [
+            getattr(parameter, name) for _, _, parameter, _ in self._bound for name in ("values", *_STATE)
+        ]
 
-    def share(self) -> None:
-        """Make the torch weights views of ours. Only the optimizer's state then waits for `store`."""
-        for parameter, view in self._bound:
-            parameter.data = torch.from_numpy(view[WEIGHTS])
-
-    def unshare(self) -> None:
-        """Give them memory of their own again."""
-        for parameter, view in self._bound:
-            if parameter.is_cpu and parameter.data_ptr() == view[WEIGHTS].ctypes.data:
-                parameter.data = torch.from_numpy(view[WEIGHTS].copy())
-            else:
-                view[WEIGHTS] = parameter.detach().cpu().numpy()  # Someone has put other weights in.
-        self.store()
-
-    def are_finite(self) -> bool:
-        return bool(np.isfinite(self._rows[WEIGHTS]).all())
-
-    def step(self, max_grad_norm: float) -> None:
-        """g <- g / max(1, |g| / max_grad_norm), then Adam.
-
-        Both by torch's fused kernel: one pass, where NumPy would need a dozen.
-        """
-        norm = math.sqrt(self._gradients.dot(self._gradients)) + 1e-6
-        self._divisor[0] = max(norm / max_grad_norm, 1.0) if max_grad_norm else math.inf
-        self._steps[0] += 1
-        fused_adam(*self._tensors, **self._settings)
+    def drop_unused_state(self) -> None:
+        """Torch has none before its first step."""
+        for tensor, _, parameter, addresses in self._bound:
+            if not parameter.step[0]:
+                del self._optimizer.state[tensor], addresses[:]

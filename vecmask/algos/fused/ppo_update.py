@@ -1,120 +1,74 @@
-"""PPO's update on one rollout: forward, loss, backward, step."""
+"""Run the kernel of PPO's update over a rollout's minibatches: on two cores, while the second is free."""
 
-from dataclasses import dataclass
-from itertools import pairwise
-from typing import NamedTuple
+import threading
 
 import numpy as np
 
-from vecmask.algos.fused.actor_critic import TrainableActorCritic
-from vecmask.nested import Obs, parts
+from vecmask.algos import cpu
+from vecmask.kernels.arguments import ACTOR, BOTH, CRITIC, STOPPED, PpoUpdate
+from vecmask.kernels.library import kernel
+
+# Work is counted in weights times rows. A core does about 1e7 of it in a millisecond.
+_MOST_WORK_IN_A_CALL = 1e9
+"""Python sees a signal only between calls."""
+_LEAST_WORK_FOR_A_THREAD = 5e6
+_SPINS = 2_000_000
+"""About a millisecond."""
+_LONGEST_PENALTY = 63
 
 
-class Rollout(NamedTuple):
-    """A rollout buffer's arrays, with one row for each step of each env."""
+class SecondCore:
+    """Two threads that must meet at each minibatch are far slower than one if either loses its core.
 
-    observations: Obs
-    actions: np.ndarray
-    illegal: np.ndarray | None
-    log_probs: np.ndarray
-    values: np.ndarray
-    advantages: np.ndarray
-    returns: np.ndarray
+    So after a missed meeting, ever more calls are made alone. The result is the same either way.
+    """
 
+    def __init__(self) -> None:
+        self._penalty = self._calls_alone = 0
 
-@dataclass(frozen=True)
-class Settings:
-    clip_range: float
-    clip_range_vf: float | None
-    normalize_advantage: bool
-    ent_coef: float
-    vf_coef: float
-    max_grad_norm: float
-    target_kl: float | None
+    def is_worth_trying(self) -> bool:
+        self._calls_alone -= 1
+        return self._calls_alone < 0
+
+    def note(self, has_kept_up: bool) -> None:
+        self._penalty = self._penalty // 2 if has_kept_up else min(2 * self._penalty + 1, _LONGEST_PENALTY)
+        self._calls_alone = 0 if has_kept_up else self._penalty // 2
 
 
-class Epoch(NamedTuple):
-    """What the logger wants of an epoch, with one value for each minibatch."""
-
-    policy_gradient_loss: np.ndarray
-    value_loss: np.ndarray
-    entropy_loss: np.ndarray
-    approx_kl: np.ndarray
-    clip_fraction: np.ndarray
-    stopped_early: bool
-
-
-def train_epoch(
-    net: TrainableActorCritic, rollout: Rollout, order: np.ndarray, bounds: np.ndarray, settings: Settings
-) -> Epoch:
-    """One pass over the rows in `order`. Minibatch i is `order[bounds[i] : bounds[i + 1]]`."""
-    actions, old_log_probs = rollout.actions[order].T.copy(), rollout.log_probs[order]
-    old_values, returns, advantages = rollout.values[order], rollout.returns[order], rollout.advantages[order]
-    if settings.normalize_advantage:
-        advantages = _normalized(advantages, bounds)
-    # min(r A, clip(r, 1 - e, 1 + e) A) = min(r A, A + e |A|), whatever the sign of A.
-    ceilings = advantages + settings.clip_range * np.abs(advantages)
-    log_ratios, value_errors, entropies = np.zeros_like(returns), np.zeros_like(returns), []
-    observations, stopped_early = parts(rollout.observations).items(), False
-
-    for start, stop in pairwise(bounds.tolist()):
-        # Forward.
-        part, size, rows = slice(start, stop), stop - start, order[start:stop]
-        obs = {key: array.take(rows, 0) for key, array in observations}
-        output, values = net.forward(obs.get(None, obs), size)
-        illegal = None if rollout.illegal is None else rollout.illegal.take(rows, 0).T
-        log_probs, entropy = net.distribution.evaluate(output, illegal, actions[:, part])
-        entropies.append(entropy / size)
-
-        # Policy loss: -mean(min(r A, ceiling)), with r = p / p_old. Past the ceiling it is flat.
-        log_ratio = np.subtract(log_probs, old_log_probs[part], log_ratios[part])
-        surrogate = np.exp(log_ratio) * advantages[part]
-        d_log_probs = surrogate * (-1 / size)
-        d_log_probs[surrogate > ceilings[part]] = 0
-
-        # Value loss: mean((V - R)^2), with V kept within clip_range_vf of its old value, and flat beyond.
-        if settings.clip_range_vf is None:
-            d_values = np.subtract(values, returns[part], value_errors[part]) * (2 * settings.vf_coef / size)
-        else:
-            change = values - old_values[part]
-            allowed = change.clip(-settings.clip_range_vf, settings.clip_range_vf)
-            error = np.subtract(old_values[part] + allowed, returns[part], value_errors[part])
-            d_values = error * (allowed == change) * (2 * settings.vf_coef / size)
-
-        if settings.target_kl is not None and _kl(log_ratio).sum() / size > 1.5 * settings.target_kl:
-            stopped_early = True
-            break
-
-        # Backward, of policy loss + vf_coef * value loss - ent_coef * mean(entropy).
-        net.backward(net.distribution.gradient(d_log_probs, -settings.ent_coef / size), d_values)
-
-        # Step: clip the gradient's norm, then Adam.
-        net.parameters.step(settings.max_grad_norm)
-
-    # The gradients needed none of the losses' own values, so those are worked out here, all at once.
-    ratios, done = np.exp(log_ratios), len(entropies)
-    return Epoch(
-        policy_gradient_loss=-_means(np.minimum(ratios * advantages, ceilings), bounds)[:done],
-        value_loss=_means(np.square(value_errors), bounds)[:done],
-        entropy_loss=-np.array(entropies),
-        approx_kl=_means(_kl(log_ratios), bounds)[:done],
-        clip_fraction=_means((np.abs(ratios - 1) > settings.clip_range).astype(np.float32), bounds)[:done],
-        stopped_early=stopped_early,
+def run_update(update: PpoUpdate, second_core: SecondCore | None) -> np.ndarray:
+    """The log's row for each minibatch that was reached."""
+    weights = sum(
+        parameter.values.size for parameter in (*update.actor_parameters, *update.critic_parameters)
     )
+    work, n_batches, done = weights * int(update.bounds[1]), len(update.log), 0
+    update.patience = _SPINS + work  # One net may be much the larger.
+    with cpu.denormals_as_zero():
+        while done < n_batches and not update.log[done, STOPPED]:
+            last = min(n_batches, done + 1 + int(_MOST_WORK_IN_A_CALL / work))
+            if (
+                second_core
+                and (last - done) * work > _LEAST_WORK_FOR_A_THREAD
+                and second_core.is_worth_trying()
+            ):
+                done = _on_two_threads(update, done, last)
+                second_core.note(done == last or bool(update.log[done, STOPPED]))
+            else:
+                done = _take_steps(update, done, last, BOTH)
+    return update.log[: done + 1]
 
 
-def _kl(log_ratio: np.ndarray) -> np.ndarray:
-    """Schulman's estimator: (r - 1) - log r."""
-    return np.expm1(log_ratio) - log_ratio
+def _take_steps(update: PpoUpdate, first: int, last: int, share: int) -> int:
+    return kernel("ppo_update", 4)(update.address, first, last, share)
 
 
-def _normalized(advantages: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-    """(A - mean) / std within each minibatch. One row has no std, and stays as it is."""
-    sizes = np.diff(bounds)
-    centred = advantages - _means(advantages, bounds).repeat(sizes)
-    std = np.sqrt(_means(np.square(centred), bounds) * sizes / np.maximum(sizes - 1, 1)).astype(np.float32)
-    return np.where((sizes > 1).repeat(sizes), centred / (std + 1e-8).repeat(sizes), advantages)
+def _on_two_threads(update: PpoUpdate, first: int, last: int) -> int:
+    def train_critic() -> None:
+        with cpu.denormals_as_zero():
+            _take_steps(update, first, last, CRITIC)
 
-
-def _means(values: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-    return np.add.reduceat(values, bounds[:-1]) / np.diff(bounds).astype(np.float32)
+    update.arrivals[:] = 0
+    (thread := threading.Thread(target=train_critic, name="vecmask-critic")).start()
+    try:
+        return _take_steps(update, first, last, ACTOR)
+    finally:
+        thread.join()

@@ -1,70 +1,78 @@
-"""SB3's Q-network, seen through NumPy, and DQN's gradient step on it."""
+"""SB3's Q-network, for the kernels."""
 
 from collections.abc import Iterator
 
 import numpy as np
-from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
-from torch import nn
+from stable_baselines3.dqn.policies import DQNPolicy
 
+from vecmask.algos.dqn.replay import Transitions
 from vecmask.algos.fused import eligibility
-from vecmask.algos.fused.actor_critic import LiveMlp
-from vecmask.algos.fused.features import Features
-from vecmask.algos.fused.layers import Mlps
-from vecmask.algos.fused.parameters import FlatParameters
-from vecmask.nested import Obs
-
-
-def _layers(policy: DQNPolicy, net: QNetwork) -> list[nn.Linear]:
-    return eligibility.linears_of(list(net.q_net), policy.activation_fn)
+from vecmask.algos.fused.parameters import FusedAdam, features_of, gradients_of, is_plain_mlp, layers_of
+from vecmask.kernels.actor import CompiledActor
+from vecmask.kernels.arguments import BLOCK, CATEGORICAL, Distribution, DqnUpdate, Net
+from vecmask.kernels.library import kernel
 
 
 def unsupported_reasons(policy: DQNPolicy) -> Iterator[str]:
     yield from eligibility.unsupported_reasons(policy, policy.q_net)
-    if not (_layers(policy, policy.q_net) and _layers(policy, policy.q_net_target)):
+    if not all(is_plain_mlp(list(net.q_net)) for net in (policy.q_net, policy.q_net_target)):
         yield "the layers are not those of a plain MLP"
 
 
 class FusedQNetwork:
-    """`online` and `target` give the values, `(batch, n)`, from the torch layers' own memory."""
+    """`act` gives the best legal actions, if it is called as GREEDY."""
 
     def __init__(self, policy: DQNPolicy) -> None:
-        self.fingerprint = eligibility.Fingerprint(policy)
-        self.features = Features(policy.observation_space, policy.q_net.normalize_images)
-        relu = policy.activation_fn is nn.ReLU
-        self.online, self.target = (
-            LiveMlp(self.features, _layers(policy, net), relu) for net in (policy.q_net, policy.q_net_target)
-        )
+        self._policy, self.fingerprint = policy, eligibility.Fingerprint(policy)
+        self.features = features_of(policy.observation_space, policy.q_net.normalize_images)
+        layers = layers_of(list(policy.q_net.q_net))
+        ends = np.array([layers[-1].bias.size], np.int64)
+        distribution = Distribution(kind=CATEGORICAL, ends=ends, log_std=np.zeros(0, np.float32))
+        self.act = CompiledActor(self.features, layers, distribution, ())
+        self._update: DqnUpdate | None = None
 
+    def prepare(self, batch_size: int, double_q: bool, max_grad_norm: float) -> None:
+        """Before one or more steps."""
+        update = self._update
+        if update is None or (update.rows.size, update.double_q) != (batch_size, double_q):
+            self._update = self._make_room(batch_size, double_q)
+        self._adam.prepare(max_grad_norm)
 
-class QTrainer:
-    """Until `parameters.unshare()`, the torch layers are views of its weights.
-
-    DQN takes one small step at a time, and copying the weights out and back for each would cost more.
-    """
-
-    def __init__(self, policy: DQNPolicy, features: Features) -> None:
-        self.parameters = FlatParameters(policy.optimizer)
-        layers, relu = _layers(policy, policy.q_net), policy.activation_fn is nn.ReLU
-        self._net = Mlps(self.parameters, features, [layers], relu)
-        self.parameters.load()
-        self.parameters.share()
-
-    def step(self, obs: Obs, actions: np.ndarray, targets: np.ndarray, max_grad_norm: float) -> float:
+    def step(self, batch: Transitions) -> float:
         """Take one gradient step, and return the loss."""
-        # Forward.
-        batch = len(actions)
-        (values,) = self._net.forward(obs, batch)
-        taken = actions * batch + np.arange(batch)
+        update, features = self._update, self.features
+        assert update is not None
+        for obs, inputs in (
+            (batch.observations, update.inputs),
+            (batch.next_observations, update.next_inputs),
+        ):
+            features.write(obs, inputs)
+            features.check(inputs)
+        update.actions[:], update.rewards[:], update.discounts[:] = (
+            batch.actions,
+            batch.rewards,
+            batch.discounts,
+        )
+        update.next_masks[...] = batch.next_masks
+        kernel("dqn_update", 1)(update.address)
+        return float(update.loss[0])
 
-        # Huber loss: mean(c (e - c / 2)), with e = Q(s, a) - target. Its slope is c = clip(e, -1, 1).
-        errors = values.take(taken) - targets
-        slopes = np.minimum(np.maximum(errors, -1), 1)
-
-        # Backward.
-        d_values = np.zeros_like(values)
-        d_values.put(taken, slopes / batch)
-        self._net.backward(d_values)
-
-        # Step: clip the gradient's norm, then Adam.
-        self.parameters.step(max_grad_norm)
-        return float(slopes.dot(errors - slopes / 2)) / batch
+    def _make_room(self, batch_size: int, double_q: bool) -> DqnUpdate:
+        policy, online = self._policy, Net.of(self.act.layers)
+        self._adam = FusedAdam(policy.optimizer)
+        return DqnUpdate(
+            online=online,
+            target=Net.of(layers_of(list(policy.q_net_target.q_net))),
+            parameters=[self._adam.bind(*pair) for pair in gradients_of(list(policy.q_net.q_net), online)],
+            adam=self._adam.settings,
+            double_q=double_q,
+            inputs=self.features.room(batch_size),
+            actions=np.zeros(batch_size, np.int64),
+            rewards=np.zeros(batch_size, np.float32),
+            discounts=np.zeros(batch_size, np.float32),
+            next_inputs=self.features.room(batch_size),
+            next_masks=np.zeros((batch_size, online.wanted.size), bool),
+            rows=np.arange(batch_size, dtype=np.int64),
+            targets=np.zeros(BLOCK, np.float32),
+            loss=np.zeros(1, np.float32),
+        )

@@ -13,8 +13,9 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.utils import explained_variance, obs_as_tensor
 
 from vecmask.algos import cpu
+from vecmask.algos.collectors import Collector, Forward
 from vecmask.algos.recurrent.buffers import MaskedRecurrentBuffer, MaskedRecurrentDictBuffer, MaskedSequences
-from vecmask.algos.rollouts import Collector, Forward, OnPolicyLearner
+from vecmask.algos.rollouts import OnPolicyLearner
 from vecmask.errors import ConfigError, Problem
 from vecmask.masks.layout import MASKABLE_SPACES
 from vecmask.nested import Obs

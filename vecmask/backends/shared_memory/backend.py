@@ -1,17 +1,19 @@
 """The trainer's side: spread the envs over workers, and hand them each step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import suppress
 from functools import partial
 from itertools import accumulate, pairwise
+from operator import itemgetter
 from typing import Any, Self
 
 import cloudpickle
 import gymnasium as gym
 import numpy as np
 
-from vecmask.backends.base import Actions, BackendConfig, EnvFns, StepBatch
+from vecmask.backends.base import Actions, BackendConfig, EnvFns, RolloutActor, StepBatch
 from vecmask.backends.buffers import StepBuffers
+from vecmask.backends.collecting import CHUNK_SECONDS, Chunk, Request, join
 from vecmask.backends.cores import usable_cores
 from vecmask.backends.group import StepExtras
 from vecmask.backends.grouped import GroupedBackend, Spaces
@@ -21,7 +23,7 @@ from vecmask.backends.shared_memory.segment import Segment
 from vecmask.backends.shared_memory.worker import WorkerGroup
 from vecmask.errors import VecmaskError, WorkerError
 from vecmask.masks.options import MaskOptions
-from vecmask.nested import take
+from vecmask.nested import map_leaves, take
 
 
 class SharedMemoryBackend(GroupedBackend):
@@ -29,6 +31,8 @@ class SharedMemoryBackend(GroupedBackend):
 
     The episodes of a rebuilt worker end as truncated at their last observation, in rows that are not valid.
     """
+
+    has_workers = True
 
     def __init__(
         self,
@@ -48,6 +52,7 @@ class SharedMemoryBackend(GroupedBackend):
         self._max_restarts = max_restarts
         self._seeds: dict[int, int] = {}
         self._env_ids: np.ndarray | None = None
+        self._followed: StepBatch | None = None
         self._segment = Segment()
         threads = max(1, usable_cores() // n_workers)
         hosts = [
@@ -103,6 +108,52 @@ class SharedMemoryBackend(GroupedBackend):
         groups = self._gather_or_restart() if self.has_invalid_rows else self.pool.gather()
         return self._batch(groups, self._env_ids)
 
+    def collect(
+        self, actor: RolloutActor, n_steps: int, keeps_infos: bool = True
+    ) -> Generator[tuple[np.ndarray, StepBatch]]:
+        self.pool.settle()
+        # A worker that is killed takes with it the steps that it has not handed over.
+        seconds = 0.0 if self.has_invalid_rows else CHUNK_SECONDS
+        request = Request(actor, range(n_steps), self._observations(), self.masks(), keeps_infos, seconds)
+        chunks: dict[int, Chunk] = {}
+        try:
+            for position in range(len(self.shares)):
+                self.pool.stream(position, "collect", request)
+            while request.steps:
+                for position in range(len(self.shares)):
+                    if position not in chunks or not chunks[position].extras:
+                        chunks[position] = self._next_chunk(position, request)
+                actions, obs, rewards, masks, extras = join(list(chunks.values()))
+                for step, own in enumerate(extras):
+                    rows = obs[step] if type(obs) is np.ndarray else map_leaves(itemgetter(step), obs)
+                    arrays = rows, rewards[step], masks[step] if self._has_masks else None
+                    batch = self._followed = self._batch((own,), None, arrays)
+                    yield actions[step], batch
+                chunks = {position: chunk.after(len(extras)) for position, chunk in chunks.items()}
+                request = request._replace(
+                    steps=request.steps[len(extras) :], obs=batch.obs, masks=batch.masks
+                )
+        finally:
+            self._followed = None
+            self.pool.cancel_streams()
+
+    def _next_chunk(self, position: int, request: Request) -> Chunk:
+        """`request` is for the steps that are left."""
+        while True:
+            try:
+                return self.pool.next_piece(position, watches_all=not self.has_invalid_rows)
+            except VecmaskError as failure:
+                if not self.has_invalid_rows:
+                    raise
+                self._before = request.obs, request.masks
+                extras = list(map(self._cut_short, self._restart(position, failure)))
+                self.pool.stream(position, "collect", request._replace(restart=extras))
+
+    def masks(self) -> np.ndarray | None:
+        if self._followed is None:
+            return super().masks()
+        return None if self._followed.masks is None else self._followed.masks.copy()
+
     def close(self) -> None:
         self.pool.close()
         self._segment.close()
@@ -112,8 +163,8 @@ class SharedMemoryBackend(GroupedBackend):
 
     def _remember(self) -> None:
         """A worker that fails may have overwritten any of its rows."""
-        has_begun = None not in self._pickled or not self._buffers.pickled_keys
-        obs = self._buffers.read_observations(self._pickled) if has_begun else None
+        has_begun = not self._buffers.pickled_keys or all(own[-1] is not None for own in self._extras)
+        obs = self._observations() if has_begun else None
         self._before = obs, self._buffers.masks.copy() if self._has_masks else None
 
     def _gather_or_restart(self, starting: Any = ()) -> list[list[StepExtras] | None]:

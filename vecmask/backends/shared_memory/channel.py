@@ -1,4 +1,7 @@
-"""Requests and replies between the trainer and one worker: a mailbox in shared memory and two semaphores."""
+"""Requests and replies between the trainer and one worker: a mailbox in shared memory and two semaphores.
+
+Beside them runs a pipe, for a reply that comes in pieces. What is in it outlives the worker.
+"""
 
 import mmap
 import os
@@ -25,7 +28,7 @@ TIMED_WAITS_POLL = sys.platform == "darwin"
 _CROWDED_FACTOR = 20
 _SMALLEST_MAILBOX = 1 << 16
 _HEADER_BYTES = 64
-_TURN, _CODE, _LENGTH, _BUSY = range(4)
+_TURN, _CODE, _LENGTH, _BUSY, _CANCELLED = range(5)
 
 _give_way: Callable[[], None] = getattr(os, "sched_yield", lambda: time.sleep(0))
 
@@ -92,6 +95,8 @@ class End:
         self._header = memoryview(self._small)[:_HEADER_BYTES].cast("q")
         self.busy_with = self._header[_BUSY : _BUSY + 1]
         """The env that the worker is in, or -1: the one to name if it never comes back."""
+        self.cancelled = self._header[_CANCELLED : _CANCELLED + 1]
+        """Set by the trainer, when it wants no more pieces of a reply."""
         self.ring = ring.release
         self._listen = listen.acquire
         self._parity = parity

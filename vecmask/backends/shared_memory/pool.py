@@ -1,20 +1,24 @@
 """Talk to several workers at once, and notice when one of them has failed."""
 
+import time
 from collections.abc import Callable, Sequence
-from multiprocessing import util
+from multiprocessing import connection, util
 from multiprocessing.process import BaseProcess
 from typing import Any
 
 import cloudpickle
 
 from vecmask.backends.cores import usable_cores
+from vecmask.backends.shared_memory.channel import CHECK_SECONDS
 from vecmask.backends.shared_memory.packing import unpack
 from vecmask.backends.shared_memory.process import WorkerProcess, stop
-from vecmask.backends.shared_memory.worker import CALL, FAILED
+from vecmask.backends.shared_memory.worker import CALL, FAILED, STREAM
 from vecmask.errors import VecmaskError, WorkerError
 
 START_SECONDS = 10.0
 """What a worker with a core to itself gets on top of the timeout, to start, to import, or to make an env."""
+
+_SECONDS_TO_CATCH_UP = 1.0
 
 
 class WorkerPool:
@@ -34,8 +38,8 @@ class WorkerPool:
     ) -> None:
         self._recipes = [(make_host, envs, start_method, threads) for make_host, envs in hosts]
         self._workers: list[WorkerProcess] = []
-        self._in_flight = False
-        self._timeout = timeout
+        self._in_flight = self._has_streamed = False
+        self._timeout, self._next_check = timeout, 0.0
         self._start_seconds = START_SECONDS * max(1.0, len(hosts) / usable_cores())
         self._makes_envs = False
         # Runs when the pool is collected or the program ends, but never in a forked child.
@@ -101,15 +105,62 @@ class WorkerPool:
         self._in_flight = False
         return result
 
+    def stream(self, position: int, method: str, *args: Any) -> None:
+        """Have a worker run a generator of its object, at its own pace. Call `settle` before the first."""
+        worker, self._makes_envs = self._workers[position], False
+        worker.pieces.clear()
+        worker.end.cancelled[0] = 0
+        worker.end.send(STREAM, cloudpickle.dumps((method, args)))
+        worker.is_streaming = self._has_streamed = True
+
+    def next_piece(self, position: int, watches_all: bool) -> Any:
+        """What that generator has yielded next. Its failure is raised in its turn.
+
+        :param watches_all: while this worker gives nothing, raise another's failure
+        """
+        worker, patience = self._workers[position], time.monotonic() + _SECONDS_TO_CATCH_UP
+        while not worker.pieces:
+            self._read_pieces()
+            for other in self._workers if watches_all and time.monotonic() > patience else ():
+                if other.pieces and isinstance(other.pieces[-1], Exception):
+                    raise other.pieces[-1]
+        if isinstance(piece := worker.pieces.popleft(), Exception):
+            raise piece
+        return piece
+
+    def cancel_streams(self) -> None:
+        for worker in self._workers:
+            worker.end.cancelled[0] = 1
+            worker.pieces.clear()
+
+    def _read_pieces(self) -> None:
+        """From every worker that has one, so that none waits for room in its pipe."""
+        streaming = {worker.pipe: worker for worker in self._workers if worker.is_streaming}
+        for pipe in connection.wait(streaming, CHECK_SECONDS):
+            streaming.pop(pipe).read_piece()
+        if time.monotonic() > self._next_check:
+            self._next_check = time.monotonic() + CHECK_SECONDS
+            for worker in streaming.values():
+                try:
+                    self._check_alive([] if worker.pipe.poll() else [worker])
+                except WorkerError as error:
+                    worker.end_stream(error)
+
     def replace(self, position: int) -> None:
         """End one worker, and start another in its place."""
         stop([self._workers[position]], self._timeout)
         self._workers[position] = WorkerProcess(*self._recipes[position])
 
     def settle(self) -> None:
-        """Wait out a request whose replies nobody took, after a failure or a Ctrl-C, and drop them."""
+        """Wait out a request whose replies nobody took, after a failure or a Ctrl-C, and drop them.
+
+        A stream is waited out too. Its pieces are kept, unless it was cancelled.
+        """
         if not self._workers:
             raise WorkerError("the workers have been closed.")
+        while self._has_streamed and any(worker.is_streaming for worker in self._workers):
+            self._read_pieces()
+        self._has_streamed = False
         if self._in_flight:
             for worker in self._workers:
                 if not worker.end.my_turn:

@@ -7,6 +7,7 @@ import signal
 import tempfile
 import time
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -24,7 +25,12 @@ CLOSE_SECONDS = 10.0
 """How long each env's `close()` may take, unless the step timeout is longer."""
 
 # Loaded once by the fork server, whose pages the workers then share.
-_PRELOAD = ["__main__", "vecmask.backends.shared_memory.worker", "vecmask.envs.recipe"]
+_PRELOAD = [
+    "__main__",
+    "vecmask.backends.shared_memory.worker",
+    "vecmask.envs.recipe",
+    "vecmask.kernels.actor",
+]
 
 
 class WorkerProcess:
@@ -39,8 +45,12 @@ class WorkerProcess:
         self.end = self.channel.trainer_end()
         self.end.busy_with[0] = -1
         self._progress, self._progress_at = (-1, -1), 0.0
-        with _environment(thread_variables(threads)):
-            arguments = self.channel, make_host, dict(os.environ)
+        self.pipe, far_end = context.Pipe(duplex=False)
+        self.is_streaming = False
+        self.pieces: deque[Any] = deque()
+        """What has come of a streamed reply and is yet to be taken. If that has failed, the error is last."""
+        with _environment(thread_variables(threads)), far_end:
+            arguments = self.channel, far_end, make_host, dict(os.environ)
             self.process = context.Process(None, serve, f"vecmask-{envs[0]}", arguments, daemon=True)
             try:
                 self.process.start()
@@ -54,6 +64,28 @@ class WorkerProcess:
         if not self.has_answered:
             self.has_answered = True
             self.channel.forget_names()
+
+    def read_piece(self) -> None:
+        """Call it when the pipe has something."""
+        self._progress = -1, -1
+        try:
+            payload = self.pipe.recv_bytes()
+        except (EOFError, OSError):
+            self.process.join(GRACE_SECONDS)
+            return self.end_stream(self.death())
+        except BaseException:
+            self.process.kill()  # Ctrl-C has come in the middle of a piece, and the rest would mean nothing.
+            self.end_stream(WorkerError("a worker was stopped while it handed over its steps."))
+            raise
+        if not payload:
+            code, reply = self.end.receive()
+            self.end_stream(unpack(reply) if code == FAILED else None)
+        elif not self.end.cancelled[0]:
+            self.pieces.append(unpack(payload))
+
+    def end_stream(self, failure: Exception | None) -> None:
+        self.is_streaming = False
+        self.pieces.extend([failure] if failure else [])
 
     def stalled_seconds(self) -> float:
         """How long it has been seen at work on the same env and the same request."""
@@ -102,13 +134,16 @@ def stop(workers: list[WorkerProcess], step_timeout: float | None) -> None:
             worker.process.join(1.0)
             worker.channel.forget_names()
             worker.channel.mailbox.close()
+            worker.pipe.close()
         workers.clear()
 
 
 def _close(worker: WorkerProcess, seconds: float) -> Iterator[bool]:
     """Yields for as long as there is something to wait for, so that all the workers close at once."""
-    deadline, is_asked = time.monotonic() + GRACE_SECONDS, False
+    deadline, is_asked, worker.end.cancelled[0] = time.monotonic() + GRACE_SECONDS, False, 1
     while worker.process.is_alive() and not (is_asked and worker.end.my_turn):
+        while worker.is_streaming and worker.pipe.poll():
+            worker.read_piece()
         if worker.end.my_turn and not is_asked:
             worker.end.send(CLOSE)
             is_asked = True

@@ -8,14 +8,16 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import chain
 from multiprocessing import connection
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
+from vecmask.backends import collecting
 from vecmask.backends.base import EnvFns
 from vecmask.backends.buffers import StepBuffers
 from vecmask.backends.cores import cap_threads
@@ -27,7 +29,7 @@ from vecmask.backends.streams import tolerate_closed_streams
 from vecmask.envs.seeding import seed_global_generators
 from vecmask.errors import VecmaskError, WorkerError, one_line
 
-CALL, CLOSE = 0, 1
+CALL, STREAM, CLOSE = 0, 1, 2
 """Request codes. Any other is the `ord` of the dtype code of a step's actions, which are in the buffer."""
 
 DONE, FAILED = 0, 1
@@ -73,6 +75,9 @@ class WorkerGroup(EnvGroup):
         # Copied: an env may keep its action, and the next step overwrites the buffer.
         return self.step(self._actions[code].copy())
 
+    def collect(self, request: collecting.Request) -> Iterator[collecting.Chunk]:
+        return collecting.collect(self, request)
+
     def reset(self, arguments: dict[int, dict[str, Any]]) -> list[StepExtras]:
         seed = arguments.get(self.indices.start, {}).get("seed")
         if seed is not None:
@@ -80,7 +85,9 @@ class WorkerGroup(EnvGroup):
         return super().reset(arguments)
 
 
-def serve(channel: Channel, make_host: Callable[[], Any], environ: dict[str, str]) -> None:
+def serve(
+    channel: Channel, pipe: connection.Connection, make_host: Callable[[], Any], environ: dict[str, str]
+) -> None:
     """The worker's main function."""
     init_worker(environ)
     end, packer, host = channel.worker_end(), Packer(), make_host()
@@ -92,6 +99,14 @@ def serve(channel: Channel, make_host: Callable[[], Any], environ: dict[str, str
             if code > CLOSE:
                 extras = host.step_shared(code)
                 reply = DONE, (pack_flat_infos(extras) or _pack(packer, extras)) if extras else b""
+            elif code == STREAM:
+                method, args = unpack(payload)
+                for piece in getattr(host, method)(*args):
+                    if end.cancelled[0]:
+                        break
+                    end.busy_with[0] = -1
+                    pipe.send_bytes(_pack(packer, piece))
+                reply = DONE, b""
             else:
                 method, args = unpack(payload) if code == CALL else ("close", ())
                 result = getattr(host, method)(*args)
@@ -102,13 +117,16 @@ def serve(channel: Channel, make_host: Callable[[], Any], environ: dict[str, str
             failure = WorkerError(f"a worker failed: {traceback.format_exc()}", cause=one_line(error))
             reply = FAILED, packer.pack(failure)
         end.send(*reply)
+        if code == STREAM:
+            pipe.send_bytes(b"")
 
 
 def _pack(packer: Packer, result: Any) -> bytes:
     try:
         return packer.pack(result)
     except Exception as error:
-        for index, value, *rest in (entry for entry in result if isinstance(entry, tuple)):
+        entries = chain(*result.extras) if isinstance(result, collecting.Chunk) else result
+        for index, value, *rest in (entry for entry in entries if isinstance(entry, tuple)):
             infos = [getattr(part, "reset_info", part) for part in (value, *rest)]
             parts = [item for info in infos if isinstance(info, dict) for item in info.items()]
             for key, part in (*parts, (None, (value, rest))):

@@ -45,6 +45,10 @@ class Packing:
         keys = iter(self.leaves[agent])
         return nested.map_leaves(lambda _: packed[next(keys)[0]], self.observation_spaces[agent])
 
+    def masks_of(self, packed: dict[str, Any]) -> dict[Any, np.ndarray]:
+        """By agent, for a batch of packed observations."""
+        return {agent: packed["masks"][:, span] for agent, span in self.mask_columns.items()}
+
 
 def _spans(widths: dict[Any, int]) -> dict[Any, slice]:
     ends = accumulate(widths.values())

@@ -1,0 +1,138 @@
+"""Rollouts beside the envs: a group steps by itself with an actor, and hands over its steps in chunks."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vecmask import nested
+from vecmask.backends.base import RolloutActor
+from vecmask.backends.group import EnvGroup, StepExtras
+from vecmask.envs.preprocessing import Stage
+from vecmask.nested import Obs, map_leaves, snapshot
+
+CHUNK_SECONDS = 0.02
+"""Long enough that handing a chunk over costs little, and short enough for live progress and a quick stop."""
+
+Policy = Callable[[Obs, np.ndarray | None, int, int], np.ndarray]
+"""Takes a batch as the model sees it, its masks, a seed and the first row's draw, like `CompiledActor`."""
+
+
+@dataclass
+class PolicyActor:
+    """A policy under a copy of the trainer's stack, from the bottom up.
+
+    :param first_obs: the stack's newest output, for all the slots
+    """
+
+    policy: Policy
+    stages: Sequence[Stage]
+    first_obs: Obs
+    n_slots: int
+    seed: int
+    uses_masks: bool
+
+    def begin(self, slots: range) -> None:
+        rows = slice(slots.start, slots.stop)
+        self.first_obs, self._first_slot = nested.take(self.first_obs, rows), slots.start
+        for stage in self.stages:
+            stage.keep(rows)
+
+    def act(
+        self, step: int, obs: Obs, masks: np.ndarray | None, starts: np.ndarray | None
+    ) -> tuple[Any, Any]:
+        if self.first_obs is not None:
+            obs, self.first_obs = self.first_obs, None
+        else:
+            for stage in self.stages:
+                obs = stage.observations(obs, starts)
+        masks = masks if self.uses_masks else None
+        own = actions = self.policy(obs, masks, self.seed, step * self.n_slots + self._first_slot)
+        for stage in self.stages[::-1]:
+            own = stage.actions(own)
+        return actions, own.copy() if own is actions else own  # An env may change its action in place.
+
+
+class Chunk(NamedTuple):
+    """Steps in a row, stacked over time. `extras` has a list for each."""
+
+    actions: np.ndarray
+    obs: Obs
+    rewards: np.ndarray
+    masks: np.ndarray
+    extras: list[list[StepExtras]]
+
+    def after(self, count: int) -> "Chunk":
+        return Chunk(*map_leaves(lambda steps: steps[count:], tuple(self)))
+
+
+def join(chunks: Sequence[Chunk]) -> Chunk:
+    """The steps that all the groups have, side by side."""
+    count = min(len(chunk.extras) for chunk in chunks)
+    arrays = map_leaves(
+        lambda *own: np.concatenate([one[:count] for one in own], 1), *(one[:4] for one in chunks)
+    )
+    extras = [
+        [one for own in step for one in own] for step in zip(*(one.extras for one in chunks), strict=False)
+    ]
+    return Chunk(*arrays, extras)  # type: ignore[call-arg]
+
+
+class Request(NamedTuple):
+    """What a group is to collect, from `obs` and `masks`, which are the whole backend's.
+
+    :param keeps_infos: those of steps in the middle of an episode too
+    :param restart: for a rebuilt group, what happened in the first step, which is then not taken
+    """
+
+    actor: RolloutActor
+    steps: range
+    obs: Obs
+    masks: np.ndarray | None
+    keeps_infos: bool
+    chunk_seconds: float
+    restart: list[StepExtras] | None = None
+
+
+def collect(group: EnvGroup, request: Request) -> Iterator[Chunk]:
+    """If a step fails, those before it are handed over first."""
+    actor, steps, obs, masks, keeps_infos, chunk_seconds, restart = request
+    buffers, rows, first = group.buffers, slice(group.indices.start, group.indices.stop), group.indices.start
+    obs, masks, starts = nested.take(obs, rows), None if masks is None else masks[rows], None
+    rewards, flags = buffers.rewards[rows], buffers.masks[rows, : 0 if masks is None else None]
+    actor.begin(group.indices)
+    taken: list[tuple[Any, ...]] = []
+    due = perf_counter() + chunk_seconds
+    try:
+        for step in steps:
+            actions, own = actor.act(step, obs, masks, starts)
+            extras, restart, starts = restart or group.step(own), None, None
+            kept: list[StepExtras] = []
+            for index, info, start, pickled in extras:
+                if start is not None:
+                    starts = np.zeros(len(rewards), bool) if starts is None else starts
+                    starts[index - first], start = True, start._replace(reset_info=snapshot(start.reset_info))
+                    kept.append((index, info, start, pickled))
+                elif keeps_infos or "episode" in info:
+                    kept.append((index, snapshot(info), None, pickled))
+                elif pickled is not None:
+                    kept.append((index, {}, None, pickled))
+            obs, new_masks = buffers.read_observations(rows, extras), flags.copy()
+            masks = None if masks is None else new_masks
+            taken.append((actions, obs, rewards.copy(), new_masks, kept))
+            if perf_counter() > due:
+                chunk, taken = _stacked(taken), []
+                yield chunk
+                due = perf_counter() + chunk_seconds
+    except Exception:
+        yield from [_stacked(taken)] if taken else ()
+        raise
+    yield from [_stacked(taken)] if taken else ()
+
+
+def _stacked(steps: list[tuple[Any, ...]]) -> Chunk:
+    actions, obs, rewards, masks, extras = zip(*steps, strict=True)
+    observations = map_leaves(lambda *arrays: np.array(arrays), *obs)
+    return Chunk(np.array(actions), observations, np.array(rewards), np.array(masks), list(extras))

@@ -1,0 +1,222 @@
+"""What the kernels take. Weights and the optimizer's state are views of torch's own tensors."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from vecmask.kernels.structs import FlagMatrix, Flags, Floats, IntMatrix, Ints, Matrix, Struct, scratch
+
+LANES = 16
+"""The floats that a matrix product takes at once. Its columns are padded to a multiple of that."""
+
+BLOCK = 64
+"""The rows of a minibatch that pass through a net together, so that their activations stay in the cache."""
+
+IDENTITY, TANH, RELU, ELU, SILU, GELU = range(6)
+CATEGORICAL, BERNOULLI, GAUSSIAN = range(3)
+ACTED, OUT_OF_RANGE, NOT_FINITE = range(3)
+
+ACTOR, CRITIC, BOTH = 1, 2, 3
+"""A thread's share of a PPO update."""
+
+POLICY_LOSS, ENTROPY, APPROX_KL, CLIP_FRACTION, ACTOR_SQUARES, VALUE_LOSS, CRITIC_SQUARES, STOPPED = range(8)
+"""The columns of a PPO update's log, which has a row for each minibatch."""
+
+
+def padded(size: int) -> int:
+    return (size + LANES - 1) // LANES * LANES
+
+
+class Inputs(Struct):
+    """Observations, a row each. A net sees `width` features: the numbers, and the choices as one-hot runs."""
+
+    numbers: Matrix
+    number_features: Ints
+    choices: IntMatrix
+    first_features: Ints
+    sizes: Ints
+    width: int
+    is_sparse: int
+    """There are so few ones that adding up their weights is quicker than a product."""
+
+
+class Layer(Struct):
+    """activation(weights x + bias), where `alpha` shapes the negative side of ELU and LeakyReLU."""
+
+    weights: Matrix
+    bias: Floats
+    activation: int
+    alpha: float
+
+
+class Distribution(Struct):
+    """`ends` says where each dimension's logits end. `log_std` is empty but for a Gaussian."""
+
+    kind: int
+    ends: Ints
+    log_std: Floats
+
+
+class Acting(Struct):
+    """`masks` has no columns if there are none. The actions go into `choices`, or else into `numbers`."""
+
+    layers: list[Layer]
+    distribution: Distribution
+    inputs: Inputs
+    masks: FlagMatrix
+    choices: IntMatrix
+    numbers: Matrix
+    activations: Matrix
+    """Room for a layer's input, its output and its slopes."""
+    legal: Ints
+
+
+class Trace(Struct):
+    """What a layer keeps of a block for the backward pass, and where its gradients go."""
+
+    outputs: Floats
+    slopes: Floats
+    d_outputs: Floats
+    d_weights: Matrix
+    d_bias: Floats
+
+
+class Net(Struct):
+    """An MLP with room for one block. Only the `wanted` outputs of its last layer are worked out."""
+
+    layers: list[Layer]
+    traces: list[Trace]
+    features: Floats
+    transposed: Floats
+    products: Floats
+    wanted_weights: Floats
+    wanted_bias: Floats
+    wanted: Ints
+    is_wanted: Flags
+    counting: Ints
+    """0, 1, 2, ..."""
+
+    @classmethod
+    def of(cls, layers: Sequence[Layer]) -> "Net":
+        shapes = [layer.weights.shape for layer in layers]
+        traces = [
+            Trace(
+                outputs=scratch(padded(n_out) * BLOCK),
+                slopes=scratch(n_out * BLOCK),
+                d_outputs=scratch(n_out * BLOCK),
+                d_weights=scratch(n_out * n_in).reshape(n_out, n_in),
+                d_bias=scratch(n_out),
+            )
+            for n_out, n_in in shapes
+        ]
+        widest, (n_outputs, n_last) = max(map(max, shapes)), shapes[-1]
+        return cls(
+            layers=list(layers),
+            traces=traces,
+            features=scratch(padded(shapes[0][1]) * BLOCK),
+            transposed=scratch(padded(widest) * BLOCK),
+            products=scratch(max(n_out * padded(n_in) for n_out, n_in in shapes)),
+            wanted_weights=scratch(n_outputs * n_last),
+            wanted_bias=scratch(n_outputs),
+            wanted=np.zeros(n_outputs, np.int64),
+            is_wanted=np.zeros(n_outputs, bool),
+            counting=np.arange(max(widest, BLOCK), dtype=np.int64),
+        )
+
+
+class Parameter(Struct):
+    """One tensor, flat, with its gradient and Adam's state for it."""
+
+    values: Floats
+    gradient: Floats
+    exp_avg: Floats
+    exp_avg_sq: Floats
+    step: Floats
+
+
+class Adam(Struct):
+    lr: float
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+    is_decoupled: int
+    max_grad_norm: float
+
+
+class ActorCritic(Struct):
+    """`rows` and `statistics` are room for a block's rows, and for a few numbers on each."""
+
+    actor: Net
+    critic: Net
+    distribution: Distribution
+    d_log_std: Floats
+    rows: Ints
+    statistics: Matrix
+
+
+class Rollout(Struct):
+    """A row for each step of each env. `masks` has no columns if there are none."""
+
+    inputs: Inputs
+    masks: FlagMatrix
+    actions: Matrix
+    log_probs: Floats
+    values: Floats
+
+
+class Gae(Struct):
+    """The arrays of a rollout buffer, `(steps, envs)`."""
+
+    rewards: Matrix
+    values: Matrix
+    episode_starts: Matrix
+    last_values: Floats
+    last_starts: Floats
+    advantages: Matrix
+    gamma: float
+    gae_lambda: float
+
+
+class PpoUpdate(Struct):
+    """Minibatch i is `order[bounds[i] : bounds[i + 1]]`. A limit that is not set is infinite."""
+
+    policy: ActorCritic
+    actor_parameters: list[Parameter]
+    critic_parameters: list[Parameter]
+    adam: Adam
+    rollout: Rollout
+    advantages: Floats
+    returns: Floats
+    order: Ints
+    bounds: Ints
+    clip_range: float
+    clip_range_vf: float
+    normalize_advantage: int
+    ent_coef: float
+    vf_coef: float
+    target_kl: float
+    log: Matrix
+    arrivals: Ints
+    """For each minibatch, the threads that have their gradient."""
+    patience: int
+    """How often a thread looks for the other before it gives up."""
+
+
+class DqnUpdate(Struct):
+    """One minibatch. A row's target is `reward + discount * (the best legal value of its next state)`."""
+
+    online: Net
+    target: Net
+    parameters: list[Parameter]
+    adam: Adam
+    double_q: int
+    inputs: Inputs
+    actions: Ints
+    rewards: Floats
+    discounts: Floats
+    next_inputs: Inputs
+    next_masks: FlagMatrix
+    rows: Ints
+    targets: Floats
+    loss: Floats

@@ -1,0 +1,5 @@
+"""The kernels, for numba. Only the compiler's process imports them.
+
+They allocate nothing and check no index: the structs of `arguments.py` bring all the room that they need.
+A matrix of activations is `(features, rows of the block)`, so every loop over a block's rows vectorises.
+"""

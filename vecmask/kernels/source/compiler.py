@@ -1,0 +1,54 @@
+"""Run as a program, this writes the kernels to stdout as one object file for this processor."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from llvmlite import binding as llvm
+
+from vecmask.kernels.library import target_machine
+from vecmask.kernels.source import acting, dqn, gae, ppo
+from vecmask.kernels.source.jit import OPTIONS, numba_type
+
+ENTRY_POINTS: tuple[Callable[..., int], ...] = (
+    acting.act,
+    dqn.dqn_update,
+    gae.estimate_advantages,
+    ppo.evaluate_rollout,
+    ppo.ppo_update,
+)
+
+_C_MATHS = ("sqrt", "exp", "log", "cos", "pow", "copysign")
+_NO_COUNTING = "define void @NRT_incref(ptr) { ret void }  define void @NRT_decref(ptr) { ret void }"
+"""Python owns every array, so there are no references for numba's runtime to count."""
+
+
+def _module_of(function: Callable[..., int]) -> Any:
+    parameters = inspect.signature(function).parameters.values()
+    signature = numba.int64(*(numba_type(parameter.annotation) for parameter in parameters))
+    compiled = numba.cfunc(signature, **OPTIONS)(function)
+    module = llvm.parse_assembly(compiled.inspect_llvm())
+    module.get_function(compiled.native_name).name = f"vecmask_{function.__name__}"
+    return module
+
+
+def object_code() -> bytes:
+    module, *others = map(_module_of, ENTRY_POINTS)
+    for other in (*others, llvm.parse_assembly(_NO_COUNTING)):
+        module.link_in(other)
+    for symbol in (*module.functions, *module.global_variables):
+        if not (symbol.is_declaration or symbol.name.startswith(("vecmask_", "llvm."))):
+            symbol.linkage = "internal"
+    machine = target_machine()
+    passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=3))
+    passes.getModulePassManager().run(module, passes)
+    outside = [one.name for one in (*module.functions, *module.global_variables) if one.is_declaration]
+    if outside := [name for name in outside if not name.startswith(("llvm.", *_C_MATHS))]:
+        raise RuntimeError(f"a kernel allocates or raises, and so would need numba to run: {outside}")
+    return machine.emit_object(module)
+
+
+if __name__ == "__main__":
+    sys.stdout.buffer.write(object_code())

@@ -1,0 +1,73 @@
+"""Where a run's actions are picked: in the workers, or by the trainer in lockstep. The settings decide."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from vecmask.config.algorithms import ALGORITHMS
+from vecmask.config.backends import BACKENDS
+from vecmask.config.plan import Plan
+from vecmask.config.references import Component, load_refs
+from vecmask.config.run_config import RunConfig
+from vecmask.errors import ConfigError, Problem
+
+if TYPE_CHECKING:
+    from vecmask.preflight.facts import EnvFacts
+
+
+def _refusal(reason: str) -> Problem:
+    return Problem("--rollouts", f"the workers cannot act by themselves: {reason}.", "Leave the flag out.")
+
+
+def workers_can_act(config: RunConfig) -> Iterator[Problem]:
+    if config.rollouts == "workers":
+        yield from map(_refusal, _obstacles_in(config))
+
+
+def _obstacles_in(config: RunConfig) -> Iterator[str]:
+    """What no flag can get past."""
+    if config.learner == "stock" or not config.algorithm.acts_in_workers:
+        able = " and ".join(name for name, row in ALGORITHMS.items() if row.acts_in_workers)
+        yield f"only our {able} can, not {config.learner_name}"
+    if config.vec_env in BACKENDS and not BACKENDS[config.vec_env].has_workers:
+        yield f"--vec-env {config.vec_env} has no workers"
+    if config.get("vec_env_wrapper"):
+        yield "a vec_env_wrapper may change each step"
+    if str(config.get("action_mask")).startswith("batch:"):
+        yield "a batch: mask needs each step of all the envs"
+    if config.get("use_sde"):
+        yield "gSDE is on"
+
+
+def _differences(plan: Plan) -> Iterator[tuple[str, str]]:
+    """Why workers would give another result than lockstep, and what the user accepts with the flag."""
+    config, normalize = plan.config, plan.config.get("normalize", False)
+    if plan.learner != "fused":
+        yield "the policy runs in torch", "each worker loads torch"
+    options = normalize if isinstance(normalize, dict) else {}
+    if normalize is not False and options.get("norm_obs", True) and options.get("training", True):
+        yield "observation statistics change at each step", "observation statistics are frozen for a rollout"
+    for given in config.get("callback", ()):
+        if getattr(load_refs(given.target) if isinstance(given, Component) else given, "reads_locals", True):
+            yield "a callback may read each step", "callbacks are called after the envs have gone on"
+
+
+def with_rollouts(plan: Plan, facts: "EnvFacts") -> Plan:
+    """For a Plan that has its learner and its device."""
+    config, differences = plan.config, dict(_differences(plan))
+    obstacles = [*_obstacles_in(config), *[f"the policy is on {plan.device}"] * (plan.device[:3] != "cpu")]
+    obstacles += [f"{plan.vec_env} has no workers"] * plan.env.is_vectorised
+    if config.rollouts == "workers":
+        if obstacles:
+            raise ConfigError(_refusal(obstacles[0]))
+        reason = "; ".join(["--rollouts workers", *differences.values()])
+        return replace(plan, rollouts="workers", rollouts_reason=reason)
+    if config.rollouts == "lockstep":
+        return replace(plan, rollouts_reason="--rollouts lockstep")
+    reasons = [*obstacles, *differences, *["the envs run in the trainer's process"] * (not plan.n_workers)]
+    if not reasons:
+        return replace(plan, rollouts="workers", rollouts_reason="the same result as in lockstep")
+    if facts.uneven and not obstacles and plan.n_envs > 1:
+        note = f"{facts.uneven}, and in lockstep every env waits for those. Try --rollouts workers."
+        plan = replace(plan, notes=(*plan.notes, note))
+    return replace(plan, rollouts_reason=reasons[0])

@@ -7,15 +7,13 @@ import argparse
 import shutil
 import subprocess
 import sys
-import tempfile
 import time
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
 from benchmarks import envs, learner, transport
-from benchmarks.report import ROOT, print_table
+from benchmarks.report import ROOT, checked_out, print_table
 
 TURN_SECONDS = 0.2
 
@@ -107,12 +105,8 @@ def main():
     parser.add_argument("--turns", type=int, default=15)
     parser.add_argument("--only", default="")
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as other:
-        subprocess.run(
-            ["git", "archive", "-o", f"{other}/tree.tar", args.commit, "vecmask"], cwd=ROOT, check=True
-        )
-        shutil.unpack_archive(f"{other}/tree.tar", other)
-        shutil.copytree(ROOT / "benchmarks", Path(other, "benchmarks"))
+    with checked_out(args.commit) as other:
+        shutil.copytree(ROOT / "benchmarks", other / "benchmarks", dirs_exist_ok=True)
         words = [sys.executable, "-c", "from benchmarks.against import serve; serve()"]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         rows = []

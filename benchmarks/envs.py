@@ -40,6 +40,20 @@ class Synthetic(gym.Env):
         return self.mask
 
 
+class Uneven(Synthetic):
+    """A share of its steps, at random, take the longer of two times. It adds up those that it has drawn."""
+
+    def __init__(self, setting, share, short, long):
+        super().__init__()
+        self.setting, self.share, self.short, self.long, self.total = setting, share, short, long, 0.0
+
+    def step(self, action):
+        seconds = self.long if self.np_random.random() < self.share else self.short
+        setattr(self, self.setting, seconds)
+        self.total += seconds
+        return super().step(action)
+
+
 class MaskMethod(gym.Wrapper):
     """The glue that the stock classes need: `info["action_mask"]` as an `action_masks()` method."""
 

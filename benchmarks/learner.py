@@ -1,6 +1,8 @@
 """Whole training in steps per second: 4 envs, SB3's default settings, each contender in a fresh process.
 
-python -m benchmarks.learner [--sbx PYTHON_OF_A_VENV_WITH_SBX] [--only taxi]
+python -m benchmarks.learner [--sbx PYTHON] [--rltools PYTHON] [--only taxi]
+
+Each PYTHON is that of a venv with that library and Gymnasium.
 """
 
 import argparse
@@ -17,12 +19,14 @@ from benchmarks.report import measured_by, print_table
 CARTPOLE, PENDULUM = partial(gym.make, "CartPole-v1"), partial(gym.make, "Pendulum-v1")
 WIDE = {"batch_size": 256, "policy_kwargs": {"net_arch": [256, 256]}}
 CNN = {"policy": "CnnPolicy", "n_steps": 128, "batch_size": 128, "n_epochs": 4}
+RLTOOLS_CASE = "Pendulum-v1, ReLU"
 # name: (env, the same env as the stock classes need it, masked, settings)
 CASES = {
     "CartPole-v1": (CARTPOLE, None, False, {}),
     "CartPole-v1, masked": (envs.MaskedCartPole, None, True, {}),
     "Taxi-v4, masked": (envs.taxi, envs.taxi_with_glue, True, {}),
     "Pendulum-v1": (PENDULUM, None, False, {}),
+    RLTOOLS_CASE: (PENDULUM, None, False, {}),
     "net 256x256, minibatch 256": (CARTPOLE, None, False, WIDE),
     "torch path: gSDE": (PENDULUM, None, False, {"use_sde": True}),
     "torch path: CNN": (partial(envs.Synthetic, (4, 84, 84), np.uint8), None, True, CNN),
@@ -36,6 +40,8 @@ def build(case, library, backend, threads):
 
     make, make_stock, masked, settings = CASES[case]
     settings = {"policy": "MlpPolicy", "seed": 0, "device": "cpu"} | settings
+    if case == RLTOOLS_CASE:
+        settings["policy_kwargs"] = {"activation_fn": torch.nn.ReLU}
     torch.set_num_threads(threads)
     if library == "vecmask":
         import vecmask
@@ -72,24 +78,43 @@ def measure(model, seconds, warm_up):
     return steps / elapsed, updating[0] / elapsed
 
 
+def measure_rltools(seconds):
+    """With SB3's settings, less the clipping of the gradient's norm, which it lacks. Compiling is not timed."""
+    import rltools
+
+    def make():
+        return gym.wrappers.RescaleAction(PENDULUM(), np.float32(-1), np.float32(1))
+
+    sizes = {"N_ENVIRONMENTS": 4, "ON_POLICY_RUNNER_STEPS_PER_ENV": 2048, "EPISODE_STEP_LIMIT": 200}
+    settings = {"OPTIMIZER_ALPHA": 3e-4, "ACTION_ENTROPY_COEFFICIENT": 0.0, "INITIAL_ACTION_STD": 1.0}
+    state = rltools.PPO(make, enable_evaluation=False, TOTAL_STEP_LIMIT=10**8, **sizes, **settings).State(0)
+    steps, start = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < seconds:
+        state.step()
+        steps += 4 * 2048
+    return steps / elapsed, 0
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=4.0)
     parser.add_argument("--sbx")
+    parser.add_argument("--rltools")
     parser.add_argument("--only", default="")
     parser.add_argument("--one", nargs=4, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.one:
         case, library, backend, threads = args.one
-        # JAX compiles in its first rollout, which a long run would not notice.
-        print(
-            json.dumps(measure(build(case, library, backend, int(threads)), args.seconds, library == "sbx"))
-        )
+        if library == "rltools":
+            print(json.dumps(measure_rltools(args.seconds)))
+        else:  # JAX compiles in its first rollout, which a long run would not notice.
+            model = build(case, library, backend, int(threads))
+            print(json.dumps(measure(model, args.seconds, warm_up=library == "sbx")))
         return
 
     def best(case, library, backend, **options):
         words = "--seconds", args.seconds, "--one", case, library, backend
-        threads = (1,) if library == "sbx" else (1, 2)
+        threads = (1,) if library in ("sbx", "rltools") else (1, 2)
         return max(measured_by("benchmarks.learner", *words, count, **options) for count in threads)
 
     rows = []
@@ -102,11 +127,13 @@ def main():
         stock = max(speeds["stock, dummy"], speeds["stock, subproc"])[0]
         if args.sbx and not CASES[case][3]:
             speeds["SBX, no masks"] = best(case, "sbx", "dummy", python=args.sbx)
+        if args.rltools and case == RLTOOLS_CASE:
+            speeds["RLtools"] = best(case, "rltools", "dummy", python=args.rltools)
         row = {"case": case} | {name: f"{speed:,.0f}" for name, (speed, _) in speeds.items()}
         row["over stock"] = ", ".join(
             f"{speeds[f'vecmask, {on}'][0] / stock:.1f}x" for on in ("dummy", "subproc")
         )
-        rows.append(row | {"in the update": f"{speeds['vecmask, dummy'][1]:.0%}"})
+        rows.append(row | {"in the update": f"{speeds['vecmask, subproc'][1]:.0%}"})
     print_table(rows)
 
 

@@ -48,7 +48,7 @@ def phases(cls, action_space):
     """For each phase, a function that runs it once and the steps that it covers."""
     source = "auto" if cls.takes_masks else "none"
     venv = vecmask.MaskedDummyVecEnv([partial(Wide, action_space)] * N_ENVS, action_mask=source)
-    net = {"activation_fn": torch.nn.GELU}  # Keeps it off the fused path.
+    net = {"activation_fn": torch.nn.Softplus}  # Keeps it off the fused path.
     model = cls("MlpPolicy", venv, n_steps=N_STEPS, n_epochs=1, policy_kwargs=net, device="cpu")
     callback, rows = model._setup_learn(1)[1], N_ENVS * N_STEPS
     masks = {"action_masks": venv.action_masks()} if cls.takes_masks else {}

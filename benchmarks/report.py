@@ -1,10 +1,13 @@
 """What the benchmarks share: run a command of the product, and print results as Markdown."""
 
 import json
+import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -20,6 +23,15 @@ def output_of(*words, python=sys.executable):
 def measured_by(module, *words, **options):
     """Run a benchmark's own module in a fresh process, and read the JSON on its last line."""
     return json.loads(output_of("-m", module, *words, **options).splitlines()[-1])
+
+
+@contextmanager
+def checked_out(commit):
+    """A folder with that commit's tree."""
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(["git", "archive", "-o", f"{folder}/tree.tar", commit], cwd=ROOT, check=True)
+        shutil.unpack_archive(f"{folder}/tree.tar", folder)
+        yield Path(folder)
 
 
 def take_turns(steppers, seconds, turn=0.2):

@@ -145,6 +145,10 @@ class DivergedError(VecmaskError):
     """NaN or infinity has come up in an observation, a reward, a loss or the weights."""
 
 
+class CompileError(VecmaskError):
+    """The kernels could not be compiled."""
+
+
 class OutOfRangeError(VecmaskError, ValueError):
     """A discrete observation is not one of its space's values."""
 

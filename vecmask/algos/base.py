@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterator
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import gymnasium as gym
 import numpy as np
@@ -15,6 +15,7 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 
 from vecmask.algos.callbacks import evaluations_without_masks
+from vecmask.algos.internals import without_dynamo
 from vecmask.backends.base import MaskWarning
 from vecmask.errors import ConfigError, NonFiniteUpdateError
 from vecmask.vec.backends import MaskedDummyVecEnv
@@ -50,6 +51,18 @@ class Learner(BaseAlgorithm):
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_has_warned"]
+
+    @without_dynamo()
+    def _setup_model(self) -> None:
+        super()._setup_model()  # type: ignore[safe-super]
+
+    @without_dynamo()
+    def get_parameters(self) -> dict[str, dict]:
+        return super().get_parameters()
+
+    @without_dynamo()
+    def set_parameters(self, *args: Any, **kwargs: Any) -> None:
+        super().set_parameters(*args, **kwargs)
 
     def _masks_to_predict(self, action_masks: np.ndarray | None) -> np.ndarray | None:
         if action_masks is not None:

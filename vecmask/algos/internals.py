@@ -1,6 +1,9 @@
 """The private members of torch and SB3 that no subclass of ours inherits. A test fails when one changes."""
 
+import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -19,6 +22,7 @@ ON_STEP = "_on_step"
 STEPS_AT_START = "_num_timesteps_at_start"
 STATS_WINDOW_SIZE = "_stats_window_size"
 """The attribute that holds the argument `stats_window_size`."""
+_KEEP_DYNAMO_OUT, _MARK = ("add_param_group", "state_dict", "load_state_dict"), "__dynamo_disable"
 
 
 def has_hooks(owner: object) -> bool:
@@ -29,6 +33,23 @@ def has_hooks(owner: object) -> bool:
 def forward_tables(module: nn.Module) -> list[Mapping]:
     """The live dicts that decide what a module computes: its children, parameters and forward hooks."""
     return [module._modules, module._parameters, module._forward_hooks, module._forward_pre_hooks]
+
+
+@contextmanager
+def without_dynamo() -> Iterator[None]:
+    """Make, save or load an optimizer without torch's compiler, whose import takes two seconds.
+
+    Those methods import it only to tell it to keep out of them, and look first for a mark that they have.
+    """
+    methods = [inspect.unwrap(getattr(torch.optim.Optimizer, name)) for name in _KEEP_DYNAMO_OUT]
+    unmarked = [] if "torch._dynamo" in sys.modules else [one for one in methods if _MARK not in vars(one)]
+    for method in unmarked:
+        setattr(method, _MARK, method)
+    try:
+        yield
+    finally:
+        for method in unmarked:
+            delattr(method, _MARK)
 
 
 def distributions_validate() -> bool:

@@ -109,7 +109,7 @@ class _BasePPO(OnPolicyLearner):
         return [*super()._excluded_save_params(), "_fused", "_second_core", "rollouts", "update_threads"]
 
     def _collector(self, buffer: RolloutBuffer, reads_locals: bool) -> Collector:
-        fused = self._fused_policy()
+        fused = self._fused_policy(trust_fingerprint=self.num_timesteps > self._num_timesteps_at_start)
         return FusedCollector(self, buffer, fused, reads_locals) if fused else Collector(self, buffer)
 
     def _workers_for(self, env: VecEnv, collector: Collector, reads_locals: bool) -> bool:

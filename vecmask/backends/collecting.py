@@ -13,7 +13,7 @@ from vecmask.backends.group import EnvGroup, StepExtras
 from vecmask.envs.preprocessing import Stage
 from vecmask.nested import Obs, map_leaves, snapshot
 
-CHUNK_SECONDS = 0.02
+CHUNK_SECONDS = 0.01
 """Long enough that handing a chunk over costs little, and short enough for live progress and a quick stop."""
 
 Policy = Callable[[Obs, np.ndarray | None, int, int], np.ndarray]

@@ -4,7 +4,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vecmask.kernels.structs import FlagMatrix, Flags, Floats, IntMatrix, Ints, Matrix, Struct, scratch
+from vecmask.kernels.structs import (
+    FlagMatrix,
+    Flags,
+    Floats,
+    Indices,
+    IntMatrix,
+    Ints,
+    Matrix,
+    Struct,
+    scratch,
+)
 
 LANES = 16
 """The floats that a matrix product takes at once. Its columns are padded to a multiple of that."""
@@ -87,6 +97,7 @@ class Net(Struct):
     layers: list[Layer]
     traces: list[Trace]
     features: Floats
+    ones: Indices
     transposed: Floats
     products: Floats
     wanted_weights: Floats
@@ -114,6 +125,7 @@ class Net(Struct):
             layers=list(layers),
             traces=traces,
             features=scratch(padded(shapes[0][1]) * BLOCK),
+            ones=np.zeros(BLOCK, np.uint64),
             transposed=scratch(padded(widest) * BLOCK),
             products=scratch(max(n_out * padded(n_in) for n_out, n_in in shapes)),
             wanted_weights=scratch(n_outputs * n_last),

@@ -16,7 +16,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from vecmask.errors import VecmaskError
+from vecmask.errors import CompileError
 
 _HERE = Path(__file__).parent
 _DIGEST_BYTES = 32
@@ -120,14 +120,11 @@ def _compile(when: str) -> bytes:
     print(f"Compiling vecmask's kernels, {when}. This takes some seconds.", file=sys.stderr, flush=True)
     # Whatever the user has set for their own numba code must not change ours.
     environ = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
-    environ["NUMBA_OPT"] = (
-        "0"  # It would optimise each kernel again with each caller. Once, at the end, will do.
-    )
     environ["PYTHONPATH"] = os.pathsep.join([str(_HERE.parents[1]), *filter(None, sys.path)])
     command = [sys.executable, "-P", "-m", "vecmask.kernels.source.compiler"]
     try:
         return subprocess.run(command, env=environ, capture_output=True, check=True).stdout
     except (OSError, subprocess.CalledProcessError) as error:
-        details = getattr(error, "stderr", b"").decode(errors="replace").strip()[-2000:] or error
+        details = getattr(error, "stderr", b"").decode(errors="replace").strip()[-1000:] or error
         fix = "Reinstall numba, or train with --learner stock."
-        raise VecmaskError(f"vecmask's kernels could not be compiled. {fix}\n{details}") from None
+        raise CompileError(f"vecmask's kernels could not be compiled. {fix}\n{details}") from None

@@ -7,6 +7,8 @@ import numpy as np
 Floats = Annotated[np.ndarray, np.float32, 1]
 Matrix = Annotated[np.ndarray, np.float32, 2]
 Ints = Annotated[np.ndarray, np.int64, 1]
+Indices = Annotated[np.ndarray, np.uint64, 1]
+"""Unsigned, so that numba does not test each for whether it counts from the end."""
 IntMatrix = Annotated[np.ndarray, np.int64, 2]
 Flags = Annotated[np.ndarray, np.bool_, 1]
 FlagMatrix = Annotated[np.ndarray, np.bool_, 2]

@@ -26,7 +26,7 @@ from vecmask.config.references import Ref, load_refs
 from vecmask.config.run_config import RunConfig
 from vecmask.config.settings import Setting
 from vecmask.envs.pettingzoo.aec import SELF
-from vecmask.errors import ConfigError, MaskError, Problem, did_you_mean, one_line
+from vecmask.errors import CompileError, ConfigError, MaskError, Problem, did_you_mean, one_line
 from vecmask.masks.options import NO_MASKS, MaskOptions
 from vecmask.preflight import callbacks, trained_agent
 from vecmask.preflight.facts import EnvFacts
@@ -186,6 +186,8 @@ def _blaming(
         yield
     except ConfigError:
         raise
+    except CompileError as error:
+        raise ConfigError(Problem("--learner", str(error))) from None
     except MaskError as error:
         raise cls(Problem(config.where("action_mask"), str(error))) from None
     except (Exception, SystemExit) as error:

@@ -22,7 +22,7 @@ from vecmask.nested import Obs, map_leaves, parts
 from vecmask.vec.adapter import BackendVecEnv
 from vecmask.vec.finite import VecFiniteCheck
 from vecmask.vec.keys import VecMapObservation
-from vecmask.vec.normalize import VecNormalizeValidRows, normalizers_in
+from vecmask.vec.normalize import LeanVecNormalize, VecNormalizeValidRows, normalizers_in
 from vecmask.vec.stopwatch import VecStopwatch
 from vecmask.vec.successes import VecSuccesses
 
@@ -42,7 +42,7 @@ def _stages_of(wrapper: Any) -> list[Stage] | None:
         return []
     if cls is VecMapObservation:
         return [wrapper.stage]
-    if cls in (VecNormalize, VecNormalizeValidRows):
+    if cls in (VecNormalize, LeanVecNormalize, VecNormalizeValidRows):
         by_key = parts(wrapper.obs_rms) if wrapper.norm_obs else {}
         moments = {key: (rms.mean, np.sqrt(rms.var + wrapper.epsilon)) for key, rms in by_key.items()}
         return [preprocessing.Normalize(moments, wrapper.clip_obs)] if moments else []

@@ -128,17 +128,40 @@ def _for_each_frame(obs_rms: RunningMeanStd, obs: np.ndarray) -> RunningMeanStd:
     return tiled
 
 
-class VecNormalizeValidRows(VecNormalize):
-    """Keeps made-up rewards and observations out of the statistics. It pickles as the stock class.
-
-    An observation counts one step late, when it is known whether anyone has acted on it.
-    """
+class LeanVecNormalize(VecNormalize):
+    """The same sums in fewer NumPy calls, which on a few envs are all its cost. It pickles as stock."""
 
     @classmethod
     def like(cls, saved: VecNormalize) -> Self:
         """A copy of one that has been unpickled, and so waits for `set_venv`."""
         vars(twin := cls.__new__(cls)).update(vars(saved))
         return twin
+
+    def _update_reward(self, reward: np.ndarray, rows: np.ndarray | None = None) -> None:
+        self.returns = self.returns * self.gamma + reward
+        returns = self.returns if rows is None else self.returns[rows]
+        mean = sum(returns.tolist()) / len(returns)
+        centred = returns - mean
+        self.ret_rms.update_from_moments(mean, centred.dot(centred) / len(returns), len(returns))
+
+    def normalize_reward(self, reward: np.ndarray) -> np.ndarray:
+        if self.norm_reward:
+            scaled = reward / np.sqrt(self.ret_rms.var + self.epsilon)
+            reward = np.minimum(np.maximum(scaled, -self.clip_reward), self.clip_reward)
+        return reward.astype(np.float32)
+
+    def normalize_obs(self, obs: Any) -> Any:
+        return obs.copy() if type(obs) is np.ndarray and not self.norm_obs else super().normalize_obs(obs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return object.__new__, (VecNormalize,), self.__getstate__()
+
+
+class VecNormalizeValidRows(LeanVecNormalize):
+    """Keeps made-up rewards and observations out of the statistics.
+
+    An observation counts one step late, when it is known whether anyone has acted on it.
+    """
 
     def reset(self) -> Any:
         self.old_obs = self.venv.reset()  # type: ignore[assignment]
@@ -152,12 +175,8 @@ class VecNormalizeValidRows(VecNormalize):
         if self.training and valid.any():
             for path, obs_rms in nested.leaves(self.obs_rms) if self.norm_obs else ():
                 obs_rms.update(nested.at(acted_on, path)[valid])
-            self.returns = self.returns * self.gamma + self.old_reward
-            self.ret_rms.update(self.returns[valid])
+            self._update_reward(self.old_reward, valid)
         rewards = self.normalize_reward(self.old_reward)
         self.returns[dones] = 0
         map_final_obs(infos, self.normalize_obs)
         return self.normalize_obs(self.old_obs), rewards, dones, infos
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return object.__new__, (VecNormalize,), self.__getstate__()

@@ -114,16 +114,16 @@ def _normalized(
     """Stored statistics go back into the layers that they came from: `normalize`, then `vec_env_wrapper`."""
     wrappers, saved = normalize.normalizers_in(venv), normalize.unpickle_normalizers(pickled)
     setting = config.get("normalize", False)
+    cls = normalize.VecNormalizeValidRows if has_invalid_rows else normalize.LeanVecNormalize
     if saved and (setting is not False or len(saved) > len(wrappers)):
         outermost = saved.pop(0)
-        outermost = normalize.VecNormalizeValidRows.like(outermost) if has_invalid_rows else outermost
+        outermost = cls.like(outermost) if has_invalid_rows or type(outermost) is VecNormalize else outermost
         outermost.set_venv(venv)
         venv = outermost
     elif setting is not False:
         kwargs = {} if setting is True else dict(setting)
         if kwargs.get("norm_obs_keys"):
             kwargs["norm_obs_keys"] = list(map(safe_key, kwargs["norm_obs_keys"]))
-        cls = normalize.VecNormalizeValidRows if has_invalid_rows else VecNormalize
         venv = cls(venv, **kwargs | {"gamma": config.get("gamma", kwargs.get("gamma", 0.99))})
         normalize.declare_floats(venv)
     saved = list(filter(None, saved))

@@ -117,8 +117,7 @@ class SharedMemoryBackend(GroupedBackend):
         request = Request(actor, range(n_steps), self._observations(), self.masks(), keeps_infos, seconds)
         chunks: dict[int, Chunk] = {}
         try:
-            for position in range(len(self.shares)):
-                self.pool.stream(position, "collect", request)
+            self.pool.stream(range(len(self.shares)), "collect", request)
             while request.steps:
                 for position in range(len(self.shares)):
                     if position not in chunks or not chunks[position].extras:
@@ -147,7 +146,7 @@ class SharedMemoryBackend(GroupedBackend):
                     raise
                 self._before = request.obs, request.masks
                 extras = list(map(self._cut_short, self._restart(position, failure)))
-                self.pool.stream(position, "collect", request._replace(restart=extras))
+                self.pool.stream([position], "collect", request._replace(restart=extras))
 
     def masks(self) -> np.ndarray | None:
         if self._followed is None:

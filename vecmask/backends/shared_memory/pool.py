@@ -1,7 +1,7 @@
 """Talk to several workers at once, and notice when one of them has failed."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from multiprocessing import connection, util
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -105,13 +105,14 @@ class WorkerPool:
         self._in_flight = False
         return result
 
-    def stream(self, position: int, method: str, *args: Any) -> None:
-        """Have a worker run a generator of its object, at its own pace. Call `settle` before the first."""
-        worker, self._makes_envs = self._workers[position], False
-        worker.pieces.clear()
-        worker.end.cancelled[0] = 0
-        worker.end.send(STREAM, cloudpickle.dumps((method, args)))
-        worker.is_streaming = self._has_streamed = True
+    def stream(self, positions: Iterable[int], method: str, *args: Any) -> None:
+        """Have some workers run a generator of their object, each at its own pace. Call `settle` first."""
+        payload, self._makes_envs = cloudpickle.dumps((method, args)), False
+        for worker in (self._workers[position] for position in positions):
+            worker.pieces.clear()
+            worker.end.cancelled[0] = 0
+            worker.is_streaming = self._has_streamed = True
+            worker.end.send(STREAM, payload)
 
     def next_piece(self, position: int, watches_all: bool) -> Any:
         """What that generator has yielded next. Its failure is raised in its turn.

@@ -4,9 +4,11 @@ import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
+from unittest.mock import patch
 
 import numba
 from llvmlite import binding as llvm
+from numba.core.codegen import JITCodeLibrary, JITCPUCodegen
 
 from vecmask.kernels.library import target_machine
 from vecmask.kernels.source import acting, dqn, gae, ppo
@@ -34,8 +36,26 @@ def _module_of(function: Callable[..., int]) -> Any:
     return module
 
 
+def _nothing(*arguments: object) -> None:
+    pass
+
+
+def _any_address(library: Any, name: str) -> int:
+    library._ensure_finalized()
+    return 1
+
+
 def object_code() -> bytes:
-    module, *others = map(_module_of, ENTRY_POINTS)
+    # numba would optimise each kernel and make it ready to run, and again with each of its callers.
+    # None runs in this process, and doing it once, below, takes half the time.
+    skipped = ("_optimize_functions", "_optimize_final_module", "_finalize_specific")
+    with (
+        patch.multiple(
+            JITCodeLibrary, get_pointer_to_function=_any_address, **dict.fromkeys(skipped, _nothing)
+        ),
+        patch.object(JITCPUCodegen, "set_env", _nothing),
+    ):
+        module, *others = map(_module_of, ENTRY_POINTS)
     for other in (*others, llvm.parse_assembly(_NO_COUNTING)):
         module.link_in(other)
     for symbol in (*module.functions, *module.global_variables):
@@ -46,7 +66,7 @@ def object_code() -> bytes:
     passes.getModulePassManager().run(module, passes)
     outside = [one.name for one in (*module.functions, *module.global_variables) if one.is_declaration]
     if outside := [name for name in outside if not name.startswith(("llvm.", *_C_MATHS))]:
-        raise RuntimeError(f"a kernel allocates or raises, and so would need numba to run: {outside}")
+        raise RuntimeError(f"a kernel allocates or raises, and so would need numba to run: {outside[:3]}")
     return machine.emit_object(module)
 
 

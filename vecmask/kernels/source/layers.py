@@ -1,7 +1,7 @@
 """Forward and backward passes of one block of rows through an MLP."""
 
 from vecmask.kernels import arguments
-from vecmask.kernels.arguments import Inputs, Layer, Net, Trace
+from vecmask.kernels.arguments import Inputs, Net, Trace
 from vecmask.kernels.source.activations import activate
 from vecmask.kernels.source.arrays import (
     ONE,
@@ -16,7 +16,7 @@ from vecmask.kernels.source.arrays import (
 )
 from vecmask.kernels.source.intrinsics import matrix
 from vecmask.kernels.source.jit import kernel
-from vecmask.kernels.structs import FlagMatrix, Floats, Ints, Matrix
+from vecmask.kernels.structs import FlagMatrix, Floats, Indices, Ints, Matrix
 
 padded = kernel(arguments.padded)
 
@@ -47,7 +47,7 @@ def forward(net: Net, inputs: Inputs, rows: Ints, wanted: Ints) -> Matrix:
         layer, trace = net.layers[depth], net.traces[depth]
         y = matrix(trace.outputs, layer.bias.size, n)
         if depth == 0 and _looks_up(net, inputs):
-            _look_up(layer, inputs, rows, y)
+            _look_up(net, inputs, rows, y)
         else:
             product(layer.weights, x, layer.bias, y)  # y = W x + b
         activate(layer, trace.outputs[: y.size], trace.slopes)
@@ -84,7 +84,7 @@ def backward(net: Net, inputs: Inputs, rows: Ints, wanted: Ints, d_y: Matrix) ->
         d_y, weights, units = d_x, net.layers[depth - 1].weights, net.counting[:width]
 
     if _looks_up(net, inputs):
-        _add_looked_up_gradients(net.traces[0], inputs, rows, d_y)
+        _add_looked_up_gradients(net, inputs, rows, d_y)
     else:
         _add_gradients(net, net.traces[0], units, d_y, _feature_rows(net, inputs, rows))
 
@@ -127,24 +127,37 @@ def _looks_up(net: Net, inputs: Inputs) -> bool:
 
 
 @kernel
-def _look_up(layer: Layer, inputs: Inputs, rows: Ints, y: Matrix) -> None:
-    """For one-hot inputs, y = W[:, x] + b."""
-    for unit in range(y.shape[0]):
-        weights, out = layer.weights[unit], y[unit]
-        fill(out, layer.bias[unit])
-        for choice in range(inputs.sizes.size):
-            run = weights[inputs.first_features[choice] :]
-            for i in range(rows.size):
-                out[i] += run[inputs.choices[rows[i], choice]]
+def _ones(net: Net, inputs: Inputs, rows: Ints, choice: int) -> Indices:
+    """The feature that a choice sets in each row."""
+    features = net.ones[: rows.size]
+    for i in range(rows.size):
+        features[i] = inputs.first_features[choice] + inputs.choices[rows[i], choice]
+    return features
 
 
 @kernel
-def _add_looked_up_gradients(trace: Trace, inputs: Inputs, rows: Ints, d_y: Matrix) -> None:
+def _look_up(net: Net, inputs: Inputs, rows: Ints, y: Matrix) -> None:
+    """For one-hot inputs, y = W[:, x] + b."""
+    layer = net.layers[0]
+    for unit in range(y.shape[0]):
+        fill(y[unit], layer.bias[unit])
+    for choice in range(inputs.sizes.size):
+        features = _ones(net, inputs, rows, choice)
+        for unit in range(y.shape[0]):
+            weights, out = layer.weights[unit], y[unit]
+            for i in range(features.size):
+                out[i] += weights[features[i]]
+
+
+@kernel
+def _add_looked_up_gradients(net: Net, inputs: Inputs, rows: Ints, d_y: Matrix) -> None:
     """dW[:, x] += dy,  db += sum(dy)"""
+    trace = net.traces[0]
     for unit in range(d_y.shape[0]):
-        d_weights, d_out = trace.d_weights[unit], d_y[unit]
-        trace.d_bias[unit] += total(d_out)
-        for choice in range(inputs.sizes.size):
-            run = d_weights[inputs.first_features[choice] :]
-            for i in range(rows.size):
-                run[inputs.choices[rows[i], choice]] += d_out[i]
+        trace.d_bias[unit] += total(d_y[unit])
+    for choice in range(inputs.sizes.size):
+        features = _ones(net, inputs, rows, choice)
+        for unit in range(d_y.shape[0]):
+            d_weights, d_out = trace.d_weights[unit], d_y[unit]
+            for i in range(features.size):
+                d_weights[features[i]] += d_out[i]

@@ -13,7 +13,7 @@ from benchmarks.report import ROOT, checked_out, output_of, print_table
 
 CASES = {
     "the README's Taxi-v4 job": "--algo ppo_mask --env Taxi-v4 -params n_envs:4",
-    "simple_spread, 8 envs, 200,000 steps": "--algo ppo --env mpe/simple_spread-v4 -n 200000 -params n_envs:8",
+    "simple_spread, 200,000 steps": "--algo ppo --env mpe/simple_spread-v4 -n 200000 -params n_envs:8",
 }
 
 

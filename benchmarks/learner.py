@@ -79,7 +79,7 @@ def measure(model, seconds, warm_up):
 
 
 def measure_rltools(seconds):
-    """With SB3's settings, less the clipping of the gradient's norm, which it lacks. Compiling is not timed."""
+    """With SB3's settings, less gradient clipping, which it lacks. Compiling is not timed."""
     import rltools
 
     def make():

@@ -16,7 +16,7 @@ CASES = ("CartPole-v1, masked", "Taxi-v4, masked", "net 256x256, minibatch 256")
 
 
 def products(model):
-    """Each layer's y = x W', dW = dy' x and dx = dy W. A first layer has no dx, and a one-hot one no product."""
+    """y = x W', dW = dy' x and dx = dy W. A first layer has no dx, and a one-hot one no product."""
     triples, is_one_hot = [], not model.observation_space.shape
     for layer in (module for module in model.policy.modules() if isinstance(module, torch.nn.Linear)):
         w = layer.weight.detach().numpy()

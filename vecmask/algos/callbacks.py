@@ -4,7 +4,13 @@ import inspect
 from collections.abc import Iterable, Iterator
 from functools import cache
 
-from stable_baselines3.common.callbacks import BaseCallback, CallbackList, EvalCallback
+from stable_baselines3.common.callbacks import (
+    BaseCallback,
+    CallbackList,
+    ConvertCallback,
+    EvalCallback,
+    ProgressBarCallback,
+)
 
 from vecmask.algos import internals
 from vecmask.errors import Problem
@@ -63,3 +69,14 @@ def evaluations_without_masks(callback: object, where: str, maskable_works: bool
             fix = "Remove it: --eval-freq evaluates with masks, and so does vecmask.evaluate."
             other = " Or use sb3-contrib's MaskableEvalCallback, on a vecmask.MaskedDummyVecEnv."
             yield Problem(where, what, fix + other * maskable_works)
+
+
+def may_read_locals(callback: BaseCallback) -> bool:
+    """All do but the stand-in for none, SB3's progress bar, and one that says that it does not."""
+    if type(callback) is ConvertCallback:
+        return callback.callback is not None
+    if type(callback) is ProgressBarCallback:
+        return False
+    if type(callback) is CallbackList:
+        return any(map(may_read_locals, callback.callbacks))
+    return getattr(callback, "reads_locals", True)

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -30,7 +30,7 @@ def has_hooks(owner: object) -> bool:
     return any(getattr(owner, name) for name in names)
 
 
-def forward_tables(module: nn.Module) -> list[Mapping]:
+def forward_tables(module: nn.Module) -> list[dict]:
     """The live dicts that decide what a module computes: its children, parameters and forward hooks."""
     return [module._modules, module._parameters, module._forward_hooks, module._forward_pre_hooks]
 

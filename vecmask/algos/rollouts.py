@@ -8,15 +8,13 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import (
     BaseCallback,
-    CallbackList,
-    ConvertCallback,
-    ProgressBarCallback,
 )
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
 from vecmask.algos import cpu
 from vecmask.algos.base import Learner
+from vecmask.algos.callbacks import may_read_locals
 from vecmask.algos.collectors import Collector
 from vecmask.envs.info_keys import NO_TRANSITION
 from vecmask.nested import Obs
@@ -70,7 +68,7 @@ class OnPolicyLearner(Learner, OnPolicyAlgorithm):
         if self.use_sde:
             self.policy.reset_noise(env.num_envs)
         callback.on_rollout_start()
-        reads_locals = _reads_locals(callback)
+        reads_locals = may_read_locals(callback)
         collector = self._collector(rollout_buffer, reads_locals)
         box = self.action_space if isinstance(self.action_space, spaces.Box) else None
         new_obs: Obs
@@ -118,14 +116,3 @@ class OnPolicyLearner(Learner, OnPolicyAlgorithm):
         if self.policy.squash_output:
             return self.policy.unscale_action(actions)
         return np.minimum(np.maximum(actions, box.low), box.high)
-
-
-def _reads_locals(callback: BaseCallback) -> bool:
-    """All do but the stand-in for none, SB3's progress bar, and one that says that it does not."""
-    if type(callback) is ConvertCallback:
-        return callback.callback is not None
-    if type(callback) is ProgressBarCallback:
-        return False
-    if type(callback) is CallbackList:
-        return any(map(_reads_locals, callback.callbacks))
-    return getattr(callback, "reads_locals", True)

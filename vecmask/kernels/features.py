@@ -48,6 +48,7 @@ class Features:
         self._numbers, self._firsts, self._sizes = (
             np.array(one, np.int64) for one in (numbers, firsts, sizes)
         )
+        self._limits = self._sizes.view(np.uint64)  # Unsigned, a negative choice is a large one.
 
     def room(self, n_rows: int) -> Inputs:
         return Inputs(
@@ -76,7 +77,7 @@ class Features:
 
     def check(self, inputs: Inputs) -> None:
         """For a choice that is out of range, a kernel would use memory that is not its own."""
-        if self._sizes.size and (outside := inputs.choices.view(np.uint64) >= self._sizes).any():
+        if self._sizes.size and np.count_nonzero(outside := inputs.choices.view(np.uint64) >= self._limits):
             row, column = np.argwhere(outside)[0]
             key = next(part.key for part in self._parts if part.is_choice and column < part.columns.stop)
             raise OutOfRangeError(

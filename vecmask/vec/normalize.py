@@ -140,7 +140,7 @@ class LeanVecNormalize(VecNormalize):
     def _update_reward(self, reward: np.ndarray, rows: np.ndarray | None = None) -> None:
         self.returns = self.returns * self.gamma + reward
         returns = self.returns if rows is None else self.returns[rows]
-        mean = sum(returns.tolist()) / len(returns)
+        mean: Any = sum(returns.tolist()) / len(returns)
         centred = returns - mean
         self.ret_rms.update_from_moments(mean, centred.dot(centred) / len(returns), len(returns))
 

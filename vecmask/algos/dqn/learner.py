@@ -8,10 +8,14 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3 import DQN
-from stable_baselines3.common.type_aliases import MaybeCallback
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn, TrainFreq
+from stable_baselines3.common.vec_env import VecEnv
 
 from vecmask.algos import cpu
 from vecmask.algos.base import Learner
+from vecmask.algos.callbacks import may_read_locals
 from vecmask.algos.dqn import replay
 from vecmask.algos.fused import q_network
 from vecmask.algos.fused.q_network import FusedQNetwork
@@ -90,12 +94,58 @@ class MaskableDQN(Learner, DQN):
             actions = _explore(actions, int(self.action_space.n), masks, self.exploration_rate)
         return actions if is_batch else actions.squeeze(axis=0), state
 
+    def collect_rollouts(
+        self,
+        env: VecEnv,
+        callback: BaseCallback,
+        train_freq: TrainFreq,
+        replay_buffer: ReplayBuffer,
+        action_noise: Any = None,
+        learning_starts: int = 0,
+        log_interval: int | None = None,
+    ) -> RolloutReturn:
+        # Callbacks read this function's locals, so they keep the names that they have in SB3.
+        if self.policy.training:  # Setting it costs as much as several steps.
+            self.policy.set_training_mode(False)
+        by_episode, num_collected_steps, num_collected_episodes = train_freq.unit.value == "episode", 0, 0
+        if by_episode and env.num_envs > 1:
+            raise ConfigError(Problem("train_freq", "counting in episodes needs one env.", "Count in steps."))
+        callback.on_rollout_start()
+        reads_locals = may_read_locals(callback)
+        while (num_collected_episodes if by_episode else num_collected_steps) < train_freq.frequency:
+            if reads_locals:
+                self._fused_network()  # Such a callback may have replaced part of the policy.
+            actions, buffer_actions = self._sample_action(learning_starts)
+            new_obs, rewards, dones, infos = env.step(actions)
+            self.num_timesteps, num_collected_steps = (
+                self.num_timesteps + env.num_envs,
+                num_collected_steps + 1,
+            )
+            if reads_locals:
+                callback.update_locals(locals())
+            if not callback.on_step():
+                return RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, False)
+            self._store_transition(replay_buffer, buffer_actions, new_obs, rewards, dones, infos)
+            self._update_info_buffer(infos, dones)
+            self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
+            self._on_step()
+            for _ in range(np.count_nonzero(dones)):
+                num_collected_episodes, self._episode_num = num_collected_episodes + 1, self._episode_num + 1
+                if log_interval is not None and self._episode_num % log_interval == 0:
+                    self.dump_logs()
+        callback.on_rollout_end()
+        return RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, True)
+
     def _sample_action(
         self, learning_starts: int, action_noise: Any = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
         masks = self._get_masks()
         if self.num_timesteps < learning_starts:
             actions = _explore(np.zeros(len(masks), int), masks.shape[1], masks, rate=1)
+        elif type(self).predict is MaskableDQN.predict and self._fused is not None:
+            # The stack has checked these observations and masks already.
+            greedy = self._fused.act(self._last_obs, masks, GREEDY)
+            actions = _explore(greedy, masks.shape[1], masks, self.exploration_rate)
         else:
             actions, _ = self.predict(self._last_obs, action_masks=masks)
         return actions, actions
@@ -113,8 +163,9 @@ class MaskableDQN(Learner, DQN):
         if vec_normalize := self._vec_normalize_env:
             obs, raw = self._last_original_obs, vec_normalize.get_original_obs()
             reward = vec_normalize.get_original_reward()
-        next_obs, next_masks = take(raw, slice(None)), self._get_masks()
-        for index in dones.nonzero()[0].tolist():
+        ended, next_masks = dones.nonzero()[0].tolist(), self._get_masks()
+        next_obs = take(raw, slice(None)) if ended else raw
+        for index in ended:
             # The env's own observation and mask are now the next episode's.
             final = infos[index]["terminal_observation"]
             put(next_obs, index, vec_normalize.unnormalize_obs(final) if vec_normalize else final)
@@ -142,6 +193,7 @@ class MaskableDQN(Learner, DQN):
         before, started = self._last_obs, super()._setup_learn(*args, **kwargs)
         assert self.env is not None
         self._get_masks = required_masks(self.env)
+        self._fused_network()
         self._refuse_unmasked_evaluation(started[1])
         if self._last_obs is not before:
             replay.truncate_episodes(self.replay_buffer)

@@ -36,6 +36,19 @@ class MaskedReplayBuffer(ReplayBuffer):
             state["valid"] = ~state.pop("void_rows")
         vars(self).update(state)
 
+    def add(
+        self, obs: Obs, next_obs: Obs, action: np.ndarray, reward: Any, done: Any, infos: list[dict]
+    ) -> None:
+        """As SB3's, which copies each value twice."""
+        pos = self.pos
+        _put(self.observations, pos, obs)
+        _put(self.next_observations, pos, next_obs)
+        self.actions[pos, :, 0], self.rewards[pos], self.dones[pos] = action.ravel(), reward, done
+        if self.handle_timeout_termination:
+            self.timeouts[pos] = [info.get("TimeLimit.truncated", False) for info in infos]
+        self.pos = (pos + 1) % self.buffer_size
+        self.full = self.full or not self.pos
+
     def sample_transitions(
         self, count: int, n_steps: int, gamma: float, env: VecNormalize | None
     ) -> Transitions | None:
@@ -74,6 +87,14 @@ def truncate_episodes(buffer: ReplayBuffer) -> None:
     if buffer.handle_timeout_termination and buffer.size():
         under_way = buffer.dones[buffer.pos - 1] == 0
         buffer.dones[buffer.pos - 1, under_way] = buffer.timeouts[buffer.pos - 1, under_way] = 1
+
+
+def _put(array: Obs, step: int, rows: Obs) -> None:
+    if isinstance(array, dict):
+        for key, part in array.items():
+            _put(part, step, rows[key])
+    else:
+        array[step] = rows.reshape(array.shape[1:])
 
 
 def _take(array: Obs, rows: np.ndarray) -> Obs:

@@ -1,6 +1,7 @@
 """Whether the kernels would compute what a torch policy does. Anything of the user's own means no."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 import torch
 from sb3_contrib import ppo_mask
@@ -79,8 +80,8 @@ class Fingerprint:
         self._taken = self._take()
 
     def _take(self) -> tuple[list[int], list[int]]:
-        members = [id(member) for table in self._tables if table for member in table.values()]
-        return [*members, len(vars(self._policy))], [weights.data_ptr() for weights in self._parameters]
+        members = map(id, chain.from_iterable(map(dict.values, filter(None, self._tables))))
+        return [*members, len(vars(self._policy))], list(map(torch.Tensor.data_ptr, self._parameters))
 
     def matches(self, policy: BasePolicy) -> bool:
         return policy is self._policy and policy.optimizer is self._optimizer and self._take() == self._taken

@@ -49,12 +49,8 @@ def object_code() -> bytes:
     # numba would optimise each kernel and make it ready to run, and again with each of its callers.
     # None runs in this process, and doing it once, below, takes half the time.
     skipped = ("_optimize_functions", "_optimize_final_module", "_finalize_specific")
-    with (
-        patch.multiple(
-            JITCodeLibrary, get_pointer_to_function=_any_address, **dict.fromkeys(skipped, _nothing)
-        ),
-        patch.object(JITCPUCodegen, "set_env", _nothing),
-    ):
+    stand_ins: dict[str, Any] = dict.fromkeys(skipped, _nothing) | {"get_pointer_to_function": _any_address}
+    with patch.multiple(JITCodeLibrary, **stand_ins), patch.object(JITCPUCodegen, "set_env", _nothing):
         module, *others = map(_module_of, ENTRY_POINTS)
     for other in (*others, llvm.parse_assembly(_NO_COUNTING)):
         module.link_in(other)

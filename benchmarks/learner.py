@@ -97,7 +97,7 @@ def measure_rltools(seconds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=4.0)
+    parser.add_argument("--seconds", type=float, default=8.0)
     parser.add_argument("--sbx")
     parser.add_argument("--rltools")
     parser.add_argument("--only", default="")

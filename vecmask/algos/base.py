@@ -18,6 +18,7 @@ from vecmask.algos.callbacks import evaluations_without_masks
 from vecmask.algos.internals import without_dynamo
 from vecmask.backends.base import MaskWarning
 from vecmask.errors import ConfigError, NonFiniteUpdateError
+from vecmask.kernels.actor import CompiledActor
 from vecmask.vec.backends import MaskedDummyVecEnv
 from vecmask.vec.keys import renaming_keys
 from vecmask.vec.masker import checked_masks
@@ -48,6 +49,10 @@ class Learner(BaseAlgorithm):
     def _unsupported_reasons(self) -> Iterator[str]:
         """Each reason why the fused path cannot run this model."""
         raise NotImplementedError
+
+    def compiled_actor(self, deterministic: bool) -> CompiledActor | None:
+        """What picks the actions of `predict` with no torch, if anything does. Box actions need clipping."""
+        return None
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_has_warned"]

@@ -27,7 +27,7 @@ from vecmask.algos.rollouts import OnPolicyLearner
 from vecmask.backends.cores import usable_cores
 from vecmask.config.run_config import ROLLOUTS
 from vecmask.errors import ConfigError, Problem, not_one_of
-from vecmask.kernels.actor import GREEDY
+from vecmask.kernels.actor import GREEDY, CompiledActor
 from vecmask.kernels.arguments import (
     APPROX_KL,
     CLIP_FRACTION,
@@ -104,6 +104,10 @@ class _BasePPO(OnPolicyLearner):
         elif not is_current:
             self._fused = FusedActorCritic(self.policy, self.takes_masks)
         return self._fused
+
+    def compiled_actor(self, deterministic: bool) -> CompiledActor | None:
+        is_ours = type(self).predict in (PPO.predict, MaskablePPO.predict) and "predict" not in vars(self)
+        return fused.act if is_ours and (fused := self._fused_policy()) else None
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_fused", "_second_core", "rollouts", "update_threads"]

@@ -65,8 +65,8 @@ class StepBatch(NamedTuple):
 class RolloutActor(Protocol):
     """Picks actions beside the envs. Each worker gets a copy, so it should load no torch."""
 
-    def begin(self, slots: range) -> None:
-        """This copy acts for these slots alone."""
+    def begin(self, slots: range, envs: Sequence[Any]) -> None:
+        """This copy acts for these slots alone. `envs` has the env of each, where it is in this process."""
 
     def act(
         self, step: int, obs: Obs, masks: np.ndarray | None, starts: np.ndarray | None
@@ -173,6 +173,13 @@ class Backend(ABC):
 
     @abstractmethod
     def _reset(self, seeds: Seeds, options: Options, env_ids: np.ndarray | None) -> StepBatch: ...
+
+    def queue_resets(self, queues: Sequence[Sequence[Info]]) -> bool:
+        """Give each env the arguments of `reset` for its coming episodes. Its last ones then repeat.
+
+        They hold for automatic resets too, until the next call. Returns False if the backend cannot do that.
+        """
+        return False
 
     @abstractmethod
     def send(self, actions: Actions, env_ids: np.ndarray | None = None) -> None:

@@ -34,7 +34,7 @@ class PolicyActor:
     seed: int
     uses_masks: bool
 
-    def begin(self, slots: range) -> None:
+    def begin(self, slots: range, envs: Sequence[Any]) -> None:
         rows = slice(slots.start, slots.stop)
         self.first_obs, self._first_slot = nested.take(self.first_obs, rows), slots.start
         for stage in self.stages:
@@ -102,9 +102,10 @@ def collect(group: EnvGroup, request: Request) -> Iterator[Chunk]:
     buffers, rows, first = group.buffers, slice(group.indices.start, group.indices.stop), group.indices.start
     obs, masks, starts = nested.take(obs, rows), None if masks is None else masks[rows], None
     rewards, flags = buffers.rewards[rows], buffers.masks[rows, : 0 if masks is None else None]
-    actor.begin(group.indices)
+    actor.begin(group.indices, list(group.envs.values()))
     taken: list[tuple[Any, ...]] = []
-    due = perf_counter() + chunk_seconds
+    seconds = chunk_seconds / 8  # Short at first, so that the trainer soon has steps to follow.
+    due = perf_counter() + seconds
     try:
         for step in steps:
             actions, own = actor.act(step, obs, masks, starts)
@@ -125,7 +126,7 @@ def collect(group: EnvGroup, request: Request) -> Iterator[Chunk]:
             if perf_counter() > due:
                 chunk, taken = _stacked(taken), []
                 yield chunk
-                due = perf_counter() + chunk_seconds
+                due = perf_counter() + (seconds := min(1.5 * seconds, chunk_seconds))
     except Exception:
         yield from [_stacked(taken)] if taken else ()
         raise

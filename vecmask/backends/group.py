@@ -13,8 +13,9 @@ from vecmask.backends.base import READING_MASK, RESETTING, STEPPING, Actions, En
 from vecmask.backends.buffers import StepBuffers
 from vecmask.envs.attributes import env_method
 from vecmask.envs.mask_sources import reader_of
-from vecmask.envs.monitor import find_monitor, record_early_end
+from vecmask.envs.monitor import find_monitor, is_monitored, record_early_end
 from vecmask.envs.pettingzoo.adapter import PettingZooToGym
+from vecmask.envs.seeding import seed_global_generators
 from vecmask.envs.shapes import InvalidObservation
 from vecmask.errors import DISK_FULL, ConfigError, Problem, SaveError, VecmaskError, WorkerError
 from vecmask.masks.discovery import CONVENTION, Finding
@@ -53,6 +54,7 @@ class EnvGroup:
         self._env_fns = dict(zip(self.indices, env_fns, strict=True))
         self._readers: dict[int, MaskReader] = {}
         self._steps, self._is_closed = 0, False
+        self._queues: dict[int, list[Info]] = {}
         self._episode_began = dict.fromkeys(self.indices, 0)
 
     def build(self) -> list[tuple[gym.Space, gym.Space]] | None:
@@ -157,17 +159,33 @@ class EnvGroup:
         final_obs, info = snapshot(obs), snapshot(dict(info))
         monitor = None if "episode" in info else find_monitor(env)
         obs, reset_info = self._reset(index, partial(monitor.reset_by, env, info) if monitor else env.reset)
+        if self._queues and ("episode" in info or not is_monitored(env)):  # Else only a life was lost.
+            self._dequeue(index)
         return obs, info, EpisodeStart(reset_info, terminated, truncated, final_obs, final_mask)
 
-    def _reset(self, index: int, reset: Callable[[], tuple[Obs, Info]]) -> tuple[Obs, Info]:
+    def _reset(self, index: int, reset: Callable[..., tuple[Obs, Info]]) -> tuple[Obs, Info]:
         self._episode_began[index], self.busy_with[0], doing = self._steps, index, RESETTING
         try:
-            obs, info = reset()
+            if queue := self._queues.get(index):
+                seed_global_generators(queue[0]["seed"])
+            obs, info = reset(**copy.deepcopy(queue[0]) if queue else {})
             doing = READING_MASK
             self._take_mask(index, obs, info)
         except (Exception, SystemExit) as error:
             raise self._explain(error, index, doing) from error
         return obs, info
+
+    def queue_resets(self, queues: Sequence[Sequence[Info]]) -> None:
+        self._queues = {
+            index: list(queue) for index, queue in enumerate(queues) if queue and index in self.envs
+        }
+        for index in self._queues:
+            # SB3's EpisodicLifeEnv would otherwise go on with the game that it is in.
+            self.envs[index].set_wrapper_attr("was_real_done", True, force=False)
+
+    def _dequeue(self, index: int) -> None:
+        if len(self._queues.get(index, ())) > 1:
+            del self._queues[index][0]
 
     def _take_mask(self, index: int, obs: Obs, info: Info) -> None:
         if index in self._readers and (flags := self._readers[index].read(obs, info)) is not None:
@@ -178,6 +196,7 @@ class EnvGroup:
         extras: list[StepExtras] = []
         for index in self._own(arguments):
             obs, info = self._reset(index, partial(self.envs[index].reset, **arguments[index]))
+            self._dequeue(index)
             with self._blame(index, RESETTING):
                 self.buffers.write_observation(index, obs)
                 extras.append((index, {}, EpisodeStart(info), self.buffers.pickled_parts(obs)))

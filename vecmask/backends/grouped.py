@@ -94,6 +94,10 @@ class GroupedBackend(Backend):
         batch.rewards[:] = 0
         return batch
 
+    def queue_resets(self, queues: Sequence[Sequence[Info]]) -> bool:
+        self._on_groups("queue_resets", queues)
+        return True
+
     def end_episodes(self, infos: dict[int, Info]) -> StepBatch:
         """Terminate some envs' live episodes from outside. `infos` has each one's last info."""
         before = self._observations()

@@ -104,9 +104,11 @@ class _TeamActor:
     slots: _SharedSlots
     has_masks: bool
 
-    def begin(self, slots: range) -> None:
+    def begin(self, slots: range, envs: Sequence[Any]) -> None:
         count = len(self.slots.spaces.agents)
-        self.actor.begin(range(slots.start * count, slots.stop * count))
+        self.actor.begin(
+            range(slots.start * count, slots.stop * count), [env for env in envs for _ in range(count)]
+        )
         self._acted = np.ones((len(slots), count), bool)
 
     def act(
@@ -144,6 +146,9 @@ class SharedPolicyBackend(Backend):
 
     def _reset(self, seeds: Seeds, options: Options, env_ids: np.ndarray | None) -> StepBatch:
         return self._padded(self._slots.unpack(self._envs.reset(seeds, options, env_ids), is_reset=True))
+
+    def queue_resets(self, queues: Sequence[Sequence[Info]]) -> bool:
+        return self._envs.queue_resets(queues)
 
     def send(self, actions: Actions, env_ids: np.ndarray | None = None) -> None:
         self._envs.send(self._shared_slots.pack(actions), env_ids)

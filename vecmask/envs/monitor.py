@@ -58,13 +58,15 @@ class EpisodeMonitor(gym.Wrapper):
             info = set_aside(dict(info), "episode")
         return obs, reward, terminated, truncated, info
 
-    def reset_by(self, outermost: gym.Env, last_info: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def reset_by(
+        self, outermost: gym.Env, last_info: dict[str, Any], **kwargs: Any
+    ) -> tuple[Any, dict[str, Any]]:
         """Reset the whole stack after an episode's end that a wrapper above, a time limit say, decided on.
 
         If the reset gets here, the episode is counted in `last_info`. After a lost Atari life it does not.
         """
         self._cut_short = []
-        result = outermost.reset()
+        result = outermost.reset(**kwargs)
         if self._cut_short:
             values = dict.fromkeys(self._info_keywords) | last_info
             last_info["episode"] = self._record(self._cut_short, values)
@@ -99,6 +101,10 @@ def is_a(layer: gym.Env, path: str) -> bool:
     if path == SB3_MONITOR and isinstance(layer, EpisodeMonitor):
         return True
     return any(class_path(cls) == path for cls in type(layer).__mro__)
+
+
+def is_monitored(env: gym.Env) -> bool:
+    return any(is_a(layer, SB3_MONITOR) for layer in layers(env))
 
 
 def record_early_end(env: gym.Env, info: dict[str, Any]) -> dict[str, Any]:

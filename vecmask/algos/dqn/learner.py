@@ -21,7 +21,7 @@ from vecmask.algos.fused import q_network
 from vecmask.algos.fused.q_network import FusedQNetwork
 from vecmask.envs.info_keys import NO_TRANSITION
 from vecmask.errors import ConfigError, MaskError, Problem
-from vecmask.kernels.actor import GREEDY
+from vecmask.kernels.actor import GREEDY, CompiledActor
 from vecmask.nested import Obs, map_leaves, put, take
 from vecmask.policies.masking import mask_logits
 from vecmask.vec.keys import with_safe_keys
@@ -245,6 +245,10 @@ class MaskableDQN(Learner, DQN):
 
     def _unsupported_reasons(self) -> Iterator[str]:
         return q_network.unsupported_reasons(self.policy)
+
+    def compiled_actor(self, deterministic: bool) -> CompiledActor | None:
+        is_ours = type(self).predict is MaskableDQN.predict and "predict" not in vars(self)
+        return fused.act if deterministic and is_ours and (fused := self._fused_network()) else None
 
     def _fused_network(self) -> FusedQNetwork | None:
         if self._fused is None or not self._fused.fingerprint.matches(self.policy):

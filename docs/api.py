@@ -12,7 +12,7 @@ from typing import NamedTuple
 import vecmask
 from vecmask.algos.agent import Agent, State
 from vecmask.errors import Problem
-from vecmask.runs.evaluation import Episode, Evaluation
+from vecmask.evaluation.results import Episode, Evaluation
 
 PAGE = Path(__file__).with_name("api.md")
 EXPORTED = {name: getattr(vecmask, name) for name in sorted(vecmask.__all__, key=str.lower)}

@@ -1,5 +1,6 @@
 Taxi-v4:
   n_timesteps: 150_000
+  eval_episodes: 50
   n_envs: 4
   buffer_size: 100_000
   learning_starts: 5_000
@@ -13,6 +14,7 @@ Taxi-v4:
 
 default:
   n_timesteps: 500_000
+  eval_episodes: 10
   buffer_size: 200_000
   learning_starts: 1_000
   batch_size: 64

@@ -2,6 +2,7 @@
 
 mpe/simple_spread-v4:
   n_timesteps: 600_000
+  eval_episodes: 20
   n_envs: 8
   n_steps: 200
   batch_size: 480
@@ -9,7 +10,7 @@ mpe/simple_spread-v4:
   learning_rate: lin_1e-3
   gamma: 0.9
   ent_coef: 0.005
-  normalize: true
+  normalize: {norm_obs: false}
 
 atari/pong-v3:
   n_timesteps: 10_000_000

@@ -1,5 +1,6 @@
 default:
   n_timesteps: 1_000_000
+  eval_episodes: 10
   n_envs: 8
   n_steps: 128
   batch_size: 256

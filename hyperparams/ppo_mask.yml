@@ -1,5 +1,6 @@
 Taxi-v4:
   n_timesteps: 300_000
+  eval_episodes: 50
   n_envs: 4
   n_steps: 256
   batch_size: 256
@@ -12,6 +13,7 @@ Taxi-v4:
 # These apply only with --vec-env envpool: or-gymnasium has other envs under the same ids.
 envpool/Knapsack-v1:
   n_timesteps: 1_000_000
+  eval_episodes: 128
   n_envs: 64
   n_steps: 64
   batch_size: 512
@@ -25,6 +27,7 @@ envpool/Knapsack-v1:
 
 envpool/TSP-v1:
   n_timesteps: 2_000_000
+  eval_episodes: 128
   n_envs: 64
   n_steps: 80
   batch_size: 512
@@ -37,6 +40,7 @@ envpool/TSP-v1:
 
 envpool/Game2048-v1:
   n_timesteps: 1_000_000
+  eval_episodes: 64
   n_envs: 64
   n_steps: 64
   batch_size: 512
@@ -49,6 +53,7 @@ envpool/Game2048-v1:
 
 classic/connect_four-v3:
   n_timesteps: 600_000
+  eval_episodes: 50
   n_envs: 16
   n_steps: 128
   batch_size: 256
@@ -62,6 +67,7 @@ classic/connect_four-v3:
 
 classic/tictactoe-v3:
   n_timesteps: 200_000
+  eval_episodes: 100
   n_envs: 16
   n_steps: 128
   batch_size: 256
@@ -73,6 +79,7 @@ classic/tictactoe-v3:
 
 default:
   n_timesteps: 1_000_000
+  eval_episodes: 10
   n_envs: 4
   n_steps: 512
   batch_size: 128

@@ -12,13 +12,13 @@ if TYPE_CHECKING:
     from vecmask.algos.dqn.learner import MaskableDQN
     from vecmask.algos.ppo import PPO, MaskablePPO
     from vecmask.algos.recurrent.ppo import MaskableRecurrentPPO
-    from vecmask.runs.evaluation import evaluate
+    from vecmask.evaluation.playing import evaluate
     from vecmask.runs.loading import load
     from vecmask.vec.backends import EnvPoolVecEnv, MaskedDummyVecEnv, MaskedSubprocVecEnv
     from vecmask.vec.masker import VecActionMasker
     from vecmask.vec.multi_agent import MultiAgentVecEnv
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
 __all__ = [
     "PPO",
@@ -49,7 +49,7 @@ _HOMES = {
     "MaskableDQN": "vecmask.algos.dqn.learner",
     "MaskableRecurrentPPO": "vecmask.algos.recurrent.ppo",
     "VecActionMasker": "vecmask.vec.masker",
-    "evaluate": "vecmask.runs.evaluation",
+    "evaluate": "vecmask.evaluation.playing",
 }
 
 

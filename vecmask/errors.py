@@ -145,6 +145,10 @@ class DivergedError(VecmaskError):
     """NaN or infinity has come up in an observation, a reward, a loss or the weights."""
 
 
+class RuleError(VecmaskError):
+    """A rule of the user's raised, or gave an action that is not legal."""
+
+
 class CompileError(VecmaskError):
     """The kernels could not be compiled."""
 

@@ -3,27 +3,35 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 from threadpoolctl import threadpool_limits
 
 from vecmask.algos.build import build_model
+from vecmask.algos.callbacks import follows_an_evaluation, with_parents
 from vecmask.algos.population import candidate_players
+from vecmask.config.objective import REWARD
 from vecmask.config.plan import Plan
 from vecmask.config.references import Component
 from vecmask.envs.pettingzoo.aec import SELF
 from vecmask.envs.seeding import small_seed
 from vecmask.errors import NonFiniteUpdateError, VecmaskError, WorkerError, one_line
+from vecmask.evaluation.comparison import comparison_of, score_of
+from vecmask.evaluation.instances import FINAL
+from vecmask.evaluation.results import Measures
 from vecmask.runs import models
-from vecmask.runs.callback import Progress, ProgressListener, TrainingCallback
+from vecmask.runs.callback import Finished, TrainingCallback
 from vecmask.runs.damage import reading
+from vecmask.runs.evaluation import FINAL_MODEL, Evaluator
 from vecmask.runs.folder import RunFolder, folder_name
+from vecmask.runs.listener import Progress, ProgressListener
 from vecmask.runs.loggers import make_logger
 from vecmask.runs.opponents import SelfPlay, opponents_named
 from vecmask.runs.resuming import Resuming
@@ -32,19 +40,27 @@ from vecmask.runs.writer import RunWriter
 from vecmask.vec.stack import build_stack
 
 _EVALUATION_SEED_OFFSET = 2**30
-"""Keeps the evaluation's episodes apart from those of training."""
+"""For what an env draws when it is made. Each episode has a seed of its own."""
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """`status` is "finished", "interrupted" (by `signal`) or "failed" (with `error`)."""
+    """`status` is "finished", "interrupted" (by `signal`) or "failed" (with `error`).
+
+    :param best_score: the objective at the best evaluation
+    :param score: the objective of the final model in `held_out`
+    :param held_out: by player, the measures on instances that no evaluation of the run has used
+    :param stop_reason: why it was finished before its last step
+    """
 
     status: str
     folder: RunFolder | None = None
     progress: Progress | None = None
     seconds: float = 0.0
-    best_mean_reward: float | None = None
+    best_score: float | None = None
     score: float | None = None
+    held_out: dict[str, Measures] = field(default_factory=dict)
+    stop_reason: str | None = None
     saved: bool = False
     signal: int | None = None
     error: BaseException | None = None
@@ -60,9 +76,13 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Scoring:
-    """Asks for an evaluation of the final model, after at most so many on the way."""
+    """Asks for an evaluation of the final model, after at most so many on the way.
+
+    :param held_out: which set of instances it is scored on
+    """
 
     evaluations_before: float = math.inf
+    held_out: int = FINAL
 
 
 def train(
@@ -86,8 +106,7 @@ def train(
             if writer is not None:
                 writer.begin()
             with stop.breaking_in():
-                score = run.learn(scoring)
-            outcome = Outcome("finished", score=score)
+                outcome = run.learn(scoring)
         except (Stopped, KeyboardInterrupt):
             outcome = Outcome("interrupted", signal=stop.number or 2)
         except BaseException as error:  # sys.exit() too: the run did not reach its end.
@@ -107,7 +126,7 @@ class _Run:
     callback: TrainingCallback | None = None
     outcome: Outcome = Outcome("failed")
 
-    def learn(self, scoring: Scoring | None) -> float | None:
+    def learn(self, scoring: Scoring | None) -> Outcome:
         plan, config = self.plan, self.plan.config
         checkpoint = self.writer.checkpoint if self.writer else None
         trained_agent = Path(config.trained_agent) if config.trained_agent else None
@@ -121,9 +140,9 @@ class _Run:
             monitor_dir=self.writer and self.writer.folder.path,
             vec_normalize=vec_normalize,
         )
-        eval_env = None
+        evaluator = None
         if config.eval_freq > 0:
-            eval_seed = small_seed(seed + _EVALUATION_SEED_OFFSET)
+            eval_seed = small_seed(config.get("eval_seed", 0) + _EVALUATION_SEED_OFFSET)
             eval_env = self._open_stack(
                 config.n_eval_envs,
                 eval_seed,
@@ -131,6 +150,7 @@ class _Run:
                 vec_normalize=vec_normalize,
                 render_mode="rgb_array" if config.video else None,
             )
+            evaluator = Evaluator(plan, eval_env, self.writer, self.stop, self.listener)
 
         model = build_model(plan, venv, start)
         if config.algorithm.acts_in_workers and config.learner != "stock":
@@ -138,8 +158,7 @@ class _Run:
             vars(model).update(rollouts=rollouts, update_threads=plan.update_threads)
         venv.seed(seed)
         model.set_logger(self.resources.enter_context(closing(make_logger(config, model, self.writer))))
-        callback = TrainingCallback(plan, eval_env, self.writer, self.stop, self.listener)
-        callbacks = [one.build() if isinstance(one, Component) else one for one in config.get("callback", ())]
+        callback, callbacks = self._callbacks(evaluator)
         if SELF in plan.opponents():
             callbacks.append(SelfPlay(plan, self.writer.history.opponent_pool if self.writer else []))
         callbacks.append(callback)
@@ -162,14 +181,40 @@ class _Run:
         self.callback = callback
         if scoring is not None:
             callback.evaluations_left = scoring.evaluations_before
-        model.learn(config.n_timesteps, **options)
-        if scoring is None:
-            return None
-        return callback.play().mean_reward if eval_env else callback.progress().mean_reward
+        with suppress(Finished):
+            model.learn(config.n_timesteps, **options)
+        return self._scored(callback, scoring)
+
+    def _callbacks(self, evaluator: Evaluator | None) -> tuple[TrainingCallback, list[BaseCallback]]:
+        """Ours, and those of the user's that are called at each step."""
+        config, writer = self.plan.config, self.writer
+        given = [one.build() if isinstance(one, Component) else one for one in config.get("callback", ())]
+        for one, _ in with_parents(given):
+            vars(one).setdefault("run_folder", writer and writer.folder.path)
+        after = [one for one in given if follows_an_evaluation(type(one)) and one.parent is None]
+        ours = TrainingCallback(self.plan, evaluator, writer, self.stop, self.listener, after)
+        return ours, [one for one in given if one not in after]
+
+    def _scored(self, callback: TrainingCallback, scoring: Scoring | None) -> Outcome:
+        """A run too short for any evaluation gets no final one, unless it has metrics or baselines."""
+        config, model, evaluator = self.plan.config, callback.model, callback.evaluator
+        is_short = model.num_timesteps < config.n_timesteps
+        reason = callback.stop_reason or ("callback: one returned False" if is_short else None)
+        outcome = Outcome("finished", stop_reason=reason)
+        if evaluator and (scoring or callback.has_evaluated or config.metrics or config.get("baselines")):
+            with callback.timers.spent_on("evaluation"):
+                held_out = evaluator.play_held_out(model, scoring.held_out if scoring else FINAL)
+            return replace(
+                outcome, held_out=held_out, score=score_of(held_out[FINAL_MODEL], config.objective)
+            )
+        progress = callback.progress()
+        in_training = {REWARD: progress.mean_reward, **progress.metrics}.get(config.objective.measure)
+        return replace(outcome, score=in_training) if scoring else outcome
 
     def _open_stack(self, n_envs: int, seed: int, evaluating: bool = False, **options: Any) -> VecEnv:
-        opponents = opponents_named(self.plan.opponents(evaluating), self.plan)
-        venv = build_stack(self.plan, n_envs, seed, evaluating=evaluating, opponents=opponents, **options)
+        plan = self.plan.with_env_mask() if evaluating and self.plan.config.get("baselines") else self.plan
+        opponents = opponents_named(plan.opponents(evaluating), plan)
+        venv = build_stack(plan, n_envs, seed, evaluating=evaluating, opponents=opponents, **options)
         return self.resources.enter_context(closing(venv))
 
     def finish(self, outcome: Outcome) -> Outcome:
@@ -194,8 +239,12 @@ class _Run:
             self._tell(f"After the run, an env or a logger failed to close: {one_line(error)}")
         if writer is None:
             return self.outcome
-        best = writer.history.best_mean_reward if writer.folder.best_model.exists() else None
-        return replace(self.outcome, folder=writer.folder, seconds=writer.seconds, best_mean_reward=best)
+        best = (
+            self.plan.config.objective.sign * writer.history.best_score
+            if writer.folder.best_model.exists()
+            else None
+        )
+        return replace(self.outcome, folder=writer.folder, seconds=writer.seconds, best_score=best)
 
     @contextmanager
     def _attempt(self) -> Iterator[None]:
@@ -237,6 +286,11 @@ class _Run:
         outcome = self.outcome
         with self._attempt():
             report: dict[str, Any] = {"error": outcome.cause} if outcome.error else {}
-            report |= {} if outcome.score is None else {"score": outcome.score}
+            if outcome.score is not None:
+                report["score"] = outcome.score if math.isfinite(outcome.score) else None
+            if outcome.held_out:
+                report["held_out"] = comparison_of(outcome.held_out, self.plan.config.objective)
+            if outcome.stop_reason:
+                report["stop_reason"] = outcome.stop_reason
             writer.update(status=outcome.status, **report)
         writer.record["status"] = self.outcome.status  # For the trackers, even if run.json took nothing.

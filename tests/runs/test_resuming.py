@@ -14,9 +14,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.helpers import SMALL, check, finish, record_of, run, text_of, train
 from vecmask.errors import SaveError
-from vecmask.runs.callback import ProgressListener
 from vecmask.runs.damage import damage_in, steps_in
 from vecmask.runs.folder import RunFolder
+from vecmask.runs.listener import ProgressListener
 from vecmask.runs.models import read_extra
 
 RUN = (

@@ -8,7 +8,7 @@ from tests.helpers import SMALL, check, enjoy, finish, run, text_of, train
 from vecmask.envs.pettingzoo.aec import AECToGym
 from vecmask.masks.options import MaskOptions
 from vecmask.runs import models
-from vecmask.runs.callback import ProgressListener
+from vecmask.runs.listener import ProgressListener
 from vecmask.runs.signals import Stopped
 
 games = pytest.importorskip("tests.games")

@@ -10,6 +10,8 @@ from stable_baselines3.common.callbacks import (
     ConvertCallback,
     EvalCallback,
     ProgressBarCallback,
+    StopTrainingOnNoModelImprovement,
+    StopTrainingOnRewardThreshold,
 )
 
 from vecmask.algos import internals
@@ -43,6 +45,11 @@ def stock_step_of(cls: type) -> type | None:
         if internals.ON_STEP not in names_used_by(step):
             break
     return None
+
+
+def follows_an_evaluation(cls: type) -> bool:
+    """Whether it is one of SB3's two that read the scores of their parent."""
+    return stock_step_of(cls) in (StopTrainingOnRewardThreshold, StopTrainingOnNoModelImprovement)
 
 
 def is_stock(cls: type) -> bool:

@@ -81,7 +81,7 @@ class RolloutActor(Protocol):
 class BackendConfig:
     """What a run asks of its backend.
 
-    :param seed: env i is made with `seed + i`
+    :param seed: env i is made with `seed + i`, and each of an evaluation's with `seed`
     :param monitor_dir: a folder for `<i>.monitor.csv`
     :param frame_stack: for a library that stacks Atari's frames itself
     """
@@ -97,8 +97,10 @@ class BackendConfig:
     max_restarts: int = 0
 
     def env_fns(self) -> EnvFns:
-        recipes = enumerate(map(self.recipe.at_rank, range(self.n_envs)))
-        return [partial(one.make, self.seed + i, monitor_file(self.monitor_dir, i)) for i, one in recipes]
+        # What an env draws while it is made must not make an evaluation depend on the number of envs.
+        seeds = [self.seed + index * (not self.recipe.evaluating) for index in range(self.n_envs)]
+        files = [monitor_file(self.monitor_dir, index) for index in range(self.n_envs)]
+        return [partial(self.recipe.at_rank(i).make, seeds[i], files[i]) for i in range(self.n_envs)]
 
 
 class MaskWarning(UserWarning):

@@ -11,13 +11,19 @@ def panel(title: str) -> Callable[..., Any]:
     """A maker of options that `--help` shows together. One whose default is an int takes 1e5 too."""
 
     def option(default: object, text: str, *names: str, **settings: Any) -> Any:
-        settings |= WHOLE if type(default) is int else {}
+        settings |= WHOLE if type(default) in (int, Untyped) else {}
         return typer.Option(default, *names, help=text, rich_help_panel=title, **settings)
 
     return option
 
 
+class Untyped(int):
+    """A flag's default, where it matters that the user has not typed that same number."""
+
+
 def _parse_int(text: str | int) -> int:
+    if isinstance(text, Untyped):
+        return text
     try:
         number = Decimal(text)
         if number.adjusted() < 19 and number == number.to_integral_value():

@@ -104,6 +104,7 @@ def show_plan(plan: "Plan", study: "StudyConfig") -> None:
         "learner": f"{plan.learner} ({plan.learner_reason})" + ", on two cores" * (plan.update_threads == 2),
         "rollouts": config.algorithm.acts_in_workers and f"{plan.rollouts} ({plan.rollouts_reason})",
         "steps": f"{config.n_timesteps:,}, seed {config.seed}",
+        "evaluation": _evaluation(plan),
         "resuming": plan.resume_from,
     }
     jobs = "one a core" if study.n_jobs == -1 else f"{study.n_jobs} at a time"
@@ -121,6 +122,12 @@ def show_plan(plan: "Plan", study: "StudyConfig") -> None:
     for name, value in rows.items():
         if value:
             say(f"  {name:<12} {value}")
+
+
+def _evaluation(plan: "Plan") -> str:
+    config = plan.config
+    envs = f"{config.n_eval_envs} env{'s' * (config.n_eval_envs > 1)}"
+    return f"{config.objective}, over {config.eval_episodes} episodes on {envs}" * (config.eval_freq > 0)
 
 
 def _agents(plan: "Plan") -> str:

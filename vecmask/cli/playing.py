@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice, repeat
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -21,7 +21,7 @@ from vecmask.preflight.stages import plan_to_play
 from vecmask.runs.saved import SavedRun, find_model, find_run, is_bare_model
 
 if TYPE_CHECKING:
-    from vecmask.runs.evaluation import Evaluation
+    from vecmask.evaluation.results import Evaluation
 
 
 def run_playing(flags: SimpleNamespace) -> int:
@@ -73,8 +73,9 @@ def _play(flags: SimpleNamespace, run: SavedRun, plan: Plan, path: Path) -> tupl
     from rich.progress import Progress
     from stable_baselines3.common.utils import set_random_seed
 
-    from vecmask.algos.acting import Actor
-    from vecmask.runs.evaluation import Evaluation, evaluate, play
+    from vecmask.evaluation.players import seat
+    from vecmask.evaluation.playing import evaluate, play
+    from vecmask.evaluation.results import Evaluation
     from vecmask.runs.loading import open_with_envs
     from vecmask.runs.opponents import opponents_named
     from vecmask.runs.video import filming, needs_no_display
@@ -124,7 +125,8 @@ def _play(flags: SimpleNamespace, run: SavedRun, plan: Plan, path: Path) -> tupl
             first_step.enter_context(_window_errors())
         if flags.n_episodes:
             return evaluate(model, stage, flags.n_episodes, deterministic, on_step=on_step), False
-        for episodes, illegal in islice(play(Actor(model, deterministic), stage), flags.n_timesteps):
+        steps = chain.from_iterable(map(play, repeat(seat(model, stage, deterministic, may_run_ahead=False))))
+        for episodes, illegal, _ in islice(steps, flags.n_timesteps):
             result.episodes += episodes
             result.illegal_actions += len(illegal)
             on_step(result)

@@ -14,8 +14,8 @@ from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
 from vecmask.config.study_config import StudyConfig
 from vecmask.errors import StudyError, without_passwords
+from vecmask.evaluation.statistics import mean_of
 from vecmask.preflight.facts import EnvFacts
-from vecmask.results.statistics import mean_of
 from vecmask.runs.record import command_line
 from vecmask.runs.signals import StopSignals
 from vecmask.tuning import confirm, storage

@@ -2,7 +2,7 @@
 
 # ruff: noqa: B008 (typer reads each flag from its default)
 
-from vecmask.cli.options import PAIRS, TRUTH, WHOLE, panel
+from vecmask.cli.options import PAIRS, TRUTH, WHOLE, Untyped, panel
 from vecmask.config.algorithms import ALGORITHMS
 from vecmask.config.backends import BACKENDS
 
@@ -41,8 +41,8 @@ def train(
     device: str = compute("auto", "auto, cpu, cuda...", metavar="NAME"),
     num_threads: int = compute(-1, "The learner's threads. -1: by the net's size."),
     eval_freq: int = evaluation(25_000, "Steps between evaluations. -1: none."),
-    eval_episodes: int = evaluation(5, "Episodes in each evaluation."),
-    n_eval_envs: int = evaluation(1, "Envs that play them."),
+    eval_episodes: int = evaluation(Untyped(5), "Episodes in each, in place of the entry's."),
+    n_eval_envs: int = evaluation(Untyped(1), "Envs that play them. If not given, one a worker."),
     eval_env_kwargs: list[str] | None = evaluation(None, "Their arguments, if not training's.", **PAIRS),
     video: bool = evaluation(False, "Record an episode of each, in videos/.", "--video"),
     log_folder: str = save("logs", "Where runs are kept.", "-f", "--log-folder", metavar="DIR"),

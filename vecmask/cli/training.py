@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vecmask.cli import output
+from vecmask.cli.options import Untyped
 from vecmask.cli.output import clock, say
 from vecmask.config.overrides import read_pairs
 from vecmask.config.plan import Plan
@@ -35,6 +36,8 @@ def config_from(flags: dict[str, Any]) -> tuple[RunConfig, list[Problem]]:
     plain = {field.name: flags[field.name] for field in fields(RunConfig) if field.name in flags}
     plain |= {name: tuple(flags[name] or ()) for name in ("gym_packages", "wandb_tags")}
     plain |= {"settings": settings, "eval_env_kwargs": eval_kwargs or None, "cwd": str(Path.cwd())}
+    left_open = {name: int(value) for name, value in plain.items() if isinstance(value, Untyped)}
+    plain |= left_open | {"left_open": tuple(left_open)}
     return RunConfig(**plain), problems + env_problems + eval_problems
 
 
@@ -107,7 +110,10 @@ def run_training(flags: dict[str, Any]) -> int:
 
         os.chdir(config.cwd)  # Preflight has run the user's code. From here on, only the jobs' processes do.
         assert report.looked_up is not None
-        config = replace(config, settings=report.looked_up.settings, entry=report.looked_up.entry)
+        found = report.looked_up
+        config = replace(
+            config, settings=found.settings, entry=found.entry, eval_episodes=found.eval_episodes
+        )
         run = run_study if study.optimize_hyperparameters else run_sweep
         return run(study, config, plan, report.facts)
     return _run_one(plan, flags["progress"], flags["log_folder"])
@@ -118,7 +124,7 @@ def _run_one(plan: Plan, force_bar: bool, log_folder: str) -> int:
     from vecmask.experiment import train
 
     config = plan.config
-    display = Display(config.n_timesteps, config.verbose, force_bar)
+    display = Display(config, force_bar)
     with display.bar or nullcontext():
         outcome = train(plan, display)
     if outcome.error is not None:
@@ -130,6 +136,8 @@ def _run_one(plan: Plan, force_bar: bool, log_folder: str) -> int:
 
 def _show_outcome(plan: Plan, outcome: "Outcome", log_folder: str) -> None:
     """`log_folder` is as it was typed."""
+    from vecmask.cli import scores
+    from vecmask.evaluation.statistics import spell
     from vecmask.runs.record import command_line
 
     progress, config, folder = outcome.progress, plan.config, outcome.folder
@@ -139,14 +147,21 @@ def _show_outcome(plan: Plan, outcome: "Outcome", log_folder: str) -> None:
     path = Path(log_folder, config.algo, folder.path.name)
     took = f"{clock(outcome.seconds)} ({progress.steps_per_second:,.0f} steps/s)"
     say(f"{outcome.status.capitalize()} at {progress.steps:,} steps, in {took}.", "bold")
+    if outcome.stop_reason:
+        say(f"  ended by         {outcome.stop_reason}")
     if progress.mean_reward is not None:
         say(f"  training reward  {progress.mean_reward:,.2f} over the last episodes")
-    if outcome.best_mean_reward is not None:
-        say(f"  best evaluation  {outcome.best_mean_reward:,.2f}")
+    if outcome.best_score is not None:
+        say(f"  best evaluation  {config.objective.measure} {spell(outcome.best_score)}")
     if outcome.saved:
         say(f"  saved in         {path}")
     else:
         say(f"  not saved; earlier models in {path} stand")
+    if outcome.held_out:
+        which = "episodes of eval_options" if config.get("eval_options") else "held-out instances"
+        say(f"On {config.eval_episodes} {which}, with 95% intervals:", "bold")
+        for line in scores.comparison(outcome.held_out, config.objective):
+            say(f"  {line}")
     if outcome.status != "finished":
         say("To go on, run the same command with --resume.")
     elif outcome.saved:

@@ -108,6 +108,11 @@ def _entry(source: _Source, name: str, note: str = "") -> Entry:
     return Entry(name, source.name, settings, [] if source.shipped else problems, note)
 
 
+def is_shipped(place: str) -> bool:
+    """Whether an entry's or a setting's place is in a file of ours or of the zoo's."""
+    return place.startswith(tuple(f"{label}/" for label in shipped_folders()))
+
+
 def _shipped_sources(algo: str) -> Iterator[_Source]:
     for label, folder in shipped_folders().items():
         path, name = folder / f"{algo}.yml", f"{label}/{algo}.yml"

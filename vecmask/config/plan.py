@@ -1,7 +1,7 @@
 """What will happen. Nothing is written to disk before a Plan exists."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from vecmask.config.backends import is_vectorised
@@ -70,6 +70,7 @@ class Plan:
     :param agents: for a PettingZoo env, the arguments of its `AgentSpaces`
     :param own_spaces: where a space is adapted, the arguments of the `SpaceAdapter`
     :param observation_shapes: of each part, as the env gives it
+    :param env_mask: the source and the format of the env's mask, even if the algorithm uses none
     :param resume_from: the folder of the run to go on with
     """
 
@@ -90,6 +91,8 @@ class Plan:
     agents: tuple[Any, ...] | None = None
     own_spaces: tuple[Any, ...] | None = None
     observation_shapes: tuple[tuple[int, ...], ...] = ()
+    env_mask: tuple[str | Callable[..., Any], str] = ("none", "auto")
+    has_time_limit: bool = False
     resume_from: str | None = None
     repairs: tuple[Problem, ...] = ()
     warnings: tuple[Problem, ...] = ()
@@ -107,6 +110,13 @@ class Plan:
     def opponents(self, evaluating: bool = False) -> tuple[str, ...]:
         """There are none outside a turn-based game."""
         return self.config.opponents(evaluating) if self.env.has_opponents else ()
+
+    def with_env_mask(self) -> "Plan":
+        """For rules and random play, which obey masks whatever the algorithm does."""
+        if self.config.algorithm.masks:
+            return self
+        config = self.config.with_values({"on_empty_mask": "allow_all"})  # Its episodes go on as in training.
+        return replace(self, config=config, action_mask=self.env_mask[0], action_mask_format=self.env_mask[1])
 
     def as_json(self) -> dict[str, Any]:
         mask = self.action_mask

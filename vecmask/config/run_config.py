@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vecmask.config.algorithms import ALGORITHMS, Algorithm
+from vecmask.config.objective import REWARD, Objective
 from vecmask.config.references import Values
 from vecmask.config.settings import Setting, read_settings
 from vecmask.errors import Problem, shown
@@ -53,6 +54,8 @@ class RunConfig:
     eval_freq: int = 25_000
     eval_episodes: int = 5
     n_eval_envs: int = 1
+    left_open: tuple[str, ...] = ()
+    """Those of the last two that no flag has set. The entry and the Plan then choose them."""
     video: bool = False
 
     log_folder: str = "logs"
@@ -131,6 +134,22 @@ class RunConfig:
         """Beside the envs that play its candidates, ARS has one of its own."""
         return self.n_envs + (self.algorithm.population and self.n_envs > 1)
 
+    @property
+    def objective(self) -> Objective:
+        return Objective(*self.get("objective", "max").split(" ", 1))
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        """The objective's measure is one, whether it is listed or not."""
+        names = dict.fromkeys([*self.get("metrics", ()), self.objective.measure])
+        return tuple(name for name in names if name != REWARD)
+
+    def env_kwargs(self, evaluating: bool = False) -> Mapping[str, Any]:
+        """The key `eval_env_kwargs` changes some of them. As in the zoo, the flag replaces them all."""
+        if evaluating and self.eval_env_kwargs:
+            return self.eval_env_kwargs
+        return self.get("env_kwargs", {}) | (self.get("eval_env_kwargs", {}) if evaluating else {})
+
     def opponents(self, evaluating: bool = False) -> tuple[str, ...]:
         """The opponents in a turn-based game. An evaluation leaves out `self`: that score says nothing."""
         named = self.get("opponent", ("self",))
@@ -157,6 +176,10 @@ class RunConfig:
         """The place of one of these settings: a flag before a file, since that is the newer change."""
         places = [self.settings[key].where for key in keys if key in self.settings]
         return min(places, key=lambda place: not place.startswith("-"), default=f"--algo {self.algo}")
+
+    @property
+    def where_eval_env_kwargs(self) -> str:
+        return "--eval-env-kwargs" if self.eval_env_kwargs else self.where("eval_env_kwargs")
 
     def spell(self, key: str) -> str:
         """`key: value`, for a message."""

@@ -1,5 +1,6 @@
 """Every key of a config entry, with its type, and the check of a whole entry against an algorithm."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,12 +13,14 @@ from vecmask.config.value_types import (
     CLASS,
     COMPONENTS,
     COUNT,
+    DURATION,
     FLAG,
     FRACTION,
     MAPPING,
     NON_NEGATIVE,
     POSITIVE,
     REAL,
+    RULE,
     WHOLE,
     InvalidValue,
     ValueType,
@@ -25,6 +28,7 @@ from vecmask.config.value_types import (
     either,
     matching,
     number,
+    one_or_more,
     optional,
     schedule,
 )
@@ -64,11 +68,42 @@ def _opponents(value: object) -> tuple[str, ...]:
     return named
 
 
+def _metric(value: object) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise InvalidValue
+    if value.strip() in _ARRAYS_OF_EVALUATIONS:
+        raise InvalidValue(f"evaluations.npz has another use for {value!r}: give that key another name.")
+    return value.strip()
+
+
+def _objective(value: object) -> str:
+    match = (
+        re.fullmatch(r"(min|max)(?:imi[sz]e)?\s+(\S.*)", value.strip()) if isinstance(value, str) else None
+    )
+    if not match:
+        raise InvalidValue("Write it as: min makespan")
+    return f"{match[1]} {_metric(match[2])}"
+
+
 def _each(value_type: ValueType, keys: str) -> dict[str, ValueType]:
     return dict.fromkeys(keys.split(), value_type)
 
 
+_ARRAYS_OF_EVALUATIONS = ("timesteps", "results", "ep_lengths", "successes", "file", "allow_pickle")
+_BASELINE = ValueType("random or the import path of a rule", either(choice("random"), RULE).convert)
+
 RUN_TYPES: dict[str, ValueType] = {
+    "metrics": optional(one_or_more(ValueType("a key of the info", _metric))),
+    "objective": optional(ValueType("min or max, and then reward or a metric", _objective)),
+    "baselines": optional(one_or_more(_BASELINE)),
+    "imitate": optional(RULE),
+    "eval_seed": optional(WHOLE),
+    "eval_options": optional(one_or_more(ValueType("a mapping of options for reset()", MAPPING.convert))),
+    "eval_deterministic": optional(FLAG),
+    "eval_env_kwargs": optional(MAPPING),
+    **_each(optional(COUNT), "eval_episodes stop_patience"),
+    "stop_at": optional(REAL),
+    "time_limit": optional(DURATION),
     **_each(COUNT, "n_timesteps n_envs"),
     **_each(optional(COMPONENTS), "env_wrapper vec_env_wrapper callback"),
     **_each(optional(MAPPING), "env_kwargs monitor_kwargs search"),

@@ -181,6 +181,19 @@ def _noise(value: object) -> object:
     return value
 
 
+def one_or_more(inner: ValueType) -> ValueType:
+    def convert(value: object) -> tuple[object, ...]:
+        return tuple(map(inner.convert, value if isinstance(value, list | tuple) else [value]))
+
+    return ValueType(f"{inner.expected}, or a list of those", convert)
+
+
+def _duration(value: object) -> float:
+    if not (match := re.fullmatch(r"\s*([\d._]+)\s*([smh])\s*", str(value))):
+        raise InvalidValue("Give it a unit: s, m or h.")
+    return POSITIVE.convert(match[1]) * {"s": 1, "m": 60, "h": 3600}[match[2]]
+
+
 COUNT = number("a whole number above 0", int, gt=0)
 WHOLE = number("a whole number, 0 or more", int, ge=0)
 REAL = number("a number")
@@ -195,3 +208,5 @@ COMPONENTS = ValueType("an import path, or a list of them with their arguments",
 TRAIN_FREQ = ValueType("a number of steps, [n, step] or [n, episode]", _train_freq)
 NET_ARCH = ValueType("a list of layer widths, or dict(pi=[...], vf=[...])", _net_arch)
 NOISE = ValueType("an ActionNoise object", _noise)
+DURATION = ValueType("a time such as 90s, 30m or 1.5h", _duration)
+RULE = ValueType("the import path of a rule", _reference)

@@ -14,9 +14,10 @@ from vecmask.config.references import Component, Ref, load_refs
 from vecmask.config.run_config import RunConfig
 from vecmask.envs.monitor import EpisodeMonitor
 from vecmask.envs.old_gym import old_spec, refuse_old_spaces, through_shimmy
-from vecmask.envs.pettingzoo.aec import RANDOM, AECToGym, Opponent
+from vecmask.envs.pettingzoo.aec import AECToGym, Opponent
 from vecmask.envs.pettingzoo.parallel import ParallelToGym
 from vecmask.envs.pettingzoo.registry import api_of, make_game
+from vecmask.envs.rules import RANDOM
 from vecmask.envs.seeding import seed_global_generators
 from vecmask.envs.wrappers import RecordFinalFrame
 from vecmask.errors import VecmaskError
@@ -53,14 +54,13 @@ class EnvRecipe:
 
     @classmethod
     def of(cls, config: RunConfig, source: EnvSource, evaluating: bool = False) -> Self:
-        kwargs = (evaluating and config.eval_env_kwargs) or config.get("env_kwargs", {})
         monitor_kwargs = config.get("monitor_kwargs", {})
         if not monitor_kwargs and ("panda_gym" in source.entry_point or source.target == "parking-v0"):
             monitor_kwargs = {"info_keywords": ("is_success",)}
         takes_choices = "MultiDiscrete" in config.algorithm.actions or "Box" not in config.algorithm.actions
         return cls(
             source,
-            kwargs,
+            config.env_kwargs(evaluating),
             config.get("env_wrapper", ()),
             monitor_kwargs,
             masks=MaskOptions.of(config),

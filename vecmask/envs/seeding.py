@@ -2,6 +2,8 @@
 
 import random
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -14,6 +16,21 @@ def seed_global_generators(seed: int) -> None:
     np.random.seed(derived)
     if "torch" in sys.modules:
         sys.modules["torch"].default_generator.manual_seed(derived)
+
+
+@contextmanager
+def global_generators_seeded(seed: int) -> Iterator[None]:
+    """For this block alone. What is drawn after it is what would have been drawn without it."""
+    torch = sys.modules.get("torch")
+    states = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
+    seed_global_generators(seed)
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        if torch:
+            torch.set_rng_state(states[2])
 
 
 def small_seed(seed: int) -> int:

@@ -22,7 +22,6 @@ from vecmask.config.run_config import RunConfig
 from vecmask.envs.wrappers import class_path
 from vecmask.errors import Problem, one_line
 
-_NEED_AN_EVALUATION = (stock.StopTrainingOnRewardThreshold, stock.StopTrainingOnNoModelImprovement)
 _SCORES = {"best_mean_reward", "last_mean_reward"}
 _SAFE_TO_RUN = (stock.StopTrainingOnMaxEpisodes, stock.LogEveryNTimesteps)
 
@@ -37,8 +36,8 @@ def problems_with_callbacks(config: RunConfig) -> Iterator[Problem]:
             fix = "Fix its name or its arguments. One that takes an env or a callback needs a .py config."
             yield Problem(where, what, fix)
             continue
-        for cls, parent in _classes_in(callback):
-            yield from _needs_are_met(config, cls, parent)
+        for place, (cls, parent) in enumerate(_classes_in(callback)):
+            yield from _needs_are_met(config, cls, parent, is_listed=place == 0)
         if config.algorithm.masks:
             yield from callbacks.evaluations_without_masks(callback, where, _can_evaluate(config))
 
@@ -66,9 +65,16 @@ def _classes_in(callback: Any) -> list[tuple[type, BaseCallback | None]]:
     return [(type(one), parent) for one, parent in with_parents([callback])]
 
 
-def _needs_are_met(config: RunConfig, cls: type, parent: BaseCallback | None) -> Iterator[Problem]:
+def _needs_are_met(
+    config: RunConfig, cls: type, parent: BaseCallback | None, is_listed: bool
+) -> Iterator[Problem]:
+    """`is_listed`: it is an item of the setting itself, and not inside another callback."""
     where, paths = config.where("callback"), set(map(class_path, cls.__mro__))
-    if stock_step_of(cls) in _NEED_AN_EVALUATION:
+    if callbacks.follows_an_evaluation(cls) and is_listed:
+        if config.eval_freq <= 0:
+            what = f"{cls.__name__} reads the scores of each evaluation, and there are none."
+            yield Problem(where, what, "Remove it, or raise --eval-freq.")
+    elif callbacks.follows_an_evaluation(cls):
         yield from _has_an_evaluation(config, cls, parent)
     if "rl_zoo3.callbacks.RawStatisticsCallback" in paths and not config.tensorboard_log:
         yield Problem(where, f"{cls.__name__} writes to TensorBoard.", "Pass -tb FOLDER, or remove it.")

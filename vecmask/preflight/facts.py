@@ -37,6 +37,7 @@ class EnvFacts:
     was_ambiguous: bool = False
     mask_fault: tuple[str, str] | None = None
     episode_steps: int | None = None
+    has_time_limit: bool = False
     has_compute_reward: bool = False
     own_process: str = ""
     waits: str = ""

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from vecmask.backends.cores import default_workers, share_of_cores
+from vecmask.backends.cores import default_workers, share_of_cores, usable_cores
 from vecmask.config.backends import BACKENDS
 from vecmask.config.plan import EnvSource, Plan
 from vecmask.config.run_config import RunConfig
@@ -16,11 +16,20 @@ def make_plan(config: RunConfig, source: EnvSource, facts: EnvFacts) -> Plan:
         config = config.with_values({"action_mask_format": facts.mask_format})
     shapes = tuple(tuple(map(int, part.shape or ())) for part in facts.observation_parts.values())
     plan = Plan(config, source, agents=facts.agents, own_spaces=facts.own_spaces, observation_shapes=shapes)
-    plan = _with_backend(plan, facts)
-    if not config.algorithm.masks:
+    named = config.get("action_mask")
+    mask = named if callable(named) else facts.mask, facts.mask_format
+    plan = replace(plan, env_mask=mask, has_time_limit=facts.has_time_limit)
+    plan = _with_evaluation_envs(_with_backend(plan, facts))
+    return replace(plan, action_mask=mask[0], action_mask_format=mask[1]) if config.algorithm.masks else plan
+
+
+def _with_evaluation_envs(plan: Plan) -> Plan:
+    """One for each worker, so that no core is idle. Envs that need a process or a rank each may be scarce."""
+    config = plan.config
+    if "n_eval_envs" not in config.left_open or plan.worker_per_env or config.get("rank_kwarg"):
         return plan
-    named, mask_format = config.get("action_mask"), facts.mask_format
-    return replace(plan, action_mask=named if callable(named) else facts.mask, action_mask_format=mask_format)
+    count = config.n_envs if plan.env.is_vectorised else min(plan.n_workers, usable_cores())
+    return replace(plan, config=replace(config, n_eval_envs=max(min(count, config.eval_episodes), 1)))
 
 
 def _with_backend(plan: Plan, facts: EnvFacts) -> Plan:

@@ -77,6 +77,7 @@ class Probe:
         facts.frames_are_stacked = source.stacks_its_frames
         (facts.has_compute_reward,) = backend.call(attributes.has_attr, [0], "compute_reward")
         facts.episode_steps = backend.attribute("max_episode_steps")
+        facts.has_time_limit = bool(facts.episode_steps)
         self._env = next(iter(self._recipe.made), None)
         if self._env is not None and isinstance(game := self._env.unwrapped, PettingZooToGym):
             facts.agents = (*game.agent_spaces, self._recipe.identity)
@@ -112,7 +113,7 @@ class Probe:
                 return make_backend(vec_env, wanted)
         except ConfigError as error:
             places = {key: config.where(key) for key in config.settings}
-            places |= {"env_kwargs": "--eval-env-kwargs"} if recipe.evaluating else {}
+            places |= {"env_kwargs": config.where_eval_env_kwargs} if recipe.evaluating else {}
             problems = (replace(one, where=places.get(one.where, one.where)) for one in error.problems)
             raise ConfigError(*problems) from None
 

@@ -23,7 +23,11 @@ def probe_env(config: RunConfig, source: EnvSource) -> EnvFacts:
         return replace(probe_env(config, replace(source, api=api)), other_api=api)
     if facts.mask_fault and not config.algorithm.masks:  # Training will not read the mask.
         return replace(probe_env(config.with_values({"action_mask": "none"}), source), mask=facts.mask)
-    if not facts.problems and config.eval_env_kwargs and config.eval_freq > 0:
+    if (
+        not facts.problems
+        and (config.eval_env_kwargs or config.get("eval_env_kwargs"))
+        and config.eval_freq > 0
+    ):
         other = _probe(config, source, evaluating=True)
         facts.problems += other.problems
         if not same_shapes(other, facts):
@@ -31,7 +35,7 @@ def probe_env(config: RunConfig, source: EnvSource) -> EnvFacts:
                 f"the evaluation env has the spaces {other.observation_space} and {other.action_space}, "
                 f"but the training env has {facts.observation_space} and {facts.action_space}."
             )
-            facts.problems.append(Problem("--eval-env-kwargs", what, "Give both the same shapes."))
+            facts.problems.append(Problem(config.where_eval_env_kwargs, what, "Give both the same shapes."))
     return facts
 
 

@@ -5,13 +5,19 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from vecmask import __version__
 from vecmask.config.backends import is_vectorised
+from vecmask.config.entries import is_shipped
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
+from vecmask.config.settings import Setting
 from vecmask.errors import ConfigError, Problem, shown, without_passwords
 from vecmask.runs.folder import RunFolder
-from vecmask.runs.record import Record, identity, read_record, resumable_runs, started_from
+from vecmask.runs.record import Record, identity, read_record, read_zoo_files, resumable_runs, started_from
 from vecmask.runs.start_point import find_start_point
+
+_MAY_CHANGE = ("baselines", "stop_at", "stop_patience", "time_limit")
+"""They change nothing that a run has learnt or scored."""
 
 
 def _records(config: RunConfig, finished_too: bool = False) -> list[tuple[RunFolder, Record]]:
@@ -36,6 +42,30 @@ def with_spaces_of_its_model(config: RunConfig) -> RunConfig:
         ]
         for record in filter(None, records):
             return replace(config, keeps_boxes=record.get("plan", {}).get("keeps_boxes", True))
+    return config
+
+
+def with_entry_of_its_run(config: RunConfig) -> RunConfig:
+    """An upgrade may change a shipped entry. A run from before it goes on with the one that it had."""
+    with suppress(ConfigError):
+        for folder, record in _records(config)[:1] if config.conf_file is None else ():
+            is_older = record.get("versions", {}).get("vecmask") != __version__
+            if not (
+                is_older and is_shipped(config.entry or "") and record["plan"].get("entry") == config.entry
+            ):
+                break
+            args, stored = read_zoo_files(folder, record)
+            # What flags had set must be given again, as ever.
+            flagged = {"n_timesteps", "env_kwargs", *(args.get("hyperparams") or ())}
+            kept = {
+                key: item
+                for key, item in config.settings.items()
+                if key in flagged or not is_shipped(item.where)
+            }
+            where = str(folder.params / "config.yml")
+            then = {key: Setting(value, where) for key, value in stored.items() if key not in flagged}
+            then["eval_episodes"] = Setting(record["config"].get("--eval-episodes"), where)
+            return replace(config, settings=then | kept)
     return config
 
 
@@ -64,7 +94,7 @@ def find_run(plan: Plan) -> Plan:
             "Put it back, or leave out --resume to start a new run.",
         )
         for key in sorted({*before, *now})
-        if before.get(key) != now.get(key)
+        if before.get(key) != now.get(key) and key not in _MAY_CHANGE
     ]
     first = (record.get("started_from") or {}).get("path", "")
     if config.trained_agent and not started_from(record, config.trained_agent):

@@ -7,13 +7,18 @@ from typing import TYPE_CHECKING
 from vecmask.backends.build import find_env
 from vecmask.config.algorithms import ALGORITHMS
 from vecmask.config.backends import is_vectorised
-from vecmask.config.entries import find_entry
+from vecmask.config.entries import find_entry, is_shipped
 from vecmask.config.plan import EnvSource, Plan
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, Problem
 from vecmask.preflight import flags, legacy, rules
 from vecmask.preflight.report import Report
-from vecmask.preflight.resume import find_run, with_backend_of_its_run, with_spaces_of_its_model
+from vecmask.preflight.resume import (
+    find_run,
+    with_backend_of_its_run,
+    with_entry_of_its_run,
+    with_spaces_of_its_model,
+)
 from vecmask.preflight.rollouts import with_rollouts, workers_can_act
 
 if TYPE_CHECKING:
@@ -83,11 +88,21 @@ def _check_settings(report: Report, source: EnvSource | None) -> None:
             report.config = replace(config, settings=tuned | overrides, entry=f"{entry.file}, {entry.name}")
             report.problems += entry.problems
             report.notes += [entry.note] if entry.note else []
+    report.config = with_eval_episodes(with_entry_of_its_run(report.config))
     report.repair(legacy.REPAIRS)
     report.problems += report.config.invalid_settings
     if report.config.entry is not None:
         report.problems += report.apply((*rules.RULES, workers_can_act))
         report.warnings += report.apply(rules.WARNINGS)
+
+
+def with_eval_episodes(config: RunConfig) -> RunConfig:
+    """The flag; else the user's own key; else one for each of their instances; else a shipped entry's."""
+    if "eval_episodes" not in config.left_open or config.algo not in ALGORITHMS:
+        return config
+    named, listed = config.get("eval_episodes"), len(config.get("eval_options", ()))
+    count = listed or named if is_shipped(config.where("eval_episodes")) else named or listed
+    return replace(config, eval_episodes=count or config.eval_episodes)
 
 
 def _count_slots(report: Report, agents: int) -> None:

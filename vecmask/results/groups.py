@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from vecmask.evaluation.statistics import Estimate, half_width, mean_of
 from vecmask.results.reading import POINTS, Run
-from vecmask.results.statistics import Estimate, half_width, interquartile_mean_of
 from vecmask.runs.record import ACTIVITIES
 
 _LONGEST_LABEL = 70
@@ -53,7 +53,7 @@ class Group:
 
     @cached_property
     def score(self) -> Estimate | None:
-        return interquartile_mean_of([run.score or 0.0 for run in self.scored]) if self.scored else None
+        return mean_of([run.score or 0.0 for run in self.scored]) if self.scored else None
 
     @property
     def time_shares(self) -> dict[str, float]:

@@ -2,63 +2,50 @@
 
 import math
 import time
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Sequence
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization, unwrap_vec_wrapper
+from stable_baselines3.common.vec_env import unwrap_vec_wrapper
 
+from vecmask.config.objective import REWARD
 from vecmask.config.plan import Plan
 from vecmask.errors import NonFiniteUpdateError
-from vecmask.runs.evaluation import MAX_EPISODE_STEPS, Evaluation, evaluate
+from vecmask.evaluation.comparison import score_of
+from vecmask.evaluation.results import Measures
+from vecmask.runs.evaluation import Evaluator
+from vecmask.runs.listener import PROGRESS_SECONDS, Progress, ProgressListener
 from vecmask.runs.signals import StopSignals
+from vecmask.runs.stopping import StopConditions
 from vecmask.runs.timers import Timers
-from vecmask.runs.video import filming
 from vecmask.runs.writer import RunWriter
 from vecmask.vec.successes import VecSuccesses
 
-PROGRESS_SECONDS = 0.2
-_MAX_VIDEO_FRAMES = 1000
 
-
-@dataclass(frozen=True)
-class Progress:
-    steps: int
-    total: int
-    steps_per_second: float
-    mean_reward: float | None
-    """The mean over the last 100 training episodes."""
-
-
-class ProgressListener:
-    """Is told of a run's progress. The command line displays it, and a study prunes on it."""
-
-    def note(self, text: str) -> None:
-        pass
-
-    def progressed(self, progress: Progress) -> None:
-        pass
-
-    def evaluated(self, steps: int, evaluation: Evaluation, is_best: bool) -> None:
-        pass
+class Finished(Exception):
+    """Ends an algorithm that ignores a callback's answer, as ARS does."""
 
 
 class TrainingCallback(BaseCallback):
+    """:param after_evaluation: callbacks that SB3 would give to an `EvalCallback`"""
+
     reads_locals = False
 
     def __init__(
         self,
         plan: Plan,
-        eval_env: VecEnv | None,
+        evaluator: Evaluator | None,
         writer: RunWriter | None,
         stop: StopSignals,
         listener: ProgressListener,
+        after_evaluation: Sequence[BaseCallback] = (),
     ) -> None:
         super().__init__()
-        self.plan, self.eval_env, self.writer = plan, eval_env, writer
+        self.plan, self.evaluator, self.writer = plan, evaluator, writer
         self.stop, self.listener = stop, listener
-        self.has_begun = False
+        self.has_begun, self.has_evaluated = False, False
+        self.stop_reason: str | None = None
+        self._conditions = StopConditions(plan.config, after_evaluation)
         self.evaluations_left = math.inf
         self.restarts: int = writer.record.get("restarts", 0) if writer else 0
         self._restarts_seen: dict[int, int] = {}
@@ -77,14 +64,21 @@ class TrainingCallback(BaseCallback):
         self._began = self._last_checkpoint = self._last_report = time.monotonic()
         self._first_step, self.has_begun = steps, True
         self._totals = self.writer.history.timers if self.writer else {}
-        self._timers = Timers(self.training_env, self._totals)
+        self.timers = Timers(self.training_env, self._totals)
+        self._earlier_seconds = self.writer.history.seconds if self.writer else 0.0
         if isinstance(successes := unwrap_vec_wrapper(self.training_env, VecSuccesses), VecSuccesses):
             successes.window = self.model.ep_success_buffer
+        self._conditions.begin(self.model)
+        for measures in self.writer.history.measures() if self.writer else ():
+            self._judge(measures)
+        if self.evaluator is not None:
+            with self.timers.spent_on("evaluation"):
+                self.evaluator.play_baselines()
         if steps >= self._next_evaluation:
             self._evaluate()  # The run was stopped in the middle of this one.
 
     def _on_rollout_start(self) -> None:
-        self._timers.switch_to("policy")
+        self.timers.switch_to("policy")
         self._check_losses()
         self.stop.check()
         if self.plan.config.max_restarts:
@@ -94,7 +88,9 @@ class TrainingCallback(BaseCallback):
             self._checkpoint(rolling=True)
 
     def _on_step(self) -> bool:
-        self._timers.stepped()
+        if self.stop_reason and self.plan.config.algorithm.population:
+            raise Finished
+        self.timers.stepped()
         if self.num_timesteps >= self._next_evaluation:
             self._evaluate()
         if self.num_timesteps >= self._next_save:
@@ -108,19 +104,24 @@ class TrainingCallback(BaseCallback):
             self.listener.progressed(self.progress())
             if now - self._last_checkpoint > 2 * self.plan.config.checkpoint_seconds:
                 self._checkpoint(rolling=True)
-        return True
+            self.stop_reason = self.stop_reason or self._conditions.after(
+                self._earlier_seconds + now - self._began
+            )
+        return self.stop_reason is None
 
     def _on_rollout_end(self) -> None:
-        self._timers.switch_to("update")
+        self.timers.switch_to("update")
         if "flags" in self._totals:
             self.logger.record("rollout/legal_share", self._totals["legal"] / self._totals["flags"])
+        for name, mean in self._training_metrics().items():
+            self.logger.record(f"rollout/ep_{name}_mean", mean)
         if self.plan.env.shares_policy and (episodes := self.model.ep_info_buffer):
-            for key in episodes[0].keys() - {"r", "l", "t"}:
+            for key in episodes[0].keys() - {"r", "l", "t", "metrics"}:
                 if returns := [episode[key] for episode in episodes if episode[key] is not None]:
                     self.logger.record(f"rollout/ep_rew_{key.removeprefix('r/')}", float(np.mean(returns)))
 
     def _on_training_end(self) -> None:
-        self._timers.switch_to("policy")
+        self.timers.switch_to("policy")
         self._check_losses()
 
     def progress(self) -> Progress:
@@ -128,10 +129,21 @@ class TrainingCallback(BaseCallback):
         if self.model.ep_info_buffer:
             self._mean_reward = float(np.mean([episode["r"] for episode in self.model.ep_info_buffer]))
         speed = (steps - self._first_step) / max(time.monotonic() - self._began, 1e-9)
-        return Progress(steps, self.plan.config.n_timesteps, speed, self._mean_reward)
+        return Progress(
+            steps, self.plan.config.n_timesteps, speed, self._mean_reward, self._training_metrics()
+        )
+
+    def _training_metrics(self) -> dict[str, float]:
+        """The mean of each over the last episodes that had it."""
+        means = {}
+        for name in self.plan.config.metrics:
+            values = (one.get("metrics", {}).get(name, math.nan) for one in self.model.ep_info_buffer or ())
+            if known := [value for value in values if not math.isnan(value)]:
+                means[name] = sum(known) / len(known)
+        return means
 
     def count_restarts(self) -> None:
-        for venv in filter(None, (self.training_env, self.eval_env)):
+        for venv in filter(None, (self.training_env, self.evaluator.venv if self.evaluator else None)):
             failures = getattr(venv.unwrapped, "restarts", [])
             for failure in failures[self._restarts_seen.get(id(venv), 0) :]:
                 self.restarts += 1
@@ -149,37 +161,35 @@ class TrainingCallback(BaseCallback):
 
     def _checkpoint(self, rolling: bool) -> None:
         if self.writer is not None:
-            with self.stop.breaking_in(False), self._timers.spent_on("saving"):
+            with self.stop.breaking_in(False), self.timers.spent_on("saving"):
                 self.writer.save_checkpoint(self.model, rolling)
         self._last_checkpoint = time.monotonic()
 
-    def play(self, video: Path | None = None) -> Evaluation:
-        """Evaluate the model as it stands. `video` gets the first env's first episode."""
-        assert self.eval_env is not None
-        sync_envs_normalization(self.training_env, self.eval_env)
-        episodes, deterministic = self.plan.config.eval_episodes, self.plan.env.plays_deterministically
-        with self._timers.spent_on("evaluation"), filming(self.eval_env, video, 1, _MAX_VIDEO_FRAMES) as venv:
-            return evaluate(self.model, venv, episodes, deterministic, on_step=lambda _: self.stop.check())
+    def _judge(self, measures: Measures) -> None:
+        score, self.has_evaluated = score_of(measures, self.plan.config.objective), True
+        self.stop_reason = self._conditions.after_evaluation(score, float(np.mean(measures[REWARD])))
 
     def _evaluate(self) -> None:
         steps = self.model.num_timesteps
         self._next_evaluation = self._next_multiple(self.plan.config.eval_freq, steps)
         self.evaluations_left -= 1
-        if self.evaluations_left < 0:
+        if self.evaluations_left < 0 or (evaluator := self.evaluator) is None:
             return
         video = self.writer.folder.video(steps) if self.writer and self.plan.config.video else None
-        evaluation = self.play(video)
+        with self.timers.spent_on("evaluation"):
+            evaluation = evaluator.play_model(self.model, evaluator.instances, video)
         if video is not None:
             self.logger.record("eval/video", video, exclude="stdout")
-        if any(episode.cut_off for episode in evaluation.episodes):
-            limit = f"{MAX_EPISODE_STEPS:,} steps"
-            self.listener.note(f"An evaluation episode was cut off at {limit}. Add a time limit.")
         with self.stop.breaking_in(False):
             self.logger.record("eval/mean_reward", evaluation.mean_reward)
             self.logger.record("eval/mean_ep_length", float(evaluation.lengths.mean()))
+            for name, values in evaluation.metrics.items():
+                if not np.isnan(values).all():
+                    self.logger.record(f"eval/mean_{name}", float(np.nanmean(values)))
             if evaluation.successes or (self.writer and "successes" in self.writer.history.evaluations):
                 self.logger.record("eval/success_rate", sum(evaluation.successes) / len(evaluation.episodes))
             self.logger.record("time/total_timesteps", steps, exclude="tensorboard")
             is_best = self.writer is not None and self.writer.save_evaluation(self.model, evaluation)
             self.logger.dump(steps)
         self.listener.evaluated(steps, evaluation, is_best)
+        self._judge(evaluation.measures)

@@ -14,14 +14,16 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from vecmask.algos.dqn.replay import truncate_episodes
+from vecmask.config.objective import REWARD
 from vecmask.errors import saving
+from vecmask.evaluation.results import Evaluation, Measures
 from vecmask.runs import models
 from vecmask.runs.damage import reading
 from vecmask.runs.files import replacing, sync
 from vecmask.runs.folder import RunFolder
 
 KEEP_ROLLING = 3
-_STORED_AS = {"timers": "accounts", "opponent_pool": "past_selves"}
+_STORED_AS = {"best_score": "best_mean_reward", "timers": "accounts", "opponent_pool": "past_selves"}
 """The fields of `History` that have another name in a checkpoint."""
 
 
@@ -30,7 +32,8 @@ class History:
     """The progress of a run that its model does not record."""
 
     seconds: float = 0.0
-    best_mean_reward: float = -np.inf
+    best_score: float = -np.inf
+    """The objective times its sign."""
     evaluations: dict[str, list[Any]] = field(default_factory=dict)
     """The arrays of evaluations.npz."""
     timers: dict[str, float] = field(default_factory=dict)
@@ -41,11 +44,15 @@ class History:
     def of(cls, state: dict[str, Any]) -> "History":
         return cls(**{name: state["history"][_STORED_AS.get(name, name)] for name in vars(cls())})
 
-    def add_evaluation(
-        self, steps: int, returns: np.ndarray, lengths: np.ndarray, successes: list[bool]
-    ) -> None:
-        arrays = self.evaluations
-        for name, value in (("timesteps", steps), ("results", returns), ("ep_lengths", lengths)):
+    def measures(self) -> list[Measures]:
+        """Those of each evaluation so far."""
+        arrays = {REWARD if name == "results" else name: rows for name, rows in self.evaluations.items()}
+        return [dict(zip(arrays, row, strict=True)) for row in zip(*arrays.values(), strict=True)]
+
+    def add_evaluation(self, steps: int, evaluation: Evaluation) -> None:
+        arrays, returns, successes = self.evaluations, evaluation.returns, evaluation.successes
+        own = {"timesteps": steps, "results": returns, "ep_lengths": evaluation.lengths, **evaluation.metrics}
+        for name, value in own.items():
             arrays.setdefault(name, []).append(value)
         if successes or "successes" in arrays:
             # An evaluation in which no episode had `is_success` won none.

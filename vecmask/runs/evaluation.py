@@ -1,186 +1,153 @@
-"""Play a model on a VecEnv, with its masks, and count what happens."""
+"""A run's evaluations: of its model on the run's instances, of its baselines, and of them all at the end."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator
+import json
+import time
 from dataclasses import dataclass, field
+from pathlib import Path
 
-import gymnasium as gym
 import numpy as np
-from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import VecEnv, VecMonitor, is_vecenv_wrapped, unwrap_vec_normalize
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization
 
-from vecmask.algos.acting import Actor, Player
-from vecmask.envs.info_keys import GAME_RESULT, NO_TRANSITION
-from vecmask.errors import ConfigError, Problem
-from vecmask.masks.layout import MaskLayout
-from vecmask.vec.backends import MaskedDummyVecEnv
-from vecmask.vec.masker import mask_getter
+from vecmask.algos.build import load_to_act
+from vecmask.config.plan import Plan
+from vecmask.config.references import as_json
+from vecmask.envs.seeding import global_generators_seeded
+from vecmask.evaluation import playing
+from vecmask.evaluation.comparison import summary_of
+from vecmask.evaluation.instances import Instances
+from vecmask.evaluation.players import Player
+from vecmask.evaluation.playing import MAX_EPISODE_STEPS, evaluate
+from vecmask.evaluation.results import Episode, Evaluation, Measures
+from vecmask.runs import models
+from vecmask.runs.damage import reading
+from vecmask.runs.files import write_text
+from vecmask.runs.listener import PROGRESS_SECONDS, ProgressListener
+from vecmask.runs.signals import StopSignals
+from vecmask.runs.video import filming
+from vecmask.runs.writer import RunWriter
+from vecmask.vec import normalize
 
-MAX_EPISODE_STEPS = 100_000
-"""In an env with no time limit, a greedy policy can go round in circles for ever."""
+__all__ = ["MAX_EPISODE_STEPS", "Episode", "Evaluation", "Evaluator", "evaluate"]  # Pickles may name these.
 
-
-@dataclass(frozen=True)
-class Episode:
-    """One episode of an `Evaluation`.
-
-    :param env_index: the env that played it
-    :param reward: its return, never normalised
-    :param length: its steps
-    :param success: its last `info["is_success"]`, if any
-    :param cut_off: whether it was stopped at `MAX_EPISODE_STEPS`
-    :param seat: the agent that was played, in a turn-based game
-    :param outcome: "win", "draw" or "loss", in such a game
-
-    Example::
-
-        model = vecmask.PPO("MlpPolicy", "CartPole-v1")
-        print(vecmask.evaluate(model, model.env, 1).episodes[0].length)
-    """
-
-    env_index: int
-    reward: float
-    length: int
-    success: bool | None = None
-    cut_off: bool = False
-    seat: str | None = None
-    outcome: str | None = None
+FINAL_MODEL, BEST_MODEL = "final model", "best model"
+_MAX_VIDEO_FRAMES = 1000
+_ENDLESS_SECONDS = 3.0
 
 
 @dataclass
-class Evaluation:
-    """The result of `evaluate`, with summaries such as `mean_reward`, `returns` and `by_seat`.
+class Evaluator:
+    """:ivar baselines: by name, their measures on the run's instances"""
 
-    :param episodes: in the order in which they ended
-    :param illegal_actions: how many actions the env's mask forbade; 0 where there is no mask
-
-    Example::
-
-        model = vecmask.PPO("MlpPolicy", "CartPole-v1")
-        print(vecmask.evaluate(model, model.env, 3).returns)
-    """
-
-    episodes: list[Episode] = field(default_factory=list)
-    illegal_actions: int = 0
+    plan: Plan
+    venv: VecEnv
+    writer: RunWriter | None
+    stop: StopSignals
+    listener: ProgressListener
+    baselines: dict[str, Measures] = field(default_factory=dict)
+    _said: set[str] = field(default_factory=set)
+    _longest_episode: int = 0
 
     @property
-    def returns(self) -> np.ndarray:
-        return np.array([episode.reward for episode in self.episodes], dtype=float)
+    def instances(self) -> Instances:
+        return Instances.of(self.plan.config)
 
-    @property
-    def lengths(self) -> np.ndarray:
-        return np.array([episode.length for episode in self.episodes], dtype=int)
+    def play_model(self, model: BaseAlgorithm, instances: Instances, video: Path | None = None) -> Evaluation:
+        """The live model as it stands. `video` gets the first episode."""
+        assert model.env is not None
+        sync_envs_normalization(model.env, self.venv)
+        with filming(self.venv, video, 1, _MAX_VIDEO_FRAMES) as venv:
+            return self.play("the model", model, instances, venv)
 
-    @property
-    def successes(self) -> list[bool]:
-        """One for each episode, or none if no episode had `is_success`. Many envs set it only on a win."""
-        is_reported = any(episode.success is not None for episode in self.episodes)
-        return [bool(episode.success) for episode in self.episodes] if is_reported else []
+    def play(self, name: str, player: Player, instances: Instances, venv: VecEnv | None = None) -> Evaluation:
+        config, began = self.plan.config, time.monotonic()
+        last_end, last_report, n_ended = began, began, 0
 
-    @property
-    def by_seat(self) -> dict[str, dict[str, int]]:
-        """The wins, draws and losses of a turn-based game."""
-        counts = Counter((episode.seat, episode.outcome) for episode in self.episodes)
-        names = {"wins": "win", "draws": "draw", "losses": "loss"}
-        seats = sorted({seat for seat, outcome in counts if seat is not None and outcome in names.values()})
-        return {seat: {name: counts[seat, outcome] for name, outcome in names.items()} for seat in seats}
+        def on_step(so_far: Evaluation) -> None:
+            nonlocal last_end, last_report, n_ended
+            self.stop.check()
+            if (now := time.monotonic()) - last_report > PROGRESS_SECONDS:
+                if len(so_far.episodes) > n_ended:
+                    last_end, n_ended = now, len(so_far.episodes)
+                    self._longest_episode = max(self._longest_episode, *so_far.lengths)
+                last_report = now
+                self.listener.evaluating(name, n_ended, instances.count, now - began)
+                if now - last_end > _ENDLESS_SECONDS:
+                    self._check_age(so_far.steps_under_way)
 
-    @property
-    def mean_reward(self) -> float:
-        return float(self.returns.mean()) if self.episodes else float("nan")
+        deterministic = config.get("eval_deterministic", self.plan.env.plays_deterministically)
+        result = playing.play_episodes(
+            player, venv or self.venv, instances, deterministic, config.metrics, on_step
+        )
+        self._longest_episode = max(self._longest_episode, *result.lengths)
+        self._check(name, result)
+        return result
 
-    @property
-    def std_reward(self) -> float:
-        return float(self.returns.std()) if self.episodes else float("nan")
+    def _check_age(self, steps: int) -> None:
+        """An episode that is merely slow has a time limit, or is no longer than others have been."""
+        if not self.plan.has_time_limit and steps > 2 * self._longest_episode:
+            what = f"An evaluation episode has not ended after {steps:,} steps"
+            limit = f"It will be cut off at {playing.MAX_EPISODE_STEPS:,}."
+            fix = "If the policy goes round in circles, add a time limit, or set eval_deterministic: false."
+            self._say_once("age", f"{what}. {limit} {fix}")
 
+    def _check(self, name: str, result: Evaluation) -> None:
+        if any(episode.cut_off for episode in result.episodes):
+            limit = f"{playing.MAX_EPISODE_STEPS:,} steps"
+            self._say_once("cut off", f"An evaluation episode was cut off at {limit}. Add a time limit.")
+        for metric, values in result.metrics.items():
+            if missing := int(np.isnan(values).sum()):
+                what = f"{missing} of {len(values)} episodes of {name} ended with no number under {metric!r}"
+                ranks = metric == self.plan.config.objective.measure
+                effect = "Such an evaluation has no score" if ranks else "Its mean leaves them out"
+                fix = "Put it in the last info of every episode, a truncated one too."
+                self._say_once(f"metric {metric}", f"{what}. {effect}. {fix}")
 
-def evaluate(
-    model: Player,
-    venv: VecEnv | gym.Env,
-    n_episodes: int,
-    deterministic: bool = True,
-    *,
-    on_step: Callable[[Evaluation], None] | None = None,
-) -> Evaluation:
-    """Play `n_episodes`, with masks if the model takes them, and return an `Evaluation`.
+    def _say_once(self, topic: str, text: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            self.listener.note(text)
 
-    Each env plays a fixed share. Taking the first episodes to finish would favour the short ones.
-    Returns are a monitor's where there is one, and never normalised.
+    def _named_baselines(self) -> dict[str, Player]:
+        named: dict[str, Player] = {}
+        for player in self.plan.config.get("baselines", ()):
+            name = str(as_json(player))
+            named[name if name not in named else f"{name} ({len(named) + 1})"] = player
+        return named
 
-    :param model: anything with SB3's `predict`; a class of your own asks for masks with `takes_masks = True`
-    :param venv: a `VecEnv` or one env, which is reset first
-    :param n_episodes: over all the envs
-    :param deterministic: take the likeliest action, not a sample
-    :param on_step: called after each step with the result so far
+    def play_baselines(self) -> None:
+        """Once for a run: one that is resumed reads them back. A trial that keeps no files needs none."""
+        if self.writer is None or not (players := self._named_baselines()):
+            return
+        path, stored = self.writer.folder.baselines, {}
+        if path.exists():
+            with reading(path, "Remove it to have the baselines played again."):
+                for name, own in json.loads(path.read_bytes()).items():
+                    stored[name] = {measure: np.array(values, float) for measure, values in own.items()}
+        for name, player in players.items():
+            self.baselines[name] = stored.get(name) or self.play(name, player, self.instances).measures
+        as_lists = {
+            name: {measure: np.where(np.isfinite(row), row, None).tolist() for measure, row in own.items()}  # type: ignore[call-overload]
+            for name, own in self.baselines.items()
+        }
+        write_text(path, json.dumps(as_lists) + "\n")
+        self.writer.update(baselines={name: summary_of(own) for name, own in self.baselines.items()})
+        self.listener.played_baselines(self.baselines)
 
-    Example::
+    def play_held_out(self, model: BaseAlgorithm, held_out: int) -> dict[str, Measures]:
+        """The final model, the best one and the baselines, on instances that have picked none of them."""
+        instances, writer = self.instances.others(held_out), self.writer
+        found = {FINAL_MODEL: self.play_model(model, instances)}
+        if writer is not None:
+            if (path := writer.folder.best_model).exists():
+                found[BEST_MODEL] = self.play("the best model", self._load(path, writer), instances)
+            found |= {name: self.play(name, one, instances) for name, one in self._named_baselines().items()}
+        return {name: evaluation.measures for name, evaluation in found.items()}
 
-        model = vecmask.MaskablePPO("MlpPolicy", gym.make("Taxi-v4"))
-        print(vecmask.evaluate(model, gym.make("Taxi-v4"), n_episodes=2).mean_reward)
-    """
-    if n_episodes < 1:
-        raise ConfigError(Problem("n_episodes", f"{n_episodes} is not above 0.", "Raise it."))
-    if not isinstance(venv, VecEnv):
-        env = venv
-        venv = MaskedDummyVecEnv([lambda: env])
-    n_envs = venv.num_envs // _slots_per_env(venv)
-    remaining = np.array([len(range(index, n_episodes, n_envs)) for index in range(n_envs)])
-    evaluation = Evaluation()
-    for episodes, illegal in play(Actor(model, deterministic), venv):
-        evaluation.illegal_actions += sum(1 for index in illegal if remaining[index])
-        for episode in episodes:
-            if remaining[episode.env_index]:
-                remaining[episode.env_index] -= 1
-                evaluation.episodes.append(episode)
-        if on_step is not None:
-            on_step(evaluation)
-        if len(evaluation.episodes) == n_episodes:
-            break
-    return evaluation
-
-
-def _slots_per_env(venv: VecEnv) -> int:
-    """Where agents share a policy, an env's first slot stands for its episode."""
-    return getattr(venv.unwrapped, "slots_per_env", 1)
-
-
-def play(actor: Actor, venv: VecEnv) -> Iterator[tuple[list[Episode], list[int]]]:
-    """Step for ever. Each step yields the episodes that ended, and the envs that got an illegal action."""
-    vec_normalize, slots = unwrap_vec_normalize(venv), _slots_per_env(venv)
-    n_envs = venv.num_envs // slots
-    while True:
-        obs, starts = venv.reset(), np.ones(venv.num_envs, dtype=bool)
-        monitored = is_vecenv_wrapped(venv, VecMonitor) or all(venv.env_is_wrapped(Monitor))
-        get_masks = mask_getter(venv)
-        layout = MaskLayout(venv.action_space) if get_masks else None
-        returns, began, step, deadline = np.zeros(n_envs), [0] * n_envs, 0, MAX_EPISODE_STEPS
-        while step < deadline:
-            masks = get_masks() if get_masks else None
-            actions = actor.act(obs, masks, starts)
-            illegal = []
-            if layout and masks is not None:
-                illegal = ((~layout.allows(masks, actions)).nonzero()[0] // slots).tolist()
-            obs, rewards, starts, infos = venv.step(actions)
-            returns += (vec_normalize.get_original_reward() if vec_normalize else rewards)[::slots]
-            step += 1
-            episodes = []
-            for index in starts[::slots].nonzero()[0].tolist():
-                info = infos[index * slots]
-                if info.get(NO_TRANSITION) and "episode" not in info:
-                    pass  # Its worker was rebuilt, say. The next episode stands in for this one.
-                elif monitored and "episode" not in info:
-                    continue  # A lost life, in a game that goes on.
-                else:
-                    score = info["episode"] if monitored else {"r": returns[index], "l": step - began[index]}
-                    success = None if info.get("is_success") is None else bool(info["is_success"])
-                    game = info.get(GAME_RESULT, {})
-                    reward, length = float(score["r"]), int(score["l"])
-                    episodes.append(Episode(index, reward, length, success, False, **game))
-                returns[index], began[index] = 0.0, step
-                deadline = min(began) + MAX_EPISODE_STEPS
-            yield episodes, illegal
-            if starts.all() and all(NO_TRANSITION in info for info in infos):
-                break  # Every env is waiting to be reset, as EnvPool's do without autoreset.
-        else:
-            stuck = [index for index, start in enumerate(began) if start == min(began)]
-            yield [Episode(i, float(returns[i]), MAX_EPISODE_STEPS, cut_off=True) for i in stuck], []
+    def _load(self, path: Path, writer: RunWriter) -> BaseAlgorithm:
+        """A saved model. The evaluation's stack gets its statistics."""
+        saved = normalize.unpickle_normalizers(models.vec_normalize_of(path, writer.folder.env_name))
+        for normalizer, statistics in zip(normalize.normalizers_in(self.venv), saved, strict=False):
+            normalize.restore_statistics(normalizer, statistics)
+        with global_generators_seeded(0):
+            return load_to_act(self.plan.config, path, self.plan.device)

@@ -71,6 +71,10 @@ class RunFolder:
         return self.path / "evaluations.npz"
 
     @property
+    def baselines(self) -> Path:
+        return self.path / "baselines.json"
+
+    @property
     def monitor_files(self) -> list[Path]:
         return sorted(self.path.glob("*.monitor.csv"))
 

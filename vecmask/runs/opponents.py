@@ -20,8 +20,9 @@ from vecmask.algos.obeying import UnderMasks
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
 from vecmask.envs.adapting import SpaceAdapter
-from vecmask.envs.pettingzoo.aec import RANDOM, SELF, Opponent, Player
+from vecmask.envs.pettingzoo.aec import SELF, Opponent, Player
 from vecmask.envs.pettingzoo.spaces import AgentSpaces
+from vecmask.envs.rules import RANDOM
 from vecmask.envs.shapes import same_shapes
 from vecmask.errors import ConfigError, Problem
 from vecmask.masks.layout import MaskLayout, is_maskable

@@ -84,7 +84,9 @@ def identity(config: RunConfig) -> Record:
     """What must stay the same for a run to be the same run."""
     flags = {"--env": config.env, "--seed": config.seed, "--eval-env-kwargs": config.eval_env_kwargs}
     evaluation = {"--eval-freq": config.eval_freq, "--eval-episodes": config.eval_episodes}
-    return without_passwords(as_json(config.without("search").hyperparams | flags | evaluation))
+    return without_passwords(
+        as_json(config.without("search", "eval_episodes").hyperparams | flags | evaluation)
+    )
 
 
 def write_record(folder: RunFolder, record: Record) -> None:

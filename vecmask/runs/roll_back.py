@@ -50,9 +50,9 @@ def roll_back(
     if folder.best_model.exists():
         # A best model from after the checkpoint is still the best so far.
         score = models.read_extra(folder.best_model, "score")
-        history.best_mean_reward = score["mean_reward"] if score else -np.inf
+        history.best_score = score.get("objective", score["mean_reward"]) if score else -np.inf
     elif history.evaluations:
-        history.best_mean_reward = -np.inf
+        history.best_score = -np.inf
         note(f"{folder.best_model} is missing, so the next evaluation takes its place.")
     return Checkpoint(start.steps, start.path, state) if start.path else None, history
 

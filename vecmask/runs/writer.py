@@ -12,8 +12,9 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from vecmask.config.plan import Plan
 from vecmask.errors import ConfigError, saving
+from vecmask.evaluation.comparison import score_of
+from vecmask.evaluation.results import Evaluation
 from vecmask.runs import checkpoints, models, record
-from vecmask.runs.evaluation import Evaluation
 from vecmask.runs.files import FileInUseError, replacing
 from vecmask.runs.folder import RunFolder, folder_name
 from vecmask.runs.roll_back import roll_back
@@ -96,15 +97,14 @@ class RunWriter:
 
     def save_evaluation(self, model: BaseAlgorithm, evaluation: Evaluation) -> bool:
         """Record an evaluation, and save the model if it is the best so far. Returns whether it is."""
-        history = self.history
-        is_best = evaluation.mean_reward > history.best_mean_reward
-        if is_best:
-            models.save_model(model, self.folder.best_model, score={"mean_reward": evaluation.mean_reward})
+        history, objective = self.history, self._plan.config.objective
+        score = objective.sign * score_of(evaluation.measures, objective)
+        if is_best := score > history.best_score:
+            scores = {"mean_reward": evaluation.mean_reward, "objective": score}
+            models.save_model(model, self.folder.best_model, score=scores)
             models.write_vec_normalize(model, self.folder.params)
-            history.best_mean_reward = evaluation.mean_reward
-        history.add_evaluation(
-            model.num_timesteps, evaluation.returns, evaluation.lengths, evaluation.successes
-        )
+            history.best_score = score
+        history.add_evaluation(model.num_timesteps, evaluation)
         self._has_unwritten_evaluations = True
         with self._unless_in_use():
             self.write_evaluations()

@@ -25,7 +25,7 @@ def conditions_of(config: RunConfig) -> Values:
         "env": config.env,
         "vec_env": config.vec_env if is_vectorised(config.vec_env) else "auto",
         "n_timesteps": config.n_timesteps,
-        "entry": config.hyperparams,
+        "entry": config.without("eval_episodes", "baselines").hyperparams,
         "flags": {
             "-i": f"a model with SHA-256 {start['sha256'][:16]}" if start else None,
             "--eval-env-kwargs": config.eval_env_kwargs,

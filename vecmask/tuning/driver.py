@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from vecmask.config.run_config import RunConfig
-from vecmask.runs.callback import Progress
+from vecmask.runs.listener import Progress
 from vecmask.runs.signals import StopSignals
 from vecmask.tuning.jobs import Evaluated, Event, Job, Result
 

@@ -12,12 +12,12 @@ from pathlib import Path
 
 from vecmask.config.run_config import FROM_TRAINED_AGENT, RunConfig
 from vecmask.errors import ConfigError, VecmaskError, one_line, without_passwords
+from vecmask.evaluation.results import Evaluation
 from vecmask.experiment import Outcome, Scoring, train
 from vecmask.preflight.facts import EnvFacts
 from vecmask.preflight.stages import preflight
-from vecmask.runs.callback import Progress, ProgressListener
-from vecmask.runs.evaluation import Evaluation
 from vecmask.runs.files import write_bytes
+from vecmask.runs.listener import Progress, ProgressListener
 from vecmask.runs.signals import Stopped, StopSignals
 
 _PROGRESS_SECONDS = 1.0

@@ -22,11 +22,12 @@ from vecmask.nested import Obs, map_leaves, parts
 from vecmask.vec.adapter import BackendVecEnv
 from vecmask.vec.finite import VecFiniteCheck
 from vecmask.vec.keys import VecMapObservation
+from vecmask.vec.metrics import VecMetrics
 from vecmask.vec.normalize import LeanVecNormalize, VecNormalizeValidRows, normalizers_in
 from vecmask.vec.stopwatch import VecStopwatch
 from vecmask.vec.successes import VecSuccesses
 
-_ONLY_WATCH = (VecFiniteCheck, VecStopwatch, VecSuccesses, sb3.VecMonitor)
+_ONLY_WATCH = (VecFiniteCheck, VecMetrics, VecStopwatch, VecSuccesses, sb3.VecMonitor)
 _STEPPING = ("step", "step_async", "step_wait", "action_masks", "env_method")
 
 

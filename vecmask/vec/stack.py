@@ -15,9 +15,10 @@ from vecmask.config.algorithms import ABLE_TO_SKIP
 from vecmask.config.plan import Plan
 from vecmask.config.references import Ref
 from vecmask.config.run_config import RunConfig
-from vecmask.envs.pettingzoo.aec import RANDOM, Opponent
+from vecmask.envs.pettingzoo.aec import Opponent
 from vecmask.envs.preprocessing import Stage
 from vecmask.envs.recipe import EnvRecipe
+from vecmask.envs.rules import RANDOM
 from vecmask.envs.shapes import same_shapes
 from vecmask.errors import ConfigError, Problem
 from vecmask.masks.options import NO_MASKS, MaskOptions
@@ -27,6 +28,7 @@ from vecmask.vec.backends import as_vec_env
 from vecmask.vec.finite import VecFiniteCheck
 from vecmask.vec.keys import VecMapObservation, renaming_keys, safe_key
 from vecmask.vec.masker import VecActionMasker
+from vecmask.vec.metrics import VecMetrics
 from vecmask.vec.sizes import widen_sizes
 from vecmask.vec.stopwatch import VecStopwatch
 from vecmask.vec.successes import VecSuccesses
@@ -88,6 +90,8 @@ def _wrap(
     for wrapper in config.get("vec_env_wrapper", ()):
         venv = wrapper.build(venv)
     label, checks_obs = "evaluation env" if evaluating else "env", not config.get("allow_nonfinite_obs")
+    if config.metrics:
+        venv = VecMetrics(venv, config.metrics)
     own, venv = venv, adapting_spaces(VecStopwatch(VecSuccesses(venv)), config.keeps_boxes)
     venv = renaming_keys(VecFiniteCheck(venv, label, checks_obs))
     is_adapted = venv.observation_space is not own.observation_space

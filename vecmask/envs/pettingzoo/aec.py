@@ -8,9 +8,9 @@ import numpy as np
 from vecmask.envs.info_keys import GAME_RESULT
 from vecmask.envs.pettingzoo.adapter import PettingZooToGym
 from vecmask.envs.pettingzoo.spaces import AgentSpaces
+from vecmask.envs.rules import RANDOM, at_random
 from vecmask.envs.shapes import check_fit
 from vecmask.masks.faults import DeadEnd
-from vecmask.masks.layout import MaskLayout, is_maskable
 from vecmask.masks.options import MaskOptions
 from vecmask.nested import Obs
 
@@ -20,7 +20,7 @@ Player = Callable[[Any, np.ndarray | None], Any]
 Opponent = Callable[[Any, np.random.Generator], Player]
 """Makes a player for the named agent. It is pickled on its way to a worker."""
 
-RANDOM, SELF = "random", "self"
+SELF = "self"
 _MAX_RESETS = 1000
 
 
@@ -119,12 +119,7 @@ class AECToGym(PettingZooToGym):
         return opponent if callable(opponent) else self._at_random
 
     def _at_random(self, agent: Any, rng: np.random.Generator) -> Player:
-        space = self._shared.action_spaces[agent]
-        if is_maskable(space):
-            layout = MaskLayout(space)
-            return lambda obs, mask: layout.sample(np.ones(layout.width) if mask is None else mask, rng)
-        space.seed(int(rng.integers(2**31)))
-        return lambda obs, mask: space.sample()
+        return at_random(self._shared.action_spaces[agent], rng)
 
     def _unpaid(self, agent: Any) -> float:
         """What an agent has earned since its last turn. `last()` tells that only of the agent to move."""

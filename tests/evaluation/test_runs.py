@@ -1,0 +1,182 @@
+"""A run's evaluations: its instances, objective, baselines, final score and stop conditions."""
+
+import json
+import time
+
+import numpy as np
+import pytest
+from stable_baselines3.common.callbacks import BaseCallback
+
+import vecmask
+from tests.evaluation.envs import Queue
+from tests.helpers import SMALL, check, command, finish, record_of, text_of, train
+from vecmask.evaluation import playing
+from vecmask.runs import evaluation
+from vecmask.runs.listener import ProgressListener
+from vecmask.runs.signals import Stopped
+
+pytestmark = pytest.mark.slow
+RULES = "tests.evaluation.envs"
+
+
+@pytest.fixture
+def job(tmp_path):
+    def words(entry="", flags=""):
+        (conf := tmp_path / "queue.yml").write_text(f"default: {{n_timesteps: 1024, n_envs: 2, {entry}}}")
+        start = f"--algo ppo_mask --env {RULES}:Queue --eval-freq 256 --seed 0 {flags}"
+        return start, "-conf", conf, "-f", tmp_path, f"-params {SMALL}"
+
+    return words
+
+
+def arrays_of(folder):
+    return dict(np.load(folder.evaluations))
+
+
+class Notes(ProgressListener):
+    def __init__(self, stops_at=None):
+        self.notes, self.stops_at, self.players = [], stops_at, set()
+
+    def note(self, text):
+        self.notes.append(text)
+
+    def evaluating(self, player, done, total, seconds):
+        self.players.add(player)
+
+    def evaluated(self, steps, evaluation, is_best):
+        if steps == self.stops_at:
+            raise Stopped
+
+
+def test_every_evaluation_of_every_seed_and_layout_has_the_same_instances_and_the_last_score_others(job):
+    entry = "metrics: [instance], eval_episodes: 7"
+    assert train(*job(entry), listener=Notes(stops_at=512)).status == "interrupted"
+    runs = [finish(*job(entry, flags)) for flags in ("--resume", "--seed 1 --vec-env dummy --n-eval-envs 3")]
+    rows = np.concatenate([arrays_of(run)["instance"] for run in runs])
+    assert rows.shape == (8, 7)
+    assert (rows == rows[0]).all()
+    assert len(set(rows[0])) == 7
+    first, second = (record_of(run.path)["held_out"]["players"][0]["metrics"]["instance"] for run in runs)
+    assert first == second != pytest.approx(rows[0].mean())
+
+
+def test_evaluating_does_not_change_what_is_learnt(job):
+    runs = [finish(*job("eval_deterministic: false", f"--vec-env dummy --eval-freq {n}")) for n in (256, -1)]
+    first, second = (vecmask.load(run.path).model.policy.parameters_to_vector() for run in runs)
+    assert (first == second).all()
+
+
+def test_the_users_instances_set_the_number_of_episodes_and_are_the_final_ones_too(job):
+    entry = "metrics: instance, eval_options: [{times: [1, 1, 1, 1, 1]}, {times: [0, 0, 0, 1, 1]}]"
+    folder = finish(*job(entry))
+    assert arrays_of(folder)["instance"].tolist() == [[5, 2]] * 4
+    assert record_of(folder.path)["held_out"]["players"][0]["metrics"] == {"instance": 3.5}
+    assert check(*job(entry, "--eval-episodes 5")).plan.config.eval_episodes == 5
+
+
+def test_the_objective_picks_the_best_model_even_against_the_reward(job):
+    entry = "objective: min flow, env_kwargs: {reward_sign: -1}, learning_rate: 0.01, eval_episodes: 20"
+    outcome = train(*job(entry))
+    flows = arrays_of(outcome.folder)["flow"].mean(1)
+    assert outcome.best_score == flows.min() < flows.max()
+    best = vecmask.load(outcome.folder.best_model).model
+    assert vecmask.evaluate(best, Queue(), 20, seed=0, metrics=["flow"]).metrics["flow"].mean() == flows.min()
+    assert record_of(outcome.folder.path)["score"] == outcome.held_out["final model"]["flow"].mean()
+
+
+def test_an_evaluation_that_lacks_the_objective_in_an_episode_is_never_the_best(job):
+    outcome = train(*job("objective: min flow, env_kwargs: {drops: 0.5}"), listener=(notes := Notes()))
+    assert not outcome.folder.best_model.exists()
+    assert sum("ended with no number under 'flow'" in note for note in notes.notes) == 1
+
+
+@pytest.mark.parametrize(("algo", "own"), [("ppo_mask", SMALL), ("dqn_mask", "buffer_size:1024")])
+def test_baselines_are_shown_beside_each_evaluation_and_at_the_end(job, algo, own, capsys, tmp_path):
+    words = job(f"objective: min flow, baselines: [{RULES}.shortest, {RULES}.longest, random]")
+    code, text = command(capsys, "train", *words[:-1], f"--algo {algo} --eval-episodes 30 -params {own}")
+    assert code == 0
+    assert text.count(f"\n  loses to {RULES}.shortest by") == 4
+    assert f"On flow, final model beats {RULES}.longest by" in text
+    stored = json.loads((tmp_path / algo / "Queue_1" / "baselines.json").read_text())
+    assert stored["random"]["reward"] == pytest.approx(
+        vecmask.evaluate("random", Queue(), 30, seed=0).returns
+    )
+
+
+def test_eval_env_kwargs_change_only_the_arguments_that_they_name(job):
+    folder = finish(*job("env_kwargs: {n: 3}, eval_env_kwargs: {reward_sign: -1}"))
+    assert arrays_of(folder)["results"].min() > 0
+    assert arrays_of(folder)["ep_lengths"].max() == 3
+
+
+STOP = "callback: [{stable_baselines3.common.callbacks.StopTraining"
+
+
+@pytest.mark.parametrize(
+    ("entry", "reason", "steps"),
+    [
+        ("objective: min flow, stop_at: 100", "stop_at: flow", 256),
+        ("stop_patience: 2, learning_rate: 0", "stop_patience: no better reward in 2 evaluations", 768),
+        (f"{STOP}OnRewardThreshold: {{reward_threshold: -100}}}}]", "callback: StopTrainingOnReward", 256),
+        (
+            f"learning_rate: 0, {STOP}OnNoModelImprovement: {{max_no_improvement_evals: 1}}}}]",
+            "callback",
+            768,
+        ),
+    ],
+)
+def test_a_stop_condition_finishes_the_run_and_is_recorded(job, entry, reason, steps):
+    record = record_of(finish(*job(entry)).path)
+    assert (record["status"], record["num_timesteps"]) == ("finished", steps)
+    assert record["stop_reason"].startswith(reason)
+
+
+def test_patience_counts_the_evaluations_before_a_resume(job):
+    words = job("stop_patience: 2, learning_rate: 0", "--resume")
+    train(*words, listener=Notes(stops_at=512))
+    assert record_of(finish(*words).path)["num_timesteps"] == 768
+
+
+@pytest.mark.parametrize("algo", ["ppo", "ars"])
+def test_a_time_limit_finishes_the_run(algo, tmp_path):
+    words = f"--algo {algo} --env CartPole-v1 -n 1e9 -params n_envs:1 time_limit:0.5s -f"
+    assert record_of(finish(words, tmp_path).path)["stop_reason"] == "time_limit: 0.5 s have passed"
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ("time_limit: 30", "Give it a unit"),
+        ("objective: makespan", "Write it as: min makespan"),
+        ("metrics: [results]", "evaluations.npz has another use"),
+        ("baselines: [spt]", "is not random or the import path of a rule"),
+    ],
+)
+def test_a_bad_setting_is_refused(job, entry, message):
+    assert message in text_of(check(*job(entry)).problems)
+
+
+class Marks(BaseCallback):
+    def _on_step(self):
+        (self.run_folder / "mark").touch()
+        return True
+
+
+def test_a_callback_knows_its_runs_folder(job):
+    assert (finish(*job(f"callback: {__name__}.Marks")).path / "mark").exists()
+
+
+class Endless(Queue):
+    def step(self, action):
+        time.sleep(0.001)
+        return self.times, 0.0, False, False, {}
+
+
+def test_an_episode_that_does_not_end_is_reported_before_it_is_cut_off(job, monkeypatch):
+    monkeypatch.setattr(playing, "MAX_EPISODE_STEPS", 500)
+    monkeypatch.setattr(evaluation, "_ENDLESS_SECONDS", 0.1)
+    flags = f"--env {__name__}:Endless -n 256 --eval-episodes 1 --vec-env dummy"
+    train(*job("", flags), listener=(notes := Notes()))
+    assert "has not ended after" in notes.notes[0]
+    assert "was cut off at 500 steps" in notes.notes[1]
+    assert "the model" in notes.players

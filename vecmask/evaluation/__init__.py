@@ -1,0 +1,1 @@
+"""Play outside training: who plays, on which instances, and what the scores show."""

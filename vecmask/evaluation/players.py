@@ -1,0 +1,111 @@
+"""Who picks the actions: a model, a rule or random play; in the workers where it can, and else here."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import count
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper
+
+from vecmask.algos import acting
+from vecmask.algos.base import Learner
+from vecmask.algos.collectors import draw_seed
+from vecmask.backends.base import RolloutActor
+from vecmask.backends.vectorised import VectorisedBackend
+from vecmask.config.references import Ref
+from vecmask.envs.rules import RANDOM, Rule
+from vecmask.errors import ConfigError, Problem, shown
+from vecmask.evaluation.rule_actor import RuleActor
+from vecmask.kernels.actor import GREEDY
+from vecmask.nested import Obs
+from vecmask.vec import ahead
+from vecmask.vec.adapter import BackendVecEnv
+from vecmask.vec.masker import mask_getter
+
+Player: TypeAlias = acting.Player | Callable[..., Any] | Rule | Ref | str
+"""Anything with SB3's `predict`, a rule or its `Ref`, or "random"."""
+
+Act: TypeAlias = Callable[[Obs, np.ndarray | None, np.ndarray], np.ndarray]
+"""From a batch's observations, masks and episode starts to its actions."""
+
+
+class Seat(Protocol):
+    """A player at a stack. `venv` is the layer whose observations and actions are the player's."""
+
+    venv: VecEnv
+
+    def acting(self, obs: Obs, luck: list[list[Any]]) -> AbstractContextManager[Act]:
+        """From a reset on. `luck` has the seeds of each slot's coming episodes."""
+
+
+def seat(player: Player, venv: VecEnv, deterministic: bool, may_run_ahead: bool) -> Seat:
+    if hasattr(player, "predict"):
+        return _ModelSeat(player, venv, deterministic, may_run_ahead)
+    if isinstance(player, Rule):
+        return _RuleSeat(player, venv)
+    if isinstance(player, Ref) or callable(player):
+        return _RuleSeat(Rule(player), venv)
+    if player != RANDOM:
+        what = f'{shown(player)} is not a model, a function of (obs, mask) or "random".'
+        raise ConfigError(
+            Problem("player", what, "For a saved run, pass its model, or use vecmask evaluate.")
+        )
+    return _RuleSeat(None, venv)
+
+
+@contextmanager
+def _in_the_workers(venv: VecEnv, actor: RolloutActor) -> Iterator[Act]:
+    with ahead.running_ahead(venv, actor, n_steps=2**62) as actions:
+        yield lambda obs, masks, starts: next(actions)
+
+
+class _ModelSeat:
+    def __init__(self, model: Any, venv: VecEnv, deterministic: bool, may_run_ahead: bool) -> None:
+        self.venv, self._model, self._deterministic = venv, model, deterministic
+        self._may_run_ahead = may_run_ahead and not ahead.has_running_statistics(venv)
+
+    def acting(self, obs: Obs, luck: list[list[Any]]) -> AbstractContextManager[Act]:
+        model, venv = self._model, self.venv
+        if (
+            self._may_run_ahead
+            and isinstance(model, Learner)
+            and not any(ahead.needs_each_step(venv))
+            and venv.observation_space == model.observation_space
+            and (mask_getter(venv) or not model.takes_masks)
+            and (policy := model.compiled_actor(self._deterministic))
+        ):
+            seed = GREEDY if self._deterministic else draw_seed()
+            return _in_the_workers(venv, ahead.actor_under(venv, policy, obs, seed, model.takes_masks))
+        return nullcontext(acting.Actor(model, self._deterministic).act)
+
+
+class _RuleSeat:
+    """Below the layers that prepare observations for a model, and above any that makes the masks."""
+
+    def __init__(self, rule: Rule | None, venv: VecEnv) -> None:
+        while isinstance(venv, VecEnvWrapper) and type(venv).env_method is VecEnvWrapper.env_method:
+            venv = venv.venv
+        self.venv, self._rule = venv, rule
+
+    def acting(self, obs: Obs, luck: list[list[Any]]) -> AbstractContextManager[Act]:
+        venv = self.venv
+        actor = RuleActor(self._rule, venv.action_space, luck)
+        if not any(ahead.needs_each_step(venv)):
+            return _in_the_workers(venv, actor)
+        actor.begin(range(venv.num_envs), self._envs())
+        steps = count()
+        return nullcontext(lambda obs, masks, starts: actor.act(next(steps), obs, masks, starts)[1])
+
+    def _envs(self) -> list[Any]:
+        bottom, rule = self.venv.unwrapped, self._rule
+        if rule is None or not rule.takes_env:
+            return [None] * bottom.num_envs
+        backend = bottom.backend if isinstance(bottom, BackendVecEnv) else None
+        if isinstance(backend, VectorisedBackend):
+            what = f"it takes `env`, and {backend.name} is a whole batch with no single envs."
+            raise ConfigError(Problem(rule.name, what, "Let it choose from the observation alone."))
+        if backend.has_workers if backend else not isinstance(bottom, DummyVecEnv):
+            what = f"it takes `env`, and cannot get at the envs: {next(ahead.needs_each_step(self.venv))}."
+            raise ConfigError(Problem(rule.name, what, "Use --vec-env dummy, or a MaskedDummyVecEnv."))
+        return bottom.get_attr("unwrapped")

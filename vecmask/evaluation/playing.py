@@ -1,0 +1,227 @@
+"""The one masked loop outside training, and the evaluation that deals instances out to it."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, nullcontext, suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import VecEnv, VecMonitor, is_vecenv_wrapped, unwrap_vec_normalize
+
+from vecmask.envs.info_keys import GAME_RESULT, NO_TRANSITION
+from vecmask.envs.metrics import metrics_in
+from vecmask.envs.seeding import global_generators_seeded
+from vecmask.errors import ConfigError, Problem, VecmaskError
+from vecmask.evaluation.instances import Instances
+from vecmask.evaluation.players import Player, Seat, seat
+from vecmask.evaluation.results import Episode, Evaluation
+from vecmask.masks.layout import MaskLayout
+from vecmask.vec.adapter import BackendVecEnv
+from vecmask.vec.backends import MaskedDummyVecEnv
+from vecmask.vec.masker import mask_getter
+
+MAX_EPISODE_STEPS = 100_000
+"""In an env with no time limit, a greedy policy can go round in circles for ever."""
+
+
+def evaluate(
+    model: Player,
+    venv: VecEnv | gym.Env,
+    n_episodes: int,
+    deterministic: bool = True,
+    *,
+    seed: int | None = None,
+    metrics: Sequence[str] = (),
+    options: Sequence[Mapping[str, Any]] = (),
+    on_step: Callable[[Evaluation], None] | None = None,
+) -> Evaluation:
+    """Play `n_episodes` under the env's masks, and return an `Evaluation`.
+
+    Each env plays a fixed share. Taking the first episodes to finish would favour the short ones.
+    Returns are a monitor's where there is one, and never normalised.
+
+    :param model: the player: anything with SB3's `predict`, "random", or a rule `fn(obs, mask)`, which gets
+        the env too if it has a parameter named `env`. A class of your own asks for masks with
+        `takes_masks = True`.
+    :param venv: a `VecEnv` or one env, which is reset first
+    :param n_episodes: over all the envs
+    :param deterministic: a model takes the likeliest action, not a sample
+    :param seed: with it, episode i is the same instance for any player and any number of envs
+    :param metrics: keys of the info at an episode's end
+    :param options: your own instances: episode i is reset with number i of these
+    :param on_step: called after each step with the result so far
+
+    Example::
+
+        model = vecmask.MaskablePPO("MlpPolicy", gym.make("Taxi-v4"))
+        for player in (model, "random", lambda obs, mask: mask.argmax()):
+            print(vecmask.evaluate(player, gym.make("Taxi-v4"), n_episodes=2, seed=0).mean_reward)
+    """
+    if n_episodes < 1:
+        raise ConfigError(Problem("n_episodes", f"{n_episodes} is not above 0.", "Raise it."))
+    if seed is not None and seed < 0:
+        raise ConfigError(Problem("seed", f"{seed} is below 0.", "Raise it, or leave it out."))
+    if not isinstance(venv, VecEnv):
+        env = venv
+        venv = MaskedDummyVecEnv([lambda: env])
+    names = [metrics] if isinstance(metrics, str) else metrics
+    episodes = n_episodes if seed is None and not options else Instances(n_episodes, seed or 0, options)
+    result = play_episodes(model, venv, episodes, deterministic, names, on_step)
+    if absent := [name for name, values in result.metrics.items() if np.isnan(values).all()]:
+        what = f"no episode ended with a number under {absent[0]!r} in its info."
+        raise ConfigError(Problem("metrics", what, "Put it in the info of the last step."))
+    return result
+
+
+def play_episodes(
+    player: Player,
+    venv: VecEnv,
+    episodes: Instances | int,
+    deterministic: bool = True,
+    metrics: Sequence[str] = (),
+    on_step: Callable[[Evaluation], None] | None = None,
+) -> Evaluation:
+    """Play these instances, or so many episodes as the envs' own generators give."""
+    instances = episodes if isinstance(episodes, Instances) else None
+    count = episodes.count if isinstance(episodes, Instances) else episodes
+    # Workers that run ahead play an unknown number of episodes, which only a seed makes harmless.
+    place, result = seat(player, venv, deterministic, may_run_ahead=instances is not None), Evaluation()
+    dealer = _Dealer(place.venv, count, instances)
+    with global_generators_seeded(instances.seeds[0]) if instances else nullcontext():
+        while len(result.episodes) < count:
+            with dealer.deal() as luck, closing(play(place, metrics, luck)) as steps:
+                for ended, illegal, result.steps_under_way in steps:
+                    if dealer.has_lost_a_worker():
+                        break
+                    result.illegal_actions += sum(1 for index in illegal if dealer.hands[index])
+                    result.episodes += filter(None, map(dealer.take, ended))
+                    if on_step is not None:
+                        on_step(result)
+                    if ended and not any(dealer.hands):
+                        break
+    if instances:
+        result.episodes = [result.episodes[place] for place in np.argsort(dealer.order)]
+    return result
+
+
+class _Dealer:
+    """Episode i goes to env i % n. A deal resets all the envs, and so starts those under way again.
+
+    :ivar hands: for each env, the episodes that it has yet to end in this deal
+    :ivar order: the episodes that have ended
+    """
+
+    def __init__(self, venv: VecEnv, count: int, instances: Instances | None) -> None:
+        self._venv, self._instances, self._slots = venv, instances, _slots_per_env(venv)
+        n_envs = venv.num_envs // self._slots
+        self._left = [list(range(index, count, n_envs)) for index in range(n_envs)]
+        self._restarts: Sequence[Any] = getattr(venv.unwrapped, "restarts", ())
+        self._n_restarts, self._failures = len(self._restarts), Counter[int]()
+        self.hands: list[int] = []
+        self.order: list[int] = []
+
+    def _arguments(self, episode: int) -> dict[str, Any]:
+        """An instance that has ended a worker twice gives way to another, or it would end them all."""
+        assert self._instances is not None
+        arguments = self._instances[episode]
+        return arguments | {"seed": arguments["seed"] + max(self._failures[episode] - 1, 0)}
+
+    @contextmanager
+    def deal(self) -> Iterator[list[list[Any]]]:
+        """Gives the seeds of each slot's coming episodes."""
+        bottom, self.hands = self._venv.unwrapped, list(map(len, self._left))
+        if self._instances is None:
+            yield [[]] * bottom.num_envs
+            return
+        queues = [list(map(self._arguments, episodes or [0])) for episodes in self._left]
+        luck = [[(one["seed"], at) for one in queue] for queue in queues for at in range(self._slots)]
+        mask_getter(self._venv)  # Finding the mask may take resets of its own.
+        if isinstance(bottom, BackendVecEnv) and bottom.backend.queue_resets(queues):
+            try:
+                yield luck
+            finally:
+                with suppress(VecmaskError):  # What has failed is being raised already.
+                    bottom.backend.queue_resets(())
+        else:  # Only a reset of them all takes seeds, so each env plays one episode in a deal.
+            self.hands = [min(hand, 1) for hand in self.hands]
+            bottom._seeds = [queue[0]["seed"] for queue in queues]  # `seed` gives only consecutive ones.
+            bottom.set_options([queue[0].get("options", {}) for queue in queues])
+            yield luck
+
+    def take(self, episode: Episode) -> Episode | None:
+        """None for one that an env has played after its share."""
+        if not self.hands[index := episode.env_index]:
+            return None
+        self.hands[index] -= 1
+        self.order.append(self._left[index].pop(0))
+        return replace(episode, seed=self._arguments(self.order[-1])["seed"]) if self._instances else episode
+
+    def has_lost_a_worker(self) -> bool:
+        """A rebuilt one knows nothing of its instances."""
+        if len(self._restarts) == self._n_restarts or self._instances is None:
+            return False
+        self._n_restarts, index = len(self._restarts), self._restarts[-1].env_index
+        self._failures.update(self._left[index][:1] if index is not None else ())
+        return True
+
+
+def _slots_per_env(venv: VecEnv) -> int:
+    """Where agents share a policy, an env's first slot stands for its episode."""
+    return getattr(venv.unwrapped, "slots_per_env", 1)
+
+
+class Step(NamedTuple):
+    """The episodes that ended, the envs that got an illegal action, and the oldest live episode's length."""
+
+    ended: list[Episode]
+    illegal: list[int]
+    age: int
+
+
+def play(place: Seat, metrics: Sequence[str] = (), luck: list[list[Any]] | None = None) -> Generator[Step]:
+    """Reset the envs, and step them until an episode is cut off, or all of them wait for a reset."""
+    venv = place.venv
+    vec_normalize, slots = unwrap_vec_normalize(venv), _slots_per_env(venv)
+    monitored = is_vecenv_wrapped(venv, VecMonitor) or all(venv.env_is_wrapped(Monitor))
+    obs, starts, get_masks = venv.reset(), np.ones(venv.num_envs, dtype=bool), mask_getter(venv)
+    layout = MaskLayout(venv.action_space) if get_masks else None
+    returns, began, step, oldest = np.zeros(venv.num_envs // slots), [0] * (venv.num_envs // slots), 0, 0
+
+    with place.acting(obs, luck or [[]] * venv.num_envs) as act:
+        while step - oldest < MAX_EPISODE_STEPS:
+            masks, ended, illegal = get_masks() if get_masks else None, [], []
+            actions = act(obs, masks, starts)
+            if layout and masks is not None:
+                illegal = ((~layout.allows(masks, actions)).nonzero()[0] // slots).tolist()
+            obs, rewards, starts, infos = venv.step(actions)
+            returns += (vec_normalize.get_original_reward() if vec_normalize else rewards)[::slots]
+            step += 1
+            for index in starts[::slots].nonzero()[0].tolist():
+                info = infos[index * slots]
+                if info.get(NO_TRANSITION) and "episode" not in info:
+                    pass  # Its worker was rebuilt, say. The next episode stands in for this one.
+                elif monitored and "episode" not in info:
+                    continue  # A lost life, in a game that goes on.
+                else:
+                    score = info["episode"] if monitored else {"r": returns[index], "l": step - began[index]}
+                    ended.append(_episode(index, score, info, metrics))
+                returns[index], began[index] = 0.0, step
+                oldest = min(began)
+            yield Step(ended, illegal, step - oldest)
+            if NO_TRANSITION in infos[0] and starts.all() and all(NO_TRANSITION in info for info in infos):
+                return  # As EnvPool's envs do without autoreset.
+    stuck, unknown = [i for i, start in enumerate(began) if start == oldest], dict.fromkeys(metrics, math.nan)
+    cut_off = [Episode(i, float(returns[i]), MAX_EPISODE_STEPS, cut_off=True, metrics=unknown) for i in stuck]
+    yield Step(cut_off, [], 0)
+
+
+def _episode(
+    index: int, score: Mapping[str, Any], info: Mapping[str, Any], metrics: Sequence[str]
+) -> Episode:
+    success = None if info.get("is_success") is None else bool(info["is_success"])
+    found = {"metrics": metrics_in(info, metrics), **info.get(GAME_RESULT, {})}
+    return Episode(index, float(score["r"]), int(score["l"]), success, **found)

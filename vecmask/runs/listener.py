@@ -1,0 +1,37 @@
+"""What a run tells of itself as it goes."""
+
+from dataclasses import dataclass, field
+
+from vecmask.evaluation.results import Evaluation, Measures
+
+PROGRESS_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class Progress:
+    """`mean_reward` and `metrics` are means over the last 100 training episodes."""
+
+    steps: int
+    total: int
+    steps_per_second: float
+    mean_reward: float | None
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+class ProgressListener:
+    """Is told of a run's progress. The command line displays it, and a study prunes on it."""
+
+    def note(self, text: str) -> None:
+        pass
+
+    def progressed(self, progress: Progress) -> None:
+        pass
+
+    def played_baselines(self, baselines: dict[str, Measures]) -> None:
+        pass
+
+    def evaluating(self, player: str, done: int, total: int, seconds: float) -> None:
+        pass
+
+    def evaluated(self, steps: int, evaluation: Evaluation, is_best: bool) -> None:
+        pass

@@ -17,6 +17,9 @@ RUN pip install --no-cache-dir --constraint constraints.txt ".${EXTRAS:+[${EXTRA
 
 FROM ${BASE_IMAGE}
 ENV PATH=/opt/venv/bin:$PATH PYTHONUNBUFFERED=1 SDL_VIDEODRIVER=dummy
+# The compiled kernels fit one kind of processor, so they cannot be built into the image. On the volume they
+# outlast a container, also where the root is read-only.
+ENV NUMBA_CACHE_DIR=/job/logs/.cache
 COPY --from=build /opt/venv /opt/venv
 RUN useradd --uid 1000 --no-create-home vecmask \
     && install -d -o vecmask -g vecmask /job/logs

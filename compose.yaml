@@ -24,6 +24,7 @@ services:
     environment:
       PGPASSWORD: ${POSTGRES_PASSWORD:?set POSTGRES_PASSWORD}
     volumes:
+      # It also keeps the compiled kernels: one tuner compiles them, and the others wait for it.
       - logs:/job/logs
     cpus: 1
     restart: on-failure:3

@@ -12,6 +12,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_sessionstart(session):
+    """Compile before any test, so that none sees the announcement or waits for it under a timeout."""
+    from vecmask.kernels.library import engine
+
+    engine()
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     """CI installs everything, so a skip there is a test that silently did not run."""

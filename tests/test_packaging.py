@@ -21,12 +21,16 @@ def test_a_wheel_built_from_the_sdist_runs_the_main_job_in_any_folder(tmp_path):
     assert (site / "vecmask" / "py.typed").exists()
     assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"bin", "vecmask"}
     (job := tmp_path / "job").mkdir()
-    environment = os.environ | {"PYTHONPATH": str(site)}
+    # With no cache to find, this is the one test that compiles the kernels.
+    environment = os.environ | dict.fromkeys(("XDG_CACHE_HOME", "TMPDIR"), str(tmp_path))
+    environment |= {"PYTHONPATH": str(site), "NUMBA_CACHE_DIR": "", "NUMBA_DISABLE_JIT": "1"}
     assert (
         str(site) in run(["-c", "import vecmask; print(vecmask.__file__)"], cwd=job, env=environment).stdout
     )
     trained = run(site / "bin" / "vecmask", MAIN_JOB, "-n 2048", cwd=job, env=environment)
     assert trained.returncode == 0, trained.stderr
+    assert trained.stderr.count("Compiling vecmask's kernels") == 1
+    assert len(list(site.glob("vecmask/kernels/__pycache__/kernels-*.bin"))) == 1
     assert "hyperparams/ppo_mask.yml, Taxi-v4" in trained.stdout
     assert (job / "logs/ppo_mask/Taxi-v4_1/Taxi-v4.zip").exists()
 
@@ -61,6 +65,7 @@ def test_the_image_trains_within_limits_and_saves_when_it_is_stopped():
         assert docker("wait", name).stdout.strip() == "143"
         enjoy = "enjoy --algo ppo_mask --env Taxi-v4 -f logs --no-render --n-episodes 2 --json".split()
         played = docker("run", "--rm", "--volumes-from", name, *limits, name, *enjoy)
+        assert "Compiling" not in played.stderr
         assert json.loads(played.stdout)["illegal_actions"] == 0
     finally:
         docker("rm", "--force", "--volumes", name, check=False)

@@ -9,6 +9,7 @@ import torch
 from gymnasium import spaces
 from stable_baselines3 import DQN
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecNormalize
 
 import vecmask
@@ -41,7 +42,7 @@ class Trap(gym.Env):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "options", [{}, {"double_q": True}, {"policy_kwargs": {"activation_fn": torch.nn.ELU}}]
+    "options", [{}, {"double_q": True}, {"policy_kwargs": {"activation_fn": torch.nn.Softplus}}]
 )
 def test_values_converge_to_the_masked_optimum(options):
     settings = {
@@ -78,11 +79,20 @@ def test_n_step_returns_stop_at_ends_and_at_the_newest_row_and_an_empty_mask_is_
     assert found == earlier | {(0, 1.5, 0.25, 2), (1, 1, 0.5, 2)}
 
 
-@pytest.mark.parametrize("double_q", [False, True])
-def test_under_masks_the_torch_path_trains_as_the_fused_one(double_q):
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"double_q": True},
+        {"policy_kwargs": {"activation_fn": torch.nn.SiLU, "optimizer_class": torch.optim.AdamW}},
+    ],
+)
+def test_under_masks_the_torch_path_trains_as_the_fused_one(options):
     def trained(path):
         env = toys.Noise(spaces.Dict(a=spaces.Discrete(3), b=spaces.Box(-1, 1, (2,))), masked=True)
-        model = MaskableDQN("MultiInputPolicy", env, 1e-3, 200, 20, n_steps=2, double_q=double_q, seed=0)
+        model = MaskableDQN(
+            "MultiInputPolicy", env, 1e-3, 200, 20, n_steps=2, seed=0, **copy.deepcopy(options)
+        )
         if path == "torch":
             model.q_net.register_forward_hook(lambda *args: None)
         assert model.learner[0] == path
@@ -141,3 +151,54 @@ def test_a_source_without_final_masks_is_refused():
     )
     with pytest.raises(MaskError, match="final observation"):
         MaskableDQN("MlpPolicy", venv).learn(10)
+
+
+class Watches(BaseCallback):
+    """Notes each call with the model's counters, and the form of what a step's locals hold."""
+
+    def __init__(self, stop_at=None):
+        super().__init__()
+        self.stop_at, self.calls, self.forms = stop_at, [], {}
+
+    def _note(self, call, *more):
+        model = self.model
+        counters = model.num_timesteps, model._episode_num, model._n_updates, model._n_calls
+        self.calls.append((call, *counters, model.exploration_rate, model.replay_buffer.pos, *more))
+
+    def _on_rollout_start(self):
+        self._note("start")
+
+    def _on_rollout_end(self):
+        self._note(
+            "end", len(self.model.ep_info_buffer), self.logger.name_to_value.get("rollout/exploration_rate")
+        )
+
+    def _on_step(self):
+        names = "num_collected_steps", "num_collected_episodes", "new_obs", "rewards", "dones"
+        self._note("step", *(np.array(self.locals[name]).tolist() for name in names))
+        self.forms = {name: (type(one), getattr(one, "shape", None)) for name, one in self.locals.items()}
+        return self.num_timesteps != self.stop_at
+
+
+@pytest.mark.parametrize(
+    ("n_envs", "train_freq", "stop_at"), [(1, (2, "episode"), None), (3, 4, None), (3, 4, 30)]
+)
+def test_the_loop_counts_calls_back_and_logs_as_stock(n_envs, train_freq, stop_at):
+    def watched(cls):
+        venv = MaskedDummyVecEnv([lambda: Monitor(toys.Scripted([[1, 1, 1]], length=5))] * n_envs)
+        model = cls("MlpPolicy", venv, learning_starts=12, train_freq=train_freq, gradient_steps=-1)
+        watcher = Watches(stop_at)
+        model.dump_logs = lambda: watcher.calls.append(("log", model.num_timesteps))
+        model.learn(64, watcher, log_interval=3)
+        return watcher
+
+    ours, stock = watched(MaskableDQN), watched(DQN)
+    assert ours.calls == stock.calls
+    del stock.forms["self"]
+    assert {name: ours.forms.get(name) for name in stock.forms} == stock.forms
+
+
+def test_counting_in_episodes_is_refused_for_several_envs():
+    model = MaskableDQN("MlpPolicy", MaskedDummyVecEnv([toys.Doors] * 2), train_freq=(1, "episode"))
+    with pytest.raises(vecmask.ConfigError, match="needs one env"):
+        model.learn(10)

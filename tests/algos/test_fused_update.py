@@ -1,5 +1,7 @@
 """The fused path against torch's autograd and the stock update."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +12,7 @@ from stable_baselines3.common.utils import LinearSchedule
 from torch import nn
 
 from tests.algos.twins import train_both, twins
+from vecmask.algos.fused import ppo_update
 
 pytestmark = pytest.mark.filterwarnings("ignore:You have specified a mini-batch")
 
@@ -34,10 +37,15 @@ discrete = st.sampled_from(
 boxes = st.sampled_from([spaces.Box(-1, 1, (1,), np.float32), spaces.Box(-1, 1, (2, 2), np.float64)])
 actions_and_masking = st.tuples(discrete, st.booleans()) | st.tuples(boxes, st.just(False))
 widths = st.lists(st.integers(1, 12), max_size=3)
+activations = [
+    *(nn.Tanh, nn.ReLU, nn.ELU, nn.GELU, nn.SiLU, nn.LeakyReLU),
+    *(partial(nn.ELU, alpha=0.3), partial(nn.LeakyReLU, 0.2)),
+]
 policies = st.fixed_dictionaries(
     {
         "net_arch": widths | st.fixed_dictionaries({"pi": widths, "vf": widths}),
-        "activation_fn": st.sampled_from([nn.Tanh, nn.ReLU]),
+        "activation_fn": st.sampled_from(activations),
+        "optimizer_class": st.sampled_from([torch.optim.Adam, torch.optim.AdamW]),
         "ortho_init": st.booleans(),
         "share_features_extractor": st.booleans(),
         "optimizer_kwargs": st.sampled_from([None, {"eps": 1e-5, "weight_decay": 0.1, "betas": (0.8, 0.9)}]),
@@ -95,6 +103,43 @@ def test_train_leaves_the_weights_and_the_log_that_stock_does(
     torch.testing.assert_close(
         *(model.policy.optimizer.state_dict()["state"] for model in (ours, stock)), rtol=1e-2, atol=1e-5
     )
+
+
+@pytest.mark.parametrize("activation", activations)
+def test_an_activation_agrees_with_autograd_far_from_zero(activation):
+    wide, policy = spaces.Box(-60, 60, (3,), np.float32), {"activation_fn": activation, "net_arch": [16]}
+    stock, ours = twins(wide, spaces.Discrete(3), False, policy_kwargs=policy, n_epochs=1, batch_size=36)
+    for expected, found in train_both(stock, ours):
+        torch.testing.assert_close(found.grad, expected.grad, rtol=1e-3, atol=2e-6)
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.Adam, torch.optim.AdamW])
+def test_a_strong_weight_decay_is_taken_as_its_optimizer_takes_it(optimizer):
+    policy = {"optimizer_class": optimizer, "optimizer_kwargs": {"weight_decay": 5.0, "eps": 1e-5}}
+    for expected, found in train_both(*twins(None, None, False, policy_kwargs=policy, batch_size=12)):
+        torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("target_kl", [None, 0.02])
+@pytest.mark.parametrize("spins", [10**9, 0], ids=["patient", "missing its meetings"])
+def test_two_threads_leave_exactly_what_one_does(monkeypatch, spins, target_kl):
+    monkeypatch.setattr("vecmask.algos.ppo.usable_cores", lambda: 2)
+    monkeypatch.setattr(ppo_update, "_LEAST_WORK_FOR_A_THREAD", 0)
+    monkeypatch.setattr(ppo_update, "_SPINS", spins)
+    calls, on_two = [], ppo_update._on_two_threads
+    monkeypatch.setattr(ppo_update, "_on_two_threads", lambda *args: calls.append(args) or on_two(*args))
+
+    def trained(threads):
+        settings = {"batch_size": 12, "n_epochs": 4, "max_grad_norm": 0.1, "target_kl": target_kl}
+        ours = twins(None, spaces.MultiDiscrete([2, 3]), True, **settings)[1]
+        ours.update_threads = threads
+        np.random.seed(0)
+        ours.train()
+        assert bool(calls) == (threads == 2)
+        state = ours.policy.optimizer.state_dict()["state"]
+        return ours.policy.state_dict(), state, dict(ours.logger.name_to_value)
+
+    torch.testing.assert_close(trained(1), trained(2), rtol=0, atol=0)
 
 
 def test_a_last_minibatch_of_one_is_taken_as_stock_ppo_takes_it():

@@ -12,6 +12,7 @@ from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from torch import nn
 
 from tests import toys
+from tests.helpers import run
 from vecmask.algos import cpu, internals
 
 SHARED = (
@@ -93,14 +94,17 @@ def test_validation_is_switched_off_and_back_on():
     assert internals.distributions_validate()
 
 
-def test_the_fused_kernel_takes_a_step_of_adam_on_the_scaled_gradient():
-    weights, gradient, first, second = torch.tensor([[1.0], [4.0], [0.0], [0.0]])
-    settings = {"lr": 0.1, "beta1": 0.5, "beta2": 0.5, "eps": 0, "weight_decay": 0}
-    flags = {"amsgrad": False, "maximize": False, "grad_scale": torch.tensor(2.0)}
-    internals.fused_adam(
-        [weights], [gradient], [first], [second], [], [torch.tensor(1.0)], **settings, **flags
+@pytest.mark.slow
+def test_a_fused_model_trains_saves_and_loads_without_torchs_compiler(tmp_path):
+    script = (
+        "import inspect, sys, torch, vecmask\n"
+        "vecmask.PPO('MlpPolicy', 'CartPole-v1', n_steps=64).learn(64).save(sys.argv[1])\n"
+        "model = vecmask.PPO.load(sys.argv[1])\n"
+        "print('torch._dynamo' in sys.modules, len(model.policy.optimizer.state))\n"
+        "print(vars(inspect.unwrap(torch.optim.Optimizer.state_dict)))"
     )
-    assert [weights.item(), first.item(), second.item()] == pytest.approx([0.9, 1, 2])
+    done = run(["-c", script], tmp_path / "model.zip")
+    assert done.stdout == "False 12\n{}\n", done.stderr
 
 
 def test_minibatches_hold_the_rows_that_were_asked_for():

@@ -28,7 +28,7 @@ action_spaces = (
 )
 seeds = st.integers(0, 1000)
 UNEQUAL = spaces.MultiDiscrete([4, 2, 3, 2])
-TORCH_PATH = {"activation_fn": torch.nn.GELU, "net_arch": [8]}
+TORCH_PATH = {"activation_fn": torch.nn.Softplus, "net_arch": [8]}
 
 
 def random_masks(space, rows, seed=0):

@@ -7,7 +7,7 @@ from tests.toys import Narrow
 
 PPO = {"n_steps": 8, "batch_size": 8, "n_epochs": 1}
 DQN = {"learning_starts": 4, "buffer_size": 16}
-TORCH = {"policy_kwargs": {"activation_fn": torch.nn.ELU}}
+TORCH = {"policy_kwargs": {"activation_fn": torch.nn.Softplus}}
 
 
 @pytest.mark.parametrize(

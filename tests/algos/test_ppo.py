@@ -20,7 +20,7 @@ from vecmask.errors import NonFiniteUpdateError
 
 SMALL = {"n_steps": 32, "batch_size": 32, "n_epochs": 2, "seed": 0}
 PAIRS = [(vecmask.PPO, stable_baselines3.PPO), (vecmask.MaskablePPO, sb3_contrib.MaskablePPO)]
-BOTH_PATHS = pytest.mark.parametrize("activation", [nn.Tanh, nn.ELU], ids=["fused", "torch"])
+BOTH_PATHS = pytest.mark.parametrize("activation", [nn.Tanh, nn.Softplus], ids=["fused", "torch"])
 
 
 def doors(n=2):
@@ -68,7 +68,8 @@ class OwnBuffer(RolloutBuffer):
         ({"policy": OwnPolicy}, "OwnPolicy"),
         ({"rollout_buffer_class": OwnBuffer}, "OwnBuffer"),
         ({"use_sde": True, "sde_sample_freq": 4}, "gSDE"),
-        ({"policy_kwargs": {"activation_fn": nn.GELU}}, "GELU"),
+        ({"policy_kwargs": {"activation_fn": nn.Softplus}}, "Softplus"),
+        ({"policy_kwargs": {"activation_fn": partial(nn.GELU, "tanh")}}, "GELU is approximated"),
         ({"policy_kwargs": {"optimizer_class": torch.optim.RMSprop}}, "RMSprop"),
         ({"policy_kwargs": {"optimizer_kwargs": {"amsgrad": True}}}, "amsgrad"),
     ],

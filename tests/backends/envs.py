@@ -3,6 +3,7 @@
 from functools import partial
 
 import gymnasium as gym
+import numpy as np
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
 from pettingzoo.utils import parallel_to_aec
@@ -73,3 +74,16 @@ class Pair(ParallelEnv):
 
 def in_turns(**kwargs):
     return parallel_to_aec(Pair(**kwargs))
+
+
+class TakingTurns:
+    """A rollout actor whose choice among the legal actions depends on the step, the slot and the episode."""
+
+    def begin(self, slots, envs):
+        self.slots, self.episodes = np.array(slots), np.zeros(len(slots), int)
+
+    def act(self, step, obs, masks, starts):
+        self.episodes += 0 if starts is None else starts
+        turns = (step + self.slots + self.episodes) % masks.sum(1)
+        actions = (masks.cumsum(1) > turns[:, None]).argmax(1)
+        return actions, actions.copy()

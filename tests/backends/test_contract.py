@@ -35,6 +35,7 @@ CASES = {
 }
 OF_OUR_ENV = [name for name, case in CASES.items() if case[1].startswith(HERE)]
 WITH_SINGLE_ENVS = [name for name, case in CASES.items() if not BACKENDS[case[0]].is_vectorised]
+WITH_WORKERS = [name for name, case in CASES.items() if BACKENDS[case[0]].has_workers]
 SEEDS = [1, 2, 3]
 
 
@@ -164,6 +165,51 @@ def test_some_envs_step_and_the_others_give_invalid_rows(make):
     assert batch.valid.nonzero()[0].tolist() == sorted(slots)
     np.testing.assert_equal(take(batch[:4], slots), take(whole[1][:4], slots))
     np.testing.assert_equal(take(batch[:4], idle), take(first[:4], idle))
+
+
+def without_times(infos):
+    return [info | {"episode": info["episode"] | {"t": 0}} if "episode" in info else info for info in infos]
+
+
+@pytest.mark.parametrize("case", WITH_WORKERS)
+@pytest.mark.parametrize("keeps_infos", [True, False])
+def test_collect_gives_the_steps_of_send_and_recv(make, keeps_infos):
+    ahead, stepped, actor = make(), make(), envs.TakingTurns()
+    _, batch = ahead.reset(SEEDS), stepped.reset(SEEDS)
+    for n_steps in (40, 1, 7):  # Each goes on where the last has ended.
+        actor.begin(range(stepped.num_slots), [])
+        collected, starts = list(ahead.collect(envs.TakingTurns(), n_steps, keeps_infos)), None
+        assert len(collected) == n_steps
+        for step, (actions, found) in enumerate(collected):
+            np.testing.assert_equal(actions, actor.act(step, batch.obs, batch.masks, starts)[0])
+            stepped.send(actions)
+            batch = stepped.recv()
+            starts = batch.terminated | batch.truncated
+            np.testing.assert_equal(found._replace(infos=None), batch._replace(infos=None))
+            slots = range(len(starts)) if keeps_infos else starts.nonzero()[0]
+            np.testing.assert_equal(*(without_times(one.infos[i] for i in slots) for one in (found, batch)))
+        np.testing.assert_equal(ahead.masks(), batch.masks)
+    for backend in (ahead, stepped):
+        backend.send(batch.masks.argmax(1))
+    np.testing.assert_equal(ahead.recv()[:8], stepped.recv()[:8])
+
+
+@pytest.mark.parametrize("case", WITH_WORKERS)
+def test_a_collection_that_is_closed_early_leaves_the_backend_fit_for_a_reset(make):
+    backend = make()
+    expected = play(backend, 5)
+    next(steps := backend.collect(envs.TakingTurns(), 10**9))
+    steps.close()
+    np.testing.assert_equal(*([batch[:8] for batch in own] for own in (play(backend, 5), expected)))
+
+
+@pytest.mark.parametrize("case", WITH_WORKERS)
+@pytest.mark.parametrize(("quirk", "error"), [("raise", WorkerError), ("short", MaskError)])
+def test_a_failure_in_a_collection_is_raised_at_its_step(make, quirk, error):
+    (backend := make(quirk=quirk)).reset(SEEDS)
+    next(steps := backend.collect(envs.TakingTurns(), 9))
+    with pytest.raises(error, match=r"the simulator broke|expected 5 flags"):
+        next(steps)
 
 
 @pytest.mark.parametrize("case", OF_OUR_ENV)

@@ -18,6 +18,28 @@ def monitor_file(folder: Path | None, rank: int) -> Path | None:
     return folder and folder / f"{rank}.monitor.csv"
 
 
+class FollowedLines:
+    """How much of each monitor file is about steps that the trainer has seen, while the envs run ahead.
+
+    Make it while they stand still, and count in `episodes` each env's episodes that are seen to end.
+    """
+
+    def __init__(self, folder: Path | None, n_envs: int) -> None:
+        self.episodes = [0] * n_envs
+        self._starts: dict[str, tuple[int, int]] = {}
+        for rank in range(n_envs):
+            if file := monitor_file(folder, rank):
+                with suppress(OSError):
+                    self._starts[file.name] = rank, file.stat().st_size
+
+    def of(self, file: Path) -> int:
+        content = file.read_bytes()
+        if file.name not in self._starts:
+            return content.count(b"\n")
+        rank, size = self._starts[file.name]
+        return content.count(b"\n", 0, size) + min(self.episodes[rank], content.count(b"\n", size))
+
+
 class EpisodeLog:
     """One env's finished episodes, in a file or else in memory. `columns` are those after r, l and t.
 

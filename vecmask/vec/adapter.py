@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing, suppress
+from pathlib import Path
 from time import perf_counter
 from typing import Any, Self
 
@@ -12,6 +13,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices,
 
 from vecmask.backends.base import Backend, Info, RolloutActor, StepBatch
 from vecmask.envs import attributes
+from vecmask.envs.episode_log import FollowedLines
 from vecmask.envs.info_keys import NO_TRANSITION, set_aside
 from vecmask.envs.monitor import SB3_MONITOR
 from vecmask.envs.wrappers import class_path
@@ -60,6 +62,8 @@ class BackendVecEnv(VecEnv):
         self._masks: np.ndarray | None = None
         self._collected: StepBatch | None = None
         self._is_behind = False
+        self.monitor_dir: Path | None = None
+        self._lines = FollowedLines(None, 0)
         try:
             super().__init__(backend.num_slots, backend.observation_space, backend.action_space)
             with suppress(WorkerError):  # Metadata that cannot leave its process.
@@ -109,17 +113,25 @@ class BackendVecEnv(VecEnv):
         self, actor: RolloutActor, n_steps: int, keeps_infos: bool, on_wait: Callable[[float], None] | None
     ) -> Generator[np.ndarray]:
         """The actions of `Backend.collect`. After each, `step` returns what came of them."""
+        lines = self._lines = FollowedLines(self.monitor_dir, self.backend.num_envs)
         self._is_behind, left = True, n_steps
         try:
             with closing(self.backend.collect(actor, n_steps, keeps_infos)) as steps:
                 while left:
                     began = perf_counter()
-                    (actions, self._collected), left = next(steps), left - 1
+                    actions, batch = next(steps)
+                    self._collected, left = batch, left - 1
                     if on_wait is not None:
                         on_wait(perf_counter() - began)
+                    for slot in batch.final_obs:
+                        lines.episodes[slot // self.slots_per_env] += "episode" in batch.infos[slot]
                     yield actions
         finally:
             self._is_behind, self._collected, self._masks = bool(left or self._collected), None, None
+
+    def monitor_lines(self, file: Path) -> int:
+        """The lines of a file in `monitor_dir`, without episodes that the workers have run ahead to."""
+        return self._lines.of(file) if self._is_behind else file.read_bytes().count(b"\n")
 
     def _keep(self, batch: StepBatch) -> StepBatch:
         self._masks = batch.masks

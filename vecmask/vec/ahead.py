@@ -6,6 +6,7 @@ The wrappers and the callbacks so see the very steps that they would in lockstep
 import copy
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -99,6 +100,12 @@ def running_ahead(
         stopwatches: Sequence[Any] = [layer for layer in _wrappers(venv) if isinstance(layer, VecStopwatch)]
         on_wait = stopwatches[0].add if stopwatches else None
         yield stack.enter_context(closing(bottom.follow(actor, n_steps, keeps_infos, on_wait)))
+
+
+def monitor_lines(venv: VecEnv | None, file: Path) -> int:
+    """The lines that lockstep would have written to this monitor file by now."""
+    bottom = None if venv is None else venv.unwrapped
+    return bottom.monitor_lines(file) if isinstance(bottom, BackendVecEnv) else file.read_bytes().count(b"\n")
 
 
 class _Deferred(RunningMeanStd):

@@ -69,7 +69,9 @@ def build_stack(
         refusal = f"{config.learner_name} would learn from its made-up steps. Use our learner for one of"
         may_skip = evaluating or config.skips_invalid_rows
         backend = make_backend(plan.vec_env, wanted, "" if may_skip else f"{refusal} {ABLE_TO_SKIP}.")
-    venv: VecEnv = as_vec_env(backend)
+    bottom = as_vec_env(backend)
+    bottom.monitor_dir = monitor_dir
+    venv: VecEnv = bottom
     try:
         venv.seed(seed)
         if masks.origin == "batch":

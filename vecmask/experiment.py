@@ -31,6 +31,7 @@ from vecmask.runs.callback import Finished, TrainingCallback
 from vecmask.runs.damage import reading
 from vecmask.runs.evaluation import FINAL_MODEL, Evaluator
 from vecmask.runs.folder import RunFolder, folder_name
+from vecmask.runs.imitation import Imitation
 from vecmask.runs.listener import Progress, ProgressListener
 from vecmask.runs.loggers import make_logger
 from vecmask.runs.opponents import SelfPlay, opponents_named
@@ -134,6 +135,8 @@ class _Run:
         vec_normalize = models.vec_normalize_of(start, folder_name(config.env)) if start else None
         # A resumed run must not play its first episodes again.
         seed = small_seed(config.seed + checkpoint.steps) if checkpoint else config.seed
+        imitation = Imitation(plan, self.stop, self.listener) if config.get("imitate") and not start else None
+        vec_normalize = imitation.demonstrate() if imitation else vec_normalize
         venv = self._open_stack(
             1 if config.algorithm.population else plan.n_envs,
             seed,
@@ -156,6 +159,8 @@ class _Run:
         if config.algorithm.acts_in_workers and config.learner != "stock":
             rollouts = config.rollouts if plan.rollouts == "workers" else "lockstep"
             vars(model).update(rollouts=rollouts, update_threads=plan.update_threads)
+        if imitation is not None:
+            imitation.clone_into(model, self.writer)
         venv.seed(seed)
         model.set_logger(self.resources.enter_context(closing(make_logger(config, model, self.writer))))
         callback, callbacks = self._callbacks(evaluator)

@@ -39,6 +39,10 @@ class Display(ProgressListener):
         if self.bar is not None or seconds > _FIRST_LINE_SECONDS:
             self._show(f"evaluating {player}: {done} of {total} episodes, {clock(seconds)}")
 
+    def demonstrating(self, done: int, total: int, seconds: float) -> None:
+        if self.bar is not None or seconds > _FIRST_LINE_SECONDS:
+            self._show(f"playing the rule to imitate: {done:,} of {total:,} steps, {clock(seconds)}")
+
     def _show(self, text: str, steps: int | None = None) -> None:
         now = time.monotonic()
         if self.bar is not None:

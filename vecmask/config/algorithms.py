@@ -32,6 +32,7 @@ class Algorithm:
     :param masked_twin: the algorithm that does the same with masks, or the nearest to that
     :param takes_minibatch_of_one: its stock class takes a last minibatch of one row without giving NaN
     :param acts_in_workers: our class can have the workers collect a rollout by themselves
+    :param imitates: it can start from a clone of a rule
     :param population: it plays whole episodes with many policies, each in a process of its own
     """
 
@@ -50,6 +51,7 @@ class Algorithm:
     off_policy: bool = False
     takes_minibatch_of_one: bool = False
     acts_in_workers: bool = False
+    imitates: bool = False
     population: bool = False
 
     @property
@@ -116,6 +118,7 @@ _ROWS = (
         _PPO_DEFAULTS,
         ours=Ref("vecmask.algos.ppo.MaskablePPO"),
         acts_in_workers=True,
+        imitates=True,
         search_space="ppo",
         masks=True,
     ),

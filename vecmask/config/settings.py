@@ -96,7 +96,6 @@ RUN_TYPES: dict[str, ValueType] = {
     "metrics": optional(one_or_more(ValueType("a key of the info", _metric))),
     "objective": optional(ValueType("min or max, and then reward or a metric", _objective)),
     "baselines": optional(one_or_more(_BASELINE)),
-    "imitate": optional(RULE),
     "eval_seed": optional(WHOLE),
     "eval_options": optional(one_or_more(ValueType("a mapping of options for reset()", MAPPING.convert))),
     "eval_deterministic": optional(FLAG),
@@ -123,8 +122,14 @@ NOISE_TYPES: dict[str, ValueType] = {
     "noise_std": NON_NEGATIVE,
 }
 
+IMITATION_TYPES: dict[str, ValueType] = {
+    "imitate": optional(RULE),
+    "imitate_steps": optional(number("a whole number, 100 or more", int, ge=100)),
+}
+
 SETTING_TYPES: dict[str, ValueType] = {
     **RUN_TYPES,
+    **IMITATION_TYPES,
     **NOISE_TYPES,
     **_each(COUNT, "n_steps batch_size n_epochs buffer_size stats_window_size target_update_interval"),
     **_each(COUNT, "policy_delay n_delta n_eval_episodes"),
@@ -184,6 +189,8 @@ def types_for(algorithm: Algorithm) -> dict[str, ValueType]:
     table = RUN_TYPES | {key: SETTING_TYPES[key] for key in algorithm.parameters.split()}
     if algorithm.takes("action_noise"):
         table |= NOISE_TYPES
+    if algorithm.imitates:
+        table |= IMITATION_TYPES
     if algorithm.takes("target_entropy"):
         table["ent_coef"] = _LEARNED_ENT_COEF
     return table | {key: optional(table[key]) for key, value in algorithm.defaults.items() if value is None}

@@ -9,8 +9,8 @@ import numpy as np
 
 from vecmask.config.run_config import RunConfig
 
-FINAL, CONFIRMATION, DEMONSTRATIONS = 1, 2, 3
-"""The sets beside a run's own: for its final score, to confirm a study's best trials, and to imitate."""
+FINAL, CONFIRMATION = 1, 2
+"""The sets beside a run's own: for its final score, and to confirm a study's best trials."""
 
 
 @dataclass(frozen=True)

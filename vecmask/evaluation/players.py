@@ -43,15 +43,15 @@ def seat(player: Player, venv: VecEnv, deterministic: bool, may_run_ahead: bool)
     if hasattr(player, "predict"):
         return _ModelSeat(player, venv, deterministic, may_run_ahead)
     if isinstance(player, Rule):
-        return _RuleSeat(player, venv)
+        return RuleSeat(player, venv)
     if isinstance(player, Ref) or callable(player):
-        return _RuleSeat(Rule(player), venv)
+        return RuleSeat(Rule(player), venv)
     if player != RANDOM:
         what = f'{shown(player)} is not a model, a function of (obs, mask) or "random".'
         raise ConfigError(
             Problem("player", what, "For a saved run, pass its model, or use vecmask evaluate.")
         )
-    return _RuleSeat(None, venv)
+    return RuleSeat(None, venv)
 
 
 @contextmanager
@@ -80,17 +80,17 @@ class _ModelSeat:
         return nullcontext(acting.Actor(model, self._deterministic).act)
 
 
-class _RuleSeat:
+class RuleSeat:
     """Below the layers that prepare observations for a model, and above any that makes the masks."""
 
-    def __init__(self, rule: Rule | None, venv: VecEnv) -> None:
+    def __init__(self, rule: Rule | None, venv: VecEnv, explores: np.ndarray | None = None) -> None:
         while isinstance(venv, VecEnvWrapper) and type(venv).env_method is VecEnvWrapper.env_method:
             venv = venv.venv
-        self.venv, self._rule = venv, rule
+        self.venv, self._rule, self._explores = venv, rule, explores
 
     def acting(self, obs: Obs, luck: list[list[Any]]) -> AbstractContextManager[Act]:
         venv = self.venv
-        actor = RuleActor(self._rule, venv.action_space, luck)
+        actor = RuleActor(self._rule, venv.action_space, luck, self._explores)
         if not any(ahead.needs_each_step(venv)):
             return _in_the_workers(venv, actor)
         actor.begin(range(venv.num_envs), self._envs())

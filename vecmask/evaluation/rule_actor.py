@@ -17,18 +17,20 @@ class RuleActor:
     """Without a `rule` it plays at random.
 
     :param luck: for each slot, the seeds of its episodes. Random play then does not depend on the layout.
+    :param explores: by step and slot, where a random action takes the place of the rule's
     """
 
     rule: Rule | None
     space: spaces.Space
     luck: list[list[Any]]
+    explores: np.ndarray | None = None
 
     def begin(self, slots: range, envs: Sequence[Any]) -> None:
-        self._luck = [iter(self.luck[slot]) for slot in slots]
-        self._moves: list[Move] = [
-            self.rule.on(self.space, _users_own(env)) if self.rule else self._at_random(next(luck, None))
-            for env, luck in zip(envs, self._luck, strict=True)
-        ]
+        self._slots, self._luck = slots, [iter(self.luck[slot]) for slot in slots]
+        self._random = [self._at_random(next(luck, None)) for luck in self._luck]
+        self._moves = (
+            [self.rule.on(self.space, _users_own(env)) for env in envs] if self.rule else self._random
+        )
 
     def _at_random(self, seed: Any) -> Move:
         return at_random(self.space, np.random.default_rng(seed))
@@ -39,7 +41,11 @@ class RuleActor:
         for row in starts.nonzero()[0].tolist() if step and self.rule is None and starts is not None else ():
             if (seed := next(self._luck[row], None)) is not None:
                 self._moves[row] = self._at_random(seed)
-        own = [move(take(obs, i), None if masks is None else masks[i]) for i, move in enumerate(self._moves)]
+        moves = self._moves
+        if self.explores is not None:
+            explores = self.explores[step % len(self.explores), self._slots]  # Workers run ahead of its end.
+            moves = np.where(explores, self._random, moves).tolist()  # type: ignore[arg-type]
+        own = [move(take(obs, i), None if masks is None else masks[i]) for i, move in enumerate(moves)]
         actions = np.fromiter(own, object) if self.space.shape is None else np.array(own)
         return actions, actions.copy()
 

@@ -154,6 +154,16 @@ def _updates_per_sample(config: RunConfig) -> float | None:
     return steps / (count * config.n_envs) if unit == "step" and steps > 0 else None
 
 
+def imitation_takes_effect(config: RunConfig) -> Iterator[Problem]:
+    if config.get("imitate") and config.trained_agent:
+        what = "imitate has no effect: the run starts from the model of -i."
+        yield Problem(config.where("imitate"), what, "Leave one of them out.")
+    elif config.get("imitate_steps") and not config.get("imitate"):
+        yield Problem(
+            config.where("imitate_steps"), "imitate_steps has no effect.", "Name a rule in imitate."
+        )
+
+
 RULES = (
     n_timesteps_is_set,
     policy_is_known,
@@ -165,4 +175,4 @@ RULES = (
     masks_are_not_turned_off,
     search_is_valid,
 )
-WARNINGS = (batch_divides_the_rollout, more_envs_keep_the_update_rate)
+WARNINGS = (imitation_takes_effect, batch_divides_the_rollout, more_envs_keep_the_update_rate)

@@ -60,6 +60,8 @@ class TrainingCallback(BaseCallback):
         config, steps = self.plan.config, self.model.num_timesteps
         evaluated = self.writer.history.evaluations.get("timesteps", []) if self.writer else []
         self._next_evaluation = self._next_multiple(config.eval_freq, max(evaluated, default=0))
+        if self.writer and config.get("imitate") and not (steps or evaluated):
+            self._next_evaluation = 0  # The clone itself, which may stay the best model.
         self._next_save = self._next_multiple(config.save_freq, steps)
         self._began = self._last_checkpoint = self._last_report = time.monotonic()
         self._first_step, self.has_begun = steps, True

@@ -27,6 +27,9 @@ class ProgressListener:
     def progressed(self, progress: Progress) -> None:
         pass
 
+    def demonstrating(self, done: int, total: int, seconds: float) -> None:
+        pass
+
     def played_baselines(self, baselines: dict[str, Measures]) -> None:
         pass
 

@@ -60,6 +60,7 @@ class BackendVecEnv(VecEnv):
         self._backend, self.closed = backend, False
         self.slots_per_env, self.restarts = backend.slots_per_env, backend.restarts
         self._masks: np.ndarray | None = None
+        self.last_obs: Obs = None
         self._collected: StepBatch | None = None
         self._is_behind = False
         self.monitor_dir: Path | None = None
@@ -134,13 +135,14 @@ class BackendVecEnv(VecEnv):
         return self._lines.of(file) if self._is_behind else file.read_bytes().count(b"\n")
 
     def _keep(self, batch: StepBatch) -> StepBatch:
-        self._masks = batch.masks
+        self.last_obs, self._masks = batch.obs, batch.masks
         for slot, info in batch.reset_infos.items():
             self.reset_infos[slot] = info
         return batch
 
     def _as_sb3(self, batch: StepBatch) -> VecEnvStepReturn:
         obs, rewards, terminated, truncated, self._masks, valid, final_obs, _, infos, reset_infos = batch
+        self.last_obs = obs
         for info in infos:
             info[TRUNCATED] = False
             if NO_TRANSITION in info:

@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from vecmask.config.references import as_json
 from vecmask.errors import Problem, VecmaskError, saving, without_passwords
 
 if TYPE_CHECKING:
@@ -135,7 +136,7 @@ def _agents(plan: "Plan") -> str:
         return ""
     if plan.env.shares_policy:
         return f"{len(plan.agents[0])} share one policy"
-    training, evaluation = (" or ".join(plan.config.opponents(evaluating)) for evaluating in (False, True))
+    training, evaluation = (" or ".join(as_json(plan.opponents(evaluating))) for evaluating in (False, True))
     return f"{len(plan.agents[0])} seats, against {training}; evaluated against {evaluation}"
 
 

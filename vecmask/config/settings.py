@@ -7,7 +7,7 @@ from typing import Any
 
 from vecmask.config import value_types
 from vecmask.config.algorithms import ALGORITHMS, Algorithm
-from vecmask.config.references import Values, leaves
+from vecmask.config.references import Ref, Values, leaves
 from vecmask.config.value_types import (
     BOUND,
     CLASS,
@@ -61,11 +61,11 @@ def _mask_source(value: object) -> object:
     return matching("", r"auto|none|(env|info|obs|fn|batch):\S.*").convert(value)
 
 
-def _opponents(value: object) -> tuple[str, ...]:
+def _opponents(value: object) -> tuple[object, ...]:
     named = tuple(value) if isinstance(value, list | tuple) else (value,)
-    if not named or not all(isinstance(one, str) and one for one in named):
+    if not named or not all(one and (isinstance(one, str | Ref) or callable(one)) for one in named):
         raise InvalidValue
-    return named
+    return tuple(one.path if isinstance(one, Ref) else one for one in named)
 
 
 def _metric(value: object) -> str:
@@ -111,7 +111,7 @@ RUN_TYPES: dict[str, ValueType] = {
     "frame_stack": optional(COUNT),
     **_each(FLAG, "agent_identity allow_nonfinite_obs"),
     "rank_kwarg": optional(matching("the name of an argument of the env", r"[^\W\d]\w*")),
-    **_each(ValueType("random, self, a saved run, or a list of those", _opponents), "opponent eval_opponent"),
+    **_each(ValueType("random, self, a rule, a run, or a list of those", _opponents), "opponent eval_opponent"),
     "action_mask": ValueType("auto, none, env:NAME, info:KEY, obs:KEY, fn:PATH or batch:PATH", _mask_source),
     "action_mask_format": choice("auto", "flags", "indices"),
     "on_empty_mask": choice("error", "allow_all", "end_episode"),

@@ -118,6 +118,9 @@ class Backend(ABC):
     has_workers = False
     """Whether its envs live in other processes, where `collect` lets them run ahead."""
 
+    seeds_each_env = True
+    """False if a reset takes one seed, and one set of options, for the whole batch."""
+
     counts_episodes = False
     """Whether it does a monitor's work itself, with no wrapper on the envs to show for it."""
 

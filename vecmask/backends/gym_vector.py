@@ -33,6 +33,7 @@ _CALIBRATION_STEPS = 20
 
 class GymVectorBackend(VectorisedBackend):
     has_invalid_rows = True
+    seeds_each_env = False
 
     def __init__(self, env: gym.vector.VectorEnv, config: BackendConfig) -> None:
         self.env, self.name, self.render_mode = env, config.recipe.source.target, env.render_mode

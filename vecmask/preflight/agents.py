@@ -54,4 +54,5 @@ def unequal_actions_are_masked(config: RunConfig, source: EnvSource, facts: EnvF
         yield Problem("--algo", what, f"Use --algo {config.algorithm.masked_twin}.")
 
 
-RULES = (settings_fit_the_api, opponents_exist, unequal_actions_are_masked)
+RULES_OF_PLAY = (settings_fit_the_api, opponents_exist)
+RULES = (*RULES_OF_PLAY, unequal_actions_are_masked)

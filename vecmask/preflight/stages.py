@@ -56,15 +56,20 @@ def preflight(
     return report
 
 
-def plan_to_play(config: RunConfig) -> Plan:
-    """A saved run's Plan, from the same probe as a new run's, less the rules on training."""
-    from vecmask.preflight import fit, planning
+def plan_to_play(config: RunConfig, strict: bool = False) -> Plan:
+    """A saved run's Plan, from the same probe as a new run's, less the rules on training.
+
+    :param strict: refuse all that the probe finds, for an env that may not be the one that the run knew
+    """
+    from vecmask.preflight import agents, fit, planning
 
     source, facts = _probe(Report(config), find_env(config.env, config.gym_packages, config.vec_env))
     problems = [*facts.problems, *fit.masked_algorithm_has_a_mask(config, facts)]
-    if problems and config.algorithm.masks and facts.observation is None:
+    if strict:
+        problems += Report(config).apply(agents.RULES_OF_PLAY, source, facts)
+    if problems and (strict or (config.algorithm.masks and facts.observation is None)):
         raise ConfigError(*problems)
-    return planning.make_plan(config, source, facts)
+    return replace(planning.make_plan(config, source, facts), warnings=tuple(facts.warnings))
 
 
 def look_up(config: RunConfig) -> Report:

@@ -24,7 +24,7 @@ from vecmask.envs.pettingzoo.aec import SELF
 from vecmask.envs.seeding import small_seed
 from vecmask.errors import NonFiniteUpdateError, VecmaskError, WorkerError, one_line
 from vecmask.evaluation.comparison import comparison_of, score_of
-from vecmask.evaluation.instances import FINAL
+from vecmask.evaluation.instances import FINAL, Instances
 from vecmask.evaluation.results import Measures
 from vecmask.runs import models
 from vecmask.runs.callback import Finished, TrainingCallback
@@ -38,9 +38,6 @@ from vecmask.runs.resuming import Resuming
 from vecmask.runs.signals import Stopped, StopSignals
 from vecmask.runs.writer import RunWriter
 from vecmask.vec.stack import build_stack
-
-_EVALUATION_SEED_OFFSET = 2**30
-"""For what an env draws when it is made. Each episode has a seed of its own."""
 
 
 @dataclass(frozen=True)
@@ -142,10 +139,9 @@ class _Run:
         )
         evaluator = None
         if config.eval_freq > 0:
-            eval_seed = small_seed(config.get("eval_seed", 0) + _EVALUATION_SEED_OFFSET)
             eval_env = self._open_stack(
                 config.n_eval_envs,
-                eval_seed,
+                Instances.of(config).env_seed,
                 evaluating=True,
                 vec_normalize=vec_normalize,
                 render_mode="rgb_array" if config.video else None,

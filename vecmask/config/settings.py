@@ -111,7 +111,9 @@ RUN_TYPES: dict[str, ValueType] = {
     "frame_stack": optional(COUNT),
     **_each(FLAG, "agent_identity allow_nonfinite_obs"),
     "rank_kwarg": optional(matching("the name of an argument of the env", r"[^\W\d]\w*")),
-    **_each(ValueType("random, self, a rule, a run, or a list of those", _opponents), "opponent eval_opponent"),
+    **_each(
+        ValueType("random, self, a rule, a run, or a list of those", _opponents), "opponent eval_opponent"
+    ),
     "action_mask": ValueType("auto, none, env:NAME, info:KEY, obs:KEY, fn:PATH or batch:PATH", _mask_source),
     "action_mask_format": choice("auto", "flags", "indices"),
     "on_empty_mask": choice("error", "allow_all", "end_episode"),

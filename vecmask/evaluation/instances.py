@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from vecmask.config.run_config import RunConfig
+from vecmask.envs.seeding import small_seed
 
 FINAL, CONFIRMATION, DEMONSTRATIONS = 1, 2, 3
 """The sets beside a run's own: for its final score, to confirm a study's best trials, and to imitate."""
@@ -36,6 +37,11 @@ class Instances:
     def others(self, held_out: int = FINAL) -> Self:
         """The score that picked a model flatters it. The user's own `options` stay."""
         return replace(self, held_out=held_out)
+
+    @property
+    def env_seed(self) -> int:
+        """For what an env draws when it is made."""
+        return small_seed(self.seed + 2**30)
 
     @cached_property
     def seeds(self) -> list[int]:

@@ -15,13 +15,20 @@ from vecmask.backends.streams import tolerate_closed_streams
 from vecmask.cli import output
 from vecmask.cli.argv import ArgparseLike
 from vecmask.cli.enjoy import enjoy
+from vecmask.cli.evaluate import evaluate
 from vecmask.cli.export import export
 from vecmask.cli.report import report
 from vecmask.cli.train import train
 from vecmask.errors import ConfigError, Problem, VecmaskError, without_passwords
 from vecmask.runs.signals import Stopped
 
-COMMANDS: dict[str, Callable[..., int]] = {"train": train, "enjoy": enjoy, "report": report, "export": export}
+COMMANDS: dict[str, Callable[..., int]] = {
+    "train": train,
+    "enjoy": enjoy,
+    "evaluate": evaluate,
+    "report": report,
+    "export": export,
+}
 FAILED, REFUSED = 1, 2
 
 

@@ -26,7 +26,7 @@ def enjoy(
     deterministic: bool = how(False, "Take the likeliest action, on Atari too.", "--deterministic"),
     stochastic: bool = how(False, "Sample actions.", "--stochastic"),
     seed: int = how(0, "The seed of the envs and the sampling."),
-    opponent: str | None = how(None, "In a turn-based game: random, or a saved run.", metavar="WHO"),
+    opponent: str | None = how(None, "In a turn-based game: random, a rule or a saved run.", metavar="WHO"),
     env_kwargs: list[str] | None = how(None, "Arguments of the env, over the run's.", **PAIRS),
     gym_packages: list[str] | None = how(None, "Modules that register envs.", metavar="MODULE..."),
     device: str = how("auto", "auto, cpu, cuda...", metavar="NAME"),

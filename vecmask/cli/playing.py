@@ -74,7 +74,7 @@ def _play(flags: SimpleNamespace, run: SavedRun, plan: Plan, path: Path) -> tupl
     from stable_baselines3.common.utils import set_random_seed
 
     from vecmask.evaluation.players import seat
-    from vecmask.evaluation.playing import evaluate, play
+    from vecmask.evaluation.playing import play, play_episodes
     from vecmask.evaluation.results import Evaluation
     from vecmask.runs.loading import open_with_envs
     from vecmask.runs.opponents import opponents_named
@@ -119,13 +119,15 @@ def _play(flags: SimpleNamespace, run: SavedRun, plan: Plan, path: Path) -> tupl
             shown += 1
             say(f"  episode {shown}: reward {episode.reward:,.2f}, {episode.length} steps")
 
+    metrics = plan.config.metrics
     share = math.ceil(flags.n_episodes / flags.n_envs) if flags.n_episodes else math.inf
     with closing(venv), bar, filming(venv, video, share) as stage, suppress(KeyboardInterrupt), first_step:
         if watched and venv.render_mode:
             first_step.enter_context(_window_errors())
         if flags.n_episodes:
-            return evaluate(model, stage, flags.n_episodes, deterministic, on_step=on_step), False
-        steps = chain.from_iterable(map(play, repeat(seat(model, stage, deterministic, may_run_ahead=False))))
+            return play_episodes(model, stage, flags.n_episodes, deterministic, metrics, on_step), False
+        place = seat(model, stage, deterministic, may_run_ahead=False)
+        steps = chain.from_iterable(map(play, repeat(place), repeat(metrics)))
         for episodes, illegal, _ in islice(steps, flags.n_timesteps):
             result.episodes += episodes
             result.illegal_actions += len(illegal)
@@ -148,9 +150,12 @@ def _window_errors() -> Iterator[None]:
 
 
 def _report(flags: SimpleNamespace, result: "Evaluation", interrupted: bool, counted: bool = True) -> int:
+    from vecmask.cli import scores
+    from vecmask.evaluation.comparison import summary_of
+
     summary: dict[str, Any] = {
         "episodes": len(result.episodes),
-        "mean_reward": result.mean_reward if math.isfinite(result.mean_reward) else None,
+        **summary_of(result.measures),
         "std_reward": result.std_reward if math.isfinite(result.std_reward) else None,
         "illegal_actions": result.illegal_actions if counted else None,
     }
@@ -162,8 +167,9 @@ def _report(flags: SimpleNamespace, result: "Evaluation", interrupted: bool, cou
         say(f"{len(result.episodes)} Episodes")
         say(f"Mean reward: {result.mean_reward:.2f} +/- {result.std_reward:.2f}")
         say(f"Mean episode length: {result.lengths.mean():.2f} +/- {result.lengths.std():.2f}")
-        for seat, counts in result.by_seat.items():
-            say(f"As {seat}: " + ", ".join(f"{count} {name}" for name, count in counts.items()))
+        say(f"With 95% intervals: {scores.means(result.measures)}")
+        for line in scores.seats(result):
+            say(f"As {line}")
         if result.successes:
             say(f"Success rate: {sum(result.successes) / len(result.successes):.2%}")
     if flags.verbose and counted:

@@ -6,7 +6,7 @@ import numpy as np
 
 from vecmask.config.objective import Objective
 from vecmask.evaluation.comparison import Paired
-from vecmask.evaluation.results import Measures
+from vecmask.evaluation.results import Evaluation, Measures
 from vecmask.evaluation.statistics import Estimate, mean_of
 
 
@@ -19,6 +19,11 @@ def _mean(values: np.ndarray) -> str:
 
 def means(measures: Measures) -> str:
     return ", ".join(f"{name} {_mean(values)}" for name, values in measures.items())
+
+
+def seats(result: Evaluation) -> Iterator[str]:
+    for seat, counts in result.by_seat.items():
+        yield f"{seat}: " + ", ".join(f"{count} {name}" for name, count in counts.items())
 
 
 def table(players: Mapping[str, Measures]) -> Iterator[str]:

@@ -2,20 +2,24 @@
 
 import copy
 import inspect
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from vecmask.config.references import Ref, as_json, load_refs
-from vecmask.errors import RuleError, shown, with_source_line
+from vecmask.errors import Problem, RuleError, did_you_mean, shown, with_source_line
 from vecmask.masks.layout import MaskLayout, is_maskable
 from vecmask.nested import Obs
 
 RANDOM = "random"
+
+_FILE_SUFFIX = re.compile(r"\.(zip|py)(:|$)")
 
 Move = Callable[[Obs, np.ndarray | None], Any]
 """Takes one observation as the env gives it and its mask as flags, and gives the env's own action."""
@@ -35,6 +39,30 @@ class Rule:
     """`function(obs, mask)`, or its import path. One with a parameter named `env` gets that too."""
 
     function: Callable[..., Any] | Ref
+
+    @classmethod
+    def named(cls, name: str | Callable[..., Any], cwd: str) -> "Rule | None":
+        """None if the name is no import path, or is also that of a file or a folder."""
+        if callable(name):
+            return cls(name)
+        words = re.split("[.:]", name)
+        is_path = len(words) > 1 and all(map(str.isidentifier, words)) and not _FILE_SUFFIX.search(name)
+        return cls(Ref(name)) if is_path and not Path(cwd, name).exists() else None
+
+    def problems(self, where: str) -> Iterator[Problem]:
+        """What shows before any move. It imports the rule."""
+        try:
+            function = load_refs(self.function)
+        except (Exception, SystemExit) as error:
+            what = f"the rule {self.name} cannot be imported: {with_source_line(error)}"
+            near = did_you_mean(getattr(error, "name", ""), dir(getattr(error, "obj", None)))
+            yield Problem(where, what, near or "Check the path, or run from the folder that holds it.")
+            return
+        try:
+            inspect.signature(function).bind("obs", "mask", **{"env": None} if self.takes_env else {})
+        except (TypeError, ValueError) as error:
+            what = f"{self.name} cannot be called as a rule: {error}."
+            yield Problem(where, what, "Name a function of (obs, mask), or of (obs, mask, env).")
 
     @property
     def name(self) -> str:

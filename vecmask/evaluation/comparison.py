@@ -1,14 +1,17 @@
 """Compare players on the same instances, episode by episode. Pairing takes out the instances' own spread."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from vecmask.config.objective import REWARD, Objective
-from vecmask.evaluation.results import Measures
+from vecmask.evaluation.results import Evaluation, Measures
 from vecmask.evaluation.statistics import Estimate, mean_of
+
+_COLUMNS = ("player", "episode", "seed", "length", "success", "seat", "outcome", "cut_off")
 
 
 def score_of(measures: Mapping[str, Any], objective: Objective) -> float:
@@ -69,6 +72,50 @@ def comparison_of(players: Mapping[str, Measures], objective: Objective) -> dict
         for name, own in players.items()
     ]
     return {"objective": str(objective), "n_episodes": len(first[REWARD]), "players": rows}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Players' evaluations on the same instances, by name."""
+
+    players: Mapping[str, Evaluation]
+    objective: Objective
+
+    @property
+    def measures(self) -> dict[str, Measures]:
+        return {name: own.measures for name, own in self.players.items()}
+
+    def as_json(self) -> dict[str, Any]:
+        result = comparison_of(self.measures, self.objective)
+        for row, own in zip(result["players"], self.players.values(), strict=True):
+            row |= {"illegal_actions": own.illegal_actions} | (
+                {"by_seat": own.by_seat} if own.by_seat else {}
+            )
+            row["episodes"] = list(_episodes_of(own))
+        return result
+
+    def rows(self) -> list[dict[str, Any]]:
+        """One for each player and episode. A metric with the name of another column gets a prefix."""
+        rows = []
+        for name, own in self.players.items():
+            for episode in _episodes_of(own):
+                metrics = episode.pop("metrics")
+                columns = {f"metrics/{key}" if key in _COLUMNS else key: one for key, one in metrics.items()}
+                rows.append({"player": name, **episode, **columns})
+        return rows
+
+
+def _episodes_of(result: Evaluation) -> Iterator[dict[str, Any]]:
+    for number, one in enumerate(result.episodes):
+        row = {"episode": number, "seed": one.seed, "reward": _finite(one.reward), "length": one.length}
+        rare = {
+            "success": one.success,
+            "seat": one.seat,
+            "outcome": one.outcome,
+            "cut_off": one.cut_off or None,
+        }
+        metrics = {name: _finite(value) for name, value in one.metrics.items()}
+        yield {**row, "metrics": metrics, **{key: value for key, value in rare.items() if value is not None}}
 
 
 def _finite(value: float | None) -> float | None:

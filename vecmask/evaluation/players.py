@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from itertools import count
 from typing import Any, Protocol, TypeAlias
 
@@ -15,15 +16,24 @@ from vecmask.backends.base import RolloutActor
 from vecmask.backends.vectorised import VectorisedBackend
 from vecmask.config.references import Ref
 from vecmask.envs.rules import RANDOM, Rule
+from vecmask.envs.seeding import seed_global_generators
 from vecmask.errors import ConfigError, Problem, shown
 from vecmask.evaluation.rule_actor import RuleActor
 from vecmask.kernels.actor import GREEDY
-from vecmask.nested import Obs
+from vecmask.nested import Obs, take
 from vecmask.vec import ahead
 from vecmask.vec.adapter import BackendVecEnv
 from vecmask.vec.masker import mask_getter
 
-Player: TypeAlias = acting.Player | Callable[..., Any] | Rule | Ref | str
+
+@dataclass(frozen=True)
+class SeededByEpisode:
+    """A model whose samples depend on the episode's seed, not on the layout. It samples row by row."""
+
+    model: acting.Player
+
+
+Player: TypeAlias = acting.Player | SeededByEpisode | Callable[..., Any] | Rule | Ref | str
 """Anything with SB3's `predict`, a rule or its `Ref`, or "random"."""
 
 Act: TypeAlias = Callable[[Obs, np.ndarray | None, np.ndarray], np.ndarray]
@@ -40,6 +50,12 @@ class Seat(Protocol):
 
 
 def seat(player: Player, venv: VecEnv, deterministic: bool, may_run_ahead: bool) -> Seat:
+    if isinstance(player, SeededByEpisode):
+        return (
+            seat(player.model, venv, True, may_run_ahead)
+            if deterministic
+            else _SamplingSeat(player.model, venv)
+        )
     if hasattr(player, "predict"):
         return _ModelSeat(player, venv, deterministic, may_run_ahead)
     if isinstance(player, Rule):
@@ -78,6 +94,25 @@ class _ModelSeat:
             seed = GREEDY if self._deterministic else draw_seed()
             return _in_the_workers(venv, ahead.actor_under(venv, policy, obs, seed, model.takes_masks))
         return nullcontext(acting.Actor(model, self._deterministic).act)
+
+
+class _SamplingSeat:
+    def __init__(self, model: Any, venv: VecEnv) -> None:
+        self.venv, self._model = venv, model
+
+    def acting(self, obs: Obs, luck: list[list[Any]]) -> AbstractContextManager[Act]:
+        actors, seeds = [acting.Actor(self._model, deterministic=False) for _ in luck], list(map(iter, luck))
+        streams: dict[int, np.random.Generator] = {}
+
+        def sample(row: int, obs: Obs, masks: np.ndarray | None, starts: np.ndarray) -> np.ndarray:
+            if starts[row] and ((seed := next(seeds[row], None)) is not None or row not in streams):
+                streams[row] = np.random.default_rng(seed)
+            # SB3 samples from the global generators, and a Q-learner explores with its space's.
+            seed_global_generators(draw := int(streams[row].integers(2**31)))
+            self._model.action_space.seed(draw)
+            return actors[row].act(take(obs, [row]), None if masks is None else masks[[row]], starts[[row]])
+
+        return nullcontext(lambda *step: np.concatenate([sample(row, *step) for row in range(len(luck))]))
 
 
 class _RuleSeat:

@@ -118,7 +118,14 @@ class _Dealer:
     def __init__(self, venv: VecEnv, count: int, instances: Instances | None) -> None:
         self._venv, self._instances, self._slots = venv, instances, _slots_per_env(venv)
         n_envs = venv.num_envs // self._slots
-        self._left = [list(range(index, count, n_envs)) for index in range(n_envs)]
+        bottom = venv.unwrapped
+        shares_a_reset = isinstance(bottom, BackendVecEnv) and not bottom.backend.seeds_each_env
+        n_dealt = (
+            1 if shares_a_reset and instances and instances.options else n_envs
+        )  # All get env 0's options.
+        self._left = [
+            list(range(index, count, n_dealt)) if index < n_dealt else [] for index in range(n_envs)
+        ]
         self._restarts: Sequence[Any] = getattr(venv.unwrapped, "restarts", ())
         self._n_restarts, self._failures = len(self._restarts), Counter[int]()
         self.hands: list[int] = []

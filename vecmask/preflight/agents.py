@@ -6,6 +6,7 @@ from pathlib import Path
 from vecmask.config.plan import EnvSource
 from vecmask.config.run_config import RunConfig
 from vecmask.envs.pettingzoo.spaces import unequal_choices
+from vecmask.envs.rules import Rule
 from vecmask.errors import Problem, did_you_mean
 from vecmask.preflight.facts import EnvFacts
 
@@ -41,9 +42,12 @@ def opponents_exist(config: RunConfig, source: EnvSource, facts: EnvFacts) -> It
         for name in config.get(key, ()):
             if name == "self" and key == "eval_opponent":
                 what = "eval_opponent: a score against itself says nothing."
-                yield Problem(config.where(key), what, "Use random, or a saved run.")
+                yield Problem(config.where(key), what, "Use random, a rule or a saved run.")
+            elif rule := Rule.named(name, config.cwd):
+                yield from rule.problems(config.where(key))
             elif name not in ("random", "self") and not Path(config.locate(name)).exists():
-                fix = did_you_mean(name, ("random", "self"), "Give random, self, or a run's folder or model.")
+                otherwise = "Give random, self, a rule such as pkg.rules.greedy, or a run's folder or model."
+                fix = did_you_mean(name, ("random", "self"), otherwise)
                 yield Problem(config.where(key), f"{key}: {name} does not exist.", fix)
 
 

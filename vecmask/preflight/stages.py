@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from vecmask.backends.build import find_env
 from vecmask.config.algorithms import ALGORITHMS
 from vecmask.config.backends import is_vectorised
-from vecmask.config.entries import find_entry, is_shipped
+from vecmask.config.entries import Entry, find_entry, is_shipped
 from vecmask.config.plan import EnvSource, Plan
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, Problem
@@ -80,19 +80,22 @@ def look_up(config: RunConfig) -> Report:
     return report
 
 
+def entry_of(config: RunConfig, source: EnvSource | None) -> Entry:
+    names = [config.env, config.env.rpartition(":")[2], source.target if source else config.env]
+    is_atari = source is not None and source.is_atari
+    prefix = f"{config.vec_env}/" * is_vectorised(config.vec_env)
+    conf_file = config.conf_file and config.locate(config.conf_file)
+    return find_entry(config.algo, names, conf_file, is_atari, prefix)
+
+
 def _check_settings(report: Report, source: EnvSource | None) -> None:
     config = report.config
-    if config.entry is None:
-        names = [config.env, config.env.rpartition(":")[2], source.target if source else config.env]
-        is_atari = source is not None and source.is_atari
-        prefix = f"{config.vec_env}/" * is_vectorised(config.vec_env)
-        conf_file = config.conf_file and config.locate(config.conf_file)
-        if entry := report.attempt(find_entry, config.algo, names, conf_file, is_atari, prefix):
-            tuned = entry.settings
-            overrides = {key: replace(new, overridden=tuned.get(key)) for key, new in config.settings.items()}
-            report.config = replace(config, settings=tuned | overrides, entry=f"{entry.file}, {entry.name}")
-            report.problems += entry.problems
-            report.notes += [entry.note] if entry.note else []
+    if config.entry is None and (entry := report.attempt(entry_of, config, source)):
+        tuned = entry.settings
+        overrides = {key: replace(new, overridden=tuned.get(key)) for key, new in config.settings.items()}
+        report.config = replace(config, settings=tuned | overrides, entry=f"{entry.file}, {entry.name}")
+        report.problems += entry.problems
+        report.notes += [entry.note] if entry.note else []
     report.config = with_eval_episodes(with_entry_of_its_run(report.config))
     report.repair(legacy.REPAIRS)
     report.problems += report.config.invalid_settings

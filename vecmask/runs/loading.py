@@ -1,13 +1,18 @@
 """Open a run's model: as an `Agent` with no env, or together with its env stack."""
 
+import base64
+import json
+import zipfile
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
 from vecmask.algos.agent import Agent
-from vecmask.algos.build import load_to_act
+from vecmask.algos.build import load_to_act, model_class
+from vecmask.config.algorithms import ALGORITHMS, Algorithm
 from vecmask.config.plan import Plan
 from vecmask.config.references import as_json
 from vecmask.config.run_config import RunConfig
@@ -16,7 +21,7 @@ from vecmask.envs.pettingzoo.spaces import AgentSpaces
 from vecmask.envs.shapes import same_shapes
 from vecmask.errors import ConfigError, Problem, WorkerError
 from vecmask.nested import parts
-from vecmask.runs.damage import read_pickle
+from vecmask.runs.damage import read_pickle, reading
 from vecmask.runs.models import required_vec_normalize
 from vecmask.runs.record import AGENTS_FILE, SPACES_FILE
 from vecmask.runs.saved import SavedRun
@@ -69,8 +74,11 @@ def open_with_envs(
     where = "--env-kwargs" if plan.config.get("env_kwargs") else "--env"
     try:
         venv = build_stack(plan, plan.n_envs, seed, evaluating=True, **stack_options)
-    except (WorkerError, AssertionError) as error:
-        what = f"the env cannot be made: {getattr(error, 'cause', error)}."
+    except (AssertionError, ValueError) as error:  # Statistics refuse a layer of another shape.
+        what = f"the env does not fit what the agent was trained on: {str(error).rstrip('.')}."
+        raise ConfigError(Problem(where, what, "Play it on the env that it knows.")) from error
+    except WorkerError as error:
+        what = f"the env cannot be made: {error.cause}."
         raise ConfigError(Problem(where, what, "Check its arguments, or pass --no-render.")) from error
     if not same_shapes(venv, model):
         venv.close()
@@ -80,6 +88,24 @@ def open_with_envs(
         )
         raise ConfigError(Problem(where, what, "Play it on the env that it knows."))
     return model, venv
+
+
+def algorithm_of(path: Path) -> str:
+    """That of a file from `model.save()`, which does not name it. Its policy and its attributes tell."""
+    with reading(path, "Give a file that model.save() wrote."), zipfile.ZipFile(path) as archive:
+        data = json.loads(archive.read("data"))
+        policy = cloudpickle.loads(base64.b64decode(data["policy_class"][":serialized:"]))
+
+    def fit(row: Algorithm) -> tuple[int, int, int]:
+        built_in = model_class(RunConfig(row.name)).policy_aliases.values()
+        nearest = max((len(cls.__mro__) for cls in built_in if issubclass(policy, cls)), default=0)
+        names = set(row.parameters.split())
+        return nearest, -len(names - data.keys()), len(names)
+
+    if not fit(row := max(ALGORITHMS.values(), key=fit))[0]:
+        what = f"has a {policy.__name__}, from which its algorithm cannot be told."
+        raise ConfigError(Problem(str(path), what, "Name that with --algo."))
+    return row.name
 
 
 def frames_in(config: RunConfig) -> int:

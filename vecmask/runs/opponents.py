@@ -1,4 +1,4 @@
-"""The opponents of a turn-based game: saved runs, and the pool of the learner's own snapshots."""
+"""The opponents of a turn-based game: rules, saved runs, and the pool of the learner's own snapshots."""
 
 import io
 import pickle
@@ -22,7 +22,7 @@ from vecmask.config.run_config import RunConfig
 from vecmask.envs.adapting import SpaceAdapter
 from vecmask.envs.pettingzoo.aec import SELF, Opponent, Player
 from vecmask.envs.pettingzoo.spaces import AgentSpaces
-from vecmask.envs.rules import RANDOM
+from vecmask.envs.rules import RANDOM, Rule
 from vecmask.envs.shapes import same_shapes
 from vecmask.errors import ConfigError, Problem
 from vecmask.masks.layout import MaskLayout, is_maskable
@@ -97,9 +97,15 @@ def _shared(data: dict[str, Any]) -> Snapshot:
 
 
 def opponents_named(names: Sequence[str], plan: Plan, where: str = "opponent") -> list[str | Opponent]:
-    return [
-        name if name in (RANDOM, SELF) else _saved(plan.config.locate(name), plan, where) for name in names
-    ]
+    return [name if name in (RANDOM, SELF) else _opponent(name, plan, where) for name in names]
+
+
+def _opponent(name: str, plan: Plan, where: str) -> Opponent:
+    if (rule := Rule.named(name, plan.config.cwd)) is None:
+        return _saved(plan.config.locate(name), plan, where)
+    if problems := list(rule.problems(where)):
+        raise ConfigError(*problems)
+    return rule
 
 
 def _saved(path: str, plan: Plan, where: str) -> Snapshot:

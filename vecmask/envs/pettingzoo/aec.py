@@ -8,7 +8,7 @@ import numpy as np
 from vecmask.envs.info_keys import GAME_RESULT
 from vecmask.envs.pettingzoo.adapter import PettingZooToGym
 from vecmask.envs.pettingzoo.spaces import AgentSpaces
-from vecmask.envs.rules import RANDOM, at_random
+from vecmask.envs.rules import RANDOM, Rule, at_random
 from vecmask.envs.shapes import check_fit
 from vecmask.masks.faults import DeadEnd
 from vecmask.masks.options import MaskOptions
@@ -17,8 +17,8 @@ from vecmask.nested import Obs
 Player = Callable[[Any, np.ndarray | None], Any]
 """Plays one seat of one game. It takes that agent's observation and mask, and gives its action."""
 
-Opponent = Callable[[Any, np.random.Generator], Player]
-"""Makes a player for the named agent. It is pickled on its way to a worker."""
+Opponent = Callable[[Any, np.random.Generator], Player] | Rule
+"""A rule, or what makes a player for the named agent. It is pickled on its way to a worker."""
 
 SELF = "self"
 _MAX_RESETS = 1000
@@ -107,8 +107,13 @@ class AECToGym(PettingZooToGym):
 
     def _move(self, agent: Any, obs: Any, info: dict[str, Any]) -> Any:
         if agent not in self._players:
-            self._players[agent] = self._draw_opponent()(agent, self.np_random)
+            self._players[agent] = self._seated(self._draw_opponent(), agent)
         return self._players[agent](obs, self._mask_of(agent, obs, info))
+
+    def _seated(self, opponent: Opponent, agent: Any) -> Player:
+        if isinstance(opponent, Rule):
+            return opponent.on(self._shared.action_spaces[agent], self.game.unwrapped)
+        return opponent(agent, self.np_random)
 
     def _draw_opponent(self) -> Opponent:
         rng, pool = self.np_random, self._opponent_pool
@@ -116,7 +121,7 @@ class AECToGym(PettingZooToGym):
         if opponent == SELF and pool:
             # The newest half the time. The older ones keep the learner from going round in circles.
             return pool[-1] if rng.random() < 0.5 else pool[rng.integers(len(pool))]
-        return opponent if callable(opponent) else self._at_random
+        return self._at_random if isinstance(opponent, str) else opponent
 
     def _at_random(self, agent: Any, rng: np.random.Generator) -> Player:
         return at_random(self._shared.action_spaces[agent], rng)

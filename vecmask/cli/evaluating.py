@@ -1,0 +1,87 @@
+"""Carry out `vecmask evaluate`."""
+
+from contextlib import nullcontext
+from dataclasses import fields
+from pathlib import Path
+from types import SimpleNamespace
+from typing import TYPE_CHECKING
+
+from vecmask.cli import output, scores
+from vecmask.cli.output import say
+from vecmask.cli.progress import Display
+from vecmask.config.comparison_config import ComparisonConfig
+from vecmask.config.overrides import read_pairs
+from vecmask.config.settings import Setting
+from vecmask.errors import ConfigError, Problem
+from vecmask.preflight.flags import file_can_be_written
+from vecmask.preflight.players import plan_comparison
+from vecmask.results.tables import write_csv
+
+if TYPE_CHECKING:
+    from vecmask.evaluation.comparison import Comparison
+
+
+def _config_from(flags: SimpleNamespace) -> ComparisonConfig:
+    overrides, problems = read_pairs(flags.hyperparams or (), "-params")
+    env_kwargs, env_problems = read_pairs(flags.env_kwargs or (), "--env-kwargs")
+    if flags.csv is not None:
+        problems += file_can_be_written("--csv", Path(flags.csv), (".csv",))
+    if flags.deterministic and flags.stochastic:
+        problems.append(Problem("--stochastic", "is the opposite of --deterministic.", "Keep one."))
+    if problems := problems + env_problems:
+        raise ConfigError(*problems)
+    settings = {key: Setting(value, "-params") for key, value in overrides.items()}
+    if flags.opponent:
+        settings["eval_opponent"] = Setting(flags.opponent, "--opponent")
+    if flags.deterministic or flags.stochastic:
+        settings["eval_deterministic"] = Setting(flags.deterministic, "--deterministic")
+    plain = {
+        one.name: getattr(flags, one.name) for one in fields(ComparisonConfig) if one.name in vars(flags)
+    }
+    plain |= {"settings": settings, "env_kwargs": env_kwargs, "gym_packages": tuple(flags.gym_packages or ())}
+    return ComparisonConfig(**plain)
+
+
+def run_evaluation(flags: SimpleNamespace) -> int:
+    if flags.as_json:
+        output.reserve_stdout()
+    config = _config_from(flags)
+    plan = plan_comparison(config)
+    from vecmask.runs.comparing import compare
+
+    for note in plan.notes:
+        say(f"note: {note}", "yellow")
+    output.show_problems(plan.warnings, "warning: ", "yellow")
+    display = _Display(plan.config.with_values({"n_timesteps": plan.instances.count}), force_bar=False)
+    with display.bar or nullcontext():
+        result = compare(plan, display)
+    if flags.verbose:
+        which = "episodes of eval_options" if plan.instances.options else "held-out instances"
+        say(f"{plan.config.env}, on {plan.instances.count:,} {which}, with 95% intervals:", "bold")
+        _show(result)
+    if flags.csv is not None:
+        write_csv(Path(config.cwd, flags.csv), result.rows())
+    if flags.as_json:
+        output.print_json(result.as_json())
+    return 0
+
+
+class _Display(Display):
+    """Its bar counts a player's episodes."""
+
+    def evaluating(self, player: str, done: int, total: int, seconds: float) -> None:
+        if self.bar is not None:
+            self.bar.update(self._task, completed=done)
+        super().evaluating(player, done, total, seconds)
+
+
+def _show(result: "Comparison") -> None:
+    for line in scores.comparison(result.measures, result.objective):
+        say(f"  {line}")
+    for name, own in result.players.items():
+        for line in scores.seats(own):
+            say(f"  {name} as {line}")
+        if own.successes:
+            say(f"  {name} succeeds in {sum(own.successes)} of {len(own.successes)} episodes.")
+        if own.illegal_actions:
+            say(f"  {name} took {own.illegal_actions:,} actions that the mask forbade.", "yellow")

@@ -31,6 +31,7 @@ RESULTS = {
     "backends.md": ("(4, 6)", "logs/ppo_mask/Knapsack-v1_1/Knapsack-v1.zip"),
     "tuning.md": ("2 of 2 seeds finished", "logs/ppo_mask/studies/taxi/best.yml"),
     "multi-agent.md": ("As player_1", "logs/ppo/mpe-simple_spread-v4_1/run.json"),
+    "evaluation.md": ("wmdd beats examples.one_machine.edd by 1.29 [1.02, 1.55]", "one_machine.yml"),
     "results.md": ("agrees with torch", "report.html"),
 }
 

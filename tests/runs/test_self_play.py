@@ -1,11 +1,13 @@
 import json
+import re
 from collections import Counter
 
 import numpy as np
 import pytest
 
-from tests.helpers import SMALL, check, enjoy, finish, run, text_of, train
+from tests.helpers import ROOT, SMALL, check, command, enjoy, finish, run, text_of, train
 from vecmask.envs.pettingzoo.aec import AECToGym
+from vecmask.errors import RuleError
 from vecmask.masks.options import MaskOptions
 from vecmask.runs import models
 from vecmask.runs.listener import ProgressListener
@@ -151,3 +153,63 @@ def test_a_snapshot_that_was_trained_without_masks_obeys_them(algo, actions):
     for _ in range(20):
         obs, reward, *_ = env.step(play(obs, env.action_masks()))  # It raises at an illegal action.
         assert reward == 1
+
+
+RULES = """\
+import sys
+
+def first(obs, mask, env):
+    assert "torch" not in sys.modules
+    assert (env.observe(env.agent_selection)["observation"] == obs["observation"]).all()
+    open("moved", "w").close()
+    return mask.argmax()
+"""
+
+
+@pytest.mark.slow
+def test_a_rule_is_an_opponent_in_workers_that_load_no_torch(tmp_path):
+    (tmp_path / "rules.py").write_text(RULES)
+    flags = "-n 64 --eval-freq 64 --vec-env subproc -params n_envs:2 opponent:[random,rules.first]"
+    done = run(
+        ROOT / "train.py", TICTACTOE, flags, SMALL, "eval_opponent:rules:first", cwd=tmp_path, fresh=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert "against random or rules.first; evaluated against rules:first" in done.stdout
+    assert (tmp_path / "moved").exists()
+
+
+def first_free(obs, mask):
+    return mask.argmax()
+
+
+def centre(obs, mask):
+    return 4
+
+
+def broken(obs, mask):
+    return obs["board"]
+
+
+def test_whoever_opens_wins_when_both_take_the_first_free_square(capsys):
+    rule = f"{__name__}.first_free"
+    flags = "--env classic/tictactoe-v3 --n-envs 1 --n-episodes 12 --opponent"
+    said = command(capsys, "evaluate", rule, flags, rule)[1]
+    assert re.search(r"as player_1: [1-9]\d* wins, 0 draws, 0 losses\n.* as player_2: 0 wins, 0 draws", said)
+
+
+@pytest.mark.parametrize(
+    ("rule", "what"), [("centre", "picked 4, and the mask"), ("broken", "raised KeyError")]
+)
+def test_a_rule_that_fails_as_an_opponent_is_named(tmp_path, rule, what):
+    job = TICTACTOE, "--vec-env dummy -n 64 -f", tmp_path, "-params n_envs:1", SMALL
+    with pytest.raises(RuleError, match=f"the rule {__name__}.{rule} {what}"):
+        finish(*job, f"opponent:{__name__}.{rule}")
+
+
+def test_preflight_names_an_opponent_that_cannot_be_imported():
+    said = text_of(
+        check(TICTACTOE, f"-params opponent:[self,{__name__}.center] eval_opponent:gone.zip").problems
+    )
+    assert f"the rule {__name__}.center cannot be imported" in said
+    assert "Did you mean centre?" in said
+    assert "gone.zip does not exist" in said

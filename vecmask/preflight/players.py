@@ -59,12 +59,7 @@ def plan_comparison(asked: ComparisonConfig) -> ComparisonPlan:
 
     for_rules = cache(partial(_plan_of_rules, shared, first))
     pairs = [
-        (
-            one,
-            plan_to_play(_own_config(one, shared, given, asked.algo), strict=True)
-            if one.model
-            else for_rules(),
-        )
+        (one, _plan_of_model(one, shared, given, asked.algo) if one.model else for_rules())
         for one in entrants
     ]
     notes = (*_notes_on_instances(pairs[0][1], instances), *_notes_on_preprocessing(pairs, shared, first))
@@ -177,17 +172,31 @@ def _with_layout(config: RunConfig, asked: ComparisonConfig, first: SavedRun | N
     )
 
 
-def _own_config(entrant: Entrant, shared: RunConfig, given: Settings, algo: str | None) -> RunConfig:
-    """The shared env, under the layers that make a model's observations what they were in its training."""
+def _plan_of_model(entrant: Entrant, shared: RunConfig, given: Settings, algo: str | None) -> Plan:
     assert entrant.model is not None
-    if (run := entrant.run) is None:
-        from vecmask.runs.loading import algorithm_of
+    if entrant.run or algo:
+        names = [entrant.run.config.algo if entrant.run else str(algo)]
+    else:
+        from vecmask.runs.loading import algorithms_of
 
-        config = replace(shared, algo=algo or algorithm_of(entrant.model), learner="auto", keeps_boxes=False)
+        names = algorithms_of(entrant.model)
+    plan = plan_to_play(_own_config(entrant, shared, given, names[0]), strict=True)
+    if len(names) == 1 or plan.env_mask[0] == "none":
+        return plan
+    what = f"may be of {' or '.join(names)}, whose files are alike. It plays under the env's mask."
+    warning = Problem(entrant.name, what, f"--algo {names[0]} plays it without.")
+    plan = plan_to_play(_own_config(entrant, shared, given, names[1]), strict=True)
+    return replace(plan, warnings=(*plan.warnings, warning))
+
+
+def _own_config(entrant: Entrant, shared: RunConfig, given: Settings, algo: str) -> RunConfig:
+    """The shared env, under the layers that make a model's observations what they were in its training."""
+    if (run := entrant.run) is None:
+        config = replace(shared, algo=algo, learner="auto", keeps_boxes=False)
         own, keys = given, [*_PREPROCESSING]
     else:
         played = run.config_to_play(1, {}, ())
-        config = replace(shared, algo=played.algo, learner=played.learner, keeps_boxes=played.keeps_boxes)
+        config = replace(shared, algo=algo, learner=played.learner, keeps_boxes=played.keeps_boxes)
         own, keys = dict(played.settings), [*_PREPROCESSING, *(key for key in _WRAPPERS if key not in given)]
         if any(_differ(played, shared, key) for key in _WRAPPERS if key in keys):  # One may make the mask.
             keys += [key for key in _MASK if key not in given]

@@ -90,22 +90,28 @@ def open_with_envs(
     return model, venv
 
 
-def algorithm_of(path: Path) -> str:
-    """That of a file from `model.save()`, which does not name it. Its policy and its attributes tell."""
+def algorithms_of(path: Path) -> list[str]:
+    """The algorithm of a file from `model.save()`, by its policy and its attributes: the file names none.
+
+    Where a masked twin writes the very same file, that comes second.
+    """
     with reading(path, "Give a file that model.save() wrote."), zipfile.ZipFile(path) as archive:
         data = json.loads(archive.read("data"))
         policy = cloudpickle.loads(base64.b64decode(data["policy_class"][":serialized:"]))
+    stored = {name.lstrip("_") for name in data}
 
-    def fit(row: Algorithm) -> tuple[int, int, int]:
+    def fit(row: Algorithm) -> tuple[int, int]:
         built_in = model_class(RunConfig(row.name)).policy_aliases.values()
         nearest = max((len(cls.__mro__) for cls in built_in if issubclass(policy, cls)), default=0)
-        names = set(row.parameters.split())
-        return nearest, -len(names - data.keys()), len(names)
+        return nearest, -len(set(row.parameters.split()) - stored)
 
-    if not fit(row := max(ALGORITHMS.values(), key=fit))[0]:
+    row = max(ALGORITHMS.values(), key=lambda row: (fit(row), len(row.parameters.split())))
+    if not fit(row)[0]:
         what = f"has a {policy.__name__}, from which its algorithm cannot be told."
         raise ConfigError(Problem(str(path), what, "Name that with --algo."))
-    return row.name
+    if row.masks or fit(twin := ALGORITHMS[row.masked_twin]) != fit(row):
+        return [row.name]
+    return [row.name, twin.name] if all(map(row.takes, twin.parameters.split())) else [twin.name]
 
 
 def frames_in(config: RunConfig) -> int:

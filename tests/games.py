@@ -106,3 +106,17 @@ class Script(AECEnv):
         self.terminations = dict.fromkeys("ab", is_over)
         self.agent_selection = mover if is_over else self.turns[self.moves]
         self._accumulate_rewards()
+
+
+class Leavers(Shifts):
+    """One agent leaves early. Any action is legal, and is its own reward."""
+
+    def __init__(self):
+        super().__init__([(0, 2, "terminated"), (0, 9, "terminated")])
+
+    def _observe(self, agents):
+        return super()._observe(agents)[0], {agent: {} for agent in agents}
+
+    def step(self, actions):
+        obs, rewards, *rest = super().step(dict.fromkeys(actions, self.steps % 2))
+        return obs, {agent: float(actions[agent]) for agent in rewards}, *rest

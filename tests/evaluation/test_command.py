@@ -169,6 +169,7 @@ def test_a_model_that_does_not_fit_is_named_before_anyone_plays(runs, which, mon
 @pytest.mark.parametrize(
     ("words", "message"),
     [
+        ("--env Taxi-v4", "there are none"),
         ("random", "--env.*no player is a run"),
         ("random random --env Taxi-v4", "is the name of 2 players"),
         ("randon --env Taxi-v4", "Did you mean random"),
@@ -248,3 +249,39 @@ def test_help_loads_no_torch():
     script += "make_app()(['evaluate', '--help'], standalone_mode=False)\nassert 'torch' not in sys.modules"
     done = run(["-c", script])
     assert (done.returncode, "PLAYER..." in done.stdout) == (0, True), done.stderr
+
+
+class Lives(gym.Env):
+    """Three lives of two steps each, as Atari's wrappers show them. The reward is the action."""
+
+    observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(9)
+
+    def __init__(self):
+        self.ale = SimpleNamespace(lives=lambda: 3 - self.steps // 2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.steps += 1
+        return np.zeros(1, np.float32), float(action), self.steps == 6, False, {}
+
+
+def test_a_lost_life_does_not_move_the_draws_on_to_the_next_episodes(tmp_path):
+    vecmask.PPO("MlpPolicy", Lives()).save(path := tmp_path / "ppo.zip")
+    wrapper = "env_wrapper:stable_baselines3.common.atari_wrappers.EpisodicLifeEnv"
+    job = (
+        path,
+        f"random --env {__name__}:Lives --stochastic --n-episodes 4 --vec-env subproc -params",
+        wrapper,
+    )
+    assert players(*job, "--n-envs 1") == players(*job, "--n-envs 2")
+
+
+def test_nor_does_an_agent_that_leaves_early():
+    job = "random --env tests.games:Leavers --n-episodes 4 --vec-env subproc"
+    (one,), (two,) = (players(job, "--n-envs", count) for count in "12")
+    assert one == two
+    assert len({episode["reward"] for episode in one["episodes"]}) > 1

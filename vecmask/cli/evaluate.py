@@ -15,7 +15,8 @@ show = panel("Output")
 
 
 def evaluate(
-    players: list[str] = typer.Argument(
+    players: list[str] | None = typer.Argument(
+        None,
         help="Each a run's folder, a model's .zip, random, or a rule such as pkg.rules.spt.",
         metavar="PLAYER...",
     ),

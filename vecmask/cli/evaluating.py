@@ -39,6 +39,7 @@ def _config_from(flags: SimpleNamespace) -> ComparisonConfig:
         one.name: getattr(flags, one.name) for one in fields(ComparisonConfig) if one.name in vars(flags)
     }
     plain |= {"settings": settings, "env_kwargs": env_kwargs, "gym_packages": tuple(flags.gym_packages or ())}
+    plain["players"] = flags.players or ()
     return ComparisonConfig(**plain)
 
 

@@ -36,8 +36,11 @@ class SeededByEpisode:
 Player: TypeAlias = acting.Player | SeededByEpisode | Callable[..., Any] | Rule | Ref | str
 """Anything with SB3's `predict`, a rule or its `Ref`, or "random"."""
 
-Act: TypeAlias = Callable[[Obs, np.ndarray | None, np.ndarray], np.ndarray]
-"""From a batch's observations, masks and episode starts to its actions."""
+Act: TypeAlias = Callable[[Obs, np.ndarray | None, np.ndarray, np.ndarray], np.ndarray]
+"""From a batch's observations, masks, episode starts and instance starts to its actions.
+
+A lost life, or an agent that leaves early, starts an episode for a model's memory but no new instance.
+"""
 
 
 class Seat(Protocol):
@@ -73,7 +76,7 @@ def seat(player: Player, venv: VecEnv, deterministic: bool, may_run_ahead: bool)
 @contextmanager
 def _in_the_workers(venv: VecEnv, actor: RolloutActor) -> Iterator[Act]:
     with ahead.running_ahead(venv, actor, n_steps=2**62) as actions:
-        yield lambda obs, masks, starts: next(actions)
+        yield lambda *step: next(actions)
 
 
 class _ModelSeat:
@@ -93,7 +96,8 @@ class _ModelSeat:
         ):
             seed = GREEDY if self._deterministic else draw_seed()
             return _in_the_workers(venv, ahead.actor_under(venv, policy, obs, seed, model.takes_masks))
-        return nullcontext(acting.Actor(model, self._deterministic).act)
+        actor = acting.Actor(model, self._deterministic)
+        return nullcontext(lambda obs, masks, starts, is_new: actor.act(obs, masks, starts))
 
 
 class _SamplingSeat:
@@ -104,8 +108,10 @@ class _SamplingSeat:
         actors, seeds = [acting.Actor(self._model, deterministic=False) for _ in luck], list(map(iter, luck))
         streams: dict[int, np.random.Generator] = {}
 
-        def sample(row: int, obs: Obs, masks: np.ndarray | None, starts: np.ndarray) -> np.ndarray:
-            if starts[row] and ((seed := next(seeds[row], None)) is not None or row not in streams):
+        def sample(
+            row: int, obs: Obs, masks: np.ndarray | None, starts: np.ndarray, is_new: np.ndarray
+        ) -> Any:
+            if is_new[row] and ((seed := next(seeds[row], None)) is not None or row not in streams):
                 streams[row] = np.random.default_rng(seed)
             # SB3 samples from the global generators, and a Q-learner explores with its space's.
             seed_global_generators(draw := int(streams[row].integers(2**31)))
@@ -113,6 +119,11 @@ class _SamplingSeat:
             return actors[row].act(take(obs, [row]), None if masks is None else masks[[row]], starts[[row]])
 
         return nullcontext(lambda *step: np.concatenate([sample(row, *step) for row in range(len(luck))]))
+
+
+def _each_start_is_an_instance(venv: VecEnv) -> bool:
+    """Only then can a worker tell when random play takes its next seed. Atari's lives have that attribute."""
+    return getattr(venv.unwrapped, "slots_per_env", 1) == 1 and not venv.has_attr("was_real_done")
 
 
 class _RuleSeat:
@@ -126,11 +137,11 @@ class _RuleSeat:
     def acting(self, obs: Obs, luck: list[list[Any]]) -> AbstractContextManager[Act]:
         venv = self.venv
         actor = RuleActor(self._rule, venv.action_space, luck)
-        if not any(ahead.needs_each_step(venv)):
+        if not any(ahead.needs_each_step(venv)) and (self._rule or _each_start_is_an_instance(venv)):
             return _in_the_workers(venv, actor)
         actor.begin(range(venv.num_envs), self._envs())
         steps = count()
-        return nullcontext(lambda obs, masks, starts: actor.act(next(steps), obs, masks, starts)[1])
+        return nullcontext(lambda obs, masks, starts, is_new: actor.act(next(steps), obs, masks, is_new)[1])
 
     def _envs(self) -> list[Any]:
         bottom, rule = self.venv.unwrapped, self._rule

@@ -197,11 +197,12 @@ def play(place: Seat, metrics: Sequence[str] = (), luck: list[list[Any]] | None 
     obs, starts, get_masks = venv.reset(), np.ones(venv.num_envs, dtype=bool), mask_getter(venv)
     layout = MaskLayout(venv.action_space) if get_masks else None
     returns, began, step, oldest = np.zeros(venv.num_envs // slots), [0] * (venv.num_envs // slots), 0, 0
+    is_new = starts.copy()
 
     with place.acting(obs, luck or [[]] * venv.num_envs) as act:
         while step - oldest < MAX_EPISODE_STEPS:
             masks, ended, illegal = get_masks() if get_masks else None, [], []
-            actions = act(obs, masks, starts)
+            actions, is_new = act(obs, masks, starts, is_new), np.zeros_like(is_new)
             if layout and masks is not None:
                 illegal = ((~layout.allows(masks, actions)).nonzero()[0] // slots).tolist()
             obs, rewards, starts, infos = venv.step(actions)
@@ -209,15 +210,15 @@ def play(place: Seat, metrics: Sequence[str] = (), luck: list[list[Any]] | None 
             step += 1
             for index in starts[::slots].nonzero()[0].tolist():
                 info = infos[index * slots]
-                if info.get(NO_TRANSITION) and "episode" not in info:
+                if slots == 1 and info.get(NO_TRANSITION) and "episode" not in info:
                     pass  # Its worker was rebuilt, say. The next episode stands in for this one.
                 elif monitored and "episode" not in info:
-                    continue  # A lost life, in a game that goes on.
+                    continue  # A lost life or an absent agent, in a game that goes on.
                 else:
                     score = info["episode"] if monitored else {"r": returns[index], "l": step - began[index]}
                     ended.append(_episode(index, score, info, metrics))
                 returns[index], began[index] = 0.0, step
-                oldest = min(began)
+                oldest, is_new[index * slots : (index + 1) * slots] = min(began), True
             yield Step(ended, illegal, step - oldest)
             if NO_TRANSITION in infos[0] and starts.all() and all(NO_TRANSITION in info for info in infos):
                 return  # As EnvPool's envs do without autoreset.

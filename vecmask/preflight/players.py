@@ -180,7 +180,11 @@ def _plan_of_model(entrant: Entrant, shared: RunConfig, given: Settings, algo: s
         from vecmask.runs.loading import algorithms_of
 
         names = algorithms_of(entrant.model)
-    plan = plan_to_play(_own_config(entrant, shared, given, names[0]), strict=True)
+    try:
+        plan = plan_to_play(_own_config(entrant, shared, given, names[0]), strict=True)
+    except ConfigError as error:  # It is the player that has chosen the algorithm.
+        named = (replace(one, where=entrant.name) if one.where == "--algo" else one for one in error.problems)
+        raise ConfigError(*named) from None
     if len(names) == 1 or plan.env_mask[0] == "none":
         return plan
     what = f"may be of {' or '.join(names)}, whose files are alike. It plays under the env's mask."

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from itertools import count
 from typing import Any, Protocol, TypeAlias
 
@@ -15,19 +16,31 @@ from vecmask.backends.base import RolloutActor
 from vecmask.backends.vectorised import VectorisedBackend
 from vecmask.config.references import Ref
 from vecmask.envs.rules import RANDOM, Rule
+from vecmask.envs.seeding import seed_global_generators
 from vecmask.errors import ConfigError, Problem, shown
 from vecmask.evaluation.rule_actor import RuleActor
 from vecmask.kernels.actor import GREEDY
-from vecmask.nested import Obs
+from vecmask.nested import Obs, take
 from vecmask.vec import ahead
 from vecmask.vec.adapter import BackendVecEnv
 from vecmask.vec.masker import mask_getter
 
-Player: TypeAlias = acting.Player | Callable[..., Any] | Rule | Ref | str
+
+@dataclass(frozen=True)
+class SeededByEpisode:
+    """A model whose samples depend on the episode's seed, not on the layout. It samples row by row."""
+
+    model: acting.Player
+
+
+Player: TypeAlias = acting.Player | SeededByEpisode | Callable[..., Any] | Rule | Ref | str
 """Anything with SB3's `predict`, a rule or its `Ref`, or "random"."""
 
-Act: TypeAlias = Callable[[Obs, np.ndarray | None, np.ndarray], np.ndarray]
-"""From a batch's observations, masks and episode starts to its actions."""
+Act: TypeAlias = Callable[[Obs, np.ndarray | None, np.ndarray, np.ndarray], np.ndarray]
+"""From a batch's observations, masks, episode starts and instance starts to its actions.
+
+A lost life, or an agent that leaves early, starts an episode for a model's memory but no new instance.
+"""
 
 
 class Seat(Protocol):
@@ -40,6 +53,12 @@ class Seat(Protocol):
 
 
 def seat(player: Player, venv: VecEnv, deterministic: bool, may_run_ahead: bool) -> Seat:
+    if isinstance(player, SeededByEpisode):
+        return (
+            seat(player.model, venv, True, may_run_ahead)
+            if deterministic
+            else _SamplingSeat(player.model, venv)
+        )
     if hasattr(player, "predict"):
         return _ModelSeat(player, venv, deterministic, may_run_ahead)
     if isinstance(player, Rule):
@@ -57,7 +76,7 @@ def seat(player: Player, venv: VecEnv, deterministic: bool, may_run_ahead: bool)
 @contextmanager
 def _in_the_workers(venv: VecEnv, actor: RolloutActor) -> Iterator[Act]:
     with ahead.running_ahead(venv, actor, n_steps=2**62) as actions:
-        yield lambda obs, masks, starts: next(actions)
+        yield lambda *step: next(actions)
 
 
 class _ModelSeat:
@@ -77,7 +96,34 @@ class _ModelSeat:
         ):
             seed = GREEDY if self._deterministic else draw_seed()
             return _in_the_workers(venv, ahead.actor_under(venv, policy, obs, seed, model.takes_masks))
-        return nullcontext(acting.Actor(model, self._deterministic).act)
+        actor = acting.Actor(model, self._deterministic)
+        return nullcontext(lambda obs, masks, starts, is_new: actor.act(obs, masks, starts))
+
+
+class _SamplingSeat:
+    def __init__(self, model: Any, venv: VecEnv) -> None:
+        self.venv, self._model = venv, model
+
+    def acting(self, obs: Obs, luck: list[list[Any]]) -> AbstractContextManager[Act]:
+        actors, seeds = [acting.Actor(self._model, deterministic=False) for _ in luck], list(map(iter, luck))
+        streams: dict[int, np.random.Generator] = {}
+
+        def sample(
+            row: int, obs: Obs, masks: np.ndarray | None, starts: np.ndarray, is_new: np.ndarray
+        ) -> Any:
+            if is_new[row] and ((seed := next(seeds[row], None)) is not None or row not in streams):
+                streams[row] = np.random.default_rng(seed)
+            # SB3 samples from the global generators, and a Q-learner explores with its space's.
+            seed_global_generators(draw := int(streams[row].integers(2**31)))
+            self._model.action_space.seed(draw)
+            return actors[row].act(take(obs, [row]), None if masks is None else masks[[row]], starts[[row]])
+
+        return nullcontext(lambda *step: np.concatenate([sample(row, *step) for row in range(len(luck))]))
+
+
+def _each_start_is_an_instance(venv: VecEnv) -> bool:
+    """Only then can a worker tell when random play takes its next seed. Atari's lives have that attribute."""
+    return getattr(venv.unwrapped, "slots_per_env", 1) == 1 and not venv.has_attr("was_real_done")
 
 
 class RuleSeat:
@@ -91,11 +137,11 @@ class RuleSeat:
     def acting(self, obs: Obs, luck: list[list[Any]]) -> AbstractContextManager[Act]:
         venv = self.venv
         actor = RuleActor(self._rule, venv.action_space, luck, self._explores)
-        if not any(ahead.needs_each_step(venv)):
+        if not any(ahead.needs_each_step(venv)) and (self._rule or _each_start_is_an_instance(venv)):
             return _in_the_workers(venv, actor)
         actor.begin(range(venv.num_envs), self._envs())
         steps = count()
-        return nullcontext(lambda obs, masks, starts: actor.act(next(steps), obs, masks, starts)[1])
+        return nullcontext(lambda obs, masks, starts, is_new: actor.act(next(steps), obs, masks, is_new)[1])
 
     def _envs(self) -> list[Any]:
         bottom, rule = self.venv.unwrapped, self._rule

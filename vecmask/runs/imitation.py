@@ -126,7 +126,7 @@ def _playing(config: RunConfig, venv: VecEnv, explores: np.ndarray) -> Iterator[
         obs, starts = first, np.ones(venv.num_envs, bool)
         while True:
             masks, seen = get_masks() if get_masks else None, snapshot(obs)
-            actions = layout.choices(act(bottom.last_obs, masks, starts)).reshape(-1, *shape)  # type: ignore[attr-defined]
+            actions = layout.choices(act(bottom.last_obs, masks, starts, starts)).reshape(-1, *shape)  # type: ignore[attr-defined]
             obs, rewards, starts, infos = venv.step(actions)
             valid = np.array([not info.get(NO_TRANSITION) for info in infos])
             is_cut = np.array([info.get(TRUNCATED, False) for info in infos])

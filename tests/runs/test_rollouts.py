@@ -113,6 +113,16 @@ def test_a_resumed_run_keeps_no_episode_that_the_workers_ran_ahead_to(how, tmp_p
 
 
 @pytest.mark.slow
+def test_a_run_that_stops_inside_a_rollout_logs_the_episodes_of_lockstep(tmp_path):
+    def episodes_of(layout):
+        flags = "-n 1200 --seed 1 --eval-freq 120 -params n_envs:2 n_steps:300 batch_size:300 stop_at:-99"
+        return episodes_in(finish(DOORS, layout, flags, "-f", tmp_path))
+
+    assert (found := episodes_of(WORKERS[1])) == episodes_of(DUMMY)
+    assert [len(own) for own in found] == [60 // 6] * 2
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "said"), [("nan", "observation"), ("inf reward", "reward")])
 def test_nan_is_reported_as_in_lockstep(fault, said, tmp_path):
     def outcome_of(layout):

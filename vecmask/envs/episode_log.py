@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -26,18 +27,26 @@ class FollowedLines:
 
     def __init__(self, folder: Path | None, n_envs: int) -> None:
         self.episodes = [0] * n_envs
-        self._starts: dict[str, tuple[int, int]] = {}
+        self._starts: dict[Path, tuple[int, int]] = {}
         for rank in range(n_envs):
             if file := monitor_file(folder, rank):
                 with suppress(OSError):
-                    self._starts[file.name] = rank, file.stat().st_size
+                    self._starts[file] = rank, file.stat().st_size
 
-    def of(self, file: Path) -> int:
+    def of(self, file: Path) -> bytes:
+        """The file, up to the last episode that has been seen."""
         content = file.read_bytes()
-        if file.name not in self._starts:
-            return content.count(b"\n")
-        rank, size = self._starts[file.name]
-        return content.count(b"\n", 0, size) + min(self.episodes[rank], content.count(b"\n", size))
+        rank, size = self._starts.get(file, (None, 0))
+        if rank is None:
+            return content
+        unseen = content[size:].split(b"\n", self.episodes[rank])[-1]
+        return content.removesuffix(unseen)
+
+    def drop_the_rest(self) -> None:
+        """For when the envs have been closed."""
+        for file in self._starts:
+            with suppress(OSError):  # A row too many is no reason to fail.
+                os.truncate(file, len(self.of(file)))
 
 
 class EpisodeLog:

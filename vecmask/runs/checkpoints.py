@@ -21,6 +21,7 @@ from vecmask.runs import models
 from vecmask.runs.damage import reading
 from vecmask.runs.files import replacing, sync
 from vecmask.runs.folder import RunFolder
+from vecmask.vec.ahead import monitor_lines
 
 KEEP_ROLLING = 3
 _STORED_AS = {"best_score": "best_mean_reward", "timers": "accounts", "opponent_pool": "past_selves"}
@@ -69,7 +70,7 @@ def take_checkpoint(
     # Plain data, so that the file does not depend on the names of our classes.
     state = {
         "history": {_STORED_AS.get(name, name): value for name, value in vars(history).items()},
-        "monitor_rows": {file.name: file.read_bytes().count(b"\n") for file in folder.monitor_files},
+        "monitor_rows": {file.name: monitor_lines(model.env, file) for file in folder.monitor_files},
         "random": random.getstate(),
         "numpy": np.random.get_state(),
         "torch": torch.get_rng_state().numpy(),

@@ -131,7 +131,7 @@ class BackendVecEnv(VecEnv):
 
     def monitor_lines(self, file: Path) -> int:
         """The lines of a file in `monitor_dir`, without episodes that the workers have run ahead to."""
-        return self._lines.of(file) if self._is_behind else file.read_bytes().count(b"\n")
+        return (self._lines.of(file) if self._is_behind else file.read_bytes()).count(b"\n")
 
     def _keep(self, batch: StepBatch) -> StepBatch:
         self._masks = batch.masks
@@ -216,3 +216,5 @@ class BackendVecEnv(VecEnv):
         if not self.closed:
             self.closed, self._masks = True, None
             self._backend.close()
+            if self._is_behind:
+                self._lines.drop_the_rest()

@@ -24,7 +24,7 @@ from tests.compat.cases import (
     member,
     run_in,
 )
-from tests.helpers import ROOT, command, record_of, run
+from tests.helpers import ROOT, check, command, record_of, run
 from tests.tuning.studies import states, trials_in
 
 either_status = pytest.mark.parametrize("status", ["finished", "interrupted"])
@@ -119,6 +119,34 @@ def test_an_interrupted_run_goes_on_from_its_checkpoint(name, copy_of, capsys):
         )
         assert new[: len(old)] == old
         assert [snapshot["steps"] for snapshot in new] == [0, 48, 96, 144]
+
+
+@pytest.mark.slow
+def test_an_interrupted_run_keeps_a_shipped_entry_that_has_changed_since(copy_of, capsys):
+    folder = run_in(copy_of("normalize", "interrupted"))
+    record, file = record_of(folder), folder / "Doors/config.yml"
+    stored = yaml.safe_load(file.read_text())
+    for settings in (record["config"], stored):  # As if the entry had had a gamma, and no ent_coef.
+        settings["gamma"] = 0.9
+        del settings["ent_coef"]
+    (folder / "run.json").write_text(json.dumps(record))
+    file.write_text(yaml.safe_dump(stored))
+    words = CASES["normalize"].training.replace("--eval-episodes 2", "")
+
+    (problem,) = check(words.replace("n_epochs:1", "n_epochs:2")).problems
+    assert "n_epochs is 2, but the run" in problem.what
+    fresh = check(words.replace("--resume", "")).plan.config
+    assert (fresh.get("gamma"), fresh.get("ent_coef"), fresh.eval_episodes) == (None, 0.01, 10)
+
+    code, said = command(capsys, "train", words)
+    assert code == 0, said
+    after = record_of(folder)
+    assert (after["status"], after["config"]["gamma"], after["config"].get("ent_coef")) == (
+        "finished",
+        0.9,
+        None,
+    )
+    assert np.load(folder / "evaluations.npz")["results"].shape == (TOTAL // EVAL_FREQ, 2)
 
 
 @pytest.mark.parametrize("name", ["dqn", "dqn_dict"])

@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 
 class Queue(gym.Env):
-    """Order a few jobs on one machine. Shortest first is the optimum. `instance` is the sum of their times."""
+    """Order a few jobs on one machine. Shortest first is the optimum. `instance` is their total time."""
 
     def __init__(self, n=5, global_generator=False, reward_sign=1, drops=None, crash_mark=None):
         self.observation_space, self.action_space = spaces.Box(0, 1, (n,)), spaces.Discrete(n)

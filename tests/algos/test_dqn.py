@@ -194,7 +194,8 @@ def test_the_loop_counts_calls_back_and_logs_as_stock(n_envs, train_freq, stop_a
 
     ours, stock = watched(MaskableDQN), watched(DQN)
     assert ours.calls == stock.calls
-    del stock.forms["self"]
+    for name in ("self", "replay_buffer"):
+        assert issubclass(ours.forms[name][0], stock.forms.pop(name)[0])
     assert {name: ours.forms.get(name) for name in stock.forms} == stock.forms
 
 

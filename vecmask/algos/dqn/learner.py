@@ -111,16 +111,14 @@ class MaskableDQN(Learner, DQN):
         if by_episode and env.num_envs > 1:
             raise ConfigError(Problem("train_freq", "counting in episodes needs one env.", "Count in steps."))
         callback.on_rollout_start()
-        reads_locals = may_read_locals(callback)
+        reads_locals, continue_training = may_read_locals(callback), True
         while (num_collected_episodes if by_episode else num_collected_steps) < train_freq.frequency:
             if reads_locals:
                 self._fused_network()  # Such a callback may have replaced part of the policy.
             actions, buffer_actions = self._sample_action(learning_starts)
             new_obs, rewards, dones, infos = env.step(actions)
-            self.num_timesteps, num_collected_steps = (
-                self.num_timesteps + env.num_envs,
-                num_collected_steps + 1,
-            )
+            self.num_timesteps += env.num_envs
+            num_collected_steps += 1
             if reads_locals:
                 callback.update_locals(locals())
             if not callback.on_step():
@@ -129,12 +127,14 @@ class MaskableDQN(Learner, DQN):
             self._update_info_buffer(infos, dones)
             self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
             self._on_step()
-            for _ in range(np.count_nonzero(dones)):
-                num_collected_episodes, self._episode_num = num_collected_episodes + 1, self._episode_num + 1
-                if log_interval is not None and self._episode_num % log_interval == 0:
-                    self.dump_logs()
+            for idx, done in enumerate(dones):  # noqa: B007
+                if done:
+                    num_collected_episodes += 1
+                    self._episode_num += 1
+                    if log_interval is not None and self._episode_num % log_interval == 0:
+                        self.dump_logs()
         callback.on_rollout_end()
-        return RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, True)
+        return RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, continue_training)
 
     def _sample_action(
         self, learning_starts: int, action_noise: Any = None, n_envs: int = 1

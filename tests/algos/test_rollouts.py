@@ -130,7 +130,7 @@ def test_a_callback_that_is_called_afterwards_sees_what_it_does_in_lockstep(buil
         model = build(partial(toys.Doors, "info", "action_mask", truncate=True), 2, rollouts)
 
         def watch(variables, _):
-            own = [np.array(one) if torch.is_tensor(one) else one for one in map(variables.get, names)]
+            own = [one.numpy().copy() if torch.is_tensor(one) else one for one in map(variables.get, names)]
             seen.append(copy.deepcopy((own, model.num_timesteps, model.env.env_method("action_masks"))))
             return True
 

@@ -104,7 +104,8 @@ def test_a_signal_saves_and_exits_with_its_code(number, send, tmp_path):
 @pytest.mark.parametrize("vec_env", ["dummy", "subproc"])
 @pytest.mark.slow
 def test_in_a_hung_step_one_signal_still_saves_and_a_second_does_not_wait(vec_env, signals, status, tmp_path):
-    hang = f"--env tests.toys:Faulty --vec-env {vec_env} -params {SMALL} --env-kwargs fault:hang at:400"
+    # A rollout's first step: at a later one, the trainer may still be following those before it.
+    hang = f"--env tests.toys:Faulty --vec-env {vec_env} -params {SMALL} --env-kwargs fault:hang at:417"
     process, folder, _ = started(tmp_path, hang, [f"once:{tmp_path}/hung"])
     wait_for((tmp_path / "hung").exists)
     for _ in range(signals):

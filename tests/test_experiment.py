@@ -63,7 +63,7 @@ def test_every_algorithm_trains_by_its_default_and_plays(row, vec_env, n_envs, t
 def test_masks_hold_in_training_evaluation_and_enjoy(words, tmp_path, capsys):
     """An illegal action makes the env raise."""
     folder = finish(DOORS, words, "-f", tmp_path)
-    assert np.load(folder.evaluations)["ep_lengths"].tolist() == [[6] * 5] * 2
+    assert np.load(folder.evaluations)["ep_lengths"].tolist() == [[6] * 10] * 2
     said = enjoy(capsys, "--algo ppo_mask --env Doors --no-render --stochastic --n-envs 3 -n 60 -f", tmp_path)
     assert "30 Episodes" in said
     assert "Illegal actions: 0" in said
@@ -150,8 +150,8 @@ def test_a_trained_agent_starts_a_new_run_with_its_weights_and_buffer(tmp_path):
     ("fault", "kind", "said"),
     [
         ("fault:raise", WorkerError, "env 3 failed in step(): RuntimeError: the simulator broke"),
-        ("fault:SIGKILL", WorkerError, "env 3: its worker was killed by SIGKILL"),
-        ("fault:hang --step-timeout 1", WorkerError, "env 3: its worker hung"),
+        ("fault:SIGKILL --rollouts lockstep", WorkerError, "env 3: its worker was killed by SIGKILL"),
+        ("fault:hang --step-timeout 1 --rollouts lockstep", WorkerError, "env 3: its worker hung"),
         ("fault:nan", DivergedError, "env 3, step 250: its observation[2] is NaN"),
         (["fault:inf reward"], DivergedError, "env 3, step 250: its reward is infinite"),
     ],
@@ -166,6 +166,16 @@ def test_a_failing_env_ends_the_run_with_the_cause_after_saving(fault, kind, sai
     assert said in record["error"]
     assert outcome.folder.final_model.exists()
     assert outcome.folder.checkpoints()[0][0] == 996
+
+
+@pytest.mark.parametrize(("fault", "said"), [("SIGKILL", "was killed"), ("hang --step-timeout 1", "hung")])
+@pytest.mark.slow
+def test_a_worker_that_is_lost_inside_its_rollout_costs_steps_of_that_one_alone(fault, said, tmp_path):
+    outcome = train(FAULTY, f"victim:13 fault:{fault} --rollouts workers -f", tmp_path)
+    record = record_of(outcome.folder.path)
+    assert (record["status"], f"env 3: its worker {said}" in record["error"]) == ("failed", True)
+    assert 7 * 128 <= record["num_timesteps"] == outcome.folder.checkpoints()[0][0] <= 996
+    assert outcome.folder.final_model.exists()
 
 
 @pytest.mark.parametrize("learner", ["auto", "stock"])

@@ -1,7 +1,7 @@
 """Plan -> envs -> model -> learn -> save."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -79,10 +79,12 @@ class Scoring:
     """Asks for an evaluation of the final model, after at most so many on the way.
 
     :param held_out: which set of instances it is scored on
+    :param baselines: what `play_baselines` gave, so that the run need not play them again
     """
 
     evaluations_before: float = math.inf
     held_out: int = FINAL
+    baselines: Mapping[int, dict[str, Measures]] = field(default_factory=dict)
 
 
 def train(
@@ -116,6 +118,16 @@ def train(
         return run.finish(outcome)
 
 
+def play_baselines(
+    plan: Plan, sets: Iterable[int], listener: ProgressListener, stop: StopSignals | None = None
+) -> dict[int, dict[str, Measures]]:
+    """On each of these sets of instances, as a run would, but with no model and no folder."""
+    with ExitStack() as resources:
+        stop = stop or resources.enter_context(StopSignals())
+        evaluator = _Run(plan, None, stop, listener, resources).open_evaluator()
+        return {held_out: evaluator.baselines_on(held_out) for held_out in sets}
+
+
 @dataclass
 class _Run:
     plan: Plan
@@ -140,17 +152,9 @@ class _Run:
             monitor_dir=self.writer and self.writer.folder.path,
             vec_normalize=vec_normalize,
         )
-        evaluator = None
-        if config.eval_freq > 0:
-            eval_seed = small_seed(config.get("eval_seed", 0) + _EVALUATION_SEED_OFFSET)
-            eval_env = self._open_stack(
-                config.n_eval_envs,
-                eval_seed,
-                evaluating=True,
-                vec_normalize=vec_normalize,
-                render_mode="rgb_array" if config.video else None,
-            )
-            evaluator = Evaluator(plan, eval_env, self.writer, self.stop, self.listener)
+        evaluator = self.open_evaluator(vec_normalize) if config.eval_freq > 0 else None
+        if evaluator and scoring:
+            evaluator.played = scoring.baselines
 
         model = build_model(plan, venv, start)
         if config.algorithm.acts_in_workers and config.learner != "stock":
@@ -184,6 +188,17 @@ class _Run:
         with suppress(Finished):
             model.learn(config.n_timesteps, **options)
         return self._scored(callback, scoring)
+
+    def open_evaluator(self, vec_normalize: bytes | None = None) -> Evaluator:
+        config = self.plan.config
+        venv = self._open_stack(
+            config.n_eval_envs,
+            small_seed(config.get("eval_seed", 0) + _EVALUATION_SEED_OFFSET),
+            evaluating=True,
+            vec_normalize=vec_normalize,
+            render_mode="rgb_array" if config.video else None,
+        )
+        return Evaluator(self.plan, venv, self.writer, self.stop, self.listener)
 
     def _callbacks(self, evaluator: Evaluator | None) -> tuple[TrainingCallback, list[BaseCallback]]:
         """Ours, and those of the user's that are called at each step."""

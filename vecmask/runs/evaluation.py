@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -37,7 +38,9 @@ _ENDLESS_SECONDS = 3.0
 
 @dataclass
 class Evaluator:
-    """:ivar baselines: by name, their measures on the run's instances"""
+    """:ivar baselines: by name, their measures on the run's instances
+    :ivar played: the same for each set of instances, where a sweep has played them once for all its runs
+    """
 
     plan: Plan
     venv: VecEnv
@@ -45,6 +48,7 @@ class Evaluator:
     stop: StopSignals
     listener: ProgressListener
     baselines: dict[str, Measures] = field(default_factory=dict)
+    played: Mapping[int, dict[str, Measures]] = field(default_factory=dict)
     _said: set[str] = field(default_factory=set)
     _longest_episode: int = 0
 
@@ -119,7 +123,7 @@ class Evaluator:
         """Once for a run: one that is resumed reads them back. A trial that keeps no files needs none."""
         if self.writer is None or not (players := self._named_baselines()):
             return
-        path, stored = self.writer.folder.baselines, {}
+        path, stored = self.writer.folder.baselines, dict(self.played.get(0, {}))
         if path.exists():
             with reading(path, "Remove it to have the baselines played again."):
                 for name, own in json.loads(path.read_bytes()).items():
@@ -134,15 +138,21 @@ class Evaluator:
         self.writer.update(baselines={name: summary_of(own) for name, own in self.baselines.items()})
         self.listener.played_baselines(self.baselines)
 
+    def baselines_on(self, held_out: int) -> dict[str, Measures]:
+        instances, players = self.instances.others(held_out), self._named_baselines().items()
+        return self.played.get(held_out) or {
+            name: self.play(name, player, instances).measures for name, player in players
+        }
+
     def play_held_out(self, model: BaseAlgorithm, held_out: int) -> dict[str, Measures]:
         """The final model, the best one and the baselines, on instances that have picked none of them."""
         instances, writer = self.instances.others(held_out), self.writer
-        found = {FINAL_MODEL: self.play_model(model, instances)}
+        found = {FINAL_MODEL: self.play_model(model, instances).measures}
         if writer is not None:
             if (path := writer.folder.best_model).exists():
-                found[BEST_MODEL] = self.play("the best model", self._load(path, writer), instances)
-            found |= {name: self.play(name, one, instances) for name, one in self._named_baselines().items()}
-        return {name: evaluation.measures for name, evaluation in found.items()}
+                found[BEST_MODEL] = self.play("the best model", self._load(path, writer), instances).measures
+            found |= self.baselines_on(held_out)
+        return found
 
     def _load(self, path: Path, writer: RunWriter) -> BaseAlgorithm:
         """A saved model. The evaluation's stack gets its statistics."""

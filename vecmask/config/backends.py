@@ -12,11 +12,13 @@ class BackendRow:
     :param cls: its subclass of `backends.base.Backend`
     :param has_workers: its envs run in other processes, so `--n-workers`, timeouts and restarts apply
     :param is_vectorised: a library makes the whole batch, so there are no single envs to wrap or to move
+    :param resets_as_one: a reset takes one seed and one set of options for the whole batch
     """
 
     cls: Ref
     has_workers: bool = False
     is_vectorised: bool = False
+    resets_as_one: bool = False
 
 
 BACKENDS = {
@@ -25,10 +27,17 @@ BACKENDS = {
         Ref("vecmask.backends.shared_memory.backend.SharedMemoryBackend"), has_workers=True
     ),
     "envpool": BackendRow(Ref("vecmask.backends.envpool.EnvPoolBackend"), is_vectorised=True),
-    "native": BackendRow(Ref("vecmask.backends.gym_vector.GymVectorBackend"), is_vectorised=True),
+    "native": BackendRow(
+        Ref("vecmask.backends.gym_vector.GymVectorBackend"), is_vectorised=True, resets_as_one=True
+    ),
 }
 
 
 def is_vectorised(name: str | None) -> bool:
     """Such a backend is part of what the env is: EnvPool's CartPole-v1 is another env than Gymnasium's."""
     return name in BACKENDS and BACKENDS[name].is_vectorised
+
+
+def resets_as_one(name: str | None) -> bool:
+    """On such a backend, an evaluation's instances depend on how many envs play them."""
+    return name in BACKENDS and BACKENDS[name].resets_as_one

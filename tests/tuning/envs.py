@@ -3,6 +3,7 @@
 import time
 from pathlib import Path
 
+from tests.evaluation.envs import shortest
 from tests.toys import Dial
 
 
@@ -40,3 +41,24 @@ def connected(db, level=1, fault=None):
     if fault:
         raise ConnectionError(f"nothing answers at {db}")
     return Dial(level)
+
+
+class Costly(Dial):
+    """`cost` rises with the reward, and is missing from level 9 up. `instance` is the episode's seed."""
+
+    def reset(self, *, seed=None, options=None):
+        self.instance = (seed or 0) % 1000
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        *step, info = super().step(action)
+        return *step, info | {"instance": self.instance} | (
+            {"cost": 10 * self.level} if self.level < 9 else {}
+        )
+
+
+def counted(obs, mask):
+    """The best rule for a Queue. It leaves a mark in the working folder for each move."""
+    with Path("moves").open("a") as file:
+        file.write(".")
+    return shortest(obs, mask)

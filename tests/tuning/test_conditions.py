@@ -29,6 +29,10 @@ def study_with(state=TrialState.COMPLETE, first=None):
     [
         (config(gamma=0.5), "my.yml:2: the study s has gamma 0.9, and this command 0.5"),
         (config(env_kwargs=ENTRY["env_kwargs"] | {"size": 4}), "env_kwargs.size 3, and this command 4"),
+        (config(objective="max done"), "objective 'max reward', and this command 'max done'"),
+        (config(eval_seed=3), "eval_seed 0, and this command 3"),
+        (config(eval_options=[{"file": "a"}]), "eval_options unset"),
+        (config(eval_env_kwargs={"size": 9}), "eval_env_kwargs.size unset"),
         (config(normalize=True), "normalize unset"),
         (config().without("gamma"), "gamma 0.9, and this command unset"),
         (config({"eval_env_kwargs": {"size": 9}}), "--eval-env-kwargs: "),
@@ -79,3 +83,28 @@ def test_a_study_with_no_record_goes_on_and_has_one_from_then():
     assert "no record of its settings" in join(study, config())[0]
     with pytest.raises(ConfigError, match="gamma"):
         join(study, config(gamma=0.5))
+
+
+def test_metrics_baselines_and_defaults_that_are_spelt_out_may_change():
+    same = config(metrics=["flow"], baselines=["random"], objective="maximize reward", eval_seed=0)
+    assert join(study_with(), same) == []
+
+
+def test_even_an_empty_study_keeps_its_direction():
+    with pytest.raises(ConfigError, match="objective 'max reward', and this command 'min flow'"):
+        join(optuna.create_study(direction="maximize"), config(objective="min flow"))
+    assert join(optuna.create_study(direction="minimize"), config(objective="min flow")) == []
+
+
+def test_scores_with_no_record_of_their_objective_are_rewards():
+    study = optuna.create_study(direction="maximize")
+    study.add_trial(create_trial(value=1.0))
+    with pytest.raises(ConfigError, match="objective 'max reward', and this command 'max done'"):
+        join(study, config(objective="max done"))
+
+
+def test_the_number_of_evaluation_envs_counts_where_it_decides_the_instances():
+    assert join(study_with(), config({"n_eval_envs": 4})) == []
+    study = study_with(first=config({"vec_env": "native"}))
+    with pytest.raises(ConfigError, match="--n-eval-envs 1, and this command 4"):
+        join(study, config({"vec_env": "native", "n_eval_envs": 4}))

@@ -127,7 +127,11 @@ def show_plan(plan: "Plan", study: "StudyConfig") -> None:
 def _evaluation(plan: "Plan") -> str:
     config = plan.config
     envs = f"{config.n_eval_envs} env{'s' * (config.n_eval_envs > 1)}"
-    return f"{config.objective}, over {config.eval_episodes} episodes on {envs}" * (config.eval_freq > 0)
+    line = f"{config.objective}, over {config.eval_episodes} episodes"
+    line += " of eval_options" * bool(config.get("eval_options")) + f" on {envs}"
+    line += ", sampling" * (not plan.evaluates_deterministically)
+    line += f", against {', '.join(plan.baselines)}" * bool(plan.baselines)
+    return line * (config.eval_freq > 0)
 
 
 def _agents(plan: "Plan") -> str:

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from vecmask.config.backends import is_vectorised
+from vecmask.config.references import as_json
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import Problem
 
@@ -107,6 +108,14 @@ class Plan:
         policy = self.config.get("policy")
         return getattr(policy, "__name__", str(policy))
 
+    @property
+    def baselines(self) -> list[str]:
+        return [str(as_json(player)) for player in self.config.get("baselines", ())]
+
+    @property
+    def evaluates_deterministically(self) -> bool:
+        return self.config.get("eval_deterministic", self.env.plays_deterministically)
+
     def opponents(self, evaluating: bool = False) -> tuple[str, ...]:
         """There are none outside a turn-based game."""
         return self.config.opponents(evaluating) if self.env.has_opponents else ()
@@ -119,7 +128,15 @@ class Plan:
         return replace(self, config=config, action_mask=self.env_mask[0], action_mask_format=self.env_mask[1])
 
     def as_json(self) -> dict[str, Any]:
-        mask = self.action_mask
+        mask, config = self.action_mask, self.config
+        evaluation = {
+            "objective": str(config.objective),
+            "metrics": list(config.metrics),
+            "baselines": self.baselines,
+            "n_episodes": config.eval_episodes,
+            "n_envs": config.n_eval_envs,
+            "deterministic": self.evaluates_deterministically,
+        }
         return {
             "algo": self.config.algo,
             "env": self.config.env,
@@ -146,6 +163,7 @@ class Plan:
             "device": self.device,
             "threads": self.threads,
             "update_threads": self.update_threads,
+            "evaluation": evaluation if config.eval_freq > 0 else None,
             "resume_from": self.resume_from,
             "repairs": [asdict(repair) for repair in self.repairs],
             "warnings": [asdict(warning) for warning in self.warnings],

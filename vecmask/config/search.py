@@ -22,6 +22,15 @@ _BUFFER_KEYS = (
     "replay_buffer_kwargs",
 )
 _POLICY_KEYS = ("policy", "policy_kwargs", "use_sde")
+_SCORING_KEYS = (
+    "objective",
+    "metrics",
+    "baselines",
+    "eval_seed",
+    "eval_options",
+    "eval_episodes",
+    "eval_env_kwargs",
+)
 
 
 @dataclass(frozen=True)
@@ -85,6 +94,8 @@ def read_search(config: RunConfig) -> Search:
 def _dimension(config: RunConfig, path: str, written: object) -> Range | list:
     if path in ("n_timesteps", "search"):
         raise InvalidValue("Trials must be equally long to be compared. Remove it.")
+    if path.partition(".")[0] in _SCORING_KEYS:
+        raise InvalidValue("Trials must be scored alike to be compared. Remove it.")
     if isinstance(written, dict) and set(written) == {"choices"}:
         written = written["choices"]
     if isinstance(written, list | tuple) and written:

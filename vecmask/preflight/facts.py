@@ -1,12 +1,22 @@
 """What the probe learnt of an env."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 
 from vecmask.errors import Problem
 from vecmask.nested import parts
+
+
+class Ending(NamedTuple):
+    """The end of an episode.
+
+    :param info: the env's own keys, each with its number, or else with what it holds, in words
+    """
+
+    info: dict[str, float | str]
+    terminated: bool
 
 
 @dataclass
@@ -27,6 +37,9 @@ class EnvFacts:
     :param own_spaces: where a space is adapted, the arguments of the `SpaceAdapter`
     :param takes_env_wrappers: it is a single Gymnasium env
     :param other_api: PettingZoo's API, if a factory has turned out to make such an env
+    :param endings: those of the episodes that the probe played at random
+    :param ignores_seed: two resets with one seed went different ways
+    :param follows_global_seed: they start alike once `random` and `np.random` are seeded too
     """
 
     observation_space: gym.Space
@@ -49,6 +62,9 @@ class EnvFacts:
     own_spaces: tuple[Any, ...] | None = None
     takes_env_wrappers: bool = True
     other_api: str = ""
+    endings: list[Ending] = field(default_factory=list)
+    ignores_seed: bool = False
+    follows_global_seed: bool = False
     problems: list[Problem] = field(default_factory=list)
     warnings: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

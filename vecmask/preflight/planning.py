@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from vecmask.backends.cores import default_workers, share_of_cores, usable_cores
-from vecmask.config.backends import BACKENDS
+from vecmask.config.backends import BACKENDS, resets_as_one
 from vecmask.config.plan import EnvSource, Plan
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import Problem
@@ -28,6 +28,8 @@ def _with_evaluation_envs(plan: Plan) -> Plan:
     config = plan.config
     if "n_eval_envs" not in config.left_open or plan.worker_per_env or config.get("rank_kwarg"):
         return plan
+    if resets_as_one(plan.vec_env) and config.get("eval_options"):
+        return plan  # Only a batch of one can give each episode options of its own.
     count = config.n_envs if plan.env.is_vectorised else min(plan.n_workers, usable_cores())
     return replace(plan, config=replace(config, n_eval_envs=max(min(count, config.eval_episodes), 1)))
 

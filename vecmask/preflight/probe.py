@@ -23,8 +23,9 @@ from vecmask.errors import ConfigError, MaskError, Problem, WorkerError, with_so
 from vecmask.masks.discovery import KNOWN_NAMES, agree
 from vecmask.masks.options import NO_MASKS, MaskOptions
 from vecmask.nested import take
-from vecmask.preflight import env_api
+from vecmask.preflight import env_api, metrics
 from vecmask.preflight.checked_env import CheckedEnv, CheckedRecipe
+from vecmask.preflight.evaluation_probe import EvaluationProbe
 from vecmask.preflight.facts import EnvFacts
 from vecmask.preflight.replay import REPLAY_STEPS, SEED
 
@@ -38,7 +39,7 @@ _WAIT_SECONDS = 300e-6
 
 
 class Probe:
-    """`make`, `reset` and `play` are called in that order, and each returns the facts so far.
+    """`make`, `reset`, `play` and `try_evaluation` are called in that order, and return the facts so far.
 
     A fault of the mask is kept apart from the others, since it matters only to an algorithm that uses masks.
     """
@@ -157,11 +158,25 @@ class Probe:
             batch = backend.recv()
             timings.append((time.perf_counter() - wall, time.process_time() - cpu))
             self._check("step", batch, batch.valid & ~(batch.terminated | batch.truncated))
+            facts.endings += metrics.endings_in(batch)
             ends += [self._steps] * (0 in batch.reset_infos)
             cut_off = (batch.valid & batch.truncated & ~batch.terminated).nonzero()[0].tolist()
             facts.has_final_masks &= batch.masks is None or batch.final_masks.keys() >= set(cut_off)
         if len(ends) > 1:
             facts.episode_steps = facts.episode_steps or int(np.diff([*ends, self._steps]).max())
+
+    def try_evaluation(self, is_evaluated: bool) -> EnvFacts:
+        """:param is_evaluated: evaluations play this env, and not one with other arguments"""
+        config, facts = self._config, self._facts
+        probe = EvaluationProbe(config, self._backend, self._env, facts, self._tick)
+        with self._noting_faults():
+            if (rule := config.get("imitate")) and not self._recipe.evaluating:
+                probe.try_rule("imitate", rule)
+            if is_evaluated:
+                probe.try_instances_and_baselines()
+            if is_evaluated or config.eval_freq <= 0:
+                probe.look_for_metrics()
+        return facts
 
     def _check(self, method: str, batch: StepBatch, is_live: np.ndarray) -> None:
         space, facts = self._backend.observation_space, self._facts
@@ -189,6 +204,7 @@ class Probe:
                 fix = "Call super().reset(seed=seed), and draw from self.np_random."
                 fix = fix if env and not self._facts.agents else "Its runs cannot be repeated."
                 self._facts.warnings.append(Problem("--env", what, fix))
+                self._facts.ignores_seed = True
 
     @contextmanager
     def _noting_faults(self) -> Iterator[None]:

@@ -23,20 +23,32 @@ def probe_env(config: RunConfig, source: EnvSource) -> EnvFacts:
         return replace(probe_env(config, replace(source, api=api)), other_api=api)
     if facts.mask_fault and not config.algorithm.masks:  # Training will not read the mask.
         return replace(probe_env(config.with_values({"action_mask": "none"}), source), mask=facts.mask)
-    if (
-        not facts.problems
-        and (config.eval_env_kwargs or config.get("eval_env_kwargs"))
-        and config.eval_freq > 0
-    ):
+    if not (facts.problems or facts.mask_fault) and _has_evaluation_env(config):
         other = _probe(config, source, evaluating=True)
-        facts.problems += other.problems
-        if not same_shapes(other, facts):
-            what = (
-                f"the evaluation env has the spaces {other.observation_space} and {other.action_space}, "
-                f"but the training env has {facts.observation_space} and {facts.action_space}."
-            )
-            facts.problems.append(Problem(config.where_eval_env_kwargs, what, "Give both the same shapes."))
+        facts.problems += _evaluation_env_fits(config, other, facts)
+        facts.notes += [note for note in other.notes if note not in facts.notes]
+        facts.endings = other.endings
+        facts.ignores_seed, facts.follows_global_seed = other.ignores_seed, other.follows_global_seed
     return facts
+
+
+def _has_evaluation_env(config: RunConfig) -> bool:
+    """Whether evaluations play an env with other arguments than training's."""
+    return bool(config.eval_env_kwargs or config.get("eval_env_kwargs")) and config.eval_freq > 0
+
+
+def _evaluation_env_fits(config: RunConfig, other: EnvFacts, training: EnvFacts) -> Iterator[Problem]:
+    where = config.where_eval_env_kwargs
+    if not same_shapes(other, training):
+        what = (
+            f"the evaluation env has the spaces {other.observation_space} and {other.action_space}, "
+            f"but the training env has {training.observation_space} and {training.action_space}."
+        )
+        yield Problem(where, what, "Give both the same shapes.")
+        return
+    faults = [Problem("--env", *other.mask_fault)] if other.mask_fault and config.algorithm.masks else []
+    for one in (*other.problems, *faults):
+        yield Problem(where, f"in the evaluation env, {one.what}", one.fix) if one.where == "--env" else one
 
 
 def _process(config: RunConfig, source: EnvSource, evaluating: bool) -> closing[WorkerPool]:
@@ -55,13 +67,16 @@ def _probe(config: RunConfig, source: EnvSource, evaluating: bool) -> EnvFacts:
     with _process(config, source, evaluating) as pool:
         try:
             facts = _begin(pool)
-            if facts.other_api or facts.problems or facts.mask_fault or evaluating:
+            if facts.other_api or facts.problems or facts.mask_fault:
                 return facts
             (facts,) = pool.call("play")
+            if not (facts.problems or facts.mask_fault):
+                is_evaluated = evaluating or (config.eval_freq > 0 and not _has_evaluation_env(config))
+                (facts,) = pool.call("try_evaluation", is_evaluated)
         except WorkerError as error:
             what = f"{config.env} did not survive a short probe: {error.cause}."
             raise ConfigError(Problem("--env", what, "Run the env on its own to see why.")) from None
-        if not facts.problems and (config.n_envs > 1 or config.eval_freq > 0):
+        if not (facts.problems or evaluating) and (config.n_envs > 1 or config.eval_freq > 0):
             facts.own_process = "a second instance in one process ends that process"
             with suppress(WorkerError):
                 (facts.own_process,) = pool.call("why_not_two", makes_envs=True)

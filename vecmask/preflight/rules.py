@@ -10,6 +10,7 @@ from vecmask.config.references import Ref, leaves, package_of
 from vecmask.config.run_config import RunConfig
 from vecmask.config.search import search_is_valid
 from vecmask.errors import Problem, did_you_mean
+from vecmask.preflight import evaluation
 
 PROBED_KEYS = (
     "rank_kwarg",
@@ -21,6 +22,10 @@ PROBED_KEYS = (
     "action_mask_format",
     "on_empty_mask",
     "agent_identity",
+    "eval_env_kwargs",
+    "eval_options",
+    "baselines",
+    "imitate",
 )
 """The settings that shape what the probe sees."""
 
@@ -164,5 +169,6 @@ RULES = (
     no_minibatch_of_one,
     masks_are_not_turned_off,
     search_is_valid,
+    *evaluation.RULES,
 )
-WARNINGS = (batch_divides_the_rollout, more_envs_keep_the_update_rate)
+WARNINGS = (batch_divides_the_rollout, more_envs_keep_the_update_rate, *evaluation.WARNINGS)

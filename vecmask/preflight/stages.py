@@ -11,7 +11,7 @@ from vecmask.config.entries import find_entry, is_shipped
 from vecmask.config.plan import EnvSource, Plan
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, Problem
-from vecmask.preflight import flags, legacy, rules
+from vecmask.preflight import evaluation, flags, legacy, rules
 from vecmask.preflight.report import Report
 from vecmask.preflight.resume import (
     find_run,
@@ -60,7 +60,8 @@ def plan_to_play(config: RunConfig) -> Plan:
     """A saved run's Plan, from the same probe as a new run's, less the rules on training."""
     from vecmask.preflight import fit, planning
 
-    source, facts = _probe(Report(config), find_env(config.env, config.gym_packages, config.vec_env))
+    env_alone = config.without("baselines", "imitate", "metrics", "objective", "eval_options")
+    source, facts = _probe(Report(env_alone), find_env(config.env, config.gym_packages, config.vec_env))
     problems = [*facts.problems, *fit.masked_algorithm_has_a_mask(config, facts)]
     if problems and config.algorithm.masks and facts.observation is None:
         raise ConfigError(*problems)
@@ -126,7 +127,7 @@ def _probe(report: Report, source: EnvSource) -> "tuple[EnvSource, EnvFacts]":
 def _check_env(report: Report, source: EnvSource) -> Plan | None:
     report.env_is_checked = True
     # Each stage's modules load only once it is reached, so that a refusal comes early.
-    from vecmask.preflight import agents, fit, memory, planning, repairs
+    from vecmask.preflight import agents, fit, memory, metrics, planning, repairs
 
     if (probed := report.attempt(_probe, report, source)) is None:
         return None
@@ -138,10 +139,11 @@ def _check_env(report: Report, source: EnvSource) -> Plan | None:
     report.repair(repairs.REPAIRS, facts)
     if "policy" not in report.config.settings:
         report.config = report.config.with_values({"policy": fit.policy_for(report.config, facts)})
-    report.problems += facts.problems + report.apply((*fit.RULES, memory.buffers_fit), facts)
-    report.warnings += facts.warnings + report.apply(fit.WARNINGS, facts)
+    report.problems += facts.problems + report.apply((*fit.RULES, *metrics.RULES, memory.buffers_fit), facts)
+    report.warnings += facts.warnings + report.apply((*fit.WARNINGS, *metrics.WARNINGS), facts)
     plan = planning.make_plan(report.config, source, facts)
     report.repairs += plan.repairs
+    report.notes += [*metrics.notes(report.config, facts), *evaluation.notes_on_instances(plan, facts)]
     if report.problems or (plan := report.attempt(find_run, plan)) is None:
         return None
     if plan.n_workers:

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import optuna
 from optuna.trial import TrialState
 
-from vecmask.config.backends import is_vectorised
+from vecmask.config.backends import is_vectorised, resets_as_one
+from vecmask.config.objective import REWARD, Objective
 from vecmask.config.references import Values, as_json
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, Problem, shown, without_passwords
@@ -25,13 +26,19 @@ def conditions_of(config: RunConfig) -> Values:
         "env": config.env,
         "vec_env": config.vec_env if is_vectorised(config.vec_env) else "auto",
         "n_timesteps": config.n_timesteps,
-        "entry": config.without("eval_episodes", "baselines").hyperparams,
+        "objective": str(config.objective),
+        "eval_seed": config.get("eval_seed", 0),
+        "entry": config.without(
+            "objective", "eval_seed", "eval_episodes", "metrics", "baselines"
+        ).hyperparams,
         "flags": {
             "-i": f"a model with SHA-256 {start['sha256'][:16]}" if start else None,
             "--eval-env-kwargs": config.eval_env_kwargs,
             "--eval-episodes": config.eval_episodes,
         },
     }
+    if resets_as_one(config.vec_env):
+        conditions["--n-eval-envs"] = config.n_eval_envs
     return without_passwords(as_json(conditions))
 
 
@@ -45,8 +52,11 @@ def join(study: optuna.Study, config: RunConfig) -> list[str]:
     counted = [trial for trial in trials if trial.value is not None or trial.state == TrialState.RUNNING]
     drawn = [trial.user_attrs.get("settings", {}) for trial in counted]
     notes, problems = [], []
-    for path, then, now in _differences(known, ours):
-        if path not in _TASK and all(any(_is_within(path, key) for key in one) for one in drawn):
+    # The zoo's studies and those of 0.1.0 rank by reward. No study can change its direction.
+    direction = study.directions[0].name[:3].lower()
+    fixed = (*_TASK, *["objective"] * (direction != config.objective.direction))
+    for path, then, now in _differences({"objective": str(Objective(direction, REWARD))} | known, ours):
+        if path not in fixed and all(any(_is_within(path, key) for key in one) for one in drawn):
             continue
         what = f"the study {name} has {path} {_spell(then)}, and this command {_spell(now)}."
         if path in _ONLY_NOTED:
@@ -59,6 +69,10 @@ def join(study: optuna.Study, config: RunConfig) -> list[str]:
     if counted and (unknown := [key for key in ("entry", "flags") if key not in known]):
         missing = "its settings" if "entry" in unknown else ", ".join(ours["flags"])
         notes.append(f"The study has no record of {missing}, and from now on keeps to this command's.")
+    if counted and "entry" in known and "eval_seed" not in known:
+        notes.append(
+            "The study's earlier trials were each scored on instances of their own. --confirm evens that out."
+        )
     if counted:  # The lengths stay those of the first scores.
         ours["n_timesteps"] = known.get("n_timesteps", ours["n_timesteps"])
         ours["flags"] = known.get("flags", ours["flags"])

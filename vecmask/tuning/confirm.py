@@ -1,13 +1,16 @@
-"""Retrain a study's best trials on fresh seeds. The best score of many is partly luck."""
+"""Retrain a study's best trials on fresh seeds and instances. The best score of many is partly luck."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import product
 from statistics import fmean
 
 from optuna.trial import TrialState
 
 from vecmask.config.references import Values
+from vecmask.evaluation.instances import CONFIRMATION
+from vecmask.experiment import Scoring
 from vecmask.tuning.driver import Driver, JobList
 from vecmask.tuning.jobs import Result
 from vecmask.tuning.space import settings_of
@@ -22,12 +25,14 @@ ROUNDS = 5
 class Candidate:
     """A complete trial. `confirmed` has its score on each fresh seed, or None where that run failed.
 
+    :param means: its final model's reward and metrics
     :param crashes: every retrain of its settings failed, so it cannot be the best
     """
 
     number: int
     score: float
     settings: Values
+    means: dict[str, float] = field(default_factory=dict)
     confirmed: list[float | None] = field(default_factory=list)
     crashes: bool = False
 
@@ -50,16 +55,20 @@ def ranking(study: Study) -> list[Candidate]:
     Confirmed trials go by their fresh seeds and before the others, but for a later trial that beats both
     scores of the best of them. Those with a failed retrain come last.
     """
-    candidates = _by_score(study)
-    confirmed = sorted((one for one in candidates if one.is_confirmed), key=_fresh_mean, reverse=True)
-    bar = max(confirmed[0].score, _fresh_mean(confirmed[0])) if confirmed else math.inf
+    candidates, sign = _by_score(study), study.config.objective.sign
+
+    def when_retrained(candidate: Candidate) -> float:
+        return -math.inf if candidate.fresh_mean is None else sign * candidate.fresh_mean
+
+    confirmed = sorted((one for one in candidates if one.is_confirmed), key=when_retrained, reverse=True)
+    bar = max(sign * confirmed[0].score, when_retrained(confirmed[0])) if confirmed else math.inf
     untried = [one for one in candidates if not one.confirmed and not one.crashes]
     failed = [one for one in candidates if None in one.confirmed or one.crashes]
     return [
-        *(one for one in untried if one.score > bar),
+        *(one for one in untried if sign * one.score > bar),
         *confirmed,
-        *(one for one in untried if one.score <= bar),
-        *sorted(failed, key=_fresh_mean, reverse=True),
+        *(one for one in untried if sign * one.score <= bar),
+        *sorted(failed, key=when_retrained, reverse=True),
     ]
 
 
@@ -67,20 +76,16 @@ def best_of(ranked: list[Candidate]) -> Candidate | None:
     return next((candidate for candidate in ranked if not candidate.crashes), None)
 
 
-def _fresh_mean(candidate: Candidate) -> float:
-    return -math.inf if candidate.fresh_mean is None else candidate.fresh_mean
-
-
 def _by_score(study: Study) -> list[Candidate]:
     attributes, candidates = study.read(lambda: study.optuna.user_attrs), []
     for trial in study.read(partial(study.trials, TrialState.COMPLETE)):
         confirmed = attributes.get(f"confirmed_{trial.number}", [])
-        settings = settings_of(trial, study.config)
-        candidates.append(Candidate(trial.number, trial.values[0], settings, confirmed))
+        settings, means = settings_of(trial, study.config), trial.user_attrs.get("means", {})
+        candidates.append(Candidate(trial.number, trial.values[0], settings, means, confirmed))
     crashed = [one.settings for one in candidates if one.confirmed and not one.fresh_scores]
     for one in candidates:
         one.crashes = not one.fresh_scores and one.settings in crashed
-    return sorted(candidates, key=lambda candidate: -candidate.score)
+    return sorted(candidates, key=lambda candidate: -study.config.objective.sign * candidate.score)
 
 
 def confirm(study: Study, driver: Driver) -> None:
@@ -99,11 +104,12 @@ def confirm(study: Study, driver: Driver) -> None:
 
 
 def _retrain(trials: list[Candidate], seeds: tuple[int, ...], study: Study, driver: Driver) -> None:
-    jobs = {
-        _name(trial, seed): job_for(study.config, study.facts, trial.settings, seed, f"trial {trial.number}")
-        for trial in trials
-        for seed in seeds
-    }
+    # Nothing is pruned here, so evaluations on the way are of use only to what may stop a run.
+    may_stop = any(study.config.get(key) is not None for key in ("stop_at", "stop_patience", "callback"))
+    scoring, jobs = Scoring((study.n_evaluations - 1) * may_stop, CONFIRMATION), {}
+    for trial, seed in product(trials, seeds):
+        job = job_for(study.config, study.facts, trial.settings, seed, f"trial {trial.number}")
+        jobs[_name(trial, seed)] = replace(job, scoring=scoring)
     driver.run(job_list := JobList(jobs))
     for trial in trials:
         results = [job_list.results.get(_name(trial, seed), Result("interrupted")) for seed in seeds]

@@ -44,7 +44,9 @@ class Row:
     status: str = "running"
     done: float = 0.0
     score: float | None = None
+    means: dict[str, float] = field(default_factory=dict)
     remark: str = ""
+    stop_reason: str | None = None
     began: float = field(default_factory=time.monotonic)
 
 
@@ -95,7 +97,8 @@ class Driver:
             row = running.pop(name)
             del ranks[name]
             row.status, row.remark = result.status, result.cause or result.folder or ""
-            row.score = row.score if result.score is None else result.score
+            if result.score is not None:
+                row.score, row.means, row.stop_reason = result.score, result.means, result.stop_reason
             source.finished(row, result)
             table.changed(row)
 
@@ -121,7 +124,7 @@ class Driver:
                     was_signalled = stop.number is not None and event.status in ("failed", "vanished")
                     finish(name, Result("interrupted", folder=event.folder) if was_signalled else event)
                 elif isinstance(event, Evaluated):
-                    running[name].score = event.mean_reward
+                    running[name].score, running[name].means = event.score, event.means
                     executor.answer(name, source.should_continue(running[name], event))
                 elif isinstance(event, Progress):
                     running[name].done = min(event.steps / event.total, 1)

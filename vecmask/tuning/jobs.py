@@ -10,12 +10,16 @@ from contextlib import chdir
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from vecmask.config.objective import REWARD, Objective
 from vecmask.config.run_config import FROM_TRAINED_AGENT, RunConfig
 from vecmask.errors import ConfigError, VecmaskError, one_line, without_passwords
-from vecmask.evaluation.results import Evaluation
-from vecmask.experiment import Outcome, Scoring, train
+from vecmask.evaluation.comparison import score_of
+from vecmask.evaluation.results import Evaluation, Measures
+from vecmask.evaluation.statistics import mean_of
+from vecmask.experiment import Outcome, Scoring, play_baselines, train
 from vecmask.preflight.facts import EnvFacts
 from vecmask.preflight.stages import preflight
+from vecmask.runs.evaluation import FINAL_MODEL
 from vecmask.runs.files import write_bytes
 from vecmask.runs.listener import Progress, ProgressListener
 from vecmask.runs.signals import Stopped, StopSignals
@@ -37,11 +41,18 @@ class Job:
     scoring: Scoring = field(default_factory=Scoring)
     drawn: tuple[str, ...] = ()
     """The settings that a trial is to try."""
+    baselines_on: tuple[int, ...] = ()
+    """With these sets of instances, it plays the baselines on them and trains nothing."""
 
 
 @dataclass(frozen=True)
 class Result:
-    """How a job ended: "finished", "pruned", "refused", "failed", "interrupted" or "vanished" (no worker)."""
+    """How a job ended: "finished", "pruned", "refused", "failed", "interrupted" or "vanished" (no worker).
+
+    :param score: the objective of the final model
+    :param means: its reward and each metric, over the episodes that have a number for it
+    :param baselines: their measures on each set of `Job.baselines_on`
+    """
 
     status: str
     score: float | None = None
@@ -49,11 +60,15 @@ class Result:
     details: str = ""
     folder: str | None = None
     files: dict[str, bytes] = field(default_factory=dict)
+    means: dict[str, float] = field(default_factory=dict)
+    stop_reason: str | None = None
+    baselines: dict[int, dict[str, Measures]] = field(default_factory=dict)
 
     def as_scored(self) -> "Result":
         """For a job that must end with a score: without a finite one it has failed."""
         if self.status == "finished" and (self.score is None or not math.isfinite(self.score)):
-            return replace(self, status="failed", score=None, cause=f"its score is {self.score}")
+            why = ": an episode had no number for the objective" * math.isnan(self.score or 0)
+            return replace(self, status="failed", score=None, cause=f"its score is {self.score}{why}")
         return self
 
     def unpack(self, folder: Path) -> None:
@@ -67,7 +82,8 @@ class Evaluated:
     """A job's intermediate score. The job then waits to hear whether it is pruned."""
 
     count: int
-    mean_reward: float
+    score: float
+    means: dict[str, float] = field(default_factory=dict)
 
 
 Event = Progress | Evaluated | Result | str
@@ -78,7 +94,8 @@ Send = Callable[[Event], bool]
 
 
 class _Reporter(ProgressListener):
-    def __init__(self, send: Send) -> None:
+    def __init__(self, send: Send, objective: Objective) -> None:
+        self._objective = objective
         self._send, self._count, self._next_report = send, 0, 0.0
         self.was_pruned = False
 
@@ -93,7 +110,8 @@ class _Reporter(ProgressListener):
 
     def evaluated(self, steps: int, evaluation: Evaluation, is_best: bool) -> None:
         self._count += 1
-        if not self._send(Evaluated(self._count, evaluation.mean_reward)):
+        measures = evaluation.measures
+        if not self._send(Evaluated(self._count, score_of(measures, self._objective), _means(measures))):
             self.was_pruned = True
             raise Stopped
 
@@ -103,7 +121,9 @@ def run_job(job: Job, send: Send, stop: StopSignals | None = None) -> Result:
     try:
         # A job's code may change the working folder, and the next job is not to start there.
         with tempfile.TemporaryDirectory() as scratch, chdir(Path.cwd()):
-            return _run(job, _Reporter(send), stop, Path(scratch))
+            return _run(job, _Reporter(send, job.config.objective), stop, Path(scratch))
+    except Stopped:
+        return Result("interrupted")
     except (Exception, SystemExit) as error:
         return Result("failed", cause=one_line(error), details=traceback.format_exc())
     finally:
@@ -122,15 +142,33 @@ def _run(job: Job, reporter: _Reporter, stop: StopSignals | None, scratch: Path)
         )
     if kept := [key for key in job.drawn if report.plan.config.where(key) == FROM_TRAINED_AGENT]:
         return Result("refused", cause=f"-i keeps the saved {kept[0]}. Set it to keep in search.")
+    if job.baselines_on:
+        return Result("finished", baselines=play_baselines(report.plan, job.baselines_on, reporter, stop))
     outcome = train(report.plan, reporter, job.files != "none", job.scoring, stop)
     status = "pruned" if reporter.was_pruned and outcome.status == "interrupted" else outcome.status
-    score = outcome.score if status == "finished" else None  # A job can fail after it was scored.
-    result = Result(status, score, outcome.cause, _details(outcome))
+    result = Result(status, None, outcome.cause, _details(outcome))
+    if status == "finished":  # A job can fail after it was scored.
+        result = replace(
+            result, score=outcome.score, means=_final_means(outcome), stop_reason=outcome.stop_reason
+        )
     if outcome.folder is None:
         return result
     if job.files == "here":
         return replace(result, folder=str(outcome.folder.path))
     return replace(result, files=_read(outcome.folder.path) | _read(scratch / "tensorboard", "tensorboard/"))
+
+
+def _means(measures: Measures) -> dict[str, float]:
+    means = {name: mean_of(values).value for name, values in measures.items()}
+    return {name: mean for name, mean in means.items() if math.isfinite(mean)}
+
+
+def _final_means(outcome: Outcome) -> dict[str, float]:
+    """With evaluation off, those of training's last episodes stand in."""
+    if outcome.held_out:
+        return _means(outcome.held_out[FINAL_MODEL])
+    last = outcome.progress
+    return {REWARD: last.mean_reward, **last.metrics} if last and last.mean_reward is not None else {}
 
 
 def _details(outcome: Outcome) -> str:

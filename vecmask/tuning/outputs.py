@@ -3,13 +3,14 @@
 import importlib.util
 import json
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from optuna.trial import FrozenTrial
 
 from vecmask.config import yaml_files
 from vecmask.config.expressions import as_text
+from vecmask.config.objective import REWARD
 from vecmask.config.references import Values, as_json
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import SaveError, one_line, without_passwords
@@ -27,7 +28,10 @@ def write_outputs(study: Study, ranked: list[Candidate], folder: Path) -> Iterat
     elif ranked:  # An earlier command's would name a trial that is now known to crash.
         (folder / "best.yml").unlink(missing_ok=True)
     confirmed = {candidate.number: candidate.fresh_mean for candidate in ranked}
-    rows = [_row(trial, confirmed) for trial in study.read(study.trials)]
+    trials = study.read(study.trials)
+    recorded = (name for trial in trials for name in trial.user_attrs.get("means", ()))
+    measures = list(dict.fromkeys([REWARD, *study.config.metrics, *recorded]))
+    rows = [_row(trial, confirmed, measures) for trial in trials]
     write_csv(folder / "trials.csv", rows)
     if not ranked:
         return
@@ -65,7 +69,7 @@ def _entry(config: RunConfig) -> Values:
     return entry
 
 
-def _row(trial: FrozenTrial, confirmed: dict[int, float | None]) -> Values:
+def _row(trial: FrozenTrial, confirmed: dict[int, float | None], measures: Sequence[str]) -> Values:
     attributes = without_passwords(trial.user_attrs)
     row = {
         "number": trial.number,
@@ -73,7 +77,8 @@ def _row(trial: FrozenTrial, confirmed: dict[int, float | None]) -> Values:
         "value": trial.value,
         "confirmed": confirmed.get(trial.number),
         "seconds": trial.duration and round(trial.duration.total_seconds(), 2),
-        **{key: attributes.get(key) for key in ("seed", "outcome", "cause", "retry_of")},
+        **{key: attributes.get(key) for key in ("seed", "outcome", "cause", "retry_of", "stop_reason")},
+        **{f"mean_{name}": attributes.get("means", {}).get(name) for name in measures},
     }
     settings = attributes.get("settings", {}).items()
     row |= {path: json.dumps(value) if isinstance(value, list | dict) else value for path, value in settings}
@@ -91,7 +96,7 @@ def _plot(study: Study, folder: Path) -> Iterator[str]:
     for name, draw in zip(("history", "importance"), drawings, strict=True):
         try:
             with warnings.catch_warnings(action="ignore"), matplotlib.rc_context({"text.parse_math": False}):
-                figure = draw(study.optuna).figure
+                figure = draw(study.optuna, target_name=study.config.objective.measure).figure
                 with replacing(folder / f"{name}.png") as file:
                     figure.savefig(file, format="png", bbox_inches="tight", dpi=110)
         except (

@@ -44,9 +44,9 @@ def derived_seed(*parts: int) -> int:
 
 
 def job_for(config: RunConfig, facts: EnvFacts | None, settings: Values, seed: int, name: str) -> Job:
-    """A trial's job: the config with its settings, logging nowhere."""
+    """A trial's job: the config with its settings, logging nowhere and playing no baselines."""
     is_same_env = not any(path.partition(".")[0] in PROBED_KEYS for path in settings)
-    changed = config.with_paths(settings, name).without("search")
+    changed = config.with_paths(settings, name).without("search", "baselines")
     quiet = replace(changed, seed=seed, tensorboard_log="", track=False, video=False, save_freq=-1)
     return Job(quiet, facts if is_same_env else None, scoring=Scoring(0), drawn=tuple(settings))
 
@@ -65,7 +65,7 @@ class Study(JobSource):
     ) -> None:
         self.storage, self.flags, self.config, self.facts = storage, flags, config, facts
         self._table, self._stop = driver.table, driver.stop
-        self._n_evaluations = flags.evaluations_in(config.n_timesteps)
+        self.n_evaluations = flags.evaluations_in(config.n_timesteps)
         self.failures: list[Result] = []
         """The failures since the last trial that trained."""
         self._running: dict[str, optuna.Trial] = {}
@@ -83,7 +83,7 @@ class Study(JobSource):
                 storage=self.storage.optuna,
                 study_name=name,
                 pruner=self._pruner(),
-                direction="maximize",
+                direction="maximize" if self.config.objective.sign > 0 else "minimize",
                 load_if_exists=True,
             )
             self._has_succeeded = bool(self.trials(TrialState.COMPLETE))
@@ -99,7 +99,7 @@ class Study(JobSource):
 
     def _pruner(self) -> pruners.BasePruner:
         if self.flags.pruner == "median":
-            return pruners.MedianPruner(self.flags.n_startup_trials, self._n_evaluations // 3)
+            return pruners.MedianPruner(self.flags.n_startup_trials, self.n_evaluations // 3)
         if self.flags.pruner == "halving":
             return pruners.SuccessiveHalvingPruner(min_resource=1)
         return pruners.NopPruner()
@@ -141,7 +141,7 @@ class Study(JobSource):
         job = job_for(self.config, self.facts, attributes["settings"], attributes["seed"], name)
         keeps_files = bool(self.flags.optimization_log_path)
         # The final model's score stands in for the last evaluation, unless the user wants its files.
-        scoring = Scoring(self._n_evaluations - (not keeps_files))
+        scoring = Scoring(self.n_evaluations - (not keeps_files))
         job = replace(job, files="sent" if keeps_files else "none", scoring=scoring)
         return Row(name, attributes["settings"]), job
 
@@ -212,13 +212,13 @@ class Study(JobSource):
                 trial.set_user_attr("heartbeat", time.time())
 
     def should_continue(self, row: Row, evaluated: Evaluated) -> bool:
-        if evaluated.count >= self._n_evaluations:
+        if evaluated.count >= self.n_evaluations:
             return True
         trial, given_up = self._running[row.name], []
 
         def report() -> None:
             try:
-                trial.report(evaluated.mean_reward, evaluated.count)
+                trial.report(evaluated.score, evaluated.count)
             except UpdateFinishedTrialError:  # This process stood still for so long that it was given up.
                 given_up.append(trial)
 
@@ -237,7 +237,8 @@ class Study(JobSource):
             result = replace(result, cause=result.cause or f"its files were not kept: {reason}")
             self._table.note(f"The files of {row.name} were not kept: {reason}. Its result stands.")
         content = f"{row.name} scored {result.score}, with {row.settings}" * (result.score is not None)
-        self.backlog.write(partial(self._end, trial, result), content)
+        # A pruned trial has the means of its last evaluation, as it has that score.
+        self.backlog.write(partial(self._end, trial, replace(result, means=row.means)), content)
         if result.status in ("finished", "pruned"):
             self.failures, self._has_succeeded = [], True
         elif result.status != "interrupted":
@@ -245,7 +246,11 @@ class Study(JobSource):
 
     def _end(self, trial: optuna.Trial | FrozenTrial, result: Result) -> None:
         """Record the result. A refused trial counts as pruned, which steers the sampler away from it."""
-        attributes = {"outcome": result.status}
+        attributes: Values = {"outcome": result.status}
+        if result.means and result.status in ("finished", "pruned"):
+            attributes["means"] = result.means
+        if result.stop_reason:
+            attributes["stop_reason"] = result.stop_reason
         if result.cause:
             attributes["cause"] = without_passwords(result.cause)
         if result.status == "interrupted":
@@ -260,7 +265,7 @@ class Study(JobSource):
         with suppress(UpdateFinishedTrialError):
             score = result.score if state == TrialState.COMPLETE else None
             if score is not None:
-                storage.set_trial_intermediate_value(trial_id, self._n_evaluations, score)
+                storage.set_trial_intermediate_value(trial_id, self.n_evaluations, score)
             for key, value in attributes.items():
                 storage.set_trial_user_attr(trial_id, key, value)
             self.optuna.tell(trial.number, score, state, skip_if_finished=True)

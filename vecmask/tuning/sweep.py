@@ -1,11 +1,15 @@
 """One ordinary run for each seed."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from vecmask.config.objective import REWARD, Objective
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import VecmaskError, one_line, without_passwords
+from vecmask.evaluation.comparison import score_of
+from vecmask.evaluation.results import Measures
+from vecmask.experiment import Scoring
 from vecmask.preflight.facts import EnvFacts
 from vecmask.preflight.resume import find_run
 from vecmask.runs.damage import read_evaluations
@@ -27,10 +31,12 @@ class Sweep(JobList):
         for seed in seeds:
             folder, record = newest.get(seed, (None, {"status": None}))
             as_planned = replace(plan.config, seed=seed, resume=True)
-            is_same = without_passwords(record.get("config")) == identity(as_planned)
+            # Other baselines are no reason to train a seed again.
+            then, now = without_passwords(record.get("config") or {}), identity(as_planned)
+            is_same = then | {"baselines": None} == now | {"baselines": None}
             is_same &= started_from(record, as_planned.trained_agent)
             if folder and record["status"] == "finished" and is_same:
-                done[f"seed {seed}"] = Result("finished", _score(folder, record), folder=str(folder.path))
+                done[f"seed {seed}"] = _result_of(folder, record, config.objective)
                 continue
             resumes = shares_disk and record["status"] not in (None, "finished")
             if resumes:
@@ -39,6 +45,12 @@ class Sweep(JobList):
             jobs[f"seed {seed}"] = job
         super().__init__(jobs)
         self.results |= done
+
+    def share(self, baselines: Mapping[int, dict[str, Measures]]) -> None:
+        """Each run records these as its own, and does not play them."""
+        self.jobs = {
+            name: replace(job, scoring=Scoring(baselines=baselines)) for name, job in self.jobs.items()
+        }
 
     def finished(self, row: Row, result: Result) -> None:
         config, job = self._config, self.jobs[row.name]
@@ -58,8 +70,15 @@ class Sweep(JobList):
         super().finished(row, result)
 
 
-def _score(folder: RunFolder, record: Record) -> float | None:
-    """A run that was started alone has no final score, so its last evaluation stands in."""
-    if "score" in record or not folder.evaluations.exists():
-        return record.get("score")
-    return float(read_evaluations(folder.evaluations)["results"][-1].mean())
+def _result_of(folder: RunFolder, record: Record, objective: Objective) -> Result:
+    """A run of 0.1.0 that was started alone has no final score, so its last evaluation stands in."""
+    score, means = record.get("score"), {}
+    if "held_out" in record:
+        final = record["held_out"]["players"][0]
+        means = {REWARD: final["mean_reward"], **final["metrics"]}
+    elif "score" not in record and folder.evaluations.exists():
+        score = score_of({REWARD: read_evaluations(folder.evaluations)["results"][-1]}, objective)
+    known = {name: mean for name, mean in ({objective.measure: score} | means).items() if mean is not None}
+    return Result(
+        "finished", score, folder=str(folder.path), means=known, stop_reason=record.get("stop_reason")
+    )

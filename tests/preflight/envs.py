@@ -1,0 +1,75 @@
+"""Envs and rules that suit an evaluation, or do not, each in one way."""
+
+from typing import ClassVar
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecMonitor
+
+from tests.evaluation.envs import Queue
+
+
+class Ends(gym.Env):
+    """Its episodes take `length` steps, and each `every`th has `info` as its last."""
+
+    observation_space, action_space = spaces.Box(0, 1, (1,)), spaces.Discrete(2)
+
+    def __init__(self, info=None, length=3, every=1, truncates=False, has_mask=True, own_generator=False):
+        self.info, self.length, self.every, self.truncates = info or {}, length, every, truncates
+        self.has_mask, self.own_generator, self.episodes = has_mask, own_generator, 0
+
+    def action_masks(self):
+        return np.array([self.has_mask, False])
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 0
+        return np.random.default_rng(None if self.own_generator else 0).random(1, np.float32), {}
+
+    def step(self, action):
+        self.steps += 1
+        self.episodes += (is_over := self.steps == self.length)
+        info = self.info if is_over and self.episodes % self.every == 0 else {}
+        return np.zeros(1, np.float32), 0.0, is_over and not self.truncates, is_over and self.truncates, info
+
+
+class Lottery(gym.vector.VectorEnv):
+    """Episodes of one step. Each has a ticket, from the batch's one generator or from its options."""
+
+    metadata: ClassVar = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
+    single_observation_space, single_action_space = spaces.Box(0, 1, (1,)), spaces.Discrete(2)
+
+    def __init__(self, num_envs):
+        self.num_envs = num_envs
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.tickets = self.np_random.random((self.num_envs, 1), np.float32)
+        self.tickets[:] = (options or {}).get("ticket", self.tickets)
+        return self.tickets, {}
+
+    def step(self, actions):
+        ended, info = np.ones(self.num_envs, bool), {"ticket": self.tickets[:, 0]}
+        final = {"final_obs": self.tickets, "final_info": info}
+        return self.reset()[0], np.zeros(self.num_envs), ended, ~ended, final
+
+
+class Scored(VecMonitor):
+    """Stands for a wrapper that may add to the infos."""
+
+
+def first(obs, mask):
+    return 0
+
+
+def no_mask(obs):
+    return 0
+
+
+def raises(obs, mask):
+    return obs["jobs"]
+
+
+def looks(obs, mask, env):
+    assert isinstance(env, Queue)
+    return mask.argmax()

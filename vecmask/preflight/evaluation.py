@@ -1,0 +1,105 @@
+"""Rules on the settings of evaluation: those that cannot take effect, and instances that cannot be fixed."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from vecmask.config.backends import resets_as_one
+from vecmask.config.entries import is_shipped
+from vecmask.config.plan import Plan
+from vecmask.config.run_config import RunConfig
+from vecmask.errors import Problem
+
+if TYPE_CHECKING:
+    from vecmask.preflight.facts import EnvFacts
+
+_NEED_AN_EVALUATION = (
+    "stop_at",
+    "stop_patience",
+    "baselines",
+    "eval_seed",
+    "eval_options",
+    "eval_episodes",
+    "eval_deterministic",
+    "eval_env_kwargs",
+)
+
+
+def each_episode_gets_its_options(config: RunConfig) -> Iterator[Problem]:
+    shares_a_reset = resets_as_one(config.vec_env) and config.n_eval_envs > 1
+    if config.get("eval_options") and config.eval_freq > 0 and shares_a_reset:
+        what = f"eval_options: --vec-env {config.vec_env} gives all the envs of a batch the same options."
+        yield Problem(config.where("eval_options"), what, "Use --n-eval-envs 1, or --vec-env subproc.")
+
+
+def settings_have_an_evaluation(config: RunConfig) -> Iterator[Problem]:
+    given = (key for key in _NEED_AN_EVALUATION if config.get(key) not in (None, (), {}))
+    if config.eval_freq <= 0 and (idle := [key for key in given if not is_shipped(config.where(key))]):
+        have = "has" if len(idle) == 1 else "have"
+        what = f"{', '.join(idle)} {have} no effect: --eval-freq {config.eval_freq} turns evaluation off."
+        yield Problem(config.where(*idle), what, "Raise --eval-freq, or remove what is not needed.")
+
+
+def too_few_evaluations(config: RunConfig, count: int) -> Iterator[tuple[str, int]]:
+    """Each stop condition that `count` evaluations before the end cannot meet, and how many it needs."""
+    for key, needed in {"stop_at": 1, "stop_patience": config.get("stop_patience", 0) + 1}.items():
+        if config.get(key) is not None and count < needed:
+            yield key, needed
+
+
+def stop_conditions_can_be_met(config: RunConfig) -> Iterator[Problem]:
+    if config.eval_freq <= 0 or not config.n_timesteps:
+        return
+    count = (config.n_timesteps - 1) // config.eval_freq
+    for key, needed in too_few_evaluations(config, count):
+        what = (
+            f"{key} cannot end this run early: it needs {needed} evaluation{'s' * (needed > 1)} before the "
+            f"last step, and --eval-freq {config.eval_freq} gives {count}."
+        )
+        yield Problem(config.where(key), what, "Lower --eval-freq.")
+
+
+def all_options_are_played(config: RunConfig) -> Iterator[Problem]:
+    listed = len(config.get("eval_options", ()))
+    if config.eval_freq > 0 and 0 < config.eval_episodes < listed:
+        what = f"eval_options has {listed} instances, and only the first {config.eval_episodes} are played."
+        where = config.where("eval_episodes") if "eval_episodes" in config.left_open else "--eval-episodes"
+        yield Problem(where, what, "Leave out the number of episodes, and each is played once.")
+
+
+def eval_env_kwargs_are_given_once(config: RunConfig) -> Iterator[Problem]:
+    if config.eval_freq > 0 and config.eval_env_kwargs and config.get("eval_env_kwargs"):
+        what = "eval_env_kwargs has no effect: --eval-env-kwargs replaces all the evaluation env's arguments."
+        yield Problem(config.where("eval_env_kwargs"), what, "Keep one.")
+
+
+def notes_on_instances(plan: Plan, facts: "EnvFacts") -> Iterator[str]:
+    """Where an episode cannot be given a seed of its own, and what is done instead."""
+    config = plan.config
+    if config.eval_freq <= 0:
+        return
+    if facts.follows_global_seed:
+        yield (
+            "The env ignores its seed, so random and np.random are seeded before each evaluation episode. "
+            "That fixes how it starts; what it draws later may differ."
+        )
+    elif facts.ignores_seed and config.get("eval_options"):
+        yield "The env ignores its seed, so evaluations share only what eval_options fixes."
+    elif facts.ignores_seed:
+        yield (
+            "The env ignores its seed, so each evaluation and each baseline plays new instances, "
+            "and their scores differ by luck too."
+        )
+    elif resets_as_one(plan.vec_env) and config.n_eval_envs > 1:
+        yield (
+            f"--vec-env {plan.vec_env} takes one seed for a whole batch, so evaluation seeds each round of "
+            f"{config.n_eval_envs} episodes. Another --n-eval-envs gives other instances."
+        )
+
+
+RULES = (each_episode_gets_its_options,)
+WARNINGS = (
+    settings_have_an_evaluation,
+    stop_conditions_can_be_met,
+    all_options_are_played,
+    eval_env_kwargs_are_given_once,
+)

@@ -147,7 +147,7 @@ def test_the_check_changes_no_result(algo, tmp_path, monkeypatch):
         (DOORS, lambda: MaskableEvalCallback(toys.Doors("info")), "Give it a vecmask.MaskedDummyVecEnv"),
         ("-params normalize:True", lambda: sb3.EvalCallback(gym.make("CartPole-v1")), "normalisation"),
         ("", lambda: {f"{STOCK}.EvalCallback": {"eval_env": "CartPole-v1"}}, "needs a .py config"),
-        ("", lambda: {f"{STOCK}.StopTrainingOnRewardThreshold": {"reward_threshold": 1}}, "as its parent"),
+        ("", lambda: {f"{STOCK}.StopTrainingOnRewardThreshold": {"reward_threshold": 1}}, "there are none"),
         ("", lambda: sb3.EveryNTimesteps(4, sb3.StopTrainingOnNoModelImprovement(1)), "as its parent"),
         ("", lambda: {f"{STOCK}.StopTrainingOnMaxEpisodes": {"max_episodes": "ten"}}, "Check callback"),
     ],

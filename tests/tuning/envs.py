@@ -44,7 +44,7 @@ def connected(db, level=1, fault=None):
 
 
 class Costly(Dial):
-    """`cost` rises with the reward, and is missing from level 9 up. `instance` is the episode's seed."""
+    """`cost` rises with the reward, and is None from level 9 up. `instance` is the episode's seed."""
 
     def reset(self, *, seed=None, options=None):
         self.instance = (seed or 0) % 1000
@@ -52,9 +52,8 @@ class Costly(Dial):
 
     def step(self, action):
         *step, info = super().step(action)
-        return *step, info | {"instance": self.instance} | (
-            {"cost": 10 * self.level} if self.level < 9 else {}
-        )
+        cost = 10 * self.level if self.level < 9 else None
+        return *step, info | {"instance": self.instance, "cost": cost}
 
 
 def counted(obs, mask):

@@ -16,7 +16,7 @@ def config(flags=None, **changes):
 
 
 def study_with(state=TrialState.COMPLETE, first=None):
-    study = optuna.create_study(study_name="s")
+    study = optuna.create_study(study_name="s", direction="maximize")
     assert join(study, first or config()) == []
     value = 1.0 if state == TrialState.COMPLETE else None
     study.add_trial(create_trial(state=state, value=value, user_attrs={"settings": {"env_kwargs.level": 5}}))
@@ -78,7 +78,7 @@ def test_the_first_model_goes_by_its_content(tmp_path):
 
 
 def test_a_study_with_no_record_goes_on_and_has_one_from_then():
-    study = optuna.create_study(study_name="s")
+    study = optuna.create_study(study_name="s", direction="maximize")
     study.add_trial(create_trial(value=1.0))
     assert "no record of its settings" in join(study, config())[0]
     with pytest.raises(ConfigError, match="gamma"):

@@ -126,7 +126,7 @@ def test_a_sweep_reports_each_measure_and_plays_the_baselines_once(tmp_path, cap
     summary = said[said.index("3 of 3 seeds") :]
     assert f"Mean flow {mean_of([record['score'] for record in records])}" in summary
     assert "Mean instance 1.95 [1.95, 1.95]" in summary
-    assert f"{rule} reward -4.25" in summary
+    assert f"{rule} reward -4.45" in summary
     # One episode in the probe, and two on each of two sets of instances.
     assert len((tmp_path / "moves").read_text()) == 5 * 5
     alone = finish(flags, "--seed 1 -f", tmp_path / "alone")

@@ -167,7 +167,7 @@ class Probe:
 
     def try_evaluation(self, is_evaluated: bool) -> EnvFacts:
         """:param is_evaluated: evaluations play this env, and not one with other arguments"""
-        config, facts = self._config, self._facts
+        config, facts, self._action = self._config, self._facts, ""
         probe = EvaluationProbe(config, self._backend, self._env, facts, self._tick)
         with self._noting_faults():
             if (rule := config.get("imitate")) and not self._recipe.evaluating:
@@ -197,14 +197,22 @@ class Probe:
             self._facts.mask_fault = what, "Put it in the info of reset() too."
 
     def _check_seeding(self, is_slow: bool) -> None:
-        with suppress(Exception):  # Actions that were legal once may not be so again. That shows nothing.
-            env = self._env
-            if not (env.replay.repeats(is_slow) if env else env_api.same(self._first.obs, self._reset().obs)):
-                what = f"{self._config.env} ignores its seed: two resets with one seed went different ways."
-                fix = "Call super().reset(seed=seed), and draw from self.np_random."
-                fix = fix if env and not self._facts.agents else "Its runs cannot be repeated."
-                self._facts.warnings.append(Problem("--env", what, fix))
-                self._facts.ignores_seed = True
+        env, facts = self._env, self._facts
+        # Actions that were legal once may not be so again. Then the resets alone are compared.
+        for resets_only in (is_slow, True):
+            with suppress(Exception):
+                repeats = (
+                    env.replay.repeats(resets_only)
+                    if env
+                    else env_api.same(self._first.obs, self._reset().obs)
+                )
+                facts.ignores_seed = not repeats
+                break
+        if facts.ignores_seed:
+            what = f"{self._config.env} ignores its seed: two resets with one seed went different ways."
+            fix = "Call super().reset(seed=seed), and draw from self.np_random."
+            fix = fix if env and not facts.agents else "Its runs cannot be repeated."
+            facts.warnings.append(Problem("--env", what, fix))
 
     @contextmanager
     def _noting_faults(self) -> Iterator[None]:

@@ -128,7 +128,7 @@ def test_envpool_has_its_metrics_checked_and_takes_no_options(entry):
 def test_in_a_game_the_metrics_and_rules_are_tried_on_the_agents(entry):
     pytest.importorskip("mpe2")
     settings = {"metrics": "cost", "baselines": f"{HERE}.first"}
-    plan = check(entry("mpe2.simple_spread_v3:parallel_env", **settings), "--algo ppo").plan
+    plan = check(entry("mpe2.simple_spread_v4:parallel_env", **settings), "--algo ppo").plan
     assert "no number under 'cost'" in text_of(plan.warnings)
     flags = entry("pettingzoo.classic.tictactoe_v3:env", **settings)
     said = text_of(check(flags).problems)

@@ -29,6 +29,14 @@ def test_live_jobs_share_no_rank_and_take_the_lowest_that_are_free(events):
         live.append(ranks)
 
 
+@pytest.mark.parametrize(("words", "n_eval_envs"), [("", 1), ("--n-eval-envs 3", 3)])
+def test_a_jobs_ranks_cover_the_evaluation_envs_that_its_plan_chooses(words, n_eval_envs, tmp_path):
+    flags = conf(tmp_path, {}, n_envs=4, rank_kwarg="level")
+    report = check(flags, "--vec-env subproc --n-workers 2 --eval-episodes 8", words)
+    assert report.plan.config.n_eval_envs == n_eval_envs
+    assert free_ranks(report.looked_up, []) == range(4 + n_eval_envs)
+
+
 @pytest.mark.slow
 def test_the_driver_hands_a_finished_jobs_ranks_to_the_next(tmp_path):
     class Watched(LocalExecutor):

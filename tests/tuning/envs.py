@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tests.evaluation.envs import shortest
 from tests.toys import Dial
+from vecmask.evaluation.instances import Instances
 
 
 class Brittle(Dial):
@@ -54,6 +55,15 @@ class Costly(Dial):
         *step, info = super().step(action)
         cost = 10 * self.level if self.level < 9 else None
         return *step, info | {"instance": self.instance, "cost": cost}
+
+
+class Lucky(Dial):
+    """On the one instance that scores the trials, a lower level pays more."""
+
+    def reset(self, *, seed=None, options=None):
+        first = super().reset(seed=seed)
+        self.bonus = -2 * self.level * (seed in Instances(1).others().seeds)
+        return first
 
 
 def counted(obs, mask):

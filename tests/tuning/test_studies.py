@@ -17,6 +17,7 @@ from vecmask.preflight.studies import study_problems
 from vecmask.tuning import heartbeat
 
 LEVELS = {"env_kwargs.level": {"low": 1.0, "high": 9.0}}
+LUCKY = "tests.tuning.envs:Lucky"
 TUNE = "-optimize --sampler random --seed 1 --no-optim-plots"
 
 
@@ -99,14 +100,14 @@ def test_poor_trials_are_pruned(tmp_path, capsys):
 
 @pytest.mark.slow
 def test_confirm_ranks_by_fresh_seeds_and_not_by_luck(tmp_path, capsys):
-    flags = conf(tmp_path, {"env_kwargs.level": {"low": 1.0, "high": 2.0}}, env_kwargs={"luck": 30.0})
+    flags = conf(tmp_path, {"env_kwargs.level": {"low": 1.0, "high": 2.0}}, LUCKY)
     code, said = command(capsys, "train", flags, TUNE, "--n-trials 4 --confirm 4 --seeds 5 6")
     assert code == 0
     trials = trials_in(tmp_path / "logs")
     truly_best = max(trials, key=lambda trial: trial.params["env_kwargs.level"])
     assert max(trials, key=lambda trial: trial.value) is not truly_best
     assert f"Best trial: {truly_best.number}," in said
-    best = yaml.safe_load(next(tmp_path.rglob("best.yml")).read_text())[DIAL]
+    best = yaml.safe_load(next(tmp_path.rglob("best.yml")).read_text())[LUCKY]
     assert best["env_kwargs"]["level"] == truly_best.params["env_kwargs.level"]
 
 

@@ -18,7 +18,7 @@ def runs_by_seed(tmp_path):
 
 
 def test_each_seed_is_an_ordinary_run_and_their_mean_has_an_interval(tmp_path, capsys):
-    flags = conf(tmp_path, {}, env_kwargs={"luck": 1.0}, n_envs=2)
+    flags = conf(tmp_path, {}, "tests.evaluation.envs:Queue", n_envs=2)
     code, said = command(capsys, "train", flags, "--seeds 3 4 5 --n-jobs 2")
     runs = runs_by_seed(tmp_path)
     assert (code, sorted(runs)) == (0, [3, 4, 5])
@@ -26,7 +26,7 @@ def test_each_seed_is_an_ordinary_run_and_their_mean_has_an_interval(tmp_path, c
     low, high = stats.t.interval(0.95, 2, np.mean(scores), stats.sem(scores))
     assert f"Mean reward {np.mean(scores):.2f} [{low:.2f}, {high:.2f}]" in said
     alone = finish(flags, "--seed 4")
-    ours, theirs = (load_from_zip_file(path / "Dial.zip")[1]["policy"] for path in (runs[4], alone.path))
+    ours, theirs = (load_from_zip_file(path / "Queue.zip")[1]["policy"] for path in (runs[4], alone.path))
     assert all((ours[name] == theirs[name]).all() for name in ours)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -34,6 +35,9 @@ FINAL_MODEL, BEST_MODEL = "final model", "best model"
 _MAX_VIDEO_FRAMES = 1000
 _ENDLESS_SECONDS = 3.0
 
+Watch = Callable[[Evaluation], None]
+"""Gets the result so far after each step, and may end the play by raising."""
+
 
 @dataclass
 class Evaluator:
@@ -52,20 +56,35 @@ class Evaluator:
     def instances(self) -> Instances:
         return Instances.of(self.plan.config)
 
-    def play_model(self, model: BaseAlgorithm, instances: Instances, video: Path | None = None) -> Evaluation:
+    def play_model(
+        self,
+        model: BaseAlgorithm,
+        instances: Instances,
+        video: Path | None = None,
+        watch: Watch | None = None,
+    ) -> Evaluation:
         """The live model as it stands. `video` gets the first episode."""
         assert model.env is not None
         sync_envs_normalization(model.env, self.venv)
         with filming(self.venv, video, 1, _MAX_VIDEO_FRAMES) as venv:
-            return self.play("the model", model, instances, venv)
+            return self.play("the model", model, instances, venv, watch)
 
-    def play(self, name: str, player: Player, instances: Instances, venv: VecEnv | None = None) -> Evaluation:
+    def play(
+        self,
+        name: str,
+        player: Player,
+        instances: Instances,
+        venv: VecEnv | None = None,
+        watch: Watch | None = None,
+    ) -> Evaluation:
         config, began = self.plan.config, time.monotonic()
         last_end, last_report, n_ended = began, began, 0
 
         def on_step(so_far: Evaluation) -> None:
             nonlocal last_end, last_report, n_ended
             self.stop.check()
+            if watch is not None:
+                watch(so_far)
             if (now := time.monotonic()) - last_report > PROGRESS_SECONDS:
                 if len(so_far.episodes) > n_ended:
                     last_end, n_ended = now, len(so_far.episodes)

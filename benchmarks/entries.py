@@ -3,9 +3,11 @@
 python -m benchmarks.entries [--seeds 3] [--only connect_four] [-- more flags for train.py]
 
 The runs go side by side, each kept to one core. The final model then plays fresh episodes.
+The column `diagnoses` names each check that spoke during a run. For these entries it must be none.
 """
 
 import argparse
+import json
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -72,6 +74,12 @@ def train(logs, env, algo, flags, seed):
     return next(Path(logs).glob("*/*")), time.perf_counter() - start
 
 
+def diagnoses(folders):
+    records = (json.loads((folder / "run.json").read_text()) for folder in folders)
+    found = [f"{one['check']} (seed {record['seed']})" for record in records for one in record["diagnoses"]]
+    return ", ".join(found) or "none"
+
+
 def measure(env, algo, episodes, runs):
     folders, seconds = zip(*runs, strict=True)
     results, random = [score(folder, episodes) for folder in folders], score(folders[0], 500, at_random=True)
@@ -82,6 +90,7 @@ def measure(env, algo, episodes, runs):
     ]
     row = {"env": env, "algorithm": algo, "score": spell([result.mean_reward for result in results])}
     row |= {"random play": f"{random.mean_reward:.2f}", "seconds": spell(seconds, ".0f")}
+    row["diagnoses"] = diagnoses(folders)
     if results[0].by_seat:
         lost = [np.mean([episode.outcome == "loss" for episode in result.episodes]) for result in results]
         row["games lost"] = spell(lost, ".1%")

@@ -29,6 +29,8 @@ from vecmask.evaluation.results import Measures
 from vecmask.runs import models
 from vecmask.runs.callback import Finished, TrainingCallback
 from vecmask.runs.damage import reading
+from vecmask.runs.diagnostics.diagnosis import Diagnosis
+from vecmask.runs.diagnostics.session import Diagnostics
 from vecmask.runs.evaluation import FINAL_MODEL, Evaluator
 from vecmask.runs.folder import RunFolder, folder_name
 from vecmask.runs.listener import Progress, ProgressListener
@@ -37,6 +39,7 @@ from vecmask.runs.opponents import SelfPlay, opponents_named
 from vecmask.runs.resuming import Resuming
 from vecmask.runs.signals import Stopped, StopSignals
 from vecmask.runs.writer import RunWriter
+from vecmask.vec.normalize import pickle_normalizers
 from vecmask.vec.stack import build_stack
 
 _EVALUATION_SEED_OFFSET = 2**30
@@ -51,6 +54,7 @@ class Outcome:
     :param score: the objective of the final model in `held_out`
     :param held_out: by player, the measures on instances that no evaluation of the run has used
     :param stop_reason: why it was finished before its last step
+    :param diagnoses: the likely reasons why it is not learning, as they stand at its end
     """
 
     status: str
@@ -61,6 +65,7 @@ class Outcome:
     score: float | None = None
     held_out: dict[str, Measures] = field(default_factory=dict)
     stop_reason: str | None = None
+    diagnoses: tuple[Diagnosis, ...] = ()
     saved: bool = False
     signal: int | None = None
     error: BaseException | None = None
@@ -142,14 +147,7 @@ class _Run:
         )
         evaluator = None
         if config.eval_freq > 0:
-            eval_seed = small_seed(config.get("eval_seed", 0) + _EVALUATION_SEED_OFFSET)
-            eval_env = self._open_stack(
-                config.n_eval_envs,
-                eval_seed,
-                evaluating=True,
-                vec_normalize=vec_normalize,
-                render_mode="rgb_array" if config.video else None,
-            )
+            eval_env = self._open_evaluation_stack(vec_normalize)
             evaluator = Evaluator(plan, eval_env, self.writer, self.stop, self.listener)
 
         model = build_model(plan, venv, start)
@@ -158,7 +156,7 @@ class _Run:
             vars(model).update(rollouts=rollouts, update_threads=plan.update_threads)
         venv.seed(seed)
         model.set_logger(self.resources.enter_context(closing(make_logger(config, model, self.writer))))
-        callback, callbacks = self._callbacks(evaluator)
+        callback, callbacks = self._callbacks(evaluator, self._diagnostics(model, evaluator))
         if SELF in plan.opponents():
             callbacks.append(SelfPlay(plan, self.writer.history.opponent_pool if self.writer else []))
         callbacks.append(callback)
@@ -183,16 +181,33 @@ class _Run:
             callback.evaluations_left = scoring.evaluations_before
         with suppress(Finished):
             model.learn(config.n_timesteps, **options)
-        return self._scored(callback, scoring)
+        outcome = self._scored(callback, scoring)
+        if callback.diagnostics is None:
+            return outcome
+        with callback.timers.spent_on("evaluation"):
+            return replace(outcome, diagnoses=callback.diagnostics.conclude(True, outcome.held_out))
 
-    def _callbacks(self, evaluator: Evaluator | None) -> tuple[TrainingCallback, list[BaseCallback]]:
+    def _diagnostics(self, model: BaseAlgorithm, evaluator: Evaluator | None) -> Diagnostics | None:
+        """A trial that keeps no files has nobody to tell."""
+
+        def reopen() -> None:
+            assert evaluator is not None
+            with suppress(Exception):
+                evaluator.venv.close()
+            evaluator.venv = self._open_evaluation_stack(pickle_normalizers(model.env))
+
+        return self.writer and Diagnostics(self.plan, model, self.writer, self.listener, evaluator, reopen)
+
+    def _callbacks(
+        self, evaluator: Evaluator | None, diagnostics: Diagnostics | None
+    ) -> tuple[TrainingCallback, list[BaseCallback]]:
         """Ours, and those of the user's that are called at each step."""
         config, writer = self.plan.config, self.writer
         given = [one.build() if isinstance(one, Component) else one for one in config.get("callback", ())]
         for one, _ in with_parents(given):
             vars(one).setdefault("run_folder", writer and writer.folder.path)
         after = [one for one in given if follows_an_evaluation(type(one)) and one.parent is None]
-        ours = TrainingCallback(self.plan, evaluator, writer, self.stop, self.listener, after)
+        ours = TrainingCallback(self.plan, evaluator, writer, self.stop, self.listener, after, diagnostics)
         return ours, [one for one in given if one not in after]
 
     def _scored(self, callback: TrainingCallback, scoring: Scoring | None) -> Outcome:
@@ -211,6 +226,16 @@ class _Run:
         in_training = {REWARD: progress.mean_reward, **progress.metrics}.get(config.objective.measure)
         return replace(outcome, score=in_training) if scoring else outcome
 
+    def _open_evaluation_stack(self, vec_normalize: bytes | None) -> VecEnv:
+        config = self.plan.config
+        return self._open_stack(
+            config.n_eval_envs,
+            small_seed(config.get("eval_seed", 0) + _EVALUATION_SEED_OFFSET),
+            evaluating=True,
+            vec_normalize=vec_normalize,
+            render_mode="rgb_array" if config.video else None,
+        )
+
     def _open_stack(self, n_envs: int, seed: int, evaluating: bool = False, **options: Any) -> VecEnv:
         plan = self.plan.with_env_mask() if evaluating and self.plan.config.get("baselines") else self.plan
         opponents = opponents_named(plan.opponents(evaluating), plan)
@@ -228,6 +253,8 @@ class _Run:
                 self.outcome = replace(self.outcome, progress=callback.progress())
                 if self.plan.config.max_restarts:
                     callback.count_restarts()
+                if outcome.status != "finished" and callback.diagnostics is not None:
+                    self.outcome = replace(self.outcome, diagnoses=callback.diagnostics.conclude(False, {}))
         if writer is not None:
             with self._attempt():
                 writer.write_evaluations()

@@ -9,6 +9,7 @@ from vecmask.cli.output import clock, console, say
 from vecmask.config.run_config import RunConfig
 from vecmask.evaluation.results import Evaluation, Measures
 from vecmask.evaluation.statistics import spell
+from vecmask.runs.diagnostics.diagnosis import Diagnosis
 from vecmask.runs.listener import Progress, ProgressListener
 
 _FIRST_LINE_SECONDS, _LONGEST_SILENCE = 2.0, 60.0
@@ -61,6 +62,15 @@ class Display(ProgressListener):
         say(f"evaluation at {steps:,} steps: {scores.means(measures)}{rate}" + "  (best so far)" * is_best)
         for name, theirs in self._baselines.items():
             say(f"  {scores.verdict(measures, name, theirs, self._objective)}")
+
+    def diagnosed(self, diagnosis: Diagnosis) -> None:
+        say(f"check at {diagnosis.steps:,} steps:", "yellow")
+        show_diagnosis(diagnosis)
+
+
+def show_diagnosis(diagnosis: Diagnosis) -> None:
+    say(f"  {diagnosis.check}: {diagnosis.what}", "yellow")
+    say(f"    {diagnosis.fix}")
 
 
 def describe(progress: Progress) -> str:

@@ -131,7 +131,18 @@ def _run_one(plan: Plan, force_bar: bool, log_folder: str) -> int:
         output.show_failure(outcome.error)
     if config.verbose or outcome.status != "finished":
         _show_outcome(plan, outcome, log_folder)
+    else:
+        _show_diagnoses(outcome)
     return {"finished": 0, "failed": 1}.get(outcome.status, 128 + (outcome.signal or 0))
+
+
+def _show_diagnoses(outcome: "Outcome") -> None:
+    from vecmask.cli.progress import show_diagnosis
+
+    if outcome.diagnoses:
+        say("What may keep it from learning:", "bold yellow")
+    for diagnosis in outcome.diagnoses:
+        show_diagnosis(diagnosis)
 
 
 def _show_outcome(plan: Plan, outcome: "Outcome", log_folder: str) -> None:
@@ -150,7 +161,8 @@ def _show_outcome(plan: Plan, outcome: "Outcome", log_folder: str) -> None:
     if outcome.stop_reason:
         say(f"  ended by         {outcome.stop_reason}")
     if progress.mean_reward is not None:
-        say(f"  training reward  {progress.mean_reward:,.2f} over the last episodes")
+        metrics = "".join(f", {name} {spell(mean)}" for name, mean in progress.metrics.items())
+        say(f"  training reward  {spell(progress.mean_reward)}{metrics} over the last episodes")
     if outcome.best_score is not None:
         say(f"  best evaluation  {config.objective.measure} {spell(outcome.best_score)}")
     if outcome.saved:
@@ -162,6 +174,7 @@ def _show_outcome(plan: Plan, outcome: "Outcome", log_folder: str) -> None:
         say(f"On {config.eval_episodes} {which}, with 95% intervals:", "bold")
         for line in scores.comparison(outcome.held_out, config.objective):
             say(f"  {line}")
+    _show_diagnoses(outcome)
     if outcome.status != "finished":
         say("To go on, run the same command with --resume.")
     elif outcome.saved:

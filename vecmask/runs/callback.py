@@ -13,6 +13,7 @@ from vecmask.config.plan import Plan
 from vecmask.errors import NonFiniteUpdateError
 from vecmask.evaluation.comparison import score_of
 from vecmask.evaluation.results import Measures
+from vecmask.runs.diagnostics.session import Diagnostics
 from vecmask.runs.evaluation import Evaluator
 from vecmask.runs.listener import PROGRESS_SECONDS, Progress, ProgressListener
 from vecmask.runs.signals import StopSignals
@@ -39,10 +40,11 @@ class TrainingCallback(BaseCallback):
         stop: StopSignals,
         listener: ProgressListener,
         after_evaluation: Sequence[BaseCallback] = (),
+        diagnostics: Diagnostics | None = None,
     ) -> None:
         super().__init__()
         self.plan, self.evaluator, self.writer = plan, evaluator, writer
-        self.stop, self.listener = stop, listener
+        self.stop, self.listener, self.diagnostics = stop, listener, diagnostics
         self.has_begun, self.has_evaluated = False, False
         self.stop_reason: str | None = None
         self._conditions = StopConditions(plan.config, after_evaluation)
@@ -50,6 +52,8 @@ class TrainingCallback(BaseCallback):
         self.restarts: int = writer.record.get("restarts", 0) if writer else 0
         self._restarts_seen: dict[int, int] = {}
         self._mean_reward: float | None = None
+        self._metrics: dict[str, float] = {}
+        self._newest_episode: object = None
 
     def _next_multiple(self, frequency: int, after: int) -> float:
         """The step of the next periodic event. As in the zoo, periods are whole steps of all the envs."""
@@ -80,6 +84,8 @@ class TrainingCallback(BaseCallback):
     def _on_rollout_start(self) -> None:
         self.timers.switch_to("policy")
         self._check_losses()
+        if self.diagnostics is not None:
+            self.diagnostics.updated()
         self.stop.check()
         if self.plan.config.max_restarts:
             self.count_restarts()
@@ -111,6 +117,8 @@ class TrainingCallback(BaseCallback):
 
     def _on_rollout_end(self) -> None:
         self.timers.switch_to("update")
+        if self.diagnostics is not None:
+            self.diagnostics.rollout_ended(self._training_metrics)
         if "flags" in self._totals:
             self.logger.record("rollout/legal_share", self._totals["legal"] / self._totals["flags"])
         for name, mean in self._training_metrics().items():
@@ -135,12 +143,15 @@ class TrainingCallback(BaseCallback):
 
     def _training_metrics(self) -> dict[str, float]:
         """The mean of each over the last episodes that had it."""
-        means = {}
-        for name in self.plan.config.metrics:
-            values = (one.get("metrics", {}).get(name, math.nan) for one in self.model.ep_info_buffer or ())
-            if known := [value for value in values if not math.isnan(value)]:
-                means[name] = sum(known) / len(known)
-        return means
+        episodes = self.model.ep_info_buffer
+        # Off-policy, a rollout may end at every step.
+        if episodes and episodes[-1] is not self._newest_episode:
+            self._newest_episode, self._metrics = episodes[-1], {}
+            for name in self.plan.config.metrics:
+                values = (one.get("metrics", {}).get(name, math.nan) for one in episodes)
+                if known := [value for value in values if not math.isnan(value)]:
+                    self._metrics[name] = sum(known) / len(known)
+        return self._metrics
 
     def count_restarts(self) -> None:
         for venv in filter(None, (self.training_env, self.evaluator.venv if self.evaluator else None)):
@@ -193,3 +204,6 @@ class TrainingCallback(BaseCallback):
             self.logger.dump(steps)
         self.listener.evaluated(steps, evaluation, is_best)
         self._judge(evaluation.measures)
+        if self.diagnostics is not None and self.stop_reason is None:
+            with self.timers.spent_on("evaluation"):
+                self.diagnostics.evaluated()

@@ -75,6 +75,10 @@ class RunFolder:
         return self.path / "baselines.json"
 
     @property
+    def diagnostics(self) -> Path:
+        return self.path / "diagnostics.jsonl"
+
+    @property
     def monitor_files(self) -> list[Path]:
         return sorted(self.path.glob("*.monitor.csv"))
 

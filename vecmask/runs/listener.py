@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from vecmask.evaluation.results import Evaluation, Measures
+from vecmask.runs.diagnostics.diagnosis import Diagnosis
 
 PROGRESS_SECONDS = 0.2
 
@@ -35,3 +36,6 @@ class ProgressListener:
 
     def evaluated(self, steps: int, evaluation: Evaluation, is_best: bool) -> None:
         pass
+
+    def diagnosed(self, diagnosis: Diagnosis) -> None:
+        self.note(f"{diagnosis.check} at {diagnosis.steps:,} steps: {diagnosis.what} {diagnosis.fix}")

@@ -196,7 +196,9 @@ class _Run:
                 evaluator.venv.close()
             evaluator.venv = self._open_evaluation_stack(pickle_normalizers(model.env))
 
-        return self.writer and Diagnostics(self.plan, model, self.writer, self.listener, evaluator, reopen)
+        if self.writer is None:
+            return None
+        return Diagnostics(self.plan, model, self.writer, self.listener, evaluator, reopen)
 
     def _callbacks(
         self, evaluator: Evaluator | None, diagnostics: Diagnostics | None

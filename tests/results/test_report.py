@@ -6,8 +6,9 @@ import shutil
 import numpy as np
 import pytest
 
-from tests.helpers import SMALL, command, finish, record_of, run
+from tests.helpers import ROOT, SMALL, command, finish, record_of, run
 from vecmask import ConfigError
+from vecmask.evaluation.statistics import Estimate, mean_of
 from vecmask.results.reading import read_runs
 
 pytest.importorskip("matplotlib")
@@ -24,7 +25,8 @@ def clone(trained, logs, score, status="finished", setting="", **record):
     folder, record = logs / "ppo_mask" / f"Doors_{number}", {"seed": number} | record
     shutil.copytree(trained, folder)
     np.savez(folder / "evaluations.npz", timesteps=[256, 512], results=[[0], [score]])
-    (folder / "run.json").write_text(json.dumps(record_of(folder) | {"status": status} | record))
+    own = {key: value for key, value in record_of(folder).items() if key not in ("score", "held_out")}
+    (folder / "run.json").write_text(json.dumps(own | {"status": status} | record))
     with (folder / "Doors/config.yml").open("a") as file:
         file.write(setting)
     return folder
@@ -50,11 +52,12 @@ def test_seeds_are_grouped_and_scored_without_unfinished_runs_and_text_stays_tex
         capsys, "report", logs, logs / "ppo_mask", "-o", files[0], "--csv", files[1], "--png", files[2]
     )
     assert code == 0
-    other, plain = csv.DictReader(files[1].read_text().splitlines())
-    assert [float(plain[key]) for key in ("runs", "unfinished", "iqm", "mean")] == [4, 1, 2.5, 26.5]
-    assert 1 <= float(plain["iqm_low"]) < 2.5 < float(plain["iqm_high"]) <= 100
+    plain, other = csv.DictReader(files[1].read_text().splitlines())
+    assert [float(plain[key]) for key in ("runs", "unfinished", "mean")] == [4, 1, 26.5]
+    for columns in (("mean", "mean_low", "mean_high"), ("iqm", "iqm_low", "iqm_high")):
+        assert tuple(float(plain[key]) for key in columns) == mean_of([1, 2, 3, 100])
     assert (other["iqm"], other["iqm_low"], other["setting_gamma"]) == ("7.0", "", f"'{nasty}")
-    assert re.search(r"ppo_mask +4 +2\.50 \[.*26\.50 +\+ 1 unfinished", said)
+    assert re.search(r"ppo_mask +26\.50 \[-51\.48, 104\.48\] +4 last evaluations \+ 1 unfinished", said)
     assert "format_version 2" in said
     page = files[0].read_text()
     assert "&lt;script&gt;" in page
@@ -127,7 +130,17 @@ def test_a_missing_or_damaged_file_is_named_and_the_other_runs_are_reported(name
     assert [row["mean"] for row in rows] == ["5.0"]
 
 
-@pytest.mark.parametrize("record", [{"seconds": "long"}, {"time": {"env": None}}, {"plan": []}, {"seed": []}])
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"seconds": "long"},
+        {"time": {"env": None}},
+        {"plan": []},
+        {"seed": []},
+        {"held_out": 3},
+        {"diagnoses": [{}]},
+    ],
+)
 def test_a_record_with_a_wrong_value_leaves_out_its_run_alone(record, trained, tmp_path, capsys):
     clone(trained, tmp_path, 5)
     bad = clone(trained, tmp_path, 9, **record)
@@ -138,3 +151,65 @@ def test_a_record_with_a_wrong_value_leaves_out_its_run_alone(record, trained, t
 def test_a_folder_with_no_run_is_refused(tmp_path, capsys):
     with pytest.raises(ConfigError, match="has no run"):
         command(capsys, "report", tmp_path, "-o", tmp_path / "out.html")
+
+
+@pytest.fixture(scope="module")
+def queues(tmp_path_factory):
+    """Two runs by `min flow`, the second of which is paid to do badly, and one by its reward."""
+    logs, envs = tmp_path_factory.mktemp("queues"), "tests.evaluation.envs"
+    entry = f"n_timesteps: 3072, n_envs: 2, metrics: [flow], baselines: [random, {envs}.shortest]"
+    (conf := logs / "queue.yml").write_text(f"default: {{{entry}, learning_rate: 0.01}}")
+    job = f"--algo ppo_mask --env {envs}:Queue --vec-env dummy --seed 0 --eval-freq 1024 --eval-episodes 20"
+    for sign in (-100_000, 1):
+        flags = f"--env-kwargs reward_sign:{sign} -params {SMALL}", ["objective:'min flow'"]
+        finish(job, "-conf", conf, "-f", logs, *flags)
+    finish(job, "-conf", conf, "-f", logs, f"-params {SMALL} stop_at:-100")
+    return logs
+
+
+@pytest.mark.slow
+def test_each_objective_has_its_ranking_with_held_out_scores_baselines_and_diagnoses(queues, capsys):
+    rows, said = table_of(capsys, queues)
+    groups = [row for row in rows if row["kind"] == "group"]
+    assert [row["objective"] for row in groups] == ["max reward", "min flow", "min flow"]
+    by_reward, good, bad = groups
+    assert float(good["mean"]) < float(bad["mean"])
+    assert "differ in objective" in said
+    assert (by_reward["stop_reasons"], good["diagnoses"], bad["diagnoses"]) == ("stop_at", "", "reward_scale")
+    final, *_, rule = record_of(queues / "ppo_mask/Queue_2")["held_out"]["players"]
+    for player, row in ((final, good), (rule, rows[-2])):
+        recorded = [player["metrics"]["flow"], *player["intervals"]["flow"]]
+        assert [float(row[f"flow/{part}"]) for part in ("mean", "low", "high")] == recorded
+        assert f"{Estimate(*recorded)}" in said
+    assert [row["group"] for row in rows[-2:]] == [rule["name"], "random"]
+    assert command(capsys, "report", queues, "-o", queues / "table.json")[0] == 0
+    assert [str(row["mean"]) for row in json.loads((queues / "table.json").read_text())] == [
+        row["mean"] for row in rows
+    ]
+
+
+@pytest.mark.slow
+def test_the_page_has_the_curves_of_metrics_and_of_the_learner_and_says_what_went_wrong(queues, capsys):
+    found = read_runs([queues / "ppo_mask/Queue_2"], pytest.fail)[0]
+    flows = np.load(found.path / "evaluations.npz")["flow"].mean(1)
+    assert found.curves["evaluation/flow"][1] == pytest.approx(flows)
+    assert found.curves["steps/flow"][1][-1] < found.curves["steps/flow"][1][0]
+    assert 0 < found.curves["entropy"][1][-1] < found.curves["entropy"][1][0] < np.log(5)
+    assert {"approx_kl", "explained_variance"} < set(found.curves)
+    assert command(capsys, "report", queues, "-o", queues / "page.html")[0] == 0
+    page = (queues / "page.html").read_text()
+    for text in (
+        "Evaluation flow<",
+        "Explained variance<",
+        ">random</text>",
+        "Rewards are large",
+        "has reached",
+    ):
+        assert text in page
+
+
+def test_runs_of_the_released_version_are_reported(tmp_path, capsys):
+    code, _ = command(capsys, "report", ROOT / "tests/compat/format_1", "-o", tmp_path / "table.json")
+    rows = json.loads((tmp_path / "table.json").read_text())
+    assert (code, {row["objective"] for row in rows}) == (0, {"max reward"})
+    assert any(row["mean"] is not None for row in rows)

@@ -1,5 +1,7 @@
 """`vecmask report`."""
 
+import json
+from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,7 +17,7 @@ if TYPE_CHECKING:
 def report(
     folders: Annotated[list[Path], typer.Argument(help="Runs, or folders with runs anywhere below.")],
     output: Annotated[
-        Path, typer.Option("-o", "--output", help="The page, or a .png or .csv.", metavar="FILE")
+        Path, typer.Option("-o", "--output", help="The page, or a .png, .csv or .json.", metavar="FILE")
     ] = Path("report.html"),
     png: Annotated[Path | None, typer.Option(help="Write the curves here too.", metavar="FILE")] = None,
     csv: Annotated[Path | None, typer.Option(help="Write the table here too.", metavar="FILE")] = None,
@@ -23,7 +25,7 @@ def report(
     """Compare runs, ours and the zoo's, on one page that works offline."""
     from vecmask.preflight.flags import file_can_be_written
 
-    problems = list(file_can_be_written("-o", output, (".html", ".htm", ".png", ".csv")))
+    problems = list(file_can_be_written("-o", output, (".html", ".htm", ".png", ".csv", ".json")))
     problems += file_can_be_written("--png", png, (".png",)) if png else ()
     problems += file_can_be_written("--csv", csv, (".csv",)) if csv else ()
     for folder in folders:
@@ -39,6 +41,9 @@ def report(
     envs = group_by_env(read_runs(folders, notes.append))
     for run, counted in (pair for groups in envs.values() for group in groups for pair in group.repeats):
         notes.append(f"{run.path} is not counted: {counted.path} has the same settings and seed {run.seed}.")
+    for env, count in Counter(groups[0].runs[0].env for groups in envs.values()).items():
+        if count > 1:
+            notes.append(f"The runs on {env} differ in objective, so each objective has its own ranking.")
     for note in notes:
         say(note, "yellow", stderr=True)
     if not envs:
@@ -53,16 +58,40 @@ def report(
 
 
 def _show(envs: "dict[str, list[Group]]") -> None:
-    width = max(len(group.label) for groups in envs.values() for group in groups)
-    for env, groups in envs.items():
-        say(env, "bold")
-        say(f"  {'':<{width}}  runs  {'IQM [95% interval]':>32}  {'mean':>10}", "dim")
+    from vecmask.cli.scores import aligned
+    from vecmask.results.groups import baseline_rows, measures_of
+
+    for groups in envs.values():
+        names = measures_of(groups)
+        table = [["", *names, "mean of"]]
         for group in groups:
-            row = group.as_row()
-            mean = "" if row["mean"] is None else f"{row['mean']:,.2f}"
-            remarks = f"  + {row['unfinished']} unfinished" * bool(row["unfinished"])
-            remarks += "  (training reward)" * (row["scored_by"] == "training")
-            say(f"  {group.label:<{width}}  {row['runs']:>4}  {group.score or ''!s:>32}  {mean:>10}{remarks}")
+            remarks = [group.basis, f"+ {len(group.unfinished)} unfinished" * bool(group.unfinished)]
+            remarks.append(group.stop_reasons and f"(ended by {group.stop_reasons})")
+            cells = (str(group.measures.get(name, "")) for name in names)
+            table.append([group.label, *cells, " ".join(filter(None, remarks))])
+        for one in baseline_rows(groups):
+            table.append(
+                [f"baseline {one.label}", *(str(one.measures.get(name, "")) for name in names), one.basis]
+            )
+        say(f"{groups[0].runs[0].env}, by {groups[0].objective}, with 95% intervals", "bold")
+        for number, line in enumerate(aligned(table)):
+            say(f"  {line}", "" if number else "dim")
+        for group in groups:
+            if group.diagnoses:
+                say(f"  diagnosed in {group.label}: {group.diagnoses}", "yellow")
+
+
+def _rows(envs: "dict[str, list[Group]]") -> list[dict[str, object]]:
+    from vecmask.results.groups import baseline_rows
+
+    rows = []
+    for groups in envs.values():
+        rows += [
+            group.as_row() | {f"setting_{key}": value for key, value in group.differences.items()}
+            for group in groups
+        ]
+        rows += [baseline.as_row() for baseline in baseline_rows(groups)]
+    return rows
 
 
 def _write(path: Path, envs: "dict[str, list[Group]]", notes: list[str]) -> None:
@@ -70,12 +99,9 @@ def _write(path: Path, envs: "dict[str, list[Group]]", notes: list[str]) -> None
     from vecmask.runs.files import write_bytes, write_text
 
     if path.suffix.lower() == ".csv":
-        rows = [
-            group.as_row() | {f"setting_{key}": value for key, value in group.differences.items()}
-            for groups in envs.values()
-            for group in groups
-        ]
-        tables.write_csv(path, rows)
+        tables.write_csv(path, _rows(envs))
+    elif path.suffix.lower() == ".json":
+        write_text(path, json.dumps(_rows(envs), indent=2) + "\n")
     elif path.suffix.lower() == ".png":
         write_bytes(path, plots.as_png(envs))
     else:

@@ -24,6 +24,10 @@ def means(measures: Measures) -> str:
 def table(players: Mapping[str, Measures]) -> Iterator[str]:
     names = list(next(iter(players.values())))
     rows = [["", *names], *([name, *(_mean(own[key]) for key in names)] for name, own in players.items())]
+    return aligned(rows)
+
+
+def aligned(rows: list[list[str]]) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 

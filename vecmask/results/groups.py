@@ -1,16 +1,18 @@
 """Runs that differ only in their seed, taken together."""
 
 import json
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from vecmask.config.objective import REWARD, Objective
 from vecmask.evaluation.statistics import Estimate, half_width, mean_of
 from vecmask.results.reading import POINTS, Run
+from vecmask.results.scores import Player
 from vecmask.runs.record import ACTIVITIES
 
 _LONGEST_LABEL = 70
@@ -51,9 +53,57 @@ class Group:
         runs = [run for run in self.finished if run.score is not None and np.isfinite(run.score)]
         return [run for run in runs if run.scored_by == "evaluation"] or runs
 
+    @property
+    def objective(self) -> Objective:
+        return self.runs[0].objective
+
     @cached_property
+    def across_seeds(self) -> dict[str, Estimate]:
+        """Each measure's mean over the runs that have it."""
+        values = defaultdict(list)
+        for run in self.scored:
+            for name, mean in run.means.items():
+                values[name].append(mean)
+        return {name: mean_of(means) for name, means in values.items()}
+
+    @property
     def score(self) -> Estimate | None:
-        return mean_of([run.score or 0.0 for run in self.scored]) if self.scored else None
+        return self.across_seeds.get(self.objective.measure)
+
+    @property
+    def lone_run(self) -> Run | None:
+        """One run says nothing of other seeds, but its held-out episodes give an interval of their own."""
+        return self.scored[0] if len(self.scored) == 1 and self.scored[0].held_out else None
+
+    @property
+    def measures(self) -> dict[str, Estimate]:
+        """As they are shown. `basis` says what they are means of."""
+        return self.lone_run.held_out[0].measures if self.lone_run else self.across_seeds
+
+    @property
+    def basis(self) -> str:
+        if self.lone_run:
+            return _held_out(self.lone_run)
+        sources = {
+            "held-out score"
+            if run.held_out
+            else "last evaluation"
+            if run.scored_by == "evaluation"
+            else "training score"
+            for run in self.scored
+        }
+        count = len(self.scored)
+        return (
+            f"{count} {sources.pop() if len(sources) == 1 else 'score'}{'s' * (count > 1)}" if count else ""
+        )
+
+    @property
+    def stop_reasons(self) -> str:
+        return _counted(run.stop_reason.partition(":")[0] for run in self.finished if run.stop_reason)
+
+    @property
+    def diagnoses(self) -> str:
+        return _counted(one.check for run in self.runs for one in run.diagnoses if one.holds)
 
     @property
     def time_shares(self) -> dict[str, float]:
@@ -70,27 +120,123 @@ class Group:
         grid = np.linspace(first, last, POINTS) if first < last else np.array([np.mean(ends)])
         values = np.array([np.interp(grid, x, y) for x, y in curves])
         mean, margin = values.mean(0), half_width(values) if len(curves) > 1 else 0
-        # With few seeds the interval reaches far past any reward that was ever seen, and flattens the plot.
+        # With few seeds the interval reaches far past any value that was ever seen, and flattens the plot.
         return grid, mean, *np.clip([mean - margin, mean + margin], values.min(), values.max())
 
     def as_row(self) -> dict[str, Any]:
-        first, score = self.runs[0], self.score or Estimate(np.nan)
+        first = self.runs[0]
         return {
             "env": first.env,
             "algo": first.algo,
             "group": self.label,
+            "kind": "group",
+            "objective": str(self.objective),
             "runs": len(self.scored),
             "unfinished": len(self.unfinished),
-            "iqm": score.value if self.score else None,
-            "iqm_low": score.low,
-            "iqm_high": score.high,
-            "mean": _mean(run.score for run in self.scored),
+            **_score_columns(self.score),
+            **_measure_columns(self.measures),
+            "basis": self.basis,
+            "stop_reasons": self.stop_reasons,
+            "diagnoses": self.diagnoses,
             "scored_by": self.scored[0].scored_by if self.scored else None,
             "steps": _mean(run.steps for run in self.finished),
             "seconds": _mean(run.seconds for run in self.finished),
             "legal_share": _mean(run.legal_share for run in self.runs),
             **{f"{name}_share": self.time_shares.get(name) for name in ACTIVITIES},
         }
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """A row beside the groups'. Like theirs, it is on the held-out instances once a run has played those."""
+
+    label: str
+    measures: dict[str, Estimate]
+    basis: str
+    run: Run
+
+    def as_row(self) -> dict[str, Any]:
+        objective = self.run.objective
+        return {
+            "env": self.run.env,
+            "group": self.label,
+            "kind": "baseline",
+            "objective": str(objective),
+            **_score_columns(self.measures.get(objective.measure)),
+            **_measure_columns(self.measures),
+            "basis": self.basis,
+        }
+
+
+def baseline_rows(groups: Sequence[Group]) -> list[Baseline]:
+    """The best first."""
+    candidates = [run for group in groups for run in group.runs if run.baselines]
+    found = []
+    for run in [run for run in candidates if run.held_out] or candidates:
+        held_out = {player.name: player for player in run.held_out}
+        found += [(held_out.get(player.name, player), run) for player in run.baselines]
+    rows = [
+        Baseline(label, player.measures, _held_out(run) if run.held_out else "the run's instances", run)
+        for label, player, run in _distinct(found)
+    ]
+    objective = groups[0].objective
+    return sorted(rows, key=lambda row: _rank(row.measures.get(objective.measure), objective))
+
+
+def baseline_lines(groups: Sequence[Group]) -> dict[str, Player]:
+    """By label, on the instances of the evaluation curves."""
+    found = [(player, run) for group in groups for run in group.runs for player in run.baselines]
+    return {label: player for label, player, _ in _distinct(found)}
+
+
+def _distinct(found: list[tuple[Player, Run]]) -> list[tuple[str, Player, Run]]:
+    """A baseline scores the same in each run with the same instances. Where it does not, say whose it is."""
+    first: dict[tuple[str, str], tuple[Player, Run]] = {}
+    for player, run in found:
+        first.setdefault((player.name, str(player.measures.get(run.objective.measure))), (player, run))
+    counts = Counter(name for name, _ in first)
+    return [
+        (
+            player.name if counts[player.name] == 1 else f"{player.name}, in {run.algo}/{run.path.name}",
+            player,
+            run,
+        )
+        for player, run in first.values()
+    ]
+
+
+def measures_of(groups: Sequence[Group]) -> list[str]:
+    """The objective's first."""
+    metrics = (name for group in groups for run in group.runs for name in run.metrics)
+    return list(dict.fromkeys([groups[0].objective.measure, REWARD, *metrics]))
+
+
+def _held_out(run: Run) -> str:
+    which = "episodes of eval_options" if run.settings.get("eval_options") else "held-out episodes"
+    return f"{run.held_out_episodes} {which}"
+
+
+def _counted(names: Iterable[str]) -> str:
+    return ", ".join(name + f" ({count} runs)" * (count > 1) for name, count in Counter(names).items())
+
+
+def _score_columns(score: Estimate | None) -> dict[str, float | None]:
+    """Scripts read the same three numbers under the names that they were released with."""
+    names = ("mean", "mean_low", "mean_high"), ("iqm", "iqm_low", "iqm_high")
+    return {name: value for three in names for name, value in zip(three, score or [None] * 3, strict=True)}
+
+
+def _measure_columns(measures: dict[str, Estimate]) -> dict[str, float | None]:
+    """With a slash, so that no metric's name can take another column's."""
+    return {
+        f"{name}/{part}": value
+        for name, estimate in measures.items()
+        for part, value in zip(("mean", "low", "high"), estimate, strict=True)
+    }
+
+
+def _rank(score: Estimate | None, objective: Objective) -> float:
+    return -objective.sign * score.value if score else np.inf
 
 
 def shares_of(seconds: dict[str, float]) -> dict[str, float]:
@@ -110,24 +256,30 @@ def _spell(value: object) -> str:
 
 
 def group_by_env(runs: Iterable[Run]) -> dict[str, list[Group]]:
-    """Each env's groups, the best first."""
+    """Each env's groups, the best first. An env whose runs differ in objective has a ranking for each."""
     found: dict[str, dict[tuple, list[Run]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:
         settings = frozenset((key, _spell(value)) for key, value in run.settings.items())
-        found[run.env][run.algo, settings].append(run)
-    return {env: _labelled(found[env]) for env in sorted(found)}
+        found[run.env][run.algo, settings, run.objective].append(run)
+    rankings = {}
+    for env in sorted(found):
+        objectives = sorted({runs[0].objective for runs in found[env].values()})
+        for objective in objectives:
+            own = {key: runs for key, runs in found[env].items() if runs[0].objective == objective}
+            rankings[env if len(objectives) == 1 else f"{env} ({objective})"] = _labelled(own)
+    return rankings
 
 
 def _labelled(runs_by_settings: dict[tuple, list[Run]]) -> list[Group]:
     groups = []
-    varied = _varied([pairs for _, pairs in runs_by_settings])
-    for number, ((algo, pairs), runs) in enumerate(runs_by_settings.items(), start=1):
+    varied = _varied([pairs for _, pairs, _ in runs_by_settings])
+    for number, ((algo, pairs, _), runs) in enumerate(runs_by_settings.items(), start=1):
         # The label has only what tells it from the other groups of its algorithm.
-        own, siblings = dict(pairs), [others for name, others in runs_by_settings if name == algo]
+        own, siblings = dict(pairs), [others for name, others, _ in runs_by_settings if name == algo]
         label = " ".join([algo, *(f"{key}:{own[key]}" for key in _varied(siblings) if key in own)])
         label = label if len(label) <= _LONGEST_LABEL else f"{algo}, group {number}"
         groups.append(Group(runs, label, {key: own.get(key, "") for key in varied}))
-    return sorted(groups, key=lambda group: -group.score.value if group.score else np.inf)
+    return sorted(groups, key=lambda group: _rank(group.score, group.objective))
 
 
 def _varied(settings: list[frozenset[tuple[str, str]]]) -> list[str]:

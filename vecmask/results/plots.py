@@ -2,22 +2,27 @@
 
 import io
 from collections.abc import Sequence
-from typing import Any
+from itertools import cycle
+from typing import Any, NamedTuple
 
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.colors import TABLEAU_COLORS
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from vecmask.results.groups import Group
+from vecmask.evaluation.statistics import Estimate
+from vecmask.results.groups import Group, baseline_lines, measures_of
+from vecmask.results.reading import LEARNER_CURVES, curve_name
 
-_PANELS = {
-    "steps": ("Training reward", "steps"),
-    "seconds": ("Training reward", "seconds"),
-    "evaluation": ("Evaluation reward", "steps"),
+_KINDS = {
+    "steps": ("Training", "steps"),
+    "seconds": ("Training", "seconds"),
+    "evaluation": ("Evaluation", "steps"),
 }
+_ROW_INCHES = 2.6
+_DASHES = ("--", "-.", (0, (1, 1)), (0, (8, 2)), (0, (4, 1, 1, 1, 1, 1)))
 _COLOURS = [str(colour) for name, colour in TABLEAU_COLORS.items() if name != "tab:gray"]
 _STYLE: Any = {
     "text.parse_math": False,
@@ -33,30 +38,69 @@ def colour_of(rank: int) -> str:
     return _COLOURS[rank] if rank < len(_COLOURS) else "#c4c4c4"
 
 
-def _draw(row: Sequence[Axes], groups: Sequence[Group]) -> None:
-    for axes, (name, (title, unit)) in zip(row, _PANELS.items(), strict=True):
-        for rank, group in reversed(list(enumerate(groups))):
-            colour, stands_out = colour_of(rank), rank < len(_COLOURS)
-            if curve := group.curve(name):
-                x, mean, low, high = curve
-                style, width = "o-" if len(x) == 1 else "-", 1.5 if stands_out else 0.7
-                axes.plot(x, mean, style, color=colour, linewidth=width)
-                if stands_out:
-                    axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
-            for run in group.unfinished:
-                if name in run.curves:
-                    axes.plot(*run.curves[name], ":", color=colour, linewidth=1)
-        axes.set(title=title if axes.lines else f"No {title.lower()}", xlabel=unit)
-        axes.xaxis.set(major_locator=MaxNLocator(5), major_formatter=EngFormatter(sep=""))
-        axes.yaxis.set_major_locator(MaxNLocator(5))
+class _Panel(NamedTuple):
+    curve: str
+    title: str
+    unit: str
+    baselines: dict[str, Estimate]
+
+
+def _panels(groups: Sequence[Group]) -> list[_Panel]:
+    """Three for each measure, and three of the learner's own if any run has recorded those."""
+    panels, baselines = [], baseline_lines(groups)
+    for measure in measures_of(groups):
+        lines = {label: one.measures[measure] for label, one in baselines.items() if measure in one.measures}
+        for kind, (phase, unit) in _KINDS.items():
+            own = lines if kind == "evaluation" else {}  # Training has other instances.
+            panels.append(_Panel(curve_name(kind, measure), f"{phase} {measure}", unit, own))
+    if any(name in run.curves for group in groups for run in group.runs for name in LEARNER_CURVES):
+        panels += [_Panel(name, title, "steps", {}) for name, title in LEARNER_CURVES.items()]
+    return panels
+
+
+def _draw_panel(axes: Axes, panel: _Panel, groups: Sequence[Group]) -> None:
+    for rank, group in reversed(list(enumerate(groups))):
+        colour, stands_out = colour_of(rank), rank < len(_COLOURS)
+        if curve := group.curve(panel.curve):
+            x, mean, low, high = curve
+            style, width = "o-" if len(x) == 1 else "-", 1.5 if stands_out else 0.7
+            axes.plot(x, mean, style, color=colour, linewidth=width)
+            if stands_out:
+                axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
+        for run in group.unfinished:
+            if panel.curve in run.curves:
+                axes.plot(*run.curves[panel.curve], ":", color=colour, linewidth=1)
+    axes.set(title=panel.title if axes.lines else f"{panel.title}: none", xlabel=panel.unit)
+    axes.xaxis.set(major_locator=MaxNLocator(5), major_formatter=EngFormatter(sep=""))
+    axes.yaxis.set_major_locator(MaxNLocator(5))
+    lines = [
+        axes.axhline(estimate.value, color="#444", linestyle=dashes, linewidth=1)
+        for estimate, dashes in zip(panel.baselines.values(), cycle(_DASHES))
+    ]
+    if lines:
+        axes.legend(lines, map(_shortened, panel.baselines), fontsize=7, handlelength=3)
+    if not axes.lines:
+        axes.set(xticks=[], yticks=[], xlabel="")
+    elif panel.curve == "explained_variance":
+        axes.set_ylim(max(min(axes.get_ylim()[0], -0.05), -1), 1.05)  # It has no lower bound.
+
+
+def _shortened(label: str) -> str:
+    """A rule's name is at the end of its path."""
+    return label if len(label) <= 40 else f"...{label[-37:]}"
+
+
+def _draw(figure: Figure | SubFigure, panels: Sequence[_Panel], groups: Sequence[Group]) -> None:
+    for axes, panel in zip(figure.subplots(len(panels) // 3, 3).flat, panels, strict=True):
+        _draw_panel(axes, panel, groups)
 
 
 def as_svg(groups: Sequence[Group]) -> str:
-    """One env's curves, with no text of the user's in them: the page's table is the legend."""
+    """One ranking's curves. The page's table is their legend. Matplotlib escapes the names in them."""
     with matplotlib.rc_context(_STYLE):
-        figure = Figure((11, 3))
-        margins = {"left": 0.06, "right": 0.98, "bottom": 0.15, "top": 0.9}
-        _draw(figure.subplots(1, 3, gridspec_kw=margins), groups)
+        panels = _panels(groups)
+        figure = Figure((11, _ROW_INCHES * len(panels) / 3), layout="constrained")
+        _draw(figure, panels, groups)
         no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
         figure.savefig(text := io.StringIO(), format="svg", metadata=no_metadata)
     return text.getvalue()[text.getvalue().index("<svg") :]
@@ -64,13 +108,15 @@ def as_svg(groups: Sequence[Group]) -> str:
 
 def as_png(groups_by_env: dict[str, list[Group]]) -> bytes:
     with matplotlib.rc_context(_STYLE):
-        figure = Figure((12, 3.2 * len(groups_by_env)), layout="constrained")
-        rows = figure.subplots(len(groups_by_env), 3, squeeze=False)
-        for row, (env, groups) in zip(rows, groups_by_env.items(), strict=True):
-            _draw(row, groups)
+        panels = {env: _panels(groups) for env, groups in groups_by_env.items()}
+        heights = [_ROW_INCHES * len(own) / 3 + 0.6 for own in panels.values()]
+        figure = Figure((12, sum(heights)), layout="constrained")
+        parts = figure.subfigures(len(heights), squeeze=False, height_ratios=heights)
+        for part, (env, groups) in zip(parts.flat, groups_by_env.items(), strict=True):
+            _draw(part, panels[env], groups)
             labels = [group.label for group in groups[: len(_COLOURS)]]
             lines = [Line2D([], [], color=colour_of(rank)) for rank in range(len(labels))]
-            row[0].set_ylabel(env)
-            row[-1].legend(lines, labels, fontsize=7)
+            part.suptitle(env, fontweight="bold")
+            part.legend(lines, labels, loc="outside lower center", ncols=3, fontsize=8, frameon=False)
         figure.savefig(data := io.BytesIO(), format="png", dpi=min(110, 60_000 / figure.get_figheight()))
     return data.getvalue()

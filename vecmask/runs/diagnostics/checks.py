@@ -103,7 +103,7 @@ def constant_reward(run: Evidence) -> Iterator[Finding]:
         return
     if has_episodes or run.largest("return_std") == 0:
         which = "episode that was sampled returned" if has_episodes else "step that was sampled paid"
-        what = f"The reward never varies: every {which} {low.min() + 0:g}, so no action looks better than another."
+        what = f"The reward never varies: every {which} {low.min():zg}."
         yield Finding(what, "Check what step() returns. If the reward is sparse, shape it, or use imitate.")
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
+from typing import Any
 
 from vecmask.runs.files import write_text
 
@@ -71,12 +72,12 @@ def write_samples(path: Path, samples: Iterable[Sample]) -> None:
 
 def read_samples(path: Path) -> list[Sample]:
     """Those of the lines that are whole: a crash may have cut the last one. Older runs have no such file."""
-    types = {one.name: one.type for one in fields(Sample) if one.type in (int, float, str)}
+    types: dict[str, Any] = {one.name: one.type for one in fields(Sample) if one.type in (int, float, str)}
     samples = []
     for line in path.read_bytes().splitlines() if path.exists() else ():
         with suppress(ValueError, TypeError, KeyError, AttributeError):
             row = json.loads(line)
             metrics = {name: float(value) for name, value in row["metrics"].items()}
-            values = {key: kind(row[key]) for key, kind in types.items() if key in row}  # type: ignore[operator]
+            values = {key: kind(row[key]) for key, kind in types.items() if key in row}
             samples.append(Sample(**values, metrics=metrics))
     return samples

@@ -49,7 +49,7 @@ def _rollout_rows(buffer: Any, rng: np.random.Generator) -> Rows:
     # A truncated episode's last reward has a value added to it. Episodes' returns cover what is left out.
     goes_on = valid[:-1] & (buffer.episode_starts[1:] == 0)
     masks = buffer.action_masks[valid] != 0 if hasattr(buffer, "action_masks") else None
-    obs, rewards = _some_obs(buffer.observations, *valid.nonzero(), rng), buffer.rewards[:-1][goes_on]
+    obs, rewards = _some_obs(buffer.observations, valid.nonzero(), rng), buffer.rewards[:-1][goes_on]
     arrays = (array[valid].astype(float) for array in (buffer.log_probs, buffer.values, buffer.returns))
     return Rows(int(valid.sum()), obs, rewards, masks, *arrays)
 
@@ -62,13 +62,12 @@ def _replay_rows(buffer: Any, steps: int, rng: np.random.Generator) -> Rows:
     place, masks = (newest[ages], envs), None
     if hasattr(buffer, "next_action_masks"):
         masks = buffer.next_action_masks[place][buffer.dones[place] == 0]
-    return Rows(len(envs), _some_obs(buffer.observations, *place, rng), buffer.rewards[place], masks)
+    return Rows(len(envs), _some_obs(buffer.observations, place, rng), buffer.rewards[place], masks)
 
 
-def _some_obs(
-    stored: nested.Obs, steps: np.ndarray, envs: np.ndarray, rng: np.random.Generator
-) -> nested.Obs:
+def _some_obs(stored: nested.Obs, place: tuple[np.ndarray, ...], rng: np.random.Generator) -> nested.Obs:
     """Fewer of larger ones. At random, since a stride may fall on the same step of every episode."""
+    steps, envs = place
     size = sum(array[0, 0].size for _, array in nested.leaves(stored))
     some = rng.permutation(len(steps))[: min(max(_OBS_VALUES // size, _FEWEST_OBS), ENOUGH_ROWS)]
     return nested.map_leaves(lambda array: array[steps[some], envs[some]], stored)

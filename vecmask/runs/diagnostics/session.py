@@ -45,7 +45,7 @@ class Diagnostics:
         reopen: Callable[[], None],
     ) -> None:
         self._config, self._model, self._writer, self._listener = plan.config, model, writer, listener
-        self._random, self._reopen = evaluator and RandomPlay(evaluator), reopen
+        self._random, self._reopen = RandomPlay(evaluator) if evaluator else None, reopen
         self._samples: list[Sample] = []
         self._found: dict[str, Diagnosis] = {}
         self._pooled: list[sampling.Rows] = []

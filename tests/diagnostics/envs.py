@@ -1,17 +1,14 @@
 """One small task, and the ways in which it can be broken."""
 
-import math
-
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
 
 class Signs(gym.Env):
     """At each of five steps, a sign shows which of four doors pays. One other door is locked.
 
-    :param mask: "some", "all", "one", or "later": all for its first 1,000 steps
+    :param mask: "some", "all", "one", or "later": all for its first 250 steps
     :param form: of the observation: "box", "dict", "image", "discrete" or "padded"
     :param blind: the observation is always the same
     :param noise: the reward has nothing to do with the door
@@ -48,7 +45,7 @@ class Signs(gym.Env):
         return {"dict": {"sign": sign, "turn": turn}, "discrete": 4 * turn + door}.get(self.form, sign)
 
     def action_masks(self):
-        if self.mask == "all" or (self.mask == "later" and self.steps < 1000):
+        if self.mask == "all" or (self.mask == "later" and self.steps < 250):
             return np.ones(4, bool)
         return np.arange(4) == self.door if self.mask == "one" else np.arange(4) != (self.door + 1) % 4
 
@@ -74,11 +71,3 @@ class Touchy(Signs):
             raise RuntimeError("a wrong door")
         self.streak = self.streak + 1 if action == self.door else 0
         return super().step(action)
-
-
-class WithoutPadding(BaseFeaturesExtractor):
-    def __init__(self, observation_space):
-        super().__init__(observation_space, math.prod(observation_space.shape))
-
-    def forward(self, obs):
-        return obs.flatten(1).nan_to_num()

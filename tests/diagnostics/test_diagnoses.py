@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from stable_baselines3.common.torch_layers import FlattenExtractor
 
 import vecmask
 from tests.helpers import command, record_of, train
@@ -12,9 +13,14 @@ from vecmask.runs.signals import Stopped
 
 pytestmark = pytest.mark.slow
 ENVS = "tests.diagnostics.envs"
-PPO = "n_steps: 128, batch_size: 256, n_epochs: 4, learning_rate: 0.01, gamma: 0.9"
-DQN = "train_freq: 8, learning_rate: 0.003, gamma: 0.5, target_update_interval: 200"
-OWN = f"policy_kwargs: {{features_extractor_class: {ENVS}.WithoutPadding}}"
+PPO = "n_steps: 32, batch_size: 256, n_epochs: 4, learning_rate: 0.01, gamma: 0.9"
+DQN = "train_freq: 2, learning_rate: 0.003, gamma: 0.5, target_update_interval: 200"
+OWN = f"policy_kwargs: {{features_extractor_class: {__name__}.WithoutPadding}}"
+
+
+class WithoutPadding(FlattenExtractor):
+    def forward(self, obs):
+        return obs.nan_to_num()
 
 
 class Heard(ProgressListener):
@@ -37,7 +43,7 @@ def job(tmp_path):
     def words(env="", entry="", flags="", algo="ppo_mask"):
         own = PPO if "ppo" in algo else DQN if "dqn" in algo else "learning_rate: 0.003"
         conf = tmp_path / "signs.yml"
-        common = "n_timesteps: 10240, n_envs: 4, eval_episodes: 10"
+        common = "n_timesteps: 12288, n_envs: 16, eval_episodes: 10"
         conf.write_text(f"default: {{{common}, env_kwargs: {{{env}}}, {own}, {entry}}}")
         start = f"--algo {algo} --env {ENVS}:Signs --vec-env dummy --eval-freq 2048 --seed 0 --num-threads 1"
         return start, flags, "-conf", conf, "-f", tmp_path
@@ -61,10 +67,10 @@ def diagnose(words):
     [
         ("reward_scale", "at a loss of", ("pay: 100000", "", "-n 3072")),
         ("reward_scale", "a step", ("pay: 100000", "", "-n 3072", "dqn_mask")),
-        ("reward_scale", "tiny", ("pay: 1.0e-8",)),
+        ("reward_scale", "tiny", ("pay: 1.0e-8", "", "-n 6144")),
         ("observation_scale", "observation['sign'][", ("size: 50000, form: dict", "", "-n 3072")),
         ("observation_scale", "large", ("size: 50000", "", "-n 3072", "a2c")),
-        ("observation_scale", "hardly vary", ("size: 1.0e-6",)),
+        ("observation_scale", "hardly vary", ("size: 1.0e-6", "", "-n 6144")),
         ("constant_reward", "returned 0", ("pay: 0", "normalize: true", "-n 6144")),
         ("constant_observation", "", ("blind: true", "normalize: true, frame_stack: 2", "-n 6144")),
         ("constant_observation", "", ("blind: true, form: discrete", "", "-n 6144", "dqn_mask")),
@@ -77,8 +83,9 @@ def diagnose(words):
         ("mask_allows_one_action", "no choice", ("mask: one", "", "-n 6144 --learner stock")),
         ("mask_allows_every_action", "", ("mask: all", "", "-n 6144 --vec-env subproc --rollouts workers")),
         ("mask_allows_every_action", "", ("mask: all", "", "-n 6144", "dqn_mask")),
+        ("critic_diverges", "loss is", ("", "", "-n 3072 -params learning_rate:1000")),
         ("critic_explains_nothing", "explained variance", ("noise: true",)),
-        ("policy_collapsed", "collapsed by step", ("noise: true", "", "-params ent_coef:-1")),
+        ("policy_collapsed", "collapsed by step", ("noise: true", "", "-params learning_rate:0.3")),
         ("policy_never_moves", "entropy has stayed", ("", "", "-params learning_rate:1e-9")),
         ("no_better_than_random", "worse than random play on min hits", ("", "objective: min hits")),
     ],
@@ -97,8 +104,8 @@ def test_a_broken_run_is_told_why_on_the_way_and_at_its_end(job, check, evidence
         ("pay: 100000, size: 50000", "normalize: true, frame_stack: 2"),
         ("form: image", "policy: MlpPolicy"),
         ("form: discrete", "baselines: [random]", "", "dqn_mask"),
-        ("endless: true", "", "--eval-freq 5120 --eval-episodes 3 --vec-env subproc"),
-        ("", "", "--env CartPole-v1 --eval-freq -1", "ppo"),
+        ("endless: true", "", "--eval-freq 6144 --eval-episodes 3 --vec-env subproc"),
+        ("", "", "--env CartPole-v1", "ppo"),
         ("pay: 0, blind: true, mask: all", "", "-n 1024"),
     ],
 )
@@ -131,7 +138,7 @@ def test_a_resumed_run_repeats_neither_a_diagnosis_nor_a_sample(job):
 
 
 def test_a_fault_in_the_checks_fails_no_run_and_with_or_without_them_the_same_is_learnt(job, monkeypatch):
-    words = job("", "", "-n 8192 --eval-freq 1024")
+    words = job("", "", "-n 6144 --eval-freq 1024")
     checked = train(*words)
     monkeypatch.setattr(sampling, "summarise", lambda *_: 1 / 0)
     unchecked = train(*words, listener=(heard := Heard()))

@@ -21,6 +21,7 @@ class Display(ProgressListener):
     def __init__(self, config: RunConfig, force_bar: bool) -> None:
         self._quiet, self._objective = config.verbose < 1, config.objective
         self._baselines: dict[str, Measures] = {}
+        self._diagnosed_at = -1
         self.bar = None
         if console().is_terminal and (force_bar or not self._quiet):
             columns = bars.BarColumn(), bars.TextColumn("{task.description}", markup=False)
@@ -64,7 +65,9 @@ class Display(ProgressListener):
             say(f"  {scores.verdict(measures, name, theirs, self._objective)}")
 
     def diagnosed(self, diagnosis: Diagnosis) -> None:
-        say(f"check at {diagnosis.steps:,} steps:", "yellow")
+        if diagnosis.steps != self._diagnosed_at:
+            say(f"what may keep it from learning, at {diagnosis.steps:,} steps:", "yellow")
+        self._diagnosed_at = diagnosis.steps
         show_diagnosis(diagnosis)
 
 

@@ -147,8 +147,11 @@ def _show_diagnoses(outcome: "Outcome") -> None:
 
 def _show_outcome(plan: Plan, outcome: "Outcome", log_folder: str) -> None:
     """`log_folder` is as it was typed."""
+    import numpy as np
+
     from vecmask.cli import scores
     from vecmask.evaluation.statistics import spell
+    from vecmask.runs.evaluation import BEST_MODEL, FINAL_MODEL
     from vecmask.runs.record import command_line
 
     progress, config, folder = outcome.progress, plan.config, outcome.folder
@@ -172,7 +175,13 @@ def _show_outcome(plan: Plan, outcome: "Outcome", log_folder: str) -> None:
     if outcome.held_out:
         which = "episodes of eval_options" if config.get("eval_options") else "held-out instances"
         say(f"On {config.eval_episodes} {which}, with 95% intervals:", "bold")
-        for line in scores.comparison(outcome.held_out, config.objective):
+        players = dict(outcome.held_out)
+        if (best := players.get(BEST_MODEL)) and all(
+            np.array_equal(best[name], values, equal_nan=True)
+            for name, values in players[FINAL_MODEL].items()
+        ):
+            del players[BEST_MODEL]  # Most likely they are one model.
+        for line in scores.comparison(players, config.objective):
             say(f"  {line}")
     _show_diagnoses(outcome)
     if outcome.status != "finished":

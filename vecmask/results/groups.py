@@ -191,10 +191,11 @@ def baseline_lines(groups: Sequence[Group]) -> dict[str, Player]:
 
 def _distinct(found: list[tuple[Player, Run]]) -> list[tuple[str, Player, Run]]:
     """A baseline scores the same in each run with the same instances. Where it does not, say whose it is."""
-    first: dict[tuple[str, str], tuple[Player, Run]] = {}
+    first: dict[tuple[str, ...], tuple[Player, Run]] = {}
     for player, run in found:
-        first.setdefault((player.name, str(player.measures.get(run.objective.measure))), (player, run))
-    counts = Counter(name for name, _ in first)
+        scores = [str(player.measures.get(name)) for name in (REWARD, run.objective.measure)]
+        first.setdefault((player.name, *scores), (player, run))
+    counts = Counter(name for name, *_ in first)
     return [
         (
             player.name if counts[player.name] == 1 else f"{player.name}, in {run.algo}/{run.path.name}",

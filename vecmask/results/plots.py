@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import TABLEAU_COLORS
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter, MaxNLocator
+from matplotlib.ticker import EngFormatter, MaxNLocator, StrMethodFormatter
 
 from vecmask.evaluation.statistics import Estimate
 from vecmask.results.groups import Group, baseline_lines, measures_of
@@ -71,7 +71,9 @@ def _draw_panel(axes: Axes, panel: _Panel, groups: Sequence[Group]) -> None:
             if panel.curve in run.curves:
                 axes.plot(*run.curves[panel.curve], ":", color=colour, linewidth=1)
     axes.set(title=panel.title if axes.lines else f"{panel.title}: none", xlabel=panel.unit)
-    axes.xaxis.set(major_locator=MaxNLocator(5), major_formatter=EngFormatter(sep=""))
+    # 0.5 seconds would be "500m".
+    ticks = EngFormatter(sep="") if panel.unit == "steps" else StrMethodFormatter("{x:,g}")
+    axes.xaxis.set(major_locator=MaxNLocator(5), major_formatter=ticks)
     axes.yaxis.set_major_locator(MaxNLocator(5))
     lines = [
         axes.axhline(estimate.value, color="#444", linestyle=dashes, linewidth=1)

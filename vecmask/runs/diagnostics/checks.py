@@ -4,7 +4,7 @@ A comparison with NaN is false, so a check keeps quiet where the algorithm gives
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -29,36 +29,6 @@ def _can_judge_the_env(run: Evidence) -> bool:
     return run.has_run(0, steps=2_000, samples=1)
 
 
-def can_judge_against_random(run: Evidence) -> bool:
-    """Not before half the run: a healthy agent can be level with random play for long, as on Taxi."""
-    return run.has_run(0.5, steps=5_000, samples=2)
-
-
-def no_better_than_random(run: Evidence) -> Iterator[Finding]:
-    last_few = run.matches[-1:] if run.progress >= 1 else run.matches[-2:]
-    if not can_judge_against_random(run) or not last_few or any(match.is_won for match in last_few):
-        return
-    match = last_few[-1]
-    paired, measure = match.paired, match.objective.measure
-    if paired.verdict >= 0 and not run.has_run(0.5):
-        return
-    ours, theirs = (mean_of(own[measure])._replace(low=None) for own in (match.ours, match.theirs))
-    what = (
-        f"The agent is {'worse' if paired.verdict < 0 else 'no better'} than random play on "
-        f"{match.objective}: {ours} against {theirs}, a difference of {paired.difference} "
-        f"(wins {paired.wins}, losses {paired.losses}, ties {paired.ties})."
-    )
-    if any(earlier.paired.verdict > 0 for earlier in run.matches):
-        fix = "It was better earlier: use best_model.zip, and try a lower learning_rate."
-    elif run.return_has_risen and measure != REWARD:
-        fix = f"Its training reward has risen, so check that the reward pays for a better {measure}."
-    elif run.return_has_risen:
-        fix = "Its training reward has risen, so try more n_timesteps, or eval_deterministic: false."
-    else:
-        fix = "Check that the observation shows what the reward depends on. Then try more n_timesteps."
-    yield Finding(what, fix)
-
-
 def reward_scale(run: Evidence) -> Iterator[Finding]:
     if not _can_judge_the_env(run) or run.normalizes_rewards:
         return
@@ -75,7 +45,11 @@ def reward_scale(run: Evidence) -> Iterator[Finding]:
         )
     elif math.isnan(targets) and rewards > _LARGE / 10:
         yield Finding(f"Rewards are large: about {rewards:.2g} a step.", fix)
-    elif 0 < (size := max(of_a_step, of_an_episode)) < _SMALL and run.has_run(0.25) and not run.is_learning:
+    elif (
+        0 < (size := max(of_a_step, of_an_episode)) < _SMALL
+        and run.has_run(0.25, steps=5_000)
+        and not run.is_learning
+    ):
         yield Finding(f"Rewards are tiny: no reward and no return has been above {size:.2g} in size.", fix)
 
 
@@ -89,7 +63,7 @@ def observation_scale(run: Evidence) -> Iterator[Finding]:
         yield Finding(
             f"Observations are large: {entry} is about {size:.2g}, and a net works best near 1.", fix
         )
-    elif 0 < spread < _SMALL and is_stuck:
+    elif 0 < spread < _SMALL and run.has_run(0.1, steps=5_000):
         yield Finding(f"Observations hardly vary: no entry's standard deviation is above {spread:.2g}.", fix)
 
 
@@ -128,9 +102,13 @@ def mask_allows_every_action(run: Evidence) -> Iterator[Finding]:
         yield Finding(what, "If some are illegal, check action_mask, and that the env updates its mask.")
 
 
-def _has_nothing_to_learn(run: Evidence) -> bool:
-    """Then the critic and the policy are not to blame."""
-    return any(any(check(run)) for check in (constant_reward, constant_observation, mask_allows_one_action))
+_NO_SIGNAL = (constant_reward, constant_observation, mask_allows_one_action)
+_IN_THE_ENV = (*_NO_SIGNAL, reward_scale, observation_scale)
+
+
+def _cause(run: Evidence, checks: Iterable[Callable[[Evidence], Iterator[Finding]]]) -> str | None:
+    """The first of these that holds. Advice on its symptoms would lead away from it."""
+    return next((check.__name__ for check in checks if any(check(run))), None)
 
 
 def critic_diverges(run: Evidence) -> Iterator[Finding]:
@@ -149,7 +127,7 @@ def critic_explains_nothing(run: Evidence) -> Iterator[Finding]:
     error, size = math.sqrt(run.lately("value_loss")), run.lately("target_rms")
     misses_the_mean = error > max(2 * run.lately("target_std"), size / 10)
     has_never_fit = misses_the_mean and np.quantile(run.all("explained_variance"), 0.9) < 0.1
-    if (has_never_fit or not run.is_learning) and not _has_nothing_to_learn(run):
+    if (has_never_fit or not run.is_learning) and not _cause(run, _NO_SIGNAL):
         what = (
             f"The critic explains nothing: its explained variance is {explained:z.2f}, where 1 is a full fit."
         )
@@ -165,7 +143,7 @@ def policy_collapsed(run: Evidence) -> Iterator[Finding]:
     since = [steps for steps in entropy if steps > last_open]
     if not run.has_run(0.25) or len(since) < 3 or since[0] > since[-1] / 2:
         return
-    if not (run.starts_trained or run.is_learning or _has_nothing_to_learn(run)):
+    if not (run.starts_trained or run.is_learning or _cause(run, _IN_THE_ENV)):
         what = (
             f"The policy had collapsed by step {since[0]:,}, with no gain in reward: its entropy is "
             f"{entropy[since[-1]]:.1%} of that of a uniform choice among the legal actions."
@@ -174,7 +152,7 @@ def policy_collapsed(run: Evidence) -> Iterator[Finding]:
 
 
 def policy_never_moves(run: Evidence) -> Iterator[Finding]:
-    if not run.has_run(0.5) or run.return_has_risen or _has_nothing_to_learn(run):
+    if not run.has_run(0.5) or run.return_has_risen or _cause(run, _IN_THE_ENV):
         return
     entropy, kl = list(run.relative_entropy.values()), run.all("approx_kl")
     fix = "Try a higher learning_rate, or a lower ent_coef."
@@ -185,6 +163,38 @@ def policy_never_moves(run: Evidence) -> Iterator[Finding]:
         yield Finding(
             f"The policy never moves: no update that was sampled had a KL above {kl.max():.1g}.", fix
         )
+
+
+def can_judge_against_random(run: Evidence) -> bool:
+    """Not before half the run: a healthy agent can be level with random play for long, as on Taxi."""
+    return run.has_run(0.5, steps=5_000, samples=2)
+
+
+def no_better_than_random(run: Evidence) -> Iterator[Finding]:
+    last_few = run.matches[-1:] if run.progress >= 1 else run.matches[-2:]
+    if not can_judge_against_random(run) or not last_few or any(match.is_won for match in last_few):
+        return
+    match = last_few[-1]
+    paired, measure = match.paired, match.objective.measure
+    if paired.verdict >= 0 and not run.has_run(0.5):
+        return
+    ours, theirs = (mean_of(own[measure])._replace(low=None) for own in (match.ours, match.theirs))
+    what = (
+        f"The agent is {'worse' if paired.verdict < 0 else 'no better'} than random play on "
+        f"{match.objective}: {ours} against {theirs}, a difference of {paired.difference} "
+        f"(wins {paired.wins}, losses {paired.losses}, ties {paired.ties})."
+    )
+    if cause := _cause(run, _IN_THE_ENV):
+        fix = f"Start with {cause}."
+    elif any(earlier.paired.verdict > 0 for earlier in run.matches):
+        fix = "It was better earlier: use best_model.zip, and try a lower learning_rate."
+    elif run.return_has_risen and measure != REWARD:
+        fix = f"Its training reward has risen, so check that the reward pays for a better {measure}."
+    elif run.return_has_risen:
+        fix = "Its training reward has risen, so try more n_timesteps, or eval_deterministic: false."
+    else:
+        fix = "Check that the observation shows what the reward depends on. Then try more n_timesteps."
+    yield Finding(what, fix)
 
 
 CHECKS = (

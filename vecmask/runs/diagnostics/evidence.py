@@ -83,11 +83,18 @@ class Evidence:
     @property
     def return_has_risen(self) -> bool:
         """From the first training episodes to the last, by three standard errors."""
+        if self.samples and self.samples[0].episodes < 2 and self._rewards_have_risen():
+            return True
         if not (known := [sample for sample in self.samples if sample.episodes > 1]):
             return False
         first, last = known[0], known[-1]
         error = math.sqrt(sum(one.return_std**2 / (one.episodes - 1) for one in (first, last)))
         return last.return_mean - first.return_mean > 3 * error + 1e-6
+
+    def _rewards_have_risen(self) -> bool:
+        """For an env whose episodes end late or never. As a share of their RMS, which `normalize` keeps."""
+        shares = [one.reward_mean / one.reward_rms for one in self.samples if one.reward_rms > 0]
+        return len(shares) > 3 and min(shares[-3:]) - shares[0] > 0.25
 
     @property
     def is_learning(self) -> bool:

@@ -38,6 +38,7 @@ class Sample:
     return_high: float = NAN
     reward_low: float = NAN
     reward_high: float = NAN
+    reward_mean: float = NAN
     reward_rms: float = NAN
     target_rms: float = NAN
     target_std: float = NAN

@@ -82,8 +82,8 @@ def summarise(pooled: list[Rows], model: BaseAlgorithm, n_frames: int) -> dict[s
 
     found = _of_observations(joined("obs"), model, n_frames)
     if (rewards := joined("rewards")).size:
-        low, high = float(rewards.min()), float(rewards.max())
-        found |= {"reward_low": low, "reward_high": high, "reward_rms": _rms(rewards)}
+        found |= {"reward_low": float(rewards.min()), "reward_high": float(rewards.max())}
+        found |= {"reward_mean": float(rewards.mean()), "reward_rms": _rms(rewards)}
     if (targets := joined("targets")) is not None:
         values = joined("values")
         found |= {

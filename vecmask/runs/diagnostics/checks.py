@@ -178,6 +178,10 @@ def no_better_than_random(run: Evidence) -> Iterator[Finding]:
     paired, measure = match.paired, match.objective.measure
     if paired.verdict >= 0 and not run.has_run(0.5):
         return
+    was_better = any(earlier.paired.verdict > 0 for earlier in run.matches)
+    is_ahead = match.objective.sign * paired.difference.value > 0
+    if run.progress < 1 and is_ahead and (was_better or run.return_has_risen):
+        return  # A slow learner's small lead comes and goes, as on TSP. Its end will tell.
     ours, theirs = (mean_of(own[measure])._replace(low=None) for own in (match.ours, match.theirs))
     what = (
         f"The agent is {'worse' if paired.verdict < 0 else 'no better'} than random play on "
@@ -186,7 +190,7 @@ def no_better_than_random(run: Evidence) -> Iterator[Finding]:
     )
     if cause := _cause(run, _IN_THE_ENV):
         fix = f"Start with {cause}."
-    elif any(earlier.paired.verdict > 0 for earlier in run.matches):
+    elif was_better:
         fix = "It was better earlier: use best_model.zip, and try a lower learning_rate."
     elif run.return_has_risen and measure != REWARD:
         fix = f"Its training reward has risen, so check that the reward pays for a better {measure}."

@@ -9,6 +9,7 @@ from vecmask.cli.output import clock, console, say
 from vecmask.config.run_config import RunConfig
 from vecmask.evaluation.results import Evaluation, Measures
 from vecmask.evaluation.statistics import spell
+from vecmask.runs.diagnostics.diagnosis import Diagnosis
 from vecmask.runs.listener import Progress, ProgressListener
 
 _FIRST_LINE_SECONDS, _LONGEST_SILENCE = 2.0, 60.0
@@ -20,6 +21,7 @@ class Display(ProgressListener):
     def __init__(self, config: RunConfig, force_bar: bool) -> None:
         self._quiet, self._objective = config.verbose < 1, config.objective
         self._baselines: dict[str, Measures] = {}
+        self._diagnosed_at = -1
         self.bar = None
         if console().is_terminal and (force_bar or not self._quiet):
             columns = bars.BarColumn(), bars.TextColumn("{task.description}", markup=False)
@@ -65,6 +67,17 @@ class Display(ProgressListener):
         say(f"evaluation at {steps:,} steps: {scores.means(measures)}{rate}" + "  (best so far)" * is_best)
         for name, theirs in self._baselines.items():
             say(f"  {scores.verdict(measures, name, theirs, self._objective)}")
+
+    def diagnosed(self, diagnosis: Diagnosis) -> None:
+        if diagnosis.steps != self._diagnosed_at:
+            say(f"what may keep it from learning, at {diagnosis.steps:,} steps:", "yellow")
+        self._diagnosed_at = diagnosis.steps
+        show_diagnosis(diagnosis)
+
+
+def show_diagnosis(diagnosis: Diagnosis) -> None:
+    say(f"  {diagnosis.check}: {diagnosis.what}", "yellow")
+    say(f"    {diagnosis.fix}")
 
 
 def describe(progress: Progress) -> str:

@@ -131,13 +131,27 @@ def _run_one(plan: Plan, force_bar: bool, log_folder: str) -> int:
         output.show_failure(outcome.error)
     if config.verbose or outcome.status != "finished":
         _show_outcome(plan, outcome, log_folder)
+    else:
+        _show_diagnoses(outcome)
     return {"finished": 0, "failed": 1}.get(outcome.status, 128 + (outcome.signal or 0))
+
+
+def _show_diagnoses(outcome: "Outcome") -> None:
+    from vecmask.cli.progress import show_diagnosis
+
+    if outcome.diagnoses:
+        say("What may keep it from learning:", "bold yellow")
+    for diagnosis in outcome.diagnoses:
+        show_diagnosis(diagnosis)
 
 
 def _show_outcome(plan: Plan, outcome: "Outcome", log_folder: str) -> None:
     """`log_folder` is as it was typed."""
+    import numpy as np
+
     from vecmask.cli import scores
     from vecmask.evaluation.statistics import spell
+    from vecmask.runs.evaluation import BEST_MODEL, FINAL_MODEL
     from vecmask.runs.record import command_line
 
     progress, config, folder = outcome.progress, plan.config, outcome.folder
@@ -150,7 +164,8 @@ def _show_outcome(plan: Plan, outcome: "Outcome", log_folder: str) -> None:
     if outcome.stop_reason:
         say(f"  ended by         {outcome.stop_reason}")
     if progress.mean_reward is not None:
-        say(f"  training reward  {progress.mean_reward:,.2f} over the last episodes")
+        metrics = "".join(f", {name} {spell(mean)}" for name, mean in progress.metrics.items())
+        say(f"  training reward  {spell(progress.mean_reward)}{metrics} over the last episodes")
     if outcome.best_score is not None:
         say(f"  best evaluation  {config.objective.measure} {spell(outcome.best_score)}")
     if outcome.saved:
@@ -160,8 +175,15 @@ def _show_outcome(plan: Plan, outcome: "Outcome", log_folder: str) -> None:
     if outcome.held_out:
         which = "episodes of eval_options" if config.get("eval_options") else "held-out instances"
         say(f"On {config.eval_episodes} {which}, with 95% intervals:", "bold")
-        for line in scores.comparison(outcome.held_out, config.objective):
+        players = dict(outcome.held_out)
+        if (best := players.get(BEST_MODEL)) and all(
+            np.array_equal(best[name], values, equal_nan=True)
+            for name, values in players[FINAL_MODEL].items()
+        ):
+            del players[BEST_MODEL]  # Most likely they are one model.
+        for line in scores.comparison(players, config.objective):
             say(f"  {line}")
+    _show_diagnoses(outcome)
     if outcome.status != "finished":
         say("To go on, run the same command with --resume.")
     elif outcome.saved:

@@ -181,4 +181,9 @@ RULES = (
     search_is_valid,
     *evaluation.RULES,
 )
-WARNINGS = (imitation_takes_effect, batch_divides_the_rollout, more_envs_keep_the_update_rate, *evaluation.WARNINGS)
+WARNINGS = (
+    imitation_takes_effect,
+    batch_divides_the_rollout,
+    more_envs_keep_the_update_rate,
+    *evaluation.WARNINGS,
+)

@@ -54,8 +54,8 @@ def test_seeds_are_grouped_and_scored_without_unfinished_runs_and_text_stays_tex
     assert code == 0
     plain, other = csv.DictReader(files[1].read_text().splitlines())
     assert [float(plain[key]) for key in ("runs", "unfinished", "mean")] == [4, 1, 26.5]
-    for columns in (("mean", "mean_low", "mean_high"), ("iqm", "iqm_low", "iqm_high")):
-        assert tuple(float(plain[key]) for key in columns) == mean_of([1, 2, 3, 100])
+    assert tuple(float(plain[key]) for key in ("mean", "mean_low", "mean_high")) == mean_of([1, 2, 3, 100])
+    assert float(plain["iqm_low"]) <= float(plain["iqm"]) == 2.5 <= float(plain["iqm_high"])
     assert (other["iqm"], other["iqm_low"], other["setting_gamma"]) == ("7.0", "", f"'{nasty}")
     assert re.search(r"ppo_mask +26\.50 \[-51\.48, 104\.48\] +4 last evaluations \+ 1 unfinished", said)
     assert "format_version 2" in said

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
+import psutil
 
 from vecmask.backends.base import READING_MASK, STEPPING, Backend, BackendConfig, MaskWarning, StepBatch
 from vecmask.backends.build import make_backend
@@ -148,15 +149,20 @@ class Probe:
     def _play(self, timings: list[tuple[float, float]]) -> None:
         """Adds each step's wall and CPU seconds to `timings`."""
         backend, facts, ends = self._backend, self._facts, [self._steps]
-        deadline = time.monotonic() + PLAY_SECONDS
+        deadline, process = time.monotonic() + PLAY_SECONDS, psutil.Process()
         most = MAX_STEPS // backend.num_envs - _REPLAYS * REPLAY_STEPS
         while self._steps < most and time.monotonic() < deadline:
             actions = backend.random_actions(backend.masks())
             self._steps, self._action = self._steps + 1, f"{actions[0]}" * (backend.num_slots == 1)
+            switches = process.num_ctx_switches()
             wall, cpu = time.perf_counter(), time.process_time()
             backend.send(actions)
             batch = backend.recv()
-            timings.append((time.perf_counter() - wall, time.process_time() - cpu))
+            wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+            now = process.num_ctx_switches()
+            # A step that never slept, and lost its core to other work, was not slow by its own doing.
+            was_preempted = now.involuntary > switches.involuntary and now.voluntary == switches.voluntary
+            timings.append((cpu if was_preempted else wall, cpu))
             self._check("step", batch, batch.valid & ~(batch.terminated | batch.truncated))
             facts.endings += metrics.endings_in(batch)
             ends += [self._steps] * (0 in batch.reset_infos)

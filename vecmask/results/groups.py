@@ -1,10 +1,11 @@
 """Runs that differ only in their seed, taken together."""
 
 import json
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -134,6 +135,7 @@ class Group:
             "runs": len(self.scored),
             "unfinished": len(self.unfinished),
             **_score_columns(self.score),
+            **_score_columns(_interquartile_mean([float(run.score or 0) for run in self.scored]), "iqm"),
             **_measure_columns(self.measures),
             "basis": self.basis,
             "stop_reasons": self.stop_reasons,
@@ -221,10 +223,20 @@ def _counted(names: Iterable[str]) -> str:
     return ", ".join(name + f" ({count} runs)" * (count > 1) for name, count in Counter(names).items())
 
 
-def _score_columns(score: Estimate | None) -> dict[str, float | None]:
-    """Scripts read the same three numbers under the names that they were released with."""
-    names = ("mean", "mean_low", "mean_high"), ("iqm", "iqm_low", "iqm_high")
-    return {name: value for three in names for name, value in zip(three, score or [None] * 3, strict=True)}
+def _score_columns(score: Estimate | None, name: str = "mean") -> dict[str, float | None]:
+    return dict(zip((name, f"{name}_low", f"{name}_high"), score or [None] * 3, strict=True))
+
+
+def _interquartile_mean(scores: Sequence[float]) -> Estimate | None:
+    """With a percentile bootstrap interval. It is shown nowhere: scripts read it from 0.1.0's columns."""
+    if len(scores) < 2:
+        return Estimate(scores[0]) if scores else None
+    from scipy import stats
+
+    middle = partial(stats.trim_mean, proportiontocut=0.25)
+    with warnings.catch_warnings(action="ignore"):  # Of scores that are all the same.
+        bootstrap = stats.bootstrap((scores,), middle, n_resamples=2000, method="percentile", rng=0)
+    return Estimate(float(middle(scores)), *map(float, bootstrap.confidence_interval))
 
 
 def _measure_columns(measures: dict[str, Estimate]) -> dict[str, float | None]:

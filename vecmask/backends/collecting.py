@@ -99,27 +99,19 @@ class Request(NamedTuple):
 def collect(group: EnvGroup, request: Request) -> Iterator[Chunk]:
     """If a step fails, those before it are handed over first."""
     actor, steps, obs, masks, keeps_infos, chunk_seconds, restart = request
-    buffers, rows, first = group.buffers, slice(group.indices.start, group.indices.stop), group.indices.start
-    obs, masks, starts = nested.take(obs, rows), None if masks is None else masks[rows], None
+    buffers, rows = group.buffers, slice(group.indices.start, group.indices.stop)
+    obs, masks = nested.take(obs, rows), None if masks is None else masks[rows]
     rewards, flags = buffers.rewards[rows], buffers.masks[rows, : 0 if masks is None else None]
     actor.begin(group.indices, list(group.envs.values()))
+    starts: np.ndarray | None = None
     taken: list[tuple[Any, ...]] = []
     seconds = chunk_seconds / 8  # Short at first, so that the trainer soon has steps to follow.
     due = perf_counter() + seconds
     try:
         for step in steps:
             actions, own = actor.act(step, obs, masks, starts)
-            extras, restart, starts = restart or group.step(own), None, None
-            kept: list[StepExtras] = []
-            for index, info, start, pickled in extras:
-                if start is not None:
-                    starts = np.zeros(len(rewards), bool) if starts is None else starts
-                    starts[index - first], start = True, start._replace(reset_info=snapshot(start.reset_info))
-                    kept.append((index, info, start, pickled))
-                elif keeps_infos or "episode" in info:
-                    kept.append((index, snapshot(info), None, pickled))
-                elif pickled is not None:
-                    kept.append((index, {}, None, pickled))
+            extras, restart = restart or group.step(own), None
+            starts, kept = _starts_in(extras, group.indices), _worth_sending(extras, keeps_infos)
             obs, new_masks = buffers.read_observations(rows, extras), flags.copy()
             masks = None if masks is None else new_masks
             taken.append((actions, obs, rewards.copy(), new_masks, kept))
@@ -128,9 +120,34 @@ def collect(group: EnvGroup, request: Request) -> Iterator[Chunk]:
                 yield chunk
                 due = perf_counter() + (seconds := min(1.5 * seconds, chunk_seconds))
     except Exception:
-        yield from [_stacked(taken)] if taken else ()
+        if taken:
+            yield _stacked(taken)
         raise
-    yield from [_stacked(taken)] if taken else ()
+    if taken:
+        yield _stacked(taken)
+
+
+def _starts_in(extras: list[StepExtras], indices: range) -> np.ndarray | None:
+    """Which of the group's envs have begun an episode. None in most steps, where none has."""
+    starts = None
+    for index, _, start, _ in extras:
+        if start is not None:
+            starts = np.zeros(len(indices), bool) if starts is None else starts
+            starts[index - indices.start] = True
+    return starts
+
+
+def _worth_sending(extras: list[StepExtras], keeps_infos: bool) -> list[StepExtras]:
+    """Copied, since an env may change its infos before the chunk leaves. A final info is a copy already."""
+    kept: list[StepExtras] = []
+    for index, info, start, pickled in extras:
+        if start is not None:
+            kept.append((index, info, start._replace(reset_info=snapshot(start.reset_info)), pickled))
+        elif keeps_infos or "episode" in info:
+            kept.append((index, snapshot(info), None, pickled))
+        elif pickled is not None:
+            kept.append((index, {}, None, pickled))
+    return kept
 
 
 def _stacked(steps: list[tuple[Any, ...]]) -> Chunk:

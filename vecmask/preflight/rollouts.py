@@ -55,8 +55,11 @@ def _differences(plan: Plan) -> Iterator[tuple[str, str]]:
 def with_rollouts(plan: Plan, facts: "EnvFacts") -> Plan:
     """For a Plan that has its learner and its device."""
     config, differences = plan.config, dict(_differences(plan))
-    obstacles = [*_obstacles_in(config), *[f"the policy is on {plan.device}"] * (plan.device[:3] != "cpu")]
-    obstacles += [f"{plan.vec_env} has no workers"] * plan.env.is_vectorised
+    obstacles = list(_obstacles_in(config))
+    if not plan.device.startswith("cpu"):
+        obstacles.append(f"the policy is on {plan.device}")
+    if plan.env.is_vectorised:
+        obstacles.append(f"{plan.vec_env} has no workers")
     if config.rollouts == "workers":
         if obstacles:
             raise ConfigError(_refusal(obstacles[0]))
@@ -64,7 +67,9 @@ def with_rollouts(plan: Plan, facts: "EnvFacts") -> Plan:
         return replace(plan, rollouts="workers", rollouts_reason=reason)
     if config.rollouts == "lockstep":
         return replace(plan, rollouts_reason="--rollouts lockstep")
-    reasons = [*obstacles, *differences, *["the envs run in the trainer's process"] * (not plan.n_workers)]
+    reasons = [*obstacles, *differences]
+    if not plan.n_workers:
+        reasons.append("the envs run in the trainer's process")
     if not reasons:
         return replace(plan, rollouts="workers", rollouts_reason="the same result as in lockstep")
     if facts.uneven and not obstacles and plan.n_envs > 1:

@@ -27,6 +27,7 @@ def ends(info=None, **kwargs):
     ("settings", "words", "said"),
     [
         ({"metrics": ["flwo"]}, "", "It has flow, instance. Did you mean flow?"),
+        ({"metrics": "flow, instance"}, "", "Write them as a list: [flow, instance]"),
         ({"objective": "min makespan"}, "", "objective: 'makespan' is not in the last info"),
         ({"objective": "max rewards"}, "", "Did you mean reward?"),
         (ends({"cost": "high"}) | {"metrics": "cost"}, "", "a str under 'cost', not a number"),
@@ -141,6 +142,12 @@ def test_a_native_batch_plays_each_of_the_users_instances(entry):
     options = [{"ticket": ticket} for ticket in (0.25, 0.5, 0.75)]
     flags = entry(LOTTERY, objective="max ticket", eval_options=options, n_envs=4, n_steps=16)
     assert record_of(finish(flags, NATIVE, "-n 64").path)["score"] == 0.5
+
+
+@pytest.mark.parametrize("episodes", [2, 6])
+def test_options_that_repeat_are_said_to_narrow_the_intervals(entry, episodes):
+    notes = check(entry(eval_options=[TIMES] * 2, eval_episodes=episodes)).plan.notes
+    assert any("The 2 eval_options repeat" in note for note in notes) == (episodes > 2)
 
 
 def test_the_plan_shows_the_evaluation_in_a_line(entry, capsys):

@@ -72,11 +72,18 @@ def eval_env_kwargs_are_given_once(config: RunConfig) -> Iterator[Problem]:
         yield Problem(config.where("eval_env_kwargs"), what, "Keep one.")
 
 
+def notes_on_repeats(n_episodes: int, n_options: int) -> Iterator[str]:
+    if n_episodes > n_options > 0:
+        risk = "If a repeat is the very same episode, the intervals are too narrow."
+        yield f"The {n_options} eval_options repeat, with new seeds. {risk}"
+
+
 def notes_on_instances(plan: Plan, facts: "EnvFacts") -> Iterator[str]:
-    """Where an episode cannot be given a seed of its own, and what is done instead."""
+    """Where episodes repeat, or cannot be given a seed of their own, and what is done instead."""
     config = plan.config
     if config.eval_freq <= 0:
         return
+    yield from notes_on_repeats(config.eval_episodes, len(config.get("eval_options", ())))
     if facts.follows_global_seed:
         yield (
             "The env ignores its seed, so random and np.random are seeded before each evaluation episode. "

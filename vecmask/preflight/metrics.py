@@ -66,6 +66,8 @@ def _refusal(config: RunConfig, facts: EnvFacts, name: str) -> Problem | None:
         what = f"the last info has {held} under {name!r}, not a number. {found}"
         return _problem(config, name, what, "Put one number there.") if held else None
     near = did_you_mean(name, [REWARD, *(key for key in keys if key not in config.metrics)])
+    if len(words := name.replace(",", " ").split()) > 1 and set(words) <= set(keys):
+        near = f"Write them as a list: [{', '.join(words)}]"
     if not near and not any(ending.terminated for ending in facts.endings):
         return None  # Random play may never get to the kind of end that has it.
     whose = "the first agent's" if config.slots_per_env > 1 else "the"

@@ -183,6 +183,8 @@ def test_a_model_that_does_not_fit_is_named_before_anyone_plays(runs, which, mon
         ("random --env Taxi-v4 -params gamma:0.9", "gamma has no effect"),
         ("random --env Taxi-v4 -params metric:flow", "Did you mean metrics"),
         ("random --env Taxi-v4 -params objective:flow", "min or max"),
+        (f"random --env {QUEUE} -params metrics:flw", "'flw' is not in the last info.*Did you mean flow"),
+        (f"random --env {QUEUE} -params eval_options:[{{'times':'x'}}]", "number 1.*fails in reset"),
         ("random --env Taxi-v4 --n-episodes 0", "0 is below 1"),
         ("random --env Taxi-v4 --csv rows.txt", "ends in .csv"),
         ("random --env Taxi-v4 --opponent random", "is for turn-based games"),
@@ -192,6 +194,11 @@ def test_a_model_that_does_not_fit_is_named_before_anyone_plays(runs, which, mon
 def test_bad_input_is_refused(words, message):
     with pytest.raises(ConfigError, match=f"(?s){message}"):
         planned(words)
+
+
+def test_a_misspelt_objective_is_refused_before_a_run_plays(runs):
+    with pytest.raises(ConfigError, match=r"(?s)objective: 'flw' is not in the last info"):
+        planned(runs[0].path, "-params", ["objective:min flw"])
 
 
 def test_an_episode_that_does_not_end_is_reported(monkeypatch):

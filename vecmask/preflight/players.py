@@ -16,7 +16,7 @@ from vecmask.config.run_config import RunConfig
 from vecmask.config.settings import Setting, UnknownKey, read_settings
 from vecmask.errors import ConfigError, Problem
 from vecmask.evaluation.instances import Instances
-from vecmask.preflight import flags, rules
+from vecmask.preflight import evaluation, flags, rules
 from vecmask.preflight.report import Report
 from vecmask.preflight.stages import entry_of, plan_to_play
 from vecmask.runs.entrants import ComparisonPlan, Entrant
@@ -62,6 +62,8 @@ def plan_comparison(asked: ComparisonConfig) -> ComparisonPlan:
         (one, _plan_of_model(one, shared, given, asked.algo) if one.model else for_rules())
         for one in entrants
     ]
+    if first is None or given or asked.env or asked.env_kwargs:  # Else the run's preflight has seen to it.
+        _try_metrics_and_options(pairs[0][1])
     notes = (*_notes_on_instances(pairs[0][1], instances), *_notes_on_preprocessing(pairs, shared, first))
     warnings = dict.fromkeys(warning for _, plan in pairs for warning in plan.warnings)
     return ComparisonPlan(shared, pairs, instances, notes, tuple(warnings))
@@ -215,6 +217,22 @@ def _plan_of_rules(shared: RunConfig, first: SavedRun | None) -> Plan:
     return plan.with_env_mask() if first else replace(plan.with_env_mask(), config=plan.config)
 
 
+def _try_metrics_and_options(plan: Plan) -> None:
+    """As for a new run. The probes for the players' Plans leave them out."""
+    from vecmask.preflight import metrics
+    from vecmask.preflight.probe_process import probe_env
+
+    has_options = bool(plan.config.get("eval_options"))
+    if not (plan.config.metrics or has_options):
+        return
+    config = replace(plan.config, eval_freq=1 if has_options else -1)
+    facts = probe_env(config, plan.env)
+    # What it says of the env itself is about a run, which has an env for evaluation beside training's.
+    problems = [one for one in facts.problems if one.where != "--env"]
+    if problems := problems + Report(config).apply(metrics.RULES, facts):
+        raise ConfigError(*problems)
+
+
 def _only(settings: Mapping[str, Setting], *keys: str) -> Settings:
     return {key: setting for key, setting in settings.items() if key in keys}
 
@@ -232,9 +250,7 @@ def _notes_on_instances(plan: Plan, instances: Instances) -> Iterator[str]:
         )
     if count < listed:
         yield f"Only the first {count} of the {listed} eval_options are played."
-    elif count > listed > 0:
-        risk = "If a repeat is the very same episode, the intervals are too narrow."
-        yield f"The {listed} eval_options repeat, with new seeds. {risk}"
+    yield from evaluation.notes_on_repeats(count, listed)
 
 
 def _notes_on_preprocessing(

@@ -2,6 +2,7 @@
 
 import json
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ import vecmask
 from tests.evaluation.envs import Queue
 from tests.helpers import SMALL, check, command, finish, record_of, text_of, train
 from vecmask.evaluation import playing
-from vecmask.runs import evaluation
+from vecmask.runs import callback, evaluation
 from vecmask.runs.listener import ProgressListener
 from vecmask.runs.signals import Stopped
 
@@ -180,3 +181,15 @@ def test_an_episode_that_does_not_end_is_reported_before_it_is_cut_off(job, monk
     assert "has not ended after" in notes.notes[0]
     assert "was cut off at 500 steps" in notes.notes[1]
     assert "the model" in notes.players
+
+
+def test_the_time_that_baselines_take_is_no_part_of_the_speed(job, monkeypatch):
+    late, monotonic = [0.0], time.monotonic
+    monkeypatch.setattr(callback, "time", SimpleNamespace(monotonic=lambda: monotonic() + late[0]))
+
+    class TakesADay(ProgressListener):
+        def played_baselines(self, baselines):
+            late[0] = 86_400.0
+
+    outcome = train(*job("baselines: [random]"), listener=TakesADay())
+    assert outcome.progress.steps_per_second > 1

@@ -67,7 +67,7 @@ class TrainingCallback(BaseCallback):
         if self.writer and config.get("imitate") and not (steps or evaluated):
             self._next_evaluation = 0  # The clone itself, which may stay the best model.
         self._next_save = self._next_multiple(config.save_freq, steps)
-        self._began = self._last_checkpoint = self._last_report = time.monotonic()
+        self._began = self._steps_began = self._last_checkpoint = time.monotonic()
         self._first_step, self.has_begun = steps, True
         self._totals = self.writer.history.timers if self.writer else {}
         self.timers = Timers(self.training_env, self._totals)
@@ -82,6 +82,8 @@ class TrainingCallback(BaseCallback):
                 self.evaluator.play_baselines()
         if steps >= self._next_evaluation:
             self._evaluate()  # The run was stopped in the middle of this one.
+        # Baselines may take minutes, which say nothing of the speed of training.
+        self._steps_began = self._last_report = time.monotonic()
 
     def _on_rollout_start(self) -> None:
         self.timers.switch_to("policy")
@@ -138,7 +140,7 @@ class TrainingCallback(BaseCallback):
         steps = self.model.num_timesteps
         if self.model.ep_info_buffer:
             self._mean_reward = float(np.mean([episode["r"] for episode in self.model.ep_info_buffer]))
-        speed = (steps - self._first_step) / max(time.monotonic() - self._began, 1e-9)
+        speed = (steps - self._first_step) / max(time.monotonic() - self._steps_began, 1e-9)
         return Progress(
             steps, self.plan.config.n_timesteps, speed, self._mean_reward, self._training_metrics()
         )
@@ -185,7 +187,7 @@ class TrainingCallback(BaseCallback):
     def _evaluate(self) -> None:
         steps = self.model.num_timesteps
         self._next_evaluation = self._next_multiple(self.plan.config.eval_freq, steps)
-        self.evaluations_left -= 1
+        self.evaluations_left -= steps > 0  # A clone's is none of a trial's --n-evaluations.
         if self.evaluations_left < 0 or (evaluator := self.evaluator) is None:
             return
         video = self.writer.folder.video(steps) if self.writer and self.plan.config.video else None

@@ -109,6 +109,8 @@ class _Reporter(ProgressListener):
                 raise Stopped
 
     def evaluated(self, steps: int, evaluation: Evaluation, is_best: bool) -> None:
+        if not steps:
+            return  # A clone's. Only a trial that keeps files has it, and the pruner compares like with like.
         self._count += 1
         measures = evaluation.measures
         if not self._send(Evaluated(self._count, score_of(measures, self._objective), _means(measures))):

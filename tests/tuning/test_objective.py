@@ -162,3 +162,24 @@ def test_the_live_table_has_a_column_for_each_metric_and_the_lowest_cost_on_top(
 
 def test_how_trials_are_scored_cannot_be_searched(tmp_path):
     assert "scored alike" in text_of(check(conf(tmp_path, {"eval_seed": [1, 2]})).problems)
+
+
+@pytest.mark.slow
+def test_a_clones_evaluation_is_none_of_a_trials(tmp_path, capsys):
+    clones = {"imitate": "tests.evaluation.envs.shortest", "imitate_steps": 100}
+    flags = conf(tmp_path, {"gamma": [0.9]}, QUEUE, **clones)
+    kept = "--n-trials 1 --n-evaluations 2 --eval-episodes 3 --optimization-log-path", tmp_path / "kept"
+    assert command(capsys, "train", flags, TUNE, *kept)[0] == 0
+    evaluations = np.load(next(tmp_path.rglob("evaluations.npz")))
+    assert evaluations["timesteps"].tolist() == [0, 128, 256]
+    (trial,) = trials_in(tmp_path)
+    assert trial.intermediate_values[1] == evaluations["results"][1].mean()
+
+
+@pytest.mark.slow
+def test_seeds_on_the_users_own_instances_are_not_reported_as_held_out(tmp_path, capsys):
+    flags = conf(tmp_path, {"gamma": [0.9]}, QUEUE, eval_options=[{"times": [0.1, 0.2, 0.3, 0.4, 0.5]}])
+    for seed in (1, 2):
+        finish(flags, "--eval-freq 256 --seed", seed)
+    code, said = command(capsys, "report", tmp_path / "logs", "-o", tmp_path / "table.json")
+    assert (code, "2 final scores" in said, "held-out" in said) == (0, True, False)

@@ -85,15 +85,7 @@ class Group:
     def basis(self) -> str:
         if self.lone_run:
             return _held_out(self.lone_run)
-        sources = {
-            "held-out score"
-            if run.held_out
-            else "last evaluation"
-            if run.scored_by == "evaluation"
-            else "training score"
-            for run in self.scored
-        }
-        count = len(self.scored)
+        sources, count = set(map(_source_of_score, self.scored)), len(self.scored)
         return (
             f"{count} {sources.pop() if len(sources) == 1 else 'score'}{'s' * (count > 1)}" if count else ""
         )
@@ -217,6 +209,12 @@ def measures_of(groups: Sequence[Group]) -> list[str]:
 def _held_out(run: Run) -> str:
     which = "episodes of eval_options" if run.settings.get("eval_options") else "held-out episodes"
     return f"{run.held_out_episodes} {which}"
+
+
+def _source_of_score(run: Run) -> str:
+    if run.held_out:  # The user's own instances have picked its best model too.
+        return "final score" if run.settings.get("eval_options") else "held-out score"
+    return "last evaluation" if run.scored_by == "evaluation" else "training score"
 
 
 def _counted(names: Iterable[str]) -> str:

@@ -12,31 +12,26 @@ Taxi-v4:
 
 # These apply only with --vec-env envpool: or-gymnasium has other envs under the same ids.
 envpool/Knapsack-v1:
+  policy: SetPolicy
   n_timesteps: 1_000_000
   eval_episodes: 128
   n_envs: 64
-  n_steps: 64
-  batch_size: 512
-  n_epochs: 4
-  learning_rate: lin_1e-3
+  n_steps: 32
+  n_epochs: 2
   gamma: 1.0
-  gae_lambda: 0.9
-  ent_coef: 0.01
-  normalize: {norm_obs_keys: [weights, values]}
-  policy_kwargs: dict(net_arch=[128])
+  gae_lambda: 0.95
+  # Only the packed items tell how much room is left.
+  policy_kwargs: dict(pool_illegal=True, net_arch=[32])
 
 envpool/TSP-v1:
-  n_timesteps: 2_000_000
+  policy: SetPolicy
+  n_timesteps: 2_500_000
   eval_episodes: 128
-  n_envs: 64
-  n_steps: 80
-  batch_size: 512
-  n_epochs: 4
-  learning_rate: lin_2e-3
-  gamma: 0.6  # An MLP learns a short next hop long before it learns a short tour.
-  gae_lambda: 0.3
-  normalize: {norm_obs_keys: [coordinates, position, trajectory]}
-  policy_kwargs: dict(net_arch=[128, 128], activation_fn=nn.ReLU)
+  n_envs: 128
+  n_steps: 40
+  gamma: 1.0
+  gae_lambda: 0.8
+  policy_kwargs: dict(item_keys=["coordinates"], index_keys=["position", "trajectory.0"], context_keys=[])
 
 envpool/Game2048-v1:
   n_timesteps: 1_000_000
@@ -76,6 +71,37 @@ classic/tictactoe-v3:
   ent_coef: 0.05
   policy_kwargs: dict(net_arch=[128, 64], activation_fn=nn.ReLU)
   opponent: [self, random]
+
+examples.job_shop:JobShop:
+  policy: SetPolicy
+  objective: min makespan
+  baselines: [examples.job_shop.most_work_remaining, random]
+  n_timesteps: 400_000
+  eval_episodes: 50
+  gamma: 1.0
+
+# Under any entry or flag that names this policy, for the keys that those leave out.
+SetPolicy:
+  n_timesteps: 500_000
+  eval_episodes: 32
+  n_envs: 16
+  n_steps: 256
+  batch_size: 256
+  n_epochs: 3
+  learning_rate: lin_3e-3
+  gae_lambda: 0.9
+  ent_coef: 0.003
+  normalize: true  # The rewards. The policy scales its own features.
+  allow_nonfinite_obs: true  # As padding. In a legal item, the policy raises.
+  search:
+    learning_rate: [lin_3e-4, lin_1e-3, lin_3e-3, lin_6e-3]
+    gamma: [0.95, 0.99, 1.0]
+    gae_lambda: {low: 0.6, high: 0.98}
+    ent_coef: {low: 1e-4, high: 3e-2, log: true}
+    n_epochs: [2, 3, 5]
+    batch_size: [128, 256, 512]
+    policy_kwargs.net_arch: [[32], [32, 32], [64, 64], [48, 48, 48]]
+    others: keep
 
 default:
   n_timesteps: 1_000_000

@@ -14,9 +14,10 @@ settings.load_profile("seeded")
 
 def pytest_sessionstart(session):
     """Compile before any test, so that none sees the announcement or waits for it under a timeout."""
-    from vecmask.kernels.library import engine
+    from vecmask.kernels.library import MLP, SETS, engine
 
-    engine()
+    engine(MLP)
+    engine(SETS)
 
 
 @pytest.hookimpl(wrapper=True)

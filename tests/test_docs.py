@@ -32,6 +32,8 @@ RESULTS = {
     "tuning.md": ("2 of 2 seeds finished", "logs/ppo_mask/studies/taxi/best.yml"),
     "multi-agent.md": ("As player_1", "logs/ppo/mpe-simple_spread-v4_1/run.json"),
     "evaluation.md": ("wmdd beats examples.one_machine.edd by 1.29 [1.02, 1.55]", "one_machine.yml"),
+    "policies.md": ("SetPolicy takes 10 items of 3 features", "logs/ppo_mask/OneMachine_1/run.json"),
+    "not-learning.md": ("The policy never moves", "logs/ppo_mask/Taxi-v4_1/diagnostics.jsonl"),
     "results.md": ("agrees with torch", "report.html"),
 }
 

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from vecmask.algos.ppo import PPO, MaskablePPO
     from vecmask.algos.recurrent.ppo import MaskableRecurrentPPO
     from vecmask.evaluation.playing import evaluate
+    from vecmask.policies.sets import SetPolicy
     from vecmask.runs.loading import load
     from vecmask.vec.backends import EnvPoolVecEnv, MaskedDummyVecEnv, MaskedSubprocVecEnv
     from vecmask.vec.masker import VecActionMasker
@@ -31,6 +32,7 @@ __all__ = [
     "MaskedDummyVecEnv",
     "MaskedSubprocVecEnv",
     "MultiAgentVecEnv",
+    "SetPolicy",
     "VecActionMasker",
     "VecmaskError",
     "WorkerError",
@@ -45,6 +47,7 @@ _HOMES = {
     "MaskedSubprocVecEnv": "vecmask.vec.backends",
     "EnvPoolVecEnv": "vecmask.vec.backends",
     "MultiAgentVecEnv": "vecmask.vec.multi_agent",
+    "SetPolicy": "vecmask.policies.sets",
     "load": "vecmask.runs.loading",
     "MaskableDQN": "vecmask.algos.dqn.learner",
     "MaskableRecurrentPPO": "vecmask.algos.recurrent.ppo",

@@ -52,6 +52,11 @@ def take(batch: Obs, rows: Any) -> Obs:
     return map_leaves(rows_of, batch)
 
 
+def with_rows(batch: Obs, space: spaces.Space) -> Obs:
+    """A batch that may have several leading axes, such as steps and envs, with one."""
+    return map_leaves(lambda leaf, array: array.reshape(-1, *leaf.shape), space, batch)
+
+
 def put(batch: Obs, rows: Any, new: Obs) -> None:
     """Overwrite some rows of a batch, or one."""
     for path, array in [((), batch)] if type(batch) is np.ndarray else leaves(batch):

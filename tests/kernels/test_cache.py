@@ -26,7 +26,7 @@ class Machine:
         self.compile_with(f"cat {root}/code")
         monkeypatch.setattr(sys, "executable", str(root / "compiler"))
         monkeypatch.setattr(library, "_HERE", self.installation)
-        monkeypatch.setattr(library, "_file_name", lambda: self.name)
+        monkeypatch.setattr(library, "_file_name", lambda library: self.name)
         monkeypatch.setattr(tempfile, "tempdir", str(self.temporary))
         monkeypatch.setenv("HOME", str(self.home))
         for variable in ("NUMBA_CACHE_DIR", "XDG_CACHE_HOME"):

@@ -60,13 +60,8 @@ def test_a_sampled_action_is_legal(rows, seed):
         (spaces.Discrete(3), [0, 1, 2], "action_mask_format: indices"),
         (spaces.Discrete(3), [0.0, -np.inf, 0.0], "flags of 0 or 1"),
         (spaces.Discrete(3), None, "list, array or tensor"),
-        (spaces.MultiDiscrete([3, 4]), np.ones((3, 4), bool), "joint table"),
-        (spaces.MultiDiscrete([3, 4]), np.ones(12, bool), "joint table"),
-        (
-            spaces.MultiDiscrete([2, 2]),
-            np.ones((2, 2), bool),
-            "could be one row for each dimension or a joint",
-        ),
+        (spaces.MultiDiscrete([3, 4]), np.ones((3, 4), bool), "action_mask_format: table"),
+        (spaces.MultiDiscrete([3, 4]), np.ones(12, bool), "action_mask_format: table"),
         (spaces.MultiBinary(3), [True, False, True], "two for each bit"),
     ],
 )

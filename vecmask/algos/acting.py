@@ -5,9 +5,14 @@ from typing import Any, Protocol
 
 import numpy as np
 from sb3_contrib import MaskablePPO
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecEnv
 
+from vecmask.envs.shapes import HasSpaces, same_shapes
 from vecmask.errors import MaskError
 from vecmask.nested import Obs
+from vecmask.policies.sets import SetPolicy
+from vecmask.vec.masker import dependent_masks
 
 
 class Player(Protocol):
@@ -33,6 +38,23 @@ def _guess_from_signature(player: Player) -> bool:
     passes_on = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     inherited = getattr(player, "takes_masks", isinstance(player, MaskablePPO))
     return "action_masks" in parameters or (passes_on and inherited)
+
+
+def check_obeys_masks(model: object, venv: VecEnv) -> None:
+    """Picking each dimension on its own would give illegal combinations."""
+    is_able = getattr(model, "obeys_dependent_masks", not isinstance(model, BaseAlgorithm))
+    if not is_able and (masks := dependent_masks(venv)):
+        what = f"the mask {masks.label} is over combinations, and this {type(model).__name__} picks each"
+        raise MaskError(f"{what} dimension on its own. Train a new vecmask.MaskablePPO on this env.")
+
+
+def misfit(model: HasSpaces, env: HasSpaces) -> str | None:
+    """Why the model cannot act in the env. A `SetPolicy` can, on any number of items."""
+    if same_shapes(model, env):
+        return None
+    if isinstance(policy := getattr(model, "policy", None), SetPolicy):
+        return policy.table.misfit_of(env.observation_space, env.action_space)
+    return "their shapes differ"
 
 
 class Actor:

@@ -12,13 +12,16 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from vecmask import nested
 from vecmask.algos.acting import Actor
+from vecmask.algos.base import Learner
 from vecmask.envs.adapting import SpaceAdapter
 from vecmask.envs.pettingzoo.spaces import AgentSpaces
 from vecmask.envs.preprocessing import with_new_frame
 from vecmask.errors import MaskError, VecmaskError, one_line
 from vecmask.masks.decode import decode_flags
+from vecmask.masks.dependent import NextMasks
 from vecmask.masks.faults import InvalidMask
 from vecmask.nested import Obs
+from vecmask.policies.sets import SetPolicy
 from vecmask.vec.keys import with_safe_keys
 from vecmask.vec.masker import checked_masks
 
@@ -88,7 +91,8 @@ class Agent:
         Both are in the env's own spaces. A batch of Tuple or Dict actions is an array of objects.
 
         :param obs: as the env gives it, after any `env_wrapper`
-        :param action_masks: flags, one row for each observation
+        :param action_masks: flags, one row for each observation. For dependent choices, the env's table, its
+            list of combinations or its method `next_action_mask`; for a batch, a list of those.
         :param state: None at the start of an episode. It stays None without frame stacking or an LSTM.
         :param episode_start: where in a batch a new episode has begun
         :param deterministic: take the likeliest action, not a sample
@@ -115,7 +119,9 @@ class Agent:
         if self.n_stack > 1:
             parts = {key: self._stacked(key, part, state, starts) for key, part in parts.items()}
         self._actor.state, self._actor.deterministic = state and state.recurrent, deterministic
-        actions = self._actor.act(parts.get(None, parts), self._checked_masks(action_masks, count), starts)
+        actions = self._actor.act(
+            parts.get(None, parts), self._checked_masks(action_masks, parts, count), starts
+        )
         actions = self.adapter.actions(actions)
         actions = actions if roster is None else roster.action(agent, actions)
         remembers = self.n_stack > 1 or self._actor.state is not None
@@ -140,7 +146,7 @@ class Agent:
             raise VecmaskError(f"this policy tells agents apart: pass agent=, one of {self.roster.agents}.")
         return self.roster
 
-    def _checked_masks(self, masks: Any, count: int) -> np.ndarray | None:
+    def _checked_masks(self, masks: Any, parts: dict[Any, Obs], count: int) -> Any:
         name = type(self.model).__name__
         if masks is None and self.takes_masks:
             what = f"this {name} was trained with action masks, and would act illegally without"
@@ -150,11 +156,15 @@ class Agent:
             raise MaskError(f"{what}: leave out action_masks.")
         if masks is None:
             return None
-        if self.adapter.layout and isinstance(masks, tuple | dict):  # As the env has it, part by part.
+        is_joint = getattr(self.model, "dependent_format", None)
+        if self.adapter.layout and isinstance(masks, tuple | dict) and not is_joint:  # Part by part.
             with suppress(InvalidMask):
                 masks = np.frombuffer(decode_flags(masks, self.adapter.layout), bool).copy()
-        flags = checked_masks(masks, self.model.action_space)
-        if len(flags) not in (1, count):
+        if isinstance(self.model, Learner):
+            flags = self.model.masks_for(parts.get(None, parts), masks, self.adapter.layout)
+        else:
+            flags = checked_masks(masks, self.model.action_space)
+        if len(flags) != count and (len(flags) > 1 or isinstance(flags, NextMasks)):
             raise MaskError(f"there are {len(flags)} masks for {count} observations; expected one for each.")
         return flags if len(flags) == count else flags.repeat(count, 0)
 
@@ -171,6 +181,9 @@ class Agent:
         return [((*shape[:-1], shape[-1] // n) if shape else (), -1)]
 
     def _as_batch(self, obs: Obs) -> tuple[dict[Any, Obs], bool]:
+        if isinstance(policy := self.model.policy, SetPolicy) and self.n_stack == 1:
+            batch, is_batch = policy.table.as_batch(obs)
+            return nested.parts(batch), is_batch
         parts, leading = {}, set()
         for key in self.parts:
             if (key is None) == isinstance(obs, dict) or (key is not None and key not in obs):

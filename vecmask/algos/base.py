@@ -17,8 +17,11 @@ from stable_baselines3.common.vec_env import VecEnv
 from vecmask.algos.callbacks import evaluations_without_masks
 from vecmask.algos.internals import without_dynamo
 from vecmask.backends.base import MaskWarning
+from vecmask.backends.collecting import Policy
 from vecmask.errors import ConfigError, NonFiniteUpdateError
-from vecmask.kernels.actor import CompiledActor
+from vecmask.masks.layout import MaskLayout
+from vecmask.nested import Obs
+from vecmask.policies.sets import SetPolicy
 from vecmask.vec.backends import MaskedDummyVecEnv
 from vecmask.vec.keys import renaming_keys
 from vecmask.vec.masker import checked_masks
@@ -44,13 +47,14 @@ class Learner(BaseAlgorithm):
     def learner(self) -> tuple[str, str]:
         """The path that the model takes as it stands, "fused" or "torch", and why."""
         reason = next(self._unsupported_reasons(), None)
-        return ("torch", reason) if reason else ("fused", "a plain MLP on the CPU")
+        net = "a SetPolicy" if isinstance(self.policy, SetPolicy) else "a plain MLP"
+        return ("torch", reason) if reason else ("fused", f"{net} on the CPU")
 
     def _unsupported_reasons(self) -> Iterator[str]:
         """Each reason why the fused path cannot run this model."""
         raise NotImplementedError
 
-    def compiled_actor(self, deterministic: bool) -> CompiledActor | None:
+    def compiled_actor(self, deterministic: bool) -> Policy | None:
         """What picks the actions of `predict` with no torch, if anything does. Box actions need clipping."""
         return None
 
@@ -69,9 +73,13 @@ class Learner(BaseAlgorithm):
     def set_parameters(self, *args: Any, **kwargs: Any) -> None:
         super().set_parameters(*args, **kwargs)
 
-    def _masks_to_predict(self, action_masks: np.ndarray | None) -> np.ndarray | None:
+    def masks_for(self, obs: Obs, action_masks: Any, own: MaskLayout | None = None) -> Any:
+        """Checked, and as a batch. `own` is the layout of the env's actions, if they are adapted."""
+        return checked_masks(action_masks, self.action_space)
+
+    def _masks_to_predict(self, action_masks: np.ndarray | None, obs: Obs = None) -> np.ndarray | None:
         if action_masks is not None:
-            return checked_masks(action_masks, self.action_space)
+            return self.masks_for(obs, action_masks)
         if self.trained_with_masks and not self._has_warned:
             self._has_warned = True
             warnings.warn(

@@ -29,6 +29,7 @@ from vecmask.config.plan import Plan
 from vecmask.config.references import Values, load_refs
 from vecmask.config.run_config import RunConfig
 from vecmask.config.value_types import Linear
+from vecmask.envs.adapting import SpaceAdapter
 from vecmask.errors import ConfigError, Problem, one_line
 
 N_STEP_KEYS = ("n_steps", "gamma")
@@ -65,6 +66,7 @@ def build_model(plan: Plan, venv: VecEnv, saved: Path | None = None, **overrides
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "You have specified a mini-batch size")  # Preflight has said so.
         if saved is None:
+            kwargs |= _with_index_offsets(plan, kwargs.get("policy_kwargs") or {})
             return model_class(config)(**kwargs)
     for key in ("policy", "policy_kwargs"):
         kwargs.pop(key, None)
@@ -76,6 +78,20 @@ def build_model(plan: Plan, venv: VecEnv, saved: Path | None = None, **overrides
     if hasattr(model, "ent_coef_tensor") and not isinstance(model.ent_coef, str):
         model.ent_coef_tensor.fill_(model.ent_coef)  # SAC loads the file's along with the weights.
     return model
+
+
+def _with_index_offsets(plan: Plan, policy_kwargs: Values) -> Values:
+    """A Discrete that has -1 for no item reaches a `SetPolicy` counting from 0, with its first item at 1."""
+    keys = policy_kwargs.get("index_keys")
+    if not (plan.config.uses_set_policy and plan.own_spaces and isinstance(keys, str | list | tuple)):
+        return {}
+    leaves = SpaceAdapter(*plan.own_spaces).leaves
+    starts = {key: int(np.min(leaf.start)) for key, leaf in leaves.items()}
+    firsts = {
+        key: max(-starts.get(key, starts.get(key.rpartition(".")[0], 0)), 0)
+        for key in np.ravel(keys).tolist()
+    }
+    return {"policy_kwargs": policy_kwargs | {"index_keys": firsts}} if any(firsts.values()) else {}
 
 
 def _derived_attributes(kwargs: Values, stored: Values) -> Values:

@@ -12,11 +12,13 @@ from torch import Tensor, nn
 
 from vecmask.algos import cpu
 from vecmask.algos.internals import without_dynamo
+from vecmask.masks.layout import MaskLayout
 from vecmask.nested import Obs, take
+from vecmask.policies.sets import SetPolicy
 
 _BATCH_SIZE, _LEARNING_RATE = 256, 5e-3
 _HELD_OUT = 0.1
-_MOST_EPOCHS, _LEAST_UPDATES_IN_AN_EPOCH = 40, 50
+_MOST_EPOCHS, _LEAST_UPDATES_IN_AN_EPOCH = 40, 20
 _LEAST_GAIN, _MOST_SETBACKS = 2e-3, 3
 """After an epoch that takes less than this off the held-out loss, the learning rate falls to a third."""
 
@@ -57,6 +59,9 @@ def clone(policy: Any, data: Demonstrations, on_update: Callable[[], None]) -> C
         targets = torch.as_tensor((data.returns[rows] - mean) / std, device=policy.device)
         return nn.functional.mse_loss(policy.predict_values(observations(rows)).flatten(), targets)
 
+    if isinstance(policy, SetPolicy) and data.masks is not None:
+        some = np.random.permutation(trained)[: 8 * _BATCH_SIZE]
+        policy.update_scaling(take(data.observations, some), data.masks[some])
     with cpu.lean_torch():
         # What the two share is the actor's: fitting the critic must not undo it.
         surprise(held_out[:2]).backward()
@@ -74,7 +79,8 @@ def clone(policy: Any, data: Demonstrations, on_update: Callable[[], None]) -> C
             batches = _batches(held_out)
             modes = np.concatenate([distribution(rows).mode().cpu() for rows in batches])
             values = np.concatenate([policy.predict_values(observations(rows)).cpu() for rows in batches])
-    agrees = (modes == data.actions[held_out]).reshape(len(modes), -1).all(1)[data.is_rules[held_out]]
+    layout = MaskLayout(policy.action_space)
+    agrees = (layout.choices(modes) == layout.choices(data.actions[held_out])).all(1)[data.is_rules[held_out]]
     return Clone(float(agrees.mean()), explained_variance(values.ravel(), data.returns[held_out]))
 
 

@@ -1,6 +1,7 @@
 """The two ways to act in a rollout and to fill its buffer: through torch, and through the kernels."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,12 +12,13 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.utils import obs_as_tensor
 from torch import Tensor
 
-from vecmask.algos.fused.actor_critic import FusedActorCritic
+from vecmask.algos.fused.ppo_update import FusedPolicy
 from vecmask.algos.torch_actor import TorchActor
 from vecmask.backends.collecting import Policy
 from vecmask.kernels.arguments import Gae
 from vecmask.kernels.library import kernel
 from vecmask.nested import Obs
+from vecmask.policies.autoregressive import AutoregressivePolicy
 
 Forward = tuple[np.ndarray, Obs, Tensor | None, Tensor | None]
 """A step's actions, and as tensors its observations, values and log-probabilities."""
@@ -50,14 +52,22 @@ class Collector:
                 )
         return actions.cpu().numpy(), obs_tensor, values, log_probs
 
+    def masks_to_keep(self, masks: np.ndarray | None) -> np.ndarray | None:
+        """Right after `act`. Of dependent choices, the update needs only the flags along the path taken."""
+        policy: Any = self.model.policy
+        is_path = masks is not None and isinstance(policy, AutoregressivePolicy)
+        return policy.action_dist.path.cpu().numpy() if is_path else masks
+
     def for_workers(self) -> tuple[Policy, int]:
         """What they act with, and its seed."""
         return TorchActor(self.model.policy), draw_seed()
 
-    def values_of(self, obs: Obs, index: int | None = None) -> Tensor:
+    def values_of(self, obs: Obs, index: int | None = None, masks: np.ndarray | None = None) -> Tensor:
         """The values of the newest observations, or of the final one of the env `index`."""
         with torch.no_grad():
-            return self.model.policy.predict_values(self.model.policy.obs_to_tensor(obs)[0])
+            return self.model.policy.predict_values(
+                self.model.policy.obs_to_tensor(obs)[0], **_keyword(masks)
+            )
 
     def add(self, row: tuple, masks: np.ndarray | None) -> None:
         """Store a step. `row` is the arguments of `RolloutBuffer.add`."""
@@ -80,7 +90,7 @@ class FusedCollector(Collector):
     buffer: MaskableRolloutBuffer  # Or, when there are no masks, any other stock buffer.
 
     def __init__(
-        self, model: OnPolicyAlgorithm, buffer: RolloutBuffer, fused: FusedActorCritic, reads_locals: bool
+        self, model: OnPolicyAlgorithm, buffer: RolloutBuffer, fused: FusedPolicy, reads_locals: bool
     ) -> None:
         super().__init__(model, buffer)
         self._fused, self._reads_locals = fused, reads_locals
@@ -106,11 +116,11 @@ class FusedCollector(Collector):
     def for_workers(self) -> tuple[Policy, int]:
         return self._fused.act, self._seed
 
-    def values_of(self, obs: Obs, index: int | None = None) -> Tensor:
+    def values_of(self, obs: Obs, index: int | None = None, masks: np.ndarray | None = None) -> Tensor:
         features = self._fused.features
         if (self._reads_locals and not self._is_current()) or (batch := features.as_batch(obs)) is None:
-            return super().values_of(obs)
-        return torch.from_numpy(self._fused.evaluate(features.count(batch[0]), batch[0])[0][:, None])
+            return super().values_of(obs, index, masks)
+        return torch.from_numpy(self._fused.evaluate(features.count(batch[0]), batch[0], masks)[0][:, None])
 
     def add(self, row: tuple, masks: np.ndarray | None) -> None:
         buffer, step = self.buffer, self.buffer.pos
@@ -122,7 +132,7 @@ class FusedCollector(Collector):
             buffer.observations[step] = obs.reshape(buffer.observations.shape[1:])
         buffer.actions[step] = actions.reshape(buffer.n_envs, -1)
         if masks is not None:
-            buffer.action_masks[step], self._has_masks = masks, True
+            buffer.action_masks[step], self._has_masks = masks.reshape(buffer.n_envs, -1), True
         if values is not None:
             buffer.values[step], buffer.log_probs[step] = values.numpy()[:, 0], log_probs.numpy()
         buffer.pos += 1
@@ -147,5 +157,5 @@ class FusedCollector(Collector):
             gamma=buffer.gamma,
             gae_lambda=buffer.gae_lambda,
         )
-        kernel("estimate_advantages", 1)(gae.address)
+        kernel("estimate_advantages", 1, self._fused.library)(gae.address)
         buffer.returns = buffer.advantages + buffer.values

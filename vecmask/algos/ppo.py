@@ -4,11 +4,10 @@
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import numpy as np
-import sb3_contrib
 import stable_baselines3
 import torch
 from gymnasium import spaces
@@ -19,15 +18,18 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from vecmask.algos import cpu, internals
 from vecmask.algos.collectors import Collector, FusedCollector, draw_seed
-from vecmask.algos.fused import actor_critic
 from vecmask.algos.fused.actor_critic import FusedActorCritic
 from vecmask.algos.fused.eligibility import is_patched
-from vecmask.algos.fused.ppo_update import SecondCore, run_update
+from vecmask.algos.fused.ppo_update import FusedPolicy, SecondCore, run_update
+from vecmask.algos.fused.set_policy import FusedSetPolicy
 from vecmask.algos.rollouts import OnPolicyLearner
+from vecmask.algos.structured import TABLE_BUFFERS, StructuredActions
+from vecmask.backends.collecting import Policy
 from vecmask.backends.cores import usable_cores
 from vecmask.config.run_config import ROLLOUTS
 from vecmask.errors import ConfigError, Problem, not_one_of
-from vecmask.kernels.actor import GREEDY, CompiledActor
+from vecmask.items import shapes_in
+from vecmask.kernels.actor import GREEDY
 from vecmask.kernels.arguments import (
     APPROX_KL,
     CLIP_FRACTION,
@@ -37,12 +39,23 @@ from vecmask.kernels.arguments import (
     VALUE_LOSS,
     PpoUpdate,
 )
+from vecmask.masks.dependent import as_tables
+from vecmask.masks.given import given_joint_masks
+from vecmask.masks.layout import MaskLayout
 from vecmask.nested import Obs
 from vecmask.policies.masking import masked_distribution
+from vecmask.policies.sets import SetPolicy
 from vecmask.vec import ahead
 from vecmask.vec.keys import with_safe_keys
+from vecmask.vec.masker import checked_masks
 
-_STOCK_BUFFERS = (RolloutBuffer, DictRolloutBuffer, MaskableRolloutBuffer, MaskableDictRolloutBuffer)
+_STOCK_BUFFERS = (
+    RolloutBuffer,
+    DictRolloutBuffer,
+    MaskableRolloutBuffer,
+    MaskableDictRolloutBuffer,
+    *TABLE_BUFFERS,
+)
 
 
 class _ValidRows:
@@ -81,7 +94,7 @@ class _BasePPO(OnPolicyLearner):
     clip_range_vf: Any
     normalize_advantage: bool
     target_kl: float | None
-    _fused: FusedActorCritic | None = None
+    _fused: FusedPolicy | None = None
     _second_core: SecondCore | None = None
 
     rollouts = "auto"
@@ -90,22 +103,26 @@ class _BasePPO(OnPolicyLearner):
     update_threads: int | None = None
     """With 2, the fused update gives the critic a core of its own. None follows `torch.get_num_threads()`."""
 
+    @property
+    def _fused_class(self) -> Any:
+        return FusedSetPolicy if isinstance(self.policy, SetPolicy) else FusedActorCritic
+
     def _unsupported_reasons(self) -> Iterator[str]:
-        yield from actor_critic.unsupported_reasons(self.policy)
+        yield from self._fused_class.unsupported_reasons(self.policy)
         if type(buffer := self.rollout_buffer) not in _STOCK_BUFFERS or is_patched(buffer):
             yield f"the rollout buffer is a {type(buffer).__name__} of the user's own"
 
-    def _fused_policy(self, trust_fingerprint: bool = False) -> FusedActorCritic | None:
+    def _fused_policy(self, trust_fingerprint: bool = False) -> FusedPolicy | None:
         is_current = self._fused is not None and self._fused.fingerprint.matches(self.policy)
         if is_current and trust_fingerprint:
             return self._fused
         if any(self._unsupported_reasons()):
             self._fused = None
         elif not is_current:
-            self._fused = FusedActorCritic(self.policy, self.takes_masks)
+            self._fused = self._fused_class(self.policy, self.takes_masks)
         return self._fused
 
-    def compiled_actor(self, deterministic: bool) -> CompiledActor | None:
+    def compiled_actor(self, deterministic: bool) -> Policy | None:
         is_ours = type(self).predict in (PPO.predict, MaskablePPO.predict) and "predict" not in vars(self)
         return fused.act if is_ours and (fused := self._fused_policy()) else None
 
@@ -121,9 +138,12 @@ class _BasePPO(OnPolicyLearner):
             raise ConfigError(not_one_of("rollouts", self.rollouts, ROLLOUTS))
         if self.rollouts != "workers":
             would_differ = reads_locals or type(collector) is Collector or ahead.has_running_statistics(env)
-            return self.rollouts == "auto" and not would_differ and not any(ahead.needs_each_step(env))
-        reasons = [*ahead.needs_each_step(env), *["gSDE is on"] * self.use_sde]
-        reasons += [f"the policy is on {self.device}"] * (self.device.type != "cpu")
+            return self.rollouts == "auto" and not (would_differ or any(ahead.needs_each_step(env)))
+        reasons = list(ahead.needs_each_step(env))
+        if self.use_sde:
+            reasons.append("gSDE is on")
+        if self.device.type != "cpu":
+            reasons.append(f"the policy is on {self.device}")
         if reasons:
             raise ConfigError(Problem("rollouts", f"the workers cannot act: {reasons[0]}.", "Use 'auto'."))
         return True
@@ -134,7 +154,13 @@ class _BasePPO(OnPolicyLearner):
         if len(data.rows) < min(2, data.size):
             return
         if (fused := self._fused_policy()) is not None:
-            return self._train_fused(fused, data)
+            self._train_fused(fused, data)
+        else:
+            self._train_in_torch(data)
+        if isinstance(self, StructuredActions):
+            self._update_scaling(data.stored(data.rows))
+
+    def _train_in_torch(self, data: _ValidRows) -> None:
         if not data.is_as_stock:
             self.rollout_buffer = data  # type: ignore[assignment]
         try:
@@ -144,7 +170,7 @@ class _BasePPO(OnPolicyLearner):
             self.rollout_buffer = data.buffer
         self._check_loss(self.logger.name_to_value.get("train/loss", 0))
 
-    def _train_fused(self, fused: FusedActorCritic, data: _ValidRows) -> None:
+    def _train_fused(self, fused: FusedPolicy, data: _ValidRows) -> None:
         self.policy.set_training_mode(True)
         self._update_learning_rate(self.policy.optimizer)
         update = self._update_of(fused, data)
@@ -154,7 +180,7 @@ class _BasePPO(OnPolicyLearner):
         fused.adam.prepare(self.max_grad_norm)
         before = [(array, array.copy()) for array in fused.adam.arrays()]
         try:
-            log = run_update(update, self._second_core if threads > 1 else None)
+            log = run_update(fused, update, self._second_core if threads > 1 else None)
             losses = log[:, POLICY_LOSS] - self.ent_coef * log[:, ENTROPY] + self.vf_coef * log[:, VALUE_LOSS]
             is_finite = np.isfinite(log[-1]).all() and all(np.isfinite(array).all() for array, _ in before)
             self._check_loss(losses[-1] if is_finite else math.nan)
@@ -184,14 +210,13 @@ class _BasePPO(OnPolicyLearner):
         if hasattr(self.policy, "log_std"):
             record("train/std", self.policy.log_std.exp().mean().item())
 
-    def _update_of(self, fused: FusedActorCritic, data: _ValidRows) -> PpoUpdate:
+    def _update_of(self, fused: FusedPolicy, data: _ValidRows) -> PpoUpdate:
         buffer, progress = data.buffer, self._current_progress_remaining
         masks = cast(MaskableRolloutBuffer, buffer).action_masks if self.takes_masks else None
         rollout = fused.rollout(data.size, buffer.observations, masks, buffer.actions)
         rollout.log_probs[:], rollout.values[:] = buffer.log_probs.ravel(), buffer.values.ravel()
         starts = data.bounds[:-1] + len(data.rows) * np.arange(self.n_epochs)[:, None]
         return PpoUpdate(
-            policy=fused.nets,
             actor_parameters=fused.parameters[0],
             critic_parameters=fused.parameters[1],
             adam=fused.adam.settings,
@@ -207,7 +232,7 @@ class _BasePPO(OnPolicyLearner):
             vf_coef=self.vf_coef,
             target_kl=math.inf if self.target_kl is None else self.target_kl,
             log=np.zeros((starts.size, STOPPED + 1), np.float32),
-            arrivals=np.zeros(starts.size, np.int64),
+            arrivals=np.zeros(2 * starts.size, np.int64),
             patience=0,
         )
 
@@ -253,13 +278,15 @@ class PPO(_BasePPO, stable_baselines3.PPO):
         return actions, state
 
 
-class MaskablePPO(_BasePPO, sb3_contrib.MaskablePPO):
+class MaskablePPO(_BasePPO, StructuredActions):
     """`PPO` with invalid action masking (Huang and Ontañón, 2020, https://arxiv.org/abs/2006.14171).
 
     The arguments are sb3-contrib's: https://sb3-contrib.readthedocs.io/en/master/modules/ppo_mask.html.
     `PPO` explains the common ones. `predict` takes `action_masks`; one that allows nothing is a `MaskError`.
 
-    :param env: a `VecEnv` with masks, or one env, whose masks are found
+    :param policy: one of `PPO`'s, or "SetPolicy" where an action picks one of many like items
+    :param env: a `VecEnv` with masks, or one env, whose masks are found. Under masks over combinations, the
+        policy picks the dimensions in order, and `predict` takes those masks as the env gives them.
 
     Example::
 
@@ -273,7 +300,33 @@ class MaskablePPO(_BasePPO, sb3_contrib.MaskablePPO):
 
     def _setup_model(self) -> None:
         super()._setup_model()
-        self.policy.action_dist = masked_distribution(self.policy.action_dist)
+        if not isinstance(self.policy, SetPolicy):
+            self.policy.action_dist = masked_distribution(self.policy.action_dist)
+
+    def _mask_getter(self, env: VecEnv) -> Callable[[], Any]:
+        get_masks = super()._mask_getter(env)
+        if not isinstance(policy := self.policy, SetPolicy):
+            return get_masks
+        sizes = MaskLayout(self.action_space).sizes
+        if not policy.item_scale.moments.any():  # The first rollout too needs features of order one.
+            policy.update_scaling(self._last_obs, as_tables(get_masks(), sizes))
+        return lambda: as_tables(get_masks(), sizes)
+
+    def _for_the_critic(self, get_masks: Callable[[], Any] | None) -> np.ndarray | None:
+        masks = get_masks() if get_masks and isinstance(self.policy, SetPolicy) else None
+        return None if masks is None else as_tables(masks, MaskLayout(self.action_space).sizes)
+
+    def masks_for(self, obs: Obs, action_masks: Any, own: MaskLayout | None = None) -> Any:
+        space = self.action_space
+        if isinstance(self.policy, SetPolicy):
+            space = self.policy.table.action_space(shapes_in(self.policy.table.as_batch(obs)[0]))
+        if self.obeys_dependent_masks and not isinstance(space, spaces.Discrete):
+            layout = MaskLayout(space)
+            if own is not None:
+                layout.starts, layout.parts, layout.space = own.starts, own.parts, own.space
+            if (masks := given_joint_masks(action_masks, layout, self.dependent_format)) is not None:
+                return masks
+        return checked_masks(action_masks, space)
 
     def predict(
         self,
@@ -284,7 +337,7 @@ class MaskablePPO(_BasePPO, sb3_contrib.MaskablePPO):
         action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, Any]:
         observation = with_safe_keys(observation)
-        masks = self._masks_to_predict(action_masks)
+        masks = self._masks_to_predict(action_masks, observation)
         if (actions := self._predict_fused(observation, deterministic, masks)) is None:
             return super().predict(observation, state, episode_start, deterministic, masks)
         return actions, state

@@ -1,7 +1,9 @@
 """The loop that collects a rollout, with masks and invalid rows: in lockstep, or behind the workers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -13,12 +15,14 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
 from vecmask.algos import cpu
+from vecmask.algos.acting import check_obeys_masks
 from vecmask.algos.base import Learner
 from vecmask.algos.callbacks import may_read_locals
 from vecmask.algos.collectors import Collector
 from vecmask.envs.info_keys import NO_TRANSITION
 from vecmask.nested import Obs
 from vecmask.vec import ahead
+from vecmask.vec.adapter import FINAL_MASK, FINAL_OBS
 from vecmask.vec.masker import required_masks
 
 
@@ -32,6 +36,13 @@ class OnPolicyLearner(Learner, OnPolicyAlgorithm):
     def _workers_for(self, env: VecEnv, collector: Collector, reads_locals: bool) -> bool:
         """Whether the workers are to pick this rollout's actions."""
         return False
+
+    def _mask_getter(self, env: VecEnv) -> Callable[[], Any]:
+        return required_masks(env)
+
+    def _for_the_critic(self, get_masks: Callable[[], Any] | None) -> np.ndarray | None:
+        """Most critics take no masks."""
+        return None
 
     @contextmanager
     def _collecting(
@@ -57,11 +68,12 @@ class OnPolicyLearner(Learner, OnPolicyAlgorithm):
         use_masking: bool = True,
     ) -> bool:
         # Callbacks read this function's locals, so they keep the names that they have in SB3.
-        get_masks = required_masks(env) if self.takes_masks and use_masking else None
+        get_masks = self._mask_getter(env) if self.takes_masks and use_masking else None
         if self.takes_masks and self.num_timesteps == self._num_timesteps_at_start:
             self.trained_with_masks = use_masking
             if use_masking:
                 self._refuse_unmasked_evaluation(callback)
+                check_obeys_masks(self, env)
         self.policy.set_training_mode(False)
         rollout_buffer.reset()
         valid = np.ones((rollout_buffer.buffer_size, env.num_envs), dtype=bool)
@@ -79,6 +91,7 @@ class OnPolicyLearner(Learner, OnPolicyAlgorithm):
                     self.policy.reset_noise(env.num_envs)
                 action_masks = get_masks() if get_masks else None
                 actions, obs_tensor, values, log_probs = collector.act(self._last_obs, action_masks)
+                action_masks = collector.masks_to_keep(action_masks)
                 clipped_actions = actions if box is None else self._within_bounds(actions, box)
                 new_obs, rewards, dones, infos = env.step(clipped_actions)
                 self.num_timesteps += env.num_envs
@@ -93,15 +106,16 @@ class OnPolicyLearner(Learner, OnPolicyAlgorithm):
                     if info.get(NO_TRANSITION):
                         valid[n_steps, index] = False
                         starts = dones | ~valid[n_steps]
-                    elif info.get("TimeLimit.truncated") and dones[index] and "terminal_observation" in info:
+                    elif info.get("TimeLimit.truncated") and dones[index] and FINAL_OBS in info:
                         # A time limit is not the task's end: add the value of what would have followed.
-                        final_value = collector.values_of(info["terminal_observation"], index).item()
+                        final_mask = self._for_the_critic(partial(_final_masks, info))
+                        final_value = collector.values_of(info[FINAL_OBS], index, final_mask).item()
                         rewards[index] += self.gamma * final_value
                 row = self._last_obs, actions, rewards, self._last_episode_starts, values, log_probs
                 collector.add(row, action_masks)
                 self._last_obs, self._last_episode_starts = new_obs, starts
 
-        n_steps, values = n_rollout_steps, collector.values_of(new_obs)
+        n_steps, values = n_rollout_steps, collector.values_of(new_obs, masks=self._for_the_critic(get_masks))
         collector.complete()
         # An invalid row ends an episode, and its reward is its value. So its advantage is 0, and the row
         # before it is bootstrapped from that value, as at a truncation.
@@ -116,3 +130,7 @@ class OnPolicyLearner(Learner, OnPolicyAlgorithm):
         if self.policy.squash_output:
             return self.policy.unscale_action(actions)
         return np.minimum(np.maximum(actions, box.low), box.high)
+
+
+def _final_masks(info: dict[str, Any]) -> np.ndarray | None:
+    return info[FINAL_MASK][None] if FINAL_MASK in info else None

@@ -17,6 +17,7 @@ from vecmask.envs import attributes, registry
 from vecmask.envs.episode_log import monitor_file
 from vecmask.envs.recipe import EnvRecipe
 from vecmask.errors import ConfigError, Problem, WorkerError
+from vecmask.masks.dependent import NextMasks
 from vecmask.masks.discovery import Finding, agree
 from vecmask.masks.layout import MaskLayout
 from vecmask.masks.options import MaskOptions
@@ -40,7 +41,8 @@ class StepBatch(NamedTuple):
 
     An env is reset in the step that ends its episode, so `obs` and `masks` are what to act on next.
 
-    :param masks: bool `(slots, flags)`, with a legal action in each row. None if the envs have no mask.
+    :param masks: bool `(slots, flags)`, or `(slots, *nvec)` for tables, with a legal action in each row.
+        None if the envs have no mask.
     :param valid: false where no action was taken, so that the row is no transition and its reward is 0: an
         absent agent, a rebuilt worker's env, an env that was left out. After a reset, true for the slots that
         have just started.
@@ -224,7 +226,7 @@ class Backend(ABC):
     def random_actions(self, masks: np.ndarray | None) -> Actions:
         if masks is not None:
             layout = MaskLayout(self.action_space)
-            actions = [layout.sample(mask, self._rng) for mask in masks]
+            actions = [layout.sample(mask, self._rng) for mask in self.next_masks() or masks]
         else:
             self.action_space.seed(int(self._rng.integers(2**31)))
             actions = [self.action_space.sample() for _ in range(self.num_slots)]
@@ -245,6 +247,10 @@ class Backend(ABC):
     def masks(self) -> np.ndarray | None:
         """A copy of the newest batch's masks, brought up to date if a call has changed the envs."""
 
+    def next_masks(self) -> NextMasks | None:
+        """Where the masks have to be asked for. Those of a batch then hold for the first dimension alone."""
+        return None
+
     def _settle_masks(self, batch: StepBatch) -> bool:
         """Fix the source and the format for good. Returns whether that leaves the envs in need of a reset."""
         finding = agree(first := self.mask_findings())
@@ -261,7 +267,7 @@ class Backend(ABC):
             options = replace(options, source=finding.label)
         self.use_masks(options)
         self.masks_are_settled = True
-        return any(one.is_ambiguous for one in first)
+        return options.is_dependent or any(one.is_ambiguous for one in first)
 
     # Attributes
 

@@ -9,7 +9,8 @@ from gymnasium import spaces
 
 from vecmask import nested
 from vecmask.envs.shapes import InvalidObservation, check_fit, fitted, name_of
-from vecmask.masks.layout import ARRAY_SPACES, MaskLayout, is_maskable
+from vecmask.masks.layout import ARRAY_SPACES, MaskLayout, has_choices
+from vecmask.masks.options import MaskOptions
 
 ACTION_TYPES = "?bBhHiIlLqQefd"
 """Actions reach an env in the dtype that the caller gave them, as they would through a pipe."""
@@ -29,11 +30,13 @@ class StepBuffers:
         n_envs: int,
         observation_space: spaces.Space,
         action_space: spaces.Space,
-        allocate: Callable[[int], Any] = bytearray,
+        allocate: Callable[[int], Any] = lambda size: np.zeros(size, np.uint8),
     ) -> None:
         parts = nested.parts(observation_space)
         fixed = {key: part for key, part in parts.items() if isinstance(part, ARRAY_SPACES)}
-        mask_width = MaskLayout(action_space).width if is_maskable(action_space) else 0
+        layout = self.mask_layout = MaskLayout(action_space) if has_choices(action_space) else None
+        # Room for a table, should the masks turn out to be one. Pages cost nothing until they are written.
+        mask_width = max(layout.width, math.prod(layout.sizes) * layout.has_table) if layout else 0
         action_shape = action_space.shape if isinstance(action_space, ARRAY_SPACES) else None
 
         rows: list[tuple[Any, Any]] = [((), np.float32), ((mask_width,), bool)]
@@ -44,7 +47,7 @@ class StepBuffers:
             size = n_envs * math.prod(shape) * np.dtype(dtype).itemsize
             offsets.append(offsets[-1] + math.ceil(size / _CACHE_LINE) * _CACHE_LINE)
         memory = allocate(offsets[-1])
-        self.rewards, self.masks, actions, *observations = (
+        self.rewards, self._mask_room, actions, *observations = (
             np.ndarray((n_envs, *shape), np.dtype(dtype).type, memory, offset)
             for (shape, dtype), offset in zip(rows, offsets, strict=False)
         )
@@ -58,6 +61,11 @@ class StepBuffers:
         self.pickled_keys = [key for key in parts if key not in fixed]
         self._parts = parts
         self._is_tuple = isinstance(observation_space, spaces.Tuple)
+        self.shape_masks(MaskOptions())
+
+    def shape_masks(self, options: MaskOptions) -> None:
+        shape = options.shape(self.mask_layout) if self.mask_layout else (0,)
+        self.masks: np.ndarray = np.ndarray((len(self.rewards), *shape), bool, self._mask_room)
 
     def write_actions(self, actions: Any) -> str | None:
         """Store a batch of actions and return its dtype's code. None if it is no array of the right shape."""

@@ -18,6 +18,7 @@ from vecmask.envs.pettingzoo.adapter import PettingZooToGym
 from vecmask.envs.seeding import seed_global_generators
 from vecmask.envs.shapes import InvalidObservation
 from vecmask.errors import DISK_FULL, ConfigError, Problem, SaveError, VecmaskError, WorkerError
+from vecmask.masks.dependent import Ask
 from vecmask.masks.discovery import CONVENTION, Finding
 from vecmask.masks.faults import DeadEnd, MaskFault
 from vecmask.masks.layout import is_maskable
@@ -75,7 +76,7 @@ class EnvGroup:
 
     def attach(self, buffers: StepBuffers) -> None:
         self.buffers = buffers
-        flags, width = buffers.masks.reshape(-1).view(np.uint8).data, buffers.masks.shape[1]
+        flags, width = buffers.masks.reshape(-1).view(np.uint8).data, buffers.masks[0].size
         whole = buffers.whole_observation
         # The shape and dtype of arrays, and the types of scalars, that `step` can store unseen.
         self._needs_no_check: tuple[Any, ...] = None, None, False, ()
@@ -89,6 +90,8 @@ class EnvGroup:
         }
 
     def use_masks(self, options: MaskOptions) -> None:
+        self.buffers.shape_masks(options)
+        self.attach(self.buffers)
         self._readers = {}
         for index, env in self.envs.items():
             own, is_read = options, options.origin != "none"
@@ -188,8 +191,10 @@ class EnvGroup:
             del self._queues[index][0]
 
     def _take_mask(self, index: int, obs: Obs, info: Info) -> None:
-        if index in self._readers and (flags := self._readers[index].read(obs, info)) is not None:
-            self._rows[index][0][:] = flags
+        flags = self._readers[index].read(obs, info) if index in self._readers else None
+        # A table that discovery has only just found does not fit yet. Another reset follows.
+        if flags is not None and len(flags) == len(row := self._rows[index][0]):
+            row[:] = flags
 
     def reset(self, arguments: dict[int, Info]) -> list[StepExtras]:
         """Reset the envs that have keyword arguments here."""
@@ -211,9 +216,17 @@ class EnvGroup:
     def refresh_masks(self) -> None:
         """Ask again, where the source is the env itself and not its last observation or info."""
         for index, reader in self._readers.items():
-            if reader.options.origin in ("env", "fn"):
+            if reader.options.origin in ("env", "fn", "next"):
                 with self._blame(index, READING_MASK):
                     self._take_mask(index, None, {})
+
+    def ask_masks(self, function: Callable[[Ask, Any], Any], arguments: dict[int, Any]) -> list[Any]:
+        """For `NextMasks`: an answer for each env that is here, and has an argument."""
+        answers = []
+        for index in self._own(arguments):
+            with self._blame(index, READING_MASK):
+                answers.append(function(self._readers[index].ask, arguments[index]))
+        return answers
 
     def call(self, function: Callable[..., Any], env_ids: Sequence[int], name: str, *args: Any) -> list[Any]:
         """The index and the result of each of those envs that is here."""

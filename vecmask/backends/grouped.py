@@ -13,6 +13,7 @@ from vecmask.backends.buffers import StepBuffers
 from vecmask.backends.group import StepExtras
 from vecmask.envs.attributes import env_method, set_attr
 from vecmask.errors import ConfigError, Problem
+from vecmask.masks.dependent import NextMasks
 from vecmask.masks.discovery import Finding
 from vecmask.masks.options import MaskOptions
 from vecmask.nested import Obs
@@ -108,6 +109,7 @@ class GroupedBackend(Backend):
 
     def use_masks(self, options: MaskOptions) -> None:
         super().use_masks(options)
+        self._buffers.shape_masks(options)
         self._has_masks = options.origin != "none" and self._buffers.masks.size > 0
         self._on_groups("use_masks", options)
 
@@ -119,6 +121,16 @@ class GroupedBackend(Backend):
             self._on_groups("refresh_masks")
             self._masks_are_stale = False
         return self._buffers.masks.copy() if self._has_masks else None
+
+    def next_masks(self) -> NextMasks | None:
+        layout = self._buffers.mask_layout
+        if layout is None or not self.mask_options.is_asked(layout):
+            return None
+
+        def apply(*request: Any) -> list[Any]:
+            return [answer for group in self._on_groups("ask_masks", *request) for answer in group]
+
+        return NextMasks(apply, range(self.num_envs), layout.starts)
 
     def call(self, function: Callable[..., Any], env_ids: Sequence[int], name: str, *args: Any) -> list[Any]:
         self._masks_are_stale |= function in (set_attr, env_method) and name != "render"

@@ -28,7 +28,7 @@ from vecmask.envs.shapes import InvalidObservation
 from vecmask.errors import ConfigError, Problem, VecmaskError, WorkerError
 from vecmask.masks.discovery import Finding, Sources
 from vecmask.masks.faults import MaskFault, MissingMask
-from vecmask.masks.layout import MaskLayout, is_maskable
+from vecmask.masks.layout import MaskLayout, has_choices
 from vecmask.masks.options import MaskOptions
 from vecmask.masks.reader import MaskReader, one_for_each_env
 from vecmask.nested import Obs, put, take
@@ -96,7 +96,7 @@ class VectorisedBackend(Backend):
         self._all, self._steps = np.arange(num_envs), 0
         self._finished, self._at_dead_end = np.zeros((2, num_envs), bool)
         self._returns, self._lengths = np.zeros(num_envs), np.zeros(num_envs, int)
-        width = MaskLayout(spaces[1]).width if is_maskable(spaces[1]) else 0
+        width = MaskLayout(spaces[1]).width if has_choices(spaces[1]) else 0
         self._masks = np.ones((num_envs, width), bool)
         files = (monitor_file(monitor_dir, rank) for rank in range(num_envs))
         self._logs = [EpisodeLog(file, self.name, info_keywords) for file in files]
@@ -265,6 +265,7 @@ class VectorisedBackend(Backend):
         try:
             if len(live) and not reader.has_discovered:
                 reader.discover(rows, (ids, live))
+                self._masks = reader.room(self._masks)
             if not len(live) or reader.options.origin == "none":
                 return []
             values = self._values(reader.options, rows, ids, live)

@@ -14,6 +14,7 @@ DISCRETE = ("Discrete", "MultiDiscrete", "MultiBinary")
 ANY_ACTIONS = ("Box", *DISCRETE)
 
 _POLICIES = {"vector": "MlpPolicy", "image": "CnnPolicy", "dict": "MultiInputPolicy"}
+SET_POLICY = "SetPolicy"
 _LSTM_POLICIES = {"vector": "MlpLstmPolicy", "image": "CnnLstmPolicy", "dict": "MultiInputLstmPolicy"}
 
 
@@ -27,12 +28,13 @@ class Algorithm:
     :param policy_parameters: those of its built-in policies, for `policy_kwargs`
     :param defaults: the class's own defaults, for the parameters that preflight reasons about
     :param ours: our class, which runs unless `--learner stock` is given
-    :param policies: the name of the policy for vector, image and dict observations
+    :param policies: the name of the policy for vector, image and dict observations, and for items
     :param search_space: the zoo's algorithm whose search space it takes, if not its namesake's
     :param masked_twin: the algorithm that does the same with masks, or the nearest to that
     :param takes_minibatch_of_one: its stock class takes a last minibatch of one row without giving NaN
     :param acts_in_workers: our class can have the workers collect a rollout by themselves
     :param imitates: it can start from a clone of a rule
+    :param picks_in_order: our class takes masks over combinations, and actions with Box parts
     :param population: it plays whole episodes with many policies, each in a process of its own
     """
 
@@ -52,6 +54,7 @@ class Algorithm:
     takes_minibatch_of_one: bool = False
     acts_in_workers: bool = False
     imitates: bool = False
+    picks_in_order: bool = False
     population: bool = False
 
     @property
@@ -119,6 +122,8 @@ _ROWS = (
         ours=Ref("vecmask.algos.ppo.MaskablePPO"),
         acts_in_workers=True,
         imitates=True,
+        policies=_POLICIES | {"items": SET_POLICY},
+        picks_in_order=True,
         search_space="ppo",
         masks=True,
     ),

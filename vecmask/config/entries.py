@@ -6,14 +6,16 @@ import re
 import runpy
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from vecmask.config.settings import SETTING_TYPES, Setting
+from vecmask.config.algorithms import SET_POLICY
+from vecmask.config.settings import RUN_TYPES, SETTING_TYPES, Setting, names_set_policy
 from vecmask.config.yaml_files import LocatedDict, load_file, plain
 from vecmask.config.yaml_text import look_alike_in
 from vecmask.errors import ConfigError, Problem, did_you_mean, one_line, shown
 
+_OF_A_POLICY = {"n_timesteps", "n_envs", "normalize", "search"}
 _VERSIONED = re.compile(r"(.+)-v(\d+)")
 
 
@@ -78,6 +80,28 @@ def find_entry(
     else:
         fix = look_alike_in("".join(keys)) or near or "Add one, or one named default."
     raise ConfigError(Problem(conf_file, f"has no entry for {names[0]}, only {shown(keys)}.", fix))
+
+
+def for_its_policy(entry: Entry, algo: str, policy: object, is_stock: bool) -> Entry:
+    """A `SetPolicy` has defaults of its own, and what we have tuned for one policy is not given to another.
+
+    :param policy: the one that a flag has named, if any
+    """
+    own = entry.settings["policy"].value if "policy" in entry.settings else None
+    is_ours, was_for_sets = is_shipped(entry.file), names_set_policy(own)
+    is_for_sets = names_set_policy(policy) if policy else was_for_sets and not (is_ours and is_stock)
+    is_for_another = is_ours and is_for_sets != was_for_sets
+    sources = (source for source in _shipped_sources(algo) if SET_POLICY in source.entries)
+    if not (is_for_sets or is_for_another) or (source := next(sources, None)) is None:
+        return entry
+    defaults = _entry(source, SET_POLICY if is_for_sets else "default")
+    if not is_for_another:
+        return replace(entry, settings=defaults.settings | entry.settings)
+    if entry.name == "default":
+        return defaults
+    of_the_env = {key: one for key, one in entry.settings.items() if key in RUN_TYPES.keys() - _OF_A_POLICY}
+    note = f"The entry {entry.name} is tuned for another policy, so {defaults.name} is used for the learner."
+    return replace(entry, settings=defaults.settings | of_the_env, note=note)
 
 
 def _nearest_version(env: str, entries: Mapping) -> str | None:

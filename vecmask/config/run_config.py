@@ -9,7 +9,7 @@ from typing import Any
 from vecmask.config.algorithms import ALGORITHMS, Algorithm
 from vecmask.config.objective import REWARD, Objective
 from vecmask.config.references import Values
-from vecmask.config.settings import Setting, read_settings
+from vecmask.config.settings import Setting, names_set_policy, read_settings
 from vecmask.errors import Problem, shown
 
 CHECKPOINT_SECONDS = 180.0
@@ -159,6 +159,10 @@ class RunConfig:
     @property
     def n_timesteps(self) -> int:
         return self.get("n_timesteps", 0)
+
+    @property
+    def uses_set_policy(self) -> bool:
+        return names_set_policy(self.get("policy"))
 
     @property
     def uses_her(self) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vecmask.config import value_types
-from vecmask.config.algorithms import ALGORITHMS, Algorithm
+from vecmask.config.algorithms import ALGORITHMS, SET_POLICY, Algorithm
 from vecmask.config.references import Ref, Values, leaves
 from vecmask.config.value_types import (
     BOUND,
@@ -58,7 +58,7 @@ def _mask_source(value: object) -> object:
         return "none"
     if callable(value):
         return value
-    return matching("", r"auto|none|(env|info|obs|fn|batch):\S.*").convert(value)
+    return matching("", r"auto|none|(env|info|obs|next|fn|batch):\S.*").convert(value)
 
 
 def _opponents(value: object) -> tuple[object, ...]:
@@ -66,6 +66,18 @@ def _opponents(value: object) -> tuple[object, ...]:
     if not named or not all(one and (isinstance(one, str | Ref) or callable(one)) for one in named):
         raise InvalidValue
     return tuple(one.path if isinstance(one, Ref) else one for one in named)
+
+
+def _keys(value: object) -> object:
+    if not isinstance(value, str | list | tuple | dict):
+        raise InvalidValue
+    return value
+
+
+def names_set_policy(policy: object) -> bool:
+    """By its name, its import path, or as a class."""
+    names = [cls.__name__ for cls in getattr(policy, "__mro__", ())]
+    return SET_POLICY in (*names, str(getattr(policy, "path", policy)).replace(":", ".").rpartition(".")[2])
 
 
 def _metric(value: object) -> str:
@@ -113,8 +125,10 @@ RUN_TYPES: dict[str, ValueType] = {
     **_each(
         ValueType("random, self, a rule, a run, or a list of those", _opponents), "opponent eval_opponent"
     ),
-    "action_mask": ValueType("auto, none, env:NAME, info:KEY, obs:KEY, fn:PATH or batch:PATH", _mask_source),
-    "action_mask_format": choice("auto", "flags", "indices"),
+    "action_mask": ValueType(
+        "auto, none, env:NAME, info:KEY, obs:KEY, next:NAME, fn:PATH or batch:PATH", _mask_source
+    ),
+    "action_mask_format": choice("auto", "flags", "indices", "table", "combinations"),
     "on_empty_mask": choice("error", "allow_all", "end_episode"),
 }
 """The keys that vecmask acts on. The others go to the algorithm's constructor."""
@@ -171,6 +185,15 @@ _POLICY_TYPES: dict[str, ValueType] = {
     "renorm_warmup_steps": WHOLE,
     "net_arch": optional(value_types.NET_ARCH),
 }
+_KEYS = ValueType("a key of the observation, or a list of those", _keys)
+SET_POLICY_TYPES: dict[str, ValueType] = {
+    **{key: _POLICY_TYPES[key] for key in ("activation_fn", "optimizer_class", "optimizer_kwargs")},
+    "net_arch": ValueType("a list of widths", lambda widths: list(one_or_more(COUNT).convert(widths))),
+    **_each(optional(_KEYS), "item_keys context_keys"),
+    "index_keys": _KEYS,
+    **_each(WHOLE, "extra_actions attention_layers"),
+    **_each(FLAG, "pool_illegal scale_features"),
+}
 _NORMALIZE_TYPES: dict[str, ValueType] = {
     **_each(FLAG, "training norm_obs norm_reward"),
     **_each(BOUND, "clip_obs clip_reward"),
@@ -183,7 +206,14 @@ _MONITOR_TYPES: dict[str, ValueType] = {
     **_each(FLAG, "allow_early_resets override_existing"),
     **_each(_KEYWORDS, "reset_keywords info_keywords"),
 }
-_FLAGS_INSTEAD = {"seed": "--seed", "device": "--device", "verbose": "--verbose", "tensorboard_log": "-tb"}
+_FLAGS_INSTEAD = {
+    "seed": "--seed",
+    "device": "--device",
+    "verbose": "--verbose",
+    "tensorboard_log": "-tb",
+    "eval_freq": "--eval-freq",
+    "n_eval_envs": "--n-eval-envs",
+}
 
 
 def types_for(algorithm: Algorithm) -> dict[str, ValueType]:
@@ -213,8 +243,9 @@ def read_settings(
             problems.append(UnknownKey(setting.where, what, _fix_for_unknown(key, table, algorithm)))
     built_in = algorithm is not None and isinstance(values.get("policy", ""), str)
     policy_keys = algorithm.policy_parameters.split() if algorithm else []
+    policy_types = {name: _POLICY_TYPES[name] for name in policy_keys} if built_in else None
     for key, inner in (
-        ("policy_kwargs", {name: _POLICY_TYPES[name] for name in policy_keys} if built_in else None),
+        ("policy_kwargs", SET_POLICY_TYPES if values.get("policy") == SET_POLICY else policy_types),
         ("normalize", _NORMALIZE_TYPES),
         ("monitor_kwargs", _MONITOR_TYPES),
     ):

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from vecmask import nested
-from vecmask.masks.layout import ARRAY_SPACES, MaskLayout, is_maskable
+from vecmask.masks.layout import ARRAY_SPACES, MaskLayout, MixedActions, has_choices
 from vecmask.nested import Obs
 
 
@@ -75,9 +75,11 @@ def adapted_note(name: str, own: spaces.Space, new: spaces.Space) -> str:
 
 
 def _flat_actions(space: spaces.Space) -> spaces.Space:
-    if not is_maskable(space):
+    if not has_choices(space):
         return space
     layout = MaskLayout(space)
+    if layout.parts and layout.n_reals:
+        return MixedActions(layout.sizes, layout.n_reals)
     if not (layout.parts or any(layout.starts) or len(space.shape or ()) > 1):
         return space
     if isinstance(space, spaces.MultiBinary):

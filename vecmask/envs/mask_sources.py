@@ -13,14 +13,14 @@ from vecmask.envs.wrappers import changes_actions, layers, owner_of
 from vecmask.errors import did_you_mean, one_line
 from vecmask.masks.discovery import KNOWN_NAMES, Getter, Sources
 from vecmask.masks.faults import MissingMask
-from vecmask.masks.layout import MaskLayout, is_maskable
+from vecmask.masks.layout import MaskLayout, has_choices
 from vecmask.masks.options import MaskOptions
 from vecmask.masks.reader import MaskReader
 
 
 def reader_of(env: gym.Env, options: MaskOptions) -> MaskReader:
     """Call it before `reset`: a mask in an observation that wrappers hide has to be caught on its way up."""
-    if is_maskable(env.action_space) and options.origin in ("auto", "obs"):
+    if has_choices(env.action_space) and options.origin in ("auto", "obs"):
         for key in KNOWN_NAMES if options.origin == "auto" else (options.name,):
             layer = _publisher_of(env, key)
             if layer is not None and layer is not env and not isinstance(layer.step, _Tap):
@@ -30,11 +30,12 @@ def reader_of(env: gym.Env, options: MaskOptions) -> MaskReader:
         owner = owner_of(env, name)
         return next((count for count, layer in enumerate(layers(env)) if layer is owner), None)
 
-    return MaskReader(env.action_space, options, Sources(partial(_getter, env), depth, changes_actions(env)))
+    sources = Sources(partial(_getter, env), depth, changes_actions(env), can_be_asked=True)
+    return MaskReader(env.action_space, options, sources)
 
 
 def _getter(env: gym.Env, options: MaskOptions) -> Getter:
-    if options.origin == "env":
+    if options.origin in ("env", "next"):
         return _from_attribute(env, options)
     if options.origin == "info":
         return partial(from_info, options.name)
@@ -48,7 +49,7 @@ def _from_attribute(env: gym.Env, options: MaskOptions) -> Getter:
     if (owner := owner_of(env, name)) is None:
         fix = did_you_mean(name, {attribute for layer in layers(env) for attribute in dir(layer)})
         raise MissingMask("is not a method or attribute of the env or its wrappers.", fix)
-    if not callable(method := getattr(owner, name)):
+    if options.origin == "next" or not callable(method := getattr(owner, name)):
         return lambda obs, info: getattr(owner, name)
     try:
         inspect.signature(method).bind()

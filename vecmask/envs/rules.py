@@ -14,20 +14,24 @@ from gymnasium import spaces
 
 from vecmask.config.references import Ref, as_json, load_refs
 from vecmask.errors import Problem, RuleError, did_you_mean, shown, with_source_line
-from vecmask.masks.layout import MaskLayout, is_maskable
-from vecmask.nested import Obs
+from vecmask.masks.dependent import NextMasks
+from vecmask.masks.layout import MaskLayout, has_choices
+from vecmask.nested import Obs, leaves, map_leaves
 
 RANDOM = "random"
 
 _FILE_SUFFIX = re.compile(r"\.(zip|py)(:|$)")
 
 Move = Callable[[Obs, np.ndarray | None], Any]
-"""Takes one observation as the env gives it and its mask as flags, and gives the env's own action."""
+"""Takes one observation as the env gives it and its mask, and gives the env's own action.
+
+The mask is flags; for dependent choices a table, or a function like `next_action_mask`.
+"""
 
 
 def at_random(space: spaces.Space, rng: np.random.Generator) -> Move:
     """Evenly among the legal actions."""
-    if is_maskable(space):
+    if has_choices(space):
         layout = MaskLayout(space)
         return lambda obs, mask: layout.sample(np.ones(layout.width) if mask is None else mask, rng)
     (own := copy.deepcopy(space)).seed(int(rng.integers(2**31)))
@@ -76,23 +80,31 @@ class Rule:
         """Its moves in one env. An exception, or an action that is not legal, is a RuleError."""
         function = load_refs(self.function)
         function = partial(function, env=env) if self.takes_env else function
-        layout = MaskLayout(space) if is_maskable(space) else None
+        layout = MaskLayout(space) if has_choices(space) else None
 
         def move(obs: Obs, mask: np.ndarray | None) -> Any:
             try:
-                action = function(obs, None if mask is None else mask.copy())
+                action = function(obs, mask.copy() if isinstance(mask, np.ndarray) else mask)
             except Exception as error:
                 raise RuleError(f"the rule {self.name} raised {with_source_line(error)}") from error
             if (own := _as_action_of(space, layout, action)) is None:
                 what = f"the rule {self.name} returned {shown(action)}, which is no action of {space}."
                 raise RuleError(f"{what} Return what the env's step() takes.")
-            if layout and mask is not None and not layout.allows(mask[None], _batch_of(own, space))[0]:
-                legal = shown((mask.nonzero()[0] + layout.starts[0] * (len(layout.sizes) == 1)).tolist())
-                what = f"the rule {self.name} picked {shown(action)}, and the mask allows only {legal}."
+            masks = mask[None] if isinstance(mask, np.ndarray) else mask
+            if layout and masks is not None and not layout.allows(masks, _batch_of(own, space))[0]:
+                what = f"the rule {self.name} picked {shown(action)}, {_what_is_legal(mask, layout)}."
                 raise RuleError(f"{what} Have it choose where its second argument is true.")
             return own
 
         return move
+
+
+def _what_is_legal(mask: Any, layout: MaskLayout) -> str:
+    if isinstance(mask, NextMasks):
+        return "which next_action_mask does not allow"
+    offset = layout.starts if mask.ndim == len(layout.sizes) else 0
+    legal = np.argwhere(mask) + offset
+    return f"and the mask allows only {shown((legal if mask.ndim > 1 else legal[:, 0]).tolist())}"
 
 
 def _batch_of(action: Any, space: spaces.Space) -> np.ndarray:
@@ -102,7 +114,7 @@ def _batch_of(action: Any, space: spaces.Space) -> np.ndarray:
 def _as_action_of(space: spaces.Space, layout: MaskLayout | None, action: Any) -> Any:
     """In the space's own dtype and shape. None if it is no such action."""
     if space.shape is None:
-        return action if space.contains(action) else None
+        return _as_nested_action(space, action)
     try:
         given = np.asarray(action, float).reshape(space.shape)
     except (TypeError, ValueError):
@@ -111,3 +123,15 @@ def _as_action_of(space: spaces.Space, layout: MaskLayout | None, action: Any) -
         return None
     own = given.astype(space.dtype)[()]
     return own if layout is None or ((own == given).all() and space.contains(own)) else None
+
+
+def _as_nested_action(space: spaces.Space, action: Any) -> Any:
+    def own_of(leaf: spaces.Space, given: Any) -> Any:
+        layout = MaskLayout(leaf) if has_choices(leaf) else None
+        return given if leaf.shape is None else _as_action_of(leaf, layout, given)
+
+    try:
+        own = map_leaves(own_of, space, action)
+    except (LookupError, TypeError):
+        return None
+    return None if any(part is None for _, part in leaves(own)) else own

@@ -36,7 +36,7 @@ class SeededByEpisode:
 Player: TypeAlias = acting.Player | SeededByEpisode | Callable[..., Any] | Rule | Ref | str
 """Anything with SB3's `predict`, a rule or its `Ref`, or "random"."""
 
-Act: TypeAlias = Callable[[Obs, np.ndarray | None, np.ndarray, np.ndarray], np.ndarray]
+Act: TypeAlias = Callable[[Obs, Any, np.ndarray, np.ndarray], np.ndarray]
 """From a batch's observations, masks, episode starts and instance starts to its actions.
 
 A lost life, or an agent that leaves early, starts an episode for a model's memory but no new instance.
@@ -53,6 +53,8 @@ class Seat(Protocol):
 
 
 def seat(player: Player, venv: VecEnv, deterministic: bool, may_run_ahead: bool) -> Seat:
+    if hasattr(model := getattr(player, "model", player), "predict") and acting.takes_masks(model):
+        acting.check_obeys_masks(model, venv)
     if isinstance(player, SeededByEpisode):
         return (
             seat(player.model, venv, True, may_run_ahead)
@@ -90,7 +92,7 @@ class _ModelSeat:
             self._may_run_ahead
             and isinstance(model, Learner)
             and not any(ahead.needs_each_step(venv))
-            and venv.observation_space == model.observation_space
+            and not acting.misfit(model, venv)
             and (mask_getter(venv) or not model.takes_masks)
             and (policy := model.compiled_actor(self._deterministic))
         ):

@@ -35,9 +35,7 @@ class RuleActor:
     def _at_random(self, seed: Any) -> Move:
         return at_random(self.space, np.random.default_rng(seed))
 
-    def act(
-        self, step: int, obs: Obs, masks: np.ndarray | None, starts: np.ndarray | None
-    ) -> tuple[Any, Any]:
+    def act(self, step: int, obs: Obs, masks: Any, starts: np.ndarray | None) -> tuple[Any, Any]:
         for row in starts.nonzero()[0].tolist() if step and self.rule is None and starts is not None else ():
             if (seed := next(self._luck[row], None)) is not None:
                 self._moves[row] = self._at_random(seed)

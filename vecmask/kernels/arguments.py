@@ -106,6 +106,8 @@ class Net(Struct):
     is_wanted: Flags
     counting: Ints
     """0, 1, 2, ..."""
+    sums: Floats
+    """Its thread's own row of the log, so that two do not write to one cache line."""
 
     @classmethod
     def of(cls, layers: Sequence[Layer]) -> "Net":
@@ -133,6 +135,7 @@ class Net(Struct):
             wanted=np.zeros(n_outputs, np.int64),
             is_wanted=np.zeros(n_outputs, bool),
             counting=np.arange(max(widest, BLOCK), dtype=np.int64),
+            sums=scratch(STOPPED + 1),
         )
 
 
@@ -193,7 +196,6 @@ class Gae(Struct):
 class PpoUpdate(Struct):
     """Minibatch i is `order[bounds[i] : bounds[i + 1]]`. A limit that is not set is infinite."""
 
-    policy: ActorCritic
     actor_parameters: list[Parameter]
     critic_parameters: list[Parameter]
     adam: Adam
@@ -210,7 +212,7 @@ class PpoUpdate(Struct):
     target_kl: float
     log: Matrix
     arrivals: Ints
-    """For each minibatch, the threads that have their gradient."""
+    """For each meeting of the two threads, of which a minibatch has up to two, who has come."""
     patience: int
     """How often a thread looks for the other before it gives up."""
 

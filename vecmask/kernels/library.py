@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
@@ -20,13 +21,19 @@ from vecmask.errors import CompileError
 
 _HERE = Path(__file__).parent
 _DIGEST_BYTES = 32
+_LOADING = threading.Lock()
+"""`cache` lets two threads each make an engine, and the one that it drops takes its machine code along."""
+
+MLP, SETS = "mlp", "sets"
+"""The two libraries. Each is compiled when it is first needed, and most users need one."""
 
 
 @cache
-def kernel(name: str, n_arguments: int) -> Callable[..., int]:
+def kernel(name: str, n_arguments: int, library: str = MLP) -> Callable[..., int]:
     """One of the compiler's entry points. It takes ints and structs' addresses, and releases the GIL."""
     prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * n_arguments)
-    return prototype(engine().get_function_address(f"vecmask_{name}"))
+    with _LOADING:
+        return prototype(engine(library).get_function_address(f"vecmask_{name}"))
 
 
 def target_machine() -> Any:
@@ -49,20 +56,20 @@ def _processor() -> tuple[str, str]:
 
 
 @cache
-def engine() -> Any:
+def engine(library: str) -> Any:
     """Owns the memory that the kernels run from. The first call loads them, or compiles them."""
     from llvmlite import binding as llvm
 
     machine, module = target_machine(), llvm.parse_assembly("")
     module.triple = machine.triple
     loaded = llvm.create_mcjit_compiler(module, machine)
-    loaded.add_object_file(llvm.ObjectFileRef.from_data(_object_code()))
+    loaded.add_object_file(llvm.ObjectFileRef.from_data(_object_code(library)))
     loaded.finalize_object()
     return loaded
 
 
-def _object_code() -> bytes:
-    name = _file_name()
+def _object_code(library: str = MLP) -> bytes:
+    name = _file_name(library)
     for folder in cache_folders():
         if code := _read(folder / name):
             return code
@@ -73,21 +80,27 @@ def _object_code() -> bytes:
             folder.mkdir(parents=True, exist_ok=True)
             with FileLock(folder / "kernels.lock"):  # Of several processes, one compiles and the rest wait.
                 if not (code := _read(folder / name)):
-                    code = _compile(f"once for this installation, into {folder}")
+                    code = _compile(library, f"once for this installation, into {folder}")
                     with suppress(OSError):
                         (folder / name).write_bytes(hashlib.sha256(code).digest() + code)
                 return code
-    return _compile("as at every start, since no folder is writable. Set NUMBA_CACHE_DIR to one that is")
+    return _compile(
+        library, "as at every start, since no folder is writable. Set NUMBA_CACHE_DIR to one that is"
+    )
 
 
-def _file_name() -> str:
+def _file_name(library: str = MLP) -> str:
     """It changes with anything that would change the machine code."""
     import llvmlite
 
     digest = hashlib.sha256(repr((llvmlite.__version__, sys.platform, _processor())).encode())
-    for file in (_HERE / "structs.py", _HERE / "arguments.py", *sorted(_HERE.glob("source/*.py"))):
+    for file in (
+        _HERE / "structs.py",
+        *sorted(_HERE.glob("*arguments.py")),
+        *sorted(_HERE.glob("source/*.py")),
+    ):
         digest.update(file.read_bytes())
-    return f"kernels-{digest.hexdigest()[:20]}.bin"
+    return f"kernels-{library}-{digest.hexdigest()[:20]}.bin"
 
 
 def cache_folders() -> Iterator[Path]:
@@ -116,12 +129,13 @@ def _read(path: Path) -> bytes | None:
     return code if content[:_DIGEST_BYTES] == hashlib.sha256(code).digest() else None
 
 
-def _compile(when: str) -> bytes:
-    print(f"Compiling vecmask's kernels, {when}. This takes some seconds.", file=sys.stderr, flush=True)
+def _compile(library: str, when: str) -> bytes:
+    when = f"{' for SetPolicy' * (library == SETS)}, {when}"
+    print(f"Compiling vecmask's kernels{when}. This takes some seconds.", file=sys.stderr, flush=True)
     # Whatever the user has set for their own numba code must not change ours.
     environ = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
     environ["PYTHONPATH"] = os.pathsep.join([str(_HERE.parents[1]), *filter(None, sys.path)])
-    command = [sys.executable, "-P", "-m", "vecmask.kernels.source.compiler"]
+    command = [sys.executable, "-P", "-m", "vecmask.kernels.source.compiler", library]
     try:
         return subprocess.run(command, env=environ, capture_output=True, check=True).stdout
     except (OSError, subprocess.CalledProcessError) as error:

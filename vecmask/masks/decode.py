@@ -7,23 +7,25 @@ methods of `bytes` are ten times as fast as NumPy's.
 import math
 import reprlib
 from collections.abc import Iterable, Mapping
+from functools import cache
 from itertools import starmap
+from operator import add
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from vecmask.masks.dependent import Ask
 from vecmask.masks.faults import InvalidMask, NotNumbers
+from vecmask.masks.joint import combinations_in, decode_combinations, decode_table
 from vecmask.masks.layout import MaskLayout
 from vecmask.nested import parts
 
 USE_INDICES = "If these are the legal actions themselves, set action_mask_format: indices."
 USE_FLAGS = "If these are one flag for each action, set action_mask_format: flags."
 NAME_ANOTHER = "Fix the env, or name another source with action_mask."
-NO_JOINT_MASKS = (
-    "A policy picks each dimension on its own, so it cannot obey a mask over combinations. "
-    "For that, number the combinations as one Discrete space."
-)
+USE_TABLE = "If it has a flag for each combination, set action_mask_format: table."
+USE_COMBINATIONS = "If these are whole legal actions, set action_mask_format: combinations."
 
 
 def decode_flags(value: Any, layout: MaskLayout) -> bytes:
@@ -42,7 +44,8 @@ def decode_flags(value: Any, layout: MaskLayout) -> bytes:
 
 def _by_part(value: Any, layout: MaskLayout) -> list[tuple[Any, MaskLayout]]:
     """Each part's own mask, if the value is a tuple or dict like the actions, as in Gymnasium's `sample`."""
-    is_alike = isinstance(value, Mapping | tuple) and layout.parts.keys() == parts(value).keys()
+    keys = layout.parts.keys(), parts(layout.space).keys()  # A Box part's is None, or left out.
+    is_alike = bool(layout.parts) and isinstance(value, Mapping | tuple) and parts(value).keys() in keys
     if not is_alike or all(map(np.isscalar, parts(value).values())):
         return []
     return [(value[key], part) for key, part in layout.parts.items()]
@@ -69,26 +72,12 @@ def _join_dimensions(value: Any, rows: list[np.ndarray], layout: MaskLayout) -> 
             return np.concatenate(rows)
         fix = "Flatten it in the order of the actions, or name an action_mask that does."
         raise InvalidMask(value, expected, fix)
-    # A tuple of rows is Gymnasium's own way to write one mask for each dimension.
-    is_declared = type(value) is tuple or isinstance(layout.space, spaces.MultiBinary)
-    declared_rows = lengths == sizes and is_declared
-    if (
-        not declared_rows
-        and len(set(lengths)) == 1
-        and np.shape(_plain(value))[-len(sizes) :] == tuple(sizes)
-    ):
-        reading = "could be one row for each dimension or" if lengths == sizes else "looks like"
-        raise InvalidMask(
-            value,
-            expected,
-            f"This shape {reading} a joint table of combinations. {NO_JOINT_MASKS} "
-            "Otherwise return the rows end to end, or name an action_mask that does.",
-        )
     padded = len(rows) == len(sizes) and set(lengths) == {max(sizes)}
     if padded and not any(row[size:].any() for row, size in zip(rows, sizes, strict=True)):
         return np.concatenate([row[:size] for row, size in zip(rows, sizes, strict=True)])
     if lengths != sizes:
-        raise InvalidMask(value, expected, f"{USE_INDICES} {NAME_ANOTHER}")
+        hint = USE_TABLE if sum(lengths) == math.prod(sizes) else USE_INDICES
+        raise InvalidMask(value, expected, f"{hint} {NAME_ANOTHER}")
     return np.concatenate(rows)
 
 
@@ -104,7 +93,7 @@ def _fix_for_length(flat: np.ndarray, layout: MaskLayout) -> str:
             "Give two for each bit, [may be 0, may be 1], or name an action_mask that does."
         )
     if len(layout.sizes) > 1 and len(flat) == math.prod(layout.sizes):
-        return f"This looks like a flattened joint table. {NO_JOINT_MASKS} {NAME_ANOTHER}"
+        return f"{USE_TABLE} {NAME_ANOTHER}"
     return f"{USE_INDICES} {NAME_ANOTHER}" if flat.dtype != bool and _are_whole(flat) else NAME_ANOTHER
 
 
@@ -118,7 +107,7 @@ def decode_indices(value: Any, layout: MaskLayout) -> bytes:
     if len(rows) == 1 and not len(rows[0]):
         return bytes(layout.width)
     if len(rows) != len(layout.sizes):
-        fix = NO_JOINT_MASKS if len(layout.sizes) > 1 else NAME_ANOTHER
+        fix = USE_COMBINATIONS if len(layout.sizes) > 1 else NAME_ANOTHER
         expected = f"one list of legal values for each dimension of {layout.space}"
         raise InvalidMask(value, expected, f"{USE_FLAGS} {fix}")
     flags = bytearray(layout.width)
@@ -136,7 +125,12 @@ def decode_indices(value: Any, layout: MaskLayout) -> bytes:
     return bytes(flags)
 
 
-DECODERS = {"flags": decode_flags, "indices": decode_indices}
+DECODERS = {
+    "flags": decode_flags,
+    "indices": decode_indices,
+    "table": decode_table,
+    "combinations": decode_combinations,
+}
 
 
 def possible_formats(value: Any, layout: MaskLayout) -> set[str]:
@@ -151,17 +145,10 @@ def possible_formats(value: Any, layout: MaskLayout) -> set[str]:
     if len(numbers) and (numbers.dtype == bool or (repeats and np.isin(numbers, (0, 1)).all())):
         decode_flags(value, layout)
         return {"flags"}
-    if len(rows) > 1 and {len(row) for row in rows} == {len(layout.sizes)} and numbers.max() > 1:
-        raise InvalidMask(
-            value,
-            f"one list of legal values for each dimension of {layout.space}",
-            "If that is what these are, set action_mask_format: indices. "
-            f"They could also be whole legal actions. {NO_JOINT_MASKS}",
-        )
     formats, faults = set[str](), {}
-    for name, decode in DECODERS.items():
+    for name in ("flags", "indices"):
         try:
-            decode(value, layout)
+            DECODERS[name](value, layout)
             formats.add(name)
         except InvalidMask as invalid:
             faults[name] = invalid
@@ -200,3 +187,28 @@ def _plain(value: Any) -> Any:
 
 def _are_whole(numbers: np.ndarray) -> bool:
     return numbers.dtype.kind != "f" or bool(np.isfinite(numbers).all() and (numbers % 1 == 0).all())
+
+
+def asker(value: Any, layout: MaskLayout, mask_format: str) -> Ask:
+    """For a list of combinations, or a function such as `next_action_mask`, which takes the env's values."""
+    listed = combinations_in(value, layout) if mask_format == "combinations" else None
+
+    def ask(chosen: tuple[int, ...]) -> np.ndarray:
+        depth = len(chosen)
+        if listed is not None:
+            following = listed[(listed[:, :depth] == chosen).all(1), depth]
+            return np.bincount(following, minlength=layout.sizes[depth]) > 0
+        own = tuple(map(add, chosen, layout.starts))
+        try:
+            flags = DECODERS[mask_format](value(own), _dimension(layout.sizes[depth], layout.starts[depth]))
+        except InvalidMask as fault:
+            fault.args = (f"after the choice {own} {fault}",)
+            raise
+        return np.frombuffer(flags, bool).copy()
+
+    return ask
+
+
+@cache
+def _dimension(size: int, start: int) -> MaskLayout:
+    return MaskLayout(spaces.Discrete(size, start=start))

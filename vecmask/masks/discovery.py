@@ -11,8 +11,9 @@ from gymnasium import spaces
 from vecmask.errors import MaskError
 from vecmask.masks.decode import DECODERS, possible_formats
 from vecmask.masks.faults import InvalidMask, MaskFault, MissingMask, NotNumbers, describe
-from vecmask.masks.layout import MaskLayout, is_maskable
-from vecmask.masks.options import MaskOptions
+from vecmask.masks.joint import check_size, combinations_in, joint_format
+from vecmask.masks.layout import MaskLayout, has_choices, is_maskable
+from vecmask.masks.options import JOINT_FORMATS, MaskOptions
 
 MASK_NAMES = (
     "action_masks",
@@ -34,6 +35,8 @@ LIST_NAMES = (
 KNOWN_NAMES = MASK_NAMES + LIST_NAMES
 CONVENTION = "env:action_masks"
 """sb3-contrib's. Whoever wrote this method meant it, so no other source is held against it."""
+NEXT = "next:next_action_mask"
+"""It says more than any other source can, and so comes before them."""
 
 Getter = Callable[[Any, Any], Any]
 """Takes the newest observation and info, and gives the mask as the env wrote it. Raises MissingMask."""
@@ -47,12 +50,16 @@ class Sources:
     :param depth: how many wrappers lie above an attribute, or None if there is no such attribute
     :param changes_actions: a wrapper changes the action space, so a source may be meant for other actions
     :param is_lenient: two sources that disagree are a warning, not an error
+    :param can_be_asked: it is a single env, which can be asked for one dimension's mask at a time
+    :param is_an_agent: it is one of a PettingZoo env, whose masks travel only as flags for each dimension
     """
 
     getter: Callable[[MaskOptions], Getter]
     depth: Callable[[str], int | None] = lambda name: 0
     changes_actions: bool = False
     is_lenient: bool = False
+    can_be_asked: bool = False
+    is_an_agent: bool = False
 
 
 @dataclass(frozen=True)
@@ -87,18 +94,31 @@ class Finding:
 
 def discover(options: MaskOptions, space: spaces.Space, sources: Sources, obs: Any, info: Any) -> Finding:
     """Look at a live observation and its info. Raises a MaskFault."""
-    if not is_maskable(space) or options.origin == "none":
+    if not (is_maskable if sources.is_an_agent else has_choices)(space) or options.origin == "none":
         if options.origin in ("auto", "none") or sources.is_lenient:
             return Finding()
         raise MissingMask(f"cannot apply to {space}: masks need discrete actions.", "Set action_mask: none.")
     layout = MaskLayout(space)
+    has_next = sources.can_be_asked and sources.depth(NEXT.partition(":")[2]) is not None
+    if (
+        options.origin == "auto"
+        and has_next
+        and len(layout.sizes) > 1
+        and options.format not in JOINT_FORMATS
+    ):
+        options = replace(options, source=NEXT)
+    if options.origin == "next":
+        if not sources.can_be_asked:
+            raise MissingMask("needs a single Gymnasium env to ask.", "Publish a table of shape nvec.")
+        sources.getter(options)
+        return Finding(options.label, frozenset({"indices" if options.format == "indices" else "flags"}))
     if options.origin != "auto":
-        return _finding(options, sources.getter(options)(obs, info), layout)
+        return _finding(options, sources.getter(options)(obs, info), layout, sources)
 
     candidates, faults = _published(options, sources, obs, info), []
     for source, value in candidates:
         try:
-            finding = _finding(source, value, layout)
+            finding = _finding(source, value, layout, sources)
         except InvalidMask as fault:
             if isinstance(fault, NotNumbers) and (sources.is_lenient or not source.is_named_mask):
                 continue  # `valid_actions = ["buy", "sell"]` is a list of names, not a mask gone wrong.
@@ -107,7 +127,8 @@ def discover(options: MaskOptions, space: spaces.Space, sources: Sources, obs: A
             if sources.changes_actions:
                 continue
             break
-        conflict = _conflict(finding, value, candidates, layout) if source.label != CONVENTION else None
+        is_meant = source.label == CONVENTION or not finding.formats.isdisjoint(JOINT_FORMATS)
+        conflict = None if is_meant else _conflict(finding, value, candidates, layout)
         if conflict and not sources.is_lenient:
             raise conflict
         return replace(finding, warnings=(f"the mask {finding.label} {conflict}",)) if conflict else finding
@@ -131,9 +152,21 @@ def _published(auto: MaskOptions, sources: Sources, obs: Any, info: Any) -> Iter
                 yield source, list(value) if isinstance(value, Iterator) else value
 
 
-def _finding(source: MaskOptions, value: Any, layout: MaskLayout) -> Finding:
+def _finding(source: MaskOptions, value: Any, layout: MaskLayout, sources: Sources) -> Finding:
     value = list(value) if isinstance(value, Iterator) else value
-    if source.format == "auto" and not source.is_named_mask:
+    named = joint_format(value, layout, source.is_named_mask) if source.format == "auto" else source.format
+    if named in JOINT_FORMATS:
+        if sources.is_an_agent or len(layout.sizes) == 1:
+            why = "for an agent of a PettingZoo env" if sources.is_an_agent else f"for {layout.space}"
+            fix = "Number the combinations as one Discrete space." * sources.is_an_agent
+            raise InvalidMask(
+                value, f"flags or indices {why}, not {named}", fix or "Change action_mask_format."
+            )
+        if named == "table" or not sources.can_be_asked:
+            check_size(value, layout)
+        (DECODERS[named] if named == "table" else combinations_in)(value, layout)
+        formats = {named}
+    elif source.format == "auto" and not source.is_named_mask:
         formats = possible_formats(value, layout)
     else:
         formats = {"flags" if source.format == "auto" else source.format}

@@ -1,7 +1,7 @@
 """How the flags of a mask line up with an action space. The layout is sb3-contrib's."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -9,9 +9,13 @@ import numpy as np
 from gymnasium import spaces
 
 from vecmask import nested
+from vecmask.masks.dependent import Masks, NextMasks
 
 MASKABLE_SPACES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 ARRAY_SPACES = (spaces.Box, *MASKABLE_SPACES)
+
+MOST_COMBINATIONS = 2**20
+"""In a table. Beyond that, a mask is asked for one dimension at a time."""
 
 
 def is_maskable(space: spaces.Space) -> bool:
@@ -19,15 +23,45 @@ def is_maskable(space: spaces.Space) -> bool:
     return {isinstance(leaf, MASKABLE_SPACES) for _, leaf in nested.leaves(space)} == {True}
 
 
+def has_choices(space: spaces.Space) -> bool:
+    """`is_maskable`, but a Tuple or Dict may have Box parts too."""
+    found = [leaf for _, leaf in nested.leaves(space)]
+    return all(isinstance(leaf, ARRAY_SPACES) for leaf in found) and any(map(is_maskable, found))
+
+
+class MixedActions(spaces.MultiDiscrete):
+    """An action with Box parts, as a policy sees it: its choices, and then its reals from -1 to 1.
+
+    `nvec` has the choices alone, so that its masks are those of any MultiDiscrete.
+    """
+
+    def __init__(self, nvec: Sequence[int], n_reals: int) -> None:
+        super().__init__(list(nvec))
+        self.n_reals, self._shape = n_reals, (len(nvec) + n_reals,)
+        self.dtype: Any = np.dtype(np.float32)
+
+    def sample(self, mask: Any = None, probability: Any = None) -> Any:
+        rng = self.np_random
+        return np.hstack([rng.integers(self.nvec), rng.uniform(-1, 1, self.n_reals)], dtype=np.float32)
+
+    def contains(self, x: Any) -> bool:
+        choices = np.asarray(x)[: len(self.nvec)]
+        return np.shape(x) == self.shape and bool(((choices >= 0) & (choices < self.nvec)).all())
+
+    def __repr__(self) -> str:
+        return f"MixedActions({self.nvec}, n_reals={self.n_reals})"
+
+
 class MaskLayout:
     """One run of flags for each dimension of the action, end to end.
 
     That makes `n` flags for Discrete, `sum(nvec)` for MultiDiscrete and `2n` for MultiBinary. The `parts` of
-    a Tuple or Dict follow one another, in the space's own order.
+    a Tuple or Dict follow one another, in the space's own order. Its Box parts have no flags.
     """
 
     def __init__(self, space: spaces.Space) -> None:
         self.space, self.parts = space, dict[Any, MaskLayout]()
+        self.n_reals: int = getattr(space, "n_reals", 0)
         if isinstance(space, spaces.Discrete):
             self.sizes, self.starts = [int(space.n)], [int(space.start)]
         elif isinstance(space, spaces.MultiDiscrete):
@@ -35,56 +69,102 @@ class MaskLayout:
         elif isinstance(space, spaces.MultiBinary):
             bits = math.prod(space.shape)
             self.sizes, self.starts = [2] * bits, [0] * bits
-        elif is_maskable(space):
-            self.parts = {key: MaskLayout(part) for key, part in nested.parts(space).items()}
+        elif has_choices(space):
+            self.parts = {
+                key: MaskLayout(part) for key, part in nested.parts(space).items() if has_choices(part)
+            }
             self.sizes = [size for part in self.parts.values() for size in part.sizes]
             self.starts = [start for part in self.parts.values() for start in part.starts]
+            self.n_reals = sum(math.prod(leaf.shape) for _, leaf in nested.leaves(space)) - len(self.sizes)
         else:
             raise TypeError(f"{space} has no mask layout")
         self.width: int = sum(self.sizes)
         self.spans: list[tuple[int, int]] = list(pairwise(accumulate(self.sizes, initial=0)))
+
+    @property
+    def has_table(self) -> bool:
+        return math.prod(self.sizes) <= MOST_COMBINATIONS
 
     def empty_dimensions(self, flags: bytes) -> list[int]:
         """The dimensions for which a mask, one byte a flag, allows no value."""
         return [dim for dim, (low, high) in enumerate(self.spans) if flags.find(1, low, high) < 0]
 
     def leaf_columns(self) -> Iterator[tuple[nested.Path, spaces.Space, slice]]:
-        """Each array of an action, with its path and its dimensions."""
-        end = 0
+        """Each array of an action, with its path and its columns. The reals come after all the choices."""
+        ends = {False: 0, True: len(self.sizes)}
         for path, leaf in nested.leaves(self.space):
-            yield path, leaf, slice(end, end := end + math.prod(leaf.shape or ()))
+            start = ends[is_real := isinstance(leaf, spaces.Box)]
+            ends[is_real] += math.prod(leaf.shape or ())
+            yield path, leaf, slice(start, ends[is_real])
 
     def actions(self, choices: np.ndarray) -> np.ndarray:
         """The space's own action for each row of `choices`, which count each dimension from 0.
 
-        Those of a Tuple or Dict come as an array of objects.
+        Any reals follow them, from -1 to 1. The actions of a Tuple or Dict come as an array of objects.
         """
-        values = np.reshape(choices, (len(choices), -1)) + self.starts
+        values = np.reshape(choices, (len(choices), -1)) + (self.starts + [0] * self.n_reals)
         if not self.parts:
             return _as_batch_of(self.space, values)
         arrays = (_as_batch_of(leaf, values[:, columns]) for _, leaf, columns in self.leaf_columns())
         batch = nested.map_leaves(lambda _: next(arrays), self.space)
         return np.fromiter((nested.take(batch, row) for row in range(len(values))), object)
 
-    def choices(self, actions: np.ndarray) -> np.ndarray:
-        """The inverse of `actions`."""
+    def choices(self, actions: Any) -> np.ndarray:
+        """The inverse of `actions`, without the reals."""
         if self.parts:
-            paths = [path for path, _ in nested.leaves(self.space)]
-            actions = np.array([np.hstack([np.ravel(nested.at(one, p)) for p in paths]) for one in actions])
+            actions = np.hstack(
+                [_column(actions, path) for path, leaf in nested.leaves(self.space) if is_maskable(leaf)]
+            )
+        elif self.n_reals:
+            actions = np.reshape(actions, (-1, len(self.sizes) + self.n_reals))[:, : len(self.sizes)]
         return np.reshape(actions, (-1, len(self.sizes))).astype(np.intp) - self.starts
 
-    def allows(self, masks: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    def with_reals(self, actions: Any) -> np.ndarray:
+        """The inverse of `actions` for a Tuple or Dict."""
+        boxes = [(path, box) for path, box in nested.leaves(self.space) if isinstance(box, spaces.Box)]
+        reals = [2 * (_column(actions, path) - box.low.ravel()) / _span(box) - 1 for path, box in boxes]
+        return np.hstack([self.choices(actions), *reals], dtype=np.float32 if reals else None)
+
+    def allows(self, masks: Masks, actions: np.ndarray) -> np.ndarray:
         """For each row of `masks`, whether that row's action is legal."""
         values = self.choices(actions)
-        in_range = (values >= 0) & (values < self.sizes)
+        if isinstance(masks, NextMasks):
+            return masks.allows(values)
+        in_range, rows = (values >= 0) & (values < self.sizes), np.arange(len(masks))
+        if masks.ndim > 2:
+            return masks[rows, *(values * in_range).T] & in_range.all(axis=1)
         columns = values * in_range + [low for low, _ in self.spans]
-        return (masks[np.arange(len(masks))[:, None], columns] & in_range).all(axis=1)
+        return (masks[rows[:, None], columns] & in_range).all(axis=1)
 
-    def sample(self, mask: np.ndarray, rng: np.random.Generator) -> Any:
-        """A legal action, drawn evenly."""
-        legal = (mask[low:high].nonzero()[0] for low, high in self.spans)
-        return self.actions(np.array([[values[rng.integers(len(values))] for values in legal]]))[0]
+    def sample(self, mask: Masks, rng: np.random.Generator) -> Any:
+        """A legal action, drawn evenly. Under `NextMasks`, each choice in its turn is."""
+
+        def one_of(legal: np.ndarray) -> Any:
+            return legal[rng.integers(len(legal))]
+
+        chosen: list[int] = []
+        if isinstance(mask, NextMasks):
+            for _ in self.sizes:
+                chosen.append(one_of(mask.after(np.array([chosen], int))[0].nonzero()[0]))
+        elif mask.ndim > 1:
+            chosen += one_of(np.argwhere(mask)).tolist()
+        else:
+            chosen += (one_of(mask[low:high].nonzero()[0]) for low, high in self.spans)
+        reals = rng.uniform(-1, 1, self.n_reals) if self.n_reals else ()
+        return self.actions(np.array([[*chosen, *reals]]))[0]
+
+
+def _column(actions: Any, path: nested.Path) -> np.ndarray:
+    return np.array([np.ravel(nested.at(action, path)) for action in actions])
+
+
+def _span(box: spaces.Box) -> np.ndarray:
+    return np.maximum(box.high.astype(float) - box.low, 1e-30).ravel()
 
 
 def _as_batch_of(space: spaces.Space, values: np.ndarray) -> np.ndarray:
+    if isinstance(space, spaces.Box):
+        low, high = space.low.ravel(), space.high.ravel()
+        values = np.clip(low + (values + 1) / 2 * _span(space), low, high)
+        values = values if space.dtype.kind == "f" else values.round()
     return values.astype(space.dtype).reshape(len(values), *space.shape or ())

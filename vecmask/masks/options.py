@@ -6,9 +6,11 @@ from typing import Any
 
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, Problem, not_one_of
+from vecmask.masks.layout import MaskLayout
 
-ORIGINS = ("env", "info", "obs", "fn", "batch")
-FORMATS = ("auto", "flags", "indices")
+ORIGINS = ("env", "info", "obs", "fn", "batch", "next")
+JOINT_FORMATS = ("table", "combinations")
+FORMATS = ("auto", "flags", "indices", *JOINT_FORMATS)
 ON_EMPTY = ("error", "allow_all", "end_episode")
 
 
@@ -34,10 +36,13 @@ class MaskOptions:
             yield Problem(
                 "action_mask",
                 f"{self.source!r} is not a mask source.",
-                "Use auto, none, env:NAME, info:KEY, obs:KEY, fn:pkg.mod.name or batch:pkg.mod.name.",
+                "Use auto, none, env:NAME, info:KEY, obs:KEY, next:NAME, fn:pkg.name or batch:pkg.name.",
             )
         if self.format not in FORMATS:
             yield not_one_of("action_mask_format", self.format, FORMATS)
+        elif self.origin == "next" and self.format in JOINT_FORMATS:
+            what = f"{self.label} masks one dimension at a time, and {self.format} is a format for them all."
+            yield Problem("action_mask_format", what, "Use flags or indices.")
         if self.on_empty not in ON_EMPTY:
             yield not_one_of("on_empty_mask", self.on_empty, ON_EMPTY)
 
@@ -58,6 +63,19 @@ class MaskOptions:
     def label(self) -> str:
         """The source as the `action_mask` setting spells it."""
         return f"{self.origin}:{self.name}" if self.name else self.origin
+
+    @property
+    def is_dependent(self) -> bool:
+        """Whether what is legal in a dimension depends on the choices in the earlier ones."""
+        return self.origin == "next" or (self.format in JOINT_FORMATS and self.origin != "none")
+
+    def is_asked(self, layout: MaskLayout) -> bool:
+        """Whether it stays beside its env, which then hands over only the first dimension's flags."""
+        return self.is_dependent and (self.origin == "next" or not layout.has_table)
+
+    def shape(self, layout: MaskLayout) -> tuple[int, ...]:
+        """That of the flags that an env hands over at each step."""
+        return tuple(layout.sizes) if self.is_dependent and not self.is_asked(layout) else (layout.width,)
 
     @property
     def is_named_mask(self) -> bool:

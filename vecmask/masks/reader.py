@@ -1,5 +1,6 @@
 """Read masks step after step."""
 
+import math
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
@@ -9,7 +10,7 @@ from gymnasium import spaces
 from numpy import ndarray
 
 from vecmask.errors import MaskError
-from vecmask.masks.decode import DECODERS, possible_formats
+from vecmask.masks.decode import DECODERS, asker, possible_formats
 from vecmask.masks.discovery import Finding, Getter, Sources, discover
 from vecmask.masks.faults import DeadEnd, EmptyMask, MaskFault, describe
 from vecmask.masks.layout import MaskLayout
@@ -19,6 +20,7 @@ from vecmask.masks.options import MaskOptions
 class MaskReader:
     """The masks of one env, one agent or one batch of envs. The first observation shows their source.
 
+    From then on, `shape` is that of one mask.
     While the values fit both formats, it allows only the actions that are legal in both readings.
     """
 
@@ -39,7 +41,13 @@ class MaskReader:
             self.options = replace(self.options, source=self.finding.label)
         if self.finding.formats:
             self._get, self._layout = self._sources.getter(self.options), MaskLayout(self._space)
-            self._is_flat = len(self._layout.sizes) == 1
+            settled = replace(self.options, format=min(self.finding.formats))
+            self.shape, self._is_asked = settled.shape(self._layout), settled.is_asked(self._layout)
+            # A table is empty only as a whole.
+            self._spans = (
+                MaskLayout(spaces.Discrete(math.prod(self.shape))) if len(self.shape) > 1 else self._layout
+            )
+            self._is_flat = len(self._spans.sizes) == 1 and not self._is_asked
             self.narrow(self.finding.formats)
 
     def narrow(self, formats: Collection[str]) -> None:
@@ -47,8 +55,26 @@ class MaskReader:
         if left := self.finding.formats.intersection(formats):
             self.finding = replace(self.finding, formats=left)
             self._decode = DECODERS[min(left)] if len(left) == 1 else self._decode_both_ways
-            # One byte a flag for a Discrete space is the usual mask, and needs no decoding.
-            self._plain_shape = (self._layout.width,) if self._is_flat and left == {"flags"} else None
+            if self._is_asked:
+                self._decode = self._first_dimension
+            # One byte a flag, for a Discrete space or in a table, is the usual mask and needs no decoding.
+            self._plain_shape = self.shape if self._is_flat and left in ({"flags"}, {"table"}) else None
+
+    def _first_dimension(self, value: Any, layout: MaskLayout) -> bytes:
+        """The other dimensions' flags are all true. `ask` has the real ones."""
+        self._ask = asker(value, layout, min(self.finding.formats))
+        first = self._ask(())
+        self._is_open = not first.any()
+        return first.tobytes().ljust(layout.width, b"\1")
+
+    def ask(self, chosen: tuple[int, ...]) -> np.ndarray:
+        """The flags of the dimension that follows these choices, which count from 0."""
+        try:
+            # Only `on_empty_mask: allow_all` lets an episode go on with no first choice.
+            return np.ones(self._layout.sizes[len(chosen)], bool) if self._is_open else self._ask(chosen)
+        except MaskFault as fault:
+            fault.label = self.options.label
+            raise
 
     def _decode_both_ways(self, value: Any, layout: MaskLayout) -> bytes:
         value = list(value) if isinstance(value, Iterator) else value
@@ -85,19 +111,24 @@ class MaskReader:
         except Exception:
             # No action follows, so a correct env need not answer: its mask may look past the end of its data.
             return None
-        return None if flags is None else np.frombuffer(flags, bool).copy()
+        return None if flags is None else np.frombuffer(flags, bool).reshape(self.shape).copy()
 
     def _if_empty(self, flags: bytes) -> bytes:
-        if not (empty := self._layout.empty_dimensions(flags)):
+        if not (empty := self._spans.empty_dimensions(flags)):
             return flags
         if self.options.on_empty == "allow_all":
             opened = bytearray(flags)
-            for low, high in (self._layout.spans[dim] for dim in empty):
+            for low, high in (self._spans.spans[dim] for dim in empty):
                 opened[low:high] = b"\1" * (high - low)
             return bytes(opened)
         where = "" if self._is_flat else f" in dimension {empty[0]}"
         what = f"is all false{where}; expected at least one legal action in a live episode."
         raise (DeadEnd if self.options.on_empty == "end_episode" else EmptyMask)(what)
+
+    def room(self, masks: np.ndarray) -> np.ndarray:
+        """`masks`, or as many new ones if discovery has found another shape."""
+        is_other = self.finding.formats and masks.shape[1:] != self.shape
+        return np.ones((len(masks), *self.shape), bool) if is_other else masks
 
     def read_rows(
         self, rows: Any, out: np.ndarray, ids: np.ndarray, step: int, ages: np.ndarray
@@ -107,13 +138,13 @@ class MaskReader:
         :param ages: the steps that each env of the whole batch has taken in its episode
         """
         is_plain = type(rows) is ndarray and rows.itemsize == 1 and rows.shape[1:] == self._plain_shape
-        if is_plain and not rows.tobytes().strip(b"\0\1") and b"\0" not in rows.any(1).tobytes():
+        if is_plain and not rows.tobytes().strip(b"\0\1") and rows.reshape(len(rows), -1).any(1).all():
             out[ids] = rows
             return []
         dead_ends, before = [], self.finding
         for index, row in zip(ids.tolist(), rows, strict=True):
             try:
-                out[index] = np.frombuffer(self._if_empty(self._decode(row, self._layout)), bool)
+                out[index].flat = np.frombuffer(self._if_empty(self._decode(row, self._layout)), bool)
             except MaskFault as fault:
                 fault.label = self.options.label
                 if not (isinstance(fault, DeadEnd) and ages[index]):

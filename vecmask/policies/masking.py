@@ -150,3 +150,31 @@ class MaskedMultiCategorical(stock.MaskableMultiCategoricalDistribution):
         if "distributions" in vars(self):
             return super().mode()
         return self._groups.join_actions([log_p.max(1).indices for log_p in self._log_probs])
+
+
+class ItemDistribution(MaskedCategorical):
+    """Over the items of a `SetPolicy`. On a `grid`, an action is an item's place on each axis.
+
+    Picking one item is then the same as picking the first axis by its marginal, and the next given that.
+    """
+
+    def __init__(self, logits: Tensor, legal: Tensor, grid: Sequence[int] | None) -> None:
+        super().__init__(logits.shape[1])
+        self._grid = grid
+        self.proba_distribution(logits).apply_masking(legal)
+
+    def _places(self, items: Tensor) -> Tensor:
+        return items if self._grid is None else torch.stack(torch.unravel_index(items, self._grid), 1)
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        items = actions.long().reshape(len(actions), -1)
+        flat = items[:, 0]
+        for axis, size in enumerate(self._grid[1:] if self._grid else (), 1):
+            flat = flat * size + items[:, axis]
+        return super().log_prob(flat)
+
+    def sample(self) -> Tensor:
+        return self._places(super().sample())
+
+    def mode(self) -> Tensor:
+        return self._places(super().mode())

@@ -1,7 +1,6 @@
 """The probe's last part: try the user's instances and rules on its env, and look for their metrics."""
 
 import copy
-import inspect
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -11,7 +10,7 @@ from typing import Any
 import gymnasium as gym
 
 from vecmask.backends.base import Backend, StepBatch
-from vecmask.config.references import Ref, load_refs
+from vecmask.config.references import Ref
 from vecmask.config.run_config import RunConfig
 from vecmask.envs.rules import RANDOM, Rule
 from vecmask.errors import ConfigError, Problem, RuleError, VecmaskError, shown, with_source_line
@@ -106,7 +105,7 @@ class EvaluationProbe:
         for move in range(RULE_MOVES):
             self.tick()
             try:
-                backend.send(actor.act(move, batch.obs, batch.masks, None)[1])
+                backend.send(actor.act(move, batch.obs, backend.next_masks() or batch.masks, None)[1])
             except RuleError as error:
                 self._refuse(key, f"at move {move + 1}, {error}", "Fix the rule, or remove it.")
                 return
@@ -115,16 +114,8 @@ class EvaluationProbe:
                 return
 
     def _can_be_called(self, key: str, rule: Rule) -> bool:
-        try:
-            function = load_refs(rule.function)
-        except (Exception, SystemExit) as error:
-            self._refuse(key, f"{rule.name} cannot be imported: {with_source_line(error)}", "Fix its path.")
-            return False
-        try:
-            inspect.signature(function).bind("obs", "mask", **{"env": None} if rule.takes_env else {})
-        except (TypeError, ValueError) as error:
-            fix = "Define it as rule(obs, mask), or as rule(obs, mask, env)."
-            self._refuse(key, f"{rule.name} cannot be called with (obs, mask): {error}.", fix)
+        for problem in rule.problems(key):
+            self._refuse(key, problem.what, problem.fix)
             return False
         if rule.takes_env and self.env is None:
             what = f"{rule.name} takes `env`, and --vec-env {self.config.vec_env} has no single envs."

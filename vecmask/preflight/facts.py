@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 
 from vecmask.errors import Problem
+from vecmask.masks.layout import MaskLayout
+from vecmask.masks.options import JOINT_FORMATS
 from vecmask.nested import parts
 
 
@@ -68,6 +70,16 @@ class EnvFacts:
     problems: list[Problem] = field(default_factory=list)
     warnings: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def has_dependent_masks(self) -> bool:
+        return self.mask.startswith("next:") or (self.mask != "none" and self.mask_format in JOINT_FORMATS)
+
+    @property
+    def masks_are_asked_for(self) -> bool:
+        return self.has_dependent_masks and (
+            self.mask.startswith("next:") or not MaskLayout(self.action_space).has_table
+        )
 
     @property
     def observation_parts(self) -> dict[str | None, gym.Space]:

@@ -11,7 +11,7 @@ from vecmask.envs.adapting import SpaceAdapter
 from vecmask.envs.pettingzoo.adapter import PADDING_MASK
 from vecmask.errors import Problem
 from vecmask.masks.discovery import KNOWN_NAMES
-from vecmask.masks.layout import ARRAY_SPACES, MASKABLE_SPACES
+from vecmask.masks.layout import ARRAY_SPACES, MASKABLE_SPACES, MixedActions
 from vecmask.preflight.facts import EnvFacts
 
 _MIN_SIDE = 36
@@ -46,7 +46,7 @@ def policy_for(config: RunConfig, facts: EnvFacts) -> str:
 
 
 def normalises_observations(config: RunConfig) -> bool:
-    normalize = config.get("normalize", False)
+    normalize = config.get("normalize", False) if not config.uses_set_policy else False
     return normalize.get("norm_obs", True) if isinstance(normalize, dict) else normalize
 
 
@@ -56,7 +56,9 @@ def algorithm_takes_the_actions(config: RunConfig, facts: EnvFacts) -> Iterator[
     def takes(names: tuple[str, ...]) -> bool:
         return isinstance(space, tuple(getattr(spaces, name) for name in names))
 
-    if not takes(config.algorithm.actions):
+    if not (
+        takes(config.algorithm.actions) or isinstance(space, MixedActions)
+    ):  # That has a rule of its own.
         others = [name for name, row in ALGORITHMS.items() if takes(row.actions)]
         fix = f"Use one of {', '.join(others)}." if others else "Make it one Box, Discrete or MultiDiscrete."
         taken = " or ".join(config.algorithm.actions)
@@ -87,7 +89,7 @@ def policy_takes_the_observations(config: RunConfig, facts: EnvFacts) -> Iterato
             )
     if is_dict and "dict" not in policies and isinstance(policy, str):
         yield Problem("--algo", f"{config.algo} has no policy for Dict observations.", _how_to_flatten(facts))
-    if not isinstance(policy, str) or policy not in policies.values():
+    if not isinstance(policy, str) or policy not in policies.values() or config.uses_set_policy:
         return
     is_built_in = "features_extractor_class" not in policy_kwargs
     fix = f"Use policy:{policy_for(config, facts)}, or leave it out to have it picked."
@@ -120,7 +122,9 @@ def nonfinite_observations_are_dropped(config: RunConfig, facts: EnvFacts) -> It
         return
     wrappers, setting = config.get("vec_env_wrapper", ()), config.get("normalize", False)
     normalizers = [("vec_env_wrapper", one.kwargs) for one in wrappers if one.is_normalizer]
-    normalizers += [("normalize", {} if setting is True else setting)] * (setting is not False)
+    normalizers += [("normalize", {} if setting is True else setting)] * (
+        setting is not False and not config.uses_set_policy
+    )
     for key, kwargs in normalizers:
         if kwargs.get("norm_obs", True) and not kwargs.get("norm_obs_keys"):
             what = (
@@ -129,9 +133,10 @@ def nonfinite_observations_are_dropped(config: RunConfig, facts: EnvFacts) -> It
             fix = 'Use normalize: "dict(norm_obs=False)", or name the parts with no padding in norm_obs_keys.'
             yield Problem(config.where(key), what, fix)
     is_built_in = isinstance(config.get("policy"), str) and all(one.is_normalizer for one in wrappers)
-    if is_built_in and "features_extractor_class" not in config.get("policy_kwargs", {}):
+    drops_it = config.uses_set_policy or "features_extractor_class" in config.get("policy_kwargs", {})
+    if is_built_in and not drops_it:
         what = f"allow_nonfinite_obs: {config.get('policy')} would pass the padding on to its weights."
-        fix = "Give policy_kwargs a features_extractor_class that drops it, or replace it in an env_wrapper."
+        fix = "Use SetPolicy or a features_extractor_class that drops it, or replace it in an env_wrapper."
         yield Problem(config.where("allow_nonfinite_obs"), what, fix)
 
 
@@ -161,11 +166,17 @@ def masked_algorithm_has_a_mask(config: RunConfig, facts: EnvFacts) -> Iterator[
         where = config.where("action_mask") if "action_mask" in config.settings else "--env"
         yield Problem(where, *facts.mask_fault)
     elif facts.mask == "none" and not facts.problems and config.get("action_mask") != "none":
+        is_the_only_one = config.uses_set_policy or isinstance(facts.action_space, MixedActions)
+        other = (
+            "add one that allows all"
+            if is_the_only_one
+            else f"use --algo {config.algo.removesuffix('_mask')}"
+        )
         yield Problem(
             "--algo",
             f"{config.algo} needs an action mask, and {config.env} has none. Looked for a method, an "
             f"attribute, an info key and an observation key named {', '.join(KNOWN_NAMES)}.",
-            f"Name yours (-params action_mask:env:NAME), or use --algo {config.algo.removesuffix('_mask')}.",
+            f"Name yours (-params action_mask:env:NAME), or {other}.",
         )
 
 

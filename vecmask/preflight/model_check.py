@@ -1,6 +1,7 @@
 """Build the model, collect a few steps and make one small update, to meet whatever no rule has foreseen."""
 
 import copy
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -27,6 +28,8 @@ from vecmask.config.run_config import RunConfig
 from vecmask.config.settings import Setting
 from vecmask.envs.pettingzoo.aec import SELF
 from vecmask.errors import CompileError, ConfigError, MaskError, Problem, did_you_mean, one_line
+from vecmask.masks.discovery import CONVENTION, NEXT
+from vecmask.masks.layout import MaskLayout
 from vecmask.masks.options import NO_MASKS, MaskOptions
 from vecmask.preflight import callbacks, trained_agent
 from vecmask.preflight.facts import EnvFacts
@@ -96,7 +99,8 @@ def _try_out(plan: Plan, saved: Path | None, facts: EnvFacts | None) -> Any:
     small = replace(plan, config=replace(_writing_nothing(config), seed=0, verbose=0), device="cpu")
     vec_normalize = vec_normalize_of(saved, folder_name(config.env)) if saved else None
     n_envs = 1 if config.algorithm.population else min(config.n_slots, 2) if facts else plan.n_envs
-    masks = MaskOptions("env:action_masks", "flags") if config.algorithm.masks else NO_MASKS
+    source = NEXT if facts and facts.has_dependent_masks else CONVENTION
+    masks = MaskOptions(source, "flags") if config.algorithm.masks else NO_MASKS
     with ExitStack() as resources:
         with _blaming(config, _STACK_KEYS, "the env stack cannot be built"):
             backend = InProcessBackend([partial(StandIn, facts)] * n_envs, masks) if facts else None
@@ -221,6 +225,8 @@ def _with_learner(plan: Plan, model: Any) -> Plan:
 
 def _threads(model: Any, config: RunConfig) -> int:
     rows = config.get("batch_size") or config.get("n_steps", 1) * config.n_slots
+    if config.uses_set_policy and model.learner[0] != "fused":
+        rows *= math.prod(MaskLayout(model.action_space).sizes)  # One net for each item.
     if hasattr(model.policy, "lstm_actor"):
         rows //= 8  # An LSTM takes only a row of each sequence at a time.
     weights = sum(weights.numel() for weights in model.policy.parameters())

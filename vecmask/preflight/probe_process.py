@@ -13,6 +13,7 @@ from vecmask.config.plan import EnvSource
 from vecmask.config.run_config import RunConfig
 from vecmask.envs.shapes import same_shapes
 from vecmask.errors import ConfigError, Problem, WorkerError
+from vecmask.preflight import structure
 from vecmask.preflight.facts import EnvFacts
 from vecmask.preflight.probe import Probe
 
@@ -39,12 +40,17 @@ def _has_evaluation_env(config: RunConfig) -> bool:
 
 def _evaluation_env_fits(config: RunConfig, other: EnvFacts, training: EnvFacts) -> Iterator[Problem]:
     where = config.where_eval_env_kwargs
-    if not same_shapes(other, training):
+    misfit = None if same_shapes(other, training) else "Give both the same shapes."
+    with suppress(ConfigError):  # A rule reports that.
+        if misfit and (table := structure.table_of(config, training)):
+            reason = table.misfit_of(other.observation_space, other.action_space)
+            misfit = reason and f"Only the number of items may differ, and {reason}."
+    if misfit:
         what = (
             f"the evaluation env has the spaces {other.observation_space} and {other.action_space}, "
             f"but the training env has {training.observation_space} and {training.action_space}."
         )
-        yield Problem(where, what, "Give both the same shapes.")
+        yield Problem(where, what, misfit)
         return
     faults = [Problem("--env", *other.mask_fault)] if other.mask_fault and config.algorithm.masks else []
     for one in (*other.problems, *faults):

@@ -44,6 +44,7 @@ def _differences(plan: Plan) -> Iterator[tuple[str, str]]:
     config, normalize = plan.config, plan.config.get("normalize", False)
     if plan.learner != "fused":
         yield "the policy runs in torch", "each worker loads torch"
+    normalize = False if config.uses_set_policy else normalize
     options = normalize if isinstance(normalize, dict) else {}
     if normalize is not False and options.get("norm_obs", True) and options.get("training", True):
         yield "observation statistics change at each step", "observation statistics are frozen for a rollout"
@@ -60,6 +61,8 @@ def with_rollouts(plan: Plan, facts: "EnvFacts") -> Plan:
         obstacles.append(f"the policy is on {plan.device}")
     if plan.env.is_vectorised:
         obstacles.append(f"{plan.vec_env} has no workers")
+    if facts.masks_are_asked_for and config.algorithm.masks:
+        obstacles.append("the mask is asked for by dimension")
     if config.rollouts == "workers":
         if obstacles:
             raise ConfigError(_refusal(obstacles[0]))

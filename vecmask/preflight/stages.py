@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from vecmask.backends.build import find_env
 from vecmask.config.algorithms import ALGORITHMS
 from vecmask.config.backends import is_vectorised
-from vecmask.config.entries import Entry, find_entry, is_shipped
+from vecmask.config.entries import Entry, find_entry, for_its_policy, is_shipped
 from vecmask.config.plan import EnvSource, Plan
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, Problem
@@ -86,7 +86,8 @@ def entry_of(config: RunConfig, source: EnvSource | None) -> Entry:
     is_atari = source is not None and source.is_atari
     prefix = f"{config.vec_env}/" * is_vectorised(config.vec_env)
     conf_file = config.conf_file and config.locate(config.conf_file)
-    return find_entry(config.algo, names, conf_file, is_atari, prefix)
+    entry, policy = find_entry(config.algo, names, conf_file, is_atari, prefix), config.settings.get("policy")
+    return for_its_policy(entry, config.algo, policy and policy.value, config.learner == "stock")
 
 
 def _check_settings(report: Report, source: EnvSource | None) -> None:
@@ -135,7 +136,7 @@ def _probe(report: Report, source: EnvSource) -> "tuple[EnvSource, EnvFacts]":
 def _check_env(report: Report, source: EnvSource) -> Plan | None:
     report.env_is_checked = True
     # Each stage's modules load only once it is reached, so that a refusal comes early.
-    from vecmask.preflight import agents, fit, memory, metrics, planning, repairs
+    from vecmask.preflight import agents, fit, memory, metrics, planning, repairs, structure
 
     if (probed := report.attempt(_probe, report, source)) is None:
         return None
@@ -147,10 +148,13 @@ def _check_env(report: Report, source: EnvSource) -> Plan | None:
     report.repair(repairs.REPAIRS, facts)
     if "policy" not in report.config.settings:
         report.config = report.config.with_values({"policy": fit.policy_for(report.config, facts)})
-    report.problems += facts.problems + report.apply((*fit.RULES, *metrics.RULES, memory.buffers_fit), facts)
+    report.problems += facts.problems + report.apply(
+        (*fit.RULES, *structure.RULES, *metrics.RULES, memory.buffers_fit), facts
+    )
     report.warnings += facts.warnings + report.apply((*fit.WARNINGS, *metrics.WARNINGS), facts)
     plan = planning.make_plan(report.config, source, facts)
     report.repairs += plan.repairs
+    report.notes += structure.notes(report.config, facts)
     report.notes += [*metrics.notes(report.config, facts), *evaluation.notes_on_instances(plan, facts)]
     if report.problems or (plan := report.attempt(find_run, plan)) is None:
         return None

@@ -17,12 +17,15 @@ from torch.optim import RMSprop
 from vecmask.algos import build, internals
 from vecmask.algos.callbacks import is_stock
 from vecmask.algos.dqn.replay import MaskedReplayBuffer
+from vecmask.algos.structured import TABLE_BUFFERS
+from vecmask.config.algorithms import SET_POLICY
 from vecmask.config.plan import Plan
 from vecmask.config.references import Values, as_json, load_refs
 from vecmask.config.run_config import FROM_TRAINED_AGENT, RunConfig
 from vecmask.config.settings import Setting
 from vecmask.envs.shapes import same_shapes
 from vecmask.errors import ConfigError, Problem, one_line, shown
+from vecmask.policies.autoregressive import AutoregressivePolicy
 from vecmask.runs.folder import RunFolder, folder_name
 from vecmask.runs.models import vec_normalize_of
 from vecmask.runs.record import read_record, started_from
@@ -103,8 +106,8 @@ def _as_settings(config: RunConfig, stored: Values) -> Values:
             key: one for key, one in stored["replay_buffer_kwargs"].items() if key not in build.N_STEP_KEYS
         }
         values |= {"replay_buffer_class": None, "replay_buffer_kwargs": kwargs}
-    if is_stock(values.get("rollout_buffer_class") or object):
-        values["rollout_buffer_class"] = None  # SB3 has picked it.
+    if (buffer := values.get("rollout_buffer_class")) in TABLE_BUFFERS or is_stock(buffer or object):
+        values["rollout_buffer_class"] = None  # The model has picked it.
     if "n_top" in values:
         values["n_top"] = min(values["n_top"], config.hyperparams.get("n_delta", values["n_delta"]))
     if config.get("noise_type"):
@@ -128,11 +131,22 @@ def _policy(config: RunConfig, model: Any) -> Values:
     names = [name for name, cls in model.policy_aliases.items() if cls is model.policy_class]
     asked, kwargs = _loaded(config, "policy"), dict(model.policy_kwargs)
     is_as_asked = asked in names or asked is model.policy_class
+    if model.policy_class is AutoregressivePolicy and asked in model.policy_aliases and asked != SET_POLICY:
+        is_as_asked = True  # It has taken the place of such a one.
     values = {"policy": asked if is_as_asked else next(iter(names), model.policy_class)}
     for key, wanted in (_loaded(config, "policy_kwargs") or {}).items():
         # Where the file has left it to the default, the policy knows what that was.
         if (true := kwargs.get(key, getattr(model.policy, key, None))) is not None:
             parts = true.values() if key == "net_arch" and isinstance(true, dict) else [true]
+            if key in ("item_keys", "index_keys") and isinstance(
+                true, dict
+            ):  # As the policy has completed it.
+                parts = [
+                    wanted
+                    if set(map(safe_key, true))
+                    == set(map(safe_key, [wanted] if isinstance(wanted, str) else wanted))
+                    else true
+                ]
             kwargs[key] = wanted if all(_same(part, wanted) for part in parts) else true
     if config.algorithm.takes("use_rms_prop"):
         values["use_rms_prop"] = isinstance(model.policy.optimizer, RMSprop)

@@ -1,6 +1,7 @@
 """Write a run's deterministic policy as ONNX, and check the file against the policy."""
 
 import logging
+import math
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +14,7 @@ from gymnasium import spaces
 
 from vecmask.algos.agent import Agent
 from vecmask.errors import ConfigError, Problem, VecmaskError, one_line
+from vecmask.masks.layout import MaskLayout
 from vecmask.nested import map_leaves
 from vecmask.results.greedy import GreedyPolicy
 from vecmask.runs.files import replacing
@@ -55,6 +57,8 @@ def _unsupported_reasons(run: SavedRun, agent: Agent) -> Iterator[tuple[str, str
     instead = "Use vecmask.load, which does."
     if run.config.algorithm.recurrent:
         yield f"{run.config.algo} is recurrent, and the exported policy keeps no LSTM state.", instead
+    if getattr(agent.model, "dependent_format", None) and not MaskLayout(agent.model.action_space).has_table:
+        yield "its actions have too many combinations for a table, and a graph cannot ask an env.", instead
     if agent.n_stack > 1:
         yield "it was trained with frame_stack, and the exported policy keeps no earlier frames.", instead
     if agent.roster is not None and not agent.roster.treats_all_alike:
@@ -83,16 +87,34 @@ def _samples(agent: Agent, greedy: GreedyPolicy, raw_shapes: list[tuple[int, ...
         if (leaf := greedy.leaves.get(key)) and leaf.adapted is not leaf.own:
             values, space = values.reshape(-1, *leaf.own.shape or ()) + leaf.start, leaf.own
         inputs[_input_name(key)] = values.astype(space.dtype)
-    if agent.takes_masks and greedy.layout is not None:
+    if greedy.takes_tables and greedy.layout is not None:
+        size = math.prod(greedy.layout.sizes)
+        tables = rng.integers(2, size=(CHECKED_ROWS, size), dtype=bool)
+        np.put_along_axis(tables, rng.integers(size, size=(CHECKED_ROWS, 1)), True, 1)
+        inputs["action_mask"] = tables.reshape(-1, *greedy.layout.sizes)
+    elif agent.takes_masks and greedy.layout is not None:
         masks = inputs["action_mask"] = rng.random((CHECKED_ROWS, greedy.layout.width)) < 0.5
         lows, highs = np.transpose(greedy.layout.spans)
         np.put_along_axis(masks, rng.integers(lows, highs, (CHECKED_ROWS, len(lows))), True, 1)
     return inputs
 
 
+def _open_axes(greedy: GreedyPolicy, examples: tuple[torch.Tensor, ...]) -> tuple[dict[int, Any], ...]:
+    """The batch's, and those that grow with a `SetPolicy`'s number of items."""
+    batch, table = torch.export.Dim("batch"), greedy.table
+    if table is None:
+        return tuple({0: batch} for _ in examples)
+    counts = [
+        table.items[key].n_axes if key in table.items else 0 if key in table.context else ndim
+        for key, ndim in table.ndims.items()
+    ]
+    counts.append(examples[-1].ndim - 1)
+    return tuple({0: batch} | dict.fromkeys(range(1, count + 1), torch.export.Dim.AUTO) for count in counts)
+
+
 def _as_onnx(greedy: GreedyPolicy, inputs: dict[str, np.ndarray]) -> bytes:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    examples, batch = tuple(torch.tensor(values[:7]) for values in inputs.values()), torch.export.Dim("batch")
+    examples = tuple(torch.tensor(values[:7]) for values in inputs.values())
     paths = [path for path, _, _ in greedy.own_layout.leaf_columns()] if greedy.own_layout else [()]
     with warnings.catch_warnings(action="ignore"):
         program: Any = torch.onnx.export(
@@ -100,7 +122,7 @@ def _as_onnx(greedy: GreedyPolicy, inputs: dict[str, np.ndarray]) -> bytes:
             examples,
             input_names=list(inputs),
             output_names=["_".join(map(str, ("action", *path))) for path in paths],
-            dynamic_shapes=(tuple({0: batch} for _ in examples),),
+            dynamic_shapes=(_open_axes(greedy, examples),),
             dynamo=True,
             verbose=False,
         )
@@ -119,13 +141,18 @@ def _compare(agent: Agent, greedy: GreedyPolicy, inputs: list[np.ndarray], outpu
     if layout is None:
         agrees = ours.shape == outputs[0].shape and np.allclose(ours, outputs[0], _TOLERANCE, _TOLERANCE)
     else:
-        # Rounding may break a tie the other way, so compare what the two actions score.
-        with torch.no_grad():
-            scores = greedy.scores(*map(torch.tensor, inputs)).numpy()
-        theirs = np.hstack([output.reshape(len(ours), -1) for output in outputs]) - layout.starts
-        first_flags = [low for low, _ in layout.spans]
-        taken = (np.take_along_axis(scores, one + first_flags, 1) for one in (layout.choices(ours), theirs))
-        agrees = bool((theirs >= 0).all()) and np.allclose(next(taken), next(taken), _TOLERANCE, _TOLERANCE)
+        columns = [own for _, _, own in layout.leaf_columns()]
+        order = np.argsort([own.start for own in columns])
+        theirs = np.hstack([outputs[index].reshape(len(ours), -1) for index in order])
+        choices = theirs[:, : len(layout.sizes)].astype(int) - layout.starts
+        agrees = bool((choices >= 0).all())
+        if agrees:  # Rounding may break a tie the other way, so compare what the two actions score.
+            with torch.no_grad():
+                tensors = list(map(torch.tensor, inputs))
+                merits = [
+                    greedy.merits(tensors, torch.tensor(one)) for one in (layout.choices(ours), choices)
+                ]
+            agrees = np.allclose(merits[0], merits[1], _TOLERANCE, _TOLERANCE)
     if not agrees:
         raise VecmaskError(
             f"the exported {type(greedy.policy).__name__} does not act as the torch policy does, "

@@ -19,6 +19,7 @@ from vecmask.envs.rules import RANDOM, Rule
 from vecmask.envs.seeding import small_seed
 from vecmask.errors import ConfigError, Problem
 from vecmask.evaluation.players import RuleSeat
+from vecmask.masks.dependent import along_path, as_tables
 from vecmask.masks.layout import MaskLayout
 from vecmask.nested import leaves, map_leaves, snapshot
 from vecmask.runs.listener import PROGRESS_SECONDS, ProgressListener
@@ -126,11 +127,20 @@ def _playing(config: RunConfig, venv: VecEnv, explores: np.ndarray) -> Iterator[
         obs, starts = first, np.ones(venv.num_envs, bool)
         while True:
             masks, seen = get_masks() if get_masks else None, snapshot(obs)
-            actions = layout.choices(act(bottom.last_obs, masks, starts, starts)).reshape(-1, *shape)  # type: ignore[attr-defined]
+            own = act(bottom.last_obs, masks, starts, starts)  # type: ignore[attr-defined]
+            actions = (layout.with_reals(own) if layout.parts else layout.choices(own)).reshape(-1, *shape)
+            if masks is None:
+                masks = np.zeros(0)
+            else:
+                masks = (
+                    as_tables(masks, layout.sizes)
+                    if config.uses_set_policy
+                    else along_path(masks, layout.choices(own))
+                )
             obs, rewards, starts, infos = venv.step(actions)
             valid = np.array([not info.get(NO_TRANSITION) for info in infos])
             is_cut = np.array([info.get(TRUNCATED, False) for info in infos])
-            yield seen, np.zeros(0) if masks is None else masks, actions, rewards, starts, is_cut, valid
+            yield seen, masks, actions, rewards, starts, is_cut, valid
 
     with seat.acting(first, [[(config.seed, slot)] for slot in range(venv.num_envs)]) as act:
         yield steps()

@@ -10,6 +10,7 @@ import cloudpickle
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
+from vecmask.algos.acting import misfit
 from vecmask.algos.agent import Agent
 from vecmask.algos.build import load_to_act, model_class
 from vecmask.config.algorithms import ALGORITHMS, Algorithm
@@ -18,7 +19,6 @@ from vecmask.config.references import as_json
 from vecmask.config.run_config import RunConfig
 from vecmask.envs.adapting import SpaceAdapter
 from vecmask.envs.pettingzoo.spaces import AgentSpaces
-from vecmask.envs.shapes import same_shapes
 from vecmask.errors import ConfigError, Problem, WorkerError
 from vecmask.nested import parts
 from vecmask.runs.damage import read_pickle, reading
@@ -80,11 +80,11 @@ def open_with_envs(
     except WorkerError as error:
         what = f"the env cannot be made: {error.cause}."
         raise ConfigError(Problem(where, what, "Check its arguments, or pass --no-render.")) from error
-    if not same_shapes(venv, model):
+    if reason := misfit(model, venv):
         venv.close()
         what = (
             f"the env has the spaces {venv.observation_space} and {venv.action_space}, "
-            f"but the agent was trained on {model.observation_space} and {model.action_space}."
+            f"but the agent was trained on {model.observation_space} and {model.action_space}: {reason}."
         )
         raise ConfigError(Problem(where, what, "Play it on the env that it knows."))
     return model, venv

@@ -46,7 +46,8 @@ class Timers:
     def stepped(self) -> None:
         if self._get_masks is not None and self._steps % _STEPS_BETWEEN_MASK_SAMPLES == 0:
             masks = self._get_masks()
-            self._add(legal=int(np.count_nonzero(masks)), flags=masks.size)
+            if isinstance(masks, np.ndarray):
+                self._add(legal=int(np.count_nonzero(masks)), flags=masks.size)
         self._steps += 1
 
 

@@ -17,7 +17,8 @@ from vecmask.envs.episode_log import FollowedLines
 from vecmask.envs.info_keys import NO_TRANSITION, set_aside
 from vecmask.envs.monitor import SB3_MONITOR
 from vecmask.envs.wrappers import class_path
-from vecmask.errors import WorkerError
+from vecmask.errors import MaskError, WorkerError
+from vecmask.masks.dependent import Masks, NextMasks
 from vecmask.masks.options import MaskOptions
 from vecmask.nested import Obs
 
@@ -41,6 +42,13 @@ def map_final_obs(infos: Sequence[Info], function: Callable[[Obs], Obs]) -> None
     for info in infos:
         if FINAL_OBS in info:
             info[FINAL_OBS] = function(info[FINAL_OBS])
+
+
+def for_sb3_contrib(masks: Masks) -> np.ndarray:
+    if isinstance(masks, NextMasks) or masks.ndim > 2:
+        what = "these masks are over combinations, and sb3-contrib's classes pick each dimension on its own."
+        raise MaskError(f"{what} Use vecmask.MaskablePPO and vecmask.evaluate.")
+    return masks
 
 
 def resolve_indices(indices: VecEnvIndices, n_envs: int) -> list[int]:
@@ -161,17 +169,20 @@ class BackendVecEnv(VecEnv):
         return self._backend.mask_options
 
     @property
-    def action_masks(self) -> Callable[[], np.ndarray]:
-        """`action_masks()` gives bool `(n_envs, n)`, for the last observations. Absent without masks."""
+    def action_masks(self) -> Callable[[], Any]:
+        """`action_masks()` gives bool `(n_envs, n)`, for the last observations. Absent without masks.
+
+        For dependent choices it gives `(n_envs, *nvec)`, or what `predict` needs to ask `next_action_mask`.
+        """
         if self._masks is None and self.mask_options.source == "none":
             raise AttributeError("these envs have no action mask, and so the VecEnv has no action_masks().")
         return self._read_masks
 
-    def _read_masks(self) -> np.ndarray:
+    def _read_masks(self) -> Masks:
         # The batch's own array goes to the first caller, who may change it.
         masks, self._masks = self.backend.masks() if self._masks is None else self._masks, None
         assert masks is not None
-        return masks
+        return (self._backend.mask_options.is_dependent and self._backend.next_masks()) or masks
 
     def has_attr(self, attr_name: str) -> bool:
         if attr_name == MASK_METHOD:
@@ -182,7 +193,10 @@ class BackendVecEnv(VecEnv):
         if attr_name != MASK_METHOD:
             return self._call(attributes.get_attr, indices, attr_name)
         read = self.action_masks
-        return [lambda slot=slot: read()[slot] for slot in resolve_indices(indices, self.num_envs)]
+        return [
+            lambda slot=slot: for_sb3_contrib(read())[slot]
+            for slot in resolve_indices(indices, self.num_envs)
+        ]
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
         self._call(attributes.set_attr, indices, attr_name, value)
@@ -190,7 +204,7 @@ class BackendVecEnv(VecEnv):
     def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list:
         if method_name != MASK_METHOD or args or kwargs:
             return self._call(attributes.env_method, indices, method_name, args, kwargs)
-        masks = self.action_masks()
+        masks = for_sb3_contrib(self.action_masks())
         return list(masks if indices is None else masks[resolve_indices(indices, self.num_envs)])
 
     def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:

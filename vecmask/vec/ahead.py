@@ -66,6 +66,8 @@ def needs_each_step(venv: VecEnv) -> Iterator[str]:
     bottom = venv.unwrapped
     if not (isinstance(bottom, BackendVecEnv) and bottom.backend.has_workers):
         yield "the envs are not in vecmask's workers"
+    elif bottom.backend.next_masks():
+        yield "the mask is asked for by dimension"
     elif any(getattr(type(bottom), name) is not getattr(BackendVecEnv, name) for name in _STEPPING):
         yield f"{type(bottom).__name__} has a step of its own"
     for layer in (bottom, *_wrappers(venv)):

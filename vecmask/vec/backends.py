@@ -42,9 +42,9 @@ class MaskedSubprocVecEnv(GroupedVecEnv):
     :param start_method: "forkserver" (the default where it exists), "spawn" or "fork"
     :param n_workers: how many processes share the envs. The default follows the usable cores. An env that
         waits more than it computes, or that allows one instance in a process, wants `len(env_fns)`.
-    :param action_mask: "auto", "none", "env:NAME", "info:KEY", "obs:KEY", "fn:pkg.mod.name", or a function
-        of one env
-    :param action_mask_format: "auto", "flags" or "indices"
+    :param action_mask: "auto", "none", "env:NAME", "info:KEY", "obs:KEY", "next:NAME", "fn:pkg.mod.name", or
+        a function of one env
+    :param action_mask_format: "auto", "flags", "indices", "table" or "combinations"
     :param on_empty_mask: "error", "allow_all" or "end_episode"
     :param step_timeout: the seconds after which a call into one env that has not come back is a `WorkerError`
     :param max_restarts: how often a worker that fails is rebuilt. Its episodes then end as truncated, in rows
@@ -95,7 +95,7 @@ class MaskedDummyVecEnv(GroupedVecEnv):
 
     :param env_fns: functions that each make one env
     :param action_mask: where the mask comes from, as for `MaskedSubprocVecEnv`
-    :param action_mask_format: "auto", "flags" or "indices"
+    :param action_mask_format: "auto", "flags", "indices", "table" or "combinations"
     :param on_empty_mask: "error", "allow_all" or "end_episode"
 
     Example::
@@ -144,7 +144,7 @@ class EnvPoolVecEnv(BackendVecEnv):
     :param autoreset: without it a finished env stays finished until `reset_subset`. `step` skips it, and its
         row has `info["no_transition"]`.
     :param action_mask: "auto", "none", "obs:KEY" or "info:KEY"
-    :param action_mask_format: "auto", "flags" or "indices"
+    :param action_mask_format: "auto", "flags", "indices", "table" or "combinations"
     :param on_empty_mask: "error", "allow_all" or "end_episode"
     :param monitor_dir: a folder for `monitor.csv` files
     :param envpool_kwargs: the task's own arguments

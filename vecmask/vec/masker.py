@@ -10,12 +10,13 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from vecmask.errors import ConfigError, MaskError, Problem
+from vecmask.masks.dependent import Masks
 from vecmask.masks.discovery import Sources
 from vecmask.masks.faults import MaskFault, describe
-from vecmask.masks.layout import MaskLayout, is_maskable
+from vecmask.masks.layout import MaskLayout, has_choices
 from vecmask.masks.options import MaskOptions
 from vecmask.masks.reader import MaskReader, one_for_each_env
-from vecmask.vec.adapter import FINAL_MASK, MASK_METHOD, BackendVecEnv, resolve_indices
+from vecmask.vec.adapter import FINAL_MASK, MASK_METHOD, BackendVecEnv, for_sb3_contrib, resolve_indices
 from vecmask.vec.backends import GroupedVecEnv
 
 
@@ -27,7 +28,7 @@ class VecActionMasker(VecEnvWrapper):
 
     :param venv: any VecEnv with discrete actions
     :param mask_fn: takes `venv` and the batch of observations, and gives a mask for each env
-    :param action_mask_format: "auto", "flags" or "indices"
+    :param action_mask_format: "auto", "flags", "indices", "table" or "combinations"
     :param on_empty_mask: "error", "allow_all", or over vecmask's own dummy or subproc class "end_episode"
 
     Example::
@@ -50,7 +51,7 @@ class VecActionMasker(VecEnvWrapper):
         on_empty_mask: str = "error",
     ) -> None:
         super().__init__(venv)
-        if not is_maskable(venv.action_space):
+        if not has_choices(venv.action_space):
             what = f"{venv.action_space} cannot be masked."
             raise ConfigError(Problem("VecActionMasker", what, "Masks need discrete actions."))
         if on_empty_mask == "end_episode" and not isinstance(venv, GroupedVecEnv):
@@ -94,6 +95,7 @@ class VecActionMasker(VecEnvWrapper):
         try:
             if not reader.has_discovered:
                 reader.discover(rows, None)
+                self._masks = reader.room(self._masks)
             ages = step - self._episode_began
             dead_ends = reader.read_rows(rows, self._masks, np.arange(self.num_envs), step, ages)
             if reader.finding.is_ambiguous:
@@ -119,11 +121,14 @@ class VecActionMasker(VecEnvWrapper):
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         if attr_name != MASK_METHOD:
             return self.venv.get_attr(attr_name, indices)
-        return [lambda i=index: self.action_masks()[i] for index in resolve_indices(indices, self.num_envs)]
+        return [
+            lambda i=index: for_sb3_contrib(self.action_masks())[i]
+            for index in resolve_indices(indices, self.num_envs)
+        ]
 
     def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list:
         if method_name == MASK_METHOD:
-            return list(self.action_masks()[resolve_indices(indices, self.num_envs)])
+            return list(for_sb3_contrib(self.action_masks())[resolve_indices(indices, self.num_envs)])
         return self.venv.env_method(method_name, *args, indices=indices, **kwargs)
 
     def getattr_depth_check(self, name: str, already_found: bool) -> str | None:
@@ -133,18 +138,34 @@ class VecActionMasker(VecEnvWrapper):
         return super().getattr_depth_check(name, already_found)
 
 
-def mask_getter(venv: VecEnv) -> Callable[[], np.ndarray] | None:
+def _masking_layer(venv: VecEnv) -> VecEnv:
+    while isinstance(venv, VecEnvWrapper) and type(venv).env_method is VecEnvWrapper.env_method:
+        venv = venv.venv
+    return venv
+
+
+def mask_getter(venv: VecEnv) -> Callable[[], Masks] | None:
     """The shortest way to the masks that sb3-contrib would get from `venv`. None if it has none."""
     if not venv.has_attr(MASK_METHOD):
         return None
-    while isinstance(venv, VecEnvWrapper) and type(venv).env_method is VecEnvWrapper.env_method:
-        venv = venv.venv
-    if isinstance(venv, BackendVecEnv | VecActionMasker):
-        return venv.action_masks
-    return lambda: checked_masks(np.stack(venv.env_method(MASK_METHOD)), venv.action_space)
+    if isinstance(layer := _masking_layer(venv), BackendVecEnv | VecActionMasker):
+        return layer.action_masks
+    return lambda: checked_masks(np.stack(layer.env_method(MASK_METHOD)), layer.action_space)
 
 
-def required_masks(venv: VecEnv) -> Callable[[], np.ndarray]:
+def dependent_masks(venv: VecEnv) -> MaskOptions | None:
+    """The masks' options, if their choices depend on each other. Finding out may take a reset."""
+    layer, space = _masking_layer(venv), venv.action_space
+    if not isinstance(layer, BackendVecEnv | VecActionMasker) or len(getattr(space, "nvec", ())) < 2:
+        return None
+    if isinstance(layer, VecActionMasker) and layer.mask_options.format == "auto":
+        layer.reset()
+    options = layer.backend.mask_options if isinstance(layer, BackendVecEnv) else layer.mask_options
+    options = layer.mask_options if options.format == "auto" and options.origin != "none" else options
+    return options if options.is_dependent else None
+
+
+def required_masks(venv: VecEnv) -> Callable[[], Any]:
     if (get_masks := mask_getter(venv)) is None:
         raise MaskError("the env has no action masks. A MaskedSubprocVecEnv or MaskedDummyVecEnv finds them.")
     return get_masks

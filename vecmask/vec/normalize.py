@@ -58,7 +58,7 @@ def restore_statistics(normalizer: VecNormalize, saved: VecNormalize) -> None:
     shapes = (
         nested.map_leaves(lambda part: part.shape, one.observation_space) for one in (normalizer, saved)
     )
-    if next(shapes) != next(shapes):
+    if normalizer.norm_obs and next(shapes) != next(shapes):
         raise ValueError(
             f"the statistics are of {saved.observation_space}, not {normalizer.observation_space}"
         )

@@ -124,10 +124,14 @@ def _normalized(
     if saved and (setting is not False or len(saved) > len(wrappers)):
         outermost = saved.pop(0)
         outermost = cls.like(outermost) if has_invalid_rows or type(outermost) is VecNormalize else outermost
+        if not outermost.norm_obs:  # A SetPolicy may meet another number of items.
+            outermost.observation_space, outermost.action_space = venv.observation_space, venv.action_space
         outermost.set_venv(venv)
         venv = outermost
     elif setting is not False:
         kwargs = {} if setting is True else dict(setting)
+        if config.uses_set_policy:  # It scales them itself, with statistics that all the items share.
+            kwargs |= {"norm_obs": False, "norm_obs_keys": None}
         if kwargs.get("norm_obs_keys"):
             kwargs["norm_obs_keys"] = list(map(safe_key, kwargs["norm_obs_keys"]))
         venv = cls(venv, **kwargs | {"gamma": config.get("gamma", kwargs.get("gamma", 0.99))})

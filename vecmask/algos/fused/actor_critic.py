@@ -11,14 +11,22 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
 from vecmask.algos.fused import eligibility
-from vecmask.algos.fused.parameters import FusedAdam, features_of, gradients_of, is_plain_mlp, layers_of
+from vecmask.algos.fused.parameters import (
+    FusedAdam,
+    features_of,
+    gradients_of,
+    is_plain_mlp,
+    joins,
+    layers_of,
+)
 from vecmask.kernels import arguments
 from vecmask.kernels.actor import CompiledActor
-from vecmask.kernels.arguments import BLOCK, ActorCritic, Distribution, Net, Parameter, Rollout
-from vecmask.kernels.library import kernel
+from vecmask.kernels.arguments import BLOCK, ActorCritic, Distribution, Net, Parameter, PpoUpdate, Rollout
+from vecmask.kernels.library import MLP, kernel
 from vecmask.kernels.structs import scratch
 from vecmask.masks.layout import MaskLayout
 from vecmask.nested import Obs
+from vecmask.policies.autoregressive import AutoregressivePolicy
 from vecmask.policies.masking import MaskedCategorical, MaskedMultiCategorical
 
 _DISTRIBUTIONS = (
@@ -35,16 +43,6 @@ def _mlps(policy: ActorCriticPolicy) -> tuple[list[nn.Module], list[nn.Module]]:
     return [*extractor.policy_net, policy.action_net], [*extractor.value_net, policy.value_net]
 
 
-def unsupported_reasons(policy: ActorCriticPolicy) -> Iterator[str]:
-    yield from eligibility.unsupported_reasons(policy, policy)
-    if type(policy.action_dist) not in _DISTRIBUTIONS:
-        yield f"the distribution is a {type(policy.action_dist).__name__}"
-    if not all(map(is_plain_mlp, mlps := _mlps(policy))):
-        yield "the layers are not those of a plain MLP"
-    elif sum(len(mlp) + 1 for mlp in mlps) + hasattr(policy, "log_std") != len(list(policy.parameters())):
-        yield "the actor and the critic share layers, or the policy has weights of its own"
-
-
 def _distribution(policy: ActorCriticPolicy, masked: bool) -> Distribution:
     space, log_std = policy.action_space, getattr(policy, "log_std", nn.Parameter()).detach().numpy()
     if isinstance(space, spaces.Box):
@@ -58,6 +56,31 @@ def _distribution(policy: ActorCriticPolicy, masked: bool) -> Distribution:
 
 class FusedActorCritic:
     """`act` picks actions. The room for values and gradients is made only when training needs it."""
+
+    library = MLP
+
+    @staticmethod
+    def unsupported_reasons(policy: ActorCriticPolicy) -> Iterator[str]:
+        if isinstance(policy, AutoregressivePolicy):
+            yield "it picks the dimensions in order"
+            return
+        yield from eligibility.unsupported_reasons(policy, policy)
+        if type(policy.action_dist) not in _DISTRIBUTIONS:
+            yield f"the distribution is a {type(policy.action_dist).__name__}"
+        if not all(map(is_plain_mlp, mlps := _mlps(policy))):
+            yield "the layers are not those of a plain MLP"
+        elif sum(len(mlp) + 1 for mlp in mlps) + hasattr(policy, "log_std") != len(list(policy.parameters())):
+            yield "the actor and the critic share layers, or the policy has weights of its own"
+        else:
+            space, width = policy.action_space, spaces.flatdim(policy.observation_space)
+            has_two_for_a_bit = hasattr(policy.action_dist, "apply_masking") and isinstance(
+                space, spaces.MultiBinary
+            )
+            if not (
+                joins(mlps[0], width, spaces.flatdim(space) * (1 + has_two_for_a_bit))
+                and joins(mlps[1], width, 1)
+            ):
+                yield "the layers' shapes do not fit together"
 
     def __init__(self, policy: ActorCriticPolicy, masked: bool) -> None:
         self.policy, self.fingerprint = policy, eligibility.Fingerprint(policy)
@@ -112,3 +135,10 @@ class FusedActorCritic:
         rollout = self.rollout(n_rows, obs, masks, actions)
         kernel("evaluate_rollout", 2)(self.nets.address, rollout.address)
         return rollout.values, rollout.log_probs
+
+    def work_for_a_row(self) -> int:
+        """The multiplications in one row's forward pass, or about."""
+        return sum(parameter.values.size for own in self.parameters for parameter in own)
+
+    def take_steps(self, update: PpoUpdate, first: int, last: int, share: int) -> int:
+        return kernel("ppo_update", 5)(update.address, self.nets.address, first, last, share)

@@ -13,19 +13,21 @@ from torch import nn
 
 from vecmask.algos.fused.parameters import ACTIVATIONS
 from vecmask.algos.internals import forward_tables, has_hooks
+from vecmask.policies.scaling import RunningScale
+from vecmask.policies.sets import SetPolicy
 
 _STOCK_POLICIES = [
     cls for algo in (ppo, ppo_mask, dqn) for cls in (algo.MlpPolicy, algo.CnnPolicy, algo.MultiInputPolicy)
 ]
 _PLAIN_MODULES = (
-    *(FlattenExtractor, CombinedExtractor, MlpExtractor, QNetwork),
-    *(nn.ModuleDict, nn.Sequential, nn.Flatten, nn.Linear, *ACTIVATIONS),
+    *(FlattenExtractor, CombinedExtractor, MlpExtractor, QNetwork, RunningScale),
+    *(nn.ModuleDict, nn.ModuleList, nn.Sequential, nn.Flatten, nn.Linear, *ACTIVATIONS),
 )
 
 
 def unsupported_reasons(policy: BasePolicy, trained: nn.Module) -> Iterator[str]:
     """Each reason why `policy` needs torch. `trained` is the part of it that its optimizer updates."""
-    if type(policy) not in _STOCK_POLICIES:
+    if type(policy) not in (*_STOCK_POLICIES, SetPolicy):
         yield f"the policy is a {type(policy).__name__}"
     if getattr(policy, "use_sde", False):
         yield "gSDE is on"
@@ -34,7 +36,7 @@ def unsupported_reasons(policy: BasePolicy, trained: nn.Module) -> Iterator[str]
             yield f"the policy has a {type(module).__name__}"
         elif has_hooks(module) or is_patched(module):
             yield f"a {type(module).__name__} of the policy has a hook or a replaced method"
-        elif isinstance(module, nn.Linear) and module.bias is None:
+        elif isinstance(module, nn.Linear) and module.bias is None and type(policy) is not SetPolicy:
             yield "a layer has no bias"
         elif isinstance(module, nn.GELU) and module.approximate != "none":
             yield "GELU is approximated"

@@ -8,6 +8,7 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from torch import nn
 
+from vecmask.errors import ConfigError, Problem
 from vecmask.kernels import arguments
 from vecmask.kernels.arguments import Adam, Layer, Net, Parameter
 from vecmask.kernels.features import Features
@@ -36,16 +37,26 @@ def is_plain_mlp(modules: Sequence[nn.Module]) -> bool:
     return len(types) % 2 == 1 and set(types[::2]) == {nn.Linear} and set(types[1::2]) <= ACTIVATIONS.keys()
 
 
+def joins(mlp: Sequence[nn.Module], n_in: int, n_out: int) -> bool:
+    """Whether the shapes lead from `n_in` to `n_out`. The kernels check no index."""
+    for weights, bias in (linear.parameters() for linear in mlp[::2]):
+        if weights.shape != (*bias.shape, n_in):
+            return False
+        n_in = len(bias)
+    return n_in == n_out
+
+
+def layer_of(linear: nn.Module, activation: nn.Module | None) -> Layer:
+    return Layer(
+        weights=_view(linear.weight),
+        bias=np.zeros(0, np.float32) if linear.bias is None else _view(linear.bias),
+        activation=arguments.IDENTITY if activation is None else ACTIVATIONS[type(activation)],
+        alpha=getattr(activation, "negative_slope", getattr(activation, "alpha", 0.0)),
+    )
+
+
 def layers_of(mlp: Sequence[nn.Module]) -> list[Layer]:
-    return [
-        Layer(
-            weights=_view(linear.weight),
-            bias=_view(linear.bias),
-            activation=arguments.IDENTITY if after is None else ACTIVATIONS[type(after)],
-            alpha=getattr(after, "negative_slope", getattr(after, "alpha", 0.0)),
-        )
-        for linear, after in zip(mlp[::2], [*mlp[1::2], None], strict=True)
-    ]
+    return list(map(layer_of, mlp[::2], [*mlp[1::2], None]))
 
 
 def _view(tensor: object) -> np.ndarray:
@@ -94,6 +105,9 @@ class FusedAdam:
                     )
                 )
             if (found := [state[name].data_ptr() for name in _STATE]) != addresses:
+                if not state["exp_avg"].shape == state["exp_avg_sq"].shape == tensor.shape:
+                    what = "its state is for weights of another shape."
+                    raise ConfigError(Problem("optimizer", what, "Clear policy.optimizer.state."))
                 for name in _STATE:
                     state[name] = state[name].to(torch.float32).contiguous()
                     setattr(parameter, name, _view(state[name]).reshape(-1))

@@ -5,8 +5,11 @@ import threading
 import numpy as np
 
 from vecmask.algos import cpu
+from vecmask.algos.fused.actor_critic import FusedActorCritic
+from vecmask.algos.fused.set_policy import FusedSetPolicy
 from vecmask.kernels.arguments import ACTOR, BOTH, CRITIC, STOPPED, PpoUpdate
-from vecmask.kernels.library import kernel
+
+FusedPolicy = FusedActorCritic | FusedSetPolicy
 
 # Work is counted in weights times rows. A core does about 1e7 of it in a millisecond.
 _MOST_WORK_IN_A_CALL = 1e9
@@ -35,12 +38,9 @@ class SecondCore:
         self._calls_alone = 0 if has_kept_up else self._penalty // 2
 
 
-def run_update(update: PpoUpdate, second_core: SecondCore | None) -> np.ndarray:
+def run_update(policy: FusedPolicy, update: PpoUpdate, second_core: SecondCore | None) -> np.ndarray:
     """The log's row for each minibatch that was reached."""
-    weights = sum(
-        parameter.values.size for parameter in (*update.actor_parameters, *update.critic_parameters)
-    )
-    work, n_batches, done = weights * int(update.bounds[1]), len(update.log), 0
+    work, n_batches, done = policy.work_for_a_row() * int(update.bounds[1]), len(update.log), 0
     update.patience = _SPINS + work  # One net may be much the larger.
     with cpu.denormals_as_zero():
         while done < n_batches and not update.log[done, STOPPED]:
@@ -50,25 +50,21 @@ def run_update(update: PpoUpdate, second_core: SecondCore | None) -> np.ndarray:
                 and (last - done) * work > _LEAST_WORK_FOR_A_THREAD
                 and second_core.is_worth_trying()
             ):
-                done = _on_two_threads(update, done, last)
+                done = _on_two_threads(policy, update, done, last)
                 second_core.note(done == last or bool(update.log[done, STOPPED]))
             else:
-                done = _take_steps(update, done, last, BOTH)
+                done = policy.take_steps(update, done, last, BOTH)
     return update.log[: done + 1]
 
 
-def _take_steps(update: PpoUpdate, first: int, last: int, share: int) -> int:
-    return kernel("ppo_update", 4)(update.address, first, last, share)
-
-
-def _on_two_threads(update: PpoUpdate, first: int, last: int) -> int:
+def _on_two_threads(policy: FusedPolicy, update: PpoUpdate, first: int, last: int) -> int:
     def train_critic() -> None:
         with cpu.denormals_as_zero():
-            _take_steps(update, first, last, CRITIC)
+            policy.take_steps(update, first, last, CRITIC)
 
     update.arrivals[:] = 0
     (thread := threading.Thread(target=train_critic, name="vecmask-critic")).start()
     try:
-        return _take_steps(update, first, last, ACTOR)
+        return policy.take_steps(update, first, last, ACTOR)
     finally:
         thread.join()

@@ -3,11 +3,20 @@
 from collections.abc import Iterator
 
 import numpy as np
+from gymnasium.spaces import flatdim
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from vecmask.algos.dqn.replay import Transitions
 from vecmask.algos.fused import eligibility
-from vecmask.algos.fused.parameters import FusedAdam, features_of, gradients_of, is_plain_mlp, layers_of
+from vecmask.algos.fused.parameters import (
+    FusedAdam,
+    features_of,
+    gradients_of,
+    is_plain_mlp,
+    joins,
+    layers_of,
+)
+from vecmask.errors import OutOfRangeError
 from vecmask.kernels.actor import CompiledActor
 from vecmask.kernels.arguments import BLOCK, CATEGORICAL, Distribution, DqnUpdate, Net
 from vecmask.kernels.library import kernel
@@ -15,8 +24,11 @@ from vecmask.kernels.library import kernel
 
 def unsupported_reasons(policy: DQNPolicy) -> Iterator[str]:
     yield from eligibility.unsupported_reasons(policy, policy.q_net)
-    if not all(is_plain_mlp(list(net.q_net)) for net in (policy.q_net, policy.q_net_target)):
+    mlps = [list(net.q_net) for net in (policy.q_net, policy.q_net_target)]
+    if not all(map(is_plain_mlp, mlps)):
         yield "the layers are not those of a plain MLP"
+    elif not all(joins(mlp, *map(flatdim, (policy.observation_space, policy.action_space))) for mlp in mlps):
+        yield "the layers' shapes do not fit together"
 
 
 class FusedQNetwork:
@@ -48,6 +60,8 @@ class FusedQNetwork:
         ):
             features.write(obs, inputs)
             features.check(inputs)
+        if batch.actions.astype(np.uint64).max() >= update.next_masks.shape[1]:
+            raise OutOfRangeError("the replay buffer holds an action that is outside the action space.")
         update.actions[:], update.rewards[:], update.discounts[:] = (
             batch.actions,
             batch.rewards,

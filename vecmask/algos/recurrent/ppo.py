@@ -38,7 +38,7 @@ class _RecurrentCollector(Collector):
     def _starts(self) -> torch.Tensor:
         return torch.as_tensor(self.model._last_episode_starts, dtype=torch.float32, device=self.model.device)
 
-    def values_of(self, obs: Obs, index: int | None = None) -> torch.Tensor:
+    def values_of(self, obs: Obs, index: int | None = None, masks: np.ndarray | None = None) -> torch.Tensor:
         policy, states, starts = self.model.policy, self._states.vf, self._starts()
         if index is not None:
             states, starts = tuple(state[:, [index]] for state in states), torch.zeros_like(starts[:1])

@@ -46,7 +46,7 @@ class PettingZooToGym(gym.Env):
 
     def _reader(self, agent: Any) -> MaskReader:
         if agent not in self._readers:
-            sources = Sources(partial(self._getter, agent), is_lenient=True)
+            sources = Sources(partial(self._getter, agent), is_lenient=True, is_an_agent=True)
             self._readers[agent] = MaskReader(self.agent_spaces[1][agent], self._options, sources)
         return self._readers[agent]
 

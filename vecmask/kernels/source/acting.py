@@ -39,11 +39,11 @@ def act(acting: Acting, seed: int, first_draw: int) -> int:
                 end, last = distribution.ends[dimension], first
                 while last < legal.size and legal[last] < end:
                     last += 1
-                place = _categorical(z[first:last], _uniform(seed, draw) if seed >= 0 else -1.0)
+                place = categorical(z[first:last], uniform(seed, draw) if seed >= 0 else -1.0)
                 acting.choices[row, dimension] = legal[first + place] - start if last > first else 0
                 first, start = last, end
             elif distribution.kind == BERNOULLI:
-                is_set = _uniform(seed, draw) < sigmoid(z[dimension]) if seed >= 0 else z[dimension] > 0
+                is_set = uniform(seed, draw) < sigmoid(z[dimension]) if seed >= 0 else z[dimension] > 0
                 acting.numbers[row, dimension] = is_set
             else:
                 noise = _normal(seed, draw) * exp(distribution.log_std[dimension]) if seed >= 0 else 0.0
@@ -75,17 +75,17 @@ def _hidden(acting: Acting, row: int) -> tuple[Floats, Floats]:
 
 
 @kernel
-def _categorical(z: Floats, uniform: float) -> int:
-    """A sample of softmax(z), by inverting its running sum. With `uniform` below 0, the argmax."""
+def categorical(z: Floats, luck: float) -> int:
+    """A sample of softmax(z), by inverting its running sum. With `luck` below 0, the argmax."""
     best = 0
     for i in range(z.size):
         best = i if z[i] > z[best] else best
-    if uniform < 0 or z.size < 2:
+    if luck < 0 or z.size < 2:
         return best
     top = z[best]
     for i in range(z.size):
         z[i] = exp(z[i] - top)
-    left = uniform * total(z)
+    left = luck * total(z)
     for i in range(z.size):
         left -= z[i]
         if left < 0 and z[i] > ZERO:
@@ -94,7 +94,7 @@ def _categorical(z: Floats, uniform: float) -> int:
 
 
 @kernel
-def _uniform(seed: int, draw: int) -> float:
+def uniform(seed: int, draw: int) -> float:
     """Between 0 and 1, and never either. It is SplitMix64, whose draws can be had in any order."""
     bits = np.uint64(seed) + np.uint64(draw + 1) * _GOLDEN
     bits = (bits ^ (bits >> np.uint64(30))) * _MIX_1
@@ -105,4 +105,4 @@ def _uniform(seed: int, draw: int) -> float:
 @kernel
 def _normal(seed: int, draw: int) -> float:
     """Box and Muller's transform of two draws."""
-    return math.sqrt(-2 * math.log(_uniform(seed, draw))) * math.cos(2 * math.pi * _uniform(seed, draw + 1))
+    return math.sqrt(-2 * math.log(uniform(seed, draw))) * math.cos(2 * math.pi * uniform(seed, draw + 1))

@@ -1,4 +1,4 @@
-"""Run as a program, this writes the kernels to stdout as one object file for this processor."""
+"""Run as a program, this writes one library of kernels to stdout as one object file for this processor."""
 
 import inspect
 import sys
@@ -10,17 +10,19 @@ import numba
 from llvmlite import binding as llvm
 from numba.core.codegen import JITCodeLibrary, JITCPUCodegen
 
-from vecmask.kernels.library import target_machine
-from vecmask.kernels.source import acting, dqn, gae, ppo
+from vecmask.kernels.library import MLP, SETS, target_machine
+from vecmask.kernels.source import acting, dqn, gae, ppo, set_ppo
 from vecmask.kernels.source.jit import OPTIONS, numba_type
 
-ENTRY_POINTS: tuple[Callable[..., int], ...] = (
-    acting.act,
-    dqn.dqn_update,
-    gae.estimate_advantages,
-    ppo.evaluate_rollout,
-    ppo.ppo_update,
-)
+ENTRY_POINTS: dict[str, tuple[Callable[..., int], ...]] = {
+    MLP: (acting.act, dqn.dqn_update, gae.estimate_advantages, ppo.evaluate_rollout, ppo.ppo_update),
+    SETS: (
+        set_ppo.act_on_items,
+        gae.estimate_advantages,
+        set_ppo.evaluate_items,
+        set_ppo.ppo_update_on_items,
+    ),
+}
 
 _C_MATHS = ("sqrt", "exp", "log", "cos", "pow", "copysign")
 _NO_COUNTING = "define void @NRT_incref(ptr) { ret void }  define void @NRT_decref(ptr) { ret void }"
@@ -45,13 +47,13 @@ def _any_address(library: Any, name: str) -> int:
     return 1
 
 
-def object_code() -> bytes:
+def object_code(library: str) -> bytes:
     # numba would optimise each kernel and make it ready to run, and again with each of its callers.
     # None runs in this process, and doing it once, below, takes half the time.
     skipped = ("_optimize_functions", "_optimize_final_module", "_finalize_specific")
     stand_ins: dict[str, Any] = dict.fromkeys(skipped, _nothing) | {"get_pointer_to_function": _any_address}
     with patch.multiple(JITCodeLibrary, **stand_ins), patch.object(JITCPUCodegen, "set_env", _nothing):
-        module, *others = map(_module_of, ENTRY_POINTS)
+        module, *others = map(_module_of, ENTRY_POINTS[library])
     for other in (*others, llvm.parse_assembly(_NO_COUNTING)):
         module.link_in(other)
     for symbol in (*module.functions, *module.global_variables):
@@ -67,4 +69,4 @@ def object_code() -> bytes:
 
 
 if __name__ == "__main__":
-    sys.stdout.buffer.write(object_code())
+    sys.stdout.buffer.write(object_code(sys.argv[1]))

@@ -66,6 +66,13 @@ def matrix(context: Any, builder: Any, room: Any, n_rows: Any, n_columns: Any) -
     return array_at(context, builder, _MATRIX, data, [n_rows, n_columns])
 
 
+@_instruction(_FLOATS, _MATRIX)
+def flat(context: Any, builder: Any, array: Any) -> Any:
+    """A matrix's rows, end to end."""
+    view = context.make_array(_MATRIX)(context, builder, array)
+    return array_at(context, builder, _FLOATS, view.data, [view.nitems])
+
+
 def _splat(context: Any, builder: Any, value: Any) -> Any:
     one = builder.insert_element(_VECTOR(ir.Undefined), value, _INT(0))
     return _shuffle(builder, one, one, [0] * LANES)

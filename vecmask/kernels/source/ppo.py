@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from vecmask.kernels import arguments as column
-from vecmask.kernels.arguments import ACTOR, BLOCK, BOTH, CRITIC, ActorCritic, PpoUpdate, Rollout
+from vecmask.kernels import arguments as column  # For the log's columns. `statistics` has rows of like names.
+from vecmask.kernels.arguments import ACTOR, BLOCK, BOTH, CRITIC, ActorCritic, Net, PpoUpdate, Rollout
 from vecmask.kernels.source import adam
-from vecmask.kernels.source.arrays import ONE, copy
+from vecmask.kernels.source.arrays import ONE, ZERO, copy, fill
 from vecmask.kernels.source.distributions import D_LOG_PROB, ENTROPY, LOG_PROB, evaluate_actions
 from vecmask.kernels.source.intrinsics import atomic_load, compare_and_swap, matrix
 from vecmask.kernels.source.jit import kernel
@@ -17,7 +17,7 @@ from vecmask.kernels.structs import Floats, Ints, Matrix
 _NOBODY, _WAITING, _MET, _LEFT = range(4)
 
 
-def ppo_update(ppo: PpoUpdate, first: int, last: int, share: int) -> int:
+def ppo_update(ppo: PpoUpdate, policy: ActorCritic, first: int, last: int, share: int) -> int:
     """Take a step on each minibatch from `first` up to `last`, and return the first that got none.
 
     The actor and the critic meet only in the gradient's norm. So two threads can each run this for their
@@ -26,15 +26,14 @@ def ppo_update(ppo: PpoUpdate, first: int, last: int, share: int) -> int:
     for batch in range(first, last):
         rows, log = ppo.order[ppo.bounds[batch] : ppo.bounds[batch + 1]], ppo.log[batch]
         if share & ACTOR:
-            _policy_gradient(ppo, rows, log)
+            _policy_gradient(ppo, policy, rows, log)
         if share & CRITIC:
-            _value_gradient(ppo, rows, log)
-        if share != BOTH and not _meet(ppo, batch):
+            _value_gradient(ppo, policy.critic, rows, log)
+        if share != BOTH and not meet(ppo, batch):
             return batch
 
         norm = math.sqrt(float(log[column.ACTOR_SQUARES]) + log[column.CRITIC_SQUARES])
-        if log[column.APPROX_KL] > 1.5 * ppo.target_kl or not math.isfinite(norm):
-            log[column.STOPPED] = 1
+        if not may_step(ppo, log, norm):
             return batch
         if share & ACTOR:
             adam.step(ppo.adam, ppo.actor_parameters, norm)
@@ -44,29 +43,58 @@ def ppo_update(ppo: PpoUpdate, first: int, last: int, share: int) -> int:
 
 
 @kernel
-def _policy_gradient(ppo: PpoUpdate, minibatch: Ints, log: Floats) -> None:
-    """Of -mean(min(r A, clip(r, 1 - e, 1 + e) A)) - ent_coef mean(H), where r = p / p_old."""
-    policy, rollout, size = ppo.policy, ppo.rollout, minibatch.size
+def policy_loss(
+    ppo: PpoUpdate, row: int, log_prob: np.float32, mean: float, std: float, size: int, log: Floats
+) -> float:
+    """Log a row's part of -mean(min(r A, clip(r, 1 - e, 1 + e) A)), r = p / p_old. Returns d / d log p."""
+    advantage, log_ratio = (ppo.advantages[row] - mean) / std, float(log_prob - ppo.rollout.log_probs[row])
+    ratio = math.exp(log_ratio)
+    # Whatever the sign of A, the surrogate is min(r A, A + e |A|). Past that ceiling it is flat.
+    surrogate, ceiling = ratio * advantage, advantage + ppo.clip_range * abs(advantage)
+    log[column.POLICY_LOSS] -= (ceiling if surrogate > ceiling else surrogate) / size
+    log[column.APPROX_KL] += (ratio - 1 - log_ratio) / size  # Schulman's estimator.
+    log[column.CLIP_FRACTION] += (abs(ratio - 1) > ppo.clip_range) / size
+    return 0.0 if surrogate > ceiling else -surrogate / size
+
+
+@kernel
+def value_loss(ppo: PpoUpdate, row: int, value: np.float32, size: int, log: Floats) -> float:
+    """Log a row's part of mean((V - R)^2), with V kept within clip_range_vf of its old value.
+
+    Returns vf_coef d / dV.
+    """
+    old = ppo.rollout.values[row]
+    is_clipped = abs(float(value) - old) > ppo.clip_range_vf
+    error = (
+        old + math.copysign(ppo.clip_range_vf, value - old) if is_clipped else float(value)
+    ) - ppo.returns[row]
+    log[column.VALUE_LOSS] += error * error / size
+    return 0.0 if is_clipped else 2 * ppo.vf_coef * error / size
+
+
+@kernel
+def may_step(ppo: PpoUpdate, log: Floats, norm: float) -> bool:
+    log[column.STOPPED] = log[column.APPROX_KL] > 1.5 * ppo.target_kl or not math.isfinite(norm)
+    return log[column.STOPPED] == 0
+
+
+@kernel
+def _policy_gradient(ppo: PpoUpdate, policy: ActorCritic, minibatch: Ints, log: Floats) -> None:
+    """Of the policy's loss - ent_coef mean(H)."""
+    rollout, size, sums = ppo.rollout, minibatch.size, policy.actor.sums
     statistics, d_entropy = policy.statistics, np.float32(-ppo.ent_coef / size)
-    mean, std = _mean_and_std(ppo.advantages, minibatch) if ppo.normalize_advantage else (0.0, 1.0)
-    surrogates = entropies = kl = clipped = 0.0
+    mean, std = advantage_scale(ppo, minibatch)
     adam.zero_gradients(ppo.actor_parameters)
+    fill(sums, ZERO)
 
     for start in range(0, size, BLOCK):
         rows = minibatch[start : start + BLOCK]
         wanted, d_z, scores = _evaluate_block(policy, rollout, rows)
-
         for j in range(rows.size):
-            advantage = (ppo.advantages[rows[j]] - mean) / std
-            log_ratio = float(statistics[LOG_PROB, j] - rollout.log_probs[rows[j]])
-            ratio = math.exp(log_ratio)
-            # Whatever the sign of A, the surrogate is min(r A, A + e |A|). Past that ceiling it is flat.
-            surrogate, ceiling = ratio * advantage, advantage + ppo.clip_range * abs(advantage)
-            statistics[D_LOG_PROB, j] = 0.0 if surrogate > ceiling else -surrogate / size
-            surrogates += ceiling if surrogate > ceiling else surrogate
-            entropies += statistics[ENTROPY, j]
-            kl += ratio - 1 - log_ratio  # Schulman's estimator.
-            clipped += abs(ratio - 1) > ppo.clip_range
+            statistics[D_LOG_PROB, j] = policy_loss(
+                ppo, rows[j], statistics[LOG_PROB, j], mean, std, size, sums
+            )
+            sums[column.ENTROPY] += statistics[ENTROPY, j] / size
 
         # The chain rule, from the log-probability and the entropy to the net's output.
         d_log_prob = statistics[D_LOG_PROB]
@@ -80,33 +108,25 @@ def _policy_gradient(ppo: PpoUpdate, minibatch: Ints, log: Floats) -> None:
                 policy.d_log_std[i] += d_log_prob[j] * (scores[i, j] ** 2 * variance - ONE) + d_entropy
         backward(policy.actor, rollout.inputs, rows, wanted, d_z)
 
-    log[column.POLICY_LOSS], log[column.ENTROPY] = -surrogates / size, entropies / size
-    log[column.APPROX_KL], log[column.CLIP_FRACTION] = kl / size, clipped / size
+    copy(sums[: column.ACTOR_SQUARES], log)
     log[column.ACTOR_SQUARES] = adam.squared_norm(ppo.actor_parameters)
 
 
 @kernel
-def _value_gradient(ppo: PpoUpdate, minibatch: Ints, log: Floats) -> None:
-    """Of vf_coef mean((V - R)^2), with V kept within clip_range_vf of its old value, and flat beyond."""
-    critic, rollout, size, squares = ppo.policy.critic, ppo.rollout, minibatch.size, 0.0
+def _value_gradient(ppo: PpoUpdate, critic: Net, minibatch: Ints, log: Floats) -> None:
+    inputs, size, sums = ppo.rollout.inputs, minibatch.size, critic.sums
     adam.zero_gradients(ppo.critic_parameters)
+    fill(sums, ZERO)
 
     for start in range(0, size, BLOCK):
         rows, only = minibatch[start : start + BLOCK], critic.counting[:1]
-        values = d_values = forward(critic, rollout.inputs, rows, only)
+        values = d_values = forward(critic, inputs, rows, only)
         for j in range(rows.size):
-            value, old = float(values[0, j]), rollout.values[rows[j]]
-            is_clipped = abs(value - old) > ppo.clip_range_vf
-            kept = old + math.copysign(ppo.clip_range_vf, value - old) if is_clipped else value
-            error = kept - ppo.returns[rows[j]]
-            d_values[0, j] = 0.0 if is_clipped else 2 * ppo.vf_coef * error / size
-            squares += error * error
-        backward(critic, rollout.inputs, rows, only, d_values)
+            d_values[0, j] = value_loss(ppo, rows[j], values[0, j], size, sums)
+        backward(critic, inputs, rows, only, d_values)
 
-    log[column.VALUE_LOSS], log[column.CRITIC_SQUARES] = (
-        squares / size,
-        adam.squared_norm(ppo.critic_parameters),
-    )
+    log[column.VALUE_LOSS] = sums[column.VALUE_LOSS]
+    log[column.CRITIC_SQUARES] = adam.squared_norm(ppo.critic_parameters)
 
 
 @kernel
@@ -121,10 +141,11 @@ def _evaluate_block(policy: ActorCritic, rollout: Rollout, rows: Ints) -> tuple[
 
 
 @kernel
-def _mean_and_std(advantages: Floats, rows: Ints) -> tuple[float, float]:
-    """What normalises a minibatch's advantages. One row has no std, and stays as it is."""
-    if rows.size == 1:
+def advantage_scale(ppo: PpoUpdate, rows: Ints) -> tuple[float, float]:
+    """The mean and std that normalise a minibatch's advantages. One row has no std, and stays as it is."""
+    if rows.size == 1 or not ppo.normalize_advantage:
         return 0.0, 1.0
+    advantages = ppo.advantages
     mean = squares = 0.0
     for row in rows:
         mean += advantages[row]
@@ -135,15 +156,15 @@ def _mean_and_std(advantages: Floats, rows: Ints) -> tuple[float, float]:
 
 
 @kernel
-def _meet(ppo: PpoUpdate, batch: int) -> bool:
+def meet(ppo: PpoUpdate, meeting: int) -> bool:
     """Wait for the other thread. If it has lost its core and is late, both get False."""
-    found = compare_and_swap(ppo.arrivals, batch, _NOBODY, _WAITING)
+    found = compare_and_swap(ppo.arrivals, meeting, _NOBODY, _WAITING)
     if found != _NOBODY:
-        return compare_and_swap(ppo.arrivals, batch, _WAITING, _MET) == _WAITING
+        return compare_and_swap(ppo.arrivals, meeting, _WAITING, _MET) == _WAITING
     for _ in range(ppo.patience):
-        if atomic_load(ppo.arrivals, batch) == _MET:
+        if atomic_load(ppo.arrivals, meeting) == _MET:
             return True
-    return compare_and_swap(ppo.arrivals, batch, _WAITING, _LEFT) == _MET
+    return compare_and_swap(ppo.arrivals, meeting, _WAITING, _LEFT) == _MET
 
 
 def evaluate_rollout(policy: ActorCritic, rollout: Rollout) -> int:

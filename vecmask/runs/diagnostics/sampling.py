@@ -106,7 +106,10 @@ def _of_masks(masks: np.ndarray | None, space: spaces.Space) -> dict[str, float]
     layout = MaskLayout(space)
     if masks is None:
         return {"legal_entropy": float(np.log(layout.sizes).sum())}
-    choices = np.add.reduceat(masks, [low for low, _ in layout.spans], axis=1, dtype=np.int32)
+    if layout.n_reals:  # Their entropy has no upper bound.
+        return {"legal_share": np.count_nonzero(masks) / masks.size}
+    firsts = [low for low, _ in layout.spans] if masks.shape[1] == layout.width else [0]  # Else a table.
+    choices = np.add.reduceat(masks, firsts, axis=1, dtype=np.int32)
     return {
         "legal_entropy": float(np.log(np.maximum(choices, 1)).sum(1).mean()),
         "legal_share": np.count_nonzero(masks) / masks.size,
@@ -140,7 +143,12 @@ def _parts(obs: nested.Obs, model: BaseAlgorithm, n_frames: int) -> Iterator[tup
         if is_normalized and hasattr(model, "rollout_buffer"):
             values = values.round(1)  # Running statistics make a constant drift a little.
         is_divided = is_image and model.policy.normalize_images
-        is_scaled = is_normalized or is_divided or not isinstance(space, spaces.Box)
+        is_scaled = (
+            is_normalized
+            or is_divided
+            or getattr(model.policy, "scale_features", False)
+            or not isinstance(space, spaces.Box)
+        )
         if values.size:
             yield "observation" + "".join(f"[{key!r}]" for key in path), values, is_scaled
 

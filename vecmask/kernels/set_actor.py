@@ -1,0 +1,94 @@
+"""A `SetPolicy` that picks actions, in the trainer or in a worker, for any number of items."""
+
+import math
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from vecmask.errors import DivergedError
+from vecmask.items import ItemTable, shapes_in
+from vecmask.kernels.arguments import ACTED
+from vecmask.kernels.features import Features
+from vecmask.kernels.library import SETS, kernel
+from vecmask.kernels.set_arguments import Items, Scale, SetActing, SetNet
+from vecmask.masks.dependent import Masks, as_tables
+from vecmask.nested import Obs, parts
+
+
+class ItemFeatures:
+    """Observations as the kernels' `Items`."""
+
+    def __init__(self, table: ItemTable, pool_illegal: bool) -> None:
+        self.table, self._pool_illegal = table, pool_illegal
+        self._context, self.as_batch = Features(spaces.Dict(list(table.context.items()))), table.as_batch
+
+    def count(self, obs: Obs) -> int:
+        return len(parts(obs)[next(iter(self.table.items))])
+
+    def room(self, n_rows: int, n_items: int) -> Items:
+        masks = np.empty((n_rows, n_items + self.table.extra_actions), bool)
+        return Items(
+            table=np.empty((n_rows, n_items * self.table.n_features), np.float32),
+            indices=np.empty((n_rows, len(self.table.indices)), np.int64),
+            context=self._context.room(n_rows),
+            masks=masks,
+            present=masks.copy() if self._pool_illegal else masks,
+        )
+
+    def write(self, obs: Obs, masks: Masks | None, grid: tuple[int, ...], items: Items) -> None:
+        table, n_items = self.table, math.prod(grid)
+        rows = items.table.reshape(len(items.table), n_items, -1)
+        rows[...] = table.rows(obs)
+        for column, index in enumerate(table.pointed_at(obs)):
+            items.indices[:, column] = index
+        self._context.write(obs, items.context)
+        self._context.check(items.context)
+        if masks is None or self._pool_illegal:
+            items.present[:, :n_items], items.present[:, n_items:] = (
+                np.isfinite(rows).all(2) & rows.any(2),
+                True,
+            )
+        if masks is not None and table.n_dimensions > 1:
+            masks = as_tables(masks, grid)
+        items.masks[...] = items.present if masks is None else np.reshape(masks, items.masks.shape)  # type: ignore[arg-type]
+        if self._pool_illegal:
+            items.present[...] |= items.masks
+
+
+class CompiledSetActor:
+    """As `CompiledActor`: it reads the layers' own memory, and a pickle is a copy."""
+
+    def __init__(
+        self, features: ItemFeatures, layers: Mapping[str, Any], scales: Mapping[str, Scale]
+    ) -> None:
+        self.features, self.layers, self.scales = features, layers, scales
+        self._rooms: dict[tuple[int, ...], SetActing] = {}
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.features, self.layers, self.scales)
+
+    def __call__(self, obs: Obs, masks: Masks | None, seed: int, first_draw: int = 0) -> np.ndarray:
+        features, grid = self.features, self.features.table.grid(shapes_in(obs))
+        with self._lock:
+            if (size := (features.count(obs), *grid)) not in self._rooms:
+                items = features.room(size[0], math.prod(grid))
+                net = SetNet.of(self.layers, self.scales, items.masks.shape[1])
+                self._rooms = {size: SetActing(net=net, items=items, choices=np.zeros(size[0], np.int64))}
+            acting = self._rooms[size]
+            features.write(obs, masks, grid, acting.items)
+            if kernel("act_on_items", 3, SETS)(acting.address, seed, first_draw) != ACTED:
+                raise DivergedError(f"the policy's output is NaN or infinite: {_cause(acting.items)}.")
+            if features.table.n_dimensions > 1:
+                return np.stack(np.unravel_index(acting.choices, grid), 1)
+            return acting.choices.copy()
+
+
+def _cause(items: Items) -> str:
+    if not np.isfinite(items.context.numbers).all():
+        return "so is a part of the observation's context"
+    is_sound = np.isfinite(items.table).all()
+    return "its weights are too large" if is_sound else "so is the row of an item that is legal or pointed at"

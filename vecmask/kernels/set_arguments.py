@@ -1,0 +1,137 @@
+"""What the kernels of a `SetPolicy` take. Here a matrix has a row for each item or observation, padded."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from vecmask.kernels.arguments import BLOCK, Inputs, Layer, padded
+from vecmask.kernels.structs import FlagMatrix, Floats, IntMatrix, Ints, Matrix, Struct, scratch
+
+CLIP = 10.0
+"""The bound of a scaled feature."""
+
+ITEM_BLOCK = 256
+"""The items that pass through the net together, unless one observation has more."""
+
+
+def _room(n_rows: int, width: int) -> Matrix:
+    return scratch(n_rows * padded(width)).reshape(n_rows, padded(width))
+
+
+class Dense(Struct):
+    """A layer, with padded copies of its weights and room for one block. Its `bias` may be empty."""
+
+    layer: Layer
+    weights: Matrix
+    transposed: Matrix
+    outputs: Matrix
+    slopes: Floats
+    d_inputs: Matrix
+    d_outputs: Matrix
+    products: Matrix
+    d_weights: Matrix
+    d_bias: Floats
+
+    @classmethod
+    def of(cls, layer: Layer, n_rows: int, n_inputs: int = 0) -> "Dense":
+        """`n_inputs` is the width of its input, if that has more columns than it takes."""
+        n_out, n_in = layer.weights.shape
+        return cls(
+            layer=layer,
+            weights=_room(n_out, n_in),
+            transposed=_room(n_in, n_out),
+            outputs=_room(n_rows, n_out),
+            slopes=scratch(n_rows * padded(n_out)),
+            d_inputs=_room(n_rows, n_in),
+            d_outputs=_room(n_rows, n_out),
+            products=_room(padded(n_out), max(n_in, n_inputs)),
+            d_weights=scratch(n_out * n_in).reshape(n_out, n_in),
+            d_bias=scratch(layer.bias.size),
+        )
+
+
+class Scale(Struct):
+    mean: Floats
+    scale: Floats
+
+
+class Items(Struct):
+    """A row for each observation. `table` has its items' features end to end, and `present` those to pool."""
+
+    table: Matrix
+    indices: IntMatrix
+    context: Inputs
+    masks: FlagMatrix
+    present: FlagMatrix
+
+
+class SetNet(Struct):
+    """The layers have the names that they have in the policy, and `layers` lists them all.
+
+    In a block, observation j has the items from `ends[j]` up to `ends[j + 1]`, and `places` says which.
+    """
+
+    item_scale: Scale
+    context_scale: Scale
+    item_in: Dense
+    context_in: Dense
+    encoder: list[Dense]
+    score_in: Dense
+    pool_in: Dense
+    action_net: Dense
+    summary_in: Dense
+    value_net: Dense
+    extra_net: list[Dense]
+    layers: list[Dense]
+    own: Matrix
+    shared: Matrix
+    pooled: Matrix
+    ties: Floats
+    ends: Ints
+    places: Ints
+    rows: Ints
+    actions: Ints
+    logits: Floats
+    d_logits: Floats
+
+    @classmethod
+    def of(cls, layers: Mapping[str, Any], scales: Mapping[str, Scale], n_actions: int) -> "SetNet":
+        """`layers` has a `Layer`, or a list of those, under each name."""
+        n_items, n_pooled = max(ITEM_BLOCK, n_actions), layers["summary_in"].weights.shape[1]
+        own: dict[str, Any] = {}
+        statistics: dict[str, Any] = dict(scales)
+        for name, given in layers.items():
+            n_rows = n_items if name in ("item_in", "encoder", "score_in", "action_net") else BLOCK
+            if isinstance(given, list):
+                own[name] = [Dense.of(layer, n_rows) for layer in given]
+            else:
+                own[name] = Dense.of(given, n_rows, n_pooled * (name == "pool_in"))
+        return cls(
+            **own | statistics,
+            layers=[dense for one in own.values() for dense in (one if isinstance(one, list) else [one])],
+            own=_room(n_items, layers["item_in"].weights.shape[1]),
+            shared=_room(BLOCK, layers["context_in"].weights.shape[1]),
+            pooled=_room(BLOCK, n_pooled),
+            ties=scratch(n_pooled),
+            ends=np.zeros(BLOCK + 1, np.int64),
+            places=np.zeros(n_items + n_actions, np.int64),
+            rows=np.zeros(BLOCK, np.int64),
+            actions=np.zeros(n_actions, np.int64),
+            logits=scratch(n_actions),
+            d_logits=scratch(n_actions),
+        )
+
+
+class SetActing(Struct):
+    net: SetNet
+    items: Items
+    choices: Ints
+
+
+class SetTraining(Struct):
+    """Each of the two nets takes half of a minibatch, on the same weights. `sums` has their logs' rows."""
+
+    halves: list[SetNet]
+    items: Items
+    sums: Matrix

@@ -1,0 +1,95 @@
+"""Read a mask over whole combinations: a table of shape `nvec`, or a list of the legal ones."""
+
+import math
+from collections.abc import Mapping, Set
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from vecmask.masks.faults import InvalidMask
+from vecmask.masks.layout import MOST_COMBINATIONS, MaskLayout
+
+_SAY_WHICH = "Say which: set action_mask_format to"
+
+
+def _array(value: Any) -> np.ndarray | None:
+    """None unless it is numbers in rows of one length."""
+    try:
+        array = np.asarray(
+            sorted(value) if isinstance(value, Set) else value.cpu() if hasattr(value, "cpu") else value
+        )
+    except (ValueError, TypeError):
+        return None
+    return array if array.dtype.kind in "biuf" else None
+
+
+def _are_flags(array: np.ndarray) -> bool:
+    return array.dtype == bool or bool((array == array.astype(bool)).all())
+
+
+def joint_format(value: Any, layout: MaskLayout, is_named_mask: bool) -> str | None:
+    """The name of its format, or None if it is neither. A value that has two readings is InvalidMask."""
+    sizes, count, array = tuple(layout.sizes), len(layout.sizes), _array(value)
+    if count == 1 or array is None or isinstance(layout.space, spaces.MultiBinary):
+        return None
+    is_table = array.shape in (sizes, (1, *sizes)) and _are_flags(array)
+    is_list = array.ndim == 2 and array.shape[1] == count and array.dtype != bool
+    if is_table and sizes == (count, max(sizes)):
+        if type(value) is tuple and len(set(sizes)) == 1:
+            return None  # Gymnasium's own way to write one mask for each dimension.
+        what = "one reading: this could be a table of combinations, or a row for each dimension"
+        raise InvalidMask(value, what, f"{_SAY_WHICH} table or flags.")
+    if is_table and is_list and not is_named_mask and len(np.unique(array, axis=0)) == len(array):
+        what = "one reading: this could be a table of flags, or a list of the legal combinations"
+        raise InvalidMask(value, what, f"{_SAY_WHICH} table or combinations.")
+    if is_table:
+        return "table"
+    if is_list and (len(array) != count or isinstance(value, Set)):
+        return "combinations"
+    if is_list and (
+        array.max() > 1 or (type(value) is list and type(value[0]) is tuple and not is_named_mask)
+    ):
+        what = "one reading: these could be the legal combinations, or the legal values of each dimension"
+        raise InvalidMask(value, what, f"{_SAY_WHICH} combinations or indices.")
+    return None
+
+
+def decode_table(value: Any, layout: MaskLayout) -> bytes:
+    """A flag for each combination, flat or with an axis for each dimension."""
+    sizes, array = tuple(layout.sizes), _array(value)
+    if array is None or array.shape not in (sizes, (1, *sizes), (math.prod(sizes),)) or not _are_flags(array):
+        expected = f"a table of flags of shape {sizes} for {layout.space}"
+        raise InvalidMask(value, expected, "Give it an axis for each dimension, in the action's order.")
+    return array.astype(bool).tobytes()
+
+
+def combinations_in(value: Any, layout: MaskLayout) -> np.ndarray:
+    """A row for each, counting from 0. They may be the actions of a Dict or a Tuple themselves."""
+    items = value if isinstance(value, np.ndarray) or not hasattr(value, "__iter__") else list(value)
+    if (array := _array(items)) is None and isinstance(items, list) and layout.parts:
+        try:
+            array = layout.choices(items) + layout.starts if isinstance(items[0], Mapping | tuple) else None
+        except (LookupError, TypeError, ValueError):
+            array = None
+    if array is not None and not array.size:
+        return np.zeros((0, len(layout.sizes)), int)
+    if array is not None and array.dtype != bool and array.shape[1:] == (len(layout.sizes),):
+        choices = array - np.array(layout.starts)
+        if ((choices >= 0) & (choices < layout.sizes) & (choices % 1 == 0)).all():
+            return choices.astype(int)
+    expected = f"a list of legal actions of {layout.space}, each with a value for every dimension"
+    raise InvalidMask(value, expected, "Fix the env, or name another source with action_mask.")
+
+
+def decode_combinations(value: Any, layout: MaskLayout) -> bytes:
+    """As their table."""
+    choices, table = combinations_in(value, layout), np.zeros(layout.sizes, bool)
+    table[tuple(choices.T)] = True
+    return table.tobytes()
+
+
+def check_size(value: Any, layout: MaskLayout) -> None:
+    if not layout.has_table:
+        expected = f"a mask over at most {MOST_COMBINATIONS:,} combinations, and {layout.space} has more"
+        raise InvalidMask(value, expected, "Give each single env a method next_action_mask(chosen).")

@@ -1,0 +1,260 @@
+"""`SetPolicy`: one small net for all the items that an action can pick.
+
+`kernels/source/sets.py` has the same net, compiled.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.preprocessing import get_flattened_obs_dim, preprocess_obs
+from stable_baselines3.common.type_aliases import Schedule
+from stable_baselines3.common.utils import obs_as_tensor
+from torch import Tensor, nn
+
+from vecmask.errors import ConfigError, Problem
+from vecmask.items import ItemTable, shapes_in
+from vecmask.masks.dependent import as_tables
+from vecmask.nested import Obs, map_leaves, parts
+from vecmask.policies.masking import ILLEGAL_LOGIT, ItemDistribution
+from vecmask.policies.scaling import RunningScale
+
+_HEADS = 4
+
+
+class _Inputs(NamedTuple):
+    """As the observation has them. `legal` has the extra actions too, and `present` the items to pool."""
+
+    items: Tensor
+    context: Tensor
+    legal: Tensor
+    present: Tensor
+
+
+class SetPolicy(MaskableActorCriticPolicy):
+    """A Deep Set (Zaheer et al., 2017, https://arxiv.org/abs/1703.06114) over the items that actions pick.
+
+    One net encodes each item with the context. The mean and the maximum over the legal items go into each
+    item's logit, and into the value. So the items' order and their number change no weight, and an illegal
+    item's row may hold anything, NaN too.
+
+    :param net_arch: the widths of the layers that encode an item
+    :param activation_fn: a module's class
+    :param item_keys: the parts of a Dict with a row for each item; by default, all whose leading axes fit.
+        Of a `(jobs, machines)` grid, a part may have one axis alone: `{"jobs": 0, "pairs": None}`.
+    :param index_keys: the parts that are an item's index, such as the current city; "tour.0" for one entry
+    :param context_keys: the parts that all items share; by default, the rest
+    :param extra_actions: how many actions, after those of the items, are no items: wait, pass
+    :param pool_illegal: pool over illegal items too. Padding must then be all 0, or have a NaN.
+    :param attention_layers: of self-attention between the items. With any, the policy runs in torch.
+    :param scale_features: by their running mean and deviation, which all the items share
+
+    Example::
+
+        venv = vecmask.EnvPoolVecEnv("Knapsack-v1", n_envs=8, seed=0)
+        model = vecmask.MaskablePPO(vecmask.SetPolicy, venv, n_steps=32).learn(256)
+        print(model.policy.table.describe(venv.observation_space))
+    """
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        lr_schedule: Schedule,
+        net_arch: Sequence[int] = (32, 32),
+        activation_fn: type[nn.Module] = nn.ReLU,
+        item_keys: Sequence[str] | Mapping[str, int | None] | None = None,
+        index_keys: Sequence[str] | Mapping[str, int] = (),
+        context_keys: Sequence[str] | None = None,
+        extra_actions: int = 0,
+        pool_illegal: bool = False,
+        attention_layers: int = 0,
+        scale_features: bool = True,
+        optimizer_class: type[torch.optim.Optimizer] = torch.optim.Adam,
+        optimizer_kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        self._arguments = {
+            name: value for name, value in locals().items() if name not in ("self", "__class__")
+        }
+        if not net_arch or isinstance(net_arch, Mapping) or (attention_layers and net_arch[-1] % _HEADS):
+            what = (
+                f"SetPolicy cannot take the net_arch {net_arch}: its actor and its critic share one encoder."
+            )
+            fix = (
+                f"Give a list of widths, such as [32, 32]. For attention, the last is a multiple of {_HEADS}."
+            )
+            raise ConfigError(Problem("policy_kwargs", what, fix))
+        if optimizer_kwargs is None:
+            optimizer_kwargs = {"eps": 1e-5} if optimizer_class is torch.optim.Adam else {}
+        # Not the base's own constructor, which would build a feature extractor and an MLP.
+        options: dict[str, Any] = {"optimizer_class": optimizer_class, "optimizer_kwargs": optimizer_kwargs}
+        BasePolicy.__init__(self, observation_space, action_space, normalize_images=False, **options)
+        self.table = ItemTable.find(
+            observation_space, action_space, item_keys, index_keys, context_keys, extra_actions
+        )
+        self.net_arch, self.activation = list(net_arch), activation_fn()
+        self.pool_illegal, self.scale_features = pool_illegal, scale_features
+        self._build_layers(attention_layers)
+        self.built_shapes = [weights.shape for weights in self.parameters()]
+        self.optimizer = optimizer_class(self.parameters(), lr=lr_schedule(1), **optimizer_kwargs)  # type: ignore[call-arg]
+
+    def _build_layers(self, attention_layers: int) -> None:
+        table, widths = self.table, cast(list[int], self.net_arch)
+        n_context, width = sum(map(get_flattened_obs_dim, table.context.values())), widths[-1]
+        per_index = (table.n_features + 1) * len(table.indices)
+        shared = 1 + n_context + per_index
+        self.item_scale, self.context_scale = RunningScale(table.n_features), RunningScale(n_context)
+        self.item_in = nn.Linear(table.n_features + 1 + per_index, widths[0], bias=False)
+        self.context_in = nn.Linear(shared, widths[0])
+        self.encoder = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(widths))
+        self.score_in, self.pool_in = (
+            nn.Linear(width, width, bias=False),
+            nn.Linear(2 * width + shared, width),
+        )
+        self.summary_in = nn.Linear(2 * width + shared + 1, 2 * width)
+        self.action_net, self.value_net = nn.Linear(width, 1), nn.Linear(2 * width, 1)
+        self.extra_net = nn.Linear(2 * width, table.extra_actions) if table.extra_actions else None
+        self.apply(partial(self.init_weights, gain=1))
+        for layer in filter(None, (self.action_net, self.extra_net)):
+            self.init_weights(layer, gain=0.01)
+        self.attention = nn.ModuleList(_Attention(width) for _ in range(attention_layers))
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        own = {"observation_space": self.observation_space, "action_space": self.action_space}
+        return self._arguments | self.table.as_arguments() | own | {"lr_schedule": self._dummy_schedule}
+
+    # The net
+
+    def logits_and_values(self, obs: Obs, action_masks: Any = None) -> tuple[Tensor, Tensor, Tensor]:
+        """A logit for each item and extra action, which of those are legal, and the values."""
+        items, context, legal, present = self._inputs(obs, action_masks)
+        items, count, present = self.item_scale(items), items.shape[1], present[..., None]
+        own, shared = (
+            [items, legal[:, :count, None]],
+            [torch.ones_like(items[:, 0, :1]), self.context_scale(context)],
+        )
+        for index in self.table.pointed_at(obs):
+            is_it = (torch.arange(count, device=index.device) == index[:, None])[..., None]
+            its, has_one = items.where(is_it, 0).sum(1), is_it.any(1)
+            own += [(items - its[:, None]) * has_one[:, None], is_it]
+            shared += [its, has_one]
+        x, c = _joined(own).where(present, 0), _joined(shared)
+
+        h = self.activation(self.item_in(x) + self.context_in(c)[:, None])
+        for layer in self.encoder:
+            h = self.activation(layer(h))
+        for block in self.attention:
+            h = block(h, present)
+        n_present = present.sum(1)
+        mean = h.where(present, 0).sum(1) / n_present.clamp(min=1)
+        pooled = _joined([mean, h.where(present, -torch.inf).amax(1).where(n_present > 0, 0), c])
+
+        logits = self.action_net(self.activation(self.score_in(h) + self.pool_in(pooled)[:, None]))[..., 0]
+        # Only the value and the extra actions see the count, which may be new at another size.
+        summary = self.activation(self.summary_in(_joined([pooled, n_present.float().log1p()])))
+        if self.extra_net is not None:
+            logits = _joined([logits, self.extra_net(summary)])
+        return logits.where(legal, ILLEGAL_LOGIT), legal, self.value_net(summary)
+
+    def _inputs(self, obs: Obs, masks: Any) -> _Inputs:
+        table, found = self.table, parts(obs)
+        items = table.rows(map_leaves(Tensor.float, obs), torch)
+        context: list[Any] = [
+            preprocess_obs(found[key], space, False) for key, space in table.context.items()
+        ]
+        context = [part.reshape(items.shape[0], -1) for part in context]
+        is_filled = items.isfinite().all(2) & (items != 0).any(2)
+        if masks is None:
+            legal = nn.functional.pad(is_filled, (0, table.extra_actions), value=True)
+        else:
+            if table.n_dimensions > 1 and getattr(masks, "ndim", 0) <= 2:
+                flags = masks.cpu().numpy() if isinstance(masks, Tensor) else masks
+                masks = as_tables(flags, table.grid(shapes_in(obs)))
+            legal = torch.as_tensor(masks, device=items.device).bool().reshape(items.shape[0], -1)
+        present = legal[:, : items.shape[1]]
+        present = present | is_filled if self.pool_illegal else present
+        return _Inputs(items, _joined([items[:, 0, :0], *context]), legal, present)
+
+    @torch.no_grad()
+    def update_scaling(self, obs: Obs, action_masks: Any) -> None:
+        """Take a batch into the running statistics. One-hot choices stay as they are."""
+        if self.scale_features:
+            items, context, _, present = self._inputs(obs_as_tensor(obs, self.device), action_masks)
+            own = self.table.context.values()
+            is_number = [not isinstance(space, spaces.Discrete | spaces.MultiDiscrete) for space in own]
+            columns = np.repeat(np.array(is_number, bool), list(map(get_flattened_obs_dim, own)))
+            self.item_scale.update(items[present])
+            self.context_scale.update(context, torch.as_tensor(columns, device=self.device))
+
+    # What sb3-contrib calls
+
+    def _distribution_and_values(self, obs: Obs, action_masks: Any) -> tuple[ItemDistribution, Tensor]:
+        logits, legal, values = self.logits_and_values(obs, action_masks)
+        grid = self.table.grid(shapes_in(obs)) if self.table.n_dimensions > 1 else None
+        return ItemDistribution(logits, legal, grid), values
+
+    def get_distribution(self, obs: Obs, action_masks: Any = None) -> ItemDistribution:
+        return self._distribution_and_values(obs, action_masks)[0]
+
+    def forward(
+        self, obs: Obs, deterministic: bool = False, action_masks: Any = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        distribution, values = self._distribution_and_values(obs, action_masks)
+        actions = distribution.get_actions(deterministic)
+        return actions, values, distribution.log_prob(actions)
+
+    def evaluate_actions(
+        self, obs: Obs, actions: Tensor, action_masks: Any = None
+    ) -> tuple[Tensor, Tensor, Any]:
+        distribution, values = self._distribution_and_values(obs, action_masks)
+        return values, distribution.log_prob(actions), distribution.entropy()
+
+    def predict_values(self, obs: Obs, action_masks: Any = None) -> Tensor:
+        """Without masks, every item counts as legal unless its row is all 0 or has a NaN."""
+        return self.logits_and_values(obs, action_masks)[2]
+
+    def obs_to_tensor(self, observation: Obs) -> tuple[Obs, bool]:
+        batch, is_batch = self.table.as_batch(observation)
+        return map_leaves(partial(torch.tensor, device=self.device), batch), is_batch
+
+    def predict(
+        self,
+        observation: Obs,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
+    ) -> tuple[np.ndarray, Any]:
+        self.set_training_mode(False)
+        obs, is_batch = self.obs_to_tensor(observation)
+        with torch.no_grad():
+            actions = self._predict(obs, deterministic, action_masks).cpu().numpy()
+        return actions if is_batch else actions.squeeze(0), state
+
+
+def _joined(columns: Sequence[Tensor]) -> Tensor:
+    return torch.cat([column.float() for column in columns], -1)
+
+
+class _Attention(nn.Module):
+    """A residual block of self-attention (Vaswani et al., 2017) that starts as the identity."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm, self.projections = nn.LayerNorm(width), nn.Linear(width, 3 * width)
+        self.out = nn.Linear(width, width, bias=False)
+        nn.init.zeros_(self.out.weight)
+
+    def forward(self, h: Tensor, present: Tensor) -> Tensor:
+        queries, keys, values = (
+            self.projections(self.norm(h)).unflatten(2, (3, _HEADS, -1)).permute(2, 0, 3, 1, 4)
+        )
+        scores = (queries @ keys.mT / math.sqrt(keys.shape[-1])).where(present.mT[:, None], ILLEGAL_LOGIT)
+        return h + self.out((scores.softmax(-1) @ values).transpose(1, 2).flatten(2))

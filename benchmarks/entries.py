@@ -24,21 +24,11 @@ from vecmask.backends.cores import take_share, usable_cores
 ENTRIES = (
     ("Taxi-v4", "ppo_mask", "-params n_envs:4", 1000),
     ("Taxi-v4", "dqn_mask", "", 1000),
-    ("Knapsack-v1", "ppo_mask", "--vec-env envpool", 1000),
-    ("TSP-v1", "ppo_mask", "--vec-env envpool", 1000),
     ("Game2048-v1", "ppo_mask", "--vec-env envpool", 200),
     ("classic/tictactoe-v3", "ppo_mask", "", 2000),
     ("classic/connect_four-v3", "ppo_mask", "", 1000),
     ("mpe/simple_spread-v4", "ppo", "", 200),
 )
-
-
-class AtRandom:
-    def __init__(self):
-        self.rng = np.random.default_rng(0)
-
-    def predict(self, obs, action_masks=None, **_):
-        return (action_masks * self.rng.random(action_masks.shape)).argmax(1), None
 
 
 def score(folder, episodes, at_random=False, **options):
@@ -52,11 +42,7 @@ def score(folder, episodes, at_random=False, **options):
         run, plan_to_play(run.config_to_play(8, {}, ())), path, seed=10**6, **options
     )
     with closing(venv):
-        if at_random and not venv.has_attr("action_masks"):
-            venv = vecmask.VecActionMasker(
-                venv, lambda _, obs: np.ones((len(obs), model.action_space.n), bool)
-            )
-        result = vecmask.evaluate(AtRandom() if at_random else model, venv, episodes)
+        result = vecmask.evaluate("random" if at_random else model, venv, episodes)
     assert result.illegal_actions == 0
     return result
 

@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from vecmask.errors import ConfigError, Problem, VecmaskError, did_you_mean
+from vecmask.masks.discovery import KNOWN_NAMES
 from vecmask.nested import Obs, parts
 
 Shape = tuple[int, ...]
@@ -70,10 +71,14 @@ class ItemTable:
         taken = {*(index.key for index in indices), *(others or ())}
         shapes = {key: found[key].shape for key in named or found if named or key not in taken}
         items = _item_parts(shapes, sizes, named)
+        if named is None and all(key in KNOWN_NAMES for key in items):
+            rest = {key: shape for key, shape in shapes.items() if key not in items}
+            what = f"finds a row for each action only in the mask {_name(next(iter(items)))}, and no features"
+            raise _refusal(what, _fix_for_no_items(rest, sizes))
         for key in items if named is None else ():
             _check_is_no_list_of_indices(key, found[key], math.prod(sizes))
-        if others is None:
-            others = [key for key in found if key not in items and key not in taken]
+        if others is None:  # As context, a mask would tie the weights to the items' order and number.
+            others = [key for key in found if key not in {*items, *taken, *KNOWN_NAMES}]
         ndims = {key: len(part.shape) for key, part in found.items()}
         return cls(items, indices, {key: found[key] for key in others}, extra_actions, len(sizes), ndims)
 

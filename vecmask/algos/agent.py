@@ -1,6 +1,5 @@
 """A trained policy for a program of the user's own: raw observations in, an action out."""
 
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,9 +16,7 @@ from vecmask.envs.adapting import SpaceAdapter
 from vecmask.envs.pettingzoo.spaces import AgentSpaces
 from vecmask.envs.preprocessing import with_new_frame
 from vecmask.errors import MaskError, VecmaskError, one_line
-from vecmask.masks.decode import decode_flags
-from vecmask.masks.dependent import NextMasks
-from vecmask.masks.faults import InvalidMask
+from vecmask.masks.given import joined_flags, one_for_each
 from vecmask.nested import Obs
 from vecmask.policies.sets import SetPolicy
 from vecmask.vec.keys import with_safe_keys
@@ -157,16 +154,13 @@ class Agent:
         if masks is None:
             return None
         is_joint = getattr(self.model, "dependent_format", None)
-        if self.adapter.layout and isinstance(masks, tuple | dict) and not is_joint:  # Part by part.
-            with suppress(InvalidMask):
-                masks = np.frombuffer(decode_flags(masks, self.adapter.layout), bool).copy()
+        if self.adapter.layout and isinstance(masks, tuple | dict) and not is_joint:
+            masks = joined_flags(masks, self.adapter.layout)
         if isinstance(self.model, Learner):
             flags = self.model.masks_for(parts.get(None, parts), masks, self.adapter.layout)
         else:
             flags = checked_masks(masks, self.model.action_space)
-        if len(flags) != count and (len(flags) > 1 or isinstance(flags, NextMasks)):
-            raise MaskError(f"there are {len(flags)} masks for {count} observations; expected one for each.")
-        return flags if len(flags) == count else flags.repeat(count, 0)
+        return one_for_each(flags, count)
 
     def obs_rms(self, key: Any) -> RunningMeanStd | None:
         """The mean and variance that this part is normalised with, if it is."""

@@ -77,9 +77,11 @@ class Learner(BaseAlgorithm):
         """Checked, and as a batch. `own` is the layout of the env's actions, if they are adapted."""
         return checked_masks(action_masks, self.action_space)
 
-    def _masks_to_predict(self, action_masks: np.ndarray | None, obs: Obs = None) -> np.ndarray | None:
+    def _masks_to_predict(
+        self, action_masks: np.ndarray | None, obs: Obs = None, own: MaskLayout | None = None
+    ) -> np.ndarray | None:
         if action_masks is not None:
-            return self.masks_for(obs, action_masks)
+            return self.masks_for(obs, action_masks, own)
         if self.trained_with_masks and not self._has_warned:
             self._has_warned = True
             warnings.warn(

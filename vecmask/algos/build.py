@@ -132,6 +132,7 @@ def load_to_act(config: RunConfig, path: Path | BytesIO, device: str = "auto") -
         "clip_range": 0.2,
         "clip_range_vf": None,
         "n_steps": 1,
+        "adapter": None,  # A run's env stack adapts the spaces itself.
     }
     if config.algorithm.off_policy:
         unused |= {"buffer_size": 1, "replay_buffer_class": None, "replay_buffer_kwargs": {}}

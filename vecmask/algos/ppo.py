@@ -40,7 +40,7 @@ from vecmask.kernels.arguments import (
     PpoUpdate,
 )
 from vecmask.masks.dependent import as_tables
-from vecmask.masks.given import given_joint_masks
+from vecmask.masks.given import given_joint_masks, joined_flags, one_for_each
 from vecmask.masks.layout import MaskLayout
 from vecmask.nested import Obs
 from vecmask.policies.masking import masked_distribution
@@ -324,6 +324,8 @@ class MaskablePPO(_BasePPO, StructuredActions):
             layout = MaskLayout(space)
             if own is not None:
                 layout.starts, layout.parts, layout.space = own.starts, own.parts, own.space
+            if not self.dependent_format:  # Of (2, k), a row for each dimension has a table's shape.
+                action_masks = joined_flags(action_masks, layout)
             if (masks := given_joint_masks(action_masks, layout, self.dependent_format)) is not None:
                 return masks
         return checked_masks(action_masks, space)
@@ -336,8 +338,20 @@ class MaskablePPO(_BasePPO, StructuredActions):
         deterministic: bool = False,
         action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, Any]:
-        observation = with_safe_keys(observation)
-        masks = self._masks_to_predict(action_masks, observation)
+        adapter = self.adapter
+        observation = with_safe_keys(adapter.observation(observation) if adapter else observation)
+        own = adapter.layout if adapter else None
+        if own and isinstance(action_masks, tuple | dict) and not self.dependent_format:
+            action_masks = joined_flags(action_masks, own)
+        masks = self._masks_to_predict(action_masks, observation, own)
+        if masks is not None and self.obeys_dependent_masks:
+            masks = one_for_each(masks, self._count(observation))
         if (actions := self._predict_fused(observation, deterministic, masks)) is None:
-            return super().predict(observation, state, episode_start, deterministic, masks)
+            actions, state = super().predict(observation, state, episode_start, deterministic, masks)
+        if own:
+            is_batch = actions.shape != self.action_space.shape
+            actions = own.actions(actions) if is_batch else own.actions(actions[None])[0]
         return actions, state
+
+    def compiled_actor(self, deterministic: bool) -> Policy | None:
+        return None if self.adapter else super().compiled_actor(deterministic)

@@ -11,12 +11,15 @@ from sb3_contrib.common.maskable.buffers import MaskableDictRolloutBuffer, Maska
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
 from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_wrapper
 
+from vecmask.envs.adapting import SpaceAdapter
 from vecmask.errors import ConfigError, Problem
 from vecmask.masks.layout import MaskLayout, MixedActions
-from vecmask.nested import take, with_rows
+from vecmask.nested import Obs, parts, take, with_rows
 from vecmask.policies.autoregressive import AutoregressivePolicy
 from vecmask.policies.sets import SetPolicy
+from vecmask.vec.adapting import VecAdaptedForModel, adapted_for_model
 from vecmask.vec.masker import dependent_masks
 
 _EXTRACTORS = {
@@ -61,11 +64,31 @@ class StructuredActions(sb3_contrib.MaskablePPO):
     dependent_format: str | None = None
     """That of its training's masks, if their choices depended on each other."""
 
+    adapter: SpaceAdapter | None = None
+    """For an env whose spaces SB3 cannot take. `predict` and `get_env` then speak in the env's own."""
+
+    @classmethod
+    def _wrap_env(cls, env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        env = adapted_for_model(env) if isinstance(env, VecEnv) else env
+        return super()._wrap_env(env, verbose, monitor_wrapper)
+
+    def _adapting_layer(self) -> Any:
+        return None if self.env is None else unwrap_vec_wrapper(self.env, VecAdaptedForModel)
+
+    def _take_adapter_of_env(self) -> None:
+        if self.env is not None:
+            layer = self._adapting_layer()
+            self.adapter = layer.space_adapter if layer else None
+
+    def get_env(self) -> VecEnv | None:
+        return layer.venv if (layer := self._adapting_layer()) else self.env
+
     @property
     def obeys_dependent_masks(self) -> bool:
         return isinstance(self.policy, AutoregressivePolicy | SetPolicy)
 
     def _setup_model(self) -> None:
+        self._take_adapter_of_env()
         if self.env is not None and (masks := dependent_masks(self.env)):
             self.dependent_format = masks.format
         is_new = not hasattr(self, "lr_schedule")  # A saved policy stays what it is.
@@ -87,6 +110,13 @@ class StructuredActions(sb3_contrib.MaskablePPO):
             what = f"{self.policy_class.__name__} cannot pick the action's dimensions in order."
             fix = "Subclass vecmask.policies.autoregressive.AutoregressivePolicy."
             raise ConfigError(Problem("policy", what, fix))
+
+    def _count(self, obs: Obs) -> int:
+        """How many observations these are."""
+        if isinstance(self.policy, SetPolicy):
+            return len(next(iter(parts(self.policy.table.as_batch(obs)[0]).values())))
+        key, space = next(iter(parts(self.observation_space).items()))
+        return np.size(parts(obs)[key]) // math.prod(space.shape)
 
     def _update_scaling(self, rows: np.ndarray) -> None:
         """With some of these rows of the buffer. After the update, so that its ratios start at 1."""
@@ -126,6 +156,7 @@ class StructuredActions(sb3_contrib.MaskablePPO):
             self.set_parameters(parameters)  # type: ignore[arg-type]
             self.seed, force_reset = seed, True
         super().set_env(env, force_reset)
+        self._take_adapter_of_env()
 
     @classmethod
     def load(cls, path: Any, env: GymEnv | None = None, *args: Any, **kwargs: Any) -> Self:

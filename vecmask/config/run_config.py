@@ -1,6 +1,7 @@
 """The flags and settings of one run, before preflight has made a Plan of them."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 from vecmask.config.algorithms import ALGORITHMS, Algorithm
 from vecmask.config.objective import REWARD, Objective
-from vecmask.config.references import Values
+from vecmask.config.references import Ref, Values
 from vecmask.config.settings import Setting, names_set_policy, read_settings
 from vecmask.errors import Problem, shown
 
@@ -162,7 +163,12 @@ class RunConfig:
 
     @property
     def uses_set_policy(self) -> bool:
-        return names_set_policy(self.get("policy"))
+        """A policy of the user's own is imported, to see whether it is a subclass."""
+        policy = self.get("policy")
+        if isinstance(policy, Ref) and not names_set_policy(policy):
+            with suppress(Exception, SystemExit):  # Preflight says why it cannot be imported.
+                policy = policy.load()
+        return names_set_policy(policy)
 
     @property
     def uses_her(self) -> bool:

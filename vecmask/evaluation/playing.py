@@ -12,6 +12,7 @@ import numpy as np
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor, is_vecenv_wrapped, unwrap_vec_normalize
 
+from vecmask.algos.structured import StructuredActions
 from vecmask.envs.info_keys import GAME_RESULT, NO_TRANSITION
 from vecmask.envs.metrics import metrics_in
 from vecmask.envs.seeding import global_generators_seeded
@@ -61,6 +62,8 @@ def evaluate(
         for player in (model, "random", lambda obs, mask: mask.argmax()):
             print(vecmask.evaluate(player, gym.make("Taxi-v4"), n_episodes=2, seed=0).mean_reward)
     """
+    if isinstance(model, StructuredActions) and venv is model.env:
+        venv = model.get_env() or venv  # Its `predict` speaks in the env's own spaces.
     if n_episodes < 1:
         raise ConfigError(Problem("n_episodes", f"{n_episodes} is not above 0.", "Raise it."))
     if seed is not None and seed < 0:

@@ -6,11 +6,25 @@ from typing import Any
 import numpy as np
 
 from vecmask.errors import MaskError
-from vecmask.masks.decode import asker
+from vecmask.masks.decode import asker, decode_flags
 from vecmask.masks.dependent import Masks, NextMasks
 from vecmask.masks.faults import InvalidMask, describe
 from vecmask.masks.joint import combinations_in, decode_table
 from vecmask.masks.layout import MaskLayout
+
+
+def joined_flags(given: Any, layout: MaskLayout) -> Any:
+    """One env's flags end to end, if it has them part by part or in a row for each dimension."""
+    with suppress(InvalidMask):
+        return np.frombuffer(decode_flags(given, layout), bool).copy()
+    return given
+
+
+def one_for_each(masks: Any, count: int) -> Any:
+    """Checked masks for `count` observations. One array serves them all."""
+    if len(masks) != count and (len(masks) > 1 or isinstance(masks, NextMasks)):
+        raise MaskError(f"there are {len(masks)} masks for {count} observations; expected one for each.")
+    return masks if len(masks) == count else masks.repeat(count, 0)
 
 
 def given_joint_masks(given: Any, layout: MaskLayout, trained_format: str | None) -> Masks | None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Set
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -28,31 +29,60 @@ def _are_flags(array: np.ndarray) -> bool:
     return array.dtype == bool or bool((array == array.astype(bool)).all())
 
 
+def _has_repeats(rows: np.ndarray) -> bool:
+    return len(np.unique(rows, axis=0)) < len(rows)
+
+
+def _are_actions(rows: np.ndarray, layout: MaskLayout) -> bool:
+    choices = rows - np.array(layout.starts)
+    return bool(((choices >= 0) & (choices < layout.sizes) & (choices % 1 == 0)).all())
+
+
+def _lists_actions(value: Any, layout: MaskLayout) -> bool:
+    """Whether it is a list of dicts, or of tuples with an array in them, like the actions themselves."""
+    if not (layout.parts and isinstance(value, list | tuple | Set) and value):
+        return False
+    if all(isinstance(item, Mapping) for item in value) and isinstance(layout.space, spaces.Dict):
+        return True
+    if len(layout.parts) == len(layout.sizes) or type(value) is tuple:  # Rather a mask for each part.
+        return False
+    with suppress(InvalidMask):
+        return bool(combinations_in(value, layout).size)
+    return False
+
+
 def joint_format(value: Any, layout: MaskLayout, is_named_mask: bool) -> str | None:
     """The name of its format, or None if it is neither. A value that has two readings is InvalidMask."""
     sizes, count, array = tuple(layout.sizes), len(layout.sizes), _array(value)
-    if count == 1 or array is None or isinstance(layout.space, spaces.MultiBinary):
+    if count == 1 or isinstance(layout.space, spaces.MultiBinary):
         return None
+    if array is None:
+        return "combinations" if _lists_actions(value, layout) else None
     is_table = array.shape in (sizes, (1, *sizes)) and _are_flags(array)
     is_list = array.ndim == 2 and array.shape[1] == count and array.dtype != bool
     if is_table and sizes == (count, max(sizes)):
         if type(value) is tuple and len(set(sizes)) == 1:
             return None  # Gymnasium's own way to write one mask for each dimension.
         what = "one reading: this could be a table of combinations, or a row for each dimension"
-        raise InvalidMask(value, what, f"{_SAY_WHICH} table or flags.")
-    if is_table and is_list and not is_named_mask and len(np.unique(array, axis=0)) == len(array):
+        third = " If these are whole legal actions, set it to combinations." if is_list else ""
+        raise InvalidMask(value, what, f"{_SAY_WHICH} table or flags.{third}")
+    if is_table and is_list and not is_named_mask and not _has_repeats(array):
         what = "one reading: this could be a table of flags, or a list of the legal combinations"
         raise InvalidMask(value, what, f"{_SAY_WHICH} table or combinations.")
     if is_table:
         return "table"
     if is_list and (len(array) != count or isinstance(value, Set)):
         return "combinations"
-    if is_list and (
-        array.max() > 1 or (type(value) is list and type(value[0]) is tuple and not is_named_mask)
-    ):
-        what = "one reading: these could be the legal combinations, or the legal values of each dimension"
-        raise InvalidMask(value, what, f"{_SAY_WHICH} combinations or indices.")
-    return None
+    if not is_list:
+        return None
+    is_written_as_actions = type(value) is list and type(value[0]) is tuple and not is_named_mask
+    may_be_flags = max(sizes) == count and _are_flags(array) and not is_written_as_actions
+    if may_be_flags or not _are_actions(array, layout) or _has_repeats(array):
+        return None
+    if not _are_actions(array.T, layout):  # Row i has a value that dimension i has not.
+        return "combinations"
+    what = "one reading: these could be the legal combinations, or the legal values of each dimension"
+    raise InvalidMask(value, what, f"{_SAY_WHICH} combinations or indices.")
 
 
 def decode_table(value: Any, layout: MaskLayout) -> bytes:
@@ -74,10 +104,9 @@ def combinations_in(value: Any, layout: MaskLayout) -> np.ndarray:
             array = None
     if array is not None and not array.size:
         return np.zeros((0, len(layout.sizes)), int)
-    if array is not None and array.dtype != bool and array.shape[1:] == (len(layout.sizes),):
-        choices = array - np.array(layout.starts)
-        if ((choices >= 0) & (choices < layout.sizes) & (choices % 1 == 0)).all():
-            return choices.astype(int)
+    is_list = array is not None and array.dtype != bool and array.shape[1:] == (len(layout.sizes),)
+    if array is not None and is_list and _are_actions(array, layout):
+        return array.astype(int) - layout.starts
     expected = f"a list of legal actions of {layout.space}, each with a value for every dimension"
     raise InvalidMask(value, expected, "Fix the env, or name another source with action_mask.")
 

@@ -19,7 +19,7 @@ from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import obs_as_tensor
 from torch import Tensor, nn
 
-from vecmask.errors import ConfigError, Problem
+from vecmask.errors import ConfigError, DivergedError, Problem
 from vecmask.items import ItemTable, shapes_in
 from vecmask.masks.dependent import as_tables
 from vecmask.nested import Obs, map_leaves, parts
@@ -197,6 +197,9 @@ class SetPolicy(MaskableActorCriticPolicy):
 
     def _distribution_and_values(self, obs: Obs, action_masks: Any) -> tuple[ItemDistribution, Tensor]:
         logits, legal, values = self.logits_and_values(obs, action_masks)
+        if not logits.requires_grad and logits.isnan().any():  # An update checks its loss instead.
+            cause = "a legal item or the context has a NaN, or its weights are too large"
+            raise DivergedError(f"the policy's output is NaN: {cause}.")
         grid = self.table.grid(shapes_in(obs)) if self.table.n_dimensions > 1 else None
         return ItemDistribution(logits, legal, grid), values
 

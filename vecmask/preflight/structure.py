@@ -10,6 +10,7 @@ from vecmask import nested
 from vecmask.config.algorithms import ALGORITHMS, SET_POLICY
 from vecmask.config.entries import is_shipped
 from vecmask.config.run_config import RunConfig
+from vecmask.config.settings import names_set_policy
 from vecmask.errors import ConfigError, Problem
 from vecmask.items import ItemTable
 from vecmask.masks.discovery import KNOWN_NAMES
@@ -59,20 +60,21 @@ def _has_arrays(facts: EnvFacts) -> bool:
 
 def items_are_found(config: RunConfig, facts: EnvFacts) -> Iterator[Problem]:
     try:
-        table = table_of(config, facts)
+        if names_set_policy(config.get("policy")):  # A subclass may bring arguments of its own.
+            table_of(config, facts)
     except ConfigError as error:
         yield from (
             Problem(config.where("policy_kwargs", "policy"), one.what, one.fix) for one in error.problems
         )
         return
-    if table and config.get("frame_stack", 1) > 1:
+    if config.uses_set_policy and config.get("frame_stack", 1) > 1:
         what = "frame_stack lengthens each part's last axis, and a SetPolicy would lose track of its items."
         yield Problem(config.where("frame_stack"), what, "Put an item's history among its features.")
 
 
 def notes(config: RunConfig, facts: EnvFacts) -> Iterator[str]:
     with suppress(ConfigError):
-        if table := table_of(config, facts):
+        if names_set_policy(config.get("policy")) and (table := table_of(config, facts)):
             yield from _notes_on(table, config, facts)
         elif found := _table_to_suggest(config, facts):
             extra = f" policy_kwargs:'dict(extra_actions={found.extra_actions})'" * bool(found.extra_actions)

@@ -127,6 +127,12 @@ def _as_typed(value: Any) -> Any:
     return value.base_noise if isinstance(value, VectorizedActionNoise) else value
 
 
+def _is_completed_from(stored: Any, keys: Any) -> bool:
+    """A `SetPolicy` stores its keys as a dict, with an axis or an offset for each."""
+    keys = [keys] if isinstance(keys, str) else keys or ()
+    return isinstance(stored, dict) and set(map(safe_key, stored)) == set(map(safe_key, keys))
+
+
 def _policy(config: RunConfig, model: Any) -> Values:
     names = [name for name, cls in model.policy_aliases.items() if cls is model.policy_class]
     asked, kwargs = _loaded(config, "policy"), dict(model.policy_kwargs)
@@ -138,15 +144,8 @@ def _policy(config: RunConfig, model: Any) -> Values:
         # Where the file has left it to the default, the policy knows what that was.
         if (true := kwargs.get(key, getattr(model.policy, key, None))) is not None:
             parts = true.values() if key == "net_arch" and isinstance(true, dict) else [true]
-            if key in ("item_keys", "index_keys") and isinstance(
-                true, dict
-            ):  # As the policy has completed it.
-                parts = [
-                    wanted
-                    if set(map(safe_key, true))
-                    == set(map(safe_key, [wanted] if isinstance(wanted, str) else wanted))
-                    else true
-                ]
+            if key in ("item_keys", "index_keys") and _is_completed_from(true, wanted):
+                parts = []
             kwargs[key] = wanted if all(_same(part, wanted) for part in parts) else true
     if config.algorithm.takes("use_rms_prop"):
         values["use_rms_prop"] = isinstance(model.policy.optimizer, RMSprop)

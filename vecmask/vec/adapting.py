@@ -13,3 +13,17 @@ def adapting_spaces(venv: VecEnv, keeps_boxes: bool = False) -> VecEnv:
     if not any(adapter.notes()):
         return venv
     return VecMapObservation(venv, adapter.observation_space, Adapt(adapter), adapter.action_space)
+
+
+class VecAdaptedForModel(VecMapObservation):
+    """The layer that a model adds by itself, and so must make up for in `predict`."""
+
+    def __init__(self, venv: VecEnv, adapter: SpaceAdapter) -> None:
+        super().__init__(venv, adapter.observation_space, Adapt(adapter), adapter.action_space)
+        self.space_adapter = adapter
+
+
+def adapted_for_model(venv: VecEnv) -> VecEnv:
+    """`venv` itself, unless SB3 would refuse its spaces or ignore their `start`."""
+    adapter = SpaceAdapter(venv.observation_space, venv.action_space, keeps_boxes=True)
+    return VecAdaptedForModel(venv, adapter) if any(adapter.notes()) else venv

@@ -60,7 +60,7 @@ class SetPolicy(MaskableActorCriticPolicy):
 
         venv = vecmask.EnvPoolVecEnv("Knapsack-v1", n_envs=8, seed=0)
         model = vecmask.MaskablePPO(vecmask.SetPolicy, venv, n_steps=32).learn(256)
-        print(model.policy.table.describe(venv.observation_space))
+        print(model.policy.table.describe(model.observation_space))
     """
 
     def __init__(

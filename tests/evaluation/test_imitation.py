@@ -49,9 +49,15 @@ def test_a_rule_that_reads_the_env_gives_one_clone_in_the_workers_and_in_this_pr
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("env", ["classic/tictactoe-v3", "Knapsack-v1 --vec-env envpool"])
-def test_games_and_envpool_can_be_imitated(tmp_path, env):
-    settings = f"-params {SMALL} n_envs:2 imitate:{__name__}.first_legal imitate_steps:400"
+@pytest.mark.parametrize(
+    ("env", "rule"),
+    [
+        ("classic/tictactoe-v3", f"{__name__}.first_legal"),
+        ("TSP-v1 --vec-env envpool", "examples.jumanji_rules.nearest_neighbour"),
+    ],
+)
+def test_games_and_envpool_can_be_imitated(tmp_path, env, rule):
+    settings = f"-params {SMALL} n_envs:2 imitate:{rule} imitate_steps:1000"
     folder = finish("--algo ppo_mask --env", env, "-n 64 --eval-freq -1 -f", tmp_path, settings)
     assert record_of(folder.path)["imitation"]["agreement"] > 0.7
 

@@ -1,6 +1,8 @@
 """Whole commands in seconds, from start to end with the kernels compiled, beside another commit's.
 
 python -m benchmarks.commands COMMIT [--only taxi]
+
+The contenders take turns, and each one's quickest counts.
 """
 
 import argparse
@@ -29,13 +31,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commit")
     parser.add_argument("--only", default="")
+    parser.add_argument("--repeats", type=int, default=2)
     args, rows = parser.parse_args(), []
     output_of("train.py", "--dry-run")
     with checked_out(args.commit) as other:
         seconds(other, "--dry-run")
         for name in (name for name in CASES if args.only.lower() in name.lower()):
-            theirs, ours = seconds(other, CASES[name]), seconds(ROOT, CASES[name])
-            dummy = seconds(ROOT, f"{CASES[name]} --vec-env dummy")
+            turns = (other, CASES[name]), (ROOT, CASES[name]), (ROOT, f"{CASES[name]} --vec-env dummy")
+            rounds = [[seconds(*turn) for turn in turns] for _ in range(args.repeats)]
+            theirs, ours, dummy = map(min, zip(*rounds, strict=True))
             found = {args.commit: theirs, "now": ours, "now, --vec-env dummy": dummy}
             row = {"command": name} | {key: f"{value:.1f}" for key, value in found.items()}
             rows.append(row | {"ratio": f"{theirs / ours:.1f}x"})

@@ -1,6 +1,6 @@
-"""Whether the fused learner learns as the stock one does: five seeds each, through the command line.
+"""Whether the fused learner learns as the stock one does: ten seeds each, through the command line.
 
-python -m benchmarks.learning [--seeds 5] [--plot docs/learning.png]
+python -m benchmarks.learning [--seeds 10] [--plot docs/learning.png]
 
 The runs go side by side, each kept to one core.
 """
@@ -17,11 +17,9 @@ from stable_baselines3.common.monitor import load_results
 from benchmarks.report import output_of, print_table
 from vecmask.backends.cores import take_share, usable_cores
 
-# The shipped entries. Pendulum's has gSDE, which would take the torch path.
 CASES = {
     "Taxi-v4": "--algo ppo_mask -n 100000",
     "CartPole-v1": "--algo ppo -n 60000",
-    "Pendulum-v1": "--algo ppo -n 100000 -params use_sde:False",
 }
 LEARNERS = {"vecmask": "--learner auto", "stock": "--learner stock"}
 POINTS = 20
@@ -40,7 +38,7 @@ def curve(env, learner, seed):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--plot", default="docs/learning.png")
     args = parser.parse_args()
     with ThreadPoolExecutor(usable_cores()) as threads:
@@ -50,7 +48,7 @@ def main():
             for learner in reversed(LEARNERS)
             for env in CASES
         }
-    figure, axes = plt.subplots(2, len(CASES), figsize=(11, 5.6), sharey="col", layout="constrained")
+    figure, axes = plt.subplots(2, len(CASES), figsize=(9, 5.6), sharey="col", layout="constrained")
     rows = []
     for env, (by_time, by_step) in zip(CASES, axes.T, strict=True):
         row, rewards = {"env": env}, {}

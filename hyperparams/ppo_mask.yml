@@ -1,6 +1,6 @@
 Taxi-v4:
   n_timesteps: 300_000
-  eval_episodes: 50
+  eval_episodes: 20
   n_envs: 4
   n_steps: 256
   batch_size: 256

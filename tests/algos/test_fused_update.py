@@ -13,6 +13,7 @@ from torch import nn
 
 from tests.algos.twins import train_both, twins
 from vecmask.algos.fused import ppo_update
+from vecmask.algos.fused.ppo_update import SecondCore
 
 pytestmark = pytest.mark.filterwarnings("ignore:You have specified a mini-batch")
 
@@ -199,3 +200,16 @@ def test_samples_follow_stocks_distribution(space, masks):
     )
     found, expected = (model.predict(obs, **extra)[0] for model in (ours, stock))
     np.testing.assert_allclose([found.mean(0), found.std(0)], [expected.mean(0), expected.std(0)], atol=0.03)
+
+
+def test_the_second_core_is_used_while_it_pays_and_tried_again_when_it_has_not():
+    core = SecondCore()
+
+    def share_on_two(seconds_on_two):
+        used = []
+        for _ in range(200):
+            used.append(core.is_worth_trying())
+            core.note(used[-1], seconds_on_two if used[-1] else 1.0)
+        return np.mean(used[100:])
+
+    assert [round(share_on_two(seconds), 1) for seconds in (0.6, 50, 0.6)] == [0.9, 0.1, 0.9]

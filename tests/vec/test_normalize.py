@@ -1,6 +1,7 @@
 import pickle
 import zipfile
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from stable_baselines3.common.vec_env import VecNormalize
@@ -13,7 +14,7 @@ from vecmask.preflight.stages import plan_to_play
 from vecmask.runs.loading import open_with_envs
 from vecmask.runs.models import vec_normalize_of
 from vecmask.runs.saved import SavedRun
-from vecmask.vec.normalize import normalizers_in, unpickle_normalizers
+from vecmask.vec.normalize import LeanVecNormalize, normalizers_in, unpickle_normalizers
 from vecmask.vec.stack import build_stack
 
 WRAPPED = f"-n 64 --eval-freq 32 --eval-episodes 1 -params {SMALL} n_envs:1"
@@ -116,3 +117,21 @@ def test_an_off_policy_run_with_stacked_normalised_frames_evaluates_loads_and_go
     venv = opened(folder, closing)
     stacked, raw = venv.reset(), normalizers_in(venv)[0].get_original_obs()
     np.testing.assert_array_equal(vecmask.load(folder.path).predict(raw)[1].frames[None], stacked)
+
+
+def test_the_quick_way_for_rewards_alone_gives_the_numbers_of_stock():
+    stacks = [
+        cls(
+            vecmask.MaskedDummyVecEnv([lambda: gym.make("Pendulum-v1", max_episode_steps=7)] * 3),
+            norm_obs=False,
+        )
+        for cls in (VecNormalize, LeanVecNormalize)
+    ]
+    for venv in stacks:
+        venv.seed(0)
+        venv.reset()
+    for actions in np.random.default_rng(0).uniform(-2, 2, (30, 3, 1)):
+        (obs, rewards, _, _), (lean_obs, lean_rewards, _, _) = (venv.step(actions) for venv in stacks)
+        assert np.array_equal(obs, lean_obs)
+        assert np.allclose(rewards, lean_rewards, rtol=1e-6)
+        assert np.array_equal(*(venv.get_original_reward() for venv in stacks))

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import math
 import pickle
 from typing import Any, Self
 
@@ -27,6 +28,7 @@ SETTINGS = (
 )
 RESTORED_IN_PLACE = "restored_in_place"
 """Marks statistics that went on in their own layer. Older runs went on with them in a second one."""
+_FEW_ENVS = 16
 _OF_ITS_STACK = ("venv", "num_envs", "render_mode", "observation_space", "action_space", "obs_spaces")
 
 
@@ -137,6 +139,23 @@ class LeanVecNormalize(VecNormalize):
         vars(twin := cls.__new__(cls)).update(vars(saved))
         return twin
 
+    def step_wait(self) -> VecEnvStepReturn:
+        """For the rewards alone of a few envs, Python's floats are quicker still."""
+        if self.norm_obs or not (self.training and self.norm_reward) or self.num_envs > _FEW_ENVS:
+            return super().step_wait()
+        self.old_obs, self.old_reward, dones, infos = self.venv.step_wait()  # type: ignore[assignment]
+        rewards, count, clip = self.old_reward.tolist(), self.num_envs, self.clip_reward
+        returns = [self.gamma * old + new for old, new in zip(self.returns.tolist(), rewards, strict=True)]
+        mean: Any = sum(returns) / count
+        variance: Any = sum([(one - mean) ** 2 for one in returns]) / count
+        self.ret_rms.update_from_moments(mean, variance, count)
+        self.returns = np.array(
+            [0.0 if done else one for done, one in zip(dones.tolist(), returns, strict=True)]
+        )
+        std = math.sqrt(self.ret_rms.var + self.epsilon)
+        scaled = np.array([min(max(one / std, -clip), clip) for one in rewards], np.float32)
+        return self.normalize_obs(self.old_obs), scaled, dones, infos
+
     def _update_reward(self, reward: np.ndarray, rows: np.ndarray | None = None) -> None:
         self.returns = self.returns * self.gamma + reward
         returns = self.returns if rows is None else self.returns[rows]
@@ -151,7 +170,7 @@ class LeanVecNormalize(VecNormalize):
         return reward.astype(np.float32)
 
     def normalize_obs(self, obs: Any) -> Any:
-        return obs.copy() if type(obs) is np.ndarray and not self.norm_obs else super().normalize_obs(obs)
+        return super().normalize_obs(obs) if self.norm_obs else nested.snapshot(obs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return object.__new__, (VecNormalize,), self.__getstate__()

@@ -1,6 +1,7 @@
 """Run the kernel of PPO's update over a rollout's minibatches: on two cores, while the second is free."""
 
 import threading
+from time import perf_counter
 
 import numpy as np
 
@@ -17,25 +18,34 @@ _MOST_WORK_IN_A_CALL = 1e9
 _LEAST_WORK_FOR_A_THREAD = 5e6
 _SPINS = 2_000_000
 """About a millisecond."""
-_LONGEST_PENALTY = 63
+_CALLS_BETWEEN_TRIES = 16
 
 
 class SecondCore:
     """Two threads that must meet at each minibatch are far slower than one if either loses its core.
 
-    So after a missed meeting, ever more calls are made alone. The result is the same either way.
+    The result is the same either way. So it takes what has been quicker, and now and then tries the other.
     """
 
     def __init__(self) -> None:
-        self._penalty = self._calls_alone = 0
+        self._seconds: dict[bool, float] = {}
+        self._calls = 0
 
     def is_worth_trying(self) -> bool:
-        self._calls_alone -= 1
-        return self._calls_alone < 0
+        self._calls += 1
+        if len(self._seconds) < 2:
+            return True not in self._seconds
+        return self._is_quicker() != (self._calls % _CALLS_BETWEEN_TRIES == 0)
 
-    def note(self, has_kept_up: bool) -> None:
-        self._penalty = self._penalty // 2 if has_kept_up else min(2 * self._penalty + 1, _LONGEST_PENALTY)
-        self._calls_alone = 0 if has_kept_up else self._penalty // 2
+    def _is_quicker(self) -> bool:
+        return self._seconds[True] < self._seconds[False]
+
+    def note(self, was_used: bool, seconds: float) -> None:
+        """`seconds` are for a unit of work. One hiccup should not change the choice, and a rare try may."""
+        if len(self._seconds) == 2:
+            old, weight = self._seconds[was_used], 0.15 if was_used == self._is_quicker() else 0.5
+            seconds = old + weight * (min(seconds, 3 * self._seconds[not was_used]) - old)
+        self._seconds[was_used] = seconds
 
 
 def run_update(policy: FusedPolicy, update: PpoUpdate, second_core: SecondCore | None) -> np.ndarray:
@@ -45,15 +55,14 @@ def run_update(policy: FusedPolicy, update: PpoUpdate, second_core: SecondCore |
     with cpu.denormals_as_zero():
         while done < n_batches and not update.log[done, STOPPED]:
             last = min(n_batches, done + 1 + int(_MOST_WORK_IN_A_CALL / work))
-            if (
-                second_core
-                and (last - done) * work > _LEAST_WORK_FOR_A_THREAD
-                and second_core.is_worth_trying()
-            ):
-                done = _on_two_threads(policy, update, done, last)
-                second_core.note(done == last or bool(update.log[done, STOPPED]))
-            else:
+            if second_core is None or (last - done) * work < _LEAST_WORK_FOR_A_THREAD:
                 done = policy.take_steps(update, done, last, BOTH)
+                continue
+            first, began, on_two = done, perf_counter(), second_core.is_worth_trying()
+            done = _on_two_threads(policy, update, first, last) if on_two else first
+            if done < last and not update.log[done, STOPPED]:  # Alone, or after a missed meeting.
+                done = policy.take_steps(update, done, last, BOTH)
+            second_core.note(on_two, (perf_counter() - began) / work / max(done - first, 1))
     return update.log[: done + 1]
 
 

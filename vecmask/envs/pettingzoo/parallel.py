@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -78,6 +79,9 @@ class ParallelToGym(PettingZooToGym):
         game = make()
         if hasattr(game, "agent_iter") or isinstance(game, gym.Env):
             raise TypeError(f"{type(game).__name__} is not a PettingZoo parallel env")
+        if type(game).__name__ == "aec_to_parallel_wrapper":
+            # Its step works out each agent's observation twice, and throws the first away.
+            game.aec_env.last = partial(game.aec_env.last, observe=False)
         super().__init__(game, masks)
         packing = self._packing = Packing(*self.agent_spaces)
         self._columns = {agent: column for column, agent in enumerate(packing.agents)}

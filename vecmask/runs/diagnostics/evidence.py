@@ -88,7 +88,10 @@ class Evidence:
         if not (known := [sample for sample in self.samples if sample.episodes > 1]):
             return False
         first, last = known[0], known[-1]
-        error = math.sqrt(sum(one.return_std**2 / (one.episodes - 1) for one in (first, last)))
+        # A few first episodes that all hit the time limit do not show that there is no spread.
+        error = math.sqrt(
+            sum((one.return_std or last.return_std) ** 2 / (one.episodes - 1) for one in (first, last))
+        )
         return last.return_mean - first.return_mean > 3 * error + 1e-6
 
     def _rewards_have_risen(self) -> bool:

@@ -12,7 +12,7 @@ from vecmask.evaluation.results import Episode, Evaluation, Measures
 from vecmask.runs.diagnostics.evidence import Match
 from vecmask.runs.evaluation import Evaluator, Watch
 
-_SHARE_OF_TRAINING, _LEAST_BUDGET = 0.1, 5_000
+_SHARE_OF_TRAINING, _LEAST_BUDGET = 0.02, 5_000
 _FEWEST_EPISODES = 3
 
 

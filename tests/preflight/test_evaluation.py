@@ -5,6 +5,8 @@ import yaml
 
 from tests.helpers import check, command, finish, record_of, text_of
 
+pytestmark = pytest.mark.slow
+
 HERE = "tests.preflight.envs"
 ENDS, LOTTERY, QUEUE = f"{HERE}:Ends", f"{HERE}:Lottery", "tests.evaluation.envs:Queue"
 NATIVE, TIMES = "--algo ppo --vec-env native", {"times": [0.1, 0.2, 0.3, 0.4, 0.5]}

@@ -1,4 +1,4 @@
-"""Where the compiled kernels are kept. A script that prints this session's object file is the compiler."""
+"""Where the compiled kernels are kept. A script that prints the real object file is the compiler."""
 
 import multiprocessing
 import os

@@ -13,8 +13,8 @@ from rich.console import Console
 from tests.helpers import check, command, finish, record_of, text_of
 from tests.tuning.studies import conf, states, trials_in
 from vecmask import ConfigError
-from vecmask.cli.trial_table import LiveTrialTable
 from vecmask.config.run_config import RunConfig
+from vecmask.display.trial_table import LiveTrialTable
 from vecmask.evaluation.instances import CONFIRMATION, FINAL, Instances
 from vecmask.evaluation.statistics import mean_of, spell
 from vecmask.tuning.driver import Row

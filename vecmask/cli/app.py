@@ -12,13 +12,13 @@ import typer
 
 from vecmask import __version__
 from vecmask.backends.streams import tolerate_closed_streams
-from vecmask.cli import output
 from vecmask.cli.argv import ArgparseLike
 from vecmask.cli.enjoy import enjoy
 from vecmask.cli.evaluate import evaluate
 from vecmask.cli.export import export
 from vecmask.cli.report import report
 from vecmask.cli.train import train
+from vecmask.display import output
 from vecmask.errors import ConfigError, Problem, VecmaskError, without_passwords
 from vecmask.runs.signals import Stopped
 

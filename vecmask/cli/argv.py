@@ -11,7 +11,7 @@ from vecmask.errors import ConfigError, Problem, did_you_mean, shown
 # Where an abbreviation fits one of these and one of the zoo's flags, it keeps meaning the zoo's.
 OUR_FLAGS = re.compile(
     "--(n-workers|learner|dry-run|strict|json|resume|step-timeout|max-restarts|checkpoint-seconds|n-episodes"
-    "|seeds|executor|ray-address|confirm|video|opponent|rollouts)"
+    "|seeds|executor|ray-address|confirm|video|opponent|rollouts|name)"
 )
 
 

@@ -6,12 +6,12 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
-from vecmask.cli import output, scores
-from vecmask.cli.output import say
-from vecmask.cli.progress import Display
 from vecmask.config.comparison_config import ComparisonConfig
 from vecmask.config.overrides import read_pairs
 from vecmask.config.settings import Setting
+from vecmask.display import output, scores
+from vecmask.display.output import say
+from vecmask.display.progress import Display
 from vecmask.errors import ConfigError, Problem
 from vecmask.preflight.flags import file_can_be_written
 from vecmask.preflight.players import plan_comparison

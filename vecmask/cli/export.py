@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from vecmask.cli.output import say
+from vecmask.display.output import say
 from vecmask.errors import ConfigError, missing_extra
 
 DEFAULT_FILE = Path("policy.onnx")

@@ -9,11 +9,11 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from vecmask.cli import output
-from vecmask.cli.output import say
 from vecmask.config.overrides import read_pairs
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
+from vecmask.display import output
+from vecmask.display.output import say
 from vecmask.errors import ConfigError, MaskError, Problem, VecmaskError, WorkerError, one_line
 from vecmask.masks.options import MaskOptions
 from vecmask.preflight import flags as flag_rules
@@ -150,7 +150,7 @@ def _window_errors() -> Iterator[None]:
 
 
 def _report(flags: SimpleNamespace, result: "Evaluation", interrupted: bool, counted: bool = True) -> int:
-    from vecmask.cli import scores
+    from vecmask.display import scores
     from vecmask.evaluation.comparison import summary_of
 
     summary: dict[str, Any] = {

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from vecmask.cli.output import say
+from vecmask.display.output import say
 from vecmask.errors import ConfigError, Problem, missing_extra
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ def report(
 
 
 def _show(envs: "dict[str, list[Group]]") -> None:
-    from vecmask.cli.scores import aligned
+    from vecmask.display.scores import aligned
     from vecmask.results.groups import baseline_rows, measures_of
 
     for groups in envs.values():

@@ -7,15 +7,15 @@ from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from vecmask.cli import scores
-from vecmask.cli.output import program, say
-from vecmask.cli.trial_table import LiveTrialTable, describe_scores, describe_settings
 from vecmask.config.backends import resets_as_one
 from vecmask.config.expressions import as_text
 from vecmask.config.objective import REWARD
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
 from vecmask.config.study_config import StudyConfig
+from vecmask.display import scores
+from vecmask.display.output import program, say
+from vecmask.display.trial_table import LiveTrialTable, describe_scores, describe_settings
 from vecmask.errors import StudyError, without_passwords
 from vecmask.evaluation.instances import CONFIRMATION, FINAL
 from vecmask.evaluation.results import Measures

@@ -46,6 +46,7 @@ def train(
     eval_env_kwargs: list[str] | None = evaluation(None, "Their arguments, if not training's.", **PAIRS),
     video: bool = evaluation(False, "Record an episode of each, in videos/.", "--video"),
     log_folder: str = save("logs", "Where runs are kept.", "-f", "--log-folder", metavar="DIR"),
+    name: str | None = save(None, "The run's name, in listings and reports.", "--name", metavar="NAME"),
     resume: bool = save(False, "Go on with the newest unfinished run, or start one.", "--resume"),
     checkpoint_seconds: float = save(180.0, "Time between rolling checkpoints.", metavar="S"),
     save_freq: int = save(-1, "Steps between checkpoints that are kept. -1: none."),

@@ -6,14 +6,14 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vecmask.cli import output
 from vecmask.cli.options import Untyped
-from vecmask.cli.output import clock, say
 from vecmask.config.overrides import read_pairs
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
 from vecmask.config.settings import Setting
 from vecmask.config.study_config import StudyConfig
+from vecmask.display import output
+from vecmask.display.output import clock, say
 from vecmask.errors import ConfigError, Problem
 from vecmask.preflight.resume import with_backend_of_its_run
 from vecmask.preflight.stages import look_up, preflight
@@ -120,7 +120,7 @@ def run_training(flags: dict[str, Any]) -> int:
 
 
 def _run_one(plan: Plan, force_bar: bool, log_folder: str) -> int:
-    from vecmask.cli.progress import Display
+    from vecmask.display.progress import Display
     from vecmask.experiment import train
 
     config = plan.config
@@ -137,7 +137,7 @@ def _run_one(plan: Plan, force_bar: bool, log_folder: str) -> int:
 
 
 def _show_diagnoses(outcome: "Outcome") -> None:
-    from vecmask.cli.progress import show_diagnosis
+    from vecmask.display.progress import show_diagnosis
 
     if outcome.diagnoses:
         say("What may keep it from learning:", "bold yellow")
@@ -149,7 +149,7 @@ def _show_outcome(plan: Plan, outcome: "Outcome", log_folder: str) -> None:
     """`log_folder` is as it was typed."""
     import numpy as np
 
-    from vecmask.cli import scores
+    from vecmask.display import scores
     from vecmask.evaluation.statistics import spell
     from vecmask.runs.evaluation import BEST_MODEL, FINAL_MODEL
     from vecmask.runs.record import command_line

@@ -60,6 +60,7 @@ class RunConfig:
     video: bool = False
 
     log_folder: str = "logs"
+    name: str | None = None
     uuid: bool = False
     save_freq: int = -1
     save_replay_buffer: bool = False

@@ -55,6 +55,7 @@ def new_record(plan: Plan) -> Record:
     asked = identity(plan.config.as_asked())
     return {
         "format_version": FORMAT_VERSION,
+        **({"name": plan.config.name} if plan.config.name else {}),
         "status": "running",
         "num_timesteps": 0,
         "seed": plan.config.seed,

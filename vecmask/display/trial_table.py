@@ -7,9 +7,9 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from vecmask.cli.output import clock, console, say
 from vecmask.config.objective import Objective
 from vecmask.config.run_config import RunConfig
+from vecmask.display.output import clock, console, say
 from vecmask.errors import without_passwords
 from vecmask.evaluation.statistics import spell
 from vecmask.tuning.driver import Row, TrialTable

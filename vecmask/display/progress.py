@@ -4,9 +4,9 @@ import time
 
 from rich import progress as bars
 
-from vecmask.cli import scores
-from vecmask.cli.output import clock, console, say
 from vecmask.config.run_config import RunConfig
+from vecmask.display import scores
+from vecmask.display.output import clock, console, say
 from vecmask.evaluation.results import Evaluation, Measures
 from vecmask.evaluation.statistics import spell
 from vecmask.runs.diagnostics.diagnosis import Diagnosis

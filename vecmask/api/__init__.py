@@ -1,0 +1,1 @@
+"""What the commands do, as functions. They raise errors, and never exit the process."""

@@ -11,6 +11,7 @@ class BackendRow:
 
     :param cls: its subclass of `backends.base.Backend`
     :param has_workers: its envs run in other processes, so `--n-workers`, timeouts and restarts apply
+    :param is_remote: those are Ray's actors, which take none of this machine's cores unless Ray says so
     :param is_vectorised: a library makes the whole batch, so there are no single envs to wrap or to move
     :param resets_as_one: a reset takes one seed and one set of options for the whole batch
     """
@@ -19,6 +20,7 @@ class BackendRow:
     has_workers: bool = False
     is_vectorised: bool = False
     resets_as_one: bool = False
+    is_remote: bool = False
 
 
 BACKENDS = {
@@ -36,6 +38,11 @@ BACKENDS = {
 def is_vectorised(name: str | None) -> bool:
     """Such a backend is part of what the env is: EnvPool's CartPole-v1 is another env than Gymnasium's."""
     return name in BACKENDS and BACKENDS[name].is_vectorised
+
+
+def is_remote(name: str | None) -> bool:
+    """Such a backend asks Ray for its workers' CPUs itself, and each step in lockstep crosses a network."""
+    return name in BACKENDS and BACKENDS[name].is_remote
 
 
 def resets_as_one(name: str | None) -> bool:

@@ -55,6 +55,10 @@ def leaves(value: object) -> Iterator[object]:
         yield value
 
 
+def references_in(value: object) -> Iterator[Ref]:
+    return (leaf for leaf in leaves(value) if isinstance(leaf, Ref))
+
+
 def package_of(path: str) -> str:
     """The first name of an import path."""
     return path.replace(":", ".").partition(".")[0]

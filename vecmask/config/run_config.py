@@ -44,6 +44,7 @@ class RunConfig:
     """Adapt neither EnvPool's integer Box actions nor a Box of shape (): a model of 0.1.0 has them."""
 
     vec_env: str = "auto"
+    ray_address: str | None = None
     n_workers: int | None = None
     step_timeout: float | None = None
     max_restarts: int = 0

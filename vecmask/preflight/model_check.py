@@ -23,7 +23,7 @@ from vecmask.algos.cpu import threads_worth_using
 from vecmask.backends.cores import usable_threads
 from vecmask.backends.in_process import InProcessBackend
 from vecmask.config.plan import Plan
-from vecmask.config.references import Ref, load_refs
+from vecmask.config.references import Ref, load_refs, references_in
 from vecmask.config.run_config import RunConfig
 from vecmask.config.settings import Setting
 from vecmask.envs.pettingzoo.aec import SELF
@@ -34,7 +34,6 @@ from vecmask.masks.options import NO_MASKS, MaskOptions
 from vecmask.preflight import callbacks, trained_agent
 from vecmask.preflight.facts import EnvFacts
 from vecmask.preflight.open_files import workers_fit
-from vecmask.preflight.rules import references_in
 from vecmask.preflight.stand_in import StandIn
 from vecmask.runs.folder import folder_name
 from vecmask.runs.loading import frames_in

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import replace
 
-from vecmask.config.references import Ref, leaves, package_of
+from vecmask.config.references import package_of, references_in
 from vecmask.config.run_config import RunConfig
 from vecmask.config.search import search_is_valid
 from vecmask.errors import Problem, did_you_mean
@@ -40,10 +40,6 @@ def policy_is_known(config: RunConfig) -> Iterator[Problem]:
     if isinstance(policy, str) and policy not in names:
         fix = did_you_mean(policy, names, f"Use {' or '.join(names)}, or leave it out to have one picked.")
         yield Problem(config.where("policy"), f"policy: {policy} is not a policy of {config.algo}.", fix)
-
-
-def references_in(value: object) -> Iterator[Ref]:
-    return (leaf for leaf in leaves(value) if isinstance(leaf, Ref))
 
 
 def missing_packages(config: RunConfig, key: str) -> Iterator[Problem]:

@@ -1,25 +1,16 @@
 """Run jobs as Ray tasks. No disk is shared: code goes out with the runtime env, and files come back."""
 
-import importlib.util
-import logging
-import os
 import pickle
-import site
-import sys
-import sysconfig
 import time
-from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import ray
 
+from vecmask.backends.cluster.connection import Connection
 from vecmask.backends.cores import take_share
+from vecmask.config.backends import is_remote
 from vecmask.config.plan import Plan
-from vecmask.config.references import package_of
-from vecmask.errors import ConfigError, Problem, StudyError, one_line
-from vecmask.preflight.rules import references_in
+from vecmask.errors import StudyError, one_line
 from vecmask.tuning.jobs import Evaluated, Event, Job, Result, run_job
 
 _POLL_SECONDS = 0.05
@@ -76,21 +67,10 @@ def _task(name: str, job: Job, mailbox: Any, cores: int) -> Result:
 class RayExecutor:
     shares_disk = False
 
-    def __init__(self, n_jobs: int, address: str | None, plan: Plan, needs_gpu: bool) -> None:
-        local = {"env_vars": {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}}
-        try:
-            ray.init(
-                address or "local",
-                runtime_env=_runtime_env(plan) if address else local,
-                logging_level=logging.ERROR,
-                include_dashboard=None if address else False,
-            )
-        except Exception as error:
-            fix = "Check the address, and run from a folder that holds only what the nodes need."
-            what = f"Ray cannot be used: {one_line(error)[:300]}."
-            raise ConfigError(Problem("--ray-address" if address else "--executor", what, fix)) from None
+    def __init__(self, n_jobs: int, connection: Connection, plan: Plan, needs_gpu: bool) -> None:
+        self._connection = connection
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        wanted = max(plan.threads, plan.config.n_workers or 1)
+        wanted = max(plan.threads, 1 if is_remote(plan.vec_env) else plan.config.n_workers or 1)
         self._cores = min(wanted, int(max(node.get("CPU", 0) for node in nodes)) or wanted)
         most = max(1, int(ray.cluster_resources().get("CPU", 1)) // self._cores)
         self.n_jobs = most if n_jobs == -1 else n_jobs
@@ -124,7 +104,7 @@ class RayExecutor:
             ray.cancel(task)  # Ends those that still wait for a node. To the others it is a SIGINT.
 
     def close(self) -> None:
-        ray.shutdown()
+        self._connection.close()
 
 
 def _result_of(task: ray.ObjectRef) -> Result:
@@ -136,32 +116,3 @@ def _result_of(task: ray.ObjectRef) -> Result:
         return Result("vanished", cause=f"its Ray worker was lost ({type(error).__name__})")
     except ray.exceptions.RayError as error:
         return Result("failed", cause=one_line(getattr(error, "cause", error))[:500], details=str(error))
-
-
-def _runtime_env(plan: Plan) -> dict[str, Any]:
-    """The working folder, less what Git ignores, and the modules from elsewhere that pip did not install."""
-    here, config = Path.cwd().resolve(), plan.config
-    folders = filter(None, (config.log_folder, config.tensorboard_log, sys.prefix))
-    unwanted = [Path(folder).resolve() for folder in folders]
-    excludes = [f"/{path.relative_to(here).as_posix()}" for path in unwanted if here in path.parents]
-    excludes += [".git", "__pycache__", "*.db"]
-    modules = sorted({str(path) for path in _own_modules(plan) if path.parent != here})
-    return {"working_dir": str(here), "py_modules": modules, "excludes": excludes}
-
-
-def _own_modules(plan: Plan) -> Iterator[Path]:
-    paths = [ref.path for ref in references_in(plan.config.hyperparams)]
-    if str(plan.action_mask).startswith(("fn:", "batch:")):
-        paths.append(str(plan.action_mask).partition(":")[2])
-    names = set(map(package_of, (*sys.modules, *paths)))
-    installed = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-    for name in names - {"__main__", "__mp_main__", ""}:
-        with suppress(ValueError, ImportError):  # A module that was made at run time has no spec.
-            spec = importlib.util.find_spec(name)
-            if spec is None:
-                continue
-            places = spec.submodule_search_locations or [spec.origin or ""] * spec.has_location
-            for path in (Path(place).resolve() for place in places if place):
-                is_installed = any(path.is_relative_to(Path(folder).resolve()) for folder in installed)
-                if not is_installed and (path.is_dir() or path.suffix == ".py"):
-                    yield path

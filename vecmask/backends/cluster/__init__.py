@@ -1,0 +1,1 @@
+"""`--vec-env ray`, and the connection to Ray that `--executor ray` shares."""

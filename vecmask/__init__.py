@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from vecmask.algos.dqn.learner import MaskableDQN
     from vecmask.algos.ppo import PPO, MaskablePPO
     from vecmask.algos.recurrent.ppo import MaskableRecurrentPPO
+    from vecmask.api.runs import Run, list_runs
     from vecmask.evaluation.playing import evaluate
     from vecmask.policies.sets import SetPolicy
     from vecmask.runs.loading import load
@@ -32,15 +33,19 @@ __all__ = [
     "MaskedDummyVecEnv",
     "MaskedSubprocVecEnv",
     "MultiAgentVecEnv",
+    "Run",
     "SetPolicy",
     "VecActionMasker",
     "VecmaskError",
     "WorkerError",
     "evaluate",
+    "list_runs",
     "load",
 ]
 
 _HOMES = {
+    "Run": "vecmask.api.runs",
+    "list_runs": "vecmask.api.runs",
     "PPO": "vecmask.algos.ppo",
     "MaskablePPO": "vecmask.algos.ppo",
     "MaskedDummyVecEnv": "vecmask.vec.backends",

@@ -12,7 +12,7 @@ import numpy as np
 
 from vecmask.config.objective import REWARD, Objective
 from vecmask.evaluation.statistics import Estimate, half_width, mean_of
-from vecmask.results.reading import POINTS, Run
+from vecmask.results.reading import POINTS, RunResults
 from vecmask.results.scores import Player
 from vecmask.runs.record import ACTIVITIES
 
@@ -26,30 +26,30 @@ class Group:
     :param differences: its value for each setting in which the env's groups differ
     """
 
-    runs: list[Run]
+    runs: list[RunResults]
     label: str = ""
     differences: dict[str, str] = field(default_factory=dict)
 
     @cached_property
-    def finished(self) -> list[Run]:
+    def finished(self) -> list[RunResults]:
         """One run for each seed: two with one seed are one sample, not two."""
         repeated = {run.path for run, _ in self.repeats}
         return [run for run in self.runs if run.status == "finished" and run.path not in repeated]
 
     @cached_property
-    def repeats(self) -> list[tuple[Run, Run]]:
+    def repeats(self) -> list[tuple[RunResults, RunResults]]:
         """Each finished run that is left out, and the one that counts for it: the newest with a score."""
         runs = [run for run in self.runs if run.status == "finished" and run.seed is not None]
-        runs.sort(key=lambda run: (run.scored_by == "evaluation", run.score is not None, run.number))
+        runs.sort(key=lambda run: (run.scored_by == "evaluation", run.score is not None, run.folder.number))
         counted = {run.seed: run for run in runs}
         return [(run, counted[run.seed]) for run in runs if run is not counted[run.seed]]
 
     @property
-    def unfinished(self) -> list[Run]:
+    def unfinished(self) -> list[RunResults]:
         return [run for run in self.runs if run.status != "finished"]
 
     @cached_property
-    def scored(self) -> list[Run]:
+    def scored(self) -> list[RunResults]:
         """The runs that enter the score: those with an evaluation, or else those with a training reward."""
         runs = [run for run in self.finished if run.score is not None and np.isfinite(run.score)]
         return [run for run in runs if run.scored_by == "evaluation"] or runs
@@ -72,7 +72,7 @@ class Group:
         return self.across_seeds.get(self.objective.measure)
 
     @property
-    def lone_run(self) -> Run | None:
+    def lone_run(self) -> RunResults | None:
         """One run says nothing of other seeds, but its held-out episodes give an interval of their own."""
         return self.scored[0] if len(self.scored) == 1 and self.scored[0].held_out else None
 
@@ -147,7 +147,7 @@ class Baseline:
     label: str
     measures: dict[str, Estimate]
     basis: str
-    run: Run
+    run: RunResults
 
     def as_row(self) -> dict[str, Any]:
         objective = self.run.objective
@@ -183,9 +183,9 @@ def baseline_lines(groups: Sequence[Group]) -> dict[str, Player]:
     return {label: player for label, player, _ in _distinct(found)}
 
 
-def _distinct(found: list[tuple[Player, Run]]) -> list[tuple[str, Player, Run]]:
+def _distinct(found: list[tuple[Player, RunResults]]) -> list[tuple[str, Player, RunResults]]:
     """A baseline scores the same in each run with the same instances. Where it does not, say whose it is."""
-    first: dict[tuple[str, ...], tuple[Player, Run]] = {}
+    first: dict[tuple[str, ...], tuple[Player, RunResults]] = {}
     for player, run in found:
         scores = [str(player.measures.get(name)) for name in (REWARD, run.objective.measure)]
         first.setdefault((player.name, *scores), (player, run))
@@ -206,12 +206,12 @@ def measures_of(groups: Sequence[Group]) -> list[str]:
     return list(dict.fromkeys([groups[0].objective.measure, REWARD, *metrics]))
 
 
-def _held_out(run: Run) -> str:
+def _held_out(run: RunResults) -> str:
     which = "episodes of eval_options" if run.settings.get("eval_options") else "held-out episodes"
     return f"{run.held_out_episodes} {which}"
 
 
-def _source_of_score(run: Run) -> str:
+def _source_of_score(run: RunResults) -> str:
     if run.held_out:  # The user's own instances have picked its best model too.
         return "final score" if run.settings.get("eval_options") else "held-out score"
     return "last evaluation" if run.scored_by == "evaluation" else "training score"
@@ -266,9 +266,9 @@ def _spell(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, sort_keys=True, ensure_ascii=False)
 
 
-def group_by_env(runs: Iterable[Run]) -> dict[str, list[Group]]:
+def group_by_env(runs: Iterable[RunResults]) -> dict[str, list[Group]]:
     """Each env's groups, the best first. An env whose runs differ in objective has a ranking for each."""
-    found: dict[str, dict[tuple, list[Run]]] = defaultdict(lambda: defaultdict(list))
+    found: dict[str, dict[tuple, list[RunResults]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:
         settings = frozenset((key, _spell(value)) for key, value in run.settings.items())
         found[run.env][run.algo, settings, run.objective].append(run)
@@ -281,7 +281,7 @@ def group_by_env(runs: Iterable[Run]) -> dict[str, list[Group]]:
     return rankings
 
 
-def _labelled(runs_by_settings: dict[tuple, list[Run]]) -> list[Group]:
+def _labelled(runs_by_settings: dict[tuple, list[RunResults]]) -> list[Group]:
     groups = []
     varied = _varied([pairs for _, pairs, _ in runs_by_settings])
     for number, ((algo, pairs, _), runs) in enumerate(runs_by_settings.items(), start=1):

@@ -1,13 +1,14 @@
 """The zoo's run folder: where its files are, and how one is found or claimed."""
 
 import re
+import sys
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from vecmask.errors import Problem, saving
 
@@ -100,18 +101,41 @@ class RunFolder:
         return FileLock(self.path / ".lock", timeout=0)
 
     def is_alive(self) -> bool:
-        lock = self.lock()
-        if not Path(lock.lock_file).exists():
-            return False
+        """Whether a process holds the lock. It writes nothing, so it works in a folder that is read-only."""
         try:
-            with lock:
-                return False
-        except Timeout:
-            return True
+            with (self.path / ".lock").open("rb") as file:
+                return _is_locked(file.fileno())
+        except FileNotFoundError:
+            return False
 
     def still_alive(self) -> Problem:
         what = f"the run in {self.path} is still alive in another process."
         return Problem("--resume", what, "Stop it first, or leave out --resume to start a run beside it.")
+
+
+def _is_locked(descriptor: int) -> bool:
+    """`FileLock` would write to the file. A run that is starting waits out this moment's hold on its lock."""
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+            msvcrt.locking(descriptor, msvcrt.LK_UNLCK, 1)
+        else:
+            import fcntl
+
+            # Shared, so that two who look at once do not take each other for the run.
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+    except OSError:
+        return True
+    return False
+
+
+def in_natural_order(path: Path) -> list[list[str | int]]:
+    """A key by which run 10 comes after run 9."""
+    parts = (re.split("([0-9]+)", name) for name in path.parts)
+    return [[int(one) if index % 2 else one for index, one in enumerate(part)] for part in parts]
 
 
 def claim_numbered(path_of: Callable[[int], Path], first: int) -> Path:

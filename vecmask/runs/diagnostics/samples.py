@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -73,12 +73,18 @@ def write_samples(path: Path, samples: Iterable[Sample]) -> None:
 
 def read_samples(path: Path) -> list[Sample]:
     """Those of the lines that are whole: a crash may have cut the last one. Older runs have no such file."""
+    return list(_whole(path.read_bytes().splitlines() if path.exists() else ()))
+
+
+def last_sample(path: Path) -> Sample | None:
+    return next(_whole(reversed(path.read_bytes().splitlines()) if path.exists() else ()), None)
+
+
+def _whole(lines: Iterable[bytes]) -> Iterator[Sample]:
     types: dict[str, Any] = {one.name: one.type for one in fields(Sample) if one.type in (int, float, str)}
-    samples = []
-    for line in path.read_bytes().splitlines() if path.exists() else ():
+    for line in lines:
         with suppress(ValueError, TypeError, KeyError, AttributeError):
             row = json.loads(line)
             metrics = {name: float(value) for name, value in row["metrics"].items()}
             values = {key: kind(row[key]) for key, kind in types.items() if key in row}
-            samples.append(Sample(**values, metrics=metrics))
-    return samples
+            yield Sample(**values, metrics=metrics)

@@ -1,0 +1,93 @@
+"""Tell several configs apart by the settings in which they differ."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from vecmask.config.references import as_json
+from vecmask.errors import without_passwords
+
+UNSET = "default"
+"""Stands for the value of a setting that another config has, and this one has not."""
+
+_LONGEST_VALUE = 32
+_COMPONENT_LISTS = ("env_wrapper", "vec_env_wrapper", "callback")
+_MODULE = re.compile(r"(?<![\w./\\-])(?:[A-Za-z_]\w*[.:])+(?=[A-Z]\w*[a-zA-Z](?![\w./\\-]))")
+
+
+def differences(configs: Sequence[Mapping[str, object]]) -> list[dict[str, str]]:
+    """For each config, the text of its value at each path where they are not all the same.
+
+    A nested key goes by its path, as in `env_kwargs.size`. The text is empty where the config has no value.
+    """
+    flat = [flattened(config) for config in configs]
+    paths = sorted({path for own in flat for path in own})
+    varied = [path for path in paths if any(own.get(path) != flat[0].get(path) for own in flat)]
+    return [{path: own.get(path, "") for path in varied} for own in flat]
+
+
+def labels(configs: Sequence[Mapping[str, object]]) -> list[str]:
+    """For each config, a text such as `gamma 0.9, env_kwargs.size 10`. Empty if they are all the same."""
+    return [
+        ", ".join(f"{path} {text or UNSET}" for path, text in own.items())
+        for own in shortened(differences(configs))
+    ]
+
+
+def shortened(found: Sequence[Mapping[str, str]]) -> list[dict[str, str]]:
+    """The result of `differences`, with values that fit a label. Those that differ still do."""
+    short = {path: _short_forms({own[path] for own in found}) for path in (found[0] if found else ())}
+    return [{path: short[path][text] for path, text in own.items()} for own in found]
+
+
+def _short_forms(texts: set[str]) -> dict[str, str]:
+    """Classes lose their modules. A value that is still long is cut, and gets a hash."""
+    forms = {text: _MODULE.sub("", text) for text in texts}
+    if len(set(forms.values())) < len(texts):
+        forms = {text: text for text in texts}
+    for text, form in forms.items():
+        if len(form) > _LONGEST_VALUE:
+            digest = hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:4]
+            kept = _LONGEST_VALUE // 2 - 4
+            forms[text] = f"{form[:kept]}...{form[-kept:]}#{digest}"
+    return forms
+
+
+def flattened(config: Mapping[str, object]) -> dict[str, str]:
+    """The text of each value, by its path."""
+    return {path: spell(value) for path, value in _leaves(without_passwords(as_json(config)))}
+
+
+def _leaves(values: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
+    for key, value in values.items():
+        # No kwargs are as good as none, but an empty `normalize` is on.
+        if isinstance(value, dict) and (value or key.endswith("_kwargs")):
+            yield from _leaves(value, f"{prefix}{key}.")
+        elif not prefix and key in _COMPONENT_LISTS and value:
+            yield from _components(key, value if isinstance(value, list) else [value])
+        elif prefix or value is not None:
+            yield prefix + key, value
+
+
+def _components(key: str, parts: list[object]) -> Iterator[tuple[str, object]]:
+    """The wrappers' names, and then each argument under its wrapper's: `env_wrapper.Noisy.scale`."""
+    pairs = [
+        pair for part in parts for pair in (part.items() if isinstance(part, dict) else [(str(part), None)])
+    ]
+    yield key, [target for target, _ in pairs]
+    names = [re.split("[.:]", target)[-1] for target, _ in pairs]
+    for index, (name, (_, kwargs)) in enumerate(zip(names, pairs, strict=True)):
+        if kwargs:
+            yield from _leaves({name if names.count(name) == 1 else str(index): kwargs}, f"{key}.")
+
+
+def spell(value: object) -> str:
+    """JSON data as text, the same for 1e5 and 100000."""
+    if isinstance(value, list):
+        return f"[{', '.join(map(spell, value))}]"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key}: {spell(value[key])}" for key in sorted(value)) + "}"
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e16:
+        return str(int(value))
+    return value if isinstance(value, str) and value else json.dumps(value)

@@ -1,11 +1,11 @@
 """`PPO` and `MaskablePPO`: the stock classes, with the same maths and model file, and less overhead.
 
 `rollouts.py` collects the data, `train` here updates on it, and `kernels/source/ppo.py` has the loss.
+`fused/ppo_training.py` hands the model to that kernel.
 """
 
-import math
 from collections.abc import Callable, Iterator
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import stable_baselines3
@@ -13,32 +13,24 @@ import torch
 from gymnasium import spaces
 from sb3_contrib.common.maskable.buffers import MaskableDictRolloutBuffer, MaskableRolloutBuffer
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
-from stable_baselines3.common.utils import explained_variance
 from stable_baselines3.common.vec_env import VecEnv
 
-from vecmask.algos import cpu, internals
+from vecmask.algos import cpu
 from vecmask.algos.collectors import Collector, FusedCollector, draw_seed
+from vecmask.algos.fused import ppo_training
 from vecmask.algos.fused.actor_critic import FusedActorCritic
 from vecmask.algos.fused.eligibility import is_patched
 from vecmask.algos.fused.ppo_update import FusedPolicy, SecondCore, run_update
 from vecmask.algos.fused.set_policy import FusedSetPolicy
 from vecmask.algos.rollouts import OnPolicyLearner
 from vecmask.algos.structured import TABLE_BUFFERS, StructuredActions
+from vecmask.algos.valid_rows import ValidRows
 from vecmask.backends.collecting import Policy
 from vecmask.backends.cores import usable_cores
 from vecmask.config.run_config import ROLLOUTS
 from vecmask.errors import ConfigError, Problem, not_one_of
 from vecmask.items import shapes_in
 from vecmask.kernels.actor import GREEDY
-from vecmask.kernels.arguments import (
-    APPROX_KL,
-    CLIP_FRACTION,
-    ENTROPY,
-    POLICY_LOSS,
-    STOPPED,
-    VALUE_LOSS,
-    PpoUpdate,
-)
 from vecmask.masks.dependent import as_tables
 from vecmask.masks.given import given_joint_masks, joined_flags, one_for_each
 from vecmask.masks.layout import MaskLayout
@@ -58,34 +50,7 @@ _STOCK_BUFFERS = (
 )
 
 
-class _ValidRows:
-    """A full rollout buffer as an update reads it: in minibatches, without its invalid rows."""
-
-    def __init__(self, buffer: RolloutBuffer, batch_size: int | None, join_lone_row: bool) -> None:
-        self.buffer, self.size = buffer, buffer.buffer_size * buffer.n_envs
-        # In SB3's order, env by env, so that one seed gives stock's minibatches.
-        self.rows = np.flatnonzero(getattr(buffer, "valid", np.ones(self.size)).T)
-        bounds = [*range(0, len(self.rows), batch_size or self.size), len(self.rows)]
-        joins = join_lone_row and len(bounds) > 2 and bounds[-1] == bounds[-2] + 1
-        self.bounds = np.delete(bounds, -2) if joins else np.array(bounds)
-        self.is_as_stock = len(self.rows) == self.size and not joins
-        self.values, self.returns = (
-            array.ravel()[self.stored(self.rows)] for array in (buffer.values, buffer.returns)
-        )
-
-    def stored(self, rows: np.ndarray) -> np.ndarray:
-        """Where these rows lie in the buffer's arrays, which go step by step until SB3 has flattened them."""
-        env, step = np.divmod(rows, self.buffer.buffer_size)
-        return rows if self.buffer.generator_ready else step * self.buffer.n_envs + env
-
-    def shuffled(self) -> np.ndarray:
-        return self.rows[np.random.permutation(len(self.rows))]
-
-    def get(self, batch_size: int | None) -> Iterator[tuple]:
-        return internals.minibatches(self.buffer, lambda: np.split(self.shuffled(), self.bounds[1:-1]))
-
-
-class _BasePPO(OnPolicyLearner):
+class BasePPO(OnPolicyLearner):
     """What the two classes share. These settings are the stock class's."""
 
     batch_size: Any
@@ -150,7 +115,7 @@ class _BasePPO(OnPolicyLearner):
 
     def train(self) -> None:
         # The stock MaskablePPO makes NaN of a last minibatch of one. Here that row joins the one before.
-        data = _ValidRows(self.rollout_buffer, self.batch_size, self.takes_masks and self.normalize_advantage)
+        data = ValidRows(self.rollout_buffer, self.batch_size, self.takes_masks and self.normalize_advantage)
         if len(data.rows) < min(2, data.size):
             return
         if (fused := self._fused_policy()) is not None:
@@ -160,7 +125,7 @@ class _BasePPO(OnPolicyLearner):
         if isinstance(self, StructuredActions):
             self._update_scaling(data.stored(data.rows))
 
-    def _train_in_torch(self, data: _ValidRows) -> None:
+    def _train_in_torch(self, data: ValidRows) -> None:
         if not data.is_as_stock:
             self.rollout_buffer = data  # type: ignore[assignment]
         try:
@@ -170,71 +135,22 @@ class _BasePPO(OnPolicyLearner):
             self.rollout_buffer = data.buffer
         self._check_loss(self.logger.name_to_value.get("train/loss", 0))
 
-    def _train_fused(self, fused: FusedPolicy, data: _ValidRows) -> None:
+    def _train_fused(self, fused: FusedPolicy, data: ValidRows) -> None:
         self.policy.set_training_mode(True)
         self._update_learning_rate(self.policy.optimizer)
-        update = self._update_of(fused, data)
+        update = ppo_training.update_of(self, fused, data, self._current_progress_remaining)
         threads = min(self.update_threads or torch.get_num_threads(), usable_cores())
         self._second_core = self._second_core or SecondCore()
 
         fused.adam.prepare(self.max_grad_norm)
-        before = [(array, array.copy()) for array in fused.adam.arrays()]
-        try:
+        with ppo_training.undone_on_error(fused):
             log = run_update(fused, update, self._second_core if threads > 1 else None)
-            losses = log[:, POLICY_LOSS] - self.ent_coef * log[:, ENTROPY] + self.vf_coef * log[:, VALUE_LOSS]
-            is_finite = np.isfinite(log[-1]).all() and all(np.isfinite(array).all() for array, _ in before)
-            self._check_loss(losses[-1] if is_finite else math.nan)
-        except BaseException:  # A signal too: the model is as it was before the update, or after it.
-            for array, copy in before:
-                array[:] = copy
-            raise
-        finally:
-            fused.adam.drop_unused_state()
+            self._check_loss(loss := ppo_training.last_loss(self, fused, log))
 
-        n_epochs, in_last_epoch = divmod(len(log) - 1, len(data.bounds) - 1)
-        self._n_updates += n_epochs + 1
-        if log[-1, STOPPED] and self.verbose >= 1:
-            print(f"Early stopping in epoch {n_epochs}: approx_kl is {log[-1, APPROX_KL]:.2f}.")
-        record, means = self.logger.record, log.mean(0, np.float64).tolist()
-        record("train/entropy_loss", -means[ENTROPY])
-        record("train/policy_gradient_loss", means[POLICY_LOSS])
-        record("train/value_loss", means[VALUE_LOSS])
-        record("train/clip_fraction", means[CLIP_FRACTION])
-        record("train/approx_kl", float(log[-1 - in_last_epoch :, APPROX_KL].mean()))
-        record("train/loss", float(losses[-1]))
-        record("train/explained_variance", explained_variance(data.values, data.returns))
-        record("train/n_updates", self._n_updates, exclude="tensorboard")
-        record("train/clip_range", update.clip_range)
-        if self.clip_range_vf is not None:
-            record("train/clip_range_vf", update.clip_range_vf)
-        if hasattr(self.policy, "log_std"):
-            record("train/std", self.policy.log_std.exp().mean().item())
-
-    def _update_of(self, fused: FusedPolicy, data: _ValidRows) -> PpoUpdate:
-        buffer, progress = data.buffer, self._current_progress_remaining
-        masks = cast(MaskableRolloutBuffer, buffer).action_masks if self.takes_masks else None
-        rollout = fused.rollout(data.size, buffer.observations, masks, buffer.actions)
-        rollout.log_probs[:], rollout.values[:] = buffer.log_probs.ravel(), buffer.values.ravel()
-        starts = data.bounds[:-1] + len(data.rows) * np.arange(self.n_epochs)[:, None]
-        return PpoUpdate(
-            actor_parameters=fused.parameters[0],
-            critic_parameters=fused.parameters[1],
-            adam=fused.adam.settings,
-            rollout=rollout,
-            advantages=buffer.advantages.ravel().astype(np.float32),
-            returns=buffer.returns.ravel().astype(np.float32),
-            order=data.stored(np.concatenate([data.shuffled() for _ in range(self.n_epochs)])),
-            bounds=np.append(starts, len(data.rows) * self.n_epochs),
-            clip_range=self.clip_range(progress),
-            clip_range_vf=math.inf if self.clip_range_vf is None else self.clip_range_vf(progress),
-            normalize_advantage=self.normalize_advantage,
-            ent_coef=self.ent_coef,
-            vf_coef=self.vf_coef,
-            target_kl=math.inf if self.target_kl is None else self.target_kl,
-            log=np.zeros((starts.size, STOPPED + 1), np.float32),
-            arrivals=np.zeros(2 * starts.size, np.int64),
-            patience=0,
-        )
+        self._n_updates += ppo_training.epochs_in(log, data)
+        ppo_training.record_update(self, update, log, data)
+        self.logger.record("train/loss", loss)
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 
     def _predict_fused(self, obs: Obs, deterministic: bool, masks: np.ndarray | None) -> np.ndarray | None:
         fused = self._fused_policy(trust_fingerprint=True)
@@ -247,7 +163,7 @@ class _BasePPO(OnPolicyLearner):
         return actions if is_batch else actions.squeeze(axis=0)
 
 
-class PPO(_BasePPO, stable_baselines3.PPO):
+class PPO(BasePPO, stable_baselines3.PPO):
     """Proximal Policy Optimization (Schulman et al., 2017, https://arxiv.org/abs/1707.06347).
 
     The arguments are SB3's: https://stable-baselines3.readthedocs.io/en/master/modules/ppo.html.
@@ -278,7 +194,7 @@ class PPO(_BasePPO, stable_baselines3.PPO):
         return actions, state
 
 
-class MaskablePPO(_BasePPO, StructuredActions):
+class MaskablePPO(BasePPO, StructuredActions):
     """`PPO` with invalid action masking (Huang and Ontañón, 2020, https://arxiv.org/abs/2006.14171).
 
     The arguments are sb3-contrib's: https://sb3-contrib.readthedocs.io/en/master/modules/ppo_mask.html.

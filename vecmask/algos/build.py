@@ -24,7 +24,7 @@ from stable_baselines3.common.save_util import json_to_data
 from stable_baselines3.common.utils import FloatSchedule, LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv
 
-from vecmask.algos import internals
+from vecmask.algos import entropy, internals
 from vecmask.config.plan import Plan
 from vecmask.config.references import Values, load_refs
 from vecmask.config.run_config import RunConfig
@@ -63,11 +63,22 @@ def build_model(plan: Plan, venv: VecEnv, saved: Path | None = None, **overrides
     config = plan.config
     kwargs = model_kwargs(config, venv) | overrides
     kwargs |= {"env": venv, "seed": config.seed, "device": plan.device, "verbose": int(config.verbose > 1)}
+    if callable(ent_coef := kwargs.get("ent_coef")):
+        kwargs["ent_coef"] = 0.0  # A stock class takes only a number.
+    model = _new_model(plan, kwargs) if saved is None else _saved_model(config, saved, kwargs)
+    if ent_coef is not None:
+        entropy.set_ent_coef(model, ent_coef)  # Over a file's schedule, and its tensor for SAC.
+    return model
+
+
+def _new_model(plan: Plan, kwargs: Values) -> BaseAlgorithm:
+    kwargs = kwargs | _with_index_offsets(plan, kwargs.get("policy_kwargs") or {})
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "You have specified a mini-batch size")  # Preflight has said so.
-        if saved is None:
-            kwargs |= _with_index_offsets(plan, kwargs.get("policy_kwargs") or {})
-            return model_class(config)(**kwargs)
+        return model_class(plan.config)(**kwargs)
+
+
+def _saved_model(config: RunConfig, saved: Path, kwargs: Values) -> BaseAlgorithm:
     for key in ("policy", "policy_kwargs"):
         kwargs.pop(key, None)
     derived = _derived_attributes(kwargs, stored_attributes(config, saved))
@@ -75,8 +86,6 @@ def build_model(plan: Plan, venv: VecEnv, saved: Path | None = None, **overrides
     if config.algorithm.population:
         # ARS searches from a copy of the policy's weights, which its `load` leaves at their initial values.
         model.weights = torch.nn.utils.parameters_to_vector(model.policy.parameters()).detach()
-    if hasattr(model, "ent_coef_tensor") and not isinstance(model.ent_coef, str):
-        model.ent_coef_tensor.fill_(model.ent_coef)  # SAC loads the file's along with the weights.
     return model
 
 
@@ -129,6 +138,7 @@ def load_to_act(config: RunConfig, path: Path | BytesIO, device: str = "auto") -
     unused: dict[str, Any] = {
         "learning_rate": 0.0,
         "lr_schedule": None,
+        entropy.SCHEDULE: None,
         "clip_range": 0.2,
         "clip_range_vf": None,
         "n_steps": 1,

@@ -20,6 +20,8 @@ COUNTERS = ("num_timesteps", "_episode_num", "ep_info_buffer", "ep_success_buffe
 ON_STEP = "_on_step"
 """The method that a callback overrides."""
 STEPS_AT_START = "_num_timesteps_at_start"
+RAW_OBSERVATIONS = "_last_original_obs"
+"""An on-policy model has them only if it has trained under a `VecNormalize`."""
 STATS_WINDOW_SIZE = "_stats_window_size"
 """The attribute that holds the argument `stats_window_size`."""
 _KEEP_DYNAMO_OUT, _MARK = ("add_param_group", "state_dict", "load_state_dict"), "__dynamo_disable"
@@ -61,6 +63,11 @@ def minibatches(buffer: RolloutBuffer, rows: Callable[[], list[np.ndarray]]) -> 
     if not buffer.generator_ready:
         next(iter(buffer.get(1)))  # Has the buffer flatten its arrays.
     return map(buffer._get_samples, rows())
+
+
+def progress_remaining(model: BaseAlgorithm) -> float:
+    """From 1 to 0 over `learn`. At a rollout's end, SB3 has not yet brought its own figure up to date."""
+    return 1.0 - model.num_timesteps / model._total_timesteps if model._total_timesteps else 1.0
 
 
 def keep_counters(model: BaseAlgorithm) -> Callable[[], None]:

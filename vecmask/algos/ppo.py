@@ -175,7 +175,7 @@ class PPO(BasePPO, stable_baselines3.PPO):
     :param n_steps: steps of each env between updates
     :param batch_size: rows in a gradient step
     :param n_epochs: passes over each rollout
-    :param ent_coef: the weight of the entropy bonus; raise it to explore more
+    :param ent_coef: the weight of the entropy bonus, a number or such a function; raise it to explore more
 
     Example::
 

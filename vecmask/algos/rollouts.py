@@ -19,6 +19,7 @@ from vecmask.algos.acting import check_obeys_masks
 from vecmask.algos.base import Learner
 from vecmask.algos.callbacks import may_read_locals
 from vecmask.algos.collectors import Collector
+from vecmask.algos.entropy import ScheduledEntropy
 from vecmask.envs.info_keys import NO_TRANSITION
 from vecmask.nested import Obs
 from vecmask.vec import ahead
@@ -26,7 +27,7 @@ from vecmask.vec.adapter import FINAL_MASK, FINAL_OBS
 from vecmask.vec.masker import required_masks
 
 
-class OnPolicyLearner(Learner, OnPolicyAlgorithm):
+class OnPolicyLearner(Learner, ScheduledEntropy, OnPolicyAlgorithm):
     """After a rollout, `rollout_buffer.valid[step, env]` says which rows are transitions."""
 
     def _collector(self, buffer: RolloutBuffer, reads_locals: bool) -> Collector:

@@ -153,7 +153,7 @@ SETTING_TYPES: dict[str, ValueType] = {
     **_each(WHOLE, "learning_starts top_quantiles_to_drop_per_net n_critic_updates"),
     **_each(FRACTION, "gamma gae_lambda tau line_search_shrinking_factor"),
     **_each(FRACTION, "exploration_initial_eps exploration_final_eps"),
-    **_each(NON_NEGATIVE, "ent_coef vf_coef cg_damping target_policy_noise target_noise_clip"),
+    **_each(NON_NEGATIVE, "vf_coef cg_damping target_policy_noise target_noise_clip"),
     **_each(FLAG, "double_q normalize_advantage use_sde use_sde_at_warmup use_rms_prop"),
     **_each(FLAG, "optimize_memory_usage zero_policy"),
     **_each(optional(MAPPING), "policy_kwargs replay_buffer_kwargs rollout_buffer_kwargs"),
@@ -161,7 +161,7 @@ SETTING_TYPES: dict[str, ValueType] = {
     **_each(number("a whole number, -1 or more", int, ge=-1), "gradient_steps sde_sample_freq"),
     **_each(schedule(POSITIVE), "clip_range delta_std"),
     "policy": either(matching("a policy's name", r"\w+"), CLASS),
-    "learning_rate": schedule(NON_NEGATIVE),
+    **_each(schedule(NON_NEGATIVE), "learning_rate ent_coef"),
     "clip_range_vf": optional(schedule(POSITIVE)),
     "exploration_fraction": number("a number above 0, up to 1", gt=0, le=1),
     "max_grad_norm": BOUND,
@@ -173,7 +173,7 @@ SETTING_TYPES: dict[str, ValueType] = {
     "train_freq": value_types.TRAIN_FREQ,
     "action_noise": optional(value_types.NOISE),
 }
-_LEARNED_ENT_COEF = either(NON_NEGATIVE, matching("auto or auto_0.1", r"auto(_[\d.]+(e-?\d+)?)?"))
+_LEARNED_ENT_COEF = either(matching("auto, auto_0.1", r"auto(_[\d.]+(e-?\d+)?)?"), SETTING_TYPES["ent_coef"])
 
 _POLICY_TYPES: dict[str, ValueType] = {
     **_each(CLASS, "activation_fn features_extractor_class optimizer_class"),

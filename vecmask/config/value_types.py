@@ -36,6 +36,10 @@ class Linear:
         return f"lin_{self.start}"
 
 
+def is_schedule(value: object) -> bool:
+    return isinstance(value, Linear) or callable(value)
+
+
 def _validated(annotation: Any, value: object) -> object:
     try:
         return TypeAdapter(annotation).validate_python(value)

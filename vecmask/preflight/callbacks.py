@@ -19,6 +19,7 @@ from vecmask.algos.build import model_class
 from vecmask.algos.callbacks import is_stock, stock_step_of, with_parents
 from vecmask.config.references import Component, load_refs
 from vecmask.config.run_config import RunConfig
+from vecmask.config.value_types import is_schedule
 from vecmask.envs.wrappers import class_path
 from vecmask.errors import Problem, one_line
 
@@ -80,6 +81,9 @@ def _needs_are_met(
         yield Problem(where, f"{cls.__name__} writes to TensorBoard.", "Pass -tb FOLDER, or remove it.")
     if "rl_zoo3.callbacks.ParallelTrainCallback" in paths and not issubclass(model_class(config), SAC | TQC):
         yield Problem(where, f"{cls.__name__} cannot train {config.algo}.", "Remove it, or use sac or tqc.")
+    elif "rl_zoo3.callbacks.ParallelTrainCallback" in paths and is_schedule(config.get("ent_coef")):
+        what = f"{cls.__name__} trains a copy of the model, which a schedule of ent_coef does not reach."
+        yield Problem(config.where("ent_coef"), what, "Use a number or auto, or remove the callback.")
 
 
 def _has_an_evaluation(config: RunConfig, cls: type, parent: BaseCallback | None) -> Iterator[Problem]:

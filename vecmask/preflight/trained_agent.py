@@ -14,7 +14,7 @@ from stable_baselines3.common.utils import ConstantSchedule, FloatSchedule, Line
 from stable_baselines3.common.vec_env import VecNormalize
 from torch.optim import RMSprop
 
-from vecmask.algos import build, internals
+from vecmask.algos import build, entropy, internals
 from vecmask.algos.callbacks import is_stock
 from vecmask.algos.dqn.replay import MaskedReplayBuffer
 from vecmask.algos.structured import TABLE_BUFFERS
@@ -55,7 +55,7 @@ def with_settings_of(saved: Path, config: RunConfig) -> tuple[RunConfig, list[Pr
     values = _as_settings(config, stored)
     fixed = {key: values[key] for key in _PART_OF_THE_POLICY if key in values}
     fixed |= _policy(config, model) | _normalize(config, statistics)
-    if isinstance(config.get("ent_coef"), str) or isinstance(values.get("ent_coef"), str):
+    if isinstance(config.get("ent_coef"), str) or isinstance(stored.get("ent_coef"), str):
         fixed["ent_coef"] = values["ent_coef"]  # One that is learnt is among the weights.
     of_buffer = _buffer(config, saved.with_name("replay_buffer.pkl"), model, values)
 
@@ -101,6 +101,8 @@ def _as_settings(config: RunConfig, stored: Values) -> Values:
     """A model's attributes as a config would give them. They hold wherever this one says nothing."""
     names = {key: _ATTRIBUTES.get(key, key) for key in config.algorithm.parameters.split()}
     values = {key: _as_typed(stored[name]) for key, name in names.items() if name in stored}
+    if schedule := stored.get(entropy.SCHEDULE):
+        values["ent_coef"] = _as_typed(schedule)
     if build.chose_its_buffer(stored):
         kwargs = {
             key: one for key, one in stored["replay_buffer_kwargs"].items() if key not in build.N_STEP_KEYS

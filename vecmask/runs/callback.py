@@ -8,6 +8,7 @@ import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import unwrap_vec_wrapper
 
+from vecmask.algos import entropy
 from vecmask.config.objective import REWARD
 from vecmask.config.plan import Plan
 from vecmask.errors import NonFiniteUpdateError
@@ -121,6 +122,8 @@ class TrainingCallback(BaseCallback):
 
     def _on_rollout_end(self) -> None:
         self.timers.switch_to("update")
+        if not isinstance(self.model, entropy.ScheduledEntropy):
+            entropy.follow_schedule(self.model)
         if self.diagnostics is not None:
             self.diagnostics.rollout_ended(self._training_metrics)
         if "flags" in self._totals:

@@ -25,6 +25,7 @@ from vecmask.errors import ConfigError, Problem, shown, without_passwords
 from vecmask.runs.damage import RESTORE, reading
 from vecmask.runs.files import replacing, write_text
 from vecmask.runs.folder import RunFolder
+from vecmask.runs.provenance import provenance
 
 Record = dict[str, Any]
 """The contents of run.json, or a part of them."""
@@ -65,6 +66,7 @@ def new_record(plan: Plan) -> Record:
         "pickled_settings": sorted(_objects(plan.config)),
         **({} if asked == identity(plan.config) else {"asked_config": asked}),
         "versions": versions | {name: metadata.version(name) for name in _PACKAGES},
+        **provenance(plan, read_record(RunFolder.at(Path(plan.resume_from))) if plan.resume_from else None),
     }
 
 

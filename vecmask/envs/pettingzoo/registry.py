@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vecmask.config.plan import EnvSource
+from vecmask.config.references import as_json
 from vecmask.errors import ConfigError, missing_extra
 
 _NAMESPACES = re.compile(r"(atari|butterfly|classic|mpe|sisl)/")
@@ -23,7 +24,8 @@ def find_game(name: str, modules: list[str]) -> EnvSource | None:
 
     for api in ("aec",) if name.startswith("classic/") else ("parallel", "aec"):
         with suppress(Exception):  # It has an error class for each way in which an id can be unknown.
-            return EnvSource(pettingzoo.spec(api, name).id, modules=tuple(modules), api=api)
+            spec = pettingzoo.spec(api, name)
+            return EnvSource(spec.id, modules=tuple(modules), entry_point=as_json(spec.entry_point), api=api)
     return None
 
 

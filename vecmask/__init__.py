@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from vecmask.algos.dqn.learner import MaskableDQN
     from vecmask.algos.ppo import PPO, MaskablePPO
     from vecmask.algos.recurrent.ppo import MaskableRecurrentPPO
+    from vecmask.api.exporting import export
     from vecmask.api.runs import Run, list_runs
     from vecmask.evaluation.playing import evaluate
     from vecmask.policies.sets import SetPolicy
@@ -39,6 +40,7 @@ __all__ = [
     "VecmaskError",
     "WorkerError",
     "evaluate",
+    "export",
     "list_runs",
     "load",
 ]
@@ -53,6 +55,7 @@ _HOMES = {
     "EnvPoolVecEnv": "vecmask.vec.backends",
     "MultiAgentVecEnv": "vecmask.vec.multi_agent",
     "SetPolicy": "vecmask.policies.sets",
+    "export": "vecmask.api.exporting",
     "load": "vecmask.runs.loading",
     "MaskableDQN": "vecmask.algos.dqn.learner",
     "MaskableRecurrentPPO": "vecmask.algos.recurrent.ppo",

@@ -72,6 +72,8 @@ class Agent:
         self._actor = Actor(model)
         self.takes_masks = self._actor.takes_masks
         self.parts: dict[Any, spaces.Space] = nested.parts(model.observation_space)
+        # The env's own, where they are known. A model's do not tell on which axis an image had its channels.
+        self.raw_shapes: list[tuple[int, ...]] = []
 
     def predict(
         self,

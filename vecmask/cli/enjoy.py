@@ -4,6 +4,8 @@
 
 from types import SimpleNamespace
 
+import typer
+
 from vecmask.cli.options import PAIRS, WHOLE, panel
 
 which = panel("Which agent")
@@ -12,9 +14,19 @@ show = panel("Output")
 
 
 def enjoy(
+    context: typer.Context,
+    run: str | None = typer.Argument(
+        None, help="A run's folder or a model's .zip, in place of --algo, --env and -f.", metavar="[RUN]"
+    ),
     algo: str = which("ppo", "The algorithm that trained it.", metavar="NAME"),
     env: str = which("CartPole-v1", "The env that it was trained on.", metavar="ID"),
-    folder: str = which("rl-trained-agents", "Where runs are kept.", "-f", "--folder", metavar="DIR"),
+    folder: str = which(
+        "rl-trained-agents",
+        "Where runs are kept. If the default is not there: logs.",
+        "-f",
+        "--folder",
+        metavar="DIR",
+    ),
     exp_id: int = which(0, "The run's number. 0: the latest. -1: no run folder."),
     load_best: bool = which(False, "The model of the best evaluation.", "--load-best"),
     load_checkpoint: int | None = which(None, "The checkpoint at this step.", **WHOLE),
@@ -41,6 +53,12 @@ def enjoy(
 ) -> int:
     """Play a trained agent, with its masks and its normalisation."""
     flags = SimpleNamespace(**locals())
+    flags.given = {name for name in context.params if _was_typed(context, name)}
     from vecmask.cli.playing import run_playing
 
     return run_playing(flags)
+
+
+def _was_typed(context: typer.Context, name: str) -> bool:
+    source = context.get_parameter_source(name)
+    return source is not None and source.name == "COMMANDLINE"

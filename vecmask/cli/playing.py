@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+from vecmask.cli.choosing import chosen_model
 from vecmask.config.overrides import read_pairs
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
@@ -18,7 +19,7 @@ from vecmask.errors import ConfigError, MaskError, Problem, VecmaskError, Worker
 from vecmask.masks.options import MaskOptions
 from vecmask.preflight import flags as flag_rules
 from vecmask.preflight.stages import plan_to_play
-from vecmask.runs.saved import SavedRun, find_model, find_run, is_bare_model
+from vecmask.runs.saved import SavedRun
 
 if TYPE_CHECKING:
     from vecmask.evaluation.results import Evaluation
@@ -30,17 +31,12 @@ def run_playing(flags: SimpleNamespace) -> int:
     env_kwargs, problems = read_pairs(flags.env_kwargs or (), "--env-kwargs")
     if problems := [*problems, *_check(flags)]:
         raise ConfigError(*problems)
-    folder, cwd = find_run(flags.folder, flags.algo, flags.env, flags.exp_id), str(Path.cwd())
-    # From here on the user's code runs, and it may change the working folder.
-    run = SavedRun.open(replace(folder, path=folder.path.absolute()), flags.algo, flags.env)
-    found = find_model(run.folder, flags.load_best, flags.load_checkpoint, flags.load_last_checkpoint)
-    path = folder.path / found.relative_to(run.folder.path)
-    if is_bare_model(run.folder):
-        say(f"{folder.params / 'config.yml'} does not exist, so the env has its default settings.", "yellow")
+    cwd = str(Path.cwd())  # The user's code may change it.
+    run, path = chosen_model(flags)
     config = run.config_to_play(flags.n_envs, env_kwargs, flags.gym_packages or ())
     plan = plan_to_play(replace(config, cwd=cwd))
     if flags.opponent and not plan.env.has_opponents:
-        what = f"{flags.env} is not a turn-based game."
+        what = f"{config.env} is not a turn-based game."
         raise ConfigError(Problem("--opponent", what, "Leave the flag out."))
     if flags.verbose:
         say(f"Playing {path}", "bold")
@@ -164,7 +160,7 @@ def _report(flags: SimpleNamespace, result: "Evaluation", interrupted: bool, cou
     if flags.verbose and not result.episodes:
         say("No episode ended. Raise -n, or ask for whole episodes with --n-episodes.")
     elif flags.verbose:
-        say(f"{len(result.episodes)} Episodes")
+        say(f"{len(result.episodes)} Episodes")  # The zoo's very line, which scripts read.
         say(f"Mean reward: {result.mean_reward:.2f} +/- {result.std_reward:.2f}")
         say(f"Mean episode length: {result.lengths.mean():.2f} +/- {result.lengths.std():.2f}")
         say(f"With 95% intervals: {scores.means(result.measures)}")

@@ -1,9 +1,12 @@
-"""Write a run's deterministic policy as ONNX, and check the file against the policy."""
+"""Write a model's deterministic policy as ONNX, and check the file against the policy."""
 
+import copy
 import logging
 import math
+import os
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,41 +14,41 @@ import numpy as np
 import onnxruntime
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.policies import BasePolicy
 
+from vecmask.algos import internals
 from vecmask.algos.agent import Agent
 from vecmask.errors import ConfigError, Problem, VecmaskError, one_line
 from vecmask.masks.layout import MaskLayout
 from vecmask.nested import map_leaves
 from vecmask.results.greedy import GreedyPolicy
+from vecmask.runs.bare_models import agent_of
 from vecmask.runs.files import replacing
 from vecmask.runs.loading import load
-from vecmask.runs.saved import SavedRun
 from vecmask.vec.keys import safe_key
 
 CHECKED_ROWS = 256
 _TOLERANCE = 1e-4
 
 
-def export(run_folder: Path, path: Path) -> list[str]:
-    """Write the file, if it acts as the agent does, and return a line about each input and output."""
-    run, agent = SavedRun.at(run_folder)[0], load(run_folder)
-    if problems := [Problem(str(run_folder), *reason) for reason in _unsupported_reasons(run, agent)]:
-        raise ConfigError(*problems)
-    greedy = GreedyPolicy(agent).eval()
-    inputs = _samples(agent, greedy, list(map(tuple, run.recorded_plan.get("observation_shapes", ()))))
-    try:
-        data = _as_onnx(greedy, inputs)
-        session = onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"])
-    except Exception as error:
-        cause = one_line(error.__cause__ or error)[:300]
-        what = f"its {type(greedy.policy).__name__} cannot be exported: {cause}."
-        fix = "Use layers that torch.onnx supports, or vecmask.load."
-        raise ConfigError(Problem(str(run_folder), what, fix)) from error
-    for count in (1, CHECKED_ROWS):
-        batch = {name: values[:count] for name, values in inputs.items()}
-        _compare(agent, greedy, list(batch.values()), session.run(None, batch))
+def export(
+    model: object, path: Path, algo: str | None = None, vec_normalize: str | os.PathLike[str] | None = None
+) -> None:
+    """Write the file, if it acts as the agent does. The arguments are those of `vecmask.export`."""
+    with torch.random.fork_rng(devices=[]):  # Loading a model draws weights before it reads its own.
+        agent, where = _agent_for(model, algo, vec_normalize)
+        if problems := [Problem(where, *reason) for reason in _unsupported_reasons(agent)]:
+            raise ConfigError(*problems)
+        with _borrowed(agent.model.policy):
+            data = _checked_onnx(agent, where)
     with replacing(path) as file:
         file.write(data)
+
+
+def inputs_and_outputs(path: Path) -> list[str]:
+    """A line about each."""
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     return [
         f"{side:<7} {end.name}  {end.type[7:-1]} ({', '.join(map(str, end.shape))})"
         for side, ends in (("input", session.get_inputs()), ("output", session.get_outputs()))
@@ -53,10 +56,57 @@ def export(run_folder: Path, path: Path) -> list[str]:
     ]
 
 
-def _unsupported_reasons(run: SavedRun, agent: Agent) -> Iterator[tuple[str, str]]:
+def _agent_for(
+    model: object, algo: str | None, vec_normalize: str | os.PathLike[str] | None
+) -> tuple[Agent, str]:
+    """With its name in messages."""
+    if isinstance(model, str | os.PathLike):
+        return load(model, algo=algo, vec_normalize=vec_normalize), os.fspath(model)
+    if not isinstance(model, Agent | BaseAlgorithm):
+        what = f"is a {type(model).__name__}, not a model."
+        fix = "Give a model, its file, a run, or what vecmask.load returns."
+        raise ConfigError(Problem("model", what, fix))
+    if algo is not None or vec_normalize is not None:
+        what = "is in memory, and algo and vec_normalize are for a file."
+        raise ConfigError(Problem("model", what, "Leave them out."))
+    agent = model if isinstance(model, Agent) else agent_of(model)
+    return agent, type(agent.model).__name__
+
+
+@contextmanager
+def _borrowed(policy: BasePolicy) -> Iterator[None]:
+    """On the CPU and in evaluation mode, and then as it was: its model may go on training."""
+    device, modes = policy.device, [(module, module.training) for module in policy.modules()]
+    try:
+        policy.cpu().eval()
+        yield
+    finally:
+        policy.to(device)
+        for module, mode in modes:
+            module.training = mode
+
+
+def _checked_onnx(agent: Agent, where: str) -> bytes:
+    greedy = GreedyPolicy(agent).eval()
+    inputs = _samples(agent, greedy)
+    try:
+        data = _as_onnx(greedy, inputs)
+        session = onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"])
+    except Exception as error:
+        cause = one_line(error.__cause__ or error)[:300]
+        what = f"its {type(greedy.policy).__name__} cannot be exported: {cause}."
+        fix = "Use layers that torch.onnx supports, or vecmask.load."
+        raise ConfigError(Problem(where, what, fix)) from error
+    for count in (1, CHECKED_ROWS):
+        batch = {name: values[:count] for name, values in inputs.items()}
+        _compare(agent, greedy, list(batch.values()), session.run(None, batch))
+    return data
+
+
+def _unsupported_reasons(agent: Agent) -> Iterator[tuple[str, str]]:
     instead = "Use vecmask.load, which does."
-    if run.config.algorithm.recurrent:
-        yield f"{run.config.algo} is recurrent, and the exported policy keeps no LSTM state.", instead
+    if hasattr(agent.model.policy, "lstm_actor"):
+        yield "its policy is recurrent, and the exported one keeps no LSTM state.", instead
     if getattr(agent.model, "dependent_format", None) and not MaskLayout(agent.model.action_space).has_table:
         yield "its actions have too many combinations for a table, and a graph cannot ask an env.", instead
     if agent.n_stack > 1:
@@ -71,12 +121,12 @@ def _input_name(key: str | None) -> str:
     return f"obs_{key[:-1] if key.endswith('_') and safe_key(key[:-1]) == key else key}"
 
 
-def _samples(agent: Agent, greedy: GreedyPolicy, raw_shapes: list[tuple[int, ...]]) -> dict[str, np.ndarray]:
+def _samples(agent: Agent, greedy: GreedyPolicy) -> dict[str, np.ndarray]:
     """Observations like those of training, as far as `obs_rms` tells, and random masks."""
     rng, inputs = np.random.default_rng(0), {}
-    for key, space in agent.parts.items():
+    for key, space in copy.deepcopy(agent.parts).items():  # A live env draws from these too.
         shapes = [shape for shape, _ in agent.frame_shapes(key)]
-        shape = (CHECKED_ROWS, *next((shape for shape in shapes if shape in raw_shapes), shapes[0]))
+        shape = (CHECKED_ROWS, *next((shape for shape in shapes if shape in agent.raw_shapes), shapes[0]))
         space.seed(0)
         if obs_rms := agent.obs_rms(key):
             values = rng.normal(obs_rms.mean, np.sqrt(obs_rms.var), shape)
@@ -112,11 +162,24 @@ def _open_axes(greedy: GreedyPolicy, examples: tuple[torch.Tensor, ...]) -> tupl
     return tuple({0: batch} | dict.fromkeys(range(1, count + 1), torch.export.Dim.AUTO) for count in counts)
 
 
+@contextmanager
+def _quiet_exporter() -> Iterator[None]:
+    """It also keeps what torch's compiler would change: that switches off the checks of distributions."""
+    logger, validates = logging.getLogger("torch.onnx"), internals.distributions_validate()
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)
+        torch.distributions.Distribution.set_default_validate_args(validates)
+
+
 def _as_onnx(greedy: GreedyPolicy, inputs: dict[str, np.ndarray]) -> bytes:
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     examples = tuple(torch.tensor(values[:7]) for values in inputs.values())
     paths = [path for path, _, _ in greedy.own_layout.leaf_columns()] if greedy.own_layout else [()]
-    with warnings.catch_warnings(action="ignore"):
+    with _quiet_exporter():
         program: Any = torch.onnx.export(
             greedy,
             examples,

@@ -11,7 +11,7 @@ from vecmask.envs.rules import RANDOM, Rule
 from vecmask.errors import ConfigError, Problem, did_you_mean
 from vecmask.evaluation.instances import Instances
 from vecmask.runs.damage import damage_in
-from vecmask.runs.folder import RunFolder
+from vecmask.runs.locating import locate_model
 from vecmask.runs.saved import SavedRun
 
 
@@ -49,15 +49,8 @@ class Entrant:
                 else "Give a model's .zip."
             )
             raise ConfigError(Problem(name, f"is damaged, or is not a model: {damage}.", fix))
-        if path.is_file() and not any(map(_is_a_run, path.parents[:2])):
-            return cls(name, path)
-        run, model = SavedRun.at(path)
+        run, model = locate_model(path)
         return cls(name, model, run)
-
-
-def _is_a_run(path: Path) -> bool:
-    folder = RunFolder.at(path)
-    return folder.record.exists() or (folder.params / "args.yml").exists()
 
 
 @dataclass(frozen=True)

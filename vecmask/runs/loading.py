@@ -1,19 +1,15 @@
-"""Open a run's model: as an `Agent` with no env, or together with its env stack."""
+"""Open a saved model: as an `Agent` with no env, or together with its env stack."""
 
-import base64
-import json
-import zipfile
+import os
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
 from vecmask.algos.acting import misfit
 from vecmask.algos.agent import Agent
-from vecmask.algos.build import load_to_act, model_class
-from vecmask.config.algorithms import ALGORITHMS, Algorithm
+from vecmask.algos.build import load_to_act
 from vecmask.config.plan import Plan
 from vecmask.config.references import as_json
 from vecmask.config.run_config import RunConfig
@@ -21,21 +17,32 @@ from vecmask.envs.adapting import SpaceAdapter
 from vecmask.envs.pettingzoo.spaces import AgentSpaces
 from vecmask.errors import ConfigError, Problem, WorkerError
 from vecmask.nested import parts
-from vecmask.runs.damage import read_pickle, reading
+from vecmask.runs.bare_models import LEAVE_OBSERVATIONS_ALONE, algorithms_of, load_bare
+from vecmask.runs.damage import read_pickle
+from vecmask.runs.locating import locate_model
 from vecmask.runs.models import required_vec_normalize
 from vecmask.runs.record import AGENTS_FILE, SPACES_FILE
 from vecmask.runs.saved import SavedRun
 from vecmask.vec.normalize import unpickle_normalizers
 from vecmask.vec.stack import build_stack
 
-_LEAVE_OBSERVATIONS_ALONE = ("VecMonitor", "VecCheckNan", "VecVideoRecorder")
+__all__ = ["algorithms_of", "frames_in", "load", "open_with_envs"]
 
 
-def load(run_folder: str | Path, device: str = "cpu") -> Agent:
+def load(
+    run_folder: str | os.PathLike[str],
+    device: str = "cpu",
+    *,
+    algo: str | None = None,
+    vec_normalize: str | os.PathLike[str] | None = None,
+) -> Agent:
     """Open a trained agent, which applies the run's normalisation and frame stacking itself.
 
-    :param run_folder: a run, ours or the zoo's, for its final model; or the path of another model in it
+    :param run_folder: a run, ours or the zoo's, for its final model; the path of another model in it; or any
+        file from `model.save()`, ours or stock
     :param device: where torch keeps the policy
+    :param algo: the algorithm of a file that is in no run, where the file cannot tell
+    :param vec_normalize: for such a file, the statistics that `VecNormalize.save()` wrote
 
     Example::
 
@@ -43,7 +50,19 @@ def load(run_folder: str | Path, device: str = "cpu") -> Agent:
         obs, info = gym.make("Taxi-v4").reset(seed=0)
         action, state = agent.predict(obs, action_masks=info["action_mask"])
     """
-    run, path = SavedRun.at(Path(run_folder))
+    statistics = None if vec_normalize is None else Path(vec_normalize).absolute()
+    run, path = locate_model(Path(run_folder))
+    if run is None:
+        return load_bare(path, device, algo, statistics)
+    if algo not in (None, run.config.algo):
+        raise ConfigError(Problem("--algo", f"{run_folder} is a run of {run.config.algo}.", "Leave it out."))
+    if statistics is not None:
+        what = f"has no effect: {run_folder} is a run, which has its own."
+        raise ConfigError(Problem("--vec-normalize", what, "Leave it out."))
+    return _load_from(run, path, device)
+
+
+def _load_from(run: SavedRun, path: Path, device: str) -> Agent:
     vec_normalize = required_vec_normalize(path, run.folder, run.config)
     agents, own_spaces = run.folder.params / AGENTS_FILE, run.folder.params / SPACES_FILE
     n_stack = 1 if run.recorded_plan.get("env_stacks_frames") else frames_in(run.config)
@@ -57,13 +76,15 @@ def load(run_folder: str | Path, device: str = "cpu") -> Agent:
     ):
         what = "was normalised by a vec_env_wrapper before its keys were renamed, which needs a live VecEnv."
         raise ConfigError(Problem(str(path), what, "Play the run with enjoy, or train with normalize."))
-    return Agent(
+    agent = Agent(
         model,
         normalizer,
         n_stack,
         AgentSpaces(*read_pickle(agents)) if run.recorded_plan.get("agents") else None,
         SpaceAdapter(*read_pickle(own_spaces)) if run.recorded_plan.get("adapts_spaces") else None,
     )
+    agent.raw_shapes = list(map(tuple, run.recorded_plan.get("observation_shapes", ())))
+    return agent
 
 
 def open_with_envs(
@@ -90,30 +111,6 @@ def open_with_envs(
     return model, venv
 
 
-def algorithms_of(path: Path) -> list[str]:
-    """The algorithm of a file from `model.save()`, by its policy and its attributes: the file names none.
-
-    Where a masked twin writes the very same file, that comes second.
-    """
-    with reading(path, "Give a file that model.save() wrote."), zipfile.ZipFile(path) as archive:
-        data = json.loads(archive.read("data"))
-        policy = cloudpickle.loads(base64.b64decode(data["policy_class"][":serialized:"]))
-    stored = {name.lstrip("_") for name in data}
-
-    def fit(row: Algorithm) -> tuple[int, int]:
-        built_in = model_class(RunConfig(row.name)).policy_aliases.values()
-        nearest = max((len(cls.__mro__) for cls in built_in if issubclass(policy, cls)), default=0)
-        return nearest, -len(set(row.parameters.split()) - stored)
-
-    row = max(ALGORITHMS.values(), key=lambda row: (fit(row), len(row.parameters.split())))
-    if not fit(row)[0]:
-        what = f"has a {policy.__name__}, from which its algorithm cannot be told."
-        raise ConfigError(Problem(str(path), what, "Name that with --algo."))
-    if row.masks or fit(twin := ALGORITHMS[row.masked_twin]) != fit(row):
-        return [row.name]
-    return [row.name, twin.name] if all(map(row.takes, twin.parameters.split())) else [twin.name]
-
-
 def frames_in(config: RunConfig) -> int:
     """How many frames the env stack joins. Refuses a wrapper whose effect only an env could show."""
     count = config.get("frame_stack", 1)
@@ -130,7 +127,7 @@ def frames_in(config: RunConfig) -> int:
             count, may_normalize = wrapper.kwargs["n_stack"], False
         elif may_normalize and wrapper.is_normalizer:
             may_normalize = False
-        elif name not in _LEAVE_OBSERVATIONS_ALONE:
+        elif name not in LEAVE_OBSERVATIONS_ALONE:
             what = f"vec_env_wrapper: {wrapper.target} may change observations, and needs a live VecEnv."
             fix = "Play the run with enjoy, or train with an env_wrapper."
             raise ConfigError(Problem(config.where("vec_env_wrapper"), what, fix))

@@ -34,7 +34,7 @@ def find_run(log_folder: str, algo: str, env: str, exp_id: int = 0) -> RunFolder
     fix = did_you_mean(f"--algo {algo} --env {env}", others, otherwise)
     if RunFolder.all_of("logs", algo, env):
         fix = "There is one in logs: pass -f logs."
-    elif "rl-trained-agents" in log_folder:
+    elif "rl-trained-agents" in log_folder or log_folder == "logs":  # Where enjoy looks by itself.
         download = f"python -m rl_zoo3.load_from_hub --algo {algo} --env {env} -f {log_folder} -orga sb3"
         fix += f" To get the zoo's own: {download}"
     raise ConfigError(Problem("-f", f"{log_folder} has no run of {algo} on {env}.", fix))

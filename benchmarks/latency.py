@@ -19,7 +19,7 @@ from vecmask.config.run_config import RunConfig
 from vecmask.backends.build import find_env
 start = time.perf_counter()
 from vecmask.preflight.probe_process import probe_env
-probe_env(RunConfig("ppo_mask", "Taxi-v4"), find_env("Taxi-v4"))
+probe_env(config := RunConfig("ppo_mask", "Taxi-v4"), find_env(config))
 print(time.perf_counter() - start)
 """
 

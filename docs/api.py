@@ -11,12 +11,13 @@ from typing import NamedTuple
 
 import vecmask
 from vecmask.algos.agent import Agent, State
+from vecmask.api.studies import StudyResult
 from vecmask.errors import Problem
 from vecmask.evaluation.results import Episode, Evaluation
 
 PAGE = Path(__file__).with_name("api.md")
 EXPORTED = {name: getattr(vecmask, name) for name in sorted(vecmask.__all__, key=str.lower)}
-RETURNED = {cls.__name__: cls for cls in (Agent, State, Evaluation, Episode, Problem)}
+RETURNED = {cls.__name__: cls for cls in (Agent, State, Evaluation, Episode, StudyResult, Problem)}
 INTRODUCTION = """# Python API
 
 <!-- fmt:off -->

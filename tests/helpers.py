@@ -11,7 +11,7 @@ import typer.main
 
 from tests import forks
 from vecmask.cli.app import make_app
-from vecmask.cli.training import config_from
+from vecmask.cli.training import request_from
 from vecmask.preflight.stages import preflight
 
 ROOT = Path(__file__).parent.parent
@@ -30,8 +30,8 @@ def words_of(*parts):
 def check(*parts):
     """Preflight's report on a command line."""
     flags = typer.main.get_command(make_app("train")).make_context("train", words_of(*parts)).params
-    config, problems = config_from(flags)
-    return preflight(config, strict=flags["strict"], found=problems)
+    request = request_from(flags)
+    return preflight(request.config, strict=request.strict, found=request.problems)
 
 
 def train(*parts, listener=None):

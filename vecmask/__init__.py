@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from vecmask.algos.recurrent.ppo import MaskableRecurrentPPO
     from vecmask.api.exporting import export
     from vecmask.api.runs import Run, list_runs
+    from vecmask.api.training import train, tune
     from vecmask.evaluation.playing import evaluate
     from vecmask.policies.sets import SetPolicy
     from vecmask.runs.loading import load
@@ -43,6 +44,8 @@ __all__ = [
     "export",
     "list_runs",
     "load",
+    "train",
+    "tune",
 ]
 
 _HOMES = {
@@ -61,6 +64,8 @@ _HOMES = {
     "MaskableRecurrentPPO": "vecmask.algos.recurrent.ppo",
     "VecActionMasker": "vecmask.vec.masker",
     "evaluate": "vecmask.evaluation.playing",
+    "train": "vecmask.api.training",
+    "tune": "vecmask.api.training",
 }
 
 

@@ -101,8 +101,7 @@ def train(
     listener = listener or ProgressListener()
     with ExitStack() as resources:
         stop = stop or resources.enter_context(StopSignals())
-        resources.enter_context(threadpool_limits(plan.threads))
-        torch.set_num_threads(plan.threads)
+        resources.enter_context(_torch_settings(plan.threads))
         writer = RunWriter(plan, listener.note) if keep else None
         if writer is not None:
             resources.callback(writer.release)
@@ -119,6 +118,20 @@ def train(
             interrupted = Outcome("interrupted", signal=stop.number)
             outcome = interrupted if stop.number else Outcome("failed", error=error)
         return run.finish(outcome)
+
+
+@contextmanager
+def _torch_settings(threads: int) -> Iterator[None]:
+    """For this block alone, as are the flags that SB3 sets when it seeds a model on a GPU."""
+    cudnn = torch.backends.cudnn
+    before = torch.get_num_threads(), cudnn.deterministic, cudnn.benchmark
+    try:
+        with threadpool_limits(threads):
+            torch.set_num_threads(threads)
+            yield
+    finally:
+        torch.set_num_threads(before[0])
+        cudnn.deterministic, cudnn.benchmark = before[1:]
 
 
 def play_baselines(
@@ -225,7 +238,9 @@ class _Run:
         config, writer = self.plan.config, self.writer
         given = [one.build() if isinstance(one, Component) else one for one in config.get("callback", ())]
         for one, _ in with_parents(given):
-            vars(one).setdefault("run_folder", writer and writer.folder.path)
+            if "run_folder" not in vars(one):
+                vars(one)["run_folder"] = writer and writer.folder.path
+                self.resources.callback(vars(one).pop, "run_folder", None)  # It may serve another run.
         after = [one for one in given if follows_an_evaluation(type(one)) and one.parent is None]
         ours = TrainingCallback(self.plan, evaluator, writer, self.stop, self.listener, after, diagnostics)
         return ours, [one for one in given if one not in after]

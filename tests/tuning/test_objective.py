@@ -153,11 +153,11 @@ def test_time_limit_ends_a_trial_with_a_score(tmp_path, capsys):
 def test_the_live_table_has_a_column_for_each_metric_and_the_lowest_cost_on_top():
     table = LiveTrialTable(RunConfig(verbose=0).with_values({"objective": "min cost", "metrics": ["[late]"]}))
     for name, cost in {"a": math.nan, "b": 7.0, "c": 3.0}.items():
-        table.changed(Row(name, status="finished", score=cost, means={"[late]": 2 * cost}))
+        table.changed(Row(name, {"x": 1}, status="finished", score=cost, means={"[late]": 2 * cost}))
     (console := Console(record=True, width=80)).print(table._table())
     head, *rows = map(str.split, console.export_text().splitlines())
     assert head == ["state", "cost", "[late]", "settings"]
-    assert [(row[0], *row[-2:]) for row in rows] == [("c", "3.00", "6.00"), ("b", "7.00", "14.00")]
+    assert [(row[0], *row[-3:-1]) for row in rows] == [("c", "3.00", "6.00"), ("b", "7.00", "14.00")]
 
 
 def test_how_trials_are_scored_cannot_be_searched(tmp_path):

@@ -12,6 +12,7 @@ import gymnasium as gym
 import numpy as np
 
 from vecmask.config.plan import EnvSource
+from vecmask.config.references import Factory
 from vecmask.config.run_config import RunConfig
 from vecmask.envs import attributes, registry
 from vecmask.envs.episode_log import monitor_file
@@ -157,9 +158,9 @@ class Backend(ABC):
         raise NotImplementedError
 
     @classmethod
-    def find_env(cls, name: str, gym_packages: Sequence[str]) -> EnvSource:
+    def find_env(cls, name: str, gym_packages: Sequence[str], factory: Factory | None = None) -> EnvSource:
         """What `--env` means on this backend."""
-        if (source := registry.find_env(name, gym_packages)).is_vectorised:
+        if (source := registry.find_env(name, gym_packages, factory)).is_vectorised:
             what = f"{name} is a whole batch of envs, and this backend steps single ones."
             raise ConfigError(Problem("--vec-env", what, f"Use --vec-env {source.api}."))
         return source

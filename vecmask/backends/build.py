@@ -1,19 +1,20 @@
 """From a row of the backend table to a live backend."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from vecmask.backends.base import Backend, BackendConfig
 from vecmask.backends.pettingzoo import SharedPolicyBackend
 from vecmask.config.backends import BACKENDS
 from vecmask.config.plan import EnvSource
-from vecmask.envs import registry
+from vecmask.config.run_config import RunConfig
+from vecmask.envs import live, registry
 from vecmask.masks.options import NO_MASKS
 
 
-def find_env(name: str, gym_packages: Sequence[str] = (), vec_env: str = "auto") -> EnvSource:
-    finder = BACKENDS[vec_env].cls.load() if vec_env in BACKENDS else registry
-    return finder.find_env(name, gym_packages)
+def find_env(config: RunConfig) -> EnvSource:
+    live.register(held := config.live_env)
+    finder = BACKENDS[config.vec_env].cls.load() if config.vec_env in BACKENDS else registry
+    return replace(finder.find_env(config.env, config.gym_packages, held and held.factory), live=held)
 
 
 def make_backend(vec_env: str, config: BackendConfig, absence_refusal: str = "") -> Backend:

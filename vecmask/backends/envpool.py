@@ -14,6 +14,7 @@ from vecmask.backends.base import BackendConfig, Info
 from vecmask.backends.library import ZOO_ATARI, default_threads, library_kwargs, unbatch
 from vecmask.backends.vectorised import RawStep, Rows, VectorisedBackend
 from vecmask.config.plan import EnvSource
+from vecmask.config.references import Factory
 from vecmask.envs.adapting import adapted_note
 from vecmask.envs.seeding import small_seed
 from vecmask.errors import ConfigError, Problem, did_you_mean, missing_extra, one_line
@@ -66,7 +67,7 @@ class EnvPoolBackend(VectorisedBackend):
         return cls(recipe.source.target, config.n_envs, config.seed, kwargs, config.masks, **options)
 
     @classmethod
-    def find_env(cls, name: str, gym_packages: Sequence[str]) -> EnvSource:
+    def find_env(cls, name: str, gym_packages: Sequence[str], factory: Factory | None = None) -> EnvSource:
         if problems := list(missing_extra("--vec-env envpool", "envpool", "envpool")):
             raise ConfigError(*problems)
         import envpool

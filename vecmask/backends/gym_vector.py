@@ -19,7 +19,7 @@ from vecmask.backends.library import ZOO_ATARI, default_threads, library_kwargs,
 from vecmask.backends.vectorised import RawStep, Rows, VectorisedBackend
 from vecmask.config.algorithms import ABLE_TO_SKIP
 from vecmask.config.plan import EnvSource
-from vecmask.config.references import Ref
+from vecmask.config.references import Factory
 from vecmask.config.run_config import RunConfig
 from vecmask.envs import attributes, registry
 from vecmask.envs.old_gym import refuse_old_spaces
@@ -57,9 +57,7 @@ class GymVectorBackend(VectorisedBackend):
         config.recipe.import_modules()
         if source.is_atari:
             return AleBackend(config, ZOO_ATARI | default_threads(n_envs) | kwargs)
-        make: Any = (
-            Ref(source.target).load() if source.is_path else gym.spec(source.target).vector_entry_point
-        )
+        make: Any = source.load() if source.is_path else gym.spec(source.target).vector_entry_point
         takes = inspect.signature(load_env_creator(make) if isinstance(make, str) else make).parameters
         wanted = {"autoreset_mode": AutoresetMode.SAME_STEP, "render_mode": config.recipe.render_mode}
         kwargs = {key: value for key, value in wanted.items() if key in takes and value} | kwargs
@@ -70,8 +68,8 @@ class GymVectorBackend(VectorisedBackend):
         return cls(env, config)
 
     @classmethod
-    def find_env(cls, name: str, gym_packages: Sequence[str]) -> EnvSource:
-        source = registry.find_env(name, gym_packages)
+    def find_env(cls, name: str, gym_packages: Sequence[str], factory: Factory | None = None) -> EnvSource:
+        source = registry.find_env(name, gym_packages, factory)
         if not source.is_multi_agent and (source.is_path or gym.registry[source.target].vector_entry_point):
             return replace(source, api="native")
         game = re.split("NoFrameskip|Deterministic|-", name)[0]

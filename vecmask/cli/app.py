@@ -12,7 +12,7 @@ import typer
 
 from vecmask import __version__
 from vecmask.backends.streams import tolerate_closed_streams
-from vecmask.cli.argv import ArgparseLike
+from vecmask.cli.argv import ArgparseLike, Commands
 from vecmask.cli.enjoy import enjoy
 from vecmask.cli.evaluate import evaluate
 from vecmask.cli.export import export
@@ -48,7 +48,9 @@ def _vecmask(
 
 def make_app(command: str | None = None) -> typer.Typer:
     settings = {"help_option_names": ["-h", "--help"]}
-    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, context_settings=settings)
+    app = typer.Typer(
+        cls=Commands, add_completion=False, pretty_exceptions_enable=False, context_settings=settings
+    )
     if command is None:
         app.callback()(_vecmask)
     for name, function in COMMANDS.items():

@@ -4,18 +4,36 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from typer.core import TyperCommand, TyperOption
+from typer.core import TyperCommand, TyperGroup, TyperOption
 
 from vecmask.errors import ConfigError, Problem, did_you_mean, shown
 
-# Where an abbreviation fits one of these and one of the zoo's flags, it keeps meaning the zoo's.
-OUR_FLAGS = re.compile(
-    "--(n-workers|learner|dry-run|strict|json|resume|step-timeout|max-restarts|checkpoint-seconds|n-episodes"
-    "|seeds|executor|ray-address|confirm|video|opponent|rollouts|name)"
+# An abbreviation that fits several flags keeps meaning the oldest. The zoo's come before all of these.
+_NEWER_FLAGS = (
+    "n-workers learner dry-run strict json resume step-timeout max-restarts checkpoint-seconds n-episodes "
+    "seeds executor ray-address confirm video opponent rollouts",
+    "name grid exp-id",
 )
+_AGES = {f"--{name}": age for age, names in enumerate(_NEWER_FLAGS, 1) for name in names.split()}
+
+
+def _plain_switches(params: list[Any]) -> list[Any]:
+    """A switch takes no value, so `--help` shows no type beside it."""
+    for param in params:
+        if getattr(param, "is_flag", False):
+            param.metavar = ""
+    return params
+
+
+class Commands(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _plain_switches(super().get_params(ctx))
 
 
 class ArgparseLike(TyperCommand):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _plain_switches(super().get_params(ctx))
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         return super().parse_args(ctx, rewrite(args, self.get_params(ctx)))
 
@@ -66,7 +84,8 @@ def _resolve(word: str, options: dict[str, TyperOption]) -> tuple[str, list[str]
     if prefix in options:
         return prefix, attached, None
     matches = [name for name in options if name.startswith(prefix)]
-    matches = [name for name in matches if not OUR_FLAGS.fullmatch(name)] or matches
+    oldest = min((_AGES.get(name, 0) for name in matches), default=0)
+    matches = [name for name in matches if _AGES.get(name, 0) == oldest]
     if len({id(options[name]) for name in matches}) == 1:
         return matches[0], attached, None
     if matches:

@@ -1,6 +1,5 @@
 """Carry out `vecmask evaluate`."""
 
-from contextlib import nullcontext
 from dataclasses import fields
 from pathlib import Path
 from types import SimpleNamespace
@@ -53,8 +52,8 @@ def run_evaluation(flags: SimpleNamespace) -> int:
     for note in plan.notes:
         say(f"note: {note}", "yellow")
     output.show_problems(plan.warnings, "warning: ", "yellow")
-    display = _Display(plan.config.with_values({"n_timesteps": plan.instances.count}), force_bar=False)
-    with display.bar or nullcontext():
+    display = _Display(plan.config, force_bar=False)
+    with display.live:
         result = compare(plan, display)
     if flags.verbose:
         which = "episodes of eval_options" if plan.instances.options else "held-out instances"
@@ -71,8 +70,7 @@ class _Display(Display):
     """Its bar counts a player's episodes."""
 
     def evaluating(self, player: str, done: int, total: int, seconds: float) -> None:
-        if self.bar is not None:
-            self.bar.update(self._task, completed=done)
+        self._share_done = done / total
         super().evaluating(player, done, total, seconds)
 
 

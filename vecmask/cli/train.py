@@ -13,7 +13,7 @@ evaluation = panel("Evaluation")
 save = panel("Saving and resuming")
 log = panel("Logging")
 tune = panel("Tuning")
-many = panel("Many seeds, jobs and machines")
+many = panel("Many runs, jobs and machines")
 
 
 def train(
@@ -47,7 +47,8 @@ def train(
     video: bool = evaluation(False, "Record an episode of each, in videos/.", "--video"),
     log_folder: str = save("logs", "Where runs are kept.", "-f", "--log-folder", metavar="DIR"),
     name: str | None = save(None, "The run's name, in listings and reports.", "--name", metavar="NAME"),
-    resume: bool = save(False, "Go on with the newest unfinished run, or start one.", "--resume"),
+    resume: bool = save(False, "Go on with that run or the newest unfinished one, or start it.", "--resume"),
+    exp_id: int | None = save(None, "With --resume, the run's number. 0: the latest.", **WHOLE),
     checkpoint_seconds: float = save(180.0, "Time between rolling checkpoints.", metavar="S"),
     save_freq: int = save(-1, "Steps between checkpoints that are kept. -1: none."),
     save_replay_buffer: bool = save(False, "Save the replay buffer too.", "--save-replay-buffer"),
@@ -79,6 +80,9 @@ def train(
     optimization_log_path: str | None = tune(None, "Keep each trial's files here.", metavar="DIR"),
     no_optim_plots: bool = tune(False, "Write no plots.", "--no-optim-plots"),
     seeds: list[int] | None = many(None, "One run for each seed.", **WHOLE | {"metavar": "N..."}),
+    grid: list[str] | None = many(
+        None, "One run for each combination: gamma:[0.9,0.99].", metavar="KEY:[A,B]..."
+    ),
     n_jobs: int = many(1, "Trials or seeds at a time. -1: one a core."),
     executor: str = many("local", "local or ray.", metavar="NAME"),
     ray_address: str | None = many(None, "A Ray cluster. By default, a local Ray.", metavar="HOST:PORT"),

@@ -47,6 +47,8 @@ def _parts(value: object) -> list[object] | None:
         return [*value, *value.values()]
     if isinstance(value, list | tuple):
         return list(value)
+    if hasattr(value, "on_step"):  # A callback that has been used holds a whole model.
+        return [type(value)]
     if hasattr(value, "__dict__") and not isinstance(value, type) and not hasattr(value, "tolist"):
         return [type(value), *vars(value), *vars(value).values()]
     return None

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from vecmask.config.backends import is_vectorised
-from vecmask.config.references import as_json
+from vecmask.config.references import Factory, LiveEnv, Ref, as_json
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import Problem
 
@@ -27,6 +27,11 @@ class EnvSource:
     entry_point: str = ""
     api: str = "gym"
     obeys_reset_mask: bool = False
+    live: LiveEnv | None = None
+
+    def load(self) -> Factory:
+        """The class or the function that a path names."""
+        return self.live.factory if self.live and self.live.factory else Ref(self.target).load()
 
     @property
     def is_vectorised(self) -> bool:
@@ -73,6 +78,7 @@ class Plan:
     :param observation_shapes: of each part, as the env gives it
     :param env_mask: the source and the format of the env's mask, even if the algorithm uses none
     :param resume_from: the folder of the run to go on with
+    :param is_finished: that run has nothing left to do, so the learner was not looked at
     """
 
     config: RunConfig
@@ -95,6 +101,7 @@ class Plan:
     env_mask: tuple[str | Callable[..., Any], str] = ("none", "auto")
     has_time_limit: bool = False
     resume_from: str | None = None
+    is_finished: bool = False
     repairs: tuple[Problem, ...] = ()
     warnings: tuple[Problem, ...] = ()
     notes: tuple[str, ...] = ()
@@ -165,6 +172,7 @@ class Plan:
             "update_threads": self.update_threads,
             "evaluation": evaluation if config.eval_freq > 0 else None,
             "resume_from": self.resume_from,
+            **({"is_finished": True} if self.is_finished else {}),
             "repairs": [asdict(repair) for repair in self.repairs],
             "warnings": [asdict(warning) for warning in self.warnings],
             "notes": list(self.notes),

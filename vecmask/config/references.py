@@ -3,12 +3,28 @@
 import math
 import pkgutil
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 Values = dict[str, Any]
 """Settings or keyword arguments by name. Their types are the user's to choose."""
+
+Factory = Callable[..., Any]
+"""An env's class, or a function that makes an env."""
+
+MAIN = "__main__"
+
+
+@dataclass(frozen=True)
+class LiveEnv:
+    """What a Python caller has of an env that no other process could import. It travels by value.
+
+    :param specs: from the caller's Gymnasium registry
+    """
+
+    factory: Factory | None
+    specs: tuple[Any, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -57,6 +73,13 @@ def leaves(value: object) -> Iterator[object]:
 
 def references_in(value: object) -> Iterator[Ref]:
     return (leaf for leaf in leaves(value) if isinstance(leaf, Ref))
+
+
+def at_path(value: object, path: str) -> object:
+    """What nested dicts have at `env_kwargs.size`, or None."""
+    for key in path.split("."):
+        value = value.get(key) if isinstance(value, Mapping) else None
+    return value
 
 
 def package_of(path: str) -> str:

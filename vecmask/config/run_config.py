@@ -9,7 +9,7 @@ from typing import Any
 
 from vecmask.config.algorithms import ALGORITHMS, Algorithm
 from vecmask.config.objective import REWARD, Objective
-from vecmask.config.references import Ref, Values
+from vecmask.config.references import LiveEnv, Ref, Values
 from vecmask.config.settings import Setting, names_set_policy, read_settings
 from vecmask.errors import Problem, shown
 
@@ -32,8 +32,11 @@ class RunConfig:
     env: str = "CartPole-v1"
     settings: Mapping[str, Setting] = field(default_factory=dict)
     entry: str | None = None
+    grid_point: Values = field(default_factory=dict)
+    """This run's values of `--grid`, by path. They go into `settings` along with the entry's."""
     conf_file: str | None = None
     gym_packages: tuple[str, ...] = ()
+    live_env: LiveEnv | None = None
     eval_env_kwargs: Mapping[str, Any] | None = None
     seed: int = -1
     slots_per_env: int = 1
@@ -67,6 +70,7 @@ class RunConfig:
     save_replay_buffer: bool = False
     checkpoint_seconds: float = CHECKPOINT_SECONDS
     resume: bool = False
+    exp_id: int | None = None
     trained_agent: str = ""
     truncate_last_trajectory: bool = True
 
@@ -81,6 +85,8 @@ class RunConfig:
 
     cwd: str = ""
     """The folder that relative paths start from. The user's code may change the process's own at any time."""
+    command: str = ""
+    """The command line or the call, for the record."""
 
     def with_absolute_paths(self) -> "RunConfig":
         cwd = self.cwd or str(Path.cwd())
@@ -92,6 +98,11 @@ class RunConfig:
         """For a name that is recorded as typed, and may be a relative path: what finds that file now."""
         path = Path(self.cwd, name)
         return str(path) if path.exists() and path != Path(name).absolute() else name
+
+    @property
+    def names_a_run(self) -> bool:
+        """`--resume` then means that very run, whether it has finished or not."""
+        return bool(self.name) or self.exp_id is not None
 
     @property
     def algorithm(self) -> Algorithm:

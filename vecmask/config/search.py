@@ -22,7 +22,7 @@ _BUFFER_KEYS = (
     "replay_buffer_kwargs",
 )
 _POLICY_KEYS = ("policy", "policy_kwargs", "use_sde")
-_SCORING_KEYS = (
+SCORING_KEYS = (
     "objective",
     "metrics",
     "baselines",
@@ -68,11 +68,16 @@ def is_fixed_by_model(config: RunConfig, path: str) -> bool:
     return path.partition(".")[0] in fixed
 
 
+def full_path(config: RunConfig, name: str) -> str:
+    """`net_arch` stands for `policy_kwargs.net_arch`."""
+    is_the_policys = name in config.algorithm.policy_parameters.split() and not config.algorithm.takes(name)
+    return f"policy_kwargs.{name}" if is_the_policys else name
+
+
 def read_search(config: RunConfig) -> Search:
     search, where = Search(), config.where("search")
     for name, written in config.get("search", {}).items():
-        path = f"policy_kwargs.{name}" if name in config.algorithm.policy_parameters.split() else name
-        path = name if config.algorithm.takes(name) else path
+        path = full_path(config, name)
         try:
             if name == OTHERS:
                 if written != KEEP:
@@ -94,7 +99,7 @@ def read_search(config: RunConfig) -> Search:
 def _dimension(config: RunConfig, path: str, written: object) -> Range | list:
     if path in ("n_timesteps", "search"):
         raise InvalidValue("Trials must be equally long to be compared. Remove it.")
-    if path.partition(".")[0] in _SCORING_KEYS:
+    if path.partition(".")[0] in SCORING_KEYS:
         raise InvalidValue("Trials must be scored alike to be compared. Remove it.")
     if isinstance(written, dict) and set(written) == {"choices"}:
         written = written["choices"]

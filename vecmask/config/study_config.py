@@ -1,6 +1,8 @@
-"""The flags that make many runs of one command: a study, or a sweep over seeds."""
+"""The flags that make many runs of one command: a study, or a sweep over seeds and settings."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -23,18 +25,19 @@ class StudyConfig:
     no_optim_plots: bool = False
 
     seeds: tuple[int, ...] = ()
+    grid: Mapping[str, Any] = field(default_factory=dict)
     n_jobs: int = 1
     executor: str = "local"
     ray_address: str | None = None
 
     @property
     def runs_jobs(self) -> bool:
-        return self.optimize_hyperparameters or bool(self.seeds)
+        return self.optimize_hyperparameters or self.is_sweep
 
     @property
     def is_sweep(self) -> bool:
         """In a study, `seeds` are those of `--confirm`."""
-        return bool(self.seeds) and not self.optimize_hyperparameters
+        return bool(self.seeds or self.grid) and not self.optimize_hyperparameters
 
     def evaluations_in(self, n_timesteps: int) -> int:
         return self.n_evaluations or max(1, n_timesteps // 100_000)

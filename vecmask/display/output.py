@@ -2,6 +2,8 @@
 
 import json
 import os
+import shlex
+import subprocess
 import sys
 import traceback
 from collections.abc import Iterable, Sequence
@@ -10,21 +12,24 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vecmask.config.references import as_json
 from vecmask.errors import Problem, VecmaskError, saving, without_passwords
 
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from vecmask.config.plan import Plan
-    from vecmask.config.study_config import StudyConfig
+    from vecmask.config.request import Request
+
+
+def console(stderr: bool = False) -> "Console":
+    """A terminal has one, which must know of every line to keep a live display below them."""
+    return _console(stderr and not sys.stdout.isatty())
 
 
 @cache
-def console(stderr: bool = False) -> "Console":
+def _console(stderr: bool) -> "Console":
     from rich.console import Console
 
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
 
 
 def say(text: str = "", style: str = "", stderr: bool = False) -> None:
@@ -34,7 +39,7 @@ def say(text: str = "", style: str = "", stderr: bool = False) -> None:
     encoding = stream.encoding or "utf-8"
     text = without_passwords(text).encode(encoding, "backslashreplace").decode(encoding)
     if stream.isatty():
-        console(stderr).print(text, style=style)
+        console(stderr).print(text, style=style, soft_wrap=True)
     else:
         print(text, file=stream, flush=True)
 
@@ -45,6 +50,21 @@ def program(command: str) -> list[str]:
     if script.name == "train.py":
         return ["python", str(script.with_name(f"{command}.py"))]
     return ["vecmask", command]
+
+
+def again(request: "Request", **flags: str | bool) -> str:
+    """The end of a sentence on how to go on, for the shell or for Python."""
+    if not request.from_shell:
+        return "make the same call with " + ", ".join(f"{name}={value!r}" for name, value in flags.items())
+    words = []
+    for name, value in flags.items():
+        words += [f"--{name.replace('_', '-')}", *([value] if isinstance(value, str) else [])]
+    return f"run the same command with {command_line(words)}"
+
+
+def command_line(words: Sequence[str]) -> str:
+    """Quoted so that it can be pasted into this system's shell."""
+    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
 
 
 @cache
@@ -90,65 +110,6 @@ def show_failure(error: BaseException) -> None:
     say(f"{type(error).__name__}: {headline}", "bold red", stderr=True)
     if details:
         say(details.strip("\n"), stderr=True)
-
-
-def show_plan(plan: "Plan", study: "StudyConfig") -> None:
-    config, summary = plan.config, plan.as_json()
-    workers = f", {plan.n_workers} worker{'s' * (plan.n_workers > 1)}" if plan.n_workers else ""
-    mask_format = f" ({plan.action_mask_format})" * (plan.action_mask_format != "auto")
-    rows = {
-        "entry": config.entry,
-        "envs": f"{plan.n_envs} on {plan.vec_env}{workers}",
-        "agents": _agents(plan),
-        "action mask": f"{summary['action_mask']}{mask_format}",
-        "policy": f"{plan.policy} on {plan.device}, {plan.threads} thread{'s' * (plan.threads > 1)}",
-        "learner": f"{plan.learner} ({plan.learner_reason})" + ", on two cores" * (plan.update_threads == 2),
-        "rollouts": config.algorithm.acts_in_workers and f"{plan.rollouts} ({plan.rollouts_reason})",
-        "steps": f"{config.n_timesteps:,}, seed {config.seed}",
-        "evaluation": _evaluation(plan),
-        "resuming": plan.resume_from,
-    }
-    jobs = "one a core" if study.n_jobs == -1 else f"{study.n_jobs} at a time"
-    jobs += f" ({study.executor})"
-    if study.optimize_hyperparameters:
-        count = f"{study.max_total_trials} in all" if study.max_total_trials else study.n_trials
-        rows["trials"] = f"{count}, {jobs}, {study.sampler} sampler, {study.pruner} pruner"
-    elif study.seeds:
-        rows["steps"] = f"{config.n_timesteps:,}"
-        rows["seeds"] = f"{' '.join(map(str, study.seeds))}, {jobs}"
-    if study.runs_jobs and (study.n_jobs != 1 or study.executor != "local"):
-        rows["envs"] = f"{plan.n_envs}, placed by each job's share of the cores"
-        rows["rollouts"] = None
-    say(f"{config.algo} on {config.env}", "bold")
-    for name, value in rows.items():
-        if value:
-            say(f"  {name:<12} {value}")
-
-
-def _evaluation(plan: "Plan") -> str:
-    config = plan.config
-    envs = f"{config.n_eval_envs} env{'s' * (config.n_eval_envs > 1)}"
-    line = f"{config.objective}, over {config.eval_episodes} episodes"
-    line += " of eval_options" * bool(config.get("eval_options")) + f" on {envs}"
-    line += ", sampling" * (not plan.evaluates_deterministically)
-    line += f", against {', '.join(plan.baselines)}" * bool(plan.baselines)
-    return line * (config.eval_freq > 0)
-
-
-def _agents(plan: "Plan") -> str:
-    if plan.agents is None:
-        return ""
-    if plan.env.shares_policy:
-        return f"{len(plan.agents[0])} share one policy"
-    training, evaluation = (" or ".join(as_json(plan.opponents(evaluating))) for evaluating in (False, True))
-    return f"{len(plan.agents[0])} seats, against {training}; evaluated against {evaluation}"
-
-
-def show_remarks(plan: "Plan") -> None:
-    for note in plan.notes:
-        say(f"  note: {note}")
-    show_problems(plan.repairs, "repaired: ", "cyan")
-    show_problems(plan.warnings, "warning: ", "yellow")
 
 
 def clock(seconds: float) -> str:

@@ -1,11 +1,14 @@
-"""Show a run as it goes: a live bar on a terminal, and plain lines anywhere else."""
+"""Show a run as it goes: a live bar on a terminal or in a notebook, and plain lines anywhere else."""
 
 import time
 
-from rich import progress as bars
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
 
 from vecmask.config.run_config import RunConfig
 from vecmask.display import scores
+from vecmask.display.live import LiveArea
 from vecmask.display.output import clock, console, say
 from vecmask.evaluation.results import Evaluation, Measures
 from vecmask.evaluation.statistics import spell
@@ -13,21 +16,19 @@ from vecmask.runs.diagnostics.diagnosis import Diagnosis
 from vecmask.runs.listener import Progress, ProgressListener
 
 _FIRST_LINE_SECONDS, _LONGEST_SILENCE = 2.0, 60.0
+_TEXT_WIDTH = 85
 
 
 class Display(ProgressListener):
-    """On a terminal, `bar` is the progress bar, which shows while it is entered."""
+    """The bar shows while `live` is entered."""
 
     def __init__(self, config: RunConfig, force_bar: bool) -> None:
         self._quiet, self._objective = config.verbose < 1, config.objective
         self._baselines: dict[str, Measures] = {}
         self._diagnosed_at = -1
-        self.bar = None
-        if console().is_terminal and (force_bar or not self._quiet):
-            columns = bars.BarColumn(), bars.TextColumn("{task.description}", markup=False)
-            self.bar = bars.Progress(*columns, console=console(), auto_refresh=False, transient=True)
-            self._task = self.bar.add_task("starting", total=config.n_timesteps)
-        self._lines = self.bar is None and (force_bar or not self._quiet)
+        self._is_wanted = force_bar or not self._quiet
+        self.live = LiveArea(self._is_wanted)
+        self._share_done = 0.0
         self._began = time.monotonic()
         self._next_line = self._began + _FIRST_LINE_SECONDS
 
@@ -35,21 +36,27 @@ class Display(ProgressListener):
         say(text, "yellow")
 
     def progressed(self, progress: Progress) -> None:
-        self._show(describe(progress), progress.steps)
+        self._show(describe(progress), progress.steps / progress.total)
+
+    def ended(self, progress: Progress | None) -> None:
+        """In a notebook the bar stays, so it should say where the run got to."""
+        if progress is not None and self.live.is_shown:
+            self.progressed(progress)
 
     def evaluating(self, player: str, done: int, total: int, seconds: float) -> None:
-        if self.bar is not None or seconds > _FIRST_LINE_SECONDS:
+        if self.live.is_shown or seconds > _FIRST_LINE_SECONDS:
             self._show(f"evaluating {player}: {done} of {total} episodes, {clock(seconds)}")
 
     def demonstrating(self, done: int, total: int, seconds: float) -> None:
-        if self.bar is not None or seconds > _FIRST_LINE_SECONDS:
+        if self.live.is_shown or seconds > _FIRST_LINE_SECONDS:
             self._show(f"playing the rule to imitate: {done:,} of {total:,} steps, {clock(seconds)}")
 
-    def _show(self, text: str, steps: int | None = None) -> None:
+    def _show(self, text: str, share_done: float | None = None) -> None:
         now = time.monotonic()
-        if self.bar is not None:
-            self.bar.update(self._task, completed=steps, description=text, refresh=True)
-        elif self._lines and now >= self._next_line:
+        self._share_done = self._share_done if share_done is None else share_done
+        if self.live.is_shown:
+            self.live.draw(_bar(self._share_done, text))
+        elif self._is_wanted and now >= self._next_line:
             # Often at first, and seldom in a run of days.
             self._next_line = now + min(max((now - self._began) / 4, _FIRST_LINE_SECONDS), _LONGEST_SILENCE)
             say(text)
@@ -73,6 +80,16 @@ class Display(ProgressListener):
             say(f"what may keep it from learning, at {diagnosis.steps:,} steps:", "yellow")
         self._diagnosed_at = diagnosis.steps
         show_diagnosis(diagnosis)
+
+
+def _bar(share_done: float, text: str) -> Table:
+    """On one line. On a narrow screen the bar gives way to the text."""
+    width = min(max(console().width - _TEXT_WIDTH, 8), 40)
+    line = Table.grid(padding=(0, 1), expand=True)
+    line.add_column(width=width)
+    line.add_column(no_wrap=True, ratio=1)
+    line.add_row(ProgressBar(1.0, share_done, width), Text(text))
+    return line
 
 
 def show_diagnosis(diagnosis: Diagnosis) -> None:

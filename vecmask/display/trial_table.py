@@ -1,20 +1,20 @@
-"""Show trials and seeds as they go: a live table on a terminal, and a line for each anywhere else."""
+"""Show trials and seeds as they go: a line for each that ends, and where it can be, a live table."""
 
 import math
 import time
 
-from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
 from vecmask.config.objective import Objective
 from vecmask.config.run_config import RunConfig
-from vecmask.display.output import clock, console, say
+from vecmask.display.live import LiveArea
+from vecmask.display.output import clock, say
 from vecmask.errors import without_passwords
 from vecmask.evaluation.statistics import spell
 from vecmask.tuning.driver import Row, TrialTable
 
-_BEST_ROWS = 5
+_BEST_ROWS = 3
 _STYLES = {"running": "cyan", "finished": "green", "pruned": "dim"}
 
 
@@ -33,16 +33,19 @@ def describe_scores(score: float | None, means: dict[str, float], objective: Obj
     return "  ".join(f"{name} {spell(value)}" for name, value in shown.items())
 
 
+def _score(row: Row) -> float:
+    return math.nan if row.score is None else row.score
+
+
 class LiveTrialTable(TrialTable):
-    """On a terminal, `live` is the table, which shows while it is entered."""
+    """The table shows while `live` is entered. It has the best trials so far, and the running jobs."""
 
     def __init__(self, config: RunConfig) -> None:
         self._quiet, self._objective = config.verbose < 1, config.objective
         self._others = [name for name in config.metrics if name != config.objective.measure]
         self._running: dict[str, Row] = {}
         self._best: list[Row] = []
-        shows_table = console().is_terminal and not self._quiet
-        self.live = Live(console=console(), auto_refresh=False, transient=True) if shows_table else None
+        self.live = LiveArea(not self._quiet)
 
     def note(self, text: str) -> None:
         say(text, "yellow")
@@ -51,30 +54,30 @@ class LiveTrialTable(TrialTable):
         self._running[row.name] = row
         if row.status != "running":
             del self._running[row.name]
-            if row.status == "finished" and row.score is not None and not math.isnan(row.score):
-                sign = self._objective.sign
-                self._best = sorted([*self._best, row], key=lambda best: -sign * (best.score or 0))[
-                    :_BEST_ROWS
-                ]
+            # Only trials have settings. Seeds and retrains are no rivals of one another.
+            if row.settings and row.status == "finished" and not math.isnan(_score(row)):
+                ranked = sorted([*self._best, row], key=lambda one: -self._objective.sign * _score(one))
+                self._best = ranked[:_BEST_ROWS]
             if not self._quiet:
                 took = clock(time.monotonic() - row.began)
-                remark = row.remark or ("" if self.live else describe_settings(row.settings))
+                remark = row.remark or ("" if self.live.is_shown else describe_settings(row.settings))
                 ending = row.stop_reason and f"(ended by {row.stop_reason})"
                 parts = describe_scores(row.score, row.means, self._objective), took, remark, ending
                 line = f"{row.name:<10} {row.status:<9} {'  '.join(filter(None, parts))}"
                 say(line, _STYLES.get(row.status, "red"))
-        if self.live is not None:
-            self.live.update(self._table(), refresh=True)
+        if self.live.is_shown:
+            self.live.draw(self._table())
 
     def _table(self) -> Table:
-        table = Table(box=None, padding=(0, 2, 0, 0), expand=True)
+        rows = [(f"rank {place}", row) for place, row in enumerate(self._best, 1)]
+        rows += [(f"{row.done:.0%}", row) for row in self._running.values()]
+        table = Table(box=None, padding=(0, 2, 0, 0), expand=True, show_header=bool(rows))
         table.add_column("", no_wrap=True)
         table.add_column("state", no_wrap=True)
         for measure in (self._objective.measure, *self._others):
             table.add_column(Text(measure), no_wrap=True, justify="right")
-        table.add_column("settings", no_wrap=True, ratio=1)
-        for row in (*self._best, *self._running.values()):
-            state = f"{row.done:.0%}" if row.status == "running" else "among the best"
+        table.add_column("settings" if any(row.settings for _, row in rows) else "", no_wrap=True, ratio=1)
+        for state, row in rows:
             values = row.score, *map(row.means.get, self._others)
             scores = ("" if value is None else spell(value) for value in values)
             cells = row.name, state, *scores, describe_settings(row.settings)

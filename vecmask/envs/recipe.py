@@ -10,8 +10,9 @@ from typing import Any, Self
 import gymnasium as gym
 
 from vecmask.config.plan import EnvSource
-from vecmask.config.references import Component, Ref, load_refs
+from vecmask.config.references import Component, load_refs
 from vecmask.config.run_config import RunConfig
+from vecmask.envs import live
 from vecmask.envs.monitor import EpisodeMonitor
 from vecmask.envs.old_gym import old_spec, refuse_old_spaces, through_shimmy
 from vecmask.envs.pettingzoo.aec import AECToGym, Opponent
@@ -109,6 +110,7 @@ class EnvRecipe:
     def import_modules(self) -> None:
         for module in self.source.modules:
             importlib.import_module(module)
+        live.register(self.source.live)
 
     def _make_game(self) -> Any:
         return self._with_wrappers(self._make_rendering())
@@ -127,7 +129,7 @@ class EnvRecipe:
             load_refs(dict(self.kwargs)) | extra | ({self.rank_kwarg: self.rank} if self.rank_kwarg else {})
         )
         if self.source.is_path:
-            return Ref(self.source.target).load()(**kwargs)
+            return self.source.load()(**kwargs)
         if self.source.is_multi_agent:
             return make_game(self.source, kwargs)
         target = self.source.target

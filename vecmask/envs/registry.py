@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import gymnasium as gym
 
 from vecmask.config.plan import EnvSource
-from vecmask.config.references import Ref, package_of
+from vecmask.config.references import MAIN, Factory, Ref, package_of
 from vecmask.envs.old_gym import old_spec
 from vecmask.envs.pettingzoo.registry import api_of, find_game, known_games
 from vecmask.errors import ConfigError, Problem, did_you_mean, with_source_line
@@ -32,11 +32,18 @@ _ZOO_PACKAGES = (
 )
 
 
-def find_env(name: str, gym_packages: Sequence[str] = ()) -> EnvSource:
-    """`name` is an id of Gymnasium's or PettingZoo's, `module:id`, or the path of a class or factory."""
+def find_env(name: str, gym_packages: Sequence[str] = (), factory: Factory | None = None) -> EnvSource:
+    """`name` is an id of Gymnasium's or PettingZoo's, `module:id`, or the path of a class or factory.
+
+    :param factory: what the name stands for, if that cannot be imported
+    """
     modules = list(gym_packages)
     if problems := [problem for module in modules if (problem := _import(module, "--gym-packages"))]:
         raise ConfigError(*problems)
+    if factory is not None:
+        return _by_factory(name, factory, modules)
+    if name.startswith(f"{MAIN}:"):
+        raise ConfigError(_only_in_its_program(name.partition(":")[2]))
     if name not in gym.registry and ":" in name:
         module, _, inside = name.partition(":")
         if problem := _import(module, "--env"):
@@ -101,6 +108,16 @@ def _by_path(path: str, modules: list[str]) -> EnvSource:
     if not callable(target):
         what = f"{path} is a {type(target).__name__}, which cannot be called."
         raise ConfigError(Problem("--env", what, "Name an env class, or a function that returns an env."))
+    return _by_factory(path, target, modules)
+
+
+def _only_in_its_program(name: str) -> Problem:
+    what = f"{name} was defined in a notebook or a script, from which it cannot be imported."
+    fix = f"Use the run from Python, or put {name} in a module and name that: --env my_envs:{name}."
+    return Problem("--env", what, fix)
+
+
+def _by_factory(path: str, target: Factory, modules: list[str]) -> EnvSource:
     is_vector = isinstance(target, type) and issubclass(target, gym.vector.VectorEnv)
     return EnvSource(path, True, tuple(modules), api="native" if is_vector else api_of(target) or "gym")
 

@@ -19,11 +19,10 @@ def seed_global_generators(seed: int) -> None:
 
 
 @contextmanager
-def global_generators_seeded(seed: int) -> Iterator[None]:
-    """For this block alone. What is drawn after it is what would have been drawn without it."""
+def global_generators_kept() -> Iterator[None]:
+    """What is drawn after this block is what would have been drawn without it."""
     torch = sys.modules.get("torch")
     states = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
-    seed_global_generators(seed)
     try:
         yield
     finally:
@@ -31,6 +30,14 @@ def global_generators_seeded(seed: int) -> Iterator[None]:
         np.random.set_state(states[1])
         if torch:
             torch.set_rng_state(states[2])
+
+
+@contextmanager
+def global_generators_seeded(seed: int) -> Iterator[None]:
+    """For this block alone."""
+    with global_generators_kept():
+        seed_global_generators(seed)
+        yield
 
 
 def small_seed(seed: int) -> int:

@@ -52,6 +52,14 @@ def numbers_are_in_range(config: RunConfig) -> Iterator[Problem]:
         yield Problem("--seed", f"{config.seed} is too large for NumPy.", f"Use one up to {MAX_SEED}.")
 
 
+def run_is_named_well(config: RunConfig) -> Iterator[Problem]:
+    if config.name is not None and not (config.name.strip() and config.name.isprintable()):
+        yield Problem("--name", f"{config.name!r} is not a line of text.", "Give a name, or leave it out.")
+    if config.exp_id is not None and not config.resume:
+        yield Problem("--exp-id", "names a run to go on with.", "Add --resume.")
+    yield from below_minimum(config, exp_id=0)
+
+
 def worker_flags_need_workers(config: RunConfig) -> Iterator[Problem]:
     for name in ("n_workers", "step_timeout", "max_restarts"):
         if getattr(config, name) and config.vec_env in BACKENDS and not BACKENDS[config.vec_env].has_workers:
@@ -147,6 +155,7 @@ WARNINGS = (eval_env_kwargs_drop_nothing,)
 RULES = (
     choices_are_known,
     numbers_are_in_range,
+    run_is_named_well,
     worker_flags_need_workers,
     restarts_need_our_learner,
     stock_learner_exists,

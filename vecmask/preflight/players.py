@@ -102,7 +102,7 @@ def _given_settings(asked: ComparisonConfig, first: SavedRun | None) -> Settings
     settings = dict(asked.settings)
     if asked.conf_file or (asked.algo and first is None):
         config = _shared_config(asked, first, {})
-        source = find_env(config.env, config.gym_packages, config.vec_env)
+        source = find_env(config)
         entry = entry_of(replace(config, conf_file=asked.conf_file), source)
         if problems := [*entry.problems, *read_settings(entry.settings, None)[1]]:
             raise ConfigError(*problems)

@@ -1,116 +1,200 @@
 """Find the run that `--resume` means, and check that it is the same run."""
 
 import secrets
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
-from pathlib import Path
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from vecmask import __version__
 from vecmask.config.backends import is_vectorised
-from vecmask.config.entries import is_shipped
 from vecmask.config.plan import Plan
+from vecmask.config.references import MAIN, at_path
 from vecmask.config.run_config import RunConfig
-from vecmask.config.settings import Setting
+from vecmask.config.value_types import Linear
 from vecmask.errors import ConfigError, Problem, shown, without_passwords
-from vecmask.runs.folder import RunFolder
-from vecmask.runs.record import Record, identity, read_record, read_zoo_files, resumable_runs, started_from
+from vecmask.runs.folder import RunFolder, folder_name
+from vecmask.runs.record import Record, identity, resumable_runs, started_from
 from vecmask.runs.start_point import find_start_point
 
-_MAY_CHANGE = ("baselines", "stop_at", "stop_patience", "time_limit")
+_STOP_KEYS = ("stop_at", "stop_patience", "time_limit")
+_MAY_CHANGE = ("baselines", *_STOP_KEYS)
 """They change nothing that a run has learnt or scored."""
 
 
-def _records(config: RunConfig, finished_too: bool = False) -> list[tuple[RunFolder, Record]]:
-    return [run for run in resumable_runs(config) if finished_too or run[1].get("status") != "finished"]
+@dataclass
+class _Candidate:
+    """An earlier run, held against the Plan that may go on with it."""
 
+    folder: RunFolder
+    record: Record
+    plan: Plan
 
-def with_backend_of_its_run(config: RunConfig, finished_too: bool = False) -> RunConfig:
-    """EnvPool's CartPole-v1 is another env than Gymnasium's, so a run that began on one stays on it."""
-    with suppress(ConfigError):  # `find_run` reports a record that cannot be read.
-        for _, record in _records(config, finished_too)[:1] if config.vec_env == "auto" else ():
-            if is_vectorised(record["plan"]["vec_env"]):
-                return replace(config, vec_env=record["plan"]["vec_env"])
-    return config
+    @property
+    def has_finished(self) -> bool:
+        return self.record["status"] == "finished"
 
+    @cached_property
+    def config(self) -> RunConfig:
+        config = self.plan.config
+        return config if config.seed >= 0 else replace(config, seed=self.record["seed"])
 
-def with_spaces_of_its_model(config: RunConfig) -> RunConfig:
-    """A model that goes on training keeps the spaces that it was made for."""
-    with suppress(ConfigError):
-        beside_agent = Path(config.trained_agent).parents[:2] if config.trained_agent else ()
-        records = [record for _, record in _records(config)] + [
-            read_record(RunFolder.at(home)) for home in beside_agent
+    @cached_property
+    def then(self) -> Record:
+        asked = without_passwords(self.record.get("asked_config") or self.record["config"])
+        if asked.get("--env") == f"{MAIN}:{folder_name(self.config.env)}":
+            asked["--env"] = self.config.env  # It has moved from a notebook into a module.
+        return _with_backend(asked, self.record["plan"]["vec_env"])
+
+    @cached_property
+    def now(self) -> Record:
+        return _with_backend(identity(self.config.as_asked()), self.plan.vec_env)
+
+    @property
+    def is_at_grid_point(self) -> bool:
+        return all(at_path(self.then, path) == at_path(self.now, path) for path in self.config.grid_point)
+
+    @property
+    def total(self) -> int:
+        return self.then.get("n_timesteps", 0)
+
+    @property
+    def has_more_to_do(self) -> bool:
+        if not self.has_finished:
+            return True
+        has_new_stop = any(self.then.get(key) != self.now.get(key) for key in _STOP_KEYS)
+        is_released = "stop_reason" in self.record and has_new_stop
+        return self.config.n_timesteps > max(self.record["num_timesteps"], 0 if is_released else self.total)
+
+    @cached_property
+    def changed(self) -> list[str]:
+        """The settings and flags that make it another run."""
+        config, free = self.config, set(_MAY_CHANGE)
+        if config.names_a_run and (self.has_finished or config.n_timesteps > self.total):
+            free.add("n_timesteps")
+        keys = [
+            key for key in sorted({*self.then, *self.now} - free) if self.then.get(key) != self.now.get(key)
         ]
-        for record in filter(None, records):
-            return replace(config, keeps_boxes=record.get("plan", {}).get("keeps_boxes", True))
-    return config
+        may_leave_out = not config.trained_agent and (config.names_a_run or not self.has_finished)
+        if not (may_leave_out or started_from(self.record, config.trained_agent)):
+            keys.append("-i")
+        if config.name and self.record.get("name", config.name) != config.name:
+            keys.append("--name")
+        return keys
 
+    def problems(self) -> Iterator[Problem]:
+        config, run = self.config, f"the run in {self.folder.path}"
+        anew = "give a new run another --name" if config.name else "leave out --resume to start a new run"
+        for key in self.changed:
+            if key == "-i":
+                model = f"another model, then at {self.first_model}" if self.first_model else "no model"
+                yield Problem(key, f"{run} began with {model}.", f"Leave out -i to go on with it, or {anew}.")
+            elif key == "--name":
+                yield Problem(key, f"{run} is named {shown(self.record['name'])}.", "Leave out --name.")
+            else:
+                where = key if key[0] == "-" else config.where(key) if key in config.settings else "--resume"
+                what = f"{key} is {_spell(self.now.get(key))}, but {run} has {_spell(self.then.get(key))}."
+                fix = f"Put it back, or {anew}."
+                if key == "n_timesteps" and config.n_timesteps > self.total:
+                    fix = f"To train it for longer, add --exp-id {self.folder.number}. Or {anew}."
+                yield Problem(where, what, fix)
 
-def with_entry_of_its_run(config: RunConfig) -> RunConfig:
-    """An upgrade may change a shipped entry. A run from before it goes on with the one that it had."""
-    with suppress(ConfigError):
-        for folder, record in _records(config)[:1] if config.conf_file is None else ():
-            is_older = record.get("versions", {}).get("vecmask") != __version__
-            if not (
-                is_older and is_shipped(config.entry or "") and record["plan"].get("entry") == config.entry
-            ):
-                break
-            args, stored = read_zoo_files(folder, record)
-            # What flags had set must be given again, as ever.
-            flagged = {"n_timesteps", "env_kwargs", *(args.get("hyperparams") or ())}
-            kept = {
-                key: item
-                for key, item in config.settings.items()
-                if key in flagged or not is_shipped(item.where)
-            }
-            where = str(folder.params / "config.yml")
-            then = {key: Setting(value, where) for key, value in stored.items() if key not in flagged}
-            then["eval_episodes"] = Setting(record["config"].get("--eval-episodes"), where)
-            return replace(config, settings=then | kept)
-    return config
+    @property
+    def first_model(self) -> str:
+        return (self.record.get("started_from") or {}).get("path", "")
 
 
 def _with_backend(values: Record, vec_env: str) -> Record:
     return values | {"--vec-env": vec_env if is_vectorised(vec_env) else "dummy or subproc"}
 
 
-def find_run(plan: Plan) -> Plan:
-    """The Plan with its seed settled, and with the run to resume, if there is one."""
-    config = plan.config
-    unfinished = _records(config)
-    if not unfinished:
-        seed = config.seed if config.seed >= 0 else secrets.randbits(30)
-        return replace(plan, config=replace(config, seed=seed))
-    folder, record = next((run for run in unfinished if run[1].get("seed") == config.seed), unfinished[0])
-    if folder.is_alive():
-        raise ConfigError(folder.still_alive())
-    config = replace(config, seed=record["seed"] if config.seed < 0 else config.seed)
-    asked = without_passwords(record.get("asked_config") or record["config"])
-    before = _with_backend(asked, record["plan"]["vec_env"])
-    now = _with_backend(identity(config.as_asked()), plan.vec_env)
-    problems = [
-        Problem(
-            key if key.startswith("-") else config.where(key) if key in config.settings else "--resume",
-            f"{key} is {_spell(now.get(key))}, but the run in {folder.path} has {_spell(before.get(key))}.",
-            "Put it back, or leave out --resume to start a new run.",
-        )
-        for key in sorted({*before, *now})
-        if before.get(key) != now.get(key) and key not in _MAY_CHANGE
-    ]
-    first = (record.get("started_from") or {}).get("path", "")
-    if config.trained_agent and not started_from(record, config.trained_agent):
-        model = f"another model, then at {first}" if first else "no model"
-        what = f"the run in {folder.path} began with {model}."
-        problems.append(Problem("-i", what, "Leave out -i to go on with it, or --resume to start a new run."))
-    if problems:
-        raise ConfigError(*problems)
-    config = replace(config, trained_agent=config.trained_agent or first)
-    if find_start_point(folder, record).path is None and not started_from(record, config.trained_agent):
-        what = (
-            f"the run in {folder.path} has saved nothing, and its first model, {first}, is gone or changed."
-        )
-        raise ConfigError(Problem("--resume", what, "Give that model with -i, or leave out --resume."))
-    return replace(plan, config=config, resume_from=str(folder.path))
-
-
 def _spell(value: object) -> str:
     return "no value" if value is None else shown(value)
+
+
+def find_run(plan: Plan, in_sweep: bool = False) -> Plan:
+    """The Plan with its seed settled, with the run to resume if there is one, and with notes on that.
+
+    :param in_sweep: only a run with this seed will do, and a finished one counts even if it has no name
+    """
+    config = plan.config
+    runs = [_Candidate(folder, record, plan) for folder, record in resumable_runs(config)]
+    runs = [
+        run for run in runs if run.is_at_grid_point and (run.record["seed"] == config.seed or not in_sweep)
+    ]
+    if (run := _choose(runs, config.names_a_run, in_sweep)) is None:
+        if config.exp_id is not None:
+            raise ConfigError(_no_such_run(config))
+        seed = config.seed if config.seed >= 0 else secrets.randbits(30)
+        notes = _notes_on_a_new_run(config, runs) if not in_sweep else ()
+        return replace(plan, config=replace(config, seed=seed), notes=(*plan.notes, *notes))
+    if run.folder.is_alive():
+        raise ConfigError(run.folder.still_alive())
+    if problems := list(run.problems()):
+        raise ConfigError(*problems)
+    config = replace(
+        run.config,
+        trained_agent=config.trained_agent or run.first_model,
+        name=config.name or run.record.get("name"),
+    )
+    plan = replace(plan, config=config, resume_from=str(run.folder.path))
+    if not run.has_more_to_do:
+        return replace(plan, is_finished=True)
+    start = find_start_point(run.folder, run.record)
+    if start.path is None and not started_from(run.record, config.trained_agent):
+        what = f"the run in {run.folder.path} has saved nothing, and its first model, {run.first_model}, "
+        fix = "Give that model with -i, or leave out --resume."
+        raise ConfigError(Problem("--resume", f"{what}is gone or changed.", fix))
+    if config.n_timesteps > run.total:
+        return replace(plan, notes=(*plan.notes, _note_on_extending(config, run.total, start.steps)))
+    return plan
+
+
+def _choose(runs: list[_Candidate], is_named: bool, in_sweep: bool) -> _Candidate | None:
+    """The newest that is the same run. Else the one that was most likely meant, to be refused."""
+    for run in runs:
+        if not run.changed and (is_named or in_sweep or not run.has_finished):
+            return run
+    # A run that a later one has followed is abandoned, and one with a name is somebody else's.
+    if runs and (is_named or not (runs[0].has_finished or "name" in runs[0].record)):
+        return runs[0]
+    return None
+
+
+def _no_such_run(config: RunConfig) -> Problem:
+    runs = resumable_runs(replace(config, exp_id=None, name=None, seed=-1))
+    numbers = ", ".join(str(folder.number) for folder, _ in reversed(runs))
+    what = f"{config.log_folder} has no run {config.exp_id} of {config.algo} on {config.env} to go on with."
+    fix = f"Use one of {numbers}." if runs else "Check -f. For a run that may not exist yet, use --name."
+    return Problem("--exp-id", what, fix)
+
+
+def _notes_on_a_new_run(config: RunConfig, runs: list[_Candidate]) -> Iterator[str]:
+    if not config.resume:
+        with suppress(ConfigError):  # A damaged record is no business of a new run's.
+            for folder, _ in resumable_runs(replace(config, resume=bool(config.name)))[:1]:
+                yield f"{folder.path} has this name too. With --resume, the command would mean that run."
+        return
+    wanted = f"run named {shown(config.name)}" if config.name else "unfinished run with these settings"
+    yield f"There is no {wanted}, so --resume starts a new one."
+    for run in [run for run in runs if not run.has_finished][:1]:
+        yield f"{run.folder.path} is unfinished, but differs in {', '.join(run.changed)}. It is left alone."
+    if runs and (last := runs[0]).has_finished:
+        how = f"--resume --exp-id {last.folder.number} and an -n above {last.total:,}"
+        yield f"To extend the last run, {last.folder.path}, give its settings with {how}."
+
+
+def _note_on_extending(config: RunConfig, total: int, steps: int) -> str:
+    done = steps / config.n_timesteps
+    schedules = [
+        f"{key} goes on from {value.start * (1 - done):.3g}"
+        for key, value in config.hyperparams.items()
+        if isinstance(value, Linear)
+    ]
+    if config.algorithm.takes("exploration_fraction"):
+        schedules.append("exploration_fraction is a share of it")
+    text = (
+        f"The run is extended from {total:,} to {config.n_timesteps:,} steps, of which {done:.0%} are done."
+    )
+    return (
+        f"{text} Schedules are stretched over the new total{': ' if schedules else ''}{'; '.join(schedules)}."
+    )

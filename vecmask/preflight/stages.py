@@ -12,13 +12,13 @@ from vecmask.config.plan import EnvSource, Plan
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, Problem
 from vecmask.preflight import evaluation, flags, legacy, rules
-from vecmask.preflight.report import Report
-from vecmask.preflight.resume import (
-    find_run,
+from vecmask.preflight.carry_over import (
     with_backend_of_its_run,
     with_entry_of_its_run,
     with_spaces_of_its_model,
 )
+from vecmask.preflight.report import Report
+from vecmask.preflight.resume import find_run
 from vecmask.preflight.rollouts import with_rollouts, workers_can_act
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def preflight(
     config = with_spaces_of_its_model(with_backend_of_its_run(config.with_absolute_paths()))
     report = Report(config, list(found), facts=facts)
     report.problems += report.apply(flags.RULES)
-    source = report.attempt(find_env, config.env, config.gym_packages, config.vec_env)
+    source = report.attempt(find_env, config)
     if config.algo not in ALGORITHMS:
         report.problems += config.invalid_settings
         return report
@@ -64,7 +64,7 @@ def plan_to_play(config: RunConfig, strict: bool = False) -> Plan:
     from vecmask.preflight import agents, fit, planning
 
     env_alone = config.without("baselines", "imitate", "metrics", "objective", "eval_options")
-    source, facts = _probe(Report(env_alone), find_env(config.env, config.gym_packages, config.vec_env))
+    source, facts = _probe(Report(env_alone), find_env(config))
     problems = [*facts.problems, *fit.masked_algorithm_has_a_mask(config, facts)]
     if strict:
         problems += Report(config).apply(agents.RULES_OF_PLAY, source, facts)
@@ -77,7 +77,7 @@ def look_up(config: RunConfig) -> Report:
     """Only the static stage, whose config has the entry's settings."""
     report = Report(config, list(flags.choices_are_known(config)))
     if not report.problems:
-        _check_settings(report, report.attempt(find_env, config.env, config.gym_packages, config.vec_env))
+        _check_settings(report, report.attempt(find_env, config))
     return report
 
 
@@ -97,6 +97,8 @@ def _check_settings(report: Report, source: EnvSource | None) -> None:
         overrides = {key: replace(new, overridden=tuned.get(key)) for key, new in config.settings.items()}
         report.config = replace(config, settings=tuned | overrides, entry=f"{entry.file}, {entry.name}")
         report.problems += entry.problems
+        if config.grid_point and not report.config.invalid_settings:
+            report.config = report.config.with_paths(config.grid_point, "--grid")
         report.notes += [entry.note] if entry.note else []
     report.config = with_eval_episodes(with_entry_of_its_run(report.config))
     report.repair(legacy.REPAIRS)
@@ -158,6 +160,9 @@ def _check_env(report: Report, source: EnvSource) -> Plan | None:
     report.notes += [*metrics.notes(report.config, facts), *evaluation.notes_on_instances(plan, facts)]
     if report.problems or (plan := report.attempt(find_run, plan)) is None:
         return None
+    report.notes += plan.notes
+    if (plan := replace(plan, notes=())).is_finished:
+        return plan
     if plan.n_workers:
         from vecmask.backends.shared_memory.process import warm_up
 

@@ -27,7 +27,7 @@ def seeds_are_distinct(study: StudyConfig, config: RunConfig) -> Iterator[Proble
         yield Problem("--seeds", "has a seed twice, which would count one run as two.", "Give each once.")
     if any(not 0 <= seed <= MAX_SEED for seed in seeds):
         yield Problem("--seeds", f"has a seed outside 0 to {MAX_SEED}.", "Change it.")
-    if study.is_sweep and config.seed >= 0:
+    if study.is_sweep and seeds and config.seed >= 0:
         yield Problem("--seeds", "is given together with --seed.", "Keep one.")
 
 
@@ -37,8 +37,14 @@ def flags_take_effect(study: StudyConfig, config: RunConfig) -> Iterator[Problem
         yield Problem("--confirm", "ranks the best trials of a study.", "Add -optimize.")
     if study.seeds and tuning and not study.confirm:
         yield Problem("--seeds", "in a study names the seeds of --confirm.", "Add --confirm K, or remove it.")
+    if study.grid and tuning:
+        yield Problem("--grid", "is given together with -optimize.", "In a study, list the values in search.")
+    if config.name and tuning:
+        yield Problem("--name", "is given together with --study-name.", "Keep one.")
+    if config.exp_id is not None and study.runs_jobs:
+        yield Problem("--exp-id", "names one run, and this command has many.", "Use --name.")
     if study.executor == "ray" and not study.runs_jobs:
-        yield Problem("--executor", "ray runs trials or seeds.", "Add -optimize or --seeds.")
+        yield Problem("--executor", "ray runs trials or seeds.", "Add -optimize, --seeds or --grid.")
     if study.ray_address and study.executor != "ray":
         yield Problem("--ray-address", "has no effect without Ray.", "Add --executor ray.")
     if study.ray_address and config.trained_agent:

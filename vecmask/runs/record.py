@@ -4,10 +4,7 @@ import hashlib
 import json
 import os
 import platform
-import shlex
-import subprocess
-import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import fields
 from importlib import metadata
@@ -146,29 +143,42 @@ def read_zoo_files(folder: RunFolder, record: Record) -> tuple[Values, Values]:
 
 def resumable_runs(config: RunConfig) -> list[tuple[RunFolder, Record]]:
     """The runs that `--resume` may mean, with their records, the newest first. None without that flag."""
-    runs = RunFolder.all_of(config.log_folder, config.algo, config.env) if config.resume else []
-    return [(folder, record) for folder in reversed(runs) if (record := read_record(folder))]
+    folders = RunFolder.all_of(config.log_folder, config.algo, config.env) if config.resume else []
+    if config.exp_id is not None:  # As in the zoo's enjoy, 0 is the latest.
+        folders = [one for one in folders if one.number == config.exp_id] if config.exp_id else folders[-1:]
+    runs = [(folder, record) for folder in reversed(folders) if (record := read_record(folder))]
+    if config.name and config.exp_id is None:
+        # The seeds of one experiment share its name.
+        return [
+            run
+            for run in runs
+            if run[1].get("name") == config.name and (config.seed < 0 or config.seed == run[1]["seed"])
+        ]
+    return [run for run in runs if run[1]["seed"] == config.seed] or runs
 
 
 def write_zoo_files(folder: RunFolder, config: RunConfig) -> None:
     typed = {key: _for_the_zoo(key, config) for key in sorted(config.settings) if config.get(key) is not None}
     write_text(folder.params / "config.yml", yaml_files.dump(typed))
     args = {field.name: getattr(config, field.name) for field in fields(config)}
-    del args["settings"], args["cwd"]
+    del args["settings"], args["cwd"], args["command"], args["live_env"]
+    args["grid_point"] = as_json(config.grid_point)
     args |= {name: args[name].removeprefix(config.cwd + os.sep) for name in PATH_FLAGS}
     overrides = {key: typed.get(key) for key, item in config.settings.items() if item.where == "-params"}
     args |= {"env_kwargs": config.get("env_kwargs"), "n_timesteps": config.n_timesteps}
     args["hyperparams"] = overrides
     args = {key: list(value) if isinstance(value, tuple) else value for key, value in sorted(args.items())}
     write_text(folder.params / "args.yml", yaml_files.dump(args))
-    write_text(folder.params / "command.txt", command_line(without_passwords(sys.orig_argv)))
+    write_text(folder.params / "command.txt", config.command)
     if objects := _objects(config):
         with replacing(folder.params / OBJECTS_FILE) as file:
             cloudpickle.dump(objects, file)
 
 
 def _objects(config: RunConfig) -> Values:
-    return {key: item.value for key, item in config.settings.items() if not yaml_files.is_plain(item.value)}
+    """Less the callbacks, which play has no use for, and which may hold files or a whole model."""
+    settings = config.without("callback").settings
+    return {key: item.value for key, item in settings.items() if not yaml_files.is_plain(item.value)}
 
 
 def _for_the_zoo(key: str, config: RunConfig) -> object:
@@ -185,8 +195,3 @@ def _for_the_zoo(key: str, config: RunConfig) -> object:
 
 def _name(target: object) -> str:
     return target.path.replace(":", ".") if isinstance(target, Ref) else str(as_json(target))
-
-
-def command_line(words: Sequence[str]) -> str:
-    """Quoted so that it can be pasted into this system's shell."""
-    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)

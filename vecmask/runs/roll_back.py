@@ -37,11 +37,12 @@ def roll_back(
         for name in rows.keys() - {file.name for file in folder.monitor_files}:
             note(f"{folder.path / name} is missing, so its episodes so far are lost.")
     else:
-        if folder.monitor_files or folder.evaluations.exists():
+        is_the_end = record["status"] != "running" and start.steps == record["num_timesteps"] > 0
+        drops_nothing = is_the_end and record["status"] == "finished"
+        if not drops_nothing and (folder.monitor_files or folder.evaluations.exists()):
             how = f"goes on from {start.path.name}" if start.path else "starts again at step 0"
             note(f"With no newer checkpoint, the run {how}. Its logs are copied to {_copy_logs(folder)}.")
         history = _history_in_files(folder, record, start.steps, note)
-        is_the_end = record["status"] != "running" and start.steps == record["num_timesteps"] > 0
         steps = np.inf if is_the_end else start.steps / n_slots
         rows = {file.name: _rows_within(file, steps) for file in folder.monitor_files}
     for file in folder.monitor_files:

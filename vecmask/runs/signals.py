@@ -25,10 +25,15 @@ class Stopped(BaseException):
 
 
 class StopSignals:
-    """While it is entered, a first signal asks for a stop and a second ends the process at once."""
+    """While it is entered, a first signal asks for a stop, and a second ends the process at once.
 
-    def __init__(self) -> None:
+    :param may_exit: false in a process that is the user's, where the second raises KeyboardInterrupt
+    """
+
+    def __init__(self, may_exit: bool = True) -> None:
         self.number: int | None = None
+        self._may_exit = may_exit
+        self._resender: threading.Thread | None = None
         self._received_at = 0.0
         self._interruptible = False
         self._resent = False
@@ -45,6 +50,8 @@ class StopSignals:
 
     def __exit__(self, *error: object) -> None:
         self._done.set()
+        if self._resender is not None:
+            self._resender.join()
         for number, handler in self._previous.items():
             signal.signal(number, handler)
 
@@ -66,7 +73,9 @@ class StopSignals:
         """Ask for a stop as that signal would, from any thread. The signal itself may still follow."""
         if self.number is None:
             self.number = number
-            threading.Thread(target=self._resend, args=(number,), daemon=True).start()
+            resender = threading.Thread(target=self._resend, args=(number,), daemon=True)
+            resender.start()
+            self._resender = resender
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if not self._received_at and not self._resent:
@@ -78,6 +87,8 @@ class StopSignals:
                 self._interruptible = False
                 raise Stopped
         elif number in _FROM_THE_USER and time.monotonic() - self._received_at > _DUPLICATE_SECONDS:
+            if not self._may_exit:
+                raise KeyboardInterrupt
             os._exit(128 + number)
 
     def _resend(self, number: int) -> None:

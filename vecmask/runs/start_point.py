@@ -37,6 +37,8 @@ def find_start_point(folder: RunFolder, record: Record) -> StartPoint:
         if is_whole(path) and (path == folder.final_model or not newest):
             with suppress(ConfigError):
                 found.append((steps_in(path), path))
+    if record["status"] == "finished":
+        found.reverse()  # A checkpoint of its last step was taken before its last update.
     if found:
         return StartPoint(*max(found, key=lambda pair: pair[0]), damaged)
     if damaged or record["num_timesteps"] or folder.evaluations.exists():

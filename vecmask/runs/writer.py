@@ -49,7 +49,10 @@ class RunWriter:
         self._with_buffer = config.save_replay_buffer and config.algorithm.off_policy
         self.record = (before or {}) | record.new_record(plan)
         self.record["num_timesteps"] = self.checkpoint.steps if self.checkpoint else 0
-        self.record.pop("error", None)
+        for key in ("error", "score", "held_out", "stop_reason"):  # They tell how it last ended.
+            self.record.pop(key, None)
+        if before and (total := before["config"].get("n_timesteps", 0)) < config.n_timesteps:
+            self.record["extended_from"] = [*before.get("extended_from", ()), total]
         self._has_unwritten_evaluations = False
 
     def begin(self) -> None:

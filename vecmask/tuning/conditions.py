@@ -1,6 +1,5 @@
 """What a study's trials have in common. Scores that were earned under other conditions are not mixed in."""
 
-import sys
 from collections.abc import Iterator
 
 import optuna
@@ -11,7 +10,7 @@ from vecmask.config.objective import REWARD, Objective
 from vecmask.config.references import Values, as_json
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, Problem, shown, without_passwords
-from vecmask.runs.record import command_line, first_model
+from vecmask.runs.record import first_model
 
 _TASK = ("algo", "env", "vec_env")
 _ONLY_NOTED = ("n_timesteps", "--eval-episodes")
@@ -76,7 +75,7 @@ def join(study: optuna.Study, config: RunConfig) -> list[str]:
     if counted:  # The lengths stay those of the first scores.
         ours["n_timesteps"] = known.get("n_timesteps", ours["n_timesteps"])
         ours["flags"] = known.get("flags", ours["flags"])
-    ours["command"] = known.get("command") or command_line(without_passwords(sys.orig_argv))
+    ours["command"] = known.get("command") or config.command
     for key, value in ours.items():
         if known.get(key) != value:
             study.set_user_attr(key, value)

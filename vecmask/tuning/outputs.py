@@ -5,13 +5,14 @@ import json
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from optuna.trial import FrozenTrial
 
 from vecmask.config import yaml_files
 from vecmask.config.expressions import as_text
 from vecmask.config.objective import REWARD
-from vecmask.config.references import Values, as_json
+from vecmask.config.references import MAIN, Values, as_json
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import SaveError, one_line, without_passwords
 from vecmask.results.tables import write_csv
@@ -19,6 +20,8 @@ from vecmask.runs.files import replacing, write_text
 from vecmask.tuning.confirm import Candidate, best_of
 from vecmask.tuning.storage import STORAGE_ERRORS
 from vecmask.tuning.study import Study
+
+_PLOT_SETTINGS: Any = {"text.parse_math": False, "interactive": False}
 
 
 def write_outputs(study: Study, ranked: list[Candidate], folder: Path) -> Iterator[str]:
@@ -43,19 +46,24 @@ def write_outputs(study: Study, ranked: list[Candidate], folder: Path) -> Iterat
         yield from _plot(study, folder)
 
 
-def _write_best(tuned: RunConfig, best: Candidate, path: Path) -> Iterator[str]:
+def best_config(tuned: RunConfig, best: Candidate) -> RunConfig:
+    """To train with, at full length: trials are often cut short with -n."""
     config = tuned.with_paths(best.settings, "best").without("search")
-    header = f"# Trial {best.number}, scored after {tuned.n_timesteps:,} steps.\n"
-    if own := config.settings["n_timesteps"].overridden:  # Trials are often cut short with -n.
+    if own := config.settings["n_timesteps"].overridden:
         steps = config.with_values({"n_timesteps": own.value}).n_timesteps
         config = config.with_values({"n_timesteps": max(steps, tuned.n_timesteps)})
+    return config.without("policy_kwargs") if config.trained_agent else config
+
+
+def _write_best(tuned: RunConfig, best: Candidate, path: Path) -> Iterator[str]:
+    config = best_config(tuned, best)
+    header = f"# Trial {best.number}, scored after {tuned.n_timesteps:,} steps.\n"
     if config.trained_agent:
-        config = config.without("policy_kwargs")
         header += f"# Train it with -i {config.trained_agent!r}, which has the policy.\n"
     entry = _entry(config)
     if objects := [key for key, value in entry.items() if not yaml_files.is_plain(value)]:
         yield f"YAML cannot hold the Python objects in {', '.join(objects)}: best.yml has only their text."
-    write_text(path, header + yaml_files.dump({config.env: entry}))
+    write_text(path, header + yaml_files.dump({config.env.removeprefix(f"{MAIN}:"): entry}))
 
 
 def _entry(config: RunConfig) -> Values:
@@ -87,15 +95,14 @@ def _row(trial: FrozenTrial, confirmed: dict[int, float | None], measures: Seque
 
 def _plot(study: Study, folder: Path) -> Iterator[str]:
     import matplotlib
-
-    matplotlib.use("agg")
     from matplotlib import pyplot
     from optuna.visualization import matplotlib as plots
 
     drawings: list[Callable] = [plots.plot_optimization_history, plots.plot_param_importances]
     for name, draw in zip(("history", "importance"), drawings, strict=True):
+        theirs = set(pyplot.get_fignums())  # A notebook's own figures stay open.
         try:
-            with warnings.catch_warnings(action="ignore"), matplotlib.rc_context({"text.parse_math": False}):
+            with warnings.catch_warnings(action="ignore"), matplotlib.rc_context(_PLOT_SETTINGS):
                 figure = draw(study.optuna, target_name=study.config.objective.measure).figure
                 with replacing(folder / f"{name}.png") as file:
                     figure.savefig(file, format="png", bbox_inches="tight", dpi=110)
@@ -109,4 +116,5 @@ def _plot(study: Study, folder: Path) -> Iterator[str]:
         ) as error:
             yield f"There is no {name} plot: {one_line(error)}"
         finally:
-            pyplot.close("all")
+            for number in set(pyplot.get_fignums()) - theirs:
+                pyplot.close(number)

@@ -1,60 +1,98 @@
-"""One ordinary run for each seed."""
+"""One ordinary run for each seed, of each combination of a grid."""
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
 
+from vecmask.config.grid import env_of
 from vecmask.config.objective import REWARD, Objective
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
-from vecmask.errors import VecmaskError, one_line, without_passwords
+from vecmask.errors import ConfigError, VecmaskError, one_line
 from vecmask.evaluation.comparison import score_of
 from vecmask.evaluation.results import Measures
 from vecmask.experiment import Scoring
+from vecmask.preflight.carry_over import with_entry_of_its_run
 from vecmask.preflight.facts import EnvFacts
+from vecmask.preflight.report import Report
 from vecmask.preflight.resume import find_run
+from vecmask.preflight.stages import with_eval_episodes
 from vecmask.runs.damage import read_evaluations
 from vecmask.runs.folder import RunFolder
-from vecmask.runs.record import Record, identity, resumable_runs, started_from
+from vecmask.runs.record import read_record
 from vecmask.tuning.driver import JobList, Row
 from vecmask.tuning.jobs import Job, Result
 
+Played = Mapping[str, Mapping[int, dict[str, Measures]]]
+"""The baselines' measures on each set of instances, for each env that a grid has."""
+
+
+@dataclass(frozen=True, eq=False)
+class Combination:
+    """One point of the grid. A sweep over seeds alone has one, with no label.
+
+    :param config: what its jobs get
+    :param plan: what preflight has made of that here, which earlier runs are held against
+    """
+
+    label: str
+    config: RunConfig
+    plan: Plan
+    facts: EnvFacts | None
+
+    @classmethod
+    def of(cls, label: str, config: RunConfig, report: Report) -> "Combination":
+        """A sweep that an upgrade has interrupted keeps its entry, for the seeds that have not begun too."""
+        assert report.plan is not None
+        own, planned = (
+            with_eval_episodes(with_entry_of_its_run(one, in_sweep=True))
+            for one in (config, replace(report.plan.config, resume=config.resume))
+        )
+        return cls(label, own, replace(report.plan, config=planned, notes=()), report.facts)
+
+    @property
+    def env(self) -> str:
+        return env_of(self.config.grid_point)
+
+    def earlier_run(self, seed: int, resume: bool) -> Plan:
+        return find_run(replace(self.plan, config=replace(self.plan.config, seed=seed, resume=resume)), True)
+
 
 class Sweep(JobList):
-    """A job for each seed. With `--resume`, finished seeds are kept and stopped ones are resumed."""
+    """With `--resume`, finished runs are kept and stopped ones are resumed. A changed config is refused."""
 
-    def __init__(
-        self, seeds: Sequence[int], config: RunConfig, plan: Plan, facts: EnvFacts | None, shares_disk: bool
-    ) -> None:
-        self._config = config
-        newest = {record["seed"]: (folder, record) for folder, record in reversed(resumable_runs(config))}
+    def __init__(self, combinations: Sequence[Combination], seeds: Sequence[int], shares_disk: bool) -> None:
+        self.combinations, self.seeds = combinations, seeds
+        # Seed by seed, so that a grid that is cut short has been tried evenly.
+        self.names = {
+            ", ".join(filter(None, [one.label, f"seed {seed}"])): (one, seed)
+            for seed in seeds
+            for one in combinations
+        }
+        self.notes: list[str] = []
         jobs, done = {}, {}
-        for seed in seeds:
-            folder, record = newest.get(seed, (None, {"status": None}))
-            as_planned = replace(plan.config, seed=seed, resume=True)
-            # Other baselines are no reason to train a seed again.
-            then, now = without_passwords(record.get("config") or {}), identity(as_planned)
-            is_same = then | {"baselines": None} == now | {"baselines": None}
-            is_same &= started_from(record, as_planned.trained_agent)
-            if folder and record["status"] == "finished" and is_same:
-                done[f"seed {seed}"] = _result_of(folder, record, config.objective)
+        for name, (one, seed) in self.names.items():
+            plan = one.earlier_run(seed, one.config.resume)
+            if plan.is_finished and plan.resume_from:
+                done[name] = _result_of(RunFolder.at(Path(plan.resume_from)), one.config.objective)
                 continue
-            resumes = shares_disk and record["status"] not in (None, "finished")
-            if resumes:
-                find_run(replace(plan, config=as_planned))  # Refuses a changed config before anything starts.
-            job = Job(replace(config, seed=seed, resume=resumes), facts, "here" if shares_disk else "sent")
-            jobs[f"seed {seed}"] = job
+            self.notes += [f"{name}: {note}" for note in plan.notes]
+            config = _going_on(replace(one.config, seed=seed), plan.resume_from if shares_disk else None)
+            jobs[name] = Job(config, one.facts, "here" if shares_disk else "sent")
         super().__init__(jobs)
         self.results |= done
 
-    def share(self, baselines: Mapping[int, dict[str, Measures]]) -> None:
+    def share(self, played: Played) -> None:
         """Each run records these as its own, and does not play them."""
-        self.jobs = {
-            name: replace(job, scoring=Scoring(baselines=baselines)) for name, job in self.jobs.items()
-        }
+        for name, job in self.jobs.items():
+            self.jobs[name] = replace(job, scoring=Scoring(baselines=played.get(self.names[name][0].env, {})))
 
     def finished(self, row: Row, result: Result) -> None:
-        config, job = self._config, self.jobs[row.name]
+        (combination, seed), job = self.names[row.name], self.jobs[row.name]
         if result.files:
+            config = job.config
             try:
                 folder = RunFolder.create(config.log_folder, config.algo, config.env, config.uuid).path
                 result.unpack(folder)
@@ -64,14 +102,35 @@ class Sweep(JobList):
                 result = Result("failed", cause=one_line(error))
                 row.status, row.remark = result.status, result.cause
         if result.status == "vanished" and job.files == "here":
-            records = (record for _, record in resumable_runs(replace(config, resume=True)))
-            began = any(one.get("seed") == job.config.seed and one["status"] == "running" for one in records)
-            self.jobs[row.name] = replace(job, config=replace(job.config, resume=began))
+            with suppress(ConfigError):  # That is about another run, so this one had not begun.
+                if not (plan := combination.earlier_run(seed, resume=True)).is_finished:
+                    self.jobs[row.name] = replace(job, config=_going_on(job.config, plan.resume_from))
         super().finished(row, result)
 
+    def results_of(self, combination: Combination) -> dict[str, Result]:
+        """Of those that have ended, by name."""
+        names = [name for name, (one, _) in self.names.items() if one is combination]
+        return {name: self.results[name] for name in names if name in self.results}
 
-def _result_of(folder: RunFolder, record: Record, objective: Objective) -> Result:
+    def ranking(self) -> list[Combination]:
+        """By the mean of the objective. One that lacks the score of a seed comes after those that do not."""
+
+        def merit(one: Combination) -> tuple[bool, float]:
+            scores = [result.as_scored().score for result in self.results_of(one).values()]
+            known = [one.config.objective.sign * score for score in scores if score is not None]
+            return len(known) == len(self.seeds), sum(known) / len(known) if known else -math.inf
+
+        return sorted(self.combinations, key=merit, reverse=True)
+
+
+def _going_on(config: RunConfig, folder: str | None) -> RunConfig:
+    """For a job that resumes this very run, or with none starts anew."""
+    return replace(config, resume=bool(folder), exp_id=RunFolder.at(Path(folder)).number if folder else None)
+
+
+def _result_of(folder: RunFolder, objective: Objective) -> Result:
     """A run of 0.1.0 that was started alone has no final score, so its last evaluation stands in."""
+    record = read_record(folder) or {}
     score, means = record.get("score"), {}
     if "held_out" in record:
         final = record["held_out"]["players"][0]

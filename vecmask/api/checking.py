@@ -1,0 +1,122 @@
+"""Preflight for a whole request: a run, each combination of a grid, or a study."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from vecmask.config.differences import labels
+from vecmask.config.grid import combinations, env_of
+from vecmask.config.plan import Plan
+from vecmask.config.references import as_json
+from vecmask.config.request import Request
+from vecmask.config.run_config import RunConfig
+from vecmask.config.study_config import StudyConfig
+from vecmask.errors import ConfigError, Problem
+from vecmask.preflight.carry_over import with_backend_of_its_run
+from vecmask.preflight.report import Report
+from vecmask.preflight.stages import look_up, preflight
+from vecmask.preflight.studies import study_problems
+
+if TYPE_CHECKING:
+    from vecmask.preflight.facts import EnvFacts
+
+
+@dataclass(frozen=True)
+class Checked:
+    """A request, and preflight's report on each combination of its grid. With no grid there is one."""
+
+    request: Request
+    reports: dict[str, Report]
+
+    @property
+    def first(self) -> Report:
+        return next(iter(self.reports.values()))
+
+    def found(self, kind: str) -> list[Problem]:
+        """The problems, repairs or warnings. One that not all combinations have says which is the first."""
+        havers: dict[Problem, list[str]] = {}
+        for label, report in self.reports.items():
+            for problem in getattr(report, kind):
+                havers.setdefault(problem, []).append(label)
+        return [
+            problem
+            if set(some) == set(self.reports)
+            else replace(problem, what=f"with {some[0]}: {problem.what}")
+            for problem, some in havers.items()
+        ]
+
+    @property
+    def plan(self) -> Plan:
+        """The first Plan, with the remarks on all of them. Raises the problems, if there are any."""
+        if problems := self.found("problems"):
+            raise ConfigError(*problems)
+        assert self.first.plan is not None
+        notes = dict.fromkeys(note for report in self.reports.values() for note in report.notes)
+        remarks: dict[str, Any] = {kind: tuple(self.found(kind)) for kind in ("repairs", "warnings")}
+        return replace(self.first.plan, notes=tuple(notes), **remarks)
+
+    def as_json(self) -> dict[str, Any]:
+        remarks: dict[str, Any] = {kind: self.found(kind) for kind in ("problems", "repairs", "warnings")}
+        whole = replace(self.first, **remarks, plan=None if remarks["problems"] else self.plan).as_json()
+        points = [
+            {"settings": as_json(one.config.grid_point), **one.as_json()} for one in self.reports.values()
+        ]
+        return whole | ({"grid": points} if self.request.study.grid else {})
+
+    def configs_of_jobs(self) -> Iterator[RunConfig]:
+        """For each combination: as it was asked for, with its entry's settings. Each job repairs its own."""
+        for report in self.reports.values():
+            found = report.looked_up
+            names = "settings", "entry", "eval_episodes", "grid_point"
+            yield replace(self.request.config, **{name: getattr(found, name) for name in names})
+
+
+def check(request: Request) -> Checked:
+    config, study = request.config, request.study
+    problems = [*request.problems, *study_problems(study, config)]
+    if not problems:
+        config = _with_stored_settings(config, study, request.dry_run)
+    configs = combinations(_as_checked_here(config, study), study.grid)
+    reports, probed = {}, dict[str, "EnvFacts | None"]()
+    for label, one in zip(labels([one.grid_point for one in configs]), configs, strict=True):
+        env = env_of(one.grid_point)
+        report = reports[label] = preflight(one, strict=request.strict, found=problems, facts=probed.get(env))
+        probed[env] = report.facts
+    return Checked(replace(request, config=config), reports)
+
+
+def _with_stored_settings(config: RunConfig, study: StudyConfig, dry_run: bool) -> RunConfig:
+    """The config with the backend of the study or sweep that is resumed, and the settings of `--trial-id`."""
+    if study.is_sweep:
+        config = with_backend_of_its_run(config, in_sweep=True)
+    may_resume = study.optimize_hyperparameters and (study.study_name or config.resume) and not dry_run
+    if study.trial_id is None and not may_resume:
+        return config
+    from vecmask.tuning import space, storage
+
+    try:
+        stored = storage.stored_study(study, config)
+    except ConfigError:
+        if study.trial_id is None:
+            return config  # It is about to be made.
+        raise
+    if config.vec_env == "auto":
+        config = replace(config, vec_env=stored.user_attrs.get("vec_env", "auto"))
+    if study.trial_id is None:
+        return config
+    # As in the zoo, a trial's settings go over the entry's, and `-params` over both.
+    trial, report = storage.stored_trial(stored, study.trial_id), look_up(config)
+    if report.problems:
+        return config
+    pinned, settings = space.pinned(report.config), space.settings_of(trial, report.config)
+    settings = {path: value for path, value in settings.items() if path not in pinned}
+    return report.config.with_paths(settings, f"trial {trial.number}")
+
+
+def _as_checked_here(config: RunConfig, study: StudyConfig) -> RunConfig:
+    """The config for this process's preflight, which in a study or a sweep stands in for the jobs'."""
+    if study.optimize_hyperparameters:
+        config = replace(config, eval_freq=1)
+    if study.runs_jobs:
+        config = replace(config, resume=False, device="cpu" if study.ray_address else config.device)
+    return config

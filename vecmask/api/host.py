@@ -1,0 +1,49 @@
+"""The caller's process is not ours: a call leaves it as it was."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+
+from vecmask.config.references import MAIN
+from vecmask.envs.seeding import global_generators_kept
+
+
+@contextmanager
+def as_a_guest() -> Iterator[None]:
+    """Put back what SB3, Ray, a renderer or an env changes. Training restores the signals and torch."""
+    with chdir(Path.cwd()), global_generators_kept(), _environment_kept(), _main_left_out():
+        log = logging.getLogger("optuna")
+        level = log.level or logging.INFO  # What Optuna sets when it is imported.
+        try:
+            yield
+        finally:
+            log.setLevel(level)
+
+
+@contextmanager
+def _environment_kept() -> Iterator[None]:
+    before = dict(os.environ)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before.items() - os.environ.items())
+
+
+@contextmanager
+def _main_left_out() -> Iterator[None]:
+    """Keep new processes from running the caller's script again: they get its classes by value.
+
+    multiprocessing leaves alone a main module whose own name is `__main__`. So a script needs no guard.
+    """
+    main = sys.modules[MAIN]
+    before, main.__spec__ = getattr(main, "__spec__", None), ModuleSpec(MAIN, None)
+    try:
+        yield
+    finally:
+        main.__spec__ = before

@@ -1,0 +1,92 @@
+"""Show how a sweep has ended: its seeds and their means, or a grid's combinations in order of merit."""
+
+import math
+from pathlib import Path
+
+from vecmask.config.objective import REWARD
+from vecmask.config.request import Request
+from vecmask.config.run_config import RunConfig
+from vecmask.display import scores
+from vecmask.display.output import again, say
+from vecmask.display.trial_table import describe_scores
+from vecmask.evaluation.instances import FINAL
+from vecmask.evaluation.results import Measures
+from vecmask.evaluation.statistics import mean_of
+from vecmask.results.summary import summarize
+from vecmask.tuning.jobs import Result
+from vecmask.tuning.sweep import Played, Sweep
+
+
+def show_sweep(request: Request, sweep: Sweep, played: Played) -> None:
+    finished = [result for result in sweep.results.values() if result.status == "finished"]
+    is_complete, is_grid = len(finished) == len(sweep.names), bool(request.study.grid)
+    if is_complete and not (request.config.verbose or request.from_shell):
+        return
+    config = sweep.combinations[0].config
+    say(f"{len(finished)} of {len(sweep.names)} {'runs' if is_grid else 'seeds'} finished.", "bold")
+    for name in sweep.names:
+        if (result := sweep.results.get(name)) and not (is_grid and result.status == "finished"):
+            found = describe_scores(result.score, result.means, config.objective) or result.status
+            say(f"  {name:<12} {found}  {result.cause or result.folder or ''}")
+    if is_grid and finished:
+        _show_ranking(sweep, config)
+    else:
+        _show_means(config, finished)
+    for env, own in played.items():
+        show_baselines(own.get(FINAL, {}), f"the same instances with {env}" if env else "the same instances")
+    if not is_complete:
+        say(f"To finish the sweep, {again(request, resume=True)}.")
+
+
+def _measures(config: RunConfig) -> list[str]:
+    return list(dict.fromkeys([config.objective.measure, REWARD, *config.metrics]))
+
+
+def _values(name: str, finished: list[Result], config: RunConfig) -> list[float]:
+    values = [one.score if name == config.objective.measure else one.means.get(name) for one in finished]
+    return [value for value in values if value is not None and not math.isnan(value)]
+
+
+def _episodes(config: RunConfig) -> str:
+    return f"of {config.eval_episodes} episodes" if config.eval_freq > 0 else "in training"
+
+
+def _show_means(config: RunConfig, finished: list[Result]) -> None:
+    for name in _measures(config):
+        if known := _values(name, finished, config):
+            how = f"final {name} {_episodes(config)}"
+            if len(known) > 1:
+                how += ", with its 95% interval over the seeds"
+            if len(known) < len(finished):
+                how += f"; only {len(known)} of {len(finished)} seeds have one"
+            say(f"Mean {name} {mean_of(known)} ({how})", "bold" if name == config.objective.measure else "")
+
+
+def _show_ranking(sweep: Sweep, config: RunConfig) -> None:
+    has_seeds, measures = len(sweep.seeds) > 1, _measures(config)
+    rows = [["", "settings", *measures, "seeds" if has_seeds else "run"]]
+    for place, combination in enumerate(sweep.ranking(), 1):
+        finished = [one for one in sweep.results_of(combination).values() if one.status == "finished"]
+        estimates = {name: mean_of(known) for name in measures if (known := _values(name, finished, config))}
+        last = f"{len(_values(measures[0], finished, config))} of {len(sweep.seeds)}"
+        if not has_seeds and finished and finished[0].folder:
+            run = summarize(folder := Path(finished[0].folder))
+            estimates, last = run.held_out[0].measures if run.held_out else estimates, folder.name
+        rows.append(
+            [str(place), combination.label, *(str(estimates.get(name, "")) for name in measures), last]
+        )
+    over = "the seeds" if has_seeds else "one seed's episodes"
+    intervals = f", with 95% intervals over {over}" if has_seeds or config.eval_freq > 0 else ""
+    say(f"Ranked by {config.objective}. Final scores {_episodes(config)}{intervals}:", "bold")
+    for line in scores.aligned(rows):
+        say(f"  {line}")
+    if not has_seeds:
+        say("Another seed may rank them otherwise. --seeds 1 2 3 shows how much.")
+
+
+def show_baselines(played: dict[str, Measures], instances: str) -> None:
+    if played:
+        say(f"Baselines on {instances}, with 95% intervals over the episodes:", "bold")
+    width = max([12, *map(len, played)])
+    for name, measures in played.items():
+        say(f"  {name:<{width}} {scores.means(measures)}")

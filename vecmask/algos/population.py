@@ -13,7 +13,8 @@ import torch
 from sb3_contrib.common.vec_env import AsyncEval
 from stable_baselines3.common.vec_env import VecEnv
 
-from vecmask.backends.shared_memory.process import CLOSE_SECONDS, default_start_method
+from vecmask.backends.pool import CLOSE_SECONDS
+from vecmask.backends.shared_memory.process import default_start_method
 from vecmask.backends.shared_memory.worker import follow_the_trainer
 from vecmask.config.plan import Plan
 from vecmask.vec.normalize import pickle_normalizers

@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 
-from vecmask.backends.shared_memory.packing import ByValue
+from vecmask.backends.packing import ByValue
 from vecmask.backends.shared_memory.pool import WorkerPool
 from vecmask.config.plan import EnvSource
 from vecmask.config.run_config import RunConfig

@@ -9,20 +9,16 @@ from typing import Any
 import cloudpickle
 
 from vecmask.backends.cores import usable_cores
+from vecmask.backends.packing import unpack
+from vecmask.backends.pool import SECONDS_TO_CATCH_UP, START_SECONDS
 from vecmask.backends.shared_memory.channel import CHECK_SECONDS
-from vecmask.backends.shared_memory.packing import unpack
 from vecmask.backends.shared_memory.process import WorkerProcess, stop
 from vecmask.backends.shared_memory.worker import CALL, FAILED, STREAM
 from vecmask.errors import VecmaskError, WorkerError
 
-START_SECONDS = 10.0
-"""What a worker with a core to itself gets on top of the timeout, to start, to import, or to make an env."""
-
-_SECONDS_TO_CATCH_UP = 1.0
-
 
 class WorkerPool:
-    """Processes that each host one object and answer calls to it.
+    """A `Pool` of processes that each host one object and answer calls to it.
 
     :param hosts: for each worker, a function that makes its object, and the envs that this stands for
     :param threads: the size of each worker's thread pools
@@ -56,7 +52,6 @@ class WorkerPool:
         return [worker.process for worker in self._workers]
 
     def call(self, method: str, *args: Any, makes_envs: bool = False) -> list[Any]:
-        """Call a method of every worker's object, and return the results in the workers' order."""
         self.send_calls(method, [args] * len(self._workers))
         self._makes_envs = makes_envs
         results = self.gather()
@@ -78,7 +73,6 @@ class WorkerPool:
             worker.end.send(code)
 
     def gather(self) -> list[Any]:
-        """Wait for every worker's reply. Raises the first failure."""
         if not self._in_flight:
             raise WorkerError("there is no step to wait for: call step_async() first.")
         results = [self._reply_of(worker, self._check_all) for worker in self._workers]
@@ -86,7 +80,6 @@ class WorkerPool:
         return results
 
     def gather_each(self) -> list[Any]:
-        """Like `gather`, but a worker that fails has its error in the place of its result."""
         results = []
         for worker in self._workers:
             try:
@@ -106,7 +99,6 @@ class WorkerPool:
         return result
 
     def stream(self, positions: Iterable[int], method: str, *args: Any) -> None:
-        """Have some workers run a generator of their object, each at its own pace. Call `settle` first."""
         payload, self._makes_envs = cloudpickle.dumps((method, args)), False
         for worker in (self._workers[position] for position in positions):
             worker.pieces.clear()
@@ -115,11 +107,7 @@ class WorkerPool:
             worker.end.send(STREAM, payload)
 
     def next_piece(self, position: int, watches_all: bool) -> Any:
-        """What that generator has yielded next. Its failure is raised in its turn.
-
-        :param watches_all: while this worker gives nothing, raise another's failure
-        """
-        worker, patience = self._workers[position], time.monotonic() + _SECONDS_TO_CATCH_UP
+        worker, patience = self._workers[position], time.monotonic() + SECONDS_TO_CATCH_UP
         while not worker.pieces:
             self._read_pieces()
             for other in self._workers if watches_all and time.monotonic() > patience else ():
@@ -147,16 +135,14 @@ class WorkerPool:
                 except WorkerError as error:
                     worker.end_stream(error)
 
+    def is_lost(self, position: int) -> bool:
+        return not self._workers[position].process.is_alive()
+
     def replace(self, position: int) -> None:
-        """End one worker, and start another in its place."""
         stop([self._workers[position]], self._timeout)
         self._workers[position] = WorkerProcess(*self._recipes[position])
 
     def settle(self) -> None:
-        """Wait out a request whose replies nobody took, after a failure or a Ctrl-C, and drop them.
-
-        A stream is waited out too. Its pieces are kept, unless it was cancelled.
-        """
         if not self._workers:
             raise WorkerError("the workers have been closed.")
         while self._has_streamed and any(worker.is_streaming for worker in self._workers):

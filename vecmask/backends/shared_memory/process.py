@@ -13,16 +13,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from vecmask.backends.cores import thread_variables
+from vecmask.backends.packing import unpack
+from vecmask.backends.pool import CLOSE_SECONDS, GRACE_SECONDS, hung, worker_failure
 from vecmask.backends.shared_memory.channel import Channel
-from vecmask.backends.shared_memory.packing import unpack
 from vecmask.backends.shared_memory.worker import CLOSE, FAILED, serve
 from vecmask.errors import ConfigError, Problem, WorkerError, one_line
-
-GRACE_SECONDS = 2.0
-"""How long a worker has to finish its step before it is asked to close, and to exit afterwards."""
-
-CLOSE_SECONDS = 10.0
-"""How long each env's `close()` may take, unless the step timeout is longer."""
 
 # Loaded once by the fork server, whose pages the workers then share.
 _PRELOAD = [
@@ -101,20 +96,12 @@ class WorkerProcess:
             hint = " If nobody killed it, the machine may have run out of memory."
         elif code == 1 and not self.has_answered:
             hint = " A script that starts workers needs its code under `if __name__ == '__main__':`."
-        return self._error(cause, hint)
+        return worker_failure(self.envs, cause, hint, self.end.busy_with[0])
 
     def kill_as_hung(self, timeout: float) -> WorkerError:
         self.process.kill()
         self.process.join(GRACE_SECONDS)
-        return self._error(f"hung: no answer within the step timeout of {timeout:g} s")
-
-    def _error(self, cause: str, hint: str = "") -> WorkerError:
-        index = self.end.busy_with[0]
-        if index >= 0 or len(self.envs) == 1:
-            name = f"env {max(index, self.envs[0])}: its worker"
-        else:
-            name = f"the worker of env {self.envs[0]} to env {self.envs[-1]}"
-        return WorkerError(f"{name} {cause}.{hint}", max(index, self.envs[0]), f"its process {cause}")
+        return worker_failure(self.envs, hung(timeout), busy_with=self.end.busy_with[0])
 
 
 def stop(workers: list[WorkerProcess], step_timeout: float | None) -> None:

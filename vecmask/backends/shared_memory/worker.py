@@ -1,33 +1,28 @@
 """The life of a worker process: take a request, pass it to the object that it hosts, reply."""
 
-import copy
 import multiprocessing
 import os
 import random
 import signal
 import sys
 import threading
-import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
-from itertools import chain
 from multiprocessing import connection
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from vecmask.backends import collecting
 from vecmask.backends.base import EnvFns
 from vecmask.backends.buffers import StepBuffers
-from vecmask.backends.cores import cap_threads
-from vecmask.backends.group import EnvGroup, StepExtras
+from vecmask.backends.group import StepExtras
+from vecmask.backends.packing import Packer, pack_flat_infos, unpack
 from vecmask.backends.shared_memory.channel import Channel
-from vecmask.backends.shared_memory.packing import Packer, pack_flat_infos, unpack
 from vecmask.backends.shared_memory.segment import Segment
 from vecmask.backends.streams import tolerate_closed_streams
+from vecmask.backends.worker_group import WorkerGroup, as_failure, pack_result
 from vecmask.envs.seeding import seed_global_generators
-from vecmask.errors import VecmaskError, WorkerError, one_line
 
 CALL, STREAM, CLOSE = 0, 1, 2
 """Request codes. Any other is the `ord` of the dtype code of a step's actions, which are in the buffer."""
@@ -35,36 +30,12 @@ CALL, STREAM, CLOSE = 0, 1, 2
 DONE, FAILED = 0, 1
 
 
-class WorkerGroup(EnvGroup):
-    """An `EnvGroup` with a process of its own, whose global state it may therefore change."""
-
-    keep_info = dict  # Sending it makes the deep copy.
+class SharedGroup(WorkerGroup):
+    """Its buffers are the trainer's own memory."""
 
     def __init__(self, env_fns: EnvFns, first: int, segment: Segment, threads: int) -> None:
-        super().__init__(env_fns, first)
-        self._segment, self._threads, self._knows_all_ids = segment, threads, False
-
-    def build(self) -> list[tuple[gym.Space, gym.Space]] | None:
-        """None if an env's id is unknown here, and the trainer has not been asked for its own yet."""
-        try:
-            found = super().build()
-        except WorkerError as error:
-            if self._knows_all_ids or not isinstance(error.__cause__, gym.error.UnregisteredEnv):
-                raise
-            return None
-        cap_threads(self._threads)
-        return found
-
-    def _own_copy(self, env: gym.Env, index: int) -> gym.Env:
-        """Under SubprocVecEnv it would have a process, and so a copy, of its own."""
-        return copy.deepcopy(env)
-
-    def register(self, specs: dict[str, bytes]) -> None:
-        """Learn the env ids that only the trainer's process knows."""
-        self._knows_all_ids = True
-        for env_id, spec in specs.items():
-            if env_id not in gym.registry:
-                gym.registry[env_id] = unpack(spec)
+        super().__init__(env_fns, first, threads)
+        self._segment = segment
 
     def map_buffers(self, n_envs: int, observation_space: gym.Space, action_space: gym.Space) -> None:
         self.attach(StepBuffers(n_envs, observation_space, action_space, self._segment.map))
@@ -74,15 +45,6 @@ class WorkerGroup(EnvGroup):
     def step_shared(self, code: int) -> list[StepExtras]:
         # Copied: an env may keep its action, and the next step overwrites the buffer.
         return self.step(self._actions[code].copy())
-
-    def collect(self, request: collecting.Request) -> Iterator[collecting.Chunk]:
-        return collecting.collect(self, request)
-
-    def reset(self, arguments: dict[int, dict[str, Any]]) -> list[StepExtras]:
-        seed = arguments.get(self.indices.start, {}).get("seed")
-        if seed is not None:
-            seed_global_generators(seed)
-        return super().reset(arguments)
 
 
 def serve(
@@ -98,49 +60,24 @@ def serve(
         try:
             if code > CLOSE:
                 extras = host.step_shared(code)
-                reply = DONE, (pack_flat_infos(extras) or _pack(packer, extras)) if extras else b""
+                reply = DONE, (pack_flat_infos(extras) or pack_result(packer, extras)) if extras else b""
             elif code == STREAM:
                 method, args = unpack(payload)
                 for piece in getattr(host, method)(*args):
                     if end.cancelled[0]:
                         break
                     end.busy_with[0] = -1
-                    pipe.send_bytes(_pack(packer, piece))
+                    pipe.send_bytes(pack_result(packer, piece))
                 reply = DONE, b""
             else:
                 method, args = unpack(payload) if code == CALL else ("close", ())
                 result = getattr(host, method)(*args)
-                reply = DONE, b"" if result is None else _pack(packer, result)
-        except VecmaskError as error:
-            reply = FAILED, packer.pack(error)
+                reply = DONE, b"" if result is None else pack_result(packer, result)
         except Exception as error:
-            failure = WorkerError(f"a worker failed: {traceback.format_exc()}", cause=one_line(error))
-            reply = FAILED, packer.pack(failure)
+            reply = FAILED, packer.pack(as_failure(error))
         end.send(*reply)
         if code == STREAM:
             pipe.send_bytes(b"")
-
-
-def _pack(packer: Packer, result: Any) -> bytes:
-    try:
-        return packer.pack(result)
-    except Exception as error:
-        entries = chain(*result.extras) if isinstance(result, collecting.Chunk) else result
-        for index, value, *rest in (entry for entry in entries if isinstance(entry, tuple)):
-            infos = [getattr(part, "reset_info", part) for part in (value, *rest)]
-            parts = [item for info in infos if isinstance(info, dict) for item in info.items()]
-            for key, part in (*parts, (None, (value, rest))):
-                try:
-                    packer.pack(part)
-                except Exception:
-                    what = "a value" if key is None else f"a value under the key {key!r}"
-                    raise WorkerError(
-                        f"env {index} gave {what} that cannot leave its process: {one_line(error)}. "
-                        "Return plain data, or use the dummy backend.",
-                        index if isinstance(index, int) else None,
-                        one_line(error),
-                    ) from error
-        raise
 
 
 def init_worker(environ: dict[str, str]) -> None:

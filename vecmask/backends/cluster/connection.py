@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from ipaddress import ip_address
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 from urllib.parse import urlsplit
 
 import psutil
@@ -83,34 +83,52 @@ class Connection:
     has, that Ray is used as it is, with its own runtime env, and is left running.
 
     :param flag: the one that has asked for Ray, to name in an error
+    :param sends_code: false for a look at the cluster, which runs nothing there
     """
 
     _holds: ClassVar[set["Connection"]] = set()
 
-    def __init__(self, cluster: Cluster, flag: str) -> None:
+    def __init__(self, cluster: Cluster, flag: str, sends_code: bool = True) -> None:
+        self._address = cluster.address
         if not is_connected():
-            _connect(cluster, flag)
+            _connect(cluster.address, cluster.runtime_env() if sends_code else None, flag)
             self._holds.add(self)
         elif self._holds:
             self._holds.add(self)
+
+    @property
+    def is_local(self) -> bool:
+        """Whether it is one machine that nobody has named, where processes may outnumber the cores."""
+        return not self._address and sum(node["Alive"] for node in sys.modules["ray"].nodes()) == 1
 
     def close(self) -> None:
         if self in self._holds:
             self._holds.remove(self)
             if not self._holds:
-                sys.modules["ray"].shutdown()
+                with _keeping_sigterm():
+                    sys.modules["ray"].shutdown()
+
+
+class Cpus(NamedTuple):
+    total: int
+    free: int
+
+
+def count_cpus() -> Cpus:
+    """Of the Ray that this process is connected to."""
+    ray = sys.modules["ray"]
+    return Cpus(int(ray.cluster_resources().get("CPU", 0)), int(ray.available_resources().get("CPU", 0)))
 
 
 def is_connected() -> bool:
     return "ray" in sys.modules and sys.modules["ray"].is_initialized()
 
 
-def _connect(cluster: Cluster, flag: str) -> None:
-    address = cluster.address
+def _connect(address: str | None, runtime_env: dict[str, Any] | None, flag: str) -> None:
     # Ray reads these variables when it is imported.
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     # Without the next one, Ray takes 127.0.0.1 to mean the machine's outer address.
-    if address is None or (":" in address and _is_loopback_only(*reach(address))):
+    if address is None or (":" in address and _is_loopback_only(*_reach(address))):
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     import ray
 
@@ -118,7 +136,7 @@ def _connect(cluster: Cluster, flag: str) -> None:
         with _keeping_sigterm():
             ray.init(
                 address or "local",
-                runtime_env=cluster.runtime_env(),
+                runtime_env=runtime_env,
                 logging_level=logging.ERROR,
                 include_dashboard=None if address else False,
             )
@@ -131,7 +149,7 @@ def _connect(cluster: Cluster, flag: str) -> None:
 
 @contextmanager
 def _keeping_sigterm() -> Iterator[None]:
-    """`ray.init` puts in a handler that exits at once, where a run would save."""
+    """`ray.init` puts in a handler that exits at once, where a run would save. `ray.shutdown` leaves none."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
         yield
@@ -140,7 +158,7 @@ def _keeping_sigterm() -> Iterator[None]:
             signal.signal(signal.SIGTERM, handler)
 
 
-def reach(address: str) -> tuple[str, int]:
+def _reach(address: str) -> tuple[str, int]:
     """The IP and port. Refuses an address at which nothing answers, which Ray would try for many minutes."""
     try:
         place = urlsplit(address if "://" in address else f"//{address}")

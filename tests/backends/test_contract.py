@@ -10,6 +10,7 @@ from tests.helpers import SMALL, check, enjoy, finish, record_of, text_of
 from vecmask import MaskedDummyVecEnv, MaskError, WorkerError
 from vecmask.backends.base import BackendConfig, MaskWarning, StepBatch
 from vecmask.backends.build import make_backend
+from vecmask.backends.cluster.connection import Cluster, Connection
 from vecmask.config.backends import BACKENDS
 from vecmask.config.plan import EnvSource
 from vecmask.envs.recipe import EnvRecipe
@@ -25,6 +26,7 @@ HERE = "tests.backends.envs"
 CASES = {
     "dummy": ("dummy", f"{HERE}:Quirky", "gym", {}),
     "subproc": ("subproc", f"{HERE}:Quirky", "gym", {}),
+    "ray": ("ray", f"{HERE}:Quirky", "gym", {}),
     "envpool": ("envpool", "Knapsack-v1", "envpool", {}),
     "native, same step": ("native", f"{HERE}:vectorised", "native", {}),
     "native, next step": ("native", f"{HERE}:vectorised", "native", {"mode": "NextStep"}),
@@ -44,9 +46,18 @@ def case(request):
     return request.param
 
 
+@pytest.fixture(scope="module")
+def local_ray():
+    """Held, so that each backend need not start its own."""
+    yield (connection := Connection(Cluster(), "--vec-env ray"))
+    connection.close()
+
+
 @pytest.fixture
-def make(case, closing):
+def make(case, closing, request):
     vec_env, env, api, own = CASES[case]
+    if BACKENDS[vec_env].is_remote:
+        request.getfixturevalue("local_ray")
 
     def backend(on_empty="error", mask_format="auto", monitor_dir=None, **kwargs):
         masks = MaskOptions("auto", mask_format, on_empty)

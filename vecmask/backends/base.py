@@ -3,7 +3,7 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self, TypeAlias
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 import gymnasium as gym
 import numpy as np
 
+from vecmask.backends.cluster.connection import Cluster
 from vecmask.config.plan import EnvSource
 from vecmask.config.references import Factory
 from vecmask.config.run_config import RunConfig
@@ -98,6 +99,7 @@ class BackendConfig:
     n_workers: int = 1
     step_timeout: float | None = None
     max_restarts: int = 0
+    cluster: Cluster = field(default_factory=Cluster)
 
     def env_fns(self) -> EnvFns:
         # What an env draws while it is made must not make an evaluation depend on the number of envs.

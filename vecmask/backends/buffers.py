@@ -67,6 +67,11 @@ class StepBuffers:
         shape = options.shape(self.mask_layout) if self.mask_layout else (0,)
         self.masks: np.ndarray = np.ndarray((len(self.rewards), *shape), bool, self._mask_room)
 
+    def results_of(self, envs: range) -> list[np.ndarray]:
+        """Views of all that a step writes for these envs."""
+        arrays = self.rewards, self.masks, *self.observations.values()
+        return [array[envs.start : envs.stop] for array in arrays]
+
     def write_actions(self, actions: Any) -> str | None:
         """Store a batch of actions and return its dtype's code. None if it is no array of the right shape."""
         if type(actions) is not np.ndarray:

@@ -45,9 +45,9 @@ def take_share(cores: int) -> None:
     os.environ.update({_SHARE: str(cores), **thread_variables(cores)})
 
 
-def default_workers(n_envs: int) -> int:
+def default_workers(n_envs: int, cores: int | None = None) -> int:
     """A worker for each core, less those that would not shorten the longest queue of envs."""
-    envs_each = math.ceil(n_envs / usable_cores())
+    envs_each = math.ceil(n_envs / (cores or usable_cores()))
     return math.ceil(n_envs / envs_each)
 
 

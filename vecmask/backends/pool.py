@@ -61,11 +61,12 @@ class Pool(Protocol):
 def worker_failure(envs: range, cause: str, hint: str = "", busy_with: int = -1) -> WorkerError:
     """The process that hosts these envs has ended or hung, in the env `busy_with` if that is known."""
     index = max(busy_with, envs[0])
-    if busy_with >= 0 or len(envs) == 1:
-        name = f"env {index}: its worker"
-    else:
-        name = f"the worker of env {envs[0]} to env {envs[-1]}"
+    name = name_worker(range(index, index + 1) if busy_with >= 0 else envs)
     return WorkerError(f"{name} {cause}.{hint}", index, f"its process {cause}")
+
+
+def name_worker(envs: range) -> str:
+    return f"the worker of env {envs[0]} to env {envs[-1]}" if envs[1:] else f"env {envs[0]}: its worker"
 
 
 def hung(timeout: float) -> str:

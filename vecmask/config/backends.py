@@ -28,6 +28,7 @@ BACKENDS = {
     "subproc": BackendRow(
         Ref("vecmask.backends.shared_memory.backend.SharedMemoryBackend"), has_workers=True
     ),
+    "ray": BackendRow(Ref("vecmask.backends.cluster.backend.RayBackend"), has_workers=True, is_remote=True),
     "envpool": BackendRow(Ref("vecmask.backends.envpool.EnvPoolBackend"), is_vectorised=True),
     "native": BackendRow(
         Ref("vecmask.backends.gym_vector.GymVectorBackend"), is_vectorised=True, resets_as_one=True

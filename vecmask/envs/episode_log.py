@@ -58,7 +58,9 @@ class EpisodeLog:
     def __init__(
         self, path: Path | None, env_id: str | None, columns: Sequence[str] = (), append: bool = True
     ) -> None:
-        self.t_start = time.time()
+        self.t_start, self.env_id, self.columns = time.time(), env_id, tuple(columns)
+        self.unsent: list[dict[str, Any]] | None = None
+        """Where the file is on another machine, the rows that it has yet to get."""
         self._columns = {f"env/{key}" if key in ("r", "l", "t") else key: key for key in columns}
         self._unfiled: list[tuple[float, int, float]] = []
         self._file: IO[str] | None = None
@@ -89,13 +91,20 @@ class EpisodeLog:
         episode.update((name, values[key]) for name, key in self._columns.items())
         if self._file is None:
             self._unfiled.append((total, length, elapsed))
-        elif self._file.closed:
-            with saving(self._path), self._path.open("a", encoding="utf-8", newline="") as file:
-                csv.writer(file, lineterminator="\n").writerow(episode.values())
         else:
-            with saving(self._path):
-                self._rows.writerow(episode.values())
+            self.write(episode)
+        if self.unsent is not None:
+            self.unsent.append(episode.copy())
         return episode
+
+    def write(self, episode: dict[str, Any]) -> None:
+        assert self._file is not None
+        with saving(self._path):
+            if self._file.closed:
+                with self._path.open("a", encoding="utf-8", newline="") as file:
+                    csv.writer(file, lineterminator="\n").writerow(episode.values())
+            else:
+                self._rows.writerow(episode.values())
 
     def episodes(self) -> list[tuple[float, int, float]]:
         """Read back from the file where there is one, so that a run of days holds no list of them."""

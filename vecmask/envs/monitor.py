@@ -36,8 +36,10 @@ class EpisodeMonitor(gym.Wrapper):
         self._reset_values: dict[str, Any] = {}
         self._cut_short: list[float] = []
         columns = *reset_keywords, *info_keywords
-        self._log = EpisodeLog(path, env.spec.id if env.spec else None, columns, append=not override_existing)
-        self.t_start = self._log.t_start
+        self.episode_log = EpisodeLog(
+            path, env.spec.id if env.spec else None, columns, append=not override_existing
+        )
+        self.t_start = self.episode_log.t_start
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         if self.rewards and not self._allow_early_resets:
@@ -73,23 +75,23 @@ class EpisodeMonitor(gym.Wrapper):
         return result
 
     def _record(self, rewards: list[float], info: dict[str, Any]) -> dict[str, Any]:
-        return self._log.record(sum(rewards), len(rewards), info | self._reset_values)
+        return self.episode_log.record(sum(rewards), len(rewards), info | self._reset_values)
 
     def close(self) -> None:
-        self._log.close()
+        self.episode_log.close()
         super().close()
 
     def get_total_steps(self) -> int:
         return self.total_steps
 
     def get_episode_rewards(self) -> list[float]:
-        return [total for total, _, _ in self._log.episodes()]
+        return [total for total, _, _ in self.episode_log.episodes()]
 
     def get_episode_lengths(self) -> list[int]:
-        return [length for _, length, _ in self._log.episodes()]
+        return [length for _, length, _ in self.episode_log.episodes()]
 
     def get_episode_times(self) -> list[float]:
-        return [elapsed for _, _, elapsed in self._log.episodes()]
+        return [elapsed for _, _, elapsed in self.episode_log.episodes()]
 
 
 def find_monitor(env: gym.Env) -> EpisodeMonitor | None:

@@ -27,6 +27,10 @@ _LOADING = threading.Lock()
 MLP, SETS = "mlp", "sets"
 """The two libraries. Each is compiled when it is first needed, and most users need one."""
 
+loaded: dict[str, tuple[str, bytes]] = {}
+"""By library, the file name and the object code of those that this process runs."""
+_sent: dict[str, bytes] = {}
+
 
 @cache
 def kernel(name: str, n_arguments: int, library: str = MLP) -> Callable[..., int]:
@@ -62,10 +66,20 @@ def engine(library: str) -> Any:
 
     machine, module = target_machine(), llvm.parse_assembly("")
     module.triple = machine.triple
-    loaded = llvm.create_mcjit_compiler(module, machine)
-    loaded.add_object_file(llvm.ObjectFileRef.from_data(_object_code(library)))
-    loaded.finalize_object()
-    return loaded
+    name = _file_name(library)
+    loaded[library] = name, (code := _sent.get(name) or _object_code(library))
+    compiler = llvm.create_mcjit_compiler(module, machine)
+    compiler.add_object_file(llvm.ObjectFileRef.from_data(code))
+    compiler.finalize_object()
+    return compiler
+
+
+def load_like(trainers: dict[str, tuple[str, bytes]]) -> None:
+    """Load what is `loaded` on another machine: that very code if it fits this processor, or else our own."""
+    _sent.update(trainers.values())
+    with _LOADING:
+        for library in trainers:
+            engine(library)
 
 
 def _object_code(library: str = MLP) -> bytes:

@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 from vecmask.config.algorithms import ABLE_TO_SKIP, ALGORITHMS
-from vecmask.config.backends import BACKENDS
+from vecmask.config.backends import BACKENDS, is_remote
 from vecmask.config.run_config import ROLLOUTS, RunConfig
 from vecmask.errors import Problem, missing_extra, not_one_of
 
@@ -65,6 +65,14 @@ def worker_flags_need_workers(config: RunConfig) -> Iterator[Problem]:
         if getattr(config, name) and config.vec_env in BACKENDS and not BACKENDS[config.vec_env].has_workers:
             what = f"is about worker processes, and --vec-env {config.vec_env} has none."
             yield Problem(flag(name), what, "Use --vec-env subproc, or leave the flag out.")
+
+
+def ray_can_be_used(config: RunConfig) -> Iterator[Problem]:
+    if is_remote(config.vec_env):
+        yield from missing_extra(f"--vec-env {config.vec_env}", "ray", "ray")
+        if config.algo in ALGORITHMS and config.algorithm.population:
+            what = f"{config.algo} plays its candidates in processes of its own, on this machine."
+            yield Problem("--vec-env", what, "Leave the flag out.")
 
 
 def restarts_need_our_learner(config: RunConfig) -> Iterator[Problem]:
@@ -157,6 +165,7 @@ RULES = (
     numbers_are_in_range,
     run_is_named_well,
     worker_flags_need_workers,
+    ray_can_be_used,
     restarts_need_our_learner,
     stock_learner_exists,
     device_exists,

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 
+from vecmask.config.backends import is_remote
 from vecmask.config.plan import Plan
 from vecmask.errors import Problem
 
@@ -12,7 +13,7 @@ _OTHER_FILES = 16
 
 
 def workers_fit(plan: Plan) -> Iterator[Problem]:
-    if sys.platform == "win32" or not plan.n_workers:
+    if sys.platform == "win32" or not plan.n_workers or is_remote(plan.vec_env):
         return
     import resource
 

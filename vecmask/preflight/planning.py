@@ -10,8 +10,11 @@ from vecmask.errors import Problem
 from vecmask.preflight.facts import EnvFacts
 
 
-def make_plan(config: RunConfig, source: EnvSource, facts: EnvFacts) -> Plan:
-    """The Plan of a new run, a trial or a saved run. Giving each env a worker is among its `repairs`."""
+def make_plan(config: RunConfig, source: EnvSource, facts: EnvFacts, cpus: int | None = None) -> Plan:
+    """The Plan of a new run, a trial or a saved run. Giving each env a worker is among its `repairs`.
+
+    :param cpus: on a cluster, how many workers there is room for
+    """
     if source.has_opponents and facts.was_ambiguous:  # The opponents read masks under any algorithm.
         config = config.with_values({"action_mask_format": facts.mask_format})
     shapes = tuple(tuple(map(int, part.shape or ())) for part in facts.observation_parts.values())
@@ -19,28 +22,28 @@ def make_plan(config: RunConfig, source: EnvSource, facts: EnvFacts) -> Plan:
     named = config.get("action_mask")
     mask = named if callable(named) else facts.mask, facts.mask_format
     plan = replace(plan, env_mask=mask, has_time_limit=facts.has_time_limit)
-    plan = _with_evaluation_envs(_with_backend(plan, facts))
+    plan = _with_evaluation_envs(_with_backend(plan, facts, cpus), cpus)
     return replace(plan, action_mask=mask[0], action_mask_format=mask[1]) if config.algorithm.masks else plan
 
 
-def _with_evaluation_envs(plan: Plan) -> Plan:
+def _with_evaluation_envs(plan: Plan, cpus: int | None) -> Plan:
     """One for each worker, so that no core is idle. Envs that need a process or a rank each may be scarce."""
     config = plan.config
     if "n_eval_envs" not in config.left_open or plan.worker_per_env or config.get("rank_kwarg"):
         return plan
     if resets_as_one(plan.vec_env) and config.get("eval_options"):
         return plan  # Only a batch of one can give each episode options of its own.
-    count = config.n_envs if plan.env.is_vectorised else min(plan.n_workers, usable_cores())
+    count = config.n_envs if plan.env.is_vectorised else min(plan.n_workers, cpus or usable_cores())
     return replace(plan, config=replace(config, n_eval_envs=max(min(count, config.eval_episodes), 1)))
 
 
-def _with_backend(plan: Plan, facts: EnvFacts) -> Plan:
+def _with_backend(plan: Plan, facts: EnvFacts, cpus: int | None) -> Plan:
     config, named = plan.config, BACKENDS.get(plan.config.vec_env)
     if plan.env.is_vectorised:
         return replace(plan, vec_env=plan.env.api)
     n_envs = 1 if config.algorithm.population else config.n_envs
     with_workers = config.vec_env if named and named.has_workers else "subproc"
-    may_choose = (named is None or named.has_workers) and config.n_workers is None
+    may_choose = (named is None or named.has_workers) and config.n_workers is None and cpus is None
     if reason := facts.own_process or facts.waits * (may_choose and max(n_envs, config.n_eval_envs) > 1):
         fix = "Each env gets a worker process of its own, in evaluation too."
         repair = Problem("--env", f"In {config.env}, {reason}.", fix)
@@ -49,6 +52,6 @@ def _with_backend(plan: Plan, facts: EnvFacts) -> Plan:
     pays = n_envs > 1 and (config.algorithm.masks or plan.env.is_multi_agent) and share_of_cores() != 1
     is_asked = config.n_workers or config.step_timeout or config.max_restarts or config.rollouts == "workers"
     if named.has_workers if named else pays or is_asked:
-        n_workers = min(config.n_workers or default_workers(n_envs), n_envs)
+        n_workers = min(config.n_workers or default_workers(n_envs, cpus), n_envs)
         return replace(plan, vec_env=with_workers, n_workers=n_workers)
     return replace(plan, vec_env=config.vec_env) if named else plan

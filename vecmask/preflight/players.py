@@ -44,7 +44,7 @@ Settings = dict[str, Setting]
 def plan_comparison(asked: ComparisonConfig) -> ComparisonPlan:
     """Raises a ConfigError with the problems of the first stage that has any."""
     report = Report(RunConfig(asked.algo or "ppo", vec_env=asked.vec_env, device=asked.device))
-    report.problems += report.apply((flags.choices_are_known, flags.device_exists))
+    report.problems += report.apply((flags.choices_are_known, flags.device_exists, flags.ray_can_be_used))
     report.problems += flags.below_minimum(asked, n_episodes=1, n_envs=1, seed=0)
     found = [report.attempt(Entrant.named, player, asked.cwd) for player in asked.players]
     entrants: list[Entrant] = list(filter(None, found))

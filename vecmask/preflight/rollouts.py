@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from vecmask.config.algorithms import ALGORITHMS
-from vecmask.config.backends import BACKENDS
+from vecmask.config.backends import BACKENDS, is_remote
 from vecmask.config.plan import Plan
 from vecmask.config.references import Component, load_refs
 from vecmask.config.run_config import RunConfig
@@ -69,7 +69,7 @@ def with_rollouts(plan: Plan, facts: "EnvFacts") -> Plan:
         reason = "; ".join(["--rollouts workers", *differences.values()])
         return replace(plan, rollouts="workers", rollouts_reason=reason)
     if config.rollouts == "lockstep":
-        return replace(plan, rollouts_reason="--rollouts lockstep")
+        return _in_lockstep(plan, "--rollouts lockstep", "Leave that flag out.")
     reasons = [*obstacles, *differences]
     if not plan.n_workers:
         reasons.append("the envs run in the trainer's process")
@@ -78,4 +78,15 @@ def with_rollouts(plan: Plan, facts: "EnvFacts") -> Plan:
     if facts.uneven and not obstacles and plan.n_envs > 1:
         note = f"{facts.uneven}, and in lockstep every env waits for those. Try --rollouts workers."
         plan = replace(plan, notes=(*plan.notes, note))
-    return replace(plan, rollouts_reason=reasons[0])
+    fix = "Unless the env's step is slow, use --vec-env subproc."
+    return _in_lockstep(plan, reasons[0], fix if obstacles else "Try --rollouts workers.")
+
+
+def _in_lockstep(plan: Plan, reason: str, fix: str) -> Plan:
+    if is_remote(plan.vec_env):
+        what = (
+            f"the run is in lockstep ({reason}). So each step costs a round trip to every worker, "
+            "and waits for the slowest."
+        )
+        plan = replace(plan, warnings=(*plan.warnings, Problem(f"--vec-env {plan.vec_env}", what, fix)))
+    return replace(plan, rollouts_reason=reason)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from vecmask.backends.build import find_env
 from vecmask.config.algorithms import ALGORITHMS
-from vecmask.config.backends import is_vectorised
+from vecmask.config.backends import is_remote, is_vectorised
 from vecmask.config.entries import Entry, find_entry, for_its_policy, is_shipped
 from vecmask.config.plan import EnvSource, Plan
 from vecmask.config.run_config import RunConfig
@@ -138,7 +138,7 @@ def _probe(report: Report, source: EnvSource) -> "tuple[EnvSource, EnvFacts]":
 def _check_env(report: Report, source: EnvSource) -> Plan | None:
     report.env_is_checked = True
     # Each stage's modules load only once it is reached, so that a refusal comes early.
-    from vecmask.preflight import agents, fit, memory, metrics, planning, repairs, structure
+    from vecmask.preflight import agents, cluster, fit, memory, metrics, planning, repairs, structure
 
     if (probed := report.attempt(_probe, report, source)) is None:
         return None
@@ -154,7 +154,9 @@ def _check_env(report: Report, source: EnvSource) -> Plan | None:
         (*fit.RULES, *structure.RULES, *metrics.RULES, memory.buffers_fit), facts
     )
     report.warnings += facts.warnings + report.apply((*fit.WARNINGS, *metrics.WARNINGS), facts)
-    plan = planning.make_plan(report.config, source, facts)
+    cpus = None if report.problems else report.attempt(cluster.cpus_for, report.config)
+    plan = planning.make_plan(report.config, source, facts, cpus and cpus.to_plan_for)
+    report.problems += cluster.workers_have_cpus(plan, cpus)
     report.repairs += plan.repairs
     report.notes += structure.notes(report.config, facts)
     report.notes += [*metrics.notes(report.config, facts), *evaluation.notes_on_instances(plan, facts)]
@@ -163,7 +165,7 @@ def _check_env(report: Report, source: EnvSource) -> Plan | None:
     report.notes += plan.notes
     if (plan := replace(plan, notes=())).is_finished:
         return plan
-    if plan.n_workers:
+    if plan.n_workers and not is_remote(plan.vec_env):
         from vecmask.backends.shared_memory.process import warm_up
 
         warm_up()

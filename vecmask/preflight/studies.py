@@ -4,6 +4,7 @@ import importlib.util
 from collections.abc import Iterator
 from pathlib import Path
 
+from vecmask.config.backends import is_remote
 from vecmask.config.run_config import RunConfig
 from vecmask.config.search import is_fixed_by_model, read_search
 from vecmask.config.study_config import StudyConfig
@@ -45,9 +46,9 @@ def flags_take_effect(study: StudyConfig, config: RunConfig) -> Iterator[Problem
         yield Problem("--exp-id", "names one run, and this command has many.", "Use --name.")
     if study.executor == "ray" and not study.runs_jobs:
         yield Problem("--executor", "ray runs trials or seeds.", "Add -optimize, --seeds or --grid.")
-    if study.ray_address and study.executor != "ray":
-        yield Problem("--ray-address", "has no effect without Ray.", "Add --executor ray.")
-    if study.ray_address and config.trained_agent:
+    if study.ray_address and study.executor != "ray" and not is_remote(config.vec_env):
+        yield Problem("--ray-address", "has no effect without Ray.", "Add --executor ray, or --vec-env ray.")
+    if study.ray_address and study.executor == "ray" and config.trained_agent:
         yield Problem("-i", "names a file that Ray's nodes do not have.", "Use --executor local.")
     if study.executor == "ray":
         yield from missing_extra("--executor ray", "ray", "ray")

@@ -11,6 +11,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
 
 from vecmask.backends.base import Backend, BackendConfig
 from vecmask.backends.build import make_backend
+from vecmask.backends.cluster.connection import Cluster
 from vecmask.config.algorithms import ABLE_TO_SKIP
 from vecmask.config.plan import Plan
 from vecmask.config.references import Ref
@@ -67,6 +68,7 @@ def build_stack(
             n_envs if plan.worker_per_env else plan.n_workers,
             config.step_timeout,
             config.max_restarts,
+            Cluster.of(plan),
         )
         refusal = f"{config.learner_name} would learn from its made-up steps. Use our learner for one of"
         may_skip = evaluating or config.skips_invalid_rows

@@ -113,6 +113,11 @@ class Cpus(NamedTuple):
     total: int
     free: int
 
+    @property
+    def to_plan_for(self) -> int:
+        """Those that are free. If none is, the run will have to wait anyway."""
+        return self.free or self.total or 1
+
 
 def count_cpus() -> Cpus:
     """Of the Ray that this process is connected to."""

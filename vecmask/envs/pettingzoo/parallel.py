@@ -102,7 +102,7 @@ class ParallelToGym(PettingZooToGym):
         packed = spaces.Box(-np.inf, np.inf, (_total(packing.action_columns),), np.float64)
         self.action_space = packed if packing.packs_actions else spaces.Space()
         names = ["team", *(f"r/{agent}" for agent in packing.agents)]
-        self._log = EpisodeLog(monitor_file, self.metadata.get("name"), names) if monitor else None
+        self.episode_log = EpisodeLog(monitor_file, self.metadata.get("name"), names) if monitor else None
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "game":
@@ -145,10 +145,10 @@ class ParallelToGym(PettingZooToGym):
             if truncations.get(agent):
                 mask = self._final_mask(agent, observations.get(agent), infos.get(agent, {}))
                 info.setdefault("final_masks", {})[agent] = mask
-        if not self._present and self._log is not None:
+        if not self._present and self.episode_log is not None:
             team = sum(self._returns.values())
             by_agent = {"team": team} | {f"r/{agent}": self._returns.get(agent) for agent in columns}
-            info["episode"] = self._log.record(team / len(self._returns), self._length, by_agent)
+            info["episode"] = self.episode_log.record(team / len(self._returns), self._length, by_agent)
         return packed, 0.0, not self._present, False, info
 
     def _final_mask(self, agent: Any, obs: Obs, info: Any) -> np.ndarray | None:
@@ -183,6 +183,6 @@ class ParallelToGym(PettingZooToGym):
         return packed, {"agents": by_agent} if by_agent else {}
 
     def close(self) -> None:
-        if self._log is not None:
-            self._log.close()
+        if self.episode_log is not None:
+            self.episode_log.close()
         super().close()

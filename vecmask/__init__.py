@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from vecmask.algos.ppo import PPO, MaskablePPO
     from vecmask.algos.recurrent.ppo import MaskableRecurrentPPO
     from vecmask.api.exporting import export
+    from vecmask.api.reporting import report
     from vecmask.api.runs import Run, list_runs
     from vecmask.api.training import train, tune
     from vecmask.evaluation.playing import evaluate
@@ -44,6 +45,7 @@ __all__ = [
     "export",
     "list_runs",
     "load",
+    "report",
     "train",
     "tune",
 ]
@@ -51,6 +53,7 @@ __all__ = [
 _HOMES = {
     "Run": "vecmask.api.runs",
     "list_runs": "vecmask.api.runs",
+    "report": "vecmask.api.reporting",
     "PPO": "vecmask.algos.ppo",
     "MaskablePPO": "vecmask.algos.ppo",
     "MaskedDummyVecEnv": "vecmask.vec.backends",

@@ -218,6 +218,12 @@ def shown(value: object) -> str:
     return text if len(text) <= 120 else f"{text[:117]}..."
 
 
+def printable(text: str) -> str:
+    """A user's text on one line, with whatever a terminal would obey written as an escape."""
+    controls = "[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+    return re.sub(controls, lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
 def did_you_mean(word: object, known: Iterable[str], otherwise: str = "") -> str:
     """Suggest the known word that is nearest to a misspelt one."""
     by_lower_case = {name.lower(): name for name in known}

@@ -1,6 +1,7 @@
 """Runs as objects. Nothing here loads torch until a model is asked for."""
 
 import os
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,9 +9,10 @@ import numpy as np
 
 from vecmask.errors import ConfigError, Problem
 from vecmask.evaluation.statistics import Estimate, spell
-from vecmask.results.summary import RunSummary, is_run_folder, run_folders, summarize
+from vecmask.results.finding import find, is_run
+from vecmask.results.summary import RunSummary, summarize
 from vecmask.runs.damage import read_evaluations
-from vecmask.runs.folder import RunFolder, in_natural_order
+from vecmask.runs.folder import RunFolder
 
 if TYPE_CHECKING:
     from vecmask.algos.agent import Agent
@@ -33,9 +35,7 @@ class Run(os.PathLike[str]):
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = Path(path).absolute()
-        _, folders, files = next(os.walk(self._path), ("", [], []))
-        # A run that was stopped as it began has only its lock.
-        if not (is_run_folder(self._path, folders, files) or ".lock" in files):
+        if not is_run(self._path):
             what = "is not a run's folder." if self._path.exists() else "does not exist."
             fix = "Give a folder such as logs/ppo_mask/Taxi-v4_1. vecmask.list_runs finds them."
             raise ConfigError(Problem(os.fspath(path), what, fix))
@@ -129,10 +129,11 @@ class Run(os.PathLike[str]):
         """
         from vecmask import load
 
-        if best and not (RunFolder.at(self._path).best_model).exists():
+        path = RunFolder.at(self._path).best_model if best else self._path
+        if best and not path.exists():
             what = "has no best model: it has not been evaluated."
             raise ConfigError(Problem(str(self._path), what, "Load the final model, with best=False."))
-        return load(RunFolder.at(self._path).best_model if best else self._path, device=device)
+        return load(path, device=device)
 
     def __fspath__(self) -> str:
         return str(self._path)
@@ -168,11 +169,4 @@ def list_runs(folder: str | os.PathLike[str] = "logs") -> list[Run]:
         finished = [run for run in vecmask.list_runs("logs") if run.status == "finished"]
         print({run.path.name: run.score for run in finished})
     """
-    return [Run(path) for path in sorted(run_folders(log_folder(folder)), key=in_natural_order)]
-
-
-def log_folder(folder: str | os.PathLike[str]) -> Path:
-    if not (path := Path(folder)).is_dir():
-        what = "is not a folder." if path.exists() else "does not exist."
-        raise ConfigError(Problem(str(path), what, "Name the log folder that train wrote to."))
-    return path
+    return [Run(path) for path in find(Path(folder), lambda note: warnings.warn(note, stacklevel=1)).runs]

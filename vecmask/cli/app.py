@@ -16,6 +16,7 @@ from vecmask.cli.argv import ArgparseLike, Commands
 from vecmask.cli.enjoy import enjoy
 from vecmask.cli.evaluate import evaluate
 from vecmask.cli.export import export
+from vecmask.cli.ls import ls
 from vecmask.cli.report import report
 from vecmask.cli.train import train
 from vecmask.display import output
@@ -26,6 +27,7 @@ COMMANDS: dict[str, Callable[..., int]] = {
     "train": train,
     "enjoy": enjoy,
     "evaluate": evaluate,
+    "ls": ls,
     "report": report,
     "export": export,
 }

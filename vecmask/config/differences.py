@@ -13,7 +13,7 @@ UNSET = "default"
 
 _LONGEST_VALUE = 32
 _COMPONENT_LISTS = ("env_wrapper", "vec_env_wrapper", "callback")
-_MODULE = re.compile(r"(?<![\w./\\-])(?:[A-Za-z_]\w*[.:])+(?=[A-Z]\w*[a-zA-Z](?![\w./\\-]))")
+_MODULE = re.compile(r"(?<![\w./\\-])(?:<?[A-Za-z_]\w*>?[.:])+(?=[A-Z]\w*[a-zA-Z](?![\w./\\-]))")
 
 
 def differences(configs: Sequence[Mapping[str, object]]) -> list[dict[str, str]]:
@@ -32,6 +32,30 @@ def labels(configs: Sequence[Mapping[str, object]]) -> list[str]:
     return [
         ", ".join(f"{path} {text or UNSET}" for path, text in own.items())
         for own in shortened(differences(configs))
+    ]
+
+
+def brief_labels(configs: Sequence[Mapping[str, object]], longest: int) -> list[str]:
+    """As `labels`, less the unset values. Long ones keep a few paths that tell all apart."""
+    found = shortened(differences(configs))
+
+    def spelled(paths: Sequence[str]) -> list[str]:
+        return [", ".join(f"{path} {own[path]}" for path in sorted(paths) if own[path]) for own in found]
+
+    def told_apart(paths: Sequence[str]) -> int:
+        return len({tuple(own[path] for path in paths) for own in found})
+
+    paths, kept = list(found[0]), list[str]()
+    if max(map(len, whole := spelled(paths))) <= longest:
+        return whole
+    while told_apart(kept) < told_apart(paths):
+        # Of two that do as well, one that every config has, and then the shorter.
+        kept.append(
+            max(paths, key=lambda one: (told_apart([*kept, one]), all(own[one] for own in found), -len(one)))
+        )
+    return [
+        short if short == full else full if len(full) <= longest else f"{short}, ...".removeprefix(", ")
+        for short, full in zip(spelled(kept), whole, strict=True)
     ]
 
 

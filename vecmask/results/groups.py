@@ -1,27 +1,26 @@
 """Runs that differ only in their seed, taken together."""
 
-import json
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
+from vecmask.config.differences import differences, flattened
 from vecmask.config.objective import REWARD, Objective
 from vecmask.evaluation.statistics import Estimate, half_width, mean_of
+from vecmask.results.labels import labels_of
 from vecmask.results.reading import POINTS, RunResults
 from vecmask.results.scores import Player
 from vecmask.runs.record import ACTIVITIES
 
-_LONGEST_LABEL = 70
-
 
 @dataclass
 class Group:
-    """Runs of one algorithm, env and settings. Unfinished ones enter no score and no mean curve.
+    """Runs of one name, algorithm, env and settings. Unfinished ones enter no score and no mean curve.
 
     :param differences: its value for each setting in which the env's groups differ
     """
@@ -122,6 +121,7 @@ class Group:
             "env": first.env,
             "algo": first.algo,
             "group": self.label,
+            "name": first.name,
             "kind": "group",
             "objective": str(self.objective),
             "runs": len(self.scored),
@@ -260,38 +260,26 @@ def _mean(values: Iterable[float | None]) -> float | None:
     return float(np.mean(known)) if known else None
 
 
-def _spell(value: object) -> str:
-    """A setting's value as text, the same for 1e5 and 100000."""
-    value = int(value) if isinstance(value, float) and value.is_integer() else value
-    return value if isinstance(value, str) else json.dumps(value, sort_keys=True, ensure_ascii=False)
-
-
 def group_by_env(runs: Iterable[RunResults]) -> dict[str, list[Group]]:
     """Each env's groups, the best first. An env whose runs differ in objective has a ranking for each."""
-    found: dict[str, dict[tuple, list[RunResults]]] = defaultdict(lambda: defaultdict(list))
+    found: dict[tuple[str, Objective], dict[tuple, list[RunResults]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:
-        settings = frozenset((key, _spell(value)) for key, value in run.settings.items())
-        found[run.env][run.algo, settings, run.objective].append(run)
-    rankings = {}
-    for env in sorted(found):
-        objectives = sorted({runs[0].objective for runs in found[env].values()})
-        for objective in objectives:
-            own = {key: runs for key, runs in found[env].items() if runs[0].objective == objective}
-            rankings[env if len(objectives) == 1 else f"{env} ({objective})"] = _labelled(own)
+        found[run.env, run.objective][run.name, run.algo, frozenset(flattened(run.settings).items())].append(
+            run
+        )
+    objectives, rankings = Counter(env for env, _ in found), {}
+    for (env, objective), by_settings in sorted(found.items()):
+        firsts = [own[0] for own in by_settings.values()]
+        varied = differences([run.settings for run in firsts])
+        groups = map(Group, by_settings.values(), labels_of(firsts), varied)
+        title = env if objectives[env] == 1 else f"{env} ({objective})"
+        rankings[title] = sorted(groups, key=lambda group: _rank(group.score, group.objective))
     return rankings
 
 
-def _labelled(runs_by_settings: dict[tuple, list[RunResults]]) -> list[Group]:
-    groups = []
-    varied = _varied([pairs for _, pairs, _ in runs_by_settings])
-    for number, ((algo, pairs, _), runs) in enumerate(runs_by_settings.items(), start=1):
-        # The label has only what tells it from the other groups of its algorithm.
-        own, siblings = dict(pairs), [others for name, others, _ in runs_by_settings if name == algo]
-        label = " ".join([algo, *(f"{key}:{own[key]}" for key in _varied(siblings) if key in own)])
-        label = label if len(label) <= _LONGEST_LABEL else f"{algo}, group {number}"
-        groups.append(Group(runs, label, {key: own.get(key, "") for key in varied}))
-    return sorted(groups, key=lambda group: _rank(group.score, group.objective))
-
-
-def _varied(settings: list[frozenset[tuple[str, str]]]) -> list[str]:
-    return sorted({key for key, _ in frozenset.union(*settings) - frozenset.intersection(*settings)})
+def remarks_on(rankings: dict[str, list[Group]]) -> Iterator[str]:
+    for run, counted in (pair for groups in rankings.values() for group in groups for pair in group.repeats):
+        yield f"{run.path} is not counted: {counted.path} has the same settings and seed {run.seed}."
+    for env, count in Counter(groups[0].runs[0].env for groups in rankings.values()).items():
+        if count > 1:
+            yield f"The runs on {env} differ in objective, so each objective has its own ranking."

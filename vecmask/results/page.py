@@ -1,15 +1,41 @@
-"""The report as one page that needs no network."""
+"""The report as a file: one page that needs no network, or its curves, or its table."""
 
+import json
 from collections.abc import Sequence
 from importlib import resources
+from pathlib import Path
 
 import jinja2
 
 from vecmask.errors import without_passwords
 from vecmask.evaluation.statistics import spell
-from vecmask.results import plots
+from vecmask.results import plots, tables
 from vecmask.results.groups import Group, baseline_rows, measures_of, shares_of
+from vecmask.runs.files import write_bytes, write_text
 from vecmask.runs.record import ACTIVITIES
+
+
+def write_report(path: Path, groups_by_env: dict[str, list[Group]], notes: Sequence[str]) -> None:
+    match path.suffix.lower():
+        case ".csv":
+            tables.write_csv(path, as_rows(groups_by_env))
+        case ".json":
+            write_text(path, json.dumps(as_rows(groups_by_env), indent=2) + "\n")
+        case ".png":
+            write_bytes(path, plots.as_png(groups_by_env))
+        case _:
+            write_text(path, as_html(groups_by_env, notes))
+
+
+def as_rows(groups_by_env: dict[str, list[Group]]) -> list[dict[str, object]]:
+    rows = []
+    for groups in groups_by_env.values():
+        rows += [
+            group.as_row() | {f"setting_{key}": value for key, value in group.differences.items()}
+            for group in groups
+        ]
+        rows += [baseline.as_row() for baseline in baseline_rows(groups)]
+    return rows
 
 
 def as_html(groups_by_env: dict[str, list[Group]], notes: Sequence[str]) -> str:

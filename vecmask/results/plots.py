@@ -1,11 +1,13 @@
 """Learning curves."""
 
 import io
+import math
+import textwrap
 from collections.abc import Sequence
 from itertools import cycle
 from typing import Any, NamedTuple
 
-import matplotlib
+from matplotlib import style
 from matplotlib.axes import Axes
 from matplotlib.colors import TABLEAU_COLORS
 from matplotlib.figure import Figure, SubFigure
@@ -22,6 +24,7 @@ _KINDS = {
     "evaluation": ("Evaluation", "steps"),
 }
 _ROW_INCHES = 2.6
+_LEGEND_CHARACTERS = 150
 _DASHES = ("--", "-.", (0, (1, 1)), (0, (8, 2)), (0, (4, 1, 1, 1, 1, 1)))
 _COLOURS = [str(colour) for name, colour in TABLEAU_COLORS.items() if name != "tab:gray"]
 _STYLE: Any = {
@@ -63,8 +66,8 @@ def _draw_panel(axes: Axes, panel: _Panel, groups: Sequence[Group]) -> None:
         colour, stands_out = colour_of(rank), rank < len(_COLOURS)
         if curve := group.curve(panel.curve):
             x, mean, low, high = curve
-            style, width = "o-" if len(x) == 1 else "-", 1.5 if stands_out else 0.7
-            axes.plot(x, mean, style, color=colour, linewidth=width)
+            form, width = "o-" if len(x) == 1 else "-", 1.5 if stands_out else 0.7
+            axes.plot(x, mean, form, color=colour, linewidth=width)
             if stands_out:
                 axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
         for run in group.unfinished:
@@ -99,7 +102,7 @@ def _draw(figure: Figure | SubFigure, panels: Sequence[_Panel], groups: Sequence
 
 def as_svg(groups: Sequence[Group]) -> str:
     """One ranking's curves. The page's table is their legend. Matplotlib escapes the names in them."""
-    with matplotlib.rc_context(_STYLE):
+    with style.context(["default", _STYLE]):
         panels = _panels(groups)
         figure = Figure((11, _ROW_INCHES * len(panels) / 3), layout="constrained")
         _draw(figure, panels, groups)
@@ -108,17 +111,41 @@ def as_svg(groups: Sequence[Group]) -> str:
     return text.getvalue()[text.getvalue().index("<svg") :]
 
 
+class _Legend(NamedTuple):
+    labels: list[str]
+    columns: int
+
+    @classmethod
+    def of(cls, groups: Sequence[Group]) -> "_Legend":
+        """In as many columns as fit the picture's width."""
+        labels = [textwrap.fill(group.label, _LEGEND_CHARACTERS) for group in groups[: len(_COLOURS) + 1]]
+        if len(groups) > len(labels):
+            labels[-1] = f"the other {len(groups) - len(_COLOURS)}"
+        return cls(labels, min(max(_LEGEND_CHARACTERS // (max(map(len, labels)) + 8), 1), 5))
+
+    @property
+    def inches(self) -> float:
+        return 0.2 * math.ceil(sum(label.count("\n") + 1 for label in self.labels) / self.columns)
+
+    def draw(self, figure: SubFigure) -> None:
+        lines = [Line2D([], [], color=colour_of(rank)) for rank in range(len(self.labels))]
+        place: dict[str, Any] = {"loc": "outside lower center", "ncols": self.columns, "frameon": False}
+        # Set afterwards, since a label that starts with an underscore would be left out.
+        legend = figure.legend(lines, ["-"] * len(lines), **place)
+        for text, label in zip(legend.get_texts(), self.labels, strict=True):
+            text.set_text(label)
+
+
 def as_png(groups_by_env: dict[str, list[Group]]) -> bytes:
-    with matplotlib.rc_context(_STYLE):
+    with style.context(["default", _STYLE]):
         panels = {env: _panels(groups) for env, groups in groups_by_env.items()}
-        heights = [_ROW_INCHES * len(own) / 3 + 0.6 for own in panels.values()]
+        legends = {env: _Legend.of(groups) for env, groups in groups_by_env.items()}
+        heights = [_ROW_INCHES * len(panels[env]) / 3 + 0.4 + legends[env].inches for env in panels]
         figure = Figure((12, sum(heights)), layout="constrained")
         parts = figure.subfigures(len(heights), squeeze=False, height_ratios=heights)
         for part, (env, groups) in zip(parts.flat, groups_by_env.items(), strict=True):
             _draw(part, panels[env], groups)
-            labels = [group.label for group in groups[: len(_COLOURS)]]
-            lines = [Line2D([], [], color=colour_of(rank)) for rank in range(len(labels))]
             part.suptitle(env, fontweight="bold")
-            part.legend(lines, labels, loc="outside lower center", ncols=3, fontsize=8, frameon=False)
+            legends[env].draw(part)
         figure.savefig(data := io.BytesIO(), format="png", dpi=min(110, 60_000 / figure.get_figheight()))
     return data.getvalue()

@@ -9,7 +9,8 @@ import numpy as np
 from vecmask.config.objective import REWARD
 from vecmask.errors import VecmaskError, one_line
 from vecmask.results.episodes import read_episodes
-from vecmask.results.summary import Note, RunSummary, evaluation_means, run_folders, summarize
+from vecmask.results.finding import Note, find
+from vecmask.results.summary import RunSummary, evaluation_means, summarize
 from vecmask.runs.diagnostics.samples import read_samples
 from vecmask.runs.record import read_zoo_files
 
@@ -40,7 +41,7 @@ class RunResults(RunSummary):
 def read_runs(roots: Iterable[Path], note: Note) -> list[RunResults]:
     """Every run below these folders. One that cannot be read is left out, with a note."""
     runs = []
-    for path in {path.resolve(): path for root in roots for path in run_folders(root, note)}.values():
+    for path in {path.resolve(): path for root in roots for path in find(root, note).runs}.values():
         notes: list[str] = []
         run = RunResults(**vars(summarize(path, notes.append)))
         try:

@@ -5,9 +5,7 @@ A summary opens as few files as it can, so that hundreds of runs list at once. T
 
 import json
 import math
-import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +20,7 @@ from vecmask.config.objective import REWARD, Objective
 from vecmask.config.references import Values, as_json
 from vecmask.errors import ConfigError, VecmaskError, one_line, without_passwords
 from vecmask.results.episodes import read_episodes
+from vecmask.results.finding import Note
 from vecmask.results.scores import Player
 from vecmask.runs.damage import read_evaluations, reading, steps_in
 from vecmask.runs.diagnostics.diagnosis import Diagnosis
@@ -29,10 +28,7 @@ from vecmask.runs.diagnostics.samples import last_sample
 from vecmask.runs.folder import RunFolder
 from vecmask.runs.record import Record, read_record, read_settings_file, read_zoo_files
 
-Note = Callable[[str], None]
-
 LAST_EPISODES = 100
-_RESULT_FILES = ("run.json", "evaluations.npz")
 _NOT_COMPARED = ("search", "metrics", "baselines")
 """Settings that change neither what is learnt nor its score."""
 
@@ -98,30 +94,6 @@ class RunSummary:
         return self.record.get("legal_share")
 
 
-def is_run_folder(path: Path, folders: Iterable[str], files: Iterable[str]) -> bool:
-    """Given the names of what is in it."""
-    has_results = any(name in _RESULT_FILES or name.endswith("monitor.csv") for name in files)
-    return has_results or any(os.path.exists(path / name / "args.yml") for name in folders)  # noqa: PTH110
-
-
-def run_folders(root: Path, note: Note = lambda _: None) -> Iterator[Path]:
-    """The runs anywhere below a folder, or that folder if it is one. Links are followed, once."""
-    seen = set()
-
-    def cannot_enter(error: OSError) -> None:
-        note(f"{error.filename} is left out: {error.strerror}.")
-
-    for folder, inner, files in os.walk(root, onerror=cannot_enter, followlinks=True):
-        path = Path(folder)
-        inner.sort(key=lambda name: ((path / name).is_symlink(), name))
-        if (real := os.path.realpath(folder)) in seen:
-            inner.clear()
-        elif is_run_folder(path, inner, files):
-            inner.clear()
-            yield path
-        seen.add(real)
-
-
 def summarize(path: Path, note: Note = lambda _: None) -> RunSummary:
     """It never raises: a run whose record or settings cannot be read is "damaged".
 
@@ -144,9 +116,9 @@ def _add_record(run: RunSummary) -> None:
     folder = run.folder
     if (record := read_record(folder)) is None:
         return
-    if record["status"] == "running" and not _may_be_alive(folder):
+    if record["status"] == "running" and not folder.is_alive():
         record = read_record(folder) or record  # It may have ended since the first look.
-        if record["status"] == "running" and not _may_be_alive(folder):
+        if record["status"] == "running" and not folder.is_alive():
             record["status"] = "killed"
     with reading(folder.record):
         plan, config = record["plan"], record["config"]
@@ -167,13 +139,6 @@ def _add_record(run: RunSummary) -> None:
             run.held_out = [Player.of(one["name"], one) for one in held_out.get("players", ())]
             run.held_out_episodes = int(held_out.get("n_episodes", 0))
             run.stop_reason = str(record.get("stop_reason") or "")
-
-
-def _may_be_alive(folder: RunFolder) -> bool:
-    try:
-        return folder.is_alive()
-    except OSError:  # Another user's lock cannot be looked at, so the record's word stands.
-        return True
 
 
 def _text(value: object) -> str | None:

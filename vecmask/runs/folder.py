@@ -101,34 +101,33 @@ class RunFolder:
         return FileLock(self.path / ".lock", timeout=0)
 
     def is_alive(self) -> bool:
-        """Whether a process holds the lock. It writes nothing, so it works in a folder that is read-only."""
-        try:
-            with (self.path / ".lock").open("rb") as file:
-                return _is_locked(file.fileno())
-        except FileNotFoundError:
-            return False
+        return is_locked(self.path / ".lock")
 
     def still_alive(self) -> Problem:
         what = f"the run in {self.path} is still alive in another process."
         return Problem("--resume", what, "Stop it first, or leave out --resume to start a run beside it.")
 
 
-def _is_locked(descriptor: int) -> bool:
-    """`FileLock` would write to the file. A run that is starting waits out this moment's hold on its lock."""
+def is_locked(path: Path) -> bool:
+    """Whether a process holds a `FileLock`, or may: one that cannot be looked at counts as held.
+
+    `FileLock` itself would write to the file. A run that is starting waits out this moment's hold.
+    """
     try:
-        if sys.platform == "win32":
-            import msvcrt
+        with path.open("rb") as file:
+            if sys.platform == "win32":
+                import msvcrt
 
-            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-            msvcrt.locking(descriptor, msvcrt.LK_UNLCK, 1)
-        else:
-            import fcntl
+                msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+                msvcrt.locking(file.fileno(), msvcrt.LK_UNLCK, 1)
+            else:
+                import fcntl
 
-            # Shared, so that two who look at once do not take each other for the run.
-            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-    except OSError:
-        return True
+                # Shared, so that two who look at once do not take each other for the run.
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                fcntl.flock(file, fcntl.LOCK_UN)
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
     return False
 
 

@@ -71,6 +71,8 @@ class Study(JobSource):
         self._running: dict[str, optuna.Trial] = {}
         self._owner, self._heartbeats = heartbeat.owner(), heartbeat.HeartbeatMonitor()
         self._started = 0
+        self.on_trials: Callable[[list[FrozenTrial]], None] = lambda trials: None
+        """Gets all the trials whenever they have been read to draw another."""
         self._next_beat = self._next_poll = 0.0
         self._expects_more = False
         self.backlog = Backlog(self._table.note, self._heartbeats.forget)
@@ -153,8 +155,11 @@ class Study(JobSource):
             if not self._started:  # Another command may have opened the empty study since this one did.
                 conditions.join(self.optuna, self.config)
             trials = self.trials()
-            if most is None or sum(trial.state in COUNTED for trial in trials) < most:
-                return self._ask(trials)
+            has_room = most is None or sum(trial.state in COUNTED for trial in trials) < most
+            drawn = self._ask(trials) if has_room else None
+        self.on_trials(trials)
+        if drawn is not None:
+            return drawn
         self._next_poll = time.monotonic() + 1
         running = (trial for trial in trials if trial.state == TrialState.RUNNING)
         self._expects_more = any("heartbeat" in trial.user_attrs for trial in running)

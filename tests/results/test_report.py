@@ -1,35 +1,18 @@
 import csv
 import json
 import re
-import shutil
 
 import numpy as np
 import pytest
 
+import vecmask
 from tests.helpers import ROOT, SMALL, command, finish, record_of, run
+from tests.results.clones import clone
 from vecmask import ConfigError
 from vecmask.evaluation.statistics import Estimate, mean_of
 from vecmask.results.reading import read_runs
 
 pytest.importorskip("matplotlib")
-
-
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory):
-    job = "--algo ppo_mask --env tests.toys:Doors -n 512 --eval-freq 256 --vec-env dummy -params", SMALL
-    return finish(*job, "-f", tmp_path_factory.mktemp("logs")).path
-
-
-def clone(trained, logs, score, status="finished", setting="", **record):
-    number = len(list(logs.glob("*/*"))) + 1
-    folder, record = logs / "ppo_mask" / f"Doors_{number}", {"seed": number} | record
-    shutil.copytree(trained, folder)
-    np.savez(folder / "evaluations.npz", timesteps=[256, 512], results=[[0], [score]])
-    own = {key: value for key, value in record_of(folder).items() if key not in ("score", "held_out")}
-    (folder / "run.json").write_text(json.dumps(own | {"status": status} | record))
-    with (folder / "Doors/config.yml").open("a") as file:
-        file.write(setting)
-    return folder
 
 
 def test_a_run_knows_where_its_time_went_and_how_much_was_legal(trained):
@@ -216,3 +199,85 @@ def test_runs_of_the_released_version_are_reported(tmp_path, capsys):
     rows = json.loads((tmp_path / "table.json").read_text())
     assert (code, {row["objective"] for row in rows}) == (0, {"max reward"})
     assert any(row["mean"] is not None for row in rows)
+
+
+def labels_in(logs):
+    rows = json.loads(vecmask.report(logs, logs / "table.json", verbose=0).read_text())
+    return {row["group"]: row["runs"] for row in rows}
+
+
+def test_a_group_goes_by_its_name_and_by_its_settings_where_the_name_is_not_enough(trained, tmp_path):
+    for name, setting in [
+        *[("seeds", "")] * 2,
+        ("twin", ""),
+        *(("grid", f"vf_coef: {value}\n") for value in (0.1, 0.1, 0.2)),
+        *((None, f"env_kwargs: {{size: {size}, same: 1}}\n") for size in (10, 20)),
+    ]:
+        clone(trained, tmp_path, 1, setting=setting, name=name)
+    assert labels_in(tmp_path) == {
+        "seeds": 2,
+        "twin": 1,
+        "grid, vf_coef 0.1": 2,
+        "grid, vf_coef 0.2": 1,
+        "ppo_mask, env_kwargs.same 1, env_kwargs.size 10": 1,
+        "ppo_mask, env_kwargs.same 1, env_kwargs.size 20": 1,
+    }
+
+
+def test_labels_stay_short_and_apart_however_many_settings_differ(trained, tmp_path):
+    for value in range(3):
+        clone(trained, tmp_path, 1, setting=f"env_kwargs: { ({f'key_{n}': value for n in range(20)}) }\n")
+    assert list(labels_in(tmp_path)) == [f"ppo_mask, env_kwargs.key_0 {value}, ..." for value in range(3)]
+    clone(trained, tmp_path, 1)
+    clone(trained, tmp_path, 1, name="ppo_mask")
+    assert len(labels_in(tmp_path)) == 5
+
+
+@pytest.mark.slow
+def test_the_legend_has_each_name_as_text(trained, tmp_path, monkeypatch, capsys):
+    from matplotlib.figure import Figure
+
+    names, legends = ["_hidden", "$x^{", "<b>\x1b[31m"], []
+    for name in names:
+        clone(trained, tmp_path, 1, name=name)
+    save = Figure.savefig
+
+    def noting(figure, *args, **options):
+        legends.extend(text.get_text() for part in figure.subfigs for text in part.legends[0].get_texts())
+        save(figure, *args, **options)
+
+    monkeypatch.setattr(Figure, "savefig", noting)
+    page = vecmask.report(tmp_path, tmp_path / "page.html", png=tmp_path / "curves.png").read_text()
+    assert legends == ["_hidden", "$x^{", r"<b>\x1b[31m"]
+    assert "&lt;b&gt;" in page
+    assert "\x1b" not in page + capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_function_takes_runs_and_leaves_matplotlib_as_it_was(trained, tmp_path):
+    for score in (1, 2, 9):
+        clone(trained, tmp_path / "logs", score)
+    script = """
+import sys, matplotlib, vecmask
+matplotlib.use("pdf")
+matplotlib.rcParams["axes.facecolor"] = "#123456"
+before, function = dict(matplotlib.rcParams), vecmask.report
+page = vecmask.report(vecmask.list_runs()[:2], csv="two.csv", png="two.png", verbose=0)
+vecmask.report(vecmask.list_runs()[2], "one.csv", verbose=0)
+assert dict(matplotlib.rcParams) == before and vecmask.report is function
+print(page, "#123456" in page.read_text(), {"torch", "matplotlib.pyplot"} & set(sys.modules))
+"""
+    done = run(["-c", f"import sys; sys.path.insert(0, {str(ROOT)!r})" + script], cwd=tmp_path)
+    assert done.stdout == "report.html False set()\n", done.stderr
+    for name, mean in (("two.csv", "1.5"), ("one.csv", "9.0")):
+        assert [row["mean"] for row in csv.DictReader((tmp_path / name).read_text().splitlines())] == [mean]
+
+
+def test_the_function_names_every_problem_and_writes_nothing(tmp_path):
+    with pytest.raises(ConfigError) as refusal:
+        vecmask.report([tmp_path / "nowhere", 3], tmp_path / "page.pdf", csv=tmp_path / "table.csv", png=True)
+    places = [problem.where for problem in refusal.value.problems]
+    assert places == ["-o", "--png", str(tmp_path / "nowhere"), "folders"]
+    with pytest.raises(ConfigError, match="is empty"):
+        vecmask.report([], tmp_path / "page.html")
+    assert list(tmp_path.iterdir()) == []

@@ -82,7 +82,11 @@ class SummaryWriter:
     def _write(self, status: str) -> None:
         """A study is not ended for the sake of its listing."""
         config = self._study.config
-        about: dict[str, object] = {"name": self._study.optuna.study_name, "algo": config.algo, "env": config.env}
+        about: dict[str, object] = {
+            "name": self._study.optuna.study_name,
+            "algo": config.algo,
+            "env": config.env,
+        }
         about |= {"seed": config.seed, "objective": str(config.objective), "status": status}
         text = json.dumps(without_passwords(about | self._progress), indent=2) + "\n"
         try:

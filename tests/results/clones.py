@@ -1,0 +1,18 @@
+import json
+import shutil
+
+import numpy as np
+
+from tests.helpers import record_of
+
+
+def clone(trained, logs, score, status="finished", setting="", **record):
+    number = len(list(logs.glob("*/*"))) + 1
+    folder, record = logs / "ppo_mask" / f"Doors_{number}", {"seed": number} | record
+    shutil.copytree(trained, folder)
+    np.savez(folder / "evaluations.npz", timesteps=[256, 512], results=[[0], [score]])
+    own = {key: value for key, value in record_of(folder).items() if key not in ("score", "held_out")}
+    (folder / "run.json").write_text(json.dumps(own | {"status": status} | record))
+    with (folder / "Doors/config.yml").open("a") as file:
+        file.write(setting)
+    return folder

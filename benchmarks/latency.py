@@ -1,4 +1,4 @@
-"""How long the command line takes to answer, and the report to read 500 runs. The best of five.
+"""How long the command line takes to answer, and ls and the report to read 500 runs. The best of five.
 
 python -m benchmarks.latency
 """
@@ -49,6 +49,7 @@ def main():
             shutil.copytree(copy.with_name("Taxi-v4_1"), copy, ignore=shutil.ignore_patterns("*.zip"))
             with (copy / "Taxi-v4" / "config.yml").open("a") as settings:
                 settings.write(f"vf_coef: {number % 50}\n")
+        found["ls on 500 of those"] = seconds(f"-m vecmask ls {logs}")
         found["a report on 500 of those, in 50 groups (once)"] = seconds(
             f"-m vecmask report {logs} -o {logs}/r.html", tries=1
         )

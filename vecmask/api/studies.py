@@ -1,7 +1,7 @@
 """Carry out a sweep or a study."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,6 +23,7 @@ from vecmask.tuning.driver import Driver
 from vecmask.tuning.executors import open_executor
 from vecmask.tuning.outputs import best_config, write_outputs
 from vecmask.tuning.study import Study
+from vecmask.tuning.summary import SummaryWriter
 from vecmask.tuning.sweep import Combination, Sweep
 
 if TYPE_CHECKING:
@@ -99,9 +100,10 @@ def run_study(checked: Checked) -> Ending:
     if resets_as_one(plan.vec_env):  # Left open, the number would follow each trial's n_envs.
         left_open = tuple(name for name in config.left_open if name != "n_eval_envs")
         config = replace(config, n_eval_envs=plan.config.n_eval_envs, left_open=left_open)
-    with _open_driver(checked) as driver:
+    with _open_driver(checked) as driver, ExitStack() as stack:
         store, name, folder = storage.open_to_tune(flags, config)
         study = Study(store, name, flags, config, checked.first.facts, driver)
+        summary = stack.enter_context(SummaryWriter(study, folder, driver))
         if config.verbose or request.from_shell:
             say(f"Study {name}, in {store.label}: {len(study.read(study.trials))} trials so far.")
         for note in notes_on(study):
@@ -110,6 +112,7 @@ def run_study(checked: Checked) -> Ending:
         if flags.confirm and not study.keeps_failing:
             confirm.confirm(study, driver)
         ranked = confirm.ranking(study)
+        summary.conclude(ranked)
         best = confirm.best_of(ranked)
         held_out = CONFIRMATION if best and best.is_confirmed else FINAL
         played = baselines.for_trial(study, best, held_out, driver) if best else {}

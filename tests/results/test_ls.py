@@ -117,7 +117,10 @@ def test_a_study_is_listed_while_it_runs_and_after(number, status, tmp_path):
     logs, search = tmp_path / "logs", "search: {gamma: [0.9, 0.99]}"
     (tmp_path / "tune.yml").write_text(f"default: {{n_timesteps: 64, n_envs: 1, {search}}}")
     job = f"train.py --algo ppo_mask --env tests.toys:Doors --vec-env dummy -params {SMALL} -optimize"
-    flags = f"--no-optim-plots --study-name a/b --n-trials {500 if number else 2} --storage", tmp_path / "log"
+    flags = (
+        f"--no-optim-plots --study-name a/b --n-trials {500 if number else 2} --storage",
+        tmp_path / "s.log",
+    )
     process = start(job, *flags, "-conf", tmp_path / "tune.yml", "-f", logs)
     if number:
         try:

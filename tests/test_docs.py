@@ -34,6 +34,8 @@ RESULTS = {
     "evaluation.md": ("wmdd beats examples.one_machine.edd by 1.29 [1.02, 1.55]", "one_machine.yml"),
     "policies.md": ("SetPolicy takes 10 items of 3 features", "logs/ppo_mask/OneMachine_1/run.json"),
     "not-learning.md": ("The policy never moves", "logs/ppo_mask/Taxi-v4_1/diagnostics.jsonl"),
+    "python.md": ("first finished", "logs/ppo_mask/OneMachine_1/run.json"),
+    "run-format.md": ("learning_rate goes on from 0.0005", "logs/ppo_mask/Taxi-v4_1/run.json"),
     "results.md": ("agrees with torch", "report.html"),
 }
 

@@ -1,7 +1,7 @@
 """Plan -> envs -> model -> learn -> save."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -22,19 +22,18 @@ from vecmask.config.plan import Plan
 from vecmask.config.references import Component
 from vecmask.envs.pettingzoo.aec import SELF
 from vecmask.envs.seeding import small_seed
-from vecmask.errors import NonFiniteUpdateError, VecmaskError, WorkerError, one_line
-from vecmask.evaluation.comparison import comparison_of, score_of
+from vecmask.evaluation.comparison import score_of
 from vecmask.evaluation.instances import FINAL, Instances
 from vecmask.evaluation.results import Measures
 from vecmask.runs import models
 from vecmask.runs.callback import Finished, TrainingCallback
 from vecmask.runs.damage import reading
-from vecmask.runs.diagnostics.diagnosis import Diagnosis
 from vecmask.runs.diagnostics.session import Diagnostics
 from vecmask.runs.evaluation import FINAL_MODEL, Evaluator
-from vecmask.runs.folder import RunFolder, folder_name
+from vecmask.runs.finishing import Finishing, Outcome
+from vecmask.runs.folder import folder_name
 from vecmask.runs.imitation import Imitation
-from vecmask.runs.listener import Progress, ProgressListener
+from vecmask.runs.listener import ProgressListener
 from vecmask.runs.loggers import make_logger
 from vecmask.runs.opponents import SelfPlay, opponents_named
 from vecmask.runs.resuming import Resuming
@@ -42,39 +41,6 @@ from vecmask.runs.signals import Stopped, StopSignals
 from vecmask.runs.writer import RunWriter
 from vecmask.vec.normalize import pickle_normalizers
 from vecmask.vec.stack import build_stack
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """`status` is "finished", "interrupted" (by `signal`) or "failed" (with `error`).
-
-    :param best_score: the objective at the best evaluation
-    :param score: the objective of the final model in `held_out`
-    :param held_out: by player, the measures on instances that no evaluation of the run has used
-    :param stop_reason: why it was finished before its last step
-    :param diagnoses: the likely reasons why it is not learning, as they stand at its end
-    """
-
-    status: str
-    folder: RunFolder | None = None
-    progress: Progress | None = None
-    seconds: float = 0.0
-    best_score: float | None = None
-    score: float | None = None
-    held_out: dict[str, Measures] = field(default_factory=dict)
-    stop_reason: str | None = None
-    diagnoses: tuple[Diagnosis, ...] = ()
-    saved: bool = False
-    signal: int | None = None
-    error: BaseException | None = None
-
-    @property
-    def cause(self) -> str:
-        """The error on one line, without the env's traceback that a WorkerError has below its headline."""
-        if isinstance(self.error, WorkerError):
-            headline = str(self.error).partition("\n")[0]
-            return f"WorkerError: {headline}"
-        return one_line(self.error) if self.error else ""
 
 
 @dataclass(frozen=True)
@@ -117,7 +83,7 @@ def train(
             # A signal to the whole group kills the workers too, and that may be heard of first.
             interrupted = Outcome("interrupted", signal=stop.number)
             outcome = interrupted if stop.number else Outcome("failed", error=error)
-        return run.finish(outcome)
+        return Finishing(plan, writer, listener, outcome).finish(run.callback, run.resources)
 
 
 @contextmanager
@@ -152,7 +118,6 @@ class _Run:
     listener: ProgressListener
     resources: ExitStack
     callback: TrainingCallback | None = None
-    outcome: Outcome = Outcome("failed")
 
     def learn(self, scoring: Scoring | None) -> Outcome:
         plan, config = self.plan, self.plan.config
@@ -276,83 +241,3 @@ class _Run:
         opponents = opponents_named(plan.opponents(evaluating), plan)
         venv = build_stack(plan, n_envs, seed, evaluating=evaluating, opponents=opponents, **options)
         return self.resources.enter_context(closing(venv))
-
-    def finish(self, outcome: Outcome) -> Outcome:
-        """Save, record and close. Each part is tried whatever became of those before it."""
-        writer, callback, self.outcome = self.writer, self.callback, outcome
-        if callback is not None and callback.has_begun:
-            self._save(callback.model)
-            steps = Progress(callback.model.num_timesteps, self.plan.config.n_timesteps, 0.0, None)
-            self.outcome = replace(self.outcome, progress=steps)
-            with self._attempt():
-                self.outcome = replace(self.outcome, progress=callback.progress())
-                if self.plan.config.max_restarts:
-                    callback.count_restarts()
-                if outcome.status != "finished" and callback.diagnostics is not None:
-                    self.outcome = replace(self.outcome, diagnoses=callback.diagnostics.conclude(False, {}))
-        if writer is not None:
-            with self._attempt():
-                writer.write_evaluations()
-            self._record(writer)
-        try:
-            self.resources.close()
-        except (Exception, SystemExit) as error:
-            # What was learnt is saved and recorded, so this changes no status.
-            self._tell(f"After the run, an env or a logger failed to close: {one_line(error)}")
-        if writer is None:
-            return self.outcome
-        best = (
-            self.plan.config.objective.sign * writer.history.best_score
-            if writer.folder.best_model.exists()
-            else None
-        )
-        return replace(self.outcome, folder=writer.folder, seconds=writer.seconds, best_score=best)
-
-    @contextmanager
-    def _attempt(self) -> Iterator[None]:
-        """An error in this block fails the run. Of two errors, the one that explains more is reported."""
-        try:
-            yield
-        except (Exception, SystemExit) as error:
-            first = self.outcome.error
-            # Weights that have diverged make torch raise, and they are the better explanation.
-            explains = isinstance(error, NonFiniteUpdateError) and not isinstance(first, VecmaskError)
-            self.outcome = replace(self.outcome, status="failed", error=error if explains else first or error)
-            if not isinstance(error, type(self.outcome.error)):
-                self._tell(f"Also, while the run was being saved: {one_line(error)}")
-
-    def _tell(self, text: str) -> None:
-        with suppress(Exception):  # The listener may be what has failed.
-            self.listener.note(text)
-
-    def _save(self, model: BaseAlgorithm) -> None:
-        with self._attempt():
-            models.check_weights(model)
-        if self.writer is None or isinstance(self.outcome.error, NonFiniteUpdateError):
-            return
-        was_finished = self.outcome.status == "finished"
-        if not was_finished:
-            self._write(self.writer.save_checkpoint, model)
-        self._write(self.writer.save_final, model)
-        if was_finished and not self.outcome.saved:
-            self._write(self.writer.save_checkpoint, model)  # Only the final model's name may be blocked.
-        if self.outcome.saved:
-            self.writer.record["num_timesteps"] = model.num_timesteps
-
-    def _write(self, save: Callable[[BaseAlgorithm], None], model: BaseAlgorithm) -> None:
-        with self._attempt():
-            save(model)
-            self.outcome = replace(self.outcome, saved=True)
-
-    def _record(self, writer: RunWriter) -> None:
-        outcome = self.outcome
-        with self._attempt():
-            report: dict[str, Any] = {"error": outcome.cause} if outcome.error else {}
-            if outcome.score is not None:
-                report["score"] = outcome.score if math.isfinite(outcome.score) else None
-            if outcome.held_out:
-                report["held_out"] = comparison_of(outcome.held_out, self.plan.config.objective)
-            if outcome.stop_reason:
-                report["stop_reason"] = outcome.stop_reason
-            writer.update(status=outcome.status, **report)
-        writer.record["status"] = self.outcome.status  # For the trackers, even if run.json took nothing.

@@ -10,8 +10,8 @@ from vecmask.display import scores
 from vecmask.display.output import again, clock, command_line, program, say
 from vecmask.display.progress import show_diagnosis
 from vecmask.evaluation.statistics import spell
-from vecmask.experiment import Outcome
 from vecmask.runs.evaluation import BEST_MODEL, FINAL_MODEL
+from vecmask.runs.finishing import Outcome
 
 
 def show_outcome(request: Request, plan: Plan, outcome: Outcome) -> None:

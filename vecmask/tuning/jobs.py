@@ -16,11 +16,12 @@ from vecmask.errors import ConfigError, VecmaskError, one_line, without_password
 from vecmask.evaluation.comparison import score_of
 from vecmask.evaluation.results import Evaluation, Measures
 from vecmask.evaluation.statistics import mean_of
-from vecmask.experiment import Outcome, Scoring, play_baselines, train
+from vecmask.experiment import Scoring, play_baselines, train
 from vecmask.preflight.facts import EnvFacts
 from vecmask.preflight.stages import preflight
 from vecmask.runs.evaluation import FINAL_MODEL
 from vecmask.runs.files import write_bytes
+from vecmask.runs.finishing import Outcome
 from vecmask.runs.listener import Progress, ProgressListener
 from vecmask.runs.signals import Stopped, StopSignals
 

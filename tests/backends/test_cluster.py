@@ -1,0 +1,204 @@
+"""`--vec-env ray` on two nodes with a CPU each. They start in another folder than the user's."""
+
+import os
+import re
+import signal
+
+import numpy as np
+import psutil
+import pytest
+
+from tests import helpers
+from tests.helpers import ROOT, SMALL, check, finish, record_of, run, start, text_of, wait_for
+from vecmask import ConfigError, load
+from vecmask.backends.base import BackendConfig
+from vecmask.backends.build import make_backend
+from vecmask.backends.cluster.connection import count_cpus
+from vecmask.config.plan import EnvSource
+from vecmask.envs.recipe import EnvRecipe
+from vecmask.masks.options import MaskOptions
+
+envs = pytest.importorskip("tests.backends.envs")
+pytestmark = pytest.mark.slow
+
+DOORS = "--algo ppo_mask --env tests.toys:Doors --vec-env ray"
+NODE = {"num_cpus": 1, "object_store_memory": 80 << 20, "node_ip_address": "127.0.0.1"}
+
+SHOP = """
+import os, pathlib
+import gymnasium as gym
+
+class Shop(gym.Env):
+    observation_space, action_space = gym.spaces.Discrete(6), gym.spaces.Discrete(3)
+
+    def __init__(self, seen=None):
+        self.price = int(pathlib.Path(__file__).with_name("price.txt").read_text())
+        self.seen, self.total = seen, 0
+
+    def action_masks(self):
+        return [True, self.day % 2 == 0, False]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.day = 0
+        return 0, {}
+
+    def step(self, action):
+        self.day, self.total = self.day + 1, self.total + 1
+        if self.seen and self.total == 1000:
+            pathlib.Path(self.seen, str(os.getpid())).write_text(__file__)
+        return self.day, self.price * action + self.np_random.random(), self.day == 5, False, {}
+"""
+
+SCRIPT = """
+import sys
+import shop, vecmask
+
+class Sale(shop.Shop):
+    def step(self, action):
+        obs, reward, *rest = super().step(action)
+        return obs, reward / 2, *rest
+
+params = {"n_envs": 3, "n_steps": 32, "batch_size": 32}
+for flags in {"vec_env": "ray", "ray_address": sys.argv[1]}, {"vec_env": "subproc"}:
+    vecmask.train("ppo_mask", Sale, params=params, n_timesteps=288, seed=1, eval_freq=144, **flags)
+"""
+
+
+@pytest.fixture(scope="module")
+def head():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Loopback only.
+        nodes = pytest.importorskip("ray.cluster_utils").Cluster()
+        patch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)  # Ray may have been loaded.
+        quick_to_notice = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
+        nodes.add_node(include_dashboard=False, _system_config=quick_to_notice, **NODE)
+        yield nodes
+        nodes.shutdown()
+
+
+@pytest.fixture
+def cluster(head):
+    """A test may remove the second node."""
+    if not head.worker_nodes:
+        head.add_node(**NODE)
+    return head
+
+
+@pytest.fixture
+def ray(cluster):
+    """Initialised by the caller, as in a notebook."""
+    import ray
+
+    handler = signal.getsignal(signal.SIGTERM)
+    ray.init(cluster.address, runtime_env={"env_vars": {"PYTHONPATH": str(ROOT)}})
+    yield ray
+    ray.shutdown()
+    signal.signal(signal.SIGTERM, handler)
+
+
+@pytest.fixture
+def project(tmp_path):
+    (folder := tmp_path / "project").mkdir()
+    (folder / "shop.py").write_text(SHOP)
+    (folder / "price.txt").write_text("2")
+    return folder
+
+
+def episodes_in(folder):
+    files = sorted(folder.glob("*.monitor.csv"))
+    return [[row.split(",")[:2] for row in file.read_text().splitlines()[2:]] for file in files]
+
+
+def backend_of(env, kwargs, **options):
+    recipe = EnvRecipe(EnvSource(env, True), kwargs)
+    return make_backend("ray", BackendConfig(recipe, 2, 0, MaskOptions(), n_workers=2, **options))
+
+
+def test_an_env_of_the_main_script_gives_the_weights_and_episodes_of_subproc(cluster, project):
+    (project / "script.py").write_text(SCRIPT)
+    done = run(
+        "script.py", cluster.address, cwd=project, fresh=False, env=os.environ | {"PYTHONPATH": str(ROOT)}
+    )
+    assert "3 on ray, 2 workers" in done.stdout, done.stderr
+    ours, theirs = sorted(project.glob("logs/ppo_mask/Sale_*"))
+    assert [record_of(path)["plan"]["vec_env"] for path in (ours, theirs)] == ["ray", "subproc"]
+    np.testing.assert_equal(*(load(path).model.policy.parameters_to_vector() for path in (ours, theirs)))
+    np.testing.assert_equal(*(dict(np.load(path / "evaluations.npz")) for path in (ours, theirs)))
+    assert episodes_in(ours) == episodes_in(theirs)
+    assert list(map(len, episodes_in(ours))) == [96 // 5] * 3
+
+
+def test_a_run_outlives_a_node_and_sigterm_saves_it_and_leaves_no_actor(cluster, project, tmp_path):
+    (seen := tmp_path / "seen").mkdir()
+    flags = "--algo ppo_mask --env shop:Shop --vec-env ray -n 1e9 --eval-freq -1 --max-restarts 1"
+    flags = flags, "--ray-address", cluster.address, ["--env-kwargs", f"seen:'{seen}'"], "-params n_envs:2"
+    process = start(ROOT / "train.py", *flags, cwd=project)
+    try:
+        wait_for(lambda: len(list(seen.iterdir())) == 2)
+        cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
+        wait_for(lambda: len(list(seen.iterdir())) == 3)
+    finally:
+        process.terminate()
+        said = "".join(process.communicate())
+    assert process.returncode == 143, said
+    assert re.search(r"Worker restart 1: env \d: its worker was lost", said)
+    assert "no CPU left for a rebuilt worker" in said
+    assert not any(str(project) in path.read_text() for path in seen.iterdir())
+    wait_for(lambda: not any(psutil.pid_exists(int(path.name)) for path in seen.iterdir()), 30)
+    record = record_of(folder := project / "logs/ppo_mask/Shop_1")
+    assert (record["status"], record["restarts"]) == ("interrupted", 1)
+    assert load(folder).model.num_timesteps == record["num_timesteps"] > 0
+    # The files have the episodes that the trainer saw. The restart cost one env a part of one.
+    fewer, all_of_them = sorted(map(len, episodes_in(folder)))
+    assert all_of_them == pytest.approx(record["num_timesteps"] // 10, abs=1)
+    assert all_of_them - fewer <= 1
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("SIGKILL", "was lost"), ("hang in C", "hung")])
+def test_a_worker_that_fails_in_a_rollout_leaves_one_invalid_row(ray, fault, cause, tmp_path, closing):
+    kwargs = {"fault": fault, "at": 9, "victim": 2, "once": str(tmp_path / "once")}
+    timeout = 0.5 if cause == "hung" else None
+    backend = closing(backend_of("tests.toys:Faulty", kwargs, max_restarts=1, step_timeout=timeout))
+    before, invalid = backend.reset([1, 2]), []
+    for actions, batch in backend.collect(envs.TakingTurns(), 20):
+        for slot in range(2):
+            last_obs = batch.final_obs.get(slot, batch.obs[slot])
+            if batch.valid[slot]:
+                assert (last_obs[5], batch.rewards[slot]) == (before.obs[slot, 5] + 1, actions[slot])
+            else:
+                invalid.append((slot, batch.truncated[slot], batch.rewards[slot], batch.obs[slot, 5]))
+                np.testing.assert_equal(last_obs, before.obs[slot])
+        before = batch
+    assert invalid == [(1, True, 0, 0)]
+    assert f"env 1: its worker {cause}" in str(*backend.restarts)
+
+
+def test_lockstep_is_warned_of_and_the_callers_ray_is_left_running_with_its_cpus_free(ray, tmp_path):
+    flags = DOORS, "-n 128 --seed 1 --eval-freq -1 -params n_envs:2 normalize:True", SMALL, "-f", tmp_path
+    ours, theirs = finish(*flags).path, finish(*flags, "--vec-env dummy").path
+    (warning,) = record_of(ours)["plan"]["warnings"]
+    assert re.search(r"lockstep \(observation statistics.* a round trip to every worker", warning["what"])
+    np.testing.assert_equal(*(load(path).model.policy.parameters_to_vector() for path in (ours, theirs)))
+    assert ray.is_initialized()
+    wait_for(lambda: count_cpus() == (2, 2), 30)
+
+
+def test_a_cluster_that_is_too_small_or_too_busy_is_named(ray, monkeypatch):
+    said = text_of(check(DOORS, "--n-workers 3 -params n_envs:4").problems)
+    assert "3 workers need a CPU each, and the Ray cluster has 2" in said
+    ray.util.placement_group([{"CPU": 1}] * 2).wait()
+    wait_for(lambda: count_cpus().free == 0)
+    monkeypatch.setattr("vecmask.backends.cluster.pool.ROOM_SECONDS", 3)
+    said = "2 of 2 workers have not started, and 0 of the Ray cluster's 2 CPUs are free"
+    with pytest.warns(RuntimeWarning, match=said), pytest.raises(ConfigError, match=said):
+        backend_of("tests.toys:Doors", {})
+
+
+def test_an_address_is_refused_if_nothing_answers_or_nothing_would_use_it(capsys, tmp_path):
+    address = f"127.0.0.1:{helpers.free_port()}"
+    flags = DOORS, "--ray-address", address, "-f", tmp_path
+    code, said = helpers.command(capsys, "train", *flags)
+    assert (code, f"nothing answers at {address}" in said, list(tmp_path.iterdir())) == (2, True, [])
+    assert "has no effect without Ray" in helpers.command(capsys, "train", *flags, "--vec-env subproc")[1]

@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 from functools import partial
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -54,7 +55,7 @@ def process_state():
         torch.is_grad_enabled(),
         torch.distributions.Distribution._validate_args,
     )
-    rest = threading.enumerate(), dict(os.environ), os.getcwd(), sys.stdout, sys.modules["__main__"].__spec__
+    rest = threading.enumerate(), dict(os.environ), Path.cwd(), sys.stdout, sys.modules["__main__"].__spec__
     return handlers, generators, of_torch, rest
 
 
@@ -166,7 +167,7 @@ class Mine(Dial):
 figure = pyplot.figure()
 params = {"n_steps": 64, "batch_size": 64, "search": {"gamma": [0.5, 0.6], "others": "keep"}}
 study = vecmask.tune("ppo_mask", Mine, params=params, n_timesteps=256, n_trials=2, name="mine", verbose=0)
-run = vecmask.train("ppo_mask", Mine, params=study.best_params, verbose=0)
+run = vecmask.train("ppo_mask", Mine, params=study.best_params, n_timesteps=256, verbose=0)
 best = study.optuna.best_trial
 assert (study.best_trial, study.best_score) == (best.number, best.value)
 assert run.config["gamma"] == best.user_attrs["settings"]["gamma"]

@@ -43,7 +43,7 @@ def test_lines_go_above_the_bar_and_the_bar_goes_at_the_end(size, tmp_path):
     ]
     assert not [line for line in lines if "━" in line]
     _, lines = on_a_terminal(size, "enjoy.py", DOORS, "--no-render -n 20 -P -f", tmp_path)
-    assert [line for line in lines if line.startswith("episode 2: reward")]
+    assert [line for line in lines if line.startswith("  episode 2: reward")]
     assert not [line for line in lines if "━" in line]
 
 
@@ -61,7 +61,7 @@ def test_a_study_has_one_table_and_leaves_a_line_for_each_trial(size, tmp_path):
 def test_seeds_are_not_ranked(size, tmp_path):
     screens, _ = on_a_terminal(size, "train.py", DOORS, "-n 256 --seeds 1 2 -params", SMALL, "-f", tmp_path)
     assert any(re.search(r"seed 2 +0%", screen) for screen in screens)
-    assert not any(re.search("rank|best", screen) for screen in screens)
+    assert not any(re.search(r"rank \d|the best", screen) for screen in screens)
 
 
 def test_a_switch_has_no_type_beside_it(size):

@@ -61,7 +61,7 @@ def test_a_grid_is_ranked_by_the_objective_and_is_resumed_run_by_run(tmp_path, c
 
     record = runs[3, 2].path / "run.json"
     record.write_text(record.read_text().replace('"finished"', '"interrupted"'))
-    with pytest.raises(ConfigError, match="gamma is 0.5"):
+    with pytest.raises(ConfigError, match=r"gamma is 0\.5"):
         command(capsys, "train", *flags, "--grid env_kwargs.n:[6,3] -params gamma:0.5")
     code, said = command(capsys, "train", *flags, "--grid env_kwargs.n:[3,4]")
     assert re.findall(r"(?m)^(env_kwargs.*) finished", said) == [

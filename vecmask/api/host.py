@@ -3,8 +3,10 @@
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager
+from importlib import import_module
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 
@@ -15,6 +17,9 @@ from vecmask.envs.seeding import global_generators_kept
 @contextmanager
 def as_a_guest() -> Iterator[None]:
     """Put back what SB3, Ray, a renderer or an env changes. Training restores the signals and torch."""
+    with warnings.catch_warnings(action="ignore"):
+        # SB3 and Optuna import this. In a notebook it then asks for widgets, which our bar does not need.
+        import_module("tqdm.auto")
     with chdir(Path.cwd()), global_generators_kept(), _environment_kept(), _main_left_out():
         log = logging.getLogger("optuna")
         level = log.level or logging.INFO  # What Optuna sets when it is imported.

@@ -6,6 +6,8 @@ from hypothesis import HealthCheck, settings
 
 os.environ["SDL_VIDEODRIVER"] = os.environ["SDL_AUDIODRIVER"] = "dummy"
 
+NODE = {"num_cpus": 1, "object_store_memory": 80 << 20, "node_ip_address": "127.0.0.1"}
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -57,3 +59,24 @@ def closing():
     yield lambda thing: opened.append(thing) or thing
     for thing in opened:
         thing.close()
+
+
+@pytest.fixture(scope="module")
+def head():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Loopback only.
+        nodes = pytest.importorskip("ray.cluster_utils").Cluster()
+        patch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)  # Ray may have been loaded.
+        quick_to_notice = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
+        nodes.add_node(include_dashboard=False, _system_config=quick_to_notice, **NODE)
+        yield nodes
+        nodes.shutdown()
+
+
+@pytest.fixture
+def cluster(head):
+    """Two Ray nodes with a CPU each. The second has a logical GPU, and a test may remove it."""
+    if not head.worker_nodes:
+        head.add_node(num_gpus=1, **NODE)
+    return head

@@ -68,7 +68,7 @@ def train(
     with ExitStack() as resources:
         stop = stop or resources.enter_context(StopSignals())
         resources.enter_context(_torch_settings(plan.threads))
-        writer = RunWriter(plan, listener.note) if keep else None
+        writer = RunWriter(plan, listener) if keep else None
         if writer is not None:
             resources.callback(writer.release)
         run = _Run(plan, writer, stop, listener, resources.enter_context(ExitStack()))

@@ -22,7 +22,6 @@ envs = pytest.importorskip("tests.backends.envs")
 pytestmark = pytest.mark.slow
 
 DOORS = "--algo ppo_mask --env tests.toys:Doors --vec-env ray"
-NODE = {"num_cpus": 1, "object_store_memory": 80 << 20, "node_ip_address": "127.0.0.1"}
 
 SHOP = """
 import os, pathlib
@@ -63,27 +62,6 @@ params = {"n_envs": 3, "n_steps": 32, "batch_size": 32}
 for flags in {"vec_env": "ray", "ray_address": sys.argv[1]}, {"vec_env": "subproc"}:
     vecmask.train("ppo_mask", Sale, params=params, n_timesteps=288, seed=1, eval_freq=144, **flags)
 """
-
-
-@pytest.fixture(scope="module")
-def head():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Loopback only.
-        nodes = pytest.importorskip("ray.cluster_utils").Cluster()
-        patch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)  # Ray may have been loaded.
-        quick_to_notice = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
-        nodes.add_node(include_dashboard=False, _system_config=quick_to_notice, **NODE)
-        yield nodes
-        nodes.shutdown()
-
-
-@pytest.fixture
-def cluster(head):
-    """A test may remove the second node."""
-    if not head.worker_nodes:
-        head.add_node(**NODE)
-    return head
 
 
 @pytest.fixture

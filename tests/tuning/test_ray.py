@@ -1,11 +1,13 @@
 """Ray's nodes start in another folder, so the user's module reaches them only if it is sent."""
 
-import os
+import signal
 
+import psutil
 import pytest
 
 from tests.helpers import ROOT, record_of, run, start, wait_for
 from tests.tuning.studies import conf, lines_until, states, trials_in
+from vecmask.runs.folder import RunFolder
 
 pytestmark = pytest.mark.slow
 
@@ -34,18 +36,6 @@ class Shop(gym.Env):
                 time.sleep(0.05)
         return 0, self.level, True, False, {}
 """
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    utils = pytest.importorskip("ray.cluster_utils")
-    nodes = utils.Cluster()
-    options = {"num_cpus": 1, "object_store_memory": 80 << 20, "node_ip_address": "127.0.0.1"}
-    nodes.add_node(include_dashboard=False, **options)
-    nodes.add_node(**options)
-    yield nodes
-    nodes.shutdown()
 
 
 @pytest.fixture
@@ -87,3 +77,63 @@ def test_a_study_prunes_and_outlives_a_node(cluster, project, tmp_path):
     (lost,) = (trial for trial in trials if trial.state.name == "FAIL")
     assert [trial.params for trial in trials].count(lost.params) == 2
     assert list(project.rglob("best.yml"))
+
+
+def gated_seeds(cluster, project, gate):
+    gate.mkdir()
+    flags = conf(project, {}, env="shop:Shop", env_kwargs={"gate": str(gate)})
+    return [ROOT / "train.py", flags, "--executor ray --ray-address", cluster.address, "--seeds 1 2"]
+
+
+def runs_in(project):
+    return [RunFolder.at(path) for path in sorted(project.glob("logs/ppo_mask/*"))]
+
+
+def episodes_of(folder):
+    return len(folder.monitor_files[0].read_text().splitlines()) - 2
+
+
+def test_a_seed_whose_node_is_lost_goes_on_from_its_last_checkpoint(cluster, project, tmp_path):
+    words = gated_seeds(cluster, project, gate := tmp_path / "gate")
+    process = start(*words, "--n-jobs 2 --checkpoint-seconds 0.000001 --save-freq 100 -tb tb", cwd=project)
+    wait_for(lambda: len(list(gate.iterdir())) == 2)
+    wait_for(lambda: sum(folder.checkpoint(200).exists() for folder in runs_in(project)) == 2)
+    assert [folder.is_alive() for folder in runs_in(project)] == [True, True]
+    newest = {folder.checkpoints()[0][0] for folder in runs_in(project)}
+    cluster.remove_node(next(iter(cluster.worker_nodes)))
+    lines_until(process, "vanished")
+    (gate / "open").touch()
+    said, errors = process.communicate()
+    assert process.returncode == 0, said + errors
+    runs = runs_in(project)
+    (lost,) = (folder for folder in runs if record_of(folder.path)["plan"]["resume_from"])
+    assert f"Resuming from {lost.path}" in said
+    assert int(said.partition(", at step ")[2].partition(".")[0]) >= min(newest) >= 200
+    assert sorted(record_of(folder.path)["seed"] for folder in runs) == [1, 2]
+    for folder in runs:
+        record = record_of(folder.path)
+        assert (record["status"], record["num_timesteps"]) == ("finished", episodes_of(folder))
+        assert folder.checkpoint(100).exists()
+        assert len(list(folder.path.glob("checkpoints/*"))) == 3
+        assert record["tensorboard"] == str(folder.path / "tensorboard/Shop/MaskablePPO_1")
+        assert len(list(folder.path.glob("tensorboard/*/*/events.*"))) == 1 + (folder == lost)
+
+
+def test_sigterm_brings_the_checkpoints_home_and_resume_goes_on_from_them(cluster, project, tmp_path):
+    words = gated_seeds(cluster, project, gate := tmp_path / "gate")
+    process = start(*words, "3 --n-jobs 3", cwd=project)  # One waits for a CPU, and two hang in a step.
+    wait_for(lambda: len(list(gate.iterdir())) == 2)
+    process.send_signal(signal.SIGTERM)
+    said, errors = process.communicate()
+    assert (process.returncode, said.count("interrupted")) == (143, 6), said + errors
+    runs = runs_in(project)
+    assert [record_of(folder.path)["status"] for folder in runs] == ["interrupted"] * 2
+    assert [folder.checkpoints()[0][0] for folder in runs] == [219, 219]
+    workers = [int(path.name.removeprefix("at-")) for path in gate.iterdir()]
+    wait_for(lambda: not any(map(psutil.pid_exists, workers)), 30)
+    (gate / "open").touch()
+    done = run(*words, "3 --n-jobs 1 --resume", cwd=project)
+    assert (done.stdout.count("at step 219."), done.returncode) == (2, 0), done.stdout + done.stderr
+    assert runs_in(project)[:2] == runs
+    # A run ends with a whole rollout, and the stop fell inside one.
+    assert [episodes_of(folder) for folder in runs_in(project)] == [219 + 64, 219 + 64, 256]

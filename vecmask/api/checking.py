@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from vecmask.backends.cluster.connection import is_connected
 from vecmask.config.differences import labels
 from vecmask.config.grid import combinations, env_of
 from vecmask.config.plan import Plan
@@ -118,5 +119,7 @@ def _as_checked_here(config: RunConfig, study: StudyConfig) -> RunConfig:
     if study.optimize_hyperparameters:
         config = replace(config, eval_freq=1)
     if study.runs_jobs:
-        config = replace(config, resume=False, device="cpu" if study.ray_address else config.device)
+        config = replace(config, resume=False)
+    if study.executor == "ray" and (study.ray_address or is_connected()):
+        config = replace(config, device="cpu")  # The nodes may have a GPU that this machine lacks.
     return config

@@ -73,10 +73,7 @@ def run_sweep(checked: Checked) -> Ending:
         Combination.of(label, config, report)
         for (label, report), config in zip(checked.reports.items(), checked.configs_of_jobs(), strict=True)
     ]
-    with _open_driver(checked) as driver:
-        sweep = Sweep(combinations, request.seeds, driver.executor.shares_disk)
-        for note in sweep.notes:
-            driver.table.note(note)
+    with _open_driver(checked) as driver, closing(Sweep(combinations, request.seeds, driver)) as sweep:
         played = baselines.for_sweep(combinations, driver)
         sweep.share(played)
         driver.run(sweep)

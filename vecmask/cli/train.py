@@ -86,6 +86,9 @@ def train(
     n_jobs: int = many(1, "Trials or seeds at a time. -1: one a core."),
     executor: str = many("local", "local or ray.", metavar="NAME"),
     ray_address: str | None = many(None, "A Ray cluster. By default, a local Ray.", metavar="HOST:PORT"),
+    gpus_per_job: float | None = many(
+        None, "On Ray, the share of a GPU for a job that uses one.", metavar="SHARE"
+    ),
 ) -> int:
     """Train an agent. Everything is checked before the first step."""
     flags = dict(locals())

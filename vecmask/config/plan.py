@@ -116,6 +116,11 @@ class Plan:
         return getattr(policy, "__name__", str(policy))
 
     @property
+    def suits_a_gpu(self) -> bool:
+        """Whether `--device auto` takes one. A small MLP runs faster fused than on any GPU."""
+        return self.learner != "fused" and self.config.rollouts != "workers"
+
+    @property
     def baselines(self) -> list[str]:
         return [str(as_json(player)) for player in self.config.get("baselines", ())]
 

@@ -29,6 +29,7 @@ class StudyConfig:
     n_jobs: int = 1
     executor: str = "local"
     ray_address: str | None = None
+    gpus_per_job: float | None = None
 
     @property
     def runs_jobs(self) -> bool:

@@ -37,6 +37,10 @@ def show_plan(plan: Plan, request: Request) -> None:
     if study.runs_jobs and (study.n_jobs != 1 or study.executor != "local"):
         rows["envs"] = f"{plan.n_envs}, placed by each job's share of the cores"
         rows["rollouts"] = None
+    if study.executor == "ray" and (device := request.config.device) not in ("cpu", "cpu:0", "mps"):
+        which = "that torch trains, if Ray has any" if device == "auto" else f"on {device}"
+        rows["policy"] = f"{plan.policy}, {plan.threads} thread{'s' * (plan.threads > 1)}"
+        rows["GPUs"] = f"{study.gpus_per_job or 1:g} for each job {which}"
     say(f"{config.algo} on {config.env}", "bold")
     for name, value in rows.items():
         if value:

@@ -87,10 +87,15 @@ def stock_learner_exists(config: RunConfig) -> Iterator[Problem]:
         yield Problem("--learner", f"SB3 and sb3-contrib have no {config.algo}.", "Leave the flag out.")
 
 
-def device_exists(config: RunConfig) -> Iterator[Problem]:
-    """As far as that shows without loading torch. The model check asks torch itself."""
+def device_is_known(config: RunConfig) -> Iterator[Problem]:
     if not re.fullmatch(r"auto|cpu(:0)?|(cuda|mps|xpu)(:\d+)?", config.device):
         yield not_one_of("--device", config.device, ("auto", "cpu", "cuda", "cuda:N", "mps", "xpu"))
+
+
+def device_exists(config: RunConfig) -> Iterator[Problem]:
+    """As far as that shows without loading torch. The model check asks torch itself."""
+    if misspelt := list(device_is_known(config)):
+        yield from misspelt
     elif config.device.startswith("cuda") and metadata.version("torch").endswith("+cpu"):
         what = f"{config.device} needs a GPU, and this torch is built for the CPU alone."
         yield Problem("--device", what, "Use --device cpu, or install torch with CUDA.")

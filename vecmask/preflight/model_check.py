@@ -208,12 +208,7 @@ def _with_learner(plan: Plan, model: Any) -> Plan:
     learner, reason = getattr(model, "learner", stock)
     device = config.device
     if device == "auto":
-        # A small MLP runs faster fused than on any GPU.
-        device = (
-            "cuda"
-            if torch.cuda.is_available() and learner != "fused" and config.rollouts != "workers"
-            else "cpu"
-        )
+        device = "cuda" if replace(plan, learner=learner).suits_a_gpu and torch.cuda.is_available() else "cpu"
     if learner == "fused" and not device.startswith("cpu"):
         learner, reason = "torch", f"--device {device}"
     threads = config.num_threads if config.num_threads > 0 else _threads(model, config)

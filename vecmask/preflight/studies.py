@@ -9,7 +9,7 @@ from vecmask.config.run_config import RunConfig
 from vecmask.config.search import is_fixed_by_model, read_search
 from vecmask.config.study_config import StudyConfig
 from vecmask.errors import Problem, missing_extra
-from vecmask.preflight.flags import MAX_SEED, below_minimum, outside_choices, unwritable
+from vecmask.preflight.flags import MAX_SEED, below_minimum, device_is_known, outside_choices, unwritable
 from vecmask.preflight.stages import look_up
 
 
@@ -56,6 +56,29 @@ def flags_take_effect(study: StudyConfig, config: RunConfig) -> Iterator[Problem
         yield from unwritable("--optimization-log-path", Path(study.optimization_log_path))
 
 
+def gpus_can_be_reserved(study: StudyConfig, config: RunConfig) -> Iterator[Problem]:
+    on_ray, share, (kind, _, index) = (
+        study.executor == "ray",
+        study.gpus_per_job,
+        config.device.partition(":"),
+    )
+    if on_ray and (misspelt := list(device_is_known(config))):
+        yield from misspelt  # The driver's own preflight may be on the CPU.
+    elif on_ray and int(index or 0):
+        what = f"{config.device} cannot be chosen: Ray picks each job's GPU, and shows it no other."
+        fix = f"Use --device {kind}. To leave GPUs out, set CUDA_VISIBLE_DEVICES where Ray is started."
+        yield Problem("--device", what, fix)
+    if share is None:
+        return
+    if not 0.001 <= share <= 1:
+        fix = "A job uses one GPU at most. With 0.25, four jobs share each."
+        yield Problem("--gpus-per-job", f"{share:g} is outside 0.001 to 1.", fix)
+    elif not on_ray:
+        yield Problem("--gpus-per-job", "is what a job asks Ray for.", "Add --executor ray, or remove it.")
+    elif kind in ("cpu", "mps"):
+        yield Problem("--gpus-per-job", f"has no effect with --device {config.device}.", "Remove one.")
+
+
 def storage_is_usable(study: StudyConfig, config: RunConfig) -> Iterator[Problem]:
     storage = study.storage
     if not storage or (storage.endswith(".log") and "://" not in storage):
@@ -81,5 +104,12 @@ def search_takes_effect(study: StudyConfig, config: RunConfig) -> Iterator[Probl
 
 
 def study_problems(study: StudyConfig, config: RunConfig) -> list[Problem]:
-    rules = values_are_known, seeds_are_distinct, flags_take_effect, storage_is_usable, search_takes_effect
+    rules = (
+        values_are_known,
+        seeds_are_distinct,
+        flags_take_effect,
+        gpus_can_be_reserved,
+        storage_is_usable,
+        search_takes_effect,
+    )
     return [problem for rule in rules for problem in rule(study, config)]

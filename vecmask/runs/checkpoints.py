@@ -79,6 +79,10 @@ def take_checkpoint(
     }
     buffer = model.replay_buffer if with_buffer and isinstance(model, OffPolicyAlgorithm) else None
     models.save_model(model, path, state=state, replay_buffer=buffer)
+    drop_old_checkpoints(folder)
+
+
+def drop_old_checkpoints(folder: RunFolder) -> None:
     rolling = [old for _, old in folder.checkpoints() if old.parent != folder.path]
     for old in rolling[KEEP_ROLLING:]:
         # On Windows a reader blocks this. The next checkpoint tries again.

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
-from vecmask.errors import Problem, saving
+from vecmask.errors import ConfigError, Problem, saving
 
 
 def folder_name(env: str) -> str:
@@ -96,9 +96,16 @@ class RunFolder:
         found = [(int(steps), path) for path in paths if (steps := path.name.split("_")[2]).isdecimal()]
         return sorted(found, key=lambda pair: -pair[0])
 
-    def lock(self) -> FileLock:
-        """The lock that a live run holds. The system releases it however the process ends."""
-        return FileLock(self.path / ".lock", timeout=0)
+    def hold(self) -> FileLock:
+        """Take the lock that a live run holds. The system releases it however the process ends."""
+        lock = FileLock(self.path / ".lock")
+        with saving(self.path):
+            try:
+                # Another run's preflight may hold it for a moment, to see whether this one is alive.
+                lock.acquire(timeout=1)
+            except Timeout:
+                raise ConfigError(self.still_alive()) from None
+        return lock
 
     def is_alive(self) -> bool:
         return is_locked(self.path / ".lock")

@@ -1,6 +1,7 @@
 """What a run tells of itself as it goes."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from vecmask.evaluation.results import Evaluation, Measures
 from vecmask.runs.diagnostics.diagnosis import Diagnosis
@@ -39,6 +40,9 @@ class ProgressListener:
 
     def evaluated(self, steps: int, evaluation: Evaluation, is_best: bool) -> None:
         pass
+
+    def saved(self, folder: Path) -> None:
+        """The run could be resumed from its folder as it is now."""
 
     def diagnosed(self, diagnosis: Diagnosis) -> None:
         self.note(f"{diagnosis.check} at {diagnosis.steps:,} steps: {diagnosis.what} {diagnosis.fix}")

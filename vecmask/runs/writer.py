@@ -2,21 +2,20 @@
 
 import pickle
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import Timeout
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from vecmask.config.plan import Plan
-from vecmask.errors import ConfigError, saving
 from vecmask.evaluation.comparison import score_of
 from vecmask.evaluation.results import Evaluation
 from vecmask.runs import checkpoints, models, record
 from vecmask.runs.files import FileInUseError, replacing
 from vecmask.runs.folder import RunFolder, folder_name
+from vecmask.runs.listener import ProgressListener
 from vecmask.runs.roll_back import roll_back
 from vecmask.runs.timers import summary_of
 
@@ -24,24 +23,18 @@ from vecmask.runs.timers import summary_of
 class RunWriter:
     """Claims a new folder, or takes up that of the Plan's run, and holds it until `release`."""
 
-    def __init__(self, plan: Plan, note: Callable[[str], None]) -> None:
-        config, self._plan, self._note = plan.config, plan, note
+    def __init__(self, plan: Plan, listener: ProgressListener) -> None:
+        config, self._plan, self._listener = plan.config, plan, listener
         if plan.resume_from is None:
             self.folder = RunFolder.create(config.log_folder, config.algo, config.env, config.uuid)
         else:
             self.folder = RunFolder(Path(plan.resume_from), folder_name(config.env))
-        self._lock = self.folder.lock()
-        try:
-            with saving(self.folder.path):
-                # Another run's preflight may hold it for a moment, to see whether this one is alive.
-                self._lock.acquire(timeout=1)
-        except Timeout:
-            raise ConfigError(self.folder.still_alive()) from None
+        self._lock = self.folder.hold()
         self.checkpoint, self.history = None, checkpoints.History()
         try:
             before = record.read_record(self.folder) if plan.resume_from else None
             if before is not None:
-                self.checkpoint, self.history = roll_back(self.folder, before, config.n_slots, note)
+                self.checkpoint, self.history = roll_back(self.folder, before, config.n_slots, listener.note)
         except BaseException:
             self.release()
             raise
@@ -64,6 +57,7 @@ class RunWriter:
             if spaces:
                 with replacing(self.folder.params / name) as file:
                     pickle.dump(spaces, file)
+        self._listener.saved(self.folder.path)
 
     @property
     def seconds(self) -> float:
@@ -84,6 +78,7 @@ class RunWriter:
         checkpoints.take_checkpoint(model, self.folder, self.history, path, self._with_buffer)
         with self._unless_in_use():
             self.update(num_timesteps=model.num_timesteps)
+        self._listener.saved(self.folder.path)
 
     @contextmanager
     def _unless_in_use(self) -> Iterator[None]:
@@ -91,7 +86,7 @@ class RunWriter:
         try:
             yield
         except FileInUseError as error:
-            self._note(f"{error} The run goes on, and writes it later.")
+            self._listener.note(f"{error} The run goes on, and writes it later.")
 
     def write_evaluations(self) -> None:
         if self._has_unwritten_evaluations:

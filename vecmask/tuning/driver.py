@@ -8,7 +8,8 @@ from typing import Protocol
 from vecmask.config.run_config import RunConfig
 from vecmask.runs.listener import Progress
 from vecmask.runs.signals import StopSignals
-from vecmask.tuning.jobs import Evaluated, Event, Job, Result
+from vecmask.tuning.jobs import Evaluated, Event, Job, Result, Saved
+from vecmask.tuning.mirror import Files
 
 STOP_SECONDS = 30.0
 """How long jobs have to save after a signal. A second signal ends them at once."""
@@ -69,6 +70,10 @@ class JobSource:
     def finished(self, row: Row, result: Result) -> None:
         raise NotImplementedError
 
+    def saved(self, row: Row, files: Files) -> None:
+        """For a job whose files are "sent"."""
+        raise NotImplementedError
+
     def should_continue(self, row: Row, evaluated: Evaluated) -> bool:
         return True
 
@@ -126,6 +131,8 @@ class Driver:
                 elif isinstance(event, Evaluated):
                     running[name].score, running[name].means = event.score, event.means
                     executor.answer(name, source.should_continue(running[name], event))
+                elif isinstance(event, Saved):
+                    source.saved(running[name], event.files)
                 elif isinstance(event, Progress):
                     running[name].done = min(event.steps / event.total, 1)
                     table.changed(running[name])
@@ -159,6 +166,9 @@ class JobList(JobSource):
         return Row(name), self.jobs[name]
 
     def finished(self, row: Row, result: Result) -> None:
-        if result.status == "vanished" and row.name not in self.results:
+        if result.status == "vanished" and self.may_retry(row.name):
             self._queue.append(row.name)
         self.results[row.name] = result
+
+    def may_retry(self, name: str) -> bool:
+        return name not in self.results

@@ -10,7 +10,7 @@ from contextlib import chdir
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from vecmask.config.objective import REWARD, Objective
+from vecmask.config.objective import REWARD
 from vecmask.config.run_config import FROM_TRAINED_AGENT, RunConfig
 from vecmask.errors import ConfigError, VecmaskError, one_line, without_passwords
 from vecmask.evaluation.comparison import score_of
@@ -20,10 +20,13 @@ from vecmask.experiment import Scoring, play_baselines, train
 from vecmask.preflight.facts import EnvFacts
 from vecmask.preflight.stages import preflight
 from vecmask.runs.evaluation import FINAL_MODEL
-from vecmask.runs.files import write_bytes
 from vecmask.runs.finishing import Outcome
 from vecmask.runs.listener import Progress, ProgressListener
 from vecmask.runs.signals import Stopped, StopSignals
+from vecmask.tuning.mirror import Files, Scratch
+
+NEEDS_GPU = "needs a GPU"
+"""The status of a job that has not begun to train, and is to be started again with one."""
 
 _PROGRESS_SECONDS = 1.0
 
@@ -33,7 +36,8 @@ class Job:
     """One run for an executor to carry out.
 
     :param facts: those of the driver's probe, if they hold for this config
-    :param files: "none" to write nothing, "here" for an ordinary run, "sent" to hand its folder back
+    :param files: "none" to write nothing, "here" for an ordinary run, "sent" to have its folder mirrored
+    :param gpu: "reserved" if the executor holds one for it, and "on request" if it would
     """
 
     config: RunConfig
@@ -44,6 +48,9 @@ class Job:
     """The settings that a trial is to try."""
     baselines_on: tuple[int, ...] = ()
     """With these sets of instances, it plays the baselines on them and trains nothing."""
+    resumes: tuple[str, Files] | None = None
+    """The name and the files of the run that it goes on with, where that is not on its own disk."""
+    gpu: str = "none"
 
 
 @dataclass(frozen=True)
@@ -60,7 +67,6 @@ class Result:
     cause: str = ""
     details: str = ""
     folder: str | None = None
-    files: dict[str, bytes] = field(default_factory=dict)
     means: dict[str, float] = field(default_factory=dict)
     stop_reason: str | None = None
     baselines: dict[int, dict[str, Measures]] = field(default_factory=dict)
@@ -72,11 +78,6 @@ class Result:
             return replace(self, status="failed", score=None, cause=f"its score is {self.score}{why}")
         return self
 
-    def unpack(self, folder: Path) -> None:
-        # run.json last: it says that the rest is there.
-        for name in sorted(self.files, key=lambda name: name == "run.json"):
-            write_bytes(folder / name, self.files[name])
-
 
 @dataclass(frozen=True)
 class Evaluated:
@@ -87,7 +88,14 @@ class Evaluated:
     means: dict[str, float] = field(default_factory=dict)
 
 
-Event = Progress | Evaluated | Result | str
+@dataclass(frozen=True)
+class Saved:
+    """What has changed in a job's folder. It is sent at the run's start, each checkpoint and its end."""
+
+    files: Files
+
+
+Event = Progress | Evaluated | Saved | Result | str
 """A string is a note for the user."""
 
 Send = Callable[[Event], bool]
@@ -95,12 +103,14 @@ Send = Callable[[Event], bool]
 
 
 class _Reporter(ProgressListener):
-    def __init__(self, send: Send, objective: Objective) -> None:
-        self._objective = objective
-        self._send, self._count, self._next_report = send, 0, 0.0
+    def __init__(self, job: Job, send: Send, scratch: Scratch) -> None:
+        self._job, self._send, self._scratch = job, send, scratch
+        self._objective, self._count, self._next_report = job.config.objective, 0, 0.0
         self.was_pruned = False
 
     def note(self, text: str) -> None:
+        if self._job.resumes:  # The user knows the run by its folder on the driver.
+            text = text.replace(str(self._scratch.logs), str(Path(self._job.config.log_folder)))
         self._send(text)
 
     def progressed(self, progress: Progress) -> None:
@@ -108,6 +118,10 @@ class _Reporter(ProgressListener):
             self._next_report = time.monotonic() + _PROGRESS_SECONDS
             if not self._send(progress):
                 raise Stopped
+
+    def saved(self, folder: Path) -> None:
+        if self._job.files == "sent":
+            self._send(Saved(self._scratch.changes(folder)))
 
     def evaluated(self, steps: int, evaluation: Evaluation, is_best: bool) -> None:
         if not steps:
@@ -123,8 +137,9 @@ def run_job(job: Job, send: Send, stop: StopSignals | None = None) -> Result:
     """Run preflight and train. An error is returned in the Result, never raised."""
     try:
         # A job's code may change the working folder, and the next job is not to start there.
-        with tempfile.TemporaryDirectory() as scratch, chdir(Path.cwd()):
-            return _run(job, _Reporter(send, job.config.objective), stop, Path(scratch))
+        with tempfile.TemporaryDirectory() as folder, chdir(Path.cwd()):
+            scratch = Scratch(Path(folder))
+            return _run(job, _Reporter(job, send, scratch), stop, scratch)
     except Stopped:
         return Result("interrupted")
     except (Exception, SystemExit) as error:
@@ -133,11 +148,14 @@ def run_job(job: Job, send: Send, stop: StopSignals | None = None) -> Result:
         gc.collect()  # A model is a cycle, and this process is about to make the next one.
 
 
-def _run(job: Job, reporter: _Reporter, stop: StopSignals | None, scratch: Path) -> Result:
+def _run(job: Job, reporter: _Reporter, stop: StopSignals | None, scratch: Scratch) -> Result:
     config = job.config
     if job.files != "here":
-        tensorboard = str(scratch / "tensorboard") if config.tensorboard_log else ""
-        config = replace(config, log_folder=str(scratch), tensorboard_log=tensorboard, resume=False)
+        logs, tensorboard = str(scratch.logs), str(scratch.tensorboard) if config.tensorboard_log else ""
+        config = replace(config, log_folder=logs, tensorboard_log=tensorboard, resume=bool(job.resumes))
+    if job.resumes:
+        name, files = job.resumes
+        scratch.restore(scratch.logs / config.algo / name, files)
     report = preflight(config, facts=job.facts)
     if report.plan is None:
         return Result(
@@ -147,6 +165,12 @@ def _run(job: Job, reporter: _Reporter, stop: StopSignals | None, scratch: Path)
         return Result("refused", cause=f"-i keeps the saved {kept[0]}. Set it to keep in search.")
     if job.baselines_on:
         return Result("finished", baselines=play_baselines(report.plan, job.baselines_on, reporter, stop))
+    if job.gpu == "on request" and report.plan.suits_a_gpu:
+        return Result(NEEDS_GPU)
+    if job.gpu == "reserved" and report.plan.device == "cpu":
+        reporter.note(
+            "It runs on the CPU, since torch cannot use its node's GPU. Install torch with CUDA there."
+        )
     outcome = train(report.plan, reporter, job.files != "none", job.scoring, stop)
     status = "pruned" if reporter.was_pruned and outcome.status == "interrupted" else outcome.status
     result = Result(status, None, outcome.cause, _details(outcome))
@@ -158,7 +182,8 @@ def _run(job: Job, reporter: _Reporter, stop: StopSignals | None, scratch: Path)
         return result
     if job.files == "here":
         return replace(result, folder=str(outcome.folder.path))
-    return replace(result, files=_read(outcome.folder.path) | _read(scratch / "tensorboard", "tensorboard/"))
+    reporter.saved(outcome.folder.path)
+    return result
 
 
 def _means(measures: Measures) -> dict[str, float]:
@@ -178,8 +203,3 @@ def _details(outcome: Outcome) -> str:
     if outcome.error is None or isinstance(outcome.error, VecmaskError):
         return str(outcome.error or "").partition("\n")[2].strip()
     return "".join(traceback.format_exception(outcome.error))
-
-
-def _read(folder: Path, prefix: str = "") -> dict[str, bytes]:
-    files = (path for path in folder.rglob("[!.]*") if path.is_file())
-    return {prefix + path.relative_to(folder).as_posix(): path.read_bytes() for path in files}

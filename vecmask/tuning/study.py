@@ -18,14 +18,16 @@ from optuna.trial import FrozenTrial, TrialState
 from vecmask.config.references import Values
 from vecmask.config.run_config import RunConfig
 from vecmask.config.study_config import StudyConfig
-from vecmask.errors import ConfigError, Problem, SaveError, one_line, without_passwords
+from vecmask.errors import ConfigError, Problem, one_line, without_passwords
 from vecmask.experiment import Scoring
 from vecmask.preflight.facts import EnvFacts
 from vecmask.preflight.rules import PROBED_KEYS
+from vecmask.runs.folder import RunFolder, folder_name
 from vecmask.tuning import backlog, conditions, heartbeat, space
 from vecmask.tuning.backlog import Backlog
 from vecmask.tuning.driver import Driver, JobSource, Row
 from vecmask.tuning.jobs import Evaluated, Job, Result
+from vecmask.tuning.mirror import Files, Mirror
 from vecmask.tuning.storage import LockBusy, Storage
 
 COUNTED = (TrialState.COMPLETE, TrialState.PRUNED, TrialState.RUNNING)
@@ -69,6 +71,7 @@ class Study(JobSource):
         self.failures: list[Result] = []
         """The failures since the last trial that trained."""
         self._running: dict[str, optuna.Trial] = {}
+        self._mirrors: dict[str, Mirror] = {}
         self._owner, self._heartbeats = heartbeat.owner(), heartbeat.HeartbeatMonitor()
         self._started = 0
         self.on_trials: Callable[[list[FrozenTrial]], None] = lambda trials: None
@@ -145,6 +148,8 @@ class Study(JobSource):
         # The final model's score stands in for the last evaluation, unless the user wants its files.
         scoring = Scoring(self.n_evaluations - (not keeps_files))
         job = replace(job, files="sent" if keeps_files else "none", scoring=scoring)
+        path = Path(self.flags.optimization_log_path or "", f"trial_{trial.number}")
+        self._mirrors[name] = Mirror(partial(RunFolder, path, folder_name(self.config.env)))
         return Row(name, attributes["settings"]), job
 
     def _next_trial(self) -> optuna.Trial | None:
@@ -231,13 +236,15 @@ class Study(JobSource):
         is_pruned = self.backlog.attempt(trial.should_prune)
         return not (given_up or is_pruned)
 
+    def saved(self, row: Row, files: Files) -> None:
+        self._mirrors[row.name].update(files)
+
     def finished(self, row: Row, result: Result) -> None:
         trial, self._next_poll = self._running.pop(row.name), 0.0
         if (scored := result.as_scored()) is not result:
             result, row.status, row.remark = scored, scored.status, scored.cause
-        try:
-            result.unpack(Path(self.flags.optimization_log_path or "", f"trial_{trial.number}"))
-        except SaveError as error:
+        (mirror := self._mirrors.pop(row.name)).close()
+        if error := mirror.error:
             reason = one_line(error.__cause__ or error)
             result = replace(result, cause=result.cause or f"its files were not kept: {reason}")
             self._table.note(f"The files of {row.name} were not kept: {reason}. Its result stands.")
@@ -247,7 +254,7 @@ class Study(JobSource):
         if result.status in ("finished", "pruned"):
             self.failures, self._has_succeeded = [], True
         elif result.status != "interrupted":
-            self.failures.append(replace(result, files={}))
+            self.failures.append(result)
 
     def _end(self, trial: optuna.Trial | FrozenTrial, result: Result) -> None:
         """Record the result. A refused trial counts as pruned, which steers the sampler away from it."""

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from vecmask.config.grid import env_of
@@ -22,8 +23,9 @@ from vecmask.preflight.stages import with_eval_episodes
 from vecmask.runs.damage import read_evaluations
 from vecmask.runs.folder import RunFolder
 from vecmask.runs.record import read_record
-from vecmask.tuning.driver import JobList, Row
+from vecmask.tuning.driver import Driver, JobList, Row
 from vecmask.tuning.jobs import Job, Result
+from vecmask.tuning.mirror import Files, Mirror, files_to_resume
 
 Played = Mapping[str, Mapping[int, dict[str, Measures]]]
 """The baselines' measures on each set of instances, for each env that a grid has."""
@@ -61,26 +63,35 @@ class Combination:
 
 
 class Sweep(JobList):
-    """With `--resume`, finished runs are kept and stopped ones are resumed. A changed config is refused."""
+    """With `--resume`, finished runs are kept and stopped ones are resumed. A changed config is refused.
 
-    def __init__(self, combinations: Sequence[Combination], seeds: Sequence[int], shares_disk: bool) -> None:
-        self.combinations, self.seeds = combinations, seeds
+    A run whose worker vanishes goes on from its last checkpoint, until it is lost twice with no new one.
+    """
+
+    def __init__(self, combinations: Sequence[Combination], seeds: Sequence[int], driver: Driver) -> None:
+        self.combinations, self.seeds, self._note = combinations, seeds, driver.table.note
         # Seed by seed, so that a grid that is cut short has been tried evenly.
         self.names = {
             ", ".join(filter(None, [one.label, f"seed {seed}"])): (one, seed)
             for seed in seeds
             for one in combinations
         }
-        self.notes: list[str] = []
+        self._resumed: dict[str, RunFolder] = {}
+        self._lost_at: dict[str, int] = {}
+        """The step of each run's newest checkpoint when it was last lost."""
+        self._mirrors: dict[str, Mirror] = {}
         jobs, done = {}, {}
         for name, (one, seed) in self.names.items():
             plan = one.earlier_run(seed, one.config.resume)
             if plan.is_finished and plan.resume_from:
                 done[name] = _result_of(RunFolder.at(Path(plan.resume_from)), one.config.objective)
                 continue
-            self.notes += [f"{name}: {note}" for note in plan.notes]
-            config = _going_on(replace(one.config, seed=seed), plan.resume_from if shares_disk else None)
-            jobs[name] = Job(config, one.facts, "here" if shares_disk else "sent")
+            for note in plan.notes:
+                self._note(f"{name}: {note}")
+            if plan.resume_from:
+                self._resumed[name] = RunFolder.at(Path(plan.resume_from))
+            config = replace(one.config, seed=seed, resume=False)
+            jobs[name] = Job(config, one.facts, "here" if driver.executor.shares_disk else "sent")
         super().__init__(jobs)
         self.results |= done
 
@@ -89,23 +100,63 @@ class Sweep(JobList):
         for name, job in self.jobs.items():
             self.jobs[name] = replace(job, scoring=Scoring(baselines=played.get(self.names[name][0].env, {})))
 
-    def finished(self, row: Row, result: Result) -> None:
-        (combination, seed), job = self.names[row.name], self.jobs[row.name]
-        if result.files:
-            config = job.config
+    def next_job(self) -> tuple[Row, Job] | None:
+        while work := super().next_job():
+            row, job = work
             try:
-                folder = RunFolder.create(config.log_folder, config.algo, config.env, config.uuid).path
-                result.unpack(folder)
-                result = replace(result, folder=str(folder), files={})
-                row.remark = row.remark or str(folder)
+                return row, self._with_its_folder(row.name, job)
             except (VecmaskError, OSError) as error:
-                result = Result("failed", cause=one_line(error))
-                row.status, row.remark = result.status, result.cause
-        if result.status == "vanished" and job.files == "here":
-            with suppress(ConfigError):  # That is about another run, so this one had not begun.
-                if not (plan := combination.earlier_run(seed, resume=True)).is_finished:
-                    self.jobs[row.name] = replace(job, config=_going_on(job.config, plan.resume_from))
+                self.finished(row, Result("failed", cause=one_line(error)))
+        return None
+
+    def _with_its_folder(self, name: str, job: Job) -> Job:
+        config, folder = job.config.with_absolute_paths(), self._resumed.get(name)
+        if folder is not None:
+            job = replace(job, config=replace(job.config, resume=True, exp_id=folder.number))
+        if job.files == "here":
+            return job
+        create = partial(RunFolder.create, config.log_folder, config.algo, config.env, config.uuid)
+        mirror = self._mirrors[name] = Mirror(lambda: folder or create())
+        return replace(job, resumes=(folder.path.name, files_to_resume(mirror.open()))) if folder else job
+
+    def saved(self, row: Row, files: Files) -> None:
+        mirror = self._mirrors[row.name]
+        was_writable = mirror.error is None
+        mirror.update(files)
+        if mirror.error and was_writable:
+            self._note(f"{row.name}: {mirror.error} The driver tries again at the next checkpoint.")
+
+    def finished(self, row: Row, result: Result) -> None:
+        if mirror := self._mirrors.pop(row.name, None):
+            mirror.close()
+            result = replace(result, folder=str(mirror.folder.path) if mirror.folder else None)
+            if mirror.error:
+                result = Result("failed", cause=one_line(mirror.error))
+        if result.status == "vanished" and (result.folder or mirror is None):
+            result = self._after_loss(row.name, result)
+        row.status, row.remark = result.status, result.cause or result.folder or ""
         super().finished(row, result)
+
+    def _after_loss(self, name: str, result: Result) -> Result:
+        """Find the run that the job is to go on with. One that had saved all its work has finished."""
+        combination, seed = self.names[name]
+        with suppress(ConfigError):  # That is about another run, so this one had not begun.
+            plan = combination.earlier_run(seed, resume=True)
+            folder = RunFolder.at(Path(plan.resume_from)) if plan.resume_from else None
+            if folder and not plan.is_finished:
+                self._resumed[name] = folder
+            elif folder and plan.resume_from == result.folder:
+                return _result_of(folder, combination.config.objective)
+        return result
+
+    def may_retry(self, name: str) -> bool:
+        checkpoints = self._resumed[name].checkpoints() if name in self._resumed else []
+        before, self._lost_at[name] = self._lost_at.get(name, -1), checkpoints[0][0] if checkpoints else 0
+        return self._lost_at[name] > before
+
+    def close(self) -> None:
+        for mirror in self._mirrors.values():
+            mirror.close()
 
     def results_of(self, combination: Combination) -> dict[str, Result]:
         """Of those that have ended, by name."""
@@ -121,11 +172,6 @@ class Sweep(JobList):
             return len(known) == len(self.seeds), sum(known) / len(known) if known else -math.inf
 
         return sorted(self.combinations, key=merit, reverse=True)
-
-
-def _going_on(config: RunConfig, folder: str | None) -> RunConfig:
-    """For a job that resumes this very run, or with none starts anew."""
-    return replace(config, resume=bool(folder), exp_id=RunFolder.at(Path(folder)).number if folder else None)
 
 
 def _result_of(folder: RunFolder, objective: Objective) -> Result:

@@ -1,0 +1,130 @@
+"""Keep a copy of a job's run folder on the driver, so that the run outlives the job's own disk."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from vecmask.errors import VecmaskError, saving
+from vecmask.runs.checkpoints import drop_old_checkpoints
+from vecmask.runs.files import write_bytes
+from vecmask.runs.folder import RunFolder
+from vecmask.runs.record import Record, read_record, write_record
+from vecmask.runs.start_point import find_start_point
+
+Files = dict[str, bytes | None]
+"""By their paths in a run's folder. None stands for a file that was removed."""
+
+TENSORBOARD = "tensorboard"
+_RECORD = "run.json"
+_NEVER_READ = ("videos", "wandb", TENSORBOARD)
+
+
+def files_to_resume(folder: RunFolder) -> Files:
+    """What a job needs to go on with the run. Older checkpoints and videos stay where they are."""
+    record = read_record(folder) or {}
+    start = find_start_point(folder, record)
+    older = {path for _, path in folder.checkpoints()} - {start.path, *start.damaged}
+    files: Files = {
+        name: path.read_bytes()
+        for name, path in _files_in(folder.path)
+        if path not in older and name.partition("/")[0] not in _NEVER_READ
+    }
+    record.pop(TENSORBOARD, None)  # A path of the driver's.
+    return files | {_RECORD: json.dumps(record).encode()}
+
+
+class Scratch:
+    """The job's end: a log folder of its own, and what the driver has of the run in it."""
+
+    def __init__(self, path: Path) -> None:
+        self.logs, self.tensorboard = path / "logs", path / TENSORBOARD
+        self._sent: dict[str, tuple[int, ...]] = {}
+
+    def restore(self, folder: Path, files: Files) -> None:
+        for name, data in files.items():
+            write_bytes(folder / name, data or b"")
+        self._sent = {name: _stamp(folder / name) for name in files}
+
+    def changes(self, folder: Path) -> Files:
+        """Since the last call."""
+        paths = dict([*_files_in(folder), *_files_in(self.tensorboard, f"{TENSORBOARD}/")])
+        files: Files = dict.fromkeys(self._sent.keys() - paths.keys())
+        for name in files:
+            del self._sent[name]
+        for name, path in paths.items():
+            with suppress(FileNotFoundError):  # Weights & Biases has a process of its own.
+                if (stamp := _stamp(path)) != self._sent.get(name):
+                    files[name], self._sent[name] = path.read_bytes(), stamp
+        return files
+
+
+class Mirror:
+    """The driver's end. What cannot be written is tried again with the next changes.
+
+    :param claim: gives the folder. It is not called for a job that never begins.
+    """
+
+    def __init__(self, claim: Callable[[], RunFolder]) -> None:
+        self.folder: RunFolder | None = None
+        self.error: VecmaskError | None = None
+        self._claim, self._unwritten = claim, Files()
+        self._lock: FileLock | None = None
+
+    def open(self) -> RunFolder:
+        """Hold the run's lock for the job, so that the run shows as alive and nobody else resumes it."""
+        self.folder = self.folder or self._claim()
+        self._lock = self._lock or self.folder.hold()
+        return self.folder
+
+    def close(self) -> None:
+        if self._lock is not None:
+            self._lock.release()
+
+    def update(self, files: Files) -> None:
+        self._unwritten |= files
+        try:
+            _write(self.open(), self._unwritten)
+        except VecmaskError as error:
+            self.error = error
+        else:
+            self._unwritten, self.error = {}, None
+
+
+def _write(folder: RunFolder, files: Files) -> None:
+    """In the order of the run's own writes, so that it can be resumed wherever this is cut short."""
+    record = _moved(json.loads(data), folder.path.absolute()) if (data := files.get(_RECORD)) else None
+    if record and not record["num_timesteps"]:
+        write_record(folder, record)
+    for name in sorted(files, key=lambda name: (name == folder.evaluations.name, name.endswith(".zip"))):
+        if (data := files[name]) is not None and name != _RECORD:
+            write_bytes(folder.path / name, data)
+    if record and record["num_timesteps"]:
+        write_record(folder, record)
+    for path in (folder.path / name for name, data in files.items() if data is None):
+        with saving(path), suppress(PermissionError):  # On Windows a reader blocks this.
+            path.unlink(missing_ok=True)
+    drop_old_checkpoints(folder)
+
+
+def _moved(record: Record, path: Path) -> Record:
+    """With the driver's paths in place of the job's, so that the run can be resumed here too."""
+    if events := record.get(TENSORBOARD):
+        record[TENSORBOARD] = str(path.joinpath(TENSORBOARD, *Path(events).parts[-2:]))
+    if record["plan"]["resume_from"]:
+        record["plan"]["resume_from"] = str(path)
+    return record
+
+
+def _files_in(folder: Path, prefix: str = "") -> Iterator[tuple[str, Path]]:
+    """Not the lock, nor a file that is half written."""
+    for path in folder.rglob("[!.]*"):
+        if path.is_file():
+            yield prefix + path.relative_to(folder).as_posix(), path
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns

@@ -4,8 +4,9 @@ debootstrap --variant=minbase --include=python3,python3-venv,ca-certificates boo
 python -m benchmarks.docker_replay BASE [--build-arg NAME=VALUE]... [--bind HOST_PATH]...
 
 The job runs as the image's user and as process 1, on a read-only root, with a 64 MB /dev/shm, no home and
-no terminal. It is stopped with SIGTERM, resumed to its end, and played. Proxy and PIP_ variables reach the
-build, and `--bind` lends it files, such as a folder of wheels.
+no terminal. It is stopped with SIGTERM, resumed to its end, started once more, and played. Each start has a new
+/dev/shm, so only the volume lasts. Proxy and PIP_ variables reach the build, and `--bind` lends it files, such
+as a folder of wheels.
 """
 
 import argparse
@@ -96,20 +97,29 @@ def try_out(image):
     volume = image.root / image.settings["VOLUME"].lstrip("/")
     mounts = [["mount", "--bind", volume, volume], ["mount", "-o", "remount,bind,ro", image.root]]
 
-    def start(words):
-        return image.start(
-            [*json.loads(image.settings["ENTRYPOINT"]), *words.split()], mounts, stdout=subprocess.PIPE
-        )
+    def run(what, words, stop_at=None):
+        began, said = time.perf_counter(), ""
+        command = [*json.loads(image.settings["ENTRYPOINT"]), *words.split()]
+        job = image.start(command, mounts, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        for line in job.stdout:
+            said += line
+            if stop_at and stop_at in line:
+                job.children()[0].terminate()
+                stop_at = None
+        print(said)
+        seconds = f"{time.perf_counter() - began:.1f}"
+        return {"start": what, "exit code": job.wait(), "compiles": said.count("Compiling"), "seconds": seconds}
 
-    job = start(f"train {JOB} -params n_envs:4 --resume")
-    assert any("steps/s" in line for line in job.stdout)
-    sent = time.perf_counter()
-    job.children()[0].terminate()
-    print(job.communicate()[0])
-    row = {"exit code": job.returncode, "seconds to stop": f"{time.perf_counter() - sent:.1f}"}
-    print(start(f"train {JOB} -params n_envs:4 --resume").communicate()[0])
-    played = start(f"enjoy {JOB} -f logs --no-render --n-episodes 200 --json").communicate()[0]
-    print_table([row | json.loads(played)])
+    train = f"train {JOB} -params n_envs:4 --resume --name"
+    print_table(
+        [
+            run("first, until SIGTERM", f"{train} job", stop_at="evaluation at"),
+            run("resumed", f"{train} job"),
+            run("once it has finished", f"{train} job"),
+            run("another run", f"{train} other -n 4096"),
+            run("enjoy", f"enjoy {JOB} --exp-id 1 --no-render --n-episodes 200"),
+        ]
+    )
 
 
 if __name__ == "__main__":

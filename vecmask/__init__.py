@@ -16,9 +16,9 @@ if TYPE_CHECKING:
     from vecmask.api.reporting import report
     from vecmask.api.runs import Run, list_runs
     from vecmask.api.training import train, tune
-    from vecmask.evaluation.playing import evaluate
     from vecmask.policies.sets import SetPolicy
     from vecmask.runs.loading import load
+    from vecmask.runs.scoring import evaluate
     from vecmask.vec.backends import EnvPoolVecEnv, MaskedDummyVecEnv, MaskedSubprocVecEnv
     from vecmask.vec.masker import VecActionMasker
     from vecmask.vec.multi_agent import MultiAgentVecEnv
@@ -66,7 +66,7 @@ _HOMES = {
     "MaskableDQN": "vecmask.algos.dqn.learner",
     "MaskableRecurrentPPO": "vecmask.algos.recurrent.ppo",
     "VecActionMasker": "vecmask.vec.masker",
-    "evaluate": "vecmask.evaluation.playing",
+    "evaluate": "vecmask.runs.scoring",
     "train": "vecmask.api.training",
     "tune": "vecmask.api.training",
 }

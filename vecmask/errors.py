@@ -218,6 +218,12 @@ def shown(value: object) -> str:
     return text if len(text) <= 120 else f"{text[:117]}..."
 
 
+def counted(count: int, noun: str) -> str:
+    """`1 episode`, `2,000 episodes`. In a phrase, the noun is the word before "of", or else the last."""
+    head, of, tail = noun.partition(" of ")
+    return f"{count:,} {head}{'s' * (count != 1)}{of}{tail}"
+
+
 def printable(text: str) -> str:
     """A user's text on one line, with whatever a terminal would obey written as an escape."""
     controls = "[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"

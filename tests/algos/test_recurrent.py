@@ -2,6 +2,7 @@ import copy
 import pickle
 from functools import partial
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -11,6 +12,7 @@ from sb3_contrib import RecurrentPPO
 import vecmask
 from examples.memory import Corridor
 from tests import toys
+from tests.helpers import finish
 from vecmask import MaskableRecurrentPPO, MaskedDummyVecEnv
 from vecmask.masks.layout import MaskLayout
 
@@ -104,3 +106,31 @@ def test_it_solves_a_memory_task_that_ppo_mask_cannot():
         ).mean_reward
         < 0.4
     )
+
+
+class SeesChoices(gym.ObservationWrapper):
+    def __init__(self, in_a_dict=False):
+        super().__init__(toys.Doors(strict=False))
+        choices = spaces.MultiDiscrete([3, 4])
+        self.observation_space = spaces.Dict(choices=choices) if in_a_dict else choices
+        self.observation_space.seed(0)
+        self.seen = self.observation_space.sample()
+
+    def observation(self, obs):
+        return self.seen
+
+
+def test_an_lstm_takes_a_multi_discrete_observation():
+    model = MaskableRecurrentPPO("MlpLstmPolicy", SeesChoices(), **SMALL).learn(24)
+    assert model.policy.lstm_actor.input_size == 3 + 4
+    assert MaskableRecurrentPPO("MlpLstmPolicy", toys.Doors()).policy_kwargs == {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("algo", "in_a_dict"), [("ppo_lstm", False), ("ppo_lstm", True), ("ppo_lstm_mask", True)]
+)
+def test_a_run_with_such_an_observation_trains_and_loads(algo, in_a_dict, tmp_path):
+    job = f"--algo {algo} --env {__name__}:SeesChoices --env-kwargs in_a_dict:{in_a_dict} --eval-freq -1"
+    folder = finish(job, "-n 8 -params n_envs:1 n_steps:8 batch_size:8 n_epochs:1 -f", tmp_path)
+    assert vecmask.load(folder.path).model.policy.lstm_actor.input_size == 3 + 4

@@ -22,6 +22,7 @@ def test_the_main_job_learns_taxi_and_prints_the_command_that_plays_it(tmp_path)
     for said in ("4 on subproc", "info:action_mask", "fused", "steps/s", "left", "Finished"):
         assert said in trained.stdout
     _, *command = shlex.split(trained.stdout.splitlines()[-1])
+    assert command[1] == str(logs / "ppo_mask/Taxi-v4_1")
     result = json.loads(run(command, "--n-episodes 200 --json", fresh=True).stdout)
     assert (result["episodes"], result["illegal_actions"]) == (200, 0)
     assert result["mean_reward"] >= 7.0

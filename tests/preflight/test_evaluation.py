@@ -30,6 +30,7 @@ def ends(info=None, **kwargs):
     [
         ({"metrics": ["flwo"]}, "", "It has flow, instance. Did you mean flow?"),
         ({"metrics": "flow, instance"}, "", "Write them as a list: [flow, instance]"),
+        ({"baselines": ["random", "random"]}, "", "baselines has random more than once"),
         ({"objective": "min makespan"}, "", "objective: 'makespan' is not in the last info"),
         ({"objective": "max rewards"}, "", "Did you mean reward?"),
         (ends({"cost": "high"}) | {"metrics": "cost"}, "", "a str under 'cost', not a number"),
@@ -72,7 +73,7 @@ def test_what_would_fail_in_an_evaluation_is_refused_at_its_line(entry, settings
             "stop_at, baselines, eval_seed have no effect",
         ),
         ({"stop_patience": 3}, "-n 1e5", "needs 4 evaluations before the last step"),
-        ({"eval_options": [TIMES] * 3}, "--eval-episodes 2", "3 instances, and only the first 2"),
+        ({"eval_options": [TIMES] * 3}, "--eval-episodes 2", "3 instances, and play stops after the first 2"),
         ({"eval_env_kwargs": {"drops": 2}}, "--eval-env-kwargs n:5", "eval_env_kwargs has no effect"),
     ],
 )

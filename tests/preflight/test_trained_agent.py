@@ -1,3 +1,4 @@
+import re
 import shutil
 import sys
 
@@ -124,7 +125,7 @@ def test_such_a_run_resumes_and_its_record_stays_true(trained, tmp_path, with_fl
 
 def test_a_buffer_of_other_envs_is_refused_and_both_ways_out_work(trained, tmp_path):
     (problem,) = check(DQN, "n_envs:2 -i", trained(DQN)).problems
-    assert "was filled by 1 envs" in problem.what
+    assert "was filled by 1 env," in problem.what
     assert "n_envs:1, or copy the model" in problem.fix
     copied = shutil.copy(trained(DQN), tmp_path)
     for words in (["n_envs:1", "-i", trained(DQN)], ["n_envs:2", "-i", copied]):
@@ -158,3 +159,11 @@ def test_a_model_whose_module_cannot_be_imported_names_the_cause(tmp_path, monke
     module.write_text(source)
     assert issubclass(vecmask.load(folder.path).model.policy.activation_fn, torch.nn.ELU)
     del sys.modules["my_layers"]
+
+
+@pytest.mark.parametrize("settings", ["", "normalize:True"])
+@pytest.mark.parametrize("change", ["--env Acrobot-v1", "-params frame_stack:2"])
+def test_a_model_of_other_sizes_is_refused_with_both_spaces(trained, settings, change):
+    (problem,) = check(PPO, settings, change, "-i", trained(f"{PPO} {settings}".strip())).problems
+    assert problem.where == "-i"
+    assert re.search(r"(?s)was trained on .*\(4,\).*and this run has .*\([68],\)", problem.what)

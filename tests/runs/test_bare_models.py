@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import gymnasium as gym
@@ -201,3 +202,26 @@ def test_enjoy_takes_a_path_and_finds_logs_by_itself(folder, capsys, tmp_path, m
 def test_enjoy_refuses_a_flag_that_its_path_contradicts(folder, capsys, tmp_path, name, flags, said):
     with pytest.raises(ConfigError, match=said):
         played(capsys, folder.path / name if name else shutil.copy(folder.final_model, tmp_path), flags)
+
+
+def test_evaluate_plays_a_run_in_each_of_its_forms_as_the_command_does(tmp_path):
+    settings = "n_envs:1 normalize:True frame_stack:2 -f"
+    folder = finish("--env Pendulum-v1 -n 64 --eval-freq -1 -params", SMALL, settings, tmp_path)
+    said = run("-m vecmask evaluate", folder.path, "--n-episodes 1 --json").stdout
+    (episode,) = json.loads(said)["players"][0]["episodes"]
+    for player in (vecmask.Run(folder.path), str(folder.path), folder.final_model, vecmask.load(folder.path)):
+        (env := gym.make("Pendulum-v1")).np_random = np.random.default_rng(episode["seed"])
+        assert vecmask.evaluate(player, env, 1).mean_reward == pytest.approx(episode["reward"], rel=1e-4)
+    with pytest.raises(ConfigError, match="normalises observations itself"):
+        vecmask.evaluate(folder.path, pendulum(), 1)
+
+
+@pytest.mark.parametrize("cls", [vecmask.MaskablePPO, sb3_contrib.MaskablePPO, sb3.PPO])
+def test_evaluate_plays_a_file_as_the_model_that_was_saved(cls, tmp_path):
+    (model := cls("MlpPolicy", Doors(), **TINY)).save(tmp_path / "model")
+    live, saved = (
+        vecmask.evaluate(one, Doors(strict=False), 5, seed=0) for one in (model, tmp_path / "model")
+    )
+    assert saved == live
+    with pytest.raises(ConfigError, match="Did you mean random"):
+        vecmask.evaluate("randon", Doors(), 1)

@@ -82,11 +82,12 @@ def test_tensorboard_and_wandb_get_the_same_metrics_the_config_and_the_videos(tm
 
 
 @pytest.mark.slow
-def test_wandb_is_told_that_a_run_failed(tmp_path, offline_wandb):
+def test_wandb_is_told_a_runs_name_and_that_it_failed(tmp_path, offline_wandb):
     job = "train.py --algo ppo_mask --env tests.toys:Faulty --vec-env dummy --env-kwargs fault:raise at:300"
-    assert "saved in" in run(job, "--track -params", SMALL, "-f", tmp_path).stdout
-    records = wandb_records(next(tmp_path.rglob("*.wandb")))
+    assert "saved in" in run(job, "--name frail --track -params", SMALL, "-f", tmp_path).stdout
+    records = list(wandb_records(next(tmp_path.rglob("*.wandb"))))
     assert [record.exit.exit_code for record in records if record.HasField("exit")] == [1]
+    assert {record.run.display_name for record in records if record.HasField("run")} == {"frail"}
 
 
 @pytest.mark.slow

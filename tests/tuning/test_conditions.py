@@ -6,7 +6,7 @@ from optuna.trial import TrialState, create_trial
 
 from vecmask import ConfigError
 from vecmask.config.run_config import RunConfig
-from vecmask.tuning.conditions import join
+from vecmask.tuning.conditions import departures, join
 
 ENTRY = {"n_timesteps": 64, "gamma": 0.9, "env_kwargs": {"size": 3, "level": 1, "db": "pg://u:s3cret@h"}}
 
@@ -108,3 +108,18 @@ def test_the_number_of_evaluation_envs_counts_where_it_decides_the_instances():
     study = study_with(first=config({"vec_env": "native"}))
     with pytest.raises(ConfigError, match="--n-eval-envs 1, and this command 4"):
         join(study, config({"vec_env": "native", "n_eval_envs": 4}))
+
+
+def test_a_trial_is_repeated_with_a_warning_for_each_setting_that_it_did_not_draw():
+    kwargs = ENTRY["env_kwargs"] | {"size": 4, "level": 2}
+    other = config({"env": "Taxi-v4", "eval_episodes": 9}, env_kwargs=kwargs, n_timesteps=9, eval_seed=1)
+    env, size = departures(study_with(), other, ["env_kwargs.level"])
+    assert (env.where, "and this command 'Taxi-v4'" in env.what) == ("--trial-id", True)
+    assert (size.where, "env_kwargs.size 3, and this command 4" in size.what) == ("my.yml:2", True)
+    assert list(departures(optuna.create_study(), other, [])) == []
+
+
+def test_a_wrappers_argument_goes_by_its_path_in_the_listing():
+    first, then = (config(env_wrapper=[{"pkg.Noisy": {"scale": scale}}]) for scale in (1, 2))
+    with pytest.raises(ConfigError, match=r"env_wrapper\.Noisy\.scale 1, and this command 2"):
+        join(study_with(first=first), then)

@@ -44,7 +44,9 @@ def test_a_study_goes_on_to_an_exact_total_and_its_results_can_be_trained(tmp_pa
     assert command(capsys, "train", flags, "-conf", folder / "best.yml")[0] == 0
     best = record_of(tmp_path / "logs/ppo_mask/Dial_1")["config"]
     assert best["policy_kwargs"] == {"net_arch": [8], "activation_fn": "torch.nn.ReLU"}
-    assert command(capsys, "train", flags, named[:2], "--trial-id 0 -params gamma:0.5")[0] == 0
+    assert command(capsys, "train", flags, named[:2], "--trial-id 0 -n 64 --strict --dry-run")[0] == 0
+    code, said = command(capsys, "train", flags, named[:2], "--trial-id 0 -params gamma:0.5")
+    assert (code, "has gamma unset, and this command 0.5" in said) == (0, True)
     first = record_of(tmp_path / "logs/ppo_mask/Dial_2")["config"]
     assert (first["env_kwargs"], first["gamma"]) == ({"level": levels[0]}, 0.5)
     with pytest.raises(ConfigError, match="has no trial 9"):

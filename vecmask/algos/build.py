@@ -31,6 +31,7 @@ from vecmask.config.run_config import RunConfig
 from vecmask.config.value_types import Linear
 from vecmask.envs.adapting import SpaceAdapter
 from vecmask.errors import ConfigError, Problem, one_line
+from vecmask.policies.extractors import kwargs_for_lstm
 
 N_STEP_KEYS = ("n_steps", "gamma")
 """What SB3 adds to `replay_buffer_kwargs` for n-step returns."""
@@ -73,9 +74,14 @@ def build_model(plan: Plan, venv: VecEnv, saved: Path | None = None, **overrides
 
 def _new_model(plan: Plan, kwargs: Values) -> BaseAlgorithm:
     kwargs = kwargs | _with_index_offsets(plan, kwargs.get("policy_kwargs") or {})
+    cls = model_class(plan.config)
+    if plan.config.algorithm.recurrent:
+        policy: Any = cls.policy_aliases.get(kwargs["policy"], kwargs["policy"])
+        space, given = kwargs["env"].observation_space, kwargs.get("policy_kwargs") or {}
+        kwargs["policy_kwargs"] = kwargs_for_lstm(policy, space, given)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "You have specified a mini-batch size")  # Preflight has said so.
-        return model_class(plan.config)(**kwargs)
+        return cls(**kwargs)
 
 
 def _saved_model(config: RunConfig, saved: Path, kwargs: Values) -> BaseAlgorithm:

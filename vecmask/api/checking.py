@@ -75,43 +75,52 @@ class Checked:
 def check(request: Request) -> Checked:
     config, study = request.config, request.study
     problems = [*request.problems, *study_problems(study, config)]
+    warnings: list[Problem] = []
     if not problems:
-        config = _with_stored_settings(config, study, request.dry_run)
+        config, warnings = _with_stored_settings(config, study, request.dry_run)
     configs = combinations(_as_checked_here(config, study), study.grid)
     reports, probed = {}, dict[str, "EnvFacts | None"]()
     for label, one in zip(labels([one.grid_point for one in configs]), configs, strict=True):
         env = env_of(one.grid_point)
-        report = reports[label] = preflight(one, strict=request.strict, found=problems, facts=probed.get(env))
+        report = reports[label] = preflight(
+            one, strict=request.strict, found=problems, warned=warnings, facts=probed.get(env)
+        )
         probed[env] = report.facts
     return Checked(replace(request, config=config), reports)
 
 
-def _with_stored_settings(config: RunConfig, study: StudyConfig, dry_run: bool) -> RunConfig:
-    """The config with the backend of the study or sweep that is resumed, and the settings of `--trial-id`."""
+def _with_stored_settings(
+    config: RunConfig, study: StudyConfig, dry_run: bool
+) -> tuple[RunConfig, list[Problem]]:
+    """The config with the backend of the study or sweep that is resumed, and the settings of `--trial-id`.
+
+    The warnings say where it is not as the trial's was.
+    """
     if study.is_sweep:
         config = with_backend_of_its_run(config, in_sweep=True)
     may_resume = study.optimize_hyperparameters and (study.study_name or config.resume) and not dry_run
     if study.trial_id is None and not may_resume:
-        return config
-    from vecmask.tuning import space, storage
+        return config, []
+    from vecmask.tuning import conditions, space, storage
 
     try:
         stored = storage.stored_study(study, config)
     except ConfigError:
         if study.trial_id is None:
-            return config  # It is about to be made.
+            return config, []  # It is about to be made.
         raise
     if config.vec_env == "auto":
         config = replace(config, vec_env=stored.user_attrs.get("vec_env", "auto"))
     if study.trial_id is None:
-        return config
+        return config, []
     # As in the zoo, a trial's settings go over the entry's, and `-params` over both.
     trial, report = storage.stored_trial(stored, study.trial_id), look_up(config)
     if report.problems:
-        return config
+        return config, []
     pinned, settings = space.pinned(report.config), space.settings_of(trial, report.config)
+    warnings = list(conditions.departures(stored, report.config, settings))
     settings = {path: value for path, value in settings.items() if path not in pinned}
-    return report.config.with_paths(settings, f"trial {trial.number}")
+    return report.config.with_paths(settings, f"trial {trial.number}"), warnings
 
 
 def _as_checked_here(config: RunConfig, study: StudyConfig) -> RunConfig:

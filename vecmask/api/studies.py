@@ -15,7 +15,7 @@ from vecmask.display.output import say
 from vecmask.display.studies import notes_on, show_best, show_ranking
 from vecmask.display.sweeps import show_baselines, show_sweep
 from vecmask.display.trial_table import LiveTrialTable
-from vecmask.errors import StudyError
+from vecmask.errors import StudyError, counted
 from vecmask.evaluation.instances import CONFIRMATION, FINAL
 from vecmask.runs.signals import StopSignals
 from vecmask.tuning import baselines, confirm, storage
@@ -83,7 +83,7 @@ def run_sweep(checked: Checked) -> Ending:
     if driver.stop.number or len(runs) == len(sweep.names):
         return Ending(runs, driver.stop.number)
     failure = next(result for result in results if result.status != "finished")
-    what = f"{len(sweep.names) - len(runs)} of {len(sweep.names)} runs did not finish"
+    what = f"{len(sweep.names) - len(runs)} of {counted(len(sweep.names), 'run')} did not finish"
     return Ending(
         error=StudyError(f"{what}. The first: {failure.cause or failure.status}\n{failure.details}")
     )
@@ -102,7 +102,7 @@ def run_study(checked: Checked) -> Ending:
         study = Study(store, name, flags, config, checked.first.facts, driver)
         summary = stack.enter_context(SummaryWriter(study, folder, driver))
         if config.verbose or request.from_shell:
-            say(f"Study {name}, in {store.label}: {len(study.read(study.trials))} trials so far.")
+            say(f"Study {name}, in {store.label}: {counted(len(study.read(study.trials)), 'trial')} so far.")
         for note in notes_on(study):
             driver.table.note(note)
         driver.run(study)
@@ -133,7 +133,7 @@ def _check_outcome(study: Study, ranked: list[confirm.Candidate]) -> None:
     if study.keeps_failing or (study.failures and not ranked):
         last = study.failures[-1]
         cause = f"{last.cause}\n{last.details}"
-        raise StudyError(f"{len(study.failures)} trials in a row failed. The last: {cause}")
+        raise StudyError(f"{counted(len(study.failures), 'trial')} in a row failed. The last: {cause}")
     if study.flags.confirm and ranked and not any(candidate.is_confirmed for candidate in ranked):
         raise StudyError(
             "no trial came through --confirm. Fix what made the retrains fail, and run it again."

@@ -11,7 +11,7 @@ from vecmask.config.settings import Setting
 from vecmask.display import output, scores
 from vecmask.display.output import say
 from vecmask.display.progress import Display
-from vecmask.errors import ConfigError, Problem
+from vecmask.errors import ConfigError, Problem, counted
 from vecmask.preflight.flags import file_can_be_written
 from vecmask.preflight.players import plan_comparison
 from vecmask.results.tables import write_csv
@@ -56,8 +56,8 @@ def run_evaluation(flags: SimpleNamespace) -> int:
     with display.live:
         result = compare(plan, display)
     if flags.verbose:
-        which = "episodes of eval_options" if plan.instances.options else "held-out instances"
-        say(f"{plan.config.env}, on {plan.instances.count:,} {which}, with 95% intervals:", "bold")
+        which = "episode of eval_options" if plan.instances.options else "held-out instance"
+        say(f"{plan.config.env}, on {counted(plan.instances.count, which)}, with 95% intervals:", "bold")
         _show(result)
     if flags.csv is not None:
         write_csv(Path(config.cwd, flags.csv), result.rows())
@@ -81,6 +81,6 @@ def _show(result: "Comparison") -> None:
         for line in scores.seats(own):
             say(f"  {name} as {line}")
         if own.successes:
-            say(f"  {name} succeeds in {sum(own.successes)} of {len(own.successes)} episodes.")
+            say(f"  {name} succeeds in {sum(own.successes)} of {counted(len(own.successes), 'episode')}.")
         if own.illegal_actions:
-            say(f"  {name} took {own.illegal_actions:,} actions that the mask forbade.", "yellow")
+            say(f"  {name} took {counted(own.illegal_actions, 'action')} that the mask forbade.", "yellow")

@@ -15,7 +15,7 @@ from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
 from vecmask.display import output
 from vecmask.display.output import say
-from vecmask.errors import ConfigError, MaskError, Problem, VecmaskError, WorkerError, one_line
+from vecmask.errors import ConfigError, MaskError, Problem, VecmaskError, WorkerError, counted, one_line
 from vecmask.masks.options import MaskOptions
 from vecmask.preflight import flags as flag_rules
 from vecmask.preflight.stages import plan_to_play
@@ -113,7 +113,7 @@ def _play(flags: SimpleNamespace, run: SavedRun, plan: Plan, path: Path) -> tupl
             bar.update(task, **({"completed": len(result.episodes)} if flags.n_episodes else {"advance": 1}))  # type: ignore[arg-type]
         for episode in result.episodes[shown:] if flags.verbose > bool(flags.n_episodes) else ():
             shown += 1
-            say(f"  episode {shown}: reward {episode.reward:,.2f}, {episode.length} steps")
+            say(f"  episode {shown}: reward {episode.reward:,.2f}, {counted(episode.length, 'step')}")
 
     metrics = plan.config.metrics
     share = math.ceil(flags.n_episodes / flags.n_envs) if flags.n_episodes else math.inf

@@ -80,14 +80,15 @@ def _short_forms(texts: set[str]) -> dict[str, str]:
 
 def flattened(config: Mapping[str, object]) -> dict[str, str]:
     """The text of each value, by its path."""
-    return {path: spell(value) for path, value in _leaves(without_passwords(as_json(config)))}
+    return {path: spell(value) for path, value in leaves(without_passwords(as_json(config)))}
 
 
-def _leaves(values: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
+def leaves(values: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
+    """Each value of settings that are JSON data, with its path."""
     for key, value in values.items():
         # No kwargs are as good as none, but an empty `normalize` is on.
         if isinstance(value, dict) and (value or key.endswith("_kwargs")):
-            yield from _leaves(value, f"{prefix}{key}.")
+            yield from leaves(value, f"{prefix}{key}.")
         elif not prefix and key in _COMPONENT_LISTS and value:
             yield from _components(key, value if isinstance(value, list) else [value])
         elif prefix or value is not None:
@@ -103,7 +104,7 @@ def _components(key: str, parts: list[object]) -> Iterator[tuple[str, object]]:
     names = [re.split("[.:]", target)[-1] for target, _ in pairs]
     for index, (name, (_, kwargs)) in enumerate(zip(names, pairs, strict=True)):
         if kwargs:
-            yield from _leaves({name if names.count(name) == 1 else str(index): kwargs}, f"{key}.")
+            yield from leaves({name if names.count(name) == 1 else str(index): kwargs}, f"{key}.")
 
 
 def spell(value: object) -> str:

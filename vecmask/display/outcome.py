@@ -9,6 +9,7 @@ from vecmask.config.request import Request
 from vecmask.display import scores
 from vecmask.display.output import again, clock, command_line, program, say
 from vecmask.display.progress import show_diagnosis
+from vecmask.errors import counted
 from vecmask.evaluation.statistics import spell
 from vecmask.runs.evaluation import BEST_MODEL, FINAL_MODEL
 from vecmask.runs.finishing import Outcome
@@ -35,7 +36,7 @@ def _show_summary(request: Request, plan: Plan, outcome: Outcome) -> None:
         return
     path = Path(request.config.log_folder, config.algo, folder.path.name)
     took = f"{clock(outcome.seconds)} ({progress.steps_per_second:,.0f} steps/s)"
-    say(f"{outcome.status.capitalize()} at {progress.steps:,} steps, in {took}.", "bold")
+    say(f"{outcome.status.capitalize()} at {counted(progress.steps, 'step')}, in {took}.", "bold")
     if outcome.stop_reason:
         say(f"  ended by         {outcome.stop_reason}")
     if progress.mean_reward is not None:
@@ -48,8 +49,8 @@ def _show_summary(request: Request, plan: Plan, outcome: Outcome) -> None:
     else:
         say(f"  not saved; earlier models in {path} stand")
     if outcome.held_out:
-        which = "episodes of eval_options" if config.get("eval_options") else "held-out instances"
-        say(f"On {config.eval_episodes} {which}, with 95% intervals:", "bold")
+        which = "episode of eval_options" if config.get("eval_options") else "held-out instance"
+        say(f"On {counted(config.eval_episodes, which)}, with 95% intervals:", "bold")
         players = dict(outcome.held_out)
         if (best := players.get(BEST_MODEL)) and all(
             np.array_equal(best[name], values, equal_nan=True)
@@ -62,7 +63,5 @@ def _show_summary(request: Request, plan: Plan, outcome: Outcome) -> None:
     if outcome.status != "finished":
         say(f"To go on, {again(request, resume=True)}.")
     elif outcome.saved and request.from_shell:
-        words = ["--algo", config.algo, "--env", config.env, "-f", request.config.log_folder]
-        words += ["--exp-id", str(folder.number), "--no-render", "--n-episodes", "20"]
         say("To play it:")
-        say("  " + command_line([*program("enjoy"), *words]))
+        say("  " + command_line([*program("enjoy"), str(path), "--no-render", "--n-episodes", "20"]))

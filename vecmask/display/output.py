@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vecmask.errors import Problem, VecmaskError, saving, without_passwords
+from vecmask.errors import Problem, VecmaskError, counted, saving, without_passwords
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -98,7 +98,7 @@ def show_problems(
 
 
 def show_refusal(problems: Sequence[Problem]) -> None:
-    say(f"{len(problems)} problem{'s' * (len(problems) > 1)}; nothing was started.", "bold red", stderr=True)
+    say(f"{counted(len(problems), 'problem')}; nothing was started.", "bold red", stderr=True)
     show_problems(problems, stderr=True)
 
 

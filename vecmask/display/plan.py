@@ -4,12 +4,13 @@ from vecmask.config.plan import Plan
 from vecmask.config.references import as_json
 from vecmask.config.request import Request
 from vecmask.display.output import say, show_problems
+from vecmask.errors import counted
 
 
 def show_plan(plan: Plan, request: Request) -> None:
     study = request.study
     config, summary = plan.config, plan.as_json()
-    workers = f", {plan.n_workers} worker{'s' * (plan.n_workers > 1)}" if plan.n_workers else ""
+    workers = f", {counted(plan.n_workers, 'worker')}" if plan.n_workers else ""
     mask_format = f" ({plan.action_mask_format})" * (plan.action_mask_format != "auto")
     rows = {
         "name": config.name,
@@ -17,7 +18,7 @@ def show_plan(plan: Plan, request: Request) -> None:
         "envs": f"{plan.n_envs} on {plan.vec_env}{workers}",
         "agents": _agents(plan),
         "action mask": f"{summary['action_mask']}{mask_format}",
-        "policy": f"{plan.policy} on {plan.device}, {plan.threads} thread{'s' * (plan.threads > 1)}",
+        "policy": f"{plan.policy} on {plan.device}, {counted(plan.threads, 'thread')}",
         "learner": f"{plan.learner} ({plan.learner_reason})" + ", on two cores" * (plan.update_threads == 2),
         "rollouts": config.algorithm.acts_in_workers and f"{plan.rollouts} ({plan.rollouts_reason})",
         "steps": f"{config.n_timesteps:,}, seed {config.seed}",
@@ -49,8 +50,8 @@ def show_plan(plan: Plan, request: Request) -> None:
 
 def _evaluation(plan: Plan) -> str:
     config = plan.config
-    envs = f"{config.n_eval_envs} env{'s' * (config.n_eval_envs > 1)}"
-    line = f"{config.objective}, over {config.eval_episodes} episodes"
+    envs = counted(config.n_eval_envs, "env")
+    line = f"{config.objective}, over {counted(config.eval_episodes, 'episode')}"
     line += " of eval_options" * bool(config.get("eval_options")) + f" on {envs}"
     line += ", sampling" * (not plan.evaluates_deterministically)
     line += f", against {', '.join(plan.baselines)}" * bool(plan.baselines)

@@ -10,6 +10,7 @@ from vecmask.config.run_config import RunConfig
 from vecmask.display import scores
 from vecmask.display.live import LiveArea
 from vecmask.display.output import clock, console, say
+from vecmask.errors import counted
 from vecmask.evaluation.results import Evaluation, Measures
 from vecmask.evaluation.statistics import spell
 from vecmask.runs.diagnostics.diagnosis import Diagnosis
@@ -45,7 +46,7 @@ class Display(ProgressListener):
 
     def evaluating(self, player: str, done: int, total: int, seconds: float) -> None:
         if self.live.is_shown or seconds > _FIRST_LINE_SECONDS:
-            self._show(f"evaluating {player}: {done} of {total} episodes, {clock(seconds)}")
+            self._show(f"evaluating {player}: {done} of {counted(total, 'episode')}, {clock(seconds)}")
 
     def demonstrating(self, done: int, total: int, seconds: float) -> None:
         if self.live.is_shown or seconds > _FIRST_LINE_SECONDS:

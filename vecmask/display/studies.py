@@ -10,7 +10,7 @@ from vecmask.config.request import Request
 from vecmask.config.run_config import RunConfig
 from vecmask.display.output import again, command_line, program, say
 from vecmask.display.trial_table import describe_scores, describe_settings
-from vecmask.errors import without_passwords
+from vecmask.errors import counted, without_passwords
 from vecmask.evaluation.statistics import mean_of
 from vecmask.preflight.evaluation import too_few_evaluations
 from vecmask.tuning import confirm
@@ -33,12 +33,12 @@ def show_ranking(study: Study, ranked: list[confirm.Candidate]) -> None:
     outcomes = Counter(trial.user_attrs.get("outcome", trial.state.name.lower()) for trial in trials)
     counts = ", ".join(f"{count} {name}" for name, count in outcomes.items())
     objective, sign = study.config.objective, study.config.objective.sign
-    total = "1 trial" if len(trials) == 1 else f"{len(trials)} trials"
+    total = counted(len(trials), "trial")
     say(f"{total}: {counts}" + (f". The best by {objective}:" if ranked else ""), "bold")
     for place, candidate in enumerate(ranked):
         if place < max(study.flags.confirm, 3) or candidate.confirmed:
             known, failed = candidate.fresh_scores, candidate.confirmed.count(None)
-            fresh = f"  on {len(known)} fresh seeds: {mean_of(known)}" if known else ""
+            fresh = f"  on {counted(len(known), 'fresh seed')}: {mean_of(known)}" if known else ""
             fresh += f"  {failed} of {len(candidate.confirmed)} retrains failed" if failed else ""
             fresh = fresh or "  its settings crashed when retrained" * candidate.crashes
             own = describe_scores(candidate.score, candidate.means, objective)

@@ -9,6 +9,7 @@ from vecmask.config.run_config import RunConfig
 from vecmask.display import scores
 from vecmask.display.output import again, say
 from vecmask.display.trial_table import describe_scores
+from vecmask.errors import counted
 from vecmask.evaluation.instances import FINAL
 from vecmask.evaluation.results import Measures
 from vecmask.evaluation.statistics import mean_of
@@ -23,7 +24,7 @@ def show_sweep(request: Request, sweep: Sweep, played: Played) -> None:
     if is_complete and not (request.config.verbose or request.from_shell):
         return
     config = sweep.combinations[0].config
-    say(f"{len(finished)} of {len(sweep.names)} {'runs' if is_grid else 'seeds'} finished.", "bold")
+    say(f"{len(finished)} of {counted(len(sweep.names), 'run' if is_grid else 'seed')} finished.", "bold")
     for name in sweep.names:
         if (result := sweep.results.get(name)) and not (is_grid and result.status == "finished"):
             found = describe_scores(result.score, result.means, config.objective) or result.status
@@ -48,7 +49,7 @@ def _values(name: str, finished: list[Result], config: RunConfig) -> list[float]
 
 
 def _episodes(config: RunConfig) -> str:
-    return f"of {config.eval_episodes} episodes" if config.eval_freq > 0 else "in training"
+    return f"of {counted(config.eval_episodes, 'episode')}" if config.eval_freq > 0 else "in training"
 
 
 def _show_means(config: RunConfig, finished: list[Result]) -> None:

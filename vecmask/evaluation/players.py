@@ -69,9 +69,7 @@ def seat(player: Player, venv: VecEnv, deterministic: bool, may_run_ahead: bool)
         return RuleSeat(Rule(player), venv)
     if player != RANDOM:
         what = f'{shown(player)} is not a model, a function of (obs, mask) or "random".'
-        raise ConfigError(
-            Problem("player", what, "For a saved run, pass its model, or use vecmask evaluate.")
-        )
+        raise ConfigError(Problem("player", what, "Give one of those, or the path of a run or a model."))
     return RuleSeat(None, venv)
 
 

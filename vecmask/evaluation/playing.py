@@ -7,77 +7,23 @@ from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor, is_vecenv_wrapped, unwrap_vec_normalize
 
-from vecmask.algos.structured import StructuredActions
 from vecmask.envs.info_keys import GAME_RESULT, NO_TRANSITION
-from vecmask.envs.metrics import metrics_in
+from vecmask.envs.metrics import metrics_in, success_in
 from vecmask.envs.seeding import global_generators_seeded
-from vecmask.errors import ConfigError, Problem, VecmaskError
+from vecmask.errors import VecmaskError
 from vecmask.evaluation.instances import Instances
 from vecmask.evaluation.players import Player, Seat, seat
 from vecmask.evaluation.results import Episode, Evaluation
 from vecmask.masks.layout import MaskLayout
 from vecmask.vec.adapter import BackendVecEnv
-from vecmask.vec.backends import MaskedDummyVecEnv
 from vecmask.vec.masker import mask_getter
 
 MAX_EPISODE_STEPS = 100_000
 """In an env with no time limit, a greedy policy can go round in circles for ever."""
-
-
-def evaluate(
-    model: Player,
-    venv: VecEnv | gym.Env,
-    n_episodes: int,
-    deterministic: bool = True,
-    *,
-    seed: int | None = None,
-    metrics: Sequence[str] = (),
-    options: Sequence[Mapping[str, Any]] = (),
-    on_step: Callable[[Evaluation], None] | None = None,
-) -> Evaluation:
-    """Play `n_episodes` under the env's masks, and return an `Evaluation`.
-
-    Each env plays a fixed share. Taking the first episodes to finish would favour the short ones.
-    Returns are a monitor's where there is one, and never normalised.
-
-    :param model: the player: anything with SB3's `predict`, "random", or a rule `fn(obs, mask)`, which gets
-        the env too if it has a parameter named `env`. A class of your own asks for masks with
-        `takes_masks = True`.
-    :param venv: a `VecEnv` or one env, which is reset first
-    :param n_episodes: over all the envs
-    :param deterministic: a model takes the likeliest action, not a sample
-    :param seed: with it, episode i is the same instance for any player and any number of envs
-    :param metrics: keys of the info at an episode's end
-    :param options: your own instances: episode i is reset with number i of these
-    :param on_step: called after each step with the result so far
-
-    Example::
-
-        model = vecmask.MaskablePPO("MlpPolicy", gym.make("Taxi-v4"))
-        for player in (model, "random", lambda obs, mask: mask.argmax()):
-            print(vecmask.evaluate(player, gym.make("Taxi-v4"), n_episodes=2, seed=0).mean_reward)
-    """
-    if isinstance(model, StructuredActions) and venv is model.env:
-        venv = model.get_env() or venv  # Its `predict` speaks in the env's own spaces.
-    if n_episodes < 1:
-        raise ConfigError(Problem("n_episodes", f"{n_episodes} is not above 0.", "Raise it."))
-    if seed is not None and seed < 0:
-        raise ConfigError(Problem("seed", f"{seed} is below 0.", "Raise it, or leave it out."))
-    if not isinstance(venv, VecEnv):
-        env = venv
-        venv = MaskedDummyVecEnv([lambda: env])
-    names = [metrics] if isinstance(metrics, str) else metrics
-    episodes = n_episodes if seed is None and not options else Instances(n_episodes, seed or 0, options)
-    result = play_episodes(model, venv, episodes, deterministic, names, on_step)
-    if absent := [name for name, values in result.metrics.items() if np.isnan(values).all()]:
-        what = f"no episode ended with a number under {absent[0]!r} in its info."
-        raise ConfigError(Problem("metrics", what, "Put it in the info of the last step."))
-    return result
 
 
 def play_episodes(
@@ -233,6 +179,5 @@ def play(place: Seat, metrics: Sequence[str] = (), luck: list[list[Any]] | None 
 def _episode(
     index: int, score: Mapping[str, Any], info: Mapping[str, Any], metrics: Sequence[str]
 ) -> Episode:
-    success = None if info.get("is_success") is None else bool(info["is_success"])
     found = {"metrics": metrics_in(info, metrics), **info.get(GAME_RESULT, {})}
-    return Episode(index, float(score["r"]), int(score["l"]), success, **found)
+    return Episode(index, float(score["r"]), int(score["l"]), success_in(info), **found)

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 from vecmask.config.backends import resets_as_one
 from vecmask.config.entries import is_shipped
 from vecmask.config.plan import Plan
+from vecmask.config.references import as_json
 from vecmask.config.run_config import RunConfig
-from vecmask.errors import Problem
+from vecmask.errors import Problem, counted
 
 if TYPE_CHECKING:
     from vecmask.preflight.facts import EnvFacts
@@ -31,6 +32,12 @@ def each_episode_gets_its_options(config: RunConfig) -> Iterator[Problem]:
         yield Problem(config.where("eval_options"), what, "Use --n-eval-envs 1, or --vec-env subproc.")
 
 
+def each_baseline_is_named_once(config: RunConfig) -> Iterator[Problem]:
+    players = config.get("baselines", ())
+    for name in sorted({str(as_json(player)) for player in players if players.count(player) > 1}):
+        yield Problem(config.where("baselines"), f"baselines has {name} more than once.", "Name it once.")
+
+
 def settings_have_an_evaluation(config: RunConfig) -> Iterator[Problem]:
     given = (key for key in _NEED_AN_EVALUATION if config.get(key) not in (None, (), {}))
     if config.eval_freq <= 0 and (idle := [key for key in given if not is_shipped(config.where(key))]):
@@ -52,7 +59,7 @@ def stop_conditions_can_be_met(config: RunConfig) -> Iterator[Problem]:
     count = (config.n_timesteps - 1) // config.eval_freq
     for key, needed in too_few_evaluations(config, count):
         what = (
-            f"{key} cannot end this run early: it needs {needed} evaluation{'s' * (needed > 1)} before the "
+            f"{key} cannot end this run early: it needs {counted(needed, 'evaluation')} before the "
             f"last step, and --eval-freq {config.eval_freq} gives {count}."
         )
         yield Problem(config.where(key), what, "Lower --eval-freq.")
@@ -61,7 +68,7 @@ def stop_conditions_can_be_met(config: RunConfig) -> Iterator[Problem]:
 def all_options_are_played(config: RunConfig) -> Iterator[Problem]:
     listed = len(config.get("eval_options", ()))
     if config.eval_freq > 0 and 0 < config.eval_episodes < listed:
-        what = f"eval_options has {listed} instances, and only the first {config.eval_episodes} are played."
+        what = f"eval_options has {listed} instances, and play stops after the first {config.eval_episodes}."
         where = config.where("eval_episodes") if "eval_episodes" in config.left_open else "--eval-episodes"
         yield Problem(where, what, "Leave out the number of episodes, and each is played once.")
 
@@ -103,7 +110,7 @@ def notes_on_instances(plan: Plan, facts: "EnvFacts") -> Iterator[str]:
         )
 
 
-RULES = (each_episode_gets_its_options,)
+RULES = (each_episode_gets_its_options, each_baseline_is_named_once)
 WARNINGS = (
     settings_have_an_evaluation,
     stop_conditions_can_be_met,

@@ -9,7 +9,7 @@ from vecmask.config.objective import REWARD
 from vecmask.config.run_config import RunConfig
 from vecmask.envs.info_keys import FINAL_FRAME, GAME_RESULT, NO_TRANSITION
 from vecmask.envs.metrics import as_number
-from vecmask.errors import Problem, did_you_mean
+from vecmask.errors import Problem, counted, did_you_mean
 from vecmask.masks.discovery import KNOWN_NAMES
 from vecmask.preflight.facts import Ending, EnvFacts
 
@@ -71,9 +71,7 @@ def _refusal(config: RunConfig, facts: EnvFacts, name: str) -> Problem | None:
     if not near and not any(ending.terminated for ending in facts.endings):
         return None  # Random play may never get to the kind of end that has it.
     whose = "the first agent's" if config.slots_per_env > 1 else "the"
-    what = (
-        f"{name!r} is not in {whose} last info, in {count} episode{'s' * (count > 1)} of random play. {found}"
-    )
+    what = f"{name!r} is not in {whose} last info, in {counted(count, 'episode')} of random play. {found}"
     return _problem(config, name, what, near or "Put it there, as NaN where an episode has no such number.")
 
 
@@ -87,7 +85,8 @@ def metrics_are_given(config: RunConfig, facts: EnvFacts) -> Iterator[Problem]:
     for name in config.metrics if count and _can_be_checked(config) else ():
         given, ranks = times_given(name, facts), name == config.objective.measure
         if given < (count if ranks else 1) and not _refusal(config, facts, name):
-            what = f"{count - given} of {count} episodes of random play ended with no number under {name!r}."
+            share = f"{count - given} of {counted(count, 'episode')}"
+            what = f"{share} of random play ended with no number under {name!r}."
             what += " An evaluation with such an episode has no score." * ranks
             yield _problem(
                 config, name, what, "Put it in the last info of every episode, a truncated one too."

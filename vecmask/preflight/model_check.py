@@ -15,7 +15,7 @@ from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.utils import ConstantSchedule
-from stable_baselines3.common.vec_env import VecMonitor, VecVideoRecorder
+from stable_baselines3.common.vec_env import VecEnv, VecMonitor, VecVideoRecorder
 
 from vecmask.algos.build import build_model, import_fix
 from vecmask.algos.callbacks import is_stock
@@ -80,6 +80,11 @@ def check_model(plan: Plan, facts: EnvFacts) -> Plan:
             if needs_envs:
                 raise
             model = _try_out(plan, saved, None)  # What fails on made-up steps may work on the env's own.
+        except ConfigError:
+            if saved:  # A model of other sizes fails deep in its statistics or its file.
+                with _small_stack(plan, None if needs_envs else facts, None) as venv:
+                    trained_agent.check_fits(saved, config, venv)
+            raise
     if config.video:
         needs_no_display()
         with closing(build_stack(plan, 1, 0, evaluating=True, render_mode="rgb_array")) as venv:
@@ -95,24 +100,34 @@ def check_model(plan: Plan, facts: EnvFacts) -> Plan:
 def _try_out(plan: Plan, saved: Path | None, facts: EnvFacts | None) -> Any:
     """Train on the run's stack: over stand-ins if there are `facts`, and else over the real envs."""
     config = plan.config
-    small = replace(plan, config=replace(_writing_nothing(config), seed=0, verbose=0), device="cpu")
     vec_normalize = vec_normalize_of(saved, folder_name(config.env)) if saved else None
+    with _small_stack(plan, facts, vec_normalize) as venv:
+        if problems := list(callbacks.evaluations_fit(config, venv)):
+            raise ConfigError(*problems)
+        with _blaming(config, _MODEL_KEYS, f"{config.algo} cannot be built with these settings"):
+            model = build_model(_small(plan), venv, saved, **_small_settings(config, venv.num_envs))
+        keys = ("callback", *_MODEL_KEYS, *_STACK_KEYS)
+        with _blaming(config, keys, f"{config.algo} fails in its first steps or update", _LearningFailed):
+            _learn(model, config)
+    return model
+
+
+def _small(plan: Plan) -> Plan:
+    return replace(plan, config=replace(_writing_nothing(plan.config), seed=0, verbose=0), device="cpu")
+
+
+@contextmanager
+def _small_stack(plan: Plan, facts: EnvFacts | None, vec_normalize: bytes | None) -> Iterator[VecEnv]:
+    config = plan.config
     n_envs = 1 if config.algorithm.population else min(config.n_slots, 2) if facts else plan.n_envs
     source = NEXT if facts and facts.has_dependent_masks else CONVENTION
     masks = MaskOptions(source, "flags") if config.algorithm.masks else NO_MASKS
     with ExitStack() as resources:
         with _blaming(config, _STACK_KEYS, "the env stack cannot be built"):
             backend = InProcessBackend([partial(StandIn, facts)] * n_envs, masks) if facts else None
-            venv = build_stack(small, n_envs, 0, vec_normalize=vec_normalize, backend=backend)
+            venv = build_stack(_small(plan), n_envs, 0, vec_normalize=vec_normalize, backend=backend)
             resources.enter_context(closing(venv)).reset()
-        if problems := list(callbacks.evaluations_fit(config, venv)):
-            raise ConfigError(*problems)
-        with _blaming(config, _MODEL_KEYS, f"{config.algo} cannot be built with these settings"):
-            model = build_model(small, venv, saved, **_small_settings(config, venv.num_envs))
-        keys = ("callback", *_MODEL_KEYS, *_STACK_KEYS)
-        with _blaming(config, keys, f"{config.algo} fails in its first steps or update", _LearningFailed):
-            _learn(model, config)
-    return model
+        yield venv
 
 
 def _writing_nothing(config: RunConfig) -> RunConfig:

@@ -20,7 +20,7 @@ from vecmask.envs.adapting import SpaceAdapter
 from vecmask.envs.pettingzoo.adapter import PettingZooToGym
 from vecmask.envs.recipe import UnexpectedApi
 from vecmask.envs.shapes import InvalidObservation
-from vecmask.errors import ConfigError, MaskError, Problem, WorkerError, with_source_line
+from vecmask.errors import ConfigError, MaskError, Problem, WorkerError, counted, with_source_line
 from vecmask.masks.discovery import KNOWN_NAMES, agree
 from vecmask.masks.options import NO_MASKS, MaskOptions
 from vecmask.nested import take
@@ -237,7 +237,7 @@ class Probe:
         except WorkerError as error:
             cause, is_of_the_mask = error.__cause__ or error, error.doing == READING_MASK
             doing = f"step({self._action})" if error.doing == STEPPING else error.doing
-            what = f"after {self._steps} steps, {doing} raised {with_source_line(cause)}"
+            what = f"after {counted(self._steps, 'step')}, {doing} raised {with_source_line(cause)}"
             fix = self._env.advice_on(cause) if self._env else "Fix the env."
             if isinstance(cause, InvalidObservation):
                 what, fix = f"{error.cause}", cause.fix

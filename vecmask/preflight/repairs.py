@@ -4,7 +4,7 @@ import psutil
 from gymnasium import spaces
 
 from vecmask.config.run_config import RunConfig
-from vecmask.errors import Problem
+from vecmask.errors import Problem, counted
 from vecmask.masks.discovery import KNOWN_NAMES
 from vecmask.preflight import memory
 from vecmask.preflight.facts import EnvFacts
@@ -21,7 +21,7 @@ def her_waits_for_an_episode(config: RunConfig, facts: EnvFacts) -> Repair:
         return None
     what = (
         f"{config.spell('learning_starts')} would have HER sample before an episode has ended "
-        f"({config.n_envs} envs x {facts.episode_steps} steps)."
+        f"({counted(config.n_envs, 'env')} x {counted(facts.episode_steps, 'step')})."
     )
     problem = Problem(config.where("learning_starts", "n_envs"), what, f"Raised to {needed}.")
     return config.with_values({"learning_starts": needed}), problem

@@ -26,11 +26,16 @@ if TYPE_CHECKING:
 
 
 def preflight(
-    config: RunConfig, *, strict: bool = False, found: Iterable[Problem] = (), facts: "EnvFacts | None" = None
+    config: RunConfig,
+    *,
+    strict: bool = False,
+    found: Iterable[Problem] = (),
+    warned: Iterable[Problem] = (),
+    facts: "EnvFacts | None" = None,
 ) -> Report:
-    """`found` are problems that the caller has already met, and `facts` those of an earlier probe."""
+    """`found` and `warned` are the caller's own problems and warnings, and `facts` an earlier probe's."""
     config = with_spaces_of_its_model(with_backend_of_its_run(config.with_absolute_paths()))
-    report = Report(config, list(found), facts=facts)
+    report = Report(config, list(found), warnings=list(warned), facts=facts)
     report.problems += report.apply(flags.RULES)
     source = report.attempt(find_env, config)
     if config.algo not in ALGORITHMS:

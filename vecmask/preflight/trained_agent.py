@@ -11,10 +11,11 @@ from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.noise import VectorizedActionNoise
 from stable_baselines3.common.type_aliases import TrainFreq
 from stable_baselines3.common.utils import ConstantSchedule, FloatSchedule, LinearSchedule
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from torch.optim import RMSprop
 
 from vecmask.algos import build, entropy, internals
+from vecmask.algos.acting import misfit
 from vecmask.algos.callbacks import is_stock
 from vecmask.algos.dqn.replay import MaskedReplayBuffer
 from vecmask.algos.structured import TABLE_BUFFERS
@@ -24,7 +25,7 @@ from vecmask.config.references import Values, as_json, load_refs
 from vecmask.config.run_config import FROM_TRAINED_AGENT, RunConfig
 from vecmask.config.settings import Setting
 from vecmask.envs.shapes import same_shapes
-from vecmask.errors import ConfigError, Problem, one_line, shown
+from vecmask.errors import ConfigError, Problem, counted, one_line, shown
 from vecmask.policies.autoregressive import AutoregressivePolicy
 from vecmask.runs.folder import RunFolder, folder_name
 from vecmask.runs.models import vec_normalize_of
@@ -73,6 +74,17 @@ def with_settings_of(saved: Path, config: RunConfig) -> tuple[RunConfig, list[Pr
             fix = f"Remove it, or {_EMPTY_BUFFER if key in of_buffer else 'train a new model without -i.'}"
             warnings.append(Problem(asked.where, what, fix))
     return replace(config, settings=settings), warnings
+
+
+def check_fits(saved: Path, config: RunConfig, venv: VecEnv) -> None:
+    model = build.load_to_act(config, saved, "cpu")
+    if reason := misfit(model, venv):
+        what = (
+            f"{saved} was trained on {model.observation_space} and {model.action_space}, "
+            f"and this run has {venv.observation_space} and {venv.action_space}: {reason}."
+        )
+        fix = "Give the env_kwargs, wrappers and frame_stack of its training, or train without -i."
+        raise ConfigError(Problem("-i", what, fix)) from None
 
 
 def _loaded(config: RunConfig, key: str) -> Any:
@@ -211,6 +223,6 @@ def _buffer_fits(config: RunConfig, path: Path, buffer: object, model: Any) -> I
         )
         yield Problem(str(path), what, _EMPTY_BUFFER.capitalize())
     elif buffer.n_envs != config.n_slots:
-        what = f"{path} was filled by {buffer.n_envs} envs, and this run has {config.n_slots}."
+        what = f"{path} was filled by {counted(buffer.n_envs, 'env')}, and this run has {config.n_slots}."
         fix = f"Use -params n_envs:{buffer.n_envs // config.slots_per_env}, or {_EMPTY_BUFFER}"
         yield Problem(config.where("n_envs") if "n_envs" in config.settings else "-i", what, fix)

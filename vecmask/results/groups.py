@@ -11,6 +11,7 @@ import numpy as np
 
 from vecmask.config.differences import differences, flattened
 from vecmask.config.objective import REWARD, Objective
+from vecmask.errors import counted
 from vecmask.evaluation.statistics import Estimate, half_width, mean_of
 from vecmask.results.labels import labels_of
 from vecmask.results.reading import POINTS, RunResults
@@ -85,9 +86,7 @@ class Group:
         if self.lone_run:
             return _held_out(self.lone_run)
         sources, count = set(map(_source_of_score, self.scored)), len(self.scored)
-        return (
-            f"{count} {sources.pop() if len(sources) == 1 else 'score'}{'s' * (count > 1)}" if count else ""
-        )
+        return counted(count, sources.pop() if len(sources) == 1 else "score") if count else ""
 
     @property
     def stop_reasons(self) -> str:
@@ -207,8 +206,8 @@ def measures_of(groups: Sequence[Group]) -> list[str]:
 
 
 def _held_out(run: RunResults) -> str:
-    which = "episodes of eval_options" if run.settings.get("eval_options") else "held-out episodes"
-    return f"{run.held_out_episodes} {which}"
+    which = "episode of eval_options" if run.settings.get("eval_options") else "held-out episode"
+    return counted(run.held_out_episodes, which)
 
 
 def _source_of_score(run: RunResults) -> str:
@@ -278,8 +277,8 @@ def group_by_env(runs: Iterable[RunResults]) -> dict[str, list[Group]]:
 
 
 def remarks_on(rankings: dict[str, list[Group]]) -> Iterator[str]:
-    for run, counted in (pair for groups in rankings.values() for group in groups for pair in group.repeats):
-        yield f"{run.path} is not counted: {counted.path} has the same settings and seed {run.seed}."
+    for run, newer in (pair for groups in rankings.values() for group in groups for pair in group.repeats):
+        yield f"{run.path} is not counted: {newer.path} has the same settings and seed {run.seed}."
     for env, count in Counter(groups[0].runs[0].env for groups in rankings.values()).items():
         if count > 1:
             yield f"The runs on {env} differ in objective, so each objective has its own ranking."

@@ -14,16 +14,18 @@ from vecmask.algos.build import load_to_act
 from vecmask.config.plan import Plan
 from vecmask.config.references import as_json
 from vecmask.envs.seeding import global_generators_seeded
+from vecmask.errors import counted
 from vecmask.evaluation import playing
 from vecmask.evaluation.comparison import summary_of
 from vecmask.evaluation.instances import Instances
 from vecmask.evaluation.players import Player
-from vecmask.evaluation.playing import MAX_EPISODE_STEPS, evaluate
+from vecmask.evaluation.playing import MAX_EPISODE_STEPS
 from vecmask.evaluation.results import Episode, Evaluation, Measures
 from vecmask.runs import models
 from vecmask.runs.damage import reading
 from vecmask.runs.files import write_text
 from vecmask.runs.listener import PROGRESS_SECONDS, ProgressListener
+from vecmask.runs.scoring import evaluate
 from vecmask.runs.signals import StopSignals
 from vecmask.runs.video import filming
 from vecmask.runs.writer import RunWriter
@@ -119,7 +121,8 @@ class Evaluator:
             self._say_once("cut off", f"An evaluation episode was cut off at {limit}. Add a time limit.")
         for metric, values in result.metrics.items():
             if missing := int(np.isnan(values).sum()):
-                what = f"{missing} of {len(values)} episodes of {name} ended with no number under {metric!r}"
+                share = f"{missing} of {counted(len(values), 'episode')}"
+                what = f"{share} of {name} ended with no number under {metric!r}"
                 ranks = metric == self.plan.config.objective.measure
                 effect = "Such an evaluation has no score" if ranks else "Its mean leaves them out"
                 fix = "Put it in the last info of every episode, a truncated one too."

@@ -89,7 +89,7 @@ class _WeightsAndBiases(logger.KVWriter):
         self.run = wandb.init(
             id=writer.record.get("wandb_id"),
             resume="allow" if "wandb_id" in writer.record else None,
-            name=f"{config.env}__{config.algo}__{config.seed}__{int(time.time())}",
+            name=config.name or f"{config.env}__{config.algo}__{config.seed}__{int(time.time())}",
             project=config.wandb_project_name,
             entity=config.wandb_entity,
             group=config.wandb_group,

@@ -8,6 +8,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, StopTrainingOnNoModelImprovement
 
 from vecmask.config.run_config import RunConfig
+from vecmask.errors import counted
 from vecmask.evaluation.statistics import spell
 
 
@@ -33,7 +34,7 @@ class StopConditions:
         if (since := len(self._scores) - 1 - self._scores.index(best)) >= config.get(
             "stop_patience", math.inf
         ):
-            return f"stop_patience: no better {objective.measure} in {since} evaluation{'s' * (since > 1)}"
+            return f"stop_patience: no better {objective.measure} in {counted(since, 'evaluation')}"
         for callback in self._callbacks:
             # A better model is one with a better objective. A threshold of reward is still one of reward.
             own = best if isinstance(callback, StopTrainingOnNoModelImprovement) else self._best_reward

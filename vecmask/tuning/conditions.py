@@ -1,11 +1,12 @@
 """What a study's trials have in common. Scores that were earned under other conditions are not mixed in."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import optuna
 from optuna.trial import TrialState
 
 from vecmask.config.backends import is_vectorised, resets_as_one
+from vecmask.config.differences import leaves
 from vecmask.config.objective import REWARD, Objective
 from vecmask.config.references import Values, as_json
 from vecmask.config.run_config import RunConfig
@@ -15,6 +16,8 @@ from vecmask.runs.record import first_model
 _TASK = ("algo", "env", "vec_env")
 _ONLY_NOTED = ("n_timesteps", "--eval-episodes")
 """The same task, measured at another length."""
+_OF_SCORING = ("n_timesteps", "objective", "eval_", "--eval-", "--n-eval-")
+"""The beginnings of the paths that say when and how a model is scored, and not how it learns."""
 
 
 def conditions_of(config: RunConfig) -> Values:
@@ -57,12 +60,12 @@ def join(study: optuna.Study, config: RunConfig) -> list[str]:
     for path, then, now in _differences({"objective": str(Objective(direction, REWARD))} | known, ours):
         if path not in fixed and all(any(_is_within(path, key) for key in one) for one in drawn):
             continue
-        what = f"the study {name} has {path} {_spell(then)}, and this command {_spell(now)}."
+        what = _difference(name, path, then, now)
         if path in _ONLY_NOTED:
             notes.append(f"Scores will not be comparable: {what}")
         else:
             fix = "Its scores would not be comparable. Put it back, or give this study a name of its own."
-            problems.append(Problem(_place(path, config), what, fix))
+            problems.append(Problem(_place(path, config, "--study-name"), what, fix))
     if problems:
         raise ConfigError(*problems)
     if counted and (unknown := [key for key in ("entry", "flags") if key not in known]):
@@ -82,6 +85,20 @@ def join(study: optuna.Study, config: RunConfig) -> list[str]:
     return notes
 
 
+def departures(study: optuna.Study, config: RunConfig, drawn: Collection[str]) -> Iterator[Problem]:
+    """For `--trial-id`: where the run would train otherwise than the trial did, which drew those paths."""
+    for path, then, now in _differences(without_passwords(study.user_attrs), conditions_of(config)):
+        if not path.startswith(_OF_SCORING) and not any(_is_within(path, key) for key in drawn):
+            fix = "--trial-id brings only what the trial drew. To repeat it, give the study's other settings."
+            yield Problem(
+                _place(path, config, "--trial-id"), _difference(study.study_name, path, then, now), fix
+            )
+
+
+def _difference(name: str, path: str, then: object, now: object) -> str:
+    return f"the study {name} has {path} {_spell(then)}, and this command {_spell(now)}."
+
+
 def _differences(known: Values, ours: Values) -> Iterator[tuple[str, object, object]]:
     """Among what the study has a record of: one of the zoo's has none."""
     recorded = [key for key in ours if key in known]
@@ -95,25 +112,16 @@ def _by_path(attributes: Values) -> Values:
     entry = {key: value for key, value in attributes.get("entry", {}).items() if key != "search"}
     entry.pop("n_timesteps", None)
     rest = {key: value for key, value in attributes.items() if key not in ("entry", "flags")}
-    return dict(_leaves(entry)) | attributes.get("flags", {}) | rest
-
-
-def _leaves(values: Values, prefix: str = "") -> Iterator[tuple[str, object]]:
-    for key, value in values.items():
-        # No kwargs are as good as none, but an empty `normalize` is on.
-        if isinstance(value, dict) and (value or key.endswith("_kwargs")):
-            yield from _leaves(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value
+    return dict(leaves(entry)) | attributes.get("flags", {}) | rest
 
 
 def _is_within(path: str, key: str) -> bool:
     return f"{path}.".startswith(f"{key}.")
 
 
-def _place(path: str, config: RunConfig) -> str:
+def _place(path: str, config: RunConfig, otherwise: str) -> str:
     key = path.partition(".")[0]
-    return config.where(key) if key in config.settings else path if path[0] == "-" else "--study-name"
+    return config.where(key) if key in config.settings else path if path[0] == "-" else otherwise
 
 
 def _spell(value: object) -> str:

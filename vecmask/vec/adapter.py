@@ -17,7 +17,7 @@ from vecmask.envs.episode_log import FollowedLines
 from vecmask.envs.info_keys import NO_TRANSITION, set_aside
 from vecmask.envs.monitor import SB3_MONITOR
 from vecmask.envs.wrappers import class_path
-from vecmask.errors import MaskError, WorkerError
+from vecmask.errors import MaskError, WorkerError, counted
 from vecmask.masks.dependent import Masks, NextMasks
 from vecmask.masks.options import MaskOptions
 from vecmask.nested import Obs
@@ -106,7 +106,9 @@ class BackendVecEnv(VecEnv):
 
     def step_async(self, actions: np.ndarray) -> None:
         if len(actions) != self.num_envs:
-            raise ValueError(f"step() got {len(actions)} actions for {self.num_envs} envs.")
+            raise ValueError(
+                f"step() got {counted(len(actions), 'action')} for {counted(self.num_envs, 'env')}."
+            )
         if self._collected is None:
             if self._is_behind:
                 raise WorkerError(

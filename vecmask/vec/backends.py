@@ -16,7 +16,7 @@ from vecmask.backends.envpool import EnvPoolBackend
 from vecmask.backends.grouped import GroupedBackend
 from vecmask.backends.in_process import InProcessBackend
 from vecmask.backends.shared_memory.backend import SharedMemoryBackend
-from vecmask.errors import ConfigError, Problem
+from vecmask.errors import ConfigError, Problem, counted
 from vecmask.masks.options import MaskOptions
 from vecmask.nested import take
 from vecmask.vec.adapter import BackendVecEnv
@@ -182,7 +182,7 @@ class EnvPoolVecEnv(BackendVecEnv):
     def step_subset(self, actions: np.ndarray, env_ids: Sequence[int] | np.ndarray) -> VecEnvStepReturn:
         """Like `step`, for these envs alone, with the rows in their order."""
         if len(actions) != len(ids := self._checked(env_ids)):
-            raise ValueError(f"step() got {len(actions)} actions for {len(ids)} envs.")
+            raise ValueError(f"step() got {counted(len(actions), 'action')} for {counted(len(ids), 'env')}.")
         self.backend.send(actions, ids)
         obs, rewards, dones, infos = self.step_wait()
         return take(obs, ids), rewards[ids], dones[ids], [infos[index] for index in ids]

@@ -6,6 +6,7 @@ import numpy as np
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn, VecEnvWrapper
 
 from vecmask.envs.info_keys import NO_TRANSITION
+from vecmask.envs.metrics import success_in
 
 
 class VecSuccesses(VecEnvWrapper):
@@ -24,6 +25,9 @@ class VecSuccesses(VecEnvWrapper):
         if self.window is None or not np.count_nonzero(dones):
             return result
         ended = [infos[slot] for slot in np.flatnonzero(dones) if not infos[slot].get(NO_TRANSITION)]
+        for info in ended:
+            if "is_success" in info:  # SB3 would average the values as they are.
+                info["is_success"] = success_in(info)
         silent = [info for info in ended if info.get("is_success") is None]
         if self.window or len(silent) < len(ended):
             self.window.extend([False] * min(self._unreported, self.window.maxlen or 0))

@@ -19,6 +19,7 @@ from vecmask.algos.rollouts import OnPolicyLearner
 from vecmask.errors import ConfigError, Problem
 from vecmask.masks.layout import MASKABLE_SPACES
 from vecmask.nested import Obs
+from vecmask.policies.extractors import kwargs_for_lstm
 from vecmask.policies.masking import masking
 from vecmask.policies.recurrent import with_fast_lstm
 from vecmask.vec.keys import with_safe_keys
@@ -79,6 +80,7 @@ class MaskableRecurrentPPO(OnPolicyLearner, RecurrentPPO):
         if not isinstance(self.action_space, MASKABLE_SPACES):
             what = f"{self.action_space} cannot be masked."
             raise ConfigError(Problem("MaskableRecurrentPPO", what, "Use RecurrentPPO."))
+        self.policy_kwargs = kwargs_for_lstm(self.policy_class, self.observation_space, self.policy_kwargs)
         # The model file names the class that was given, so that it loads without vecmask.
         given, self.policy_class = self.policy_class, with_fast_lstm(self.policy_class)
         super()._setup_model()

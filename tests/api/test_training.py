@@ -75,6 +75,8 @@ def test_mistakes_are_the_commands_own_problems(tmp_path):
         ({"env_kwargs": ["length:3"]}, "valid"),
         ({"env": Doors()}, "Give its class"),
         ({"grid": {"gamma": 0.9}}, "gamma:[A,B]"),
+        ({"grid": {}}, "leave it out for a single run"),
+        ({"seeds": []}, "leave it out for a single run"),
     ],
 )
 def test_a_keyword_that_is_no_flag_or_has_another_type_is_named(flags, advice, tmp_path):
@@ -117,6 +119,42 @@ def test_a_callback_serves_run_after_run(tmp_path):
     runs = [train(tmp_path, lambda: Doors(length=3), {"callback": [callback]}) for _ in range(2)]
     assert folders == [one.path for one in runs]
     assert (runs[1].path.name, record_of(runs[1])["plan"]["vec_env"]) == ("lambda_2", "subproc")
+
+
+@pytest.mark.slow
+def test_a_partials_keywords_hold_wherever_no_others_are_given(tmp_path):
+    def checked(**flags):
+        return train(tmp_path, partial(Doors, length=3), vec_env="dummy", dry_run=True, **flags)
+
+    found = checked(
+        params={"env_kwargs": {"form": "bool"}},
+        env_kwargs={"strict": False},
+        eval_env_kwargs={"strict": True},
+    )
+    assert found["hyperparams"]["env_kwargs"] == {"length": 3, "form": "bool", "strict": False}
+    assert not any("made without length" in one["what"] for one in found["warnings"])
+    found = checked(grid={"env_kwargs.length": np.arange(4, 6)})
+    assert [one["hyperparams"]["env_kwargs"] for one in found["grid"]] == [{"length": 4}, {"length": 5}]
+
+
+@pytest.mark.slow
+def test_resuming_names_a_changed_function_and_refuses_other_spaces(tmp_path, capsys):
+    def attempt(wrap, rate, **flags):
+        params = {"learning_rate": lambda left: rate * left}
+        return train(tmp_path, lambda: wrap(Doors()), params, vec_env="dummy", name="a", resume=True, **flags)
+
+    first = attempt(gym.Wrapper, 1e-3)
+    capsys.readouterr()
+    assert (attempt(gym.Wrapper, 1e-3), capsys.readouterr().out) == (first, "")
+    attempt(gym.Wrapper, 1e-4)
+    (note,) = capsys.readouterr().out.splitlines()
+    assert "The function of learning_rate, or a value that it uses, has changed" in note
+    attempt(gym.wrappers.OrderEnforcing, 1e-3)
+    assert "The function of env," in capsys.readouterr().out
+    before = record_of(first)
+    with pytest.raises(vecmask.ConfigError, match=r"the env's observation_space is .*\(2, 6\)"):
+        attempt(partial(gym.wrappers.FrameStackObservation, stack_size=2), 1e-3, n_timesteps=256)
+    assert record_of(first) == before
 
 
 def twice(number):

@@ -6,6 +6,8 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from tests.helpers import SMALL, check, command, finish, record_of, run, text_of, train
 from tests.runs.test_resuming import StopAt
+from vecmask.runs.damage import steps_in
+from vecmask.runs.start_point import find_start_point
 
 pytestmark = pytest.mark.slow
 RUN = f"--algo ppo_mask --env tests.toys:Doors --vec-env dummy --eval-freq 64 -params n_envs:1 {SMALL}"
@@ -58,6 +60,14 @@ def test_a_larger_total_extends_a_run_in_place_and_stretches_its_schedules(tmp_p
     assert "is named 'longer'" in text_of(check(*words, "--resume --exp-id 0 --name other").problems)
     assert "Use one of 1." in text_of(check(*words, "--resume --exp-id 2").problems)
     assert "Add --resume" in text_of(check(*words, "--exp-id 1").problems)
+
+
+def test_an_extension_keeps_the_last_update_when_the_last_evaluation_was_the_best(tmp_path, capsys):
+    folder = finish(RUN, "-n 64 -f", tmp_path)
+    assert steps_in(folder.best_model) == steps_in(folder.final_model)
+    assert find_start_point(folder, record_of(folder.path)).path == folder.final_model
+    said = command(capsys, "train", RUN, "-n 64 --resume --exp-id 1 --name late -f", tmp_path)[1]
+    assert "--name has no effect" in said
 
 
 def test_a_run_that_stopped_early_goes_on_once_its_reason_is_gone(tmp_path):

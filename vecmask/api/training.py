@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 from vecmask.api.checking import check
 from vecmask.api.host import as_a_guest
 from vecmask.api.launching import launch
-from vecmask.config.references import Factory, as_json
+from vecmask.config.references import Factory, Values, as_json
 from vecmask.config.request import read_request
 from vecmask.envs.live import name_env
 from vecmask.errors import VecmaskError, without_passwords
@@ -91,14 +91,10 @@ def tune(
 
 
 def _call(algo: str, env: str | Factory, **flags: Any) -> Any:
-    if (
-        isinstance(env, partial)
-        and not env.args
-        and isinstance(kwargs := flags.get("env_kwargs") or {}, dict)
-    ):
-        flags["env_kwargs"], env = env.keywords | kwargs, env.func  # So that the run records them.
     if flags["params"] is None:
         flags["params"] = flags.pop("hyperparams", None)  # The long name of -params.
+    if isinstance(env, partial) and not env.args:
+        env, flags = env.func, _with_env_defaults(flags, env.keywords)  # So that the run records them.
     with as_a_guest():
         name, live = name_env(env)
         flags = {"algo": algo, "env": name} | {key: one for key, one in flags.items() if one is not None}
@@ -110,6 +106,26 @@ def _call(algo: str, env: str | Factory, **flags: Any) -> Any:
     if ending.signal:
         raise KeyboardInterrupt(f"stopped by {signal.Signals(ending.signal).name}")
     return ending.result
+
+
+def _with_env_defaults(flags: Values, defaults: Values) -> Values:
+    """As in a call of the partial, its keywords hold wherever no others are given."""
+
+    def given(value: Any) -> Values:
+        return dict(value) if isinstance(value, Mapping) else {}
+
+    def filled(kwargs: Any) -> Any:
+        return defaults | dict(kwargs) if isinstance(kwargs, Mapping) else kwargs
+
+    params, grid = given(flags["params"]), given(flags.get("grid"))
+    flags = flags | {"eval_env_kwargs": filled(flags.get("eval_env_kwargs") or None)}
+    if isinstance(grid.get("env_kwargs"), list | tuple):
+        return flags | {"grid": grid | {"env_kwargs": [filled(one) for one in grid["env_kwargs"]]}}
+    varied = grid | given(params.get("search"))
+    defaults = {key: value for key, value in defaults.items() if f"env_kwargs.{key}" not in varied}
+    if "env_kwargs" in params:
+        return flags | {"params": params | {"env_kwargs": filled(params["env_kwargs"] or {})}}
+    return flags | {"env_kwargs": filled(flags.get("env_kwargs") or {})}
 
 
 def _as_typed(flags: Mapping[str, Any]) -> str:

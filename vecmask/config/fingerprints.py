@@ -7,18 +7,36 @@ import re
 from collections.abc import Mapping
 from types import CodeType, FunctionType, MethodType, ModuleType
 
-from vecmask.config.references import as_json
+import numpy as np
+
+from vecmask.config.references import as_json, leaves
 
 ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _DEPTH = 6
+_MOST_BYTES_AS_TEXT = 100_000
 
 
 def stable_repr(value: object) -> str:
     """The same in every process for one lambda, and not for two that differ in their code or its values."""
     if not ADDRESS.search(text := repr(value)):
         return text
-    digest = hashlib.sha256(repr(_contents(value, _DEPTH)).encode()).hexdigest()
-    return ADDRESS.sub(f" #{digest[:8]}", text)
+    return ADDRESS.sub(f" #{_digest(_contents(value, _DEPTH))}", text)
+
+
+def fingerprints(values: Mapping[str, object]) -> dict[str, str]:
+    """For each value that has functions in it, a hash of their code and of the values that they use.
+
+    It goes no deeper than that: a function that makes an env may hold a whole data set.
+    """
+    kinds = FunctionType | MethodType | functools.partial
+    functions = {
+        key: [one for one in leaves(value) if isinstance(one, kinds)] for key, value in values.items()
+    }
+    return {key: _digest([_contents(one, 2) for one in own]) for key, own in functions.items() if own}
+
+
+def _digest(contents: object) -> str:
+    return hashlib.sha256(repr(contents).encode()).hexdigest()[:8]
 
 
 def _contents(value: object, depth: int) -> object:
@@ -26,6 +44,8 @@ def _contents(value: object, depth: int) -> object:
         return value.__name__
     if isinstance(value, set | frozenset):
         return sorted(repr(as_json(item)) for item in value)
+    if isinstance(value, np.ndarray) and value.dtype != object and value.nbytes > _MOST_BYTES_AS_TEXT:
+        return hashlib.sha256(value.tobytes()).hexdigest()
     parts = _parts(value)
     if parts is None:
         return as_json(value)

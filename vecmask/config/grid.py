@@ -10,23 +10,24 @@ from vecmask.config.differences import flattened
 from vecmask.config.references import Values, at_path
 from vecmask.config.run_config import RunConfig
 from vecmask.config.search import SCORING_KEYS, full_path
-from vecmask.config.settings import RUN_TYPES, Setting
+from vecmask.config.settings import RUN_TYPES
 from vecmask.errors import Problem, shown
 
 _OF_THE_ENV = {*RUN_TYPES, "imitate"} - {"n_timesteps", "normalize", "callback"}
 
 
-def grid_problems(grid: Mapping[str, Any], settings: Mapping[str, Setting]) -> Iterator[Problem]:
-    """:param settings: those that other flags have set"""
-    for path, values in grid.items():
+def grid_problems(grid: Mapping[str, Any], config: RunConfig) -> Iterator[Problem]:
+    """:param config: with the settings that other flags have set"""
+    paths, settings = _paths(config, grid), config.settings
+    for number, (path, values) in enumerate(zip(paths, grid.values(), strict=True)):
         key, _, inner = path.partition(".")
         if not isinstance(values, list | tuple | range) or not values:
             yield Problem(
                 "--grid", f"{path}: {shown(values)} is not a list of values.", f"Write {path}:[A,B]."
             )
         elif len({str(flattened({path: value})) for value in values}) < len(values):
-            fix = "Give each once. Functions go by their names, so no two can be lambdas."
-            yield Problem("--grid", f"{path} has a value twice.", fix)
+            why = " Functions go by their names, so no two can be lambdas." * any(map(callable, values))
+            yield Problem("--grid", f"{path} has a value twice.", f"Give each once.{why}")
         elif key == "seed":
             yield Problem("--grid", "seed is not a setting.", "Use --seeds, which goes with --grid.")
         elif key in (*SCORING_KEYS, "search"):
@@ -35,11 +36,21 @@ def grid_problems(grid: Mapping[str, Any], settings: Mapping[str, Setting]) -> I
             )
         elif key in settings and (not inner or at_path(settings[key].value, inner) is not None):
             yield Problem("--grid", f"{path} is set by {settings[key].where} too.", "Keep one.")
+        elif path in paths[:number] or (inner and _is_in_a_value(grid.get(key), inner)):
+            yield Problem("--grid", f"{path} is varied by two of the lists.", "Keep one.")
+
+
+def _is_in_a_value(values: object, path: str) -> bool:
+    return isinstance(values, list | tuple) and any(at_path(one, path) is not None for one in values)
+
+
+def _paths(config: RunConfig, grid: Mapping[str, Any]) -> list[str]:
+    return [full_path(config, name) if config.algo in ALGORITHMS else name for name in grid]
 
 
 def combinations(config: RunConfig, grid: Mapping[str, Any]) -> list[RunConfig]:
     """A config for each point of the grid. With no grid, that is the config itself."""
-    paths = [full_path(config, name) if config.algo in ALGORITHMS else name for name in grid]
+    paths = _paths(config, grid)
     points = (dict(zip(paths, values, strict=True)) for values in product(*grid.values()))
     # A policy decides which defaults the entry gets, so it cannot wait for the entry as a nested key must.
     return [

@@ -62,15 +62,17 @@ def read_request(
     given, problems = _checked({name: value for name, value in flags.items() if value is not None})
     settings = {key: Setting(value, "-params") for key, value in given.get("params", {}).items()}
     if given.get("env_kwargs"):
-        settings["env_kwargs"] = Setting(dict(given["env_kwargs"]), "--env-kwargs")
+        under = given.get("params", {}).get("env_kwargs")
+        kwargs = {**(under if isinstance(under, Mapping) else {}), **given["env_kwargs"]}
+        settings["env_kwargs"] = Setting(kwargs, "--env-kwargs")
     if given.get("n_timesteps", -1) != -1:
         settings["n_timesteps"] = Setting(given["n_timesteps"], "-n")
     given["eval_env_kwargs"] = dict(given.get("eval_env_kwargs", {})) or None
     if given.get("optimize_hyperparameters") and not given.get("study_name"):
         given["study_name"] = given.pop("name", None)
-    if unusable := list(grid_problems(given.get("grid", {}), settings)):
-        problems += unusable
-        del given["grid"]
+    for name in ("seeds", "grid"):
+        if not (from_shell or given.get(name, True)):
+            problems.append(Problem(name, "is empty.", "Give some, or leave it out for a single run."))
 
     def part(cls: Any) -> Values:
         return {field.name: given[field.name] for field in fields(cls) if field.name in given}
@@ -79,8 +81,18 @@ def read_request(
     config = RunConfig(
         **part(RunConfig), **known, settings=settings, left_open=left_open, cwd=str(Path.cwd())
     )
+    grid = {path: _as_list(values) for path, values in given.pop("grid", {}).items()}
+    if unusable := list(grid_problems(grid, config)):
+        problems += unusable
+    elif grid:
+        given["grid"] = grid
     study = StudyConfig(**part(StudyConfig))
     return Request(config, study, (*found, *problems), from_shell=from_shell, **part(Request))
+
+
+def _as_list(values: Any) -> Any:
+    """Such as those of `np.logspace`."""
+    return values.tolist() if hasattr(values, "tolist") else values
 
 
 def _checked(flags: Mapping[str, object]) -> tuple[Values, list[Problem]]:

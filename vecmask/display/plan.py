@@ -68,8 +68,7 @@ def _agents(plan: Plan) -> str:
 
 
 def show_remarks(plan: Plan) -> None:
-    for note in plan.notes:
-        say(f"  note: {note}")
+    _show_notes(plan)
     show_problems(plan.repairs, "repaired: ", "cyan")
     show_problems(plan.warnings, "warning: ", "yellow")
 
@@ -77,3 +76,9 @@ def show_remarks(plan: Plan) -> None:
 def show_finished(plan: Plan) -> None:
     if plan.config.verbose:
         say(f"The run in {plan.resume_from} has finished already. A larger -n extends it.")
+    _show_notes(plan)
+
+
+def _show_notes(plan: Plan) -> None:
+    for note in plan.notes:
+        say(f"  note: {note}")

@@ -85,6 +85,8 @@ def check_model(plan: Plan, facts: EnvFacts) -> Plan:
                 with _small_stack(plan, None if needs_envs else facts, None) as venv:
                     trained_agent.check_fits(saved, config, venv)
             raise
+        if problems := list(trained_agent.spaces_are_those_of_its_run(plan, model)):
+            raise ConfigError(*problems)
     if config.video:
         needs_no_display()
         with closing(build_stack(plan, 1, 0, evaluating=True, render_mode="rgb_array")) as venv:

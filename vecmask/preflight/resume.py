@@ -13,7 +13,7 @@ from vecmask.config.run_config import RunConfig
 from vecmask.config.value_types import Linear
 from vecmask.errors import ConfigError, Problem, shown, without_passwords
 from vecmask.runs.folder import RunFolder, folder_name
-from vecmask.runs.record import Record, identity, resumable_runs, started_from
+from vecmask.runs.record import Record, functions_of, identity, resumable_runs, started_from
 from vecmask.runs.start_point import find_start_point
 
 _STOP_KEYS = ("stop_at", "stop_patience", "time_limit")
@@ -98,6 +98,18 @@ class _Candidate:
                     fix = f"To train it for longer, add --exp-id {self.folder.number}. Or {anew}."
                 yield Problem(where, what, fix)
 
+    def notes(self) -> Iterator[str]:
+        """A changed function is not refused: it may only have read a counter, or met a newer Python."""
+        config, then = self.config, self.record.get("functions", {})
+        for key, digest in functions_of(config).items():
+            if then.get(key, digest) != digest and key not in _MAY_CHANGE:
+                yield (
+                    f"The function of {key}, or a value that it uses, has changed since {self.folder.path} "
+                    "was trained. It is taken for the same run. For a new one, give another --name."
+                )
+        if config.name and "name" not in self.record and not self.has_more_to_do:
+            yield f"--name has no effect: {self.folder.path} takes a name only when it trains."
+
     @property
     def first_model(self) -> str:
         return (self.record.get("started_from") or {}).get("path", "")
@@ -136,7 +148,7 @@ def find_run(plan: Plan, in_sweep: bool = False) -> Plan:
         trained_agent=config.trained_agent or run.first_model,
         name=config.name or run.record.get("name"),
     )
-    plan = replace(plan, config=config, resume_from=str(run.folder.path))
+    plan = replace(plan, config=config, resume_from=str(run.folder.path), notes=(*plan.notes, *run.notes()))
     if not run.has_more_to_do:
         return replace(plan, is_finished=True)
     start = find_start_point(run.folder, run.record)

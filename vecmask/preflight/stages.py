@@ -167,9 +167,11 @@ def _check_env(report: Report, source: EnvSource) -> Plan | None:
     report.notes += [*metrics.notes(report.config, facts), *evaluation.notes_on_instances(plan, facts)]
     if report.problems or (plan := report.attempt(find_run, plan)) is None:
         return None
-    report.notes += plan.notes
-    if (plan := replace(plan, notes=())).is_finished:
+    if plan.is_finished:
+        report.notes[:] = plan.notes  # The others are advice on training.
         return plan
+    report.notes += plan.notes
+    plan = replace(plan, notes=())
     if plan.n_workers and not is_remote(plan.vec_env):
         from vecmask.backends.shared_memory.process import warm_up
 

@@ -49,6 +49,23 @@ def starting_model(plan: Plan) -> Path | None:
     return given if started_from(record, str(given)) else find_start_point(folder, record).path
 
 
+def spaces_are_those_of_its_run(plan: Plan, model: Any) -> Iterator[Problem]:
+    """The env's code may have changed since the run that is resumed was saved.
+
+    :param model: a new one, made for the env as it is now
+    """
+    if plan.resume_from is None:
+        return
+    folder = RunFolder(Path(plan.resume_from), folder_name(plan.config.env))
+    if (saved := find_start_point(folder, read_record(folder) or {}).path) is None:
+        return
+    stored = build.stored_attributes(plan.config, saved)
+    for name in ("observation_space", "action_space"):
+        if (now := getattr(model, name)) != stored[name]:
+            what = f"the env's {name} is {now}, but the run in {folder.path} has {stored[name]}."
+            yield Problem("--resume", what, "Put the env back as it was, or start a new run.")
+
+
 def with_settings_of(saved: Path, config: RunConfig) -> tuple[RunConfig, list[Problem]]:
     """The config that will truly run, and a warning for each setting that the files override."""
     statistics = normalize.unpickle_normalizers(vec_normalize_of(saved, folder_name(config.env)))

@@ -15,6 +15,7 @@ import cloudpickle
 
 from vecmask import __version__
 from vecmask.config import yaml_files
+from vecmask.config.fingerprints import fingerprints
 from vecmask.config.plan import Plan
 from vecmask.config.references import Ref, Values, as_json
 from vecmask.config.run_config import PATH_FLAGS, RunConfig
@@ -60,6 +61,7 @@ def new_record(plan: Plan) -> Record:
         "plan": without_passwords(plan.as_json()),
         "config": identity(plan.config),
         **({} if plan.resume_from else {"started_from": first_model(plan.config.trained_agent)}),
+        "functions": functions_of(plan.config),
         "pickled_settings": sorted(_objects(plan.config)),
         **({} if asked == identity(plan.config) else {"asked_config": asked}),
         "versions": versions | {name: metadata.version(name) for name in _PACKAGES},
@@ -87,6 +89,12 @@ def identity(config: RunConfig) -> Record:
     return without_passwords(
         as_json(config.without("search", "eval_episodes").hyperparams | flags | evaluation)
     )
+
+
+def functions_of(config: RunConfig) -> dict[str, str]:
+    """Hashes of those that were given as objects. `identity` has their names, which two lambdas share."""
+    factory = config.live_env and config.live_env.factory
+    return fingerprints({"env": factory, **_objects(config)})
 
 
 def write_record(folder: RunFolder, record: Record) -> None:

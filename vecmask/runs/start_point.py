@@ -38,7 +38,8 @@ def find_start_point(folder: RunFolder, record: Record) -> StartPoint:
             with suppress(ConfigError):
                 found.append((steps_in(path), path))
     if record["status"] == "finished":
-        found.reverse()  # A checkpoint of its last step was taken before its last update.
+        # A checkpoint or a best model of its last step was saved before its last update.
+        found.sort(key=lambda pair: pair[1] != folder.final_model)
     if found:
         return StartPoint(*max(found, key=lambda pair: pair[0]), damaged)
     if damaged or record["num_timesteps"] or folder.evaluations.exists():

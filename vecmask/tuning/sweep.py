@@ -83,11 +83,11 @@ class Sweep(JobList):
         jobs, done = {}, {}
         for name, (one, seed) in self.names.items():
             plan = one.earlier_run(seed, one.config.resume)
+            for note in plan.notes:
+                self._note(f"{name}: {note}")
             if plan.is_finished and plan.resume_from:
                 done[name] = _result_of(RunFolder.at(Path(plan.resume_from)), one.config.objective)
                 continue
-            for note in plan.notes:
-                self._note(f"{name}: {note}")
             if plan.resume_from:
                 self._resumed[name] = RunFolder.at(Path(plan.resume_from))
             config = replace(one.config, seed=seed, resume=False)

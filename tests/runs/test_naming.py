@@ -39,7 +39,9 @@ def test_a_job_that_restarts_does_no_work_twice(tmp_path, capsys):
     assert "gamma is 0.5, but the run in" in text_of(check(*words, "-params gamma:0.5").problems)
     assert check(*words, "--name other").plan.resume_from is None
     assert check(*words, "--seed 7").plan.resume_from is None
-    assert "has this name too" in str(check(RUN, "--name job -f", tmp_path).plan.notes)
+    for flags, is_noted in (("", True), ("--seeds 1 2", True), ("--seeds 1 2 --resume", False)):
+        said = command(capsys, "train", RUN, "--name job --dry-run -f", tmp_path, flags)[1]
+        assert ("has this name too" in said) == is_noted
 
 
 def test_a_larger_total_extends_a_run_in_place_and_stretches_its_schedules(tmp_path, capsys):

@@ -43,7 +43,10 @@ def export(
     if problems := [*missing[:1], *file_can_be_written("-o", path, (".onnx",))]:
         raise ConfigError(*problems)
 
-    from vecmask.results import export as exporting
+    from vecmask.api.host import as_a_guest
 
-    exporting.export(model, path.absolute(), algo, vec_normalize)
+    with as_a_guest():
+        from vecmask.results import export as exporting
+
+        exporting.export(model, path.absolute(), algo, vec_normalize)
     return path

@@ -9,6 +9,7 @@ from contextlib import chdir, contextmanager
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from pathlib import Path
+from typing import Any
 
 from vecmask.config.references import MAIN
 from vecmask.envs.seeding import global_generators_kept
@@ -20,7 +21,7 @@ def as_a_guest() -> Iterator[None]:
     with warnings.catch_warnings(action="ignore"):
         # SB3 and Optuna import this. In a notebook it then asks for widgets, which our bar does not need.
         import_module("tqdm.auto")
-    with chdir(Path.cwd()), global_generators_kept(), _environment_kept(), _main_left_out():
+    with chdir(Path.cwd()), global_generators_kept(), _environment_kept(), _main_left_out(), _no_monitor():
         log = logging.getLogger("optuna")
         level = log.level or logging.INFO  # What Optuna sets when it is imported.
         try:
@@ -38,6 +39,17 @@ def _environment_kept() -> Iterator[None]:
         for name in os.environ.keys() - before.keys():
             del os.environ[name]
         os.environ.update(before.items() - os.environ.items())
+
+
+@contextmanager
+def _no_monitor() -> Iterator[None]:
+    """The first of tqdm's bars starts a thread that never ends. torch's ONNX exporter makes a hidden one."""
+    bar: Any = import_module("tqdm").tqdm
+    before, bar.monitor_interval = bar.monitor_interval, 0
+    try:
+        yield
+    finally:
+        bar.monitor_interval = before
 
 
 @contextmanager

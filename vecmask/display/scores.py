@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 import numpy as np
+from rich.cells import cell_len, set_cell_size
 
 from vecmask.config.objective import Objective
 from vecmask.evaluation.comparison import Paired
@@ -33,8 +34,9 @@ def table(players: Mapping[str, Measures]) -> Iterator[str]:
 
 
 def aligned(rows: list[list[str]]) -> Iterator[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    """By what a terminal shows, where a character such as 世 takes two cells."""
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    return ("   ".join(map(set_cell_size, row, widths)).rstrip() for row in rows)
 
 
 def verdict(ours: Measures, name: str, theirs: Measures, objective: Objective) -> str:

@@ -137,7 +137,7 @@ def find_run(plan: Plan, in_sweep: bool = False) -> Plan:
         if config.exp_id is not None:
             raise ConfigError(_no_such_run(config))
         seed = config.seed if config.seed >= 0 else secrets.randbits(30)
-        notes = _notes_on_a_new_run(config, runs) if not in_sweep else ()
+        notes = _notes_on_a_new_run(config, runs) if config.resume and not in_sweep else ()
         return replace(plan, config=replace(config, seed=seed), notes=(*plan.notes, *notes))
     if run.folder.is_alive():
         raise ConfigError(run.folder.still_alive())
@@ -180,12 +180,14 @@ def _no_such_run(config: RunConfig) -> Problem:
     return Problem("--exp-id", what, fix)
 
 
+def notes_on_namesakes(config: RunConfig) -> Iterator[str]:
+    """:param config: as it was asked for, since a sweep is checked without its `--resume`"""
+    with suppress(ConfigError):  # A damaged record is no business of a new run's.
+        for folder, _ in resumable_runs(replace(config, resume=bool(config.name) and not config.resume))[:1]:
+            yield f"{folder.path} has this name too. With --resume, the command would mean that run."
+
+
 def _notes_on_a_new_run(config: RunConfig, runs: list[_Candidate]) -> Iterator[str]:
-    if not config.resume:
-        with suppress(ConfigError):  # A damaged record is no business of a new run's.
-            for folder, _ in resumable_runs(replace(config, resume=bool(config.name)))[:1]:
-                yield f"{folder.path} has this name too. With --resume, the command would mean that run."
-        return
     wanted = f"run named {shown(config.name)}" if config.name else "unfinished run with these settings"
     yield f"There is no {wanted}, so --resume starts a new one."
     for run in [run for run in runs if not run.has_finished][:1]:

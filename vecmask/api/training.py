@@ -94,7 +94,7 @@ def _call(algo: str, env: str | Factory, **flags: Any) -> Any:
     if flags["params"] is None:
         flags["params"] = flags.pop("hyperparams", None)  # The long name of -params.
     if isinstance(env, partial) and not env.args:
-        env, flags = env.func, _with_env_defaults(flags, env.keywords)  # So that the run records them.
+        flags, env = _with_env_defaults(flags, env.keywords), env.func  # So that the run records them.
     with as_a_guest():
         name, live = name_env(env)
         flags = {"algo": algo, "env": name} | {key: one for key, one in flags.items() if one is not None}

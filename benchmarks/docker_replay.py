@@ -4,9 +4,9 @@ debootstrap --variant=minbase --include=python3,python3-venv,ca-certificates boo
 python -m benchmarks.docker_replay BASE [--build-arg NAME=VALUE]... [--bind HOST_PATH]...
 
 The job runs as the image's user and as process 1, on a read-only root, with a 64 MB /dev/shm, no home and
-no terminal. It is stopped with SIGTERM, resumed to its end, started once more, and played. Each start has a new
-/dev/shm, so only the volume lasts. Proxy and PIP_ variables reach the build, and `--bind` lends it files, such
-as a folder of wheels.
+no terminal. It is stopped with SIGTERM, resumed to its end, started once more, and played. Each start has a
+new /dev/shm, so only the volume lasts. Proxy and PIP_ variables reach the build, and `--bind` lends it files,
+such as a folder of wheels.
 """
 
 import argparse
@@ -15,7 +15,6 @@ import os
 import shlex
 import subprocess
 import tempfile
-import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from string import Template
@@ -98,7 +97,7 @@ def try_out(image):
     mounts = [["mount", "--bind", volume, volume], ["mount", "-o", "remount,bind,ro", image.root]]
 
     def run(what, words, stop_at=None):
-        began, said = time.perf_counter(), ""
+        said = ""
         command = [*json.loads(image.settings["ENTRYPOINT"]), *words.split()]
         job = image.start(command, mounts, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         for line in job.stdout:
@@ -107,8 +106,7 @@ def try_out(image):
                 job.children()[0].terminate()
                 stop_at = None
         print(said)
-        seconds = f"{time.perf_counter() - began:.1f}"
-        return {"start": what, "exit code": job.wait(), "compiles": said.count("Compiling"), "seconds": seconds}
+        return {"start": what, "exit code": job.wait(), "compiles": said.count("Compiling")}
 
     train = f"train {JOB} -params n_envs:4 --resume --name"
     print_table(

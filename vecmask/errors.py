@@ -221,7 +221,7 @@ def shown(value: object) -> str:
 def counted(count: int, noun: str) -> str:
     """`1 episode`, `2,000 episodes`. In a phrase, the noun is the word before "of", or else the last."""
     head, of, tail = noun.partition(" of ")
-    return f"{count:,} {head}{'s' * (count != 1)}{of}{tail}"
+    return f"{count:,} {head}{'' if count == 1 else 's'}{of}{tail}"
 
 
 def printable(text: str) -> str:

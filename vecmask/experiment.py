@@ -1,6 +1,7 @@
 """Plan -> envs -> model -> learn -> save."""
 
 import math
+import signal
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -78,7 +79,7 @@ def train(
             with stop.breaking_in():
                 outcome = run.learn(scoring)
         except (Stopped, KeyboardInterrupt):
-            outcome = Outcome("interrupted", signal=stop.number or 2)
+            outcome = Outcome("interrupted", signal=stop.number or signal.SIGINT)
         except BaseException as error:  # sys.exit() too: the run did not reach its end.
             # A signal to the whole group kills the workers too, and that may be heard of first.
             interrupted = Outcome("interrupted", signal=stop.number)

@@ -173,9 +173,9 @@ class ItemTable:
         text = f"{' x '.join(map(str, self.grid(shapes)))} items of {self.n_features} features"
         text += f" from {', '.join(map(_name, self.items))}"
         text += "".join(f"; {name}: {', '.join(map(_name, keys))}" for name, keys in lists.items() if keys)
-        return text + f"; the last {self.extra_actions} of the actions are no items" * bool(
-            self.extra_actions
-        )
+        if self.extra_actions:
+            text += f"; the last {self.extra_actions} of the actions are no items"
+        return text
 
 
 def shapes_in(batch: Obs) -> dict[Any, Shape]:
@@ -240,7 +240,7 @@ def _index(found: Mapping[Any, Any], name: str, first: int) -> Index:
 def _leading(shape: Shape, sizes: Shape) -> int:
     """How many of its axes make a row for each item. 0 if none do."""
     if len(sizes) > 1:
-        return len(sizes) * (shape[: len(sizes)] == sizes)
+        return len(sizes) if shape[: len(sizes)] == sizes else 0
     products = list(accumulate(shape, mul))
     return products.index(sizes[0]) + 1 if sizes[0] in products else 0
 

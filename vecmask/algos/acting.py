@@ -15,13 +15,13 @@ from vecmask.policies.sets import SetPolicy
 from vecmask.vec.masker import dependent_masks
 
 
-class Player(Protocol):
+class Predictor(Protocol):
     """Anything with SB3's `predict`."""
 
     def predict(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, Any]: ...
 
 
-def takes_masks(player: Player) -> bool:
+def takes_masks(player: Predictor) -> bool:
     """What the player's `takes_masks` states, unless its class has since overridden `predict`."""
     for owner in (player, *type(player).__mro__):
         names = getattr(owner, "__dict__", ())
@@ -32,7 +32,7 @@ def takes_masks(player: Player) -> bool:
     return _guess_from_signature(player)
 
 
-def _guess_from_signature(player: Player) -> bool:
+def _guess_from_signature(player: Predictor) -> bool:
     """The last resort, for a `predict` that nothing is stated about. `**kwargs` are taken to be passed on."""
     parameters = inspect.signature(player.predict).parameters
     passes_on = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
@@ -60,7 +60,7 @@ def misfit(model: HasSpaces, env: HasSpaces) -> str | None:
 class Actor:
     """Hands a model its masks, and carries its recurrent state from step to step."""
 
-    def __init__(self, model: Player, deterministic: bool = True) -> None:
+    def __init__(self, model: Predictor, deterministic: bool = True) -> None:
         self.model, self.deterministic, self.takes_masks = model, deterministic, takes_masks(model)
         self.state: object = None
 

@@ -17,7 +17,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from vecmask.algos.callbacks import evaluations_without_masks
 from vecmask.algos.internals import without_dynamo
 from vecmask.backends.base import MaskWarning
-from vecmask.backends.collecting import Policy
+from vecmask.backends.collecting import ActFn
 from vecmask.errors import ConfigError, NonFiniteUpdateError
 from vecmask.masks.layout import MaskLayout
 from vecmask.nested import Obs
@@ -41,7 +41,12 @@ class Learner(BaseAlgorithm):
 
     @property
     def masked(self) -> bool:
+        """0.1.0's name for `takes_masks`."""
         return self.takes_masks
+
+    def _predicts_as(self, cls: type[Any]) -> bool:
+        """False if a subclass, or a patch on this model, has a `predict` of its own."""
+        return getattr(self.predict, "__func__", None) is cls.predict
 
     @property
     def learner(self) -> tuple[str, str]:
@@ -54,7 +59,7 @@ class Learner(BaseAlgorithm):
         """Each reason why the fused path cannot run this model."""
         raise NotImplementedError
 
-    def compiled_actor(self, deterministic: bool) -> Policy | None:
+    def compiled_actor(self, deterministic: bool) -> ActFn | None:
         """What picks the actions of `predict` with no torch, if anything does. Box actions need clipping."""
         return None
 

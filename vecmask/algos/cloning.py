@@ -24,13 +24,13 @@ _LEAST_GAIN, _MOST_SETBACKS = 2e-3, 3
 
 
 class Demonstrations(NamedTuple):
-    """A row for each step of each env, in the order of time. `is_rules` is false for a random action."""
+    """A row for each step of each env, in the order of time. `is_expert` is false for a random action."""
 
     observations: Obs
     masks: np.ndarray | None
     actions: np.ndarray
     returns: np.ndarray
-    is_rules: np.ndarray
+    is_expert: np.ndarray
 
 
 class Clone(NamedTuple):
@@ -52,7 +52,7 @@ def clone(policy: Any, data: Demonstrations, on_update: Callable[[], None]) -> C
     def distribution(rows: np.ndarray) -> Any:
         return policy.get_distribution(observations(rows), None if data.masks is None else data.masks[rows])
 
-    def surprise(rows: np.ndarray) -> Tensor:
+    def negative_log_likelihood(rows: np.ndarray) -> Tensor:
         return -distribution(rows).log_prob(torch.as_tensor(data.actions[rows], device=policy.device)).mean()
 
     def value_error(rows: np.ndarray) -> Tensor:
@@ -64,12 +64,12 @@ def clone(policy: Any, data: Demonstrations, on_update: Callable[[], None]) -> C
         policy.update_scaling(take(data.observations, some), data.masks[some])
     with cpu.lean_torch():
         # What the two share is the actor's: fitting the critic must not undo it.
-        surprise(held_out[:2]).backward()
+        negative_log_likelihood(held_out[:2]).backward()
         actor = [weights for weights in policy.parameters() if weights.grad is not None]
         critic = [
             weights for weights in policy.parameters() if weights.grad is None and weights.requires_grad
         ]
-        _fit(policy, actor, surprise, trained, held_out, on_update)
+        _fit(policy, actor, negative_log_likelihood, trained, held_out, on_update)
         _fit(policy, critic, value_error, trained, held_out, on_update)
         with torch.no_grad():
             # From standard scores back to returns, which Adam would take long to reach by itself.
@@ -80,7 +80,9 @@ def clone(policy: Any, data: Demonstrations, on_update: Callable[[], None]) -> C
             modes = np.concatenate([distribution(rows).mode().cpu() for rows in batches])
             values = np.concatenate([policy.predict_values(observations(rows)).cpu() for rows in batches])
     layout = MaskLayout(policy.action_space)
-    agrees = (layout.choices(modes) == layout.choices(data.actions[held_out])).all(1)[data.is_rules[held_out]]
+    agrees = (layout.choices(modes) == layout.choices(data.actions[held_out])).all(1)[
+        data.is_expert[held_out]
+    ]
     return Clone(float(agrees.mean()), explained_variance(values.ravel(), data.returns[held_out]))
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from vecmask.algos.fused.ppo_update import FusedPolicy
 from vecmask.algos.torch_actor import TorchActor
-from vecmask.backends.collecting import Policy
+from vecmask.backends.collecting import ActFn
 from vecmask.kernels.arguments import Gae
 from vecmask.kernels.library import kernel
 from vecmask.nested import Obs
@@ -58,7 +58,7 @@ class Collector:
         is_path = masks is not None and isinstance(policy, AutoregressivePolicy)
         return policy.action_dist.path.cpu().numpy() if is_path else masks
 
-    def for_workers(self) -> tuple[Policy, int]:
+    def for_workers(self) -> tuple[ActFn, int]:
         """What they act with, and its seed."""
         return TorchActor(self.model.policy), draw_seed()
 
@@ -113,7 +113,7 @@ class FusedCollector(Collector):
         values, log_probs = map(torch.from_numpy, self._fused.evaluate(n_envs, obs, masks, actions))
         return actions, obs_as_tensor(obs, self.model.device), values[:, None], log_probs
 
-    def for_workers(self) -> tuple[Policy, int]:
+    def for_workers(self) -> tuple[ActFn, int]:
         return self._fused.act, self._seed
 
     def values_of(self, obs: Obs, index: int | None = None, masks: np.ndarray | None = None) -> Tensor:

@@ -33,7 +33,7 @@ def candidate_players(plan: Plan, model: Any) -> Iterator[AsyncEval]:
         for remote in () if players.waiting else players.remotes:
             with suppress(OSError):
                 remote.send(("close", None))
-        deadline = time.monotonic() + CLOSE_SECONDS * (not players.waiting)
+        deadline = time.monotonic() + (0 if players.waiting else CLOSE_SECONDS)
         for rank, process in enumerate(players.processes, start=1):
             process.join(max(0.0, deadline - time.monotonic()))
             if process.is_alive():

@@ -25,7 +25,7 @@ from vecmask.algos.fused.set_policy import FusedSetPolicy
 from vecmask.algos.rollouts import OnPolicyLearner
 from vecmask.algos.structured import TABLE_BUFFERS, StructuredActions
 from vecmask.algos.valid_rows import ValidRows
-from vecmask.backends.collecting import Policy
+from vecmask.backends.collecting import ActFn
 from vecmask.backends.cores import usable_cores
 from vecmask.config.run_config import ROLLOUTS
 from vecmask.errors import ConfigError, Problem, not_one_of
@@ -87,8 +87,8 @@ class BasePPO(OnPolicyLearner):
             self._fused = self._fused_class(self.policy, self.takes_masks)
         return self._fused
 
-    def compiled_actor(self, deterministic: bool) -> Policy | None:
-        is_ours = type(self).predict in (PPO.predict, MaskablePPO.predict) and "predict" not in vars(self)
+    def compiled_actor(self, deterministic: bool) -> ActFn | None:
+        is_ours = self._predicts_as(PPO) or self._predicts_as(MaskablePPO)
         return fused.act if is_ours and (fused := self._fused_policy()) else None
 
     def _excluded_save_params(self) -> list[str]:
@@ -269,5 +269,5 @@ class MaskablePPO(BasePPO, StructuredActions):
             actions = own.actions(actions) if is_batch else own.actions(actions[None])[0]
         return actions, state
 
-    def compiled_actor(self, deterministic: bool) -> Policy | None:
+    def compiled_actor(self, deterministic: bool) -> ActFn | None:
         return None if self.adapter else super().compiled_actor(deterministic)

@@ -20,10 +20,9 @@ from vecmask.algos.base import Learner
 from vecmask.algos.callbacks import may_read_locals
 from vecmask.algos.collectors import Collector
 from vecmask.algos.entropy import ScheduledEntropy
-from vecmask.envs.info_keys import NO_TRANSITION
+from vecmask.envs.info_keys import FINAL_MASK, FINAL_OBS, NO_TRANSITION, TRUNCATED
 from vecmask.nested import Obs
 from vecmask.vec import ahead
-from vecmask.vec.adapter import FINAL_MASK, FINAL_OBS
 from vecmask.vec.masker import required_masks
 
 
@@ -107,7 +106,7 @@ class OnPolicyLearner(Learner, ScheduledEntropy, OnPolicyAlgorithm):
                     if info.get(NO_TRANSITION):
                         valid[n_steps, index] = False
                         starts = dones | ~valid[n_steps]
-                    elif info.get("TimeLimit.truncated") and dones[index] and FINAL_OBS in info:
+                    elif info.get(TRUNCATED) and dones[index] and FINAL_OBS in info:
                         # A time limit is not the task's end: add the value of what would have followed.
                         final_mask = self._for_the_critic(partial(_final_masks, info))
                         final_value = collector.values_of(info[FINAL_OBS], index, final_mask).item()

@@ -12,7 +12,7 @@ from vecmask.nested import Obs, leaves, take
 
 
 class TorchActor:
-    """It takes one row at a time, so that no row's rounding or luck depends on the rows beside it."""
+    """It takes one row at a time, so that no row's rounding or random draw depends on the rows beside it."""
 
     def __init__(self, policy: BasePolicy) -> None:
         self._policy = copy.copy(policy)

@@ -103,7 +103,7 @@ class BackendConfig:
 
     def env_fns(self) -> EnvFns:
         # What an env draws while it is made must not make an evaluation depend on the number of envs.
-        seeds = [self.seed + index * (not self.recipe.evaluating) for index in range(self.n_envs)]
+        seeds = [self.seed if self.recipe.evaluating else self.seed + index for index in range(self.n_envs)]
         files = [monitor_file(self.monitor_dir, index) for index in range(self.n_envs)]
         return [partial(self.recipe.at_rank(i).make, seeds[i], files[i]) for i in range(self.n_envs)]
 

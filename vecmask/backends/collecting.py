@@ -16,7 +16,7 @@ from vecmask.nested import Obs, map_leaves, snapshot
 CHUNK_SECONDS = 0.01
 """Long enough that handing a chunk over costs little, and short enough for live progress and a quick stop."""
 
-Policy = Callable[[Obs, np.ndarray | None, int, int], np.ndarray]
+ActFn = Callable[[Obs, np.ndarray | None, int, int], np.ndarray]
 """Takes a batch as the model sees it, its masks, a seed and the first row's draw, like `CompiledActor`."""
 
 
@@ -27,7 +27,7 @@ class PolicyActor:
     :param first_obs: the stack's newest output, for all the slots
     """
 
-    policy: Policy
+    policy: ActFn
     stages: Sequence[Stage]
     first_obs: Obs
     n_slots: int

@@ -17,6 +17,7 @@ from vecmask.cli.enjoy import enjoy
 from vecmask.cli.evaluate import evaluate
 from vecmask.cli.export import export
 from vecmask.cli.ls import ls
+from vecmask.cli.options import FAILED, REFUSED
 from vecmask.cli.report import report
 from vecmask.cli.train import train
 from vecmask.display import output
@@ -31,7 +32,6 @@ COMMANDS: dict[str, Callable[..., int]] = {
     "report": report,
     "export": export,
 }
-FAILED, REFUSED = 1, 2
 
 
 def _show_version(asked: bool) -> None:

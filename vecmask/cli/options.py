@@ -6,6 +6,9 @@ from typing import Any
 
 import typer
 
+FAILED, REFUSED = 1, 2
+"""Exit codes."""
+
 
 def panel(title: str) -> Callable[..., Any]:
     """A maker of options that `--help` shows together. One whose default is an int takes 1e5 too."""

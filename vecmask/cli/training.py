@@ -5,11 +5,12 @@ from typing import Any
 
 from vecmask.api.checking import check
 from vecmask.api.launching import launch
-from vecmask.cli.options import Untyped
+from vecmask.cli.options import FAILED, REFUSED, Untyped
 from vecmask.config.overrides import read_pairs
 from vecmask.config.request import Request, read_request
 from vecmask.display import output
 from vecmask.display.output import command_line
+from vecmask.errors import ConfigError
 
 _PAIRS = {
     "params": "-params",
@@ -21,7 +22,9 @@ _PAIRS = {
 
 def request_from(flags: dict[str, Any]) -> Request:
     given = {name: value for name, value in flags.items() if not isinstance(value, Untyped)}
-    given["params"], given["as_json"], problems = given.pop("hyperparams"), None, []
+    given["params"] = given.pop("hyperparams")
+    given["as_json"] = None
+    problems = []
     for name, flag in _PAIRS.items():
         given[name], unreadable = read_pairs(given[name] or (), flag)
         problems += unreadable
@@ -38,9 +41,15 @@ def run_training(flags: dict[str, Any]) -> int:
         output.show_refusal(problems)
         if not checked.first.env_is_checked:
             output.say("The env was not checked. It will be once these are fixed.", stderr=True)
-        return 2
-    ending = launch(checked)
+        return REFUSED
+    try:
+        ending = launch(checked)
+    except ConfigError as error:
+        if not flags["as_json"]:
+            raise
+        output.show_refusal(list(error.problems))  # The app would print a second JSON document.
+        return REFUSED
     if ending.error is not None:
         output.show_failure(ending.error)
-        return 1
+        return FAILED
     return 128 + ending.signal if ending.signal else 0

@@ -97,7 +97,7 @@ def as_text(value: object) -> str:
         return "{" + ", ".join(f"{key!r}: {as_text(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):
         items = ", ".join(map(as_text, value))
-        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+        return f"[{items}]" if isinstance(value, list) else f"({items}{',' if len(value) == 1 else ''})"
     if isinstance(value, Ref) or hasattr(value, "__qualname__"):
         return re.sub(r"^torch\.nn\.(modules\.\w+\.)?", "nn.", as_json(value).replace(":", "."))
     return repr(value)

@@ -135,6 +135,16 @@ class RunConfig:
         return self.algorithm.defaults.get(key, default) if value is None else value
 
     @property
+    def normalize_kwargs(self) -> Values | None:
+        """The arguments of `VecNormalize`, or None if `normalize` is off. An empty mapping is on."""
+        setting = self.get("normalize", False)
+        return None if setting is False else {} if setting is True else dict(setting)
+
+    @property
+    def normalizes(self) -> bool:
+        return self.normalize_kwargs is not None
+
+    @property
     def n_envs(self) -> int:
         return self.get("n_envs", 1)
 

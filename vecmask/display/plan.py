@@ -11,7 +11,7 @@ def show_plan(plan: Plan, request: Request) -> None:
     study = request.study
     config, summary = plan.config, plan.as_json()
     workers = f", {counted(plan.n_workers, 'worker')}" if plan.n_workers else ""
-    mask_format = f" ({plan.action_mask_format})" * (plan.action_mask_format != "auto")
+    mask_format = "" if plan.action_mask_format == "auto" else f" ({plan.action_mask_format})"
     rows = {
         "name": config.name,
         "entry": config.entry,
@@ -19,7 +19,8 @@ def show_plan(plan: Plan, request: Request) -> None:
         "agents": _agents(plan),
         "action mask": f"{summary['action_mask']}{mask_format}",
         "policy": f"{plan.policy} on {plan.device}, {counted(plan.threads, 'thread')}",
-        "learner": f"{plan.learner} ({plan.learner_reason})" + ", on two cores" * (plan.update_threads == 2),
+        "learner": f"{plan.learner} ({plan.learner_reason})"
+        + (", on two cores" if plan.update_threads == 2 else ""),
         "rollouts": config.algorithm.acts_in_workers and f"{plan.rollouts} ({plan.rollouts_reason})",
         "steps": f"{config.n_timesteps:,}, seed {config.seed}",
         "evaluation": _evaluation(plan),
@@ -40,7 +41,7 @@ def show_plan(plan: Plan, request: Request) -> None:
         rows["rollouts"] = None
     if study.executor == "ray" and (device := request.config.device) not in ("cpu", "cpu:0", "mps"):
         which = "that torch trains, if Ray has any" if device == "auto" else f"on {device}"
-        rows["policy"] = f"{plan.policy}, {plan.threads} thread{'s' * (plan.threads > 1)}"
+        rows["policy"] = f"{plan.policy}, {counted(plan.threads, 'thread')}"
         rows["GPUs"] = f"{study.gpus_per_job or 1:g} for each job {which}"
     say(f"{config.algo} on {config.env}", "bold")
     for name, value in rows.items():
@@ -52,10 +53,12 @@ def _evaluation(plan: Plan) -> str:
     config = plan.config
     envs = counted(config.n_eval_envs, "env")
     line = f"{config.objective}, over {counted(config.eval_episodes, 'episode')}"
-    line += " of eval_options" * bool(config.get("eval_options")) + f" on {envs}"
-    line += ", sampling" * (not plan.evaluates_deterministically)
-    line += f", against {', '.join(plan.baselines)}" * bool(plan.baselines)
-    return line * (config.eval_freq > 0)
+    line += f" of eval_options on {envs}" if config.get("eval_options") else f" on {envs}"
+    if not plan.evaluates_deterministically:
+        line += ", sampling"
+    if plan.baselines:
+        line += f", against {', '.join(plan.baselines)}"
+    return line if config.eval_freq > 0 else ""
 
 
 def _agents(plan: Plan) -> str:

@@ -72,7 +72,8 @@ class Display(ProgressListener):
             return
         measures, successes = evaluation.measures, evaluation.successes
         rate = f", success {sum(successes) / len(successes):.0%}" if successes else ""
-        say(f"evaluation at {steps:,} steps: {scores.means(measures)}{rate}" + "  (best so far)" * is_best)
+        mark = "  (best so far)" if is_best else ""
+        say(f"evaluation at {steps:,} steps: {scores.means(measures)}{rate}{mark}")
         for name, theirs in self._baselines.items():
             say(f"  {scores.verdict(measures, name, theirs, self._objective)}")
 

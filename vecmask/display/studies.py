@@ -40,7 +40,7 @@ def show_ranking(study: Study, ranked: list[confirm.Candidate]) -> None:
             known, failed = candidate.fresh_scores, candidate.confirmed.count(None)
             fresh = f"  on {counted(len(known), 'fresh seed')}: {mean_of(known)}" if known else ""
             fresh += f"  {failed} of {len(candidate.confirmed)} retrains failed" if failed else ""
-            fresh = fresh or "  its settings crashed when retrained" * candidate.crashes
+            fresh = fresh or ("  its settings crashed when retrained" if candidate.crashes else "")
             own = describe_scores(candidate.score, candidate.means, objective)
             say(f"  trial {candidate.number:<5} {own}{fresh}")
     lowest = min((sign * one.score for one in ranked if one.confirmed), default=math.inf)

@@ -68,7 +68,7 @@ class EnvRecipe:
             identity=config.get("agent_identity", False),
             evaluating=evaluating,
             rank_kwarg=config.get("rank_kwarg"),
-            rank=config.first_rank + config.n_training_envs * (evaluating and config.eval_freq > 0),
+            rank=config.first_rank + (config.n_training_envs if evaluating and config.eval_freq > 0 else 0),
             counts_box_actions=takes_choices and not config.keeps_boxes,
         )
 

@@ -58,7 +58,8 @@ def find_env(name: str, gym_packages: Sequence[str] = (), factory: Factory | Non
             continue
         if module in sys.modules:
             # It has registered its ids here, but a worker starts afresh.
-            modules += [module] * (module != "ale_py" or "ale_py" in str(gym.registry.get(name)))
+            if module != "ale_py" or "ale_py" in str(gym.registry.get(name)):
+                modules.append(module)
         elif name in gym.registry:
             continue
         elif importlib.util.find_spec(module.partition(".")[0]) is None:

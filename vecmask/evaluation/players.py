@@ -7,7 +7,7 @@ from itertools import count
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from vecmask.algos import acting
 from vecmask.algos.base import Learner
@@ -23,17 +23,17 @@ from vecmask.kernels.actor import GREEDY
 from vecmask.nested import Obs, take
 from vecmask.vec import ahead
 from vecmask.vec.adapter import BackendVecEnv
-from vecmask.vec.masker import mask_getter
+from vecmask.vec.masker import mask_getter, masking_layer
 
 
 @dataclass(frozen=True)
 class SeededByEpisode:
     """A model whose samples depend on the episode's seed, not on the layout. It samples row by row."""
 
-    model: acting.Player
+    model: acting.Predictor
 
 
-Player: TypeAlias = acting.Player | SeededByEpisode | Callable[..., Any] | Rule | Ref | str
+Player: TypeAlias = acting.Predictor | SeededByEpisode | Callable[..., Any] | Rule | Ref | str
 """Anything with SB3's `predict`, a rule or its `Ref`, or "random"."""
 
 Act: TypeAlias = Callable[[Obs, Any, np.ndarray, np.ndarray], np.ndarray]
@@ -48,8 +48,8 @@ class Seat(Protocol):
 
     venv: VecEnv
 
-    def acting(self, obs: Obs, luck: list[list[Any]]) -> AbstractContextManager[Act]:
-        """From a reset on. `luck` has the seeds of each slot's coming episodes."""
+    def acting(self, obs: Obs, slot_seeds: list[list[Any]]) -> AbstractContextManager[Act]:
+        """From a reset on. `slot_seeds` has the seeds of each slot's coming episodes."""
 
 
 def seat(player: Player, venv: VecEnv, deterministic: bool, may_run_ahead: bool) -> Seat:
@@ -84,7 +84,7 @@ class _ModelSeat:
         self.venv, self._model, self._deterministic = venv, model, deterministic
         self._may_run_ahead = may_run_ahead and not ahead.has_running_statistics(venv)
 
-    def acting(self, obs: Obs, luck: list[list[Any]]) -> AbstractContextManager[Act]:
+    def acting(self, obs: Obs, slot_seeds: list[list[Any]]) -> AbstractContextManager[Act]:
         model, venv = self._model, self.venv
         if (
             self._may_run_ahead
@@ -104,8 +104,9 @@ class _SamplingSeat:
     def __init__(self, model: Any, venv: VecEnv) -> None:
         self.venv, self._model = venv, model
 
-    def acting(self, obs: Obs, luck: list[list[Any]]) -> AbstractContextManager[Act]:
-        actors, seeds = [acting.Actor(self._model, deterministic=False) for _ in luck], list(map(iter, luck))
+    def acting(self, obs: Obs, slot_seeds: list[list[Any]]) -> AbstractContextManager[Act]:
+        actors = [acting.Actor(self._model, deterministic=False) for _ in slot_seeds]
+        seeds = list(map(iter, slot_seeds))
         streams: dict[int, np.random.Generator] = {}
 
         def sample(
@@ -118,7 +119,7 @@ class _SamplingSeat:
             self._model.action_space.seed(draw)
             return actors[row].act(take(obs, [row]), None if masks is None else masks[[row]], starts[[row]])
 
-        return nullcontext(lambda *step: np.concatenate([sample(row, *step) for row in range(len(luck))]))
+        return nullcontext(lambda *step: np.concatenate([sample(row, *step) for row in range(len(actors))]))
 
 
 def _each_start_is_an_instance(venv: VecEnv) -> bool:
@@ -130,13 +131,11 @@ class RuleSeat:
     """Below the layers that prepare observations for a model, and above any that makes the masks."""
 
     def __init__(self, rule: Rule | None, venv: VecEnv, explores: np.ndarray | None = None) -> None:
-        while isinstance(venv, VecEnvWrapper) and type(venv).env_method is VecEnvWrapper.env_method:
-            venv = venv.venv
-        self.venv, self._rule, self._explores = venv, rule, explores
+        self.venv, self._rule, self._explores = masking_layer(venv), rule, explores
 
-    def acting(self, obs: Obs, luck: list[list[Any]]) -> AbstractContextManager[Act]:
+    def acting(self, obs: Obs, slot_seeds: list[list[Any]]) -> AbstractContextManager[Act]:
         venv = self.venv
-        actor = RuleActor(self._rule, venv.action_space, luck, self._explores)
+        actor = RuleActor(self._rule, venv.action_space, slot_seeds, self._explores)
         if not any(ahead.needs_each_step(venv)) and (self._rule or _each_start_is_an_instance(venv)):
             return _in_the_workers(venv, actor)
         actor.begin(range(venv.num_envs), self._envs())

@@ -16,18 +16,18 @@ from vecmask.nested import Obs, take
 class RuleActor:
     """Without a `rule` it plays at random.
 
-    :param luck: for each slot, the seeds of its episodes. Random play then does not depend on the layout.
+    :param slot_seeds: those of each slot's episodes. Random play then does not depend on the layout.
     :param explores: by step and slot, where a random action takes the place of the rule's
     """
 
     rule: Rule | None
     space: spaces.Space
-    luck: list[list[Any]]
+    slot_seeds: list[list[Any]]
     explores: np.ndarray | None = None
 
     def begin(self, slots: range, envs: Sequence[Any]) -> None:
-        self._slots, self._luck = slots, [iter(self.luck[slot]) for slot in slots]
-        self._random = [self._at_random(next(luck, None)) for luck in self._luck]
+        self._slots, self._slot_seeds = slots, [iter(self.slot_seeds[slot]) for slot in slots]
+        self._random = [self._at_random(next(seeds, None)) for seeds in self._slot_seeds]
         self._moves = (
             [self.rule.on(self.space, _users_own(env)) for env in envs] if self.rule else self._random
         )
@@ -37,7 +37,7 @@ class RuleActor:
 
     def act(self, step: int, obs: Obs, masks: Any, starts: np.ndarray | None) -> tuple[Any, Any]:
         for row in starts.nonzero()[0].tolist() if step and self.rule is None and starts is not None else ():
-            if (seed := next(self._luck[row], None)) is not None:
+            if (seed := next(self._slot_seeds[row], None)) is not None:
                 self._moves[row] = self._at_random(seed)
         moves = self._moves
         if self.explores is not None:

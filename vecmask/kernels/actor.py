@@ -34,7 +34,7 @@ class CompiledActor:
         return type(self), (self.features, self.layers, self.distribution, self._action_shape)
 
     def __call__(self, obs: Obs, masks: np.ndarray | None, seed: int, first_draw: int = 0) -> np.ndarray:
-        """An action for each row. Row i's luck depends on the seed and on `first_draw + i` alone."""
+        """An action for each row. Row i's random draw depends on the seed and on `first_draw + i` alone."""
         with self._lock:
             if (size := (self.features.count(obs), masks is not None)) != self._room_for:
                 self._make_room(*size)

@@ -144,7 +144,7 @@ def _read(path: Path) -> bytes | None:
 
 
 def _compile(library: str, when: str) -> bytes:
-    when = f"{' for SetPolicy' * (library == SETS)}, {when}"
+    when = f" for SetPolicy, {when}" if library == SETS else f", {when}"
     print(f"Compiling vecmask's kernels{when}. This takes some seconds.", file=sys.stderr, flush=True)
     # Whatever the user has set for their own numba code must not change ours.
     environ = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}

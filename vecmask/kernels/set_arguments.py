@@ -106,7 +106,7 @@ class SetNet(Struct):
             if isinstance(given, list):
                 own[name] = [Dense.of(layer, n_rows) for layer in given]
             else:
-                own[name] = Dense.of(given, n_rows, n_pooled * (name == "pool_in"))
+                own[name] = Dense.of(given, n_rows, n_pooled if name == "pool_in" else 0)
         return cls(
             **own | statistics,
             layers=[dense for one in own.values() for dense in (one if isinstance(one, list) else [one])],

@@ -85,11 +85,11 @@ class Finding:
         return MaskFault(
             f"gave {self.example}, which could be one flag for each action or a list of the legal actions.",
             "Say which: set action_mask_format to flags or indices.",
-            self.label + f" of {self.agent}" * bool(self.agent),
+            f"{self.label} of {self.agent}" if self.agent else self.label,
         )
 
     def __str__(self) -> str:
-        return self.label + f" ({' or '.join(sorted(self.formats))})" * bool(self.formats)
+        return f"{self.label} ({' or '.join(sorted(self.formats))})" if self.formats else self.label
 
 
 def discover(options: MaskOptions, space: spaces.Space, sources: Sources, obs: Any, info: Any) -> Finding:
@@ -158,7 +158,7 @@ def _finding(source: MaskOptions, value: Any, layout: MaskLayout, sources: Sourc
     if named in JOINT_FORMATS:
         if sources.is_an_agent or len(layout.sizes) == 1:
             why = "for an agent of a PettingZoo env" if sources.is_an_agent else f"for {layout.space}"
-            fix = "Number the combinations as one Discrete space." * sources.is_an_agent
+            fix = "Number the combinations as one Discrete space." if sources.is_an_agent else ""
             raise InvalidMask(
                 value, f"flags or indices {why}, not {named}", fix or "Change action_mask_format."
             )

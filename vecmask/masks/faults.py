@@ -15,7 +15,7 @@ class MaskFault(Exception):
 
     def at(self, env_index: int, step: int, episode_step: int) -> MaskError:
         """`step` counts all of the env's steps, and `episode_step` those since its reset."""
-        within = f" (step {episode_step} of its episode)" * (episode_step != step)
+        within = f" (step {episode_step} of its episode)" if episode_step != step else ""
         when = f"step {step}{within if episode_step else ' (at reset)'}"
         return MaskError(f"env {env_index}, {when}: the mask {self.label} {self}", env_index, step, self.fix)
 

@@ -34,7 +34,7 @@ def given_joint_masks(given: Any, layout: MaskLayout, trained_format: str | None
     if len(layout.sizes) == 1:
         return None
     is_batch = isinstance(given, list | tuple | np.ndarray) or hasattr(given, "cpu")
-    for rows in ([given], *[given] * is_batch):
+    for rows in ([given], given) if is_batch else ([given],):
         with suppress(InvalidMask):
             if len(rows) and (masks := _read(rows, layout, trained_format)) is not None:
                 return masks

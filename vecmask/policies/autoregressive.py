@@ -28,7 +28,7 @@ class Heads(nn.Module):
     def __init__(self, latent_dim: int, layout: MaskLayout, activation_fn: type[nn.Module]) -> None:
         super().__init__()
         self.sizes, self.activation = layout.sizes, activation_fn()
-        outputs = [*layout.sizes, *[layout.n_reals] * bool(layout.n_reals)]
+        outputs = [*layout.sizes, layout.n_reals] if layout.n_reals else list(layout.sizes)
         self.latent_in = nn.Linear(latent_dim, _WIDTH)
         self.choice_in = nn.ModuleList(nn.Linear(size, _WIDTH, bias=False) for size in outputs[:-1])
         self.mask_in = nn.ModuleList(nn.Linear(size, _WIDTH) for size in layout.sizes)

@@ -46,7 +46,7 @@ def problems_with_callbacks(config: RunConfig) -> Iterator[Problem]:
 def _can_evaluate(config: RunConfig) -> bool:
     """Whether a stock evaluation callback would work in this run."""
     is_masked_lstm = config.algorithm.masks and config.algorithm.recurrent
-    return config.get("normalize", False) is False and not is_masked_lstm
+    return not config.normalizes and not is_masked_lstm
 
 
 def _built_if_stock(given: Any) -> Any:

@@ -29,7 +29,7 @@ def check_form(method: str, result: Any) -> None:
     if not isinstance(result, tuple | list) or len(result) != size:
         is_old = method == "reset" or (isinstance(result, tuple) and len(result) == 4)
         found = f"a tuple of {len(result)}" if isinstance(result, tuple) else f"one {type(result).__name__}"
-        raise EnvApiError(f"{method}() returned {found}{', as the old Gym API did' * is_old}.", fix)
+        raise EnvApiError(f"{method}() returned {found}{', as the old Gym API did' if is_old else ''}.", fix)
     if method == "step":
         for name, value in zip(("terminated", "truncated"), result[2:4], strict=True):
             if isinstance(value, Mapping):

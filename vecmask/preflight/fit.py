@@ -46,8 +46,8 @@ def policy_for(config: RunConfig, facts: EnvFacts) -> str:
 
 
 def normalises_observations(config: RunConfig) -> bool:
-    normalize = config.get("normalize", False) if not config.uses_set_policy else False
-    return normalize.get("norm_obs", True) if isinstance(normalize, dict) else normalize
+    kwargs = config.normalize_kwargs
+    return kwargs is not None and kwargs.get("norm_obs", True) and not config.uses_set_policy
 
 
 def algorithm_takes_the_actions(config: RunConfig, facts: EnvFacts) -> Iterator[Problem]:
@@ -108,11 +108,7 @@ def policy_takes_the_observations(config: RunConfig, facts: EnvFacts) -> Iterato
 
 def stock_replay_can_be_normalised(config: RunConfig, facts: EnvFacts) -> Iterator[Problem]:
     is_stock = config.algorithm.off_policy and config.algorithm.ours is None
-    if (
-        is_stock
-        and config.get("normalize", False) is not False
-        and isinstance(facts.observation_space, spaces.Discrete)
-    ):
+    if is_stock and config.normalizes and isinstance(facts.observation_space, spaces.Discrete):
         what = f"normalize: with Discrete observations, SB3's {config.algo} raises at an episode's end."
         yield Problem(config.where("normalize"), what, f"Remove it. Or: {_how_to_flatten(facts)}")
 
@@ -120,11 +116,10 @@ def stock_replay_can_be_normalised(config: RunConfig, facts: EnvFacts) -> Iterat
 def nonfinite_observations_are_dropped(config: RunConfig, facts: EnvFacts) -> Iterator[Problem]:
     if not config.get("allow_nonfinite_obs"):
         return
-    wrappers, setting = config.get("vec_env_wrapper", ()), config.get("normalize", False)
+    wrappers = config.get("vec_env_wrapper", ())
     normalizers = [("vec_env_wrapper", one.kwargs) for one in wrappers if one.is_normalizer]
-    normalizers += [("normalize", {} if setting is True else setting)] * (
-        setting is not False and not config.uses_set_policy
-    )
+    if normalises_observations(config):
+        normalizers.append(("normalize", config.normalize_kwargs))
     for key, kwargs in normalizers:
         if kwargs.get("norm_obs", True) and not kwargs.get("norm_obs_keys"):
             what = (

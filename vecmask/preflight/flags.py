@@ -43,7 +43,7 @@ def choices_are_known(config: RunConfig) -> Iterator[Problem]:
 
 def numbers_are_in_range(config: RunConfig) -> Iterator[Problem]:
     positive = ["n_workers", "step_timeout", "checkpoint_seconds"]
-    for name in positive + ["eval_episodes", "n_eval_envs"] * (config.eval_freq > 0):
+    for name in positive + (["eval_episodes", "n_eval_envs"] if config.eval_freq > 0 else []):
         if (value := getattr(config, name)) is not None and not value > 0:
             yield Problem(flag(name), f"{value} is not above 0.", "Raise it, or leave the flag out.")
     if config.max_restarts < 0:

@@ -7,14 +7,14 @@ from vecmask.backends.base import StepBatch
 from vecmask.config.entries import is_shipped
 from vecmask.config.objective import REWARD
 from vecmask.config.run_config import RunConfig
-from vecmask.envs.info_keys import FINAL_FRAME, GAME_RESULT, NO_TRANSITION
+from vecmask.envs.info_keys import FINAL_FRAME, GAME_RESULT, NO_TRANSITION, TRUNCATED
 from vecmask.envs.metrics import as_number
 from vecmask.errors import Problem, counted, did_you_mean
 from vecmask.masks.discovery import KNOWN_NAMES
 from vecmask.preflight.facts import Ending, EnvFacts
 
 _OURS = ("episode", FINAL_FRAME, GAME_RESULT, NO_TRANSITION)
-_NO_MEASURES = (REWARD, "is_success", "TimeLimit.truncated", "elapsed_step", "prob", *KNOWN_NAMES)
+_NO_MEASURES = (REWARD, "is_success", TRUNCATED, "elapsed_step", "prob", *KNOWN_NAMES)
 """What is reported anyway, and the bookkeeping of Gymnasium and EnvPool."""
 
 _MOST_SUGGESTED, _MOST_LISTED = 4, 12
@@ -60,7 +60,8 @@ def _refusal(config: RunConfig, facts: EnvFacts, name: str) -> Problem | None:
     if not facts.endings or times_given(name, facts) or not _can_be_checked(config):
         return None
     keys, count = _keys(facts), len(facts.endings)
-    found = f"It has {', '.join(keys[:_MOST_LISTED]) or 'no keys'}{', ...' * (len(keys) > _MOST_LISTED)}."
+    more = ", ..." if len(keys) > _MOST_LISTED else ""
+    found = f"It has {', '.join(keys[:_MOST_LISTED]) or 'no keys'}{more}."
     if name in keys:
         held = next((held for one in facts.endings if isinstance(held := one.info.get(name), str)), None)
         what = f"the last info has {held} under {name!r}, not a number. {found}"
@@ -87,7 +88,8 @@ def metrics_are_given(config: RunConfig, facts: EnvFacts) -> Iterator[Problem]:
         if given < (count if ranks else 1) and not _refusal(config, facts, name):
             share = f"{count - given} of {counted(count, 'episode')}"
             what = f"{share} of random play ended with no number under {name!r}."
-            what += " An evaluation with such an episode has no score." * ranks
+            if ranks:
+                what += " An evaluation with such an episode has no score."
             yield _problem(
                 config, name, what, "Put it in the last info of every episode, a truncated one too."
             )

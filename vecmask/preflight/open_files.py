@@ -19,7 +19,7 @@ def workers_fit(plan: Plan) -> Iterator[Problem]:
 
     config, limit = plan.config, resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     evaluating = config.n_eval_envs if plan.worker_per_env else min(config.n_eval_envs, plan.n_workers)
-    n_workers = plan.n_workers + evaluating * (config.eval_freq > 0)
+    n_workers = plan.n_workers + (evaluating if config.eval_freq > 0 else 0)
     needed = _FILES_PER_WORKER * n_workers + _OTHER_FILES
     if 0 <= limit < needed:
         what = f"{n_workers} worker processes need {needed} open files or more, and the limit is {limit}."

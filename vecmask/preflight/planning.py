@@ -44,7 +44,8 @@ def _with_backend(plan: Plan, facts: EnvFacts, cpus: int | None) -> Plan:
     n_envs = 1 if config.algorithm.population else config.n_envs
     with_workers = config.vec_env if named and named.has_workers else "subproc"
     may_choose = (named is None or named.has_workers) and config.n_workers is None and cpus is None
-    if reason := facts.own_process or facts.waits * (may_choose and max(n_envs, config.n_eval_envs) > 1):
+    may_spread = may_choose and max(n_envs, config.n_eval_envs) > 1
+    if reason := facts.own_process or (facts.waits if may_spread else ""):
         fix = "Each env gets a worker process of its own, in evaluation too."
         repair = Problem("--env", f"In {config.env}, {reason}.", fix)
         return replace(plan, vec_env=with_workers, n_workers=n_envs, worker_per_env=True, repairs=(repair,))

@@ -260,5 +260,5 @@ def _notes_on_preprocessing(
         for key in _WRAPPERS:
             if _differ(plan.config, shared, key):
                 yield f"{entrant.name} plays through its own {key}, which is not the first run's."
-        if entrant.is_bare and first and first.config.get("normalize", False) is not False:
+        if entrant.is_bare and first and first.config.normalizes:
             yield f"{entrant.name} is in no run, so the first run's normalisation does not apply to it."

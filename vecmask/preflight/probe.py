@@ -153,7 +153,8 @@ class Probe:
         most = MAX_STEPS // backend.num_envs - _REPLAYS * REPLAY_STEPS
         while self._steps < most and time.monotonic() < deadline:
             actions = backend.random_actions(backend.masks())
-            self._steps, self._action = self._steps + 1, f"{actions[0]}" * (backend.num_slots == 1)
+            self._steps += 1
+            self._action = f"{actions[0]}" if backend.num_slots == 1 else ""
             switches = process.num_ctx_switches()
             wall, cpu = time.perf_counter(), time.process_time()
             backend.send(actions)
@@ -165,7 +166,8 @@ class Probe:
             timings.append((cpu if was_preempted else wall, cpu))
             self._check("step", batch, batch.valid & ~(batch.terminated | batch.truncated))
             facts.endings += metrics.endings_in(batch)
-            ends += [self._steps] * (0 in batch.reset_infos)
+            if 0 in batch.reset_infos:
+                ends.append(self._steps)
             cut_off = (batch.valid & batch.truncated & ~batch.terminated).nonzero()[0].tolist()
             facts.has_final_masks &= batch.masks is None or batch.final_masks.keys() >= set(cut_off)
         if len(ends) > 1:
@@ -230,7 +232,8 @@ class Probe:
             facts.problems += error.problems
             return
         except env_api.EnvApiError as error:
-            what, fix = f"at step {self._steps}, " * bool(self._steps) + error.what, error.fix
+            what = f"at step {self._steps}, {error.what}" if self._steps else error.what
+            fix = error.fix
             is_of_the_mask = False
         except MaskError as error:
             what, fix, is_of_the_mask = str(error).removesuffix(error.fix).strip(), error.fix, True

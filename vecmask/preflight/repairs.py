@@ -29,8 +29,7 @@ def her_waits_for_an_episode(config: RunConfig, facts: EnvFacts) -> Repair:
 
 def normalise_only_what_can_be(config: RunConfig, facts: EnvFacts) -> Repair:
     """VecNormalize raises on any observation that is not a Box, and SB3 one-hot encodes those anyway."""
-    normalize, parts = config.get("normalize"), facts.observation_parts
-    kwargs = normalize if isinstance(normalize, dict) else {}
+    kwargs, parts = config.normalize_kwargs or {}, facts.observation_parts
     others = [key for key, part in parts.items() if not isinstance(part, spaces.Box)]
     if not (others and normalises_observations(config)) or "norm_obs_keys" in kwargs:
         return None
@@ -40,7 +39,7 @@ def normalise_only_what_can_be(config: RunConfig, facts: EnvFacts) -> Repair:
     keys = [key for key in parts if key not in others and key not in KNOWN_NAMES]
     change: dict[str, object] = {"norm_obs_keys": keys} if keys else {"norm_obs": False}
     what = f"normalize cannot scale observations of {', '.join(str(parts[key]) for key in others)}."
-    fix = f"Only {', '.join(map(repr, keys))}{' and ' * bool(keys)}rewards are normalised."
+    fix = f"Only {', '.join(map(repr, keys))}{' and ' if keys else ''}rewards are normalised."
     return config.with_values({"normalize": kwargs | change}), Problem(config.where("normalize"), what, fix)
 
 

@@ -10,6 +10,7 @@ from vecmask.config.plan import Plan
 from vecmask.config.references import Component, load_refs
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, Problem
+from vecmask.preflight.fit import normalises_observations
 
 if TYPE_CHECKING:
     from vecmask.preflight.facts import EnvFacts
@@ -41,12 +42,10 @@ def _obstacles_in(config: RunConfig) -> Iterator[str]:
 
 def _differences(plan: Plan) -> Iterator[tuple[str, str]]:
     """Why workers would give another result than lockstep, and what the user accepts with the flag."""
-    config, normalize = plan.config, plan.config.get("normalize", False)
+    config = plan.config
     if plan.learner != "fused":
         yield "the policy runs in torch", "each worker loads torch"
-    normalize = False if config.uses_set_policy else normalize
-    options = normalize if isinstance(normalize, dict) else {}
-    if normalize is not False and options.get("norm_obs", True) and options.get("training", True):
+    if normalises_observations(config) and (config.normalize_kwargs or {}).get("training", True):
         yield "observation statistics change at each step", "observation statistics are frozen for a rollout"
     for given in config.get("callback", ()):
         if getattr(load_refs(given.target) if isinstance(given, Component) else given, "reads_locals", True):

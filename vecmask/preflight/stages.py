@@ -89,7 +89,7 @@ def look_up(config: RunConfig) -> Report:
 def entry_of(config: RunConfig, source: EnvSource | None) -> Entry:
     names = [config.env, config.env.rpartition(":")[2], source.target if source else config.env]
     is_atari = source is not None and source.is_atari
-    prefix = f"{config.vec_env}/" * is_vectorised(config.vec_env)
+    prefix = f"{config.vec_env}/" if is_vectorised(config.vec_env) else ""
     conf_file = config.conf_file and config.locate(config.conf_file)
     entry, policy = find_entry(config.algo, names, conf_file, is_atari, prefix), config.settings.get("policy")
     return for_its_policy(entry, config.algo, policy and policy.value, config.learner == "stock")

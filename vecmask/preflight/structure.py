@@ -77,7 +77,9 @@ def notes(config: RunConfig, facts: EnvFacts) -> Iterator[str]:
         if names_set_policy(config.get("policy")) and (table := table_of(config, facts)):
             yield from _notes_on(table, config, facts)
         elif found := _table_to_suggest(config, facts):
-            extra = f" policy_kwargs:'dict(extra_actions={found.extra_actions})'" * bool(found.extra_actions)
+            extra = (
+                f" policy_kwargs:'dict(extra_actions={found.extra_actions})'" if found.extra_actions else ""
+            )
             yield (
                 f"The env has {found.describe(facts.observation_space)}. An MLP learns each slot apart. If "
                 f"an action picks one of many like things, try -params policy:{SET_POLICY}{extra}."
@@ -94,7 +96,7 @@ def _notes_on(table: ItemTable, config: RunConfig, facts: EnvFacts) -> Iterator[
             yield f"If {key} is an item's index, name it in policy_kwargs: index_keys."
         elif len(grid) > 1 and space.shape and space.shape[0] in grid:
             yield f"If {key} has an entry for each place on an axis, add it to policy_kwargs: item_keys."
-    if not is_shipped(config.where("normalize")) and config.get("normalize", False) is not False:
+    if not is_shipped(config.where("normalize")) and config.normalizes:
         yield f"normalize scales only the rewards: {SET_POLICY} scales its own features, alike for all items."
 
 

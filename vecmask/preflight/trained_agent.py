@@ -199,7 +199,7 @@ def _normalize(config: RunConfig, saved: list[VecNormalize]) -> Values:
         true["norm_obs_keys"] = None
     defaults["gamma"] = config.get("gamma", defaults["gamma"])
     changed = {name: value for name, value in true.items() if name in asked or value != defaults[name]}
-    return {"normalize": changed} if changed or config.get("normalize", False) is False else {}
+    return {"normalize": changed} if changed or not config.normalizes else {}
 
 
 def _buffer(config: RunConfig, path: Path, model: Any, values: Values) -> Values:

@@ -15,7 +15,7 @@ from vecmask.errors import counted
 from vecmask.evaluation.statistics import Estimate, half_width, mean_of
 from vecmask.results.labels import labels_of
 from vecmask.results.reading import POINTS, RunResults
-from vecmask.results.scores import Player
+from vecmask.results.scores import PlayerScores
 from vecmask.runs.record import ACTIVITIES
 
 
@@ -176,15 +176,15 @@ def baseline_rows(groups: Sequence[Group]) -> list[Baseline]:
     return sorted(rows, key=lambda row: _rank(row.measures.get(objective.measure), objective))
 
 
-def baseline_lines(groups: Sequence[Group]) -> dict[str, Player]:
+def baseline_lines(groups: Sequence[Group]) -> dict[str, PlayerScores]:
     """By label, on the instances of the evaluation curves."""
     found = [(player, run) for group in groups for run in group.runs for player in run.baselines]
     return {label: player for label, player, _ in _distinct(found)}
 
 
-def _distinct(found: list[tuple[Player, RunResults]]) -> list[tuple[str, Player, RunResults]]:
+def _distinct(found: list[tuple[PlayerScores, RunResults]]) -> list[tuple[str, PlayerScores, RunResults]]:
     """A baseline scores the same in each run with the same instances. Where it does not, say whose it is."""
-    first: dict[tuple[str, ...], tuple[Player, RunResults]] = {}
+    first: dict[tuple[str, ...], tuple[PlayerScores, RunResults]] = {}
     for player, run in found:
         scores = [str(player.measures.get(name)) for name in (REWARD, run.objective.measure)]
         first.setdefault((player.name, *scores), (player, run))
@@ -217,7 +217,9 @@ def _source_of_score(run: RunResults) -> str:
 
 
 def _counted(names: Iterable[str]) -> str:
-    return ", ".join(name + f" ({count} runs)" * (count > 1) for name, count in Counter(names).items())
+    return ", ".join(
+        f"{name} ({count} runs)" if count > 1 else name for name, count in Counter(names).items()
+    )
 
 
 def _score_columns(score: Estimate | None, name: str = "mean") -> dict[str, float | None]:

@@ -9,7 +9,7 @@ from vecmask.runs.record import Record
 
 
 @dataclass(frozen=True)
-class Player:
+class PlayerScores:
     """:param measures: the means that it has, each with its interval over the episodes
     :param versus_first: on the objective, its paired difference from the final model
     """
@@ -19,7 +19,7 @@ class Player:
     versus_first: Estimate | None = None
 
     @classmethod
-    def of(cls, name: str, summary: Record) -> "Player":
+    def of(cls, name: str, summary: Record) -> "PlayerScores":
         """The inverse of `summary_of`."""
         means, paired = (
             {REWARD: summary["mean_reward"], **summary["metrics"]},

@@ -21,7 +21,7 @@ from vecmask.config.references import Values, as_json
 from vecmask.errors import ConfigError, VecmaskError, one_line, without_passwords
 from vecmask.results.episodes import read_episodes
 from vecmask.results.finding import Note
-from vecmask.results.scores import Player
+from vecmask.results.scores import PlayerScores
 from vecmask.runs.damage import read_evaluations, reading, steps_in
 from vecmask.runs.diagnostics.diagnosis import Diagnosis
 from vecmask.runs.diagnostics.samples import last_sample
@@ -63,9 +63,9 @@ class RunSummary:
     scored_by: str = ""
     objective: Objective = field(default_factory=Objective)
     metrics: list[str] = field(default_factory=list)
-    held_out: list[Player] = field(default_factory=list)
+    held_out: list[PlayerScores] = field(default_factory=list)
     held_out_episodes: int = 0
-    baselines: list[Player] = field(default_factory=list)
+    baselines: list[PlayerScores] = field(default_factory=list)
     stop_reason: str = ""
     diagnoses: list[Diagnosis] = field(default_factory=list)
     eval_freq: int = 0
@@ -129,14 +129,14 @@ def _add_record(run: RunSummary) -> None:
         run.objective = Objective(*(config.get("objective") or "max").split(" ", 1))
         names = dict.fromkeys([run.objective.measure, *(config.get("metrics") or ())])
         run.metrics = [str(name) for name in names if name != REWARD]
-        run.baselines = [Player.of(*pair) for pair in record.get("baselines", {}).items()]
+        run.baselines = [PlayerScores.of(*pair) for pair in record.get("baselines", {}).items()]
         run.diagnoses = [
             Diagnosis(str(one["check"]), str(one["what"]), str(one["fix"]), int(one["steps"]), one["holds"])
             for one in without_passwords(record.get("diagnoses", []))
         ]
         if run.status == "finished":  # In a run that is being extended, these are of its earlier end.
             held_out = record.get("held_out", {})
-            run.held_out = [Player.of(one["name"], one) for one in held_out.get("players", ())]
+            run.held_out = [PlayerScores.of(one["name"], one) for one in held_out.get("players", ())]
             run.held_out_episodes = int(held_out.get("n_episodes", 0))
             run.stop_reason = str(record.get("stop_reason") or "")
 

@@ -101,7 +101,7 @@ class TrainingCallback(BaseCallback):
     def _on_step(self) -> bool:
         if self.stop_reason and self.plan.config.algorithm.population:
             raise Finished
-        self.timers.stepped()
+        self.timers.sample_masks()
         if self.num_timesteps >= self._next_evaluation:
             self._evaluate()
         if self.num_timesteps >= self._next_save:

@@ -31,7 +31,8 @@ from vecmask.runs.video import filming
 from vecmask.runs.writer import RunWriter
 from vecmask.vec import normalize
 
-__all__ = ["MAX_EPISODE_STEPS", "Episode", "Evaluation", "Evaluator", "evaluate"]  # Pickles may name these.
+# 0.1.0 had these here, and its programs and pickles may name them.
+__all__ = ["MAX_EPISODE_STEPS", "Episode", "Evaluation", "Evaluator", "evaluate"]
 
 FINAL_MODEL, BEST_MODEL = "final model", "best model"
 _MAX_VIDEO_FRAMES = 1000

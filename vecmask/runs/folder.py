@@ -25,7 +25,8 @@ class RunFolder:
 
     @classmethod
     def create(cls, log_folder: str, algo: str, env: str, unique: bool = False) -> "RunFolder":
-        parent, name, suffix = Path(log_folder, algo), folder_name(env), f"_{uuid.uuid4()}" * unique
+        parent, name = Path(log_folder, algo), folder_name(env)
+        suffix = f"_{uuid.uuid4()}" if unique else ""
         last = max((run.number for run in cls.all_of(log_folder, algo, env)), default=0)
         return cls(claim_numbered(lambda number: parent / f"{name}_{number}{suffix}", last + 1), name)
 

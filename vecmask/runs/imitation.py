@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from vecmask.algos.cloning import Demonstrations, clone
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
-from vecmask.envs.info_keys import NO_TRANSITION
+from vecmask.envs.info_keys import TRUNCATED, valid_rows
 from vecmask.envs.pettingzoo.aec import SELF
 from vecmask.envs.rules import RANDOM, Rule
 from vecmask.envs.seeding import small_seed
@@ -26,7 +26,6 @@ from vecmask.runs.listener import PROGRESS_SECONDS, ProgressListener
 from vecmask.runs.opponents import opponents_named
 from vecmask.runs.signals import StopSignals
 from vecmask.runs.writer import RunWriter
-from vecmask.vec.adapter import TRUNCATED
 from vecmask.vec.masker import mask_getter
 from vecmask.vec.normalize import normalizers_in, pickle_normalizers
 from vecmask.vec.stack import build_stack
@@ -87,7 +86,8 @@ def _demonstrations(config: RunConfig, venv: VecEnv, on_step: Callable[[int, int
     row_bytes = sum(math.prod(part.shape) * part.dtype.itemsize for _, part in leaves(venv.observation_space))
     count = math.ceil(config.get("imitate_steps", min(STEPS, _MOST_BYTES // row_bytes)) / venv.num_envs)
     running = [normalizer for normalizer in normalizers_in(venv) if normalizer.training]
-    warm_up, rng = count // 5 * bool(running), np.random.default_rng(config.seed)
+    warm_up = count // 5 if running else 0
+    rng = np.random.default_rng(config.seed)
     explores = rng.random((warm_up + count, venv.num_envs)) < EXPLORATION
 
     steps = []
@@ -100,10 +100,10 @@ def _demonstrations(config: RunConfig, venv: VecEnv, on_step: Callable[[int, int
     for normalizer in running:
         normalizer.training = True
 
-    obs, masks, actions, rewards, dones, is_cut, valid = map_leaves(
+    obs, masks, actions, rewards, dones, truncated, valid = map_leaves(
         lambda *arrays: np.array(arrays), *steps[warm_up:]
     )
-    returns = _returns(rewards, dones, is_cut, valid, config.get("gamma", 0.99))
+    returns = _returns(rewards, dones, truncated, valid, config.get("gamma", 0.99))
     return Demonstrations(
         map_leaves(lambda array: array[valid], obs),
         masks[valid] if masks.size else None,
@@ -138,16 +138,16 @@ def _playing(config: RunConfig, venv: VecEnv, explores: np.ndarray) -> Iterator[
                     else along_path(masks, layout.choices(own))
                 )
             obs, rewards, starts, infos = venv.step(actions)
-            valid = np.array([not info.get(NO_TRANSITION) for info in infos])
-            is_cut = np.array([info.get(TRUNCATED, False) for info in infos])
-            yield seen, masks, actions, rewards, starts, is_cut, valid
+            valid = np.array(valid_rows(infos))
+            truncated = np.array([info.get(TRUNCATED, False) for info in infos])
+            yield seen, masks, actions, rewards, starts, truncated, valid
 
     with seat.acting(first, [[(config.seed, slot)] for slot in range(venv.num_envs)]) as act:
         yield steps()
 
 
 def _returns(
-    rewards: np.ndarray, dones: np.ndarray, is_cut: np.ndarray, valid: np.ndarray, gamma: float
+    rewards: np.ndarray, dones: np.ndarray, truncated: np.ndarray, valid: np.ndarray, gamma: float
 ) -> np.ndarray:
     """Discounted. Where an episode is cut short, the mean return stands for what would have followed."""
     seen, unseen = np.zeros((2, len(rewards) + 1, rewards.shape[1]))
@@ -155,7 +155,7 @@ def _returns(
     for step in reversed(range(len(rewards))):
         goes_on = ~dones[step] & valid[step]
         seen[step] = valid[step] * rewards[step] + gamma * goes_on * seen[step + 1]
-        unseen[step] = np.where(valid[step], gamma * (is_cut[step] + goes_on * unseen[step + 1]), 1)
+        unseen[step] = np.where(valid[step], gamma * (truncated[step] + goes_on * unseen[step + 1]), 1)
     seen, unseen = seen[:-1], unseen[:-1]
     mean = seen[valid].mean() / max(1 - unseen[valid].mean(), 1e-2)
     return (seen + unseen * mean).astype(np.float32)

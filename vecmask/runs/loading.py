@@ -115,14 +115,14 @@ def frames_in(config: RunConfig) -> int:
     """How many frames the env stack joins. Refuses a wrapper whose effect only an env could show."""
     count = config.get("frame_stack", 1)
     # An `Agent` normalises once, and then stacks.
-    may_normalize = config.get("normalize", False) is False
+    may_normalize = not config.normalizes
     for wrapper in config.get("vec_env_wrapper", ()):
         name = str(as_json(wrapper.target)).rpartition(".")[2]
         if (
             name == "VecFrameStack"
             and set(wrapper.kwargs) == {"n_stack"}
             and count == 1
-            and not config.get("normalize")
+            and not config.normalizes
         ):
             count, may_normalize = wrapper.kwargs["n_stack"], False
         elif may_normalize and wrapper.is_normalizer:

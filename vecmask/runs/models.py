@@ -96,7 +96,7 @@ def _statistics_of_the_run(run: RunFolder) -> bytes | None:
 
 
 def _normalizes(settings: Path) -> bool:
-    return RunConfig().with_values(read_settings_file(settings)).get("normalize", False) is not False
+    return RunConfig().with_values(read_settings_file(settings)).normalizes
 
 
 def _went_on_in_a_second_layer(pickled: bytes, model: zipfile.ZipFile, folder: RunFolder) -> bool:
@@ -114,7 +114,7 @@ def _went_on_in_a_second_layer(pickled: bytes, model: zipfile.ZipFile, folder: R
 def required_vec_normalize(model_path: Path, folder: RunFolder, config: RunConfig) -> bytes | None:
     vec_normalize = vec_normalize_of(model_path, folder.env_name)
     wraps = any(one.is_normalizer for one in config.get("vec_env_wrapper", ()))
-    if vec_normalize is None and (wraps or config.get("normalize", False) is not False):
+    if vec_normalize is None and (wraps or config.normalizes):
         what = "is missing, and the agent was trained on normalised observations."
         fix = "Restore it, or use another model."
         raise ConfigError(Problem(str(folder.params / VEC_NORMALIZE_FILE), what, fix))

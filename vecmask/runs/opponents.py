@@ -20,7 +20,7 @@ from vecmask.algos.obeying import UnderMasks
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
 from vecmask.envs.adapting import SpaceAdapter
-from vecmask.envs.pettingzoo.aec import SELF, Opponent, Player
+from vecmask.envs.pettingzoo.aec import SELF, Opponent, OpponentFn
 from vecmask.envs.pettingzoo.spaces import AgentSpaces
 from vecmask.envs.rules import RANDOM, Rule
 from vecmask.envs.shapes import same_shapes
@@ -72,7 +72,7 @@ class Snapshot:
         adapter = SpaceAdapter(*data["spaces"]) if data.get("spaces") else None
         return Agent(player, pickle.loads(data["statistics"]), data["n_stack"], agents, adapter)
 
-    def __call__(self, name: Any, rng: np.random.Generator) -> Player:
+    def __call__(self, name: Any, rng: np.random.Generator) -> OpponentFn:
         agent, state = self._agent, None
         is_greedy = RunConfig(self.data["algo"]).algorithm.off_policy
         space = self.data["agents"][1][name]

@@ -43,7 +43,8 @@ class Timers:
         finally:
             self.switch_to(before)
 
-    def stepped(self) -> None:
+    def sample_masks(self) -> None:
+        """Call it at each step."""
         if self._get_masks is not None and self._steps % _STEPS_BETWEEN_MASK_SAMPLES == 0:
             masks = self._get_masks()
             if isinstance(masks, np.ndarray):

@@ -112,7 +112,7 @@ class _VecCamera(VecEnvWrapper):
         if self._encoder is None:
             return "there was no frame"
         complaint = self._encoder.communicate()[1].decode(errors="replace").strip()
-        return (complaint or "the encoder failed") * bool(self._encoder.returncode)
+        return (complaint or "the encoder failed") if self._encoder.returncode else ""
 
 
 @contextmanager

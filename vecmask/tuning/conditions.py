@@ -56,7 +56,7 @@ def join(study: optuna.Study, config: RunConfig) -> list[str]:
     notes, problems = [], []
     # The zoo's studies and those of 0.1.0 rank by reward. No study can change its direction.
     direction = study.directions[0].name[:3].lower()
-    fixed = (*_TASK, *["objective"] * (direction != config.objective.direction))
+    fixed = _TASK if direction == config.objective.direction else (*_TASK, "objective")
     for path, then, now in _differences({"objective": str(Objective(direction, REWARD))} | known, ours):
         if path not in fixed and all(any(_is_within(path, key) for key in one) for one in drawn):
             continue

@@ -74,7 +74,7 @@ class Result:
     def as_scored(self) -> "Result":
         """For a job that must end with a score: without a finite one it has failed."""
         if self.status == "finished" and (self.score is None or not math.isfinite(self.score)):
-            why = ": an episode had no number for the objective" * math.isnan(self.score or 0)
+            why = ": an episode had no number for the objective" if math.isnan(self.score or 0) else ""
             return replace(self, status="failed", score=None, cause=f"its score is {self.score}{why}")
         return self
 

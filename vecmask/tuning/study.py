@@ -248,7 +248,7 @@ class Study(JobSource):
             reason = one_line(error.__cause__ or error)
             result = replace(result, cause=result.cause or f"its files were not kept: {reason}")
             self._table.note(f"The files of {row.name} were not kept: {reason}. Its result stands.")
-        content = f"{row.name} scored {result.score}, with {row.settings}" * (result.score is not None)
+        content = f"{row.name} scored {result.score}, with {row.settings}" if result.score is not None else ""
         # A pruned trial has the means of its last evaluation, as it has that score.
         self.backlog.write(partial(self._end, trial, replace(result, means=row.means)), content)
         if result.status in ("finished", "pruned"):

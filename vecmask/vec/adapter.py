@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices,
 from vecmask.backends.base import Backend, Info, RolloutActor, StepBatch
 from vecmask.envs import attributes
 from vecmask.envs.episode_log import FollowedLines
-from vecmask.envs.info_keys import NO_TRANSITION, set_aside
+from vecmask.envs.info_keys import FINAL_MASK, FINAL_OBS, NO_TRANSITION, TRUNCATED, set_aside
 from vecmask.envs.monitor import SB3_MONITOR
 from vecmask.envs.wrappers import class_path
 from vecmask.errors import MaskError, WorkerError, counted
@@ -23,7 +23,6 @@ from vecmask.masks.options import MaskOptions
 from vecmask.nested import Obs
 
 MASK_METHOD = "action_masks"
-FINAL_OBS, FINAL_MASK, TRUNCATED = "terminal_observation", "terminal_action_mask", "TimeLimit.truncated"
 
 
 def infos_with_endings(batch: StepBatch) -> list[Info]:
@@ -157,7 +156,8 @@ class BackendVecEnv(VecEnv):
             info[TRUNCATED] = False
             if NO_TRANSITION in info:
                 set_aside(info, NO_TRANSITION)
-        if not (final_obs or reset_infos or b"\0" in valid.tobytes()):  # Most steps.
+        has_invalid_rows = b"\0" in valid.tobytes()  # On a few rows, far quicker than NumPy's all().
+        if not (final_obs or reset_infos or has_invalid_rows):  # Most steps.
             return obs, rewards, terminated, infos
         for slot in final_obs:
             infos[slot][TRUNCATED] = not terminated[slot]

@@ -16,7 +16,7 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize
 
 from vecmask.backends.base import RolloutActor
-from vecmask.backends.collecting import Policy, PolicyActor
+from vecmask.backends.collecting import ActFn, PolicyActor
 from vecmask.envs import preprocessing
 from vecmask.envs.preprocessing import Stage
 from vecmask.nested import Obs, map_leaves, parts
@@ -81,7 +81,7 @@ def has_running_statistics(venv: VecEnv) -> bool:
     return any(normalizer.norm_obs and normalizer.training for normalizer in normalizers_in(venv))
 
 
-def actor_under(venv: VecEnv, policy: Policy, obs: Obs, seed: int, uses_masks: bool) -> PolicyActor:
+def actor_under(venv: VecEnv, policy: ActFn, obs: Obs, seed: int, uses_masks: bool) -> PolicyActor:
     """`policy` as it would act on top of `venv`, whose newest observations are `obs`."""
     stages = [stage for wrapper in _wrappers(venv) for stage in _stages_of(wrapper) or ()]
     if isinstance(box := venv.action_space, spaces.Box):

@@ -5,8 +5,10 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvObs, VecEnvStepReturn, VecEnvWrapper
 
+from vecmask.envs.info_keys import FINAL_OBS
 from vecmask.errors import DivergedError
-from vecmask.vec.adapter import FINAL_OBS
+
+_PADDING = " If it is padding that your policy drops, set allow_nonfinite_obs: true."
 
 
 class VecFiniteCheck(VecEnvWrapper):
@@ -45,7 +47,5 @@ class VecFiniteCheck(VecEnvWrapper):
             found = "NaN" if np.isnan(values[tuple(place)]) else "infinite"
             raise DivergedError(
                 f"{self._label} {index}, step {self._steps_checked}: its {name}{entry or ''} is {found}. "
-                "Fix the env, or clip the value in an env_wrapper."
-                + " If it is padding that your policy drops, set allow_nonfinite_obs: true."
-                * (name != "reward")
+                "Fix the env, or clip the value in an env_wrapper." + ("" if name == "reward" else _PADDING)
             )

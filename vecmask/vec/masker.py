@@ -9,6 +9,7 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
+from vecmask.envs.info_keys import FINAL_MASK
 from vecmask.errors import ConfigError, MaskError, Problem
 from vecmask.masks.dependent import Masks
 from vecmask.masks.discovery import Sources
@@ -16,7 +17,7 @@ from vecmask.masks.faults import MaskFault, describe
 from vecmask.masks.layout import MaskLayout, has_choices
 from vecmask.masks.options import MaskOptions
 from vecmask.masks.reader import MaskReader, one_for_each_env
-from vecmask.vec.adapter import FINAL_MASK, MASK_METHOD, BackendVecEnv, for_sb3_contrib, resolve_indices
+from vecmask.vec.adapter import MASK_METHOD, BackendVecEnv, for_sb3_contrib, resolve_indices
 from vecmask.vec.backends import GroupedVecEnv
 
 
@@ -138,7 +139,7 @@ class VecActionMasker(VecEnvWrapper):
         return super().getattr_depth_check(name, already_found)
 
 
-def _masking_layer(venv: VecEnv) -> VecEnv:
+def masking_layer(venv: VecEnv) -> VecEnv:
     while isinstance(venv, VecEnvWrapper) and type(venv).env_method is VecEnvWrapper.env_method:
         venv = venv.venv
     return venv
@@ -148,14 +149,14 @@ def mask_getter(venv: VecEnv) -> Callable[[], Masks] | None:
     """The shortest way to the masks that sb3-contrib would get from `venv`. None if it has none."""
     if not venv.has_attr(MASK_METHOD):
         return None
-    if isinstance(layer := _masking_layer(venv), BackendVecEnv | VecActionMasker):
+    if isinstance(layer := masking_layer(venv), BackendVecEnv | VecActionMasker):
         return layer.action_masks
     return lambda: checked_masks(np.stack(layer.env_method(MASK_METHOD)), layer.action_space)
 
 
 def dependent_masks(venv: VecEnv) -> MaskOptions | None:
     """The masks' options, if their choices depend on each other. Finding out may take a reset."""
-    layer, space = _masking_layer(venv), venv.action_space
+    layer, space = masking_layer(venv), venv.action_space
     if not isinstance(layer, BackendVecEnv | VecActionMasker) or len(getattr(space, "nvec", ())) < 2:
         return None
     if isinstance(layer, VecActionMasker) and layer.mask_options.format == "auto":

@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from vecmask import nested
-from vecmask.envs.info_keys import NO_TRANSITION
+from vecmask.envs.info_keys import valid_rows
 from vecmask.vec.adapter import map_final_obs
 
 SETTINGS = (
@@ -190,7 +190,7 @@ class VecNormalizeValidRows(LeanVecNormalize):
     def step_wait(self) -> VecEnvStepReturn:
         acted_on = self.old_obs
         self.old_obs, self.old_reward, dones, infos = self.venv.step_wait()  # type: ignore[assignment]
-        valid = np.array([not info.get(NO_TRANSITION) for info in infos])
+        valid = np.array(valid_rows(infos))
         if self.training and valid.any():
             for path, obs_rms in nested.leaves(self.obs_rms) if self.norm_obs else ():
                 obs_rms.update(nested.at(acted_on, path)[valid])

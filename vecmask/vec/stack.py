@@ -96,7 +96,9 @@ def _wrap(
     label, checks_obs = "evaluation env" if evaluating else "env", not config.get("allow_nonfinite_obs")
     if config.metrics:
         venv = VecMetrics(venv, config.metrics)
-    own, venv = venv, adapting_spaces(VecStopwatch(VecSuccesses(venv)), config.keeps_boxes)
+    own = venv
+    venv = VecStopwatch(VecSuccesses(venv))
+    venv = adapting_spaces(venv, config.keeps_boxes)
     venv = renaming_keys(VecFiniteCheck(venv, label, checks_obs))
     is_adapted = venv.observation_space is not own.observation_space
     if is_adapted and config.algorithm.off_policy and not evaluating and normalize.normalizers_in(own):
@@ -121,17 +123,16 @@ def _normalized(
 ) -> VecEnv:
     """Stored statistics go back into the layers that they came from: `normalize`, then `vec_env_wrapper`."""
     wrappers, saved = normalize.normalizers_in(venv), normalize.unpickle_normalizers(pickled)
-    setting = config.get("normalize", False)
+    kwargs = config.normalize_kwargs
     cls = normalize.VecNormalizeValidRows if has_invalid_rows else normalize.LeanVecNormalize
-    if saved and (setting is not False or len(saved) > len(wrappers)):
+    if saved and (config.normalizes or len(saved) > len(wrappers)):
         outermost = saved.pop(0)
         outermost = cls.like(outermost) if has_invalid_rows or type(outermost) is VecNormalize else outermost
         if not outermost.norm_obs:  # A SetPolicy may meet another number of items.
             outermost.observation_space, outermost.action_space = venv.observation_space, venv.action_space
         outermost.set_venv(venv)
         venv = outermost
-    elif setting is not False:
-        kwargs = {} if setting is True else dict(setting)
+    elif kwargs is not None:
         if config.uses_set_policy:  # It scales them itself, with statistics that all the items share.
             kwargs |= {"norm_obs": False, "norm_obs_keys": None}
         if kwargs.get("norm_obs_keys"):

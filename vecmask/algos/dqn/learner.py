@@ -19,7 +19,7 @@ from vecmask.algos.callbacks import may_read_locals
 from vecmask.algos.dqn import replay
 from vecmask.algos.fused import q_network
 from vecmask.algos.fused.q_network import FusedQNetwork
-from vecmask.envs.info_keys import NO_TRANSITION
+from vecmask.envs.info_keys import FINAL_MASK, FINAL_OBS, NO_TRANSITION, TRUNCATED, valid_rows
 from vecmask.errors import ConfigError, MaskError, Problem
 from vecmask.kernels.actor import GREEDY, CompiledActor
 from vecmask.nested import Obs, map_leaves, put, take
@@ -142,7 +142,7 @@ class MaskableDQN(Learner, DQN):
         masks = self._get_masks()
         if self.num_timesteps < learning_starts:
             actions = _explore(np.zeros(len(masks), int), masks.shape[1], masks, rate=1)
-        elif type(self).predict is MaskableDQN.predict and self._fused is not None:
+        elif self._predicts_as(MaskableDQN) and self._fused is not None:
             # The stack has checked these observations and masks already.
             greedy = self._fused.act(self._last_obs, masks, GREEDY)
             actions = _explore(greedy, masks.shape[1], masks, self.exploration_rate)
@@ -167,11 +167,11 @@ class MaskableDQN(Learner, DQN):
         next_obs = take(raw, slice(None)) if ended else raw
         for index in ended:
             # The env's own observation and mask are now the next episode's.
-            final = infos[index]["terminal_observation"]
+            final = infos[index][FINAL_OBS]
             put(next_obs, index, vec_normalize.unnormalize_obs(final) if vec_normalize else final)
             next_masks[index] = _final_mask(infos[index], index)
         replay_buffer.next_action_masks[replay_buffer.pos] = next_masks
-        replay_buffer.valid[replay_buffer.pos] = [NO_TRANSITION not in info for info in infos]
+        replay_buffer.valid[replay_buffer.pos] = valid_rows(infos)
         replay_buffer.add(obs, next_obs, action, reward, dones, infos)
         self._last_obs, self._last_original_obs = new_obs, raw
 
@@ -190,7 +190,8 @@ class MaskableDQN(Learner, DQN):
         return super().learn(total_timesteps, callback, log_interval, tb_log_name, *args, **kwargs)
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
-        before, started = self._last_obs, super()._setup_learn(*args, **kwargs)
+        before = self._last_obs
+        started = super()._setup_learn(*args, **kwargs)
         assert self.env is not None
         self._get_masks = required_masks(self.env)
         self._fused_network()
@@ -247,7 +248,7 @@ class MaskableDQN(Learner, DQN):
         return q_network.unsupported_reasons(self.policy)
 
     def compiled_actor(self, deterministic: bool) -> CompiledActor | None:
-        is_ours = type(self).predict is MaskableDQN.predict and "predict" not in vars(self)
+        is_ours = self._predicts_as(MaskableDQN)
         return fused.act if deterministic and is_ours and (fused := self._fused_network()) else None
 
     def _fused_network(self) -> FusedQNetwork | None:
@@ -257,20 +258,20 @@ class MaskableDQN(Learner, DQN):
 
 
 def _final_mask(info: dict[str, Any], index: int) -> np.ndarray | bool:
-    if info.get("TimeLimit.truncated") and not {"terminal_action_mask", NO_TRANSITION} & info.keys():
+    if info.get(TRUNCATED) and FINAL_MASK not in info and not info.get(NO_TRANSITION):
         raise MaskError(
             f"env {index}: a truncated episode's target needs the mask of its final observation, and this "
             "source cannot give it. Use a MaskedSubprocVecEnv or MaskedDummyVecEnv, with a mask from the "
             "env itself that is still there after the last step.",
             index,
         )
-    return info.get("terminal_action_mask", False)
+    return info.get(FINAL_MASK, False)
 
 
 def _explore(actions: np.ndarray, n_actions: int, masks: np.ndarray | None, rate: float) -> np.ndarray:
     """Epsilon-greedy: at that rate, a row's action gives way to a legal one at random."""
     for row in range(len(actions) if rate else 0):
-        if (luck := np.random.random() / rate) < 1:  # It is then itself even between 0 and 1.
+        if (quantile := np.random.random() / rate) < 1:  # It is then itself even between 0 and 1.
             legal = range(n_actions) if masks is None else masks[row % len(masks)].nonzero()[0]
-            actions[row] = legal[int(luck * len(legal))]
+            actions[row] = legal[int(quantile * len(legal))]
     return actions

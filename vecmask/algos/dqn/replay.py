@@ -7,6 +7,7 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 
+from vecmask.envs.info_keys import TRUNCATED
 from vecmask.nested import Obs
 
 
@@ -45,7 +46,7 @@ class MaskedReplayBuffer(ReplayBuffer):
         _put(self.next_observations, pos, next_obs)
         self.actions[pos, :, 0], self.rewards[pos], self.dones[pos] = action.ravel(), reward, done
         if self.handle_timeout_termination:
-            self.timeouts[pos] = [info.get("TimeLimit.truncated", False) for info in infos]
+            self.timeouts[pos] = [info.get(TRUNCATED, False) for info in infos]
         self.pos = (pos + 1) % self.buffer_size
         self.full = self.full or not self.pos
 
@@ -64,10 +65,10 @@ class MaskedReplayBuffer(ReplayBuffer):
         for _ in range(n_steps - 1):
             # A return stops at an episode's end, at the newest row, and before an invalid one.
             following = (last + self.n_envs) % len(valid)
-            next_non_terminal = (dones[last] == 0) & (following // self.n_envs != self.pos) & valid[following]
-            rewards += next_non_terminal * discounts * self._normalize_reward(raw_rewards[following], env)
-            last = np.where(next_non_terminal, following, last)
-            discounts = np.where(next_non_terminal, discounts * gamma, discounts)
+            continues = (dones[last] == 0) & (following // self.n_envs != self.pos) & valid[following]
+            rewards += continues * discounts * self._normalize_reward(raw_rewards[following], env)
+            last = np.where(continues, following, last)
+            discounts = np.where(continues, discounts * gamma, discounts)
         next_masks = _take(self.next_action_masks, last)
         # A state with no legal action is worth nothing, like a terminal one.
         discounts *= (dones[last] <= timeouts[last]) & next_masks.any(1)

@@ -172,6 +172,6 @@ class WorkerPool:
         for worker in workers:
             if not worker.process.is_alive():
                 raise worker.death()
-            allowance = self._start_seconds * (self._makes_envs or worker.end.busy_with[0] < 0)
+            allowance = self._start_seconds if self._makes_envs or worker.end.busy_with[0] < 0 else 0
             if self._timeout is not None and worker.stalled_seconds() > self._timeout + allowance:
                 raise worker.kill_as_hung(self._timeout)

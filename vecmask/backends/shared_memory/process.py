@@ -138,7 +138,7 @@ def _close(worker: WorkerProcess, seconds: float) -> Iterator[bool]:
             envs = worker.envs
             stuck = worker.end.busy_with[0] if worker.end.busy_with[0] in envs else envs[0]
             what, first = (f"close() took over {seconds:g} s", stuck) if is_asked else ("still busy", envs[0])
-            left = f"env {first}" + f" to env {envs[-1]}" * (first < envs[-1])
+            left = f"env {first} to env {envs[-1]}" if first < envs[-1] else f"env {first}"
             warnings.warn(
                 f"env {stuck}: {what}. Its worker was killed, and {left} did not close.", RuntimeWarning, 1
             )

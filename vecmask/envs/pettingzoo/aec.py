@@ -14,10 +14,10 @@ from vecmask.masks.faults import DeadEnd
 from vecmask.masks.options import MaskOptions
 from vecmask.nested import Obs
 
-Player = Callable[[Any, np.ndarray | None], Any]
+OpponentFn = Callable[[Any, np.ndarray | None], Any]
 """Plays one seat of one game. It takes that agent's observation and mask, and gives its action."""
 
-Opponent = Callable[[Any, np.random.Generator], Player] | Rule
+Opponent = Callable[[Any, np.random.Generator], OpponentFn] | Rule
 """A rule, or what makes a player for the named agent. It is pickled on its way to a worker."""
 
 SELF = "self"
@@ -61,7 +61,7 @@ class AECToGym(PettingZooToGym):
             self.game.reset(seed=seed, **{"options": options} if options else {})
             seats, seed = list(self.game.agents), None
             self._seat = seats[self.np_random.integers(len(seats))]
-            self._players: dict[Any, Player] = {}
+            self._players: dict[Any, OpponentFn] = {}
             self._returns = dict.fromkeys(seats, 0.0)
             self._paid = 0.0
             self._play_to_our_turn()
@@ -110,7 +110,7 @@ class AECToGym(PettingZooToGym):
             self._players[agent] = self._seated(self._draw_opponent(), agent)
         return self._players[agent](obs, self._mask_of(agent, obs, info))
 
-    def _seated(self, opponent: Opponent, agent: Any) -> Player:
+    def _seated(self, opponent: Opponent, agent: Any) -> OpponentFn:
         if isinstance(opponent, Rule):
             return opponent.on(self._shared.action_spaces[agent], self.game.unwrapped)
         return opponent(agent, self.np_random)
@@ -123,7 +123,7 @@ class AECToGym(PettingZooToGym):
             return pool[-1] if rng.random() < 0.5 else pool[rng.integers(len(pool))]
         return self._at_random if isinstance(opponent, str) else opponent
 
-    def _at_random(self, agent: Any, rng: np.random.Generator) -> Player:
+    def _at_random(self, agent: Any, rng: np.random.Generator) -> OpponentFn:
         return at_random(self._shared.action_spaces[agent], rng)
 
     def _unpaid(self, agent: Any) -> float:

@@ -1,4 +1,4 @@
-"""Pick actions, one row at a time, so that no row's rounding or luck depends on the rows beside it."""
+"""Pick actions, one row at a time, so that no row's rounding or random draw depends on the rows beside it."""
 
 import math
 
@@ -75,17 +75,17 @@ def _hidden(acting: Acting, row: int) -> tuple[Floats, Floats]:
 
 
 @kernel
-def categorical(z: Floats, luck: float) -> int:
-    """A sample of softmax(z), by inverting its running sum. With `luck` below 0, the argmax."""
+def categorical(z: Floats, quantile: float) -> int:
+    """A sample of softmax(z), by inverting its running sum. With `quantile` below 0, the argmax."""
     best = 0
     for i in range(z.size):
         best = i if z[i] > z[best] else best
-    if luck < 0 or z.size < 2:
+    if quantile < 0 or z.size < 2:
         return best
     top = z[best]
     for i in range(z.size):
         z[i] = exp(z[i] - top)
-    left = luck * total(z)
+    left = quantile * total(z)
     for i in range(z.size):
         left -= z[i]
         if left < 0 and z[i] > ZERO:

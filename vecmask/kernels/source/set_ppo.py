@@ -36,8 +36,8 @@ def act_on_items(acting: SetActing, seed: int, first_draw: int) -> int:
             z = sets.legal_logits(net, items, row, row - start)
             if not math.isfinite(total(z)):
                 return NOT_FINITE
-            luck = uniform(seed, 2 * (first_draw + row)) if seed >= 0 else -1.0
-            acting.choices[row] = net.actions[categorical(z, luck)] if z.size else 0
+            quantile = uniform(seed, 2 * (first_draw + row)) if seed >= 0 else -1.0
+            acting.choices[row] = net.actions[categorical(z, quantile)] if z.size else 0
         start += count
     return ACTED
 

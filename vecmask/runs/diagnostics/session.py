@@ -85,7 +85,8 @@ class Diagnostics:
                 self._pooled += [rows] if rows.size else []
                 self._last_sample = model.num_timesteps
                 if sum(one.size for one in self._pooled) < sampling.ENOUGH_ROWS:
-                    self._next_sample += sampling.ENOUGH_ROWS * (rows.targets is None)
+                    if rows.targets is None:
+                        self._next_sample += sampling.ENOUGH_ROWS
                     return
                 found = sampling.summarise(self._pooled, model, self._config.get("frame_stack", 1))
             steps, self._pooled = model.num_timesteps, []

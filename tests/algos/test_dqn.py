@@ -10,7 +10,7 @@ from gymnasium import spaces
 from stable_baselines3 import DQN
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import VecEnvWrapper, VecNormalize
 
 import vecmask
 from tests import toys
@@ -203,3 +203,24 @@ def test_counting_in_episodes_is_refused_for_several_envs():
     model = MaskableDQN("MlpPolicy", MaskedDummyVecEnv([toys.Doors] * 2), train_freq=(1, "episode"))
     with pytest.raises(vecmask.ConfigError, match="needs one env"):
         model.learn(10)
+
+
+class SaysEachRowIsValid(VecEnvWrapper):
+    def reset(self):
+        return self.venv.reset()
+
+    def step_wait(self):
+        *step, infos = self.venv.step_wait()
+        return *step, [info | {"no_transition": False} for info in infos]
+
+
+def test_a_row_that_is_marked_valid_is_kept():
+    model = MaskableDQN("MlpPolicy", SaysEachRowIsValid(MaskedDummyVecEnv([Trap])), buffer_size=20).learn(12)
+    assert model.replay_buffer.valid[:12].all()
+
+
+def test_a_predict_that_is_patched_in_picks_the_actions():
+    model = MaskableDQN("MlpPolicy", MaskedDummyVecEnv([Trap]), learning_starts=0, buffer_size=50, seed=0)
+    model.predict = lambda obs, **options: (np.zeros(1, int), None)
+    model.exploration_schedule = lambda _: 1.0
+    assert not model.learn(40).replay_buffer.actions.any()

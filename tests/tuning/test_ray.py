@@ -1,9 +1,11 @@
 """Ray's nodes start in another folder, so the user's module reaches them only if it is sent."""
 
+import json
 import signal
 
 import psutil
 import pytest
+import torch
 
 from tests.helpers import ROOT, record_of, run, start, wait_for
 from tests.tuning.studies import conf, lines_until, states, trials_in
@@ -137,3 +139,43 @@ def test_sigterm_brings_the_checkpoints_home_and_resume_goes_on_from_them(cluste
     assert runs_in(project)[:2] == runs
     # A run ends with a whole rollout, and the stop fell inside one.
     assert [episodes_of(folder) for folder in runs_in(project)] == [219 + 64, 219 + 64, 256]
+
+
+SCRIPT = """
+import json, sys
+import gymnasium as gym, ray, vecmask
+
+class Meter(gym.Env):
+    "Its reward is the share of a GPU that Ray has reserved for the job."
+
+    observation_space, action_space = gym.spaces.Discrete(2), gym.spaces.Discrete(2)
+
+    def action_masks(self):
+        return [True, False]
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        is_a_task = ray.is_initialized() and ray.get_runtime_context().worker.mode == ray.WORKER_MODE
+        held = ray.get_runtime_context().get_assigned_resources() if is_a_task else {}
+        return 0, held.get("GPU", 0), True, False, {}
+
+flags = dict(executor="ray", ray_address=sys.argv[1], n_timesteps=32, eval_episodes=1, verbose=0)
+small = dict(n_envs=1, n_steps=32, batch_size=32, n_epochs=1)
+grid = {"policy_kwargs.activation_fn": ["nn.Tanh", "nn.Softsign"]}
+runs = vecmask.train("ppo_mask", Meter, params=small, seeds=[1], grid=grid, gpus_per_job=0.5, **flags)
+records = [json.loads((run.path / "run.json").read_text()) for run in runs]
+small["search"] = {"gamma": [0.9], "others": "keep"}
+study = vecmask.tune("ppo_mask", Meter, params=small, n_trials=1, no_optim_plots=True, **flags)
+found = {record["plan"]["learner"]: record["score"] for record in records}
+print(json.dumps([found, study.best_score, int(runs[0].load().predict(0, action_masks=[True, False])[0])]))
+"""
+
+
+def test_a_scripts_own_env_trains_and_tunes_and_only_torch_jobs_reserve_a_gpu(cluster, project):
+    (project / "script.py").write_text(SCRIPT)
+    done = run("script.py", cluster.address, cwd=project, fresh=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert json.loads(done.stdout.splitlines()[-1]) == [{"fused": 0, "torch": 0.5}, 0, 0]
+    assert done.stdout.count("torch cannot use its node's GPU") == (not torch.cuda.is_available())

@@ -1,5 +1,6 @@
 """`vecmask.train` and `vecmask.tune`, in the caller's process."""
 
+import json
 import os
 import random
 import signal
@@ -126,12 +127,10 @@ def test_a_partials_keywords_hold_wherever_no_others_are_given(tmp_path):
     def checked(**flags):
         return train(tmp_path, partial(Doors, length=3), vec_env="dummy", dry_run=True, **flags)
 
-    found = checked(
-        params={"env_kwargs": {"form": "bool"}},
-        env_kwargs={"strict": False},
-        eval_env_kwargs={"strict": True},
-    )
-    assert found["hyperparams"]["env_kwargs"] == {"length": 3, "form": "bool", "strict": False}
+    found = checked(params={"env_kwargs": {"form": "bool"}})
+    assert found["hyperparams"]["env_kwargs"] == {"length": 3, "form": "bool"}
+    found = checked(env_kwargs={"strict": False}, eval_env_kwargs={"strict": True})
+    assert found["hyperparams"]["env_kwargs"] == {"length": 3, "strict": False}
     assert not any("made without length" in one["what"] for one in found["warnings"])
     found = checked(grid={"env_kwargs.length": np.arange(4, 6)})
     assert [one["hyperparams"]["env_kwargs"] for one in found["grid"]] == [{"length": 4}, {"length": 5}]
@@ -236,3 +235,14 @@ print(process_state() == before)
 def test_the_first_export_of_a_process_leaves_no_thread_and_no_variable(tmp_path):
     done = run("-c", [EXPORT], cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)})
     assert done.stdout == "True\n", done.stderr
+
+
+@pytest.mark.slow
+def test_two_lambdas_are_not_reported_as_seeds_of_one_env(tmp_path):
+    def of_length(length, seed):
+        return train(tmp_path, lambda: Doors(length=length), vec_env="dummy", seed=seed)
+
+    runs = [of_length(3, seed=1), of_length(3, seed=2), of_length(9, seed=3)]
+    rows = json.loads(vecmask.report(runs, output=tmp_path / "table.json").read_text())
+    short = (runs[0].score + runs[1].score) / 2
+    assert [(row["mean"], row["runs"]) for row in rows] == [(runs[2].score, 1), (pytest.approx(short), 2)]

@@ -37,3 +37,12 @@ def test_long_values_are_cut_and_still_differ():
 
 def test_a_password_is_not_shown():
     assert "secret" not in str(differences([{"db": "postgresql://me:secret@host/a"}, {}]))
+
+
+def test_a_function_or_an_object_is_labelled_by_its_name_and_the_start_of_its_hash():
+    texts = (
+        "<function f.<locals>.<lambda> #a65ab32b>",
+        "<function decay #0123abcd>",
+        "<__main__.Cb object #04036c78>",
+    )
+    assert labels([{"x": text} for text in texts]) == ["x lambda #a65a", "x decay #0123", "x Cb #0403"]

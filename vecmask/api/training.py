@@ -123,7 +123,7 @@ def _with_env_defaults(flags: Values, defaults: Values) -> Values:
         return flags | {"grid": grid | {"env_kwargs": [filled(one) for one in grid["env_kwargs"]]}}
     varied = grid | given(params.get("search"))
     defaults = {key: value for key, value in defaults.items() if f"env_kwargs.{key}" not in varied}
-    if "env_kwargs" in params:
+    if "env_kwargs" in params and not flags.get("env_kwargs"):
         return flags | {"params": params | {"env_kwargs": filled(params["env_kwargs"] or {})}}
     return flags | {"env_kwargs": filled(flags.get("env_kwargs") or {})}
 

@@ -14,6 +14,7 @@ UNSET = "default"
 _LONGEST_VALUE = 32
 _COMPONENT_LISTS = ("env_wrapper", "vec_env_wrapper", "callback")
 _MODULE = re.compile(r"(?<![\w./\\-])(?:<?[A-Za-z_]\w*>?[.:])+(?=[A-Z]\w*[a-zA-Z](?![\w./\\-]))")
+_FINGERPRINTED = re.compile(r"<(?:function )?\S*?<?(\w+)>?(?: object)? (#\w{4})\w{4}>")
 
 
 def differences(configs: Sequence[Mapping[str, object]]) -> list[dict[str, str]]:
@@ -66,8 +67,8 @@ def shortened(found: Sequence[Mapping[str, str]]) -> list[dict[str, str]]:
 
 
 def _short_forms(texts: set[str]) -> dict[str, str]:
-    """Classes lose their modules. A value that is still long is cut, and gets a hash."""
-    forms = {text: _MODULE.sub("", text) for text in texts}
+    """Classes lose their modules, and a lambda is `lambda #3fa9`. What is still long is cut, with a hash."""
+    forms = {text: _MODULE.sub("", _FINGERPRINTED.sub(r"\1 \2", text)) for text in texts}
     if len(set(forms.values())) < len(texts):
         forms = {text: text for text in texts}
     for text, form in forms.items():

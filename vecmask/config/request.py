@@ -62,9 +62,7 @@ def read_request(
     given, problems = _checked({name: value for name, value in flags.items() if value is not None})
     settings = {key: Setting(value, "-params") for key, value in given.get("params", {}).items()}
     if given.get("env_kwargs"):
-        under = given.get("params", {}).get("env_kwargs")
-        kwargs = {**(under if isinstance(under, Mapping) else {}), **given["env_kwargs"]}
-        settings["env_kwargs"] = Setting(kwargs, "--env-kwargs")
+        settings["env_kwargs"] = Setting(dict(given["env_kwargs"]), "--env-kwargs")
     if given.get("n_timesteps", -1) != -1:
         settings["n_timesteps"] = Setting(given["n_timesteps"], "-n")
     given["eval_env_kwargs"] = dict(given.get("eval_env_kwargs", {})) or None

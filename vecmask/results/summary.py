@@ -183,6 +183,7 @@ def _add_settings(run: RunSummary) -> None:
     flags = {
         "learner": "stock" if args.get("learner") == "stock" else "vecmask" if run.record else "rl_zoo3",
         "vec_env": is_vectorised(vec_env) and vec_env,
+        "env_function": run.record.get("functions", {}).get("env"),  # All lambdas have the same name.
         **{key: args.get(key) for key in ("eval_env_kwargs", "trained_agent")},
     }
     run.settings = {key: value for key, value in run.config.items() if key not in _NOT_COMPARED}

@@ -80,7 +80,7 @@ class Meter(BaseCallback):
             yield
 
 
-def measure(n_envs, n_workers, n_rollouts, rollouts="workers"):
+def measure(n_envs, n_rollouts, rollouts):
     """The mean usage of a rollout, and of an update. The first, in which workers load, is left out."""
     with tempfile.TemporaryDirectory() as folder, (meter := Meter()).counting():
         vecmask.train(
@@ -91,7 +91,7 @@ def measure(n_envs, n_workers, n_rollouts, rollouts="workers"):
             log_folder=folder,
             env_kwargs={"shape": (64,), "wait_seconds": STEP_SECONDS},
             vec_env="ray",
-            n_workers=n_workers,
+            n_workers=n_envs,
             rollouts=rollouts,
             eval_freq=-1,
             verbose=0,
@@ -100,10 +100,10 @@ def measure(n_envs, n_workers, n_rollouts, rollouts="workers"):
     return Usage(*(ends - starts[:-1]).mean(0)), Usage(*(starts[1:] - ends).mean(0))
 
 
-def row(n_envs, n_workers, rollouts, rollout, update):
-    limit = N_STEPS * STEP_SECONDS * n_envs / n_workers
+def row(rollouts, n_workers, rollout, update):
+    limit = N_STEPS * STEP_SECONDS
     return {
-        "envs, workers": f"{n_envs}, {n_workers}",
+        "envs, a worker each": n_workers,
         "rollouts": rollouts,
         "share of the limit": f"{limit / (rollout.wall + update.wall):.1%}",
         "update": f"{update.wall * 1e3:.0f} ms",
@@ -114,13 +114,14 @@ def row(n_envs, n_workers, rollouts, rollout, update):
     }
 
 
-def limits(n_workers, rollout, update):
-    """With an env for each worker, as if all the driver's costs grew in step with the workers."""
-    seconds, collecting, updating = N_STEPS * STEP_SECONDS, rollout.cpu / n_workers, update.wall / n_workers
+def limits(fewer, more):
+    """From what each further worker has cost. Each argument is `(n_workers, rollout, update)`."""
+    seconds, added = N_STEPS * STEP_SECONDS, more[0] - fewer[0]
+    collecting, updating = (more[1].cpu - fewer[1].cpu) / added, (more[2].wall - fewer[2].wall) / added
     saturating, nearly_free = seconds / collecting, seconds * (1 / 0.85 - 1) / updating
     return {
-        "collecting, for a worker": f"{collecting * 1e3:.1f} ms",
-        "updating, for a worker": f"{updating * 1e3:.1f} ms",
+        "collecting, for a further worker": f"{collecting * 1e3:.1f} ms",
+        "updating, for a further worker": f"{updating * 1e3:.1f} ms",
         "workers at 85% of the limit": f"{min(nearly_free, saturating):,.0f}",
         "workers that saturate the driver": f"{saturating:,.0f}",
         "most steps/s": f"{N_STEPS / (collecting + updating):,.0f}",
@@ -128,10 +129,11 @@ def limits(n_workers, rollout, update):
 
 
 if __name__ == "__main__":
-    n, n_rollouts = (4, 1) if "--smoke" in sys.argv else (32, 4)
+    few, many, n_rollouts = (1, 6, 1) if "--smoke" in sys.argv else (8, 32, 4)
+    cases = (few, "workers"), (many, "workers"), (many, "lockstep")
     with closing(Connection(Cluster(), "--vec-env ray")):
-        found = {rollouts: measure(n, n, n_rollouts, rollouts) for rollouts in ("workers", "lockstep")}
+        found = [(n, *measure(n, n_rollouts, rollouts)) for n, rollouts in cases]
     print("The driver's CPU, messages and bytes in are for each worker and rollout.\n")
-    print_table([row(n, n, rollouts, *usage) for rollouts, usage in found.items()])
+    print_table([row(rollouts, *usage) for (_, rollouts), usage in zip(cases, found, strict=True)])
     print()
-    print_table([limits(n, *found["workers"])])
+    print_table([limits(*found[:2])])

@@ -84,6 +84,13 @@ def project(tmp_path):
     return folder
 
 
+def as_in_a_shell():
+    """The command has to find out for itself that the cluster is on loopback."""
+    return {name: value for name, value in os.environ.items() if "OSX" not in name} | {
+        "PYTHONPATH": str(ROOT)
+    }
+
+
 def episodes_in(folder):
     files = sorted(folder.glob("*.monitor.csv"))
     return [[row.split(",")[:2] for row in file.read_text().splitlines()[2:]] for file in files]
@@ -96,9 +103,7 @@ def backend_of(env, kwargs, **options):
 
 def test_an_env_of_the_main_script_gives_the_weights_and_episodes_of_subproc(cluster, project):
     (project / "script.py").write_text(SCRIPT)
-    done = run(
-        "script.py", cluster.address, cwd=project, fresh=False, env=os.environ | {"PYTHONPATH": str(ROOT)}
-    )
+    done = run("script.py", cluster.address, cwd=project, fresh=False, env=as_in_a_shell())
     assert "3 on ray, 2 workers" in done.stdout, done.stderr
     ours, theirs = sorted(project.glob("logs/ppo_mask/Sale_*"))
     assert [record_of(path)["plan"]["vec_env"] for path in (ours, theirs)] == ["ray", "subproc"]
@@ -112,7 +117,7 @@ def test_a_run_outlives_a_node_and_sigterm_saves_it_and_leaves_no_actor(cluster,
     (seen := tmp_path / "seen").mkdir()
     flags = "--algo ppo_mask --env shop:Shop --vec-env ray -n 1e9 --eval-freq -1 --max-restarts 1"
     flags = flags, "--ray-address", cluster.address, ["--env-kwargs", f"seen:'{seen}'"], "-params n_envs:2"
-    process = start(ROOT / "train.py", *flags, cwd=project)
+    process = start(ROOT / "train.py", *flags, cwd=project, env=as_in_a_shell())
     try:
         wait_for(lambda: len(list(seen.iterdir())) == 2)
         cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)

@@ -1,6 +1,7 @@
 """One suite over every backend. To put a new one to it, add a row to CASES."""
 
 import copy
+import sys
 
 import numpy as np
 import pytest
@@ -35,13 +36,17 @@ CASES = {
     "aec on dummy": ("dummy", f"{HERE}:in_turns", "aec", {}),
     "aec on subproc": ("subproc", f"{HERE}:in_turns", "aec", {}),
 }
-OF_OUR_ENV = [name for name, case in CASES.items() if case[1].startswith(HERE)]
-WITH_SINGLE_ENVS = [name for name, case in CASES.items() if not BACKENDS[case[0]].is_vectorised]
-WITH_WORKERS = [name for name, case in CASES.items() if BACKENDS[case[0]].has_workers]
+MARKED = {
+    name: pytest.param(name, marks=[pytest.mark.slow] * BACKENDS[case[0]].is_remote)
+    for name, case in CASES.items()
+}
+OF_OUR_ENV = [MARKED[name] for name, case in CASES.items() if case[1].startswith(HERE)]
+WITH_SINGLE_ENVS = [MARKED[name] for name, case in CASES.items() if not BACKENDS[case[0]].is_vectorised]
+WITH_WORKERS = [MARKED[name] for name, case in CASES.items() if BACKENDS[case[0]].has_workers]
 SEEDS = [1, 2, 3]
 
 
-@pytest.fixture(params=CASES)
+@pytest.fixture(params=list(MARKED.values()))
 def case(request):
     return request.param
 
@@ -49,21 +54,25 @@ def case(request):
 @pytest.fixture(scope="module")
 def local_ray():
     """Held, so that each backend need not start its own."""
-    yield (connection := Connection(Cluster(), "--vec-env ray"))
+    connection = Connection(Cluster(), "--vec-env ray")
+    yield sys.modules["ray"]
     connection.close()
 
 
 @pytest.fixture
 def make(case, closing, request):
     vec_env, env, api, own = CASES[case]
+    n_workers = 2
     if BACKENDS[vec_env].is_remote:
         request.getfixturevalue("local_ray")
+        # An actor takes a second to start, and one is enough to show what a difficult env does.
+        n_workers = 1 if request.cls is TestWithADifficultEnv else 2
 
     def backend(on_empty="error", mask_format="auto", monitor_dir=None, **kwargs):
         masks = MaskOptions("auto", mask_format, on_empty)
         source = EnvSource(env, ":" in env, api=api, obeys_reset_mask=True)
         config = BackendConfig(
-            EnvRecipe(source, own | kwargs, masks=masks), 3, 0, masks, monitor_dir, n_workers=2
+            EnvRecipe(source, own | kwargs, masks=masks), 3, 0, masks, monitor_dir, n_workers=n_workers
         )
         return closing(make_backend(vec_env, config))
 
@@ -84,6 +93,11 @@ def play(backend, steps=40):
 
 def test_every_row_of_the_backend_table_is_tested():
     assert {case[0] for case in CASES.values()} == set(BACKENDS)
+
+
+@pytest.mark.slow
+def test_a_local_ray_is_on_loopback(local_ray):
+    assert [node["NodeManagerAddress"] for node in local_ray.nodes()] == ["127.0.0.1"]
 
 
 def test_a_batch_has_a_row_for_each_slot_and_the_masks_of_its_own_observations(make):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -13,11 +14,15 @@ from vecmask.backends.group import EnvGroup, StepExtras
 from vecmask.envs.preprocessing import Stage
 from vecmask.nested import Obs, map_leaves, snapshot
 
-CHUNK_SECONDS = 0.01
-"""Long enough that handing a chunk over costs little, and short enough for live progress and a quick stop."""
-
 ActFn = Callable[[Obs, np.ndarray | None, int, int], np.ndarray]
 """Takes a batch as the model sees it, its masks, a seed and the first row's draw, like `CompiledActor`."""
+
+
+class ChunkSeconds(NamedTuple):
+    """How long a group steps before it hands its steps over: at first, and at most as the chunks grow."""
+
+    first: float
+    longest: float
 
 
 @dataclass
@@ -65,7 +70,9 @@ class Chunk(NamedTuple):
     extras: list[list[StepExtras]]
 
     def after(self, count: int) -> "Chunk":
-        return Chunk(*map_leaves(lambda steps: steps[count:], tuple(self)))
+        """Spelt out for speed: among many workers, it is called for each at nearly every step."""
+        (actions, obs, rewards, masks, extras), rest = self, itemgetter(slice(count, None))
+        return Chunk(rest(actions), map_leaves(rest, obs), rest(rewards), rest(masks), rest(extras))
 
 
 def join(chunks: Sequence[Chunk]) -> Chunk:
@@ -92,7 +99,7 @@ class Request(NamedTuple):
     obs: Obs
     masks: np.ndarray | None
     keeps_infos: bool
-    chunk_seconds: float
+    chunk_seconds: ChunkSeconds
     restart: list[StepExtras] | None = None
 
 
@@ -105,7 +112,7 @@ def collect(group: EnvGroup, request: Request) -> Iterator[Chunk]:
     actor.begin(group.indices, list(group.envs.values()))
     starts: np.ndarray | None = None
     taken: list[tuple[Any, ...]] = []
-    seconds = chunk_seconds / 8  # Short at first, so that the trainer soon has steps to follow.
+    seconds = chunk_seconds.first
     due = perf_counter() + seconds
     try:
         for step in steps:
@@ -118,7 +125,7 @@ def collect(group: EnvGroup, request: Request) -> Iterator[Chunk]:
             if perf_counter() > due:
                 chunk, taken = _stacked(taken), []
                 yield chunk
-                due = perf_counter() + (seconds := min(1.5 * seconds, chunk_seconds))
+                due = perf_counter() + (seconds := min(1.5 * seconds, chunk_seconds.longest))
     except Exception:
         if taken:
             yield _stacked(taken)

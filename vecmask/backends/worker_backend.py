@@ -12,7 +12,7 @@ import gymnasium as gym
 import numpy as np
 
 from vecmask.backends.base import Actions, RolloutActor, StepBatch
-from vecmask.backends.collecting import Chunk, Request, join
+from vecmask.backends.collecting import Chunk, ChunkSeconds, Request, join
 from vecmask.backends.group import StepExtras
 from vecmask.backends.grouped import GroupedBackend, Spaces
 from vecmask.backends.pool import Pool
@@ -40,7 +40,12 @@ class WorkerBackend(GroupedBackend):
     has_workers = True
 
     def __init__(
-        self, pool: Pool, shares: list[range], masks: MaskOptions, max_restarts: int, chunk_seconds: float
+        self,
+        pool: Pool,
+        shares: list[range],
+        masks: MaskOptions,
+        max_restarts: int,
+        chunk_seconds: ChunkSeconds,
     ) -> None:
         self.pool, self.shares = pool, shares
         self.restarts: list[WorkerError] = []

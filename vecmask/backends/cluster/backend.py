@@ -11,6 +11,7 @@ from vecmask.backends.base import BackendConfig
 from vecmask.backends.buffers import StepBuffers
 from vecmask.backends.cluster.connection import Connection
 from vecmask.backends.cluster.host import RemoteGroup, Reply
+from vecmask.backends.collecting import ChunkSeconds
 from vecmask.backends.grouped import Spaces
 from vecmask.backends.packing import ByValue
 from vecmask.backends.worker_backend import WorkerBackend, share_out
@@ -37,7 +38,9 @@ class RayBackend(WorkerBackend):
                 closing(ActorPool(hosts, cpus, config.step_timeout, self._take_in))
             )
             self._resources = resources.pop_all()
-        super().__init__(pool, shares, config.masks, config.max_restarts, CHUNK_SECONDS)
+        super().__init__(
+            pool, shares, config.masks, config.max_restarts, ChunkSeconds(CHUNK_SECONDS, CHUNK_SECONDS)
+        )
 
     @classmethod
     def from_config(cls, config: BackendConfig) -> Self:

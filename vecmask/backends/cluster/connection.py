@@ -10,7 +10,7 @@ import sys
 import sysconfig
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from ipaddress import ip_address
 from pathlib import Path
@@ -77,7 +77,7 @@ class Cluster:
 
 
 class Connection:
-    """A hold on this process's one connection to Ray. Make it before anything imports `ray`.
+    """A hold on this process's one connection to Ray.
 
     The last hold to be closed shuts Ray down. If the caller had connected, as a notebook may and a Ray task
     has, that Ray is used as it is, with its own runtime env, and is left running.
@@ -130,15 +130,12 @@ def is_connected() -> bool:
 
 
 def _connect(address: str | None, runtime_env: dict[str, Any] | None, flag: str) -> None:
-    # Ray reads these variables when it is imported.
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    # Without the next one, Ray takes 127.0.0.1 to mean the machine's outer address.
-    if address is None or (":" in address and _is_loopback_only(*_reach(address))):
-        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    is_private = address is None or (":" in address and _is_loopback_only(*_reach(address)))
     import ray
 
     try:
-        with _keeping_sigterm():
+        with _keeping_sigterm(), _on_loopback() if is_private else nullcontext():
             ray.init(
                 address or "local",
                 runtime_env=runtime_env,
@@ -150,6 +147,22 @@ def _connect(address: str | None, runtime_env: dict[str, Any] | None, flag: str)
         fix = "Check the address, and run from a folder that holds only what the nodes need."
         what = f"Ray cannot be used: {one_line(error)[:300]}."
         raise ConfigError(Problem("--ray-address" if address else flag, what, fix)) from None
+
+
+@contextmanager
+def _on_loopback() -> Iterator[None]:
+    """Ray takes even 127.0.0.1 to mean the machine's outer address, unless its one switch says otherwise.
+
+    It reads the variable once, at its import, so that serves only the processes that it starts.
+    """
+    from ray._private import ray_constants
+
+    with ExitStack() as undo:
+        if (name := "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") not in os.environ:
+            undo.callback(os.environ.pop, name)
+            undo.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
+            os.environ[name], ray_constants.ENABLE_RAY_CLUSTER = "0", False
+        yield
 
 
 @contextmanager

@@ -26,7 +26,7 @@ from vecmask.errors import ConfigError, Problem, VecmaskError, WorkerError, one_
 from vecmask.kernels import library
 
 CHUNK_SECONDS = 1.0
-"""Far longer than with a pipe, since a message costs the trainer far more. It bounds the wait for a stop."""
+"""A rollout that is shorter takes one message each way. A longer one still shows progress, and can stop."""
 
 QUIET_SECONDS, ROOM_SECONDS = 30.0, 600.0
 """How long it may be that no actor starts, before that is said, and before it is an error."""
@@ -168,9 +168,10 @@ class ActorPool:
         """One slow worker must not hide that another has failed."""
         patience = time.monotonic() + SECONDS_TO_CATCH_UP
         while not inbox(actor):
-            for other in self._actors if watches_all and time.monotonic() > patience else ():
-                if inbox(other):
-                    _raised(inbox(other)[-1])
+            if watches_all and time.monotonic() > patience:
+                patience = time.monotonic() + _CHECK_SECONDS
+                for own in filter(None, map(inbox, self._actors)):
+                    _raised(own[-1])
             self._listen()
 
     def _listen(self) -> None:

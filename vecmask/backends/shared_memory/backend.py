@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from vecmask.backends.base import Actions, BackendConfig, EnvFns
 from vecmask.backends.buffers import StepBuffers
-from vecmask.backends.collecting import CHUNK_SECONDS
+from vecmask.backends.collecting import ChunkSeconds
 from vecmask.backends.cores import usable_cores
 from vecmask.backends.grouped import Spaces
 from vecmask.backends.packing import ByValue
@@ -15,6 +15,9 @@ from vecmask.backends.shared_memory.segment import Segment
 from vecmask.backends.shared_memory.worker import SharedGroup
 from vecmask.backends.worker_backend import WorkerBackend, share_out
 from vecmask.masks.options import MaskOptions
+
+_CHUNKS = ChunkSeconds(0.00125, 0.01)
+"""Long enough that handing one over costs little. Short at first, so the trainer soon has steps to follow."""
 
 
 class SharedMemoryBackend(WorkerBackend):
@@ -41,7 +44,7 @@ class SharedMemoryBackend(WorkerBackend):
             self._segment.close()
             raise
         # A worker that is killed takes with it the steps that it has not handed over.
-        super().__init__(pool, shares, masks, max_restarts, 0.0 if max_restarts else CHUNK_SECONDS)
+        super().__init__(pool, shares, masks, max_restarts, ChunkSeconds(0, 0) if max_restarts else _CHUNKS)
 
     @classmethod
     def from_config(cls, config: BackendConfig) -> Self:

@@ -73,3 +73,55 @@ def raises(obs, mask):
 def looks(obs, mask, env):
     assert isinstance(env, Queue)
     return mask.argmax()
+
+
+TIMES = np.ones((2, 3))
+
+
+class Loaded(Ends):
+    """It has its spaces only once it has an instance, which is an array."""
+
+    observation_space = action_space = None
+
+    def __init__(self, times=None, scale=abs):
+        super().__init__()
+        if times is not None:
+            self.size = scale(times.shape[0])
+            self.observation_space, self.action_space = Ends.observation_space, Ends.action_space
+
+
+class Slippery(Ends):
+    """It always starts alike, and the seed shows only in its rewards."""
+
+    def reset(self, *, seed=None, options=None):
+        gym.Env.reset(self, seed=seed)
+        return super().reset()
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs, self.np_random.random(), *rest
+
+
+class Drawn(gym.Wrapper):
+    """Gives an env of one instance many."""
+
+    def reset(self, *, seed=None, options=None):
+        obs, info = self.env.reset(seed=seed)
+        return obs * np.random.default_rng(seed).random(1, np.float32), info
+
+
+class Reloaded(Ends):
+    """It keeps the instance that it was last given."""
+
+    instance = 0.0
+
+    def reset(self, *, seed=None, options=None):
+        self.instance = (options or {}).get("instance", self.instance)
+        super().reset()
+        return np.float32([self.instance]), {}
+
+
+class Reloading(gym.Wrapper):
+    def reset(self, *, seed=None, options=None):
+        self.unwrapped.instance = np.random.default_rng(seed).random()
+        return self.env.reset(seed=seed)

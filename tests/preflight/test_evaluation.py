@@ -96,6 +96,10 @@ def test_what_may_not_do_as_meant_is_a_warning(entry, settings, words, said):
             "must come from vec_env_wrapper: cost",
         ),
         (ends() | {"eval_options": [{"file": "a"}]}, "", "Does reset() read its options?"),
+        (ends() | {"baselines": "random"}, "", "If the env has a single instance, none is held out"),
+        ({"env": f"{HERE}:Slippery", "baselines": "random"}, "", ""),
+        ({"metrics": [], "baselines": "random"}, "", ""),
+        (ends() | {"baselines": "random", "env_wrapper": f"{HERE}.Drawn"}, "", ""),
         ({"env": LOTTERY, "metrics": "ticket", "n_envs": 3}, NATIVE, "seeds each round of 3 episodes"),
     ],
 )
@@ -119,6 +123,18 @@ def test_a_shipped_entry_gets_no_remark(words):
 def test_the_plan_says_what_is_done_for_an_env_that_ignores_its_seed(entry, settings, said):
     (note,) = check(entry(**settings)).plan.notes
     assert said in note
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"eval_options": [{"instance": 0.5}]},
+        {"env_wrapper": f"{HERE}.Reloading", "baselines": f"{HERE}.first"},
+    ],
+)
+def test_an_instance_that_the_probe_has_loaded_is_not_taken_for_shared_state(entry, settings):
+    plan = check(entry(f"{HERE}:Reloaded", n_envs=4, **settings)).plan
+    assert (plan.repairs, plan.worker_per_env) == ((), False)
 
 
 def test_envpool_has_its_metrics_checked_and_takes_no_options(entry):

@@ -2,14 +2,14 @@
 
 import copy
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
 
-from vecmask.backends.base import Backend, StepBatch
+from vecmask.backends.base import Actions, Backend, StepBatch
 from vecmask.config.references import Ref
 from vecmask.config.run_config import RunConfig
 from vecmask.envs.rules import RANDOM, Rule
@@ -24,6 +24,7 @@ SECONDS = 0.4
 """For the options, for each rule and for the metrics. One option and one move are always tried."""
 
 _ENOUGH_EPISODES = 100
+_SEEDS_COMPARED = 4
 
 
 @dataclass
@@ -57,6 +58,11 @@ class EvaluationProbe:
         options = self.config.get("eval_options", ())
         if self.facts.ignores_seed:
             self._try_the_global_generators()
+        elif self.config.get("baselines") and not options and self._has_one_instance():
+            self.facts.notes.append(
+                "The seed changed nothing in the probe. If the env has a single instance, none is held out, "
+                "and a comparison speaks of that one alone. To compare on many, draw one in reset()."
+            )
         if options and not self._takes(options):
             return
         for player in self.config.get("baselines", ()):
@@ -70,6 +76,29 @@ class EvaluationProbe:
                 first = self._reset().obs
                 self.facts.follows_global_seed = all(env_api.same(first, self._reset().obs) for _ in range(3))
             self.backend.queue_resets(())
+
+    def _has_one_instance(self) -> bool:
+        """Whether the same first moves go the same way under several seeds. A game varies by its players."""
+        if self.env is None or self.facts.agents or not self._can_play:
+            return False
+        moves: list[Actions] = []
+        first, deadline = [], time.monotonic() + SECONDS
+        for seen in self._opening(SEED, moves):
+            first.append(seen)
+            if time.monotonic() > deadline:
+                break
+        others = (self._opening(SEED + offset, moves) for offset in range(1, _SEEDS_COMPARED))
+        return all(all(map(env_api.same, first, other)) for other in others)
+
+    def _opening(self, seed: int, moves: list[Actions]) -> Iterator[tuple]:
+        """What the env shows as `moves` are made. Where they run out, random ones are added to them."""
+        batch = self.backend.reset([seed])
+        for index in range(RULE_MOVES):
+            yield batch.obs, batch.rewards, batch.masks
+            if index == len(moves):
+                moves.append(self.backend.random_actions(batch.masks))
+            self.backend.send(moves[index])
+            batch = self.backend.recv()
 
     def _takes(self, listed: tuple[Mapping[str, Any], ...]) -> bool:
         deadline, plain, shows = time.monotonic() + SECONDS, self._reset().obs, False

@@ -32,7 +32,7 @@ from vecmask.preflight.replay import REPLAY_STEPS, SEED
 
 MAX_STEPS = 200
 PLAY_SECONDS = 0.4
-_REPLAYS = 3
+_REPLAYS = 4
 _ROWS_CHECKED = 16
 _CPU_TICK_SECONDS = 1 / 64
 _WAIT_SECONDS = 300e-6

@@ -28,7 +28,7 @@ class Replay(gym.Wrapper):
         self._translators = [layer for layer in layers(env) if isinstance(layer, gym.ActionWrapper)]
         self._resets = 0
         self._actions: list[Any] = []
-        self._reference: list[Obs] = []
+        self._repeats = False
         self._second: gym.Env | None = None
 
     def reset(self, **kwargs: Any) -> Any:
@@ -50,8 +50,8 @@ class Replay(gym.Wrapper):
         if is_slow or (changes_actions(self) and not self._translators):
             self._actions.clear()
         first = list(self._replay())
-        self._reference = first if all(map(env_api.same, first, self._replay())) else []
-        return bool(self._reference)
+        self._repeats = all(map(env_api.same, first, self._replay()))
+        return self._repeats
 
     def _replay(self) -> Iterator[Obs]:
         """Below all wrappers, some of which keep a reset from reaching the env."""
@@ -66,7 +66,11 @@ class Replay(gym.Wrapper):
 
     def why_not_two(self, make: Callable[[], gym.Env]) -> str:
         """Make a second instance in the middle of a replay, and say what goes wrong, if anything."""
-        replay, reference = self._replay(), self._reference
+        reference: list[Obs] = []
+        # Played anew: a wrapper or an option may have loaded another instance since `repeats`.
+        with suppress(Exception):  # The actions may not be legal in that one.
+            reference = list(self._replay()) if self._repeats else []
+        replay = self._replay()
         try:
             seen = [next(replay) for _ in range((len(reference) + 1) // 2)]
             generators = random.getstate(), np.random.get_state()

@@ -2,9 +2,11 @@
 
 import importlib
 import importlib.util
+import os
 import re
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 import gymnasium as gym
 
@@ -104,12 +106,27 @@ def _by_path(path: str, modules: list[str]) -> EnvSource:
     except (AttributeError, ImportError, ValueError):
         module, name = re.split(r":|\.(?=\w+$)", path, maxsplit=1)
         known = [*dir(importlib.import_module(module)), *gym.registry]
-        fix = did_you_mean(name, known, "Name an env class, or a function that returns an env.")
+        otherwise = "Name an env class, or a function that returns an env."
+        if homes := _modules_that_define(name, module):
+            fix = f"Did you mean {homes[0]}:{name}?"
+        else:
+            fix = did_you_mean(name, known, otherwise)
         raise ConfigError(Problem("--env", f"{module} has no {name}.", fix)) from None
     if not callable(target):
         what = f"{path} is a {type(target).__name__}, which cannot be called."
         raise ConfigError(Problem("--env", what, "Name an env class, or a function that returns an env."))
     return _by_factory(path, target, modules)
+
+
+def _modules_that_define(name: str, package: str) -> list[str]:
+    """By their source, since importing a module may do anything."""
+    definition = re.compile(rf"^(class|def) {re.escape(name)}\b".encode(), re.MULTILINE)
+    return [
+        ".".join((package, *file.relative_to(folder).with_suffix("").parts)).removesuffix(".__init__")
+        for folder in getattr(sys.modules.get(package), "__path__", ())
+        for file in sorted(Path(folder).rglob("*.py"))
+        if os.access(file, os.R_OK) and definition.search(file.read_bytes())
+    ]
 
 
 def _only_in_its_program(name: str) -> Problem:

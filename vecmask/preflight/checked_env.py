@@ -2,7 +2,7 @@
 
 import inspect
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,13 +10,13 @@ from typing import Any
 
 import gymnasium as gym
 
-from vecmask.config.references import load_refs
+from vecmask.config.references import Component, Ref, load_refs
 from vecmask.envs.pettingzoo.parallel import ParallelToGym
 from vecmask.envs.recipe import EnvRecipe, UnexpectedApi
 from vecmask.envs.wrappers import layers, owner_of
 from vecmask.errors import ConfigError, Problem, with_source_line
 from vecmask.masks.options import MaskOptions
-from vecmask.preflight import env_api
+from vecmask.preflight import arguments, env_api
 from vecmask.preflight.replay import SEED, Replay
 
 _FIX = "Fix the setting, or the code."
@@ -38,10 +38,10 @@ class CheckedRecipe(EnvRecipe):
             load_refs([wrapper.target for wrapper in self.wrappers])
         with self.making():
             replay = Replay(self.make_bare(), self.on_call)
-        with _blaming("env_wrapper", "env_wrapper cannot be applied", replay):
+        with _blaming("env_wrapper", "env_wrapper cannot be applied", self.wrappers, replay):
             env = self.wrap(replay)
-        with _blaming("--env", f"{self.source.target} lacks a space", env):
-            env.action_space.shape, env.observation_space.shape  # noqa: B018
+        with _blaming("--env", f"the spaces of {self.source.target} cannot be read", env=env):
+            self._check_spaces(env)
         self.made.append(CheckedEnv(env, self, replay))
         return self.made[-1]
 
@@ -49,11 +49,36 @@ class CheckedRecipe(EnvRecipe):
         is_wrapped = self.wrappers and self.source.is_multi_agent  # A game's wrappers go on as it is made.
         suspects = {"env_kwargs": self.kwargs, "rank_kwarg": self.rank_kwarg, "env_wrapper": is_wrapped}
         where = next((key for key, is_set in suspects.items() if is_set), "--env")
-        return _blaming(where, f"{self.source.target} cannot be made")
+        components = (self._maker, *(self.wrappers if is_wrapped else ()))
+        return _blaming(where, f"{self.source.target} cannot be made", components)
+
+    @property
+    def _maker(self) -> Component:
+        """The env's class or factory, with its arguments."""
+        source = self.source
+        live = source.live and source.live.factory
+        target = live or Ref(source.target if source.is_path else source.entry_point)
+        return Component(target, {**self.kwargs, **({self.rank_kwarg: self.rank} if self.rank_kwarg else {})})
+
+    def _check_spaces(self, env: gym.Env) -> None:
+        names = ("observation_space", "action_space")
+        if lacking := [name for name in names if not hasattr(getattr(env, name, None), "shape")]:
+            with suppress(Exception):
+                env.close()
+            fix = "Set both spaces in __init__, as Gymnasium spaces."
+            if unset := [name for name in arguments.parameters_of(self._maker) if name not in self.kwargs]:
+                fix += (
+                    f" If it needs an argument for that, give --env-kwargs. {arguments.what_it_takes(unset)}"
+                )
+            what = f"{self.source.target} has no {' and no '.join(lacking)} once it is made."
+            raise ConfigError(Problem("--env", what, fix))
 
 
 @contextmanager
-def _blaming(where: str, what: str, env: gym.Env | None = None) -> Iterator[None]:
+def _blaming(
+    where: str, what: str, components: Iterable[Component] = (), env: gym.Env | None = None
+) -> Iterator[None]:
+    """:param components: what is made in the block"""
     try:
         yield
     except (ConfigError, UnexpectedApi):
@@ -62,7 +87,8 @@ def _blaming(where: str, what: str, env: gym.Env | None = None) -> Iterator[None
         if env is not None:
             with suppress(Exception):
                 env.close()
-        raise ConfigError(Problem(where, f"{what}: {with_source_line(error)}", _FIX)) from None
+        fix = next((advice for one in components for advice in arguments.advice_on(error, one)), _FIX)
+        raise ConfigError(Problem(where, f"{what}: {with_source_line(error)}", fix)) from None
 
 
 class CheckedEnv(gym.Wrapper):

@@ -109,6 +109,23 @@ def test_links_lead_somewhere():
             ]
 
 
+def test_each_message_that_troubleshooting_quotes_is_in_the_source():
+    texts = [
+        "".join(part.value if isinstance(part, ast.Constant) else "{}" for part in node.values)
+        if isinstance(node, ast.JoinedStr)
+        else str(node.value)
+        for _, _, path in modules()
+        for node in ast.walk(ast.parse(path.read_text("utf-8")))
+        if isinstance(node, ast.JoinedStr | ast.Constant)
+    ]
+    source = "\n".join(texts)
+    cells = re.findall(r"(?m)^\| (`.*?`) \|", PAGES["troubleshooting.md"])
+    quotes = re.findall("`(.*?)`", " ".join(cells))
+    assert len(quotes) > 40
+    patterns = {quote: ".*".join(re.escape(part.strip()) for part in quote.split("...")) for quote in quotes}
+    assert [quote for quote, pattern in patterns.items() if not re.search(pattern, source)] == []
+
+
 def test_the_table_of_algorithms_is_current():
     assert algorithm_table.table() in PAGES["algorithms.md"], "run: python -m docs.algorithm_table"
 

@@ -100,6 +100,9 @@ def as_text(value: object) -> str:
         return f"[{items}]" if isinstance(value, list) else f"({items}{',' if len(value) == 1 else ''})"
     if isinstance(value, Ref) or hasattr(value, "__qualname__"):
         return re.sub(r"^torch\.nn\.(modules\.\w+\.)?", "nn.", as_json(value).replace(":", "."))
+    if hasattr(value, "dtype") and hasattr(value, "tolist"):
+        plain = as_text(value.tolist())
+        return f"np.array({plain}, dtype={str(value.dtype)!r})" if getattr(value, "ndim", 0) else plain
     return repr(value)
 
 

@@ -185,8 +185,14 @@ def write_zoo_files(folder: RunFolder, config: RunConfig) -> None:
 
 def _objects(config: RunConfig) -> Values:
     """Less the callbacks, which play has no use for, and which may hold files or a whole model."""
-    settings = config.without("callback").settings
-    return {key: item.value for key, item in settings.items() if not yaml_files.is_plain(item.value)}
+    objects = {}
+    for key, setting in config.without("callback").settings.items():
+        value = setting.value
+        if yaml_files.is_plain(value) and config.hyperparams.get(key) is not None:
+            value = _for_the_zoo(key, config)  # Text may spell an array, which config.yml has as a list.
+        if not yaml_files.is_plain(value):
+            objects[key] = value
+    return objects
 
 
 def _for_the_zoo(key: str, config: RunConfig) -> object:

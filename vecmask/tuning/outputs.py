@@ -70,8 +70,9 @@ def _entry(config: RunConfig) -> Values:
     entry = {key: setting.value for key, setting in config.settings.items()}
     for key, value in config.hyperparams.items():
         if isinstance(value, dict):
-            # With a class in it, as the text that the zoo takes too.
-            entry[key] = value if as_json(value) == value else as_text(value)
+            # With a class or an array in it, as the text that the zoo takes too.
+            is_data = yaml_files.is_plain(value) and as_json(value) == value
+            entry[key] = value if is_data else as_text(value)
         elif (key.endswith(("_class", "policy")) and not isinstance(value, str)) or key == "train_freq":
             entry[key] = as_json(value)
     return entry

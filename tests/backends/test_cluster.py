@@ -168,6 +168,18 @@ def test_lockstep_is_warned_of_and_the_callers_ray_is_left_running_with_its_cpus
     wait_for(lambda: count_cpus() == (2, 2), 30)
 
 
+def test_jobs_that_would_wait_for_each_others_cpus_are_refused(ray, capsys, tmp_path):
+    def said(flags):
+        words = DOORS, "--seeds 1 2 --dry-run -params n_envs:2 -f", tmp_path, flags
+        return " ".join(helpers.command(capsys, "train", *words)[1].split())
+
+    assert "need 3 CPUs, each 2 for its workers and 1 for its learner" in said("--executor ray --n-workers 2")
+    assert "has 2. Add nodes, or use --n-workers 1, or use --n-jobs 1." in said("--n-jobs 2 --n-workers 2")
+    assert "none to the workers" in said("--executor ray --n-jobs -1")
+    assert "1 at a time (ray)" in said("--executor ray")
+    assert "2 at a time (local)" in said("--n-jobs 2 --n-workers 1")
+
+
 def test_a_cluster_that_is_too_small_or_too_busy_is_named(ray, monkeypatch):
     said = text_of(check(DOORS, "--n-workers 3 -params n_envs:4").problems)
     assert "3 workers need a CPU each, and the Ray cluster has 2" in said

@@ -14,6 +14,7 @@ from vecmask.config.run_config import RunConfig
 from vecmask.config.study_config import StudyConfig
 from vecmask.errors import ConfigError, Problem
 from vecmask.preflight.carry_over import with_backend_of_its_run
+from vecmask.preflight.cluster import jobs_leave_cpus
 from vecmask.preflight.report import Report
 from vecmask.preflight.resume import notes_on_namesakes
 from vecmask.preflight.stages import look_up, preflight
@@ -87,6 +88,8 @@ def check(request: Request) -> Checked:
             one, strict=request.strict, found=problems, warned=warnings, facts=probed.get(env)
         )
         probed[env] = report.facts
+        if report.plan is not None:
+            report.problems += report.attempt(list, jobs_leave_cpus(report.plan, study)) or []
     if report.plan is not None and not study.optimize_hyperparameters:
         report.notes += notes_on_namesakes(
             replace(report.plan.config, resume=config.resume, seed=config.seed)

@@ -1,12 +1,14 @@
-"""`--vec-env ray`: whether the cluster is there, and has a CPU for each worker."""
+"""`--vec-env ray`: whether the cluster is there, and has a CPU for each worker of each job."""
 
 from collections.abc import Iterator
 from contextlib import closing
 
 from vecmask.backends.cluster.connection import Cluster, Connection, Cpus, count_cpus, is_connected
+from vecmask.backends.cores import usable_cores
 from vecmask.config.backends import is_remote
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
+from vecmask.config.study_config import StudyConfig
 from vecmask.errors import Problem
 
 
@@ -26,3 +28,27 @@ def workers_have_cpus(plan: Plan, cpus: Cpus | None) -> Iterator[Problem]:
     yield Problem(
         where, what, f"Add nodes, or lower it to {fewer}{cpus.total}." if cpus.total else "Add nodes."
     )
+
+
+def jobs_leave_cpus(plan: Plan, study: StudyConfig) -> Iterator[Problem]:
+    """Ray starts actors one by one, so jobs that do not all fit would each hold CPUs that another awaits."""
+    if not study.runs_jobs or (cpus := cpus_for(plan.config)) is None:
+        return
+    own = plan.threads if study.executor == "ray" else 0
+    if study.n_jobs == -1 and own:
+        what = "-1 gives all the cluster's CPUs to learners, and none to the workers of --vec-env ray."
+        yield Problem("--n-jobs", what, "Give a number.")
+        return
+    jobs = usable_cores() if study.n_jobs == -1 else study.n_jobs
+    # By default a job takes the CPUs that are free, so one that is alone makes do with any.
+    workers = plan.n_workers if jobs > 1 or plan.config.n_workers or plan.worker_per_env else 1
+    if (needed := jobs * (own + workers)) <= cpus.total:
+        return
+    each = f"{workers} for its workers" + (f" and {own} for its learner" if own else "")
+    what = f"{jobs} at a time would need {needed} CPUs, each {each}, and the Ray cluster has {cpus.total}."
+    fixes = ["Add nodes"]
+    if (most := cpus.total // jobs - own) > 0 and not plan.worker_per_env:
+        fixes.append(f"use --n-workers {most}")
+    if most := cpus.total // (own + workers):
+        fixes.append(f"use --n-jobs {most}")
+    yield Problem("--n-jobs", what, ", or ".join(fixes) + ".")

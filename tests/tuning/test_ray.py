@@ -2,6 +2,7 @@
 
 import json
 import signal
+import subprocess
 
 import psutil
 import pytest
@@ -48,11 +49,17 @@ def project(tmp_path):
     return folder
 
 
-def test_seeds_come_back_as_runs_in_the_drivers_folder(cluster, project):
+def test_seeds_come_back_as_runs_in_the_drivers_folder(cluster, project, tmp_path, monkeypatch):
+    monkeypatch.setenv("GIT_DIR", str(tmp_path / "git"))  # The nodes are up, so only the driver finds it.
+    monkeypatch.setenv("GIT_WORK_TREE", str(project))
+    git = "git", "-c", "user.name=test", "-c", "user.email=test@example.com"
+    for words in ("init", "add shop.py", "commit -m shop", "rev-parse HEAD"):
+        commit = subprocess.check_output([*git, *words.split()], cwd=project, text=True).strip()
     flags = [*conf(project, {}, env="shop:Shop"), "--executor", "ray", "--ray-address", cluster.address]
     done = run(ROOT / "train.py", flags, "--seeds 1 2 --n-jobs 2", cwd=project)
     assert "Mean reward 2.00 [2.00, 2.00]" in done.stdout, done.stderr
     assert sorted(record_of(path)["seed"] for path in project.glob("logs/ppo_mask/Shop_*")) == [1, 2]
+    assert {record_of(folder.path)["code"]["git_commit"] for folder in runs_in(project)} == {commit}
     played = run(ROOT / "enjoy.py", "--algo ppo_mask --env shop:Shop -f logs --no-render -n 3", cwd=project)
     assert "Mean reward: 2.00" in played.stdout
 

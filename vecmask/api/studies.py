@@ -17,6 +17,7 @@ from vecmask.display.sweeps import show_baselines, show_sweep
 from vecmask.display.trial_table import LiveTrialTable
 from vecmask.errors import StudyError, counted
 from vecmask.evaluation.instances import CONFIRMATION, FINAL
+from vecmask.runs.provenance import git_state
 from vecmask.runs.signals import StopSignals
 from vecmask.tuning import baselines, confirm, storage
 from vecmask.tuning.driver import Driver
@@ -99,7 +100,8 @@ def run_study(checked: Checked) -> Ending:
         config = replace(config, n_eval_envs=plan.config.n_eval_envs, left_open=left_open)
     with _open_driver(checked) as driver, ExitStack() as stack:
         store, name, folder = storage.open_to_tune(flags, config)
-        study = Study(store, name, flags, config, checked.first.facts, driver)
+        commit = None if driver.executor.shares_disk else git_state(plan)
+        study = Study(store, name, flags, config, checked.first.facts, driver, commit)
         summary = stack.enter_context(SummaryWriter(study, folder, driver))
         if config.verbose or request.from_shell:
             say(f"Study {name}, in {store.label}: {counted(len(study.read(study.trials)), 'trial')} so far.")

@@ -77,6 +77,7 @@ class Plan:
     :param own_spaces: where a space is adapted, the arguments of the `SpaceAdapter`
     :param observation_shapes: of each part, as the env gives it
     :param env_mask: the source and the format of the env's mask, even if the algorithm uses none
+    :param git_state: the driver's, for a run on a node, which has the code without its repository
     :param resume_from: the folder of the run to go on with
     :param is_finished: that run has nothing left to do, so the learner was not looked at
     """
@@ -100,6 +101,7 @@ class Plan:
     observation_shapes: tuple[tuple[int, ...], ...] = ()
     env_mask: tuple[str | Callable[..., Any], str] = ("none", "auto")
     has_time_limit: bool = False
+    git_state: dict[str, Any] | None = None
     resume_from: str | None = None
     is_finished: bool = False
     repairs: tuple[Problem, ...] = ()

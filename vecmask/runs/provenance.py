@@ -23,7 +23,7 @@ _INSTALLED = {"site-packages", "dist-packages"}
 def provenance(plan: Plan, before: dict[str, Any] | None) -> dict[str, Any]:
     """The keys for run.json. A resumed run keeps its `code`, and lists each change in `resumed_code`."""
     package, source = _home_of(plan.env)
-    code = _git_state(source, plan.config) | _package_version(package, source)
+    code = (plan.git_state or git_state(plan)) | _package_version(package, source)
     if before is None:
         return {"code": code}
     later = before.get("resumed_code", [])
@@ -59,7 +59,8 @@ def _git(folder: Path, *words: str) -> str | None:
     return None
 
 
-def _git_state(source: Path | None, config: RunConfig) -> dict[str, Any]:
+def git_state(plan: Plan) -> dict[str, Any]:
+    config, (_, source) = plan.config, _home_of(plan.env)
     folders = [Path(config.cwd)]
     # A repository around an installed package is that of pyenv or Homebrew, say, and not the package's.
     if source and _INSTALLED.isdisjoint(source.parts):

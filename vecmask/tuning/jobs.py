@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import chdir
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from vecmask.config.objective import REWARD
 from vecmask.config.run_config import FROM_TRAINED_AGENT, RunConfig
@@ -51,6 +52,8 @@ class Job:
     resumes: tuple[str, Files] | None = None
     """The name and the files of the run that it goes on with, where that is not on its own disk."""
     gpu: str = "none"
+    git_state: dict[str, Any] | None = None
+    """The driver's, for the record of a job that shares no disk with it."""
 
 
 @dataclass(frozen=True)
@@ -171,7 +174,8 @@ def _run(job: Job, reporter: _Reporter, stop: StopSignals | None, scratch: Scrat
         reporter.note(
             "It runs on the CPU, since torch cannot use its node's GPU. Install torch with CUDA there."
         )
-    outcome = train(report.plan, reporter, job.files != "none", job.scoring, stop)
+    plan = replace(report.plan, git_state=job.git_state)
+    outcome = train(plan, reporter, job.files != "none", job.scoring, stop)
     status = "pruned" if reporter.was_pruned and outcome.status == "interrupted" else outcome.status
     result = Result(status, None, outcome.cause, _details(outcome))
     if status == "finished":  # A job can fail after it was scored.

@@ -64,9 +64,10 @@ class Study(JobSource):
         config: RunConfig,
         facts: EnvFacts | None,
         driver: Driver,
+        git_state: Values | None = None,
     ) -> None:
         self.storage, self.flags, self.config, self.facts = storage, flags, config, facts
-        self._table, self._stop = driver.table, driver.stop
+        self._table, self._stop, self._git_state = driver.table, driver.stop, git_state
         self.n_evaluations = flags.evaluations_in(config.n_timesteps)
         self.failures: list[Result] = []
         """The failures since the last trial that trained."""
@@ -147,7 +148,9 @@ class Study(JobSource):
         keeps_files = bool(self.flags.optimization_log_path)
         # The final model's score stands in for the last evaluation, unless the user wants its files.
         scoring = Scoring(self.n_evaluations - (not keeps_files))
-        job = replace(job, files="sent" if keeps_files else "none", scoring=scoring)
+        job = replace(
+            job, files="sent" if keeps_files else "none", scoring=scoring, git_state=self._git_state
+        )
         path = Path(self.flags.optimization_log_path or "", f"trial_{trial.number}")
         self._mirrors[name] = Mirror(partial(RunFolder, path, folder_name(self.config.env)))
         return Row(name, attributes["settings"]), job

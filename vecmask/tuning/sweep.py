@@ -22,6 +22,7 @@ from vecmask.preflight.resume import find_run
 from vecmask.preflight.stages import with_eval_episodes
 from vecmask.runs.damage import read_evaluations
 from vecmask.runs.folder import RunFolder
+from vecmask.runs.provenance import git_state
 from vecmask.runs.record import read_record
 from vecmask.tuning.driver import Driver, JobList, Row
 from vecmask.tuning.jobs import Job, Result
@@ -81,6 +82,8 @@ class Sweep(JobList):
         """The step of each run's newest checkpoint when it was last lost."""
         self._mirrors: dict[str, Mirror] = {}
         jobs, done = {}, {}
+        files = "here" if driver.executor.shares_disk else "sent"
+        commits = {one: git_state(one.plan) for one in combinations if files == "sent"}
         for name, (one, seed) in self.names.items():
             plan = one.earlier_run(seed, one.config.resume)
             for note in plan.notes:
@@ -91,7 +94,7 @@ class Sweep(JobList):
             if plan.resume_from:
                 self._resumed[name] = RunFolder.at(Path(plan.resume_from))
             config = replace(one.config, seed=seed, resume=False)
-            jobs[name] = Job(config, one.facts, "here" if driver.executor.shares_disk else "sent")
+            jobs[name] = Job(config, one.facts, files, git_state=commits.get(one))
         super().__init__(jobs)
         self.results |= done
 

@@ -10,7 +10,7 @@ import pytest
 
 from tests import helpers
 from tests.helpers import ROOT, SMALL, check, finish, record_of, run, start, text_of, wait_for
-from vecmask import ConfigError, load
+from vecmask import ConfigError, WorkerError, load
 from vecmask.backends.base import BackendConfig
 from vecmask.backends.build import make_backend
 from vecmask.backends.cluster.connection import count_cpus
@@ -178,6 +178,12 @@ def test_jobs_that_would_wait_for_each_others_cpus_are_refused(ray, capsys, tmp_
     assert "none to the workers" in said("--executor ray --n-jobs -1")
     assert "1 at a time (ray)" in said("--executor ray")
     assert "2 at a time (local)" in said("--n-jobs 2 --n-workers 1")
+
+
+def test_a_module_that_only_the_driver_has_is_said_to_be_missing_on_a_node(ray, project, monkeypatch):
+    monkeypatch.syspath_prepend(project)
+    with pytest.raises(WorkerError, match=r"No module named 'shop'\. That is on a Ray node"):
+        backend_of("shop:Shop", {})
 
 
 def test_a_cluster_that_is_too_small_or_too_busy_is_named(ray, monkeypatch):

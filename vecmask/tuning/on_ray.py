@@ -10,7 +10,7 @@ from typing import Any
 
 import ray
 
-from vecmask.backends.cluster.connection import Connection
+from vecmask.backends.cluster.connection import Connection, with_import_hint
 from vecmask.backends.cores import take_share
 from vecmask.errors import StudyError, one_line
 from vecmask.runs.signals import StopSignals
@@ -121,10 +121,8 @@ class RayExecutor:
         # The driver tries a lost job again, from its last checkpoint. Ray would start it anew.
         # Not by `options`: only a function that is defined with a GPU frees it by ending its worker.
         task = ray.remote(num_cpus=request.cpus, num_gpus=request.gpus, max_retries=0)(_task)
-        self._running[task.options(name=name).remote(name, request.job, self._mailbox, request.cpus)] = (
-            name,
-            job,
-        )
+        ref = task.options(name=name).remote(name, request.job, self._mailbox, request.cpus)
+        self._running[ref] = name, job
 
     def events(self, timeout: float) -> list[tuple[str, Event]]:
         if not self._running:
@@ -141,7 +139,7 @@ class RayExecutor:
                 result = Result("interrupted")
             elif result.status == "interrupted" and not self._is_stopping:
                 result = replace(result, status="vanished", cause="its Ray worker was told to end")
-            found.append((name, result))
+            found.append((name, replace(result, cause=with_import_hint(result.cause))))
         return found
 
     def _ask(self, method: Any) -> Any:

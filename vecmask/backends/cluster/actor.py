@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import ray
 
+from vecmask.backends.cluster.connection import with_import_hint
 from vecmask.backends.cluster.host import Host, Reply
 from vecmask.backends.packing import unpack
 from vecmask.backends.pool import hung, worker_failure
@@ -85,6 +86,8 @@ class Actor:
                 self.requests.clear()  # The piece that was asked for ahead does not exist.
 
     def _deliver(self, result: Any, has_more: bool = False) -> None:
+        if isinstance(result, WorkerError):
+            result.args = (with_import_hint(str(result)),)
         (self.pieces if self.is_streaming else self.replies).append(result)
         self.is_streaming = has_more
 

@@ -23,6 +23,11 @@ from vecmask.config.plan import Plan
 from vecmask.config.references import package_of, references_in
 from vecmask.errors import ConfigError, Problem, one_line
 
+_NOT_SENT = (
+    "That is on a Ray node, which is not sent what pip installed or Git ignores, nor any code if your "
+    "program called ray.init. Install the module on every node."
+)
+
 
 @dataclass(frozen=True)
 class Cluster:
@@ -74,6 +79,14 @@ class Cluster:
                     is_installed = any(path.is_relative_to(Path(folder).resolve()) for folder in installed)
                     if not is_installed and (path.is_dir() or path.suffix == ".py"):
                         yield path
+
+
+def with_import_hint(failure: str) -> str:
+    """A node's failure, with the likely reason in its first line if a module is missing there."""
+    headline, newline, details = failure.partition("\n")
+    if ModuleNotFoundError.__name__ not in failure or _NOT_SENT in headline:
+        return failure
+    return f"{headline.removesuffix('.')}. {_NOT_SENT}{newline}{details}"
 
 
 class Connection:

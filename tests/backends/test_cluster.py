@@ -180,6 +180,15 @@ def test_jobs_that_would_wait_for_each_others_cpus_are_refused(ray, capsys, tmp_
     assert "2 at a time (local)" in said("--n-jobs 2 --n-workers 1")
 
 
+def test_another_address_than_that_of_the_callers_ray_is_warned_of(ray, cluster, capsys, tmp_path):
+    def said(address):
+        words = DOORS, "--dry-run --ray-address", address, "-f", tmp_path
+        return " ".join(helpers.command(capsys, "train", *words)[1].split())
+
+    assert f"already joined the Ray at {cluster.address}" in said(f"127.0.0.1:{helpers.free_port()}")
+    assert "already joined" not in said(cluster.address)
+
+
 def test_a_module_that_only_the_driver_has_is_said_to_be_missing_on_a_node(ray, project, monkeypatch):
     monkeypatch.syspath_prepend(project)
     with pytest.raises(WorkerError, match=r"No module named 'shop'\. That is on a Ray node"):

@@ -14,7 +14,7 @@ from vecmask.config.run_config import RunConfig
 from vecmask.config.study_config import StudyConfig
 from vecmask.errors import ConfigError, Problem
 from vecmask.preflight.carry_over import with_backend_of_its_run
-from vecmask.preflight.cluster import jobs_leave_cpus
+from vecmask.preflight.cluster import address_is_used, jobs_leave_cpus
 from vecmask.preflight.report import Report
 from vecmask.preflight.resume import notes_on_namesakes
 from vecmask.preflight.stages import look_up, preflight
@@ -80,6 +80,7 @@ def check(request: Request) -> Checked:
     warnings: list[Problem] = []
     if not problems:
         config, warnings = _with_stored_settings(config, study, request.dry_run)
+    warnings += address_is_used(config.ray_address)
     configs = combinations(_as_checked_here(config, study), study.grid)
     reports, probed = {}, dict[str, "EnvFacts | None"]()
     for label, one in zip(labels([one.grid_point for one in configs]), configs, strict=True):

@@ -3,7 +3,14 @@
 from collections.abc import Iterator
 from contextlib import closing
 
-from vecmask.backends.cluster.connection import Cluster, Connection, Cpus, count_cpus, is_connected
+from vecmask.backends.cluster.connection import (
+    Cluster,
+    Connection,
+    Cpus,
+    count_cpus,
+    is_connected,
+    joined_address,
+)
 from vecmask.backends.cores import usable_cores
 from vecmask.config.backends import is_remote
 from vecmask.config.plan import Plan
@@ -18,6 +25,13 @@ def cpus_for(config: RunConfig) -> Cpus | None:
         return None
     with closing(Connection(Cluster(config.ray_address), "--vec-env ray", sends_code=False)) as connection:
         return None if connection.is_local else count_cpus()
+
+
+def address_is_used(address: str | None) -> Iterator[Problem]:
+    """A process has one connection to Ray, and the caller may have made it."""
+    if address and is_connected() and (joined := joined_address()) != address:
+        what = f"is not used: your program has already joined the Ray at {joined}."
+        yield Problem("--ray-address", what, "Leave it out, or call ray.shutdown() first.")
 
 
 def workers_have_cpus(plan: Plan, cpus: Cpus | None) -> Iterator[Problem]:

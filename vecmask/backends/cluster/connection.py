@@ -142,6 +142,10 @@ def is_connected() -> bool:
     return "ray" in sys.modules and sys.modules["ray"].is_initialized()
 
 
+def joined_address() -> str:
+    return sys.modules["ray"].get_runtime_context().gcs_address
+
+
 def _connect(address: str | None, runtime_env: dict[str, Any] | None, flag: str) -> None:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     is_private = address is None or (":" in address and _is_loopback_only(*_reach(address)))

@@ -49,8 +49,8 @@ def project(tmp_path, monkeypatch):
 
 
 def code_of(cwd, env="own_shop:Shop", vec_env="auto", **flags):
-    config = replace(RunConfig(env=env, cwd=str(cwd)), **flags).with_absolute_paths()
-    return provenance(SimpleNamespace(config=config, env=find_env(env, (), vec_env)), None)["code"]
+    config = replace(RunConfig(env=env, cwd=str(cwd), vec_env=vec_env), **flags).with_absolute_paths()
+    return provenance(SimpleNamespace(config=config, env=find_env(config), git_state=None), None)["code"]
 
 
 def state_of(*args, **flags):

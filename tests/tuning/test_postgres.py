@@ -108,7 +108,7 @@ def test_two_commands_meet_one_total_though_one_is_killed(tmp_path, database):
     flags += ["--storage", database, "--study-name", "shared"]
     tune = "-optimize --max-total-trials 6 --no-optim-plots"
     doomed, survivor = start("train.py", flags, tune), start("train.py", flags, tune)
-    lines_until(doomed, "trials so far")
+    lines_until(doomed, " so far.")
 
     def being_run():
         trials = [

@@ -117,7 +117,7 @@ def test_confirm_ranks_by_fresh_seeds_and_not_by_luck(tmp_path, capsys):
 def test_sigterm_leaves_the_study_whole_and_the_stopped_trials_are_run_again(tmp_path, capsys):
     flags = [*conf(tmp_path, LEVELS), "--study-name", "s", "--max-total-trials", 2, "--n-jobs", 2]
     process = start("train.py", flags, TUNE, "-n 1e7 --n-evaluations 2000")
-    lines_until(process, "trials so far")
+    lines_until(process, " so far.")
     wait_for(lambda: any(trial.intermediate_values for trial in trials_in(tmp_path / "logs")))
     process.send_signal(signal.SIGTERM)
     process.communicate()

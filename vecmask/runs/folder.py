@@ -97,9 +97,13 @@ class RunFolder:
         found = [(int(steps), path) for path in paths if (steps := path.name.split("_")[2]).isdecimal()]
         return sorted(found, key=lambda pair: -pair[0])
 
+    def lock(self) -> FileLock:
+        """The lock that a live run holds. The system releases it however the process ends."""
+        return FileLock(self.path / ".lock", timeout=0)
+
     def hold(self) -> FileLock:
-        """Take the lock that a live run holds. The system releases it however the process ends."""
-        lock = FileLock(self.path / ".lock")
+        """Take that lock, or refuse to run beside the process that has it."""
+        lock = self.lock()
         with saving(self.path):
             try:
                 # Another run's preflight may hold it for a moment, to see whether this one is alive.

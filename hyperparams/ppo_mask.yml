@@ -79,6 +79,7 @@ examples.job_shop:JobShop:
   n_timesteps: 400_000
   eval_episodes: 50
   gamma: 1.0
+  gae_lambda: 1.0  # A choice shows in the makespan only many steps later.
 
 # Under any entry or flag that names this policy, for the keys that those leave out.
 SetPolicy:
@@ -96,7 +97,7 @@ SetPolicy:
   search:
     learning_rate: [lin_3e-4, lin_1e-3, lin_3e-3, lin_6e-3]
     gamma: [0.95, 0.99, 1.0]
-    gae_lambda: {low: 0.6, high: 0.98}
+    gae_lambda: {low: 0.6, high: 1.0}
     ent_coef: {low: 1e-4, high: 3e-2, log: true}
     n_epochs: [2, 3, 5]
     batch_size: [128, 256, 512]

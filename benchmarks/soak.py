@@ -19,7 +19,7 @@ import psutil
 from stable_baselines3.common.monitor import load_results
 
 from benchmarks.report import ROOT, print_table
-from vecmask.runs.models import damage_in
+from vecmask.runs.damage import damage_in, read_evaluations
 
 
 def start(logs, steps, *words):
@@ -62,7 +62,10 @@ def kills(count):
             last_exits += [time.perf_counter() - sent] * (turn < count)
             (folder,) = Path(logs).glob("*/*")
             in_a_write += any(folder.rglob("*.partial"))
-            assert not any(map(damage_in, [*folder.rglob("*.zip"), *folder.glob("*.npz")]))
+            for model in folder.rglob("*.zip"):
+                assert not (damage := damage_in(model)), f"{model}: {damage}"
+            for evaluations in folder.glob("*.npz"):
+                read_evaluations(evaluations)  # It raises if the file is damaged.
             assert json.loads((folder / "run.json").read_text())["status"] != "finished"
         assert start(logs, steps).wait() == 0
         record = json.loads((folder / "run.json").read_text())

@@ -20,6 +20,7 @@ from stable_baselines3.common.monitor import load_results
 
 from benchmarks.report import ROOT, print_table
 from vecmask.runs.damage import damage_in, read_evaluations
+from vecmask.runs.files import PARTIAL
 
 
 def start(logs, steps, *words):
@@ -35,6 +36,10 @@ def wait_until_it_trains(process, logs):
         time.sleep(0.02)
 
 
+def is_writing(logs):
+    return any(name.endswith(PARTIAL) for _, _, names in os.walk(logs) for name in names)
+
+
 def is_alive(process):
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
@@ -43,7 +48,7 @@ def is_alive(process):
 
 
 def kills(count):
-    """Checkpoints are taken all the time, so that many kills fall in the middle of one."""
+    """Checkpoints are taken all the time, and half of the kills wait for a file to be half written."""
     rng, steps, words = random.Random(0), 25_600 * (count + 4), ("--checkpoint-seconds", "0.02")
     in_a_write, stop_seconds, last_exits = 0, [], []
     with tempfile.TemporaryDirectory() as logs:
@@ -51,7 +56,10 @@ def kills(count):
             process = start(logs, steps, *words)
             wait_until_it_trains(process, logs)
             time.sleep(rng.uniform(0, 1) if turn < count else 0.5)
-            children, sent = process.children(recursive=True), time.perf_counter()
+            children = process.children(recursive=True)
+            while turn < count and turn // 2 % 2 and not is_writing(logs):
+                assert process.poll() is None, "the run ended before its last kill"
+            sent = time.perf_counter()
             number = signal.SIGKILL if turn < count else (signal.SIGINT, signal.SIGTERM)[turn // 2 % 2]
             (os.kill, os.killpg)[turn % 2](process.pid, number)
             process.wait()
@@ -61,7 +69,7 @@ def kills(count):
                 time.sleep(0.01)
             last_exits += [time.perf_counter() - sent] * (turn < count)
             (folder,) = Path(logs).glob("*/*")
-            in_a_write += any(folder.rglob("*.partial"))
+            in_a_write += is_writing(logs)
             for model in folder.rglob("*.zip"):
                 assert not (damage := damage_in(model)), f"{model}: {damage}"
             for evaluations in folder.glob("*.npz"):

@@ -125,5 +125,5 @@ def actions_of(path, steps):
         obs, mask = step["obs"], step["mask"]
         obs = {key: np.array(part) for key, part in obs.items()} if isinstance(obs, dict) else np.array(obs)
         action, state = agent.predict(obs, mask and np.array(mask, bool), state, agent=step.get("agent"))
-        actions.append(int(action))
+        actions.append(np.asarray(action).tolist())
     return actions

@@ -1,0 +1,15 @@
+baselines: tests.compat.plant.shortest
+batch_size: 24
+callback: tests.compat.plant.Interrupt
+ent_coef: 0.01
+eval_episodes: 10
+gamma: 0.9
+learning_rate: 0.01
+n_envs: 2
+n_epochs: 1
+n_steps: 24
+n_timesteps: 192
+policy: MlpPolicy
+policy_kwargs:
+  net_arch:
+  - 8

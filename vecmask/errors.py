@@ -243,6 +243,10 @@ def not_one_of(where: str, value: object, choices: Iterable[str]) -> Problem:
     return Problem(where, what, did_you_mean(value, choices, "Pick one."))
 
 
+def is_secret(key: str) -> bool:
+    return bool(re.search("password|token|secret|api_?key", key, re.IGNORECASE))
+
+
 def without_passwords(data: T) -> T:
     """`postgresql://me:secret@host` as `postgresql://me:***@host`, in a text or all through JSON data."""
     if isinstance(data, str):

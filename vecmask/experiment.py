@@ -2,7 +2,7 @@
 
 import math
 import signal
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,7 +12,6 @@ import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.vec_env import VecEnv
 from threadpoolctl import threadpool_limits
 
 from vecmask.algos.build import build_model
@@ -22,17 +21,16 @@ from vecmask.config.objective import REWARD
 from vecmask.config.plan import Plan
 from vecmask.config.references import Component
 from vecmask.envs.pettingzoo.aec import SELF
-from vecmask.envs.seeding import small_seed
 from vecmask.evaluation.comparison import score_of
-from vecmask.evaluation.instances import FINAL, Instances
-from vecmask.evaluation.results import Measures
 from vecmask.runs import models
 from vecmask.runs.callback import Finished, TrainingCallback
+from vecmask.runs.checkpoints import REPLAY_BUFFER_FILE
 from vecmask.runs.damage import reading
 from vecmask.runs.diagnostics.session import Diagnostics
-from vecmask.runs.evaluation import FINAL_MODEL, Evaluator
+from vecmask.runs.evaluation import FINAL_MODEL, Played, RunEvaluator
 from vecmask.runs.finishing import Finishing, Outcome
 from vecmask.runs.folder import folder_name
+from vecmask.runs.identity import discount_own_changes
 from vecmask.runs.imitation import Imitation
 from vecmask.runs.listener import ProgressListener
 from vecmask.runs.loggers import make_logger
@@ -40,7 +38,7 @@ from vecmask.runs.opponents import SelfPlay, opponents_named
 from vecmask.runs.resuming import Resuming
 from vecmask.runs.signals import Stopped, StopSignals
 from vecmask.runs.writer import RunWriter
-from vecmask.vec.normalize import pickle_normalizers
+from vecmask.seeds import Stream, seed_for
 from vecmask.vec.stack import build_stack
 
 
@@ -48,13 +46,13 @@ from vecmask.vec.stack import build_stack
 class Scoring:
     """Asks for an evaluation of the final model, after at most so many on the way.
 
-    :param held_out: which set of instances it is scored on
+    :param purpose: which set of instances it is scored on
     :param baselines: what `play_baselines` gave, so that the run need not play them again
     """
 
     evaluations_before: float = math.inf
-    held_out: int = FINAL
-    baselines: Mapping[int, dict[str, Measures]] = field(default_factory=dict)
+    purpose: Stream = Stream.HELD_OUT
+    baselines: Played = field(default_factory=dict)
 
 
 def train(
@@ -84,7 +82,9 @@ def train(
             # A signal to the whole group kills the workers too, and that may be heard of first.
             interrupted = Outcome("interrupted", signal=stop.number)
             outcome = interrupted if stop.number else Outcome("failed", error=error)
-        return Finishing(plan, writer, listener, outcome).finish(run.callback, run.resources)
+        outcome = Finishing(plan, writer, listener, outcome).finish(run.callback, run.resources)
+    discount_own_changes(plan)
+    return outcome
 
 
 @contextmanager
@@ -102,13 +102,15 @@ def _torch_settings(threads: int) -> Iterator[None]:
 
 
 def play_baselines(
-    plan: Plan, sets: Iterable[int], listener: ProgressListener, stop: StopSignals | None = None
-) -> dict[int, dict[str, Measures]]:
+    plan: Plan, purposes: Iterable[Stream], listener: ProgressListener, stop: StopSignals | None = None
+) -> Played:
     """On each of these sets of instances, as a run would, but with no model and no folder."""
     with ExitStack() as resources:
         stop = stop or resources.enter_context(StopSignals())
-        evaluator = _Run(plan, None, stop, listener, resources).open_evaluator()
-        return {held_out: evaluator.baselines_on(held_out) for held_out in sets}
+        evaluator = resources.enter_context(closing(RunEvaluator(plan, None, stop, listener)))
+        played = {purpose: evaluator.baselines_on(evaluator.instances_for(purpose)) for purpose in purposes}
+    discount_own_changes(plan)
+    return played
 
 
 @dataclass
@@ -127,19 +129,21 @@ class _Run:
         start = checkpoint.path if checkpoint else trained_agent
         vec_normalize = models.vec_normalize_of(start, folder_name(config.env)) if start else None
         # A resumed run must not play its first episodes again.
-        seed = small_seed(config.seed + checkpoint.steps) if checkpoint else config.seed
+        seed = seed_for(Stream.TRAINING_ENVS, config.seed, checkpoint.steps if checkpoint else 0)
         imitation = Imitation(plan, self.stop, self.listener) if config.get("imitate") and not start else None
         vec_normalize = imitation.demonstrate() if imitation else vec_normalize
-        venv = self._open_stack(
+        venv = build_stack(
+            plan,
             1 if config.algorithm.population else plan.n_envs,
             seed,
-            monitor_dir=self.writer and self.writer.folder.path,
+            monitor_dir=self.writer.folder.path if self.writer else None,
             vec_normalize=vec_normalize,
+            opponents=opponents_named(plan.opponents(), plan),
         )
-        evaluator = self.open_evaluator(vec_normalize) if config.eval_freq > 0 else None
+        self.resources.enter_context(closing(venv))
+        evaluator = self._open_evaluator(vec_normalize) if config.eval_freq > 0 else None
         if evaluator and scoring:
             evaluator.played = scoring.baselines
-
         model = build_model(plan, venv, start)
         if config.algorithm.acts_in_workers and config.learner != "stock":
             rollouts = config.rollouts if plan.rollouts == "workers" else "lockstep"
@@ -158,7 +162,7 @@ class _Run:
         elif (
             start
             and isinstance(model, OffPolicyAlgorithm)
-            and (buffer := start.with_name("replay_buffer.pkl")).exists()
+            and (buffer := start.with_name(REPLAY_BUFFER_FILE)).exists()
         ):
             with reading(buffer, "Restore it, or remove it to start with an empty buffer."):
                 model.load_replay_buffer(buffer, config.truncate_last_trajectory)
@@ -172,33 +176,32 @@ class _Run:
         if scoring is not None:
             callback.evaluations_left = scoring.evaluations_before
         with suppress(Finished):
-            model.learn(config.n_timesteps, **options)
+            model.learn(
+                checkpoint.steps if checkpoint and plan.only_scores else config.n_timesteps, **options
+            )
+        if plan.lives_alone:
+            venv.close()
         outcome = self._scored(callback, scoring)
         if callback.diagnostics is None:
             return outcome
         with callback.timers.spent_on("evaluation"):
             return replace(outcome, diagnoses=callback.diagnostics.conclude(True, outcome.held_out))
 
-    def open_evaluator(self, vec_normalize: bytes | None = None) -> Evaluator:
-        return Evaluator(
-            self.plan, self._open_evaluation_stack(vec_normalize), self.writer, self.stop, self.listener
-        )
+    def _open_evaluator(self, vec_normalize: bytes | None) -> RunEvaluator:
+        evaluator = RunEvaluator(self.plan, self.writer, self.stop, self.listener, vec_normalize)
+        self.resources.enter_context(closing(evaluator))
+        if not self.plan.lives_alone:
+            evaluator.venv  # noqa: B018  An env that cannot be made should not wait for the first evaluation.
+        return evaluator
 
-    def _diagnostics(self, model: BaseAlgorithm, evaluator: Evaluator | None) -> Diagnostics | None:
+    def _diagnostics(self, model: BaseAlgorithm, evaluator: RunEvaluator | None) -> Diagnostics | None:
         """A trial that keeps no files has nobody to tell."""
-
-        def reopen() -> None:
-            assert evaluator is not None
-            with suppress(Exception):
-                evaluator.venv.close()
-            evaluator.venv = self._open_evaluation_stack(pickle_normalizers(model.env))
-
         if self.writer is None:
             return None
-        return Diagnostics(self.plan, model, self.writer, self.listener, evaluator, reopen)
+        return Diagnostics(self.plan, model, self.writer, self.listener, evaluator)
 
     def _callbacks(
-        self, evaluator: Evaluator | None, diagnostics: Diagnostics | None
+        self, evaluator: RunEvaluator | None, diagnostics: Diagnostics | None
     ) -> tuple[TrainingCallback, list[BaseCallback]]:
         """Ours, and those of the user's that are called at each step."""
         config, writer = self.plan.config, self.writer
@@ -216,29 +219,14 @@ class _Run:
         config, model, evaluator = self.plan.config, callback.model, callback.evaluator
         is_short = model.num_timesteps < config.n_timesteps
         reason = callback.stop_reason or ("callback: one returned False" if is_short else None)
+        if self.plan.only_scores and self.writer is not None:
+            reason = self.writer.earlier_stop_reason
         outcome = Outcome("finished", stop_reason=reason)
         if evaluator and (scoring or callback.has_evaluated or config.metrics or config.get("baselines")):
             with callback.timers.spent_on("evaluation"):
-                held_out = evaluator.play_held_out(model, scoring.held_out if scoring else FINAL)
-            return replace(
-                outcome, held_out=held_out, score=score_of(held_out[FINAL_MODEL], config.objective)
-            )
+                held_out = evaluator.play_final_score(model, scoring.purpose if scoring else Stream.HELD_OUT)
+            score = score_of(held_out.players[FINAL_MODEL].measures, config.objective)
+            return replace(outcome, held_out=held_out, score=score)
         progress = callback.progress()
         in_training = {REWARD: progress.mean_reward, **progress.metrics}.get(config.objective.measure)
         return replace(outcome, score=in_training) if scoring else outcome
-
-    def _open_evaluation_stack(self, vec_normalize: bytes | None) -> VecEnv:
-        config = self.plan.config
-        return self._open_stack(
-            config.n_eval_envs,
-            Instances.of(config).env_seed,
-            evaluating=True,
-            vec_normalize=vec_normalize,
-            render_mode="rgb_array" if config.video else None,
-        )
-
-    def _open_stack(self, n_envs: int, seed: int, evaluating: bool = False, **options: Any) -> VecEnv:
-        plan = self.plan.with_env_mask() if evaluating and self.plan.config.get("baselines") else self.plan
-        opponents = opponents_named(plan.opponents(evaluating), plan)
-        venv = build_stack(plan, n_envs, seed, evaluating=evaluating, opponents=opponents, **options)
-        return self.resources.enter_context(closing(venv))

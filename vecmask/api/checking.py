@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from vecmask.backends.cluster.connection import is_connected
+from vecmask.config.backends import resets_as_one
 from vecmask.config.differences import labels
 from vecmask.config.grid import combinations, env_of
 from vecmask.config.plan import Plan
@@ -18,7 +19,7 @@ from vecmask.preflight.cluster import address_is_used, jobs_leave_cpus
 from vecmask.preflight.report import Report
 from vecmask.preflight.resume import notes_on_namesakes
 from vecmask.preflight.stages import look_up, preflight
-from vecmask.preflight.studies import study_problems
+from vecmask.preflight.studies import jobs_have_an_env_each, study_problems
 
 if TYPE_CHECKING:
     from vecmask.preflight.facts import EnvFacts
@@ -71,7 +72,8 @@ class Checked:
         for report in self.reports.values():
             found = report.looked_up
             names = "settings", "entry", "eval_episodes", "grid_point"
-            yield replace(self.request.config, **{name: getattr(found, name) for name in names})
+            config = replace(self.request.config, **{name: getattr(found, name) for name in names})
+            yield replace(config, live_env=report.config.live_env)
 
 
 def check(request: Request) -> Checked:
@@ -81,21 +83,51 @@ def check(request: Request) -> Checked:
     if not problems:
         config, warnings = _with_stored_settings(config, study, request.dry_run)
     warnings += address_is_used(config.ray_address)
-    configs = combinations(_as_checked_here(config, study), study.grid)
-    reports, probed = {}, dict[str, "EnvFacts | None"]()
-    for label, one in zip(labels([one.grid_point for one in configs]), configs, strict=True):
-        env = env_of(one.grid_point)
-        report = reports[label] = preflight(
-            one, strict=request.strict, found=problems, warned=warnings, facts=probed.get(env)
-        )
-        probed[env] = report.facts
-        if report.plan is not None:
-            report.problems += report.attempt(list, jobs_leave_cpus(report.plan, study)) or []
+    probed: dict[str, EnvFacts | None] = {}
+
+    def check_each(config: RunConfig) -> dict[str, Report]:
+        configs, reports = combinations(_as_checked_here(config, study), study.grid), {}
+        for label, point in zip(labels([point.grid_point for point in configs]), configs, strict=True):
+            env = env_of(point.grid_point)
+            report = reports[label] = preflight(
+                point, strict=request.strict, found=problems, warned=warnings, facts=probed.get(env)
+            )
+            probed[env] = report.facts
+            if report.plan is not None:
+                report.problems += jobs_have_an_env_each(report.plan, study)
+                report.problems += report.attempt(list, jobs_leave_cpus(report.plan, study)) or []
+        return reports
+
+    reports = check_each(config)
+    alike = _scored_alike(config, [report.plan for report in reports.values() if report.plan is not None])
+    if alike is not config:
+        config, reports = alike, check_each(alike)
+    report = list(reports.values())[-1]
     if report.plan is not None and not study.optimize_hyperparameters:
         report.notes += notes_on_namesakes(
             replace(report.plan.config, resume=config.resume, seed=config.seed)
         )
     return Checked(replace(request, config=config), reports)
+
+
+def _scored_alike(config: RunConfig, plans: list[Plan]) -> RunConfig:
+    """Return the config with whatever of a grid's evaluations would otherwise follow the varied settings."""
+    settings: dict[str, object] = {}
+    n_episodes = {plan.config.eval_episodes for plan in plans}
+    if len(n_episodes) > 1:
+        settings["eval_episodes"] = max(n_episodes)
+    if len({plan.final_episodes for plan in plans}) > 1:
+        settings["final_episodes"] = max(min(plan.final_episodes for plan in plans), *n_episodes)
+    if len({plan.opponents(evaluating=True) for plan in plans}) > 1:
+        # None of those that they train against, which would favour its own run.
+        settings["eval_opponent"] = "self" if plans[0].is_cooperative else "random"
+    if settings:
+        config = config.with_values(settings, "--grid")
+    n_envs = {plan.config.n_eval_envs for plan in plans}
+    if len(n_envs) > 1 and resets_as_one(plans[0].vec_env):
+        left_open = tuple(name for name in config.left_open if name != "n_eval_envs")
+        config = replace(config, n_eval_envs=min(n_envs), left_open=left_open)
+    return config
 
 
 def _with_stored_settings(
@@ -135,7 +167,7 @@ def _with_stored_settings(
 def _as_checked_here(config: RunConfig, study: StudyConfig) -> RunConfig:
     """The config for this process's preflight, which in a study or a sweep stands in for the jobs'."""
     if study.optimize_hyperparameters:
-        config = replace(config, eval_freq=1)
+        config = replace(config, eval_freq=1, is_trial=True)
     if study.runs_jobs:
         config = replace(config, resume=False)
     if study.executor == "ray" and (study.ray_address or is_connected()):

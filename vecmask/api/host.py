@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from vecmask.config.references import MAIN
-from vecmask.envs.seeding import global_generators_kept
+from vecmask.seeds import global_generators_kept
 
 
 @contextmanager

@@ -153,6 +153,8 @@ class Run(os.PathLike[str]):
         run = summarize(self._path)
         name = f" {run.name!r}" if run.name else ""
         score = "" if run.score is None else f", {run.objective.measure} {spell(run.score)}"
+        if run.flaws:
+            score += f" ({run.flaws})"
         steps = "" if run.status == "damaged" else f" at {run.steps:,} steps"
         return f"<Run{name} of {run.algo} on {run.env}: {run.status}{steps}{score}, in {self._path}>"
 

@@ -16,9 +16,9 @@ from vecmask.display.studies import notes_on, show_best, show_ranking
 from vecmask.display.sweeps import show_baselines, show_sweep
 from vecmask.display.trial_table import LiveTrialTable
 from vecmask.errors import StudyError, counted
-from vecmask.evaluation.instances import CONFIRMATION, FINAL
 from vecmask.runs.provenance import git_state
 from vecmask.runs.signals import StopSignals
+from vecmask.seeds import Stream
 from vecmask.tuning import baselines, confirm, storage
 from vecmask.tuning.driver import Driver
 from vecmask.tuning.executors import open_executor
@@ -94,14 +94,14 @@ def run_study(checked: Checked) -> Ending:
     request, plan, (config,) = checked.request, checked.plan, checked.configs_of_jobs()
     flags = request.study
     every = max(config.n_timesteps // flags.evaluations_in(config.n_timesteps), 1)
-    config = replace(config, seed=plan.config.seed, eval_freq=every)
+    config = replace(config, seed=plan.config.seed, eval_freq=every, is_trial=True)
     if resets_as_one(plan.vec_env):  # Left open, the number would follow each trial's n_envs.
         left_open = tuple(name for name in config.left_open if name != "n_eval_envs")
         config = replace(config, n_eval_envs=plan.config.n_eval_envs, left_open=left_open)
     with _open_driver(checked) as driver, ExitStack() as stack:
         store, name, folder = storage.open_to_tune(flags, config)
         commit = None if driver.executor.shares_disk else git_state(plan)
-        study = Study(store, name, flags, config, checked.first.facts, driver, commit)
+        study = Study(store, name, flags, config, checked.first.facts, driver, plan.identity, commit)
         summary = stack.enter_context(SummaryWriter(study, folder, driver))
         if config.verbose or request.from_shell:
             say(f"Study {name}, in {store.label}: {counted(len(study.read(study.trials)), 'trial')} so far.")
@@ -113,13 +113,14 @@ def run_study(checked: Checked) -> Ending:
         ranked = confirm.ranking(study)
         summary.conclude(ranked)
         best = confirm.best_of(ranked)
-        held_out = CONFIRMATION if best and best.is_confirmed else FINAL
-        played = baselines.for_trial(study, best, held_out, driver) if best else {}
+        is_confirmed = best is not None and best.is_confirmed
+        purpose = Stream.CONFIRMATION if is_confirmed else study.purpose
+        played = baselines.for_trial(study, best, purpose, driver) if best else {}
     for note in write_outputs(study, ranked, folder):
         say(note, "yellow")
     if config.verbose or request.from_shell or driver.stop.number:
         show_ranking(study, ranked)
-        show_baselines(played, f"the instances of the {'trials' if held_out == FINAL else 'fresh seeds'}")
+        show_baselines(played, f"the instances of the {'fresh seeds' if is_confirmed else 'trials'}")
         show_best(request, study, ranked, folder, was_stopped=bool(driver.stop.number))
     if driver.stop.number:
         return Ending(signal=driver.stop.number)
@@ -127,7 +128,7 @@ def run_study(checked: Checked) -> Ending:
     if best is None:
         return Ending(error=StudyError(f"the study {name} has no best trial."))
     score = best.score if best.fresh_mean is None else best.fresh_mean
-    params = {key: setting.value for key, setting in best_config(config, best).settings.items()}
+    params = {key: setting.value for key, setting in best_config(study, best).settings.items()}
     return Ending(StudyResult(name, folder.absolute(), best.number, score, params, study.optuna))
 
 

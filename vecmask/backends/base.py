@@ -2,7 +2,7 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -18,12 +18,13 @@ from vecmask.config.run_config import RunConfig
 from vecmask.envs import attributes, registry
 from vecmask.envs.episode_log import monitor_file
 from vecmask.envs.recipe import EnvRecipe
+from vecmask.envs.rules import at_random
 from vecmask.errors import ConfigError, Problem, WorkerError
 from vecmask.masks.dependent import NextMasks
 from vecmask.masks.discovery import Finding, agree
-from vecmask.masks.layout import MaskLayout
 from vecmask.masks.options import MaskOptions
 from vecmask.nested import Obs
+from vecmask.seeds import Stream, generator_for
 
 Info: TypeAlias = dict[str, Any]
 Actions: TypeAlias = np.ndarray | Sequence[Any]
@@ -72,6 +73,9 @@ class RolloutActor(Protocol):
     def begin(self, slots: range, envs: Sequence[Any]) -> None:
         """This copy acts for these slots alone. `envs` has the env of each, where it is in this process."""
 
+    def rest(self, slots: Iterable[int]) -> None:
+        """These slots have played their last episode. What is picked for them is not looked at."""
+
     def act(
         self, step: int, obs: Obs, masks: np.ndarray | None, starts: np.ndarray | None
     ) -> tuple[Any, Any]:
@@ -85,7 +89,8 @@ class RolloutActor(Protocol):
 class BackendConfig:
     """What a run asks of its backend.
 
-    :param seed: env i is made with `seed + i`, and each of an evaluation's with `seed`
+    :param seed: env i is made with `seed + i`
+    :param makes_envs_alike: each is made with `seed`, so that its number changes no instance
     :param monitor_dir: a folder for `<i>.monitor.csv`
     :param frame_stack: for a library that stacks Atari's frames itself
     """
@@ -100,10 +105,10 @@ class BackendConfig:
     step_timeout: float | None = None
     max_restarts: int = 0
     cluster: Cluster = field(default_factory=Cluster)
+    makes_envs_alike: bool = False
 
     def env_fns(self) -> EnvFns:
-        # What an env draws while it is made must not make an evaluation depend on the number of envs.
-        seeds = [self.seed if self.recipe.evaluating else self.seed + index for index in range(self.n_envs)]
+        seeds = [self.seed if self.makes_envs_alike else self.seed + index for index in range(self.n_envs)]
         files = [monitor_file(self.monitor_dir, index) for index in range(self.n_envs)]
         return [partial(self.recipe.at_rank(i).make, seeds[i], files[i]) for i in range(self.n_envs)]
 
@@ -151,8 +156,13 @@ class Backend(ABC):
         self.num_slots = num_envs * self.slots_per_env
         self.masks_are_settled, self.format_steps = masks.origin == "none", 0
         self._flags = np.zeros(self.num_slots, bool), np.ones(self.num_slots, bool)
-        self._rng = np.random.default_rng(0)
+        self._rng = generator_for(Stream.RANDOM_PLAY, 0)
         self.use_masks(masks)
+
+    @property
+    def envs_by_process(self) -> Sequence[range]:
+        """The envs that share a process, and so its global generators."""
+        return [range(self.num_envs)]
 
     @classmethod
     def from_config(cls, config: BackendConfig) -> Self:
@@ -185,9 +195,10 @@ class Backend(ABC):
     def _reset(self, seeds: Seeds, options: Options, env_ids: np.ndarray | None) -> StepBatch: ...
 
     def queue_resets(self, queues: Sequence[Sequence[Info]]) -> bool:
-        """Give each env the arguments of `reset` for its coming episodes. Its last ones then repeat.
+        """Give each env the arguments of `reset` for its coming episodes, for automatic resets too.
 
-        They hold for automatic resets too, until the next call. Returns False if the backend cannot do that.
+        After its last one an env stands still: its rows repeat, with no reward. A call with no queues ends
+        that. Returns False if the backend cannot do it.
         """
         return False
 
@@ -226,13 +237,10 @@ class Backend(ABC):
         self.send(self.random_actions(masks))
         return self.recv()
 
-    def random_actions(self, masks: np.ndarray | None) -> Actions:
-        if masks is not None:
-            layout = MaskLayout(self.action_space)
-            actions = [layout.sample(mask, self._rng) for mask in self.next_masks() or masks]
-        else:
-            self.action_space.seed(int(self._rng.integers(2**31)))
-            actions = [self.action_space.sample() for _ in range(self.num_slots)]
+    def random_actions(self, masks: np.ndarray | None, rng: np.random.Generator | None = None) -> Actions:
+        move = at_random(self.action_space, rng or self._rng)
+        rows: Any = [None] * self.num_slots if masks is None else self.next_masks() or masks
+        actions = [move(None, mask) for mask in rows]
         # NumPy would take tuples for rows.
         return actions if self.action_space.shape is not None else np.fromiter(actions, object)
 

@@ -9,6 +9,7 @@ from vecmask.config.plan import EnvSource
 from vecmask.config.run_config import RunConfig
 from vecmask.envs import live, registry
 from vecmask.masks.options import NO_MASKS
+from vecmask.seeds import all_draws_seeded
 
 
 def find_env(config: RunConfig) -> EnvSource:
@@ -20,6 +21,9 @@ def find_env(config: RunConfig) -> EnvSource:
 def make_backend(vec_env: str, config: BackendConfig, absence_refusal: str = "") -> Backend:
     """:param absence_refusal: why it is an error for an agent to be absent, if it is"""
     cls: type[Backend] = BACKENDS[vec_env].cls.load()
+    if config.recipe.source.is_vectorised:
+        with all_draws_seeded(config.seed):  # Single envs do that as each is made.
+            return cls.from_config(config)
     if not config.recipe.source.shares_policy:
         return cls.from_config(config)
     recipe = replace(config.recipe, masks=NO_MASKS) if config.masks.origin == "none" else config.recipe

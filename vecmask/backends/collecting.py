@@ -1,6 +1,6 @@
 """Rollouts beside the envs: a group steps by itself with an actor, and hands over its steps in chunks."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from time import perf_counter
@@ -16,6 +16,10 @@ from vecmask.nested import Obs, map_leaves, snapshot
 
 ActFn = Callable[[Obs, np.ndarray | None, int, int], np.ndarray]
 """Takes a batch as the model sees it, its masks, a seed and the first row's draw, like `CompiledActor`."""
+
+
+_CHUNK_BYTES = 2**22
+"""The most that a chunk's observations take, unless one step's do."""
 
 
 class ChunkSeconds(NamedTuple):
@@ -45,6 +49,9 @@ class PolicyActor:
         for stage in self.stages:
             stage.keep(rows)
 
+    def rest(self, slots: Iterable[int]) -> None:
+        """A policy keeps no state that such rows could spoil."""
+
     def act(
         self, step: int, obs: Obs, masks: np.ndarray | None, starts: np.ndarray | None
     ) -> tuple[Any, Any]:
@@ -61,18 +68,30 @@ class PolicyActor:
 
 
 class Chunk(NamedTuple):
-    """Steps in a row, stacked over time. `extras` has a list for each."""
+    """Steps in a row, stacked over time. `extras` has a list for each.
+
+    :param is_at_rest: its envs stand still from its last step on, so no chunk follows it
+    """
 
     actions: np.ndarray
     obs: Obs
     rewards: np.ndarray
     masks: np.ndarray
     extras: list[list[StepExtras]]
+    is_at_rest: bool = False
 
     def after(self, count: int) -> "Chunk":
         """Spelt out for speed: among many workers, it is called for each at nearly every step."""
-        (actions, obs, rewards, masks, extras), rest = self, itemgetter(slice(count, None))
-        return Chunk(rest(actions), map_leaves(rest, obs), rest(rewards), rest(masks), rest(extras))
+        (actions, obs, rewards, masks, extras, is_at_rest), rest = self, itemgetter(slice(count, None))
+        if is_at_rest and count == len(extras):
+            return self._last_step_repeated(times=256)
+        return Chunk(
+            rest(actions), map_leaves(rest, obs), rest(rewards), rest(masks), rest(extras), is_at_rest
+        )
+
+    def _last_step_repeated(self, times: int) -> "Chunk":
+        arrays = map_leaves(lambda array: np.broadcast_to(array[-1], (times, *array.shape[1:])), self[:4])
+        return Chunk(*arrays, [self.extras[-1]] * times, True)  # type: ignore[call-arg]
 
 
 def join(chunks: Sequence[Chunk]) -> Chunk:
@@ -114,15 +133,23 @@ def collect(group: EnvGroup, request: Request) -> Iterator[Chunk]:
     taken: list[tuple[Any, ...]] = []
     seconds = chunk_seconds.first
     due = perf_counter() + seconds
+    step_bytes = sum(array.nbytes for _, array in nested.leaves(obs)) + flags.nbytes
+    resting: set[int] = set()
     try:
         for step in steps:
+            if len(group.resting) > len(resting):
+                actor.rest(group.resting - resting)
+                resting = set(group.resting)
             actions, own = actor.act(step, obs, masks, starts)
             extras, restart = restart or group.step(own), None
             starts, kept = _starts_in(extras, group.indices), _worth_sending(extras, keeps_infos)
             obs, new_masks = buffers.read_observations(rows, extras), flags.copy()
             masks = None if masks is None else new_masks
             taken.append((actions, obs, rewards.copy(), new_masks, kept))
-            if perf_counter() > due:
+            if len(resting) == len(group.indices):
+                yield _stacked(taken)._replace(is_at_rest=True)
+                return
+            if perf_counter() > due or len(taken) * step_bytes > _CHUNK_BYTES:
                 chunk, taken = _stacked(taken), []
                 yield chunk
                 due = perf_counter() + (seconds := min(1.5 * seconds, chunk_seconds.longest))

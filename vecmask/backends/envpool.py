@@ -16,9 +16,9 @@ from vecmask.backends.vectorised import RawStep, Rows, VectorisedBackend
 from vecmask.config.plan import EnvSource
 from vecmask.config.references import Factory
 from vecmask.envs.adapting import adapted_note
-from vecmask.envs.seeding import small_seed
 from vecmask.errors import ConfigError, Problem, did_you_mean, missing_extra, one_line
 from vecmask.masks.options import MaskOptions
+from vecmask.seeds import small_seed
 
 _OURS_TO_SET = ("num_envs", "batch_size", "env_seed")
 

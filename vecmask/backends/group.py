@@ -1,8 +1,9 @@
 """A group of envs that are stepped one after another, in the trainer's process or in a worker."""
 
 import copy
+from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,11 +13,13 @@ import numpy as np
 from vecmask.backends.base import READING_MASK, RESETTING, STEPPING, Actions, EnvFns, Info
 from vecmask.backends.buffers import StepBuffers
 from vecmask.envs.attributes import env_method
+from vecmask.envs.info_keys import START
 from vecmask.envs.mask_sources import reader_of
-from vecmask.envs.monitor import find_monitor, is_monitored, record_early_end
+from vecmask.envs.monitor import find_monitor, game_goes_on, record_early_end
 from vecmask.envs.pettingzoo.adapter import PettingZooToGym
-from vecmask.envs.seeding import seed_global_generators
-from vecmask.envs.shapes import InvalidObservation
+from vecmask.envs.pettingzoo.aec import AECToGym
+from vecmask.envs.shapes import InvalidObservation, signature
+from vecmask.envs.wrappers import generators_of
 from vecmask.errors import DISK_FULL, ConfigError, Problem, SaveError, VecmaskError, WorkerError
 from vecmask.masks.dependent import Ask
 from vecmask.masks.discovery import CONVENTION, Finding
@@ -25,6 +28,7 @@ from vecmask.masks.layout import is_maskable
 from vecmask.masks.options import MaskOptions
 from vecmask.masks.reader import MaskReader
 from vecmask.nested import Obs, snapshot
+from vecmask.seeds import all_draws_seeded, generators_kept, reseed
 
 
 class EpisodeStart(NamedTuple):
@@ -42,6 +46,16 @@ StepExtras = tuple[int, Info, EpisodeStart | None, list[Any] | None]
 """What the buffers cannot hold for one env: its index, info, any reset, and pickled observation parts."""
 
 
+class _Standstill:
+    """Takes the place of an env that has played all its queued episodes."""
+
+    def __init__(self, obs: Obs) -> None:
+        self._obs = obs
+
+    def step(self, action: Any) -> tuple[Obs, float, bool, bool, Info]:
+        return self._obs, 0.0, False, False, {}
+
+
 class EnvGroup:
     """The envs `first`, `first + 1`, ... of a backend. Methods take and give indices of the whole backend."""
 
@@ -55,7 +69,11 @@ class EnvGroup:
         self._env_fns = dict(zip(self.indices, env_fns, strict=True))
         self._readers: dict[int, MaskReader] = {}
         self._steps, self._is_closed = 0, False
-        self._queues: dict[int, list[Info]] = {}
+        self._queues: dict[int, deque[Info]] = {}
+        """The arguments of each env's coming resets. An empty queue's env is in its last episode."""
+        self._generators_kept = ExitStack()
+        self.resting: set[int] = set()
+        """The envs that have played all their queued episodes, and stand still."""
         self._episode_began = dict.fromkeys(self.indices, 0)
 
     def build(self) -> list[tuple[gym.Space, gym.Space]] | None:
@@ -102,7 +120,17 @@ class EnvGroup:
             if is_read:
                 with self._blame(index, READING_MASK):
                     self._readers[index] = reader_of(env, own)
-        self._slots = [(i, env, self._readers.get(i), *self._rows[i]) for i, env in self.envs.items()]
+        self._wake_all()
+
+    def _wake_all(self) -> None:
+        self.resting = set()
+        self._slots: list[tuple[Any, ...]] = [
+            (index, env, self._readers.get(index), *self._rows[index]) for index, env in self.envs.items()
+        ]
+
+    def _rest(self, index: int, obs: Obs) -> None:
+        self.resting.add(index)
+        self._slots[index - self.indices.start] = index, _Standstill(obs), None, *self._rows[index]
 
     def mask_findings(self) -> list[Finding]:
         bare = [env.unwrapped for env in self.envs.values()]
@@ -161,17 +189,26 @@ class EnvGroup:
         # Copied: reset() may write the new episode into the same arrays.
         final_obs, info = snapshot(obs), snapshot(dict(info))
         monitor = None if "episode" in info else find_monitor(env)
-        obs, reset_info = self._reset(index, partial(monitor.reset_by, env, info) if monitor else env.reset)
-        if self._queues and ("episode" in info or not is_monitored(env)):  # Else only a life was lost.
-            self._dequeue(index)
+        reset = partial(monitor.reset_by, env, info) if monitor else env.reset
+        if index not in self._queues:
+            obs, reset_info = self._reset(index, reset)
+        else:
+            if game_goes_on(env, info):  # The next instance's seed must not reach this game.
+                obs, reset_info = self._reset(index, reset, takes_instance=False)
+            if not game_goes_on(env, info):  # That reset may have turned out to be a real one.
+                obs, reset_info = self._reset(index, reset)
+                self._dequeue(index, obs)
         return obs, info, EpisodeStart(reset_info, terminated, truncated, final_obs, final_mask)
 
-    def _reset(self, index: int, reset: Callable[..., tuple[Obs, Info]]) -> tuple[Obs, Info]:
+    def _reset(
+        self, index: int, reset: Callable[..., tuple[Obs, Info]], takes_instance: bool = True
+    ) -> tuple[Obs, Info]:
         self._episode_began[index], self.busy_with[0], doing = self._steps, index, RESETTING
         try:
-            if queue := self._queues.get(index):
-                seed_global_generators(queue[0]["seed"])
-            obs, info = reset(**copy.deepcopy(queue[0]) if queue else {})
+            if takes_instance and self._queues.get(index):
+                obs, info = _reset_to_instance(self.envs[index], reset, self._queues[index][0])
+            else:
+                obs, info = reset()
             doing = READING_MASK
             self._take_mask(index, obs, info)
         except (Exception, SystemExit) as error:
@@ -179,16 +216,22 @@ class EnvGroup:
         return obs, info
 
     def queue_resets(self, queues: Sequence[Sequence[Info]]) -> None:
-        self._queues = {
-            index: list(queue) for index, queue in enumerate(queues) if queue and index in self.envs
-        }
+        self._generators_kept.close()
+        self._wake_all()
+        self._queues = {index: deque(queues[index]) for index in self.indices} if queues else {}
         for index in self._queues:
+            env = self.envs[index]
+            # Those of a class or of an argument may be training's too, which must not repeat its draws.
+            self._generators_kept.enter_context(generators_kept(generators_of(env)))
             # SB3's EpisodicLifeEnv would otherwise go on with the game that it is in.
-            self.envs[index].set_wrapper_attr("was_real_done", True, force=False)
+            env.set_wrapper_attr("was_real_done", True, force=False)
 
-    def _dequeue(self, index: int) -> None:
-        if len(self._queues.get(index, ())) > 1:
-            del self._queues[index][0]
+    def _dequeue(self, index: int, obs: Obs) -> None:
+        """Note that an env has been reset: to its next instance, or with none left, to stand still."""
+        if self._queues[index]:
+            self._queues[index].popleft()
+        else:
+            self._rest(index, obs)
 
     def _take_mask(self, index: int, obs: Obs, info: Info) -> None:
         flags = self._readers[index].read(obs, info) if index in self._readers else None
@@ -199,9 +242,11 @@ class EnvGroup:
     def reset(self, arguments: dict[int, Info]) -> list[StepExtras]:
         """Reset the envs that have keyword arguments here."""
         extras: list[StepExtras] = []
-        for index in self._own(arguments):
+        # Those that are to play come last, or another's reset would draw from their global generators.
+        for index in sorted(self._own(arguments), key=lambda index: bool(self._queues.get(index))):
             obs, info = self._reset(index, partial(self.envs[index].reset, **arguments[index]))
-            self._dequeue(index)
+            if index in self._queues:
+                self._dequeue(index, obs)
             with self._blame(index, RESETTING):
                 self.buffers.write_observation(index, obs)
                 extras.append((index, {}, EpisodeStart(info), self.buffers.pickled_parts(obs)))
@@ -272,6 +317,27 @@ class EnvGroup:
         if isinstance(error, VecmaskError):
             return copy.copy(error)
         return WorkerError.from_env(error, index, doing)
+
+
+def _reset_to_instance(
+    env: gym.Env, reset: Callable[..., tuple[Obs, Info]], arguments: Info
+) -> tuple[Obs, Info]:
+    """Reset an env so that the seed decides all that it draws, even if it passes the seed to nothing.
+
+    The info gets the `START`, from below the user's wrappers, in which two players may differ.
+    """
+    monitor, bare = find_monitor(env), env.unwrapped
+    if monitor is not None:
+        monitor.first_observation = None
+    reseed(generators_of(env), arguments["seed"])
+    with all_draws_seeded(arguments["seed"]):
+        obs, info = reset(**copy.deepcopy(arguments))
+    start = obs
+    if isinstance(bare, AECToGym):
+        start = bare.deal
+    elif monitor is not None and monitor.first_observation is not None:
+        start = monitor.first_observation
+    return obs, {**info, START: signature(start)}
 
 
 def _as_gymnasium(env: Any) -> gym.Env:

@@ -23,10 +23,10 @@ from vecmask.config.references import Factory
 from vecmask.config.run_config import RunConfig
 from vecmask.envs import attributes, registry
 from vecmask.envs.old_gym import refuse_old_spaces
-from vecmask.envs.seeding import small_seed
 from vecmask.envs.shapes import check_fit
 from vecmask.errors import ConfigError, Problem, WorkerError
 from vecmask.nested import Obs, put, take
+from vecmask.seeds import small_seed
 
 _CALIBRATION_STEPS = 20
 

@@ -1,6 +1,6 @@
 """PettingZoo's parallel envs, over any backend whose envs are `ParallelToGym`s."""
 
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -111,6 +111,10 @@ class _TeamActor:
         )
         self._acted = np.ones((len(slots), count), bool)
 
+    def rest(self, slots: Iterable[int]) -> None:
+        count = len(self.slots.spaces.agents)
+        self.actor.rest(env * count + agent for env in slots for agent in range(count))
+
     def act(
         self, step: int, obs: Obs, masks: np.ndarray | None, starts: np.ndarray | None
     ) -> tuple[Any, Any]:
@@ -143,6 +147,10 @@ class SharedPolicyBackend(Backend):
         self._shared_slots, self.has_workers = _SharedSlots(self._slots, shared), envs.has_workers
         self.slots_per_env, self.restarts = len(shared.agents), envs.restarts
         super().__init__(envs.num_envs, shared.observation_space, shared.action_space, masks)
+
+    @property
+    def envs_by_process(self) -> Sequence[range]:
+        return self._envs.envs_by_process
 
     def _reset(self, seeds: Seeds, options: Options, env_ids: np.ndarray | None) -> StepBatch:
         return self._padded(self._slots.unpack(self._envs.reset(seeds, options, env_ids), is_reset=True))

@@ -1,5 +1,6 @@
 """What a `WorkerBackend` asks of its transport, and the limits and words that all transports share."""
 
+from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
@@ -16,6 +17,41 @@ START_SECONDS = 10.0
 
 SECONDS_TO_CATCH_UP = 1.0
 """How long one worker's failure in a rollout waits for the others' steps before it."""
+
+
+MOST_WAITING_BYTES = 2**24
+"""How far one worker's stream may run ahead of what the trainer has taken. Then it waits."""
+
+
+class Pieces:
+    """What has come of a streamed reply and is yet to be taken. If that has failed, the error is last."""
+
+    def __init__(self) -> None:
+        self._waiting: deque[tuple[Any, int]] = deque()
+        self._bytes = 0
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._waiting[index][0]
+
+    @property
+    def is_full(self) -> bool:
+        return self._bytes > MOST_WAITING_BYTES
+
+    def append(self, piece: Any, size: int = 0) -> None:
+        self._waiting.append((piece, size))
+        self._bytes += size
+
+    def popleft(self) -> Any:
+        piece, size = self._waiting.popleft()
+        self._bytes -= size
+        return piece
+
+    def clear(self) -> None:
+        self._waiting.clear()
+        self._bytes = 0
 
 
 class Pool(Protocol):

@@ -1,7 +1,7 @@
 """Envs in workers, from the trainer's side: their shares, rollouts and restarts, whatever the transport."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from itertools import accumulate, pairwise
 from operator import itemgetter
@@ -19,6 +19,7 @@ from vecmask.backends.pool import Pool
 from vecmask.errors import VecmaskError, WorkerError
 from vecmask.masks.options import MaskOptions
 from vecmask.nested import map_leaves, take
+from vecmask.seeds import Stream, seed_for
 
 
 def share_out(n_envs: int, n_workers: int) -> list[range]:
@@ -57,6 +58,10 @@ class WorkerBackend(GroupedBackend):
         self._unreported: dict[int, list[StepExtras]] = {}
         """For each worker that was rebuilt between two steps, what it gives in the place of the next."""
         super().__init__(masks)
+
+    @property
+    def envs_by_process(self) -> Sequence[range]:
+        return self.shares
 
     @abstractmethod
     def _attach(self, call: Callable[..., list[Any]], n_envs: int, spaces: Spaces) -> None:
@@ -117,7 +122,7 @@ class WorkerBackend(GroupedBackend):
                 for position in range(len(self.shares)):
                     if position not in chunks or not chunks[position].extras:
                         chunks[position] = self._next_chunk(position, request)
-                actions, obs, rewards, masks, extras = join(list(chunks.values()))
+                actions, obs, rewards, masks, extras, _ = join(list(chunks.values()))
                 for step, own in enumerate(extras):
                     rows = obs[step] if type(obs) is np.ndarray else map_leaves(itemgetter(step), obs)
                     arrays = rows, rewards[step], masks[step] if self._has_masks else None
@@ -215,7 +220,7 @@ class WorkerBackend(GroupedBackend):
         """Repeatable, and not the seed whose episodes have led to the failure."""
         if index not in self._seeds:
             return None
-        return int(np.random.SeedSequence([self._seeds[index], len(self.restarts)]).generate_state(1)[0] >> 2)
+        return seed_for(Stream.RESTARTED_ENV, self._seeds[index], len(self.restarts))
 
 
 def _registered_specs() -> dict[str, bytes]:

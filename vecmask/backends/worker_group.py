@@ -13,8 +13,8 @@ from vecmask.backends.base import EnvFns
 from vecmask.backends.cores import cap_threads
 from vecmask.backends.group import EnvGroup, StepExtras
 from vecmask.backends.packing import Packer, unpack
-from vecmask.envs.seeding import seed_global_generators
 from vecmask.errors import VecmaskError, WorkerError, one_line
+from vecmask.seeds import seed_global_generators
 
 
 class WorkerGroup(EnvGroup):
@@ -53,7 +53,7 @@ class WorkerGroup(EnvGroup):
 
     def reset(self, arguments: dict[int, dict[str, Any]]) -> list[StepExtras]:
         seed = arguments.get(self.indices.start, {}).get("seed")
-        if seed is not None:
+        if seed is not None and not self._queues:
             seed_global_generators(seed)
         return super().reset(arguments)
 

@@ -56,8 +56,7 @@ def run_evaluation(flags: SimpleNamespace) -> int:
     with display.live:
         result = compare(plan, display)
     if flags.verbose:
-        which = "episode of eval_options" if plan.instances.options else "held-out instance"
-        say(f"{plan.config.env}, on {counted(plan.instances.count, which)}, with 95% intervals:", "bold")
+        say(f"{plan.config.env}, on {result.instances}, with 95% intervals:", "bold")
         _show(result)
     if flags.csv is not None:
         write_csv(Path(config.cwd, flags.csv), result.rows())
@@ -75,9 +74,9 @@ class _Display(Display):
 
 
 def _show(result: "Comparison") -> None:
-    for line in scores.comparison(result.measures, result.objective):
+    for line in scores.comparison(result):
         say(f"  {line}")
-    for name, own in result.players.items():
+    for name, own in (result.evaluations or {}).items():
         for line in scores.seats(own):
             say(f"  {name} as {line}")
         if own.successes:

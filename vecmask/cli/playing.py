@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from vecmask.cli.choosing import chosen_model
+from vecmask.config.objective import Objective
 from vecmask.config.overrides import read_pairs
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
@@ -41,16 +42,16 @@ def run_playing(flags: SimpleNamespace) -> int:
     if flags.verbose:
         say(f"Playing {path}", "bold")
     if plan.config.algorithm.masks:
-        return _report(flags, *_play(flags, run, plan, path))
+        return _report(flags, plan.config.objective, *_play(flags, run, plan, path))
     # An agent without masks plays as it was trained. The env's mask only serves to count its illegal actions.
     try:
         config = plan.config.with_values({"on_empty_mask": "allow_all"})
         masks = MaskOptions.of(config)
         counting = replace(plan, config=config, action_mask=masks.source, action_mask_format=masks.format)
-        return _report(flags, *_play(flags, run, counting, path))
+        return _report(flags, plan.config.objective, *_play(flags, run, counting, path))
     except MaskError as error:
         say(f"Illegal actions are not counted: {error}", "yellow")
-        return _report(flags, *_play(flags, run, plan, path), counted=False)
+        return _report(flags, plan.config.objective, *_play(flags, run, plan, path), counted=False)
 
 
 def _check(flags: SimpleNamespace) -> Iterator[Problem]:
@@ -82,7 +83,8 @@ def _play(flags: SimpleNamespace, run: SavedRun, plan: Plan, path: Path) -> tupl
     video, watched = cwd / flags.video if flags.video else None, not (flags.no_render or flags.video)
     if video:
         needs_no_display()
-    names = [str(path) if flags.opponent == "self" else flags.opponent or "random"]
+    opponent = flags.opponent or ("self" if plan.opponents(evaluating=True) == ("self",) else "random")
+    names = [str(path) if opponent == "self" else opponent]
     model, venv = open_with_envs(
         run,
         plan,
@@ -145,13 +147,19 @@ def _window_errors() -> Iterator[None]:
         raise ConfigError(Problem("--env", what, fix)) from error
 
 
-def _report(flags: SimpleNamespace, result: "Evaluation", interrupted: bool, counted: bool = True) -> int:
+def _report(
+    flags: SimpleNamespace,
+    objective: Objective,
+    result: "Evaluation",
+    interrupted: bool,
+    counted: bool = True,
+) -> int:
     from vecmask.display import scores
-    from vecmask.evaluation.comparison import summary_of
+    from vecmask.evaluation.comparison import Scores, summary_of
 
     summary: dict[str, Any] = {
         "episodes": len(result.episodes),
-        **summary_of(result.measures),
+        **summary_of(Scores.of(result), objective),
         "std_reward": result.std_reward if math.isfinite(result.std_reward) else None,
         "illegal_actions": result.illegal_actions if counted else None,
     }
@@ -163,7 +171,7 @@ def _report(flags: SimpleNamespace, result: "Evaluation", interrupted: bool, cou
         say(f"{len(result.episodes)} Episodes")  # The zoo's very line, which scripts read.
         say(f"Mean reward: {result.mean_reward:.2f} +/- {result.std_reward:.2f}")
         say(f"Mean episode length: {result.lengths.mean():.2f} +/- {result.lengths.std():.2f}")
-        say(f"With 95% intervals: {scores.means(result.measures)}")
+        say(f"With 95% intervals: {scores.means(Scores.of(result))}")
         for line in scores.seats(result):
             say(f"As {line}")
         if result.successes:

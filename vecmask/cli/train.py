@@ -48,6 +48,7 @@ def train(
     log_folder: str = save("logs", "Where runs are kept.", "-f", "--log-folder", metavar="DIR"),
     name: str | None = save(None, "The run's name, in listings and reports.", "--name", metavar="NAME"),
     resume: bool = save(False, "Go on with that run or the newest unfinished one, or start it.", "--resume"),
+    accept_changes: bool = save(False, "Go on although the env has been edited since.", "--accept-changes"),
     exp_id: int | None = save(None, "With --resume, the run's number. 0: the latest.", **WHOLE),
     checkpoint_seconds: float = save(180.0, "Time between rolling checkpoints.", metavar="S"),
     save_freq: int = save(-1, "Steps between checkpoints that are kept. -1: none."),

@@ -1,74 +1,435 @@
-"""Name a config's function or object by what it holds, where Python would name it by its address."""
+"""Tell whether two envs, rules or arguments are the same, by their code and the data that they hold.
 
-import functools
+A `Survey` follows a value to all that it uses: a class to its members, a function to the globals that its
+code names, an object to its state, a path to its file. It goes by the bytecode that is loaded, so comments
+and docstrings do not count, and a notebook's cell does as well as a file. A library is known by its names.
+"""
+
+import dis
 import hashlib
-import inspect
+import importlib
+import importlib.util
+import logging
+import os
+import random
 import re
-from collections.abc import Mapping
-from types import CodeType, FunctionType, MethodType, ModuleType
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from enum import Enum
+from functools import cache, cached_property, lru_cache, partial
+from pathlib import Path, PurePath
+from types import BuiltinFunctionType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
+from typing import Any, NamedTuple, TypeAlias
 
+import gymnasium as gym
 import numpy as np
 
-from vecmask.config.references import as_json, leaves
+from vecmask.config.references import MAIN, Component, Ref, leaves, package_of
+from vecmask.errors import is_secret, without_passwords
+
+Fingerprint: TypeAlias = dict[str, str]
+"""A hash for the value itself, under `ITSELF`, and one for each name and file that it uses."""
+ITSELF, FILE = "", "the file "
 
 ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
-_DEPTH = 6
-_MOST_BYTES_AS_TEXT = 100_000
+
+_FRAMEWORKS = frozenset(
+    "ale_py envpool gym gymnasium mpe2 numpy pettingzoo rl_zoo3 sb3_contrib shimmy stable_baselines3 "
+    "supersuit torch vecmask".split()
+)
+"""Their code is never followed. They give a changed env a new id."""
+_INSTALLED = frozenset({"site-packages", "dist-packages"})
+_SCALARS = frozenset({type(None), bool, int, float, complex, bytes, range, slice, type(Ellipsis)})
+_LAYOUT_ONLY = frozenset({"NOP", "RESUME", "EXTENDED_ARG", "PUSH_NULL", "PRECALL", "NOT_TAKEN"})
+"""Instructions that come and go with line breaks, or between a notebook and a module."""
+_READS_OF_A_GLOBAL = frozenset({"LOAD_GLOBAL", "LOAD_NAME"})
+_WRITES_OF_A_GLOBAL = frozenset({"STORE_GLOBAL", "DELETE_GLOBAL"})
+_MOST_BYTES_READ = 2**30
+"""Of one file or folder. Beyond that, the files' sizes stand for their contents."""
+
+
+class Place(NamedTuple):
+    """A global of a module, or with a dotted name a member of one of its classes."""
+
+    module: str
+    name: str
+
+
+def changes_between(then: Fingerprint, now: Fingerprint) -> list[str]:
+    """Return the names whose hashes differ.
+
+    A name that only one has is no change by itself: it is a cache or an output, or else the code that names
+    it has changed too.
+    """
+    return sorted(name for name in then.keys() & now.keys() if then[name] != now[name])
 
 
 def stable_repr(value: object) -> str:
-    """The same in every process for one lambda, and not for two that differ in their code or its values."""
-    if not ADDRESS.search(text := repr(value)):
+    """Return a `repr` in which a hash of the value's contents stands for its address."""
+    text = repr(value)
+    if not ADDRESS.search(text):
         return text
-    return ADDRESS.sub(f" #{_digest(_contents(value, _DEPTH))}", text)
+    return ADDRESS.sub(f" #{_hash(sorted(Survey(value).fingerprint.items()))[:8]}", text)
 
 
-def fingerprints(values: Mapping[str, object]) -> dict[str, str]:
-    """For each value that has functions in it, a hash of their code and of the values that they use.
+def digest_of(value: object) -> str:
+    """Return a hash of the value alone, without the globals and files that it uses."""
+    return Survey(None).digest(value)
 
-    It goes no deeper than that: a function that makes an env may hold a whole data set.
+
+class Survey:
+    """All that a value uses, as far as the user's own code and the value's own package reach.
+
+    :param cwd: where relative paths start. Without it no file is read.
+    :param outputs: a folder that holds one of these is no data set
+    :ivar places: the globals and class members that were met, with their values
+    :ivar files: by their names in the fingerprint
+    :ivar may_keep_state: something was met that a call could change, or code that draws or assigns globally
     """
-    kinds = FunctionType | MethodType | functools.partial
-    functions = {
-        key: [one for one in leaves(value) if isinstance(one, kinds)] for key, value in values.items()
-    }
-    return {key: _digest([_contents(one, 2) for one in own]) for key, own in functions.items() if own}
+
+    def __init__(self, value: object, cwd: str | None = None, outputs: Iterable[str] = ()) -> None:
+        self.places: dict[Place, object] = {}
+        self.files: dict[str, Path] = {}
+        self.may_keep_state = False
+        self._cwd, self._outputs = cwd, [Path(folder).absolute() for folder in outputs]
+        self._packages = set(map(_package_of, leaves(value))) - _FRAMEWORKS - sys.stdlib_module_names
+        self._unvisited: list[tuple[Place, object]] = []
+        self._is_in_the_value = True
+        self._own_digest = self.digest(value)
+        self._is_in_the_value = False
+        self.digests: dict[Place, str] = {}
+        while self._unvisited:
+            place, used = self._unvisited.pop()
+            self.digests[place] = self.digest(used)
+
+    @cached_property
+    def fingerprint(self) -> Fingerprint:
+        """Names go without their modules, so that code may move from a notebook into a file."""
+        by_name = defaultdict(set)
+        for place, digest in self.digests.items():
+            by_name[place.name].add(digest)
+        fingerprint = {name: _hash(sorted(digests)) for name, digests in sorted(by_name.items())}
+        for name, path in self.files.items():
+            with suppress(OSError):
+                fingerprint[name] = _digest_of_files(path, stamps_of(path))
+        return {ITSELF: self._own_digest, **fingerprint}
+
+    def digest(self, value: object) -> str:
+        """Return the hash of a value's contents, and note the names that it uses. Any depth will do."""
+        hasher, stack = hashlib.sha256(), [value]
+        seen: dict[int, tuple[int, object]] = {}  # Holding each object keeps its id from being used again.
+        while stack:
+            item = stack.pop()
+            if id(item) in seen:
+                hasher.update(f"again {seen[id(item)][0]};".encode())
+                continue
+            label, parts = self._split(item)
+            if parts and not isinstance(item, tuple | frozenset | CodeType):
+                seen[id(item)] = len(seen), item
+            hasher.update(label if isinstance(label, bytes) else label.encode(errors="backslashreplace"))
+            hasher.update(f"({len(parts)});".encode())
+            stack += reversed(parts)
+        return hasher.hexdigest()[:12]
+
+    def _split(self, value: Any) -> tuple[str | bytes, list[Any]]:
+        """Return what a value is by itself, and the values in it."""
+        if isinstance(value, np.generic):
+            value = value.item()
+        if type(value) in _SCALARS or isinstance(value, re.Pattern | np.dtype):
+            return repr(value), []
+        if isinstance(value, Enum):
+            return f"{value.name} of", [type(value)]
+        if isinstance(value, str | PurePath):
+            return self._split_text(value)
+        if isinstance(value, Ref):
+            with suppress(Exception, SystemExit):  # Preflight says why it cannot be imported.
+                return self._split(value.load())
+            return value.path, []
+        if isinstance(value, Component):
+            return "component", [value.target, value.kwargs or None]
+        if isinstance(value, ModuleType):
+            self.may_keep_state |= value.__name__ in ("random", "numpy.random")
+            return f"module {value.__name__}", []
+        if isinstance(value, type):
+            return self._split_class(value)
+        if isinstance(value, CodeType):
+            return _instructions(value), [part for part in value.co_consts if isinstance(part, CodeType)]
+        if isinstance(value, FunctionType):
+            return self._split_function(value)
+        if isinstance(value, MethodType):
+            return "method", [value.__func__, value.__self__]
+        if isinstance(value, BuiltinFunctionType | np.ufunc):
+            owner = getattr(value, "__self__", None)
+            return value.__name__, [owner] if owner is not None else []
+        if isinstance(value, property):
+            return "property", [value.fget, value.fset]
+        if isinstance(value, cached_property):
+            return "property", [value.func]
+        if isinstance(value, partial):
+            return "partial", [value.func, value.args, *sorted(self._without_secrets(value.keywords))]
+        if isinstance(value, tuple) and not hasattr(value, "__dict__"):
+            return self._split_sequence(value)
+        if isinstance(value, frozenset):
+            return "set", sorted(map(self.digest, value))
+        if isinstance(value, logging.Logger):
+            return "logger", []
+        if hasattr(type(value), "__call__") and hasattr(value, "__wrapped__"):  # noqa: B004
+            return "wrapper", [value.__wrapped__]  # Such as a static method, a cache or numba's.
+        return self._split_mutable(value)
+
+    def _split_mutable(self, value: Any) -> tuple[str | bytes, list[Any]]:
+        if not isinstance(value, np.ndarray) or value.flags.writeable:
+            self.may_keep_state = True
+        if type(value) is list:
+            return self._split_sequence(value)
+        if isinstance(value, set):
+            return "set", sorted(map(self.digest, value))
+        if isinstance(value, dict | MappingProxyType):
+            items = self._without_secrets(value)
+            if all(isinstance(key, str) for key in value):
+                items.sort(key=lambda item: item[0])
+            return "mapping", [part for item in items for part in item]
+        if isinstance(value, np.ndarray):
+            if value.dtype.hasobject:
+                return f"array {value.shape}", [value.tolist()]
+            return f"array {value.shape} {value.dtype}".encode() + hashlib.sha256(
+                value.tobytes()
+            ).digest(), []
+        if isinstance(value, np.random.Generator):
+            # Where it has got to says nothing. Its seed does, unless that was the system's 128 bits.
+            seed = getattr(value.bit_generator.seed_seq, "entropy", None)
+            return "generator", [seed if isinstance(seed, int) and seed < 2**64 else None]
+        if isinstance(value, np.random.RandomState | random.Random):
+            return "generator", []
+        if isinstance(value, gym.Space):
+            return "space", [
+                type(value),
+                {key: part for key, part in vars(value).items() if key != "_np_random"},
+            ]
+        if _is_a(value, "torch", "Tensor"):
+            return "tensor", [value.detach().cpu().double().numpy()]
+        if _is_a(value, "pandas", "DataFrame"):
+            columns = [(name, column.to_numpy()) for name, column in value.items()]
+            return "table", [value.index.to_numpy(), *columns]
+        if _is_a(value, "stable_baselines3.common.callbacks", "BaseCallback"):
+            return "callback", [type(value)]  # One that has been used holds a whole model.
+        return "object", [type(value), *_state_of(value)]
+
+    def _without_secrets(self, mapping: Mapping[Any, Any]) -> list[tuple[Any, Any]]:
+        """A key that was rotated is no change, and a hash of a short password would give it away."""
+        return [
+            item for item in list(mapping.items()) if not (isinstance(item[0], str) and is_secret(item[0]))
+        ]
+
+    def _split_sequence(self, items: list[Any] | tuple[Any, ...]) -> tuple[str, list[Any]]:
+        if _SCALARS.issuperset(map(type, items)):
+            return repr(list(items)), []
+        return "sequence", list(items)
+
+    def _split_text(self, value: str | PurePath) -> tuple[str, list[Any]]:
+        text = without_passwords(str(value))
+        if text in gym.registry:
+            spec = gym.registry[text]
+            maker: Any = spec.entry_point or spec.vector_entry_point
+            maker = Ref(maker) if isinstance(maker, str) else maker
+            if _package_of(maker) not in _FRAMEWORKS:
+                self._packages.add(_package_of(maker))
+                return text, [maker, spec.kwargs, spec.max_episode_steps]
+        if os.path.isabs(text):  # noqa: PTH117
+            text = PurePath(text).name  # The same data may lie elsewhere on another machine.
+        if self._cwd is not None and text and self._is_data(os.path.join(self._cwd, value)):  # noqa: PTH118
+            self.files[FILE + text] = Path(self._cwd, value)
+        return repr(text), []
+
+    def _is_data(self, path: str) -> bool:
+        """Any file is. A folder is only if the value itself names it, and no run is written into it."""
+        if os.path.isfile(path):  # noqa: PTH113
+            return True
+        if not (self._is_in_the_value and os.path.isdir(path)):  # noqa: PTH112
+            return False
+        folder = Path(path).resolve()
+        holds_outputs = any(output.resolve().is_relative_to(folder) for output in self._outputs)
+        return not holds_outputs and bool(stamps_of(folder))
+
+    def _split_class(self, cls: type) -> tuple[str, list[Any]]:
+        if not self._follows(cls.__module__):
+            return f"{package_of(str(cls.__module__))}.{cls.__qualname__}", []
+        methods = []
+        for name, member in list(vars(cls).items()):
+            is_code = isinstance(member, FunctionType | staticmethod | classmethod | property)
+            if is_code:
+                methods.append(name)
+            if is_code or not (name.startswith(("__", "_abc_")) or isinstance(member, _BOOKKEEPING)):
+                self._note(Place(cls.__module__, f"{cls.__qualname__}.{name}"), member)
+        return f"class {cls.__name__} {sorted(methods)}", list(cls.__bases__)
+
+    def _split_function(self, function: FunctionType) -> tuple[str, list[Any]]:
+        closure = []
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # The variable has no value yet.
+                closure.append(cell.cell_contents)
+        module = function.__globals__.get("__name__", MAIN)
+        if not self._follows(module):
+            return f"{package_of(module)}.{function.__qualname__}", closure
+        attributes = {key: part for key, part in vars(function).items() if not key.startswith("__")}
+        for code in _codes_in(function.__code__):
+            self._note_names_in(code, function)
+        keywords = sorted(self._without_secrets(function.__kwdefaults__ or {}))
+        return "function", [function.__code__, function.__defaults__, *keywords, attributes or None, *closure]
+
+    def _note_names_in(self, code: CodeType, function: FunctionType) -> None:
+        """Note the globals that this code reads, and what it may take from the modules that it names."""
+        variables, modules = function.__globals__, []
+        steps = _steps_of(code)
+        for index, step in enumerate(steps):
+            assigns_outside = step.opname == "STORE_DEREF" and step.argval in function.__code__.co_freevars
+            if step.opname in _WRITES_OF_A_GLOBAL or assigns_outside:
+                self.may_keep_state = True
+            elif step.opname == "STORE_ATTR":
+                owner = steps[index - 1]  # A function, a class, a module, or the env that a rule is given.
+                self.may_keep_state |= owner.opname in _READS_OF_A_GLOBAL or owner.argval == "env"
+            elif step.opname == "IMPORT_NAME":
+                level = steps[index - 2].argval
+                modules += self._imported("." * level + step.argval, variables.get("__package__"))
+            elif step.opname in _READS_OF_A_GLOBAL and step.argval in variables:
+                if isinstance(variables[step.argval], ModuleType):
+                    modules.append(variables[step.argval])
+                else:
+                    self._note(Place(variables.get("__name__", MAIN), step.argval), variables[step.argval])
+        if "random" in code.co_names:
+            self.may_keep_state = True
+        for text in code.co_consts[1:] if code.co_consts[:1] == (function.__doc__,) else code.co_consts:
+            if isinstance(text, str):
+                self._note_constant(text)
+        for module in modules:  # It grows by the submodules that are named.
+            if not self._follows(module.__name__):
+                continue
+            for name in code.co_names:
+                used = vars(module).get(name, module)
+                if not isinstance(used, ModuleType):
+                    self._note(Place(module.__name__, name), used)
+                elif used not in modules:
+                    modules.append(used)
+
+    def _note_constant(self, text: str) -> None:
+        """Code may name an env by its id, or a file by its path."""
+        if text in gym.registry:
+            self._note(Place("", text), text)
+        elif "." in text.strip("."):
+            self._split_text(text)
+
+    def _imported(self, name: str, package: str | None) -> list[ModuleType]:
+        """Return a module that a function imports as it runs, and its package, if they are followed."""
+        with suppress(Exception, SystemExit):
+            name = importlib.util.resolve_name(name, package)
+            if self._follows(name):
+                return [importlib.import_module(name), sys.modules[package_of(name)]]
+        return []
+
+    def _note(self, place: Place, value: object) -> None:
+        if place not in self.places and not (isinstance(value, str) and is_secret(place.name)):
+            self.places[place] = value
+            self._unvisited.append((place, value))
+
+    def _follows(self, module: object) -> bool:
+        package = package_of(str(module))
+        if package in _FRAMEWORKS or package in sys.stdlib_module_names:
+            return False
+        return package in self._packages or not _is_installed(package)
 
 
-def _digest(contents: object) -> str:
-    return hashlib.sha256(repr(contents).encode()).hexdigest()[:8]
+_BOOKKEEPING = (type(Place.module), type(FunctionType.__globals__), type(FunctionType.__code__))
+"""The descriptors of a named tuple's fields and of `__slots__`."""
 
 
-def _contents(value: object, depth: int) -> object:
-    if isinstance(value, ModuleType):
-        return value.__name__
-    if isinstance(value, set | frozenset):
-        return sorted(repr(as_json(item)) for item in value)
-    if isinstance(value, np.ndarray) and value.dtype != object and value.nbytes > _MOST_BYTES_AS_TEXT:
-        return hashlib.sha256(value.tobytes()).hexdigest()
-    parts = _parts(value)
-    if parts is None:
-        return as_json(value)
-    return [_contents(part, depth - 1) for part in parts] if depth else None
+def _package_of(value: object) -> str:
+    if isinstance(value, partial):
+        return _package_of(value.func)
+    if isinstance(value, Ref):
+        return package_of(value.path)
+    return package_of(str(getattr(value, "__module__", ""))) if callable(value) else ""
 
 
-def _parts(value: object) -> list[object] | None:
-    if isinstance(value, CodeType):
-        return [value.co_code, value.co_names, *value.co_consts]
-    if isinstance(value, FunctionType):
-        outer = inspect.getclosurevars(value)
-        used = sorted({**outer.globals, **outer.nonlocals}.items())
-        return [value.__code__, value.__defaults__, value.__kwdefaults__, *(item for _, item in used)]
-    if isinstance(value, MethodType):
-        return [value.__func__, value.__self__]
-    if isinstance(value, functools.partial):
-        return [value.func, *value.args, value.keywords]
-    if isinstance(value, Mapping):
-        return [*value, *value.values()]
-    if isinstance(value, list | tuple):
-        return list(value)
-    if hasattr(value, "on_step"):  # A callback that has been used holds a whole model.
-        return [type(value)]
-    if hasattr(value, "__dict__") and not isinstance(value, type) and not hasattr(value, "tolist"):
-        return [type(value), *vars(value), *vars(value).values()]
-    return None
+@cache
+def _is_installed(package: str) -> bool:
+    if package == MAIN:
+        return False
+    with suppress(ImportError, ValueError):
+        spec = importlib.util.find_spec(package)
+        places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
+        return any(not _INSTALLED.isdisjoint(Path(place).parts) for place in places if place)
+    return False
+
+
+def _is_a(value: object, module: str, name: str) -> bool:
+    """Without importing the module, which whoever has such a value has done."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _state_of(value: Any) -> list[Any]:
+    """Return what pickle would store of an object, or else its attributes."""
+    try:
+        _, arguments, *rest = value.__reduce_ex__(4)
+        return [arguments, *(list(part) if isinstance(part, Iterator) else part for part in rest)]
+    except Exception:
+        return [getattr(value, "__dict__", None)]
+
+
+def _codes_in(code: CodeType) -> Iterator[CodeType]:
+    """Yield a function's code, and that of the lambdas and comprehensions in it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _codes_in(constant)
+
+
+@lru_cache(maxsize=4096)
+def _steps_of(code: CodeType) -> list[dis.Instruction]:
+    return [step for step in dis.get_instructions(code) if step.opname not in _LAYOUT_ONLY]
+
+
+def _instructions(code: CodeType) -> str:
+    """Return the code's instructions as text, without what depends on its place or its layout."""
+    steps = _steps_of(code)
+    offsets, lines = [step.offset for step in steps], []
+    for step in steps:
+        argument = step.argval
+        if step.opcode in dis.hasjrel or step.opcode in dis.hasjabs:
+            argument = np.searchsorted(offsets, argument)
+        elif isinstance(argument, CodeType):
+            argument = "code"
+        elif isinstance(argument, frozenset):
+            argument = sorted(map(repr, argument))
+        elif step.opname == "KW_NAMES":
+            argument = code.co_consts[step.arg or 0]
+        lines.append(f"{step.opname.replace('LOAD_METHOD', 'LOAD_ATTR')} {argument!r}")
+    return without_passwords("\n".join(lines))
+
+
+def stamps_of(path: Path) -> tuple[tuple[str, int, int], ...]:
+    """Return the name, the size and the time of the last change of a file, or of each file in a folder."""
+    stamps = []
+    for file in sorted(path.rglob("[!.]*")) if path.is_dir() else [path]:
+        if file.is_file() and "__pycache__" not in file.parts:
+            status = file.stat()
+            stamps.append((file.relative_to(path).as_posix(), status.st_size, status.st_mtime_ns))
+    return tuple(stamps)
+
+
+@lru_cache(maxsize=256)
+def _digest_of_files(path: Path, stamps: tuple[tuple[str, int, int], ...]) -> str:
+    contents, total = [], 0
+    for name, size, _ in stamps:
+        total += size
+        if total > _MOST_BYTES_READ:
+            contents.append((name, str(size)))
+            continue
+        with (path / name).open("rb") as file:
+            contents.append((name, hashlib.file_digest(file, "sha256").hexdigest()))
+    return _hash(contents)
+
+
+def _hash(data: object) -> str:
+    return hashlib.sha256(repr(data).encode()).hexdigest()[:12]

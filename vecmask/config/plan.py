@@ -1,7 +1,8 @@
 """What will happen. Nothing is written to disk before a Plan exists."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
+from enum import StrEnum
 from typing import Any
 
 from vecmask.config.backends import is_vectorised
@@ -64,6 +65,18 @@ class EnvSource:
         return not (self.is_atari or "minigrid" in self.entry_point)
 
 
+class InstanceSource(StrEnum):
+    """What decides which instance an evaluation's episode is."""
+
+    SEED = "seed"
+    SEED_AND_ENV = "seed_and_env"
+    """Each env also draws something as it is made, from a source that no seed reaches."""
+    ORDER = "order"
+    """The env walks through its data, and a new one in a new process starts at the same place."""
+    CHANCE = "chance"
+    """No instance can be played twice."""
+
+
 @dataclass(frozen=True)
 class Plan:
     """A `RunConfig` that has passed preflight, with its repairs made and every "auto" decided.
@@ -77,9 +90,16 @@ class Plan:
     :param own_spaces: where a space is adapted, the arguments of the `SpaceAdapter`
     :param observation_shapes: of each part, as the env gives it
     :param env_mask: the source and the format of the env's mask, even if the algorithm uses none
+    :param shares_draws: a step draws from a generator that all the envs of a process share
+    :param is_cooperative: all the players of its turn-based game earn the same
+    :param lives_alone: no second env can be open, even in another process
+    :param final_episodes: those of the final score
+    :param identity: the fingerprints of its env, its settings and its rules
+    :param accepted_changes: what `--accept-changes` has let pass, in words
     :param git_state: the driver's, for a run on a node, which has the code without its repository
     :param resume_from: the folder of the run to go on with
     :param is_finished: that run has nothing left to do, so the learner was not looked at
+    :param only_scores: that run has nothing left to learn, but its final score is to be played again
     """
 
     config: RunConfig
@@ -101,9 +121,17 @@ class Plan:
     observation_shapes: tuple[tuple[int, ...], ...] = ()
     env_mask: tuple[str | Callable[..., Any], str] = ("none", "auto")
     has_time_limit: bool = False
+    instance_source: InstanceSource = InstanceSource.SEED
+    shares_draws: bool = False
+    is_cooperative: bool = False
+    lives_alone: bool = False
+    final_episodes: int = 0
+    identity: dict[str, dict[str, str]] = field(default_factory=dict)
+    accepted_changes: tuple[str, ...] = ()
     git_state: dict[str, Any] | None = None
     resume_from: str | None = None
     is_finished: bool = False
+    only_scores: bool = False
     repairs: tuple[Problem, ...] = ()
     warnings: tuple[Problem, ...] = ()
     notes: tuple[str, ...] = ()
@@ -124,19 +152,30 @@ class Plan:
 
     @property
     def baselines(self) -> list[str]:
-        return [str(as_json(player)) for player in self.config.get("baselines", ())]
+        return list(self.config.named_baselines)
 
     @property
     def evaluates_deterministically(self) -> bool:
         return self.config.get("eval_deterministic", self.env.plays_deterministically)
 
+    @property
+    def holds_instances_out(self) -> bool:
+        """Whether another set of seeds is another set of instances."""
+        return self.instance_source != InstanceSource.ORDER
+
     def opponents(self, evaluating: bool = False) -> tuple[str, ...]:
-        """There are none outside a turn-based game."""
-        return self.config.opponents(evaluating) if self.env.has_opponents else ()
+        """There are none outside a turn-based game. In an evaluation, "self" is whoever is being scored."""
+        config = self.config
+        if not self.env.has_opponents:
+            return ()
+        learns_with_itself = "self" in config.opponents()
+        if evaluating and self.is_cooperative and learns_with_itself and not config.get("eval_opponent"):
+            return ("self",)
+        return config.opponents(evaluating)
 
     def with_env_mask(self) -> "Plan":
         """For rules and random play, which obey masks whatever the algorithm does."""
-        if self.config.algorithm.masks:
+        if self.config.algorithm.masks or self.action_mask != "none":
             return self
         config = self.config.with_values({"on_empty_mask": "allow_all"})  # Its episodes go on as in training.
         return replace(self, config=config, action_mask=self.env_mask[0], action_mask_format=self.env_mask[1])
@@ -148,7 +187,10 @@ class Plan:
             "metrics": list(config.metrics),
             "baselines": self.baselines,
             "n_episodes": config.eval_episodes,
+            "final_episodes": self.final_episodes,
             "n_envs": config.n_eval_envs,
+            "instance_source": str(self.instance_source),
+            "opponents": as_json(self.opponents(evaluating=True)),
             "deterministic": self.evaluates_deterministically,
         }
         return {
@@ -162,6 +204,7 @@ class Plan:
             "vec_env": self.vec_env,
             "n_envs": self.n_envs,
             "agents": self.agents and [str(agent) for agent in self.agents[0]],
+            "is_cooperative": self.is_cooperative,
             "n_workers": self.n_workers,
             "worker_per_env": self.worker_per_env,
             "action_mask": mask if isinstance(mask, str) else f"fn:{getattr(mask, '__name__', mask)}",

@@ -21,10 +21,12 @@ class LiveEnv:
     """What a Python caller has of an env that no other process could import. It travels by value.
 
     :param specs: from the caller's Gymnasium registry
+    :param module_state: a `ModuleState`, with what the caller has set in the modules that the run uses
     """
 
     factory: Factory | None
     specs: tuple[Any, ...] = ()
+    module_state: Any = None
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,9 @@ from vecmask.config.settings import SETTING_TYPES, Setting
 from vecmask.config.study_config import StudyConfig
 from vecmask.errors import Problem, did_you_mean, shown
 
-_NOT_FLAGS = "settings entry slots_per_env first_rank keeps_boxes left_open cwd command live_env grid_point"
+_NOT_FLAGS = (
+    "settings entry slots_per_env first_rank is_trial keeps_boxes left_open cwd command live_env grid_point"
+)
 _FIELDS = {
     field.name: field
     for field in (*fields(RunConfig), *fields(StudyConfig))

@@ -9,7 +9,7 @@ from typing import Any
 
 from vecmask.config.algorithms import ALGORITHMS, Algorithm
 from vecmask.config.objective import REWARD, Objective
-from vecmask.config.references import LiveEnv, Ref, Values
+from vecmask.config.references import LiveEnv, Ref, Values, as_json
 from vecmask.config.settings import Setting, names_set_policy, read_settings
 from vecmask.errors import Problem, shown
 
@@ -43,6 +43,8 @@ class RunConfig:
     """The agents that share the policy, once the probe has counted them."""
     first_rank: int = 0
     """The lowest of its envs' ranks, which go on for `n_training_envs + n_eval_envs`."""
+    is_trial: bool = False
+    """It is one of a study's trials, which need a final score and can do without any other."""
     keeps_boxes: bool = False
     """Adapt neither EnvPool's integer Box actions nor a Box of shape (): a model of 0.1.0 has them."""
 
@@ -71,6 +73,7 @@ class RunConfig:
     checkpoint_seconds: float = CHECKPOINT_SECONDS
     resume: bool = False
     exp_id: int | None = None
+    accept_changes: bool = False
     trained_agent: str = ""
     truncate_last_trajectory: bool = True
 
@@ -168,6 +171,15 @@ class RunConfig:
         names = dict.fromkeys([*self.get("metrics", ()), self.objective.measure])
         return tuple(name for name in names if name != REWARD)
 
+    @property
+    def named_baselines(self) -> dict[str, Any]:
+        """Each baseline by its name. Two lambdas have the same, so the later one gets its number too."""
+        named: dict[str, Any] = {}
+        for number, player in enumerate(self.get("baselines", ()), 1):
+            name = str(as_json(player))
+            named[f"{name} ({number})" if name in named else name] = player
+        return named
+
     def env_kwargs(self, evaluating: bool = False) -> Mapping[str, Any]:
         """The key `eval_env_kwargs` changes some of them. As in the zoo, the flag replaces them all."""
         if evaluating and self.eval_env_kwargs:
@@ -175,7 +187,7 @@ class RunConfig:
         return self.get("env_kwargs", {}) | (self.get("eval_env_kwargs", {}) if evaluating else {})
 
     def opponents(self, evaluating: bool = False) -> tuple[str, ...]:
-        """The opponents in a turn-based game. An evaluation leaves out `self`: that score says nothing."""
+        """The opponents in a turn-based game. An evaluation leaves out `self`, unless it is told not to."""
         named = self.get("opponent", ("self",))
         stationary = tuple(opponent for opponent in named if opponent != "self") or ("random",)
         return self.get("eval_opponent", stationary) if evaluating else named

@@ -29,7 +29,9 @@ SCORING_KEYS = (
     "eval_seed",
     "eval_options",
     "eval_episodes",
+    "final_episodes",
     "eval_env_kwargs",
+    "eval_opponent",
 )
 
 

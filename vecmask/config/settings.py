@@ -112,7 +112,7 @@ RUN_TYPES: dict[str, ValueType] = {
     "eval_options": optional(one_or_more(ValueType("a mapping of options for reset()", MAPPING.convert))),
     "eval_deterministic": optional(FLAG),
     "eval_env_kwargs": optional(MAPPING),
-    **_each(optional(COUNT), "eval_episodes stop_patience"),
+    **_each(optional(COUNT), "eval_episodes final_episodes stop_patience"),
     "stop_at": optional(REAL),
     "time_limit": optional(DURATION),
     **_each(COUNT, "n_timesteps n_envs"),

@@ -12,6 +12,7 @@ from vecmask.config.differences import shortened
 from vecmask.errors import printable
 from vecmask.evaluation.statistics import spell
 from vecmask.results.listing import Entry
+from vecmask.results.scores import describe_flaws
 
 Line = tuple[str, str]
 """Its text and its style."""
@@ -75,6 +76,10 @@ def _table(title: str, entries: Sequence[Entry], width: int | None) -> Iterator[
 
 def _cells(entry: Entry, home: Path, names_objective: bool) -> dict[str, str]:
     score = "" if entry.score is None else spell(entry.score) + ("*" if entry.scored_by == "training" else "")
+    if entry.illegal_actions or entry.episodes_without_objective:
+        score = (
+            f"{score} ({describe_flaws(entry.illegal_actions, entry.episodes_without_objective)})".lstrip()
+        )
     cells = {
         "folder": str(entry.path if home == Path() else entry.path.relative_to(home)),
         "name": "" if entry.kind == "study" and entry.name == entry.path.name else entry.name or "",

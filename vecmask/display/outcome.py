@@ -1,5 +1,6 @@
 """Show how a run has ended, and what can be done with it next."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -49,15 +50,15 @@ def _show_summary(request: Request, plan: Plan, outcome: Outcome) -> None:
     else:
         say(f"  not saved; earlier models in {path} stand")
     if outcome.held_out:
-        which = "episode of eval_options" if config.get("eval_options") else "held-out instance"
-        say(f"On {counted(config.eval_episodes, which)}, with 95% intervals:", "bold")
-        players = dict(outcome.held_out)
-        if (best := players.get(BEST_MODEL)) and all(
-            np.array_equal(best[name], values, equal_nan=True)
-            for name, values in players[FINAL_MODEL].items()
+        players = dict(outcome.held_out.players)
+        if BEST_MODEL in players and all(
+            np.array_equal(players[BEST_MODEL].measures[name], values, equal_nan=True)
+            for name, values in players[FINAL_MODEL].measures.items()
         ):
             del players[BEST_MODEL]  # Most likely they are one model.
-        for line in scores.comparison(players, config.objective):
+        shown = replace(outcome.held_out, players=players)
+        say(f"On {shown.instances}, with 95% intervals:", "bold")
+        for line in scores.comparison(shown):
             say(f"  {line}")
     _show_diagnoses(outcome)
     if outcome.status != "finished":

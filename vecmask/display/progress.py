@@ -11,7 +11,8 @@ from vecmask.display import scores
 from vecmask.display.live import LiveArea
 from vecmask.display.output import clock, console, say
 from vecmask.errors import counted
-from vecmask.evaluation.results import Evaluation, Measures
+from vecmask.evaluation.comparison import Scores
+from vecmask.evaluation.results import Evaluation
 from vecmask.evaluation.statistics import spell
 from vecmask.runs.diagnostics.diagnosis import Diagnosis
 from vecmask.runs.listener import Progress, ProgressListener
@@ -25,8 +26,8 @@ class Display(ProgressListener):
 
     def __init__(self, config: RunConfig, force_bar: bool) -> None:
         self._quiet, self._objective = config.verbose < 1, config.objective
-        self._baselines: dict[str, Measures] = {}
-        self._diagnosed_at = -1
+        self._baselines: dict[str, Scores] = {}
+        self._n_options, self._diagnosed_at = len(config.get("eval_options", ())), -1
         self._is_wanted = force_bar or not self._quiet
         self.live = LiveArea(self._is_wanted)
         self._share_done = 0.0
@@ -62,20 +63,25 @@ class Display(ProgressListener):
             self._next_line = now + min(max((now - self._began) / 4, _FIRST_LINE_SECONDS), _LONGEST_SILENCE)
             say(text)
 
-    def played_baselines(self, baselines: dict[str, Measures]) -> None:
+    def played_baselines(self, baselines: dict[str, Scores]) -> None:
         self._baselines = baselines
-        for name, measures in baselines.items() if not self._quiet else ():
-            say(f"baseline {name}: {scores.means(measures)}")
+        if not self._quiet:
+            for name, played in baselines.items():
+                say(f"baseline {name}: {scores.means(played)}")
 
     def evaluated(self, steps: int, evaluation: Evaluation, is_best: bool) -> None:
         if self._quiet:
             return
-        measures, successes = evaluation.measures, evaluation.successes
+        successes = evaluation.successes
         rate = f", success {sum(successes) / len(successes):.0%}" if successes else ""
         mark = "  (best so far)" if is_best else ""
-        say(f"evaluation at {steps:,} steps: {scores.means(measures)}{rate}{mark}")
-        for name, theirs in self._baselines.items():
-            say(f"  {scores.verdict(measures, name, theirs, self._objective)}")
+        means = scores.means(Scores.of(evaluation, self._n_options))
+        say(f"evaluation at {steps:,} steps: {means}{rate}{mark}")
+
+    def scored(self, ours: Scores) -> None:
+        if not self._quiet:
+            for name, theirs in self._baselines.items():
+                say(f"  {scores.verdict(ours, name, theirs, self._objective)}")
 
     def diagnosed(self, diagnosis: Diagnosis) -> None:
         if diagnosis.steps != self._diagnosed_at:

@@ -6,20 +6,27 @@ import numpy as np
 from rich.cells import cell_len, set_cell_size
 
 from vecmask.config.objective import Objective
-from vecmask.evaluation.comparison import Paired
-from vecmask.evaluation.results import Evaluation, Measures
-from vecmask.evaluation.statistics import Estimate, mean_of
+from vecmask.errors import counted
+from vecmask.evaluation.comparison import FEWEST_FOR_A_VERDICT, Comparison, Paired, Scores, Verdict
+from vecmask.evaluation.results import Evaluation
+from vecmask.evaluation.statistics import Estimate
 
 
-def _mean(values: np.ndarray) -> str:
-    known = int((~np.isnan(values)).sum())
-    if known == len(values):
-        return str(mean_of(values))
-    return f"{mean_of(values)} in {known} of {len(values)}" if known else "in no episode"
+def _mean(scores: Scores, measure: str) -> str:
+    known = int(np.count_nonzero(~np.isnan(scores.measures[measure])))
+    if known == len(scores):
+        return str(scores.estimate(measure))
+    return f"{scores.estimate(measure)} in {known} of {len(scores)}" if known else "in no episode"
 
 
-def means(measures: Measures) -> str:
-    return ", ".join(f"{name} {_mean(values)}" for name, values in measures.items())
+def _illegal(scores: Scores) -> str:
+    return counted(scores.illegal_actions, "illegal action") if scores.illegal_actions else ""
+
+
+def means(scores: Scores) -> str:
+    """Return each measure's mean with its interval, and any illegal actions."""
+    texts = [f"{measure} {_mean(scores, measure)}" for measure in scores.measures]
+    return ", ".join(filter(None, [*texts, _illegal(scores)]))
 
 
 def seats(result: Evaluation) -> Iterator[str]:
@@ -27,9 +34,11 @@ def seats(result: Evaluation) -> Iterator[str]:
         yield f"{seat}: " + ", ".join(f"{count} {name}" for name, count in counts.items())
 
 
-def table(players: Mapping[str, Measures]) -> Iterator[str]:
-    names = list(next(iter(players.values())))
-    rows = [["", *names], *([name, *(_mean(own[key]) for key in names)] for name, own in players.items())]
+def table(players: Mapping[str, Scores]) -> Iterator[str]:
+    measures = list(next(iter(players.values())).measures)
+    rows = [["", *measures, ""]]
+    for name, scores in players.items():
+        rows.append([name, *(_mean(scores, measure) for measure in measures), _illegal(scores)])
     return aligned(rows)
 
 
@@ -39,27 +48,57 @@ def aligned(rows: list[list[str]]) -> Iterator[str]:
     return ("   ".join(map(set_cell_size, row, widths)).rstrip() for row in rows)
 
 
-def verdict(ours: Measures, name: str, theirs: Measures, objective: Objective) -> str:
+def verdict(ours: Scores, name: str, theirs: Scores, objective: Objective) -> str:
     """The end of a sentence about `ours`: "beats spt by 3.20 [1.10, 5.30] (3.0%)"."""
     paired = Paired.of(ours, theirs, objective)
-    value, low, high = paired.difference
-    if np.isnan(value):
-        return f"has no {objective.measure} to compare with that of {name}"
-    if not (paired.wins or paired.losses):
+    if paired.verdict in (Verdict.BEATS, Verdict.LOSES):
+        return _decided(paired, ours, name, theirs)
+    if paired.verdict == Verdict.TIES:
         return f"ties with {name}"
-    if not paired.verdict or low is None or high is None:
+    if paired.verdict == Verdict.OPEN:
         return f"is not clearly better or worse than {name}: the difference is {paired.difference}"
-    margin = Estimate(abs(value), *sorted([abs(low), abs(high)]))
-    base = abs(mean_of(theirs[objective.measure]).value)
-    share = f" ({abs(value) / base:.1%})" if abs(value) < base else ""
-    return f"{'beats' if paired.verdict > 0 else 'loses to'} {name} by {margin}{share}"
+    if paired.verdict == Verdict.UNPAIRED:
+        reason = "they did not meet the same instances"
+    elif paired.verdict == Verdict.TOO_FEW:
+        reason = f"that takes {FEWEST_FOR_A_VERDICT} episodes. On {len(ours)} the difference is "
+        reason += str(paired.difference)
+    else:
+        flaws = [_flaw("it", ours, objective), _flaw(name, theirs, objective)]
+        reason = ", and ".join(filter(None, flaws))
+    return f"has no verdict against {name}: {reason}"
 
 
-def comparison(players: Mapping[str, Measures], objective: Objective) -> Iterator[str]:
+def _flaw(name: str, scores: Scores, objective: Objective) -> str:
+    """Return why a player can beat nobody, if it cannot."""
+    if scores.lacking(objective):
+        return f"{name} has no {objective.measure} in {scores.lacking(objective)} of {len(scores)} episodes"
+    return f"{name} took {_illegal(scores)}" if scores.illegal_actions else ""
+
+
+def _decided(paired: Paired, ours: Scores, name: str, theirs: Scores) -> str:
+    objective, (value, low, high) = paired.objective, paired.difference
+    is_won = paired.verdict == Verdict.BEATS
+    sentence = f"beats {name}" if is_won else f"loses to {name}"
+    is_lacking = bool(ours.lacking(objective) or theirs.lacking(objective))
+    if low is not None and high is not None:
+        sentence += f" by {Estimate(abs(value), *sorted([abs(low), abs(high)]))}"
+    elif not is_lacking:
+        sentence += f" by {Estimate(abs(value))}"
+    if is_lacking:
+        return f"{sentence}, and {_flaw(name, theirs, objective) if is_won else _flaw('it', ours, objective)}"
+    base = abs(theirs.estimate(objective.measure).value)
+    return f"{sentence} ({abs(value) / base:.1%})" if abs(value) < base else sentence
+
+
+def comparison(result: Comparison) -> Iterator[str]:
     """A table, and a sentence for the first player against each other."""
-    yield from table(players)
-    (first, ours), *others = players.items()
+    yield from table(result.players)
+    (first, ours), *others = result.players.items()
+    objective = result.objective
     for name, theirs in others:
         paired = Paired.of(ours, theirs, objective)
-        counts = f"wins {paired.wins}, losses {paired.losses}, ties {paired.ties}"
-        yield f"On {objective.measure}, {first} {verdict(ours, name, theirs, objective)}; {counts}."
+        sentence = f"On {objective.measure}, {first} {verdict(ours, name, theirs, objective)}"
+        if paired.verdict in (Verdict.UNPAIRED, Verdict.ILLEGAL_ACTIONS):
+            yield f"{sentence}."
+        else:
+            yield f"{sentence}; wins {paired.wins}, losses {paired.losses}, ties {paired.ties}."

@@ -7,7 +7,7 @@ import gymnasium as gym
 
 from vecmask.envs.monitor import is_a
 from vecmask.envs.pettingzoo.parallel import ParallelToGym
-from vecmask.envs.wrappers import layers, owner_of
+from vecmask.envs.wrappers import has_lives, layers, owner_of
 
 
 class Missing:
@@ -35,6 +35,10 @@ def set_attr(env: Any, name: str, value: Any) -> None:
 
 def env_method(env: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     return Missing if (method := get_attr(env, name)) is Missing else method(*args, **kwargs)
+
+
+def loses_lives(env: Any, name: str) -> bool:
+    return has_lives(env)
 
 
 def env_is_wrapped(env: Any, class_path: str) -> bool:

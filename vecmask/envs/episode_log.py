@@ -86,7 +86,7 @@ class EpisodeLog:
     def record(self, total: float, length: int, values: dict[str, Any]) -> dict[str, Any]:
         """Returns what goes in `info["episode"]`."""
         elapsed = time.time() - self.t_start
-        episode = {"r": round(total, 6), "l": length, "t": round(elapsed, 6)}
+        episode = {"r": total, "l": length, "t": round(elapsed, 6)}
         values = {"is_success": False} | values  # Some envs set it only on a win.
         episode.update((name, values[key]) for name, key in self._columns.items())
         if self._file is None:

@@ -9,6 +9,8 @@ NO_TRANSITION = "no_transition"
 """Marks an invalid row in SB3's infos."""
 
 FINAL_FRAME = "vecmask/final_frame"
+START = "vecmask/start"
+"""In an evaluation's reset infos, the `signature` of what the episode starts from."""
 GAME_RESULT = "vecmask/game_result"
 """The learner's `seat` and `outcome`, at the end of a turn-based game."""
 

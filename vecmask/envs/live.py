@@ -53,5 +53,10 @@ def _registered_here(*ids: str) -> tuple[EnvSpec, ...]:
 
 
 def register(live: LiveEnv | None) -> None:
-    for spec in live.specs if live else ():
+    """Give this process what the caller's has."""
+    if live is None:
+        return
+    for spec in live.specs:
         gym.registry.setdefault(spec.id, spec)
+    if live.module_state is not None:
+        live.module_state.apply()

@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -13,16 +13,16 @@ from vecmask.config.plan import EnvSource
 from vecmask.config.references import Component, load_refs
 from vecmask.config.run_config import RunConfig
 from vecmask.envs import live
-from vecmask.envs.monitor import EpisodeMonitor
+from vecmask.envs.monitor import EpisodeMonitor, relayed
 from vecmask.envs.old_gym import old_spec, refuse_old_spaces, through_shimmy
 from vecmask.envs.pettingzoo.aec import AECToGym, Opponent
 from vecmask.envs.pettingzoo.parallel import ParallelToGym
 from vecmask.envs.pettingzoo.registry import api_of, make_game
 from vecmask.envs.rules import RANDOM
-from vecmask.envs.seeding import seed_global_generators
 from vecmask.envs.wrappers import RecordFinalFrame
 from vecmask.errors import VecmaskError
 from vecmask.masks.options import MaskOptions
+from vecmask.seeds import Stream, all_draws_seeded, seed_for
 
 
 class UnexpectedApi(VecmaskError):
@@ -76,10 +76,10 @@ class EnvRecipe:
         return replace(self, rank=self.rank + offset)
 
     def make(self, seed: int | None = None, monitor_file: Path | None = None) -> gym.Env:
+        with nullcontext() if seed is None else all_draws_seeded(seed):
+            env = self.wrap(self.make_bare(monitor_file), monitor_file)
         if seed is not None:
-            seed_global_generators(seed)
-        env = self.wrap(self.make_bare(monitor_file), monitor_file)
-        env.action_space.seed(seed)
+            env.action_space.seed(seed_for(Stream.ACTION_SPACE, seed))
         return RecordFinalFrame(env) if self.render_mode == env.render_mode == "rgb_array" else env
 
     def make_bare(self, monitor_file: Path | None = None) -> gym.Env:
@@ -105,7 +105,7 @@ class EnvRecipe:
             return env
         # Appending: a run's folder starts empty, and a resumed run or a rebuilt worker must add to its file.
         monitor = EpisodeMonitor(env, monitor_file, **{**self.monitor_kwargs, "override_existing": False})
-        return monitor if self.source.has_opponents else self._with_wrappers(monitor)
+        return monitor if self.source.has_opponents else relayed(self._with_wrappers(monitor), monitor)
 
     def import_modules(self) -> None:
         for module in self.source.modules:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from vecmask.config.fingerprints import Survey
 from vecmask.config.references import Ref, as_json, load_refs
 from vecmask.errors import Problem, RuleError, did_you_mean, shown, with_source_line
 from vecmask.masks.dependent import NextMasks
@@ -75,6 +76,11 @@ class Rule:
     @property
     def takes_env(self) -> bool:
         return "env" in inspect.signature(load_refs(self.function)).parameters
+
+    @property
+    def may_keep_state(self) -> bool:
+        """Whether a call could leave something behind for the next: in an object, a module or a generator."""
+        return Survey(self.function).may_keep_state
 
     def on(self, space: spaces.Space, env: Any) -> Move:
         """Its moves in one env. An exception, or an action that is not legal, is a RuleError."""

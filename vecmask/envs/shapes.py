@@ -34,6 +34,24 @@ def _shape(space: spaces.Space) -> Any:
     return space.shape
 
 
+def signature(obs: Any) -> float:
+    """Return one number that stands for an observation's numbers, to tell one instance from another.
+
+    Unlike a hash, it moves little when a physics engine rounds otherwise.
+    """
+    total = 0.0
+    for place, (_, leaf) in enumerate(nested.leaves(obs)):
+        try:
+            values = np.asarray(leaf, float).ravel()
+        except (TypeError, ValueError):
+            continue
+        weights = np.sin(np.arange(1, values.size + 1) ** 1.5 + place)
+        # On a log scale, so that one huge entry does not drown the others.
+        with np.errstate(all="ignore"):
+            total += float((np.arcsinh(np.nan_to_num(values, nan=-0.5)) * weights).sum())
+    return total
+
+
 def name_of(path: nested.Path) -> str:
     return "observation" + "".join(f"[{key!r}]" for key in path)
 

@@ -1,11 +1,17 @@
 """Look through an env's stack of wrappers, and add to it."""
 
+import random
 from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
 
 from vecmask.envs.info_keys import FINAL_FRAME
+from vecmask.nested import leaves
+from vecmask.seeds import Generator
+
+LIFE_ATTRIBUTES = ("was_real_done", "lives")
+"""What SB3's `EpisodicLifeEnv` and its kin keep."""
 
 
 def layers(env: Any) -> Iterator[Any]:
@@ -24,6 +30,30 @@ def owner_of(env: Any, name: str) -> Any:
 def changes_actions(env: gym.Env) -> bool:
     """Whether a wrapper changes the action space."""
     return any(getattr(layer, "action_space", env.action_space) != env.action_space for layer in layers(env))
+
+
+def has_lives(env: Any) -> bool:
+    """Whether a wrapper ends an episode at each lost life, as Atari's do, while the game goes on."""
+    wrappers = list(layers(env))[:-1]
+    return any(name in vars(wrapper) for wrapper in wrappers for name in LIFE_ATTRIBUTES)
+
+
+def generators_of(env: gym.Env) -> list[Generator]:
+    """Return the random generators that an env, its wrappers and its spaces hold, each once."""
+    bare = env.unwrapped
+    holders = list(layers(env))
+    if "game" in vars(bare):  # One of our PettingZoo adapters.
+        holders.append(getattr(vars(bare)["game"], "unwrapped", bare))
+    found: list[Any] = [bare.np_random]
+    for holder in holders:
+        found += getattr(holder, "__dict__", {}).values()
+    for name in ("observation_space", "action_space"):
+        found += [getattr(space, "np_random", None) for _, space in leaves(getattr(bare, name, None))]
+    generators = {}
+    for value in found:
+        if isinstance(value, Generator) and not isinstance(value, random.SystemRandom):
+            generators[id(value)] = value
+    return list(generators.values())
 
 
 def class_path(cls: type) -> str:

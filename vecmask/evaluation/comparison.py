@@ -1,15 +1,23 @@
 """Compare players on the same instances, episode by episode. Pairing takes out the instances' own spread."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from vecmask.config.objective import REWARD, Objective
+from vecmask.errors import counted
 from vecmask.evaluation.results import Evaluation, Measures
-from vecmask.evaluation.statistics import Estimate, mean_of
+from vecmask.evaluation.statistics import Estimate, is_clear_majority, mean_of
+
+FEWEST_FOR_A_VERDICT = 20
+"""Drawn instances. Fewer too often miss the rare one on which a player fails badly."""
+
+ILLEGAL_ACTIONS = "illegal actions"
+"""Among a job's means, the key of those that it took in an episode."""
 
 _COLUMNS = ("player", "episode", "seed", "length", "success", "seat", "outcome", "cut_off")
 
@@ -19,86 +27,230 @@ def score_of(measures: Mapping[str, Any], objective: Objective) -> float:
     return float(np.mean(measures.get(objective.measure, math.nan)))
 
 
-class Paired(NamedTuple):
-    """One player against another on the objective. `difference` is the first's values less the second's."""
+@dataclass(frozen=True)
+class Scores:
+    """One player's measures, with what they rest on.
 
-    objective: Objective
-    difference: Estimate
-    wins: int
-    losses: int
-    ties: int
+    :param starts: the `start` of each episode
+    :param n_options: how many instances of the user's own were played in turn; 0 if they were drawn
+    :param origin: where a seed is not enough to give the same instance, a token for the envs or the play
+        that gave these. Only scores of one origin are paired.
+    """
+
+    measures: Measures
+    starts: np.ndarray
+    illegal_actions: int = 0
+    n_options: int = 0
+    origin: str = ""
 
     @classmethod
-    def of(cls, ours: Measures, theirs: Measures, objective: Objective) -> "Paired":
+    def of(cls, evaluation: Evaluation, n_options: int = 0, origin: str = "") -> "Scores":
+        return cls(evaluation.measures, evaluation.starts, evaluation.illegal_actions, n_options, origin)
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def estimate(self, measure: str) -> Estimate:
+        return mean_of(self.measures[measure], games_in([self], measure))
+
+    def lacking(self, objective: Objective) -> int:
+        """Return how many episodes have no finite number for the objective."""
+        return int(np.count_nonzero(~np.isfinite(self.measures[objective.measure])))
+
+    def met_the_same(self, other: "Scores") -> bool:
+        """Whether each episode was the same instance for both."""
+        if self.origin != other.origin or len(self) != len(other):
+            return False
+        return np.allclose(self.starts, other.starts, rtol=1e-6, atol=1e-6)
+
+
+def games_in(players: Sequence[Scores], measure: str) -> np.ndarray:
+    """Return a number for each episode, which the repeats of one game share.
+
+    Episodes are repeats if how they start decides all the players' results. If any two start alike and end
+    otherwise, chance has a part, in the env or in a player. Each episode is then a sample of its own, even
+    where two happen to end alike.
+    """
+    episodes = np.arange(len(players[0]))
+    starts = np.column_stack([player.starts for player in players])
+    results = np.column_stack([player.measures[name] for player in players for name in (REWARD, measure)])
+    options = episodes % max(players[0].n_options, 1)
+    for causes in (starts, np.column_stack([starts, options])):
+        _, first, games = np.unique(causes, axis=0, return_index=True, return_inverse=True)
+        games = games.ravel()
+        if np.allclose(results, results[first][games], rtol=1e-9, atol=0, equal_nan=True):
+            return games
+    return episodes
+
+
+def describe_instances(players: Sequence[Scores], objective: Objective, are_held_out: bool) -> str:
+    """Say what these scores rest on, as in "100 held-out instances".
+
+    :param are_held_out: the seeds picked the instances, and they were not those that picked a model
+    """
+    first, count = players[0], len(players[0])
+    if not all(map(first.met_the_same, players[1:])):
+        return f"{counted(count, 'episode')} each, which were not the same instances"
+    n_games = len(set(games_in(players, objective.measure)))
+    if n_games < count:
+        episodes = counted(count, "episode of eval_options" if first.n_options else "episode")
+        return f"{counted(n_games, 'distinct game')} in {episodes}"
+    if first.n_options:
+        return counted(count, "episode of eval_options")
+    if count > 1 and np.ptp(first.starts) == 0:
+        return f"{count:,} episodes that all start alike"
+    return counted(count, "held-out instance" if are_held_out else "instance")
+
+
+class Verdict(StrEnum):
+    """What can be said of one player against another. The last four say why nothing can."""
+
+    BEATS = "beats"
+    LOSES = "loses"
+    TIES = "ties"
+    OPEN = "open"
+    TOO_FEW = "too_few_instances"
+    UNPAIRED = "other_instances"
+    ILLEGAL_ACTIONS = "illegal_actions"
+    LACKS_OBJECTIVE = "lacks_objective"
+
+
+class Paired(NamedTuple):
+    """One player against another on the objective. Wins, losses and ties are counted in distinct games.
+
+    :param difference: the first's values less the second's. It has no interval where that would mislead.
+    """
+
+    objective: Objective
+    verdict: Verdict
+    difference: Estimate
+    wins: int = 0
+    losses: int = 0
+    ties: int = 0
+
+    @classmethod
+    def of(cls, ours: Scores, theirs: Scores, objective: Objective) -> "Paired":
         """An episode that lacks the measure loses to one that has it, and has no part in the difference."""
-        own, other = ours[objective.measure], theirs[objective.measure]
-        a, b = (np.nan_to_num(objective.sign * values, nan=-np.inf) for values in (own, other))
-        is_tie = np.isclose(a, b, rtol=1e-9, atol=1e-12)
-        counts = (int(flags.sum()) for flags in ((a > b) & ~is_tie, (a < b) & ~is_tie, is_tie))
-        return cls(objective, mean_of(own - other), *counts)
+        if not ours.met_the_same(theirs):
+            return cls(objective, Verdict.UNPAIRED, Estimate(math.nan))
+        games = games_in([ours, theirs], objective.measure)
+        values = np.array([player.measures[objective.measure] for player in (ours, theirs)])
+        values[~np.isfinite(values)] = np.nan
+        merits = np.where(np.isnan(values), -np.inf, objective.sign * values)
+        is_tie = np.isclose(merits[0], merits[1], rtol=1e-9, atol=0)
+        differences = values[0] - values[1]
+        differences[is_tie & ~np.isnan(differences)] = 0
+        outcomes = (merits[0] > merits[1]) & ~is_tie, (merits[0] < merits[1]) & ~is_tie, is_tie
+        wins, losses, ties = (len(set(games[outcome])) for outcome in outcomes)
+        paired = cls(objective, Verdict.OPEN, mean_of(differences, games), wins, losses, ties)
+        return paired._judged(ours, theirs)
 
     @property
-    def verdict(self) -> int:
-        """1 if the first is better, -1 if it is worse, and 0 if the interval leaves that open."""
+    def lead(self) -> int:
+        """1 if the interval is on the first's side of zero, -1 if it is on the other's, and else 0."""
         _, low, high = self.difference
-        return 0 if low is None or high is None else self.objective.sign * ((low > 0) - (high < 0))
+        if low is None or high is None or low <= 0 <= high:
+            return 0
+        return self.objective.sign if low > 0 else -self.objective.sign
+
+    def _judged(self, ours: Scores, theirs: Scores) -> "Paired":
+        objective, lead = self.objective, self.lead
+        without_interval = self._replace(difference=Estimate(self.difference.value))
+        if self.wins + self.losses + self.ties == 1 and len(ours) >= FEWEST_FOR_A_VERDICT:
+            lead = self.wins - self.losses  # One game, which has always gone the same way.
+
+        paired = self
+        if ours.lacking(objective) or theirs.lacking(objective):
+            # The difference leaves out those episodes, so it speaks only against the player that has them.
+            lacking = theirs if lead > 0 else ours
+            if lead == 0 or not lacking.lacking(objective):
+                paired, lead = without_interval, 0
+                if is_clear_majority(self.wins, self.losses):
+                    lead = 1
+                elif is_clear_majority(self.losses, self.wins):
+                    lead = -1
+            winner = ours if lead > 0 else theirs
+            if lead == 0 or winner.lacking(objective):
+                return without_interval._replace(verdict=Verdict.LACKS_OBJECTIVE)
+
+        if lead == 0:
+            return paired._replace(verdict=Verdict.OPEN if self.wins or self.losses else Verdict.TIES)
+        winner = ours if lead > 0 else theirs
+        if winner.illegal_actions:
+            return without_interval._replace(verdict=Verdict.ILLEGAL_ACTIONS)
+        if len(ours) < FEWEST_FOR_A_VERDICT and not ours.n_options:
+            return paired._replace(verdict=Verdict.TOO_FEW)
+        return paired._replace(verdict=Verdict.BEATS if lead > 0 else Verdict.LOSES)
 
     def as_json(self) -> dict[str, Any]:
         difference, low, high = map(_finite, self.difference)
-        counts = {"wins": self.wins, "losses": self.losses, "ties": self.ties}
+        counts: dict[str, Any] = {"wins": self.wins, "losses": self.losses, "ties": self.ties}
+        if self.verdict == Verdict.UNPAIRED:
+            counts = dict.fromkeys(counts)
         return {
             "measure": self.objective.measure,
+            "verdict": str(self.verdict),
             "difference": difference,
             "low": low,
             "high": high,
-        } | counts
+            **counts,
+        }
 
 
-def summary_of(measures: Measures) -> dict[str, Any]:
-    """One player's means and their intervals, as JSON."""
-    estimates = {name: list(map(_finite, mean_of(values))) for name, values in measures.items()}
+def summary_of(scores: Scores, objective: Objective) -> dict[str, Any]:
+    """Return one player's means, their intervals and what counts against them, as JSON."""
+    estimates = {name: list(map(_finite, scores.estimate(name))) for name in scores.measures}
     return {
         "mean_reward": estimates[REWARD][0],
         "metrics": {name: mean for name, (mean, _, _) in estimates.items() if name != REWARD},
         "intervals": {name: interval for name, (_, *interval) in estimates.items()},
+        "illegal_actions": scores.illegal_actions,
+        "episodes_without_objective": scores.lacking(objective),
     }
-
-
-def comparison_of(players: Mapping[str, Measures], objective: Objective) -> dict[str, Any]:
-    """As JSON. Each player's `versus_first` is from its own side, so the first's is all ties."""
-    first = next(iter(players.values()))
-    rows = [
-        {"name": name, **summary_of(own), "versus_first": Paired.of(own, first, objective).as_json()}
-        for name, own in players.items()
-    ]
-    return {"objective": str(objective), "n_episodes": len(first[REWARD]), "players": rows}
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """Players' evaluations on the same instances, by name."""
+    """Players' scores on the same instances, by name.
 
-    players: Mapping[str, Evaluation]
+    :param are_held_out: see `describe_instances`
+    :param evaluations: by name, where the single episodes are to be shown too
+    """
+
+    players: Mapping[str, Scores]
     objective: Objective
+    are_held_out: bool = True
+    evaluations: Mapping[str, Evaluation] | None = None
 
     @property
-    def measures(self) -> dict[str, Measures]:
-        return {name: own.measures for name, own in self.players.items()}
+    def instances(self) -> str:
+        return describe_instances(list(self.players.values()), self.objective, self.are_held_out)
 
     def as_json(self) -> dict[str, Any]:
-        result = comparison_of(self.measures, self.objective)
-        for row, own in zip(result["players"], self.players.values(), strict=True):
-            row |= {"illegal_actions": own.illegal_actions} | (
-                {"by_seat": own.by_seat} if own.by_seat else {}
-            )
-            row["episodes"] = list(_episodes_of(own))
-        return result
+        """Each player's `versus_first` is from its own side, so the first's is all ties."""
+        first, rows = next(iter(self.players.values())), []
+        for name, scores in self.players.items():
+            row = {"name": name, **summary_of(scores, self.objective)}
+            row["versus_first"] = Paired.of(scores, first, self.objective).as_json()
+            if self.evaluations is not None:
+                if self.evaluations[name].by_seat:
+                    row["by_seat"] = self.evaluations[name].by_seat
+                row["episodes"] = list(_episodes_of(self.evaluations[name]))
+            rows.append(row)
+        games = games_in(list(self.players.values()), self.objective.measure)
+        return {
+            "objective": str(self.objective),
+            "n_episodes": len(first),
+            "n_games": len(set(games)),
+            "instances": self.instances,
+            "players": rows,
+        }
 
     def rows(self) -> list[dict[str, Any]]:
         """One for each player and episode. A metric with the name of another column gets a prefix."""
         rows = []
-        for name, own in self.players.items():
-            for episode in _episodes_of(own):
+        for name, evaluation in (self.evaluations or {}).items():
+            for episode in _episodes_of(evaluation):
                 metrics = episode.pop("metrics")
                 columns = {f"metrics/{key}" if key in _COLUMNS else key: one for key, one in metrics.items()}
                 rows.append({"player": name, **episode, **columns})

@@ -1,10 +1,10 @@
 """Who picks the actions: a model, a rule or random play; in the workers where it can, and else here."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import count
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
@@ -15,12 +15,14 @@ from vecmask.algos.collectors import draw_seed
 from vecmask.backends.base import RolloutActor
 from vecmask.backends.vectorised import VectorisedBackend
 from vecmask.config.references import Ref
+from vecmask.envs import attributes
 from vecmask.envs.rules import RANDOM, Rule
-from vecmask.envs.seeding import seed_global_generators
+from vecmask.envs.wrappers import LIFE_ATTRIBUTES
 from vecmask.errors import ConfigError, Problem, shown
 from vecmask.evaluation.rule_actor import RuleActor
 from vecmask.kernels.actor import GREEDY
 from vecmask.nested import Obs, take
+from vecmask.seeds import Stream, generator_for, global_generators_kept, seed_global_generators
 from vecmask.vec import ahead
 from vecmask.vec.adapter import BackendVecEnv
 from vecmask.vec.masker import mask_getter, masking_layer
@@ -43,13 +45,28 @@ A lost life, or an agent that leaves early, starts an episode for a model's memo
 """
 
 
+class Round(NamedTuple):
+    """What each slot is to play, from one reset of all the envs on.
+
+    :param seeds: of each slot's coming episodes; none if they are not seeded
+    :param is_resting: true for the slots that have no episode left. It changes as they are played.
+    """
+
+    seeds: Sequence[Sequence[int]]
+    is_resting: np.ndarray
+
+    @classmethod
+    def endless(cls, n_slots: int) -> "Round":
+        return cls([[]] * n_slots, np.zeros(n_slots, bool))
+
+
 class Seat(Protocol):
     """A player at a stack. `venv` is the layer whose observations and actions are the player's."""
 
     venv: VecEnv
 
-    def acting(self, obs: Obs, slot_seeds: list[list[Any]]) -> AbstractContextManager[Act]:
-        """From a reset on. `slot_seeds` has the seeds of each slot's coming episodes."""
+    def acting(self, obs: Obs, round_: Round) -> AbstractContextManager[Act]:
+        """From a reset on."""
 
 
 def seat(player: Player, venv: VecEnv, deterministic: bool, may_run_ahead: bool) -> Seat:
@@ -84,7 +101,7 @@ class _ModelSeat:
         self.venv, self._model, self._deterministic = venv, model, deterministic
         self._may_run_ahead = may_run_ahead and not ahead.has_running_statistics(venv)
 
-    def acting(self, obs: Obs, slot_seeds: list[list[Any]]) -> AbstractContextManager[Act]:
+    def acting(self, obs: Obs, round_: Round) -> AbstractContextManager[Act]:
         model, venv = self._model, self.venv
         if (
             self._may_run_ahead
@@ -104,46 +121,69 @@ class _SamplingSeat:
     def __init__(self, model: Any, venv: VecEnv) -> None:
         self.venv, self._model = venv, model
 
-    def acting(self, obs: Obs, slot_seeds: list[list[Any]]) -> AbstractContextManager[Act]:
-        actors = [acting.Actor(self._model, deterministic=False) for _ in slot_seeds]
-        seeds = list(map(iter, slot_seeds))
+    def acting(self, obs: Obs, round_: Round) -> AbstractContextManager[Act]:
+        actors = [acting.Actor(self._model, deterministic=False) for _ in round_.seeds]
+        seeds = list(map(iter, round_.seeds))
         streams: dict[int, np.random.Generator] = {}
 
         def sample(
             row: int, obs: Obs, masks: np.ndarray | None, starts: np.ndarray, is_new: np.ndarray
         ) -> Any:
-            if is_new[row] and ((seed := next(seeds[row], None)) is not None or row not in streams):
-                streams[row] = np.random.default_rng(seed)
+            if is_new[row]:
+                agent = row % slots_per_env(self.venv)
+                streams[row] = generator_for(Stream.SAMPLED_PLAY, next(seeds[row], None), agent)
             # SB3 samples from the global generators, and a Q-learner explores with its space's.
-            seed_global_generators(draw := int(streams[row].integers(2**31)))
+            draw = int(streams[row].integers(2**31))
+            seed_global_generators(draw)
             self._model.action_space.seed(draw)
             return actors[row].act(take(obs, [row]), None if masks is None else masks[[row]], starts[[row]])
 
-        return nullcontext(lambda *step: np.concatenate([sample(row, *step) for row in range(len(actors))]))
+        def act(*step: Any) -> np.ndarray:
+            with global_generators_kept():  # An env in this process may draw from them too.
+                return np.concatenate([sample(row, *step) for row in range(len(actors))])
+
+        return nullcontext(act)
 
 
-def _each_start_is_an_instance(venv: VecEnv) -> bool:
-    """Only then can a worker tell when random play takes its next seed. Atari's lives have that attribute."""
-    return getattr(venv.unwrapped, "slots_per_env", 1) == 1 and not venv.has_attr("was_real_done")
+def slots_per_env(venv: VecEnv) -> int:
+    """Where agents share a policy, an env has a slot for each."""
+    return getattr(venv.unwrapped, "slots_per_env", 1)
+
+
+def loses_lives(venv: VecEnv) -> bool:
+    """Whether an episode of the stack may end while its game goes on, as at a lost life in Atari."""
+    bottom = venv.unwrapped
+    if not isinstance(bottom, BackendVecEnv):
+        return any(map(venv.has_attr, LIFE_ATTRIBUTES))
+    return bottom.backend.counts_episodes or any(bottom.backend.call(attributes.loses_lives, [0], ""))
 
 
 class RuleSeat:
     """Below the layers that prepare observations for a model, and above any that makes the masks."""
 
     def __init__(self, rule: Rule | None, venv: VecEnv, explores: np.ndarray | None = None) -> None:
-        self.venv, self._rule, self._explores = masking_layer(venv), rule, explores
+        self.venv, self.rule, self._explores = masking_layer(venv), rule, explores
 
-    def acting(self, obs: Obs, slot_seeds: list[list[Any]]) -> AbstractContextManager[Act]:
+    def acting(self, obs: Obs, round_: Round) -> AbstractContextManager[Act]:
         venv = self.venv
-        actor = RuleActor(self._rule, venv.action_space, slot_seeds, self._explores)
-        if not any(ahead.needs_each_step(venv)) and (self._rule or _each_start_is_an_instance(venv)):
+        resting = np.flatnonzero(round_.is_resting).tolist()
+        actor = RuleActor(
+            self.rule, venv.action_space, round_.seeds, slots_per_env(venv), self._explores, resting
+        )
+        # A worker can tell when random play takes its next seed only if each start is that of an instance.
+        if not any(ahead.needs_each_step(venv)) and (self.rule or not loses_lives(venv)):
             return _in_the_workers(venv, actor)
         actor.begin(range(venv.num_envs), self._envs())
         steps = count()
-        return nullcontext(lambda obs, masks, starts, is_new: actor.act(next(steps), obs, masks, is_new)[1])
+
+        def act(obs: Obs, masks: Any, starts: np.ndarray, is_new: np.ndarray) -> np.ndarray:
+            actor.rest(np.flatnonzero(is_new & round_.is_resting).tolist())
+            return actor.act(next(steps), obs, masks, is_new)[1]
+
+        return nullcontext(act)
 
     def _envs(self) -> list[Any]:
-        bottom, rule = self.venv.unwrapped, self._rule
+        bottom, rule = self.venv.unwrapped, self.rule
         if rule is None or not rule.takes_env:
             return [None] * bottom.num_envs
         backend = bottom.backend if isinstance(bottom, BackendVecEnv) else None

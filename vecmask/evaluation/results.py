@@ -25,6 +25,7 @@ class Episode:
     :param outcome: "win", "draw" or "loss", in such a game
     :param metrics: by name, from its last info. NaN where that had no such number.
     :param seed: what its env was reset with, if the evaluation had a seed
+    :param start: a number that stands for its first observation: two episodes that start alike share it
 
     Example::
 
@@ -41,6 +42,7 @@ class Episode:
     outcome: str | None = None
     metrics: Mapping[str, float] = field(default_factory=dict, hash=False)
     seed: int | None = None
+    start: float = field(default=0.0, repr=False, compare=False)
 
 
 @dataclass
@@ -79,6 +81,10 @@ class Evaluation:
     def measures(self) -> Measures:
         """`returns` under "reward", and the `metrics`."""
         return {REWARD: self.returns, **self.metrics}
+
+    @property
+    def starts(self) -> np.ndarray:
+        return np.array([episode.start for episode in self.episodes], dtype=float)
 
     @property
     def successes(self) -> list[bool]:

@@ -40,8 +40,10 @@ def settings_fit_the_api(config: RunConfig, source: EnvSource, facts: EnvFacts) 
 def opponents_exist(config: RunConfig, source: EnvSource, facts: EnvFacts) -> Iterator[Problem]:
     for key in ("opponent", "eval_opponent"):
         for name in config.get(key, ()):
-            if name == "self" and key == "eval_opponent":
-                what = "eval_opponent: a score against itself says nothing."
+            if name == "self" and key == "eval_opponent" and facts.is_cooperative is False:
+                what = (
+                    "eval_opponent: the players of this game compete, so a score against itself says nothing."
+                )
                 yield Problem(config.where(key), what, "Use random, a rule or a saved run.")
             elif rule := Rule.named(name, config.cwd):
                 yield from rule.problems(config.where(key))

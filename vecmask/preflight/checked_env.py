@@ -17,7 +17,7 @@ from vecmask.envs.wrappers import layers, owner_of
 from vecmask.errors import ConfigError, Problem, with_source_line
 from vecmask.masks.options import MaskOptions
 from vecmask.preflight import arguments, env_api
-from vecmask.preflight.replay import SEED, Replay
+from vecmask.preflight.replay import SEED, Recorder
 
 _FIX = "Fix the setting, or the code."
 
@@ -37,12 +37,12 @@ class CheckedRecipe(EnvRecipe):
         with _blaming("env_wrapper", "env_wrapper cannot be imported"):
             load_refs([wrapper.target for wrapper in self.wrappers])
         with self.making():
-            replay = Replay(self.make_bare(), self.on_call)
-        with _blaming("env_wrapper", "env_wrapper cannot be applied", self.wrappers, replay):
-            env = self.wrap(replay)
+            recorder = Recorder(self.make_bare(), self.on_call)
+        with _blaming("env_wrapper", "env_wrapper cannot be applied", self.wrappers, recorder):
+            env = self.wrap(recorder)
         with _blaming("--env", f"the spaces of {self.source.target} cannot be read", env=env):
             self._check_spaces(env)
-        self.made.append(CheckedEnv(env, self, replay))
+        self.made.append(CheckedEnv(env, self))
         return self.made[-1]
 
     def making(self) -> AbstractContextManager[None]:
@@ -94,11 +94,11 @@ def _blaming(
 class CheckedEnv(gym.Wrapper):
     """Raises EnvApiError if `reset` or `step` returns the wrong thing."""
 
-    def __init__(self, env: gym.Env, recipe: CheckedRecipe, replay: Replay) -> None:
+    def __init__(self, env: gym.Env, recipe: CheckedRecipe) -> None:
         super().__init__(env)
         limits = [getattr(layer, "_max_episode_steps", None) for layer in layers(env)]
         self.max_episode_steps = min(filter(None, limits), default=None)
-        self._recipe, self.replay = recipe, replay
+        self._recipe = recipe
 
     def reset(self, **kwargs: Any) -> Any:
         return self._checked("reset", **kwargs)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from vecmask.config.backends import resets_as_one
 from vecmask.config.entries import is_shipped
-from vecmask.config.plan import Plan
+from vecmask.config.plan import InstanceSource, Plan
 from vecmask.config.references import as_json
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import Problem, counted
@@ -20,6 +20,7 @@ _NEED_AN_EVALUATION = (
     "eval_seed",
     "eval_options",
     "eval_episodes",
+    "final_episodes",
     "eval_deterministic",
     "eval_env_kwargs",
 )
@@ -79,30 +80,40 @@ def eval_env_kwargs_are_given_once(config: RunConfig) -> Iterator[Problem]:
         yield Problem(config.where("eval_env_kwargs"), what, "Keep one.")
 
 
-def notes_on_repeats(n_episodes: int, n_options: int) -> Iterator[str]:
-    if n_episodes > n_options > 0:
-        risk = "If a repeat is the very same episode, the intervals are too narrow."
-        yield f"The {n_options} eval_options repeat, with new seeds. {risk}"
+_NOTES_ON_INSTANCES = {
+    InstanceSource.SEED_AND_ENV: (
+        "Two envs that are made alike play one seed differently, so only players that meet the very same "
+        "envs get a paired verdict. Draw the whole instance in reset(), from self.np_random."
+    ),
+    InstanceSource.ORDER: (
+        "The env takes its instances in turn, whatever the seed. So each player gets one new env, which "
+        "starts from the first, and none is held out. Let the seed or eval_options pick the instance."
+    ),
+    InstanceSource.CHANCE: (
+        "No instance of this env can be played twice, so players get no paired verdict, and their scores "
+        "differ by luck too. Draw from self.np_random."
+    ),
+}
+
+
+def notes_on_instance_source(plan: Plan) -> Iterator[str]:
+    if plan.instance_source in _NOTES_ON_INSTANCES:
+        yield _NOTES_ON_INSTANCES[plan.instance_source]
 
 
 def notes_on_instances(plan: Plan, facts: "EnvFacts") -> Iterator[str]:
-    """Where episodes repeat, or cannot be given a seed of their own, and what is done instead."""
+    """Where episodes cannot be given a seed of their own, and what is done instead."""
     config = plan.config
     if config.eval_freq <= 0:
         return
-    yield from notes_on_repeats(config.eval_episodes, len(config.get("eval_options", ())))
-    if facts.follows_global_seed:
-        yield (
-            "The env ignores its seed, so random and np.random are seeded before each evaluation episode. "
-            "That fixes how it starts; what it draws later may differ."
-        )
-    elif facts.ignores_seed and config.get("eval_options"):
-        yield "The env ignores its seed, so evaluations share only what eval_options fixes."
+    if plan.opponents(evaluating=True) == ("self",) and not config.get("eval_opponent"):
+        yield "All the players of this game earn the same, so each player is scored with copies of itself."
+    if plan.lives_alone:
+        yield "Only one env can live at a time, so a trial is scored at its end alone, and is not pruned."
+    if plan.instance_source != InstanceSource.SEED:
+        yield from notes_on_instance_source(plan)
     elif facts.ignores_seed:
-        yield (
-            "The env ignores its seed, so each evaluation and each baseline plays new instances, "
-            "and their scores differ by luck too."
-        )
+        yield "The env ignores its seed, so its generators are seeded before each evaluation episode."
     elif resets_as_one(plan.vec_env) and config.n_eval_envs > 1:
         yield (
             f"--vec-env {plan.vec_env} takes one seed for a whole batch, so evaluation seeds each round of "

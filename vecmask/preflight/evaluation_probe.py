@@ -1,17 +1,23 @@
 """The probe's last part: try the user's instances and rules on its env, and look for their metrics."""
 
 import copy
+import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 
 from vecmask.backends.base import Actions, Backend, StepBatch
+from vecmask.config.fingerprints import Survey
 from vecmask.config.references import Ref
 from vecmask.config.run_config import RunConfig
+from vecmask.envs.info_keys import GAME_RESULT
+from vecmask.envs.pettingzoo.aec import AECToGym
 from vecmask.envs.rules import RANDOM, Rule
 from vecmask.errors import ConfigError, Problem, RuleError, VecmaskError, shown, with_source_line
 from vecmask.evaluation.rule_actor import RuleActor
@@ -21,10 +27,11 @@ from vecmask.preflight.replay import SEED
 
 RULE_MOVES = 8
 SECONDS = 0.4
-"""For the options, for each rule and for the metrics. One option and one move are always tried."""
+"""For the options, for each rule and for the metrics. One option and two moves are always tried."""
 
 _ENOUGH_EPISODES = 100
 _SEEDS_COMPARED = 4
+_FEWEST_GAMES, _ENOUGH_GAMES = 3, 30
 
 
 @dataclass
@@ -33,6 +40,7 @@ class EvaluationProbe:
 
     :param env: the backend's one env. A library's batch has none.
     :param tick: called before each move of a rule, which so has the whole step timeout
+    :param step_seconds: how long the env's usual step takes
     """
 
     config: RunConfig
@@ -40,6 +48,7 @@ class EvaluationProbe:
     env: gym.Env | None
     facts: EnvFacts
     tick: Callable[[], None]
+    step_seconds: float
 
     @property
     def _can_play(self) -> bool:
@@ -54,28 +63,66 @@ class EvaluationProbe:
     def _refuse(self, key: str, what: str, fix: str) -> None:
         self.facts.problems.append(Problem(self.config.where(key), f"{key}: {what}", fix))
 
-    def try_instances_and_baselines(self) -> None:
+    def takes_the_options(self) -> bool:
         options = self.config.get("eval_options", ())
-        if self.facts.ignores_seed:
-            self._try_the_global_generators()
-        elif self.config.get("baselines") and not options and self._has_one_instance():
+        return not options or self._takes(options)
+
+    def try_baselines(self) -> None:
+        options, baselines = self.config.get("eval_options", ()), self.config.get("baselines", ())
+        if baselines and not (options or self.facts.ignores_seed) and self._has_one_instance():
             self.facts.notes.append(
                 "The seed changed nothing in the probe. If the env has a single instance, none is held out, "
                 "and a comparison speaks of that one alone. To compare on many, draw one in reset()."
             )
-        if options and not self._takes(options):
-            return
-        for player in self.config.get("baselines", ()):
-            if player != RANDOM:
-                self.try_rule("baselines", player, options[0] if options else None)
+        seconds, length = self.facts.episode_seconds, self._episode_length
+        for player in baselines:
+            if player == RANDOM:
+                continue
+            timings = self.try_rule("baselines", player, options[0] if options else None)
+            if timings and timings[0] > SECONDS:  # It may only have imported something.
+                timings = self.try_rule("baselines", player, options[0] if options else None)
+            if timings:
+                # A planner thinks at an episode's first move alone.
+                thinking = timings[0] + statistics.median(timings[1:] or timings) * (length - 1)
+                self.facts.episode_seconds = max(self.facts.episode_seconds, seconds + thinking)
 
-    def _try_the_global_generators(self) -> None:
-        """An evaluation's queued resets seed those too."""
-        if self.backend.queue_resets([[{"seed": SEED}]]):
-            with suppress(VecmaskError):
-                first = self._reset().obs
-                self.facts.follows_global_seed = all(env_api.same(first, self._reset().obs) for _ in range(3))
-            self.backend.queue_resets(())
+    def try_opponents(self) -> None:
+        """A rule that changes its state as it plays would mix up the games that share its process."""
+        if not (self.env and isinstance(game := self.env.unwrapped, AECToGym) and self._can_play):
+            return
+        for name in self.config.opponents():
+            rule = Rule.named(name, self.config.cwd)
+            if rule is None or any(rule.problems("opponent")) or not rule.may_keep_state:
+                continue
+            before = Survey(rule.function).fingerprint
+            with suppress(VecmaskError), game.playing_against(rule):  # The run reports a rule's fault.
+                batch, deadline = self._reset(), time.monotonic() + SECONDS
+                for _ in range(RULE_MOVES):
+                    batch = self.backend.step_randomly(batch.masks)
+                    if Survey(rule.function).fingerprint != before:
+                        self.facts.own_process = f"the opponent {rule.name} keeps state between its moves"
+                    if self.facts.own_process or time.monotonic() > deadline:
+                        break
+
+    def see_who_cooperates(self) -> None:
+        """A game is cooperative if its players always earn the same, and not just as in a string of draws."""
+        if not (self.env and isinstance(self.env.unwrapped, AECToGym) and self._can_play):
+            return
+        batch, began = self._reset(), time.monotonic()
+        totals: list[float] = []
+        signs = set()
+        while len(totals) < _ENOUGH_GAMES:
+            if time.monotonic() - began > (SECONDS if len(totals) >= _FEWEST_GAMES else 4 * SECONDS):
+                break
+            batch = self.backend.step_randomly(batch.masks)
+            signs.add(np.sign(batch.rewards[0]))
+            if GAME_RESULT in batch.infos[0]:
+                if batch.infos[0][GAME_RESULT]["outcome"] != "draw":
+                    self.facts.is_cooperative = False
+                    return
+                totals.append(batch.infos[0]["episode"]["r"])
+        if len(totals) >= _FEWEST_GAMES and (len(set(totals)) > 1 or signs >= {-1, 1}):
+            self.facts.is_cooperative = True
 
     def _has_one_instance(self) -> bool:
         """Whether the same first moves go the same way under several seeds. A game varies by its players."""
@@ -124,23 +171,29 @@ class EvaluationProbe:
 
     def try_rule(
         self, key: str, function: Callable[..., Any] | Ref, options: Mapping[str, Any] | None = None
-    ) -> None:
-        rule = Rule(function)
+    ) -> list[float]:
+        """Play a few moves with a rule, and return the seconds that it took for each."""
+        rule, timings = Rule(function), list[float]()
         if not (self._can_be_called(key, rule) and self._can_play):
-            return
+            return timings
         backend, deadline = self.backend, time.monotonic() + SECONDS
         actor, batch = RuleActor(rule, backend.action_space, [[]] * backend.num_slots), self._reset(options)
         actor.begin(range(backend.num_slots), [self.env] * backend.num_slots)
         for move in range(RULE_MOVES):
             self.tick()
+            began = time.perf_counter()
             try:
-                backend.send(actor.act(move, batch.obs, backend.next_masks() or batch.masks, None)[1])
+                actions = actor.act(move, batch.obs, backend.next_masks() or batch.masks, None)[1]
             except RuleError as error:
                 self._refuse(key, f"at move {move + 1}, {error}", "Fix the rule, or remove it.")
-                return
+                return []
+            timings.append(time.perf_counter() - began)
+            backend.send(actions)
             batch = backend.recv()
-            if batch.reset_infos or time.monotonic() > deadline:  # The next episode would lack the options.
-                return
+            # The next episode would lack the options.
+            if batch.reset_infos or (move and time.monotonic() > deadline):
+                break
+        return timings
 
     def _can_be_called(self, key: str, rule: Rule) -> bool:
         for problem in rule.problems(key):
@@ -152,17 +205,33 @@ class EvaluationProbe:
             return False
         return True
 
-    def look_for_metrics(self) -> None:
-        """Play on while one has not shown: episodes may be long, or only some of them may have it."""
-        facts, deadline = self.facts, time.monotonic() + SECONDS
+    def play_whole_episodes(self, is_evaluated: bool) -> None:
+        """Play on until each metric has shown, which only some episodes may have, and one has been timed."""
+        facts, listed = self.facts, self.config.get("eval_options", ()) if is_evaluated else ()
+        if not self._can_play:
+            facts.episode_seconds = 0.0
+            return
+        if listed:
+            facts.endings = []  # Only the user's own instances are scored, and they may have more to report.
+        began = time.monotonic()
 
         def is_done() -> bool:
             are_seen = all(metrics.times_given(name, facts) for name in self.config.metrics)
-            return are_seen or len(facts.endings) >= _ENOUGH_EPISODES or time.monotonic() > deadline
+            is_timed = bool(facts.endings) or not is_evaluated
+            if (are_seen and is_timed) or len(facts.endings) >= _ENOUGH_EPISODES:
+                return True
+            return time.monotonic() - began > SECONDS
 
-        if is_done() or not self._can_play:
-            return
-        batch = self._reset()
+        instances, batch = cycle(listed or [{}]), None
         while not is_done():
+            if batch is None or (listed and batch.reset_infos):
+                batch = self._reset(next(instances))
             batch = self.backend.step_randomly(batch.masks)
             facts.endings += metrics.endings_in(batch)
+        if facts.endings or facts.episode_steps:
+            facts.episode_seconds = self._episode_length * self.step_seconds
+
+    @property
+    def _episode_length(self) -> float:
+        lengths = [ending.length for ending in self.facts.endings]
+        return statistics.fmean(lengths) if lengths else self.facts.episode_steps or 1

@@ -1,14 +1,17 @@
 """What the probe learnt of an env."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 
+from vecmask.config.plan import InstanceSource
 from vecmask.errors import Problem
 from vecmask.masks.layout import MaskLayout
 from vecmask.masks.options import JOINT_FORMATS
 from vecmask.nested import parts
+from vecmask.preflight.imports import ImportFacts
 
 
 class Ending(NamedTuple):
@@ -19,6 +22,7 @@ class Ending(NamedTuple):
 
     info: dict[str, float | str]
     terminated: bool
+    length: int = 0
 
 
 @dataclass
@@ -41,7 +45,11 @@ class EnvFacts:
     :param other_api: PettingZoo's API, if a factory has turned out to make such an env
     :param endings: those of the episodes that the probe played at random
     :param ignores_seed: two resets with one seed went different ways
-    :param follows_global_seed: they start alike once `random` and `np.random` are seeded too
+    :param shares_draws: a step draws from a generator that all the envs of a process share
+    :param is_cooperative: in a turn-based game, whether all the players earn the same; None if unknown
+    :param lives_alone: why no second env can be open, even in another process
+    :param episode_seconds: about how long an episode takes the slowest player that was tried
+    :param unstable: the names in a fingerprint that say nothing, since they change by themselves
     """
 
     observation_space: gym.Space
@@ -66,7 +74,13 @@ class EnvFacts:
     other_api: str = ""
     endings: list[Ending] = field(default_factory=list)
     ignores_seed: bool = False
-    follows_global_seed: bool = False
+    instance_source: InstanceSource = InstanceSource.SEED
+    shares_draws: bool = False
+    is_cooperative: bool | None = None
+    lives_alone: str = ""
+    episode_seconds: float = math.inf
+    imports: ImportFacts = field(default_factory=ImportFacts)
+    unstable: set[str] = field(default_factory=set)
     problems: list[Problem] = field(default_factory=list)
     warnings: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

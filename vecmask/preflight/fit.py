@@ -185,6 +185,19 @@ def targets_have_final_masks(config: RunConfig, facts: EnvFacts) -> Iterator[Pro
         yield Problem(config.where("action_mask"), what, fix)
 
 
+def envs_can_live_at_once(config: RunConfig, facts: EnvFacts) -> Iterator[Problem]:
+    """A trial can do with one env: it is scored once the one that it has trained on is closed."""
+    if not facts.lives_alone or (config.is_trial and config.n_envs == 1):
+        return
+    alone = "-params n_envs:1" if config.is_trial else "--eval-freq -1 -params n_envs:1"
+    what = f"two instances cannot live at once, even in two processes: {facts.lives_alone}"
+    fix = (
+        "If each needs a port or a folder of its own, set rank_kwarg to the argument that should get "
+        f"its index. Or run one alone: {alone}"
+    )
+    yield Problem("--env", what, fix)
+
+
 def mask_is_not_ignored(config: RunConfig, facts: EnvFacts) -> Iterator[Problem]:
     if facts.mask not in ("none", PADDING_MASK) and not config.algorithm.masks:
         yield Problem(
@@ -210,5 +223,6 @@ RULES = (
     her_has_goals,
     masked_algorithm_has_a_mask,
     targets_have_final_masks,
+    envs_can_live_at_once,
 )
 WARNINGS = (mask_is_not_ignored, her_knows_the_episode_length)

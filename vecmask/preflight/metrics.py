@@ -25,7 +25,7 @@ def endings_in(batch: StepBatch) -> Iterator[Ending]:
     for slot in batch.final_obs:
         if "episode" in (info := batch.infos[slot]):
             own = {key: _described(info[key]) for key in info if isinstance(key, str) and key not in _OURS}
-            yield Ending(own, bool(batch.terminated[slot]))
+            yield Ending(own, bool(batch.terminated[slot]), int(info["episode"]["l"]))
 
 
 def _described(value: object) -> float | str:

@@ -92,7 +92,7 @@ def check_model(plan: Plan, facts: EnvFacts) -> Plan:
         with closing(build_stack(plan, 1, 0, evaluating=True, render_mode="rgb_array")) as venv:
             venv.reset()
             picture_of(venv)
-    if SELF in plan.opponents():
+    if SELF in (*plan.opponents(), *plan.opponents(evaluating=True)):
         frames_in(config)
     for key, evaluating in (("opponent", False), ("eval_opponent", True)):
         opponents_named(plan.opponents(evaluating), plan, config.where(key))

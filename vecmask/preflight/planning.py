@@ -4,10 +4,15 @@ from dataclasses import replace
 
 from vecmask.backends.cores import default_workers, share_of_cores, usable_cores
 from vecmask.config.backends import BACKENDS, resets_as_one
-from vecmask.config.plan import EnvSource, Plan
+from vecmask.config.plan import EnvSource, InstanceSource, Plan
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import Problem
+from vecmask.evaluation.comparison import FEWEST_FOR_A_VERDICT
 from vecmask.preflight.facts import EnvFacts
+
+FINAL_EPISODES = 100
+_FINAL_SECONDS = 40.0
+"""What a final score may take for each player, on one core."""
 
 
 def make_plan(config: RunConfig, source: EnvSource, facts: EnvFacts, cpus: int | None = None) -> Plan:
@@ -21,9 +26,32 @@ def make_plan(config: RunConfig, source: EnvSource, facts: EnvFacts, cpus: int |
     plan = Plan(config, source, agents=facts.agents, own_spaces=facts.own_spaces, observation_shapes=shapes)
     named = config.get("action_mask")
     mask = named if callable(named) else facts.mask, facts.mask_format
-    plan = replace(plan, env_mask=mask, has_time_limit=facts.has_time_limit)
+    instance_source = facts.instance_source
+    if facts.imports.volatile and instance_source == InstanceSource.SEED:
+        instance_source = InstanceSource.SEED_AND_ENV
+    plan = replace(
+        plan,
+        env_mask=mask,
+        has_time_limit=facts.has_time_limit,
+        instance_source=instance_source,
+        shares_draws=facts.shares_draws,
+        is_cooperative=bool(facts.is_cooperative),
+        lives_alone=bool(facts.lives_alone),
+        final_episodes=_final_episodes(config, facts),
+    )
     plan = _with_evaluation_envs(_with_backend(plan, facts, cpus), cpus)
     return replace(plan, action_mask=mask[0], action_mask_format=mask[1]) if config.algorithm.masks else plan
+
+
+def _final_episodes(config: RunConfig, facts: EnvFacts) -> int:
+    """Return 100 where they are cheap, or else enough for a verdict where those are."""
+    if config.get("final_episodes"):
+        return config.get("final_episodes")
+    if not (config.is_trial or config.get("eval_options")):
+        for count in (FINAL_EPISODES, FEWEST_FOR_A_VERDICT):
+            if count * facts.episode_seconds <= _FINAL_SECONDS:
+                return max(count, config.eval_episodes)
+    return config.eval_episodes
 
 
 def _with_evaluation_envs(plan: Plan, cpus: int | None) -> Plan:

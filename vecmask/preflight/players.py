@@ -22,6 +22,7 @@ from vecmask.preflight.stages import entry_of, plan_to_play
 from vecmask.runs.entrants import ComparisonPlan, Entrant
 from vecmask.runs.record import read_settings_file
 from vecmask.runs.saved import SavedRun
+from vecmask.seeds import Stream
 
 DEFAULT_EPISODES = 100
 _ENVS_IN_A_LIBRARYS_BATCH = 16
@@ -34,7 +35,14 @@ _MASK = ("action_mask", "action_mask_format")
 _KEYS = {
     *(*_PREPROCESSING, *_WRAPPERS, *rules.PROBED_KEYS),
     *("metrics", "objective", "opponent", "eval_opponent"),
-    *("eval_seed", "eval_options", "eval_episodes", "eval_deterministic", "eval_env_kwargs"),
+    *(
+        "eval_seed",
+        "eval_options",
+        "eval_episodes",
+        "final_episodes",
+        "eval_deterministic",
+        "eval_env_kwargs",
+    ),
 }
 """The settings that bear on play."""
 
@@ -153,9 +161,11 @@ def _with_evaluation_kwargs(config: RunConfig) -> RunConfig:
 
 def _instances(asked: ComparisonConfig, shared: RunConfig, given: Settings) -> Instances:
     """Those of a run's final score, and more of their kind."""
-    own = Instances.of(shared).others()
+    own = Instances.of(shared, Stream.HELD_OUT)
     is_named = "eval_episodes" in given and not is_shipped(given["eval_episodes"].where)
-    usual = len(own.options) or max(DEFAULT_EPISODES, shared.get("eval_episodes", 0))
+    usual = len(own.options) or max(
+        DEFAULT_EPISODES, shared.get("eval_episodes", 0), shared.get("final_episodes", 0)
+    )
     count = asked.n_episodes or (is_named and shared.get("eval_episodes")) or usual
     return replace(own, count=count, seed=own.seed if asked.seed is None else asked.seed)
 
@@ -250,7 +260,7 @@ def _notes_on_instances(plan: Plan, instances: Instances) -> Iterator[str]:
         )
     if count < listed:
         yield f"Only the first {count} of the {listed} eval_options are played."
-    yield from evaluation.notes_on_repeats(count, listed)
+    yield from evaluation.notes_on_instance_source(plan)
 
 
 def _notes_on_preprocessing(

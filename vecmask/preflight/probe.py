@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import cached_property
 
 import gymnasium as gym
 import numpy as np
@@ -13,7 +14,7 @@ import psutil
 
 from vecmask.backends.base import READING_MASK, STEPPING, Backend, BackendConfig, MaskWarning, StepBatch
 from vecmask.backends.build import make_backend
-from vecmask.config.plan import EnvSource
+from vecmask.config.plan import EnvSource, InstanceSource
 from vecmask.config.run_config import RunConfig
 from vecmask.envs import attributes
 from vecmask.envs.adapting import SpaceAdapter
@@ -28,11 +29,11 @@ from vecmask.preflight import env_api, metrics
 from vecmask.preflight.checked_env import CheckedEnv, CheckedRecipe
 from vecmask.preflight.evaluation_probe import EvaluationProbe
 from vecmask.preflight.facts import EnvFacts
-from vecmask.preflight.replay import REPLAY_STEPS, SEED
+from vecmask.preflight.replay import SEED, SHORT_OPENING, Replay, Trace, are_alike
+from vecmask.seeds import all_draws_seeded
 
-MAX_STEPS = 200
+MAX_STEPS = 176
 PLAY_SECONDS = 0.4
-_REPLAYS = 4
 _ROWS_CHECKED = 16
 _CPU_TICK_SECONDS = 1 / 64
 _WAIT_SECONDS = 300e-6
@@ -58,6 +59,9 @@ class Probe:
         )
         self._env: CheckedEnv | None = None
         self._steps, self._action = 0, ""
+        self._step_seconds = 0.0
+        self._trace: Trace | None = None
+        self._second: Replay | None = None
 
     def _tick(self) -> None:
         self.busy_with[0] += 1
@@ -105,13 +109,13 @@ class Probe:
                 facts.mask = agree(backend.mask_findings()).label
         return facts
 
-    def _make(self, masks: MaskOptions) -> Backend:
+    def _make(self, masks: MaskOptions, rank: int = 0) -> Backend:
         """One env in this process or, to see how they share a batch, two of a library's own."""
-        config, recipe = self._config, self._recipe
+        config, recipe = self._config, self._recipe.at_rank(rank)
         vec_env, n_envs = (recipe.source.api, 2) if recipe.source.is_vectorised else ("dummy", 1)
         wanted = BackendConfig(recipe, n_envs, SEED, masks, frame_stack=config.get("frame_stack"))
         try:
-            with recipe.making():
+            with recipe.making(), all_draws_seeded(SEED):
                 return make_backend(vec_env, wanted)
         except ConfigError as error:
             places = {key: config.where(key) for key in config.settings}
@@ -143,14 +147,14 @@ class Probe:
             if wall - cpu > max(cpu, _WAIT_SECONDS):
                 facts.waits = f"a step waits {(wall - cpu) * 1e3:.1f} ms and computes {cpu * 1e3:.1f} ms"
             facts.uneven = _unevenness([seconds for seconds, _ in timings[1:]], wall)
-            self._check_seeding(is_slow=wall * REPLAY_STEPS * _REPLAYS > PLAY_SECONDS)
+            self._step_seconds = wall
         return facts
 
     def _play(self, timings: list[tuple[float, float]]) -> None:
         """Adds each step's wall and CPU seconds to `timings`."""
         backend, facts, ends = self._backend, self._facts, [self._steps]
         deadline, process = time.monotonic() + PLAY_SECONDS, psutil.Process()
-        most = MAX_STEPS // backend.num_envs - _REPLAYS * REPLAY_STEPS
+        most = MAX_STEPS // backend.num_envs
         while self._steps < most and time.monotonic() < deadline:
             actions = backend.random_actions(backend.masks())
             self._steps += 1
@@ -176,14 +180,20 @@ class Probe:
     def try_evaluation(self, is_evaluated: bool) -> EnvFacts:
         """:param is_evaluated: evaluations play this env, and not one with other arguments"""
         config, facts, self._action = self._config, self._facts, ""
-        probe = EvaluationProbe(config, self._backend, self._env, facts, self._tick)
+        probe = EvaluationProbe(config, self._backend, self._env, facts, self._tick, self._step_seconds)
+        self._check_seeding()
         with self._noting_faults():
             if (rule := config.get("imitate")) and not self._recipe.evaluating:
                 probe.try_rule("imitate", rule)
-            if is_evaluated:
-                probe.try_instances_and_baselines()
+            if not self._recipe.evaluating:
+                probe.try_opponents()
+            probe.see_who_cooperates()
+            if is_evaluated and not probe.takes_the_options():
+                return facts
             if is_evaluated or config.eval_freq <= 0:
-                probe.look_for_metrics()
+                probe.play_whole_episodes(is_evaluated)
+            if is_evaluated:
+                probe.try_baselines()
         return facts
 
     def _check(self, method: str, batch: StepBatch, is_live: np.ndarray) -> None:
@@ -204,22 +214,33 @@ class Probe:
             what = f"info[{key!r}] comes with step() but not with reset(), so the first action has no mask."
             self._facts.mask_fault = what, "Put it in the info of reset() too."
 
-    def _check_seeding(self, is_slow: bool) -> None:
-        env, facts = self._env, self._facts
-        # Actions that were legal once may not be so again. Then the resets alone are compared.
-        for resets_only in (is_slow, True):
-            with suppress(Exception):
-                repeats = (
-                    env.replay.repeats(resets_only)
-                    if env
-                    else env_api.same(self._first.obs, self._reset().obs)
-                )
-                facts.ignores_seed = not repeats
-                break
+    @cached_property
+    def _replay(self) -> Replay:
+        can_step = self._first.masks is not None or not self._config.algorithm.masks
+        return Replay(self._backend, self._env, self._config, can_step)
+
+    def trace(self) -> Trace | None:
+        """Return the opening of an evaluation's instance. None if it fails, which a later try reports."""
+        with suppress(Exception):
+            return self._replay.trace()
+        return None
+
+    def _check_seeding(self) -> None:
+        facts, first, second = self._facts, self.trace(), self.trace()
+        if first is None or second is None:
+            return
+        if are_alike(first, second):
+            self._trace = first
+        else:
+            facts.instance_source = InstanceSource.CHANCE  # Unless new envs turn out to start alike.
+        facts.shares_draws = self._replay.shared_draws
+        with suppress(Exception):
+            plain = [self._replay.trace(is_seeded=False, n_steps=SHORT_OPENING) for _ in range(2)]
+            facts.ignores_seed = self._trace is None or not are_alike(*plain)
         if facts.ignores_seed:
             what = f"{self._config.env} ignores its seed: two resets with one seed went different ways."
             fix = "Call super().reset(seed=seed), and draw from self.np_random."
-            fix = fix if env and not facts.agents else "Its runs cannot be repeated."
+            fix = fix if self._env and not facts.agents else "Its runs cannot be repeated."
             facts.warnings.append(Problem("--env", what, fix))
 
     @contextmanager
@@ -249,11 +270,31 @@ class Probe:
         else:
             facts.problems.append(Problem("--env", what, fix))
 
-    def why_not_two(self) -> str:
-        """Why the env cannot share a process with another of its kind. Nothing if it can."""
-        return self._env.replay.why_not_two(self._recipe.at_rank(1).make_bare) if self._env else ""
+    def try_a_second_env(self) -> EnvFacts:
+        """See whether two envs can share a process, and whether one seed gives both the same instance."""
+        facts = self._facts
+        if self._env is not None:
+            reason = self._replay.why_not_two(self._trace, self._make_second)
+            facts.own_process = reason or facts.own_process
+            facts.shares_draws = self._replay.shared_draws
+            if reason:
+                return facts
+        with suppress(Exception):
+            second = self._second or self._make_second()
+            if self._trace is not None and not are_alike(self._trace, second.trace()):
+                facts.instance_source = InstanceSource.SEED_AND_ENV
+        return facts
+
+    def _make_second(self) -> Replay:
+        backend = self._make(self._backend.mask_options, rank=1)
+        env = self._recipe.made[-1] if self._env is not None else None
+        self._second = Replay(backend, env, self._config, self._replay.can_step)
+        return self._second
 
     def close(self) -> None:
+        if self._second is not None:
+            with suppress(Exception):
+                self._second.backend.close()
         with suppress(Exception):
             self._backend.close()
 

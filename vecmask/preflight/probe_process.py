@@ -9,27 +9,32 @@ from functools import partial
 
 from vecmask.backends.packing import ByValue
 from vecmask.backends.shared_memory.pool import WorkerPool
-from vecmask.config.plan import EnvSource
+from vecmask.config.plan import EnvSource, InstanceSource
 from vecmask.config.run_config import RunConfig
 from vecmask.envs.shapes import same_shapes
 from vecmask.errors import ConfigError, Problem, WorkerError
 from vecmask.preflight import structure
 from vecmask.preflight.facts import EnvFacts
 from vecmask.preflight.probe import Probe
+from vecmask.preflight.replay import are_alike
 
 
-def probe_env(config: RunConfig, source: EnvSource) -> EnvFacts:
-    facts = _probe(config, source, evaluating=False)
+def probe_env(config: RunConfig, source: EnvSource, is_compared: bool = False) -> EnvFacts:
+    """:param is_compared: players will be compared on this env, though the config has no evaluations"""
+    needs_several = is_compared or config.n_envs > 1 or config.eval_freq > 0
+    facts = _probe(config, source, evaluating=False, needs_several=needs_several)
     if api := facts.other_api:
-        return replace(probe_env(config, replace(source, api=api)), other_api=api)
+        return replace(probe_env(config, replace(source, api=api), is_compared), other_api=api)
     if facts.mask_fault and not config.algorithm.masks:  # Training will not read the mask.
-        return replace(probe_env(config.with_values({"action_mask": "none"}), source), mask=facts.mask)
+        unmasked = config.with_values({"action_mask": "none"})
+        return replace(probe_env(unmasked, source, is_compared), mask=facts.mask)
     if not (facts.problems or facts.mask_fault) and _has_evaluation_env(config):
-        other = _probe(config, source, evaluating=True)
+        other = _probe(config, source, evaluating=True, needs_several=True)
         facts.problems += _evaluation_env_fits(config, other, facts)
         facts.notes += [note for note in other.notes if note not in facts.notes]
         facts.endings = other.endings
-        facts.ignores_seed, facts.follows_global_seed = other.ignores_seed, other.follows_global_seed
+        facts.ignores_seed, facts.instance_source = other.ignores_seed, other.instance_source
+        facts.shares_draws, facts.episode_seconds = other.shares_draws, other.episode_seconds
     return facts
 
 
@@ -69,7 +74,7 @@ def _begin(pool: WorkerPool) -> EnvFacts:
     return facts if facts.other_api else pool.call("reset")[0]
 
 
-def _probe(config: RunConfig, source: EnvSource, evaluating: bool) -> EnvFacts:
+def _probe(config: RunConfig, source: EnvSource, evaluating: bool, needs_several: bool) -> EnvFacts:
     with _process(config, source, evaluating) as pool:
         try:
             facts = _begin(pool)
@@ -82,28 +87,36 @@ def _probe(config: RunConfig, source: EnvSource, evaluating: bool) -> EnvFacts:
         except WorkerError as error:
             what = f"{config.env} did not survive a short probe: {error.cause}."
             raise ConfigError(Problem("--env", what, "Run the env on its own to see why.")) from None
-        if not (facts.problems or evaluating) and (config.n_envs > 1 or config.eval_freq > 0):
+        if facts.problems or not needs_several:
+            return facts
+        try:
+            (facts,) = pool.call("try_a_second_env", makes_envs=True)
+        except WorkerError:
             facts.own_process = "a second instance in one process ends that process"
-            with suppress(WorkerError):
-                (facts.own_process,) = pool.call("why_not_two", makes_envs=True)
-    if facts.own_process:
-        facts.problems += _two_processes_work(config, source)
+    if facts.own_process or facts.instance_source == InstanceSource.CHANCE:
+        _try_new_processes(config, source, evaluating, facts)
     return facts
 
 
-def _two_processes_work(config: RunConfig, source: EnvSource) -> Iterator[Problem]:
-    """A process for each is no help to envs that want the same port, file or licence."""
+def _try_new_processes(config: RunConfig, source: EnvSource, evaluating: bool, facts: EnvFacts) -> None:
+    """See whether envs in two processes can live at once, and whether they start with the same instance.
+
+    A process for each is no help to envs that want the same port, file or licence.
+    """
     next_rank = replace(config, first_rank=config.first_rank + 1)
-    with _process(config, source, False) as first, _process(next_rank, source, False) as second:
+    with _process(config, source, evaluating) as first, _process(next_rank, source, evaluating) as second:
         try:
             causes = [problem.what for pool in (first, second) for problem in _begin(pool).problems]
+            traces = [] if causes else [pool.call("trace")[0] for pool in (first, second)]
         except ConfigError as error:
             causes = [problem.what for problem in error.problems]
         except WorkerError as error:
             causes = [f"{error.cause}."]
-    fix = (
-        "If each needs a port or a folder of its own, set rank_kwarg to the argument that should get "
-        "its index. Or run one alone: --eval-freq -1 -params n_envs:1"
-    )
-    for cause in causes[:1]:
-        yield Problem("--env", f"two instances cannot live at once, even in two processes: {cause}", fix)
+    if causes:
+        facts.lives_alone = causes[0] if facts.own_process else ""
+    elif None not in traces:
+        start_alike = are_alike(*traces)
+        if facts.instance_source == InstanceSource.SEED and not start_alike:
+            facts.instance_source = InstanceSource.SEED_AND_ENV
+        elif facts.instance_source == InstanceSource.CHANCE and start_alike and not source.is_vectorised:
+            facts.instance_source = InstanceSource.ORDER

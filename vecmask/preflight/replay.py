@@ -1,92 +1,201 @@
-"""Replay an env's first steps, to see whether it obeys its seed and can share a process."""
+"""Play an env's opening again and again, to see what decides an instance and whether envs disturb each other.
+
+Every try goes through the user's wrappers. What is compared is taken below them, where the score is: a
+wrapper that normalises observations gives other numbers each time, and changes no instance.
+"""
 
 import copy
+import pickle
 import random
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from vecmask.envs.wrappers import changes_actions, layers
-from vecmask.errors import one_line
-from vecmask.nested import Obs
+from vecmask.backends.base import Backend, StepBatch
+from vecmask.backends.in_process import InProcessBackend
+from vecmask.config.run_config import RunConfig
+from vecmask.envs.metrics import as_number
+from vecmask.envs.wrappers import generators_of, layers
+from vecmask.errors import ConfigError, one_line
 from vecmask.preflight import env_api
+from vecmask.seeds import Generator, Stream, generator_for, generators_kept, global_generators_kept, state_of
 
-REPLAY_STEPS = 6
 SEED = 1
 """Not 0, which some envs take for no seed."""
+SHORT_OPENING = 6
+_LONGEST_OPENING, _OPENING_SECONDS = 200, 0.1
+
+Sight = tuple[Any, float]
+"""An observation, and the reward that came with it."""
+Trace = list[list[Sight]]
+"""What an env has shown at a reset, and at each step after it."""
 
 
-class Replay(gym.Wrapper):
-    """Goes below `env_wrapper`, and records the first episode's first actions as the env itself gets them."""
+class Recorder(gym.Wrapper):
+    """Goes below `env_wrapper`, and notes what the env itself gives."""
 
     def __init__(self, env: gym.Env, on_call: Callable[[], None]) -> None:
         super().__init__(env)
         self._on_call = on_call
-        self._translators = [layer for layer in layers(env) if isinstance(layer, gym.ActionWrapper)]
-        self._resets = 0
-        self._actions: list[Any] = []
-        self._repeats = False
-        self._second: gym.Env | None = None
+        self.sights: list[Sight] | None = None
+        """Nothing is noted while it is None."""
+        self.notes_resets = False
 
     def reset(self, **kwargs: Any) -> Any:
         self._on_call()
-        self._resets += 1
-        return self.env.reset(**kwargs)
+        result = self.env.reset(**kwargs)
+        if self.sights is not None and self.notes_resets:
+            self.sights.append((copy.deepcopy(result[0]), 0.0))
+        return result
 
     def step(self, action: Any) -> Any:
-        if self._resets == 1 and len(self._actions) < REPLAY_STEPS:
-            own = copy.deepcopy(action)
-            for wrapper in self._translators:
-                own = wrapper.action(own)
-            self._actions.append(own)
         self._on_call()
-        return self.env.step(action)
+        result = self.env.step(action)
+        if self.sights is not None:
+            self.sights.append((copy.deepcopy(result[0]), as_number(result[1])))
+        return result
 
-    def repeats(self, is_slow: bool) -> bool:
-        """Whether one seed and the same actions give the same observations twice."""
-        if is_slow or (changes_actions(self) and not self._translators):
-            self._actions.clear()
-        first = list(self._replay())
-        self._repeats = all(map(env_api.same, first, self._replay()))
-        return self._repeats
 
-    def _replay(self) -> Iterator[Obs]:
-        """Below all wrappers, some of which keep a reset from reaching the env."""
-        self._on_call()
-        yield copy.deepcopy(self.unwrapped.reset(seed=SEED)[0])
-        for action in self._actions:
-            self._on_call()
-            obs, _, terminated, truncated, _ = self.unwrapped.step(action)
-            yield copy.deepcopy(obs)
-            if terminated or truncated:
-                return
+@dataclass
+class Replay:
+    """Plays one instance on a backend, always with the same random choices among the legal actions.
 
-    def why_not_two(self, make: Callable[[], gym.Env]) -> str:
-        """Make a second instance in the middle of a replay, and say what goes wrong, if anything."""
-        reference: list[Obs] = []
-        # Played anew: a wrapper or an option may have loaded another instance since `repeats`.
-        with suppress(Exception):  # The actions may not be legal in that one.
-            reference = list(self._replay()) if self._repeats else []
-        replay = self._replay()
+    :param env: the backend's one env. A library's batch has none.
+    :param can_step: some action is known to be legal
+    """
+
+    backend: Backend
+    env: gym.Env | None
+    config: RunConfig
+    can_step: bool
+    shared_draws: bool = False
+    """Whether a step has drawn from a generator that other envs in the process have too."""
+
+    def __post_init__(self) -> None:
+        self._recorder = next((layer for layer in layers(self.env) if isinstance(layer, Recorder)), None)
+        self._shared: list[Generator] = []
+
+    def trace(self, is_seeded: bool = True, n_steps: int = _LONGEST_OPENING) -> Trace:
+        """Return as much of the first episode as a short time allows.
+
+        :param is_seeded: seed all that an evaluation does, and not the reset alone
+        """
+        trace, deadline = [], time.monotonic() + _OPENING_SECONDS
         try:
-            seen = [next(replay) for _ in range((len(reference) + 1) // 2)]
-            generators = random.getstate(), np.random.get_state()
-            self._second = make()
-            self._second.reset(seed=SEED + 1)
-            # Sharing the global generators is no harm to speak of.
-            random.setstate(generators[0])
-            np.random.set_state(generators[1])
-            seen += replay if reference else []
-        except (Exception, SystemExit) as error:
-            return f"a second instance in one process raises {one_line(error)}"
-        are_apart = all(map(env_api.same, reference, seen))
-        return "" if are_apart else "two instances in one process share their state"
+            for sights in islice(self._steps(is_seeded), n_steps + 1):
+                trace.append(sights)
+                if time.monotonic() > deadline:
+                    break
+        finally:
+            self._stop()
+        return trace
 
-    def close(self) -> None:
-        if self._second is not None:
-            with suppress(Exception):
-                self._second.close()
-        super().close()
+    def _steps(self, is_seeded: bool, seed: int = SEED) -> Iterator[list[Sight]]:
+        backend, count = self.backend, self.backend.num_envs
+        options = copy.deepcopy(dict(next(iter(self.config.get("eval_options", ())), {})))
+        instance = {"seed": seed, "options": options} if options else {"seed": seed}
+        backend.queue_resets([[instance]] * count)  # That also ends a game that has lives left.
+        if not is_seeded:
+            backend.queue_resets(())
+        self._listen(notes_resets=True)
+        batch = backend.reset(range(seed, seed + count), [options] * count)
+        yield self._sights_in(batch)
+        rng = generator_for(Stream.RANDOM_PLAY, seed)
+        while self.can_step and not batch.final_obs:
+            self._listen(notes_resets=False)
+            actions, states = backend.random_actions(batch.masks, rng), self._shared_states()
+            backend.send(actions)
+            batch = backend.recv()
+            if not batch.final_obs and states != self._shared_states():
+                self.shared_draws = True
+            yield self._sights_in(batch)
+
+    def _listen(self, notes_resets: bool) -> None:
+        if self._recorder is not None:
+            self._recorder.sights, self._recorder.notes_resets = [], notes_resets
+
+    def _stop(self) -> None:
+        if self._recorder is not None:
+            self._recorder.sights = None
+        self.backend.queue_resets(())
+
+    def _shared_states(self) -> bytes:
+        return pickle.dumps([random.getstate(), np.random.get_state(), *map(state_of, self._shared)])
+
+    def _sights_in(self, batch: StepBatch) -> list[Sight]:
+        """A library's batch has no recorder, and a wrapper may go round one. The batch then stands in."""
+        sights = list(self._recorder.sights or ()) if self._recorder else []
+        if not sights:
+            sights.append((batch.final_obs or batch.obs, float(batch.rewards.sum())))
+        if batch.final_obs:
+            sights.append((0, as_number(batch.infos[0].get(self.config.objective.measure, 0))))
+        else:
+            sights.append((batch.masks, 0.0))
+        return sights
+
+    def why_not_two(self, reference: Trace | None, make: Callable[[], "Replay"]) -> str:
+        """Make and play a second env in the middle of an episode, and say what goes wrong, if anything.
+
+        :param reference: the trace of this env alone, if it repeats
+        """
+        assert self.env is not None
+        shared = "two instances in one process share their state"
+        steps, trace = self._steps(is_seeded=True), Trace()
+        with suppress(Exception):  # The probe has reported whatever this env does wrong by itself.
+            trace += islice(steps, min(len(reference or ()) // 2, SHORT_OPENING) + 1)
+        masks = self._masks_now()
+        try:
+            # A shared generator is no shared board: it only moves on.
+            with global_generators_kept(), generators_kept(generators_of(self.env)):
+                second = make()
+                list(islice(second._steps(is_seeded=False, seed=SEED + 1), 3))
+                second._stop()
+        except (Exception, SystemExit) as error:
+            return f"a second instance in one process raises {_cause_of(error)}"
+        assert second.env is not None
+        theirs = set(map(id, generators_of(second.env)))
+        self._shared = [generator for generator in generators_of(self.env) if id(generator) in theirs]
+        try:
+            if not np.array_equal(masks, self._masks_now()):
+                return shared
+            for expected in (reference or [])[len(trace) :]:
+                if not are_alike([next(steps)], [expected]):
+                    return shared
+        except Exception:
+            return shared
+        finally:
+            self._stop()
+        return ""
+
+    def _masks_now(self) -> Any:
+        """Return the masks as the env would give them if it were asked again."""
+        if not isinstance(self.backend, InProcessBackend):
+            return None
+        with suppress(Exception):
+            self.backend.group.refresh_masks()
+            return self.backend.masks()
+        return None
+
+
+def _cause_of(error: BaseException) -> str:
+    if isinstance(error, ConfigError):
+        return error.problems[0].what.partition(": ")[2].rstrip(".")
+    return one_line(error.__cause__ or error)
+
+
+def are_alike(first: Trace, second: Trace) -> bool:
+    """Whether two traces agree for as long as both go on, but for the rounding of a physics engine."""
+    for ours, theirs in zip(first, second, strict=False):
+        if len(ours) != len(theirs):
+            return False
+        for (our_obs, our_reward), (their_obs, their_reward) in zip(ours, theirs, strict=True):
+            is_same_reward = np.isclose(our_reward, their_reward, rtol=1e-3, atol=0, equal_nan=True)
+            if not (is_same_reward and env_api.same(our_obs, their_obs)):
+                return False
+    return True

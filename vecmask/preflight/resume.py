@@ -7,18 +7,20 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from vecmask.config.backends import is_vectorised
+from vecmask.config.fingerprints import changes_between
 from vecmask.config.plan import Plan
 from vecmask.config.references import MAIN, at_path
 from vecmask.config.run_config import RunConfig
 from vecmask.config.value_types import Linear
 from vecmask.errors import ConfigError, Problem, shown, without_passwords
 from vecmask.runs.folder import RunFolder, folder_name
-from vecmask.runs.record import Record, functions_of, identity, resumable_runs, started_from
+from vecmask.runs.identity import BASELINE, changes_in, describe_changes
+from vecmask.runs.record import Record, fixed_settings, resumable_runs, started_from
 from vecmask.runs.start_point import find_start_point
 
 _STOP_KEYS = ("stop_at", "stop_patience", "time_limit")
-_MAY_CHANGE = ("baselines", *_STOP_KEYS)
-"""They change nothing that a run has learnt or scored."""
+_MAY_CHANGE = ("baselines", "final_episodes", *_STOP_KEYS)
+"""They change nothing that a run has learnt, nor which model is its best."""
 
 
 @dataclass
@@ -28,6 +30,7 @@ class _Candidate:
     folder: RunFolder
     record: Record
     plan: Plan
+    in_sweep: bool
 
     @property
     def has_finished(self) -> bool:
@@ -47,7 +50,7 @@ class _Candidate:
 
     @cached_property
     def now(self) -> Record:
-        return _with_backend(identity(self.config.as_asked()), self.plan.vec_env)
+        return _with_backend(fixed_settings(self.config.as_asked()), self.plan.vec_env)
 
     @property
     def is_at_grid_point(self) -> bool:
@@ -58,7 +61,7 @@ class _Candidate:
         return self.then.get("n_timesteps", 0)
 
     @property
-    def has_more_to_do(self) -> bool:
+    def has_more_to_learn(self) -> bool:
         if not self.has_finished:
             return True
         has_new_stop = any(self.then.get(key) != self.now.get(key) for key in _STOP_KEYS)
@@ -66,10 +69,32 @@ class _Candidate:
         return self.config.n_timesteps > max(self.record["num_timesteps"], 0 if is_released else self.total)
 
     @cached_property
+    def edits(self) -> list[str]:
+        """The code and the data that have changed, in words. A setting that has is in `changed` alone."""
+        changes = changes_in(self.record.get("fingerprints", {}), self.plan.identity)
+        return describe_changes({key: names for key, names in changes.items() if key not in self.changed})
+
+    @property
+    def has_stale_scores(self) -> bool:
+        """Whether its final score lacks a baseline, or has that of a rule which has been edited since."""
+        if self.config.eval_freq <= 0:
+            return False
+        played = self.record.get("baselines", {})
+        for name in self.plan.baselines:
+            if name not in played:
+                return True
+            if changes_between(
+                played[name].get("fingerprint", {}), self.plan.identity.get(BASELINE + name, {})
+            ):
+                return True
+        return self.then.get("final_episodes") != self.now.get("final_episodes")
+
+    @cached_property
     def changed(self) -> list[str]:
         """The settings and flags that make it another run."""
         config, free = self.config, set(_MAY_CHANGE)
-        if config.names_a_run and (self.has_finished or config.n_timesteps > self.total):
+        may_go_back = self.has_finished or "extended_from" in self.record
+        if config.names_a_run and (may_go_back or config.n_timesteps > self.total):
             free.add("n_timesteps")
         keys = [
             key for key in sorted({*self.then, *self.now} - free) if self.then.get(key) != self.now.get(key)
@@ -97,17 +122,24 @@ class _Candidate:
                 if key == "n_timesteps" and config.n_timesteps > self.total:
                     fix = f"To train it for longer, add --exp-id {self.folder.number}. Or {anew}."
                 yield Problem(where, what, fix)
+        if self.edits and not (config.accept_changes and self.has_more_to_learn):
+            what = f"since {run} was trained, there are changes in {'; '.join(self.edits)}."
+            fix = f"That is another experiment. Put it back, or {anew}."
+            if self.has_more_to_learn or self.in_sweep:
+                fix += " If it was only mended, add --accept-changes to go on. The record keeps that."
+            yield Problem("--resume", what, fix)
 
     def notes(self) -> Iterator[str]:
-        """A changed function is not refused: it may only have read a counter, or met a newer Python."""
-        config, then = self.config, self.record.get("functions", {})
-        for key, digest in functions_of(config).items():
-            if then.get(key, digest) != digest and key not in _MAY_CHANGE:
-                yield (
-                    f"The function of {key}, or a value that it uses, has changed since {self.folder.path} "
-                    "was trained. It is taken for the same run. For a new one, give another --name."
-                )
-        if config.name and "name" not in self.record and not self.has_more_to_do:
+        config = self.config
+        if "fingerprints" not in self.record:
+            yield f"{self.folder.path} has no fingerprint of its env, so that is taken to be the same."
+        if self.edits:
+            yield f"The run goes on after changes in {'; '.join(self.edits)}. Its best model is picked anew."
+        if (
+            config.name
+            and "name" not in self.record
+            and not (self.has_more_to_learn or self.has_stale_scores)
+        ):
             yield f"--name has no effect: {self.folder.path} takes a name only when it trains."
 
     @property
@@ -129,7 +161,7 @@ def find_run(plan: Plan, in_sweep: bool = False) -> Plan:
     :param in_sweep: only a run with this seed will do, and a finished one counts even if it has no name
     """
     config = plan.config
-    runs = [_Candidate(folder, record, plan) for folder, record in resumable_runs(config)]
+    runs = [_Candidate(folder, record, plan, in_sweep) for folder, record in resumable_runs(config)]
     runs = [
         run for run in runs if run.is_at_grid_point and (run.record["seed"] == config.seed or not in_sweep)
     ]
@@ -149,8 +181,14 @@ def find_run(plan: Plan, in_sweep: bool = False) -> Plan:
         name=config.name or run.record.get("name"),
     )
     plan = replace(plan, config=config, resume_from=str(run.folder.path), notes=(*plan.notes, *run.notes()))
-    if not run.has_more_to_do:
-        return replace(plan, is_finished=True)
+    # A run is scored in one way from its start to its end.
+    is_cooperative = run.record["plan"].get("is_cooperative", False)
+    plan = replace(plan, is_cooperative=is_cooperative, accepted_changes=tuple(run.edits))
+    if not run.has_more_to_learn:
+        if not run.has_stale_scores:
+            return replace(plan, is_finished=True)
+        note = f"{run.folder.path} has finished, but its final score is played again, as it is now asked for."
+        return replace(plan, only_scores=True, notes=(*plan.notes, note))
     start = find_start_point(run.folder, run.record)
     if start.path is None and not started_from(run.record, config.trained_agent):
         what = f"the run in {run.folder.path} has saved nothing, and its first model, {run.first_model}, "
@@ -164,8 +202,15 @@ def find_run(plan: Plan, in_sweep: bool = False) -> Plan:
 def _choose(runs: list[_Candidate], is_named: bool, in_sweep: bool) -> _Candidate | None:
     """The newest that is the same run. Else the one that was most likely meant, to be refused."""
     for run in runs:
-        if not run.changed and (is_named or in_sweep or not run.has_finished):
+        may_go_on = run.config.accept_changes and run.has_more_to_learn
+        if (
+            not run.changed
+            and (may_go_on or not run.edits)
+            and (is_named or in_sweep or not run.has_finished)
+        ):
             return run
+    if in_sweep and runs and runs[0].config.accept_changes and not runs[0].changed:
+        return None  # This seed has finished on the env as it was, so it is trained anew.
     # A run that a later one has followed is abandoned, and one with a name is somebody else's.
     if runs and (is_named or not (runs[0].has_finished or "name" in runs[0].record)):
         return runs[0]
@@ -191,7 +236,8 @@ def _notes_on_a_new_run(config: RunConfig, runs: list[_Candidate]) -> Iterator[s
     wanted = f"run named {shown(config.name)}" if config.name else "unfinished run with these settings"
     yield f"There is no {wanted}, so --resume starts a new one."
     for run in [run for run in runs if not run.has_finished][:1]:
-        yield f"{run.folder.path} is unfinished, but differs in {', '.join(run.changed)}. It is left alone."
+        differences = ", ".join(run.changed + run.edits)
+        yield f"{run.folder.path} is unfinished, but differs in {differences}. It is left alone."
     if runs and (last := runs[0]).has_finished:
         how = f"--resume --exp-id {last.folder.number} and an -n above {last.total:,}"
         yield f"To extend the last run, {last.folder.path}, give its settings with {how}."

@@ -26,6 +26,7 @@ PROBED_KEYS = (
     "eval_options",
     "baselines",
     "imitate",
+    "opponent",
 )
 """The settings that shape what the probe sees."""
 

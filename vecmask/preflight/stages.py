@@ -8,7 +8,9 @@ from vecmask.backends.build import find_env
 from vecmask.config.algorithms import ALGORITHMS
 from vecmask.config.backends import is_remote, is_vectorised
 from vecmask.config.entries import Entry, find_entry, for_its_policy, is_shipped
+from vecmask.config.fingerprints import stamps_of
 from vecmask.config.plan import EnvSource, Plan
+from vecmask.config.references import LiveEnv
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, Problem
 from vecmask.preflight import evaluation, flags, legacy, rules
@@ -20,6 +22,7 @@ from vecmask.preflight.carry_over import (
 from vecmask.preflight.report import Report
 from vecmask.preflight.resume import find_run
 from vecmask.preflight.rollouts import with_rollouts, workers_can_act
+from vecmask.runs.identity import identity_of, surveys_of
 
 if TYPE_CHECKING:
     from vecmask.preflight.facts import EnvFacts
@@ -68,9 +71,11 @@ def plan_to_play(config: RunConfig, strict: bool = False) -> Plan:
     """
     from vecmask.preflight import agents, fit, planning
 
-    env_alone = config.without("baselines", "imitate", "metrics", "objective", "eval_options")
-    source, facts = _probe(Report(env_alone), find_env(config))
+    env_alone = config.without("baselines", "imitate", "metrics")
+    source, facts = _probe(Report(env_alone), find_env(config), is_compared=strict)
     problems = [*facts.problems, *fit.masked_algorithm_has_a_mask(config, facts)]
+    if config.n_envs > 1:
+        problems += fit.envs_can_live_at_once(config, facts)
     if strict:
         problems += Report(config).apply(agents.RULES_OF_PLAY, source, facts)
     if problems and (strict or (config.algorithm.masks and facts.observation is None)):
@@ -132,20 +137,41 @@ def _count_slots(report: Report, agents: int) -> None:
     report.warnings += report.apply(rules.WARNINGS)
 
 
-def _probe(report: Report, source: EnvSource) -> "tuple[EnvSource, EnvFacts]":
+def _probe(report: Report, source: EnvSource, is_compared: bool = False) -> "tuple[EnvSource, EnvFacts]":
     """The facts, and the source with what they add to it."""
     from vecmask.preflight.probe_process import probe_env
 
-    facts = report.facts = report.facts or probe_env(report.config, source)
+    facts = report.facts = report.facts or probe_env(report.config, source, is_compared)
     return replace(source, api=facts.other_api or source.api, obeys_reset_mask=facts.obeys_reset_mask), facts
+
+
+def _probe_for_a_run(report: Report, source: EnvSource) -> "tuple[EnvSource, EnvFacts]":
+    """As `_probe`, on the env as the caller has set it up, and noting what of it changes by itself."""
+    from vecmask.preflight.imports import compare_with_a_new_process
+
+    config, is_known = report.config, report.facts is not None
+    if report.facts is None:
+        surveys = surveys_of(config, source).values()
+        imports = compare_with_a_new_process(surveys, config.step_timeout)
+        files = {name: (path, stamps_of(path)) for survey in surveys for name, path in survey.files.items()}
+    else:
+        imports = report.facts.imports
+    if imports.state is not None:
+        live = replace(config.live_env or LiveEnv(None), module_state=imports.state)
+        report.config, source = replace(config, live_env=live), replace(source, live=live)
+    source, facts = _probe(report, source)
+    if not is_known:
+        written = {name for name, (path, stamps) in files.items() if stamps_of(path) != stamps}
+        facts.imports, facts.unstable = imports, imports.volatile | written
+    return source, facts
 
 
 def _check_env(report: Report, source: EnvSource) -> Plan | None:
     report.env_is_checked = True
     # Each stage's modules load only once it is reached, so that a refusal comes early.
-    from vecmask.preflight import agents, cluster, fit, memory, metrics, planning, repairs, structure
+    from vecmask.preflight import agents, cluster, fit, imports, memory, metrics, planning, repairs, structure
 
-    if (probed := report.attempt(_probe, report, source)) is None:
+    if (probed := report.attempt(_probe_for_a_run, report, source)) is None:
         return None
     source, facts = probed
     if source.shares_policy and facts.agents:
@@ -162,10 +188,14 @@ def _check_env(report: Report, source: EnvSource) -> Plan | None:
     cpus = None if report.problems else report.attempt(cluster.cpus_for, report.config)
     plan = planning.make_plan(report.config, source, facts, cpus and cpus.to_plan_for)
     report.problems += cluster.workers_have_cpus(plan, cpus)
+    report.problems += imports.values_reach_the_workers(plan, facts.imports)
     report.repairs += plan.repairs
     report.notes += structure.notes(report.config, facts)
     report.notes += [*metrics.notes(report.config, facts), *evaluation.notes_on_instances(plan, facts)]
-    if report.problems or (plan := report.attempt(find_run, plan)) is None:
+    if report.problems:
+        return None
+    plan = replace(plan, identity=identity_of(report.config, source, facts.unstable))
+    if (plan := report.attempt(find_run, plan)) is None:
         return None
     if plan.is_finished:
         report.notes[:] = plan.notes  # The others are advice on training.

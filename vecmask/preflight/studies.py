@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vecmask.config.backends import is_remote
+from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
 from vecmask.config.search import is_fixed_by_model, read_search
 from vecmask.config.study_config import StudyConfig
@@ -101,6 +102,14 @@ def search_takes_effect(study: StudyConfig, config: RunConfig) -> Iterator[Probl
     if fixed := [path for path in read_search(found.config).dimensions if is_fixed_by_model(config, path)]:
         what = f"search: {', '.join(fixed)} cannot be searched: with -i the saved files decide it."
         yield Problem(found.config.where("search"), what, "Remove it from search, or leave out -i.")
+
+
+def jobs_have_an_env_each(plan: Plan, study: StudyConfig) -> Iterator[Problem]:
+    if plan.lives_alone and study.runs_jobs and study.n_jobs != 1:
+        what = f"only one instance of {plan.config.env} can live at a time."
+        yield Problem(
+            "--n-jobs", what, "Leave the flag out, or give each its own port or folder by rank_kwarg."
+        )
 
 
 def study_problems(study: StudyConfig, config: RunConfig) -> list[Problem]:

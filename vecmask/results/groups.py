@@ -2,21 +2,27 @@
 
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from vecmask.config.differences import differences, flattened
+from vecmask.config.differences import brief_labels, differences, flattened
+from vecmask.config.fingerprints import changes_between
 from vecmask.config.objective import REWARD, Objective
-from vecmask.errors import counted
+from vecmask.config.run_config import RunConfig
+from vecmask.errors import counted, printable
 from vecmask.evaluation.statistics import Estimate, half_width, mean_of
 from vecmask.results.labels import labels_of
 from vecmask.results.reading import POINTS, RunResults
-from vecmask.results.scores import PlayerScores
+from vecmask.results.scores import PlayerScores, describe_flaws
+from vecmask.runs.identity import PROBLEM, changes_in
 from vecmask.runs.record import ACTIVITIES
+
+_LONGEST_TITLE = 70
+_OPPONENTS = ("opponent", "eval_opponent")
 
 
 @dataclass
@@ -89,6 +95,20 @@ class Group:
         return counted(count, sources.pop() if len(sources) == 1 else "score") if count else ""
 
     @property
+    def illegal_actions(self) -> int:
+        """Those of its runs' final models."""
+        return sum(run.held_out[0].illegal_actions for run in self.finished if run.held_out)
+
+    @property
+    def lacking(self) -> int:
+        """The episodes of its runs' final scores that have no number for the objective."""
+        return sum(run.held_out[0].lacking for run in self.finished if run.held_out)
+
+    @property
+    def flaws(self) -> str:
+        return describe_flaws(self.illegal_actions, self.lacking)
+
+    @property
     def stop_reasons(self) -> str:
         return _counted(run.stop_reason.partition(":")[0] for run in self.finished if run.stop_reason)
 
@@ -129,6 +149,8 @@ class Group:
             **_score_columns(_interquartile_mean([float(run.score or 0) for run in self.scored]), "iqm"),
             **_measure_columns(self.measures),
             "basis": self.basis,
+            "illegal_actions": self.illegal_actions,
+            "episodes_without_objective": self.lacking,
             "stop_reasons": self.stop_reasons,
             "diagnoses": self.diagnoses,
             "scored_by": self.scored[0].scored_by if self.scored else None,
@@ -147,6 +169,11 @@ class Baseline:
     measures: dict[str, Estimate]
     basis: str
     run: RunResults
+    lacking: int = 0
+
+    @property
+    def flaws(self) -> str:
+        return describe_flaws(0, self.lacking)
 
     def as_row(self) -> dict[str, Any]:
         objective = self.run.objective
@@ -158,6 +185,7 @@ class Baseline:
             **_score_columns(self.measures.get(objective.measure)),
             **_measure_columns(self.measures),
             "basis": self.basis,
+            "episodes_without_objective": self.lacking,
         }
 
 
@@ -169,11 +197,19 @@ def baseline_rows(groups: Sequence[Group]) -> list[Baseline]:
         held_out = {player.name: player for player in run.held_out}
         found += [(held_out.get(player.name, player), run) for player in run.baselines]
     rows = [
-        Baseline(label, player.measures, _held_out(run) if run.held_out else "the run's instances", run)
+        Baseline(
+            label,
+            player.measures,
+            _held_out(run) if run.held_out else "the run's instances",
+            run,
+            player.lacking,
+        )
         for label, player, run in _distinct(found)
     ]
     objective = groups[0].objective
-    return sorted(rows, key=lambda row: _rank(row.measures.get(objective.measure), objective))
+    return sorted(
+        rows, key=lambda row: (bool(row.flaws), _rank(row.measures.get(objective.measure), objective))
+    )
 
 
 def baseline_lines(groups: Sequence[Group]) -> dict[str, PlayerScores]:
@@ -206,13 +242,16 @@ def measures_of(groups: Sequence[Group]) -> list[str]:
 
 
 def _held_out(run: RunResults) -> str:
+    instances = run.record["held_out"].get("instances", "held-out")
+    if "held-out" not in instances:
+        return instances
     which = "episode of eval_options" if run.settings.get("eval_options") else "held-out episode"
     return counted(run.held_out_episodes, which)
 
 
 def _source_of_score(run: RunResults) -> str:
     if run.held_out:  # The user's own instances have picked its best model too.
-        return "final score" if run.settings.get("eval_options") else "held-out score"
+        return "held-out score" if "held-out" in _held_out(run) else "final score"
     return "last evaluation" if run.scored_by == "evaluation" else "training score"
 
 
@@ -262,25 +301,109 @@ def _mean(values: Iterable[float | None]) -> float | None:
 
 
 def group_by_env(runs: Iterable[RunResults]) -> dict[str, list[Group]]:
-    """Each env's groups, the best first. An env whose runs differ in objective has a ranking for each."""
-    found: dict[tuple[str, Objective], dict[tuple, list[RunResults]]] = defaultdict(lambda: defaultdict(list))
+    """Return each ranking's groups, the best first, by its title.
+
+    Runs share a ranking if their scores are of one thing: the env's code, its arguments, the instances, the
+    opponents and the objective. Those with illegal actions or unscored episodes come after the others.
+    """
+    by_question: dict[tuple[str, Objective, str], list[RunResults]] = defaultdict(list)
     for run in runs:
-        found[run.env, run.objective][run.name, run.algo, frozenset(flattened(run.settings).items())].append(
-            run
-        )
-    objectives, rankings = Counter(env for env, _ in found), {}
-    for (env, objective), by_settings in sorted(found.items()):
-        firsts = [own[0] for own in by_settings.values()]
-        varied = differences([run.settings for run in firsts])
-        groups = map(Group, by_settings.values(), labels_of(firsts), varied)
-        title = env if objectives[env] == 1 else f"{env} ({objective})"
-        rankings[title] = sorted(groups, key=lambda group: _rank(group.score, group.objective))
+        by_question[run.env, run.objective, str(sorted(flattened(_question_of(run)).items()))].append(run)
+    by_env: dict[str, list[list[RunResults]]] = defaultdict(list)
+    for (env, _, _), alike in sorted(by_question.items()):
+        by_env[env] += _by_problem(alike)
+    rankings = {}
+    for env, problems in by_env.items():
+        for title, ranked_together in zip(_titles(env, problems), problems, strict=True):
+            groups = _groups_of(ranked_together)
+            groups.sort(key=lambda group: (bool(group.flaws), _rank(group.score, group.objective)))
+            rankings[title] = groups
     return rankings
+
+
+def _question_of(run: RunResults) -> dict[str, Any]:
+    """Return the settings that decide which instances and opponents a run was scored on."""
+    settings, plan = run.settings, run.record.get("plan", {})
+    kwargs = (settings.get("env_kwargs") or {}) | (run.config.get("eval_env_kwargs") or {})
+    by_flag = run.record.get("config", {}).get("--eval-env-kwargs")
+    if not run.record:  # The zoo has the flag alone.
+        by_flag = settings.get("eval_env_kwargs")
+    question = {"env_kwargs": by_flag or kwargs, "eval_seed": settings.get("eval_seed") or None}
+    question |= {key: settings.get(key) for key in ("eval_options", "vec_env")}
+    if plan.get("env_kind") == "aec":
+        config = RunConfig("ppo").with_values({key: settings[key] for key in _OPPONENTS if key in settings})
+        recorded = (plan.get("evaluation") or {}).get("opponents")
+        question["eval_opponent"] = recorded or list(config.opponents(evaluating=True))
+    return question
+
+
+def _by_problem(runs: list[RunResults]) -> list[list[RunResults]]:
+    """Split runs by their fingerprints of the problem. Those with none join the others, if these agree."""
+
+    def is_same(first: RunResults, second: RunResults) -> bool:
+        return not changes_between(*(run.record["fingerprints"][PROBLEM] for run in (first, second)))
+
+    problems = _clusters([run for run in runs if run.record.get("fingerprints")], is_same)
+    unknown = [run for run in runs if not run.record.get("fingerprints")]
+    if len(problems) == 1:
+        return [problems[0] + unknown]
+    return [*problems, unknown] if unknown else problems
+
+
+def _titles(env: str, problems: list[list[RunResults]]) -> list[str]:
+    """Return the env's name for each ranking, with what tells it from the env's other rankings."""
+    firsts = [runs[0] for runs in problems]
+    texts = brief_labels([_question_of(run) for run in firsts], _LONGEST_TITLE)
+    if len({run.objective for run in firsts}) > 1:
+        texts = [
+            f"{run.objective}, {text}".removesuffix(", ") for run, text in zip(firsts, texts, strict=True)
+        ]
+    counts, titles = Counter(texts), []
+    for run, text in zip(firsts, texts, strict=True):
+        if counts[text] > 1:
+            text = f"{text}, as in {run.path}".removeprefix(", ")
+        titles.append(printable(f"{env} ({text})") if text else env)
+    return titles
+
+
+def _groups_of(runs: list[RunResults]) -> list[Group]:
+    """Return the runs as groups that differ only in their seed, and not in any code or data."""
+
+    def is_same(first: RunResults, second: RunResults) -> bool:
+        ours, theirs = (run.record.get("fingerprints", {}) for run in (first, second))
+        return bool(ours) == bool(theirs) and not changes_in(ours, theirs)
+
+    by_settings = defaultdict(list)
+    for run in runs:
+        by_settings[run.name, run.algo, frozenset(flattened(run.settings).items())].append(run)
+    experiments = [seeds for alike in by_settings.values() for seeds in _clusters(alike, is_same)]
+    firsts = [seeds[0] for seeds in experiments]
+    return list(map(Group, experiments, labels_of(firsts), differences([run.settings for run in firsts])))
+
+
+def _clusters(
+    runs: list[RunResults], is_same: Callable[[RunResults, RunResults], bool]
+) -> list[list[RunResults]]:
+    clusters: list[list[RunResults]] = []
+    for run in runs:
+        home = next((cluster for cluster in clusters if is_same(cluster[0], run)), None)
+        if home is None:
+            clusters.append([run])
+        else:
+            home.append(run)
+    return clusters
 
 
 def remarks_on(rankings: dict[str, list[Group]]) -> Iterator[str]:
     for run, newer in (pair for groups in rankings.values() for group in groups for pair in group.repeats):
         yield f"{run.path} is not counted: {newer.path} has the same settings and seed {run.seed}."
-    for env, count in Counter(groups[0].runs[0].env for groups in rankings.values()).items():
-        if count > 1:
+    firsts = [groups[0].runs[0] for groups in rankings.values()]
+    for env, count in Counter(run.env for run in firsts).items():
+        n_objectives = len({run.objective for run in firsts if run.env == env})
+        if n_objectives > 1:
             yield f"The runs on {env} differ in objective, so each objective has its own ranking."
+        if count > n_objectives:
+            yield (
+                f"The runs on {env} were scored on other code, arguments, instances or opponents, so they "
+                "are ranked apart. `vecmask evaluate` plays runs on the same ones."
+            )

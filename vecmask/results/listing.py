@@ -30,6 +30,8 @@ class Entry:
     objective: str
     error: str | None
     scored_by: str | None = None
+    illegal_actions: int = 0
+    episodes_without_objective: int = 0
     num_timesteps: int | None = None
     total_timesteps: int | None = None
     trials: int | None = None
@@ -69,6 +71,8 @@ def _of_run(run: RunSummary, settings: dict[str, str]) -> Entry:
         "run",
         run,
         scored_by=None if run.score is None else run.scored_by,
+        illegal_actions=run.held_out[0].illegal_actions if run.held_out else 0,
+        episodes_without_objective=run.held_out[0].lacking if run.held_out else 0,
         num_timesteps=None if run.status == "damaged" else run.steps,
         total_timesteps=run.total_steps,
         settings=settings,

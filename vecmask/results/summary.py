@@ -29,7 +29,7 @@ from vecmask.runs.folder import RunFolder
 from vecmask.runs.record import Record, read_record, read_settings_file, read_zoo_files
 
 LAST_EPISODES = 100
-_NOT_COMPARED = ("search", "metrics", "baselines")
+_NOT_COMPARED = ("search", "metrics", "baselines", "final_episodes")
 """Settings that change neither what is learnt nor its score."""
 
 
@@ -78,6 +78,11 @@ class RunSummary:
     @property
     def score(self) -> float | None:
         return self.means.get(self.objective.measure)
+
+    @property
+    def flaws(self) -> str:
+        """What keeps its final model from beating anybody, in words."""
+        return self.held_out[0].flaws if self.held_out else ""
 
     @property
     def total_steps(self) -> int | None:
@@ -183,7 +188,8 @@ def _add_settings(run: RunSummary) -> None:
     flags = {
         "learner": "stock" if args.get("learner") == "stock" else "vecmask" if run.record else "rl_zoo3",
         "vec_env": is_vectorised(vec_env) and vec_env,
-        "env_function": run.record.get("functions", {}).get("env"),  # All lambdas have the same name.
+        "env_function": run.record.get("functions", {}).get("env"),  # From before there were fingerprints.
+        "edited_at": [change["steps"] for change in run.record.get("accepted_changes", ())],
         **{key: args.get(key) for key in ("eval_env_kwargs", "trained_agent")},
     }
     run.settings = {key: value for key, value in run.config.items() if key not in _NOT_COMPARED}

@@ -15,7 +15,7 @@ from vecmask.errors import NonFiniteUpdateError
 from vecmask.evaluation.comparison import score_of
 from vecmask.evaluation.results import Measures
 from vecmask.runs.diagnostics.session import Diagnostics
-from vecmask.runs.evaluation import Evaluator
+from vecmask.runs.evaluation import RunEvaluator
 from vecmask.runs.listener import PROGRESS_SECONDS, Progress, ProgressListener
 from vecmask.runs.signals import StopSignals
 from vecmask.runs.stopping import StopConditions
@@ -36,7 +36,7 @@ class TrainingCallback(BaseCallback):
     def __init__(
         self,
         plan: Plan,
-        evaluator: Evaluator | None,
+        evaluator: RunEvaluator | None,
         writer: RunWriter | None,
         stop: StopSignals,
         listener: ProgressListener,
@@ -51,7 +51,7 @@ class TrainingCallback(BaseCallback):
         self._conditions = StopConditions(plan.config, after_evaluation)
         self.evaluations_left = math.inf
         self.restarts: int = writer.record.get("restarts", 0) if writer else 0
-        self._restarts_seen: dict[int, int] = {}
+        self._restarts_seen: dict[str, int] = {}
         self._mean_reward: float | None = None
         self._metrics: dict[str, float] = {}
         self._newest_episode: object = None
@@ -68,7 +68,7 @@ class TrainingCallback(BaseCallback):
         if self.writer and config.get("imitate") and not (steps or evaluated):
             self._next_evaluation = 0  # The clone itself, which may stay the best model.
         self._next_save = self._next_multiple(config.save_freq, steps)
-        self._began = self._steps_began = self._last_checkpoint = time.monotonic()
+        self._steps_began = self._last_checkpoint = time.monotonic()
         self._first_step, self.has_begun = steps, True
         self._totals = self.writer.history.timers if self.writer else {}
         self.timers = Timers(self.training_env, self._totals)
@@ -76,11 +76,14 @@ class TrainingCallback(BaseCallback):
         if isinstance(successes := unwrap_vec_wrapper(self.training_env, VecSuccesses), VecSuccesses):
             successes.window = self.model.ep_success_buffer
         self._conditions.begin(self.model)
-        for measures in self.writer.history.measures() if self.writer else ():
-            self._judge(measures)
+        if self.writer is not None:
+            for measures in self.writer.history.measures(after=self.writer.changed_at):
+                self._judge(measures)
+            self.has_evaluated = bool(evaluated)
         if self.evaluator is not None:
-            with self.timers.spent_on("evaluation"):
+            with self.timers.spent_on("baselines"):
                 self.evaluator.play_baselines()
+        self._began = time.monotonic()  # Baselines use up none of time_limit.
         if steps >= self._next_evaluation:
             self._evaluate()  # The run was stopped in the middle of this one.
         # Baselines may take minutes, which say nothing of the speed of training.
@@ -161,12 +164,14 @@ class TrainingCallback(BaseCallback):
         return self._metrics
 
     def count_restarts(self) -> None:
-        for venv in filter(None, (self.training_env, self.evaluator.venv if self.evaluator else None)):
-            failures = getattr(venv.unwrapped, "restarts", [])
-            for failure in failures[self._restarts_seen.get(id(venv), 0) :]:
+        by_stack = {"training": getattr(self.training_env.unwrapped, "restarts", [])}
+        if self.evaluator is not None:
+            by_stack["evaluation"] = self.evaluator.restarts
+        for stack, failures in by_stack.items():
+            for failure in failures[self._restarts_seen.get(stack, 0) :]:
                 self.restarts += 1
                 self.listener.note(f"Worker restart {self.restarts}: {str(failure).splitlines()[0]}")
-            self._restarts_seen[id(venv)] = len(failures)
+            self._restarts_seen[stack] = len(failures)
         self.logger.record("rollout/worker_restarts", self.restarts)
         if self.writer is not None:
             self.writer.record["restarts"] = self.restarts
@@ -190,8 +195,9 @@ class TrainingCallback(BaseCallback):
     def _evaluate(self) -> None:
         steps = self.model.num_timesteps
         self._next_evaluation = self._next_multiple(self.plan.config.eval_freq, steps)
-        self.evaluations_left -= steps > 0  # A clone's is none of a trial's --n-evaluations.
-        if self.evaluations_left < 0 or (evaluator := self.evaluator) is None:
+        if steps > 0:  # A clone's is none of a trial's --n-evaluations.
+            self.evaluations_left -= 1
+        if self.evaluations_left < 0 or self.plan.lives_alone or (evaluator := self.evaluator) is None:
             return
         video = self.writer.folder.video(steps) if self.writer and self.plan.config.video else None
         with self.timers.spent_on("evaluation"):
@@ -210,6 +216,7 @@ class TrainingCallback(BaseCallback):
             is_best = self.writer is not None and self.writer.save_evaluation(self.model, evaluation)
             self.logger.dump(steps)
         self.listener.evaluated(steps, evaluation, is_best)
+        self.listener.scored(evaluator.envs.scores_of(evaluation, evaluator.instances))
         self._judge(evaluation.measures)
         if self.diagnostics is not None and self.stop_reason is None:
             with self.timers.spent_on("evaluation"):

@@ -24,6 +24,7 @@ from vecmask.runs.folder import RunFolder
 from vecmask.vec.ahead import monitor_lines
 
 KEEP_ROLLING = 3
+REPLAY_BUFFER_FILE = "replay_buffer.pkl"
 _STORED_AS = {"best_score": "best_mean_reward", "timers": "accounts", "opponent_pool": "past_selves"}
 """The fields of `History` that have another name in a checkpoint."""
 
@@ -45,10 +46,11 @@ class History:
     def of(cls, state: dict[str, Any]) -> "History":
         return cls(**{name: state["history"][_STORED_AS.get(name, name)] for name in vars(cls())})
 
-    def measures(self) -> list[Measures]:
-        """Those of each evaluation so far."""
+    def measures(self, after: int = -1) -> list[Measures]:
+        """Return those of each evaluation so far, or of those after a step."""
         arrays = {REWARD if name == "results" else name: rows for name, rows in self.evaluations.items()}
-        return [dict(zip(arrays, row, strict=True)) for row in zip(*arrays.values(), strict=True)]
+        evaluations = [dict(zip(arrays, row, strict=True)) for row in zip(*arrays.values(), strict=True)]
+        return [measures for measures in evaluations if measures["timesteps"] > after]
 
     def add_evaluation(self, steps: int, evaluation: Evaluation) -> None:
         arrays, returns, successes = self.evaluations, evaluation.returns, evaluation.successes
@@ -112,7 +114,8 @@ class Checkpoint:
     def restore_replay_buffer(self, model: BaseAlgorithm) -> bool:
         """Give the model the stored buffer, with open episodes truncated. False if there is none."""
         buffer = models.read_extra(self.path, "replay_buffer")
-        if self.state is None and (beside := self.path.with_name("replay_buffer.pkl")).exists():
+        beside = self.path.with_name(REPLAY_BUFFER_FILE)
+        if self.state is None and beside.exists():
             with reading(beside, "Restore it, or remove it to have the buffer filled anew."):
                 buffer = pickle.loads(beside.read_bytes())
         if buffer is None or not isinstance(model, OffPolicyAlgorithm):

@@ -3,15 +3,14 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from vecmask.config.plan import Plan
 from vecmask.errors import NonFiniteUpdateError, VecmaskError, WorkerError, one_line
-from vecmask.evaluation.comparison import comparison_of
-from vecmask.evaluation.results import Measures
+from vecmask.evaluation.comparison import Comparison
 from vecmask.runs import models
 from vecmask.runs.callback import TrainingCallback
 from vecmask.runs.diagnostics.diagnosis import Diagnosis
@@ -26,7 +25,7 @@ class Outcome:
 
     :param best_score: the objective at the best evaluation
     :param score: the objective of the final model in `held_out`
-    :param held_out: by player, the measures on instances that no evaluation of the run has used
+    :param held_out: the players' scores on instances that no evaluation of the run has used
     :param stop_reason: why it was finished before its last step
     :param diagnoses: the likely reasons why it is not learning, as they stand at its end
     """
@@ -37,7 +36,7 @@ class Outcome:
     seconds: float = 0.0
     best_score: float | None = None
     score: float | None = None
-    held_out: dict[str, Measures] = field(default_factory=dict)
+    held_out: Comparison | None = None
     stop_reason: str | None = None
     diagnoses: tuple[Diagnosis, ...] = ()
     saved: bool = False
@@ -74,7 +73,7 @@ class Finishing:
                 if self.plan.config.max_restarts:
                     callback.count_restarts()
                 if outcome.status != "finished" and callback.diagnostics is not None:
-                    self.outcome = replace(self.outcome, diagnoses=callback.diagnostics.conclude(False, {}))
+                    self.outcome = replace(self.outcome, diagnoses=callback.diagnostics.conclude(False, None))
         if writer is not None:
             with self._attempt():
                 writer.write_evaluations()
@@ -88,7 +87,7 @@ class Finishing:
             return self.outcome
         best = (
             self.plan.config.objective.sign * writer.history.best_score
-            if writer.folder.best_model.exists()
+            if writer.folder.best_model.exists() and writer.history.best_score > -math.inf
             else None
         )
         return replace(self.outcome, folder=writer.folder, seconds=writer.seconds, best_score=best)
@@ -115,6 +114,9 @@ class Finishing:
             models.check_weights(model)
         if self.writer is None or isinstance(self.outcome.error, NonFiniteUpdateError):
             return
+        if self.plan.only_scores and self.writer.goes_on_from_its_end:
+            self.outcome = replace(self.outcome, saved=True)  # The model and its buffer are as they were.
+            return
         was_finished = self.outcome.status == "finished"
         if not was_finished:
             self._write(self.writer.save_checkpoint, model)
@@ -136,7 +138,7 @@ class Finishing:
             if outcome.score is not None:
                 report["score"] = outcome.score if math.isfinite(outcome.score) else None
             if outcome.held_out:
-                report["held_out"] = comparison_of(outcome.held_out, self.plan.config.objective)
+                report["held_out"] = outcome.held_out.as_json()
             if outcome.stop_reason:
                 report["stop_reason"] = outcome.stop_reason
             writer.update(status=outcome.status, **report)

@@ -16,9 +16,8 @@ from vecmask.config.run_config import RunConfig
 from vecmask.envs.info_keys import TRUNCATED, valid_rows
 from vecmask.envs.pettingzoo.aec import SELF
 from vecmask.envs.rules import RANDOM, Rule
-from vecmask.envs.seeding import small_seed
 from vecmask.errors import ConfigError, Problem
-from vecmask.evaluation.players import RuleSeat
+from vecmask.evaluation.players import Round, RuleSeat
 from vecmask.masks.dependent import along_path, as_tables
 from vecmask.masks.layout import MaskLayout
 from vecmask.nested import leaves, map_leaves, snapshot
@@ -26,6 +25,7 @@ from vecmask.runs.listener import PROGRESS_SECONDS, ProgressListener
 from vecmask.runs.opponents import opponents_named
 from vecmask.runs.signals import StopSignals
 from vecmask.runs.writer import RunWriter
+from vecmask.seeds import Stream, generator_for, seed_for
 from vecmask.vec.masker import mask_getter
 from vecmask.vec.normalize import normalizers_in, pickle_normalizers
 from vecmask.vec.stack import build_stack
@@ -38,9 +38,6 @@ EXPLORATION = 0.05
 
 The critic is so fitted to the returns of the very policy that the actor is fitted to.
 """
-
-
-_SEED_OFFSET = 2**29
 
 
 @dataclass
@@ -61,9 +58,11 @@ class Imitation:
                 last_report = now
                 self.listener.demonstrating(done, total, now - began)
 
-        seed = small_seed(plan.config.seed + _SEED_OFFSET)
+        seed = seed_for(Stream.IMITATION_ENVS, plan.config.seed)
         opponents = opponents_named([name for name in plan.opponents() if name != SELF] or [RANDOM], plan)
-        with closing(build_stack(plan, plan.n_envs, seed, opponents=opponents)) as venv:
+        # A rule with state must see one episode through before the next begins.
+        n_envs = 1 if Rule(plan.config.get("imitate")).may_keep_state else plan.n_envs
+        with closing(build_stack(plan, n_envs, seed, opponents=opponents)) as venv:
             self._demonstrations = _demonstrations(plan.config, venv, on_step)
             return pickle_normalizers(venv)
 
@@ -87,7 +86,7 @@ def _demonstrations(config: RunConfig, venv: VecEnv, on_step: Callable[[int, int
     count = math.ceil(config.get("imitate_steps", min(STEPS, _MOST_BYTES // row_bytes)) / venv.num_envs)
     running = [normalizer for normalizer in normalizers_in(venv) if normalizer.training]
     warm_up = count // 5 if running else 0
-    rng = np.random.default_rng(config.seed)
+    rng = generator_for(Stream.EXPLORATION, config.seed)
     explores = rng.random((warm_up + count, venv.num_envs)) < EXPLORATION
 
     steps = []
@@ -142,7 +141,8 @@ def _playing(config: RunConfig, venv: VecEnv, explores: np.ndarray) -> Iterator[
             truncated = np.array([info.get(TRUNCATED, False) for info in infos])
             yield seen, masks, actions, rewards, starts, truncated, valid
 
-    with seat.acting(first, [[(config.seed, slot)] for slot in range(venv.num_envs)]) as act:
+    seeds = [[seed_for(Stream.EXPLORATION, config.seed, slot)] for slot in range(venv.num_envs)]
+    with seat.acting(first, Round(seeds, np.zeros(venv.num_envs, bool))) as act:
         yield steps()
 
 

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from vecmask.evaluation.results import Evaluation, Measures
+from vecmask.evaluation.comparison import Scores
+from vecmask.evaluation.results import Evaluation
 from vecmask.runs.diagnostics.diagnosis import Diagnosis
 
 PROGRESS_SECONDS = 0.2
@@ -32,7 +33,7 @@ class ProgressListener:
     def demonstrating(self, done: int, total: int, seconds: float) -> None:
         pass
 
-    def played_baselines(self, baselines: dict[str, Measures]) -> None:
+    def played_baselines(self, baselines: dict[str, Scores]) -> None:
         pass
 
     def evaluating(self, player: str, done: int, total: int, seconds: float) -> None:
@@ -40,6 +41,9 @@ class ProgressListener:
 
     def evaluated(self, steps: int, evaluation: Evaluation, is_best: bool) -> None:
         pass
+
+    def scored(self, ours: Scores) -> None:
+        """That evaluation, to set against the baselines."""
 
     def saved(self, folder: Path) -> None:
         """The run could be resumed from its folder as it is now."""

@@ -1,6 +1,8 @@
 """Open a saved model: as an `Agent` with no env, or together with its env stack."""
 
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -92,9 +94,15 @@ def open_with_envs(
 ) -> tuple[BaseAlgorithm, VecEnv]:
     model = load_to_act(plan.config, path, device)
     stack_options["vec_normalize"] = required_vec_normalize(path, run.folder, plan.config)
-    where = "--env-kwargs" if plan.config.get("env_kwargs") else "--env"
+    build = partial(build_stack, plan, plan.n_envs, seed, evaluating=True, **stack_options)
+    return model, fitting_stack(model, plan.config, build)
+
+
+def fitting_stack(model: BaseAlgorithm, config: RunConfig, build: Callable[[], VecEnv]) -> VecEnv:
+    """Build a stack for a saved model, and refuse one that is not like the one it was trained on."""
+    where = "--env-kwargs" if config.get("env_kwargs") else "--env"
     try:
-        venv = build_stack(plan, plan.n_envs, seed, evaluating=True, **stack_options)
+        venv = build()
     except (AssertionError, ValueError) as error:  # Statistics refuse a layer of another shape.
         what = f"the env does not fit what the agent was trained on: {str(error).rstrip('.')}."
         raise ConfigError(Problem(where, what, "Play it on the env that it knows.")) from error
@@ -108,7 +116,7 @@ def open_with_envs(
             f"but the agent was trained on {model.observation_space} and {model.action_space}: {reason}."
         )
         raise ConfigError(Problem(where, what, "Play it on the env that it knows."))
-    return model, venv
+    return venv
 
 
 def frames_in(config: RunConfig) -> int:

@@ -11,7 +11,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from vecmask.algos.acting import takes_masks
 from vecmask.algos.agent import Agent
@@ -43,12 +45,14 @@ class Snapshot:
         self.data = data
 
     @classmethod
-    def of(cls, algo: str, agent: Agent) -> "Snapshot":
+    def of(cls, algo: str, agent: Agent, is_greedy: bool = False) -> "Snapshot":
+        """:param is_greedy: it takes the likeliest action, as a Q-learner does in any case"""
         agent.model.save(file := io.BytesIO())
         return _shared(
             {
                 "id": secrets.token_hex(8),
                 "algo": algo,
+                "is_greedy": is_greedy,
                 "model": file.getvalue(),
                 "statistics": pickle.dumps(agent.normalizer),
                 "n_stack": agent.n_stack,
@@ -74,14 +78,14 @@ class Snapshot:
 
     def __call__(self, name: Any, rng: np.random.Generator) -> OpponentFn:
         agent, state = self._agent, None
-        is_greedy = RunConfig(self.data["algo"]).algorithm.off_policy
+        is_greedy = self.data.get("is_greedy") or RunConfig(self.data["algo"]).algorithm.off_policy
         space = self.data["agents"][1][name]
         anything = np.ones(MaskLayout(space).width, bool) if agent.takes_masks else None
 
         def play(obs: Any, mask: np.ndarray | None) -> Any:
             nonlocal state
             flags = anything if mask is None or anything is None else mask
-            # Sampled from the env's own stream, so that no process's share of the envs changes a game.
+            # Sampled from the game's own stream, so that no process's share of the envs changes a game.
             generator = torch.default_generator
             before = generator.get_state()
             generator.manual_seed(int(rng.integers(2**63)))
@@ -94,6 +98,24 @@ class Snapshot:
 
 def _shared(data: dict[str, Any]) -> Snapshot:
     return _in_this_process.setdefault(data["id"], Snapshot(data))
+
+
+def snapshot_of(model: BaseAlgorithm, venv: VecEnv, plan: Plan, is_greedy: bool = False) -> Snapshot:
+    """Freeze a model, with the preprocessing of the stack that it plays on."""
+    spaces = AgentSpaces(*plan.agents) if plan.agents else None
+    adapter = SpaceAdapter(*plan.own_spaces) if plan.own_spaces else None
+    agent = Agent(model, unwrap_vec_normalize(venv), frames_in(plan.config), spaces, adapter)
+    return Snapshot.of(plan.config.algo, agent, is_greedy)
+
+
+def copies_of(player: Any, venv: VecEnv, plan: Plan) -> list[Opponent]:
+    """Return what takes the other seats when a player is scored with itself. Random play needs nothing."""
+    model = getattr(player, "model", player)
+    if isinstance(model, BaseAlgorithm):
+        return [snapshot_of(model, venv, plan, plan.evaluates_deterministically)]
+    if player == RANDOM:
+        return []
+    return [player if isinstance(player, Rule) else Rule(player)]
 
 
 def opponents_named(names: Sequence[str], plan: Plan, where: str = "opponent") -> list[str | Opponent]:
@@ -136,10 +158,7 @@ class SelfPlay(BaseCallback):
     def _on_rollout_start(self) -> None:
         plan, model, pool, new = self._plan, self.model, self._pool, []
         if not pool or model.num_timesteps >= pool[-1]["steps"] + self._every:
-            spaces = AgentSpaces(*plan.agents) if plan.agents else None
-            adapter = SpaceAdapter(*plan.own_spaces) if plan.own_spaces else None
-            agent = Agent(model, model.get_vec_normalize_env(), frames_in(plan.config), spaces, adapter)
-            new = [Snapshot.of(plan.config.algo, agent).data | {"steps": model.num_timesteps}]
+            new = [snapshot_of(model, self.training_env, plan).data | {"steps": model.num_timesteps}]
             pool[:] = [*pool, *new][-POOL_SIZE:]
         restarts = len(getattr(self.training_env.unwrapped, "restarts", ()))
         if restarts != self._restarts:  # The run has just begun or resumed, or a worker has lost its memory.

@@ -15,7 +15,6 @@ import cloudpickle
 
 from vecmask import __version__
 from vecmask.config import yaml_files
-from vecmask.config.fingerprints import fingerprints
 from vecmask.config.plan import Plan
 from vecmask.config.references import Ref, Values, as_json
 from vecmask.config.run_config import PATH_FLAGS, RunConfig
@@ -51,7 +50,7 @@ _IN_THE_PLAN = {"vec_env": str, "action_mask": str, "action_mask_format": str}
 
 def new_record(plan: Plan) -> Record:
     versions = {"vecmask": __version__, "python": platform.python_version()}
-    asked = identity(plan.config.as_asked())
+    asked = fixed_settings(plan.config.as_asked())
     return {
         "format_version": FORMAT_VERSION,
         **({"name": plan.config.name} if plan.config.name else {}),
@@ -59,11 +58,11 @@ def new_record(plan: Plan) -> Record:
         "num_timesteps": 0,
         "seed": plan.config.seed,
         "plan": without_passwords(plan.as_json()),
-        "config": identity(plan.config),
+        "config": fixed_settings(plan.config),
         **({} if plan.resume_from else {"started_from": first_model(plan.config.trained_agent)}),
-        "functions": functions_of(plan.config),
+        "fingerprints": plan.identity,
         "pickled_settings": sorted(_objects(plan.config)),
-        **({} if asked == identity(plan.config) else {"asked_config": asked}),
+        **({} if asked == fixed_settings(plan.config) else {"asked_config": asked}),
         "versions": versions | {name: metadata.version(name) for name in _PACKAGES},
         **provenance(plan, read_record(RunFolder.at(Path(plan.resume_from))) if plan.resume_from else None),
     }
@@ -82,19 +81,13 @@ def started_from(record: Record, path: str) -> bool:
     return (record.get("started_from", given) or {}).get("sha256") == (given or {}).get("sha256")
 
 
-def identity(config: RunConfig) -> Record:
-    """What must stay the same for a run to be the same run."""
+def fixed_settings(config: RunConfig) -> Record:
+    """Return the settings and flags that must stay the same for a run to be the same run."""
     flags = {"--env": config.env, "--seed": config.seed, "--eval-env-kwargs": config.eval_env_kwargs}
     evaluation = {"--eval-freq": config.eval_freq, "--eval-episodes": config.eval_episodes}
     return without_passwords(
         as_json(config.without("search", "eval_episodes").hyperparams | flags | evaluation)
     )
-
-
-def functions_of(config: RunConfig) -> dict[str, str]:
-    """Hashes of those that were given as objects. `identity` has their names, which two lambdas share."""
-    factory = config.live_env and config.live_env.factory
-    return fingerprints({"env": factory, **_objects(config)})
 
 
 def write_record(folder: RunFolder, record: Record) -> None:

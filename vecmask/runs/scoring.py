@@ -1,25 +1,32 @@
 """`vecmask.evaluate`: score a player, live or saved, on an env that the caller has made."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from vecmask.algos.agent import Agent
 from vecmask.algos.structured import StructuredActions
+from vecmask.envs.monitor import EpisodeMonitor, is_monitored
 from vecmask.envs.rules import RANDOM
 from vecmask.errors import ConfigError, Problem, did_you_mean
 from vecmask.evaluation.instances import Instances
 from vecmask.evaluation.players import Player
 from vecmask.evaluation.playing import play_episodes
 from vecmask.evaluation.results import Evaluation
+from vecmask.runs.bare_models import agent_of
 from vecmask.runs.loading import load
 from vecmask.vec.backends import MaskedDummyVecEnv
 from vecmask.vec.normalize import normalizers_in
+
+_OF_OBSERVATIONS = ("obs_rms", "norm_obs", "norm_obs_keys", "clip_obs", "epsilon")
+"""The attributes of a `VecNormalize` that decide what a model sees."""
 
 
 def evaluate(
@@ -36,7 +43,8 @@ def evaluate(
     """Play `n_episodes` under the env's masks, and return an `Evaluation`.
 
     Each env plays a fixed share. Taking the first episodes to finish would favour the short ones.
-    Returns are a monitor's where there is one, and never normalised.
+    Returns are a monitor's where there is one, and never normalised. A live model sees observations as its
+    own `VecNormalize` scales them, and no statistics are changed.
 
     :param model: the player: anything with SB3's `predict`; a `Run`, its folder or a model's file, which
         `load` opens; "random"; or a rule `fn(obs, mask)`, which gets the env too if it has a parameter named
@@ -45,7 +53,8 @@ def evaluate(
         stacks frames itself, so its env needs only the run's `env_wrapper`.
     :param n_episodes: over all the envs
     :param deterministic: a model takes the likeliest action, not a sample
-    :param seed: with it, episode i is the same instance for any player and any number of envs
+    :param seed: with it, episode i is the same instance for any player and any number of envs, and that of
+        `vecmask evaluate --seed`
     :param metrics: keys of the info at an episode's end
     :param options: your own instances: episode i is reset with number i of these
     :param on_step: called after each step with the result so far
@@ -62,17 +71,44 @@ def evaluate(
         raise ConfigError(Problem("n_episodes", f"{n_episodes} is not above 0.", "Raise it."))
     if seed is not None and seed < 0:
         raise ConfigError(Problem("seed", f"{seed} is below 0.", "Raise it, or leave it out."))
-    if not isinstance(venv, VecEnv):
-        env = venv
+    if isinstance(venv, gym.Env):
+        env = venv if is_monitored(venv) else EpisodeMonitor(venv)  # It adds the rewards up in float64.
         venv = MaskedDummyVecEnv([lambda: env])
-    _check_normalised_once(player := _opened(model), venv)
+    elif not isinstance(venv, VecEnv):  # One of the old gym's, say.
+        other = venv
+        venv = MaskedDummyVecEnv([lambda: other])
+    player = _opened(model)
+    _check_normalised_once(player, venv)
+    trained_under = normalizers_in(player.env) if isinstance(player, BaseAlgorithm) else []
+    if any(layer.norm_obs for layer in trained_under) and not normalizers_in(venv):
+        player, trained_under = agent_of(player), []  # type: ignore[arg-type]
     names = [metrics] if isinstance(metrics, str) else metrics
     episodes = n_episodes if seed is None and not options else Instances(n_episodes, seed or 0, options)
-    result = play_episodes(player, venv, episodes, deterministic, names, on_step)
+    with _statistics_fixed(normalizers_in(venv), trained_under):
+        result = play_episodes(player, venv, episodes, deterministic, names, on_step)
     if absent := [name for name, values in result.metrics.items() if np.isnan(values).all()]:
         what = f"no episode ended with a number under {absent[0]!r} in its info."
         raise ConfigError(Problem("metrics", what, "Put it in the info of the last step."))
     return result
+
+
+@contextmanager
+def _statistics_fixed(layers: list[VecNormalize], trained_under: list[VecNormalize]) -> Iterator[None]:
+    """Inside this block the layers learn nothing, and scale observations as the model's own do."""
+    before = [dict(vars(layer)) for layer in layers]
+    try:
+        for layer in layers:
+            layer.training = False
+        for layer, source in zip(layers, trained_under, strict=False):
+            vars(layer).update(
+                {name: vars(source)[name] for name in _OF_OBSERVATIONS if name in vars(source)}
+            )
+        yield
+    finally:
+        for layer, state in zip(layers, before, strict=True):
+            vars(layer).update(
+                {name: state[name] for name in ("training", *_OF_OBSERVATIONS) if name in state}
+            )
 
 
 def _opened(player: Player | os.PathLike[str]) -> Player:

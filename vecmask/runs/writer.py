@@ -1,19 +1,21 @@
 """Everything that a live run writes into its folder."""
 
+import math
 import pickle
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from vecmask.config.plan import Plan
+from vecmask.errors import ConfigError
 from vecmask.evaluation.comparison import score_of
 from vecmask.evaluation.results import Evaluation
 from vecmask.runs import checkpoints, models, record
-from vecmask.runs.files import FileInUseError, replacing
+from vecmask.runs.files import FileInUseError, rename, replacing
 from vecmask.runs.folder import RunFolder, folder_name
 from vecmask.runs.listener import ProgressListener
 from vecmask.runs.roll_back import roll_back
@@ -42,16 +44,42 @@ class RunWriter:
         self._with_buffer = config.save_replay_buffer and config.algorithm.off_policy
         self.record = (before or {}) | record.new_record(plan)
         self.record["num_timesteps"] = self.checkpoint.steps if self.checkpoint else 0
+        self.earlier_stop_reason: str | None = self.record.get("stop_reason")
+        self.goes_on_from_its_end = bool(self.checkpoint and self.checkpoint.path == self.folder.final_model)
         for key in ("error", "score", "held_out", "stop_reason"):  # They tell how it last ended.
             self.record.pop(key, None)
-        if before and (total := before["config"].get("n_timesteps", 0)) < config.n_timesteps:
-            self.record["extended_from"] = [*before.get("extended_from", ()), total]
+        if before is not None:
+            self._note_totals(before)
+            self._note_changes()
         self._has_unwritten_evaluations = False
+
+    def _note_totals(self, before: record.Record) -> None:
+        totals = [*before.get("extended_from", ()), before["config"].get("n_timesteps", 0)]
+        self.record["extended_from"] = [total for total in totals if total < self._plan.config.n_timesteps]
+        if not self.record["extended_from"]:
+            del self.record["extended_from"]
+
+    def _note_changes(self) -> None:
+        """Record what was accepted. A best score from before that is of another env, and beats nothing."""
+        if self._plan.accepted_changes:
+            evaluated = self.history.evaluations.get("timesteps", [])
+            steps = max([self.record["num_timesteps"], *evaluated])
+            change = {"steps": int(steps), "changed": list(self._plan.accepted_changes)}
+            self.record["accepted_changes"] = [*self.record.get("accepted_changes", ()), change]
+        if self.changed_at >= 0 and not self.history.measures(after=self.changed_at):
+            self.history.best_score = -math.inf
+
+    @property
+    def changed_at(self) -> int:
+        """The step at which its env was last changed, or -1."""
+        return max((change["steps"] for change in self.record.get("accepted_changes", ())), default=-1)
 
     def begin(self) -> None:
         """Write what describes the run."""
         plan = self._plan
         self.update()
+        if plan.resume_from and not self._last_start_saved_its_buffer():
+            self._set_buffer_aside()
         record.write_zoo_files(self.folder, plan.config)
         for name, spaces in ((record.AGENTS_FILE, plan.agents), (record.SPACES_FILE, plan.own_spaces)):
             if spaces:
@@ -63,6 +91,15 @@ class RunWriter:
     def seconds(self) -> float:
         """The run's time so far, over all its starts."""
         return time.monotonic() - self._began
+
+    @contextmanager
+    def off_the_clock(self) -> Iterator[None]:
+        """What happens in this block is no part of the run's time, and so of its `time_limit`."""
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            self._began += time.monotonic() - began
 
     def update(self, **fields: object) -> None:
         self.record |= {"seconds": round(self.seconds, 3), **summary_of(self.history.timers), **fields}
@@ -112,8 +149,23 @@ class RunWriter:
         models.save_model(model, self.folder.final_model)
         models.write_vec_normalize(model, self.folder.params)
         if self._with_buffer and isinstance(model, OffPolicyAlgorithm):
-            with replacing(self.folder.path / "replay_buffer.pkl") as file:
+            with replacing(self.folder.path / checkpoints.REPLAY_BUFFER_FILE) as file:
                 pickle.dump(model.replay_buffer, file, pickle.HIGHEST_PROTOCOL)
+        else:
+            self._set_buffer_aside()
+
+    def _last_start_saved_its_buffer(self) -> bool:
+        with suppress(ConfigError):  # It was killed before it wrote that file.
+            return record.read_settings_file(self.folder.params / "args.yml").get("save_replay_buffer", True)
+        return True
+
+    def _set_buffer_aside(self) -> None:
+        """A buffer from an earlier end must not pass for that of the final model beside it."""
+        buffer = self.folder.path / checkpoints.REPLAY_BUFFER_FILE
+        if buffer.exists():
+            earlier = buffer.with_name(f"earlier_{buffer.name}")
+            rename(buffer, earlier)
+            self._listener.note(f"{buffer} is from an earlier end of the run, and is now {earlier.name}.")
 
     def release(self) -> None:
         self._lock.release()

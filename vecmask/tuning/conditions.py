@@ -11,7 +11,9 @@ from vecmask.config.objective import REWARD, Objective
 from vecmask.config.references import Values, as_json
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, Problem, shown, without_passwords
+from vecmask.runs.identity import Identity, changes_in, describe_changes
 from vecmask.runs.record import first_model
+from vecmask.seeds import Stream
 
 _TASK = ("algo", "env", "vec_env")
 _ONLY_NOTED = ("n_timesteps", "--eval-episodes")
@@ -44,7 +46,12 @@ def conditions_of(config: RunConfig) -> Values:
     return without_passwords(as_json(conditions))
 
 
-def join(study: optuna.Study, config: RunConfig) -> list[str]:
+def purpose_of(study: optuna.Study) -> Stream:
+    """Return the set of instances that ranks a study's trials. An early one keeps the set that it had."""
+    return Stream[study.user_attrs.get("instances", Stream.HELD_OUT.name)]
+
+
+def join(study: optuna.Study, config: RunConfig, identity: Identity) -> list[str]:
     """Record this command's conditions, or refuse them. Returns notes. Call it under the storage's lock.
 
     A setting may change if no score depends on it: every trial that counts has drawn a value of its own.
@@ -57,7 +64,9 @@ def join(study: optuna.Study, config: RunConfig) -> list[str]:
     # The zoo's studies and those of 0.1.0 rank by reward. No study can change its direction.
     direction = study.directions[0].name[:3].lower()
     fixed = _TASK if direction == config.objective.direction else (*_TASK, "objective")
+    edited = changes_in(study.user_attrs.get("fingerprints", {}), identity) if counted else {}
     for path, then, now in _differences({"objective": str(Objective(direction, REWARD))} | known, ours):
+        edited.pop(path.partition(".")[0], None)  # The setting itself speaks for it.
         if path not in fixed and all(any(_is_within(path, key) for key in one) for one in drawn):
             continue
         what = _difference(name, path, then, now)
@@ -66,8 +75,21 @@ def join(study: optuna.Study, config: RunConfig) -> list[str]:
         else:
             fix = "Its scores would not be comparable. Put it back, or give this study a name of its own."
             problems.append(Problem(_place(path, config, "--study-name"), what, fix))
+    if edited:
+        changes = describe_changes(edited)
+        what = f"since the trials of the study {name}, there are changes in {'; '.join(changes)}."
+        if config.accept_changes:
+            notes.append(f"Scores may not be comparable: {what} --confirm retrains the best trials alike.")
+            change = {"trials": len(trials), "changed": changes}
+            ours["accepted_changes"] = [*known.get("accepted_changes", ()), change]
+        else:
+            fix = "Give this study a name of its own. If the env was only mended, add --accept-changes."
+            problems.append(Problem("--study-name", what, fix))
     if problems:
         raise ConfigError(*problems)
+    ours["fingerprints"] = identity
+    if not counted:
+        ours["instances"] = Stream.TRIALS.name
     if counted and (unknown := [key for key in ("entry", "flags") if key not in known]):
         missing = "its settings" if "entry" in unknown else ", ".join(ours["flags"])
         notes.append(f"The study has no record of {missing}, and from now on keeps to this command's.")

@@ -9,12 +9,13 @@ from statistics import fmean
 from optuna.trial import TrialState
 
 from vecmask.config.references import Values
-from vecmask.evaluation.instances import CONFIRMATION
+from vecmask.evaluation.comparison import ILLEGAL_ACTIONS
 from vecmask.experiment import Scoring
+from vecmask.seeds import Stream, seeds_for
 from vecmask.tuning.driver import Driver, JobList
 from vecmask.tuning.jobs import Result
 from vecmask.tuning.space import settings_of
-from vecmask.tuning.study import Study, derived_seed, job_for
+from vecmask.tuning.study import Study, job_for
 
 FRESH_SEEDS = 3
 ROUNDS = 5
@@ -53,7 +54,7 @@ def ranking(study: Study) -> list[Candidate]:
     """The complete trials, the best first.
 
     Confirmed trials go by their fresh seeds and before the others, but for a later trial that beats both
-    scores of the best of them. Those with a failed retrain come last.
+    scores of the best of them. Those that took illegal actions follow, and then those with a failed retrain.
     """
     candidates, sign = _by_score(study), study.config.objective.sign
 
@@ -64,12 +65,13 @@ def ranking(study: Study) -> list[Candidate]:
     bar = max(sign * confirmed[0].score, when_retrained(confirmed[0])) if confirmed else math.inf
     untried = [one for one in candidates if not one.confirmed and not one.crashes]
     failed = [one for one in candidates if None in one.confirmed or one.crashes]
-    return [
+    in_order = [
         *(one for one in untried if sign * one.score > bar),
         *confirmed,
         *(one for one in untried if sign * one.score <= bar),
-        *sorted(failed, key=when_retrained, reverse=True),
     ]
+    in_order.sort(key=lambda candidate: ILLEGAL_ACTIONS in candidate.means)
+    return [*in_order, *sorted(failed, key=when_retrained, reverse=True)]
 
 
 def best_of(ranked: list[Candidate]) -> Candidate | None:
@@ -85,7 +87,8 @@ def _by_score(study: Study) -> list[Candidate]:
     crashed = [one.settings for one in candidates if one.confirmed and not one.fresh_scores]
     for one in candidates:
         one.crashes = not one.fresh_scores and one.settings in crashed
-    return sorted(candidates, key=lambda candidate: -study.config.objective.sign * candidate.score)
+    sign = study.config.objective.sign
+    return sorted(candidates, key=lambda trial: (ILLEGAL_ACTIONS in trial.means, -sign * trial.score))
 
 
 def confirm(study: Study, driver: Driver) -> None:
@@ -93,7 +96,7 @@ def confirm(study: Study, driver: Driver) -> None:
 
     A trial whose retrain failed under an earlier command is tried again: the cause may have been fixed.
     """
-    seeds = study.flags.seeds or tuple(derived_seed(study.config.seed, n, 2) for n in range(FRESH_SEEDS))
+    seeds = study.flags.seeds or tuple(seeds_for(Stream.CONFIRMING_RUN, study.config.seed, count=FRESH_SEEDS))
     waiting = _by_score(study)
     for _ in range(ROUNDS):
         top, waiting = waiting[: study.flags.confirm], waiting[study.flags.confirm :]
@@ -106,7 +109,7 @@ def confirm(study: Study, driver: Driver) -> None:
 def _retrain(trials: list[Candidate], seeds: tuple[int, ...], study: Study, driver: Driver) -> None:
     # Nothing is pruned here, so evaluations on the way are of use only to what may stop a run.
     may_stop = any(study.config.get(key) is not None for key in ("stop_at", "stop_patience", "callback"))
-    scoring, jobs = Scoring((study.n_evaluations - 1) * may_stop, CONFIRMATION), {}
+    scoring, jobs = Scoring((study.n_evaluations - 1) * may_stop, Stream.CONFIRMATION), {}
     for trial, seed in product(trials, seeds):
         job = job_for(study.config, study.facts, trial.settings, seed, f"trial {trial.number}")
         jobs[_name(trial, seed)] = replace(job, scoring=scoring)

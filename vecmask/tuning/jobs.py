@@ -14,16 +14,17 @@ from typing import Any
 from vecmask.config.objective import REWARD
 from vecmask.config.run_config import FROM_TRAINED_AGENT, RunConfig
 from vecmask.errors import ConfigError, VecmaskError, one_line, without_passwords
-from vecmask.evaluation.comparison import score_of
-from vecmask.evaluation.results import Evaluation, Measures
+from vecmask.evaluation.comparison import ILLEGAL_ACTIONS, Scores, score_of
+from vecmask.evaluation.results import Evaluation
 from vecmask.evaluation.statistics import mean_of
 from vecmask.experiment import Scoring, play_baselines, train
 from vecmask.preflight.facts import EnvFacts
 from vecmask.preflight.stages import preflight
-from vecmask.runs.evaluation import FINAL_MODEL
+from vecmask.runs.evaluation import FINAL_MODEL, Played
 from vecmask.runs.finishing import Outcome
 from vecmask.runs.listener import Progress, ProgressListener
 from vecmask.runs.signals import Stopped, StopSignals
+from vecmask.seeds import Stream
 from vecmask.tuning.mirror import Files, Scratch
 
 NEEDS_GPU = "needs a GPU"
@@ -47,7 +48,7 @@ class Job:
     scoring: Scoring = field(default_factory=Scoring)
     drawn: tuple[str, ...] = ()
     """The settings that a trial is to try."""
-    baselines_on: tuple[int, ...] = ()
+    baselines_on: tuple[Stream, ...] = ()
     """With these sets of instances, it plays the baselines on them and trains nothing."""
     resumes: tuple[str, Files] | None = None
     """The name and the files of the run that it goes on with, where that is not on its own disk."""
@@ -61,8 +62,9 @@ class Result:
     """How a job ended: "finished", "pruned", "refused", "failed", "interrupted" or "vanished" (no worker).
 
     :param score: the objective of the final model
-    :param means: its reward and each metric, over the episodes that have a number for it
-    :param baselines: their measures on each set of `Job.baselines_on`
+    :param means: its reward and each metric, over the episodes that have a number for it; and if it took
+        any, its `ILLEGAL_ACTIONS` in an episode
+    :param baselines: their scores on each set of `Job.baselines_on`
     """
 
     status: str
@@ -72,7 +74,7 @@ class Result:
     folder: str | None = None
     means: dict[str, float] = field(default_factory=dict)
     stop_reason: str | None = None
-    baselines: dict[int, dict[str, Measures]] = field(default_factory=dict)
+    baselines: Played = field(default_factory=dict)
 
     def as_scored(self) -> "Result":
         """For a job that must end with a score: without a finite one it has failed."""
@@ -130,8 +132,8 @@ class _Reporter(ProgressListener):
         if not steps:
             return  # A clone's. Only a trial that keeps files has it, and the pruner compares like with like.
         self._count += 1
-        measures = evaluation.measures
-        if not self._send(Evaluated(self._count, score_of(measures, self._objective), _means(measures))):
+        score = score_of(evaluation.measures, self._objective)
+        if not self._send(Evaluated(self._count, score, _means(Scores.of(evaluation)))):
             self.was_pruned = True
             raise Stopped
 
@@ -190,15 +192,17 @@ def _run(job: Job, reporter: _Reporter, stop: StopSignals | None, scratch: Scrat
     return result
 
 
-def _means(measures: Measures) -> dict[str, float]:
-    means = {name: mean_of(values).value for name, values in measures.items()}
+def _means(scores: Scores) -> dict[str, float]:
+    means = {name: mean_of(values).value for name, values in scores.measures.items()}
+    if scores.illegal_actions:
+        means[ILLEGAL_ACTIONS] = scores.illegal_actions / len(scores)
     return {name: mean for name, mean in means.items() if math.isfinite(mean)}
 
 
 def _final_means(outcome: Outcome) -> dict[str, float]:
     """With evaluation off, those of training's last episodes stand in."""
     if outcome.held_out:
-        return _means(outcome.held_out[FINAL_MODEL])
+        return _means(outcome.held_out.players[FINAL_MODEL])
     last = outcome.progress
     return {REWARD: last.mean_reward, **last.metrics} if last and last.mean_reward is not None else {}
 

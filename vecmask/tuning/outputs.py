@@ -17,6 +17,7 @@ from vecmask.config.run_config import RunConfig
 from vecmask.errors import SaveError, one_line, without_passwords
 from vecmask.results.tables import write_csv
 from vecmask.runs.files import replacing, write_text
+from vecmask.seeds import Stream
 from vecmask.tuning.confirm import Candidate, best_of
 from vecmask.tuning.storage import STORAGE_ERRORS
 from vecmask.tuning.study import Study
@@ -27,7 +28,7 @@ _PLOT_SETTINGS: Any = {"text.parse_math": False, "interactive": False}
 def write_outputs(study: Study, ranked: list[Candidate], folder: Path) -> Iterator[str]:
     """Write the study's files, and yield a note for anything that could not be written."""
     if best := best_of(ranked):
-        yield from _write_best(study.config, best, folder / "best.yml")
+        yield from _write_best(study, best, folder / "best.yml")
     elif ranked:  # An earlier command's would name a trial that is now known to crash.
         (folder / "best.yml").unlink(missing_ok=True)
     confirmed = {candidate.number: candidate.fresh_mean for candidate in ranked}
@@ -46,17 +47,20 @@ def write_outputs(study: Study, ranked: list[Candidate], folder: Path) -> Iterat
         yield from _plot(study, folder)
 
 
-def best_config(tuned: RunConfig, best: Candidate) -> RunConfig:
+def best_config(study: Study, best: Candidate) -> RunConfig:
     """To train with, at full length: trials are often cut short with -n."""
+    tuned = study.config
     config = tuned.with_paths(best.settings, "best").without("search")
+    if study.purpose == Stream.HELD_OUT:  # That set has picked this trial, so it is held out no more.
+        config = config.with_values({"eval_seed": tuned.get("eval_seed", 0) + 1})
     if own := config.settings["n_timesteps"].overridden:
         steps = config.with_values({"n_timesteps": own.value}).n_timesteps
         config = config.with_values({"n_timesteps": max(steps, tuned.n_timesteps)})
     return config.without("policy_kwargs") if config.trained_agent else config
 
 
-def _write_best(tuned: RunConfig, best: Candidate, path: Path) -> Iterator[str]:
-    config = best_config(tuned, best)
+def _write_best(study: Study, best: Candidate, path: Path) -> Iterator[str]:
+    tuned, config = study.config, best_config(study, best)
     header = f"# Trial {best.number}, scored after {tuned.n_timesteps:,} steps.\n"
     if config.trained_agent:
         header += f"# Train it with -i {config.trained_agent!r}, which has the policy.\n"

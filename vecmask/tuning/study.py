@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-import numpy as np
 import optuna
 from optuna import pruners, samplers
 from optuna.exceptions import UpdateFinishedTrialError
@@ -23,6 +22,8 @@ from vecmask.experiment import Scoring
 from vecmask.preflight.facts import EnvFacts
 from vecmask.preflight.rules import PROBED_KEYS
 from vecmask.runs.folder import RunFolder, folder_name
+from vecmask.runs.identity import Identity
+from vecmask.seeds import Stream, seed_for
 from vecmask.tuning import backlog, conditions, heartbeat, space
 from vecmask.tuning.backlog import Backlog
 from vecmask.tuning.driver import Driver, JobSource, Row
@@ -41,14 +42,13 @@ _LOCK_SECONDS = 1.0
 T = TypeVar("T")
 
 
-def derived_seed(*parts: int) -> int:
-    return int(np.random.SeedSequence(parts).generate_state(1)[0] >> 2)
-
-
 def job_for(config: RunConfig, facts: EnvFacts | None, settings: Values, seed: int, name: str) -> Job:
     """A trial's job: the config with its settings, logging nowhere and playing no baselines."""
     is_same_env = not any(path.partition(".")[0] in PROBED_KEYS for path in settings)
     changed = config.with_paths(settings, name).without("search", "baselines")
+    if "opponent" in settings and not config.get("eval_opponent"):  # It would follow the trial's own.
+        scored_with = ("self",) if facts and facts.is_cooperative else config.opponents(evaluating=True)
+        changed = changed.with_values({"eval_opponent": scored_with}, name)
     quiet = replace(changed, seed=seed, tensorboard_log="", track=False, video=False, save_freq=-1)
     return Job(quiet, facts if is_same_env else None, scoring=Scoring(0), drawn=tuple(settings))
 
@@ -64,10 +64,12 @@ class Study(JobSource):
         config: RunConfig,
         facts: EnvFacts | None,
         driver: Driver,
+        identity: Identity,
         git_state: Values | None = None,
     ) -> None:
         self.storage, self.flags, self.config, self.facts = storage, flags, config, facts
         self._table, self._stop, self._git_state = driver.table, driver.stop, git_state
+        self._identity = identity
         self.n_evaluations = flags.evaluations_in(config.n_timesteps)
         self.failures: list[Result] = []
         """The failures since the last trial that trained."""
@@ -94,7 +96,10 @@ class Study(JobSource):
             )
             self._has_succeeded = bool(self.trials(TrialState.COMPLETE))
             self._fail_stale_trials()
-            return conditions.join(self.optuna, self.config)
+            notes = conditions.join(self.optuna, self.config, self._identity)
+            self.purpose = conditions.purpose_of(self.optuna)
+            """The set of instances that ranks its trials."""
+            return notes
 
     def trials(self, *states: TrialState) -> list[FrozenTrial]:
         return self.optuna.get_trials(deepcopy=False, states=states or None)
@@ -112,10 +117,16 @@ class Study(JobSource):
 
     def _sampler(self, trials: list[FrozenTrial]) -> samplers.BaseSampler:
         """A sampler seeded by the trial's number, so commands with one `--seed` draw different trials."""
-        seed, startup = derived_seed(self.config.seed, len(trials), 0), self.flags.n_startup_trials
+        seed, startup = (
+            seed_for(Stream.TRIAL_SAMPLER, self.config.seed, len(trials)),
+            self.flags.n_startup_trials,
+        )
         if self.flags.sampler == "random":
             return samplers.RandomSampler(seed)
-        if self.flags.sampler == "auto" and 0 < len(trials) < _GAUSSIAN_PROCESS_TRIALS:
+        # A Gaussian process reads only complete trials, so it would draw any other's point again and again.
+        outcomes = {trial.user_attrs.get("outcome") for trial in trials}
+        are_complete = outcomes.isdisjoint(("refused", "failed", "pruned"))
+        if self.flags.sampler == "auto" and are_complete and 0 < len(trials) < _GAUSSIAN_PROCESS_TRIALS:
             types = {type(one) for trial in trials for one in trial.distributions.values()}
             if optuna.distributions.CategoricalDistribution not in types:
                 return samplers.GPSampler(seed=seed, n_startup_trials=startup)
@@ -147,7 +158,7 @@ class Study(JobSource):
         job = job_for(self.config, self.facts, attributes["settings"], attributes["seed"], name)
         keeps_files = bool(self.flags.optimization_log_path)
         # The final model's score stands in for the last evaluation, unless the user wants its files.
-        scoring = Scoring(self.n_evaluations - (not keeps_files))
+        scoring = Scoring(self.n_evaluations if keeps_files else self.n_evaluations - 1, self.purpose)
         job = replace(
             job, files="sent" if keeps_files else "none", scoring=scoring, git_state=self._git_state
         )
@@ -161,7 +172,7 @@ class Study(JobSource):
         with self.storage.locked(_LOCK_SECONDS):
             self._fail_stale_trials()
             if not self._started:  # Another command may have opened the empty study since this one did.
-                conditions.join(self.optuna, self.config)
+                conditions.join(self.optuna, self.config, self._identity)
             trials = self.trials()
             has_room = most is None or sum(trial.state in COUNTED for trial in trials) < most
             drawn = self._ask(trials) if has_room else None
@@ -209,7 +220,7 @@ class Study(JobSource):
                 what = f"the search space does not fit the study's earlier trials: {one_line(error)}"
                 fix = "Put it back, or start a new study."
                 raise ConfigError(Problem("--study-name", what, fix)) from None
-        trial.set_user_attr("seed", derived_seed(self.config.seed, trial.number, 1))
+        trial.set_user_attr("seed", seed_for(Stream.TRIAL_RUN, self.config.seed, trial.number))
         return trial
 
     def tick(self) -> None:

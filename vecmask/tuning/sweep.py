@@ -6,14 +6,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 
 from vecmask.config.grid import env_of
 from vecmask.config.objective import REWARD, Objective
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, VecmaskError, one_line
-from vecmask.evaluation.comparison import score_of
-from vecmask.evaluation.results import Measures
+from vecmask.evaluation.comparison import ILLEGAL_ACTIONS, score_of
 from vecmask.experiment import Scoring
 from vecmask.preflight.carry_over import with_entry_of_its_run
 from vecmask.preflight.facts import EnvFacts
@@ -21,6 +21,7 @@ from vecmask.preflight.report import Report
 from vecmask.preflight.resume import find_run
 from vecmask.preflight.stages import with_eval_episodes
 from vecmask.runs.damage import read_evaluations
+from vecmask.runs.evaluation import Played
 from vecmask.runs.folder import RunFolder
 from vecmask.runs.provenance import git_state
 from vecmask.runs.record import read_record
@@ -28,8 +29,8 @@ from vecmask.tuning.driver import Driver, JobList, Row
 from vecmask.tuning.jobs import Job, Result
 from vecmask.tuning.mirror import Files, Mirror, files_to_resume
 
-Played = Mapping[str, Mapping[int, dict[str, Measures]]]
-"""The baselines' measures on each set of instances, for each env that a grid has."""
+PlayedByEnv = Mapping[str, Played]
+"""The baselines' scores, for each env that a grid has."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +99,7 @@ class Sweep(JobList):
         super().__init__(jobs)
         self.results |= done
 
-    def share(self, played: Played) -> None:
+    def share(self, played: PlayedByEnv) -> None:
         """Each run records these as its own, and does not play them."""
         for name, job in self.jobs.items():
             self.jobs[name] = replace(job, scoring=Scoring(baselines=played.get(self.names[name][0].env, {})))
@@ -167,12 +168,14 @@ class Sweep(JobList):
         return {name: self.results[name] for name in names if name in self.results}
 
     def ranking(self) -> list[Combination]:
-        """By the mean of the objective. One that lacks the score of a seed comes after those that do not."""
+        """By the mean of the objective. Those with illegal actions, or a seed with no score, come last."""
 
-        def merit(one: Combination) -> tuple[bool, float]:
-            scores = [result.as_scored().score for result in self.results_of(one).values()]
-            known = [one.config.objective.sign * score for score in scores if score is not None]
-            return len(known) == len(self.seeds), sum(known) / len(known) if known else -math.inf
+        def merit(combination: Combination) -> tuple[bool, bool, float]:
+            results = self.results_of(combination).values()
+            scores = [result.as_scored().score for result in results]
+            known = [combination.config.objective.sign * score for score in scores if score is not None]
+            is_legal = not any(ILLEGAL_ACTIONS in result.means for result in results)
+            return len(known) == len(self.seeds), is_legal, fmean(known) if known else -math.inf
 
         return sorted(self.combinations, key=merit, reverse=True)
 
@@ -184,6 +187,8 @@ def _result_of(folder: RunFolder, objective: Objective) -> Result:
     if "held_out" in record:
         final = record["held_out"]["players"][0]
         means = {REWARD: final["mean_reward"], **final["metrics"]}
+        if final.get("illegal_actions"):
+            means[ILLEGAL_ACTIONS] = final["illegal_actions"] / record["held_out"]["n_episodes"]
     elif "score" not in record and folder.evaluations.exists():
         score = score_of({REWARD: read_evaluations(folder.evaluations)["results"][-1]}, objective)
     known = {name: mean for name, mean in ({objective.measure: score} | means).items() if mean is not None}

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -35,6 +36,47 @@ from vecmask.vec.stopwatch import VecStopwatch
 from vecmask.vec.successes import VecSuccesses
 
 
+def open_backend(
+    plan: Plan,
+    n_envs: int,
+    seed: int,
+    *,
+    evaluating: bool = False,
+    makes_envs_alike: bool = False,
+    monitor_dir: Path | None = None,
+    render_mode: str | None = None,
+    opponents: Sequence[str | Opponent] = (RANDOM,),
+) -> Backend:
+    """Make a Plan's envs.
+
+    :param evaluating: use the evaluation's env_kwargs
+    :param makes_envs_alike: each env is made with `seed`, and not with one of its own
+    :param opponents: those of a turn-based game
+    """
+    config, masks = plan.config, _masks_of(plan)
+    recipe = EnvRecipe.of(config, plan.env, evaluating)
+    wanted = BackendConfig(
+        replace(recipe, render_mode=render_mode, opponents=tuple(opponents)),
+        n_envs,
+        seed,
+        NO_MASKS if masks.origin == "batch" else masks,
+        monitor_dir,
+        config.get("frame_stack"),
+        n_envs if plan.worker_per_env else plan.n_workers,
+        config.step_timeout,
+        config.max_restarts,
+        Cluster.of(plan),
+        makes_envs_alike,
+    )
+    refusal = f"{config.learner_name} would learn from its made-up steps. Use our learner for one of"
+    may_skip = evaluating or config.skips_invalid_rows
+    return make_backend(plan.vec_env, wanted, "" if may_skip else f"{refusal} {ABLE_TO_SKIP}.")
+
+
+def _masks_of(plan: Plan) -> MaskOptions:
+    return MaskOptions(plan.action_mask, plan.action_mask_format, plan.config.get("on_empty_mask", "error"))
+
+
 def build_stack(
     plan: Plan,
     n_envs: int,
@@ -43,36 +85,19 @@ def build_stack(
     evaluating: bool = False,
     monitor_dir: Path | None = None,
     vec_normalize: bytes | None = None,
-    render_mode: str | None = None,
-    opponents: Sequence[str | Opponent] = (RANDOM,),
     backend: Backend | None = None,
+    **options: Any,
 ) -> VecEnv:
     """From the bottom: backend, batch masks, `vec_env_wrapper`, adapted spaces, `normalize`, `frame_stack`.
 
     :param evaluating: use the evaluation's env_kwargs, leave the statistics alone and rewards as they are
     :param vec_normalize: the pickled statistics to start from, as a saved run has them
-    :param opponents: those of a turn-based game
     :param backend: one to use in the place of the Plan's
+    :param options: the other arguments of `open_backend`
     """
-    config = plan.config
-    masks = MaskOptions(plan.action_mask, plan.action_mask_format, config.get("on_empty_mask", "error"))
+    masks = _masks_of(plan)
     if backend is None:
-        recipe = EnvRecipe.of(config, plan.env, evaluating)
-        wanted = BackendConfig(
-            replace(recipe, render_mode=render_mode, opponents=tuple(opponents)),
-            n_envs,
-            seed,
-            NO_MASKS if masks.origin == "batch" else masks,
-            monitor_dir,
-            config.get("frame_stack"),
-            n_envs if plan.worker_per_env else plan.n_workers,
-            config.step_timeout,
-            config.max_restarts,
-            Cluster.of(plan),
-        )
-        refusal = f"{config.learner_name} would learn from its made-up steps. Use our learner for one of"
-        may_skip = evaluating or config.skips_invalid_rows
-        backend = make_backend(plan.vec_env, wanted, "" if may_skip else f"{refusal} {ABLE_TO_SKIP}.")
+        backend = open_backend(plan, n_envs, seed, evaluating=evaluating, monitor_dir=monitor_dir, **options)
     bottom = as_vec_env(backend)
     bottom.monitor_dir = monitor_dir
     venv: VecEnv = bottom

@@ -11,7 +11,7 @@ import ray
 from vecmask.backends.cluster.connection import with_import_hint
 from vecmask.backends.cluster.host import Host, Reply
 from vecmask.backends.packing import unpack
-from vecmask.backends.pool import hung, worker_failure
+from vecmask.backends.pool import Pieces, hung, worker_failure
 from vecmask.errors import WorkerError
 
 _ASKED_AHEAD = 2
@@ -51,8 +51,7 @@ class Actor:
         self.is_up: Future[None] = self._handle.is_up.remote().future()
         self.requests: deque[_Request] = deque()
         self.replies: deque[Any] = deque()
-        self.pieces: deque[Any] = deque()
-        """What has come of a stream and is yet to be taken. If that has failed, the error is last."""
+        self.pieces = Pieces()
         self.loss: WorkerError | None = None
         self.is_warm = self.is_streaming = False
         self._heard_at = 0.0
@@ -79,16 +78,24 @@ class Actor:
             reply: Reply = unpack(answer)
             self._on_reply(self.envs, reply)  # Wanted or not, it tells what the envs have done.
             if request.is_wanted:
-                self._deliver(unpack(reply.result), reply.has_more)
-            while request.is_wanted and reply.has_more and len(self.requests) < _ASKED_AHEAD:
-                self.ask("next_piece", allowance=self._piece_seconds)
+                self._deliver(unpack(reply.result), reply.has_more, len(reply.result))
+                if not self.pieces.is_full:
+                    self.ask_for_pieces()
             if request.is_wanted and not reply.has_more:
                 self.requests.clear()  # The piece that was asked for ahead does not exist.
 
-    def _deliver(self, result: Any, has_more: bool = False) -> None:
+    def ask_for_pieces(self) -> None:
+        """Keep a stream going, if there is one. Unasked, the worker waits."""
+        while self.is_streaming and len(self.requests) < _ASKED_AHEAD:
+            self.ask("next_piece", allowance=self._piece_seconds)
+
+    def _deliver(self, result: Any, has_more: bool = False, size: int = 0) -> None:
         if isinstance(result, WorkerError):
             result.args = (with_import_hint(str(result)),)
-        (self.pieces if self.is_streaming else self.replies).append(result)
+        if self.is_streaming:
+            self.pieces.append(result, size)
+        else:
+            self.replies.append(result)
         self.is_streaming = has_more
 
     def forget(self, keeps_pieces: bool = False) -> None:

@@ -108,7 +108,7 @@ class Host:
 
     def _next_chunk(self) -> Chunk:
         chunk = next(self._chunks)
-        self._steps_left -= len(chunk.extras)
+        self._steps_left = 0 if chunk.is_at_rest else self._steps_left - len(chunk.extras)
         return chunk
 
     def _reply(self, work: Callable[[], Any], writes: bool = False) -> bytes:

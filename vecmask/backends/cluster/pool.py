@@ -20,6 +20,7 @@ from vecmask.backends.pool import (
     GRACE_SECONDS,
     SECONDS_TO_CATCH_UP,
     START_SECONDS,
+    Pieces,
     name_worker,
 )
 from vecmask.errors import ConfigError, Problem, VecmaskError, WorkerError, one_line
@@ -144,7 +145,10 @@ class ActorPool:
     def next_piece(self, position: int, watches_all: bool) -> Any:
         actor = self._actors[position]
         self._wait_for(actor, lambda one: one.pieces, watches_all)
-        return _raised(actor.pieces.popleft())
+        piece = actor.pieces.popleft()
+        if not actor.pieces.is_full:
+            actor.ask_for_pieces()
+        return _raised(piece)
 
     def cancel_streams(self) -> None:
         for actor in self._actors:
@@ -155,6 +159,7 @@ class ActorPool:
             raise WorkerError("the workers have been closed.")
         for actor in self._actors:
             while actor.is_streaming:
+                actor.ask_for_pieces()
                 self._listen()
             if self._in_flight:
                 actor.forget(keeps_pieces=True)
@@ -164,7 +169,9 @@ class ActorPool:
         self._wait_for(actor, lambda one: one.replies, watches_all)
         return actor.replies.popleft()
 
-    def _wait_for(self, actor: Actor, inbox: Callable[[Actor], Sequence[Any]], watches_all: bool) -> None:
+    def _wait_for(
+        self, actor: Actor, inbox: Callable[[Actor], Sequence[Any] | Pieces], watches_all: bool
+    ) -> None:
         """One slow worker must not hide that another has failed."""
         patience = time.monotonic() + SECONDS_TO_CATCH_UP
         while not inbox(actor):

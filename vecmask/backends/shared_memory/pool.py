@@ -109,7 +109,7 @@ class WorkerPool:
     def next_piece(self, position: int, watches_all: bool) -> Any:
         worker, patience = self._workers[position], time.monotonic() + SECONDS_TO_CATCH_UP
         while not worker.pieces:
-            self._read_pieces()
+            self._read_pieces([other for other in self._workers if not other.pieces.is_full])
             for other in self._workers if watches_all and time.monotonic() > patience else ():
                 if other.pieces and isinstance(other.pieces[-1], Exception):
                     raise other.pieces[-1]
@@ -122,9 +122,9 @@ class WorkerPool:
             worker.end.cancelled[0] = 1
             worker.pieces.clear()
 
-    def _read_pieces(self) -> None:
-        """From every worker that has one, so that none waits for room in its pipe."""
-        streaming = {worker.pipe: worker for worker in self._workers if worker.is_streaming}
+    def _read_pieces(self, workers: list[WorkerProcess]) -> None:
+        """Read a piece from each of these that has one. The others wait for room in their pipes."""
+        streaming = {worker.pipe: worker for worker in workers if worker.is_streaming}
         for pipe in connection.wait(streaming, CHECK_SECONDS):
             streaming.pop(pipe).read_piece()
         if time.monotonic() > self._next_check:
@@ -146,7 +146,7 @@ class WorkerPool:
         if not self._workers:
             raise WorkerError("the workers have been closed.")
         while self._has_streamed and any(worker.is_streaming for worker in self._workers):
-            self._read_pieces()
+            self._read_pieces(self._workers)
         self._has_streamed = False
         if self._in_flight:
             for worker in self._workers:

@@ -7,14 +7,13 @@ import signal
 import tempfile
 import time
 import warnings
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from vecmask.backends.cores import thread_variables
 from vecmask.backends.packing import unpack
-from vecmask.backends.pool import CLOSE_SECONDS, GRACE_SECONDS, hung, worker_failure
+from vecmask.backends.pool import CLOSE_SECONDS, GRACE_SECONDS, Pieces, hung, worker_failure
 from vecmask.backends.shared_memory.channel import Channel
 from vecmask.backends.shared_memory.worker import CLOSE, FAILED, serve
 from vecmask.errors import ConfigError, Problem, WorkerError, one_line
@@ -42,8 +41,7 @@ class WorkerProcess:
         self._progress, self._progress_at = (-1, -1), 0.0
         self.pipe, far_end = context.Pipe(duplex=False)
         self.is_streaming = False
-        self.pieces: deque[Any] = deque()
-        """What has come of a streamed reply and is yet to be taken. If that has failed, the error is last."""
+        self.pieces = Pieces()
         with _environment(thread_variables(threads)), far_end:
             arguments = self.channel, far_end, make_host, dict(os.environ)
             self.process = context.Process(None, serve, f"vecmask-{envs[0]}", arguments, daemon=True)
@@ -76,11 +74,12 @@ class WorkerProcess:
             code, reply = self.end.receive()
             self.end_stream(unpack(reply) if code == FAILED else None)
         elif not self.end.cancelled[0]:
-            self.pieces.append(unpack(payload))
+            self.pieces.append(unpack(payload), len(payload))
 
     def end_stream(self, failure: Exception | None) -> None:
         self.is_streaming = False
-        self.pieces.extend([failure] if failure else [])
+        if failure is not None:
+            self.pieces.append(failure)
 
     def stalled_seconds(self) -> float:
         """How long it has been seen at work on the same env and the same request."""

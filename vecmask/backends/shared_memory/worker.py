@@ -22,7 +22,7 @@ from vecmask.backends.shared_memory.channel import Channel
 from vecmask.backends.shared_memory.segment import Segment
 from vecmask.backends.streams import tolerate_closed_streams
 from vecmask.backends.worker_group import WorkerGroup, as_failure, pack_result
-from vecmask.envs.seeding import seed_global_generators
+from vecmask.seeds import seed_global_generators
 
 CALL, STREAM, CLOSE = 0, 1, 2
 """Request codes. Any other is the `ord` of the dtype code of a step's actions, which are in the buffer."""

@@ -1,6 +1,8 @@
 """One seat of a turn-based PettingZoo game, as a Gymnasium env. The opponents play inside its steps."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,8 @@ from vecmask.envs.rules import RANDOM, Rule, at_random
 from vecmask.envs.shapes import check_fit
 from vecmask.masks.faults import DeadEnd
 from vecmask.masks.options import MaskOptions
-from vecmask.nested import Obs
+from vecmask.nested import Obs, snapshot
+from vecmask.seeds import Stream, generator_for
 
 OpponentFn = Callable[[Any, np.ndarray | None], Any]
 """Plays one seat of one game. It takes that agent's observation and mask, and gives its action."""
@@ -45,6 +48,10 @@ class AECToGym(PettingZooToGym):
         self.observation_space, self.action_space = self._shared.observation_space, self._shared.action_space
         self._opponents, self._counts_every_game = opponents, counts_every_game
         self._opponent_pool: list[Opponent] = []
+        self._seating = generator_for(Stream.SEATING, None)
+        self._opponent_moves = generator_for(Stream.OPPONENT_MOVES, None)
+        self.deal: Any = None
+        """In an evaluation, the learner's seat and the game as it was dealt, before any move."""
 
     def action_masks(self) -> np.ndarray:
         """The learner's, padded to the shared action space."""
@@ -52,15 +59,33 @@ class AECToGym(PettingZooToGym):
         return self._shared.mask(self._seat, own)
 
     def add_opponents(self, snapshots: Sequence[Opponent], keep: int) -> None:
-        """Add snapshots of the learner to the opponent pool, and keep the newest so many."""
-        self._opponent_pool = [*self._opponent_pool, *snapshots][-keep:]
+        """Add to those that SELF stands for, and keep the newest so many. With none, it plays at random."""
+        pool = [*self._opponent_pool, *snapshots]
+        self._opponent_pool = pool[max(len(pool) - keep, 0) :]
+
+    @contextmanager
+    def playing_against(self, opponent: Opponent) -> Iterator[None]:
+        """In the games that start inside this block, the other seats are that opponent's."""
+        before, self._opponents = self._opponents, (opponent,)
+        try:
+            yield
+        finally:
+            self._opponents = before
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        super().reset(seed=seed)
+        if seed is not None:
+            self._seating = generator_for(Stream.SEATING, seed)
+            self._opponent_moves = generator_for(Stream.OPPONENT_MOVES, seed)
         for _ in range(_MAX_RESETS):
             self.game.reset(seed=seed, **{"options": options} if options else {})
             seats, seed = list(self.game.agents), None
-            self._seat = seats[self.np_random.integers(len(seats))]
+            place = int(self._seating.integers(len(seats)))
+            self._seat = seats[place]
+            if self._counts_every_game:
+                self.deal = place + 1, self._first_view()
+            # All are drawn before any move, so that every player that is scored meets the same ones.
+            others = [agent for agent in self._shared.agents if agent != self._seat]
+            self._drawn = {agent: self._draw_opponent() for agent in others}
             self._players: dict[Any, OpponentFn] = {}
             self._returns = dict.fromkeys(seats, 0.0)
             self._paid = 0.0
@@ -81,6 +106,12 @@ class AECToGym(PettingZooToGym):
             result = {"seat": str(self._seat), "outcome": self._outcome()}
             info = result | info | {GAME_RESULT: result}
         return self._observation(), reward, self._terminated, self._truncated, info
+
+    def _first_view(self) -> Any:
+        """Return what the first player sees. It is taken below the wrappers, in which runs may differ."""
+        bare = self.game.unwrapped
+        game = bare if hasattr(bare, "observe") else self.game
+        return snapshot(game.observe(self.game.agent_selection))
 
     def _observation(self) -> Obs:
         if not self._shared.treats_all_alike:  # Padding would hide a wrong shape.
@@ -107,16 +138,16 @@ class AECToGym(PettingZooToGym):
 
     def _move(self, agent: Any, obs: Any, info: dict[str, Any]) -> Any:
         if agent not in self._players:
-            self._players[agent] = self._seated(self._draw_opponent(), agent)
+            self._players[agent] = self._seated(self._drawn[agent], agent)
         return self._players[agent](obs, self._mask_of(agent, obs, info))
 
     def _seated(self, opponent: Opponent, agent: Any) -> OpponentFn:
         if isinstance(opponent, Rule):
             return opponent.on(self._shared.action_spaces[agent], self.game.unwrapped)
-        return opponent(agent, self.np_random)
+        return opponent(agent, self._opponent_moves)
 
     def _draw_opponent(self) -> Opponent:
-        rng, pool = self.np_random, self._opponent_pool
+        rng, pool = self._seating, self._opponent_pool
         opponent = self._opponents[int(rng.integers(len(self._opponents)))]
         if opponent == SELF and pool:
             # The newest half the time. The older ones keep the learner from going round in circles.
@@ -131,7 +162,14 @@ class AECToGym(PettingZooToGym):
         return float(self.game._cumulative_rewards.get(agent, 0))
 
     def _outcome(self) -> str:
-        """A win is a higher return than every other player's."""
+        """Return "win" if nobody has earned more and somebody less, so that a whole team can win.
+
+        Where all earn the same it is a draw, unless they are copies of one player, and so one side.
+        """
+        ours = self._returns[self._seat]
         others = [paid + self._unpaid(agent) for agent, paid in self._returns.items() if agent != self._seat]
-        ours, best = self._returns[self._seat], max(others, default=0.0)
-        return "draw" if np.isclose(ours, best) else "win" if ours > best else "loss"
+        rivals = [theirs for theirs in others if not math.isclose(theirs, ours, rel_tol=1e-6)]
+        is_one_side = not others or (self._counts_every_game and tuple(self._opponents) == (SELF,))
+        if not rivals and (ours == 0 or not is_one_side):
+            return "draw"
+        return "win" if ours > max(rivals, default=0.0) else "loss"

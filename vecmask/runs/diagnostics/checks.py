@@ -176,15 +176,15 @@ def no_better_than_random(run: Evidence) -> Iterator[Finding]:
         return
     match = last_few[-1]
     paired, measure = match.paired, match.objective.measure
-    if paired.verdict >= 0 and not run.has_run(0.5):
+    if paired.lead >= 0 and not run.has_run(0.5):
         return
-    was_better = any(earlier.paired.verdict > 0 for earlier in run.matches)
+    was_better = any(earlier.paired.lead > 0 for earlier in run.matches)
     is_ahead = match.objective.sign * paired.difference.value > 0
     if run.progress < 1 and is_ahead and (was_better or run.return_has_risen):
         return  # A slow learner's small lead comes and goes, as on TSP. Its end will tell.
     ours, theirs = (mean_of(own[measure])._replace(low=None) for own in (match.ours, match.theirs))
     what = (
-        f"The agent is {'worse' if paired.verdict < 0 else 'no better'} than random play on "
+        f"The agent is {'worse' if paired.lead < 0 else 'no better'} than random play on "
         f"{match.objective}: {ours} against {theirs}, a difference of {paired.difference} "
         f"(wins {paired.wins}, losses {paired.losses}, ties {paired.ties})."
     )

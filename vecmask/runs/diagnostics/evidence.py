@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vecmask.config.objective import Objective
-from vecmask.evaluation.comparison import Paired
+from vecmask.evaluation.comparison import Paired, Scores
 from vecmask.evaluation.results import Measures
 from vecmask.runs.diagnostics.samples import Sample
 
@@ -25,7 +25,9 @@ class Match(NamedTuple):
 
     @property
     def paired(self) -> Paired:
-        return Paired.of(*self)
+        """The history keeps no starts, so each episode is taken for a game of its own."""
+        starts = np.arange(len(self.ours[self.objective.measure]))
+        return Paired.of(Scores(self.ours, starts), Scores(self.theirs, starts), self.objective)
 
     @property
     def is_won(self) -> bool:
@@ -35,7 +37,7 @@ class Match(NamedTuple):
         if not np.isfinite(gains).all():
             return paired.wins > paired.losses
         spread = gains.std(ddof=1) if len(gains) > 1 else 0.0
-        return paired.wins > 0 and (paired.verdict > 0 or gains.mean() > spread / 2)
+        return paired.wins > 0 and (paired.lead > 0 or gains.mean() > spread / 2)
 
 
 @dataclass(frozen=True)

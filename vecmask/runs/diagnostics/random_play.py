@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from itertools import takewhile
 
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 
+from vecmask.config.objective import REWARD
 from vecmask.envs.rules import RANDOM
 from vecmask.evaluation.results import Episode, Evaluation, Measures
 from vecmask.runs.diagnostics.evidence import Match
-from vecmask.runs.evaluation import Evaluator, Watch
+from vecmask.runs.evaluation import RunEvaluator, Watch
 
 _SHARE_OF_TRAINING, _LEAST_BUDGET = 0.02, 5_000
 _FEWEST_EPISODES = 3
@@ -23,7 +25,7 @@ class _OutOfSteps(Exception):
 class RandomPlay:
     """It is the run's baseline if there is one, and else played once, when it is first needed."""
 
-    def __init__(self, evaluator: Evaluator) -> None:
+    def __init__(self, evaluator: RunEvaluator) -> None:
         self._evaluator = evaluator
         self._measures: Measures | None = None
         self._is_played = False
@@ -33,9 +35,11 @@ class RandomPlay:
         evaluator = self._evaluator
         if not self._is_played:
             self._is_played = True
-            self._measures = evaluator.baselines.get(RANDOM) or self._within_budget(
-                steps, lambda watch: evaluator.play("random play", RANDOM, evaluator.instances, watch=watch)
-            )
+            if RANDOM in evaluator.baselines:
+                self._measures = evaluator.baselines[RANDOM].measures
+            else:
+                play = partial(evaluator.play, "random play", RANDOM, evaluator.instances)
+                self._measures = self._within_budget(steps, play)
         return self._measures is not None
 
     def play_model(self, model: BaseAlgorithm) -> Measures | None:
@@ -52,7 +56,10 @@ class RandomPlay:
             return None
         measure = plan.config.objective.measure
         count = min(len(ours[measure]), len(theirs[measure]))
-        first, second = ({measure: np.array(own[measure][:count], float)} for own in (ours, theirs))
+        first, second = (
+            {name: np.array(player[name][:count], float) for name in (REWARD, measure)}
+            for player in (ours, theirs)
+        )
         match = Match(first, second, plan.config.objective)
         # Where agents share a policy, a zero-sum game is a tie whoever plays.
         return None if plan.env.shares_policy and match.paired.ties == count else match

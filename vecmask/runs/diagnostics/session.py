@@ -1,8 +1,8 @@
 """The checks over one run: when to sample, when to speak, and what to record."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -12,14 +12,14 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from vecmask.config.plan import Plan
 from vecmask.envs.rules import RANDOM
 from vecmask.errors import one_line
-from vecmask.evaluation.results import Measures
+from vecmask.evaluation.comparison import Comparison
 from vecmask.runs.diagnostics import sampling
 from vecmask.runs.diagnostics.checks import CHECKS, can_judge_against_random
 from vecmask.runs.diagnostics.diagnosis import Diagnosis
 from vecmask.runs.diagnostics.evidence import Evidence, Match
 from vecmask.runs.diagnostics.random_play import RandomPlay
 from vecmask.runs.diagnostics.samples import Sample, append_sample, read_samples, write_samples
-from vecmask.runs.evaluation import FINAL_MODEL, Evaluator
+from vecmask.runs.evaluation import FINAL_MODEL, RunEvaluator
 from vecmask.runs.listener import ProgressListener
 from vecmask.runs.writer import RunWriter
 from vecmask.vec.normalize import normalizers_in
@@ -30,10 +30,7 @@ _NEARLY_ALL = 0.95
 
 
 class Diagnostics:
-    """Samples a run about a hundred times, and says each diagnosis once. It never fails the run.
-
-    :param reopen: gives the evaluator new envs, should random play have broken those that it has
-    """
+    """Samples a run about a hundred times, and says each diagnosis once. It never fails the run."""
 
     def __init__(
         self,
@@ -41,11 +38,10 @@ class Diagnostics:
         model: BaseAlgorithm,
         writer: RunWriter,
         listener: ProgressListener,
-        evaluator: Evaluator | None,
-        reopen: Callable[[], None],
+        evaluator: RunEvaluator | None,
     ) -> None:
         self._config, self._model, self._writer, self._listener = plan.config, model, writer, listener
-        self._random, self._reopen = RandomPlay(evaluator) if evaluator else None, reopen
+        self._evaluator, self._random = evaluator, RandomPlay(evaluator) if evaluator else None
         self._samples: list[Sample] = []
         self._found: dict[str, Diagnosis] = {}
         self._pooled: list[sampling.Rows] = []
@@ -117,7 +113,7 @@ class Diagnostics:
                 self._match_evaluations()
                 self._speak()
 
-    def conclude(self, is_finished: bool, held_out: Mapping[str, Measures]) -> tuple[Diagnosis, ...]:
+    def conclude(self, is_finished: bool, held_out: Comparison | None) -> tuple[Diagnosis, ...]:
         """Those that hold at the end. Only a run that is finished is played again, or cleared of any."""
         self.updated(is_last=True)
         if not self._is_off:
@@ -170,22 +166,25 @@ class Diagnostics:
             self._random, self._matches = None, []
             headline = str(error).partition("\n")[0]
             self._listener.note(f"The agent is not compared with random play, which failed: {headline}")
-            self._reopen()
+            if self._evaluator is not None:
+                with suppress(Exception):
+                    self._evaluator.close()  # It makes new ones when it next plays.
 
     def _match_evaluations(self) -> None:
         with self._playing():
             if self._random and self._random.prepare(self._model.num_timesteps):
-                evaluations = self._writer.history.measures()
+                evaluations = self._writer.history.measures(after=self._writer.changed_at)
                 self._matches += filter(None, map(self._random.match, evaluations[self._n_matched :]))
                 self._n_matched = len(evaluations)
 
-    def _match_final_model(self, held_out: Mapping[str, Measures]) -> None:
+    def _match_final_model(self, held_out: Comparison | None) -> None:
         self._match_evaluations()
         steps, evaluated = self._model.num_timesteps, self._writer.history.evaluations.get("timesteps", [0])
         if self._random is None or not self._random.prepare(steps):
             return
         with self._playing():
-            if RANDOM in held_out:
-                self._matches += filter(None, [self._random.match(held_out[FINAL_MODEL], held_out[RANDOM])])
+            if held_out is not None and RANDOM in held_out.players:
+                final, random = (held_out.players[name].measures for name in (FINAL_MODEL, RANDOM))
+                self._matches += filter(None, [self._random.match(final, random)])
             elif evaluated[-1] < _NEARLY_ALL * steps and (ours := self._random.play_model(self._model)):
                 self._matches += filter(None, [self._random.match(ours)])

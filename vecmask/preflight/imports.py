@@ -1,0 +1,111 @@
+"""Hold the user's modules, as this process has them, against what a worker would import."""
+
+import inspect
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import FunctionType
+
+import cloudpickle
+import psutil
+
+from vecmask.backends.shared_memory.pool import WorkerPool
+from vecmask.config.fingerprints import Place, Survey
+from vecmask.config.plan import Plan
+from vecmask.config.references import MAIN
+from vecmask.envs.module_state import ModuleState, fresh_digests
+from vecmask.errors import ConfigError, Problem, WorkerError, one_line
+
+
+@dataclass
+class ImportFacts:
+    """:param volatile: the names of the values that are new at each import, such as a time or a free port
+    :param unsendable: for each value that the caller has set and pickle cannot take, the reason
+    """
+
+    state: ModuleState | None = None
+    volatile: set[str] = field(default_factory=set)
+    unsendable: dict[Place, str] = field(default_factory=dict)
+
+
+class _Importer:
+    """What a new process hosts."""
+
+    digests = staticmethod(fresh_digests)
+
+
+def compare_with_a_new_process(surveys: Iterable[Survey], timeout: float | None) -> ImportFacts:
+    """Raises a ConfigError if a module's file has other code than this process has loaded."""
+    values, digests = {}, {}
+    for survey in surveys:
+        for place, value in survey.places.items():
+            if _is_importable(place):
+                values[place], digests[place] = value, survey.digests[place]
+    if not values:
+        return ImportFacts()
+    fresh = _digests_in_a_new_process(list(values), timeout)
+    differing = [place for place in fresh if fresh[place] != digests[place]]
+    code = {place: digest for place, digest in fresh.items() if _is_defined_at(place, values[place])}
+    for place in differing:
+        # An import hook, such as pytest's, also gives other code, but not from a newer file.
+        if place in code and _is_newer_than_this_process(place.module):
+            what = f"{place.name} is not as it was when this process imported {place.module}."
+            fix = f"Workers would run the new code. Restart, or call importlib.reload({place.module})."
+            raise ConfigError(Problem(str(sys.modules[place.module].__file__), what, fix))
+
+    facts, to_send = ImportFacts(), {}
+    differing = [place for place in differing if place not in code]
+    again = _digests_in_a_new_process(differing, timeout) if differing else {}
+    for place in differing:
+        if again.get(place) != fresh[place]:
+            facts.volatile.add(place.name)
+            continue
+        try:
+            cloudpickle.dumps(values[place])
+            to_send[place] = values[place]
+        except Exception as error:
+            facts.unsendable[place] = one_line(error)
+    facts.state = ModuleState.of(to_send, code)
+    return facts
+
+
+def values_reach_the_workers(plan: Plan, facts: ImportFacts) -> Iterator[Problem]:
+    if not plan.n_workers:
+        return
+    for place, reason in facts.unsendable.items():
+        what = (
+            f"{place.module}.{place.name} was set in this process, and cannot be sent to a worker: {reason}."
+        )
+        yield Problem("--env", what, "Have the env make it, or use --vec-env dummy.")
+
+
+def _digests_in_a_new_process(places: list[Place], timeout: float | None) -> dict[Place, str]:
+    # A module that ends the process as it is imported is for the probe to report.
+    with suppress(WorkerError), closing(WorkerPool([(_Importer, range(1))], timeout=timeout)) as pool:
+        return pool.call("digests", places, makes_envs=True)[0]
+    return {}
+
+
+def _is_importable(place: Place) -> bool:
+    """What a script, a notebook or a function defines travels by value, with all that it uses."""
+    module = sys.modules.get(place.module)
+    return place.module != MAIN and "<locals>" not in place.name and hasattr(module, "__file__")
+
+
+def _is_defined_at(place: Place, value: object) -> bool:
+    """Whether it is a function or a class that has not been put there in the place of another."""
+    if isinstance(value, property):
+        value = value.fget
+    elif callable(value) or isinstance(value, classmethod):
+        value = inspect.unwrap(value)  # type: ignore[arg-type]
+    if not isinstance(value, FunctionType | type):
+        return False
+    return (value.__module__, value.__qualname__) == place
+
+
+def _is_newer_than_this_process(module: str) -> bool:
+    with suppress(OSError):
+        return Path(str(sys.modules[module].__file__)).stat().st_mtime > psutil.Process().create_time()
+    return False

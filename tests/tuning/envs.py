@@ -6,6 +6,7 @@ from pathlib import Path
 from tests.evaluation.envs import shortest
 from tests.toys import Dial
 from vecmask.evaluation.instances import Instances
+from vecmask.seeds import Stream
 
 
 class Brittle(Dial):
@@ -62,7 +63,7 @@ class Lucky(Dial):
 
     def reset(self, *, seed=None, options=None):
         first = super().reset(seed=seed)
-        self.bonus = -2 * self.level * (seed in Instances(1).others().seeds)
+        self.bonus = -2 * self.level * (seed in Instances(1, purpose=Stream.TRIALS).seeds)
         return first
 
 

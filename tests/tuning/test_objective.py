@@ -15,8 +15,9 @@ from tests.tuning.studies import conf, states, trials_in
 from vecmask import ConfigError
 from vecmask.config.run_config import RunConfig
 from vecmask.display.trial_table import LiveTrialTable
-from vecmask.evaluation.instances import CONFIRMATION, FINAL, Instances
+from vecmask.evaluation.instances import Instances
 from vecmask.evaluation.statistics import mean_of, spell
+from vecmask.seeds import Stream
 from vecmask.tuning.driver import Row
 
 COSTLY, QUEUE = "tests.tuning.envs:Costly", "tests.evaluation.envs:Queue"
@@ -28,7 +29,7 @@ def rows_in(folder):
 
 
 def instance_of(held_out, count=1):
-    return np.mean([seed % 1000 for seed in Instances(count).others(held_out).seeds])
+    return np.mean([seed % 1000 for seed in Instances(count, purpose=held_out).seeds])
 
 
 def with_levels(folder, *levels, **settings):
@@ -53,7 +54,9 @@ def test_a_min_objective_prunes_ranks_and_confirms_by_its_true_values(tmp_path, 
     assert [trial.value for trial in trials] == [50, 80, 20, None]
     assert "The best by min cost:\n  trial 2     cost 20.00  reward 12.00" in said
     assert "on 1 fresh seed: 20.00" in said
-    assert f"random       reward 12.00, instance {spell(instance_of(CONFIRMATION))}, cost 20.00" in said
+    assert (
+        f"random       reward 12.00, instance {spell(instance_of(Stream.CONFIRMATION))}, cost 20.00" in said
+    )
     best = yaml.safe_load(next(tmp_path.rglob("best.yml")).read_text())[COSTLY]
     assert (best["env_kwargs"], best["objective"], best["baselines"]) == (
         {"level": 2},
@@ -90,8 +93,8 @@ def test_trials_with_any_n_envs_share_their_instances_and_confirm_takes_others(t
     assert command(capsys, "train", flags, TUNE, more)[0] == 0
     rows = rows_in(tmp_path)
     assert len({row["n_envs"] for row in rows}) > 1
-    assert {float(row["value"]) for row in rows} == {instance_of(FINAL, 5)}
-    assert float(rows[0]["confirmed"]) == instance_of(CONFIRMATION, 5) != instance_of(FINAL, 5)
+    assert {float(row["value"]) for row in rows} == {instance_of(Stream.TRIALS, 5)}
+    assert float(rows[0]["confirmed"]) == instance_of(Stream.CONFIRMATION, 5) != instance_of(Stream.TRIALS, 5)
 
 
 @pytest.mark.slow

@@ -1,8 +1,12 @@
 import multiprocessing
 import os
+import signal
 
+import psutil
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests import processes
 
 os.environ["SDL_VIDEODRIVER"] = os.environ["SDL_AUDIODRIVER"] = "dummy"
 
@@ -12,6 +16,25 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    _restore_default_signals()
+    processes.begin_session()
+
+
+def _restore_default_signals():
+    """Undo what the launcher has ignored or blocked, since each process of a test would inherit that.
+
+    nohup ignores SIGHUP, and a shell's background job SIGINT and SIGQUIT. To let the suite outlive its
+    terminal, start it with setsid.
+    """
+    ignored_by_python = {getattr(signal, name, None) for name in ("SIGPIPE", "SIGXFSZ")}
+    for number in signal.valid_signals() - ignored_by_python:
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
 
 def pytest_sessionstart(session):
@@ -43,6 +66,14 @@ def _warm_fork_server(pytestconfig):
                 patch.setenv(f"{library}_NUM_THREADS", "1")
             forkserver.set_forkserver_preload(["tests.preload"])
             forkserver.ensure_running()
+
+
+@pytest.fixture(autouse=True)
+def _no_process_is_left():
+    """It comes after the fixtures of wider scope and before the test's own, so those end their own first."""
+    earlier_pids = set(psutil.pids())
+    yield
+    processes.end_those_since(earlier_pids)
 
 
 @pytest.fixture(autouse=True)
@@ -78,5 +109,6 @@ def head():
 def cluster(head):
     """Two Ray nodes with a CPU each. The second has a logical GPU, and a test may remove it."""
     if not head.worker_nodes:
-        head.add_node(num_gpus=1, **NODE)
+        with processes.kept():
+            head.add_node(num_gpus=1, **NODE)
     return head

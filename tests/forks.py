@@ -41,8 +41,10 @@ def can_take(options):
 
 @cache
 def _server():
+    from tests import processes  # The server runs this file too, with no package around it.
+
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    with theirs:
+    with theirs, processes.kept():
         # Pipes, since the forks inherit its `sys.stdout`, which remembers whether it can seek.
         process = subprocess.Popen(
             [sys.executable, __file__, str(theirs.fileno())],

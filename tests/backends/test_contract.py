@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from tests import toys
+from tests import processes, toys
 from tests.helpers import SMALL, check, enjoy, finish, record_of, text_of
 from vecmask import MaskedDummyVecEnv, MaskError, WorkerError
 from vecmask.backends.base import BackendConfig, MaskWarning, StepBatch
@@ -54,7 +54,8 @@ def case(request):
 @pytest.fixture(scope="module")
 def local_ray():
     """Held, so that each backend need not start its own."""
-    connection = Connection(Cluster(), "--vec-env ray")
+    with processes.kept():
+        connection = Connection(Cluster(), "--vec-env ray")
     yield sys.modules["ray"]
     connection.close()
 

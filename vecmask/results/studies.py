@@ -10,8 +10,8 @@ from pathlib import Path
 
 from vecmask.config.objective import Objective
 from vecmask.errors import ConfigError
+from vecmask.locks import is_locked
 from vecmask.runs.damage import reading
-from vecmask.runs.folder import is_locked
 from vecmask.runs.record import read_settings_file
 
 SUMMARY_FILE = "study.json"

@@ -1,16 +1,14 @@
 """The zoo's run folder: where its files are, and how one is found or claimed."""
 
 import re
-import sys
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from vecmask.errors import ConfigError, Problem, saving
+from vecmask.locks import Lock, LockBusy, is_locked, way_out_of
 
 
 def folder_name(env: str) -> str:
@@ -97,50 +95,29 @@ class RunFolder:
         found = [(int(steps), path) for path in paths if (steps := path.name.split("_")[2]).isdecimal()]
         return sorted(found, key=lambda pair: -pair[0])
 
-    def lock(self) -> FileLock:
-        """The lock that a live run holds. The system releases it however the process ends."""
-        return FileLock(self.path / ".lock", timeout=0)
+    def lock(self) -> Lock:
+        """The lock that a live run holds. It ends with the process, however that ends."""
+        return Lock(self.path / ".lock")
 
-    def hold(self) -> FileLock:
+    def hold(self) -> Lock:
         """Take that lock, or refuse to run beside the process that has it."""
         lock = self.lock()
         with saving(self.path):
             try:
                 # Another run's preflight may hold it for a moment, to see whether this one is alive.
-                lock.acquire(timeout=1)
-            except Timeout:
+                lock.acquire(seconds=1)
+            except LockBusy:
                 raise ConfigError(self.still_alive()) from None
         return lock
 
-    def is_alive(self) -> bool:
-        return is_locked(self.path / ".lock")
+    def is_alive(self, watch: bool = False) -> bool:
+        """:param watch: where the file system has no flock, wait for another machine's sign of life"""
+        return is_locked(self.lock().path, watch)
 
     def still_alive(self) -> Problem:
         what = f"the run in {self.path} is still alive in another process."
-        return Problem("--resume", what, "Stop it first, or leave out --resume to start a run beside it.")
-
-
-def is_locked(path: Path) -> bool:
-    """Whether a process holds a `FileLock`, or may: one that cannot be looked at counts as held.
-
-    `FileLock` itself would write to the file. A run that is starting waits out this moment's hold.
-    """
-    try:
-        with path.open("rb") as file:
-            if sys.platform == "win32":
-                import msvcrt
-
-                msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-                msvcrt.locking(file.fileno(), msvcrt.LK_UNLCK, 1)
-            else:
-                import fcntl
-
-                # Shared, so that two who look at once do not take each other for the run.
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                fcntl.flock(file, fcntl.LOCK_UN)
-    except OSError as error:
-        return not isinstance(error, FileNotFoundError)
-    return False
+        fix = "Stop it first, or leave out --resume to start a run beside it."
+        return Problem("--resume", what, f"{fix} {way_out_of(self.lock().path)}".strip())
 
 
 def in_natural_order(path: Path) -> list[list[str | int]]:

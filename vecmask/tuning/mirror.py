@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from filelock import FileLock
-
 from vecmask.errors import VecmaskError, saving
+from vecmask.locks import Lock
 from vecmask.runs.checkpoints import drop_old_checkpoints
 from vecmask.runs.files import write_bytes
 from vecmask.runs.folder import RunFolder
@@ -71,7 +70,7 @@ class Mirror:
         self.folder: RunFolder | None = None
         self.error: VecmaskError | None = None
         self._claim, self._unwritten = claim, Files()
-        self._lock: FileLock | None = None
+        self._lock: Lock | None = None
 
     def open(self) -> RunFolder:
         """Hold the run's lock for the job, so that the run shows as alive and nobody else resumes it."""

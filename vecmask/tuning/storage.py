@@ -13,7 +13,6 @@ from typing import Any
 
 import optuna
 import sqlalchemy
-from filelock import FileLock, Timeout
 from optuna.storages import JournalStorage, RDBStorage
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 from sqlalchemy.engine.interfaces import DBAPIConnection
@@ -21,10 +20,13 @@ from sqlalchemy.engine.interfaces import DBAPIConnection
 from vecmask.config.run_config import RunConfig
 from vecmask.config.study_config import StudyConfig
 from vecmask.errors import ConfigError, Problem, did_you_mean, one_line, without_passwords
+from vecmask.locks import Lock, LockBusy
 from vecmask.runs.folder import claim_numbered, folder_name
 
 STORAGE_ERRORS = (sqlalchemy.exc.SQLAlchemyError, optuna.exceptions.StorageInternalError, OSError)
 _ADVISORY_LOCK = int.from_bytes(b"vecmask")
+
+_SQLITE_CANNOT_LOCK = ("disk I/O error", "database is locked")
 
 IDLE_SECONDS = 30
 """PostgreSQL ends a transaction of ours that is silent for this long, which frees a vanished host's locks."""
@@ -37,10 +39,6 @@ _LIBPQ_DEFAULTS = {
     "keepalives_count": "3",
     "tcp_user_timeout": "20000",
 }
-
-
-class LockBusy(Exception):
-    """Another command has held the storage's lock for as long as this one would wait."""
 
 
 class Storage:
@@ -66,6 +64,8 @@ class Storage:
         except (*STORAGE_ERRORS, ValueError, ImportError, RuntimeError) as error:
             what = f"{self.label} cannot be opened: {explain(error)}."
             fix = "Check the address, and that the server is up."
+            if any(sign in explain(error) for sign in _SQLITE_CANNOT_LOCK):
+                fix = "SQLite needs file locks. Where there are none, use a journal: --storage study.log"
             raise ConfigError(Problem("--storage", what, fix)) from None
 
     @property
@@ -80,10 +80,9 @@ class Storage:
         """
         with ExitStack() as held:
             if self._file is not None:
-                try:
-                    held.enter_context(FileLock(f"{self._file}.turn", timeout=seconds))
-                except Timeout:
-                    raise LockBusy from None
+                lock = Lock(Path(f"{self._file}.turn"))
+                lock.acquire(seconds)
+                held.callback(lock.release)
             elif self._engine is not None:
                 connection, deadline = self._engine.connect(), time.monotonic() + seconds
                 held.callback(_release, connection)

@@ -4,14 +4,13 @@ import json
 import math
 import secrets
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
 
-from filelock import FileLock
 from optuna.trial import FrozenTrial, TrialState
 
 from vecmask.errors import SaveError, saving, without_passwords
+from vecmask.locks import Lock, remove
 from vecmask.results.studies import LOCK_PREFIX, SUMMARY_FILE
 from vecmask.runs.files import write_text
 from vecmask.tuning.confirm import Candidate, best_of
@@ -24,7 +23,7 @@ class SummaryWriter:
 
     def __init__(self, study: Study, folder: Path, driver: Driver) -> None:
         self._study, self._folder, self._driver = study, folder, driver
-        self._lock = FileLock(folder / f"{LOCK_PREFIX}{secrets.token_hex(4)}")
+        self._lock = Lock(folder / f"{LOCK_PREFIX}{secrets.token_hex(4)}")
         self._progress: dict[str, object] = {}
         self._total, self._written, self._has_complained = 0, "", False
 
@@ -68,8 +67,7 @@ class SummaryWriter:
             self._write(status)
         finally:
             self._lock.release()
-            with suppress(OSError):
-                Path(self._lock.lock_file).unlink()
+            remove(self._lock.path)
 
     def _set(self, trials: list[FrozenTrial], best: int | None, score: float | None) -> None:
         self._progress = {

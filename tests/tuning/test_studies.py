@@ -149,7 +149,7 @@ def test_a_process_id_counts_only_on_its_own_machine_whatever_the_hostname(tmp_p
     here = running()
     assert heartbeat.HeartbeatMonitor().vanished(here) == here
     (tmp_path / "boot_id").write_text("another machine's")
-    monkeypatch.setattr(heartbeat, "_BOOT_ID", tmp_path / "boot_id")
+    monkeypatch.setattr("vecmask.locks._BOOT_ID", tmp_path / "boot_id")
     assert not heartbeat.HeartbeatMonitor().vanished(here)
 
 

@@ -171,7 +171,7 @@ def find_run(plan: Plan, in_sweep: bool = False) -> Plan:
         seed = config.seed if config.seed >= 0 else secrets.randbits(30)
         notes = _notes_on_a_new_run(config, runs) if config.resume and not in_sweep else ()
         return replace(plan, config=replace(config, seed=seed), notes=(*plan.notes, *notes))
-    if run.folder.is_alive():
+    if run.folder.is_alive(watch=True):
         raise ConfigError(run.folder.still_alive())
     if problems := list(run.problems()):
         raise ConfigError(*problems)

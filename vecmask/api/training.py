@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from vecmask.api.checking import check
+from vecmask.api.claims import claimed
 from vecmask.api.host import as_a_guest
 from vecmask.api.launching import launch
 from vecmask.config.references import Factory, Values, as_json
@@ -98,7 +99,9 @@ def _call(algo: str, env: str | Factory, **flags: Any) -> Any:
     with as_a_guest():
         name, live = name_env(env)
         flags = {"algo": algo, "env": name} | {key: one for key, one in flags.items() if one is not None}
-        ending = launch(check(read_request(flags, live_env=live, command=_as_typed(flags))))
+        request = read_request(flags, live_env=live, command=_as_typed(flags))
+        with claimed(check(request)) as checked:
+            ending = launch(checked)
     if isinstance(ending.error, SystemExit):
         raise VecmaskError(f"sys.exit({ending.error.code!r}) was called during the run.") from ending.error
     if ending.error is not None:
@@ -133,5 +136,5 @@ def _as_typed(flags: Mapping[str, Any]) -> str:
         key: os.fspath(one) if isinstance(one, os.PathLike) else as_json(one) for key, one in flags.items()
     }
     function = "tune" if texts.pop("optimize_hyperparameters", False) else "train"
-    arguments = ", ".join(f"{key}={without_passwords(one)!r}" for key, one in texts.items())
+    arguments = ", ".join(f"{key}={value!r}" for key, value in without_passwords(texts).items())
     return f"vecmask.{function}({arguments})"

@@ -3,7 +3,8 @@
 import sys
 from typing import Any
 
-from vecmask.api.checking import check
+from vecmask.api.checking import Checked, check
+from vecmask.api.claims import claimed
 from vecmask.api.launching import launch
 from vecmask.cli.options import FAILED, REFUSED, Untyped
 from vecmask.config.overrides import read_pairs
@@ -34,8 +35,12 @@ def request_from(flags: dict[str, Any]) -> Request:
 def run_training(flags: dict[str, Any]) -> int:
     if flags["as_json"]:
         output.reserve_stdout()
-    checked = check(request_from(flags))
-    if flags["as_json"]:
+    with claimed(check(request_from(flags))) as checked:
+        return _carry_out(checked, flags["as_json"])
+
+
+def _carry_out(checked: Checked, as_json: bool) -> int:
+    if as_json:
         output.print_json(checked.as_json())
     if problems := checked.found("problems"):
         output.show_refusal(problems)
@@ -45,7 +50,7 @@ def run_training(flags: dict[str, Any]) -> int:
     try:
         ending = launch(checked)
     except ConfigError as error:
-        if not flags["as_json"]:
+        if not as_json:
             raise
         output.show_refusal(list(error.problems))  # The app would print a second JSON document.
         return REFUSED

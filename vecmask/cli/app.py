@@ -1,6 +1,7 @@
 """Assemble the commands, run one, and turn its end into an exit code."""
 
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable
@@ -21,7 +22,15 @@ from vecmask.cli.options import FAILED, REFUSED
 from vecmask.cli.report import report
 from vecmask.cli.train import train
 from vecmask.display import output
-from vecmask.errors import ConfigError, Problem, VecmaskError, without_passwords
+from vecmask.errors import (
+    HIDDEN,
+    ConfigError,
+    Problem,
+    VecmaskError,
+    is_secret,
+    remember_secrets,
+    without_passwords,
+)
 from vecmask.runs.signals import Stopped
 
 COMMANDS: dict[str, Callable[..., int]] = {
@@ -32,6 +41,10 @@ COMMANDS: dict[str, Callable[..., int]] = {
     "report": report,
     "export": export,
 }
+
+_FLAG_OF_PAIRS = re.compile(r"-params|--(hy|env.k|eval.env|gr)")
+"""The shortest forms of the flags that take `key:value` words."""
+_PAIR = re.compile(r"(?P<flag>-[\w-]+=)?(?P<key>[\w. -]+)(?P<sign>[:=])(?P<value>.*)", re.DOTALL)
 
 
 def _show_version(asked: bool) -> None:
@@ -71,6 +84,26 @@ def _stop(number: int, frame: object) -> NoReturn:
     raise Stopped
 
 
+def _as_recorded(words: list[str]) -> list[str]:
+    """A command line with no secret in it. Only its flag tells `secret:abc` from an env's import path."""
+    recorded, takes_pairs, open_key = [], False, ""
+    for word in words:
+        if re.match(r"--?[^\W\d]", word):
+            takes_pairs, open_key = bool(_FLAG_OF_PAIRS.match(word)), ""
+        if open_key:  # A space was typed after the colon.
+            remember_secrets({open_key: word})
+            word, open_key = HIDDEN, ""
+        pair = _PAIR.fullmatch(word)
+        if takes_pairs and pair and is_secret(pair["key"]) and pair["value"] not in ("None", "True", "False"):
+            if pair["value"]:
+                remember_secrets({pair["key"]: pair["value"]})
+                word = word[: pair.start("value")] + HIDDEN
+            else:
+                open_key = pair["key"]
+        recorded.append(word)
+    return without_passwords(recorded)
+
+
 def run(command: str | None) -> NoReturn:
     tolerate_closed_streams()
     # So that `--env my_envs:Shop` finds my_envs.py in the user's folder. Last, so that it shadows nothing.
@@ -80,7 +113,7 @@ def run(command: str | None) -> NoReturn:
     _ensure_temporary_folder()
     words = sys.argv[1:] or ([] if command else ["--help"])
     # Run folders, studies and trackers all record the command line.
-    sys.argv[:], sys.orig_argv[:] = map(without_passwords, sys.argv), map(without_passwords, sys.orig_argv)
+    sys.argv[:], sys.orig_argv[:] = _as_recorded(sys.argv), _as_recorded(sys.orig_argv)
     try:
         sys.exit(_exit_code(command, words))
     except Stopped:

@@ -10,7 +10,7 @@ from vecmask.config.request import Request
 from vecmask.config.run_config import RunConfig
 from vecmask.display.output import again, command_line, program, say
 from vecmask.display.trial_table import describe_scores, describe_settings
-from vecmask.errors import counted, without_passwords
+from vecmask.errors import HIDDEN, counted, without_passwords
 from vecmask.evaluation.statistics import mean_of
 from vecmask.preflight.evaluation import too_few_evaluations
 from vecmask.tuning import confirm
@@ -63,7 +63,10 @@ def show_best(
         say(f"Best trial: {best.number}, with {describe_settings(best.settings)}")
         say(f"Results are in {folder}." + (" To train with the best settings:" if request.from_shell else ""))
         if request.from_shell:
-            say(f"  {_training_command(study.config, folder)}")
+            command = _training_command(study.config, folder)
+            say(f"  {command}")
+            if HIDDEN in command:
+                say(f"Put the real value in place of each {HIDDEN}.")
     if was_stopped:
         say(f"To go on, {again(request, study_name=study.optuna.study_name)}.")
 

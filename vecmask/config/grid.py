@@ -11,7 +11,7 @@ from vecmask.config.references import Values, at_path
 from vecmask.config.run_config import RunConfig
 from vecmask.config.search import SCORING_KEYS, full_path
 from vecmask.config.settings import RUN_TYPES
-from vecmask.errors import Problem, shown
+from vecmask.errors import HIDDEN, Problem, shown
 
 _OF_THE_ENV = {*RUN_TYPES, "imitate"} - {"n_timesteps", "normalize", "callback"}
 
@@ -27,6 +27,8 @@ def grid_problems(grid: Mapping[str, Any], config: RunConfig) -> Iterator[Proble
             )
         elif len({str(flattened({path: value})) for value in values}) < len(values):
             why = " Functions go by their names, so no two can be lambdas." * any(map(callable, values))
+            if HIDDEN in str(flattened({path: values})):
+                why += " Secrets are not compared: rename a key that is none."
             yield Problem("--grid", f"{path} has a value twice.", f"Give each once.{why}")
         elif key == "seed":
             yield Problem("--grid", "seed is not a setting.", "Use --seeds, which goes with --grid.")

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from vecmask.config.expressions import Unreadable, evaluate_text
 from vecmask.config.references import Ref, Values
-from vecmask.errors import Problem, shown
+from vecmask.errors import Problem, is_secret, shown, without_passwords
 
 _LOOKS_LIKE_CODE = re.compile(r"""^[\[{("']|^[\w.]+\(""")
 _DATE = re.compile(r"\d{4}-\d\d?-\d\d?")
@@ -18,8 +18,8 @@ def read_pairs(words: Iterable[str], flag: str) -> tuple[Values, list[Problem]]:
     for word in words:
         key, colon, text = (part.strip() for part in word.partition(":"))
         if not (key and colon and text) or "=" in key:
-            meant = word.replace("=", ":", 1)
-            fix = f"Write {meant}." if meant != word else "Leave no space after the colon: n_envs:4."
+            meant = without_passwords(word).replace("=", ":", 1)
+            fix = f"Write {meant}." if "=" in word else "Leave no space after the colon: n_envs:4."
             problems.append(Problem(flag, f"{shown(word)} is not key:value.", fix))
             continue
         try:
@@ -30,7 +30,7 @@ def read_pairs(words: Iterable[str], flag: str) -> tuple[Values, list[Problem]]:
             continue
         if key in values and repr(values[key]) != repr(value):
             what = f"{key} is given twice, as {shown(values[key])} and {shown(value)}."
-            problems.append(Problem(flag, what, "Keep one."))
+            problems.append(Problem(flag, f"{key} is given twice." if is_secret(key) else what, "Keep one."))
         values[key] = value
     return values, problems
 

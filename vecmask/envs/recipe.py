@@ -20,7 +20,7 @@ from vecmask.envs.pettingzoo.parallel import ParallelToGym
 from vecmask.envs.pettingzoo.registry import api_of, make_game
 from vecmask.envs.rules import RANDOM
 from vecmask.envs.wrappers import RecordFinalFrame
-from vecmask.errors import VecmaskError
+from vecmask.errors import VecmaskError, remember_secrets
 from vecmask.masks.options import MaskOptions
 from vecmask.seeds import Stream, all_draws_seeded, seed_for
 
@@ -59,10 +59,12 @@ class EnvRecipe:
         if not monitor_kwargs and ("panda_gym" in source.entry_point or source.target == "parking-v0"):
             monitor_kwargs = {"info_keywords": ("is_success",)}
         takes_choices = "MultiDiscrete" in config.algorithm.actions or "Box" not in config.algorithm.actions
+        kwargs, wrappers = config.env_kwargs(evaluating), config.get("env_wrapper", ())
+        remember_secrets([dict(kwargs), *(wrapper.kwargs for wrapper in wrappers)])
         return cls(
             source,
-            config.env_kwargs(evaluating),
-            config.get("env_wrapper", ()),
+            kwargs,
+            wrappers,
             monitor_kwargs,
             masks=MaskOptions.of(config),
             identity=config.get("agent_identity", False),

@@ -9,7 +9,7 @@ from typing import Any
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from vecmask.config.plan import Plan
-from vecmask.errors import NonFiniteUpdateError, VecmaskError, WorkerError, one_line
+from vecmask.errors import NonFiniteUpdateError, VecmaskError, WorkerError, one_line, without_passwords
 from vecmask.evaluation.comparison import Comparison
 from vecmask.runs import models
 from vecmask.runs.callback import TrainingCallback
@@ -47,7 +47,7 @@ class Outcome:
     def cause(self) -> str:
         """The error on one line, without the env's traceback that a WorkerError has below its headline."""
         if isinstance(self.error, WorkerError):
-            headline = str(self.error).partition("\n")[0]
+            headline = without_passwords(str(self.error).partition("\n")[0])
             return f"WorkerError: {headline}"
         return one_line(self.error) if self.error else ""
 

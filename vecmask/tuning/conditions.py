@@ -100,9 +100,11 @@ def join(study: optuna.Study, config: RunConfig, identity: Identity) -> list[str
     if counted:  # The lengths stay those of the first scores.
         ours["n_timesteps"] = known.get("n_timesteps", ours["n_timesteps"])
         ours["flags"] = known.get("flags", ours["flags"])
-    ours["command"] = known.get("command") or config.command
+    stored = study.user_attrs
+    # An earlier release may have stored a secret, and then its command has that too.
+    ours["command"] = stored["command"] if stored.get("command") and stored == known else config.command
     for key, value in ours.items():
-        if known.get(key) != value:
+        if stored.get(key) != value:
             study.set_user_attr(key, value)
     return notes
 

@@ -5,24 +5,29 @@ runs in a process of its own, and the others load only the object file that it l
 """
 
 import ctypes
+import functools
 import hashlib
 import os
+import re
 import subprocess
 import sys
-import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from vecmask.errors import CompileError
+from vecmask.kernels import cache
 
-_HERE = Path(__file__).parent
-_DIGEST_BYTES = 32
+_HERE = Path(__file__).absolute().parent
+_LAUNCHER = _HERE / "source" / "launcher.py"
+_FINDS_THE_STANDARD_LIBRARY = ("PYTHONHOME", "PYTHONPLATLIBDIR")
 _LOADING = threading.Lock()
-"""`cache` lets two threads each make an engine, and the one that it drops takes its machine code along."""
+"""`functools.cache` lets two threads each make an engine, and the one that it drops takes its code along."""
+
+REPLY = "vecmask-object-code"
+"""It begins the compiler's line of output, which goes on with the code's digest and the code, in hex."""
 
 MLP, SETS = "mlp", "sets"
 """The two libraries. Each is compiled when it is first needed, and most users need one."""
@@ -32,7 +37,7 @@ loaded: dict[str, tuple[str, bytes]] = {}
 _sent: dict[str, bytes] = {}
 
 
-@cache
+@functools.cache
 def kernel(name: str, n_arguments: int, library: str = MLP) -> Callable[..., int]:
     """One of the compiler's entry points. It takes ints and structs' addresses, and releases the GIL."""
     prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * n_arguments)
@@ -59,7 +64,7 @@ def _processor() -> tuple[str, str]:
     return llvm.get_host_cpu_name(), features
 
 
-@cache
+@functools.cache
 def engine(library: str) -> Any:
     """Owns the memory that the kernels run from. The first call loads them, or compiles them."""
     from llvmlite import binding as llvm
@@ -84,23 +89,31 @@ def load_like(trainers: dict[str, tuple[str, bytes]]) -> None:
 
 def _object_code(library: str = MLP) -> bytes:
     name = _file_name(library)
-    for folder in cache_folders():
-        if code := _read(folder / name):
-            return code
+    obstacles: list[str] = []
+    for candidate in cache.folders():
+        try:
+            folder = cache.private_folder(candidate)
+            return cache.read(folder / name) or _compile_into(folder / name, library, obstacles)
+        except OSError as error:
+            obstacles.append(str(error))
+    fix = "Set NUMBA_CACHE_DIR to a folder that only you can write to"
+    return _compile(
+        library, f"as at every start, since no folder can keep them ({'; '.join(obstacles)}). {fix}"
+    )
+
+
+def _compile_into(path: Path, library: str, obstacles: list[str]) -> bytes:
+    """Of several processes, one compiles and the rest wait. `obstacles` are those of the better folders."""
     from filelock import FileLock
 
-    for folder in cache_folders():
-        with suppress(OSError):
-            folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(folder / "kernels.lock"):  # Of several processes, one compiles and the rest wait.
-                if not (code := _read(folder / name)):
-                    code = _compile(library, f"once for this installation, into {folder}")
-                    with suppress(OSError):
-                        (folder / name).write_bytes(hashlib.sha256(code).digest() + code)
-                return code
-    return _compile(
-        library, "as at every start, since no folder is writable. Set NUMBA_CACHE_DIR to one that is"
-    )
+    with FileLock(path.with_name("kernels.lock")):
+        code = cache.read(path)
+        if code is None:
+            reasons = f" ({'; '.join(obstacles)})" if obstacles else ""
+            code = _compile(library, f"once for this installation, into {path.parent}{reasons}")
+            with suppress(OSError):
+                cache.write(path, code)
+        return code
 
 
 def _file_name(library: str = MLP) -> str:
@@ -117,42 +130,56 @@ def _file_name(library: str = MLP) -> str:
     return f"kernels-{library}-{digest.hexdigest()[:20]}.bin"
 
 
-def cache_folders() -> Iterator[Path]:
-    """The best first. The last is for a read-only installation with no home, as in a container."""
-    if named := os.environ.get("NUMBA_CACHE_DIR"):
-        yield Path(named, "vecmask")
-    else:
-        yield _HERE / "__pycache__"
-    with suppress(RuntimeError):
-        if not named:
-            yield Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "vecmask")
-    with suppress(OSError):
-        user = os.getuid() if hasattr(os, "getuid") else 0
-        (folder := Path(tempfile.gettempdir(), f"vecmask-{user}")).mkdir(0o700, exist_ok=True)
-        if folder.lstat().st_uid == user:  # Run no code that another user may have put there.
-            yield folder
-
-
-def _read(path: Path) -> bytes | None:
-    """None for a file that is missing, damaged or still being written."""
-    try:
-        content = path.read_bytes()
-    except OSError:
-        return None
-    code = content[_DIGEST_BYTES:]
-    return code if content[:_DIGEST_BYTES] == hashlib.sha256(code).digest() else None
-
-
 def _compile(library: str, when: str) -> bytes:
     when = f" for SetPolicy, {when}" if library == SETS else f", {when}"
     print(f"Compiling vecmask's kernels{when}. This takes some seconds.", file=sys.stderr, flush=True)
-    # Whatever the user has set for their own numba code must not change ours.
-    environ = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
-    environ["PYTHONPATH"] = os.pathsep.join([str(_HERE.parents[1]), *filter(None, sys.path)])
-    command = [sys.executable, "-P", "-m", "vecmask.kernels.source.compiler", library]
+    # Whatever the user has set for their own Python or numba code must not change ours.
+    environ = {
+        name: value
+        for name, value in os.environ.items()
+        if name in _FINDS_THE_STANDARD_LIBRARY or not name.startswith(("PYTHON", "NUMBA_", "LLVMLITE_"))
+    }
+    options = ["-S", "-P", "-B"] if sys.dont_write_bytecode else ["-S", "-P"]
     try:
-        return subprocess.run(command, env=environ, capture_output=True, check=True).stdout
-    except (OSError, subprocess.CalledProcessError) as error:
-        details = getattr(error, "stderr", b"").decode(errors="replace").strip()[-1000:] or error
-        fix = "Reinstall numba, or train with --learner stock."
-        raise CompileError(f"vecmask's kernels could not be compiled. {fix}\n{details}") from None
+        packages = [f"{name}={_folder_with(name)}" for name in ("numba", "llvmlite", "numpy")]
+        command = [
+            sys.executable,
+            *options,
+            str(_LAUNCHER),
+            library,
+            *packages,
+            f"vecmask={_HERE.parents[1]}",
+        ]
+        done = subprocess.run(
+            command, env=environ, cwd=_LAUNCHER.parent, stdin=subprocess.DEVNULL, capture_output=True
+        )
+    except (OSError, ImportError) as error:
+        raise _failure(str(error)) from None
+    # A wrapper around the interpreter, or a preloaded library, may print too.
+    reply = re.search(rf"^{REPLY} ([0-9a-f]+) ([0-9a-f]+)", done.stdout.decode("latin-1"), re.MULTILINE)
+    if reply and len(reply[2]) % 2 == 0:
+        code = bytes.fromhex(reply[2])
+        if hashlib.sha256(code).hexdigest() == reply[1]:
+            return code
+    errors = done.stderr.decode(errors="replace").strip()[-1000:]
+    raise _failure(errors or f"{sys.executable} ended with the status {done.returncode}, and gave no code.")
+
+
+def _folder_with(package: str) -> Path:
+    """Where it is installed. A module of the user's that has its name does not count."""
+    import importlib.metadata
+    import importlib.util
+
+    for distribution in importlib.metadata.distributions(name=package):
+        file = Path(str(distribution.locate_file(f"{package}/__init__.py")))
+        if file.is_file():
+            return file.absolute().parents[1]
+    spec = importlib.util.find_spec(package)  # An editable installation has its files elsewhere.
+    if spec is None or spec.origin is None:
+        raise ImportError(f"{package} is not installed.")
+    return Path(spec.origin).absolute().parents[1]
+
+
+def _failure(details: str) -> CompileError:
+    fix = "Reinstall numba, or train with --learner stock."
+    return CompileError(f"vecmask's kernels could not be compiled. {fix}\n{details}")

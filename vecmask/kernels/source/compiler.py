@@ -1,7 +1,6 @@
-"""Run as a program, this writes one library of kernels to stdout as one object file for this processor."""
+"""One library of kernels as one object file for this processor. `launcher.py` runs this."""
 
 import inspect
-import sys
 from collections.abc import Callable
 from typing import Any
 from unittest.mock import patch
@@ -66,7 +65,3 @@ def object_code(library: str) -> bytes:
     if outside := [name for name in outside if not name.startswith(("llvm.", *_C_MATHS))]:
         raise RuntimeError(f"a kernel allocates or raises, and so would need numba to run: {outside[:3]}")
     return machine.emit_object(module)
-
-
-if __name__ == "__main__":
-    sys.stdout.buffer.write(object_code(sys.argv[1]))

@@ -1,7 +1,6 @@
 """The flags and settings of one run, before preflight has made a Plan of them."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -199,11 +198,7 @@ class RunConfig:
     @property
     def uses_set_policy(self) -> bool:
         """A policy of the user's own is imported, to see whether it is a subclass."""
-        policy = self.get("policy")
-        if isinstance(policy, Ref) and not names_set_policy(policy):
-            with suppress(Exception, SystemExit):  # Preflight says why it cannot be imported.
-                policy = policy.load()
-        return names_set_policy(policy)
+        return names_set_policy(self.get("policy"))
 
     @property
     def uses_her(self) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from vecmask.config import value_types
 from vecmask.config.algorithms import ALGORITHMS, SET_POLICY, Algorithm
-from vecmask.config.references import Ref, Values, leaves
+from vecmask.config.references import Ref, Values, as_json, leaves, load_refs
 from vecmask.config.value_types import (
     BOUND,
     CLASS,
@@ -74,10 +74,29 @@ def _keys(value: object) -> object:
     return value
 
 
+def _set_policy_classes(policy: object) -> list[type] | None:
+    """The classes that a policy has on top of `SetPolicy`, or None if it is no such policy.
+
+    Only a policy of the user's own is imported for this.
+    """
+    if isinstance(policy, str | Ref) and str(policy).replace(":", ".") in _SET_POLICY_NAMES:
+        return []
+    try:
+        classes = list(load_refs(SETTING_TYPES["policy"].convert(policy)).__mro__)
+    except (Exception, SystemExit):  # It is a built-in's name, or preflight says what is wrong with it.
+        return None
+    paths = [as_json(cls) for cls in classes]
+    return classes[: paths.index(_SET_POLICY_PATH)] if _SET_POLICY_PATH in paths else None
+
+
 def names_set_policy(policy: object) -> bool:
-    """By its name, its import path, or as a class."""
-    names = [cls.__name__ for cls in getattr(policy, "__mro__", ())]
-    return SET_POLICY in (*names, str(getattr(policy, "path", policy)).replace(":", ".").rpartition(".")[2])
+    """Whether it is `SetPolicy` or a subclass: by its name, by an import path, or as a class."""
+    return _set_policy_classes(policy) is not None
+
+
+def has_own_constructor(policy: object) -> bool:
+    """Whether it is a subclass of `SetPolicy` that may bring arguments of its own."""
+    return any("__init__" in vars(cls) for cls in _set_policy_classes(policy) or ())
 
 
 def _metric(value: object) -> str:
@@ -101,6 +120,8 @@ def _each(value_type: ValueType, keys: str) -> dict[str, ValueType]:
     return dict.fromkeys(keys.split(), value_type)
 
 
+_SET_POLICY_PATH = f"vecmask.policies.sets.{SET_POLICY}"
+_SET_POLICY_NAMES = SET_POLICY, f"vecmask.{SET_POLICY}", _SET_POLICY_PATH
 _ARRAYS_OF_EVALUATIONS = ("timesteps", "results", "ep_lengths", "successes", "file", "allow_pickle")
 _BASELINE = ValueType("random or the import path of a rule", either(choice("random"), RULE).convert)
 
@@ -241,11 +262,8 @@ def read_settings(
         else:
             what = f"{key} is not a parameter of {algorithm.name if algorithm else 'any algorithm'}."
             problems.append(UnknownKey(setting.where, what, _fix_for_unknown(key, table, algorithm)))
-    built_in = algorithm is not None and isinstance(values.get("policy", ""), str)
-    policy_keys = algorithm.policy_parameters.split() if algorithm else []
-    policy_types = {name: _POLICY_TYPES[name] for name in policy_keys} if built_in else None
     for key, inner in (
-        ("policy_kwargs", SET_POLICY_TYPES if values.get("policy") == SET_POLICY else policy_types),
+        ("policy_kwargs", _policy_types(values, algorithm)),
         ("normalize", _NORMALIZE_TYPES),
         ("monitor_kwargs", _MONITOR_TYPES),
     ):
@@ -258,6 +276,21 @@ def read_settings(
                     fix = did_you_mean(name, inner, f"It takes {', '.join(inner)}.")
                     problems.append(UnknownKey(where, f"{name} is not a key of {key}.", fix))
     return values, problems
+
+
+def _policy_types(values: Values, algorithm: Algorithm | None) -> dict[str, ValueType] | None:
+    """Those of `policy_kwargs`. None where only the policy's own constructor can tell."""
+    policy, given = values.get("policy", ""), values.get("policy_kwargs")
+    if not given:
+        return None
+    if has_own_constructor(policy):
+        as_given = ValueType("", lambda value: value)
+        return {key: either(SET_POLICY_TYPES.get(key, as_given), as_given) for key in given}
+    if names_set_policy(policy):
+        return SET_POLICY_TYPES
+    if algorithm is not None and isinstance(policy, str):
+        return {name: _POLICY_TYPES[name] for name in algorithm.policy_parameters.split()}
+    return None
 
 
 def _convert_into(

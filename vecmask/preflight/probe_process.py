@@ -65,7 +65,7 @@ def _evaluation_env_fits(config: RunConfig, other: EnvFacts, training: EnvFacts)
 def _process(config: RunConfig, source: EnvSource, evaluating: bool) -> closing[WorkerPool]:
     # A fork starts in milliseconds. It is safe while nothing here has started threads.
     may_fork = sys.platform == "linux" and "torch" not in sys.modules and threading.active_count() == 1
-    host = ByValue(partial(Probe, config.without("callback"), source, evaluating))
+    host = ByValue(partial(Probe, config.without("callback", "policy_kwargs"), source, evaluating))
     return closing(WorkerPool([(host, range(1))], "fork" if may_fork else None, timeout=config.step_timeout))
 
 

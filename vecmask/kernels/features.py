@@ -24,6 +24,15 @@ class _Part(NamedTuple):
     is_image: bool
 
 
+def copy_rounded(source: np.ndarray, target: np.ndarray) -> None:
+    """As torch converts to float32, whatever `np.seterr` says. It costs nothing until NumPy objects."""
+    try:
+        target[...] = source
+    except (FloatingPointError, RuntimeWarning):
+        with np.errstate(all="ignore"):
+            target[...] = source
+
+
 class Features:
     """:param images: the keys of the parts that are divided by 255. A whole observation's key is None."""
 
@@ -71,9 +80,15 @@ class Features:
             target = inputs.choices if is_choice else inputs.numbers
             if key is not None:
                 target = target[:, columns]
-            target[...] = (obs if key is None else obs[key]).reshape(target.shape)
+            copy_rounded((obs if key is None else obs[key]).reshape(target.shape), target)
             if is_image:
                 target /= 255
+
+    def number_at(self, feature: int) -> tuple[int, Any, int]:
+        """A feature's column among the numbers, the key of its part, and its position in that part."""
+        column = int(np.searchsorted(self._numbers, feature))
+        part = next(part for part in self._parts if not part.is_choice and column < part.columns.stop)
+        return column, part.key, column - part.columns.start
 
     def check(self, inputs: Inputs) -> None:
         """For a choice that is out of range, a kernel would use memory that is not its own."""

@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -11,18 +11,35 @@ from gymnasium import spaces
 from vecmask.errors import DivergedError
 from vecmask.items import ItemTable, shapes_in
 from vecmask.kernels.arguments import ACTED
-from vecmask.kernels.features import Features
+from vecmask.kernels.features import Features, copy_rounded
 from vecmask.kernels.library import SETS, kernel
 from vecmask.kernels.set_arguments import Items, Scale, SetActing, SetNet
 from vecmask.masks.dependent import Masks, as_tables
 from vecmask.nested import Obs, parts
 
 
-class ItemFeatures:
-    """Observations as the kernels' `Items`."""
+class Curve(NamedTuple):
+    """A function in float64 that is straight between its knots, and level beyond them."""
 
-    def __init__(self, table: ItemTable, pool_illegal: bool) -> None:
+    knots: np.ndarray
+    heights: np.ndarray
+
+    def at(self, values: np.ndarray) -> np.ndarray:
+        return np.interp(values, self.knots, self.heights)
+
+
+class ItemFeatures:
+    """Observations as the kernels' `Items`. The curves are the policy's own dicts, by feature."""
+
+    def __init__(
+        self,
+        table: ItemTable,
+        pool_illegal: bool,
+        item_curves: Mapping[int, Curve],
+        context_curves: Mapping[int, Curve],
+    ) -> None:
         self.table, self._pool_illegal = table, pool_illegal
+        self._item_curves, self._context_curves = item_curves, context_curves
         self._context, self.as_batch = Features(spaces.Dict(list(table.context.items()))), table.as_batch
 
     def count(self, obs: Obs) -> int:
@@ -41,7 +58,8 @@ class ItemFeatures:
     def write(self, obs: Obs, masks: Masks | None, grid: tuple[int, ...], items: Items) -> None:
         table, n_items = self.table, math.prod(grid)
         rows = items.table.reshape(len(items.table), n_items, -1)
-        rows[...] = table.rows(obs)
+        given = table.rows(obs)
+        copy_rounded(given, rows)
         for column, index in enumerate(table.pointed_at(obs)):
             items.indices[:, column] = index
         self._context.write(obs, items.context)
@@ -56,6 +74,12 @@ class ItemFeatures:
         items.masks[...] = items.present if masks is None else np.reshape(masks, items.masks.shape)  # type: ignore[arg-type]
         if self._pool_illegal:
             items.present[...] |= items.masks
+        for feature, curve in self._item_curves.items():
+            copy_rounded(curve.at(given[..., feature]), rows[..., feature])
+        for feature, curve in self._context_curves.items():
+            column, key, position = self._context.number_at(feature)
+            values = obs[key].reshape(len(rows), -1)[:, position]
+            copy_rounded(curve.at(values), items.context.numbers[:, column])
 
 
 class CompiledSetActor:

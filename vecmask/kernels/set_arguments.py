@@ -11,6 +11,9 @@ from vecmask.kernels.structs import FlagMatrix, Floats, IntMatrix, Ints, Matrix,
 CLIP = 10.0
 """The bound of a scaled feature."""
 
+LARGEST = float(np.finfo(np.float32).max)
+"""What stands for infinity before scaling, since a scale may be 0."""
+
 ITEM_BLOCK = 256
 """The items that pass through the net together, unless one observation has more."""
 

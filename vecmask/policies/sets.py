@@ -5,6 +5,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple, cast
@@ -54,7 +55,7 @@ class SetPolicy(MaskableActorCriticPolicy):
     :param extra_actions: how many actions, after those of the items, are no items: wait, pass
     :param pool_illegal: pool over illegal items too. Padding must then be all 0, or have a NaN.
     :param attention_layers: of self-attention between the items. With any, the policy runs in torch.
-    :param scale_features: by their running mean and deviation, which all the items share
+    :param scale_features: bring each to order one, by running statistics that all the items share
 
     Example::
 
@@ -102,7 +103,7 @@ class SetPolicy(MaskableActorCriticPolicy):
         self.net_arch, self.activation = list(net_arch), activation_fn()
         self.pool_illegal, self.scale_features = pool_illegal, scale_features
         self._build_layers(attention_layers)
-        self.built_shapes = [weights.shape for weights in self.parameters()]
+        self.built_layers = self.layers()
         self.optimizer = optimizer_class(self.parameters(), lr=lr_schedule(1), **optimizer_kwargs)  # type: ignore[call-arg]
 
     def _build_layers(self, attention_layers: int) -> None:
@@ -126,9 +127,29 @@ class SetPolicy(MaskableActorCriticPolicy):
             self.init_weights(layer, gain=0.01)
         self.attention = nn.ModuleList(_Attention(width) for _ in range(attention_layers))
 
+    def layers(self) -> list[object]:
+        """The names of its modules and the shapes of its weights, which the kernels rely on."""
+        return [*dict(self.named_modules()), *(weights.shape for weights in self.parameters())]
+
     def _get_constructor_parameters(self) -> dict[str, Any]:
         own = {"observation_space": self.observation_space, "action_space": self.action_space}
         return self._arguments | self.table.as_arguments() | own | {"lr_schedule": self._dummy_schedule}
+
+    def count_indices_from(self, firsts: Sequence[int]) -> None:
+        """Set the number with which each index points at the first item, unless `index_keys` has said it."""
+        if not isinstance(self._arguments["index_keys"], Mapping):
+            pairs = zip(self.table.indices, firsts, strict=True)
+            indices = tuple(index._replace(first=first) for index, first in pairs)
+            self.table = replace(self.table, indices=indices)
+            self._arguments["index_keys"] = {f"{key}.{position}": first for key, position, first in indices}
+
+    def arguments_for_any_size(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """These `policy_kwargs` with the parts that were found, but for those that a subclass names."""
+        arguments = dict(given)
+        for name, keys in self.table.as_arguments().items():
+            if name in given or self._arguments[name] is None:
+                arguments[name] = keys
+        return arguments
 
     # The net
 
@@ -165,12 +186,15 @@ class SetPolicy(MaskableActorCriticPolicy):
 
     def _inputs(self, obs: Obs, masks: Any) -> _Inputs:
         table, found = self.table, parts(obs)
-        items = table.rows(map_leaves(Tensor.float, obs), torch)
-        context: list[Any] = [
-            preprocess_obs(found[key], space, False) for key, space in table.context.items()
-        ]
-        context = [part.reshape(items.shape[0], -1) for part in context]
-        is_filled = items.isfinite().all(2) & (items != 0).any(2)
+        item_parts = _as_floats({key: found[key] for key in table.items})
+        items = table.rows(item_parts.get(None, item_parts), torch)
+        context: dict[Any, Any] = {None: items[:, 0, :0].float()}
+        for key, space in table.context.items():
+            part: Any = (
+                found[key] if isinstance(space, spaces.Box) else preprocess_obs(found[key], space, False)
+            )
+            context[key] = part.reshape(items.shape[0], -1)
+        is_filled = items.float().isfinite().all(2) & (items.float() != 0).any(2)
         if masks is None:
             legal = nn.functional.pad(is_filled, (0, table.extra_actions), value=True)
         else:
@@ -180,18 +204,19 @@ class SetPolicy(MaskableActorCriticPolicy):
             legal = torch.as_tensor(masks, device=items.device).bool().reshape(items.shape[0], -1)
         present = legal[:, : items.shape[1]]
         present = present | is_filled if self.pool_illegal else present
-        return _Inputs(items, _joined([items[:, 0, :0], *context]), legal, present)
+        return _Inputs(items, torch.cat(list(_as_floats(context).values()), -1), legal, present)
 
     @torch.no_grad()
     def update_scaling(self, obs: Obs, action_masks: Any) -> None:
         """Take a batch into the running statistics. One-hot choices stay as they are."""
         if self.scale_features:
             items, context, _, present = self._inputs(obs_as_tensor(obs, self.device), action_masks)
-            own = self.table.context.values()
-            is_number = [not isinstance(space, spaces.Discrete | spaces.MultiDiscrete) for space in own]
-            columns = np.repeat(np.array(is_number, bool), list(map(get_flattened_obs_dim, own)))
-            self.item_scale.update(items[present])
-            self.context_scale.update(context, torch.as_tensor(columns, device=self.device))
+            is_number: list[bool] = []
+            for space in self.table.context.values():
+                is_choice = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
+                is_number += [not is_choice] * get_flattened_obs_dim(space)
+            self.item_scale.update(items[present].cpu().numpy(), np.arange(self.table.n_features))
+            self.context_scale.update(context.cpu().numpy(), np.flatnonzero(is_number))
 
     # What sb3-contrib calls
 
@@ -240,6 +265,15 @@ class SetPolicy(MaskableActorCriticPolicy):
         with torch.no_grad():
             actions = self._predict(obs, deterministic, action_masks).cpu().numpy()
         return actions if is_batch else actions.squeeze(0), state
+
+
+def _as_floats(tensors: dict[Any, Tensor]) -> dict[Any, Tensor]:
+    """All in float64 if float32 would round any, and the device has that type."""
+    dtype = torch.float32
+    for tensor in tensors.values():
+        if tensor.dtype != torch.float32 and tensor.dtype.itemsize >= 4 and not tensor.is_mps:
+            dtype = torch.float64
+    return {key: tensor.to(dtype) for key, tensor in tensors.items()}
 
 
 def _joined(columns: Sequence[Tensor]) -> Tensor:

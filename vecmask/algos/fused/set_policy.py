@@ -32,16 +32,16 @@ class FusedSetPolicy:
     def unsupported_reasons(policy: SetPolicy) -> Iterator[str]:
         if policy.attention:
             yield "the items attend to each other"
-        if [weights.shape for weights in policy.parameters()] != policy.built_shapes:
+        if policy.layers() != policy.built_layers:
             yield "its layers are not those that it was built with"
         yield from eligibility.unsupported_reasons(policy, policy)
 
     def __init__(self, policy: SetPolicy, masked: bool) -> None:
         self.policy, self.fingerprint = policy, eligibility.Fingerprint(policy)
-        self.features, self.adam = (
-            ItemFeatures(policy.table, policy.pool_illegal),
-            FusedAdam(policy.optimizer),
+        self.features = ItemFeatures(
+            policy.table, policy.pool_illegal, policy.item_scale.curves, policy.context_scale.curves
         )
+        self.adam = FusedAdam(policy.optimizer)
         self._linears: list[nn.Linear] = []
         layers: dict[str, Any] = {}
         for name in ("context_in", "pool_in", "action_net", "value_net", "extra_net", *_WITH_ACTIVATION):

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from vecmask.kernels.arguments import BLOCK
-from vecmask.kernels.set_arguments import CLIP, Items, Scale, SetNet
+from vecmask.kernels.set_arguments import CLIP, LARGEST, Items, Scale, SetNet
 from vecmask.kernels.source import dense
 from vecmask.kernels.source.arrays import ONE, ZERO, add_to, copy, dot, fill, flatnonzero
 from vecmask.kernels.source.intrinsics import flat
@@ -13,7 +13,7 @@ from vecmask.kernels.source.jit import kernel
 from vecmask.kernels.source.layers import write_features
 from vecmask.kernels.structs import Floats, Ints, Matrix
 
-_CLIP = np.float32(CLIP)
+_CLIP, _LARGEST = np.float32(CLIP), np.float32(LARGEST)
 
 
 @kernel
@@ -185,5 +185,14 @@ def _gather(net: SetNet, items: Items, rows: Ints) -> int:
 @kernel
 def _scale(scale: Scale, source: Floats, target: Floats) -> None:
     for i in range(scale.mean.size):
-        value = (source[i] - scale.mean[i]) * scale.scale[i]
-        target[i] = _CLIP if value > _CLIP else -_CLIP if value < -_CLIP else value
+        target[i] = _within(_within(source[i] - scale.mean[i], _LARGEST) * scale.scale[i], _CLIP)
+
+
+@kernel
+def _within(value: np.float32, bound: np.float32) -> np.float32:
+    """NaN stays NaN."""
+    if value > bound:
+        return bound
+    if value < -bound:
+        return -bound
+    return value

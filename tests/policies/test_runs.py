@@ -196,3 +196,27 @@ def test_jumanji_tasks_with_joint_masks_run(tmp_path, env):
         "finished",
         "table",
     )
+
+
+class TakeAll(envs.Largest):
+    """The return is the sum of the legal items, and only the mask tells which those are."""
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.legal[:] = True
+        return self.rows, {}
+
+    def step(self, action):
+        self.legal[action] = False
+        return self.rows, float(self.rows[action, 0]), not self.legal.any(), False, {}
+
+
+def first_legal(obs, mask):
+    return mask.argmax()
+
+
+@pytest.mark.slow
+def test_a_set_policys_critic_is_cloned_under_the_masks(tmp_path):
+    words = f"--algo ppo_mask --seed 0 --env {__name__}:TakeAll --vec-env dummy -n 64 --eval-freq -1 -f"
+    folder = finish(words, tmp_path, SET, f"gamma:1 imitate:{__name__}.first_legal imitate_steps:2000")
+    assert record_of(folder.path)["imitation"]["explained_variance"] > 0.7

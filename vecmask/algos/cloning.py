@@ -40,6 +40,7 @@ class Clone(NamedTuple):
     explained_variance: float
 
 
+@np.errstate(all="ignore")
 def clone(policy: Any, data: Demonstrations, on_update: Callable[[], None]) -> Clone:
     """Change the weights in place. The policy's own optimizer is left as new."""
     rows = np.arange(len(data.actions))
@@ -55,9 +56,14 @@ def clone(policy: Any, data: Demonstrations, on_update: Callable[[], None]) -> C
     def negative_log_likelihood(rows: np.ndarray) -> Tensor:
         return -distribution(rows).log_prob(torch.as_tensor(data.actions[rows], device=policy.device)).mean()
 
+    def values(rows: np.ndarray) -> Tensor:
+        if isinstance(policy, SetPolicy) and data.masks is not None:
+            return policy.predict_values(observations(rows), data.masks[rows]).flatten()
+        return policy.predict_values(observations(rows)).flatten()
+
     def value_error(rows: np.ndarray) -> Tensor:
         targets = torch.as_tensor((data.returns[rows] - mean) / std, device=policy.device)
-        return nn.functional.mse_loss(policy.predict_values(observations(rows)).flatten(), targets)
+        return nn.functional.mse_loss(values(rows), targets)
 
     if isinstance(policy, SetPolicy) and data.masks is not None:
         some = np.random.permutation(trained)[: 8 * _BATCH_SIZE]
@@ -78,12 +84,12 @@ def clone(policy: Any, data: Demonstrations, on_update: Callable[[], None]) -> C
             head.bias.mul_(std).add_(mean)
             batches = _batches(held_out)
             modes = np.concatenate([distribution(rows).mode().cpu() for rows in batches])
-            values = np.concatenate([policy.predict_values(observations(rows)).cpu() for rows in batches])
+            predicted = np.concatenate([values(rows).cpu() for rows in batches])
     layout = MaskLayout(policy.action_space)
     agrees = (layout.choices(modes) == layout.choices(data.actions[held_out])).all(1)[
         data.is_expert[held_out]
     ]
-    return Clone(float(agrees.mean()), explained_variance(values.ravel(), data.returns[held_out]))
+    return Clone(float(agrees.mean()), explained_variance(predicted, data.returns[held_out]))
 
 
 def _batches(rows: np.ndarray) -> list[np.ndarray]:

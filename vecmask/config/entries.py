@@ -83,14 +83,17 @@ def find_entry(
 
 
 def for_its_policy(entry: Entry, algo: str, policy: object, is_stock: bool) -> Entry:
-    """A `SetPolicy` has defaults of its own, and what we have tuned for one policy is not given to another.
+    """`SetPolicy` and its subclasses have their own defaults, and no policy gets what we tuned for another.
 
     :param policy: the one that a flag has named, if any
     """
-    own = entry.settings["policy"].value if "policy" in entry.settings else None
-    is_ours, was_for_sets = is_shipped(entry.file), names_set_policy(own)
-    is_for_sets = names_set_policy(policy) if policy else was_for_sets and not (is_ours and is_stock)
-    is_for_another = is_ours and is_for_sets != was_for_sets
+    entrys_policy = entry.settings["policy"].value if "policy" in entry.settings else None
+    is_ours = is_shipped(entry.file)
+    if policy:
+        is_for_sets = names_set_policy(policy)
+    else:
+        is_for_sets = names_set_policy(entrys_policy) and not (is_ours and is_stock)
+    is_for_another = is_ours and is_for_sets != names_set_policy(entrys_policy)
     sources = (source for source in _shipped_sources(algo) if SET_POLICY in source.entries)
     if not (is_for_sets or is_for_another) or (source := next(sources, None)) is None:
         return entry

@@ -9,8 +9,9 @@ from gymnasium import spaces
 from vecmask import nested
 from vecmask.config.algorithms import ALGORITHMS, SET_POLICY
 from vecmask.config.entries import is_shipped
+from vecmask.config.references import load_refs
 from vecmask.config.run_config import RunConfig
-from vecmask.config.settings import names_set_policy
+from vecmask.config.settings import has_own_constructor
 from vecmask.errors import ConfigError, Problem
 from vecmask.items import ItemTable
 from vecmask.masks.discovery import KNOWN_NAMES
@@ -50,8 +51,24 @@ def table_of(config: RunConfig, facts: EnvFacts) -> ItemTable | None:
     """The config's. None where only the model check can tell. Raises a ConfigError."""
     if not config.uses_set_policy or config.get("vec_env_wrapper") or not _has_arrays(facts):
         return None
+    if has_own_constructor(config.get("policy")):
+        return _table_of_subclass(config, facts)
     given = {key: value for key, value in config.get("policy_kwargs", {}).items() if key in _ARGUMENTS}
     return ItemTable.find(facts.observation_space, facts.action_space, **given)
+
+
+def _table_of_subclass(config: RunConfig, facts: EnvFacts) -> ItemTable | None:
+    """Its constructor may name the parts, so it is built. Importing it has loaded torch already."""
+    from vecmask.algos.internals import without_dynamo
+
+    try:
+        cls, kwargs = load_refs((config.get("policy"), config.get("policy_kwargs", {})))
+        with without_dynamo():
+            return cls(facts.observation_space, facts.action_space, lambda _: 0.0, **kwargs).table
+    except ConfigError:
+        raise
+    except Exception:  # The model check reports it, with its place.
+        return None
 
 
 def _has_arrays(facts: EnvFacts) -> bool:
@@ -60,8 +77,7 @@ def _has_arrays(facts: EnvFacts) -> bool:
 
 def items_are_found(config: RunConfig, facts: EnvFacts) -> Iterator[Problem]:
     try:
-        if names_set_policy(config.get("policy")):  # A subclass may bring arguments of its own.
-            table_of(config, facts)
+        table_of(config, facts)
     except ConfigError as error:
         yield from (
             Problem(config.where("policy_kwargs", "policy"), one.what, one.fix) for one in error.problems
@@ -74,7 +90,7 @@ def items_are_found(config: RunConfig, facts: EnvFacts) -> Iterator[Problem]:
 
 def notes(config: RunConfig, facts: EnvFacts) -> Iterator[str]:
     with suppress(ConfigError):
-        if names_set_policy(config.get("policy")) and (table := table_of(config, facts)):
+        if table := table_of(config, facts):
             yield from _notes_on(table, config, facts)
         elif found := _table_to_suggest(config, facts):
             extra = (

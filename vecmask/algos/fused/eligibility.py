@@ -19,6 +19,7 @@ from vecmask.policies.sets import SetPolicy
 _STOCK_POLICIES = [
     cls for algo in (ppo, ppo_mask, dqn) for cls in (algo.MlpPolicy, algo.CnnPolicy, algo.MultiInputPolicy)
 ]
+_SET_POLICY_METHODS = {"__call__", *(name for name in dir(SetPolicy) if not name.startswith(("__", "_abc")))}
 _PLAIN_MODULES = (
     *(FlattenExtractor, CombinedExtractor, MlpExtractor, QNetwork, RunningScale),
     *(nn.ModuleDict, nn.ModuleList, nn.Sequential, nn.Flatten, nn.Linear, *ACTIVATIONS),
@@ -27,7 +28,7 @@ _PLAIN_MODULES = (
 
 def unsupported_reasons(policy: BasePolicy, trained: nn.Module) -> Iterator[str]:
     """Each reason why `policy` needs torch. `trained` is the part of it that its optimizer updates."""
-    if type(policy) not in (*_STOCK_POLICIES, SetPolicy):
+    if type(policy) not in _STOCK_POLICIES and not _computes_as_set_policy(type(policy)):
         yield f"the policy is a {type(policy).__name__}"
     if getattr(policy, "use_sde", False):
         yield "gSDE is on"
@@ -36,7 +37,7 @@ def unsupported_reasons(policy: BasePolicy, trained: nn.Module) -> Iterator[str]
             yield f"the policy has a {type(module).__name__}"
         elif has_hooks(module) or is_patched(module):
             yield f"a {type(module).__name__} of the policy has a hook or a replaced method"
-        elif isinstance(module, nn.Linear) and module.bias is None and type(policy) is not SetPolicy:
+        elif isinstance(module, nn.Linear) and module.bias is None and not isinstance(policy, SetPolicy):
             yield "a layer has no bias"
         elif isinstance(module, nn.GELU) and module.approximate != "none":
             yield "GELU is approximated"
@@ -48,6 +49,14 @@ def unsupported_reasons(policy: BasePolicy, trained: nn.Module) -> Iterator[str]
     if any(not weights.requires_grad or has_hooks(weights) for weights in trained.parameters()):
         yield "some weights are frozen, or have a hook"
     yield from _optimizer_reasons(policy.optimizer, list(trained.parameters()))
+
+
+def _computes_as_set_policy(cls: type) -> bool:
+    """A subclass does if it overrides no more than the constructor. What that builds is checked apart."""
+    if not issubclass(cls, SetPolicy):
+        return False
+    added = set(cls.__mro__) - set(SetPolicy.__mro__)
+    return all(_SET_POLICY_METHODS.isdisjoint(vars(base)) for base in added)
 
 
 def _optimizer_reasons(optimizer: torch.optim.Optimizer, parameters: list[nn.Parameter]) -> Iterator[str]:

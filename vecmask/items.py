@@ -162,6 +162,26 @@ class ItemTable:
         for key, position, first in self.indices:
             yield batch[key].reshape(batch[key].shape[0], -1)[:, position] - first
 
+    def first_indices(
+        self, env_parts: Mapping[Any, spaces.Space], first_action: int, n_items: int
+    ) -> list[int]:
+        """Each index's `first`, once these parts of the env's have been adapted to count from 0.
+
+        An index names an item as an action does, if its space holds all those numbers. Otherwise it counts
+        from 0 or from its own start, whichever reaches every item.
+        """
+        firsts = []
+        for key, position, _ in self.indices:
+            space = env_parts[key]
+            start = _entry(getattr(space, "start", 0), space, position)
+            if isinstance(space, spaces.Box):
+                low, high = _entry(space.low, space, position), _entry(space.high, space, position)
+            else:
+                low, high = start, start + _entry(_choices(space) or 2, space, position) - 1
+            fitting = [first for first in (first_action, 0, start) if low <= first <= high - n_items + 1]
+            firsts.append(int(next(iter(fitting), first_action) - start))
+        return firsts
+
     def describe(self, observation_space: spaces.Space) -> str:
         shapes = {key: part.shape for key, part in parts(observation_space).items()}
         names = {index.key: None for index in self.indices}
@@ -194,6 +214,11 @@ def _refusal(what: str, fix: str) -> ConfigError:
 def _choices(space: spaces.Space) -> list[int]:
     sizes = space.n if isinstance(space, spaces.Discrete) else getattr(space, "nvec", ())
     return np.ravel(sizes).tolist()
+
+
+def _entry(values: Any, space: spaces.Space, position: int) -> float:
+    """Of a bound or a start, which may be one number for the whole space."""
+    return np.broadcast_to(np.ravel(values), math.prod(space.shape or ()))[position].item()
 
 
 def _as_mapping(keys: Any, value: Any) -> dict[Any, Any]:

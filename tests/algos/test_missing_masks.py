@@ -1,5 +1,3 @@
-import warnings
-
 import numpy as np
 import pytest
 from stable_baselines3.common.callbacks import CallbackList, EvalCallback
@@ -7,7 +5,6 @@ from stable_baselines3.common.evaluation import evaluate_policy
 
 import vecmask
 from tests import toys
-from vecmask.backends.base import MaskWarning
 
 PPO = {"n_steps": 8, "batch_size": 8, "n_epochs": 1}
 LEARNERS = [
@@ -15,18 +12,17 @@ LEARNERS = [
     (vecmask.MaskableRecurrentPPO, "MlpLstmPolicy", PPO | {"policy_kwargs": {"lstm_hidden_size": 4}}),
     (vecmask.MaskableDQN, "MlpPolicy", {"learning_starts": 2, "buffer_size": 16}),
 ]
-pytestmark = pytest.mark.filterwarnings("error::vecmask.backends.base.MaskWarning")
 
 
 @pytest.mark.parametrize(("cls", "policy", "kwargs"), LEARNERS)
-def test_predict_without_a_mask_warns_once_and_again_after_loading(cls, policy, kwargs, tmp_path):
+def test_predict_without_a_mask_raises_also_after_loading(cls, policy, kwargs, tmp_path):
     model = cls(policy, toys.Doors(), **kwargs).learn(8)
     assert vecmask.evaluate(model, toys.Doors(), 1).illegal_actions == 0
     for _ in range(2):
-        with warnings.catch_warnings(record=True, action="always") as caught:
+        with pytest.raises(vecmask.MaskError, match="pass action_masks"):
+            model.predict(toys.Doors().reset()[0])
+        with pytest.raises(vecmask.MaskError, match=r"use vecmask\.evaluate"):
             evaluate_policy(model, toys.Doors(strict=False), 1, warn=False)
-        (message,) = [str(one.message) for one in caught if one.category is MaskWarning]
-        assert "vecmask.evaluate" in message
         model.save(tmp_path / "model")
         model = cls.load(tmp_path / "model")
 

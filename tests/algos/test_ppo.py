@@ -243,7 +243,7 @@ def test_an_observation_out_of_its_range_is_not_misread():
 def test_models_train_on_in_stock_without_vecmask_and_come_back(tmp_path):
     for cls in (vecmask.PPO, vecmask.MaskablePPO):
         model = cls("MlpPolicy", doors(), **SMALL).learn(64)
-        model.predict(model.env.reset())
+        vecmask.evaluate(model, model.env, 1)
         model.save(tmp_path / cls.__name__)
     bits = toys.Noise(None, spaces.MultiBinary(3), masked=True)
     vecmask.MaskablePPO("MlpPolicy", bits, **SMALL).save(tmp_path / "bits")

@@ -3,19 +3,20 @@
 import io
 from functools import partial
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecNormalize
+from torch.nn import Softplus
 
 import vecmask
-from tests.helpers import check
 from tests.policies.envs import Largest, Nearest, Orders, Pairs
 from vecmask.errors import DivergedError
 from vecmask.items import ItemTable
 from vecmask.masks.faults import InvalidMask
 from vecmask.masks.joint import combinations_in, joint_format
 from vecmask.masks.layout import MaskLayout
-from vecmask.vec.stack import build_stack
 
 SMALL = {"n_steps": 8, "batch_size": 8, "n_epochs": 1, "seed": 0}
 WITH_MASK = spaces.Dict({"action_mask": spaces.MultiBinary(7), "cards": spaces.Box(0, 1, (6, 2))})
@@ -108,24 +109,103 @@ def test_a_nan_in_a_legal_item_is_named_under_attention_too():
         model.predict(np.full((6, 2), np.nan), action_masks=np.ones(6, bool))
 
 
-class WithWait(vecmask.SetPolicy):
+class Pointing(gym.Env):
+    """The item that `here` points at pays. `first` is the number with which it points at the first."""
+
+    def __init__(self, here, first, first_action):
+        self.first, self.action_space = first, spaces.Discrete(6, start=first_action)
+        parts = {"items": spaces.Box(0, 1, (6, 2)), "here": here, "day": spaces.Discrete(3, start=-5)}
+        self.observation_space = spaces.Dict(parts)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.item, self.obs = self.np_random.integers(6), self.observation_space.sample()
+        here = np.array(self.obs["here"])
+        here.flat[-1] = self.first + self.item
+        self.obs["here"] = here
+        return self.obs, {}
+
+    def action_masks(self):
+        return np.ones(6, bool)
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        return self.obs, float(action == self.action_space.start + self.item), True, False, {}
+
+
+class PointsByItself(vecmask.SetPolicy):
     def __init__(self, *args, **kwargs):
-        super().__init__(*args, extra_actions=1, **kwargs)
+        super().__init__(*args, index_keys="here", **kwargs)
 
 
-@pytest.mark.slow
-def test_normalize_leaves_the_items_of_a_subclass_alone():
-    env = f"--algo ppo_mask --vec-env dummy --env {Largest.__module__}:Largest --env-kwargs extra:1"
-    report = check(env, f"-params policy:{__name__}.WithWait normalize:true")
-    assert not report.problems
-    assert not build_stack(report.plan, 1, 0).norm_obs
+def pointed_at(model, obs):
+    (items,) = model.policy.table.pointed_at(model.policy.obs_to_tensor(model._for_the_policy(obs))[0])
+    return items.item()
 
 
-class Narrow(vecmask.SetPolicy):
-    pass
+@pytest.mark.parametrize(
+    ("here", "first", "first_action", "name"),
+    [
+        (spaces.Discrete(7, start=-1), 0, 0, "here"),
+        (spaces.Discrete(7, start=-1), 0, 0, None),
+        (spaces.Discrete(6, start=1), 1, 0, "here"),
+        (spaces.Discrete(7), 1, 1, "here"),
+        (spaces.Discrete(6), 0, 1, "here"),
+        (spaces.Box(9, 15, (1,), int), 10, 10, "here"),
+        (spaces.MultiDiscrete([3, 7], start=[-4, -1]), 0, 0, "here.1"),
+    ],
+)
+def test_an_index_points_at_its_item_whatever_its_space_starts_at(here, first, first_action, name):
+    env = Pointing(here, first, first_action)
+    policy, kwargs = ("SetPolicy", {"index_keys": name}) if name else (PointsByItself, {})
+    model = vecmask.MaskablePPO(policy, env, policy_kwargs=kwargs, **SMALL).learn(8)
+    model.save(file := io.BytesIO())
+    for player in (model, vecmask.MaskablePPO.load(file), vecmask.MaskablePPO.load(file, env)):
+        for seed in range(4):
+            assert pointed_at(player, env.reset(seed=seed)[0]) == env.item
 
 
-@pytest.mark.slow
-def test_a_subclass_is_evaluated_at_another_size():
-    env = f"--algo ppo_mask --vec-env dummy --env {Largest.__module__}:Largest"
-    assert not check(env, f"-params policy:{__name__}.Narrow eval_env_kwargs:dict(n=9)").problems
+class FromOne(gym.Env):
+    """Its observation is its one legal action."""
+
+    observation_space = action_space = spaces.Discrete(3, start=1)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.legal = int(self.np_random.integers(1, 4))
+        return self.legal, {}
+
+    def action_masks(self):
+        return np.arange(1, 4) == self.legal
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        return self.legal, float(action == self.legal), True, False, {}
+
+
+@pytest.mark.parametrize(
+    ("cls", "policy", "kwargs"),
+    [
+        (vecmask.PPO, "MlpPolicy", SMALL),
+        (vecmask.MaskableRecurrentPPO, "MlpLstmPolicy", SMALL | {"policy_kwargs": {"lstm_hidden_size": 4}}),
+        (vecmask.MaskableDQN, "MlpPolicy", {"learning_starts": 2}),
+        (
+            vecmask.MaskableDQN,
+            "MlpPolicy",
+            {"learning_starts": 2, "policy_kwargs": {"activation_fn": Softplus}},
+        ),
+    ],
+)
+def test_the_other_classes_take_spaces_with_a_start_too(cls, policy, kwargs):
+    model = cls(policy, FromOne(), **kwargs).learn(16)
+    model.save(file := io.BytesIO())
+    for player, env in ((model, model.env), (cls.load(file), FromOne())):
+        score = vecmask.evaluate(player, env, 20)
+        assert score.illegal_actions == 0
+        assert score.mean_reward == 1 or not cls.takes_masks
+
+
+def test_a_buffer_is_not_filled_from_below_the_layer_that_adapts_observations():
+    venv = VecNormalize(vecmask.MaskedDummyVecEnv([FromOne]), norm_obs=False)
+    with pytest.raises(vecmask.ConfigError, match="leave out VecNormalize"):
+        vecmask.MaskableDQN("MlpPolicy", venv).learn(8)

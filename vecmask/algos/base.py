@@ -1,7 +1,6 @@
 """What our learners add to any SB3 algorithm."""
 
 import math
-import warnings
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
@@ -12,18 +11,20 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.type_aliases import GymEnv
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_wrapper
 
 from vecmask.algos.callbacks import evaluations_without_masks
 from vecmask.algos.internals import without_dynamo
-from vecmask.backends.base import MaskWarning
 from vecmask.backends.collecting import ActFn
-from vecmask.errors import ConfigError, NonFiniteUpdateError
-from vecmask.masks.layout import MaskLayout
+from vecmask.envs.adapting import SpaceAdapter
+from vecmask.errors import ConfigError, MaskError, NonFiniteUpdateError
+from vecmask.masks.given import joined_flags
+from vecmask.masks.layout import MaskLayout, MixedActions
 from vecmask.nested import Obs
 from vecmask.policies.sets import SetPolicy
+from vecmask.vec.adapting import VecAdaptedForModel, adapted_for_model
 from vecmask.vec.backends import MaskedDummyVecEnv
-from vecmask.vec.keys import renaming_keys
+from vecmask.vec.keys import renaming_keys, with_safe_keys
 from vecmask.vec.masker import checked_masks
 from vecmask.vec.sizes import widen_sizes
 
@@ -34,10 +35,14 @@ class Learner(BaseAlgorithm):
     takes_masks: ClassVar[bool]
     """Whether it trains under action masks, and `predict` takes `action_masks`."""
 
+    takes_mixed_actions: ClassVar[bool] = False
+    """Whether an action may have both discrete and Box parts."""
+
+    adapter: SpaceAdapter | None = None
+    """For an env whose spaces SB3 cannot take. `predict` and `get_env` then speak in the env's own."""
+
     trained_with_masks = True
     """False after `learn(use_masking=False)`. It is saved with the model."""
-
-    _has_warned = False
 
     @property
     def masked(self) -> bool:
@@ -63,12 +68,38 @@ class Learner(BaseAlgorithm):
         """What picks the actions of `predict` with no torch, if anything does. Box actions need clipping."""
         return None
 
-    def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_has_warned"]
-
     @without_dynamo()
     def _setup_model(self) -> None:
+        self._take_adapter_of_env()
         super()._setup_model()  # type: ignore[safe-super]
+
+    def _adapting_layer(self) -> Any:
+        return None if self.env is None else unwrap_vec_wrapper(self.env, VecAdaptedForModel)
+
+    def _take_adapter_of_env(self) -> None:
+        if self.env is not None:
+            layer = self._adapting_layer()
+            self.adapter = layer.space_adapter if layer else None
+
+    def get_env(self) -> VecEnv | None:
+        layer = self._adapting_layer()
+        return layer.venv if layer else self.env
+
+    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        super().set_env(env, force_reset)
+        self._take_adapter_of_env()
+
+    def _for_the_policy(self, obs: Obs) -> Obs:
+        """One of the env's observations, or a batch, in the policy's spaces."""
+        return with_safe_keys(self.adapter.observation(obs) if self.adapter else obs)
+
+    def _for_the_env(self, actions: np.ndarray) -> Any:
+        """One of the policy's actions, or a batch, in the env's spaces."""
+        if self.adapter is None or self.adapter.layout is None:
+            return actions
+        if actions.shape == self.action_space.shape:
+            return self.adapter.actions(actions[None])[0]
+        return self.adapter.actions(actions)
 
     @without_dynamo()
     def get_parameters(self) -> dict[str, dict]:
@@ -82,18 +113,19 @@ class Learner(BaseAlgorithm):
         """Checked, and as a batch. `own` is the layout of the env's actions, if they are adapted."""
         return checked_masks(action_masks, self.action_space)
 
-    def _masks_to_predict(
-        self, action_masks: np.ndarray | None, obs: Obs = None, own: MaskLayout | None = None
-    ) -> np.ndarray | None:
+    def _masks_to_predict(self, action_masks: Any, obs: Obs = None) -> np.ndarray | None:
         if action_masks is not None:
-            return self.masks_for(obs, action_masks, own)
-        if self.trained_with_masks and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                f"{type(self).__name__}.predict got no action_masks, so it may pick illegal actions. Pass "
-                "them. SB3's evaluate_policy does not: use vecmask.evaluate.",
-                MaskWarning,
-                stacklevel=3,
+            layout = self.adapter.layout if self.adapter else None
+            is_by_part = isinstance(action_masks, tuple | dict) and not getattr(
+                self, "dependent_format", None
+            )
+            if layout and is_by_part:
+                action_masks = joined_flags(action_masks, layout)
+            return self.masks_for(obs, action_masks, layout)
+        if self.trained_with_masks:
+            raise MaskError(
+                f"this {type(self).__name__} was trained with action masks, and would act illegally without: "
+                "pass action_masks. SB3's evaluate_policy does not: use vecmask.evaluate."
             )
         return None
 
@@ -112,4 +144,9 @@ class Learner(BaseAlgorithm):
         if cls.takes_masks and isinstance(env, gym.Env):
             single = Monitor(env) if monitor_wrapper and not is_wrapped(env, Monitor) else env
             env = MaskedDummyVecEnv([lambda: single])
+        if not isinstance(env, VecEnv):
+            env = super()._wrap_env(env, verbose, monitor_wrapper)
+        adapted = adapted_for_model(env)
+        if cls.takes_mixed_actions or not isinstance(adapted.action_space, MixedActions):
+            env = adapted  # Otherwise SB3 refuses the env's actions by name.
         return widen_sizes(renaming_keys(super()._wrap_env(env, verbose, monitor_wrapper)))

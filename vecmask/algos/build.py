@@ -29,7 +29,6 @@ from vecmask.config.plan import Plan
 from vecmask.config.references import Values, load_refs
 from vecmask.config.run_config import RunConfig
 from vecmask.config.value_types import Linear
-from vecmask.envs.adapting import SpaceAdapter
 from vecmask.errors import ConfigError, Problem, one_line
 from vecmask.policies.extractors import kwargs_for_lstm
 
@@ -73,7 +72,6 @@ def build_model(plan: Plan, venv: VecEnv, saved: Path | None = None, **overrides
 
 
 def _new_model(plan: Plan, kwargs: Values) -> BaseAlgorithm:
-    kwargs = kwargs | _with_index_offsets(plan, kwargs.get("policy_kwargs") or {})
     cls = model_class(plan.config)
     if plan.config.algorithm.recurrent:
         policy: Any = cls.policy_aliases.get(kwargs["policy"], kwargs["policy"])
@@ -93,20 +91,6 @@ def _saved_model(config: RunConfig, saved: Path, kwargs: Values) -> BaseAlgorith
         # ARS searches from a copy of the policy's weights, which its `load` leaves at their initial values.
         model.weights = torch.nn.utils.parameters_to_vector(model.policy.parameters()).detach()
     return model
-
-
-def _with_index_offsets(plan: Plan, policy_kwargs: Values) -> Values:
-    """A Discrete that has -1 for no item reaches a `SetPolicy` counting from 0, with its first item at 1."""
-    keys = policy_kwargs.get("index_keys")
-    if not (plan.config.uses_set_policy and plan.own_spaces and isinstance(keys, str | list | tuple)):
-        return {}
-    leaves = SpaceAdapter(*plan.own_spaces).leaves
-    starts = {key: int(np.min(leaf.start)) for key, leaf in leaves.items()}
-    firsts = {
-        key: max(-starts.get(key, starts.get(key.rpartition(".")[0], 0)), 0)
-        for key in np.ravel(keys).tolist()
-    }
-    return {"policy_kwargs": policy_kwargs | {"index_keys": firsts}} if any(firsts.values()) else {}
 
 
 def _derived_attributes(kwargs: Values, stored: Values) -> Values:

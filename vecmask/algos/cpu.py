@@ -1,9 +1,9 @@
 """How the learners use the processor."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import numpy as np
 import torch
 from torch.distributions import Distribution
 
@@ -23,12 +23,12 @@ def threads_worth_using(weights: int, rows: int) -> int:
 @contextmanager
 def denormals_as_zero() -> Iterator[None]:
     """For this thread. Adam's moments for a rare input decay into denormals, which can be far slower."""
-    was_flushing = np.float32(1e-20) * np.float32(1e-20) == 0
+    was_flushing = sys.float_info.min / 2 == 0  # Not in NumPy, which `np.seterr` may make raise.
     torch.set_flush_denormal(True)
     try:
         yield
     finally:
-        torch.set_flush_denormal(bool(was_flushing))
+        torch.set_flush_denormal(was_flushing)
 
 
 @contextmanager

@@ -38,7 +38,6 @@ from vecmask.nested import Obs
 from vecmask.policies.masking import masked_distribution
 from vecmask.policies.sets import SetPolicy
 from vecmask.vec import ahead
-from vecmask.vec.keys import with_safe_keys
 from vecmask.vec.masker import checked_masks
 
 _STOCK_BUFFERS = (
@@ -89,7 +88,8 @@ class BasePPO(OnPolicyLearner):
 
     def compiled_actor(self, deterministic: bool) -> ActFn | None:
         is_ours = self._predicts_as(PPO) or self._predicts_as(MaskablePPO)
-        return fused.act if is_ours and (fused := self._fused_policy()) else None
+        fused = self._fused_policy() if is_ours and self.adapter is None else None
+        return fused.act if fused else None
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_fused", "_second_core", "rollouts", "update_threads"]
@@ -113,6 +113,7 @@ class BasePPO(OnPolicyLearner):
             raise ConfigError(Problem("rollouts", f"the workers cannot act: {reasons[0]}.", "Use 'auto'."))
         return True
 
+    @np.errstate(all="ignore")
     def train(self) -> None:
         # The stock MaskablePPO makes NaN of a last minibatch of one. Here that row joins the one before.
         data = ValidRows(self.rollout_buffer, self.batch_size, self.takes_masks and self.normalize_advantage)
@@ -188,17 +189,18 @@ class PPO(BasePPO, stable_baselines3.PPO):
     def predict(
         self, observation: Obs, state: Any = None, episode_start: Any = None, deterministic: bool = False
     ) -> tuple[np.ndarray, Any]:
-        observation = with_safe_keys(observation)
-        if (actions := self._predict_fused(observation, deterministic, None)) is None:
-            return super().predict(observation, state, episode_start, deterministic)
-        return actions, state
+        observation = self._for_the_policy(observation)
+        actions = self._predict_fused(observation, deterministic, None)
+        if actions is None:
+            actions, state = super().predict(observation, state, episode_start, deterministic)
+        return self._for_the_env(actions), state
 
 
 class MaskablePPO(BasePPO, StructuredActions):
     """`PPO` with invalid action masking (Huang and Ontañón, 2020, https://arxiv.org/abs/2006.14171).
 
     The arguments are sb3-contrib's: https://sb3-contrib.readthedocs.io/en/master/modules/ppo_mask.html.
-    `PPO` explains the common ones. `predict` takes `action_masks`; one that allows nothing is a `MaskError`.
+    `PPO` explains the common ones. `predict` needs `action_masks`, which must allow something.
 
     :param policy: one of `PPO`'s, or "SetPolicy" where an action picks one of many like items
     :param env: a `VecEnv` with masks, or one env, whose masks are found. Under masks over combinations, the
@@ -213,6 +215,7 @@ class MaskablePPO(BasePPO, StructuredActions):
     """
 
     takes_masks = True
+    takes_mixed_actions = True
 
     def _setup_model(self) -> None:
         super()._setup_model()
@@ -254,20 +257,10 @@ class MaskablePPO(BasePPO, StructuredActions):
         deterministic: bool = False,
         action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, Any]:
-        adapter = self.adapter
-        observation = with_safe_keys(adapter.observation(observation) if adapter else observation)
-        own = adapter.layout if adapter else None
-        if own and isinstance(action_masks, tuple | dict) and not self.dependent_format:
-            action_masks = joined_flags(action_masks, own)
-        masks = self._masks_to_predict(action_masks, observation, own)
+        observation = self._for_the_policy(observation)
+        masks = self._masks_to_predict(action_masks, observation)
         if masks is not None and self.obeys_dependent_masks:
             masks = one_for_each(masks, self._count(observation))
         if (actions := self._predict_fused(observation, deterministic, masks)) is None:
             actions, state = super().predict(observation, state, episode_start, deterministic, masks)
-        if own:
-            is_batch = actions.shape != self.action_space.shape
-            actions = own.actions(actions) if is_batch else own.actions(actions[None])[0]
-        return actions, state
-
-    def compiled_actor(self, deterministic: bool) -> ActFn | None:
-        return None if self.adapter else super().compiled_actor(deterministic)
+        return self._for_the_env(actions), state

@@ -120,7 +120,8 @@ class OnPolicyLearner(Learner, ScheduledEntropy, OnPolicyAlgorithm):
         # An invalid row ends an episode, and its reward is its value. So its advantage is 0, and the row
         # before it is bootstrapped from that value, as at a truncation.
         rollout_buffer.rewards[~valid] = rollout_buffer.values[~valid]
-        collector.estimate_advantages(values, starts)
+        with np.errstate(all="ignore"):  # A far reward's share underflows. The update checks its loss.
+            collector.estimate_advantages(values, starts)
         rollout_buffer.valid = valid  # type: ignore[attr-defined]
         callback.update_locals(locals())
         callback.on_rollout_end()

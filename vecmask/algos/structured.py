@@ -11,15 +11,15 @@ from sb3_contrib.common.maskable.buffers import MaskableDictRolloutBuffer, Maska
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
 from stable_baselines3.common.type_aliases import GymEnv
-from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_wrapper
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
-from vecmask.envs.adapting import SpaceAdapter
+from vecmask.envs.preprocessing import Adapt
 from vecmask.errors import ConfigError, Problem
 from vecmask.masks.layout import MaskLayout, MixedActions
 from vecmask.nested import Obs, parts, take, with_rows
 from vecmask.policies.autoregressive import AutoregressivePolicy
 from vecmask.policies.sets import SetPolicy
-from vecmask.vec.adapting import VecAdaptedForModel, adapted_for_model
+from vecmask.vec.keys import VecMapObservation, safe_key
 from vecmask.vec.masker import dependent_masks
 
 _EXTRACTORS = {
@@ -56,6 +56,20 @@ class TableDictRolloutBuffer(_KeepsTables, MaskableDictRolloutBuffer):
 TABLE_BUFFERS = TableRolloutBuffer, TableDictRolloutBuffer
 
 
+def _first_indices(policy: SetPolicy, env: VecEnv | None) -> list[int] | None:
+    """By the layer, a run's or the model's, that adapts the env's spaces. None if there is no such layer."""
+    while isinstance(env, VecEnvWrapper):
+        if isinstance(env, VecMapObservation) and isinstance(env.stage, Adapt):
+            adapter, table = env.stage.adapter, policy.table
+            env_parts = parts(policy.observation_space)
+            env_parts = env_parts | {safe_key(key): leaf.own for key, leaf in adapter.leaves.items()}
+            first_action = adapter.layout.starts[0] if adapter.layout and table.n_dimensions == 1 else 0
+            n_items = math.prod(MaskLayout(policy.action_space).sizes) - table.extra_actions
+            return table.first_indices(env_parts, first_action, n_items)
+        env = env.venv
+    return None
+
+
 class StructuredActions(sb3_contrib.MaskablePPO):
     """It goes just before the stock class among `MaskablePPO`'s bases."""
 
@@ -64,31 +78,14 @@ class StructuredActions(sb3_contrib.MaskablePPO):
     dependent_format: str | None = None
     """That of its training's masks, if their choices depended on each other."""
 
-    adapter: SpaceAdapter | None = None
-    """For an env whose spaces SB3 cannot take. `predict` and `get_env` then speak in the env's own."""
-
-    @classmethod
-    def _wrap_env(cls, env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
-        env = adapted_for_model(env) if isinstance(env, VecEnv) else env
-        return super()._wrap_env(env, verbose, monitor_wrapper)
-
-    def _adapting_layer(self) -> Any:
-        return None if self.env is None else unwrap_vec_wrapper(self.env, VecAdaptedForModel)
-
-    def _take_adapter_of_env(self) -> None:
-        if self.env is not None:
-            layer = self._adapting_layer()
-            self.adapter = layer.space_adapter if layer else None
-
-    def get_env(self) -> VecEnv | None:
-        return layer.venv if (layer := self._adapting_layer()) else self.env
+    first_indices: list[int] | None = None
+    """For each of a `SetPolicy`'s `index_keys`, the adapted value that points at the first item."""
 
     @property
     def obeys_dependent_masks(self) -> bool:
         return isinstance(self.policy, AutoregressivePolicy | SetPolicy)
 
     def _setup_model(self) -> None:
-        self._take_adapter_of_env()
         if self.env is not None and (masks := dependent_masks(self.env)):
             self.dependent_format = masks.format
         is_new = not hasattr(self, "lr_schedule")  # A saved policy stays what it is.
@@ -99,6 +96,11 @@ class StructuredActions(sb3_contrib.MaskablePPO):
             self.rollout_buffer_class = self.rollout_buffer_class or TABLE_BUFFERS[is_dict]
         super()._setup_model()
         self.rollout_buffer.action_dim += getattr(self.action_space, "n_reals", 0)
+        if isinstance(self.policy, SetPolicy) and self.policy.table.indices:
+            if is_new:
+                self.first_indices = _first_indices(self.policy, self.env)
+            if self.first_indices is not None:
+                self.policy.count_indices_from(self.first_indices)
 
     def _pick_in_order(self) -> None:
         if self.policy_class in _EXTRACTORS:
@@ -140,7 +142,7 @@ class StructuredActions(sb3_contrib.MaskablePPO):
             raise ConfigError(
                 Problem("env", what, "Name its parts in item_keys and index_keys, and train anew.")
             )
-        kwargs = self.policy_kwargs | self.policy.table.as_arguments()
+        kwargs = self.policy.arguments_for_any_size(self.policy_kwargs)
         return {
             "observation_space": env.observation_space,
             "action_space": env.action_space,
@@ -156,7 +158,6 @@ class StructuredActions(sb3_contrib.MaskablePPO):
             self.set_parameters(parameters)  # type: ignore[arg-type]
             self.seed, force_reset = seed, True
         super().set_env(env, force_reset)
-        self._take_adapter_of_env()
 
     @classmethod
     def load(cls, path: Any, env: GymEnv | None = None, *args: Any, **kwargs: Any) -> Self:

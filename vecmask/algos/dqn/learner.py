@@ -24,7 +24,6 @@ from vecmask.errors import ConfigError, MaskError, Problem
 from vecmask.kernels.actor import GREEDY, CompiledActor
 from vecmask.nested import Obs, map_leaves, put, take
 from vecmask.policies.masking import mask_logits
-from vecmask.vec.keys import with_safe_keys
 from vecmask.vec.masker import required_masks
 
 
@@ -80,7 +79,7 @@ class MaskableDQN(Learner, DQN):
         deterministic: bool = False,
         action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, Any]:
-        observation, fused = with_safe_keys(observation), self._fused_network()
+        observation, fused = self._for_the_policy(observation), self._fused_network()
         masks = self._masks_to_predict(action_masks)
         if fused is not None and (batch := fused.features.as_batch(observation)):
             obs, is_batch = batch
@@ -92,7 +91,7 @@ class MaskableDQN(Learner, DQN):
                 actions = mask_logits(self.q_net(obs), masks, -np.inf).cpu().numpy().argmax(1)
         if not deterministic:
             actions = _explore(actions, int(self.action_space.n), masks, self.exploration_rate)
-        return actions if is_batch else actions.squeeze(axis=0), state
+        return self._for_the_env(actions if is_batch else actions.squeeze(axis=0)), state
 
     def collect_rollouts(
         self,
@@ -147,7 +146,11 @@ class MaskableDQN(Learner, DQN):
             greedy = self._fused.act(self._last_obs, masks, GREEDY)
             actions = _explore(greedy, masks.shape[1], masks, self.exploration_rate)
         else:
-            actions, _ = self.predict(self._last_obs, action_masks=masks)
+            adapter, self.adapter = self.adapter, None  # Its own env's observations are adapted already.
+            try:
+                actions, _ = self.predict(self._last_obs, action_masks=masks)
+            finally:
+                self.adapter = adapter
         return actions, actions
 
     def _store_transition(
@@ -190,6 +193,10 @@ class MaskableDQN(Learner, DQN):
         return super().learn(total_timesteps, callback, log_interval, tb_log_name, *args, **kwargs)
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
+        if self.adapter and self.adapter.leaves and self._vec_normalize_env:
+            what = "its buffer would take VecNormalize's observations from below the layer that adapts them."
+            fix = "Make the observations count from 0 and not be nested, or leave out VecNormalize."
+            raise ConfigError(Problem("MaskableDQN", what, fix))
         before = self._last_obs
         started = super()._setup_learn(*args, **kwargs)
         assert self.env is not None
@@ -200,6 +207,7 @@ class MaskableDQN(Learner, DQN):
             replay.truncate_episodes(self.replay_buffer)
         return started
 
+    @np.errstate(all="ignore")
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         self._update_learning_rate(self.policy.optimizer)
         samples = (
@@ -249,7 +257,8 @@ class MaskableDQN(Learner, DQN):
 
     def compiled_actor(self, deterministic: bool) -> CompiledActor | None:
         is_ours = self._predicts_as(MaskableDQN)
-        return fused.act if deterministic and is_ours and (fused := self._fused_network()) else None
+        fused = self._fused_network() if deterministic and is_ours and self.adapter is None else None
+        return fused.act if fused else None
 
     def _fused_network(self) -> FusedQNetwork | None:
         if self._fused is None or not self._fused.fingerprint.matches(self.policy):

@@ -22,7 +22,6 @@ from vecmask.nested import Obs
 from vecmask.policies.extractors import kwargs_for_lstm
 from vecmask.policies.masking import masking
 from vecmask.policies.recurrent import with_fast_lstm
-from vecmask.vec.keys import with_safe_keys
 
 
 class _RecurrentCollector(Collector):
@@ -93,6 +92,7 @@ class MaskableRecurrentPPO(OnPolicyLearner, RecurrentPPO):
     def _collector(self, buffer: RolloutBuffer, reads_locals: bool) -> Collector:
         return _RecurrentCollector(self, buffer)
 
+    @np.errstate(all="ignore")
     def train(self) -> None:
         buffer, valid = self.rollout_buffer, self.rollout_buffer.valid
         if valid.sum() < min(2, valid.size):
@@ -113,4 +113,7 @@ class MaskableRecurrentPPO(OnPolicyLearner, RecurrentPPO):
     ) -> tuple[np.ndarray, Any]:
         masks = copy(self._masks_to_predict(action_masks))
         with cpu.lean_torch(), masking(self.policy, lambda: masks):
-            return super().predict(with_safe_keys(observation), state, episode_start, deterministic)
+            actions, state = super().predict(
+                self._for_the_policy(observation), state, episode_start, deterministic
+            )
+        return self._for_the_env(actions), state

@@ -12,7 +12,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from vecmask.algos.agent import Agent
-from vecmask.algos.structured import StructuredActions
+from vecmask.algos.base import Learner
 from vecmask.envs.monitor import EpisodeMonitor, is_monitored
 from vecmask.envs.rules import RANDOM
 from vecmask.errors import ConfigError, Problem, did_you_mean
@@ -65,7 +65,7 @@ def evaluate(
         for player in (model, "random", lambda obs, mask: mask.argmax()):
             print(vecmask.evaluate(player, gym.make("Taxi-v4"), n_episodes=2, seed=0).mean_reward)
     """
-    if isinstance(model, StructuredActions) and venv is model.env:
+    if isinstance(model, Learner) and venv is model.env:
         venv = model.get_env() or venv  # Its `predict` speaks in the env's own spaces.
     if n_episodes < 1:
         raise ConfigError(Problem("n_episodes", f"{n_episodes} is not above 0.", "Raise it."))

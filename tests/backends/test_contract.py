@@ -9,7 +9,7 @@ import pytest
 from tests import processes, toys
 from tests.helpers import SMALL, check, enjoy, finish, record_of, text_of
 from vecmask import MaskedDummyVecEnv, MaskError, WorkerError
-from vecmask.backends.base import BackendConfig, MaskWarning, StepBatch
+from vecmask.backends.base import BackendConfig, StepBatch
 from vecmask.backends.build import make_backend
 from vecmask.backends.cluster.connection import Cluster, Connection
 from vecmask.config.backends import BACKENDS
@@ -256,16 +256,9 @@ class TestWithADifficultEnv:
         assert last.terminated.all()
         assert (last.infos[0]["episode"]["l"], last.masks.any(1).all()) == (2, True)
 
-    def test_sources_that_disagree_are_caught(self, make, case):
-        """It is an error for single envs. Vector envs and agents go on with the first source."""
-        said = "info:action_mask gave .* but info:legal_action_mask gave"
-        if CASES[case][2] == "gym":
-            with pytest.raises(MaskError, match=said):
-                make(quirk="conflict").reset()
-        else:
-            with pytest.warns(MaskWarning, match=said):
-                batch = make(quirk="conflict").reset()
-            np.testing.assert_equal(batch.masks, mask_in(batch.obs))
+    def test_sources_that_disagree_are_refused(self, make):
+        with pytest.raises(MaskError, match=r"info:action_mask .*but info:legal_action_mask gave"):
+            make(quirk="conflict").reset()
 
     def test_a_format_is_settled_by_playing_or_refused_until_it_is_named(self, make):
         backend = make(quirk="two doors")
@@ -289,16 +282,6 @@ def flags_of(case, quirk):
     vec_env, env, _, own = CASES[case]
     kwargs = [f"{key}:{value}" for key, value in (own | {"quirk": quirk}).items()]
     return ["--algo", "ppo_mask", "--env", env, "--vec-env", vec_env, "--env-kwargs", *kwargs]
-
-
-@pytest.mark.parametrize("case", ["native, next step", "parallel on dummy", "aec on dummy"])
-@pytest.mark.filterwarnings("error::vecmask.backends.base.MaskWarning")
-def test_a_conflict_is_one_warning_of_the_plan_and_the_run_trains(case, tmp_path):
-    folder = finish(
-        flags_of(case, "conflict"), "-n 64 --eval-freq -1 -params n_envs:2", SMALL, "-f", tmp_path
-    )
-    (warning,) = record_of(folder.path)["plan"]["warnings"]
-    assert "but info:legal_action_mask gave" in warning["what"]
 
 
 @pytest.mark.parametrize("case", ["dummy", "native, next step", "parallel on dummy", "aec on dummy"])

@@ -16,7 +16,9 @@ from vecmask.envs.adapting import SpaceAdapter
 from vecmask.envs.pettingzoo.spaces import AgentSpaces
 from vecmask.envs.preprocessing import with_new_frame
 from vecmask.errors import MaskError, VecmaskError, one_line
-from vecmask.masks.given import joined_flags, one_for_each
+from vecmask.masks.arrays import as_array
+from vecmask.masks.given import one_for_each
+from vecmask.masks.layout import MaskLayout
 from vecmask.nested import Obs
 from vecmask.policies.sets import SetPolicy
 from vecmask.vec.keys import with_safe_keys
@@ -90,8 +92,8 @@ class Agent:
         Both are in the env's own spaces. A batch of Tuple or Dict actions is an array of objects.
 
         :param obs: as the env gives it, after any `env_wrapper`
-        :param action_masks: flags, one row for each observation. For dependent choices, the env's table, its
-            list of combinations or its method `next_action_mask`; for a batch, a list of those.
+        :param action_masks: flags or the legal actions, as the env gives them. For dependent choices, its
+            table, its list of combinations or its method `next_action_mask`. For a batch, a list of those.
         :param state: None at the start of an episode. It stays None without frame stacking or an LSTM.
         :param episode_start: where in a batch a new episode has begun
         :param deterministic: take the likeliest action, not a sample
@@ -107,8 +109,8 @@ class Agent:
         roster = self._agent_spaces_for(agent)
         if roster is not None:
             obs = roster.observation(agent, obs)
-            if action_masks is not None or roster.has_unequal_choices:
-                action_masks = roster.mask(agent, action_masks)
+            if roster.has_unequal_choices:
+                action_masks = self._padded_masks(action_masks, roster, agent)
         parts, is_batch = self._as_batch(with_safe_keys(self._adapted(obs)))
         count = len(next(iter(parts.values())))
         is_start = state is None or (False if episode_start is None else episode_start)
@@ -145,6 +147,16 @@ class Agent:
             raise VecmaskError(f"this policy tells agents apart: pass agent=, one of {self.roster.agents}.")
         return self.roster
 
+    def _padded_masks(self, masks: Any, roster: AgentSpaces, agent: Any) -> np.ndarray:
+        """Return one agent's masks as flags of the space that all the agents share."""
+        if masks is None:
+            return roster.mask(agent, None)
+        array = as_array(masks)
+        is_padded = array is not None and array.shape[-1:] == (MaskLayout(roster.action_space).width,)
+        space = roster.action_space if is_padded else roster.action_spaces[agent]
+        flags = checked_masks(masks, space, None, getattr(self.model, "mask_format", "auto"))
+        return roster.mask(agent, flags)
+
     def _checked_masks(self, masks: Any, parts: dict[Any, Obs], count: int) -> Any:
         name = type(self.model).__name__
         if masks is None and self.takes_masks:
@@ -155,13 +167,10 @@ class Agent:
             raise MaskError(f"{what}: leave out action_masks.")
         if masks is None:
             return None
-        is_joint = getattr(self.model, "dependent_format", None)
-        if self.adapter.layout and isinstance(masks, tuple | dict) and not is_joint:
-            masks = joined_flags(masks, self.adapter.layout)
         if isinstance(self.model, Learner):
             flags = self.model.masks_for(parts.get(None, parts), masks, self.adapter.layout)
         else:
-            flags = checked_masks(masks, self.model.action_space)
+            flags = checked_masks(masks, self.model.action_space, self.adapter.layout)
         return one_for_each(flags, count)
 
     def obs_rms(self, key: Any) -> RunningMeanStd | None:

@@ -25,7 +25,7 @@ from vecmask.policies.sets import SetPolicy
 from vecmask.vec.adapting import VecAdaptedForModel, adapted_for_model
 from vecmask.vec.backends import MaskedDummyVecEnv
 from vecmask.vec.keys import renaming_keys, with_safe_keys
-from vecmask.vec.masker import checked_masks
+from vecmask.vec.masker import checked_masks, format_for_predict
 from vecmask.vec.sizes import widen_sizes
 
 
@@ -40,6 +40,9 @@ class Learner(BaseAlgorithm):
 
     adapter: SpaceAdapter | None = None
     """For an env whose spaces SB3 cannot take. `predict` and `get_env` then speak in the env's own."""
+
+    mask_format = "auto"
+    """Either "indices" or "flags", if `predict` needs that to read masks as the training's env wrote them."""
 
     trained_with_masks = True
     """False after `learn(use_masking=False)`. It is saved with the model."""
@@ -72,6 +75,17 @@ class Learner(BaseAlgorithm):
     def _setup_model(self) -> None:
         self._take_adapter_of_env()
         super()._setup_model()  # type: ignore[safe-super]
+        self._note_mask_format()
+
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
+        started = super()._setup_learn(*args, **kwargs)
+        self._note_mask_format()  # It may have shown only at the first reset.
+        return started
+
+    def _note_mask_format(self) -> None:
+        mask_format = "auto" if self.env is None else format_for_predict(self.env)
+        if mask_format != "auto":
+            self.mask_format = mask_format
 
     def _adapting_layer(self) -> Any:
         return None if self.env is None else unwrap_vec_wrapper(self.env, VecAdaptedForModel)
@@ -111,17 +125,11 @@ class Learner(BaseAlgorithm):
 
     def masks_for(self, obs: Obs, action_masks: Any, own: MaskLayout | None = None) -> Any:
         """Checked, and as a batch. `own` is the layout of the env's actions, if they are adapted."""
-        return checked_masks(action_masks, self.action_space)
+        return checked_masks(action_masks, self.action_space, own, self.mask_format)
 
     def _masks_to_predict(self, action_masks: Any, obs: Obs = None) -> np.ndarray | None:
         if action_masks is not None:
-            layout = self.adapter.layout if self.adapter else None
-            is_by_part = isinstance(action_masks, tuple | dict) and not getattr(
-                self, "dependent_format", None
-            )
-            if layout and is_by_part:
-                action_masks = joined_flags(action_masks, layout)
-            return self.masks_for(obs, action_masks, layout)
+            return self.masks_for(obs, action_masks, self.adapter.layout if self.adapter else None)
         if self.trained_with_masks:
             raise MaskError(
                 f"this {type(self).__name__} was trained with action masks, and would act illegally without: "

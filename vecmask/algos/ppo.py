@@ -245,9 +245,12 @@ class MaskablePPO(BasePPO, StructuredActions):
                 layout.starts, layout.parts, layout.space = own.starts, own.parts, own.space
             if not self.dependent_format:  # Of (2, k), a row for each dimension has a table's shape.
                 action_masks = joined_flags(action_masks, layout)
-            if (masks := given_joint_masks(action_masks, layout, self.dependent_format)) is not None:
+            masks = given_joint_masks(
+                action_masks, layout, self.dependent_format, self.mask_format == "flags"
+            )
+            if masks is not None:
                 return masks
-        return checked_masks(action_masks, space)
+        return checked_masks(action_masks, space, own, self.mask_format)
 
     def predict(
         self,

@@ -270,7 +270,7 @@ class Backend(ABC):
                 raise finding.ambiguity().at(0, 0, 0)
             batch, self.format_steps = self.step_randomly(batch.masks), self.format_steps + 1
             finding = agree(self.mask_findings())
-        options = replace(self.mask_options, format=min(finding.formats, default="flags"))
+        options = self.mask_options.settled(self.mask_options.source, min(finding.formats, default="flags"))
         if options.origin == "auto":
             for warning in finding.warnings:
                 warnings.warn(warning, MaskWarning, stacklevel=4)

@@ -24,6 +24,7 @@ from vecmask.config.run_config import RunConfig
 from vecmask.envs import attributes, registry
 from vecmask.envs.old_gym import refuse_old_spaces
 from vecmask.envs.shapes import check_fit
+from vecmask.envs.wrappers import layers
 from vecmask.errors import ConfigError, Problem, WorkerError
 from vecmask.nested import Obs, put, take
 from vecmask.seeds import small_seed
@@ -122,6 +123,13 @@ class GymVectorBackend(VectorisedBackend):
             return actions
         out: Any = create_empty_array(self.action_space, self.num_envs)
         return concatenate(self.action_space, actions, out)
+
+    def _layers(self) -> list[Any]:
+        found = super()._layers()
+        single_envs = getattr(self.env.unwrapped, "envs", None)  # SyncVectorEnv holds real envs.
+        if isinstance(single_envs, Sequence) and single_envs:
+            found.extend(layers(single_envs[0]))
+        return found
 
     def _for_each_env(self, name: str) -> Any:
         # SyncVectorEnv holds real envs, and calls their methods.

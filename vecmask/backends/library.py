@@ -51,6 +51,8 @@ def unbatch(info: Mapping[str, Any], count: int) -> list[Info]:
             values = unbatch(values, count)
         elif isinstance(values, np.ndarray) and values.shape[:1] == (count,):
             values = values.tolist() if values.ndim == 1 else values.copy()
+        elif hasattr(values, "clone") and getattr(values, "shape", ())[:1] == (count,):  # A tensor.
+            values = values.clone()
         elif not (isinstance(values, list | tuple) and len(values) == count):
             values = [values] * count
         for row, value, has_it in zip(infos, values, info.get(f"_{key}", [True] * count), strict=True):

@@ -1,8 +1,10 @@
 """The base of backends over a library that steps many envs at once, such as EnvPool."""
 
+import inspect
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,8 +27,9 @@ from vecmask.envs.attributes import Missing, env_method, get_attr, set_attr
 from vecmask.envs.episode_log import EpisodeLog, monitor_file
 from vecmask.envs.info_keys import FINAL_FRAME, set_aside
 from vecmask.envs.shapes import InvalidObservation
+from vecmask.envs.wrappers import layers
 from vecmask.errors import ConfigError, Problem, VecmaskError, WorkerError
-from vecmask.masks.discovery import Finding, Sources
+from vecmask.masks.discovery import Finding, Getter, Sources, check_takes_no_arguments
 from vecmask.masks.faults import MaskFault, MissingMask
 from vecmask.masks.layout import MaskLayout, has_choices
 from vecmask.masks.options import MaskOptions
@@ -39,6 +42,15 @@ class Rows(NamedTuple):
 
     obs: Obs
     infos: list[Info]
+
+
+Wanted = tuple[np.ndarray, np.ndarray]
+"""The env of each of some `Rows`, and the positions of those among them whose masks are wanted."""
+
+
+def _keys(rows: Rows, wanted: Wanted) -> tuple[Container[str], Container[str]]:
+    _, positions = wanted
+    return rows.infos[positions[0]], rows.obs if isinstance(rows.obs, Mapping) else ()
 
 
 class RawStep(NamedTuple):
@@ -249,8 +261,7 @@ class VectorisedBackend(Backend):
     def use_masks(self, options: MaskOptions) -> None:
         super().use_masks(options)
         self.has_final_masks = self.shows_final_state or options.origin != "env"
-        # Discovery sees the first env. Its getter takes the rows in the place of an observation.
-        sources = Sources(lambda source: lambda rows, at: self._values(source, rows, *at)[0], is_lenient=True)
+        sources = Sources(self._getter, self._layers(), _keys, is_batch=True)
         self._reader = MaskReader(self.action_space, options, sources)
 
     def mask_findings(self) -> list[Finding]:
@@ -261,14 +272,14 @@ class VectorisedBackend(Backend):
 
     def _take_masks(self, rows: Rows, ids: np.ndarray, live: np.ndarray, ages: np.ndarray) -> list[int]:
         """Decode those of the rows at the positions `live`, and return the envs that are at a dead end."""
-        reader = self._reader
+        reader, wanted = self._reader, (ids, live)
         try:
             if len(live) and not reader.has_discovered:
-                reader.discover(rows, (ids, live))
+                reader.discover(rows, wanted)
                 self._masks = reader.room(self._masks)
             if not len(live) or reader.options.origin == "none":
                 return []
-            values = self._values(reader.options, rows, ids, live)
+            values = self._values(reader.options, rows, wanted)
         except MaskFault as fault:
             fault.label, first = fault.label or reader.options.label, int(ids[live[0]])
             raise fault.at(first, self._steps, int(ages[first])) from None
@@ -276,7 +287,9 @@ class VectorisedBackend(Backend):
             raise
         except Exception as error:
             raise WorkerError.from_env(error, None, READING_MASK, self.name) from error
-        return reader.read_rows(values, self._masks, ids[live], self._steps, ages)
+        live_ids = ids[live]
+        reader.compare_rows(values, rows, wanted, live_ids, self._steps, ages)
+        return reader.read_rows(values, self._masks, live_ids, self._steps, ages)
 
     def _take_final_mask(self, rows: Rows, ids: np.ndarray, row: int, batch: StepBatch) -> None:
         reader, index, position = self._reader, int(ids[row]), np.array([row])
@@ -289,8 +302,22 @@ class VectorisedBackend(Backend):
         else:
             batch.final_masks[index] = mask
 
-    def _values(self, source: MaskOptions, rows: Rows, ids: np.ndarray, positions: np.ndarray) -> Any:
+    def _layers(self) -> list[Any]:
+        """Return the objects whose methods and attributes may give the masks, from the outside in."""
+        return list(layers(self.env))
+
+    def _getter(self, source: MaskOptions) -> Getter:
+        """A batch's getter takes `Rows` in the place of an observation, and which of them as its info."""
+        if source.origin == "env":
+            owner = next((layer for layer in self._layers() if hasattr(type(layer), source.name)), None)
+            function = getattr(type(owner), source.name, None)
+            if inspect.isfunction(function):
+                check_takes_no_arguments(getattr(owner, source.name))
+        return partial(self._values, source)
+
+    def _values(self, source: MaskOptions, rows: Rows, wanted: Wanted) -> Any:
         """A source's masks for some of the rows, as the library wrote them."""
+        ids, positions = wanted
         try:
             if source.origin == "info":
                 return [rows.infos[row][source.name] for row in positions.tolist()]
@@ -302,9 +329,9 @@ class VectorisedBackend(Backend):
             everyone = self._for_each_env(source.name)
         except (KeyError, IndexError, AttributeError):
             raise MissingMask("is not there for every live env, after both reset() and step().") from None
-        one_for_each_env(everyone, self.num_envs, source.label, self._steps)
-        wanted = ids[positions]
-        return everyone[wanted] if type(everyone) is np.ndarray else [everyone[index] for index in wanted]
+        everyone = one_for_each_env(everyone, self.num_envs, source.label, self._steps)
+        envs = ids[positions]
+        return everyone[envs] if type(everyone) is np.ndarray else [everyone[index] for index in envs]
 
     def _for_each_env(self, name: str) -> Any:
         """An attribute that has a row for each env, or the result of a method that gives one."""

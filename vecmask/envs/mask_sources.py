@@ -1,6 +1,5 @@
 """The getters of one Gymnasium env's mask, which reach it through any stack of wrappers."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -11,7 +10,7 @@ from gymnasium import spaces
 from vecmask.config.references import Ref
 from vecmask.envs.wrappers import changes_actions, layers, owner_of
 from vecmask.errors import did_you_mean, one_line
-from vecmask.masks.discovery import KNOWN_NAMES, Getter, Sources
+from vecmask.masks.discovery import KNOWN_NAMES, Getter, Sources, check_takes_no_arguments
 from vecmask.masks.faults import MissingMask
 from vecmask.masks.layout import MaskLayout, has_choices
 from vecmask.masks.options import MaskOptions
@@ -20,18 +19,32 @@ from vecmask.masks.reader import MaskReader
 
 def reader_of(env: gym.Env, options: MaskOptions) -> MaskReader:
     """Call it before `reset`: a mask in an observation that wrappers hide has to be caught on its way up."""
-    if has_choices(env.action_space) and options.origin in ("auto", "obs"):
-        for key in KNOWN_NAMES if options.origin == "auto" else (options.name,):
-            layer = _publisher_of(env, key)
-            if layer is not None and layer is not env and not isinstance(layer.step, _Tap):
-                layer.reset, layer.step = _Tap(layer, "reset"), _Tap(layer, "step")
-
-    def depth(name: str) -> int | None:
-        owner = owner_of(env, name)
-        return next((count for count, layer in enumerate(layers(env)) if layer is owner), None)
-
-    sources = Sources(partial(_getter, env), depth, changes_actions(env), can_be_asked=True)
+    obs_keys = _watch_observations(env, options) if has_choices(env.action_space) else []
+    sources = Sources(
+        partial(_getter, env),
+        list(layers(env)),
+        lambda obs, info: (info or (), obs_keys),
+        changes_actions(env),
+        can_be_asked=True,
+    )
     return MaskReader(env.action_space, options, sources)
+
+
+def _watch_observations(env: gym.Env, options: MaskOptions) -> list[str]:
+    """Return the keys under which an observation may hold the mask, and tap each layer that hides one."""
+    wanted: tuple[str, ...] = ()
+    if options.origin == "obs":
+        wanted = (options.name,)
+    if options.origin == "auto" or options.source_was_found:
+        wanted = KNOWN_NAMES
+    found = []
+    for key in wanted:
+        layer = _publisher_of(env, key)
+        if layer is not None:
+            found.append(key)
+            if layer is not env and not isinstance(layer.step, _Tap):
+                layer.reset, layer.step = _Tap(layer, "reset"), _Tap(layer, "step")
+    return found
 
 
 def _getter(env: gym.Env, options: MaskOptions) -> Getter:
@@ -51,13 +64,7 @@ def _from_attribute(env: gym.Env, options: MaskOptions) -> Getter:
         raise MissingMask("is not a method or attribute of the env or its wrappers.", fix)
     if options.origin == "next" or not callable(method := getattr(owner, name)):
         return lambda obs, info: getattr(owner, name)
-    try:
-        inspect.signature(method).bind()
-    except TypeError:
-        fix = "Call it from a function of the env: fn:pkg.mod.name."
-        raise MissingMask("needs arguments.", fix) from None
-    except ValueError:
-        pass  # A compiled method may have no signature to check.
+    check_takes_no_arguments(method)
     return lambda obs, info: getattr(owner, name)()
 
 
@@ -110,6 +117,8 @@ def _publisher_of(env: gym.Env, key: str) -> Any:
         for layer in layers(env)
         if isinstance(space := getattr(layer, "observation_space", None), spaces.Dict) and key in space.spaces
     ]
+    if not shapes:
+        return None
     width = MaskLayout(env.action_space).width
     flat = [layer for layer, shape in shapes if shape in ((width,), (1, width))]
     # Failing that, the outermost of those that keep the shape that the env gave it.

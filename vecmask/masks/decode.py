@@ -6,8 +6,8 @@ methods of `bytes` are ten times as fast as NumPy's.
 
 import math
 import reprlib
-from collections.abc import Iterable, Mapping
-from functools import cache
+from collections.abc import Callable, Mapping
+from functools import cache, partial
 from itertools import starmap
 from operator import add
 from typing import Any
@@ -15,21 +15,28 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from vecmask.masks.arrays import are_whole, are_zero_or_one, arrays_in, has_sets, long_axes, rows_in
 from vecmask.masks.dependent import Ask
-from vecmask.masks.faults import InvalidMask, NotNumbers
+from vecmask.masks.faults import NAME_ANOTHER, InvalidMask
 from vecmask.masks.joint import combinations_in, decode_combinations, decode_table
 from vecmask.masks.layout import MaskLayout
 from vecmask.nested import parts
 
+Decoder = Callable[[Any, MaskLayout], bytes]
+
+USE_COUNTS = "If any number above 0 means legal, set action_mask_format: flags."
 USE_INDICES = "If these are the legal actions themselves, set action_mask_format: indices."
 USE_FLAGS = "If these are one flag for each action, set action_mask_format: flags."
-NAME_ANOTHER = "Fix the env, or name another source with action_mask."
 USE_TABLE = "If it has a flag for each combination, set action_mask_format: table."
 USE_COMBINATIONS = "If these are whole legal actions, set action_mask_format: combinations."
 
 
-def decode_flags(value: Any, layout: MaskLayout) -> bytes:
-    """Read one flag for each action: flat, or one row for each dimension."""
+def decode_flags(value: Any, layout: MaskLayout, takes_counts: bool = False) -> bytes:
+    """Read one flag for each action: flat, or in any shape that leaves no doubt of their order.
+
+    :param takes_counts: any whole number above 0 means legal. Only the user can say so, since such numbers
+        could as well be the legal actions themselves.
+    """
     if type(value) is np.ndarray and value.shape == (layout.width,):
         if value.itemsize == 1:
             flags = value.tobytes()
@@ -39,46 +46,74 @@ def decode_flags(value: Any, layout: MaskLayout) -> bytes:
             truth = value.astype(bool)
             if truth.astype(value.dtype).tobytes() == value.tobytes():
                 return truth.tobytes()
-    return _decode_any_flags(value, layout)
+    elif type(value) is list and len(value) == layout.width and set(map(type, value)) == {bool}:
+        return bytes(value)
+    by_part = _by_part(value, layout)
+    if by_part:
+        return b"".join(decode_flags(mask, part, takes_counts) for mask, part in by_part)
+    numbers = _end_to_end(value, layout)
+    if not are_zero_or_one(numbers):
+        are_counts = are_whole(numbers) and numbers.min() >= 0
+        if not (are_counts and takes_counts):
+            raise InvalidMask(value, "flags of 0 or 1", _fix_for_numbers(numbers))
+    return numbers.astype(bool).tobytes()
 
 
 def _by_part(value: Any, layout: MaskLayout) -> list[tuple[Any, MaskLayout]]:
     """Each part's own mask, if the value is a tuple or dict like the actions, as in Gymnasium's `sample`."""
+    if not layout.parts or not isinstance(value, Mapping | tuple):
+        return []
     keys = layout.parts.keys(), parts(layout.space).keys()  # A Box part's is None, or left out.
-    is_alike = bool(layout.parts) and isinstance(value, Mapping | tuple) and parts(value).keys() in keys
-    if not is_alike or all(map(np.isscalar, parts(value).values())):
+    if parts(value).keys() not in keys or all(map(np.isscalar, parts(value).values())):
         return []
     return [(value[key], part) for key, part in layout.parts.items()]
 
 
-def _decode_any_flags(value: Any, layout: MaskLayout) -> bytes:
-    if by_part := _by_part(value, layout):
-        return b"".join(starmap(decode_flags, by_part))
-    rows = _rows(value)
-    flat = rows[0] if len(rows) == 1 else _join_dimensions(value, rows, layout)
-    if len(flat) != layout.width:
-        raise InvalidMask(value, _expected_flags(layout), _fix_for_length(flat, layout))
-    truth = flat.astype(bool)
-    if flat.dtype != bool and (truth != flat).any():
-        fix = "Return True or 1 for a legal action, and False or 0 for the others."
-        raise InvalidMask(value, "flags of 0 or 1", f"{fix} {USE_INDICES}" if _are_whole(flat) else fix)
-    return truth.tobytes()
+def _end_to_end(value: Any, layout: MaskLayout) -> np.ndarray:
+    """Return the value's numbers in the order of the layout's flags, or raise if that order is in doubt."""
+    if has_sets(value):
+        raise InvalidMask(value, _expected_flags(layout), f"{USE_INDICES} {NAME_ANOTHER}")
+    arrays = arrays_in(value)
+    numbers = arrays[0].ravel() if len(arrays) == 1 else np.concatenate(arrays, axis=None)
+    if len(numbers) != layout.width:
+        unpadded = _without_padding(arrays, layout)
+        if unpadded is None:
+            raise InvalidMask(value, _expected_flags(layout), _fix_for_length(numbers, layout))
+        return unpadded
+    if len(arrays) == 1:
+        is_in_order = layout.is_shape_of_flags(arrays[0].shape)
+    else:
+        is_in_order = _follow_the_dimensions(arrays, layout)
+    if not is_in_order:
+        fix = "Flatten it in the order of the actions, or put each dimension's flags on the last axis."
+        raise InvalidMask(value, _expected_flags(layout), fix)
+    return numbers
 
 
-def _join_dimensions(value: Any, rows: list[np.ndarray], layout: MaskLayout) -> np.ndarray:
-    lengths, sizes, expected = [len(row) for row in rows], layout.sizes, _expected_flags(layout)
-    if len(sizes) == 1:
-        if sum(lengths) == layout.width and set(lengths) == {1}:
-            return np.concatenate(rows)
-        fix = "Flatten it in the order of the actions, or name an action_mask that does."
-        raise InvalidMask(value, expected, fix)
-    padded = len(rows) == len(sizes) and set(lengths) == {max(sizes)}
-    if padded and not any(row[size:].any() for row, size in zip(rows, sizes, strict=True)):
-        return np.concatenate([row[:size] for row, size in zip(rows, sizes, strict=True)])
-    if lengths != sizes:
-        hint = USE_TABLE if sum(lengths) == math.prod(sizes) else USE_INDICES
-        raise InvalidMask(value, expected, f"{hint} {NAME_ANOTHER}")
-    return np.concatenate(rows)
+def _follow_the_dimensions(arrays: list[np.ndarray], layout: MaskLayout) -> bool:
+    """Whether each of several arrays is one dimension's, or has rows that hold whole dimensions."""
+    end_by_start = dict(layout.spans)
+    start = 0
+    for array in arrays:
+        end = start + array.size
+        if end_by_start.get(start) != end:
+            if not array.size:
+                return False
+            if any(row_start not in end_by_start for row_start in range(start, end, array.shape[-1])):
+                return False
+        start = end
+    return True
+
+
+def _without_padding(arrays: list[np.ndarray], layout: MaskLayout) -> np.ndarray | None:
+    """Join a row for each dimension, all as long as the longest. None unless all the padding is false."""
+    longest, count = max(layout.sizes), len(layout.sizes)
+    shapes = long_axes((count, longest)), long_axes((*layout.action_shape, longest))
+    if len(arrays) > 1 or long_axes(arrays[0].shape) not in shapes:
+        return None
+    rows = arrays[0].reshape(count, longest)
+    is_flag = np.arange(longest) < np.array(layout.sizes)[:, None]
+    return None if rows[~is_flag].any() else rows[is_flag]
 
 
 def _expected_flags(layout: MaskLayout) -> str:
@@ -94,14 +129,29 @@ def _fix_for_length(flat: np.ndarray, layout: MaskLayout) -> str:
         )
     if len(layout.sizes) > 1 and len(flat) == math.prod(layout.sizes):
         return f"{USE_TABLE} {NAME_ANOTHER}"
-    return f"{USE_INDICES} {NAME_ANOTHER}" if flat.dtype != bool and _are_whole(flat) else NAME_ANOTHER
+    return f"{USE_INDICES} {NAME_ANOTHER}" if flat.dtype != bool and are_whole(flat) else NAME_ANOTHER
+
+
+def _fix_for_numbers(numbers: np.ndarray) -> str:
+    fix = "Return True or 1 for a legal action, and False or 0 for the others."
+    if numbers.max() == 0:
+        return f"{fix} For a mask that is added to the logits, that is `mask == 0`."
+    if not are_whole(numbers):
+        return fix
+    if numbers.min() < 0:
+        return f"{fix} {USE_INDICES}"
+    return f"{fix} {USE_COUNTS} {USE_INDICES}"
 
 
 def decode_indices(value: Any, layout: MaskLayout) -> bytes:
     """Read the legal actions themselves: one list, or one list for each dimension."""
+    if type(value) is list and len(layout.sizes) == 1:
+        usual = _flags_of_ints(value, layout)
+        if usual is not None:
+            return usual
     if by_part := _by_part(value, layout):
         return b"".join(starmap(decode_indices, by_part))
-    rows = _rows(value)
+    rows = rows_in(value)
     if len(layout.sizes) == 1 and all(len(row) == 1 for row in rows):
         rows = [np.concatenate(rows)]
     if len(rows) == 1 and not len(rows[0]):
@@ -118,19 +168,36 @@ def decode_indices(value: Any, layout: MaskLayout) -> bytes:
         expected = f"legal actions from {start} to {start + size - 1} for {layout.space}"
         if row.dtype == bool or (len(legal) == size > 2 and set(legal) <= {0, 1}):
             raise InvalidMask(value, expected, USE_FLAGS)
-        if not _are_whole(row) or min(legal) < start or max(legal) >= start + size:
+        if not are_whole(row) or min(legal) < start or max(legal) >= start + size:
             raise InvalidMask(value, expected, NAME_ANOTHER)
         for action in legal:
             flags[low + int(action) - start] = 1
     return bytes(flags)
 
 
-DECODERS = {
+def _flags_of_ints(legal: list[Any], layout: MaskLayout) -> bytes | None:
+    """The quick way for the usual list of legal actions. None unless they are distinct ints in range."""
+    start, width = layout.starts[0], layout.width
+    flags = bytearray(width)
+    for action in legal:
+        if type(action) is not int or not 0 <= action - start < width:
+            return None
+        flags[action - start] = 1
+    return bytes(flags) if flags.count(1) == len(legal) else None
+
+
+DECODERS: dict[str, Decoder] = {
     "flags": decode_flags,
     "indices": decode_indices,
     "table": decode_table,
     "combinations": decode_combinations,
 }
+
+
+def decoder_of(mask_format: str, takes_counts: bool = False) -> Decoder:
+    if mask_format == "flags" and takes_counts:
+        return partial(decode_flags, takes_counts=True)
+    return DECODERS[mask_format]
 
 
 def possible_formats(value: Any, layout: MaskLayout) -> set[str]:
@@ -139,7 +206,10 @@ def possible_formats(value: Any, layout: MaskLayout) -> set[str]:
         if formats := set.intersection(*starmap(possible_formats, by_part)):
             return formats
         raise InvalidMask(value, "flags in all its parts, or lists of legal actions in all", NAME_ANOTHER)
-    rows = _rows(value)
+    if has_sets(value):
+        decode_indices(value, layout)
+        return {"indices"}
+    rows = rows_in(value)
     numbers = np.concatenate(rows)
     repeats = any(len(set(row.tolist())) < len(row) for row in rows)
     if len(numbers) and (numbers.dtype == bool or (repeats and np.isin(numbers, (0, 1)).all())):
@@ -153,45 +223,15 @@ def possible_formats(value: Any, layout: MaskLayout) -> set[str]:
         except InvalidMask as invalid:
             faults[name] = invalid
     if not formats:
-        raise faults["flags" if np.isin(numbers, (0, 1)).all() else "indices"]
+        are_like_flags = are_zero_or_one(numbers) or len(numbers) == layout.width
+        raise faults["flags" if are_like_flags else "indices"]
     return formats
 
 
-def _rows(value: Any) -> list[np.ndarray]:
-    """`value` as one or more rows of numbers, without a leading batch axis of one."""
-    try:
-        array = np.asarray(plain := _plain(value))
-    except ValueError:  # Rows of unequal length.
-        array = None
-    if array is None or (array.dtype == object and array.ndim == 1):
-        if all(np.isscalar(item) for item in plain) and not any(isinstance(item, str) for item in plain):
-            array = np.array(list(plain))
-        elif all(isinstance(item, Iterable) for item in plain):
-            return [row for item in plain for row in _rows(item)]
-    if array is None or array.dtype.kind not in "biuf" or array.ndim == 0:
-        raise NotNumbers(value, "a list, array or tensor of numbers", NAME_ANOTHER)
-    return list(array.reshape(-1, array.shape[-1])) if array.size else [np.zeros(0, dtype=int)]
-
-
-def _plain(value: Any) -> Any:
-    """Tensors, sets and iterators as lists. Everything else as it is."""
-    if isinstance(value, np.ndarray | str | bytes | Mapping):
-        return value
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    if not isinstance(value, Iterable):
-        return value
-    items = value if type(value) is list else list(value)
-    return [_plain(item) for item in items] if items and isinstance(items[0], Iterable) else items
-
-
-def _are_whole(numbers: np.ndarray) -> bool:
-    return numbers.dtype.kind != "f" or bool(np.isfinite(numbers).all() and (numbers % 1 == 0).all())
-
-
-def asker(value: Any, layout: MaskLayout, mask_format: str) -> Ask:
+def asker(value: Any, layout: MaskLayout, mask_format: str, takes_counts: bool = False) -> Ask:
     """For a list of combinations, or a function such as `next_action_mask`, which takes the env's values."""
     listed = combinations_in(value, layout) if mask_format == "combinations" else None
+    decode = decoder_of(mask_format, takes_counts)
 
     def ask(chosen: tuple[int, ...]) -> np.ndarray:
         depth = len(chosen)
@@ -200,7 +240,7 @@ def asker(value: Any, layout: MaskLayout, mask_format: str) -> Ask:
             return np.bincount(following, minlength=layout.sizes[depth]) > 0
         own = tuple(map(add, chosen, layout.starts))
         try:
-            flags = DECODERS[mask_format](value(own), _dimension(layout.sizes[depth], layout.starts[depth]))
+            flags = decode(value(own), _dimension(layout.sizes[depth], layout.starts[depth]))
         except InvalidMask as fault:
             fault.args = (f"after the choice {own} {fault}",)
             raise

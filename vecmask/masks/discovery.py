@@ -1,17 +1,18 @@
 """Find where a mask comes from and which format it is in: for an env, a batch of envs or an agent alike."""
 
-from collections.abc import Callable, Iterator, Sequence
+import inspect
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import takewhile
 from typing import Any
 
 from gymnasium import spaces
 
 from vecmask.errors import MaskError
-from vecmask.masks.decode import DECODERS, possible_formats
+from vecmask.masks.arrays import has_sets
+from vecmask.masks.decode import decoder_of, possible_formats
 from vecmask.masks.faults import InvalidMask, MaskFault, MissingMask, NotNumbers, describe
-from vecmask.masks.joint import check_size, combinations_in, joint_format
+from vecmask.masks.joint import check_size, combinations_in, decode_table, joint_format
 from vecmask.masks.layout import MaskLayout, has_choices, is_maskable
 from vecmask.masks.options import JOINT_FORMATS, MaskOptions
 
@@ -42,24 +43,87 @@ Getter = Callable[[Any, Any], Any]
 """Takes the newest observation and info, and gives the mask as the env wrote it. Raises MissingMask."""
 
 
+Keys = Callable[[Any, Any], tuple[Container[str], Container[str]]]
+"""Takes what a getter takes, and gives the keys of the info and those of the observation."""
+
+
 @dataclass(frozen=True)
 class Sources:
     """The places where one env, batch or agent may publish its mask.
 
     :param getter: makes the getter of the source that the options name. Raises MissingMask.
-    :param depth: how many wrappers lie above an attribute, or None if there is no such attribute
+    :param layers: the objects whose methods and attributes may be a source, from the outside in
     :param changes_actions: a wrapper changes the action space, so a source may be meant for other actions
-    :param is_lenient: two sources that disagree are a warning, not an error
+    :param is_batch: a getter gives a mask for each of several envs
     :param can_be_asked: it is a single env, which can be asked for one dimension's mask at a time
     :param is_an_agent: it is one of a PettingZoo env, whose masks travel only as flags for each dimension
     """
 
     getter: Callable[[MaskOptions], Getter]
-    depth: Callable[[str], int | None] = lambda name: 0
+    layers: Sequence[Any] = ()
+    keys: Keys = lambda obs, info: ((), ())
     changes_actions: bool = False
-    is_lenient: bool = False
+    is_batch: bool = False
     can_be_asked: bool = False
     is_an_agent: bool = False
+
+    def labels(self, obs: Any, info: Any) -> list[str]:
+        """Return each source with a known name that is there now, the most trusted first.
+
+        A method comes before an attribute of the same layer, which may only be where it keeps its result.
+        """
+        info_keys, obs_keys = self.keys(obs, info)
+        labels = []
+        for names in (MASK_NAMES, LIST_NAMES):
+            ranks = {}
+            for name in names:
+                depth = self.depth(name)
+                if depth is not None:
+                    ranks[name] = depth, not self.is_method(name)
+            labels += [f"env:{name}" for name in sorted(ranks, key=ranks.__getitem__)]
+            labels += [f"info:{name}" for name in names if name in info_keys]
+            labels += [f"obs:{name}" for name in names if name in obs_keys]
+        return labels
+
+    def depth(self, name: str) -> int | None:
+        """Return how many layers lie above an attribute, or None if none has it."""
+        for depth, layer in enumerate(self.layers):
+            try:
+                if hasattr(type(layer), name) or hasattr(layer, name):
+                    return depth
+            except Exception:  # A wrapper has passed the question on to a property, which raised.
+                return depth
+        return None
+
+    def is_method(self, name: str) -> bool:
+        """Whether the env works the attribute out each time that it is asked. A property counts."""
+        for layer in self.layers:
+            if isinstance(getattr(type(layer), name, None), property):
+                return True
+            if hasattr(type(layer), name) or name in getattr(layer, "__dict__", ()):
+                break
+        return callable(self.attribute(name))
+
+    def attribute(self, name: str) -> Any:
+        depth = self.depth(name)
+        return None if depth is None else getattr(self.layers[depth], name, None)
+
+    def first_value(self, get: Getter, obs: Any, info: Any) -> Any:
+        """Return the mask of the env, or of a batch's first, in a form that can be read more than once."""
+        value = get(obs, info)
+        if self.is_batch:
+            value = value[0]
+        return list(value) if isinstance(value, Iterator) else value
+
+
+def check_takes_no_arguments(method: Callable[..., Any]) -> None:
+    try:
+        inspect.signature(method).bind()
+    except TypeError:
+        fix = "Call it from a function of the env: fn:pkg.mod.name."
+        raise MissingMask("needs arguments.", fix) from None
+    except ValueError:
+        pass  # A compiled method may have no signature to check.
 
 
 @dataclass(frozen=True)
@@ -94,8 +158,9 @@ class Finding:
 
 def discover(options: MaskOptions, space: spaces.Space, sources: Sources, obs: Any, info: Any) -> Finding:
     """Look at a live observation and its info. Raises a MaskFault."""
+    is_lenient = sources.is_batch or sources.is_an_agent
     if not (is_maskable if sources.is_an_agent else has_choices)(space) or options.origin == "none":
-        if options.origin in ("auto", "none") or sources.is_lenient:
+        if options.origin in ("auto", "none") or is_lenient:
             return Finding()
         raise MissingMask(f"cannot apply to {space}: masks need discrete actions.", "Set action_mask: none.")
     layout = MaskLayout(space)
@@ -113,25 +178,19 @@ def discover(options: MaskOptions, space: spaces.Space, sources: Sources, obs: A
         sources.getter(options)
         return Finding(options.label, frozenset({"indices" if options.format == "indices" else "flags"}))
     if options.origin != "auto":
-        return _finding(options, sources.getter(options)(obs, info), layout, sources)
+        return _finding(options, sources.first_value(sources.getter(options), obs, info), layout, sources)
 
-    candidates, faults = _published(options, sources, obs, info), []
-    for source, value in candidates:
+    faults = []
+    for source, value in _published(options, sources, obs, info):
         try:
-            finding = _finding(source, value, layout, sources)
+            return _finding(source, value, layout, sources)
         except InvalidMask as fault:
-            if isinstance(fault, NotNumbers) and (sources.is_lenient or not source.is_named_mask):
+            if isinstance(fault, NotNumbers) and (is_lenient or not source.is_named_mask):
                 continue  # `valid_actions = ["buy", "sell"]` is a list of names, not a mask gone wrong.
             fault.label = source.label
             faults.append(fault)
-            if sources.changes_actions:
-                continue
-            break
-        is_meant = source.label == CONVENTION or not finding.formats.isdisjoint(JOINT_FORMATS)
-        conflict = None if is_meant else _conflict(finding, value, candidates, layout)
-        if conflict and not sources.is_lenient:
-            raise conflict
-        return replace(finding, warnings=(f"the mask {finding.label} {conflict}",)) if conflict else finding
+            if not sources.changes_actions:
+                break
     if faults:
         raise faults[0]
     return Finding()
@@ -139,21 +198,40 @@ def discover(options: MaskOptions, space: spaces.Space, sources: Sources, obs: A
 
 def _published(auto: MaskOptions, sources: Sources, obs: Any, info: Any) -> Iterator[tuple[MaskOptions, Any]]:
     """Every source with a known name and its value, the most trusted first."""
-    for names in (MASK_NAMES, LIST_NAMES):
-        depths = {name: depth for name in names if (depth := sources.depth(name)) is not None}
-        labels = [f"env:{name}" for name in sorted(depths, key=depths.__getitem__)]
-        for label in labels + [f"{origin}:{name}" for origin in ("info", "obs") for name in names]:
-            source = replace(auto, source=label)
-            try:
-                value = sources.getter(source)(obs, info)
-            except (MissingMask, NotImplementedError):
-                continue
-            if value is not None or label == CONVENTION:
-                yield source, list(value) if isinstance(value, Iterator) else value
+    candidates = [replace(auto, source=label) for label in sources.labels(obs, info)]
+    for candidate in candidates:
+        source = _writer_of(candidate, candidates, sources, obs, info) or candidate
+        try:
+            value = sources.first_value(sources.getter(source), obs, info)
+        except (MissingMask, NotImplementedError):
+            continue
+        if value is not None or source.label == CONVENTION:
+            yield source, value
+
+
+def _writer_of(
+    source: MaskOptions, candidates: list[MaskOptions], sources: Sources, obs: Any, info: Any
+) -> MaskOptions | None:
+    """Return the method that sets this attribute anew. Until that has run, the attribute is out of date."""
+    if source.origin != "env" or sources.is_method(source.name):
+        return None
+    for candidate in candidates:
+        if candidate.origin == "env" and sources.is_method(candidate.name):
+            before = sources.attribute(source.name)
+            with suppress(Exception):  # A source that is not going to be used need not answer.
+                result = sources.getter(candidate)(obs, info)
+                if result is not None and sources.attribute(source.name) is not before:
+                    return candidate
+    return None
 
 
 def _finding(source: MaskOptions, value: Any, layout: MaskLayout, sources: Sources) -> Finding:
-    value = list(value) if isinstance(value, Iterator) else value
+    formats = formats_of(value, source, layout, sources)
+    return Finding(source.label, frozenset(formats), describe(value) if len(formats) > 1 else "")
+
+
+def formats_of(value: Any, source: MaskOptions, layout: MaskLayout, sources: Sources) -> set[str]:
+    """Return the formats that a source's value could be in. Raises InvalidMask if there is none."""
     named = joint_format(value, layout, source.is_named_mask) if source.format == "auto" else source.format
     if named in JOINT_FORMATS:
         if sources.is_an_agent or len(layout.sizes) == 1:
@@ -164,28 +242,13 @@ def _finding(source: MaskOptions, value: Any, layout: MaskLayout, sources: Sourc
             )
         if named == "table" or not sources.can_be_asked:
             check_size(value, layout)
-        (DECODERS[named] if named == "table" else combinations_in)(value, layout)
-        formats = {named}
-    elif source.format == "auto" and not source.is_named_mask:
-        formats = possible_formats(value, layout)
-    else:
-        formats = {"flags" if source.format == "auto" else source.format}
-        DECODERS[min(formats)](value, layout)
-    return Finding(source.label, frozenset(formats), describe(value) if len(formats) > 1 else "")
-
-
-def _conflict(
-    chosen: Finding, value: Any, others: Iterator[tuple[MaskOptions, Any]], layout: MaskLayout
-) -> MaskFault | None:
-    """The first other source that is called a mask too, and allows other actions."""
-    decode = DECODERS[min(chosen.formats)]
-    with suppress(Exception):  # A source that is not going to be used need not answer.
-        for other, other_value in takewhile(lambda pair: pair[0].is_named_mask, others):
-            with suppress(InvalidMask):
-                if decode(other_value, layout) != decode(value, layout):
-                    what = f"gave {describe(value)}, but {other.label} gave {describe(other_value)}."
-                    return MaskFault(what, "Name the right one with action_mask.", chosen.label)
-    return None
+        (decode_table if named == "table" else combinations_in)(value, layout)
+        return {named}
+    if source.format == "auto" and (not source.is_named_mask or has_sets(value)):
+        return possible_formats(value, layout)
+    mask_format = "flags" if source.format == "auto" else source.format
+    decoder_of(mask_format, source.takes_counts)(value, layout)
+    return {mask_format}
 
 
 def agree(findings: Sequence[Finding]) -> Finding:
@@ -193,7 +256,7 @@ def agree(findings: Sequence[Finding]) -> Finding:
     first = common = next((finding for finding in findings if finding.formats or not finding.agent), None)
     if first is None or common is None:
         return max(findings, key=lambda finding: finding.label != "none", default=Finding())
-    warnings = [warning for finding in findings for warning in finding.warnings][:1]
+    warnings = []
     for index, finding in enumerate(findings):
         formats = common.formats & finding.formats
         if finding.label == common.label and (formats or not common.formats):

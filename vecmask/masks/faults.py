@@ -5,6 +5,8 @@ from typing import Any
 
 from vecmask.errors import MaskError
 
+NAME_ANOTHER = "Fix the env, or name another source with action_mask."
+
 
 class MaskFault(Exception):
     """`what` goes on from the source's label, which is added on the way up: "the mask LABEL what"."""
@@ -35,6 +37,21 @@ class NotNumbers(InvalidMask):
     """A value is no mask for any action space."""
 
 
+class Conflict(MaskFault):
+    """Two sources of one env allow different actions.
+
+    :param difference: a sentence on what only one of them allows
+    :param row: the env's place among the rows of a batch
+    """
+
+    def __init__(
+        self, label: str, value: Any, other_label: str, other_value: Any, difference: str, row: int
+    ) -> None:
+        what = f"gave {describe(value)}, but {other_label} gave {describe(other_value)}. {difference}"
+        super().__init__(what, f"Say which is right: set action_mask to {label} or {other_label}.", label)
+        self.row = row
+
+
 class EmptyMask(MaskFault):
     """A mask allows no action, or no value of one dimension."""
 
@@ -45,7 +62,10 @@ class EmptyMask(MaskFault):
         self.what = what
 
     def at(self, env_index: int, step: int, episode_step: int) -> MaskError:
-        fix = "An episode cannot end before its first step: fix reset(), or set on_empty_mask: allow_all."
+        fix = (
+            "True or 1 must mean legal, and an episode cannot end before its first step: "
+            "fix reset(), or set on_empty_mask: allow_all."
+        )
         return MaskFault(self.what, self.fix if episode_step else fix, self.label).at(
             env_index, step, episode_step
         )

@@ -8,25 +8,16 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from vecmask.masks.faults import InvalidMask
+from vecmask.masks.arrays import are_zero_or_one, as_array, has_sets, long_axes
+from vecmask.masks.faults import NAME_ANOTHER, InvalidMask
 from vecmask.masks.layout import MOST_COMBINATIONS, MaskLayout
 
 _SAY_WHICH = "Say which: set action_mask_format to"
 
 
-def _array(value: Any) -> np.ndarray | None:
-    """None unless it is numbers in rows of one length."""
-    try:
-        array = np.asarray(
-            sorted(value) if isinstance(value, Set) else value.cpu() if hasattr(value, "cpu") else value
-        )
-    except (ValueError, TypeError):
-        return None
-    return array if array.dtype.kind in "biuf" else None
-
-
-def _are_flags(array: np.ndarray) -> bool:
-    return array.dtype == bool or bool((array == array.astype(bool)).all())
+def _is_shape_of_table(shape: tuple[int, ...], sizes: tuple[int, ...]) -> bool:
+    """With an axis for each dimension, or flat."""
+    return shape == sizes or long_axes(shape) in (long_axes(sizes), (math.prod(sizes),))
 
 
 def _has_repeats(rows: np.ndarray) -> bool:
@@ -53,12 +44,15 @@ def _lists_actions(value: Any, layout: MaskLayout) -> bool:
 
 def joint_format(value: Any, layout: MaskLayout, is_named_mask: bool) -> str | None:
     """The name of its format, or None if it is neither. A value that has two readings is InvalidMask."""
-    sizes, count, array = tuple(layout.sizes), len(layout.sizes), _array(value)
+    sizes, count, array = tuple(layout.sizes), len(layout.sizes), as_array(value)
     if count == 1 or isinstance(layout.space, spaces.MultiBinary):
         return None
     if array is None:
         return "combinations" if _lists_actions(value, layout) else None
-    is_table = array.shape in (sizes, (1, *sizes)) and _are_flags(array)
+    if has_sets(value) and not isinstance(value, Set):
+        return None  # The legal values of each dimension.
+    are_flags = are_zero_or_one(array) and not isinstance(value, Set)
+    is_table = long_axes(array.shape) == long_axes(sizes) and are_flags
     is_list = array.ndim == 2 and array.shape[1] == count and array.dtype != bool
     if is_table and sizes == (count, max(sizes)):
         if type(value) is tuple and len(set(sizes)) == 1:
@@ -71,12 +65,17 @@ def joint_format(value: Any, layout: MaskLayout, is_named_mask: bool) -> str | N
         raise InvalidMask(value, what, f"{_SAY_WHICH} table or combinations.")
     if is_table:
         return "table"
+    if is_list and len(array) != count and are_flags and layout.is_shape_of_flags(array.shape):
+        if is_named_mask or _has_repeats(array):
+            return None
+        what = "one reading: these could be rows of flags, or a list of the legal combinations"
+        raise InvalidMask(value, what, f"{_SAY_WHICH} flags or combinations.")
     if is_list and (len(array) != count or isinstance(value, Set)):
         return "combinations"
     if not is_list:
         return None
     is_written_as_actions = type(value) is list and type(value[0]) is tuple and not is_named_mask
-    may_be_flags = max(sizes) == count and _are_flags(array) and not is_written_as_actions
+    may_be_flags = max(sizes) == count and are_flags and not is_written_as_actions
     if may_be_flags or not _are_actions(array, layout) or _has_repeats(array):
         return None
     if not _are_actions(array.T, layout):  # Row i has a value that dimension i has not.
@@ -87,8 +86,8 @@ def joint_format(value: Any, layout: MaskLayout, is_named_mask: bool) -> str | N
 
 def decode_table(value: Any, layout: MaskLayout) -> bytes:
     """A flag for each combination, flat or with an axis for each dimension."""
-    sizes, array = tuple(layout.sizes), _array(value)
-    if array is None or array.shape not in (sizes, (1, *sizes), (math.prod(sizes),)) or not _are_flags(array):
+    sizes, array = tuple(layout.sizes), as_array(value)
+    if array is None or not _is_shape_of_table(array.shape, sizes) or not are_zero_or_one(array):
         expected = f"a table of flags of shape {sizes} for {layout.space}"
         raise InvalidMask(value, expected, "Give it an axis for each dimension, in the action's order.")
     return array.astype(bool).tobytes()
@@ -97,7 +96,7 @@ def decode_table(value: Any, layout: MaskLayout) -> bytes:
 def combinations_in(value: Any, layout: MaskLayout) -> np.ndarray:
     """A row for each, counting from 0. They may be the actions of a Dict or a Tuple themselves."""
     items = value if isinstance(value, np.ndarray) or not hasattr(value, "__iter__") else list(value)
-    if (array := _array(items)) is None and isinstance(items, list) and layout.parts:
+    if (array := as_array(items)) is None and isinstance(items, list) and layout.parts:
         try:
             array = layout.choices(items) + layout.starts if isinstance(items[0], Mapping | tuple) else None
         except (LookupError, TypeError, ValueError):
@@ -108,7 +107,7 @@ def combinations_in(value: Any, layout: MaskLayout) -> np.ndarray:
     if array is not None and is_list and _are_actions(array, layout):
         return array.astype(int) - layout.starts
     expected = f"a list of legal actions of {layout.space}, each with a value for every dimension"
-    raise InvalidMask(value, expected, "Fix the env, or name another source with action_mask.")
+    raise InvalidMask(value, expected, NAME_ANOTHER)
 
 
 def decode_combinations(value: Any, layout: MaskLayout) -> bytes:

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import accumulate, pairwise
+from operator import mul
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from vecmask import nested
+from vecmask.masks.arrays import long_axes
 from vecmask.masks.dependent import Masks, NextMasks
 
 MASKABLE_SPACES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -85,6 +88,16 @@ class MaskLayout:
     def has_table(self) -> bool:
         return math.prod(self.sizes) <= MOST_COMBINATIONS
 
+    @property
+    def action_shape(self) -> tuple[int, ...]:
+        """The shape in which an action has its choices: a grid's, or else flat."""
+        shape = self.space.shape or ()
+        return shape if math.prod(shape) == len(self.sizes) else (len(self.sizes),)
+
+    def is_shape_of_flags(self, shape: tuple[int, ...]) -> bool:
+        """Whether an array of this shape, read row by row, plainly has one flag for each action."""
+        return _is_shape_of_flags(shape, tuple(self.sizes), self.action_shape)
+
     def empty_dimensions(self, flags: bytes) -> list[int]:
         """The dimensions for which a mask, one byte a flag, allows no value."""
         return [dim for dim, (low, high) in enumerate(self.spans) if flags.find(1, low, high) < 0]
@@ -152,6 +165,30 @@ class MaskLayout:
             chosen += (one_of(mask[low:high].nonzero()[0]) for low, high in self.spans)
         reals = rng.uniform(-1, 1, self.n_reals) if self.n_reals else ()
         return self.actions(np.array([[*chosen, *reals]]))[0]
+
+
+@lru_cache(maxsize=256)
+def _is_shape_of_flags(shape: tuple[int, ...], sizes: tuple[int, ...], action_shape: tuple[int, ...]) -> bool:
+    width = sum(sizes)
+    if math.prod(shape) != width:
+        return False
+    shape, action_shape = long_axes(shape), long_axes(action_shape)
+    if len(shape) <= 1 or len(sizes) == 1:
+        return True
+    ends = set(accumulate(sizes))
+
+    def holds_whole_dimensions(row_length: int) -> bool:
+        return ends.issuperset(range(row_length, width, row_length))
+
+    if len(action_shape) > 1:
+        # The axes before the last must be the grid's own, or several of those joined.
+        cell_counts = set(accumulate(action_shape, mul))
+        return holds_whole_dimensions(shape[-1]) and cell_counts.issuperset(accumulate(shape[:-1], mul))
+    if holds_whole_dimensions(shape[-1]):
+        has_values_first = shape[0] < shape[-1] and holds_whole_dimensions(shape[0])
+        return not has_values_first
+    # A board for each dimension, such as "from" and "to".
+    return shape[0] == len(sizes) and len(set(sizes)) == 1 and not holds_whole_dimensions(shape[0])
 
 
 def _column(actions: Any, path: nested.Path) -> np.ndarray:

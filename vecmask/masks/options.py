@@ -1,7 +1,7 @@
 """The three mask settings, as the YAML and the VecEnv constructors take them."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from vecmask.config.run_config import RunConfig
@@ -16,16 +16,32 @@ ON_EMPTY = ("error", "allow_all", "end_episode")
 
 @dataclass(frozen=True)
 class MaskOptions:
-    """Where the mask comes from, how it is written, and what to do when it allows nothing."""
+    """Where the mask comes from, how it is written, and what to do when it allows nothing.
+
+    :param source_was_found: discovery has picked the source, so it is held against the env's others
+    :param format_was_found: discovery has told the format, which the user has left open
+    """
 
     source: str | Callable[..., Any] = "auto"
     format: str = "auto"
     on_empty: str = "error"
+    source_was_found: bool = False
+    format_was_found: bool = False
 
     @classmethod
     def of(cls, config: RunConfig) -> "MaskOptions":
         source, mask_format = config.get("action_mask", "auto"), config.get("action_mask_format", "auto")
         return cls(source, mask_format, config.get("on_empty_mask", "error"))
+
+    def settled(self, source: str | Callable[..., Any], mask_format: str) -> "MaskOptions":
+        """Return these options with a source and a format, and a note of which the user has left open."""
+        return replace(
+            self,
+            source=source,
+            format=mask_format,
+            source_was_found=self.source_was_found or self.source == "auto",
+            format_was_found=self.format_was_found or self.format == "auto",
+        )
 
     def __post_init__(self) -> None:
         if problems := list(self._problems()):
@@ -68,6 +84,11 @@ class MaskOptions:
     def is_dependent(self) -> bool:
         """Whether what is legal in a dimension depends on the choices in the earlier ones."""
         return self.origin == "next" or (self.format in JOINT_FORMATS and self.origin != "none")
+
+    @property
+    def takes_counts(self) -> bool:
+        """Whether the user has said that the masks are flags, so that a count or 255 is one too."""
+        return self.format == "flags" and not self.format_was_found
 
     def is_asked(self, layout: MaskLayout) -> bool:
         """Whether it stays beside its env, which then hands over only the first dimension's flags."""

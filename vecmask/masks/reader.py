@@ -1,7 +1,7 @@
 """Read masks step after step."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,11 +10,13 @@ from gymnasium import spaces
 from numpy import ndarray
 
 from vecmask.errors import MaskError
-from vecmask.masks.decode import DECODERS, asker, possible_formats
+from vecmask.masks.decode import DECODERS, Decoder, asker, decoder_of, possible_formats
 from vecmask.masks.discovery import Finding, Getter, Sources, discover
-from vecmask.masks.faults import DeadEnd, EmptyMask, MaskFault, describe
+from vecmask.masks.faults import Conflict, DeadEnd, EmptyMask, MaskFault, describe
 from vecmask.masks.layout import MaskLayout
 from vecmask.masks.options import MaskOptions
+from vecmask.masks.rivals import Rivals
+from vecmask.nested import leaves, take
 
 
 class MaskReader:
@@ -22,12 +24,14 @@ class MaskReader:
 
     From then on, `shape` is that of one mask.
     While the values fit both formats, it allows only the actions that are legal in both readings.
+    A source that the user has not named is held against the env's others, if it has any.
     """
 
     def __init__(self, space: spaces.Space, options: MaskOptions, sources: Sources) -> None:
         self.options, self.finding, self.has_discovered = options, Finding(), False
         self._space, self._sources = space, sources
         self._get: Getter | None = None
+        self._rivals: Rivals | None = None
 
     def discover(self, obs: Any, info: Any) -> None:
         """Run discovery, which gives `finding` and names the source in `options`."""
@@ -38,7 +42,7 @@ class MaskReader:
             raise
         self.has_discovered = True
         if self.options.origin == "auto" or not self.finding.formats:
-            self.options = replace(self.options, source=self.finding.label)
+            self.options = self.options.settled(self.finding.label, self.options.format)
         if self.finding.formats:
             self._get, self._layout = self._sources.getter(self.options), MaskLayout(self._space)
             settled = replace(self.options, format=min(self.finding.formats))
@@ -48,21 +52,28 @@ class MaskReader:
                 MaskLayout(spaces.Discrete(math.prod(self.shape))) if len(self.shape) > 1 else self._layout
             )
             self._is_flat = len(self._spans.sizes) == 1 and not self._is_asked
+            if Rivals.may_question(self.options, self._sources) and not self._is_asked:
+                self._rivals = Rivals(self.options, self.finding.formats, self._layout, self._sources)
             self.narrow(self.finding.formats)
 
     def narrow(self, formats: Collection[str]) -> None:
         """Rule out the other formats, unless that would leave none."""
         if left := self.finding.formats.intersection(formats):
             self.finding = replace(self.finding, formats=left)
-            self._decode = DECODERS[min(left)] if len(left) == 1 else self._decode_both_ways
             if self._is_asked:
-                self._decode = self._first_dimension
+                self._decode: Decoder = self._first_dimension
+            elif len(left) > 1:
+                self._decode = self._decode_both_ways
+            else:
+                self._decode = decoder_of(min(left), self.options.takes_counts)
+            if self._rivals is not None:
+                self._rivals.narrow(left)
             # One byte a flag, for a Discrete space or in a table, is the usual mask and needs no decoding.
             self._plain_shape = self.shape if self._is_flat and left in ({"flags"}, {"table"}) else None
 
     def _first_dimension(self, value: Any, layout: MaskLayout) -> bytes:
         """The other dimensions' flags are all true. `ask` has the real ones."""
-        self._ask = asker(value, layout, min(self.finding.formats))
+        self._ask = asker(value, layout, min(self.finding.formats), self.options.takes_counts)
         first = self._ask(())
         self._is_open = not first.any()
         return first.tobytes().ljust(layout.width, b"\1")
@@ -85,15 +96,22 @@ class MaskReader:
             raise self.finding.ambiguity()
         return flags
 
-    def read(self, obs: Any, info: Any, may_be_empty: bool = False) -> bytes | None:
-        """One byte for each flag, or None if there is no mask. An empty one follows `on_empty_mask`."""
+    def read(self, obs: Any, info: Any, may_be_empty: bool = False, is_last: bool = False) -> bytes | None:
+        """One byte for each flag, or None if there is no mask. An empty one follows `on_empty_mask`.
+
+        :param obs: None to ask the env again between two steps, when its other sources may be out of date
+        :param is_last: no action follows, so the env's sources need not agree
+        """
         if (get := self._get) is None:
             if self.has_discovered:
                 return None
             self.discover(obs, info)
-            return self.read(obs, info, may_be_empty)
+            return self.read(obs, info, may_be_empty, is_last)
         try:
             value = get(obs, info)
+            if self._rivals is not None and obs is not None and not is_last:
+                value = list(value) if isinstance(value, Iterator) else value
+                self._compare(value, obs, info)
             if type(value) is ndarray and value.shape == self._plain_shape and value.itemsize == 1:
                 flags = value.tobytes()
                 if 1 in flags and not flags.strip(b"\0\1"):
@@ -104,14 +122,27 @@ class MaskReader:
             fault.label = fault.label or self.options.label
             raise
 
+    def _compare(self, value: Any, obs: Any, info: Any) -> None:
+        if self._rivals is not None:
+            self._rivals.compare(value, obs, info)
+            if self._rivals.are_ruled_out:
+                self._rivals = None
+
     def read_final(self, obs: Any, info: Any) -> np.ndarray | None:
-        """The mask of an episode's last observation, which may be empty. None if the env has none to give."""
+        """The mask of an episode's last observation, which may be empty. None if the env has none to give.
+
+        Of a batch, it is the first row's.
+        """
         try:
-            flags = self.read(obs, info, may_be_empty=True)
+            if not self.has_discovered:
+                self.discover(obs, info)
+            if self._get is None:
+                return None
+            flags = self._decode(self._sources.first_value(self._get, obs, info), self._layout)
         except Exception:
             # No action follows, so a correct env need not answer: its mask may look past the end of its data.
             return None
-        return None if flags is None else np.frombuffer(flags, bool).reshape(self.shape).copy()
+        return np.frombuffer(flags, bool).reshape(self.shape).copy()
 
     def _if_empty(self, flags: bytes) -> bytes:
         if not (empty := self._spans.empty_dimensions(flags)):
@@ -129,6 +160,16 @@ class MaskReader:
         """`masks`, or as many new ones if discovery has found another shape."""
         is_other = self.finding.formats and masks.shape[1:] != self.shape
         return np.ones((len(masks), *self.shape), bool) if is_other else masks
+
+    def compare_rows(
+        self, rows: Any, obs: Any, info: Any, ids: np.ndarray, step: int, ages: np.ndarray
+    ) -> None:
+        """Hold the masks of a batch against its other sources. `obs` and `info` are for their getters."""
+        try:
+            self._compare(rows, obs, info)
+        except Conflict as conflict:
+            index = int(ids[conflict.row])
+            raise conflict.at(index, step, int(ages[index])) from None
 
     def read_rows(
         self, rows: Any, out: np.ndarray, ids: np.ndarray, step: int, ages: np.ndarray
@@ -155,7 +196,15 @@ class MaskReader:
 
 
 def one_for_each_env(rows: Any, n_envs: int, label: str, step: int) -> Any:
-    """`rows`, which a batch's source gave, once it is known to have that many."""
+    """`rows`, which a batch's source gave, once it is known to have that many.
+
+    A dict with a batch for each part of the action becomes a dict for each env.
+    """
+    if isinstance(rows, Mapping) and rows and not all(index in rows for index in range(n_envs)):
+        batches = {key: batch for key, batch in rows.items() if batch is not None}
+        for _, batch in leaves(batches):
+            one_for_each_env(batch, n_envs, label, step)
+        return [take(batches, index) for index in range(n_envs)]
     if not hasattr(rows, "__len__") or getattr(rows, "ndim", 1) == 0 or len(rows) != n_envs:
         what = f"step {step}: the mask {label} gave {describe(rows)}; expected one mask for each of the"
         fix = "For a function of one env, use action_mask: fn:pkg.mod.name."

@@ -1,5 +1,6 @@
 """The probe's checks that need a single env at hand, because a backend's buffers would hide the fault."""
 
+import copy
 import inspect
 import traceback
 from collections.abc import Callable, Iterable, Iterator
@@ -11,10 +12,12 @@ from typing import Any
 import gymnasium as gym
 
 from vecmask.config.references import Component, Ref, load_refs
+from vecmask.envs.pettingzoo.adapter import PettingZooToGym
 from vecmask.envs.pettingzoo.parallel import ParallelToGym
 from vecmask.envs.recipe import EnvRecipe, UnexpectedApi
 from vecmask.envs.wrappers import layers, owner_of
 from vecmask.errors import ConfigError, Problem, with_source_line
+from vecmask.masks.layout import has_choices
 from vecmask.masks.options import MaskOptions
 from vecmask.preflight import arguments, env_api
 from vecmask.preflight.replay import SEED, Recorder
@@ -91,14 +94,30 @@ def _blaming(
         raise ConfigError(Problem(where, f"{what}: {with_source_line(error)}", fix)) from None
 
 
+def _kept(space: gym.Space) -> gym.Space | None:
+    """Return a copy that the env cannot change in place. None if spaces of its class cannot be compared."""
+    with suppress(Exception):
+        kept = copy.deepcopy(space)
+        if kept == space:
+            return kept
+    return None
+
+
 class CheckedEnv(gym.Wrapper):
-    """Raises EnvApiError if `reset` or `step` returns the wrong thing."""
+    """Raises EnvApiError if `reset` or `step` returns the wrong thing.
+
+    `warnings` has one if the env changes its action space.
+    """
 
     def __init__(self, env: gym.Env, recipe: CheckedRecipe) -> None:
         super().__init__(env)
         limits = [getattr(layer, "_max_episode_steps", None) for layer in layers(env)]
         self.max_episode_steps = min(filter(None, limits), default=None)
         self._recipe = recipe
+        self.warnings: list[Problem] = []
+        self._first_action_spaces = {
+            name: _kept(space) for name, space in self._action_spaces(only_present=False).items()
+        }
 
     def reset(self, **kwargs: Any) -> Any:
         return self._checked("reset", **kwargs)
@@ -122,6 +141,8 @@ class CheckedEnv(gym.Wrapper):
                     env_api.check_form(method, result)
             raise
         env_api.check_form(method, result)
+        if not self.warnings:
+            self._compare_action_spaces(method)
         if isinstance(bare, ParallelToGym):
             for agent, obs, space in bare.present_observations():
                 env_api.check_observation(f"for {agent}, {method}", obs, space, self._recipe.may_be_nonfinite)
@@ -131,12 +152,39 @@ class CheckedEnv(gym.Wrapper):
             )
         return result
 
+    def _action_spaces(self, only_present: bool) -> dict[str, gym.Space]:
+        """Return the env's action space, or each agent's, under its name for a message."""
+        bare = self.unwrapped
+        if not isinstance(bare, PettingZooToGym):
+            return {"action_space": self.env.action_space}
+        agents = bare.game.agents if only_present else bare.agent_spaces[1]
+        return {f"action_space({agent!r})": bare.game.action_space(agent) for agent in agents}
+
+    def _compare_action_spaces(self, method: str) -> None:
+        for name, space in self._action_spaces(only_present=True).items():
+            first = self._first_action_spaces.get(name)
+            if first is None or space == first:
+                continue
+            what = (
+                f"{method}() changed the env's {name} from {first} to {space}, and a policy keeps the first."
+            )
+            if has_choices(first):
+                fix = "To forbid actions, keep the space and give a mask: add an action_masks() method."
+            else:
+                fix = (
+                    "Leave the space as it is, and scale or clip the action in step(). Masks are for choices."
+                )
+            self.warnings.append(Problem("--env", " ".join(what.split()), fix))
+            return
+
     def advice_on(self, error: BaseException) -> str:
         """The likely fix for an exception of the env's."""
         if isinstance(error, KeyError) and set(error.args) & set(
             self._recipe.monitor_kwargs.get("info_keywords", ())
         ):
             return "Put that key in the episode's last info, or take it out of monitor_kwargs."
+        if self.warnings:
+            return f"Before that, {self.warnings[0].what} {self.warnings[0].fix}"
         if isinstance(self.unwrapped, ParallelToGym):
             return "Check it with pettingzoo.test.parallel_api_test."
         try:

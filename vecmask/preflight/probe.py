@@ -138,6 +138,7 @@ class Probe:
             if not any(backend.check(config)):
                 self._play(timings)
         facts.problems += backend.check(config)
+        facts.warnings += self._env.warnings if self._env else ()
         facts.obeys_reset_mask = backend.obeys_reset_mask
         facts.has_final_masks &= backend.has_final_masks
         if timings and not facts.problems:

@@ -96,6 +96,8 @@ class _Candidate:
         may_go_back = self.has_finished or "extended_from" in self.record
         if config.names_a_run and (may_go_back or config.n_timesteps > self.total):
             free.add("n_timesteps")
+        if config.get("action_mask") == self.record["plan"].get("action_mask"):
+            free.add("action_mask")  # To name the source that the run has found changes nothing.
         keys = [
             key for key in sorted({*self.then, *self.now} - free) if self.then.get(key) != self.now.get(key)
         ]

@@ -120,9 +120,9 @@ class SavedRun:
         if env_kwargs:
             env_kwargs = config.get("env_kwargs", {}) | env_kwargs
             config = config.with_values({"env_kwargs": env_kwargs}, "--env-kwargs")
-        if plan.get("action_mask", "none") != "none" and not plan.get(
-            "agents"
-        ):  # Agents each have their own.
+        # Agents each find their own source, unless the run was only warned that two of them disagree.
+        was_warned = "Name the right one with action_mask." in str(plan.get("warnings"))
+        if plan.get("action_mask", "none") != "none" and (was_warned or not plan.get("agents")):
             settled = [
                 key for key in ("action_mask", "action_mask_format") if config.get(key, "auto") == "auto"
             ]

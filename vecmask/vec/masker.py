@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,12 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvO
 
 from vecmask.envs.info_keys import FINAL_MASK
 from vecmask.errors import ConfigError, MaskError, Problem
+from vecmask.masks.arrays import are_zero_or_one
+from vecmask.masks.decode import decode_flags
 from vecmask.masks.dependent import Masks
 from vecmask.masks.discovery import Sources
-from vecmask.masks.faults import MaskFault, describe
+from vecmask.masks.faults import InvalidMask, MaskFault
+from vecmask.masks.given import given_flags, stacked
 from vecmask.masks.layout import MaskLayout, has_choices
 from vecmask.masks.options import MaskOptions
 from vecmask.masks.reader import MaskReader, one_for_each_env
@@ -61,10 +65,10 @@ class VecActionMasker(VecEnvWrapper):
             raise ConfigError(Problem("on_empty_mask", what, fix))
         self.mask_fn = mask_fn
         options = MaskOptions(mask_fn, action_mask_format, on_empty_mask)
-        # Discovery sees the first env. Its getter takes the rows in the place of an observation.
-        first_row = Sources(lambda source: lambda rows, info: rows[0])
+        # Its getter takes the function's rows in the place of an observation.
+        sources = Sources(lambda source: lambda rows, info: rows, is_batch=True)
         options = replace(options, source=f"batch:{options.name}")
-        self._reader = MaskReader(venv.action_space, options, first_row)
+        self._reader = MaskReader(venv.action_space, options, sources)
         self._masks = np.ones((self.num_envs, MaskLayout(venv.action_space).width), bool)
         self._steps = 0
         self._episode_began = np.zeros(self.num_envs, dtype=int)
@@ -108,7 +112,7 @@ class VecActionMasker(VecEnvWrapper):
     @property
     def mask_options(self) -> MaskOptions:
         options, formats = self._reader.options, self._reader.finding.formats
-        return replace(options, source=self.mask_fn, format=min(formats, default=options.format))
+        return options.settled(self.mask_fn, min(formats, default=options.format))
 
     def action_masks(self) -> np.ndarray:
         """Bool `(n_envs, n)`, for the last observations."""
@@ -151,7 +155,32 @@ def mask_getter(venv: VecEnv) -> Callable[[], Masks] | None:
         return None
     if isinstance(layer := masking_layer(venv), BackendVecEnv | VecActionMasker):
         return layer.action_masks
-    return lambda: checked_masks(np.stack(layer.env_method(MASK_METHOD)), layer.action_space)
+    return partial(_masks_of_each_env, layer)
+
+
+def _masks_of_each_env(venv: VecEnv) -> np.ndarray:
+    """Return the flags of a VecEnv that is not ours, which asks each env as sb3-contrib would."""
+    layout, flags = MaskLayout(venv.action_space), []
+    for index, mask in enumerate(venv.env_method(MASK_METHOD)):
+        try:
+            flags.append(decode_flags(mask, layout))
+        except InvalidMask as fault:
+            what = str(fault).removesuffix(fault.fix).strip()
+            fix = "Return bools, or use a MaskedSubprocVecEnv or MaskedDummyVecEnv, which read other formats."
+            raise MaskError(f"env {index}: {MASK_METHOD}() {what} {fix}", index, fix=fix) from None
+    return checked_masks(stacked(flags), venv.action_space)
+
+
+def format_for_predict(venv: VecEnv) -> str:
+    """Return the format that `predict` must know of to read the envs' masks, or "auto". It resets nothing."""
+    layer = masking_layer(venv)
+    if isinstance(layer, BackendVecEnv):
+        options = layer.backend.mask_options
+    elif isinstance(layer, VecActionMasker):
+        options = layer.mask_options
+    else:
+        return "auto"
+    return options.format if options.takes_counts or options.format == "indices" else "auto"
 
 
 def dependent_masks(venv: VecEnv) -> MaskOptions | None:
@@ -172,14 +201,28 @@ def required_masks(venv: VecEnv) -> Callable[[], Any]:
     return get_masks
 
 
-def checked_masks(masks: Any, space: spaces.Space) -> np.ndarray:
-    """Masks from anywhere but our backends, as bool `(rows, width)` with a legal action in each row."""
-    flags = np.asarray(masks.cpu() if hasattr(masks, "cpu") else masks)
+def checked_masks(
+    masks: Any, space: spaces.Space, env_layout: MaskLayout | None = None, mask_format: str = "auto"
+) -> np.ndarray:
+    """Masks from anywhere but our backends, as bool `(rows, width)` with a legal action in each row.
+
+    :param env_layout: that of the env's own actions, if `space` is adapted from them
+    :param mask_format: what `format_for_predict` gave in training
+    """
     layout = None if isinstance(space, spaces.Discrete) else MaskLayout(space)
     width = layout.width if layout else int(space.n)  # type: ignore[attr-defined]
-    if flags.size % width or not flags.size or (flags.dtype != bool and (flags != flags.astype(bool)).any()):
-        raise MaskError(f"the masks are {describe(masks)}; expected {width} flags in each, for {space}.")
-    flags = flags.astype(bool, copy=False).reshape(-1, width)
+    if type(masks) is list and set(map(type, masks)) == {bool}:
+        masks = np.array(masks)
+    usual_kinds = "b" if mask_format == "indices" else "biuf"
+    is_usual = type(masks) is np.ndarray and masks.dtype.kind in usual_kinds and masks.shape[-1:] == (width,)
+    if is_usual and masks.size and are_zero_or_one(masks):
+        flags = masks.astype(bool, copy=False).reshape(-1, width)
+    elif (
+        env_layout is not None and env_layout.width == width
+    ):  # A SetPolicy may meet another number of items.
+        flags = given_flags(masks, env_layout, mask_format)
+    else:
+        flags = given_flags(masks, layout or MaskLayout(space), mask_format)
     allows_some = np.logical_or.reduceat(flags, [low for low, _ in layout.spans] if layout else [0], axis=1)
     if np.count_nonzero(allows_some) < allows_some.size:
         row = int(allows_some.all(axis=1).argmin())

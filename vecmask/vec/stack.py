@@ -74,7 +74,7 @@ def open_backend(
 
 
 def _masks_of(plan: Plan) -> MaskOptions:
-    return MaskOptions(plan.action_mask, plan.action_mask_format, plan.config.get("on_empty_mask", "error"))
+    return MaskOptions.of(plan.config).settled(plan.action_mask, plan.action_mask_format)
 
 
 def build_stack(

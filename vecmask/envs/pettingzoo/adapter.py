@@ -1,7 +1,7 @@
 """What the two adapters share: the PettingZoo env, and its agents' masks."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -29,7 +29,9 @@ class PettingZooToGym(gym.Env):
 
     def __init__(self, game: Any, masks: MaskOptions) -> None:
         self.game, self.agent_spaces = game, spaces_of(game)
-        self.render_mode, self.metadata = getattr(game, "render_mode", None), dict(game.metadata)
+        # PettingZoo's base classes set neither.
+        self.render_mode = getattr(game, "render_mode", None)
+        self.metadata = dict(getattr(game, "metadata", None) or {})
         self._options = masks
         self._settled: MaskOptions | None = None
         self._readers: dict[Any, MaskReader] = {}
@@ -46,20 +48,23 @@ class PettingZooToGym(gym.Env):
 
     def _reader(self, agent: Any) -> MaskReader:
         if agent not in self._readers:
-            sources = Sources(partial(self._getter, agent), is_lenient=True, is_an_agent=True)
+            layers = self.game, getattr(self.game, "unwrapped", self.game)
+            sources = Sources(partial(self._getter, agent), layers, _keys, is_an_agent=True)
             self._readers[agent] = MaskReader(self.agent_spaces[1][agent], self._options, sources)
         return self._readers[agent]
 
-    def _mask_of(self, agent: Any, obs: Any, info: Any, may_be_empty: bool = False) -> np.ndarray | None:
+    def _mask_of(
+        self, agent: Any, obs: Any, info: Any, may_be_empty: bool = False, is_last: bool = False
+    ) -> np.ndarray | None:
         """None if the agent has no mask."""
         reader = self._reader(agent)
         try:
-            flags = reader.read(obs, info, may_be_empty)
+            flags = reader.read(obs, info, may_be_empty, is_last)
             if self._settled is not None and reader.finding.is_ambiguous:
                 if self._settled.label != reader.options.label:
                     raise reader.finding.ambiguity()
                 reader.narrow([self._settled.format])
-                flags = reader.read(obs, info, may_be_empty)
+                flags = reader.read(obs, info, may_be_empty, is_last)
         except MaskFault as fault:
             fault.label += f" of {agent}"
             raise
@@ -94,6 +99,10 @@ class PettingZooToGym(gym.Env):
 
     def close(self) -> None:
         self.game.close()
+
+
+def _keys(obs: Any, info: Any) -> tuple[Container[str], Container[str]]:
+    return info or (), obs if isinstance(obs, Mapping) else ()
 
 
 def _from_observation(key: str, obs: Any, info: Any) -> Any:

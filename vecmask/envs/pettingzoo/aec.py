@@ -55,8 +55,10 @@ class AECToGym(PettingZooToGym):
 
     def action_masks(self) -> np.ndarray:
         """The learner's, padded to the shared action space."""
-        own = None if self._is_over else self._mask_of(self._seat, self._obs, self._info, may_be_empty=True)
-        return self._shared.mask(self._seat, own)
+        if self._is_over:
+            return self._shared.mask(self._seat, None)
+        flags = self._mask_of(self._seat, self._obs, self._info, may_be_empty=True, is_last=self._truncated)
+        return self._shared.mask(self._seat, flags)
 
     def add_opponents(self, snapshots: Sequence[Opponent], keep: int) -> None:
         """Add to those that SELF stands for, and keep the newest so many. With none, it plays at random."""

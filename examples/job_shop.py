@@ -83,3 +83,9 @@ def most_work_remaining(obs: np.ndarray, mask: np.ndarray, env: JobShop) -> tupl
 def shortest_time(obs: np.ndarray, mask: np.ndarray) -> tuple[int, ...]:
     """The shortest operation that can start now."""
     return np.unravel_index(np.where(mask, obs[..., 0], np.inf).argmin(), mask.shape)
+
+
+def quick_and_urgent(obs: np.ndarray, mask: np.ndarray) -> tuple[int, ...]:
+    """The pair that loses the least time against the job's quickest machine, with late jobs favoured."""
+    priority = obs[..., 1] - 0.2 * obs[..., 4]
+    return np.unravel_index(np.where(mask, priority, np.inf).argmin(), mask.shape)

@@ -49,14 +49,19 @@ class OneMachine(gym.Env):
 
 def edd(obs, mask):
     """Earliest due date first."""
-    return obs[mask, DUE].argmin()
+    legal = np.flatnonzero(mask)
+    return legal[obs[legal, DUE].argmin()]
 
 
 def wspt(obs, mask):
     """Weighted shortest processing time first."""
-    return (obs[mask, TIME] / obs[mask, WEIGHT]).argmin()
+    legal = np.flatnonzero(mask)
+    priority = obs[legal, TIME] / obs[legal, WEIGHT]
+    return legal[priority.argmin()]
 
 
 def wmdd(obs, mask):
     """Weighted modified due date: like `edd` while there is slack, and like `wspt` once there is none."""
-    return (np.maximum(obs[mask, TIME], obs[mask, DUE]) / obs[mask, WEIGHT]).argmin()
+    legal = np.flatnonzero(mask)
+    priority = np.maximum(obs[legal, TIME], obs[legal, DUE]) / obs[legal, WEIGHT]
+    return legal[priority.argmin()]

@@ -10,7 +10,8 @@ import vecmask
 from tests.helpers import SMALL, command, record_of, run
 from tests.toys import Dial
 from tests.tuning.studies import conf
-from vecmask.errors import is_secret, one_line, without_passwords
+from vecmask.errors import one_line
+from vecmask.redaction import is_secret, without_passwords
 
 URL = "postgresql://u:my s3cret@localhost/x"
 ENV = "tests.tuning.envs:connected"

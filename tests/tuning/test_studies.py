@@ -12,8 +12,9 @@ from tests.tuning.studies import DIAL, conf, lines_until, states, trials_in
 from vecmask import ConfigError
 from vecmask.config.run_config import RunConfig
 from vecmask.config.study_config import StudyConfig
-from vecmask.errors import StudyError, without_passwords
+from vecmask.errors import StudyError
 from vecmask.preflight.studies import study_problems
+from vecmask.redaction import without_passwords
 from vecmask.tuning import heartbeat
 
 LEVELS = {"env_kwargs.level": {"low": 1.0, "high": 9.0}}

@@ -18,7 +18,6 @@ from vecmask.algos.internals import without_dynamo
 from vecmask.backends.collecting import ActFn
 from vecmask.envs.adapting import SpaceAdapter
 from vecmask.errors import ConfigError, MaskError, NonFiniteUpdateError
-from vecmask.masks.given import joined_flags
 from vecmask.masks.layout import MaskLayout, MixedActions
 from vecmask.nested import Obs
 from vecmask.policies.sets import SetPolicy

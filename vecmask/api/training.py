@@ -13,7 +13,8 @@ from vecmask.api.launching import launch
 from vecmask.config.references import Factory, Values, as_json
 from vecmask.config.request import read_request
 from vecmask.envs.live import name_env
-from vecmask.errors import VecmaskError, without_passwords
+from vecmask.errors import VecmaskError
+from vecmask.redaction import without_passwords
 
 if TYPE_CHECKING:
     from vecmask.api.runs import Run

@@ -22,15 +22,8 @@ from vecmask.cli.options import FAILED, REFUSED
 from vecmask.cli.report import report
 from vecmask.cli.train import train
 from vecmask.display import output
-from vecmask.errors import (
-    HIDDEN,
-    ConfigError,
-    Problem,
-    VecmaskError,
-    is_secret,
-    remember_secrets,
-    without_passwords,
-)
+from vecmask.errors import ConfigError, Problem, VecmaskError
+from vecmask.redaction import HIDDEN, is_secret, remember_secrets, without_passwords
 from vecmask.runs.signals import Stopped
 
 COMMANDS: dict[str, Callable[..., int]] = {

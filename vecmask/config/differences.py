@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from vecmask.config.references import as_json
-from vecmask.errors import without_passwords
+from vecmask.redaction import without_passwords
 
 UNSET = "default"
 """Stands for the value of a setting that another config has, and this one has not."""

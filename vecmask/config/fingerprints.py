@@ -27,7 +27,7 @@ import gymnasium as gym
 import numpy as np
 
 from vecmask.config.references import MAIN, Component, Ref, leaves, package_of
-from vecmask.errors import is_secret, without_passwords
+from vecmask.redaction import is_secret, without_passwords
 
 Fingerprint: TypeAlias = dict[str, str]
 """A hash for the value itself, under `ITSELF`, and one for each name and file that it uses."""

@@ -11,7 +11,8 @@ from vecmask.config.references import Values, at_path
 from vecmask.config.run_config import RunConfig
 from vecmask.config.search import SCORING_KEYS, full_path
 from vecmask.config.settings import RUN_TYPES
-from vecmask.errors import HIDDEN, Problem, shown
+from vecmask.errors import Problem, shown
+from vecmask.redaction import HIDDEN
 
 _OF_THE_ENV = {*RUN_TYPES, "imitate"} - {"n_timesteps", "normalize", "callback"}
 

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 from vecmask.config.expressions import Unreadable, evaluate_text
 from vecmask.config.references import Ref, Values
-from vecmask.errors import Problem, is_secret, shown, without_passwords
+from vecmask.errors import Problem, shown
+from vecmask.redaction import is_secret, without_passwords
 
 _LOOKS_LIKE_CODE = re.compile(r"""^[\[{("']|^[\w.]+\(""")
 _DATE = re.compile(r"\d{4}-\d\d?-\d\d?")

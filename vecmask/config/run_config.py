@@ -8,7 +8,7 @@ from typing import Any
 
 from vecmask.config.algorithms import ALGORITHMS, Algorithm
 from vecmask.config.objective import REWARD, Objective
-from vecmask.config.references import LiveEnv, Ref, Values, as_json
+from vecmask.config.references import LiveEnv, Values, as_json
 from vecmask.config.settings import Setting, names_set_policy, read_settings
 from vecmask.errors import Problem, shown
 

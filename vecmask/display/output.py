@@ -12,7 +12,8 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vecmask.errors import Problem, VecmaskError, counted, saving, without_passwords
+from vecmask.errors import Problem, VecmaskError, counted, saving
+from vecmask.redaction import without_passwords
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -10,9 +10,10 @@ from vecmask.config.request import Request
 from vecmask.config.run_config import RunConfig
 from vecmask.display.output import again, command_line, program, say
 from vecmask.display.trial_table import describe_scores, describe_settings
-from vecmask.errors import HIDDEN, counted, without_passwords
+from vecmask.errors import counted
 from vecmask.evaluation.statistics import mean_of
 from vecmask.preflight.evaluation import too_few_evaluations
+from vecmask.redaction import HIDDEN, without_passwords
 from vecmask.tuning import confirm
 from vecmask.tuning.study import Study
 

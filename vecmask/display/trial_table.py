@@ -10,8 +10,8 @@ from vecmask.config.objective import Objective
 from vecmask.config.run_config import RunConfig
 from vecmask.display.live import LiveArea
 from vecmask.display.output import clock, say
-from vecmask.errors import without_passwords
 from vecmask.evaluation.statistics import spell
+from vecmask.redaction import without_passwords
 from vecmask.tuning.driver import Row, TrialTable
 
 _BEST_ROWS = 3

@@ -20,8 +20,9 @@ from vecmask.envs.pettingzoo.parallel import ParallelToGym
 from vecmask.envs.pettingzoo.registry import api_of, make_game
 from vecmask.envs.rules import RANDOM
 from vecmask.envs.wrappers import RecordFinalFrame
-from vecmask.errors import VecmaskError, remember_secrets
+from vecmask.errors import VecmaskError
 from vecmask.masks.options import MaskOptions
+from vecmask.redaction import remember_secrets
 from vecmask.seeds import Stream, all_draws_seeded, seed_for
 
 

@@ -12,7 +12,8 @@ from vecmask.config.plan import Plan
 from vecmask.config.references import MAIN, at_path
 from vecmask.config.run_config import RunConfig
 from vecmask.config.value_types import Linear
-from vecmask.errors import ConfigError, Problem, shown, without_passwords
+from vecmask.errors import ConfigError, Problem, shown
+from vecmask.redaction import without_passwords
 from vecmask.runs.folder import RunFolder, folder_name
 from vecmask.runs.identity import BASELINE, changes_in, describe_changes
 from vecmask.runs.record import Record, fixed_settings, resumable_runs, started_from

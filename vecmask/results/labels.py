@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from vecmask.config.differences import brief_labels
-from vecmask.errors import printable, without_passwords
+from vecmask.errors import printable
+from vecmask.redaction import without_passwords
 from vecmask.results.summary import RunSummary
 
 _LONGEST_SETTINGS = 70

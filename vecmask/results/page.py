@@ -7,8 +7,8 @@ from pathlib import Path
 
 import jinja2
 
-from vecmask.errors import without_passwords
 from vecmask.evaluation.statistics import spell
+from vecmask.redaction import without_passwords
 from vecmask.results import plots, tables
 from vecmask.results.groups import Group, baseline_rows, measures_of, shares_of
 from vecmask.runs.files import write_bytes, write_text

@@ -18,7 +18,8 @@ from vecmask.config.expressions import Unreadable, evaluate_text
 from vecmask.config.fingerprints import ADDRESS
 from vecmask.config.objective import REWARD, Objective
 from vecmask.config.references import Values, as_json
-from vecmask.errors import ConfigError, VecmaskError, one_line, without_passwords
+from vecmask.errors import ConfigError, VecmaskError, one_line
+from vecmask.redaction import without_passwords
 from vecmask.results.episodes import read_episodes
 from vecmask.results.finding import Note
 from vecmask.results.scores import PlayerScores

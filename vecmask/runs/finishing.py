@@ -9,8 +9,9 @@ from typing import Any
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from vecmask.config.plan import Plan
-from vecmask.errors import NonFiniteUpdateError, VecmaskError, WorkerError, one_line, without_passwords
+from vecmask.errors import NonFiniteUpdateError, VecmaskError, WorkerError, one_line
 from vecmask.evaluation.comparison import Comparison
+from vecmask.redaction import without_passwords
 from vecmask.runs import models
 from vecmask.runs.callback import TrainingCallback
 from vecmask.runs.diagnostics.diagnosis import Diagnosis

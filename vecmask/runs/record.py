@@ -18,7 +18,8 @@ from vecmask.config import yaml_files
 from vecmask.config.plan import Plan
 from vecmask.config.references import Ref, Values, as_json
 from vecmask.config.run_config import PATH_FLAGS, RunConfig
-from vecmask.errors import ConfigError, Problem, shown, without_passwords
+from vecmask.errors import ConfigError, Problem, shown
+from vecmask.redaction import without_passwords
 from vecmask.runs.damage import RESTORE, reading
 from vecmask.runs.files import replacing, write_text
 from vecmask.runs.folder import RunFolder

@@ -10,7 +10,8 @@ from vecmask.config.differences import leaves
 from vecmask.config.objective import REWARD, Objective
 from vecmask.config.references import Values, as_json
 from vecmask.config.run_config import RunConfig
-from vecmask.errors import ConfigError, Problem, shown, without_passwords
+from vecmask.errors import ConfigError, Problem, shown
+from vecmask.redaction import without_passwords
 from vecmask.runs.identity import Identity, changes_in, describe_changes
 from vecmask.runs.record import first_model
 from vecmask.seeds import Stream

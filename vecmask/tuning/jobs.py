@@ -13,13 +13,14 @@ from typing import Any
 
 from vecmask.config.objective import REWARD
 from vecmask.config.run_config import FROM_TRAINED_AGENT, RunConfig
-from vecmask.errors import ConfigError, VecmaskError, one_line, without_passwords
+from vecmask.errors import ConfigError, VecmaskError, one_line
 from vecmask.evaluation.comparison import ILLEGAL_ACTIONS, Scores, score_of
 from vecmask.evaluation.results import Evaluation
 from vecmask.evaluation.statistics import mean_of
 from vecmask.experiment import Scoring, play_baselines, train
 from vecmask.preflight.facts import EnvFacts
 from vecmask.preflight.stages import preflight
+from vecmask.redaction import without_passwords
 from vecmask.runs.evaluation import FINAL_MODEL, Played
 from vecmask.runs.finishing import Outcome
 from vecmask.runs.listener import Progress, ProgressListener

@@ -14,7 +14,8 @@ from vecmask.config.expressions import as_text
 from vecmask.config.objective import REWARD
 from vecmask.config.references import MAIN, Values, as_json
 from vecmask.config.run_config import RunConfig
-from vecmask.errors import SaveError, one_line, without_passwords
+from vecmask.errors import SaveError, one_line
+from vecmask.redaction import without_passwords
 from vecmask.results.tables import write_csv
 from vecmask.runs.files import replacing, write_text
 from vecmask.seeds import Stream

@@ -19,8 +19,9 @@ from sqlalchemy.engine.interfaces import DBAPIConnection
 
 from vecmask.config.run_config import RunConfig
 from vecmask.config.study_config import StudyConfig
-from vecmask.errors import ConfigError, Problem, did_you_mean, one_line, without_passwords
+from vecmask.errors import ConfigError, Problem, did_you_mean, one_line
 from vecmask.locks import Lock, LockBusy
+from vecmask.redaction import without_passwords
 from vecmask.runs.folder import claim_numbered, folder_name
 
 STORAGE_ERRORS = (sqlalchemy.exc.SQLAlchemyError, optuna.exceptions.StorageInternalError, OSError)

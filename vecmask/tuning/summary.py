@@ -9,8 +9,9 @@ from types import TracebackType
 
 from optuna.trial import FrozenTrial, TrialState
 
-from vecmask.errors import SaveError, saving, without_passwords
+from vecmask.errors import SaveError, saving
 from vecmask.locks import Lock, remove
+from vecmask.redaction import without_passwords
 from vecmask.results.studies import LOCK_PREFIX, SUMMARY_FILE
 from vecmask.runs.files import write_text
 from vecmask.tuning.confirm import Candidate, best_of

@@ -1,5 +1,8 @@
 """Which run `--resume` means, with a name, a number or neither, and how a finished one is extended."""
 
+import pickle
+import signal
+
 import numpy as np
 import pytest
 from stable_baselines3.common.callbacks import BaseCallback
@@ -20,6 +23,13 @@ class Rates(BaseCallback):
         Rates.seen += (self.model.policy.optimizer.param_groups[0]["lr"],)
 
     def _on_step(self):
+        return True
+
+
+class StopsWhenEndless(BaseCallback):
+    def _on_step(self):
+        if self.model._total_timesteps > 1e8 and self.num_timesteps == 128:
+            signal.raise_signal(signal.SIGTERM)
         return True
 
 
@@ -92,3 +102,26 @@ def test_an_abandoned_run_blocks_nothing_and_can_still_be_taken_up(tmp_path):
     assert "Doors_1 is unfinished, but differs in gamma" in plan.notes[-2]
     assert "--resume --exp-id 2 and an -n above 64" in plan.notes[-1]
     assert check(*words, "-params gamma:0.5").plan.resume_from == str(abandoned.path)
+
+
+def test_an_extension_that_was_stopped_goes_back_to_a_smaller_total(tmp_path):
+    words = RUN, "callback:tests.runs.test_naming.StopsWhenEndless --name job --resume -f", tmp_path
+    folder = finish(*words, "-n 64")
+    assert run("train.py", *words, "-n 1e9").returncode == 128 + signal.SIGTERM
+    assert finish(*words, "-n 256").path == folder.path
+    record = record_of(folder.path)
+    assert (record["status"], record["extended_from"]) == ("finished", [64])
+    assert 256 <= record["num_timesteps"] < 256 + 32
+
+
+def test_an_extension_takes_no_buffer_from_an_earlier_end(tmp_path):
+    words = "--algo dqn_mask --env tests.toys:Doors --name job --resume --eval-freq -1 -f", tmp_path
+    words += ("-params n_envs:1 learning_starts:20 batch_size:8",)
+    finish(*words, "-n 100 --save-replay-buffer")
+    finish(*words, "-n 200")
+    folder = finish(*words, "-n 240 --save-replay-buffer").path
+    sizes = [
+        pickle.loads((folder / f"{name}_buffer.pkl").read_bytes()).size()
+        for name in ("earlier_replay", "replay")
+    ]
+    assert sizes == [100, 40]

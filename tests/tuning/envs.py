@@ -3,6 +3,8 @@
 import time
 from pathlib import Path
 
+from filelock import FileLock
+
 from tests.evaluation.envs import shortest
 from tests.toys import Dial
 from vecmask.evaluation.instances import Instances
@@ -72,3 +74,23 @@ def counted(obs, mask):
     with Path("moves").open("a") as file:
         file.write(".")
     return shortest(obs, mask)
+
+
+class Licensed(Dial):
+    """Only one can be open at a time, in any process."""
+
+    def __init__(self, licence):
+        super().__init__()
+        self.licence = FileLock(licence, timeout=0)
+        self.licence.acquire()
+
+    def close(self):
+        self.licence.release()
+
+
+class Overloaded(Dial):
+    """The best level is just below those that it cannot be made with."""
+
+    def __init__(self, level=0.1):
+        assert level <= 0.7, "overloaded"
+        super().__init__(level)

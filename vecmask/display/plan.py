@@ -54,6 +54,8 @@ def _evaluation(plan: Plan) -> str:
     envs = counted(config.n_eval_envs, "env")
     line = f"{config.objective}, over {counted(config.eval_episodes, 'episode')}"
     line += f" of eval_options on {envs}" if config.get("eval_options") else f" on {envs}"
+    if plan.final_episodes > config.eval_episodes:
+        line += f", and {plan.final_episodes:,} at the end"
     if not plan.evaluates_deterministically:
         line += ", sampling"
     if plan.baselines:

@@ -1,0 +1,218 @@
+"""What the commands and the public API say of one player against another must be true."""
+
+import json
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from scipy import stats
+from stable_baselines3.common.vec_env import VecNormalize
+
+import vecmask
+from tests.evaluation import tricky
+from tests.helpers import command, record_of
+
+pytestmark = pytest.mark.slow
+
+SMALL = {"n_steps": 32, "batch_size": 32, "n_epochs": 1, "n_envs": 1}
+
+
+def path_of(name):
+    return name if name == "random" or "/" in name else f"tests.evaluation.tricky:{name}"
+
+
+def compare(capsys, env, players, *flags):
+    words = [path_of(str(name)) for name in players], "--env", path_of(env), "--json", *flags
+    capsys.readouterr()
+    code, said = command(capsys, "evaluate", *words)
+    assert code == 0, said
+    return json.JSONDecoder().raw_decode(said)[0]
+
+
+def rewards_of(player):
+    return [episode["reward"] for episode in player["episodes"]]
+
+
+def train(folder, env, params=(), **flags):
+    flags = {"n_timesteps": 64, "seed": 0, "verbose": 0, "vec_env": "dummy"} | flags
+    return vecmask.train("ppo_mask", path_of(env), params=SMALL | dict(params), log_folder=folder, **flags)
+
+
+def test_random_play_does_not_know_the_envs_cards(capsys):
+    (player,) = compare(capsys, "Card", ["random"], "--n-episodes 1000")["players"]
+    in_python = vecmask.evaluate("random", tricky.Card(), 1000, seed=0)
+    assert player["mean_reward"] == in_python.mean_reward == pytest.approx(0.2, abs=0.06)
+
+
+def test_the_seat_does_not_follow_the_games_first_draw(capsys):
+    (player,) = compare(capsys, "Show", ["random"], "--n-episodes 400 --vec-env dummy")["players"]
+    counts = [seat[outcome] for seat in player["by_seat"].values() for outcome in ("wins", "losses")]
+    assert min(counts) > 60
+
+
+def test_runs_with_neighbouring_seeds_train_on_other_instances(tmp_path):
+    seen = []
+    for seed in (1, 2):
+        log = tmp_path / f"{seed}.txt"
+        train(tmp_path, "Market", {"n_envs": 4}, seed=seed, eval_freq=-1, env_kwargs={"log": str(log)})
+        seen.append(set(log.read_text().split()[-128:]))
+    assert len(seen[0]) == 128
+    assert not seen[0] & seen[1]
+
+
+def test_python_and_the_command_play_the_held_out_set_and_not_the_one_that_picks_models(tmp_path, capsys):
+    run = train(tmp_path, "Market", {"metrics": ["first_price"], "eval_episodes": 20}, eval_freq=32)
+    in_python = vecmask.evaluate(run, tricky.Market(), 100, seed=0, metrics=["first_price"])
+    (player,) = compare(capsys, "Market", [run.path])["players"]
+    assert in_python.returns.tolist() == rewards_of(player)
+    assert record_of(run.path)["held_out"]["n_episodes"] == 100
+    assert run.score == pytest.approx(in_python.mean_reward)
+    assert not set(in_python.metrics["first_price"]) & set(run.evaluations["first_price"].ravel())
+
+
+@pytest.mark.parametrize("source", ["seed", "constructor", "own generator", "data"])
+def test_a_rule_ties_with_itself_wherever_the_env_draws_its_instance(capsys, source):
+    flags = ["--env-kwargs", f"source:'{source}'"], "--n-envs 3 --n-episodes 30 --vec-env dummy"
+    result = compare(capsys, "Market", ["first", "first_again"], *flags)
+    ours, theirs = result["players"]
+    assert rewards_of(ours) == rewards_of(theirs)
+    assert (theirs["versus_first"]["verdict"], result["n_games"]) == ("ties", 30)
+    assert ("held-out" in result["instances"]) == (source != "data")
+
+
+def test_instances_that_cannot_be_repeated_give_no_verdict(capsys):
+    result = compare(capsys, "Market", ["first", "dearer"], "--env-kwargs source:entropy")
+    paired = result["players"][1]["versus_first"]
+    assert paired["verdict"] == "other_instances"
+    assert [paired[key] for key in ("difference", "low", "wins")] == [None] * 3
+
+
+def test_a_verdict_is_the_paired_t_test(capsys):
+    ours, theirs = compare(capsys, "Market", ["first", "dearer"])["players"]
+    interval = stats.ttest_rel(rewards_of(theirs), rewards_of(ours)).confidence_interval()
+    paired = theirs["versus_first"]
+    assert (paired["low"], paired["high"]) == pytest.approx(tuple(interval))
+    assert (paired["verdict"], paired["losses"], paired["wins"] + paired["ties"]) == ("beats", 0, 100)
+
+
+def test_repeats_of_a_game_count_once(capsys):
+    result = compare(capsys, "Market", ["first", "second"], ["--env-kwargs", "source:'three days'"])
+    paired = result["players"][1]["versus_first"]
+    assert result["instances"] == "3 distinct games in 100 episodes"
+    assert paired["wins"] + paired["losses"] + paired["ties"] == 3
+    assert paired["verdict"] == "open"
+
+
+def test_a_handful_of_drawn_instances_gives_no_verdict(capsys):
+    def verdict_on(count):
+        result = compare(capsys, "Tour", ["random", "dearest_stop"], f"--n-episodes {count}")
+        return result["players"][1]["versus_first"]["verdict"]
+
+    assert [verdict_on(10), verdict_on(20)] == ["too_few_instances", "beats"]
+
+
+def test_a_player_whose_bad_episodes_lack_the_objective_beats_nobody(capsys):
+    result = compare(capsys, "Market", ["first", "second"], ["-params", "objective:max profit"])
+    steady, lacking = result["players"]
+    assert lacking["metrics"]["profit"] > steady["metrics"]["profit"]
+    assert lacking["episodes_without_objective"] > 30
+    assert lacking["versus_first"]["verdict"] in ("loses", "lacks_objective")
+
+
+def test_a_model_with_illegal_actions_beats_nobody_and_is_marked_everywhere(tmp_path, capsys):
+    params = SMALL | {"baselines": [path_of("first")], "learning_rate": 0.01, "n_steps": 128, "n_epochs": 10}
+    run = vecmask.train(
+        "ppo", path_of("Market"), params=params, n_timesteps=1024, log_folder=tmp_path, seed=0
+    )
+    model, *_, rule = record_of(run.path)["held_out"]["players"]
+    assert model["mean_reward"] > rule["mean_reward"]
+    assert rule["versus_first"]["verdict"] == "illegal_actions"
+    count = f"{model['illegal_actions']} illegal actions"
+    assert count in capsys.readouterr().out
+    assert count in command(capsys, "ls", tmp_path)[1]
+    assert count in vecmask.report(tmp_path, output=tmp_path / "report.html").read_text("utf-8")
+
+
+def test_the_whole_team_that_takes_the_points_has_won(capsys):
+    (player,) = compare(capsys, "Show", ["random"], "--env-kwargs pay:teams --vec-env dummy")["players"]
+    outcomes = {(episode["reward"], episode["outcome"]) for episode in player["episodes"]}
+    assert outcomes == {(1, "win"), (-1, "loss")}
+
+
+def test_a_cooperative_game_is_scored_with_copies_of_each_player(tmp_path):
+    params = {"baselines": [path_of("first"), path_of("second")]}
+    run = train(tmp_path, "Show", params, env_kwargs={"pay": "together"})
+    scores = {player["name"]: player["mean_reward"] for player in record_of(run.path)["held_out"]["players"]}
+    assert [scores[name] for name in params["baselines"]] == [0, 2]
+
+
+@pytest.mark.parametrize("flags", ["--n-envs 4 --vec-env dummy", "--n-envs 5 --vec-env subproc"])
+def test_a_rule_with_state_scores_the_same_with_any_number_of_envs(capsys, flags):
+    rules = ["dearest_stop", "planner_in_an_object", "planner_in_a_module"]
+    plain, *planners = compare(capsys, "Tour", rules, flags, "--n-episodes 20")["players"]
+    assert [rewards_of(planner) for planner in planners] == [rewards_of(plain)] * 2
+
+
+def test_tiny_rewards_are_not_rounded_away(capsys):
+    usual, tiny = (
+        compare(capsys, "Market", ["first", "dearer"], f"--env-kwargs scale:{scale}")["players"][1]
+        for scale in (1.0, 1e-9)
+    )
+    assert np.array(rewards_of(tiny)) * 1e9 == pytest.approx(rewards_of(usual))
+    assert tiny["versus_first"]["verdict"] == "beats"
+
+
+@pytest.mark.parametrize("wrapper", ["NewInfo", "Shortcut"])
+def test_episodes_end_under_a_wrapper_that_drops_what_is_below_it(capsys, wrapper):
+    flags = f"-params env_wrapper:tests.evaluation.tricky.{wrapper} --n-episodes 10"
+    (wrapped,) = compare(capsys, "Tour", ["dearest_stop"], flags)["players"]
+    (bare,) = compare(capsys, "Tour", ["dearest_stop"], "--n-episodes 10")["players"]
+    assert wrapped["episodes"] == bare["episodes"]
+
+
+def test_envs_that_share_a_modules_state_and_draw_at_random_get_a_process_each(tmp_path):
+    run = train(tmp_path, "SharedDeck", {"n_envs": 3}, vec_env="auto", eval_freq=-1)
+    assert (run.status, record_of(run.path)["plan"]["n_workers"]) == ("finished", 3)
+
+
+def test_the_baselines_do_not_use_up_the_time_limit(tmp_path):
+    params = {
+        "baselines": [path_of("slow_first")],
+        "eval_episodes": 20,
+        "final_episodes": 1,
+        "time_limit": "2s",
+    }
+    assert "stop_reason" not in record_of(train(tmp_path, "Market", params).path)
+
+
+def test_a_live_model_is_scored_under_its_statistics_and_they_stay(closing):
+    def shifted():
+        return gym.wrappers.TransformObservation(tricky.Tour(), lambda obs: 100 * obs + 500, None)
+
+    venv = closing(VecNormalize(vecmask.MaskedDummyVecEnv([shifted])))
+    model = vecmask.MaskablePPO("MlpPolicy", venv, n_steps=64, batch_size=64, seed=0).learn(128)
+    mean, count = venv.obs_rms.mean.copy(), venv.obs_rms.count
+    fresh = closing(VecNormalize(vecmask.MaskedDummyVecEnv([shifted])))
+    own, bare, other = (vecmask.evaluate(model, env, 20, seed=0).returns for env in (venv, shifted(), fresh))
+    assert own.tolist() == pytest.approx(bare.tolist()) == other.tolist()
+    assert (venv.obs_rms.mean.tolist(), venv.obs_rms.count, venv.training) == (mean.tolist(), count, True)
+
+
+def test_an_evaluation_resets_and_steps_in_proportion_to_its_episodes(closing):
+    calls = []
+
+    class Counted(gym.Wrapper):
+        def step(self, action):
+            calls.append(action)
+            return self.env.step(action)
+
+    venv = closing(vecmask.MaskedDummyVecEnv([lambda: Counted(tricky.Tour())] * 4))
+    assert len(vecmask.evaluate(tricky.dearest_stop, venv, 50, seed=0).episodes) == 50
+    assert len(calls) == 50 * 5
+
+
+def test_while_one_workers_rule_thinks_the_other_plays_only_its_share(tmp_path, closing):
+    log = tmp_path / "steps"
+    venv = closing(vecmask.MaskedSubprocVecEnv([lambda: tricky.Busy(log)] * 2, n_workers=2))
+    vecmask.evaluate(tricky.thinker, venv, 2, options=[{"seconds": 0}, {"seconds": 0.5}])
+    assert log.stat().st_size == 2 * 5

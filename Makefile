@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: train test test-quick lint resolve
+.PHONY: train test test-quick test-seeds lint resolve
 
 train: .venv/.installed
 	$(BIN)/python train.py --algo ppo_mask --env Taxi-v4 -params n_envs:4
@@ -12,6 +12,9 @@ test: .venv/.installed-dev .venv/old-gym
 
 test-quick: .venv/.installed-dev
 	$(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
+
+test-seeds: .venv/.installed-dev
+	$(BIN)/python -m pytest -n 2 --n-seeds 10 $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -18,6 +18,23 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--n-seeds", type=int, help="run only the tests that take `any_seed`, with so many seeds"
+    )
+
+
+def pytest_generate_tests(metafunc):
+    """A test whose result rests on what was learnt takes `any_seed`, and must pass with each."""
+    if "any_seed" in metafunc.fixturenames:
+        metafunc.parametrize("any_seed", range(metafunc.config.getoption("n_seeds") or 1))
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("n_seeds"):
+        items[:] = [item for item in items if "any_seed" in item.fixturenames]
+
+
 def pytest_configure(config):
     _restore_default_signals()
     processes.begin_session()

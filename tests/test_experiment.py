@@ -3,11 +3,13 @@ import pytest
 import torch
 
 from tests.helpers import SMALL, enjoy, finish, record_of, train
+from tests.toys import first_seed_of_env
 from vecmask.config.algorithms import ALGORITHMS
 from vecmask.errors import DivergedError, NonFiniteUpdateError, WorkerError
 from vecmask.runs.models import read_extra
 
 DOORS = f"--algo ppo_mask --env tests.toys:Doors -n 256 --eval-freq 128 -params {SMALL}"
+VICTIM = f"victim:{first_seed_of_env(3, run_seed=10)}"
 FAULTY = (
     f"--algo ppo_mask --env tests.toys:Faulty --seed 10 -n 2000 --eval-freq -1 -params {SMALL} "
     "--env-kwargs at:250"
@@ -77,8 +79,8 @@ def test_images_and_several_choices_train_under_masks(env, tmp_path, capsys):
     assert "Illegal actions: 0" in enjoy(capsys, *which, "--no-render --stochastic -n 100")
 
 
-def test_enjoy_counts_the_illegal_actions_of_an_agent_without_masks(tmp_path, capsys):
-    finish(f"--env Taxi-v4 -n 32 -params {SMALL} -f", tmp_path)
+def test_enjoy_counts_the_illegal_actions_of_an_agent_without_masks(tmp_path, capsys, any_seed):
+    finish(f"--env Taxi-v4 -n 32 --seed {any_seed} -params {SMALL} -f", tmp_path)
     said = enjoy(capsys, "--env Taxi-v4 --no-render --stochastic -n 300 -f", tmp_path)
     assert 50 < int(said.rpartition("Illegal actions: ")[2]) < 300
 
@@ -158,7 +160,7 @@ def test_a_trained_agent_starts_a_new_run_with_its_weights_and_buffer(tmp_path):
 )
 @pytest.mark.slow
 def test_a_failing_env_ends_the_run_with_the_cause_after_saving(fault, kind, said, tmp_path):
-    outcome = train(FAULTY, "victim:13", fault, "-f", tmp_path)
+    outcome = train(FAULTY, VICTIM, fault, "-f", tmp_path)
     assert isinstance(outcome.error, kind)
     assert said in str(outcome.error)
     record = record_of(outcome.folder.path)
@@ -171,7 +173,7 @@ def test_a_failing_env_ends_the_run_with_the_cause_after_saving(fault, kind, sai
 @pytest.mark.parametrize(("fault", "said"), [("SIGKILL", "was killed"), ("hang --step-timeout 1", "hung")])
 @pytest.mark.slow
 def test_a_worker_that_is_lost_inside_its_rollout_costs_steps_of_that_one_alone(fault, said, tmp_path):
-    outcome = train(FAULTY, f"victim:13 fault:{fault} --rollouts workers -f", tmp_path)
+    outcome = train(FAULTY, VICTIM, f"fault:{fault} --rollouts workers -f", tmp_path)
     record = record_of(outcome.folder.path)
     assert (record["status"], f"env 3: its worker {said}" in record["error"]) == ("failed", True)
     assert 7 * 128 <= record["num_timesteps"] == outcome.folder.checkpoints()[0][0] <= 996
@@ -187,7 +189,7 @@ def test_a_loss_that_is_not_finite_overwrites_no_model(learner, tmp_path):
 
 
 def test_a_worker_is_rebuilt_and_counted(tmp_path):
-    folder = finish(FAULTY, "victim:13 fault:SIGKILL --max-restarts 2 -params normalize:True -f", tmp_path)
+    folder = finish(FAULTY, VICTIM, "fault:SIGKILL --max-restarts 2 -params normalize:True -f", tmp_path)
     record = record_of(folder.path)
     assert (record["status"], record["restarts"]) == ("finished", 1)
     statistics = read_extra(folder.final_model, "vecnormalize")

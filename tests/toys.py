@@ -11,6 +11,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from vecmask.seeds import Stream, seed_for
+
 
 class Doors(gym.Env):
     """Some of five doors are open. One that is shut raises, so a test cannot miss an illegal action."""
@@ -169,6 +171,10 @@ def steering():
 
 def two_choices():
     return Noise(action_space=spaces.MultiDiscrete([2, 4]), masked=True)
+
+
+def first_seed_of_env(index, run_seed):
+    return seed_for(Stream.TRAINING_ENVS, run_seed, 0) + index
 
 
 class Faulty(Doors):

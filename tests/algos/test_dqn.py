@@ -44,13 +44,13 @@ class Trap(gym.Env):
 @pytest.mark.parametrize(
     "options", [{}, {"double_q": True}, {"policy_kwargs": {"activation_fn": torch.nn.Softplus}}]
 )
-def test_values_converge_to_the_masked_optimum(options):
+def test_values_converge_to_the_masked_optimum(options, any_seed):
     settings = {
         "gamma": 0.5,
         "train_freq": 1,
         "target_update_interval": 100,
         "exploration_final_eps": 1.0,
-        "seed": 0,
+        "seed": any_seed,
     }
     model = MaskableDQN("MlpPolicy", MaskedDummyVecEnv([Trap] * 4), 5e-3, **settings, **options).learn(3000)
     values = model.q_net(torch.tensor([0, 1])).detach()

@@ -32,9 +32,9 @@ def weights_of(model):
 
 
 @pytest.mark.slow
-def test_it_learns_taxi_from_a_bare_env():
+def test_it_learns_taxi_from_a_bare_env(any_seed):
     model = vecmask.MaskablePPO(
-        "MlpPolicy", gym.make("Taxi-v4"), n_steps=1024, batch_size=256, learning_rate=3e-3, seed=0
+        "MlpPolicy", gym.make("Taxi-v4"), n_steps=1024, batch_size=256, learning_rate=3e-3, seed=any_seed
     )
     model.set_env(stable_baselines3.common.vec_env.VecNormalize(model.env, norm_obs=False))
     model.learn(60_000)

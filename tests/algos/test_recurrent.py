@@ -87,13 +87,13 @@ def test_the_policy_runs_whole_sequences_and_pickles_as_the_stock_class():
 
 
 @pytest.mark.slow
-def test_it_solves_a_memory_task_that_ppo_mask_cannot():
+def test_it_solves_a_memory_task_that_ppo_mask_cannot(any_seed):
     settings = {
         "n_steps": 32,
         "batch_size": 128,
         "n_epochs": 4,
         "learning_rate": 1e-2,
-        "seed": 0,
+        "seed": any_seed,
         "ent_coef": 0.01,
     }
     venv = MaskedDummyVecEnv([partial(Corridor, 2, 3)] * 8)

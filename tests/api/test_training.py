@@ -137,7 +137,7 @@ def test_a_partials_keywords_hold_wherever_no_others_are_given(tmp_path):
 
 
 @pytest.mark.slow
-def test_resuming_names_a_changed_function_and_refuses_other_spaces(tmp_path, capsys):
+def test_resuming_refuses_a_changed_function_and_other_spaces(tmp_path, capsys):
     def attempt(wrap, rate, **flags):
         params = {"learning_rate": lambda left: rate * left}
         return train(tmp_path, lambda: wrap(Doors()), params, vec_env="dummy", name="a", resume=True, **flags)
@@ -145,14 +145,13 @@ def test_resuming_names_a_changed_function_and_refuses_other_spaces(tmp_path, ca
     first = attempt(gym.Wrapper, 1e-3)
     capsys.readouterr()
     assert (attempt(gym.Wrapper, 1e-3), capsys.readouterr().out) == (first, "")
-    attempt(gym.Wrapper, 1e-4)
-    (note,) = capsys.readouterr().out.splitlines()
-    assert "The function of learning_rate, or a value that it uses, has changed" in note
-    attempt(gym.wrappers.OrderEnforcing, 1e-3)
-    assert "The function of env," in capsys.readouterr().out
-    before = record_of(first)
+    with pytest.raises(vecmask.ConfigError, match="there are changes in learning_rate"):
+        attempt(gym.Wrapper, 1e-4)
+    with pytest.raises(vecmask.ConfigError, match="there are changes in the env"):
+        attempt(gym.wrappers.OrderEnforcing, 1e-3)
+    before, stacked = record_of(first), partial(gym.wrappers.FrameStackObservation, stack_size=2)
     with pytest.raises(vecmask.ConfigError, match=r"the env's observation_space is .*\(2, 6\)"):
-        attempt(partial(gym.wrappers.FrameStackObservation, stack_size=2), 1e-3, n_timesteps=256)
+        attempt(stacked, 1e-3, n_timesteps=256, accept_changes=True)
     assert record_of(first) == before
 
 
@@ -245,4 +244,4 @@ def test_two_lambdas_are_not_reported_as_seeds_of_one_env(tmp_path):
     runs = [of_length(3, seed=1), of_length(3, seed=2), of_length(9, seed=3)]
     rows = json.loads(vecmask.report(runs, output=tmp_path / "table.json").read_text())
     short = (runs[0].score + runs[1].score) / 2
-    assert [(row["mean"], row["runs"]) for row in rows] == [(runs[2].score, 1), (pytest.approx(short), 2)]
+    assert [(row["mean"], row["runs"]) for row in rows] == [(pytest.approx(short), 2), (runs[2].score, 1)]

@@ -15,9 +15,11 @@ from tests.helpers import ROOT, SMALL, record_of, run, start, wait_for
 
 
 @pytest.mark.slow
-def test_the_main_job_learns_taxi_and_prints_the_command_that_plays_it(tmp_path):
+def test_the_main_job_learns_taxi_and_prints_the_command_that_plays_it(tmp_path, any_seed):
     logs = tmp_path / "mes logs é [bold]"
-    trained = run("train.py --algo ppo_mask --env Taxi-v4 -params n_envs:4 --seed 0 -f", logs, fresh=True)
+    trained = run(
+        f"train.py --algo ppo_mask --env Taxi-v4 -params n_envs:4 --seed {any_seed} -f", logs, fresh=True
+    )
     assert (trained.returncode, trained.stderr) == (0, "")
     for said in ("4 on subproc", "info:action_mask", "fused", "steps/s", "left", "Finished"):
         assert said in trained.stdout
@@ -80,7 +82,7 @@ def started(tmp_path, *words, fresh=False):
         "train.py --algo ppo_mask -n 1e9 --resume -f", tmp_path, *words, start_new_session=True, fresh=fresh
     )
     wait_for(lambda: any(len(path.read_bytes()) > 400 for path in tmp_path.glob("*/*/0.monitor.csv")))
-    return process, next(tmp_path.glob("*/*")), psutil.Process(process.pid).children(recursive=True)
+    return process, next(tmp_path.glob("*/*_1")), psutil.Process(process.pid).children(recursive=True)
 
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg])

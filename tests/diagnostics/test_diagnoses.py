@@ -90,8 +90,8 @@ def diagnose(words):
         ("no_better_than_random", "worse than random play on min hits", ("", "objective: min hits")),
     ],
 )
-def test_a_broken_run_is_told_why_on_the_way_and_at_its_end(job, check, evidence, case):
-    found, spoken = diagnose(job(*case))
+def test_a_broken_run_is_told_why_on_the_way_and_at_its_end(job, check, evidence, case, any_seed):
+    found, spoken = diagnose((*job(*case), f"--seed {any_seed}"))
     assert evidence in found[check].what
     assert check in spoken
 
@@ -109,12 +109,12 @@ def test_a_broken_run_is_told_why_on_the_way_and_at_its_end(job, check, evidence
         ("pay: 0, blind: true, mask: all", "", "-n 1024"),
     ],
 )
-def test_a_healthy_run_or_a_short_one_hears_nothing(job, case):
-    assert diagnose(job(*case)) == ({}, [])
+def test_a_healthy_run_or_a_short_one_hears_nothing(job, case, any_seed):
+    assert diagnose((*job(*case), f"--seed {any_seed}")) == ({}, [])
 
 
-def test_a_run_with_no_evaluation_that_is_worse_than_random_does_not_just_finish(job, capsys):
-    words = job("", "objective: min hits", "-n 6144 --eval-freq 25000 --verbose 0")
+def test_a_run_with_no_evaluation_that_is_worse_than_random_does_not_just_finish(job, capsys, any_seed):
+    words = job("", "objective: min hits", f"--seed {any_seed} -n 6144 --eval-freq 25000 --verbose 0")
     code, said = command(capsys, "train", *words)
     assert code == 0
     assert "worse than random play on min hits: 5.00 against" in said

@@ -49,7 +49,7 @@ def column(player, metric):
 def runs(tmp_path_factory):
     """Two runs on one env, whose models see it in different ways."""
     job = f"--env {QUEUE} -n 128 --eval-freq 64 --eval-episodes 6 --seed 0 --vec-env dummy -f"
-    job = job, tmp_path_factory.mktemp("runs"), "-params n_envs:2", SMALL, MEASURES
+    job = job, tmp_path_factory.mktemp("runs"), "-params n_envs:2 final_episodes:6", SMALL, MEASURES
     stacked = finish("--algo ppo_mask", *job, "normalize:True frame_stack:2")
     return stacked, finish("--algo ppo_lstm_mask", *job, "policy_kwargs:dict(lstm_hidden_size=4)")
 

@@ -20,10 +20,16 @@ def weights_of(folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("scaling", ["normalize:false", "normalize:true frame_stack:2"])
-def test_the_clone_plays_like_the_rule_and_the_first_updates_keep_it(tmp_path, scaling):
+def test_the_clone_plays_like_the_rule_and_the_first_updates_keep_it(tmp_path, scaling, any_seed):
     settings = f"imitate:{SHORTEST} imitate_steps:8000 baselines:[random,{SHORTEST}] n_envs:2 n_steps:256"
     folder = finish(
-        QUEUE, "-n 2048 --eval-freq 1024 --eval-episodes 50 -f", tmp_path, "-params", settings, scaling
+        QUEUE,
+        f"--seed {any_seed}",
+        "-n 2048 --eval-freq 1024 --eval-episodes 50 -f",
+        tmp_path,
+        "-params",
+        settings,
+        scaling,
     )
     record, evaluations = record_of(folder.path), np.load(folder.path / "evaluations.npz")
     assert record["imitation"]["agreement"] > 0.85
@@ -56,9 +62,11 @@ def test_a_rule_that_reads_the_env_gives_one_clone_in_the_workers_and_in_this_pr
         ("TSP-v1 --vec-env envpool", "examples.jumanji_rules.nearest_neighbour"),
     ],
 )
-def test_games_and_envpool_can_be_imitated(tmp_path, env, rule):
+def test_games_and_envpool_can_be_imitated(tmp_path, env, rule, any_seed):
     settings = f"-params {SMALL} n_envs:2 imitate:{rule} imitate_steps:1000"
-    folder = finish("--algo ppo_mask --env", env, "-n 64 --eval-freq -1 -f", tmp_path, settings)
+    folder = finish(
+        "--algo ppo_mask --env", env, f"--seed {any_seed}", "-n 64 --eval-freq -1 -f", tmp_path, settings
+    )
     assert record_of(folder.path)["imitation"]["agreement"] > 0.7
 
 

@@ -75,14 +75,19 @@ def test_the_users_instances_set_the_number_of_episodes_and_are_the_final_ones_t
     assert check(*job(entry, "--eval-episodes 5")).plan.config.eval_episodes == 5
 
 
-def test_the_objective_picks_the_best_model_even_against_the_reward(job):
+def test_the_objective_picks_the_best_model_even_against_the_reward(job, any_seed):
     entry = "objective: min flow, env_kwargs: {reward_sign: -1}, learning_rate: 0.01, eval_episodes: 20"
-    outcome = train(*job(entry))
+    outcome = train(*job(entry, f"--seed {any_seed}"))
     flows = arrays_of(outcome.folder)["flow"].mean(1)
     assert outcome.best_score == flows.min() < flows.max()
     best = vecmask.load(outcome.folder.best_model).model
-    assert vecmask.evaluate(best, Queue(), 20, seed=0, metrics=["flow"]).metrics["flow"].mean() == flows.min()
-    assert record_of(outcome.folder.path)["score"] == outcome.held_out["final model"]["flow"].mean()
+    _, recorded = record_of(outcome.folder.path)["held_out"]["players"]
+    again = vecmask.evaluate(best, Queue(), 100, seed=0, metrics=["flow"])
+    assert again.metrics["flow"].mean() == recorded["metrics"]["flow"]
+    assert best.num_timesteps == arrays_of(outcome.folder)["timesteps"][flows.argmin()]
+    assert record_of(outcome.folder.path)["score"] == pytest.approx(
+        outcome.held_out.players["final model"].measures["flow"].mean()
+    )
 
 
 def test_an_evaluation_that_lacks_the_objective_in_an_episode_is_never_the_best(job):
@@ -99,8 +104,11 @@ def test_baselines_are_shown_beside_each_evaluation_and_at_the_end(job, algo, ow
     assert text.count(f"\n  loses to {RULES}.shortest by") == 4
     assert f"On flow, final model beats {RULES}.longest by" in text
     stored = json.loads((tmp_path / algo / "Queue_1" / "baselines.json").read_text())
-    assert stored["random"]["reward"] == pytest.approx(
-        vecmask.evaluate("random", Queue(), 30, seed=0).returns
+    record = record_of(tmp_path / algo / "Queue_1")
+    assert len(stored["random"]["reward"]) == 30
+    assert record["baselines"]["random"]["mean_reward"] == pytest.approx(np.mean(stored["random"]["reward"]))
+    assert record["held_out"]["players"][-1]["mean_reward"] == pytest.approx(
+        vecmask.evaluate("random", Queue(), 100, seed=0).mean_reward
     )
 
 

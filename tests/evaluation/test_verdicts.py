@@ -119,10 +119,10 @@ def test_a_player_whose_bad_episodes_lack_the_objective_beats_nobody(capsys):
     assert lacking["versus_first"]["verdict"] in ("loses", "lacks_objective")
 
 
-def test_a_model_with_illegal_actions_beats_nobody_and_is_marked_everywhere(tmp_path, capsys):
+def test_a_model_with_illegal_actions_beats_nobody_and_is_marked_everywhere(tmp_path, capsys, any_seed):
     params = SMALL | {"baselines": [path_of("first")], "learning_rate": 0.01, "n_steps": 128, "n_epochs": 10}
     run = vecmask.train(
-        "ppo", path_of("Market"), params=params, n_timesteps=1024, log_folder=tmp_path, seed=0
+        "ppo", path_of("Market"), params=params, n_timesteps=1024, log_folder=tmp_path, seed=any_seed
     )
     model, *_, rule = record_of(run.path)["held_out"]["players"]
     assert model["mean_reward"] > rule["mean_reward"]

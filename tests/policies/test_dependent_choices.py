@@ -103,10 +103,10 @@ def test_the_buffer_keeps_only_the_masks_along_the_path(form, nvec):
 @pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(("env", "policy"), [(Pairs, "MlpPolicy"), (PairsOfItems, "SetPolicy")])
-def test_it_learns_in_workers_and_no_player_is_illegal(form, env, policy):
+def test_it_learns_in_workers_and_no_player_is_illegal(form, env, policy, any_seed):
     venv = vecmask.MaskedSubprocVecEnv([partial(env, form)] * 8, n_workers=2)
-    settings = {"n_steps": 32, "batch_size": 128, "n_epochs": 4, "gamma": 0, "learning_rate": 5e-3, "seed": 0}
-    model = vecmask.MaskablePPO(policy, venv, **settings).learn(3000)
+    settings = {"n_steps": 32, "batch_size": 128, "n_epochs": 4, "gamma": 0, "learning_rate": 5e-3}
+    model = vecmask.MaskablePPO(policy, venv, seed=any_seed, **settings).learn(3000)
     scores = [vecmask.evaluate(player, venv, 40, seed=0) for player in (model, "random", any_legal_pair)]
     venv.close()
     assert scores[0].mean_reward > 0.8 > 0.4 > scores[1].mean_reward

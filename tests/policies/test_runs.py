@@ -74,11 +74,16 @@ def test_what_cannot_work_is_refused_by_name(words, message):
 
 
 @pytest.mark.slow
-def test_a_run_on_6_items_is_evaluated_loaded_exported_and_trained_further_on_12(tmp_path):
+def test_a_run_on_6_items_is_evaluated_loaded_exported_and_trained_further_on_12(tmp_path, any_seed):
     settings = (
         "normalize:true policy_kwargs:dict(index_keys='here') n_steps:128 n_epochs:6 batch_size:64 gamma:0"
     )
-    common = f"{ENVS}:Nearest --eval-freq 2000 -f", tmp_path, "-params policy:SetPolicy n_envs:2", settings
+    common = (
+        f"{ENVS}:Nearest --seed {any_seed} --eval-freq 2000 -f",
+        tmp_path,
+        "-params policy:SetPolicy n_envs:2",
+        settings,
+    )
     folder = finish(*common, "eval_env_kwargs:dict(n=12) -n 4000")
     assert record_of(folder.path)["score"] > 0.7
     said = run("-m vecmask evaluate", folder.path, "--env-kwargs n:9 --n-episodes 20 --json").stdout
@@ -137,10 +142,12 @@ def pair_from_1(obs, mask):
 
 
 @pytest.mark.slow
-def test_which_order_and_how_much(tmp_path):
+def test_which_order_and_how_much(tmp_path, any_seed):
     settings = "n_envs:8 n_steps:64 batch_size:128 n_epochs:4 learning_rate:lin_5e-3 ent_coef:0"
     rules = "baselines:[random,tests.policies.envs.first_order]"
-    folder = finish(f"{ENVS}:Orders -n 8000 --eval-episodes 40 -f", tmp_path, "-params", settings, rules)
+    folder = finish(
+        f"{ENVS}:Orders --seed {any_seed} -n 8000 --eval-episodes 40 -f", tmp_path, "-params", settings, rules
+    )
     record = record_of(folder.path)
     assert record["baselines"]["random"]["mean_reward"] < -1.5 < -0.4 < record["score"]
     agent, onnx, env = vecmask.load(folder.path), onnx_of(folder, tmp_path), envs.Orders()
@@ -152,10 +159,11 @@ def test_which_order_and_how_much(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_set_policy_imitates_the_job_shops_rule_and_resumes(tmp_path):
+def test_a_set_policy_imitates_the_job_shops_rule_and_resumes(tmp_path, any_seed):
     rule, stop = "examples.job_shop.most_work_remaining", "callback:tests.policies.test_runs.FailsOnce"
     words = (
-        "--algo ppo_mask --env examples.job_shop:JobShop --env-kwargs n_jobs:4 n_machines:3 --seed 0 -f",
+        "--algo ppo_mask --env examples.job_shop:JobShop --env-kwargs n_jobs:4 n_machines:3",
+        f"--seed {any_seed} -f",
         tmp_path,
     )
     words += (f"-n 256 --eval-episodes 4 --resume -params {SHORT} imitate:{rule} imitate_steps:2000 {stop}",)
@@ -216,7 +224,9 @@ def first_legal(obs, mask):
 
 
 @pytest.mark.slow
-def test_a_set_policys_critic_is_cloned_under_the_masks(tmp_path):
-    words = f"--algo ppo_mask --seed 0 --env {__name__}:TakeAll --vec-env dummy -n 64 --eval-freq -1 -f"
+def test_a_set_policys_critic_is_cloned_under_the_masks(tmp_path, any_seed):
+    words = (
+        f"--algo ppo_mask --seed {any_seed} --env {__name__}:TakeAll --vec-env dummy -n 64 --eval-freq -1 -f"
+    )
     folder = finish(words, tmp_path, SET, f"gamma:1 imitate:{__name__}.first_legal imitate_steps:2000")
     assert record_of(folder.path)["imitation"]["explained_variance"] > 0.7

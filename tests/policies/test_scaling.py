@@ -122,14 +122,16 @@ def best(obs, mask):
     return merits(obs, mask).argmax()
 
 
-def model_of(vec_env=vecmask.MaskedDummyVecEnv):
-    options = {"n_steps": 64, "batch_size": 128, "n_epochs": 6, "learning_rate": 3e-3, "seed": 0}
+def model_of(vec_env=vecmask.MaskedDummyVecEnv, seed=0):
+    options = {"n_steps": 64, "batch_size": 128, "n_epochs": 6, "learning_rate": 3e-3, "seed": seed}
     return vecmask.MaskablePPO("SetPolicy", vec_env([Deadlines] * 8), **options)
 
 
 @pytest.mark.slow
-def test_it_learns_from_such_items_and_context_and_acts_alike_in_the_kernels_torch_a_file_and_onnx(tmp_path):
-    model = model_of().learn(8192)
+def test_it_learns_from_such_items_and_context_and_acts_alike_in_the_kernels_torch_a_file_and_onnx(
+    tmp_path, any_seed
+):
+    model = model_of(seed=any_seed).learn(8192)
     assert vecmask.evaluate(model, Deadlines(), 300, seed=0).mean_reward > 0.85
     model.save(file := io.BytesIO())
     loaded = vecmask.MaskablePPO.load(file)
@@ -158,10 +160,10 @@ def test_the_workers_scale_as_the_trainer_does(closing):
 
 
 @pytest.mark.slow
-def test_a_rule_over_such_features_is_cloned(tmp_path):
-    words = f"--algo ppo_mask --env {__name__}:Deadlines --vec-env dummy --seed 0 -n 16 --eval-freq -1 -f"
+def test_a_rule_over_such_features_is_cloned(tmp_path, any_seed):
+    words = f"--algo ppo_mask --env {__name__}:Deadlines --vec-env dummy -n 16 --eval-freq -1 -f"
     params = "-params policy:SetPolicy n_envs:2 n_steps:8 batch_size:16 imitate_steps:3000"
-    folder = finish(words, tmp_path, params, f"imitate:{__name__}.best")
+    folder = finish(words, tmp_path, params, f"imitate:{__name__}.best --seed {any_seed}")
     assert record_of(folder.path)["imitation"]["agreement"] > 0.7
 
 

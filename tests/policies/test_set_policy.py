@@ -219,10 +219,10 @@ def test_one_seed_gives_the_same_weights_in_the_workers_and_on_two_threads(make)
     assert torch.equal(*results)
 
 
-def test_it_learns_on_any_scale_and_plays_and_trains_on_at_another_size():
-    model = model_of(lambda: Largest(scale=1000), learning_rate=5e-3, ent_coef=0, gamma=0, n_epochs=6).learn(
-        3000
-    )
+def test_it_learns_on_any_scale_and_plays_and_trains_on_at_another_size(any_seed):
+    model = model_of(
+        lambda: Largest(scale=1000), learning_rate=5e-3, ent_coef=0, gamma=0, n_epochs=6, seed=any_seed
+    ).learn(3000)
     assert vecmask.evaluate(model, Largest(n=12, scale=1000), 50, seed=0).mean_reward > 0.85
     model.save(file := io.BytesIO())
     larger = vecmask.MaskablePPO.load(file, Largest(n=12, scale=1000))

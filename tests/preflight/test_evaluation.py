@@ -116,8 +116,8 @@ def test_a_shipped_entry_gets_no_remark(words):
 @pytest.mark.parametrize(
     ("settings", "said"),
     [
-        ({"env_kwargs": {"global_generator": True}, "metrics": []}, "np.random are seeded before each"),
-        (ends(own_generator=True), "each baseline plays new instances"),
+        ({"env_kwargs": {"global_generator": True}, "metrics": []}, "its generators are seeded before each"),
+        (ends(own_generator=True), "its generators are seeded before each"),
     ],
 )
 def test_the_plan_says_what_is_done_for_an_env_that_ignores_its_seed(entry, settings, said):
@@ -161,12 +161,6 @@ def test_a_native_batch_plays_each_of_the_users_instances(entry):
     options = [{"ticket": ticket} for ticket in (0.25, 0.5, 0.75)]
     flags = entry(LOTTERY, objective="max ticket", eval_options=options, n_envs=4, n_steps=16)
     assert record_of(finish(flags, NATIVE, "-n 64").path)["score"] == 0.5
-
-
-@pytest.mark.parametrize("episodes", [2, 6])
-def test_options_that_repeat_are_said_to_narrow_the_intervals(entry, episodes):
-    notes = check(entry(eval_options=[TIMES] * 2, eval_episodes=episodes)).plan.notes
-    assert any("The 2 eval_options repeat" in note for note in notes) == (episodes > 2)
 
 
 def test_the_plan_shows_the_evaluation_in_a_line(entry, capsys):

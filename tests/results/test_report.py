@@ -155,19 +155,18 @@ def test_each_objective_has_its_ranking_with_held_out_scores_baselines_and_diagn
     rows, said = table_of(capsys, queues)
     groups = [row for row in rows if row["kind"] == "group"]
     assert [row["objective"] for row in groups] == ["max reward", "min flow", "min flow"]
-    by_reward, good, bad = groups
+    by_reward, bad, good = groups  # The two are of other env_kwargs, and so are ranked apart.
     assert float(good["mean"]) < float(bad["mean"])
     assert "differ in objective" in said
     assert (by_reward["stop_reasons"], good["diagnoses"], bad["diagnoses"]) == ("stop_at", "", "reward_scale")
     final, *_, rule = record_of(queues / "ppo_mask/Queue_2")["held_out"]["players"]
-    for player, row in ((final, good), (rule, rows[-3])):
+    for player, row in ((final, good), (rule, rows[-2])):
         recorded = [player["metrics"]["flow"], *player["intervals"]["flow"]]
         assert [float(row[f"flow/{part}"]) for part in ("mean", "low", "high")] == recorded
         assert f"{Estimate(*recorded)}" in said
-    # The two runs pay differently, so each has its own rows.
-    labels = [f"{name}, in ppo_mask/Queue_{run}" for name in (rule["name"], "random") for run in (1, 2)]
-    assert sorted(row["group"] for row in rows[-4:-2]) == labels[:2]
-    assert sorted(row["group"] for row in rows[-2:]) == labels[2:]
+    for group in (good, bad):
+        ranked_together = [row["group"] for row in rows if row["ranking"] == group["ranking"]]
+        assert ranked_together == [group["group"], rule["name"], "random"]
     assert command(capsys, "report", queues, "-o", queues / "table.json")[0] == 0
     assert [str(row["mean"]) for row in json.loads((queues / "table.json").read_text())] == [
         row["mean"] for row in rows

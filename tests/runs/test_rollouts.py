@@ -11,6 +11,7 @@ from stable_baselines3.common.monitor import load_results
 
 from tests.helpers import SMALL, check, finish, record_of, start, train, wait_for
 from tests.runs.test_resuming import StopAt, as_if_killed
+from tests.toys import first_seed_of_env
 from vecmask import load
 from vecmask.runs.models import read_extra
 from vecmask.vec import ahead
@@ -22,6 +23,7 @@ DOORS = "--algo ppo_mask --env tests.toys:Doors"
 DUMMY, LOCKSTEP = "--vec-env dummy", "--vec-env subproc --n-workers 2 --rollouts lockstep"
 WORKERS = [f"--vec-env subproc --n-workers {count}" for count in (1, 2, 3)]
 SCALED = ["normalize:{'norm_obs': False}"]
+VICTIM = f"victim:{first_seed_of_env(3, run_seed=0)}"
 
 
 def weights_in(path):
@@ -126,7 +128,7 @@ def test_a_run_that_stops_inside_a_rollout_logs_the_episodes_of_lockstep(tmp_pat
 @pytest.mark.parametrize(("fault", "said"), [("nan", "observation"), ("inf reward", "reward")])
 def test_nan_is_reported_as_in_lockstep(fault, said, tmp_path):
     def outcome_of(layout):
-        env = "--algo ppo_mask --env tests.toys:Faulty --env-kwargs at:300 victim:3", [f"fault:{fault}"]
+        env = "--algo ppo_mask --env tests.toys:Faulty --env-kwargs at:300", VICTIM, [f"fault:{fault}"]
         flags = "-n 4000 --seed 0 --eval-freq -1 -params n_envs:4", SMALL, "-f", tmp_path
         outcome = train(*env, layout, *flags)
         return outcome.status, outcome.progress.steps, outcome.cause
@@ -139,7 +141,7 @@ def test_nan_is_reported_as_in_lockstep(fault, said, tmp_path):
 @pytest.mark.slow
 def test_a_restart_is_counted_and_the_run_finishes(tmp_path):
     env = f"--algo ppo_mask --env tests.toys:Faulty --env-kwargs fault:SIGKILL at:300 once:{tmp_path}/once"
-    flags = "victim:3 --max-restarts 1 -n 1400 --seed 0 --eval-freq -1 -params n_envs:4", SMALL
+    flags = VICTIM, "--max-restarts 1 -n 1400 --seed 0 --eval-freq -1 -params n_envs:4", SMALL
     record = record_of(finish(env, *flags, WORKERS[1], "-f", tmp_path).path)
     assert (record["status"], record["restarts"], record["plan"]["rollouts"]) == ("finished", 1, "workers")
 

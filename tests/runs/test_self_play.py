@@ -42,9 +42,9 @@ def test_a_game_that_ends_before_the_first_move_counts_in_scores_but_not_in_trai
 
 
 @pytest.mark.slow
-def test_self_play_learns_and_enjoy_reports_by_seat(tmp_path, capsys):
+def test_self_play_learns_and_enjoy_reports_by_seat(tmp_path, capsys, any_seed):
     folder = finish(
-        TICTACTOE, "-n 14000 --seed 0 --vec-env dummy -params opponent:self n_steps:32 -f", tmp_path
+        TICTACTOE, f"-n 14000 --seed {any_seed} --vec-env dummy -params opponent:self n_steps:32 -f", tmp_path
     )
     played = run("enjoy.py", TICTACTOE, "--no-render --n-episodes 200 --json --opponent random -f", tmp_path)
     result = json.loads(played.stdout)
@@ -86,7 +86,7 @@ def test_snapshots_are_kept_in_checkpoints_and_workers_change_no_game(tmp_path):
 
 
 # With this seed the learner opens the first game, so its opponent is drawn once there is a snapshot.
-SHORT_GAME = "--vec-env dummy --seed 1 -n 96 --eval-freq 96 --eval-episodes 1"
+SHORT_GAME = "--vec-env dummy --seed 1 -n 96 --eval-freq 96 --eval-episodes 1 -params final_episodes:1"
 
 
 @pytest.fixture
@@ -120,10 +120,12 @@ def moves_by_age(monkeypatch):
 def test_games_run_against_their_snapshots(tmp_path, flags, moves_by_age):
     folder = finish(flags, "-params n_envs:1", SHORT_GAME, "-f", tmp_path)
     assert np.isfinite(np.load(folder.evaluations)["results"]).all()
+    # Only in a cooperative game is the final model scored with its copies.
+    assert (moves_by_age.pop(96, 0) > 0) == ("hanabi" in flags)
     assert moves_by_age.total() >= 96 // 3
     assert moves_by_age[0] > 0
     # An opponent is drawn for a whole game, and the run ends within the first game of chess.
-    assert 0 < max(moves_by_age) < 96 or "chess" in flags
+    assert max(moves_by_age) > 0 or "chess" in flags
 
 
 def test_no_past_self_plays_against_a_learner_whose_opponent_is_random(tmp_path, moves_by_age):

@@ -6,18 +6,18 @@ from pathlib import Path
 from filelock import FileLock
 
 from tests.evaluation.envs import shortest
-from tests.toys import Dial
+from tests.toys import Dial, first_seed_of_env
 from vecmask.evaluation.instances import Instances
 from vecmask.seeds import Stream
 
 
 class Brittle(Dial):
-    """From level 5 up, it crashes on the seeds 101 and 102."""
+    """From level 5 up, it crashes in the runs with the seeds 101 and 102."""
 
     crashes = False
 
     def reset(self, *, seed=None, options=None):
-        self.crashes |= self.level >= 5 and seed in (101, 102)
+        self.crashes |= self.level >= 5 and seed in (first_seed_of_env(0, 101), first_seed_of_env(0, 102))
         return super().reset(seed=seed)
 
     def step(self, action):

@@ -6,13 +6,18 @@ from optuna.trial import TrialState, create_trial
 
 from vecmask import ConfigError
 from vecmask.config.run_config import RunConfig
-from vecmask.tuning.conditions import departures, join
+from vecmask.tuning import conditions
+from vecmask.tuning.conditions import departures
 
 ENTRY = {"n_timesteps": 64, "gamma": 0.9, "env_kwargs": {"size": 3, "level": 1, "db": "pg://u:s3cret@h"}}
 
 
 def config(flags=None, **changes):
     return RunConfig(**flags or {}).with_values(ENTRY | changes, "my.yml:2")
+
+
+def join(study, config):
+    return conditions.join(study, config, identity={})
 
 
 def study_with(state=TrialState.COMPLETE, first=None):

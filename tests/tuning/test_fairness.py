@@ -66,9 +66,11 @@ def test_an_env_with_one_licence_is_tuned_by_the_flags_that_the_refusal_gives(tm
     assert [trial["state"].lower() for trial in trials_in(tmp_path)] == ["complete"] * 2
 
 
-def test_the_automatic_sampler_leaves_a_refused_point(tmp_path, capsys):
+def test_the_automatic_sampler_leaves_a_refused_point(tmp_path, capsys, any_seed):
     flags = conf(tmp_path, {"env_kwargs.level": {"low": 0.0, "high": 1.0}}, "tests.tuning.envs:Overloaded")
-    code, said = command(capsys, "train", flags, TUNE, "--sampler auto --n-startup-trials 3 --n-trials 8")
+    code, said = command(
+        capsys, "train", flags, TUNE, f"--seed {any_seed} --sampler auto --n-startup-trials 3 --n-trials 8"
+    )
     assert code == 0, said
     trials = trials_in(tmp_path)
     refused = [float(trial["env_kwargs.level"]) for trial in trials if not trial["value"]]

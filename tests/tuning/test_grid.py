@@ -54,11 +54,12 @@ def test_a_grid_is_ranked_by_the_objective_and_is_resumed_run_by_run(tmp_path, c
     code, said = command(capsys, "train", *flags, "--grid env_kwargs.n:[6,3]")
     runs = {(one.config["env_kwargs"]["n"], one.seed): one for one in list_runs(tmp_path)}
     assert (code, sorted(runs)) == (0, [(3, 1), (3, 2), (6, 1), (6, 2)])
-    for place, n in enumerate((3, 6), 1):
+    assert "ranked apart" in said
+    for n in (3, 6):
         scores = [runs[n, seed].score for seed in (1, 2)]
         margin = stats.t.ppf(0.975, 1) * stats.sem(scores)
         mean = np.mean(scores)
-        assert re.search(rf"{place} +env_kwargs.n {n} +{mean:.2f} \[{mean - margin:.2f}, .* 2 of 2", said)
+        assert re.search(rf"1 +env_kwargs.n {n} +{mean:.2f} \[{mean - margin:.2f}, .* 2 of 2", said)
     rule = {key: one.held_out["tests.evaluation.envs.shortest"]["flow"].value for key, one in runs.items()}
     assert rule[3, 1] == rule[3, 2] < rule[6, 1] == rule[6, 2]
 

@@ -125,7 +125,7 @@ def test_unequal_agents_are_padded_masked_and_told_apart(tmp_path, capsys):
 def test_pettingzoos_own_envs_train_and_are_evaluated(tmp_path, flags):
     for module in ("multi_agent_ale_py", "supersuit") if "atari/" in flags else ():
         pytest.importorskip(module)
-    folder = finish(flags, "-n 128 --eval-freq 128 --eval-episodes 1 -f", tmp_path)
+    folder = finish(flags, "-n 128 --eval-freq 128 --eval-episodes 1 -params final_episodes:1 -f", tmp_path)
     evaluations, plan = np.load(folder.evaluations), record_of(folder.path)["plan"]
     slots = plan["n_envs"] * len(plan["agents"])
     assert evaluations["timesteps"][0] == 128 // slots * slots > 0

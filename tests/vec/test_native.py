@@ -56,9 +56,9 @@ def test_what_cannot_be_made_correct_is_refused_with_the_reason(flags, said):
 
 
 @pytest.mark.slow
-def test_gymnasiums_cartpole_learns_and_plays(tmp_path, capsys):
+def test_gymnasiums_cartpole_learns_and_plays(tmp_path, capsys, any_seed):
     job = "--algo ppo --env CartPole-v1 -f", tmp_path
-    finish(*job, "--vec-env native -n 15000 --seed 0")
+    finish(*job, f"--vec-env native -n 60000 --seed {any_seed}")
     said = enjoy(capsys, *job, "--no-render --n-episodes 6 --n-envs 3")
     assert float(said.split("Mean reward: ")[1].split()[0]) > 150
 

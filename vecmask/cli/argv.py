@@ -13,6 +13,7 @@ _NEWER_FLAGS = (
     "n-workers learner dry-run strict json resume step-timeout max-restarts checkpoint-seconds n-episodes "
     "seeds executor ray-address confirm video opponent rollouts",
     "name grid exp-id gpus-per-job",
+    "accept-changes",
 )
 _AGES = {f"--{name}": age for age, names in enumerate(_NEWER_FLAGS, 1) for name in names.split()}
 

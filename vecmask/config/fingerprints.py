@@ -23,7 +23,6 @@ from pathlib import Path, PurePath
 from types import BuiltinFunctionType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
-import gymnasium as gym
 import numpy as np
 
 from vecmask.config.references import MAIN, Component, Ref, leaves, package_of
@@ -74,9 +73,9 @@ def stable_repr(value: object) -> str:
     return ADDRESS.sub(f" #{_hash(sorted(Survey(value).fingerprint.items()))[:8]}", text)
 
 
-def digest_of(value: object) -> str:
-    """Return a hash of the value alone, without the globals and files that it uses."""
-    return Survey(None).digest(value)
+def digest_at(place: Place, value: object) -> str:
+    """Return a hash of the value in a place, without the globals and files that it uses."""
+    return Survey(None, packages=[package_of(place.module)]).digest(value)
 
 
 class Survey:
@@ -84,31 +83,34 @@ class Survey:
 
     :param cwd: where relative paths start. Without it no file is read.
     :param outputs: a folder that holds one of these is no data set
+    :param packages: installed ones to follow beside the value's own
     :ivar places: the globals and class members that were met, with their values
     :ivar files: by their names in the fingerprint
     :ivar may_keep_state: something was met that a call could change, or code that draws or assigns globally
     """
 
-    def __init__(self, value: object, cwd: str | None = None, outputs: Iterable[str] = ()) -> None:
+    def __init__(
+        self, value: object, cwd: str | None = None, outputs: Iterable[str] = (), packages: Iterable[str] = ()
+    ) -> None:
         self.places: dict[Place, object] = {}
         self.files: dict[str, Path] = {}
         self.may_keep_state = False
         self._cwd, self._outputs = cwd, [Path(folder).absolute() for folder in outputs]
-        self._packages = set(map(_package_of, leaves(value))) - _FRAMEWORKS - sys.stdlib_module_names
+        self._packages = {*map(_package_of, leaves(value)), *packages} - _FRAMEWORKS - sys.stdlib_module_names
         self._unvisited: list[tuple[Place, object]] = []
         self._is_in_the_value = True
         self._own_digest = self.digest(value)
         self._is_in_the_value = False
-        self.digests: dict[Place, str] = {}
+        self._digests: dict[Place, str] = {}
         while self._unvisited:
             place, used = self._unvisited.pop()
-            self.digests[place] = self.digest(used)
+            self._digests[place] = self.digest(used)
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
         """Names go without their modules, so that code may move from a notebook into a file."""
         by_name = defaultdict(set)
-        for place, digest in self.digests.items():
+        for place, digest in self._digests.items():
             by_name[place.name].add(digest)
         fingerprint = {name: _hash(sorted(digests)) for name, digests in sorted(by_name.items())}
         for name, path in self.files.items():
@@ -194,16 +196,15 @@ class Survey:
         if isinstance(value, np.ndarray):
             if value.dtype.hasobject:
                 return f"array {value.shape}", [value.tolist()]
-            return f"array {value.shape} {value.dtype}".encode() + hashlib.sha256(
-                value.tobytes()
-            ).digest(), []
+            contents = hashlib.sha256(value.tobytes()).digest()
+            return f"array {value.shape} {value.dtype}".encode() + contents, []
         if isinstance(value, np.random.Generator):
             # Where it has got to says nothing. Its seed does, unless that was the system's 128 bits.
             seed = getattr(value.bit_generator.seed_seq, "entropy", None)
             return "generator", [seed if isinstance(seed, int) and seed < 2**64 else None]
         if isinstance(value, np.random.RandomState | random.Random):
             return "generator", []
-        if isinstance(value, gym.Space):
+        if _is_a(value, "gymnasium", "Space"):
             return "space", [
                 type(value),
                 {key: part for key, part in vars(value).items() if key != "_np_random"},
@@ -230,8 +231,8 @@ class Survey:
 
     def _split_text(self, value: str | PurePath) -> tuple[str, list[Any]]:
         text = without_passwords(str(value))
-        if text in gym.registry:
-            spec = gym.registry[text]
+        spec = _spec_of(text)
+        if spec is not None:
             maker: Any = spec.entry_point or spec.vector_entry_point
             maker = Ref(maker) if isinstance(maker, str) else maker
             if _package_of(maker) not in _FRAMEWORKS:
@@ -315,7 +316,7 @@ class Survey:
 
     def _note_constant(self, text: str) -> None:
         """Code may name an env by its id, or a file by its path."""
-        if text in gym.registry:
+        if _spec_of(text) is not None:
             self._note(Place("", text), text)
         elif "." in text.strip("."):
             self._split_text(text)
@@ -342,6 +343,12 @@ class Survey:
 
 _BOOKKEEPING = (type(Place.module), type(FunctionType.__globals__), type(FunctionType.__code__))
 """The descriptors of a named tuple's fields and of `__slots__`."""
+
+
+def _spec_of(env_id: str) -> Any:
+    import gymnasium  # Listing runs needs this module, and is quicker without it.
+
+    return gymnasium.registry.get(env_id)
 
 
 def _package_of(value: object) -> str:

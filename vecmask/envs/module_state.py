@@ -13,7 +13,7 @@ from typing import Any
 
 import cloudpickle
 
-from vecmask.config.fingerprints import Place, digest_of
+from vecmask.config.fingerprints import Place, digest_at
 from vecmask.errors import VecmaskError
 
 _applied: set[str] = set()
@@ -64,7 +64,7 @@ def fresh_digests(places: Iterable[Place]) -> dict[Place, str]:
             owner, name = _owner_of(place)
         except (Exception, SystemExit):
             continue
-        digests[place] = digest_of(vars(owner)[name]) if name in vars(owner) else ""
+        digests[place] = digest_at(place, vars(owner)[name]) if name in vars(owner) else ""
     return digests
 
 

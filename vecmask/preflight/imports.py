@@ -12,7 +12,7 @@ import cloudpickle
 import psutil
 
 from vecmask.backends.shared_memory.pool import WorkerPool
-from vecmask.config.fingerprints import Place, Survey
+from vecmask.config.fingerprints import Place, Survey, digest_at
 from vecmask.config.plan import Plan
 from vecmask.config.references import MAIN
 from vecmask.envs.module_state import ModuleState, fresh_digests
@@ -35,6 +35,9 @@ class _Importer:
 
     digests = staticmethod(fresh_digests)
 
+    def close(self) -> None:
+        """It holds nothing."""
+
 
 def compare_with_a_new_process(surveys: Iterable[Survey], timeout: float | None) -> ImportFacts:
     """Raises a ConfigError if a module's file has other code than this process has loaded."""
@@ -42,7 +45,7 @@ def compare_with_a_new_process(surveys: Iterable[Survey], timeout: float | None)
     for survey in surveys:
         for place, value in survey.places.items():
             if _is_importable(place):
-                values[place], digests[place] = value, survey.digests[place]
+                values[place], digests[place] = value, digest_at(place, value)
     if not values:
         return ImportFacts()
     fresh = _digests_in_a_new_process(list(values), timeout)

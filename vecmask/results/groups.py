@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -314,8 +315,7 @@ def group_by_env(runs: Iterable[RunResults]) -> dict[str, list[Group]]:
         by_env[env] += _by_problem(alike)
     rankings = {}
     for env, problems in by_env.items():
-        for title, ranked_together in zip(_titles(env, problems), problems, strict=True):
-            groups = _groups_of(ranked_together)
+        for title, groups in zip(_titles(env, problems), _groups_of(problems), strict=True):
             groups.sort(key=lambda group: (bool(group.flaws), _rank(group.score, group.objective)))
             rankings[title] = groups
     return rankings
@@ -366,8 +366,23 @@ def _titles(env: str, problems: list[list[RunResults]]) -> list[str]:
     return titles
 
 
-def _groups_of(runs: list[RunResults]) -> list[Group]:
-    """Return the runs as groups that differ only in their seed, and not in any code or data."""
+def _groups_of(problems: list[list[RunResults]]) -> list[list[Group]]:
+    """Return each problem's groups. A label tells a group from all the env's others of its objective."""
+    experiments = [_experiments_in(runs) for runs in problems]
+    by_objective = defaultdict(list)
+    for seeds in chain(*experiments):
+        by_objective[seeds[0].objective].append(seeds)
+    groups = {}
+    for peers in by_objective.values():
+        firsts = [seeds[0] for seeds in peers]
+        settings = differences([run.settings for run in firsts])
+        for group in map(Group, peers, labels_of(firsts), settings):
+            groups[group.runs[0].path] = group
+    return [[groups[seeds[0].path] for seeds in of_problem] for of_problem in experiments]
+
+
+def _experiments_in(runs: list[RunResults]) -> list[list[RunResults]]:
+    """Return the runs in lists that differ only in their seed, and not in any code or data."""
 
     def is_same(first: RunResults, second: RunResults) -> bool:
         ours, theirs = (run.record.get("fingerprints", {}) for run in (first, second))
@@ -376,9 +391,7 @@ def _groups_of(runs: list[RunResults]) -> list[Group]:
     by_settings = defaultdict(list)
     for run in runs:
         by_settings[run.name, run.algo, frozenset(flattened(run.settings).items())].append(run)
-    experiments = [seeds for alike in by_settings.values() for seeds in _clusters(alike, is_same)]
-    firsts = [seeds[0] for seeds in experiments]
-    return list(map(Group, experiments, labels_of(firsts), differences([run.settings for run in firsts])))
+    return [seeds for alike in by_settings.values() for seeds in _clusters(alike, is_same)]
 
 
 def _clusters(

@@ -29,12 +29,11 @@ def write_report(path: Path, groups_by_env: dict[str, list[Group]], notes: Seque
 
 def as_rows(groups_by_env: dict[str, list[Group]]) -> list[dict[str, object]]:
     rows = []
-    for groups in groups_by_env.values():
-        rows += [
-            group.as_row() | {f"setting_{key}": value for key, value in group.differences.items()}
-            for group in groups
-        ]
-        rows += [baseline.as_row() for baseline in baseline_rows(groups)]
+    for title, groups in groups_by_env.items():
+        for group in groups:
+            settings = {f"setting_{key}": value for key, value in group.differences.items()}
+            rows.append(group.as_row() | {"ranking": title} | settings)
+        rows += [baseline.as_row() | {"ranking": title} for baseline in baseline_rows(groups)]
     return rows
 
 

@@ -48,6 +48,8 @@ class AECToGym(PettingZooToGym):
         self.observation_space, self.action_space = self._shared.observation_space, self._shared.action_space
         self._opponents, self._counts_every_game = opponents, counts_every_game
         self._opponent_pool: list[Opponent] = []
+        self._drawn: dict[Any, str | Opponent] = {}
+        self._players: dict[Any, OpponentFn] = {}
         self._seating = generator_for(Stream.SEATING, None)
         self._opponent_moves = generator_for(Stream.OPPONENT_MOVES, None)
         self.deal: Any = None
@@ -64,6 +66,10 @@ class AECToGym(PettingZooToGym):
         """Add to those that SELF stands for, and keep the newest so many. With none, it plays at random."""
         pool = [*self._opponent_pool, *snapshots]
         self._opponent_pool = pool[max(len(pool) - keep, 0) :]
+        for agent, opponent in self._drawn.items():
+            if opponent == SELF and self._opponent_pool:  # This game began before there was any.
+                self._drawn[agent] = self._opponent_pool[-1]
+                self._players.pop(agent, None)
 
     @contextmanager
     def playing_against(self, opponent: Opponent) -> Iterator[None]:
@@ -88,7 +94,7 @@ class AECToGym(PettingZooToGym):
             # All are drawn before any move, so that every player that is scored meets the same ones.
             others = [agent for agent in self._shared.agents if agent != self._seat]
             self._drawn = {agent: self._draw_opponent() for agent in others}
-            self._players: dict[Any, OpponentFn] = {}
+            self._players = {}
             self._returns = dict.fromkeys(seats, 0.0)
             self._paid = 0.0
             self._play_to_our_turn()
@@ -143,21 +149,20 @@ class AECToGym(PettingZooToGym):
             self._players[agent] = self._seated(self._drawn[agent], agent)
         return self._players[agent](obs, self._mask_of(agent, obs, info))
 
-    def _seated(self, opponent: Opponent, agent: Any) -> OpponentFn:
+    def _seated(self, opponent: str | Opponent, agent: Any) -> OpponentFn:
+        if isinstance(opponent, str):
+            return at_random(self._shared.action_spaces[agent], self._opponent_moves)
         if isinstance(opponent, Rule):
             return opponent.on(self._shared.action_spaces[agent], self.game.unwrapped)
         return opponent(agent, self._opponent_moves)
 
-    def _draw_opponent(self) -> Opponent:
+    def _draw_opponent(self) -> str | Opponent:
         rng, pool = self._seating, self._opponent_pool
         opponent = self._opponents[int(rng.integers(len(self._opponents)))]
         if opponent == SELF and pool:
             # The newest half the time. The older ones keep the learner from going round in circles.
             return pool[-1] if rng.random() < 0.5 else pool[rng.integers(len(pool))]
-        return self._at_random if isinstance(opponent, str) else opponent
-
-    def _at_random(self, agent: Any, rng: np.random.Generator) -> OpponentFn:
-        return at_random(self._shared.action_spaces[agent], rng)
+        return opponent
 
     def _unpaid(self, agent: Any) -> float:
         """What an agent has earned since its last turn. `last()` tells that only of the agent to move."""

@@ -5,7 +5,6 @@ import json
 import pickle
 import shutil
 import sys
-from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +24,7 @@ from tests.compat.cases import (
     member,
     run_in,
 )
-from tests.helpers import ROOT, check, command, enjoy, record_of, run
+from tests.helpers import ROOT, check, command, record_of, run
 from tests.tuning.studies import states, trials_in
 
 either_status = pytest.mark.parametrize("status", ["finished", "interrupted"])
@@ -54,24 +53,33 @@ def rows_of(path):
     return list(csv.DictReader(path.read_text().splitlines()))
 
 
+RECORDED_GAMES = """
+import functools
+import numpy as np
+import vecmask.cli
+from vecmask.envs.pettingzoo import aec
+
+stream_of = functools.cache(np.random.default_rng)
+aec.generator_for = lambda purpose, seed: stream_of(seed)
+if __name__ == "__main__":
+    vecmask.cli.main("enjoy")
+"""
+"""enjoy, on the games that the fixtures recorded: their seats and opponents drew from the env's stream."""
+
+
 @either_status
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.slow
-def test_a_run_acts_and_scores_as_it_did(name, status, copy_of, monkeypatch, capsys):
+def test_a_run_acts_and_scores_as_it_did(name, status, copy_of):
     home, expected = copy_of(name, status), expected_of(name)
     (home / "config.py").unlink(missing_ok=True)  # A run holds all that it needs.
     assert actions_of(run_in(home), expected["steps"]) == expected[status]["actions"]
     assert actions_of(run_in(home) / "best_model.zip", expected["steps"]) == expected[status]["best_actions"]
-    if name == "self_play":
-        # To meet the games that were recorded: then, the seat and the opponent drew from the env's stream.
-        stream_of = cache(np.random.default_rng)
-        monkeypatch.setattr("vecmask.envs.pettingzoo.aec.generator_for", lambda _, seed: stream_of(seed))
-        monkeypatch.chdir(home)
-        result = json.loads(enjoy(capsys, CASES[name].playing))
-    else:
-        played = run(ROOT / "enjoy.py", CASES[name].playing, cwd=home)
-        assert played.returncode == 0, played.stderr
-        result = json.loads(played.stdout)
+    (home / "replay.py").write_text(RECORDED_GAMES)
+    script = home / "replay.py" if name == "self_play" else ROOT / "enjoy.py"
+    played = run(script, CASES[name].playing, cwd=home, fresh=False)
+    assert played.returncode == 0, played.stderr
+    result = json.loads(played.stdout)
     for key, value in expected[status]["enjoy"].items():
         assert result[key] == (pytest.approx(value) if isinstance(value, float) else value), key
 

@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 import vecmask
 from tests.evaluation import tricky
-from tests.helpers import command, record_of
+from tests.helpers import command, record_of, run
 
 pytestmark = pytest.mark.slow
 
@@ -21,12 +21,11 @@ def path_of(name):
     return name if name == "random" or "/" in name else f"tests.evaluation.tricky:{name}"
 
 
-def compare(capsys, env, players, *flags):
-    words = [path_of(str(name)) for name in players], "--env", path_of(env), "--json", *flags
-    capsys.readouterr()
-    code, said = command(capsys, "evaluate", *words)
-    assert code == 0, said
-    return json.JSONDecoder().raw_decode(said)[0]
+def compare(env, players, *flags):
+    names = [path_of(str(name)) for name in players]
+    done = run("-m vecmask evaluate", names, "--env", path_of(env), "--json", *flags)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
 
 
 def rewards_of(player):
@@ -38,14 +37,14 @@ def train(folder, env, params=(), **flags):
     return vecmask.train("ppo_mask", path_of(env), params=SMALL | dict(params), log_folder=folder, **flags)
 
 
-def test_random_play_does_not_know_the_envs_cards(capsys):
-    (player,) = compare(capsys, "Card", ["random"], "--n-episodes 1000")["players"]
+def test_random_play_does_not_know_the_envs_cards():
+    (player,) = compare("Card", ["random"], "--n-episodes 1000")["players"]
     in_python = vecmask.evaluate("random", tricky.Card(), 1000, seed=0)
     assert player["mean_reward"] == in_python.mean_reward == pytest.approx(0.2, abs=0.06)
 
 
-def test_the_seat_does_not_follow_the_games_first_draw(capsys):
-    (player,) = compare(capsys, "Show", ["random"], "--n-episodes 400 --vec-env dummy")["players"]
+def test_the_seat_does_not_follow_the_games_first_draw():
+    (player,) = compare("Show", ["random"], "--n-episodes 400 --vec-env dummy")["players"]
     counts = [seat[outcome] for seat in player["by_seat"].values() for outcome in ("wins", "losses")]
     assert min(counts) > 60
 
@@ -60,59 +59,59 @@ def test_runs_with_neighbouring_seeds_train_on_other_instances(tmp_path):
     assert not seen[0] & seen[1]
 
 
-def test_python_and_the_command_play_the_held_out_set_and_not_the_one_that_picks_models(tmp_path, capsys):
-    run = train(tmp_path, "Market", {"metrics": ["first_price"], "eval_episodes": 20}, eval_freq=32)
-    in_python = vecmask.evaluate(run, tricky.Market(), 100, seed=0, metrics=["first_price"])
-    (player,) = compare(capsys, "Market", [run.path])["players"]
+def test_python_and_the_command_play_the_held_out_set_and_not_the_one_that_picks_models(tmp_path):
+    trained = train(tmp_path, "Market", {"metrics": ["first_price"], "eval_episodes": 20}, eval_freq=32)
+    in_python = vecmask.evaluate(trained, tricky.Market(), 100, seed=0, metrics=["first_price"])
+    (player,) = compare("Market", [trained.path])["players"]
     assert in_python.returns.tolist() == rewards_of(player)
-    assert record_of(run.path)["held_out"]["n_episodes"] == 100
-    assert run.score == pytest.approx(in_python.mean_reward)
-    assert not set(in_python.metrics["first_price"]) & set(run.evaluations["first_price"].ravel())
+    assert record_of(trained.path)["held_out"]["n_episodes"] == 100
+    assert trained.score == pytest.approx(in_python.mean_reward)
+    assert not set(in_python.metrics["first_price"]) & set(trained.evaluations["first_price"].ravel())
 
 
 @pytest.mark.parametrize("source", ["seed", "constructor", "own generator", "data"])
-def test_a_rule_ties_with_itself_wherever_the_env_draws_its_instance(capsys, source):
+def test_a_rule_ties_with_itself_wherever_the_env_draws_its_instance(source):
     flags = ["--env-kwargs", f"source:'{source}'"], "--n-envs 3 --n-episodes 30 --vec-env dummy"
-    result = compare(capsys, "Market", ["first", "first_again"], *flags)
+    result = compare("Market", ["first", "first_again"], *flags)
     ours, theirs = result["players"]
     assert rewards_of(ours) == rewards_of(theirs)
     assert (theirs["versus_first"]["verdict"], result["n_games"]) == ("ties", 30)
     assert ("held-out" in result["instances"]) == (source != "data")
 
 
-def test_instances_that_cannot_be_repeated_give_no_verdict(capsys):
-    result = compare(capsys, "Market", ["first", "dearer"], "--env-kwargs source:entropy")
+def test_instances_that_cannot_be_repeated_give_no_verdict():
+    result = compare("Market", ["first", "dearer"], "--env-kwargs source:entropy")
     paired = result["players"][1]["versus_first"]
     assert paired["verdict"] == "other_instances"
     assert [paired[key] for key in ("difference", "low", "wins")] == [None] * 3
 
 
-def test_a_verdict_is_the_paired_t_test(capsys):
-    ours, theirs = compare(capsys, "Market", ["first", "dearer"])["players"]
+def test_a_verdict_is_the_paired_t_test():
+    ours, theirs = compare("Market", ["first", "dearer"])["players"]
     interval = stats.ttest_rel(rewards_of(theirs), rewards_of(ours)).confidence_interval()
     paired = theirs["versus_first"]
     assert (paired["low"], paired["high"]) == pytest.approx(tuple(interval))
     assert (paired["verdict"], paired["losses"], paired["wins"] + paired["ties"]) == ("beats", 0, 100)
 
 
-def test_repeats_of_a_game_count_once(capsys):
-    result = compare(capsys, "Market", ["first", "second"], ["--env-kwargs", "source:'three days'"])
+def test_repeats_of_a_game_count_once():
+    result = compare("Market", ["first", "second"], ["--env-kwargs", "source:'three days'"])
     paired = result["players"][1]["versus_first"]
     assert result["instances"] == "3 distinct games in 100 episodes"
     assert paired["wins"] + paired["losses"] + paired["ties"] == 3
     assert paired["verdict"] == "open"
 
 
-def test_a_handful_of_drawn_instances_gives_no_verdict(capsys):
+def test_a_handful_of_drawn_instances_gives_no_verdict():
     def verdict_on(count):
-        result = compare(capsys, "Tour", ["random", "dearest_stop"], f"--n-episodes {count}")
+        result = compare("Tour", ["random", "dearest_stop"], f"--n-episodes {count}")
         return result["players"][1]["versus_first"]["verdict"]
 
     assert [verdict_on(10), verdict_on(20)] == ["too_few_instances", "beats"]
 
 
-def test_a_player_whose_bad_episodes_lack_the_objective_beats_nobody(capsys):
-    result = compare(capsys, "Market", ["first", "second"], ["-params", "objective:max profit"])
+def test_a_player_whose_bad_episodes_lack_the_objective_beats_nobody():
+    result = compare("Market", ["first", "second"], ["-params", "objective:max profit"])
     steady, lacking = result["players"]
     assert lacking["metrics"]["profit"] > steady["metrics"]["profit"]
     assert lacking["episodes_without_objective"] > 30
@@ -121,10 +120,10 @@ def test_a_player_whose_bad_episodes_lack_the_objective_beats_nobody(capsys):
 
 def test_a_model_with_illegal_actions_beats_nobody_and_is_marked_everywhere(tmp_path, capsys, any_seed):
     params = SMALL | {"baselines": [path_of("first")], "learning_rate": 0.01, "n_steps": 128, "n_epochs": 10}
-    run = vecmask.train(
+    trained = vecmask.train(
         "ppo", path_of("Market"), params=params, n_timesteps=1024, log_folder=tmp_path, seed=any_seed
     )
-    model, *_, rule = record_of(run.path)["held_out"]["players"]
+    model, *_, rule = record_of(trained.path)["held_out"]["players"]
     assert model["mean_reward"] > rule["mean_reward"]
     assert rule["versus_first"]["verdict"] == "illegal_actions"
     count = f"{model['illegal_actions']} illegal actions"
@@ -133,29 +132,31 @@ def test_a_model_with_illegal_actions_beats_nobody_and_is_marked_everywhere(tmp_
     assert count in vecmask.report(tmp_path, output=tmp_path / "report.html").read_text("utf-8")
 
 
-def test_the_whole_team_that_takes_the_points_has_won(capsys):
-    (player,) = compare(capsys, "Show", ["random"], "--env-kwargs pay:teams --vec-env dummy")["players"]
+def test_the_whole_team_that_takes_the_points_has_won():
+    (player,) = compare("Show", ["random"], "--env-kwargs pay:teams --vec-env dummy")["players"]
     outcomes = {(episode["reward"], episode["outcome"]) for episode in player["episodes"]}
     assert outcomes == {(1, "win"), (-1, "loss")}
 
 
 def test_a_cooperative_game_is_scored_with_copies_of_each_player(tmp_path):
     params = {"baselines": [path_of("first"), path_of("second")]}
-    run = train(tmp_path, "Show", params, env_kwargs={"pay": "together"})
-    scores = {player["name"]: player["mean_reward"] for player in record_of(run.path)["held_out"]["players"]}
+    trained = train(tmp_path, "Show", params, env_kwargs={"pay": "together"})
+    scores = {
+        player["name"]: player["mean_reward"] for player in record_of(trained.path)["held_out"]["players"]
+    }
     assert [scores[name] for name in params["baselines"]] == [0, 2]
 
 
 @pytest.mark.parametrize("flags", ["--n-envs 4 --vec-env dummy", "--n-envs 5 --vec-env subproc"])
-def test_a_rule_with_state_scores_the_same_with_any_number_of_envs(capsys, flags):
+def test_a_rule_with_state_scores_the_same_with_any_number_of_envs(flags):
     rules = ["dearest_stop", "planner_in_an_object", "planner_in_a_module"]
-    plain, *planners = compare(capsys, "Tour", rules, flags, "--n-episodes 20")["players"]
+    plain, *planners = compare("Tour", rules, flags, "--n-episodes 20")["players"]
     assert [rewards_of(planner) for planner in planners] == [rewards_of(plain)] * 2
 
 
-def test_tiny_rewards_are_not_rounded_away(capsys):
+def test_tiny_rewards_are_not_rounded_away():
     usual, tiny = (
-        compare(capsys, "Market", ["first", "dearer"], f"--env-kwargs scale:{scale}")["players"][1]
+        compare("Market", ["first", "dearer"], f"--env-kwargs scale:{scale}")["players"][1]
         for scale in (1.0, 1e-9)
     )
     assert np.array(rewards_of(tiny)) * 1e9 == pytest.approx(rewards_of(usual))
@@ -163,16 +164,16 @@ def test_tiny_rewards_are_not_rounded_away(capsys):
 
 
 @pytest.mark.parametrize("wrapper", ["NewInfo", "Shortcut"])
-def test_episodes_end_under_a_wrapper_that_drops_what_is_below_it(capsys, wrapper):
+def test_episodes_end_under_a_wrapper_that_drops_what_is_below_it(wrapper):
     flags = f"-params env_wrapper:tests.evaluation.tricky.{wrapper} --n-episodes 10"
-    (wrapped,) = compare(capsys, "Tour", ["dearest_stop"], flags)["players"]
-    (bare,) = compare(capsys, "Tour", ["dearest_stop"], "--n-episodes 10")["players"]
+    (wrapped,) = compare("Tour", ["dearest_stop"], flags)["players"]
+    (bare,) = compare("Tour", ["dearest_stop"], "--n-episodes 10")["players"]
     assert wrapped["episodes"] == bare["episodes"]
 
 
 def test_envs_that_share_a_modules_state_and_draw_at_random_get_a_process_each(tmp_path):
-    run = train(tmp_path, "SharedDeck", {"n_envs": 3}, vec_env="auto", eval_freq=-1)
-    assert (run.status, record_of(run.path)["plan"]["n_workers"]) == ("finished", 3)
+    trained = train(tmp_path, "SharedDeck", {"n_envs": 3}, vec_env="auto", eval_freq=-1)
+    assert (trained.status, record_of(trained.path)["plan"]["n_workers"]) == ("finished", 3)
 
 
 def test_the_baselines_do_not_use_up_the_time_limit(tmp_path):

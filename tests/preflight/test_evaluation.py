@@ -78,7 +78,11 @@ def test_what_would_fail_in_an_evaluation_is_refused_at_its_line(entry, settings
     ],
 )
 def test_what_may_not_do_as_meant_is_a_warning(entry, settings, words, said):
-    (warning,) = check(entry(**settings), words).plan.warnings
+    warnings = check(entry(**settings), words).plan.warnings
+    if "objective" in settings:  # Whether an episode has it goes by their count, and not by the seed.
+        assert "ignores its seed" in str(warnings[0])
+        warnings = warnings[1:]
+    (warning,) = warnings
     assert said in str(warning)
 
 

@@ -79,6 +79,22 @@ def test_a_rule_ties_with_itself_wherever_the_env_draws_its_instance(source):
     assert ("held-out" in result["instances"]) == (source != "data")
 
 
+@pytest.mark.parametrize(
+    ("env", "flags"),
+    [
+        ("Tiring", ""),
+        ("Tiring", "--env-kwargs counts:all"),
+        ("Lottery", ""),
+        ("Show", f"--env-kwargs pay:together --opponent {path_of('growing_bolder')}"),
+    ],
+)
+def test_no_player_inherits_what_another_has_left_in_the_env_or_its_opponent(env, flags):
+    result = compare(env, ["first", "first_again"], flags, "--n-envs 2 --n-episodes 50 --vec-env dummy")
+    ours, theirs = result["players"]
+    assert rewards_of(ours) == rewards_of(theirs)
+    assert len(set(rewards_of(ours))) > 1
+
+
 def test_instances_that_cannot_be_repeated_give_no_verdict():
     result = compare("Market", ["first", "dearer"], "--env-kwargs source:entropy")
     paired = result["players"][1]["versus_first"]

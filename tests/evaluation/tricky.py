@@ -94,6 +94,39 @@ def slow_first(obs, mask):
     return 0
 
 
+class Tiring(Market):
+    """From its fortieth episode on it pays half, and no observation shows that."""
+
+    episodes_of_all = 0
+
+    def __init__(self, counts="its own"):
+        super().__init__()
+        self.counts, self.episodes = counts, 0
+
+    def step(self, action):
+        if self.counts == "its own":
+            self.episodes += 1
+        else:
+            Tiring.episodes_of_all += 1
+        obs, reward, *rest = super().step(action)
+        return obs, reward / (2 if self.episodes + Tiring.episodes_of_all >= 40 else 1), *rest
+
+
+class Lottery(Market):
+    """Its only draw from the global generator comes with an episode's last step."""
+
+    def step(self, action):
+        return self.prices, np.random.random(), True, False, {}
+
+
+_games_seen = []
+
+
+def growing_bolder(obs, mask):
+    _games_seen.append(obs)
+    return int(len(_games_seen) > 40)
+
+
 class Tour(gym.Env):
     """Visit five stops, and pay each one's cost times its place in the tour."""
 

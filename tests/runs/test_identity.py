@@ -12,6 +12,8 @@ from tests.helpers import SMALL, record_of, run
 pytestmark = pytest.mark.slow
 
 SOURCE = '''
+from pathlib import Path
+
 import gymnasium as gym
 import numpy as np
 
@@ -43,6 +45,24 @@ class Stall(gym.Env):
 
 def rule(obs, mask):
     return 1
+
+
+CACHE, TERMS, FILE, API_KEY = {}, {"fee": 0}, None, ""
+
+
+class Branch(Stall):
+    def __init__(self, terms=TERMS, files=()):
+        if "rent" not in CACHE:
+            CACHE["rent"] = float((Path(__file__).parent / "rent.txt").read_text())
+        super().__init__([terms["fee"], len(API_KEY), *(float(open(file).read()) for file in files)], FILE)
+        self.sold = 0
+
+    def step(self, action):
+        self.sold += 1
+        if self.sold == 400:
+            with open("sales.log", "a") as log:
+                log.write("400 sold")
+        return super().step(action)
 '''
 JOB = f"-m vecmask train --algo ppo_mask --env stall:Stall --vec-env dummy -params n_envs:1 {SMALL}"
 NAMED = "baselines:[stall.rule] --name first --resume --seed 0"
@@ -52,6 +72,7 @@ PARAMS = {"n_steps": 32, "batch_size": 32, "n_epochs": 1, "n_envs": 2, "baseline
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     (tmp_path / "stall.py").write_text(SOURCE)
+    (tmp_path / "rent.txt").write_text("0")
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # An edit in the same second could go unseen.
     return tmp_path
 
@@ -129,10 +150,47 @@ def test_other_data_behind_the_same_text_is_another_experiment(stall, project):
     assert len(vecmask.list_runs("logs")) == 1
 
 
-def test_workers_get_what_the_caller_has_set_in_a_module(stall):
-    stall.PAY = 5.0
-    done = vecmask.train("ppo_mask", stall.Stall, params=PARAMS, n_timesteps=64, vec_env="subproc")
-    assert rules_score(done.path) == 5
+def write_prices(project, *prices):
+    files = [project / str(number) / "prices.txt" for number in range(len(prices))]
+    for file, price in zip(files, prices, strict=True):
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(str(price))
+    return list(map(str, files))
+
+
+def test_a_cache_a_log_and_the_source_file_are_no_data_but_each_file_of_one_name_is(stall, project):
+    (project / "sales.log").write_text("an earlier run's")
+    flags = {"env_kwargs": {"files": write_prices(project, 0, 0)}, "vec_env": "dummy", "eval_freq": -1}
+    params = {"n_steps": 512, "batch_size": 512, "n_epochs": 1, "n_envs": 1}
+
+    def resume():
+        return vecmask.train(
+            "ppo_mask", stall.Branch, params=params, n_timesteps=512, name="a", resume=True, **flags
+        )
+
+    first = resume()
+    assert "400 sold" in (project / "sales.log").read_text()
+    stall.CACHE["another"] = 1
+    edit(project, "class Branch", "# A comment.\nclass Branch")
+    assert resume() == first
+    write_prices(project, 7, 0)
+    with pytest.raises(vecmask.ConfigError, match=r"prices\.txt"):
+        resume()
+
+
+def test_a_class_attribute_that_overrides_a_bases_is_a_change(project):
+    words = NAMED, "--env stall:Branch -n 32 --eval-freq -1"
+    train(project, *words)
+    edit(project, "class Branch(Stall):", "class Branch(Stall):\n    action_space = gym.spaces.Discrete(2)")
+    assert "changes in the env" in train(project, *words, code=2)
+
+
+def test_workers_get_what_the_caller_has_set_in_a_module(stall, project):
+    stall.PAY, stall.API_KEY, stall.TERMS["fee"] = 5.0, "ten letters", 100
+    (stall.FILE,) = write_prices(project, 1000)
+    done = vecmask.train("ppo_mask", stall.Branch, params=PARAMS, n_timesteps=64, vec_env="subproc")
+    assert rules_score(done.path) == 5 + len(stall.API_KEY) + 100 + 1000
+    assert not [path for path in done.path.rglob("*.*") if b"ten letters" in path.read_bytes()]
 
 
 def test_the_report_pools_seeds_of_one_env_and_ranks_other_problems_apart(project):

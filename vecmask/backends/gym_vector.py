@@ -143,7 +143,7 @@ class GymVectorBackend(VectorisedBackend):
         return [None if frames is None else frames[index] for index in ids]
 
     def _trust_reset_mask(self, obeys: bool) -> None:
-        self.obeys_reset_mask = obeys
+        self.obeys_reset_mask = bool(obeys)
         self.resets_cost_a_step = self._mode != AutoresetMode.SAME_STEP and not obeys
 
     def calibrate(self) -> None:

@@ -45,6 +45,9 @@ _LAYOUT_ONLY = frozenset({"NOP", "RESUME", "EXTENDED_ARG", "PUSH_NULL", "PRECALL
 """Instructions that come and go with line breaks, or between a notebook and a module."""
 _READS_OF_A_GLOBAL = frozenset({"LOAD_GLOBAL", "LOAD_NAME"})
 _WRITES_OF_A_GLOBAL = frozenset({"STORE_GLOBAL", "DELETE_GLOBAL"})
+_WAYS_TO_WRITE = frozenset(
+    "a w ab wb a+ w+ dump save savefig savetxt savez to_csv write_bytes write_text FileHandler".split()
+)
 _MOST_BYTES_READ = 2**30
 """Of one file or folder. Beyond that, the files' sizes stand for their contents."""
 
@@ -74,8 +77,13 @@ def stable_repr(value: object) -> str:
 
 
 def digest_at(place: Place, value: object) -> str:
-    """Return a hash of the value in a place, without the globals and files that it uses."""
-    return Survey(None, packages=[package_of(place.module)]).digest(value)
+    """Return an exact hash of the value in a place, without the globals and files that it uses."""
+    return Survey(None, packages=[package_of(place.module)], is_exact=True).digest(value)
+
+
+def is_frameworks(cls: type) -> bool:
+    """Whether a class is of a library whose code is never followed."""
+    return package_of(cls.__module__) in _FRAMEWORKS
 
 
 class Survey:
@@ -84,17 +92,27 @@ class Survey:
     :param cwd: where relative paths start. Without it no file is read.
     :param outputs: a folder that holds one of these is no data set
     :param packages: installed ones to follow beside the value's own
+    :param is_exact: secrets and whole paths count. Such a hash is never stored.
     :ivar places: the globals and class members that were met, with their values
     :ivar files: by their names in the fingerprint
     :ivar may_keep_state: something was met that a call could change, or code that draws or assigns globally
+    :ivar may_write_files: its code names a way to write one
+    :ivar filled: the globals into which its code stores items, as it would into a cache
     """
 
     def __init__(
-        self, value: object, cwd: str | None = None, outputs: Iterable[str] = (), packages: Iterable[str] = ()
+        self,
+        value: object,
+        cwd: str | None = None,
+        outputs: Iterable[str] = (),
+        packages: Iterable[str] = (),
+        is_exact: bool = False,
     ) -> None:
         self.places: dict[Place, object] = {}
         self.files: dict[str, Path] = {}
-        self.may_keep_state = False
+        self.may_keep_state = self.may_write_files = False
+        self.filled: set[Place] = set()
+        self._is_exact = is_exact
         self._cwd, self._outputs = cwd, [Path(folder).absolute() for folder in outputs]
         self._packages = {*map(_package_of, leaves(value)), *packages} - _FRAMEWORKS - sys.stdlib_module_names
         self._unvisited: list[tuple[Place, object]] = []
@@ -111,7 +129,8 @@ class Survey:
         """Names go without their modules, so that code may move from a notebook into a file."""
         by_name = defaultdict(set)
         for place, digest in self._digests.items():
-            by_name[place.name].add(digest)
+            if not self._is_hidden(place.name, self.places[place]):
+                by_name[place.name].add(digest)
         fingerprint = {name: _hash(sorted(digests)) for name, digests in sorted(by_name.items())}
         for name, path in self.files.items():
             with suppress(OSError):
@@ -142,7 +161,7 @@ class Survey:
         if type(value) in _SCALARS or isinstance(value, re.Pattern | np.dtype):
             return repr(value), []
         if isinstance(value, Enum):
-            return f"{value.name} of", [type(value)]
+            return f"{value.name} of", [type(value), value.value]
         if isinstance(value, str | PurePath):
             return self._split_text(value)
         if isinstance(value, Ref):
@@ -196,7 +215,7 @@ class Survey:
         if isinstance(value, np.ndarray):
             if value.dtype.hasobject:
                 return f"array {value.shape}", [value.tolist()]
-            contents = hashlib.sha256(value.tobytes()).digest()
+            contents = hashlib.sha256(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data).digest()
             return f"array {value.shape} {value.dtype}".encode() + contents, []
         if isinstance(value, np.random.Generator):
             # Where it has got to says nothing. Its seed does, unless that was the system's 128 bits.
@@ -219,10 +238,17 @@ class Survey:
         return "object", [type(value), *_state_of(value)]
 
     def _without_secrets(self, mapping: Mapping[Any, Any]) -> list[tuple[Any, Any]]:
+        return [(key, value) for key, value in list(mapping.items()) if not self._is_hidden(key, value)]
+
+    def _is_hidden(self, key: object, value: object) -> bool:
         """A key that was rotated is no change, and a hash of a short password would give it away."""
-        return [
-            item for item in list(mapping.items()) if not (isinstance(item[0], str) and is_secret(item[0]))
-        ]
+        if self._is_exact or not isinstance(key, str) or not is_secret(key):
+            return False
+        if callable(value):
+            return False  # Such as a method `next_token`.
+        # As in `token: ETH` or `secret: 7`. No service gives out one so short.
+        is_a_name = isinstance(value, str | int) and len(str(value)) < 6
+        return not (is_a_name and key.lower().endswith(("token", "secret")))
 
     def _split_sequence(self, items: list[Any] | tuple[Any, ...]) -> tuple[str, list[Any]]:
         if _SCALARS.issuperset(map(type, items)):
@@ -230,6 +256,8 @@ class Survey:
         return "sequence", list(items)
 
     def _split_text(self, value: str | PurePath) -> tuple[str, list[Any]]:
+        if self._is_exact:
+            return repr(str(value)), []
         text = without_passwords(str(value))
         spec = _spec_of(text)
         if spec is not None:
@@ -240,31 +268,49 @@ class Survey:
                 return text, [maker, spec.kwargs, spec.max_episode_steps]
         if os.path.isabs(text):  # noqa: PTH117
             text = PurePath(text).name  # The same data may lie elsewhere on another machine.
-        if self._cwd is not None and text and self._is_data(os.path.join(self._cwd, value)):  # noqa: PTH118
-            self.files[FILE + text] = Path(self._cwd, value)
+        if self._cwd is not None and text:
+            self._note_file(text, os.path.join(self._cwd, value))  # noqa: PTH118
         return repr(text), []
 
+    def _note_file(self, name: str, path: str) -> None:
+        """Files of one name in several folders are numbered as they are met."""
+        if not self._is_data(path) or Path(path) in self.files.values():
+            return
+        key, number = FILE + name, 1
+        while key in self.files:
+            number += 1
+            key = f"{FILE}{name} ({number})"
+        self.files[key] = Path(path)
+
     def _is_data(self, path: str) -> bool:
-        """Any file is. A folder is only if the value itself names it, and no run is written into it."""
+        """Any file is. A folder is if no run is written into it.
+
+        One that only the code names must lie inside the project and hold no code, or "/tmp" would be one.
+        """
         if os.path.isfile(path):  # noqa: PTH113
             return True
-        if not (self._is_in_the_value and os.path.isdir(path)):  # noqa: PTH112
+        if self._cwd is None or not os.path.isdir(path):  # noqa: PTH112
             return False
         folder = Path(path).resolve()
-        holds_outputs = any(output.resolve().is_relative_to(folder) for output in self._outputs)
-        return not holds_outputs and bool(stamps_of(folder))
+        if any(output.resolve().is_relative_to(folder) for output in self._outputs):
+            return False
+        is_in_project = folder.is_relative_to(Path(self._cwd).resolve())
+        if not self._is_in_the_value and (not is_in_project or any(folder.glob("*.py"))):
+            return False
+        return bool(stamps_of(folder))
 
     def _split_class(self, cls: type) -> tuple[str, list[Any]]:
         if not self._follows(cls.__module__):
             return f"{package_of(str(cls.__module__))}.{cls.__qualname__}", []
-        methods = []
+        overriding = []  # A new name in a class changes nothing until code reads it, unless a base has it.
         for name, member in list(vars(cls).items()):
             is_code = isinstance(member, FunctionType | staticmethod | classmethod | property)
-            if is_code:
-                methods.append(name)
-            if is_code or not (name.startswith(("__", "_abc_")) or isinstance(member, _BOOKKEEPING)):
-                self._note(Place(cls.__module__, f"{cls.__qualname__}.{name}"), member)
-        return f"class {cls.__name__} {sorted(methods)}", list(cls.__bases__)
+            if not is_code and (name.startswith(_OWN_NAMES) or isinstance(member, _BOOKKEEPING)):
+                continue
+            if is_code or any(name in vars(base) for base in cls.__mro__[1:]):
+                overriding.append(name)
+            self._note(Place(cls.__module__, f"{cls.__qualname__}.{name}"), member)
+        return f"class {cls.__name__} {sorted(overriding)}", list(cls.__bases__)
 
     def _split_function(self, function: FunctionType) -> tuple[str, list[Any]]:
         closure = []
@@ -278,12 +324,15 @@ class Survey:
         for code in _codes_in(function.__code__):
             self._note_names_in(code, function)
         keywords = sorted(self._without_secrets(function.__kwdefaults__ or {}))
-        return "function", [function.__code__, function.__defaults__, *keywords, attributes or None, *closure]
+        label = f"function of {function.__code__.co_varnames[: function.__code__.co_argcount]}"
+        return label, [function.__code__, function.__defaults__, *keywords, attributes or None, *closure]
 
     def _note_names_in(self, code: CodeType, function: FunctionType) -> None:
         """Note the globals that this code reads, and what it may take from the modules that it names."""
         variables, modules = function.__globals__, []
-        steps = _steps_of(code)
+        steps, module_name = _steps_of(code), variables.get("__name__", MAIN)
+        self.filled.update(Place(module_name, name) for name in _globals_stored_into(code))
+        self.may_write_files |= not _WAYS_TO_WRITE.isdisjoint([*code.co_names, *map(str, code.co_consts)])
         for index, step in enumerate(steps):
             assigns_outside = step.opname == "STORE_DEREF" and step.argval in function.__code__.co_freevars
             if step.opname in _WRITES_OF_A_GLOBAL or assigns_outside:
@@ -298,12 +347,12 @@ class Survey:
                 if isinstance(variables[step.argval], ModuleType):
                     modules.append(variables[step.argval])
                 else:
-                    self._note(Place(variables.get("__name__", MAIN), step.argval), variables[step.argval])
+                    self._note(Place(module_name, step.argval), variables[step.argval])
         if "random" in code.co_names:
             self.may_keep_state = True
         for text in code.co_consts[1:] if code.co_consts[:1] == (function.__doc__,) else code.co_consts:
             if isinstance(text, str):
-                self._note_constant(text)
+                self._note_constant(text, code)
         for module in modules:  # It grows by the submodules that are named.
             if not self._follows(module.__name__):
                 continue
@@ -314,12 +363,14 @@ class Survey:
                 elif used not in modules:
                     modules.append(used)
 
-    def _note_constant(self, text: str) -> None:
-        """Code may name an env by its id, or a file by its path."""
+    def _note_constant(self, text: str, code: CodeType) -> None:
+        """Code may name an env by its id, or a file by its path, from the working folder or from its own."""
         if _spec_of(text) is not None:
             self._note(Place("", text), text)
         elif "." in text.strip("."):
             self._split_text(text)
+            if self._cwd is not None and not os.path.isabs(text):  # noqa: PTH117
+                self._note_file(text, str(Path(code.co_filename).parent / text))
 
     def _imported(self, name: str, package: str | None) -> list[ModuleType]:
         """Return a module that a function imports as it runs, and its package, if they are followed."""
@@ -330,7 +381,7 @@ class Survey:
         return []
 
     def _note(self, place: Place, value: object) -> None:
-        if place not in self.places and not (isinstance(value, str) and is_secret(place.name)):
+        if place not in self.places and place.name != "__file__":
             self.places[place] = value
             self._unvisited.append((place, value))
 
@@ -341,6 +392,8 @@ class Survey:
         return package in self._packages or not _is_installed(package)
 
 
+_OWN_NAMES = ("__", "_abc_", "_member_", "_value2member_")
+"""How the names begin that Python keeps for itself in a class, an abstract one or an enum."""
 _BOOKKEEPING = (type(Place.module), type(FunctionType.__globals__), type(FunctionType.__code__))
 """The descriptors of a named tuple's fields and of `__slots__`."""
 
@@ -395,6 +448,17 @@ def _codes_in(code: CodeType) -> Iterator[CodeType]:
 @lru_cache(maxsize=4096)
 def _steps_of(code: CodeType) -> list[dis.Instruction]:
     return [step for step in dis.get_instructions(code) if step.opname not in _LAYOUT_ONLY]
+
+
+def _globals_stored_into(code: CodeType) -> set[str]:
+    """Return each `name` of a `name[key] = value`. Its load and the store begin at the same column."""
+
+    def start_of(step: dis.Instruction) -> object:
+        return step.positions and (step.positions.lineno, step.positions.col_offset)
+
+    steps = _steps_of(code)
+    stores = {start_of(step) for step in steps if step.opname == "STORE_SUBSCR"}
+    return {step.argval for step in steps if step.opname == "LOAD_GLOBAL" and start_of(step) in stores}
 
 
 def _instructions(code: CodeType) -> str:

@@ -78,6 +78,21 @@ class InstanceSource(StrEnum):
 
 
 @dataclass(frozen=True)
+class Carryover:
+    """The names of what outlasts a reset, and so could hand one player's history on to the next.
+
+    :param in_env: attributes of the env or a wrapper
+    :param in_process: globals and class members, an opponent's too
+    """
+
+    in_env: tuple[str, ...] = ()
+    in_process: tuple[str, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.in_env or self.in_process)
+
+
+@dataclass(frozen=True)
 class Plan:
     """A `RunConfig` that has passed preflight, with its repairs made and every "auto" decided.
 
@@ -95,6 +110,7 @@ class Plan:
     :param lives_alone: no second env can be open, even in another process
     :param final_episodes: those of the final score
     :param identity: the fingerprints of its env, its settings and its rules
+    :param writable_files: by their names in those, the paths of files that may be the env's own output
     :param accepted_changes: what `--accept-changes` has let pass, in words
     :param git_state: the driver's, for a run on a node, which has the code without its repository
     :param resume_from: the folder of the run to go on with
@@ -122,11 +138,13 @@ class Plan:
     env_mask: tuple[str | Callable[..., Any], str] = ("none", "auto")
     has_time_limit: bool = False
     instance_source: InstanceSource = InstanceSource.SEED
+    carryover: Carryover = Carryover()
     shares_draws: bool = False
     is_cooperative: bool = False
     lives_alone: bool = False
     final_episodes: int = 0
     identity: dict[str, dict[str, str]] = field(default_factory=dict)
+    writable_files: dict[str, str] = field(default_factory=dict)
     accepted_changes: tuple[str, ...] = ()
     git_state: dict[str, Any] | None = None
     resume_from: str | None = None

@@ -16,6 +16,9 @@ import cloudpickle
 from vecmask.config.fingerprints import Place, digest_at
 from vecmask.errors import VecmaskError
 
+DEFAULTS = ("__defaults__", "__kwdefaults__")
+"""Where a function keeps its default arguments. A caller may have changed one in place."""
+
 _applied: set[str] = set()
 """The tokens of the states that this process has, since it made them or has been given them."""
 
@@ -64,7 +67,8 @@ def fresh_digests(places: Iterable[Place]) -> dict[Place, str]:
             owner, name = _owner_of(place)
         except (Exception, SystemExit):
             continue
-        digests[place] = digest_at(place, vars(owner)[name]) if name in vars(owner) else ""
+        members = {name: getattr(owner, name, None)} if name in DEFAULTS else vars(owner)
+        digests[place] = digest_at(place, members[name]) if name in members else ""
     return digests
 
 

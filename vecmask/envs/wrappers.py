@@ -38,14 +38,19 @@ def has_lives(env: Any) -> bool:
     return any(name in vars(wrapper) for wrapper in wrappers for name in LIFE_ATTRIBUTES)
 
 
+def holders_of(env: gym.Env) -> list[Any]:
+    """Return the objects that hold an env's state: its layers, and below one of our adapters the game."""
+    bare, holders = env.unwrapped, list(layers(env))
+    if "game" in vars(bare):
+        holders.append(getattr(vars(bare)["game"], "unwrapped", bare))
+    return holders
+
+
 def generators_of(env: gym.Env) -> list[Generator]:
     """Return the random generators that an env, its wrappers and its spaces hold, each once."""
     bare = env.unwrapped
-    holders = list(layers(env))
-    if "game" in vars(bare):  # One of our PettingZoo adapters.
-        holders.append(getattr(vars(bare)["game"], "unwrapped", bare))
     found: list[Any] = [bare.np_random]
-    for holder in holders:
+    for holder in holders_of(env):
         found += getattr(holder, "__dict__", {}).values()
     for name in ("observation_space", "action_space"):
         found += [getattr(space, "np_random", None) for _, space in leaves(getattr(bare, name, None))]

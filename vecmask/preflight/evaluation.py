@@ -101,6 +101,13 @@ def notes_on_instance_source(plan: Plan) -> Iterator[str]:
         yield _NOTES_ON_INSTANCES[plan.instance_source]
 
 
+def notes_on_carryover(plan: Plan) -> Iterator[str]:
+    """It is told only where players are compared, which is where it costs time."""
+    if plan.carryover and plan.instance_source == InstanceSource.SEED:
+        names = ", ".join([*plan.carryover.in_process, *plan.carryover.in_env][:3])
+        yield f"Something outlasts a reset ({names}), so each player gets one new env."
+
+
 def notes_on_instances(plan: Plan, facts: "EnvFacts") -> Iterator[str]:
     """Where episodes cannot be given a seed of their own, and what is done instead."""
     config = plan.config
@@ -108,6 +115,8 @@ def notes_on_instances(plan: Plan, facts: "EnvFacts") -> Iterator[str]:
         return
     if plan.opponents(evaluating=True) == ("self",) and not config.get("eval_opponent"):
         yield "All the players of this game earn the same, so each player is scored with copies of itself."
+    if plan.baselines:
+        yield from notes_on_carryover(plan)
     if plan.lives_alone:
         yield "Only one env can live at a time, so a trial is scored at its end alone, and is not pruned."
     if plan.instance_source != InstanceSource.SEED:

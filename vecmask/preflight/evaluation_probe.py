@@ -86,23 +86,32 @@ class EvaluationProbe:
                 thinking = timings[0] + statistics.median(timings[1:] or timings) * (length - 1)
                 self.facts.episode_seconds = max(self.facts.episode_seconds, seconds + thinking)
 
-    def try_opponents(self) -> None:
-        """A rule that changes its state as it plays would mix up the games that share its process."""
+    def try_opponents(self, evaluating: bool) -> list[str]:
+        """Return the evaluation's opponents that keep state. In training, each game then gets a process."""
+        trains_with = () if evaluating else self.config.opponents()
+        scored_with = self.config.opponents(evaluating=True)
+        stateful = [name for name in dict.fromkeys([*trains_with, *scored_with]) if self._keeps_state(name)]
+        for name in stateful:
+            if name in trains_with:
+                self.facts.own_process = f"the opponent {name} keeps state between its moves"
+        return [name for name in stateful if name in scored_with]
+
+    def _keeps_state(self, opponent: str) -> bool:
         if not (self.env and isinstance(game := self.env.unwrapped, AECToGym) and self._can_play):
-            return
-        for name in self.config.opponents():
-            rule = Rule.named(name, self.config.cwd)
-            if rule is None or any(rule.problems("opponent")) or not rule.may_keep_state:
-                continue
-            before = Survey(rule.function).fingerprint
-            with suppress(VecmaskError), game.playing_against(rule):  # The run reports a rule's fault.
-                batch, deadline = self._reset(), time.monotonic() + SECONDS
-                for _ in range(RULE_MOVES):
-                    batch = self.backend.step_randomly(batch.masks)
-                    if Survey(rule.function).fingerprint != before:
-                        self.facts.own_process = f"the opponent {rule.name} keeps state between its moves"
-                    if self.facts.own_process or time.monotonic() > deadline:
-                        break
+            return False
+        rule = Rule.named(opponent, self.config.cwd)
+        if rule is None or any(rule.problems("opponent")) or not rule.may_keep_state:
+            return False
+        before = Survey(rule.function).fingerprint
+        with suppress(VecmaskError), game.playing_against(rule):  # The run reports a rule's fault.
+            batch, deadline = self._reset(), time.monotonic() + SECONDS
+            for _ in range(RULE_MOVES):
+                batch = self.backend.step_randomly(batch.masks)
+                if Survey(rule.function).fingerprint != before:
+                    return True
+                if time.monotonic() > deadline:
+                    break
+        return False
 
     def see_who_cooperates(self) -> None:
         """A game is cooperative if its players always earn the same, and not just as in a string of draws."""

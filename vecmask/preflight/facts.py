@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 
-from vecmask.config.plan import InstanceSource
+from vecmask.config.plan import Carryover, InstanceSource
 from vecmask.errors import Problem
 from vecmask.masks.layout import MaskLayout
 from vecmask.masks.options import JOINT_FORMATS
@@ -75,12 +75,14 @@ class EnvFacts:
     endings: list[Ending] = field(default_factory=list)
     ignores_seed: bool = False
     instance_source: InstanceSource = InstanceSource.SEED
+    carryover: Carryover = field(default_factory=Carryover)
     shares_draws: bool = False
     is_cooperative: bool | None = None
     lives_alone: str = ""
     episode_seconds: float = math.inf
     imports: ImportFacts = field(default_factory=ImportFacts)
     unstable: set[str] = field(default_factory=set)
+    writable_files: dict[str, str] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
     warnings: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

@@ -2,9 +2,11 @@
 
 import inspect
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from types import FunctionType
 
@@ -15,18 +17,22 @@ from vecmask.backends.shared_memory.pool import WorkerPool
 from vecmask.config.fingerprints import Place, Survey, digest_at
 from vecmask.config.plan import Plan
 from vecmask.config.references import MAIN
-from vecmask.envs.module_state import ModuleState, fresh_digests
+from vecmask.envs.module_state import DEFAULTS, ModuleState, fresh_digests
 from vecmask.errors import ConfigError, Problem, WorkerError, one_line
 
 
 @dataclass
 class ImportFacts:
     """:param volatile: the names of the values that are new at each import, such as a time or a free port
+    :param draws: whether one of those is no time, and so may be a part of the env's instances
+    :param caches: the names of the dicts that are empty at import, and that the env's own code fills
     :param unsendable: for each value that the caller has set and pickle cannot take, the reason
     """
 
     state: ModuleState | None = None
     volatile: set[str] = field(default_factory=set)
+    draws: bool = False
+    caches: set[str] = field(default_factory=set)
     unsendable: dict[Place, str] = field(default_factory=dict)
 
 
@@ -41,15 +47,20 @@ class _Importer:
 
 def compare_with_a_new_process(surveys: Iterable[Survey], timeout: float | None) -> ImportFacts:
     """Raises a ConfigError if a module's file has other code than this process has loaded."""
-    values, digests = {}, {}
+    values: dict[Place, object] = {}
+    filled: set[Place] = set()
     for survey in surveys:
-        for place, value in survey.places.items():
-            if _is_importable(place):
-                values[place], digests[place] = value, digest_at(place, value)
+        filled |= survey.filled
+        values |= {place: value for place, value in survey.places.items() if _is_importable(place)}
+    for place, value in list(values.items()):
+        if isinstance(value, FunctionType) and _is_defined_at(place, value):
+            for name in DEFAULTS:
+                if getattr(value, name):
+                    values[Place(place.module, f"{place.name}.{name}")] = getattr(value, name)
     if not values:
         return ImportFacts()
     fresh = _digests_in_a_new_process(list(values), timeout)
-    differing = [place for place in fresh if fresh[place] != digests[place]]
+    differing = [place for place in fresh if fresh[place] != digest_at(place, values[place])]
     code = {place: digest for place, digest in fresh.items() if _is_defined_at(place, values[place])}
     for place in differing:
         # An import hook, such as pytest's, also gives other code, but not from a newer file.
@@ -59,11 +70,13 @@ def compare_with_a_new_process(surveys: Iterable[Survey], timeout: float | None)
             raise ConfigError(Problem(str(sys.modules[place.module].__file__), what, fix))
 
     facts, to_send = ImportFacts(), {}
+    facts.caches = {place.name for place in filled if fresh.get(place) == digest_at(place, {})}
     differing = [place for place in differing if place not in code]
     again = _digests_in_a_new_process(differing, timeout) if differing else {}
     for place in differing:
         if again.get(place) != fresh[place]:
             facts.volatile.add(place.name)
+            facts.draws |= not _is_a_time(values[place])
             continue
         try:
             cloudpickle.dumps(values[place])
@@ -106,6 +119,14 @@ def _is_defined_at(place: Place, value: object) -> bool:
     if not isinstance(value, FunctionType | type):
         return False
     return (value.__module__, value.__qualname__) == place
+
+
+def _is_a_time(value: object) -> bool:
+    """Whether it is a clock's reading from the life of this process."""
+    age = time.time() - psutil.Process().create_time()
+    if isinstance(value, float) and value > 1:
+        return any(0 <= clock() - value <= age + 1 for clock in (time.time, time.monotonic))
+    return isinstance(value, datetime)
 
 
 def _is_newer_than_this_process(module: str) -> bool:

@@ -27,13 +27,14 @@ def make_plan(config: RunConfig, source: EnvSource, facts: EnvFacts, cpus: int |
     named = config.get("action_mask")
     mask = named if callable(named) else facts.mask, facts.mask_format
     instance_source = facts.instance_source
-    if facts.imports.volatile and instance_source == InstanceSource.SEED:
+    if facts.imports.draws and instance_source == InstanceSource.SEED:
         instance_source = InstanceSource.SEED_AND_ENV
     plan = replace(
         plan,
         env_mask=mask,
         has_time_limit=facts.has_time_limit,
         instance_source=instance_source,
+        carryover=facts.carryover,
         shares_draws=facts.shares_draws,
         is_cooperative=bool(facts.is_cooperative),
         lives_alone=bool(facts.lives_alone),

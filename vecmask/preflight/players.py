@@ -261,6 +261,7 @@ def _notes_on_instances(plan: Plan, instances: Instances) -> Iterator[str]:
     if count < listed:
         yield f"Only the first {count} of the {listed} eval_options are played."
     yield from evaluation.notes_on_instance_source(plan)
+    yield from evaluation.notes_on_carryover(plan)
 
 
 def _notes_on_preprocessing(

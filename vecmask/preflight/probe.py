@@ -14,7 +14,8 @@ import psutil
 
 from vecmask.backends.base import READING_MASK, STEPPING, Backend, BackendConfig, MaskWarning, StepBatch
 from vecmask.backends.build import make_backend
-from vecmask.config.plan import EnvSource, InstanceSource
+from vecmask.config.fingerprints import Fingerprint, changes_between
+from vecmask.config.plan import Carryover, EnvSource, InstanceSource
 from vecmask.config.run_config import RunConfig
 from vecmask.envs import attributes
 from vecmask.envs.adapting import SpaceAdapter
@@ -182,12 +183,12 @@ class Probe:
         """:param is_evaluated: evaluations play this env, and not one with other arguments"""
         config, facts, self._action = self._config, self._facts, ""
         probe = EvaluationProbe(config, self._backend, self._env, facts, self._tick, self._step_seconds)
+        before = self._lasting_state()
         self._check_seeding()
         with self._noting_faults():
             if (rule := config.get("imitate")) and not self._recipe.evaluating:
                 probe.try_rule("imitate", rule)
-            if not self._recipe.evaluating:
-                probe.try_opponents()
+            opponents = probe.try_opponents(self._recipe.evaluating)
             probe.see_who_cooperates()
             if is_evaluated and not probe.takes_the_options():
                 return facts
@@ -195,7 +196,15 @@ class Probe:
                 probe.play_whole_episodes(is_evaluated)
             if is_evaluated:
                 probe.try_baselines()
+            in_env, in_process = map(changes_between, before, self._lasting_state())
+            facts.carryover = Carryover(tuple(in_env), (*in_process, *opponents))
         return facts
+
+    def _lasting_state(self) -> tuple[Fingerprint, Fingerprint]:
+        if self._env is not None:
+            with suppress(Exception):  # Another try reports it.
+                return self._replay.lasting_state()
+        return {}, {}
 
     def _check(self, method: str, batch: StepBatch, is_live: np.ndarray) -> None:
         space, facts = self._backend.observation_space, self._facts

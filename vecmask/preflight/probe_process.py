@@ -34,6 +34,7 @@ def probe_env(config: RunConfig, source: EnvSource, is_compared: bool = False) -
         facts.notes += [note for note in other.notes if note not in facts.notes]
         facts.endings = other.endings
         facts.ignores_seed, facts.instance_source = other.ignores_seed, other.instance_source
+        facts.carryover = other.carryover
         facts.shares_draws, facts.episode_seconds = other.shares_draws, other.episode_seconds
     return facts
 

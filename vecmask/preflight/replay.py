@@ -8,6 +8,7 @@ import copy
 import pickle
 import random
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,9 +20,10 @@ import numpy as np
 
 from vecmask.backends.base import Backend, StepBatch
 from vecmask.backends.in_process import InProcessBackend
+from vecmask.config.fingerprints import Fingerprint, Place, Survey, digest_at, is_frameworks
 from vecmask.config.run_config import RunConfig
 from vecmask.envs.metrics import as_number
-from vecmask.envs.wrappers import generators_of, layers
+from vecmask.envs.wrappers import generators_of, holders_of, layers
 from vecmask.errors import ConfigError, one_line
 from vecmask.preflight import env_api
 from vecmask.seeds import Generator, Stream, generator_for, generators_kept, global_generators_kept, state_of
@@ -29,6 +31,7 @@ from vecmask.seeds import Generator, Stream, generator_for, generators_kept, glo
 SEED = 1
 """Not 0, which some envs take for no seed."""
 SHORT_OPENING = 6
+_MOST_ITEMS_HASHED = 10_000
 _LONGEST_OPENING, _OPENING_SECONDS = 200, 0.1
 
 Sight = tuple[Any, float]
@@ -46,6 +49,7 @@ class Recorder(gym.Wrapper):
         self.sights: list[Sight] | None = None
         """Nothing is noted while it is None."""
         self.notes_resets = False
+        self.after_step: Callable[[], None] = lambda: None
 
     def reset(self, **kwargs: Any) -> Any:
         self._on_call()
@@ -58,6 +62,7 @@ class Recorder(gym.Wrapper):
         self._on_call()
         result = self.env.step(action)
         if self.sights is not None:
+            self.after_step()
             self.sights.append((copy.deepcopy(result[0]), as_number(result[1])))
         return result
 
@@ -80,6 +85,33 @@ class Replay:
     def __post_init__(self) -> None:
         self._recorder = next((layer for layer in layers(self.env) if isinstance(layer, Recorder)), None)
         self._shared: list[Generator] = []
+        self._states_before_step: bytes | None = None
+        if self._recorder is not None:
+            self._recorder.after_step = self._look_for_draws
+
+    def _look_for_draws(self) -> None:
+        if self._states_before_step not in (None, self._shared_states()):
+            self.shared_draws = True
+        self._states_before_step = None
+
+    def lasting_state(self) -> tuple[Fingerprint, Fingerprint]:
+        """Return hashes of the user's objects and of their modules, after a set opening and a reset.
+
+        Two of these differ by what has built up in between, such as a count of episodes.
+        """
+        self.trace(n_steps=SHORT_OPENING)
+        self.trace(n_steps=0)
+        assert self.env is not None
+        everyone = holders_of(self.env)
+        holders = [holder for holder in everyone if not is_frameworks(type(holder))]
+        attributes = {}
+        for holder in holders:
+            for name, value in getattr(holder, "__dict__", {}).items():
+                if not any(value is layer for layer in everyone):
+                    is_large = isinstance(value, list | dict | deque) and len(value) > _MOST_ITEMS_HASHED
+                    place = Place(type(holder).__module__, name)
+                    attributes[name] = str(len(value)) if is_large else digest_at(place, value)
+        return attributes, Survey([type(holder) for holder in holders]).fingerprint
 
     def trace(self, is_seeded: bool = True, n_steps: int = _LONGEST_OPENING) -> Trace:
         """Return as much of the first episode as a short time allows.
@@ -109,11 +141,12 @@ class Replay:
         rng = generator_for(Stream.RANDOM_PLAY, seed)
         while self.can_step and not batch.final_obs:
             self._listen(notes_resets=False)
-            actions, states = backend.random_actions(batch.masks, rng), self._shared_states()
+            actions = backend.random_actions(batch.masks, rng)
+            self._states_before_step = self._shared_states()
             backend.send(actions)
             batch = backend.recv()
-            if not batch.final_obs and states != self._shared_states():
-                self.shared_draws = True
+            if not batch.final_obs:  # Otherwise a reset has drawn since, and only the recorder could tell.
+                self._look_for_draws()
             yield self._sights_in(batch)
 
     def _listen(self, notes_resets: bool) -> None:

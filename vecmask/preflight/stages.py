@@ -162,7 +162,9 @@ def _probe_for_a_run(report: Report, source: EnvSource) -> "tuple[EnvSource, Env
     source, facts = _probe(report, source)
     if not is_known:
         written = {name for name, (path, stamps) in files.items() if stamps_of(path) != stamps}
-        facts.imports, facts.unstable = imports, imports.volatile | written
+        facts.imports, facts.unstable = imports, imports.volatile | imports.caches | written
+        if any(survey.may_write_files for survey in surveys):
+            facts.writable_files = {name: str(path) for name, (path, _) in files.items()}
     return source, facts
 
 
@@ -194,7 +196,8 @@ def _check_env(report: Report, source: EnvSource) -> Plan | None:
     report.notes += [*metrics.notes(report.config, facts), *evaluation.notes_on_instances(plan, facts)]
     if report.problems:
         return None
-    plan = replace(plan, identity=identity_of(report.config, source, facts.unstable))
+    identity = identity_of(report.config, source, facts.unstable)
+    plan = replace(plan, identity=identity, writable_files=facts.writable_files)
     if (plan := report.attempt(find_run, plan)) is None:
         return None
     if plan.is_finished:

@@ -60,13 +60,13 @@ class EvaluationEnvs:
 
     def __init__(self, plan: Plan, n_envs: int, env_seed: int) -> None:
         self.plan, self._n_envs, self.env_seed = plan.with_env_mask(), n_envs, env_seed
-        if plan.instance_source == InstanceSource.ORDER:
+        if plan.instance_source == InstanceSource.ORDER or plan.carryover.in_process:
             # Only a new process starts a module's or a class's count again.
             vec_env = plan.vec_env if plan.n_workers else "subproc"
             self.plan, self._n_envs = replace(self.plan, vec_env=vec_env, n_workers=1), 1
         self._masked = self.plan
         self._backend: Backend | None = None
-        self._token, self._has_played = "", False
+        self._token, self._has_played, self._is_afresh = "", False, False
 
     @property
     def backend(self) -> Backend:
@@ -87,9 +87,15 @@ class EvaluationEnvs:
             self._token, self._has_played = secrets.token_hex(8), False
         return self._backend
 
-    def rewind(self) -> None:
-        """Call it before each play. Envs that walk through their data are closed, to start from its top."""
-        if self._has_played and self.plan.instance_source == InstanceSource.ORDER:
+    def rewind(self, is_compared: bool) -> None:
+        """Call it before each play. Envs that remember the last one are closed, and made anew.
+
+        :param is_compared: the score will stand beside another player's. Otherwise a mere count of episodes
+            is no reason to pay for new envs.
+        """
+        self._is_afresh = self.plan.instance_source == InstanceSource.ORDER
+        self._is_afresh |= is_compared and bool(self.plan.carryover)
+        if self._has_played and self._is_afresh:
             self.close()
         self.backend  # noqa: B018
         self._has_played = True
@@ -108,7 +114,7 @@ class EvaluationEnvs:
     def parallelism(self) -> Parallelism:
         plan = self.plan
         rules = [Rule.named(name, plan.config.cwd) for name in plan.opponents(evaluating=True)]
-        if any(rule is not None and rule.may_keep_state for rule in rules):
+        if self._is_afresh or any(rule is not None and rule.may_keep_state for rule in rules):
             return Parallelism.ONE
         return Parallelism.ONE_PER_PROCESS if plan.shares_draws else Parallelism.ALL
 
@@ -249,7 +255,7 @@ class Evaluator:
                 copies = copies_of(player, self.venv, plan)
                 self.venv.env_method("add_opponents", copies, len(copies))
 
-        self.envs.rewind()
+        self.envs.rewind(is_compared=instances.purpose != Stream.EVALUATION or bool(plan.baselines))
         with staged(self.venv) as venv:
             result = playing.play_episodes(
                 player,

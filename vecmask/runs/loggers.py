@@ -95,7 +95,7 @@ class _WeightsAndBiases(logger.KVWriter):
             group=config.wandb_group,
             tags=list(config.wandb_tags),
             config=_description(writer),
-            dir=writer.folder.path,
+            dir=str(writer.folder.path),
         )
         self.run.define_metric("*", step_metric="global_step")
         writer.update(wandb_id=self.run.id)

@@ -61,7 +61,7 @@ def new_record(plan: Plan) -> Record:
         "plan": without_passwords(plan.as_json()),
         "config": fixed_settings(plan.config),
         **({} if plan.resume_from else {"started_from": first_model(plan.config.trained_agent)}),
-        "fingerprints": plan.identity,
+        "fingerprints": {key: dict(fingerprint) for key, fingerprint in plan.identity.items()},
         "pickled_settings": sorted(_objects(plan.config)),
         **({} if asked == fixed_settings(plan.config) else {"asked_config": asked}),
         "versions": versions | {name: metadata.version(name) for name in _PACKAGES},

@@ -10,6 +10,7 @@ from pathlib import Path
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
+from vecmask.config.fingerprints import stamps_of
 from vecmask.config.plan import Plan
 from vecmask.errors import ConfigError
 from vecmask.evaluation.comparison import score_of
@@ -52,6 +53,14 @@ class RunWriter:
             self._note_totals(before)
             self._note_changes()
         self._has_unwritten_evaluations = False
+        self._stamps = {name: stamps_of(Path(path)) for name, path in plan.writable_files.items()}
+
+    def _forget_the_envs_outputs(self) -> None:
+        """A file that changes during the run, of an env that writes files, is a log and not its data."""
+        for name, path in self._plan.writable_files.items():
+            if stamps_of(Path(path)) != self._stamps[name]:
+                for fingerprint in self.record["fingerprints"].values():
+                    fingerprint.pop(name, None)
 
     def _note_totals(self, before: record.Record) -> None:
         totals = [*before.get("extended_from", ()), before["config"].get("n_timesteps", 0)]
@@ -102,6 +111,7 @@ class RunWriter:
             self._began += time.monotonic() - began
 
     def update(self, **fields: object) -> None:
+        self._forget_the_envs_outputs()
         self.record |= {"seconds": round(self.seconds, 3), **summary_of(self.history.timers), **fields}
         record.write_record(self.folder, self.record)
 

@@ -21,9 +21,7 @@ from examples.job_shop import JobShop
 from vecmask.backends.cores import take_share, usable_cores
 
 SHOP = "examples.job_shop:JobShop"
-SHOP_RULES = tuple(
-    f"examples.job_shop.{name}" for name in ("quick_and_urgent", "shortest_time", "most_work_remaining")
-)
+SHOP_RULES = [f"examples.job_shop.{name}" for name in ("fitted_weights", "quick_and_urgent", "shortest_time")]
 # env: (flags, the rules, what it is played on)
 TASKS = {
     "TSP-v1": ("--vec-env envpool", ("examples.jumanji_rules.nearest_neighbour",), [""]),

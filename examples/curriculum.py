@@ -75,7 +75,7 @@ hyperparams = {
         "n_envs": 8,
         "n_steps": 64,
         "batch_size": 128,
-        "learning_rate": 1e-3,
+        "learning_rate": "lin_2e-3",  # At a steady rate, a policy that has solved it can drift off again.
         "ent_coef": "lin_0.05",
         "monitor_kwargs": {"info_keywords": ["difficulty"]},  # Puts it into each episode's record.
         "callback": {"examples.curriculum.Curriculum": {"hardest": len(CODE)}},

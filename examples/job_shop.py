@@ -89,3 +89,9 @@ def quick_and_urgent(obs: np.ndarray, mask: np.ndarray) -> tuple[int, ...]:
     """The pair that loses the least time against the job's quickest machine, with late jobs favoured."""
     priority = obs[..., 1] - 0.2 * obs[..., 4]
     return np.unravel_index(np.where(mask, priority, np.inf).argmin(), mask.shape)
+
+
+def fitted_weights(obs: np.ndarray, mask: np.ndarray) -> tuple[int, ...]:
+    """A weight for each feature, from `python -m benchmarks.job_shop --fit`."""
+    priority = obs @ (-0.01, 1.0, 0.04, 0.21, -0.21, 0.15, -0.49)
+    return np.unravel_index(np.where(mask, priority, np.inf).argmin(), mask.shape)

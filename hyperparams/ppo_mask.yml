@@ -76,10 +76,9 @@ examples.job_shop:JobShop:
   policy: SetPolicy
   objective: min makespan
   baselines:
+    - examples.job_shop.fitted_weights
     - examples.job_shop.quick_and_urgent
     - examples.job_shop.shortest_time
-    - examples.job_shop.most_work_remaining
-    - random
   n_timesteps: 400_000
   eval_episodes: 50
   gamma: 1.0

@@ -21,35 +21,33 @@ from examples.job_shop import JobShop
 from vecmask.backends.cores import take_share, usable_cores
 
 SHOP = "examples.job_shop:JobShop"
-SHOP_RULES = [f"examples.job_shop.{name}" for name in ("fitted_weights", "quick_and_urgent", "shortest_time")]
-# env: (flags, the rules, what it is played on)
+# env: (flags, the rules)
 TASKS = {
-    "TSP-v1": ("--vec-env envpool", ("examples.jumanji_rules.nearest_neighbour",), [""]),
-    "Knapsack-v1": ("--vec-env envpool", ("examples.jumanji_rules.value_for_weight",), [""]),
-    SHOP: ("", SHOP_RULES, ["", "--env-kwargs n_jobs:20"]),
+    "TSP-v1": ("--vec-env envpool", ("examples.jumanji_rules.nearest_neighbour",)),
+    "Knapsack-v1": ("--vec-env envpool", ("examples.jumanji_rules.value_for_weight",)),
 }
 EPISODES = 500
 
 
-def rows_of(env, runs):
-    (folders, seconds), (_, rules, variants) = zip(*runs, strict=True), TASKS[env]
-    for flags in variants:
-        words = "-m", "vecmask", "evaluate", *rules, "random", *folders, "--n-episodes", EPISODES, "--json"
-        players = json.loads(output_of(*words, *flags.split()))["players"]
-        others, agents = players[: len(rules) + 1], players[len(rules) + 1 :]
-        assert not any(player["illegal_actions"] for player in players)
-        gains = [abs(one["versus_first"]["difference"]) for one in agents]
-        yield {
-            "env": f"{env} {flags}",
-            "agents": spell([one["mean_reward"] for one in agents]),
-            "rules and random": ", ".join(f"{one['mean_reward']:.2f}" for one in others),
-            "less the first rule": "; ".join(
-                "{difference:.3f} [{low:.3f}, {high:.3f}]".format(**one["versus_first"]) for one in agents
-            ),
-            "share of it": f"{np.mean(gains) / abs(others[0]['mean_reward']):.2%}",
-            "seconds": spell(seconds, ".0f"),
-            "diagnoses": diagnoses(folders),
-        }
+def row_of(env, runs):
+    folders, seconds = zip(*runs, strict=True)
+    _, rules = TASKS[env]
+    words = "-m", "vecmask", "evaluate", *rules, "random", *folders, "--n-episodes", EPISODES, "--json"
+    players = json.loads(output_of(*words))["players"]
+    others, agents = players[: len(rules) + 1], players[len(rules) + 1 :]
+    assert not any(player["illegal_actions"] for player in players)
+    gains = [abs(agent["versus_first"]["difference"]) for agent in agents]
+    return {
+        "env": env,
+        "agents": spell([agent["mean_reward"] for agent in agents]),
+        "rules and random": ", ".join(f"{player['mean_reward']:.2f}" for player in others),
+        "less the first rule": "; ".join(
+            "{difference:.3f} [{low:.3f}, {high:.3f}]".format(**agent["versus_first"]) for agent in agents
+        ),
+        "share of it": f"{np.mean(gains) / abs(others[0]['mean_reward']):.2%}",
+        "seconds": spell(seconds, ".0f"),
+        "diagnoses": diagnoses(folders),
+    }
 
 
 def scores(seeds, only):
@@ -61,12 +59,10 @@ def scores(seeds, only):
                     threads.submit(train, logs, env, "ppo_mask", flags.split(), seed + 1)
                     for seed in range(seeds)
                 ]
-                for env, (flags, _, _) in TASKS.items()
+                for env, (flags, _) in TASKS.items()
                 if only in env
             }
-        print_table(
-            [row for env, runs in started.items() for row in rows_of(env, [run.result() for run in runs])]
-        )
+        print_table([row_of(env, [run.result() for run in runs]) for env, runs in started.items()])
 
 
 class NumberedPairs(gym.ActionWrapper):

@@ -76,6 +76,7 @@ def draw(run, path):
     names = [f"examples.job_shop.{name}" for name in RULES]
     words = "-m", "vecmask", "evaluate", run, *names, "--n-episodes", EPISODES
     print(output_of(*words))
+    print(output_of(*words[:-1], 100, "--env-kwargs", "n_jobs:20"))
     agent, *rules = json.loads(output_of(*words, "--json"))["players"]
     pairs = zip(agent["episodes"], rules[0]["episodes"], strict=True)
     typical, _ = sorted(pairs, key=lambda pair: pair[0]["reward"] - pair[1]["reward"])[EPISODES // 2]

@@ -7,7 +7,7 @@ import re
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from vecmask.redaction import remember_secrets, without_passwords
@@ -24,6 +24,7 @@ class Problem:
     :param where: its place, such as `my.yml:7` or `--env`
     :param what: what is wrong there
     :param fix: how to put it right
+    :param code: its kind, such as `unknown-setting`. The wording may change between releases, and this does not
 
     Example::
 
@@ -36,6 +37,7 @@ class Problem:
     where: str
     what: str
     fix: str = ""
+    code: str = field(default="", kw_only=True)
 
     def __post_init__(self) -> None:
         for name in ("what", "fix"):
@@ -233,9 +235,14 @@ def did_you_mean(word: object, known: Iterable[str], otherwise: str = "") -> str
 def not_one_of(where: str, value: object, choices: Iterable[str]) -> Problem:
     choices = list(choices)
     what = f"{value!r} is not one of {', '.join(choices)}."
-    return Problem(where, what, did_you_mean(value, choices, "Pick one."))
+    return Problem(where, what, did_you_mean(value, choices, "Pick one."), code="not-a-choice")
 
 
 def missing_extra(where: str, module: str, extra: str) -> Iterator[Problem]:
     if importlib.util.find_spec(module) is None:
-        yield Problem(where, f"needs {module}, which is not installed.", f"pip install 'vecmask[{extra}]'")
+        yield Problem(
+            where,
+            f"needs {module}, which is not installed.",
+            f"pip install 'vecmask[{extra}]'",
+            code="missing-extra",
+        )

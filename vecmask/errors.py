@@ -24,7 +24,7 @@ class Problem:
     :param where: its place, such as `my.yml:7` or `--env`
     :param what: what is wrong there
     :param fix: how to put it right
-    :param code: its kind, such as `unknown-setting`. The wording may change between releases, and this does not
+    :param code: its kind, such as `unknown-setting`, which stays the same when the wording changes
 
     Example::
 
@@ -101,7 +101,9 @@ class MaskError(VecmaskError):
         self, message: str, env_index: int | None = None, step: int | None = None, fix: str = ""
     ) -> None:
         super().__init__(message)
-        self.env_index, self.step, self.fix = env_index, step, fix
+        self.env_index = env_index
+        self.step = step
+        self.fix = fix
 
 
 class WorkerError(VecmaskError):
@@ -122,7 +124,9 @@ class WorkerError(VecmaskError):
 
     def __init__(self, message: str, env_index: int | None = None, cause: str = "", doing: str = "") -> None:
         super().__init__(message)
-        self.env_index, self.cause, self.doing = env_index, cause, doing
+        self.env_index = env_index
+        self.cause = cause
+        self.doing = doing
 
     @classmethod
     def from_env(
@@ -162,18 +166,16 @@ class NonFiniteUpdateError(DivergedError):
         )
 
 
-SpoiltModelError = NonFiniteUpdateError
-"""Its name in 0.1.0, which programs may catch."""
-
-
 class SaveError(VecmaskError):
     """A file of the run could not be written. The file that was there before is unharmed."""
 
     @classmethod
     def of(cls, path: object, error: OSError) -> "SaveError":
-        cause, fix = error.strerror or str(error), "Make the folder writable"
+        cause = error.strerror or str(error)
+        fix = "Make the folder writable"
         if error.errno in DISK_FULL:
-            cause, fix = f"the disk is full, or a limit on it is reached ({cause})", "Free some space"
+            cause = f"the disk is full, or a limit on it is reached ({cause})"
+            fix = "Free some space"
         return cls(f"{path} could not be written: {cause}. Earlier files are unharmed. {fix}.")
 
 
@@ -196,40 +198,47 @@ def one_line(error: BaseException) -> str:
 
 
 def with_source_line(error: BaseException) -> str:
-    """An exception on one line, with the innermost place that is not in the machinery around the env."""
+    """Return an exception on one line, with its innermost place outside the machinery around the env."""
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
         if not any(part in Path(frame.filename).as_posix() for part in _MACHINERY)
     ]
     place = f" ({frames[-1].filename}:{frames[-1].lineno})" if frames else ""
-    return f"{one_line(error).partition(' was raised from the environment creator')[0].rstrip('.')}{place}."
+    cause, _, _ = one_line(error).partition(" was raised from the environment creator")  # Gymnasium's words.
+    return f"{cause.rstrip('.')}{place}."
 
 
 def shown(value: object) -> str:
-    """A user's value, short enough for a message."""
+    """Return a user's value as a text that is short enough for a message."""
     remember_secrets(value)  # The rest of the message may quote a part of it.
     text = without_passwords(repr(value))
-    return text if len(text) <= 120 else f"{text[:117]}..."
+    if len(text) > 120:
+        return f"{text[:117]}..."
+    return text
 
 
 def counted(count: int, noun: str) -> str:
-    """`1 episode`, `2,000 episodes`. In a phrase, the noun is the word before "of", or else the last."""
+    """Return `1 episode` or `2,000 episodes`. A phrase's noun is the word before "of", or else its last."""
+    if count == 1:
+        return f"1 {noun}"
     head, of, tail = noun.partition(" of ")
-    return f"{count:,} {head}{'' if count == 1 else 's'}{of}{tail}"
+    return f"{count:,} {head}s{of}{tail}"
 
 
 def printable(text: str) -> str:
-    """A user's text on one line, with whatever a terminal would obey written as an escape."""
+    """Return a user's text on one line, with whatever a terminal would obey written as an escape."""
     controls = "[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
-    return re.sub(controls, lambda found: found[0].encode("unicode_escape").decode(), text)
+    return re.sub(controls, lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def did_you_mean(word: object, known: Iterable[str], otherwise: str = "") -> str:
     """Suggest the known word that is nearest to a misspelt one."""
     by_lower_case = {name.lower(): name for name in known}
     close = difflib.get_close_matches(str(word).lower(), by_lower_case, n=1, cutoff=0.7)
-    return f"Did you mean {by_lower_case[close[0]]}?" if close else otherwise
+    if not close:
+        return otherwise
+    return f"Did you mean {by_lower_case[close[0]]}?"
 
 
 def not_one_of(where: str, value: object, choices: Iterable[str]) -> Problem:

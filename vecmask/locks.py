@@ -123,7 +123,7 @@ def is_locked(path: Path, watch: bool = False) -> bool:
 
 
 def way_out_of(path: Path) -> str:
-    """Advice for a lock that was taken with flock on another machine. Empty for any other.
+    """Return advice for a lock that was taken with flock on another machine, and else nothing.
 
     If this machine mounts the folder with no flock, it cannot see that lock end.
     """
@@ -181,7 +181,7 @@ def _sign(path: Path, text: str) -> None:
 
 
 def _signer_of(path: Path) -> Process | None:
-    """The process that a lock's file or a lease names. None if it is empty, or is still being written."""
+    """Return the process that a lock's file or a lease names, unless it is empty or half written."""
     with suppress(ValueError):
         process = json.loads(path.read_bytes())
         if isinstance(process, dict) and {"machine", "pid"} <= process.keys():
@@ -227,14 +227,14 @@ def this_process() -> Process:
 
 
 def has_ended(process: Process) -> bool:
-    """Whether it is known to have. Of a process on another machine, nothing is known."""
+    """Whether a process is known to have ended. Of one on another machine, nothing is known."""
     if process["machine"] != _machine():
         return False
     try:
-        found = psutil.Process(process["pid"])
+        running = psutil.Process(process["pid"])
         # A restarted container gives the same ids to other processes.
-        is_another = "started" in process and abs(_start_of(found) - process["started"]) > 0.1
-        return is_another or found.status() == psutil.STATUS_ZOMBIE
+        is_another = "started" in process and abs(_start_of(running) - process["started"]) > 0.1
+        return is_another or running.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
     except psutil.AccessDenied:
@@ -242,13 +242,13 @@ def has_ended(process: Process) -> bool:
 
 
 def _start_of(process: psutil.Process) -> float:
-    """In seconds since the boot, which a correction of the clock does not change."""
+    """Return the start in seconds since the boot, which a correction of the clock does not change."""
     boot = psutil.boot_time()
     return process.create_time() - boot
 
 
 def _machine() -> str:
-    """Names the space in which a process id holds.
+    """Name the space in which a process id holds.
 
     Machines can share a hostname, and the root PID namespace has the same id on each, so the boot tells them
     apart. Containers share their host's boot, and the namespace tells those apart.

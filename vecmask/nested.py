@@ -18,16 +18,21 @@ Path: TypeAlias = tuple[Any, ...]
 
 
 def parts(tree: Any) -> dict[Any, Any]:
-    """The top level of an observation or a space, by key or position. A leaf is one part, under None."""
+    """Return the top level of an observation or a space, by key or position. A leaf is under None."""
     if isinstance(tree, Mapping):
         return dict(tree.items())
-    return dict(enumerate(tree)) if isinstance(tree, tuple | spaces.Tuple) else {None: tree}
+    if isinstance(tree, tuple | spaces.Tuple):
+        return dict(enumerate(tree))
+    return {None: tree}
 
 
 def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """Each leaf of an observation or a space, with its path."""
+    """Yield each leaf of an observation or a space, with its path."""
     for key, part in parts(tree).items():
-        yield from [(path, part)] if part is tree else leaves(part, (*path, key))
+        if part is tree:
+            yield path, part
+        else:
+            yield from leaves(part, (*path, key))
 
 
 def at(tree: Any, path: Path) -> Any:
@@ -35,31 +40,38 @@ def at(tree: Any, path: Path) -> Any:
 
 
 def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Obs:
-    """`function` of each leaf of `tree` and the same leaves of `others`, nested as `tree` is."""
+    """Apply a function to each leaf of `tree` and the same leaves of `others`, and nest the results."""
     if type(tree) is np.ndarray or not isinstance(tree, Mapping | tuple | spaces.Tuple):
         return function(tree, *others)
-    mapped = {key: map_leaves(function, *(one[key] for one in (tree, *others))) for key in parts(tree)}
-    return mapped if isinstance(tree, Mapping) else tuple(mapped.values())
+    mapped = {key: map_leaves(function, tree[key], *(other[key] for other in others)) for key in parts(tree)}
+    if isinstance(tree, Mapping):
+        return mapped
+    return tuple(mapped.values())
 
 
 def take(batch: Obs, rows: Any) -> Obs:
-    """A copy of some rows of a batch, or of one."""
+    """Return a copy of some rows of a batch, or of one."""
 
     def rows_of(array: Any) -> Any:
         some = array[rows]
-        return some.copy() if isinstance(some, np.ndarray) and some.base is not None else some
+        if isinstance(some, np.ndarray) and some.base is not None:
+            return some.copy()
+        return some
 
     return map_leaves(rows_of, batch)
 
 
 def with_rows(batch: Obs, space: spaces.Space) -> Obs:
-    """A batch that may have several leading axes, such as steps and envs, with one."""
+    """Flatten a batch's leading axes, such as steps and envs, into one."""
     return map_leaves(lambda leaf, array: array.reshape(-1, *leaf.shape), space, batch)
 
 
 def put(batch: Obs, rows: Any, new: Obs) -> None:
     """Overwrite some rows of a batch, or one."""
-    for path, array in [((), batch)] if type(batch) is np.ndarray else leaves(batch):
+    if type(batch) is np.ndarray:
+        batch[rows] = new
+        return
+    for path, array in leaves(batch):
         array[rows] = at(new, path)
 
 
@@ -67,13 +79,16 @@ _IMMUTABLE = frozenset({bool, int, float, str, type(None), np.bool_, np.int64, n
 
 
 def snapshot(value: Any) -> Any:
-    """A copy of an observation or an info that the env cannot change later. Quicker than `deepcopy`."""
-    if (cls := type(value)) is dict:
-        own = value.copy()
+    """Return a copy of an observation or an info that the env cannot change, quicker than `deepcopy`."""
+    kind = type(value)
+    if kind is dict:
+        copied = value.copy()
         for key, item in value.items():
-            if (cls := type(item)) not in _IMMUTABLE:
-                own[key] = item.copy() if cls is ndarray and not item.dtype.hasobject else snapshot(item)
-        return own
-    if cls is ndarray and not value.dtype.hasobject:
+            if type(item) not in _IMMUTABLE:
+                copied[key] = snapshot(item)
+        return copied
+    if kind is ndarray and not value.dtype.hasobject:
         return value.copy()
-    return value if cls in _IMMUTABLE else copy.deepcopy(value)
+    if kind in _IMMUTABLE:
+        return value
+    return copy.deepcopy(value)

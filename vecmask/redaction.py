@@ -84,7 +84,7 @@ def is_secret(key: str) -> bool:
 
 
 def without_passwords(data: T) -> T:
-    """A text, or JSON data, with `***` for each password in a URL and each value under a secret's key.
+    """Return a text, or JSON data, with `***` for each password in a URL and each value of a secret key.
 
     None, True and False stay, since they tell runs apart and give nothing away. Data comes out the same in
     every process. A text on its own is taken for a message, and also loses what `remember_secrets` was given.
@@ -100,42 +100,44 @@ def without_passwords(data: T) -> T:
 
 def remember_secrets(settings: object) -> None:
     """Keep the secrets in JSON data out of this process's messages, where an env may quote one bare."""
-    found: list[object] = []
-    _hidden_in_data(settings, found)
-    while found:
-        value = found.pop()
+    secrets: list[object] = []
+    _hidden_in_data(settings, secrets)
+    while secrets:
+        value = secrets.pop()
         if isinstance(value, dict):
-            found += value.values()
+            secrets += value.values()
         elif isinstance(value, list | tuple):
-            found += value
+            secrets += value
         elif isinstance(value, str | int):
             secret = str(value).strip("'\"").removeprefix("Bearer ")
             if len(secret) >= _SHORTEST_REMEMBERED:
                 _remembered.add(secret)
 
 
-def _hidden_in_data(data: object, found: list[object], parent: object = None) -> object:
-    """:param found: gets each value that is hidden
+def _hidden_in_data(data: object, secrets: list[object], parent: object = None) -> object:
+    """Return JSON data with its secrets hidden.
+
+    :param secrets: gets each value that is hidden
     :param parent: the key that the data is under
     """
     if isinstance(data, str):
-        return _hidden_in_text(data, found)
+        return _hidden_in_text(data, secrets)
     if isinstance(data, dict):
         hidden = {}
         for key, value in data.items():
             if _is_secret_item(str(key), value, parent):
-                found.append(value)
+                secrets.append(value)
                 value = HIDDEN
-            hidden[_hidden_in_data(key, found)] = _hidden_in_data(value, found, key)
+            hidden[_hidden_in_data(key, secrets)] = _hidden_in_data(value, secrets, key)
         return hidden
     if isinstance(data, list | tuple):
         items, previous = [], None
         for item in data:
             # A program's arguments, or a header as a pair.
             if isinstance(previous, str) and _FLAG_OR_HEADER.fullmatch(previous) and is_secret(previous):
-                found.append(item)
+                secrets.append(item)
                 item = HIDDEN
-            items.append(_hidden_in_data(item, found))
+            items.append(_hidden_in_data(item, secrets))
             previous = item
         return items
     return data
@@ -151,8 +153,8 @@ def _is_secret_item(key: str, value: object, parent: object) -> bool:
     return is_secret(key)
 
 
-def _hidden_in_text(text: str, found: list[object]) -> str:
-    """For URLs, and for values as Python, JSON, YAML or an HTTP header writes them."""
+def _hidden_in_text(text: str, secrets: list[object]) -> str:
+    """Hide secrets in URLs, and in values as Python, JSON, YAML or an HTTP header writes them."""
 
     def hide_in_url(match: re.Match[str]) -> str:
         return match["port"] or f"{match['user'] or match['key'] or match['signature']}{HIDDEN}"
@@ -166,7 +168,7 @@ def _hidden_in_text(text: str, found: list[object]) -> str:
         value = text[start:end]
         if value.strip("\\'\"") in _NO_SECRETS or value.startswith(HIDDEN):
             continue
-        found.append(value)
+        secrets.append(value)
         quoted = _QUOTED_VALUE.match(value)
         quote = quoted["quote"] if quoted else ""
         pieces += [text[position:start], quote, HIDDEN, quote]
@@ -175,8 +177,9 @@ def _hidden_in_text(text: str, found: list[object]) -> str:
 
 
 def _end_of_value(text: str, assignment: re.Match[str]) -> int:
-    """Where the value after a key ends. That is where it begins, if what follows is no value."""
-    start, before = assignment.end(), text[: assignment.start()].rstrip(" ")[-1:]
+    """Return where the value after a key ends. That is where it begins, if what follows is no value."""
+    start = assignment.end()
+    before = text[: assignment.start()].rstrip(" ")[-1:]
     if assignment["keyword"] and before in ("?", "&"):
         return _end_of(_QUERY_VALUE, text, start)
     end = _end_of(_QUOTED_VALUE, text, start)

@@ -94,14 +94,16 @@ def seed_global_generators(seed: int) -> None:
 def global_generators_kept() -> Iterator[None]:
     """After this block, the global generators draw what they would have drawn without it."""
     torch = sys.modules.get("torch")
-    states = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    torch_state = torch.get_rng_state() if torch else None
     try:
         yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
         if torch:
-            torch.set_rng_state(states[2])
+            torch.set_rng_state(torch_state)
 
 
 @contextmanager

@@ -230,7 +230,7 @@ def test_nothing_in_the_users_python_reaches_the_real_compiler(tmp_path):
         ROOT / "vecmask", tmp_path / "vecmask", ignore=shutil.ignore_patterns("__pycache__")
     )
     with (copy / "kernels/source/compiler.py").open("a") as source:
-        source.write("ENTRY_POINTS[MLP] = (gae.estimate_advantages,)")
+        source.write("ENTRY_POINTS[MLP] = (ppo.estimate_advantages,)")
     variables = {
         "PYTHONPATH": str(tmp_path),
         "PYTHONWARNINGS": "error",

@@ -1,20 +1,83 @@
-"""What the kernels take. Weights and the optimizer's state are views of torch's own tensors."""
+"""What the kernels take: records of arrays and numbers, which Python fills in and a kernel reads.
+
+Weights and the optimizer's state are views of torch's own tensors.
+"""
 
 from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, dataclass_transform, get_args, get_origin
 
 import numpy as np
 
-from vecmask.kernels.structs import (
-    FlagMatrix,
-    Flags,
-    Floats,
-    Indices,
-    IntMatrix,
-    Ints,
-    Matrix,
-    Struct,
-    scratch,
-)
+Floats = Annotated[np.ndarray, np.float32, 1]
+Matrix = Annotated[np.ndarray, np.float32, 2]
+Ints = Annotated[np.ndarray, np.int64, 1]
+Indices = Annotated[np.ndarray, np.uint64, 1]
+"""Unsigned, so that numba does not test each for whether it counts from the end."""
+IntMatrix = Annotated[np.ndarray, np.int64, 2]
+Flags = Annotated[np.ndarray, np.bool_, 1]
+FlagMatrix = Annotated[np.ndarray, np.bool_, 2]
+
+WORDS_PER_FIELD = 3
+"""A number or an address, and then up to two lengths."""
+
+
+@dataclass_transform(kw_only_default=True)
+class Struct:
+    """A record of ints, floats, arrays, other structs, and lists of those. Arrays are shared, not copied.
+
+    :ivar address: what a kernel is called with
+    """
+
+    fields: ClassVar[dict[str, tuple[int, Any]]]
+    """Each field's first word and its annotation."""
+
+    def __init_subclass__(cls) -> None:
+        annotations = enumerate(cls.__annotations__.items())
+        cls.fields = {name: (index * WORDS_PER_FIELD, kind) for index, (name, kind) in annotations}
+
+    def __init__(self, **values: Any) -> None:
+        self._words = np.zeros(len(self.fields) * WORDS_PER_FIELD, np.int64)
+        self._lists: dict[str, np.ndarray] = {}
+        self.address: int = self._words.ctypes.data
+        for name in self.fields:
+            setattr(self, name, values[name])
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.fields:
+            first, kind = self.fields[name]
+            if kind is int:
+                self._words[first] = value
+            elif kind is float:
+                self._words.view(np.float64)[first] = value
+            else:
+                words = self._words_of(name, kind, value)
+                self._words[first : first + len(words)] = words
+        vars(self)[name] = value  # Which also keeps its memory alive.
+
+    def _words_of(self, name: str, kind: Any, value: Any) -> tuple[int, ...]:
+        if get_origin(kind) is list:
+            addresses = self._lists[name] = np.array([item.address for item in value], np.int64)
+            return addresses.ctypes.data, len(value)
+        if get_origin(kind) is not Annotated:
+            return (value.address,)
+        _, dtype, ndim = get_args(kind)
+        if value.dtype != dtype or value.ndim != ndim or not value.flags.c_contiguous:
+            raise TypeError(f"{name} must be a contiguous {ndim}-d array of {dtype.__name__}")
+        return value.ctypes.data, *value.shape
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.fields}
+
+    def __setstate__(self, values: dict[str, Any]) -> None:
+        Struct.__init__(self, **values)
+
+
+def scratch(size: int) -> np.ndarray:
+    """Return float32 zeros that start on a cache line, and share none with another thread's array."""
+    memory = np.zeros(size + 32, np.float32)
+    start = -memory.ctypes.data % 64 // 4
+    return memory[start : start + size]
+
 
 LANES = 16
 """The floats that a matrix product takes at once. Its columns are padded to a multiple of that."""
@@ -60,7 +123,7 @@ class Layer(Struct):
 
 
 class Distribution(Struct):
-    """`ends` says where each dimension's logits end. `log_std` is empty but for a Gaussian."""
+    """An action distribution. `ends` has the end of each dimension's logits, and `log_std` a Gaussian's."""
 
     kind: int
     ends: Ints
@@ -68,7 +131,7 @@ class Distribution(Struct):
 
 
 class Acting(Struct):
-    """`masks` has no columns if there are none. The actions go into `choices`, or else into `numbers`."""
+    """A batch to act on. `masks` may have no columns. Actions go into `choices`, or else into `numbers`."""
 
     layers: list[Layer]
     distribution: Distribution
@@ -122,7 +185,8 @@ class Net(Struct):
             )
             for n_out, n_in in shapes
         ]
-        widest, (n_outputs, n_last) = max(map(max, shapes)), shapes[-1]
+        widest = max(map(max, shapes))
+        n_outputs, n_last = shapes[-1]
         return cls(
             layers=list(layers),
             traces=traces,
@@ -160,7 +224,7 @@ class Adam(Struct):
 
 
 class ActorCritic(Struct):
-    """`rows` and `statistics` are room for a block's rows, and for a few numbers on each."""
+    """A policy of two MLPs. `rows` and `statistics` are room for a block's rows and some numbers on each."""
 
     actor: Net
     critic: Net

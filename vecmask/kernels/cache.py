@@ -15,7 +15,7 @@ _OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
 
 
 def folders() -> Iterator[Path]:
-    """The best first. The last is for a read-only installation with no home, as in a container."""
+    """Yield the folders to try, the best first. The last is for a read-only container with no home."""
     named = os.environ.get("NUMBA_CACHE_DIR")
     if named:
         yield Path(named, "vecmask")
@@ -49,27 +49,31 @@ def private_folder(folder: Path) -> Path:
 
 
 def read(path: Path) -> bytes | None:
-    """The code in a file of a private folder. None if that is missing, damaged or open to others."""
+    """Return the code in a file of a private folder, unless it is missing, damaged or open to others."""
     try:
         status = path.lstat()
         _check_owner(path, status)
         _check_mode(path, status)
-        content = path.read_bytes() if stat.S_ISREG(status.st_mode) else b""
+        if not stat.S_ISREG(status.st_mode):
+            return None
+        content = path.read_bytes()
     except OSError:
         return None
     digest, code = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
-    return code if digest == _digest(path, code) else None
+    if digest != _digest(path, code):
+        return None
+    return code
 
 
 def write(path: Path, code: bytes) -> None:
-    """As a new file, so that nothing is kept of one in its place: not its owner, its mode or its link."""
+    """Write a new file, which keeps nothing of one in its place: not its owner, its mode or its link."""
     path.unlink(missing_ok=True)
     with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o644)) as file:
         file.write(_digest(path, code) + code)
 
 
 def _digest(path: Path, code: bytes) -> bytes:
-    """It covers the name, so that the file of another version or processor passes under no other."""
+    """Hash the name too, so that the file of another version or processor passes under no other."""
     return hashlib.sha256(path.name.encode() + code).digest()
 
 

@@ -31,6 +31,7 @@ REPLY = "vecmask-object-code"
 
 MLP, SETS = "mlp", "sets"
 """The two libraries. Each is compiled when it is first needed, and most users need one."""
+_PURPOSES = {MLP: "", SETS: " for policies over items"}
 
 loaded: dict[str, tuple[str, bytes]] = {}
 """By library, the file name and the object code of those that this process runs."""
@@ -39,14 +40,14 @@ _sent: dict[str, bytes] = {}
 
 @functools.cache
 def kernel(name: str, n_arguments: int, library: str = MLP) -> Callable[..., int]:
-    """One of the compiler's entry points. It takes ints and structs' addresses, and releases the GIL."""
+    """Return an entry point of a library. It takes ints and structs' addresses, and releases the GIL."""
     prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * n_arguments)
     with _LOADING:
         return prototype(engine(library).get_function_address(f"vecmask_{name}"))
 
 
 def target_machine() -> Any:
-    """LLVM's description of this processor."""
+    """Return LLVM's description of this processor."""
     from llvmlite import binding as llvm
 
     llvm.initialize_native_target()
@@ -66,13 +67,15 @@ def _processor() -> tuple[str, str]:
 
 @functools.cache
 def engine(library: str) -> Any:
-    """Owns the memory that the kernels run from. The first call loads them, or compiles them."""
+    """Return what owns the memory that a library runs from. The first call loads it, or compiles it."""
     from llvmlite import binding as llvm
 
-    machine, module = target_machine(), llvm.parse_assembly("")
+    machine = target_machine()
+    module = llvm.parse_assembly("")
     module.triple = machine.triple
     name = _file_name(library)
-    loaded[library] = name, (code := _sent.get(name) or _object_code(library))
+    code = _sent.get(name) or _object_code(library)
+    loaded[library] = name, code
     compiler = llvm.create_mcjit_compiler(module, machine)
     compiler.add_object_file(llvm.ObjectFileRef.from_data(code))
     compiler.finalize_object()
@@ -103,7 +106,7 @@ def _object_code(library: str = MLP) -> bytes:
 
 
 def _compile_into(path: Path, library: str, obstacles: list[str]) -> bytes:
-    """Of several processes, one compiles and the rest wait. `obstacles` are those of the better folders."""
+    """Compile into the cache, while other processes wait. `obstacles` say why no better folder would do."""
     from filelock import FileLock
 
     with FileLock(path.with_name("kernels.lock")):
@@ -117,39 +120,31 @@ def _compile_into(path: Path, library: str, obstacles: list[str]) -> bytes:
 
 
 def _file_name(library: str = MLP) -> str:
-    """It changes with anything that would change the machine code."""
+    """Return a name that changes with anything that would change the machine code."""
     import llvmlite
 
     digest = hashlib.sha256(repr((llvmlite.__version__, sys.platform, _processor())).encode())
-    for file in (
-        _HERE / "structs.py",
-        *sorted(_HERE.glob("*arguments.py")),
-        *sorted(_HERE.glob("source/*.py")),
-    ):
+    for file in sorted([*_HERE.glob("*arguments.py"), *_HERE.glob("source/*.py")]):
         digest.update(file.read_bytes())
     return f"kernels-{library}-{digest.hexdigest()[:20]}.bin"
 
 
 def _compile(library: str, when: str) -> bytes:
-    when = f" for SetPolicy, {when}" if library == SETS else f", {when}"
-    print(f"Compiling vecmask's kernels{when}. This takes some seconds.", file=sys.stderr, flush=True)
+    announcement = f"Compiling vecmask's kernels{_PURPOSES[library]}, {when}. This takes some seconds."
+    print(announcement, file=sys.stderr, flush=True)
     # Whatever the user has set for their own Python or numba code must not change ours.
     environ = {
         name: value
         for name, value in os.environ.items()
         if name in _FINDS_THE_STANDARD_LIBRARY or not name.startswith(("PYTHON", "NUMBA_", "LLVMLITE_"))
     }
-    options = ["-S", "-P", "-B"] if sys.dont_write_bytecode else ["-S", "-P"]
+    options = ["-S", "-P"]
+    if sys.dont_write_bytecode:
+        options.append("-B")
     try:
         packages = [f"{name}={_folder_with(name)}" for name in ("numba", "llvmlite", "numpy")]
-        command = [
-            sys.executable,
-            *options,
-            str(_LAUNCHER),
-            library,
-            *packages,
-            f"vecmask={_HERE.parents[1]}",
-        ]
+        packages.append(f"vecmask={_HERE.parents[1]}")
+        command = [sys.executable, *options, str(_LAUNCHER), library, *packages]
         done = subprocess.run(
             command, env=environ, cwd=_LAUNCHER.parent, stdin=subprocess.DEVNULL, capture_output=True
         )
@@ -166,7 +161,7 @@ def _compile(library: str, when: str) -> bytes:
 
 
 def _folder_with(package: str) -> Path:
-    """Where it is installed. A module of the user's that has its name does not count."""
+    """Return where a package is installed. A module of the user's that has its name does not count."""
     import importlib.metadata
     import importlib.util
 

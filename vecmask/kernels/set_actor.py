@@ -10,8 +10,8 @@ from gymnasium import spaces
 
 from vecmask.errors import DivergedError
 from vecmask.items import ItemTable, shapes_in
+from vecmask.kernels.actor import Features, copy_rounded
 from vecmask.kernels.arguments import ACTED
-from vecmask.kernels.features import Features, copy_rounded
 from vecmask.kernels.library import SETS, kernel
 from vecmask.kernels.set_arguments import Items, Scale, SetActing, SetNet
 from vecmask.masks.dependent import Masks, as_tables
@@ -38,9 +38,12 @@ class ItemFeatures:
         item_curves: Mapping[int, Curve],
         context_curves: Mapping[int, Curve],
     ) -> None:
-        self.table, self._pool_illegal = table, pool_illegal
-        self._item_curves, self._context_curves = item_curves, context_curves
-        self._context, self.as_batch = Features(spaces.Dict(list(table.context.items()))), table.as_batch
+        self.table = table
+        self.as_batch = table.as_batch
+        self._pool_illegal = pool_illegal
+        self._item_curves = item_curves
+        self._context_curves = context_curves
+        self._context = Features(spaces.Dict(list(table.context.items())))
 
     def count(self, obs: Obs) -> int:
         return len(parts(obs)[next(iter(self.table.items))])
@@ -56,7 +59,8 @@ class ItemFeatures:
         )
 
     def write(self, obs: Obs, masks: Masks | None, grid: tuple[int, ...], items: Items) -> None:
-        table, n_items = self.table, math.prod(grid)
+        table = self.table
+        n_items = math.prod(grid)
         rows = items.table.reshape(len(items.table), n_items, -1)
         given = table.rows(obs)
         copy_rounded(given, rows)
@@ -65,13 +69,14 @@ class ItemFeatures:
         self._context.write(obs, items.context)
         self._context.check(items.context)
         if masks is None or self._pool_illegal:
-            items.present[:, :n_items], items.present[:, n_items:] = (
-                np.isfinite(rows).all(2) & rows.any(2),
-                True,
-            )
-        if masks is not None and table.n_dimensions > 1:
-            masks = as_tables(masks, grid)
-        items.masks[...] = items.present if masks is None else np.reshape(masks, items.masks.shape)  # type: ignore[arg-type]
+            items.present[:, :n_items] = np.isfinite(rows).all(2) & rows.any(2)
+            items.present[:, n_items:] = True
+        if masks is None:
+            items.masks[...] = items.present
+        else:
+            if table.n_dimensions > 1:
+                masks = as_tables(masks, grid)
+            items.masks[...] = np.asarray(masks).reshape(items.masks.shape)
         if self._pool_illegal:
             items.present[...] |= items.masks
         for feature, curve in self._item_curves.items():
@@ -83,12 +88,14 @@ class ItemFeatures:
 
 
 class CompiledSetActor:
-    """As `CompiledActor`: it reads the layers' own memory, and a pickle is a copy."""
+    """Picks items. Like `CompiledActor`, it reads the layers' own memory, and a pickle is a copy."""
 
     def __init__(
         self, features: ItemFeatures, layers: Mapping[str, Any], scales: Mapping[str, Scale]
     ) -> None:
-        self.features, self.layers, self.scales = features, layers, scales
+        self.features = features
+        self.layers = layers
+        self.scales = scales
         self._rooms: dict[tuple[int, ...], SetActing] = {}
         self._lock = threading.Lock()
 
@@ -96,9 +103,11 @@ class CompiledSetActor:
         return type(self), (self.features, self.layers, self.scales)
 
     def __call__(self, obs: Obs, masks: Masks | None, seed: int, first_draw: int = 0) -> np.ndarray:
-        features, grid = self.features, self.features.table.grid(shapes_in(obs))
+        features = self.features
+        grid = features.table.grid(shapes_in(obs))
+        size = (features.count(obs), *grid)
         with self._lock:
-            if (size := (features.count(obs), *grid)) not in self._rooms:
+            if size not in self._rooms:
                 items = features.room(size[0], math.prod(grid))
                 net = SetNet.of(self.layers, self.scales, items.masks.shape[1])
                 self._rooms = {size: SetActing(net=net, items=items, choices=np.zeros(size[0], np.int64))}
@@ -114,5 +123,6 @@ class CompiledSetActor:
 def _cause(items: Items) -> str:
     if not np.isfinite(items.context.numbers).all():
         return "so is a part of the observation's context"
-    is_sound = np.isfinite(items.table).all()
-    return "its weights are too large" if is_sound else "so is the row of an item that is legal or pointed at"
+    if not np.isfinite(items.table).all():
+        return "so is the row of an item that is legal or pointed at"
+    return "its weights are too large"

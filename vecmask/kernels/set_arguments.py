@@ -5,8 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from vecmask.kernels.arguments import BLOCK, Inputs, Layer, padded
-from vecmask.kernels.structs import FlagMatrix, Floats, IntMatrix, Ints, Matrix, Struct, scratch
+from vecmask.kernels.arguments import (
+    BLOCK,
+    FlagMatrix,
+    Floats,
+    Inputs,
+    IntMatrix,
+    Ints,
+    Layer,
+    Matrix,
+    Struct,
+    padded,
+    scratch,
+)
 
 CLIP = 10.0
 """The bound of a scaled feature."""
@@ -38,7 +49,7 @@ class Dense(Struct):
 
     @classmethod
     def of(cls, layer: Layer, n_rows: int, n_inputs: int = 0) -> "Dense":
-        """`n_inputs` is the width of its input, if that has more columns than it takes."""
+        """Make room for a layer. `n_inputs` is its input's width, if that has more columns than it takes."""
         n_out, n_in = layer.weights.shape
         return cls(
             layer=layer,
@@ -87,7 +98,7 @@ class SetNet(Struct):
     value_net: Dense
     extra_net: list[Dense]
     layers: list[Dense]
-    own: Matrix
+    item_inputs: Matrix
     shared: Matrix
     pooled: Matrix
     ties: Floats
@@ -100,20 +111,23 @@ class SetNet(Struct):
 
     @classmethod
     def of(cls, layers: Mapping[str, Any], scales: Mapping[str, Scale], n_actions: int) -> "SetNet":
-        """`layers` has a `Layer`, or a list of those, under each name."""
-        n_items, n_pooled = max(ITEM_BLOCK, n_actions), layers["summary_in"].weights.shape[1]
-        own: dict[str, Any] = {}
-        statistics: dict[str, Any] = dict(scales)
+        """Make room for a net. `layers` has a `Layer`, or a list of those, under each name."""
+        n_items = max(ITEM_BLOCK, n_actions)
+        n_pooled = layers["summary_in"].weights.shape[1]
+        fields: dict[str, Any] = dict(scales)
+        all_layers = []
         for name, given in layers.items():
             n_rows = n_items if name in ("item_in", "encoder", "score_in", "action_net") else BLOCK
             if isinstance(given, list):
-                own[name] = [Dense.of(layer, n_rows) for layer in given]
+                fields[name] = [Dense.of(layer, n_rows) for layer in given]
+                all_layers += fields[name]
             else:
-                own[name] = Dense.of(given, n_rows, n_pooled if name == "pool_in" else 0)
+                fields[name] = Dense.of(given, n_rows, n_pooled if name == "pool_in" else 0)
+                all_layers.append(fields[name])
         return cls(
-            **own | statistics,
-            layers=[dense for one in own.values() for dense in (one if isinstance(one, list) else [one])],
-            own=_room(n_items, layers["item_in"].weights.shape[1]),
+            **fields,
+            layers=all_layers,
+            item_inputs=_room(n_items, layers["item_in"].weights.shape[1]),
             shared=_room(BLOCK, layers["context_in"].weights.shape[1]),
             pooled=_room(BLOCK, n_pooled),
             ties=scratch(n_pooled),

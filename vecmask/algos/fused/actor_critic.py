@@ -21,9 +21,17 @@ from vecmask.algos.fused.parameters import (
 )
 from vecmask.kernels import arguments
 from vecmask.kernels.actor import CompiledActor
-from vecmask.kernels.arguments import BLOCK, ActorCritic, Distribution, Net, Parameter, PpoUpdate, Rollout
+from vecmask.kernels.arguments import (
+    BLOCK,
+    ActorCritic,
+    Distribution,
+    Net,
+    Parameter,
+    PpoUpdate,
+    Rollout,
+    scratch,
+)
 from vecmask.kernels.library import MLP, kernel
-from vecmask.kernels.structs import scratch
 from vecmask.masks.layout import MaskLayout
 from vecmask.nested import Obs
 from vecmask.policies.autoregressive import AutoregressivePolicy

@@ -10,8 +10,8 @@ from torch import nn
 
 from vecmask.errors import ConfigError, Problem
 from vecmask.kernels import arguments
+from vecmask.kernels.actor import Features
 from vecmask.kernels.arguments import Adam, Layer, Net, Parameter
-from vecmask.kernels.features import Features
 from vecmask.nested import parts
 
 ACTIVATIONS = {

@@ -11,11 +11,10 @@ from torch import nn
 from vecmask.algos.fused import eligibility
 from vecmask.algos.fused.parameters import FusedAdam, layer_of
 from vecmask.items import shapes_in
-from vecmask.kernels.arguments import STOPPED, Parameter, PpoUpdate, Rollout
+from vecmask.kernels.arguments import STOPPED, Parameter, PpoUpdate, Rollout, scratch
 from vecmask.kernels.library import SETS, kernel
 from vecmask.kernels.set_actor import CompiledSetActor, ItemFeatures
 from vecmask.kernels.set_arguments import Scale, SetNet, SetTraining
-from vecmask.kernels.structs import scratch
 from vecmask.masks.layout import MaskLayout
 from vecmask.nested import Obs, with_rows
 from vecmask.policies.sets import SetPolicy

@@ -4,12 +4,10 @@ import math
 
 import numpy as np
 
-from vecmask.kernels.arguments import ACTED, BERNOULLI, CATEGORICAL, NOT_FINITE, OUT_OF_RANGE, Acting
-from vecmask.kernels.source.activations import activate, exp, sigmoid
-from vecmask.kernels.source.arrays import ZERO, copy, dot, flatnonzero, total
+from vecmask.kernels.arguments import ACTED, BERNOULLI, CATEGORICAL, NOT_FINITE, OUT_OF_RANGE, Acting, Floats
 from vecmask.kernels.source.jit import kernel
-from vecmask.kernels.source.layers import write_features
-from vecmask.kernels.structs import Floats
+from vecmask.kernels.source.layers import activate, exp, sigmoid, write_features
+from vecmask.kernels.source.linear_algebra import ZERO, copy, dot, flatnonzero, total
 
 _GOLDEN, _MIX_1, _MIX_2 = np.array([0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB], np.uint64)
 
@@ -79,7 +77,8 @@ def categorical(z: Floats, quantile: float) -> int:
     """A sample of softmax(z), by inverting its running sum. With `quantile` below 0, the argmax."""
     best = 0
     for i in range(z.size):
-        best = i if z[i] > z[best] else best
+        if z[i] > z[best]:
+            best = i
     if quantile < 0 or z.size < 2:
         return best
     top = z[best]

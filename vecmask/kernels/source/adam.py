@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from vecmask.kernels.arguments import Adam, Parameter
-from vecmask.kernels.source.arrays import ZERO, dot, fill
 from vecmask.kernels.source.jit import kernel
+from vecmask.kernels.source.linear_algebra import ZERO, dot, fill
 
 
 @kernel
@@ -39,12 +39,8 @@ def step(adam: Adam, parameters: list[Parameter], norm: float) -> None:
         # The moments start at 0. Dividing by 1 - beta^t takes that bias out.
         rate = np.float32(adam.lr / (1 - adam.beta1**t))
         unbias = np.float32(1 / math.sqrt(1 - adam.beta2**t))
-        weights, gradient, m, v = (
-            parameter.values,
-            parameter.gradient,
-            parameter.exp_avg,
-            parameter.exp_avg_sq,
-        )
+        weights, gradient = parameter.values, parameter.gradient
+        m, v = parameter.exp_avg, parameter.exp_avg_sq
         for i in range(weights.size):
             clipped = gradient[i] * clipping
             g = clipped + l2 * weights[i]

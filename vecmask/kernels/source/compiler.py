@@ -3,21 +3,19 @@
 import inspect
 from collections.abc import Callable
 from typing import Any
-from unittest.mock import patch
 
 import numba
 from llvmlite import binding as llvm
-from numba.core.codegen import JITCodeLibrary, JITCPUCodegen
 
 from vecmask.kernels.library import MLP, SETS, target_machine
-from vecmask.kernels.source import acting, dqn, gae, ppo, set_ppo
+from vecmask.kernels.source import acting, dqn, ppo, set_ppo
 from vecmask.kernels.source.jit import OPTIONS, numba_type
 
 ENTRY_POINTS: dict[str, tuple[Callable[..., int], ...]] = {
-    MLP: (acting.act, dqn.dqn_update, gae.estimate_advantages, ppo.evaluate_rollout, ppo.ppo_update),
+    MLP: (acting.act, dqn.dqn_update, ppo.estimate_advantages, ppo.evaluate_rollout, ppo.ppo_update),
     SETS: (
         set_ppo.act_on_items,
-        gae.estimate_advantages,
+        ppo.estimate_advantages,
         set_ppo.evaluate_items,
         set_ppo.ppo_update_on_items,
     ),
@@ -37,22 +35,9 @@ def _module_of(function: Callable[..., int]) -> Any:
     return module
 
 
-def _nothing(*arguments: object) -> None:
-    pass
-
-
-def _any_address(library: Any, name: str) -> int:
-    library._ensure_finalized()
-    return 1
-
-
 def object_code(library: str) -> bytes:
-    # numba would optimise each kernel and make it ready to run, and again with each of its callers.
-    # None runs in this process, and doing it once, below, takes half the time.
-    skipped = ("_optimize_functions", "_optimize_final_module", "_finalize_specific")
-    stand_ins: dict[str, Any] = dict.fromkeys(skipped, _nothing) | {"get_pointer_to_function": _any_address}
-    with patch.multiple(JITCodeLibrary, **stand_ins), patch.object(JITCPUCodegen, "set_env", _nothing):
-        module, *others = map(_module_of, ENTRY_POINTS[library])
+    """Link a library's entry points into one module, optimise it as a whole, and return its machine code."""
+    module, *others = map(_module_of, ENTRY_POINTS[library])
     for other in (*others, llvm.parse_assembly(_NO_COUNTING)):
         module.link_in(other)
     for symbol in (*module.functions, *module.global_variables):
@@ -61,7 +46,10 @@ def object_code(library: str) -> bytes:
     machine = target_machine()
     passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=3))
     passes.getModulePassManager().run(module, passes)
-    outside = [one.name for one in (*module.functions, *module.global_variables) if one.is_declaration]
-    if outside := [name for name in outside if not name.startswith(("llvm.", *_C_MATHS))]:
+    declared = [
+        symbol.name for symbol in (*module.functions, *module.global_variables) if symbol.is_declaration
+    ]
+    outside = [name for name in declared if not name.startswith(("llvm.", *_C_MATHS))]
+    if outside:
         raise RuntimeError(f"a kernel allocates or raises, and so would need numba to run: {outside[:3]}")
     return machine.emit_object(module)

@@ -1,11 +1,11 @@
 """Layers over a matrix with a row for each item. A row's rounding does not depend on the other rows."""
 
+from vecmask.kernels.arguments import IDENTITY, Ints, Matrix
 from vecmask.kernels.set_arguments import Dense
-from vecmask.kernels.source.activations import activate
-from vecmask.kernels.source.arrays import ZERO, add_to, copy, fill, product
 from vecmask.kernels.source.intrinsics import flat
 from vecmask.kernels.source.jit import kernel
-from vecmask.kernels.structs import Ints, Matrix
+from vecmask.kernels.source.layers import activate
+from vecmask.kernels.source.linear_algebra import ZERO, add_to, copy, fill, product
 
 
 @kernel
@@ -22,8 +22,9 @@ def _affine(dense: Dense, x: Matrix) -> Matrix:
     """y = x W^T + b"""
     y, bias = dense.outputs[: x.shape[0]], dense.layer.bias
     product(x, dense.transposed, bias[:0], y)
-    for row in range(y.shape[0] if bias.size else 0):
-        add_to(y[row][: bias.size], bias)
+    if bias.size:
+        for row in range(y.shape[0]):
+            add_to(y[row][: bias.size], bias)
     return y
 
 
@@ -49,18 +50,20 @@ def forward_with(dense: Dense, x: Matrix, shared: Dense, c: Matrix, ends: Ints) 
 def add_gradients(dense: Dense, x: Matrix, d_y: Matrix) -> None:
     """dW += dy^T x,  db += sum(dy). On the way, d_y goes back through any activation: dy = dy f'(y)."""
     d_flat, slopes = flat(d_y), dense.slopes
-    for i in range(d_flat.size if dense.layer.activation else 0):
-        d_flat[i] *= slopes[i]
+    if dense.layer.activation != IDENTITY:
+        for i in range(d_flat.size):
+            d_flat[i] *= slopes[i]
     product(d_y.T, x, slopes[:0], dense.products)
     for unit in range(dense.d_weights.shape[0]):
         add_to(dense.d_weights[unit], dense.products[unit])
-    for row in range(d_y.shape[0] if dense.d_bias.size else 0):
-        add_to(dense.d_bias, d_y[row])
+    if dense.d_bias.size:
+        for row in range(d_y.shape[0]):
+            add_to(dense.d_bias, d_y[row])
 
 
 @kernel
 def add_gradients_with(dense: Dense, x: Matrix, shared: Dense, c: Matrix, ends: Ints, d_y: Matrix) -> None:
-    """For `forward_with`. It leaves the gradient at the shared layer's output in its `d_outputs`."""
+    """Go back through `forward_with`. The shared layer's `d_outputs` get the gradient at its output."""
     add_gradients(dense, x, d_y)
     d_shifts = shared.d_outputs[: c.shape[0]]
     fill(flat(d_shifts), ZERO)

@@ -8,11 +8,10 @@ import math
 
 import numpy as np
 
-from vecmask.kernels.arguments import BERNOULLI, CATEGORICAL, Distribution, Rollout
-from vecmask.kernels.source.activations import exp, sigmoid
-from vecmask.kernels.source.arrays import HALF, ONE, ZERO, add_to, fill
+from vecmask.kernels.arguments import BERNOULLI, CATEGORICAL, Distribution, Ints, Matrix, Rollout
 from vecmask.kernels.source.jit import kernel
-from vecmask.kernels.structs import Ints, Matrix
+from vecmask.kernels.source.layers import exp, sigmoid
+from vecmask.kernels.source.linear_algebra import HALF, ONE, ZERO, add_to, fill
 
 LOG_PROB, ENTROPY, D_LOG_PROB, _TOP, _TOTAL, _OWN_ENTROPY, _TAKEN = range(7)
 """The rows of `statistics`."""
@@ -46,13 +45,13 @@ def evaluate_actions(
             last += 1
         for column in range(rows.size):
             statistics[_TAKEN, column] = rollout.actions[rows[column], dimension]
-        own, own_scores = z[first:last], scores[first:last]
+        outputs, output_scores = z[first:last], scores[first:last]
         if distribution.kind == CATEGORICAL:
-            _categorical(own, own_scores, statistics, rows.size, wanted[first:last], start)
+            _categorical(outputs, output_scores, statistics, rows.size, wanted[first:last], start)
         elif distribution.kind == BERNOULLI:
-            _bernoulli(own, own_scores, statistics, rows.size)
+            _bernoulli(outputs, output_scores, statistics, rows.size)
         else:
-            _gaussian(own, own_scores, statistics, rows.size, distribution.log_std[dimension])
+            _gaussian(outputs, output_scores, statistics, rows.size, distribution.log_std[dimension])
         first, start = last, end
 
 

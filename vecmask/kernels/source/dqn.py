@@ -4,12 +4,11 @@ import math
 
 import numpy as np
 
-from vecmask.kernels.arguments import BLOCK, DqnUpdate
+from vecmask.kernels.arguments import BLOCK, DqnUpdate, Ints
 from vecmask.kernels.source import adam
-from vecmask.kernels.source.arrays import ZERO, fill, flatnonzero
 from vecmask.kernels.source.jit import kernel
 from vecmask.kernels.source.layers import backward, forward, legal_in_any
-from vecmask.kernels.structs import Ints
+from vecmask.kernels.source.linear_algebra import ZERO, fill, flatnonzero
 
 
 def dqn_update(dqn: DqnUpdate) -> int:

@@ -74,8 +74,8 @@ def flat(context: Any, builder: Any, array: Any) -> Any:
 
 
 def _splat(context: Any, builder: Any, value: Any) -> Any:
-    one = builder.insert_element(_VECTOR(ir.Undefined), value, _INT(0))
-    return _shuffle(builder, one, one, [0] * LANES)
+    first_lane = builder.insert_element(_VECTOR(ir.Undefined), value, _INT(0))
+    return _shuffle(builder, first_lane, first_lane, [0] * LANES)
 
 
 splat = _instruction(_LANES, types.float32)(_splat)

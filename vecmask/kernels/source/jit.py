@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba import extending, types
 from numba.core.typing.templates import AttributeTemplate
 
-from vecmask.kernels.structs import Struct
+from vecmask.kernels.arguments import Struct
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

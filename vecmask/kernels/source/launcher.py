@@ -5,6 +5,7 @@ start-up code, no module that shadows another, no extension of numba's, and no Y
 """
 
 import hashlib
+import os
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
 
@@ -23,6 +24,8 @@ class PackageFinder:
 
 def main(library: str, *packages: str) -> None:
     sys.meta_path.insert(0, PackageFinder(dict(package.split("=", 1) for package in packages)))
+    # numba would optimise each kernel, and again with each of its callers. `object_code` does it once.
+    os.environ["NUMBA_OPT"] = "0"
     from vecmask.kernels.library import REPLY
     from vecmask.kernels.source.compiler import object_code
 

@@ -1,18 +1,30 @@
-"""PPO's update (Schulman et al., 2017): forward, loss, backward, step."""
+"""PPO's update (Schulman et al., 2017): forward, loss, backward, step. What a rollout needs comes last."""
 
 import math
 
 import numpy as np
 
 from vecmask.kernels import arguments as column  # For the log's columns. `statistics` has rows of like names.
-from vecmask.kernels.arguments import ACTOR, BLOCK, BOTH, CRITIC, ActorCritic, Net, PpoUpdate, Rollout
+from vecmask.kernels.arguments import (
+    ACTOR,
+    BLOCK,
+    BOTH,
+    CRITIC,
+    ActorCritic,
+    Floats,
+    Gae,
+    Ints,
+    Matrix,
+    Net,
+    PpoUpdate,
+    Rollout,
+)
 from vecmask.kernels.source import adam
-from vecmask.kernels.source.arrays import ONE, ZERO, copy, fill
 from vecmask.kernels.source.distributions import D_LOG_PROB, ENTROPY, LOG_PROB, evaluate_actions
 from vecmask.kernels.source.intrinsics import atomic_load, compare_and_swap, matrix
 from vecmask.kernels.source.jit import kernel
 from vecmask.kernels.source.layers import backward, forward, legal_in_any
-from vecmask.kernels.structs import Floats, Ints, Matrix
+from vecmask.kernels.source.linear_algebra import ONE, ZERO, copy, fill
 
 _NOBODY, _WAITING, _MET, _LEFT = range(4)
 
@@ -47,13 +59,15 @@ def policy_loss(
     ppo: PpoUpdate, row: int, log_prob: np.float32, mean: float, std: float, size: int, log: Floats
 ) -> float:
     """Log a row's part of -mean(min(r A, clip(r, 1 - e, 1 + e) A)), r = p / p_old. Returns d / d log p."""
-    advantage, log_ratio = (ppo.advantages[row] - mean) / std, float(log_prob - ppo.rollout.log_probs[row])
+    advantage = (ppo.advantages[row] - mean) / std
+    log_ratio = float(log_prob - ppo.rollout.log_probs[row])
     ratio = math.exp(log_ratio)
     # Whatever the sign of A, the surrogate is min(r A, A + e |A|). Past that ceiling it is flat.
     surrogate, ceiling = ratio * advantage, advantage + ppo.clip_range * abs(advantage)
     log[column.POLICY_LOSS] -= (ceiling if surrogate > ceiling else surrogate) / size
     log[column.APPROX_KL] += (ratio - 1 - log_ratio) / size  # Schulman's estimator.
-    log[column.CLIP_FRACTION] += (abs(ratio - 1) > ppo.clip_range) / size
+    if abs(ratio - 1) > ppo.clip_range:
+        log[column.CLIP_FRACTION] += 1 / size
     return 0.0 if surrogate > ceiling else -surrogate / size
 
 
@@ -65,9 +79,10 @@ def value_loss(ppo: PpoUpdate, row: int, value: np.float32, size: int, log: Floa
     """
     old = ppo.rollout.values[row]
     is_clipped = abs(float(value) - old) > ppo.clip_range_vf
-    error = (
-        old + math.copysign(ppo.clip_range_vf, value - old) if is_clipped else float(value)
-    ) - ppo.returns[row]
+    if is_clipped:
+        error = old + math.copysign(ppo.clip_range_vf, value - old) - ppo.returns[row]
+    else:
+        error = float(value) - ppo.returns[row]
     log[column.VALUE_LOSS] += error * error / size
     return 0.0 if is_clipped else 2 * ppo.vf_coef * error / size
 
@@ -80,7 +95,7 @@ def may_step(ppo: PpoUpdate, log: Floats, norm: float) -> bool:
 
 @kernel
 def _policy_gradient(ppo: PpoUpdate, policy: ActorCritic, minibatch: Ints, log: Floats) -> None:
-    """Of the policy's loss - ent_coef mean(H)."""
+    """Work out the gradient of the policy's loss - ent_coef mean(H)."""
     rollout, size, sums = ppo.rollout, minibatch.size, policy.actor.sums
     statistics, d_entropy = policy.statistics, np.float32(-ppo.ent_coef / size)
     mean, std = advantage_scale(ppo, minibatch)
@@ -131,7 +146,7 @@ def _value_gradient(ppo: PpoUpdate, critic: Net, minibatch: Ints, log: Floats) -
 
 @kernel
 def _evaluate_block(policy: ActorCritic, rollout: Rollout, rows: Ints) -> tuple[Ints, Matrix, Matrix]:
-    """The outputs that are legal in any row, and the gradients there of the entropy and of log p."""
+    """Return the outputs that are legal in any row, and the gradients there of the entropy and of log p."""
     actor = policy.actor
     wanted = legal_in_any(actor, rollout.masks, rows)
     z = forward(actor, rollout.inputs, rows, wanted)
@@ -142,7 +157,7 @@ def _evaluate_block(policy: ActorCritic, rollout: Rollout, rows: Ints) -> tuple[
 
 @kernel
 def advantage_scale(ppo: PpoUpdate, rows: Ints) -> tuple[float, float]:
-    """The mean and std that normalise a minibatch's advantages. One row has no std, and stays as it is."""
+    """Return the mean and std that normalise a minibatch's advantages. A single row stays as it is."""
     if rows.size == 1 or not ppo.normalize_advantage:
         return 0.0, 1.0
     advantages = ppo.advantages
@@ -158,8 +173,7 @@ def advantage_scale(ppo: PpoUpdate, rows: Ints) -> tuple[float, float]:
 @kernel
 def meet(ppo: PpoUpdate, meeting: int) -> bool:
     """Wait for the other thread. If it has lost its core and is late, both get False."""
-    found = compare_and_swap(ppo.arrivals, meeting, _NOBODY, _WAITING)
-    if found != _NOBODY:
+    if compare_and_swap(ppo.arrivals, meeting, _NOBODY, _WAITING) != _NOBODY:
         return compare_and_swap(ppo.arrivals, meeting, _WAITING, _MET) == _WAITING
     for _ in range(ppo.patience):
         if atomic_load(ppo.arrivals, meeting) == _MET:
@@ -174,10 +188,25 @@ def evaluate_rollout(policy: ActorCritic, rollout: Rollout) -> int:
         rows = policy.rows[: min(BLOCK, rollout.values.size - start)]
         for j in range(rows.size):
             rows[j] = start + j
-        copy(
-            forward(critic, rollout.inputs, rows, critic.counting[:1])[0][: rows.size], rollout.values[start:]
-        )
+        values = forward(critic, rollout.inputs, rows, critic.counting[:1])
+        copy(values[0][: rows.size], rollout.values[start:])
         if rollout.log_probs.size:
             _evaluate_block(policy, rollout, rows)
             copy(policy.statistics[LOG_PROB][: rows.size], rollout.log_probs[start:])
+    return 0
+
+
+def estimate_advantages(gae: Gae) -> int:
+    """Generalised advantage estimation (Schulman et al., 2015, https://arxiv.org/abs/1506.02438).
+
+    A[t] = delta[t] + gamma lambda A[t + 1],  delta[t] = r[t] + gamma V[t + 1] - V[t]
+    """
+    n_steps, n_envs = gae.rewards.shape
+    for env in range(n_envs):
+        advantage, next_value, next_non_terminal = 0.0, gae.last_values[env], 1 - gae.last_starts[env]
+        for t in range(n_steps - 1, -1, -1):
+            delta = gae.rewards[t, env] + gae.gamma * next_value * next_non_terminal - gae.values[t, env]
+            advantage = delta + gae.gamma * gae.gae_lambda * next_non_terminal * advantage
+            gae.advantages[t, env] = advantage
+            next_value, next_non_terminal = gae.values[t, env], 1 - gae.episode_starts[t, env]
     return 0

@@ -1,4 +1,4 @@
-"""Acting and PPO's update for a `SetPolicy`. The loss is that of `ppo.py`, and the net that of `sets.py`."""
+"""Acting and PPO's update for a `SetPolicy`, with the loss of `ppo.py` and the net of `set_net.py`."""
 
 import math
 
@@ -12,28 +12,29 @@ from vecmask.kernels.arguments import (
     BOTH,
     CRITIC,
     NOT_FINITE,
+    Floats,
+    Ints,
     Parameter,
     PpoUpdate,
     Rollout,
 )
 from vecmask.kernels.set_arguments import Items, SetActing, SetNet, SetTraining
-from vecmask.kernels.source import adam, sets
+from vecmask.kernels.source import adam, set_net
 from vecmask.kernels.source.acting import categorical, uniform
-from vecmask.kernels.source.activations import exp
-from vecmask.kernels.source.arrays import ZERO, add_to, dot, fill, total
 from vecmask.kernels.source.jit import kernel
+from vecmask.kernels.source.layers import exp
+from vecmask.kernels.source.linear_algebra import ZERO, add_to, dot, fill, total
 from vecmask.kernels.source.ppo import advantage_scale, may_step, meet, policy_loss, value_loss
-from vecmask.kernels.structs import Floats, Ints
 
 
 def act_on_items(acting: SetActing, seed: int, first_draw: int) -> int:
-    """As `act`, for the flat number of an item or an extra action."""
+    """Pick the flat number of an item or an extra action for each row, with the draws of `act`."""
     net, items, start = acting.net, acting.items, 0
-    sets.take_weights(net)
+    set_net.take_weights(net)
     while start < acting.choices.size:
-        count = sets.forward(net, items, _rows_from(net, start, acting.choices.size))
+        count = set_net.forward(net, items, _rows_from(net, start, acting.choices.size))
         for row in range(start, start + count):
-            z = sets.legal_logits(net, items, row, row - start)
+            z = set_net.legal_logits(net, items, row, row - start)
             if not math.isfinite(total(z)):
                 return NOT_FINITE
             quantile = uniform(seed, 2 * (first_draw + row)) if seed >= 0 else -1.0
@@ -43,11 +44,11 @@ def act_on_items(acting: SetActing, seed: int, first_draw: int) -> int:
 
 
 def evaluate_items(training: SetTraining, rollout: Rollout) -> int:
-    """As `evaluate_rollout`."""
+    """Fill in each row's value and, if the rollout has room for it, its action's log-probability."""
     net, items, start = training.halves[0], training.items, 0
-    sets.take_weights(net)
+    set_net.take_weights(net)
     while start < rollout.values.size:
-        count = sets.forward(net, items, _rows_from(net, start, rollout.values.size))
+        count = set_net.forward(net, items, _rows_from(net, start, rollout.values.size))
         for row in range(start, start + count):
             rollout.values[row] = net.value_net.outputs[row - start, 0]
             if rollout.log_probs.size:
@@ -58,7 +59,7 @@ def evaluate_items(training: SetTraining, rollout: Rollout) -> int:
 
 
 def ppo_update_on_items(ppo: PpoUpdate, training: SetTraining, first: int, last: int, share: int) -> int:
-    """As `ppo_update`. But actor and critic are one net here, so a thread's share is half of the rows."""
+    """Step as `ppo_update` does. Actor and critic are one net, so a thread's share is half of the rows."""
     for batch in range(first, last):
         rows, log = ppo.order[ppo.bounds[batch] : ppo.bounds[batch + 1]], ppo.log[batch]
         if share != BOTH and not meet(ppo, 2 * batch):  # The last step's weights are there.
@@ -86,19 +87,17 @@ def ppo_update_on_items(ppo: PpoUpdate, training: SetTraining, first: int, last:
 def _gradient(
     ppo: PpoUpdate, training: SetTraining, half: int, parameters: list[Parameter], minibatch: Ints
 ) -> None:
-    """Of the whole loss, over one half of the rows."""
+    """Work out the gradient of the whole loss over one half of the rows."""
     net, items, log, size = training.halves[half], training.items, training.sums[half], minibatch.size
-    rows, d_entropy = (
-        minibatch[size // 2 :] if half else minibatch[: size // 2],
-        np.float32(-ppo.ent_coef / size),
-    )
+    rows = minibatch[size // 2 :] if half else minibatch[: size // 2]
+    d_entropy = np.float32(-ppo.ent_coef / size)
     mean, std = advantage_scale(ppo, minibatch)
-    sets.take_weights(net)
+    set_net.take_weights(net)
     adam.zero_gradients(parameters)
     fill(log, ZERO)
 
     while rows.size:
-        count = sets.forward(net, items, rows)
+        count = set_net.forward(net, items, rows)
         for j in range(count):
             log_p, p, taken = _softmax(net, items, ppo.rollout, rows[j], j)
             entropy = -dot(p, log_p)
@@ -109,20 +108,21 @@ def _gradient(
             for i in range(p.size):
                 d_z[i] = -p[i] * (d_log_prob + d_entropy * (log_p[i] + entropy))
             d_z[taken] += d_log_prob
-            sets.backward_from_logits(net, items, rows[j], j, d_z)
+            set_net.backward_from_logits(net, items, rows[j], j, d_z)
             net.value_net.d_outputs[j, 0] = value_loss(ppo, rows[j], net.value_net.outputs[j, 0], size, log)
-        sets.backward(net, count)
+        set_net.backward(net, count)
         rows = rows[count:]
 
 
 @kernel
 def _softmax(net: SetNet, items: Items, rollout: Rollout, row: int, j: int) -> tuple[Floats, Floats, int]:
     """log p and p of the legal actions, and the place among them of the one that was taken."""
-    z, top, taken = sets.legal_logits(net, items, row, j), np.float32(-np.inf), 0
+    z, top, taken = set_net.legal_logits(net, items, row, j), np.float32(-np.inf), 0
     p = net.d_logits[: z.size]
     for i in range(z.size):
         top = z[i] if z[i] > top else top
-        taken = i if net.actions[i] == rollout.actions[row, 0] else taken
+        if net.actions[i] == rollout.actions[row, 0]:
+            taken = i
     for i in range(z.size):
         p[i] = exp(z[i] - top)
     mass = total(p)

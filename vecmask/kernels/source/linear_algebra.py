@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from vecmask.kernels.arguments import LANES
+from vecmask.kernels.arguments import LANES, Flags, Floats, Ints, Matrix
 from vecmask.kernels.source.intrinsics import load, multiply_add, splat, store, transpose_4x4
 from vecmask.kernels.source.jit import kernel, reduction
-from vecmask.kernels.structs import Flags, Floats, Ints, Matrix
 
 ZERO, HALF, ONE = np.float32(0), np.float32(0.5), np.float32(1)
 """A bare Python number would make a float64 of all that it touches."""
@@ -35,7 +34,7 @@ def product(a: Matrix, x: Matrix, bias: Floats, out: Matrix) -> None:
 
 @kernel
 def transpose(source: Matrix, target: Matrix) -> None:
-    """Both must have room for their rows and columns, padded."""
+    """Transpose one matrix into another. Both must have room for their rows and columns, padded."""
     for row in range(0, source.shape[0], 4):
         for column in range(0, source.shape[1], 4):
             transpose_4x4(source, row, column, target)
@@ -77,13 +76,15 @@ def add_to(target: Floats, source: Floats) -> None:
 
 @kernel
 def flatnonzero(flags: Flags, room: Ints) -> Ints:
-    """Long runs of false are skipped a vector at a time."""
+    """Return the positions of the true flags. Long runs of false are skipped a vector at a time."""
     count = 0
     for start in range(0, flags.size, 256):
         run, has_any = flags[start : start + 256], False
         for i in range(run.size):
             has_any |= run[i]
-        for i in range(run.size if has_any else 0):
+        if not has_any:
+            continue
+        for i in range(run.size):
             if run[i]:
                 room[count] = start + i
                 count += 1

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from vecmask.config.comparison_config import ComparisonConfig
 from vecmask.config.overrides import read_pairs
-from vecmask.config.settings import Setting
+from vecmask.config.settings import Written
 from vecmask.display import output, scores
 from vecmask.display.output import say
 from vecmask.display.progress import Display
@@ -29,11 +29,11 @@ def _config_from(flags: SimpleNamespace) -> ComparisonConfig:
         problems.append(Problem("--stochastic", "is the opposite of --deterministic.", "Keep one."))
     if problems := problems + env_problems:
         raise ConfigError(*problems)
-    settings = {key: Setting(value, "-params") for key, value in overrides.items()}
+    settings = {key: Written(value, "-params") for key, value in overrides.items()}
     if flags.opponent:
-        settings["eval_opponent"] = Setting(flags.opponent, "--opponent")
+        settings["eval_opponent"] = Written(flags.opponent, "--opponent")
     if flags.deterministic or flags.stochastic:
-        settings["eval_deterministic"] = Setting(flags.deterministic, "--deterministic")
+        settings["eval_deterministic"] = Written(flags.deterministic, "--deterministic")
     plain = {
         one.name: getattr(flags, one.name) for one in fields(ComparisonConfig) if one.name in vars(flags)
     }

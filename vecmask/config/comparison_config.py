@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vecmask.config.settings import Setting
+from vecmask.config.settings import Written
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class ComparisonConfig:
     env_kwargs: Mapping[str, Any] = field(default_factory=dict)
     gym_packages: tuple[str, ...] = ()
     conf_file: str | None = None
-    settings: Mapping[str, Setting] = field(default_factory=dict)
+    settings: Mapping[str, Written] = field(default_factory=dict)
     algo: str | None = None
     n_episodes: int | None = None
     seed: int | None = None

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from vecmask.config.algorithms import SET_POLICY
-from vecmask.config.settings import RUN_TYPES, SETTING_TYPES, Setting, names_set_policy
+from vecmask.config.settings import RUN_TYPES, SETTING_TYPES, Written, names_set_policy
 from vecmask.config.yaml_files import LocatedDict, load_file, plain
 from vecmask.config.yaml_text import look_alike_in
 from vecmask.errors import ConfigError, Problem, did_you_mean, one_line, shown
@@ -25,7 +25,7 @@ class Entry:
 
     name: str
     file: str
-    settings: dict[str, Setting]
+    settings: dict[str, Written]
     problems: list[Problem] = field(default_factory=list)
     note: str = ""
 
@@ -124,7 +124,7 @@ def _entry(source: _Source, name: str, note: str = "") -> Entry:
         raise ConfigError(Problem(where, f"the entry {name} is {shown(values)}, not settings.", fix))
     problems = [problem for key, problem in getattr(source.entries, "problems", []) if key == name]
     settings = {
-        str(key): Setting(item, source.place(values, key)) for key, item in plain(values, problems).items()
+        str(key): Written(item, source.place(values, key)) for key, item in plain(values, problems).items()
     }
     for key, value in source.entries.items():
         if key in SETTING_TYPES and not isinstance(value, dict | list):

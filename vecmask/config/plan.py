@@ -159,6 +159,18 @@ class Plan:
         return self.config.n_envs
 
     @property
+    def slots_per_env(self) -> int:
+        """The agents of one env that share the policy."""
+        if self.env.shares_policy and self.agents:
+            return len(self.agents[0])
+        return 1
+
+    @property
+    def n_slots(self) -> int:
+        """The rows of each step: one for each agent of each env."""
+        return self.n_envs * self.slots_per_env
+
+    @property
     def policy(self) -> str:
         policy = self.config.get("policy")
         return getattr(policy, "__name__", str(policy))

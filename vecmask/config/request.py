@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from vecmask.config.grid import grid_problems
 from vecmask.config.references import Values
 from vecmask.config.run_config import RunConfig
-from vecmask.config.settings import SETTING_TYPES, Setting
+from vecmask.config.settings import SETTING_TYPES, Written
 from vecmask.config.study_config import StudyConfig
 from vecmask.errors import Problem, did_you_mean, shown
 
@@ -62,11 +62,11 @@ def read_request(
     :param known: fields of the `RunConfig` that are no flags
     """
     given, problems = _checked({name: value for name, value in flags.items() if value is not None})
-    settings = {key: Setting(value, "-params") for key, value in given.get("params", {}).items()}
+    settings = {key: Written(value, "-params") for key, value in given.get("params", {}).items()}
     if given.get("env_kwargs"):
-        settings["env_kwargs"] = Setting(dict(given["env_kwargs"]), "--env-kwargs")
+        settings["env_kwargs"] = Written(dict(given["env_kwargs"]), "--env-kwargs")
     if given.get("n_timesteps", -1) != -1:
-        settings["n_timesteps"] = Setting(given["n_timesteps"], "-n")
+        settings["n_timesteps"] = Written(given["n_timesteps"], "-n")
     given["eval_env_kwargs"] = dict(given.get("eval_env_kwargs", {})) or None
     if given.get("optimize_hyperparameters") and not given.get("study_name"):
         given["study_name"] = given.pop("name", None)

@@ -9,7 +9,7 @@ from typing import Any
 from vecmask.config.algorithms import ALGORITHMS, Algorithm
 from vecmask.config.objective import REWARD, Objective
 from vecmask.config.references import LiveEnv, Values, as_json
-from vecmask.config.settings import Setting, names_set_policy, read_settings
+from vecmask.config.settings import Params, Written, names_set_policy, read_settings
 from vecmask.errors import Problem, shown
 
 CHECKPOINT_SECONDS = 180.0
@@ -29,7 +29,7 @@ class RunConfig:
 
     algo: str = "ppo"
     env: str = "CartPole-v1"
-    settings: Mapping[str, Setting] = field(default_factory=dict)
+    settings: Mapping[str, Written] = field(default_factory=dict)
     entry: str | None = None
     grid_point: Values = field(default_factory=dict)
     """This run's values of `--grid`, by path. They go into `settings` along with the entry's."""
@@ -131,6 +131,12 @@ class RunConfig:
     def invalid_settings(self) -> list[Problem]:
         return self._read[1]
 
+    @cached_property
+    def params(self) -> Params:
+        """The settings as typed attributes. One that is not given, or not valid, reads as its default."""
+        algorithm = ALGORITHMS.get(self.algo)
+        return Params(self.hyperparams, algorithm.defaults if algorithm else {})
+
     def get(self, key: str, default: Any = None) -> Any:
         """A setting; else the algorithm's default, if the table has it; else `default`."""
         value = self.hyperparams.get(key)
@@ -227,7 +233,7 @@ class RunConfig:
 
     def with_values(self, values: Mapping[str, object], where: str | None = None) -> "RunConfig":
         """A copy with these settings. Without `where`, each keeps the place that it had."""
-        changed = {key: Setting(value, where or self.where(key)) for key, value in values.items()}
+        changed = {key: Written(value, where or self.where(key)) for key, value in values.items()}
         return replace(self, settings={**self.settings, **changed})
 
     def with_paths(self, values: Mapping[str, object], where: str) -> "RunConfig":

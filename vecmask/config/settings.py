@@ -1,13 +1,15 @@
 """Every key of a config entry, with its type, and the check of a whole entry against an algorithm."""
 
+import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from vecmask.config import value_types
 from vecmask.config.algorithms import ALGORITHMS, SET_POLICY, Algorithm
-from vecmask.config.references import Ref, Values, as_json, leaves, load_refs
+from vecmask.config.declarations import Setting, Tag
+from vecmask.config.references import Component, Ref, Values, as_json, leaves, load_refs
 from vecmask.config.value_types import (
     BOUND,
     CLASS,
@@ -23,6 +25,7 @@ from vecmask.config.value_types import (
     RULE,
     WHOLE,
     InvalidValue,
+    Linear,
     ValueType,
     choice,
     either,
@@ -38,7 +41,7 @@ from vecmask.errors import Problem, did_you_mean, shown
 
 
 @dataclass(frozen=True)
-class Setting:
+class Written:
     """A value as the user wrote it, and its place: `my.yml:7` or `-params`.
 
     :param overridden: the entry's own setting, if a flag has replaced it
@@ -46,7 +49,7 @@ class Setting:
 
     value: Any
     where: str
-    overridden: "Setting | None" = None
+    overridden: "Written | None" = None
 
 
 class UnknownKey(Problem):
@@ -125,75 +128,363 @@ _SET_POLICY_NAMES = SET_POLICY, f"vecmask.{SET_POLICY}", _SET_POLICY_PATH
 _ARRAYS_OF_EVALUATIONS = ("timesteps", "results", "ep_lengths", "successes", "file", "allow_pickle")
 _BASELINE = ValueType("random or the import path of a rule", either(choice("random"), RULE).convert)
 
-RUN_TYPES: dict[str, ValueType] = {
-    "metrics": optional(one_or_more(ValueType("a key of the info", _metric))),
-    "objective": optional(ValueType("min or max, and then reward or a metric", _objective)),
-    "baselines": optional(one_or_more(_BASELINE)),
-    "eval_seed": optional(WHOLE),
-    "eval_options": optional(one_or_more(ValueType("a mapping of options for reset()", MAPPING.convert))),
-    "eval_deterministic": optional(FLAG),
-    "eval_env_kwargs": optional(MAPPING),
-    **_each(optional(COUNT), "eval_episodes final_episodes stop_patience"),
-    "stop_at": optional(REAL),
-    "time_limit": optional(DURATION),
-    **_each(COUNT, "n_timesteps n_envs"),
-    **_each(optional(COMPONENTS), "env_wrapper vec_env_wrapper callback"),
-    **_each(optional(MAPPING), "env_kwargs monitor_kwargs search"),
-    "normalize": optional(either(FLAG, MAPPING)),
-    "frame_stack": optional(COUNT),
-    **_each(FLAG, "agent_identity allow_nonfinite_obs"),
-    "rank_kwarg": optional(matching("the name of an argument of the env", r"[^\W\d]\w*")),
-    **_each(
-        ValueType("random, self, a rule, a run, or a list of those", _opponents), "opponent eval_opponent"
-    ),
-    "action_mask": ValueType(
-        "auto, none, env:NAME, info:KEY, obs:KEY, next:NAME, fn:PATH or batch:PATH", _mask_source
-    ),
-    "action_mask_format": choice("auto", "flags", "indices", "table", "combinations"),
-    "on_empty_mask": choice("error", "allow_all", "end_episode"),
-}
-"""The keys that vecmask acts on. The others go to the algorithm's constructor."""
+_OPPONENTS = ValueType("random, self, a rule, a run, or a list of those", _opponents)
+_MASK_SOURCE = ValueType(
+    "auto, none, env:NAME, info:KEY, obs:KEY, next:NAME, fn:PATH or batch:PATH", _mask_source
+)
+_FROM_MINUS_ONE = number("a whole number, -1 or more", int, ge=-1)
 
-NOISE_TYPES: dict[str, ValueType] = {
-    "noise_type": optional(choice("normal", "ornstein-uhlenbeck")),
-    "noise_std": NON_NEGATIVE,
-}
+MASK_FORMATS = ("auto", "flags", "indices", "table", "combinations")
 
-IMITATION_TYPES: dict[str, ValueType] = {
-    "imitate": optional(RULE),
-    "imitate_steps": optional(number("a whole number, 100 or more", int, ge=100)),
-}
+Schedule = float | Linear | Callable[[float], float]
 
-SETTING_TYPES: dict[str, ValueType] = {
-    **RUN_TYPES,
-    **IMITATION_TYPES,
-    **NOISE_TYPES,
-    **_each(COUNT, "n_steps batch_size n_epochs buffer_size stats_window_size target_update_interval"),
-    **_each(COUNT, "policy_delay n_delta n_eval_episodes"),
-    **_each(COUNT, "cg_max_steps line_search_max_iter sub_sampling_factor"),
-    **_each(WHOLE, "learning_starts top_quantiles_to_drop_per_net n_critic_updates"),
-    **_each(FRACTION, "gamma gae_lambda tau line_search_shrinking_factor"),
-    **_each(FRACTION, "exploration_initial_eps exploration_final_eps"),
-    **_each(NON_NEGATIVE, "vf_coef cg_damping target_policy_noise target_noise_clip"),
-    **_each(FLAG, "double_q normalize_advantage use_sde use_sde_at_warmup use_rms_prop"),
-    **_each(FLAG, "optimize_memory_usage zero_policy"),
-    **_each(optional(MAPPING), "policy_kwargs replay_buffer_kwargs rollout_buffer_kwargs"),
-    **_each(optional(CLASS), "replay_buffer_class rollout_buffer_class"),
-    **_each(number("a whole number, -1 or more", int, ge=-1), "gradient_steps sde_sample_freq"),
-    **_each(schedule(POSITIVE), "clip_range delta_std"),
-    "policy": either(matching("a policy's name", r"\w+"), CLASS),
-    **_each(schedule(NON_NEGATIVE), "learning_rate ent_coef"),
-    "clip_range_vf": optional(schedule(POSITIVE)),
-    "exploration_fraction": number("a number above 0, up to 1", gt=0, le=1),
-    "max_grad_norm": BOUND,
-    "target_kl": optional(POSITIVE),
-    "target_entropy": either(REAL, choice("auto")),
-    "rms_prop_eps": POSITIVE,
-    "n_top": optional(COUNT),
-    "alive_bonus_offset": REAL,
-    "train_freq": value_types.TRAIN_FREQ,
-    "action_noise": optional(value_types.NOISE),
-}
+
+class Arguments:
+    """The arguments of the algorithms' classes. A row of `algorithms.py` says which its class takes.
+
+    None stands for the class's own default, which vecmask has no need to know.
+    """
+
+    # The first of the suspects gives a failure its place, so the likeliest come first.
+    policy_kwargs = Setting[Values](optional(MAPPING), {}, Tag.IN_MODEL, Tag.BUILDS_MODEL)
+    replay_buffer_kwargs = Setting[Values](optional(MAPPING), {}, Tag.IN_BUFFER, Tag.BUILDS_MODEL)
+    rollout_buffer_kwargs = Setting[Values](optional(MAPPING), {}, Tag.BUILDS_MODEL)
+    optimize_memory_usage = Setting[bool](FLAG, False, Tag.IN_BUFFER, Tag.BUILDS_MODEL)
+    replay_buffer_class = Setting[Any](optional(CLASS), None, Tag.IN_BUFFER, Tag.BUILDS_MODEL)
+    rollout_buffer_class = Setting[Any](optional(CLASS), None, Tag.BUILDS_MODEL)
+    action_noise = Setting[Any](optional(value_types.NOISE), None, Tag.BUILDS_MODEL)
+    policy = Setting[Any](
+        either(matching("a policy's name", r"\w+"), CLASS),
+        None,
+        Tag.IN_MODEL,
+        Tag.BUILDS_MODEL,
+        help="[a name or a class](policies.md); without it, the one that fits the observations",
+    )
+
+    # Most algorithms
+    learning_rate = Setting[Schedule | None](schedule(NON_NEGATIVE), None)
+    gamma = Setting[float](FRACTION, 0.99)
+    n_steps = Setting[int](COUNT, 1, Tag.IN_BUFFER)
+    batch_size = Setting[int](COUNT, 0)  # 0 where the algorithm has no minibatches.
+    ent_coef = Setting[Schedule | str | None](schedule(NON_NEGATIVE), None)
+    max_grad_norm = Setting[float | None](BOUND, None)
+    stats_window_size = Setting[int | None](COUNT, None)
+    use_sde = Setting[bool](FLAG, False, Tag.IN_MODEL)
+    sde_sample_freq = Setting[int | None](_FROM_MINUS_ONE, None)
+
+    # On-policy algorithms
+    gae_lambda = Setting[float | None](FRACTION, None)
+    normalize_advantage = Setting[bool](FLAG, False)
+    vf_coef = Setting[float | None](NON_NEGATIVE, None)
+    n_epochs = Setting[int | None](COUNT, None, Tag.REPEATS)
+    clip_range = Setting[Schedule | None](schedule(POSITIVE), None)
+    clip_range_vf = Setting[Schedule | None](optional(schedule(POSITIVE)), None)
+    target_kl = Setting[float | None](optional(POSITIVE), None)
+    use_rms_prop = Setting[bool | None](FLAG, None)
+    rms_prop_eps = Setting[float | None](POSITIVE, None)
+
+    # TRPO
+    cg_max_steps = Setting[int | None](COUNT, None, Tag.REPEATS)
+    cg_damping = Setting[float | None](NON_NEGATIVE, None)
+    line_search_max_iter = Setting[int | None](COUNT, None)
+    line_search_shrinking_factor = Setting[float | None](FRACTION, None)
+    n_critic_updates = Setting[int | None](WHOLE, None, Tag.REPEATS)
+    sub_sampling_factor = Setting[int | None](COUNT, None)
+
+    # Off-policy algorithms
+    buffer_size = Setting[int](COUNT, 0, Tag.IN_BUFFER)  # 0 where the algorithm has no replay buffer.
+    learning_starts = Setting[int](WHOLE, 0)
+    train_freq = Setting[int | tuple[int, str]](value_types.TRAIN_FREQ, 1)
+    gradient_steps = Setting[int](_FROM_MINUS_ONE, 1, Tag.REPEATS)
+    tau = Setting[float | None](FRACTION, None)
+    target_update_interval = Setting[int | None](COUNT, None)
+    double_q = Setting[bool | None](FLAG, None)
+    exploration_fraction = Setting[float | None](number("a number above 0, up to 1", gt=0, le=1), None)
+    exploration_initial_eps = Setting[float | None](FRACTION, None)
+    exploration_final_eps = Setting[float | None](FRACTION, None)
+    policy_delay = Setting[int | None](COUNT, None, Tag.REPEATS)
+    target_policy_noise = Setting[float | None](NON_NEGATIVE, None)
+    target_noise_clip = Setting[float | None](NON_NEGATIVE, None)
+    target_entropy = Setting[float | str | None](either(REAL, choice("auto")), None)
+    use_sde_at_warmup = Setting[bool | None](FLAG, None)
+    top_quantiles_to_drop_per_net = Setting[int | None](WHOLE, None)
+
+    # ARS
+    n_delta = Setting[int | None](COUNT, None, Tag.REPEATS)
+    n_top = Setting[int | None](optional(COUNT), None, Tag.REPEATS)
+    n_eval_episodes = Setting[int | None](COUNT, None, Tag.REPEATS)
+    delta_std = Setting[Schedule | None](schedule(POSITIVE), None)
+    zero_policy = Setting[bool | None](FLAG, None, Tag.IN_MODEL)
+    alive_bonus_offset = Setting[float | None](REAL, None)
+
+
+class Params(Arguments):
+    """The settings of a run, each with its type: `config.params.eval_seed`.
+
+    Those declared here are the keys that vecmask itself acts on, in the order of the manual's table.
+
+    :param given: the valid settings, converted
+    :param algorithm_defaults: those of the algorithm's row, which go before a declaration's
+    """
+
+    def __init__(self, given: Values, algorithm_defaults: Mapping[str, object]) -> None:
+        self.given = given
+        self.algorithm_defaults = algorithm_defaults
+
+    # The run
+    n_timesteps = Setting[int](COUNT, 0, Tag.TRAINING_ONLY, Tag.TUNED_FOR_POLICY, help="the run's length")
+    n_envs = Setting[int](COUNT, 1, Tag.TUNED_FOR_POLICY, help="the envs that step side by side")
+    callback = Setting[tuple[Any, ...]](
+        optional(COMPONENTS),
+        (),
+        Tag.TRAINING_ONLY,
+        help="SB3's callbacks: an import path or a list of them, each with any arguments",
+    )
+    search = Setting[Values](
+        optional(MAPPING),
+        {},
+        Tag.TRAINING_ONLY,
+        Tag.TUNED_FOR_POLICY,
+        Tag.NOT_COMPARED,
+        help="[what a study varies](tuning.md#the-search-space)",
+    )
+
+    # The env and its stack
+    env_kwargs = Setting[Values](
+        optional(MAPPING), {}, Tag.PROBED, Tag.FINGERPRINTED, help="the env's arguments, in evaluation too"
+    )
+    rank_kwarg = Setting[str | None](
+        optional(matching("the name of an argument of the env", r"[^\W\d]\w*")),
+        None,
+        Tag.PROBED,
+        help="[a port or a folder for each env](own-env.md#a-port-or-a-folder-for-each-env)",
+    )
+    allow_nonfinite_obs = Setting[bool](
+        FLAG, False, Tag.PROBED, help="[NaN or infinity as padding](own-env.md#what-an-env-may-return)"
+    )
+    monitor_kwargs = Setting[Values](
+        optional(MAPPING), {}, Tag.PROBED, help="as for SB3's `Monitor`, such as `info_keywords`"
+    )
+    env_wrapper = Setting[tuple[Component, ...]](
+        optional(COMPONENTS),
+        (),
+        Tag.WRAPS,
+        Tag.PROBED,
+        Tag.FINGERPRINTED,
+        help="wrappers of each env, written as `callback` is",
+    )
+    vec_env_wrapper = Setting[tuple[Component, ...]](
+        optional(COMPONENTS),
+        (),
+        Tag.WRAPS,
+        Tag.FINGERPRINTED,
+        Tag.BUILDS_STACK,
+        help="wrappers of the whole batch, written as `callback` is",
+    )
+    action_mask = Setting[str | Callable[..., Any]](
+        _MASK_SOURCE,
+        "auto",
+        Tag.FINDS_MASK,
+        Tag.PROBED,
+        Tag.FINGERPRINTED,
+        Tag.BUILDS_STACK,
+        help="[where the mask is](own-env.md)",
+    )
+    action_mask_format = Setting[str](
+        choice(*MASK_FORMATS),
+        "auto",
+        Tag.FINDS_MASK,
+        Tag.PROBED,
+        help="[how to read it](own-env.md)",
+    )
+    on_empty_mask = Setting[str](
+        choice("error", "allow_all", "end_episode"),
+        "error",
+        Tag.PROBED,
+        help="[what happens when no action is legal](own-env.md)",
+    )
+    normalize = Setting[bool | Values](
+        optional(either(FLAG, MAPPING)),
+        False,
+        Tag.PREPROCESSES,
+        Tag.TUNED_FOR_POLICY,
+        Tag.IN_MODEL,
+        Tag.BUILDS_STACK,
+        help="`true`, or the arguments of `VecNormalize`",
+    )
+    frame_stack = Setting[int | None](
+        optional(COUNT),
+        None,
+        Tag.PREPROCESSES,
+        Tag.BUILDS_STACK,
+        help="how many observations the policy sees",
+    )
+
+    # Several agents
+    agent_identity = Setting[bool](
+        FLAG, False, Tag.PREPROCESSES, Tag.PROBED, help="[each agent observes which it is](multi-agent.md)"
+    )
+    opponent = Setting[tuple[Any, ...]](
+        _OPPONENTS,
+        ("self",),
+        Tag.NAMES_OPPONENTS,
+        Tag.PROBED,
+        Tag.FINGERPRINTED,
+        help="[who plays the other seats](multi-agent.md) of a turn-based game",
+    )
+    eval_opponent = Setting[tuple[Any, ...]](
+        _OPPONENTS,
+        (),
+        Tag.NAMES_OPPONENTS,
+        Tag.SCORES,
+        Tag.FINGERPRINTED,
+        help="who plays them in an evaluation",
+    )
+
+    # Stopping early
+    stop_at = Setting[float | None](
+        optional(REAL),
+        None,
+        Tag.STOPS,
+        Tag.NEEDS_EVALUATION,
+        Tag.MAY_CHANGE,
+        help="[stop](evaluation.md#stopping) once an evaluation reaches this score",
+    )
+    stop_patience = Setting[int | None](
+        optional(COUNT),
+        None,
+        Tag.STOPS,
+        Tag.NEEDS_EVALUATION,
+        Tag.MAY_CHANGE,
+        help="stop after so many evaluations with no new best",
+    )
+    time_limit = Setting[float](
+        optional(DURATION), math.inf, Tag.STOPS, Tag.MAY_CHANGE, help="stop after a time such as `30m`"
+    )
+
+    # Evaluation
+    metrics = Setting[tuple[str, ...]](
+        optional(one_or_more(ValueType("a key of the info", _metric))),
+        (),
+        Tag.SCORES,
+        Tag.NOT_COMPARED,
+        Tag.ONLY_REPORTS,
+        help="[your own measures](evaluation.md#metrics-and-the-objective); "
+        "`metrics: []` silences the Plan's suggestions",
+    )
+    objective = Setting[str](
+        optional(ValueType("min or max, and then reward or a metric", _objective)),
+        "max reward",
+        Tag.SCORES,
+        help="the measure that ranks models, such as `min makespan`",
+    )
+    baselines = Setting[tuple[Any, ...]](
+        optional(one_or_more(_BASELINE)),
+        (),
+        Tag.SCORES,
+        Tag.NEEDS_EVALUATION,
+        Tag.PROBED,
+        Tag.MAY_CHANGE,
+        Tag.NOT_COMPARED,
+        Tag.ONLY_REPORTS,
+        help="[rules to compare with](evaluation.md#baselines-and-rules)",
+    )
+    eval_seed = Setting[int](
+        optional(WHOLE),
+        0,
+        Tag.SCORES,
+        Tag.NEEDS_EVALUATION,
+        help="names the set of [an evaluation's instances](evaluation.md#instances)",
+    )
+    eval_options = Setting[tuple[Values, ...]](
+        optional(one_or_more(ValueType("a mapping of options for reset()", MAPPING.convert))),
+        (),
+        Tag.SCORES,
+        Tag.NEEDS_EVALUATION,
+        Tag.PROBED,
+        Tag.FINGERPRINTED,
+        help="the options of `reset()` for each instance",
+    )
+    eval_episodes = Setting[int | None](
+        optional(COUNT), None, Tag.SCORES, Tag.NEEDS_EVALUATION, help="the episodes of each evaluation"
+    )
+    final_episodes = Setting[int | None](
+        optional(COUNT),
+        None,
+        Tag.SCORES,
+        Tag.NEEDS_EVALUATION,
+        Tag.MAY_CHANGE,
+        Tag.NOT_COMPARED,
+        help="the episodes of the final score",
+    )
+    eval_deterministic = Setting[bool | None](
+        optional(FLAG),
+        None,
+        Tag.PICKS_ACTIONS,
+        Tag.NEEDS_EVALUATION,
+        help="`false` samples an evaluation's actions",
+    )
+    eval_env_kwargs = Setting[Values](
+        optional(MAPPING),
+        {},
+        Tag.SCORES,
+        Tag.NEEDS_EVALUATION,
+        Tag.PROBED,
+        Tag.FINGERPRINTED,
+        help="changes to `env_kwargs` for the evaluation's envs",
+    )
+
+    # Only for some algorithms
+    imitate = Setting[Any](
+        optional(RULE),
+        None,
+        Tag.PROBED,
+        help="[a rule to start from](evaluation.md#starting-from-a-rule)",
+        only_for=lambda algorithm: algorithm.imitates,
+    )
+    imitate_steps = Setting[int | None](
+        optional(number("a whole number, 100 or more", int, ge=100)),
+        None,
+        help="how many of that rule's steps are recorded",
+        only_for=lambda algorithm: algorithm.imitates,
+    )
+    noise_type = Setting[str | None](
+        optional(choice("normal", "ornstein-uhlenbeck")),
+        None,
+        help="`normal` or `ornstein-uhlenbeck` action noise",
+        only_for=lambda algorithm: algorithm.takes("action_noise"),
+    )
+    noise_std = Setting[float](
+        NON_NEGATIVE,
+        0.0,
+        help="its standard deviation",
+        only_for=lambda algorithm: algorithm.takes("action_noise"),
+    )
+
+
+def _declared_in(cls: type) -> dict[str, Setting[Any]]:
+    return {key: member for key, member in vars(cls).items() if isinstance(member, Setting)}
+
+
+SETTINGS = _declared_in(Params) | _declared_in(Arguments)
+"""Every declaration, by its key."""
+
+RUN_KEYS = tuple(key for key, setting in _declared_in(Params).items() if setting.only_for is None)
+"""The keys that are about the env and the run, whichever algorithm learns."""
+
+
+def keys_with(*tags: Tag) -> tuple[str, ...]:
+    """Return the keys that have any of these tags, in the order of their declarations."""
+    return tuple(key for key, setting in SETTINGS.items() if not setting.tags.isdisjoint(tags))
+
+
+def run_keys_without(*tags: Tag) -> tuple[str, ...]:
+    """Return the `RUN_KEYS` that have none of these tags."""
+    return tuple(key for key in RUN_KEYS if SETTINGS[key].tags.isdisjoint(tags))
+
+
+SETTING_TYPES = {key: setting.value_type for key, setting in SETTINGS.items()}
+RUN_TYPES = {key: SETTING_TYPES[key] for key in RUN_KEYS}
 _LEARNED_ENT_COEF = either(matching("auto, auto_0.1", r"auto(_[\d.]+(e-?\d+)?)?"), SETTING_TYPES["ent_coef"])
 
 _POLICY_TYPES: dict[str, ValueType] = {
@@ -240,17 +531,16 @@ _FLAGS_INSTEAD = {
 def types_for(algorithm: Algorithm) -> dict[str, ValueType]:
     """The keys that an entry for this algorithm may have."""
     table = RUN_TYPES | {key: SETTING_TYPES[key] for key in algorithm.parameters.split()}
-    if algorithm.takes("action_noise"):
-        table |= NOISE_TYPES
-    if algorithm.imitates:
-        table |= IMITATION_TYPES
+    for key, setting in SETTINGS.items():
+        if setting.only_for is not None and setting.only_for(algorithm):
+            table[key] = setting.value_type
     if algorithm.takes("target_entropy"):
         table["ent_coef"] = _LEARNED_ENT_COEF
     return table | {key: optional(table[key]) for key, value in algorithm.defaults.items() if value is None}
 
 
 def read_settings(
-    settings: Mapping[str, Setting], algorithm: Algorithm | None
+    settings: Mapping[str, Written], algorithm: Algorithm | None
 ) -> tuple[Values, list[Problem]]:
     """The valid values, converted, and a problem for each of the others."""
     values: Values = {}

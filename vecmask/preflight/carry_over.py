@@ -8,7 +8,7 @@ from vecmask import __version__
 from vecmask.config.backends import is_vectorised
 from vecmask.config.entries import is_shipped
 from vecmask.config.run_config import RunConfig
-from vecmask.config.settings import Setting
+from vecmask.config.settings import Written
 from vecmask.errors import ConfigError
 from vecmask.runs.folder import RunFolder
 from vecmask.runs.record import Record, read_record, read_zoo_files, resumable_runs
@@ -63,7 +63,7 @@ def with_entry_of_its_run(config: RunConfig, in_sweep: bool = False) -> RunConfi
                 if key in flagged or not is_shipped(item.where)
             }
             where = str(folder.params / "config.yml")
-            then = {key: Setting(value, where) for key, value in stored.items() if key not in flagged}
-            then["eval_episodes"] = Setting(record["config"].get("--eval-episodes"), where)
+            then = {key: Written(value, where) for key, value in stored.items() if key not in flagged}
+            then["eval_episodes"] = Written(record["config"].get("--eval-episodes"), where)
             return replace(config, settings=then | kept)
     return config

@@ -25,7 +25,7 @@ from vecmask.backends.in_process import InProcessBackend
 from vecmask.config.plan import Plan
 from vecmask.config.references import Ref, load_refs, references_in
 from vecmask.config.run_config import RunConfig
-from vecmask.config.settings import Setting
+from vecmask.config.settings import Written
 from vecmask.envs.pettingzoo.aec import SELF
 from vecmask.errors import CompileError, ConfigError, MaskError, Problem, did_you_mean, one_line
 from vecmask.masks.discovery import CONVENTION, NEXT
@@ -138,7 +138,7 @@ def _writing_nothing(config: RunConfig) -> RunConfig:
     for wrapper in config.get("vec_env_wrapper", ()):
         if (cls := load_refs(wrapper.target)) is not VecVideoRecorder:
             wrappers.append({cls: wrapper.kwargs | ({"filename": None} if cls is VecMonitor else {})})
-    setting = Setting(wrappers, config.where("vec_env_wrapper"))
+    setting = Written(wrappers, config.where("vec_env_wrapper"))
     return replace(config, settings={**config.settings, "vec_env_wrapper": setting})
 
 

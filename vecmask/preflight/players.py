@@ -13,7 +13,7 @@ from vecmask.config.entries import is_shipped
 from vecmask.config.plan import Plan
 from vecmask.config.references import as_json
 from vecmask.config.run_config import RunConfig
-from vecmask.config.settings import Setting, UnknownKey, read_settings
+from vecmask.config.settings import UnknownKey, Written, read_settings
 from vecmask.errors import ConfigError, Problem
 from vecmask.evaluation.instances import Instances
 from vecmask.preflight import evaluation, flags, rules
@@ -46,7 +46,7 @@ _KEYS = {
 }
 """The settings that bear on play."""
 
-Settings = dict[str, Setting]
+Settings = dict[str, Written]
 
 
 def plan_comparison(asked: ComparisonConfig) -> ComparisonPlan:
@@ -243,7 +243,7 @@ def _try_metrics_and_options(plan: Plan) -> None:
         raise ConfigError(*problems)
 
 
-def _only(settings: Mapping[str, Setting], *keys: str) -> Settings:
+def _only(settings: Mapping[str, Written], *keys: str) -> Settings:
     return {key: setting for key, setting in settings.items() if key in keys}
 
 

@@ -64,10 +64,10 @@ def env_can_be_made(config: RunConfig) -> bool:
     return config.entry is not None and valid and not missing
 
 
-def episodic_updates_need_one_env(config: RunConfig) -> Iterator[Problem]:
+def episodic_updates_need_one_env(config: RunConfig, slots_per_env: int = 1) -> Iterator[Problem]:
     """Envs finish their episodes at different times, so "once per episode" has no meaning."""
     count, unit = config.train_freq
-    if unit == "episode" and config.n_slots > 1:
+    if unit == "episode" and max(config.n_slots, config.n_envs * slots_per_env) > 1:
         yield Problem(
             config.where("n_envs", "train_freq"),
             f"{config.spell('n_envs')}, but train_freq [{count}, episode] needs a single env.",
@@ -88,18 +88,18 @@ def her_samples_online(config: RunConfig) -> Iterator[Problem]:
         yield Problem(config.where("replay_buffer_kwargs"), what, "Remove it.")
 
 
-def _rollout_and_batch(config: RunConfig) -> tuple[int, int] | None:
+def _rollout_and_batch(config: RunConfig, slots_per_env: int) -> tuple[int, int] | None:
     keys = ("n_steps", "n_envs", "batch_size")
     any_is_invalid = any(key in config.settings and key not in config.hyperparams for key in keys)
     if any_is_invalid or not config.algorithm.takes("gae_lambda"):
         return None
-    rollout = config.get("n_steps") * config.n_slots
+    rollout = config.get("n_steps") * max(config.n_slots, config.n_envs * slots_per_env)
     return rollout, min(config.get("batch_size", rollout), rollout)
 
 
-def no_minibatch_of_one(config: RunConfig) -> Iterator[Problem]:
+def no_minibatch_of_one(config: RunConfig, slots_per_env: int = 1) -> Iterator[Problem]:
     """One advantage has no standard deviation, so normalising it gives NaN."""
-    if not (sizes := _rollout_and_batch(config)) or not config.get("normalize_advantage"):
+    if not (sizes := _rollout_and_batch(config, slots_per_env)) or not config.get("normalize_advantage"):
         return
     rollout, batch = sizes
     if batch == 1 or (rollout % batch == 1 and not config.algorithm.takes_minibatch_of_one):
@@ -118,9 +118,9 @@ def masks_are_not_turned_off(config: RunConfig) -> Iterator[Problem]:
         yield Problem(config.where("action_mask"), what, fix)
 
 
-def batch_divides_the_rollout(config: RunConfig) -> Iterator[Problem]:
-    sizes = _rollout_and_batch(config)
-    if sizes and sizes[0] % sizes[1] and not any(no_minibatch_of_one(config)):
+def batch_divides_the_rollout(config: RunConfig, slots_per_env: int = 1) -> Iterator[Problem]:
+    sizes = _rollout_and_batch(config, slots_per_env)
+    if sizes and sizes[0] % sizes[1] and not any(no_minibatch_of_one(config, slots_per_env)):
         rollout, batch = sizes
         small = (size for size in range(1, math.isqrt(rollout) + 1) if rollout % size == 0)
         divisors = [size for low in small for size in (low, rollout // low) if size > 1]
@@ -184,3 +184,7 @@ WARNINGS = (
     more_envs_keep_the_update_rate,
     *evaluation.WARNINGS,
 )
+
+SLOT_RULES = (episodic_updates_need_one_env, no_minibatch_of_one)
+"""The rules that are judged again once the probe has counted an env's agents."""
+SLOT_WARNINGS = (batch_divides_the_rollout,)

@@ -23,7 +23,7 @@ from vecmask.config.algorithms import SET_POLICY
 from vecmask.config.plan import Plan
 from vecmask.config.references import Values, as_json, load_refs
 from vecmask.config.run_config import FROM_TRAINED_AGENT, RunConfig
-from vecmask.config.settings import Setting
+from vecmask.config.settings import Written
 from vecmask.envs.shapes import same_shapes
 from vecmask.errors import ConfigError, Problem, counted, one_line, shown
 from vecmask.policies.autoregressive import AutoregressivePolicy
@@ -84,7 +84,7 @@ def with_settings_of(saved: Path, config: RunConfig) -> tuple[RunConfig, list[Pr
             continue
         if asked and (key not in fixed | of_buffer or _same(value, _loaded(config, key))):
             continue
-        settings[key] = Setting(value, FROM_TRAINED_AGENT, asked)
+        settings[key] = Written(value, FROM_TRAINED_AGENT, asked)
         # Preflight has picked the policy where its place is the algorithm's flag.
         if asked and asked.where != config.where() and not _includes(value, _loaded(config, key)):
             what = f"{config.spell(key)} has no effect: -i keeps the saved {shown(as_json(value))}."

@@ -8,7 +8,7 @@ from typing import Any
 from vecmask.config.algorithms import ALGORITHMS
 from vecmask.config.backends import is_vectorised
 from vecmask.config.run_config import RunConfig
-from vecmask.config.settings import RUN_TYPES, Setting
+from vecmask.config.settings import RUN_TYPES, Written
 from vecmask.errors import ConfigError, Problem, did_you_mean, not_one_of
 from vecmask.runs.damage import read_pickle
 from vecmask.runs.folder import RunFolder, folder_name
@@ -81,7 +81,7 @@ class SavedRun:
         if args.get("env_kwargs") and not record:
             values["env_kwargs"] = args["env_kwargs"]
         where = str(folder.params / "config.yml")
-        settings = {key: Setting(value, where) for key, value in values.items() if key in _ENV_KEYS}
+        settings = {key: Written(value, where) for key, value in values.items() if key in _ENV_KEYS}
         # `--env Shop` finds the folder of `my_pkg.envs:Shop`, and the run knows the rest.
         trained_on = str(args.get("env", env))
         env = trained_on if env == folder_name(trained_on) else env

@@ -14,7 +14,7 @@ from tests.helpers import check, command, finish, record_of, text_of
 from tests.tuning.studies import conf, states, trials_in
 from vecmask import ConfigError
 from vecmask.config.run_config import RunConfig
-from vecmask.display.trial_table import LiveTrialTable
+from vecmask.display.study_view import LiveTrialTable
 from vecmask.evaluation.instances import Instances
 from vecmask.evaluation.statistics import mean_of, spell
 from vecmask.seeds import Stream

@@ -8,7 +8,7 @@ from vecmask.api.checking import Checked
 from vecmask.config.plan import Plan
 from vecmask.config.request import Request
 from vecmask.display.output import say
-from vecmask.display.plan import show_finished, show_plan, show_remarks
+from vecmask.display.plan_view import show_finished, show_plan, show_remarks
 from vecmask.runs.signals import StopSignals
 
 
@@ -47,8 +47,7 @@ def _train(request: Request, plan: Plan) -> Ending:
 
     if plan.is_finished and plan.resume_from:
         return Ending(Run(plan.resume_from))
-    from vecmask.display.outcome import show_outcome
-    from vecmask.display.progress import Display
+    from vecmask.display.run_view import Display, show_outcome
     from vecmask.experiment import train
 
     display = Display(plan.config, request.progress)

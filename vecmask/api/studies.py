@@ -12,9 +12,14 @@ from vecmask.api.runs import Run
 from vecmask.config.backends import resets_as_one
 from vecmask.config.references import Values
 from vecmask.display.output import say
-from vecmask.display.studies import notes_on, show_best, show_ranking
-from vecmask.display.sweeps import show_baselines, show_sweep
-from vecmask.display.trial_table import LiveTrialTable
+from vecmask.display.study_view import (
+    LiveTrialTable,
+    notes_on,
+    show_baselines,
+    show_best,
+    show_ranking,
+    show_sweep,
+)
 from vecmask.errors import StudyError, counted
 from vecmask.runs.provenance import git_state
 from vecmask.runs.signals import StopSignals

@@ -10,7 +10,7 @@ from vecmask.config.overrides import read_pairs
 from vecmask.config.settings import Written
 from vecmask.display import output, scores
 from vecmask.display.output import say
-from vecmask.display.progress import Display
+from vecmask.display.run_view import Display
 from vecmask.errors import ConfigError, Problem, counted
 from vecmask.preflight.flags import file_can_be_written
 from vecmask.preflight.players import plan_comparison

@@ -1,5 +1,6 @@
 """Runs and studies as tables, one for each algorithm and env."""
 
+import math
 import os
 import textwrap
 from collections import Counter, defaultdict
@@ -15,7 +16,7 @@ from vecmask.results.listing import Entry
 from vecmask.results.scores import describe_flaws
 
 Line = tuple[str, str]
-"""Its text and its style."""
+"""A line's text and its style."""
 
 _GAP = "  "
 _ON_THE_RIGHT = ("progress", "seed", "score")
@@ -25,25 +26,32 @@ _STYLES = {"running": "cyan", "interrupted": "yellow", "killed": "red", "failed"
 
 
 def listing(entries: Sequence[Entry], width: int | None) -> Iterator[Line]:
-    """:param width: the terminal's. With None, each entry is one whole line that begins with its path"""
+    """Yield the lines of `vecmask ls`.
+
+    :param width: the terminal's. With None, each entry is one whole line that begins with its path
+    """
     tables = defaultdict(list)
     for entry in entries:
         tables[entry.env or "", entry.algo].append(entry)
-    for (env, algo), own in sorted(tables.items()):
-        yield from _table(f"{algo} on {env}" if env else algo, own, width)
+    for (env, algo), rows in sorted(tables.items()):
+        yield from _table(f"{algo} on {env}" if env else algo, rows, width)
         yield "", ""
     if any(entry.scored_by == "training" for entry in entries):
         yield "* of the last training episodes, for want of an evaluation", "dim"
     for kind, plural in (("run", "runs"), ("study", "studies")):
-        if counts := Counter(printable(entry.status) for entry in entries if entry.kind == kind):
+        counts = Counter(printable(entry.status) for entry in entries if entry.kind == kind)
+        if counts:
             parts = [f"{count} {status}" for status, count in counts.most_common()]
             text = f"{counts.total()} {kind if counts.total() == 1 else plural}: {', '.join(parts)}"
             yield from ((line, "dim") for line in _wrapped(text, width))
 
 
 def _table(title: str, entries: Sequence[Entry], width: int | None) -> Iterator[Line]:
-    home = Path(os.path.commonpath([entry.path.parent for entry in entries])) if width else Path()
-    title += f", in {home}" if home != Path() else ""
+    home = Path()
+    if width:
+        home = Path(os.path.commonpath([entry.path.parent for entry in entries]))
+    if home != Path():
+        title += f", in {home}"
     yield from ((line, "bold") for line in _wrapped(printable(title), width))
 
     objectives = {entry.objective for entry in entries if entry.score is not None}
@@ -52,55 +60,89 @@ def _table(title: str, entries: Sequence[Entry], width: int | None) -> Iterator[
     if len(objectives) == 1:
         header["score"] = printable(objectives.pop())
     widths = {key: max(cell_len(row[key]) for row in (header, *rows)) for key in header}
+    if width:
+        _narrow(widths, width)
     remarks = _remarks(entries)
 
-    def used() -> int:
-        return sum(widths.values()) + len(_GAP) * len(widths)
+    # The remarks stand beside the columns if there is room, and else on lines below.
+    room = width - _span(widths) if width else math.inf
+    is_beside = room >= min(_NARROWEST_REMARKS, max(map(cell_len, remarks)))
+    heading = ""
+    if is_beside and any(entry.settings for entry in entries):
+        heading = next((text for text in ("settings that differ", "settings") if len(text) <= room), "")
+    yield f"{_row(header, widths)}{_GAP}{heading}".rstrip(), "dim"
 
-    while width and used() - len(_GAP) > width:
+    indent = _span(widths) if is_beside else 4
+    for entry, row, remark in zip(entries, rows, remarks, strict=True):
+        style = _STYLES.get(entry.status, "")
+        first_line = _row(row, widths)
+        lines = []
+        if remark:
+            lines = _wrapped(remark, width - indent if width else None)
+        if lines and is_beside:
+            first_line += _GAP + lines.pop(0)
+        yield first_line.rstrip(), style
+        for line in lines:
+            yield " " * indent + line, style if is_beside else "dim"
+
+
+def _span(widths: dict[str, int]) -> int:
+    """Return the cells that the columns take, each with the gap after it."""
+    return sum(widths.values()) + len(_GAP) * len(widths)
+
+
+def _narrow(widths: dict[str, int], screen_width: int) -> None:
+    """Take from the folders and the names until the columns fit, or those cannot give more."""
+    while _span(widths) - len(_GAP) > screen_width:
         widest = max((key for key in ("folder", "name") if key in widths), key=widths.__getitem__)
         if widths[widest] <= _NARROWEST_NAME:
-            break
+            return
         widths[widest] -= 1
-    room = width - used() if width else None
-    beside = room is None or room >= min(_NARROWEST_REMARKS, max(map(cell_len, remarks)))
-    heading = "settings that differ" if any(entry.settings for entry in entries) and beside else ""
-    heading = heading if room is None or room >= len(heading) else "settings"[: room if room >= 8 else 0]
-    yield f"{_row(header, widths)}{_GAP}{heading}".rstrip(), "dim"
-    for entry, row, remark in zip(entries, rows, remarks, strict=True):
-        style, indent = _STYLES.get(entry.status, ""), used() if beside else 4
-        lines = _wrapped(remark, width and width - indent) if remark else []
-        yield f"{_row(row, widths)}{_GAP}{lines.pop(0) if lines and beside else ''}".rstrip(), style
-        yield from ((" " * indent + line, style if beside else "dim") for line in lines)
 
 
 def _cells(entry: Entry, home: Path, names_objective: bool) -> dict[str, str]:
-    score = "" if entry.score is None else spell(entry.score) + ("*" if entry.scored_by == "training" else "")
-    if entry.illegal_actions or entry.episodes_without_objective:
-        score = (
-            f"{score} ({describe_flaws(entry.illegal_actions, entry.episodes_without_objective)})".lstrip()
-        )
     cells = {
-        "folder": str(entry.path if home == Path() else entry.path.relative_to(home)),
-        "name": "" if entry.kind == "study" and entry.name == entry.path.name else entry.name or "",
+        "folder": str(entry.path),
+        "name": entry.name or "",
         "status": entry.status,
         "progress": _progress(entry),
         "seed": "" if entry.seed is None else str(entry.seed),
-        "score": f"{entry.objective} {score}" if score and names_objective else score,
+        "score": _score(entry),
     }
+    if home != Path():
+        cells["folder"] = str(entry.path.relative_to(home))
+    if entry.kind == "study" and entry.name == entry.path.name:
+        cells["name"] = ""
+    if names_objective and cells["score"]:
+        cells["score"] = f"{entry.objective} {cells['score']}"
     return {key: printable(text) for key, text in cells.items()}
 
 
+def _score(entry: Entry) -> str:
+    text = ""
+    if entry.score is not None:
+        text = spell(entry.score)
+        if entry.scored_by == "training":
+            text += "*"
+    flaws = describe_flaws(entry.illegal_actions, entry.episodes_without_objective)
+    if flaws:
+        text += f" ({flaws})"
+    return text.lstrip()
+
+
 def _progress(entry: Entry) -> str:
-    """A run that ends with a whole rollout is a little past its total, which is then not worth showing."""
-    is_study = entry.kind == "study"
-    done, total = (
-        (entry.trials, entry.total_trials) if is_study else (entry.num_timesteps, entry.total_timesteps)
-    )
+    """Return the steps or trials done, and their total unless that has been reached or passed."""
+    done, total = entry.num_timesteps, entry.total_timesteps
+    if entry.kind == "study":
+        done, total = entry.trials, entry.total_trials
     if done is None:
         return ""
-    text = _count(done) + (f"/{_count(total)}" if total and done < total else "")
-    return f"{text} {'trial' if text == '1' else 'trials'}" if is_study else text
+    text = _count(done)
+    if total and done < total:
+        text += f"/{_count(total)}"
+    if entry.kind == "study":
+        text += " trial" if text == "1" else " trials"
+    return text
 
 
 def _count(number: int) -> str:
@@ -111,7 +153,7 @@ def _count(number: int) -> str:
 
 
 def _remarks(entries: Sequence[Entry]) -> list[str]:
-    """The settings that differ, and whatever else does not fit a column."""
+    """Return for each entry the settings that differ, and whatever else does not fit a column."""
     short = iter(shortened([entry.settings for entry in entries if entry.settings]))
     remarks = []
     for entry in entries:
@@ -135,7 +177,7 @@ def _row(cells: dict[str, str], widths: dict[str, int]) -> str:
 
 
 def _elided(text: str, width: int) -> str:
-    """In the middle, since names and folders tend to differ at their ends."""
+    """Shorten a text in its middle, since names and folders tend to differ at their ends."""
     if cell_len(text) <= width:
         return text
     tail = (width - 2) // 2
@@ -143,7 +185,7 @@ def _elided(text: str, width: int) -> str:
 
 
 def _wrapped(text: str, width: int | None) -> list[str]:
-    """After a comma if it can, so that a setting stays with its value."""
+    """Wrap a text after its commas if it can be, so that a setting stays with its value."""
     if width is None or cell_len(text) <= width:
         return [text]
     lines: list[str] = []

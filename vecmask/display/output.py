@@ -1,4 +1,4 @@
-"""What the commands print. Users' text is never read as markup."""
+"""What the commands print, on a terminal, in a log file or in a notebook. Users' text is never markup."""
 
 import json
 import os
@@ -10,19 +10,19 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from vecmask.errors import Problem, VecmaskError, counted, saving
 from vecmask.redaction import without_passwords
 
 if TYPE_CHECKING:
-    from rich.console import Console
+    from rich.console import Console, RenderableType
 
     from vecmask.config.request import Request
 
 
 def console(stderr: bool = False) -> "Console":
-    """A terminal has one, which must know of every line to keep a live display below them."""
+    """Return rich's console. A terminal has only one, which must see every line to keep a display below."""
     return _console(stderr and not sys.stdout.isatty())
 
 
@@ -46,7 +46,7 @@ def say(text: str = "", style: str = "", stderr: bool = False) -> None:
 
 
 def program(command: str) -> list[str]:
-    """How to run another of the commands, in the way that this one was run."""
+    """Return the words that run another of the commands, in the way that this one was run."""
     script = Path(sys.argv[0])
     if script.name == "train.py":
         return ["python", str(script.with_name(f"{command}.py"))]
@@ -54,18 +54,22 @@ def program(command: str) -> list[str]:
 
 
 def again(request: "Request", **flags: str | bool) -> str:
-    """The end of a sentence on how to go on, for the shell or for Python."""
+    """Return the end of a sentence on how to go on, for the shell or for Python."""
     if not request.from_shell:
         return "make the same call with " + ", ".join(f"{name}={value!r}" for name, value in flags.items())
     words = []
     for name, value in flags.items():
-        words += [f"--{name.replace('_', '-')}", *([value] if isinstance(value, str) else [])]
+        words.append(f"--{name.replace('_', '-')}")
+        if isinstance(value, str):
+            words.append(value)
     return f"run the same command with {command_line(words)}"
 
 
 def command_line(words: Sequence[str]) -> str:
-    """Quoted so that it can be pasted into this system's shell."""
-    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
+    """Quote words so that they can be pasted into this system's shell."""
+    if sys.platform == "win32":
+        return subprocess.list2cmdline(words)
+    return shlex.join(words)
 
 
 @cache
@@ -78,7 +82,7 @@ def reserve_stdout() -> int:
 
 
 def print_json(data: object) -> None:
-    """A reader that has gone wants no more. A full disk would leave half a result, and that is an error."""
+    """Print a result. A reader that has gone is no error, but a full disk is: it leaves half a result."""
     with (
         saving("stdout"),
         suppress(BrokenPipeError),
@@ -116,3 +120,46 @@ def show_failure(error: BaseException) -> None:
 def clock(seconds: float) -> str:
     minutes, second = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{second:02}"
+
+
+class LiveArea:
+    """A part of the screen that is drawn again and again: at the foot of a terminal, or in a notebook's cell.
+
+    It shows while it is entered. `is_shown` is false in a pipe or a file, where lines must do.
+    """
+
+    def __init__(self, wanted: bool = True) -> None:
+        is_terminal = sys.stdout.isatty() and console().is_interactive
+        self.is_shown = wanted and (is_terminal or console().is_jupyter)
+        self._live = None
+        if wanted and is_terminal:
+            from rich.live import Live
+
+            self._live = Live(
+                console=console(),
+                transient=True,
+                vertical_overflow="crop",
+                auto_refresh=False,
+                redirect_stderr=sys.stderr.isatty(),  # A stderr that goes to a file must stay there.
+            )
+        self._output: Any = None
+
+    def __enter__(self) -> "LiveArea":
+        if self._live is not None:
+            self._live.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._live is not None:
+            self._live.stop()
+
+    def draw(self, content: "RenderableType") -> None:
+        if self._live is not None:
+            self._live.update(content, refresh=True)
+        elif self._output is not None:
+            self._output.update(content)
+        elif self.is_shown:
+            # rich's own way there needs ipywidgets, which a notebook may lack.
+            from IPython.display import display
+
+            self._output = display(content, display_id=True)

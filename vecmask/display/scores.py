@@ -16,11 +16,15 @@ def _mean(scores: Scores, measure: str) -> str:
     known = int(np.count_nonzero(~np.isnan(scores.measures[measure])))
     if known == len(scores):
         return str(scores.estimate(measure))
-    return f"{scores.estimate(measure)} in {known} of {len(scores)}" if known else "in no episode"
+    if known == 0:
+        return "in no episode"
+    return f"{scores.estimate(measure)} in {known} of {len(scores)}"
 
 
 def _illegal(scores: Scores) -> str:
-    return counted(scores.illegal_actions, "illegal action") if scores.illegal_actions else ""
+    if not scores.illegal_actions:
+        return ""
+    return counted(scores.illegal_actions, "illegal action")
 
 
 def means(scores: Scores) -> str:
@@ -43,13 +47,13 @@ def table(players: Mapping[str, Scores]) -> Iterator[str]:
 
 
 def aligned(rows: list[list[str]]) -> Iterator[str]:
-    """By what a terminal shows, where a character such as 世 takes two cells."""
+    """Align columns by what a terminal shows, where a character such as 世 takes two cells."""
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     return ("   ".join(map(set_cell_size, row, widths)).rstrip() for row in rows)
 
 
 def verdict(ours: Scores, name: str, theirs: Scores, objective: Objective) -> str:
-    """The end of a sentence about `ours`: "beats spt by 3.20 [1.10, 5.30] (3.0%)"."""
+    """Return the end of a sentence about `ours`: "beats spt by 3.20 [1.10, 5.30] (3.0%)"."""
     paired = Paired.of(ours, theirs, objective)
     if paired.verdict in (Verdict.BEATS, Verdict.LOSES):
         return _decided(paired, ours, name, theirs)
@@ -72,26 +76,35 @@ def _flaw(name: str, scores: Scores, objective: Objective) -> str:
     """Return why a player can beat nobody, if it cannot."""
     if scores.lacking(objective):
         return f"{name} has no {objective.measure} in {scores.lacking(objective)} of {len(scores)} episodes"
-    return f"{name} took {_illegal(scores)}" if scores.illegal_actions else ""
+    if scores.illegal_actions:
+        return f"{name} took {_illegal(scores)}"
+    return ""
 
 
 def _decided(paired: Paired, ours: Scores, name: str, theirs: Scores) -> str:
-    objective, (value, low, high) = paired.objective, paired.difference
-    is_won = paired.verdict == Verdict.BEATS
-    sentence = f"beats {name}" if is_won else f"loses to {name}"
+    objective = paired.objective
+    value, low, high = paired.difference
+    if paired.verdict == Verdict.BEATS:
+        sentence = f"beats {name}"
+        losers_flaw = _flaw(name, theirs, objective)
+    else:
+        sentence = f"loses to {name}"
+        losers_flaw = _flaw("it", ours, objective)
     is_lacking = bool(ours.lacking(objective) or theirs.lacking(objective))
     if low is not None and high is not None:
         sentence += f" by {Estimate(abs(value), *sorted([abs(low), abs(high)]))}"
     elif not is_lacking:
         sentence += f" by {Estimate(abs(value))}"
     if is_lacking:
-        return f"{sentence}, and {_flaw(name, theirs, objective) if is_won else _flaw('it', ours, objective)}"
+        return f"{sentence}, and {losers_flaw}"
     base = abs(theirs.estimate(objective.measure).value)
-    return f"{sentence} ({abs(value) / base:.1%})" if abs(value) < base else sentence
+    if abs(value) < base:
+        sentence += f" ({abs(value) / base:.1%})"
+    return sentence
 
 
 def comparison(result: Comparison) -> Iterator[str]:
-    """A table, and a sentence for the first player against each other."""
+    """Yield a table, and a sentence for the first player against each other."""
     yield from table(result.players)
     (first, ours), *others = result.players.items()
     objective = result.objective

@@ -11,8 +11,6 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from vecmask.seeds import Stream, seed_for
-
 
 class Doors(gym.Env):
     """Some of five doors are open. One that is shut raises, so a test cannot miss an illegal action."""
@@ -174,6 +172,8 @@ def two_choices():
 
 
 def first_seed_of_env(index, run_seed):
+    from vecmask.seeds import Stream, seed_for  # The envs here also serve where there is no vecmask.
+
     return seed_for(Stream.TRAINING_ENVS, run_seed, 0) + index
 
 

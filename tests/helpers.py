@@ -35,11 +35,11 @@ def check(*parts):
 
 
 def train(*parts, listener=None):
-    from vecmask import experiment
+    from vecmask.training import trainer
 
     report = check(*parts)
     assert not report.problems, text_of(report.problems)
-    return experiment.train(report.plan, listener)
+    return trainer.train(report.plan, listener)
 
 
 def finish(*parts):

@@ -6,10 +6,10 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 
 import vecmask
 from tests.helpers import command, record_of, train
-from vecmask.runs.diagnostics import sampling
 from vecmask.runs.diagnostics.samples import read_samples
-from vecmask.runs.listener import ProgressListener
-from vecmask.runs.signals import Stopped
+from vecmask.training import diagnostics
+from vecmask.training.listener import ProgressListener
+from vecmask.training.signals import Stopped
 
 pytestmark = pytest.mark.slow
 ENVS = "tests.diagnostics.envs"
@@ -140,7 +140,7 @@ def test_a_resumed_run_repeats_neither_a_diagnosis_nor_a_sample(job):
 def test_a_fault_in_the_checks_fails_no_run_and_with_or_without_them_the_same_is_learnt(job, monkeypatch):
     words = job("", "", "-n 6144 --eval-freq 1024")
     checked = train(*words)
-    monkeypatch.setattr(sampling, "summarise", lambda *_: 1 / 0)
+    monkeypatch.setattr(diagnostics, "summarise", lambda *_: 1 / 0)
     unchecked = train(*words, listener=(heard := Heard()))
     assert unchecked.status == "finished"
     assert ["ZeroDivisionError" in note for note in heard.notes] == [True]

@@ -128,18 +128,18 @@ def test_envpools_integer_box_is_masked_unless_the_model_was_made_for_a_box(tmp_
     pytest.importorskip("envpool")
     from dataclasses import replace
 
-    from vecmask import experiment
     from vecmask.preflight.stages import preflight
+    from vecmask.training import trainer
 
     names = "--algo ppo_mask --env Cleaner-v0"
     report = check(names, "--vec-env envpool", SHORT, "on_empty_mask:allow_all --eval-freq -1 -f", tmp_path)
     assert "are adapted to MultiDiscrete([4 4 4])" in text_of(report.plan.notes)
-    assert record_of(experiment.train(report.plan).folder.path)["legal_share"] < 0.9
+    assert record_of(trainer.train(report.plan).folder.path)["legal_share"] < 0.9
     assert "Illegal actions: 0" in enjoy(capsys, names, "--no-render --stochastic -n 20 -f", tmp_path)
 
     names = "--algo ppo --env Cleaner-v0"
     report = check(names, "--vec-env envpool", SHORT, "on_empty_mask:allow_all --eval-freq -1 -f", tmp_path)
-    old = experiment.train(preflight(replace(report.looked_up, keeps_boxes=True)).plan).folder
+    old = trainer.train(preflight(replace(report.looked_up, keeps_boxes=True)).plan).folder
     assert isinstance(vecmask.load(old.path).model.action_space, spaces.Box)
     assert "episode" in enjoy(capsys, names, "--no-render --n-episodes 1 -f", tmp_path).lower()
     assert check(names, "--vec-env envpool", SHORT, "-i", old.final_model).plan.config.keeps_boxes
@@ -182,12 +182,12 @@ def test_her_is_refused_goals_that_compute_reward_would_not_know():
 def test_a_model_that_has_a_scalar_box_as_it_is_plays_and_trains_on(tmp_path, capsys):
     from dataclasses import replace
 
-    from vecmask import experiment
     from vecmask.preflight.stages import preflight
+    from vecmask.training import trainer
 
     names = "--algo ppo_mask --env tests.envs.odd:Odd"
     words = names, "--env-kwargs obs:number --vec-env dummy", SHORT, "-f", tmp_path
-    old = experiment.train(preflight(replace(check(*words).looked_up, keeps_boxes=True)).plan).folder
+    old = trainer.train(preflight(replace(check(*words).looked_up, keeps_boxes=True)).plan).folder
     assert vecmask.load(old.path).model.observation_space.shape == ()
     assert "Illegal actions: 0" in enjoy(capsys, names, "--no-render -n 8 -f", tmp_path)
     assert vecmask.load(finish(*words, "-i", old.final_model).path).model.observation_space.shape == ()

@@ -23,8 +23,8 @@ from vecmask.evaluation import playing
 from vecmask.preflight.players import plan_comparison
 from vecmask.runs import evaluation
 from vecmask.runs.comparing import compare
-from vecmask.runs.listener import ProgressListener
 from vecmask.runs.loading import algorithms_of
+from vecmask.training.listener import ProgressListener
 
 pytestmark = pytest.mark.slow
 

@@ -12,9 +12,10 @@ import vecmask
 from tests.evaluation.envs import Queue
 from tests.helpers import SMALL, check, command, finish, record_of, text_of, train
 from vecmask.evaluation import playing
-from vecmask.runs import callback, evaluation
-from vecmask.runs.listener import ProgressListener
-from vecmask.runs.signals import Stopped
+from vecmask.runs import evaluation
+from vecmask.training import callback
+from vecmask.training.listener import ProgressListener
+from vecmask.training.signals import Stopped
 
 pytestmark = pytest.mark.slow
 RULES = "tests.evaluation.envs"

@@ -15,9 +15,9 @@ from stable_baselines3.common.vec_env import VecEnvWrapper
 import vecmask
 from tests import toys
 from tests.helpers import SMALL, check, record_of, run, text_of, train
-from vecmask import experiment
 from vecmask.preflight import model_check
 from vecmask.preflight.stages import preflight
+from vecmask.training import trainer
 
 DOORS = "--algo ppo_mask --env tests.toys:Doors --vec-env dummy"
 STOCK = "stable_baselines3.common.callbacks"
@@ -172,14 +172,14 @@ def test_the_advice_on_evaluation_callbacks_works(algo):
     cls = MaskableEvalCallback if algo == "ppo_mask" else sb3.EvalCallback
     callback = cls(venv, callback_after_eval=stop, eval_freq=8, warn=False)
     report = check_with(f"{DOORS} --algo {algo} --env-kwargs strict:False", callback=[callback])
-    outcome = experiment.train(report.plan, keep=False)
+    outcome = trainer.train(report.plan, keep=False)
     assert (outcome.status, callback.n_calls, stop.n_calls) == ("finished", 8, 1)
 
 
 @pytest.mark.slow
 def test_a_subclass_that_evaluates_with_masks_trains():
     report = check_with(DOORS, strict=True, callback=[own := Evaluating(toys.Doors())])
-    assert experiment.train(report.plan, keep=False).status == "finished"
+    assert trainer.train(report.plan, keep=False).status == "finished"
     assert own.last_mean_reward >= 0
 
 

@@ -16,8 +16,8 @@ from tests.helpers import SMALL, check, finish, record_of, run, text_of, train
 from vecmask.errors import SaveError
 from vecmask.runs.damage import damage_in, steps_in
 from vecmask.runs.folder import RunFolder
-from vecmask.runs.listener import ProgressListener
 from vecmask.runs.models import read_extra
+from vecmask.training.listener import ProgressListener
 
 RUN = (
     f"--algo ppo_mask --env tests.toys:Doors -n 1536 --eval-freq 192 --resume -params {SMALL} normalize:True"

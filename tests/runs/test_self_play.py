@@ -10,8 +10,8 @@ from vecmask.envs.pettingzoo.aec import AECToGym
 from vecmask.errors import RuleError
 from vecmask.masks.options import MaskOptions
 from vecmask.runs import models
-from vecmask.runs.listener import ProgressListener
-from vecmask.runs.signals import Stopped
+from vecmask.training.listener import ProgressListener
+from vecmask.training.signals import Stopped
 
 games = pytest.importorskip("tests.games")
 TICTACTOE = "--algo ppo_mask --env classic/tictactoe-v3"

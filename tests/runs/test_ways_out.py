@@ -14,10 +14,10 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from tests.helpers import ROOT, SMALL, check, record_of, run, start, train
 from tests.runs.test_resuming import StopAt
-from vecmask import experiment
 from vecmask.errors import SaveError
 from vecmask.runs import files
 from vecmask.runs.damage import steps_in
+from vecmask.training import trainer
 
 RUN = f"--algo ppo_mask --env tests.toys:Doors --vec-env dummy -n 512 --eval-freq 128 -params {SMALL}"
 
@@ -159,7 +159,7 @@ def test_a_disk_that_is_full_from_the_start_is_named(tmp_path):
     plan, limits = check(RUN, "-f", tmp_path).plan, resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
     try:
-        outcome = experiment.train(plan)
+        outcome = trainer.train(plan)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert f"{outcome.folder.record} could not be written: the disk is full" in str(outcome.error)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tests.helpers import check
 from tests.tuning.studies import conf
 from vecmask.config.run_config import RunConfig
-from vecmask.runs.signals import StopSignals
+from vecmask.training.signals import StopSignals
 from vecmask.tuning.driver import Driver, JobList, TrialTable, free_ranks
 from vecmask.tuning.jobs import Job
 from vecmask.tuning.local import LocalExecutor, wait_for_any

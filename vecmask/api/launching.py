@@ -9,7 +9,7 @@ from vecmask.config.plan import Plan
 from vecmask.config.request import Request
 from vecmask.display.output import say
 from vecmask.display.plan_view import show_finished, show_plan, show_remarks
-from vecmask.runs.signals import StopSignals
+from vecmask.training.signals import StopSignals
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def _train(request: Request, plan: Plan) -> Ending:
     if plan.is_finished and plan.resume_from:
         return Ending(Run(plan.resume_from))
     from vecmask.display.run_view import Display, show_outcome
-    from vecmask.experiment import train
+    from vecmask.training.trainer import train
 
     display = Display(plan.config, request.progress)
     with display.live, StopSignals(may_exit=request.from_shell) as stop:

@@ -22,8 +22,8 @@ from vecmask.display.study_view import (
 )
 from vecmask.errors import StudyError, counted
 from vecmask.runs.provenance import git_state
-from vecmask.runs.signals import StopSignals
 from vecmask.seeds import Stream
+from vecmask.training.signals import StopSignals
 from vecmask.tuning import baselines, confirm, storage
 from vecmask.tuning.driver import Driver
 from vecmask.tuning.executors import open_executor

@@ -24,7 +24,7 @@ from vecmask.cli.train import train
 from vecmask.display import output
 from vecmask.errors import ConfigError, Problem, VecmaskError
 from vecmask.redaction import HIDDEN, is_secret, remember_secrets, without_passwords
-from vecmask.runs.signals import Stopped
+from vecmask.training.signals import Stopped
 
 COMMANDS: dict[str, Callable[..., int]] = {
     "train": train,

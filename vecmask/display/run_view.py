@@ -20,10 +20,10 @@ from vecmask.evaluation.comparison import Comparison, Scores
 from vecmask.evaluation.results import Evaluation
 from vecmask.evaluation.statistics import spell
 from vecmask.runs.diagnostics.diagnosis import Diagnosis
-from vecmask.runs.listener import Progress, ProgressListener
+from vecmask.training.listener import Progress, ProgressListener
 
 if TYPE_CHECKING:  # It loads torch, which a refusal does not wait for.
-    from vecmask.runs.finishing import Outcome
+    from vecmask.training.trainer import Outcome
 
 _FIRST_LINE_SECONDS = 2.0
 _LONGEST_SILENCE = 60.0

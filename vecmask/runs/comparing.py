@@ -16,11 +16,11 @@ from vecmask.evaluation.players import Player, SeededByEpisode
 from vecmask.runs.entrants import ComparisonPlan, Entrant
 from vecmask.runs.evaluation import EvaluationEnvs, Evaluator
 from vecmask.runs.folder import RunFolder, folder_name
-from vecmask.runs.listener import ProgressListener
 from vecmask.runs.loading import fitting_stack
 from vecmask.runs.models import required_vec_normalize
-from vecmask.runs.signals import StopSignals
 from vecmask.seeds import global_generators_seeded
+from vecmask.training.listener import ProgressListener
+from vecmask.training.signals import StopSignals
 
 
 def compare(comparison: ComparisonPlan, listener: ProgressListener | None = None) -> Comparison:

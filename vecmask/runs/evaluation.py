@@ -31,12 +31,12 @@ from vecmask.runs import models
 from vecmask.runs.damage import reading
 from vecmask.runs.files import write_text
 from vecmask.runs.identity import BASELINE
-from vecmask.runs.listener import PROGRESS_SECONDS, ProgressListener
 from vecmask.runs.opponents import copies_of, opponents_named
-from vecmask.runs.signals import StopSignals
 from vecmask.runs.video import filming
 from vecmask.runs.writer import RunWriter
 from vecmask.seeds import Stream, global_generators_kept, global_generators_seeded
+from vecmask.training.listener import PROGRESS_SECONDS, ProgressListener
+from vecmask.training.signals import StopSignals
 from vecmask.vec import normalize
 from vecmask.vec.stack import build_stack, open_backend
 

@@ -21,11 +21,11 @@ from vecmask.evaluation.players import Round, RuleSeat
 from vecmask.masks.dependent import along_path, as_tables
 from vecmask.masks.layout import MaskLayout
 from vecmask.nested import leaves, map_leaves, snapshot
-from vecmask.runs.listener import PROGRESS_SECONDS, ProgressListener
 from vecmask.runs.opponents import opponents_named
-from vecmask.runs.signals import StopSignals
 from vecmask.runs.writer import RunWriter
 from vecmask.seeds import Stream, generator_for, seed_for
+from vecmask.training.listener import PROGRESS_SECONDS, ProgressListener
+from vecmask.training.signals import StopSignals
 from vecmask.vec.masker import mask_getter
 from vecmask.vec.normalize import normalizers_in, pickle_normalizers
 from vecmask.vec.stack import build_stack

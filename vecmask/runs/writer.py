@@ -18,9 +18,9 @@ from vecmask.evaluation.results import Evaluation
 from vecmask.runs import checkpoints, models, record
 from vecmask.runs.files import FileInUseError, rename, replacing
 from vecmask.runs.folder import RunFolder, folder_name
-from vecmask.runs.listener import ProgressListener
 from vecmask.runs.roll_back import roll_back
 from vecmask.runs.timers import summary_of
+from vecmask.training.listener import ProgressListener
 
 
 class RunWriter:

@@ -10,8 +10,8 @@ from optuna.trial import TrialState
 
 from vecmask.config.references import Values
 from vecmask.evaluation.comparison import ILLEGAL_ACTIONS
-from vecmask.experiment import Scoring
 from vecmask.seeds import Stream, seeds_for
+from vecmask.training.trainer import Scoring
 from vecmask.tuning.driver import Driver, JobList
 from vecmask.tuning.jobs import Result
 from vecmask.tuning.space import settings_of

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from vecmask.config.run_config import RunConfig
-from vecmask.runs.listener import Progress
-from vecmask.runs.signals import StopSignals
+from vecmask.training.listener import Progress
+from vecmask.training.signals import StopSignals
 from vecmask.tuning.jobs import Evaluated, Event, Job, Result, Saved
 from vecmask.tuning.mirror import Files
 

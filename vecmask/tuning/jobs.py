@@ -17,15 +17,14 @@ from vecmask.errors import ConfigError, VecmaskError, one_line
 from vecmask.evaluation.comparison import ILLEGAL_ACTIONS, Scores, score_of
 from vecmask.evaluation.results import Evaluation
 from vecmask.evaluation.statistics import mean_of
-from vecmask.experiment import Scoring, play_baselines, train
 from vecmask.preflight.facts import EnvFacts
 from vecmask.preflight.stages import preflight
 from vecmask.redaction import without_passwords
 from vecmask.runs.evaluation import FINAL_MODEL, Played
-from vecmask.runs.finishing import Outcome
-from vecmask.runs.listener import Progress, ProgressListener
-from vecmask.runs.signals import Stopped, StopSignals
 from vecmask.seeds import Stream
+from vecmask.training.listener import Progress, ProgressListener
+from vecmask.training.signals import Stopped, StopSignals
+from vecmask.training.trainer import Outcome, Scoring, play_baselines, train
 from vecmask.tuning.mirror import Files, Scratch
 
 NEEDS_GPU = "needs a GPU"

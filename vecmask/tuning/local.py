@@ -18,7 +18,7 @@ import cloudpickle
 from vecmask.backends.cores import cap_threads, take_share, usable_cores
 from vecmask.backends.shared_memory.process import cause_of_exit
 from vecmask.backends.shared_memory.worker import init_worker
-from vecmask.runs.signals import StopSignals
+from vecmask.training.signals import StopSignals
 
 if TYPE_CHECKING:
     from vecmask.tuning.jobs import Event, Job

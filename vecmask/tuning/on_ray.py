@@ -13,7 +13,7 @@ import ray
 from vecmask.backends.cluster.connection import Connection, with_import_hint
 from vecmask.backends.cores import take_share
 from vecmask.errors import StudyError, one_line
-from vecmask.runs.signals import StopSignals
+from vecmask.training.signals import StopSignals
 from vecmask.tuning.jobs import NEEDS_GPU, Evaluated, Event, Job, Result, run_job
 from vecmask.tuning.resources import Resources
 

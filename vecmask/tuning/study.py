@@ -18,13 +18,13 @@ from vecmask.config.references import Values
 from vecmask.config.run_config import RunConfig
 from vecmask.config.study_config import StudyConfig
 from vecmask.errors import ConfigError, Problem, one_line
-from vecmask.experiment import Scoring
 from vecmask.preflight.facts import EnvFacts
 from vecmask.preflight.rules import PROBED_KEYS
 from vecmask.redaction import without_passwords
 from vecmask.runs.folder import RunFolder, folder_name
 from vecmask.runs.identity import Identity
 from vecmask.seeds import Stream, seed_for
+from vecmask.training.trainer import Scoring
 from vecmask.tuning import backlog, conditions, heartbeat, space
 from vecmask.tuning.backlog import Backlog
 from vecmask.tuning.driver import Driver, JobSource, Row

@@ -14,7 +14,6 @@ from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, VecmaskError, one_line
 from vecmask.evaluation.comparison import ILLEGAL_ACTIONS, score_of
-from vecmask.experiment import Scoring
 from vecmask.preflight.carry_over import with_entry_of_its_run
 from vecmask.preflight.facts import EnvFacts
 from vecmask.preflight.report import Report
@@ -25,6 +24,7 @@ from vecmask.runs.evaluation import Played
 from vecmask.runs.folder import RunFolder
 from vecmask.runs.provenance import git_state
 from vecmask.runs.record import read_record
+from vecmask.training.trainer import Scoring
 from vecmask.tuning.driver import Driver, JobList, Row
 from vecmask.tuning.jobs import Job, Result
 from vecmask.tuning.mirror import Files, Mirror, files_to_resume

@@ -1,1 +1,1 @@
-"""Why a run is not learning: `sampling` gathers `evidence`, `checks` judge it, and `session` says when."""
+"""The samples and diagnoses that a run stores."""

@@ -11,8 +11,8 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from vecmask.config.objective import REWARD
 from vecmask.envs.rules import RANDOM
 from vecmask.evaluation.results import Episode, Evaluation, Measures
-from vecmask.runs.diagnostics.evidence import Match
 from vecmask.runs.evaluation import RunEvaluator, Watch
+from vecmask.training.symptoms import Match
 
 _SHARE_OF_TRAINING, _LEAST_BUDGET = 0.02, 5_000
 _FEWEST_EPISODES = 3

@@ -41,11 +41,14 @@ class StopSignals:
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> "StopSignals":
-        if threading.current_thread() is threading.main_thread():
-            others = [getattr(signal, name) for name in _FROM_THE_SYSTEM if hasattr(signal, name)]
+        if threading.current_thread() is not threading.main_thread():
+            return self
+        numbers = list(_FROM_THE_USER)
+        for name in _FROM_THE_SYSTEM:
             # Not one that is ignored, as under nohup, or that the user's code handles.
-            numbers = [*_FROM_THE_USER, *(one for one in others if signal.getsignal(one) == signal.SIG_DFL)]
-            self._previous = {number: signal.signal(number, self._handle) for number in numbers}
+            if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
+                numbers.append(getattr(signal, name))
+        self._previous = {number: signal.signal(number, self._handle) for number in numbers}
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -63,7 +66,8 @@ class StopSignals:
     @contextmanager
     def breaking_in(self, allowed: bool = True) -> Iterator[None]:
         """Say whether an overdue stop may be raised inside this block: in a hung step yes, in a save no."""
-        before, self._interruptible = self._interruptible, allowed
+        before = self._interruptible
+        self._interruptible = allowed
         try:
             yield
         finally:

@@ -23,17 +23,18 @@ _WANDB_EXIT_CODES = {"finished": 0, "interrupted": 255}
 
 
 def make_logger(config: RunConfig, model: BaseAlgorithm, writer: RunWriter | None) -> logger.Logger:
-    writers: list[logger.KVWriter] = []
+    """Return the model's logger. A trial that keeps no files has no `writer`, and logs to no tracker."""
+    outputs: list[logger.KVWriter] = []
     if config.verbose > 1 or (config.verbose and config.log_interval > 0):
-        writers.append(logger.HumanOutputFormat(sys.stdout))
+        outputs.append(logger.HumanOutputFormat(sys.stdout))
     folder = None
     if writer is not None and config.tensorboard_log:
         folder = writer.record.get("tensorboard") or str(_new_tb_folder(config, model, writer).resolve())
         writer.update(tensorboard=folder)
-        writers.append(_TensorBoard(folder, writer))
+        outputs.append(_TensorBoard(folder, writer))
     if writer is not None and config.track:
-        writers.append(_WeightsAndBiases(config, writer))
-    return logger.Logger(folder, writers)
+        outputs.append(_WeightsAndBiases(config, writer))
+    return logger.Logger(folder, outputs)
 
 
 def _new_tb_folder(config: RunConfig, model: BaseAlgorithm, writer: RunWriter) -> Path:
@@ -68,9 +69,10 @@ class _TensorBoard(logger.TensorBoardOutputFormat):
     def write(self, key_values: dict[str, object], key_excluded: _Exclusions, step: int = 0) -> None:
         from tensorboard.compat.proto.summary_pb2 import Summary
 
+        events = self.writer.file_writer
         with saving(self._folder):
             for key, value in key_values.items():
-                if isinstance(value, Path) and (events := self.writer.file_writer):
+                if isinstance(value, Path) and events is not None:
                     # To TensorBoard a video is a GIF. `add_video` would want all its frames in memory.
                     image = Summary.Image(encoded_image_string=as_gif(value))
                     events.add_summary(Summary(value=[Summary.Value(tag=key, image=image)]), step)
@@ -85,7 +87,8 @@ class _WeightsAndBiases(logger.KVWriter):
     def __init__(self, config: RunConfig, writer: RunWriter) -> None:
         import wandb
 
-        self._video, self._writer = wandb.Video, writer
+        self._video = wandb.Video
+        self._writer = writer
         self.run = wandb.init(
             id=writer.record.get("wandb_id"),
             resume="allow" if "wandb_id" in writer.record else None,

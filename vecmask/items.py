@@ -182,6 +182,20 @@ class ItemTable:
             firsts.append(int(next(iter(fitting), first_action) - start))
         return firsts
 
+    def notes(self, observation_space: spaces.Space, policy_kwargs: Mapping[str, Any]) -> list[str]:
+        """Say what has been taken, and which parts of the context may be more than that."""
+        notes = [f"SetPolicy takes {self.describe(observation_space)}."]
+        if "context_keys" in policy_kwargs:
+            return notes
+        grid = self.grid(shapes_of(observation_space))
+        for key, space in self.context.items():
+            if _may_be_an_index(space, math.prod(grid)):
+                notes.append(f"If {key} is an item's index, name it in policy_kwargs: index_keys.")
+            elif len(grid) > 1 and space.shape and space.shape[0] in grid:
+                fix = "add it to policy_kwargs: item_keys"
+                notes.append(f"If {key} has an entry for each place on an axis, {fix}.")
+        return notes
+
     def describe(self, observation_space: spaces.Space) -> str:
         shapes = {key: part.shape for key, part in parts(observation_space).items()}
         names = {index.key: None for index in self.indices}
@@ -196,6 +210,28 @@ class ItemTable:
         if self.extra_actions:
             text += f"; the last {self.extra_actions} of the actions are no items"
         return text
+
+
+def notes_on_items(
+    observation_space: spaces.Space, action_space: spaces.Space, policy_kwargs: Mapping[str, Any]
+) -> list[str]:
+    """Say what a `SetPolicy` would take of these spaces. Raises a ConfigError if it cannot take them."""
+    names = ("item_keys", "index_keys", "context_keys", "extra_actions")
+    arguments = {name: value for name, value in policy_kwargs.items() if name in names}
+    table = ItemTable.find(observation_space, action_space, **arguments)
+    return table.notes(observation_space, policy_kwargs)
+
+
+def _may_be_an_index(space: Any, n_items: int) -> bool:
+    if math.prod(space.shape or ()) != 1 or space.dtype.kind not in "iu":
+        return False
+    highest = space.n - 1 if isinstance(space, spaces.Discrete) else getattr(space, "high", None)
+    return highest in (n_items - 1, n_items)
+
+
+def shapes_of(observation_space: spaces.Space) -> dict[Any, Shape]:
+    """Return the shape of each part of a space."""
+    return {key: part.shape for key, part in parts(observation_space).items()}
 
 
 def shapes_in(batch: Obs) -> dict[Any, Shape]:

@@ -12,8 +12,8 @@ from stable_baselines3.common.utils import LinearSchedule
 from torch import nn
 
 from tests.algos.twins import train_both, twins
-from vecmask.algos.fused import ppo_update
-from vecmask.algos.fused.ppo_update import SecondCore
+from vecmask.algos.fused import update as ppo_update
+from vecmask.algos.fused.update import SecondCore
 
 pytestmark = pytest.mark.filterwarnings("ignore:You have specified a mini-batch")
 

@@ -5,8 +5,8 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vecmask.masks.decode import decode_flags, decode_indices, possible_formats
 from vecmask.masks.faults import InvalidMask
+from vecmask.masks.formats import decode_flags, decode_indices, possible_formats
 from vecmask.masks.layout import MaskLayout
 
 rows_of_flags = st.lists(st.lists(st.booleans(), min_size=2, max_size=6), min_size=1, max_size=4)

@@ -14,9 +14,8 @@ from hypothesis import strategies as st
 
 import vecmask
 from tests.policies.envs import Pairs, PairsOfItems, any_legal_pair
-from vecmask.masks.decode import DECODERS
 from vecmask.masks.faults import InvalidMask
-from vecmask.masks.joint import joint_format
+from vecmask.masks.formats import decoder_of, joint_format
 from vecmask.masks.layout import MaskLayout
 from vecmask.policies.autoregressive import AutoregressivePolicy
 
@@ -36,7 +35,7 @@ def test_a_table_and_its_list_of_combinations_are_read_alike(nvec, seed):
     listed = set(map(tuple, np.argwhere(table).tolist()))
     for value, name in ((table, "table"), (table.astype(float).tolist(), "table"), (listed, "combinations")):
         assert joint_format(value, layout, False) == name
-        assert DECODERS[name](value, layout) == table.tobytes()
+        assert decoder_of(name)(value, layout) == table.tobytes()
     action = layout.sample(table, rng)
     assert table[tuple(action)]
     everything = np.array(list(np.ndindex(*nvec)))

@@ -15,7 +15,7 @@ from tests.policies.envs import Largest, Nearest, Orders, Pairs
 from vecmask.errors import DivergedError
 from vecmask.items import ItemTable
 from vecmask.masks.faults import InvalidMask
-from vecmask.masks.joint import combinations_in, joint_format
+from vecmask.masks.formats import combinations_in, joint_format
 from vecmask.masks.layout import MaskLayout
 
 SMALL = {"n_steps": 8, "batch_size": 8, "n_epochs": 1, "seed": 0}

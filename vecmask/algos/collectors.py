@@ -12,7 +12,7 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.utils import obs_as_tensor
 from torch import Tensor
 
-from vecmask.algos.fused.ppo_update import FusedPolicy
+from vecmask.algos.fused.nets import FusedPolicy
 from vecmask.algos.torch_actor import TorchActor
 from vecmask.backends.collecting import ActFn
 from vecmask.kernels.arguments import Gae

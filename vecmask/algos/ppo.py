@@ -18,10 +18,9 @@ from stable_baselines3.common.vec_env import VecEnv
 from vecmask.algos import cpu
 from vecmask.algos.collectors import Collector, FusedCollector, draw_seed
 from vecmask.algos.fused import ppo_training
-from vecmask.algos.fused.actor_critic import FusedActorCritic
-from vecmask.algos.fused.eligibility import is_patched
-from vecmask.algos.fused.ppo_update import FusedPolicy, SecondCore, run_update
-from vecmask.algos.fused.set_policy import FusedSetPolicy
+from vecmask.algos.fused.nets import FusedActorCritic, FusedPolicy, FusedSetPolicy
+from vecmask.algos.fused.update import SecondCore, run_update
+from vecmask.algos.fused.weights import is_patched
 from vecmask.algos.rollouts import OnPolicyLearner
 from vecmask.algos.structured import TABLE_BUFFERS, StructuredActions
 from vecmask.algos.valid_rows import ValidRows
@@ -31,7 +30,7 @@ from vecmask.config.run_config import ROLLOUTS
 from vecmask.errors import ConfigError, Problem, not_one_of
 from vecmask.items import shapes_in
 from vecmask.kernels.actor import GREEDY
-from vecmask.masks.dependent import as_tables
+from vecmask.masks.forms import as_tables
 from vecmask.masks.given import given_joint_masks, joined_flags, one_for_each
 from vecmask.masks.layout import MaskLayout
 from vecmask.nested import Obs

@@ -56,6 +56,12 @@ class TableDictRolloutBuffer(_KeepsTables, MaskableDictRolloutBuffer):
 TABLE_BUFFERS = TableRolloutBuffer, TableDictRolloutBuffer
 
 
+def table_buffer_for(observation_space: spaces.Space) -> type[RolloutBuffer]:
+    if isinstance(observation_space, spaces.Dict):
+        return TableDictRolloutBuffer
+    return TableRolloutBuffer
+
+
 def _first_indices(policy: SetPolicy, env: VecEnv | None) -> list[int] | None:
     """By the layer, a run's or the model's, that adapts the env's spaces. None if there is no such layer."""
     while isinstance(env, VecEnvWrapper):

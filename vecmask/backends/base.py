@@ -20,8 +20,8 @@ from vecmask.envs.episode_log import monitor_file
 from vecmask.envs.recipe import EnvRecipe
 from vecmask.envs.rules import at_random
 from vecmask.errors import ConfigError, Problem, WorkerError
-from vecmask.masks.dependent import NextMasks
 from vecmask.masks.discovery import Finding, agree
+from vecmask.masks.forms import NextMasks
 from vecmask.masks.options import MaskOptions
 from vecmask.nested import Obs
 from vecmask.seeds import Stream, generator_for

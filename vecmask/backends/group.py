@@ -21,9 +21,9 @@ from vecmask.envs.pettingzoo.aec import AECToGym
 from vecmask.envs.shapes import InvalidObservation, signature
 from vecmask.envs.wrappers import generators_of
 from vecmask.errors import DISK_FULL, ConfigError, Problem, SaveError, VecmaskError, WorkerError
-from vecmask.masks.dependent import Ask
 from vecmask.masks.discovery import CONVENTION, Finding
 from vecmask.masks.faults import DeadEnd, MaskFault
+from vecmask.masks.forms import Ask
 from vecmask.masks.layout import is_maskable
 from vecmask.masks.options import MaskOptions
 from vecmask.masks.reader import MaskReader

@@ -13,8 +13,8 @@ from vecmask.backends.buffers import StepBuffers
 from vecmask.backends.group import StepExtras
 from vecmask.envs.attributes import env_method, set_attr
 from vecmask.errors import ConfigError, Problem
-from vecmask.masks.dependent import NextMasks
 from vecmask.masks.discovery import Finding
+from vecmask.masks.forms import NextMasks
 from vecmask.masks.options import MaskOptions
 from vecmask.nested import Obs
 

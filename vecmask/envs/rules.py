@@ -15,7 +15,7 @@ from gymnasium import spaces
 from vecmask.config.fingerprints import Survey
 from vecmask.config.references import Ref, as_json, load_refs
 from vecmask.errors import Problem, RuleError, did_you_mean, shown, with_source_line
-from vecmask.masks.dependent import NextMasks
+from vecmask.masks.forms import NextMasks
 from vecmask.masks.layout import MaskLayout, has_choices
 from vecmask.nested import Obs, leaves, map_leaves
 

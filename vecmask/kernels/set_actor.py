@@ -14,7 +14,7 @@ from vecmask.kernels.actor import Features, copy_rounded
 from vecmask.kernels.arguments import ACTED
 from vecmask.kernels.library import SETS, kernel
 from vecmask.kernels.set_arguments import Items, Scale, SetActing, SetNet
-from vecmask.masks.dependent import Masks, as_tables
+from vecmask.masks.forms import Masks, as_tables
 from vecmask.nested import Obs, parts
 
 

@@ -25,7 +25,8 @@ def arrays_in(value: Any) -> list[np.ndarray]:
     """Return the value as one array or, where its items differ in shape, as several in their order."""
     if type(value) is np.ndarray and value.dtype.kind in _NUMERIC_KINDS and value.ndim > 0:
         return [value]
-    pending, arrays = [_plain(value)], []
+    pending = [_plain(value)]
+    arrays = []
     while pending:
         item = pending.pop()
         array = as_array(item)
@@ -78,8 +79,9 @@ def _plain(value: Any) -> Any:
         items = list(value)
     elif hasattr(value, "detach"):  # A tensor, which may have a gradient or be on a GPU.
         tensor = value.detach().cpu()
-        # NumPy lacks some of torch's floats, such as bfloat16.
-        return (tensor.double() if tensor.is_floating_point() else tensor).numpy()
+        if tensor.is_floating_point():  # NumPy lacks some of torch's floats, such as bfloat16.
+            tensor = tensor.double()
+        return tensor.numpy()
     elif hasattr(value, "tolist"):
         return _plain(value.tolist())
     elif hasattr(value, "__array__"):

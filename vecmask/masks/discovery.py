@@ -10,11 +10,17 @@ from gymnasium import spaces
 
 from vecmask.errors import MaskError
 from vecmask.masks.arrays import has_sets
-from vecmask.masks.decode import decoder_of, possible_formats
 from vecmask.masks.faults import InvalidMask, MaskFault, MissingMask, NotNumbers, describe
-from vecmask.masks.joint import check_size, combinations_in, decode_table, joint_format
+from vecmask.masks.formats import (
+    MASK_FORMATS,
+    check_size,
+    decoder_of,
+    is_joint,
+    joint_format,
+    possible_formats,
+)
 from vecmask.masks.layout import MaskLayout, has_choices, is_maskable
-from vecmask.masks.options import JOINT_FORMATS, MaskOptions
+from vecmask.masks.options import MaskOptions
 
 MASK_NAMES = (
     "action_masks",
@@ -153,30 +159,28 @@ class Finding:
         )
 
     def __str__(self) -> str:
-        return f"{self.label} ({' or '.join(sorted(self.formats))})" if self.formats else self.label
+        if not self.formats:
+            return self.label
+        return f"{self.label} ({' or '.join(sorted(self.formats))})"
 
 
 def discover(options: MaskOptions, space: spaces.Space, sources: Sources, obs: Any, info: Any) -> Finding:
     """Look at a live observation and its info. Raises a MaskFault."""
     is_lenient = sources.is_batch or sources.is_an_agent
-    if not (is_maskable if sources.is_an_agent else has_choices)(space) or options.origin == "none":
+    can_be_masked = is_maskable(space) if sources.is_an_agent else has_choices(space)
+    if not can_be_masked or options.origin == "none":
         if options.origin in ("auto", "none") or is_lenient:
             return Finding()
         raise MissingMask(f"cannot apply to {space}: masks need discrete actions.", "Set action_mask: none.")
     layout = MaskLayout(space)
     has_next = sources.can_be_asked and sources.depth(NEXT.partition(":")[2]) is not None
-    if (
-        options.origin == "auto"
-        and has_next
-        and len(layout.sizes) > 1
-        and options.format not in JOINT_FORMATS
-    ):
+    if options.origin == "auto" and has_next and len(layout.sizes) > 1 and not is_joint(options.format):
         options = replace(options, source=NEXT)
     if options.origin == "next":
         if not sources.can_be_asked:
             raise MissingMask("needs a single Gymnasium env to ask.", "Publish a table of shape nvec.")
         sources.getter(options)
-        return Finding(options.label, frozenset({"indices" if options.format == "indices" else "flags"}))
+        return Finding(options.label, frozenset({_named_or_flags(options)}))
     if options.origin != "auto":
         return _finding(options, sources.first_value(sources.getter(options), obs, info), layout, sources)
 
@@ -197,7 +201,7 @@ def discover(options: MaskOptions, space: spaces.Space, sources: Sources, obs: A
 
 
 def _published(auto: MaskOptions, sources: Sources, obs: Any, info: Any) -> Iterator[tuple[MaskOptions, Any]]:
-    """Every source with a known name and its value, the most trusted first."""
+    """Yield every source with a known name and its value, the most trusted first."""
     candidates = [replace(auto, source=label) for label in sources.labels(obs, info)]
     for candidate in candidates:
         source = _writer_of(candidate, candidates, sources, obs, info) or candidate
@@ -227,35 +231,51 @@ def _writer_of(
 
 def _finding(source: MaskOptions, value: Any, layout: MaskLayout, sources: Sources) -> Finding:
     formats = formats_of(value, source, layout, sources)
-    return Finding(source.label, frozenset(formats), describe(value) if len(formats) > 1 else "")
+    if len(formats) > 1:
+        return Finding(source.label, frozenset(formats), describe(value))
+    return Finding(source.label, frozenset(formats))
+
+
+def _named_or_flags(options: MaskOptions) -> str:
+    return "flags" if options.format == "auto" else options.format
 
 
 def formats_of(value: Any, source: MaskOptions, layout: MaskLayout, sources: Sources) -> set[str]:
     """Return the formats that a source's value could be in. Raises InvalidMask if there is none."""
-    named = joint_format(value, layout, source.is_named_mask) if source.format == "auto" else source.format
-    if named in JOINT_FORMATS:
-        if sources.is_an_agent or len(layout.sizes) == 1:
-            why = "for an agent of a PettingZoo env" if sources.is_an_agent else f"for {layout.space}"
-            fix = "Number the combinations as one Discrete space." if sources.is_an_agent else ""
-            raise InvalidMask(
-                value, f"flags or indices {why}, not {named}", fix or "Change action_mask_format."
-            )
-        if named == "table" or not sources.can_be_asked:
-            check_size(value, layout)
-        (decode_table if named == "table" else combinations_in)(value, layout)
+    named: str | None = source.format
+    if named == "auto":
+        named = joint_format(value, layout, source.is_named_mask)
+    if named is not None and is_joint(named):
+        _check_joint(value, named, layout, sources)
         return {named}
     if source.format == "auto" and (not source.is_named_mask or has_sets(value)):
         return possible_formats(value, layout)
-    mask_format = "flags" if source.format == "auto" else source.format
+    mask_format = _named_or_flags(source)
     decoder_of(mask_format, source.takes_counts)(value, layout)
     return {mask_format}
 
 
+def _check_joint(value: Any, name: str, layout: MaskLayout, sources: Sources) -> None:
+    """Raise InvalidMask unless the value is in this format over combinations, and can be used here."""
+    if sources.is_an_agent:
+        expected = f"flags or indices for an agent of a PettingZoo env, not {name}"
+        raise InvalidMask(value, expected, "Number the combinations as one Discrete space.")
+    if len(layout.sizes) == 1:
+        expected = f"flags or indices for {layout.space}, not {name}"
+        raise InvalidMask(value, expected, "Change action_mask_format.")
+    mask_format = MASK_FORMATS[name]
+    if mask_format.ask is None or not sources.can_be_asked:
+        check_size(value, layout)
+    read = mask_format.ask or mask_format.decode
+    read(value, layout)
+
+
 def agree(findings: Sequence[Finding]) -> Finding:
-    """What all the envs, or all their agents, show together. Only agents may differ."""
-    first = common = next((finding for finding in findings if finding.formats or not finding.agent), None)
-    if first is None or common is None:
+    """Return what all the envs, or all their agents, show together. Only agents may differ."""
+    first = next((finding for finding in findings if finding.formats or not finding.agent), None)
+    if first is None:
         return max(findings, key=lambda finding: finding.label != "none", default=Finding())
+    common = first
     warnings = []
     for index, finding in enumerate(findings):
         formats = common.formats & finding.formats

@@ -17,8 +17,11 @@ class MaskFault(Exception):
 
     def at(self, env_index: int, step: int, episode_step: int) -> MaskError:
         """`step` counts all of the env's steps, and `episode_step` those since its reset."""
-        within = f" (step {episode_step} of its episode)" if episode_step != step else ""
-        when = f"step {step}{within if episode_step else ' (at reset)'}"
+        when = f"step {step}"
+        if episode_step == 0:
+            when += " (at reset)"
+        elif episode_step != step:
+            when += f" (step {episode_step} of its episode)"
         return MaskError(f"env {env_index}, {when}: the mask {self.label} {self}", env_index, step, self.fix)
 
 
@@ -62,13 +65,13 @@ class EmptyMask(MaskFault):
         self.what = what
 
     def at(self, env_index: int, step: int, episode_step: int) -> MaskError:
-        fix = (
-            "True or 1 must mean legal, and an episode cannot end before its first step: "
-            "fix reset(), or set on_empty_mask: allow_all."
-        )
-        return MaskFault(self.what, self.fix if episode_step else fix, self.label).at(
-            env_index, step, episode_step
-        )
+        fix = self.fix
+        if episode_step == 0:
+            fix = (
+                "True or 1 must mean legal, and an episode cannot end before its first step: "
+                "fix reset(), or set on_empty_mask: allow_all."
+            )
+        return MaskFault(self.what, fix, self.label).at(env_index, step, episode_step)
 
 
 class DeadEnd(EmptyMask):

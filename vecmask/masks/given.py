@@ -1,20 +1,99 @@
-"""Masks as a caller of `predict` has them, for one observation or a batch."""
+"""Masks as a caller of `predict` has them, for one observation or a batch, brought to a policy's form."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from vecmask.errors import MaskError
 from vecmask.masks.arrays import are_zero_or_one, as_array, has_sets, rows_in
-from vecmask.masks.decode import asker, decode_flags, decode_indices, possible_formats
-from vecmask.masks.dependent import Masks, NextMasks
 from vecmask.masks.faults import InvalidMask, describe
-from vecmask.masks.joint import combinations_in, decode_table, joint_format
+from vecmask.masks.formats import (
+    MASK_FORMATS,
+    asker,
+    decode_flags,
+    decode_indices,
+    decode_table,
+    is_joint,
+    joint_format,
+    possible_formats,
+)
+from vecmask.masks.forms import MaskForm, Masks, NextMasks
 from vecmask.masks.layout import MaskLayout
 from vecmask.masks.reader import one_for_each_env
 from vecmask.nested import leaves
+
+
+def checked_masks(
+    masks: Any, space: spaces.Space, env_layout: MaskLayout | None = None, mask_format: str = "auto"
+) -> np.ndarray:
+    """Return masks from anywhere but our backends as bool `(rows, width)`, with a legal action in each row.
+
+    :param env_layout: that of the env's own actions, if `space` is adapted from them
+    :param mask_format: the `format_for_predict` of the masks in training
+    """
+    layout = None  # That of a Discrete space is built only if it is needed: this runs at every step.
+    if isinstance(space, spaces.Discrete):
+        width, firsts = int(space.n), [0]
+    else:
+        layout = MaskLayout(space)
+        width, firsts = layout.width, [low for low, _ in layout.spans]
+    if type(masks) is list and set(map(type, masks)) == {bool}:
+        masks = np.array(masks)
+    usual_kinds = "biuf" if mask_format in ("auto", "flags") else "b"
+    is_usual = type(masks) is np.ndarray and masks.dtype.kind in usual_kinds and masks.shape[-1:] == (width,)
+    if is_usual and masks.size and are_zero_or_one(masks):
+        flags = masks.astype(bool, copy=False).reshape(-1, width)
+    elif env_layout is not None and env_layout.width == width:  # There may be another number of items.
+        flags = given_flags(masks, env_layout, mask_format)
+    else:
+        flags = given_flags(masks, layout or MaskLayout(space), mask_format)
+    allows_some = np.logical_or.reduceat(flags, firsts, axis=1)
+    if np.count_nonzero(allows_some) < allows_some.size:
+        raise _all_false(int(allows_some.all(axis=1).argmin()))
+    return flags
+
+
+def checked_dependent_masks(
+    masks: Any,
+    space: spaces.Space,
+    env_layout: MaskLayout | None,
+    mask_format: str,
+    dependent_format: str | None,
+) -> Masks:
+    """Do as `checked_masks`, for a policy that can also take masks over combinations.
+
+    :param dependent_format: that of the masks in training, if their choices depended on each other
+    """
+    if isinstance(space, spaces.Discrete):
+        return checked_masks(masks, space, env_layout, mask_format)
+    layout = MaskLayout(space)
+    if env_layout is not None:
+        layout.starts, layout.parts, layout.space = env_layout.starts, env_layout.parts, env_layout.space
+    if not dependent_format:  # Of (2, k), a row for each dimension has a table's shape.
+        masks = joined_flags(masks, layout)
+    joint = given_joint_masks(masks, layout, dependent_format, mask_format == "flags")
+    if joint is None:
+        return checked_masks(masks, space, env_layout, mask_format)
+    return joint
+
+
+def one_for_each(masks: Any, count: int) -> Any:
+    """Return checked masks for `count` observations. One array serves them all."""
+    if len(masks) == count:
+        return masks
+    if len(masks) > 1 or isinstance(masks, MaskForm):
+        raise MaskError(f"there are {len(masks)} masks for {count} observations; expected one for each.")
+    return masks.repeat(count, 0)
+
+
+def _all_false(row: int) -> MaskError:
+    return MaskError(f"env {row}: its mask is all false; expected at least one legal action.", row)
+
+
+# For each dimension on its own
 
 
 def given_flags(given: Any, layout: MaskLayout, mask_format: str) -> np.ndarray:
@@ -25,6 +104,12 @@ def given_flags(given: Any, layout: MaskLayout, mask_format: str) -> np.ndarray:
     """
     if isinstance(given, Iterator):
         given = list(given)
+    if mask_format not in ("auto", "flags", "indices"):  # Such a format is never guessed, and so goes first.
+        decode = MASK_FORMATS[mask_format].decode
+        for masks in ([given], _masks_of_batch(given)):
+            with suppress(InvalidMask):
+                if masks:
+                    return stacked([decode(mask, layout) for mask in masks])
     as_flags = _as_flags(given, layout, takes_counts=mask_format == "flags")
     if as_flags is not None and mask_format != "indices":
         return as_flags
@@ -100,32 +185,31 @@ def _masks_of_batch(given: Any) -> list[Any]:
     return []
 
 
+# Over combinations
+
+
 def joined_flags(given: Any, layout: MaskLayout) -> Any:
-    """One env's flags end to end, if it has them part by part or in a row for each dimension."""
+    """Return one env's flags end to end, if it has them part by part or in a row for each dimension."""
     with suppress(InvalidMask):
         return np.frombuffer(decode_flags(given, layout), bool).copy()
     return given
 
 
-def one_for_each(masks: Any, count: int) -> Any:
-    """Checked masks for `count` observations. One array serves them all."""
-    if len(masks) != count and (len(masks) > 1 or isinstance(masks, NextMasks)):
-        raise MaskError(f"there are {len(masks)} masks for {count} observations; expected one for each.")
-    return masks if len(masks) == count else masks.repeat(count, 0)
-
-
 def given_joint_masks(
     given: Any, layout: MaskLayout, trained_format: str | None, takes_counts: bool = False
 ) -> Masks | None:
-    """None for flags of each dimension, which only a model that was trained on those may be given."""
-    if isinstance(given, NextMasks):
+    """Return None for flags of each dimension, which only a model that was trained on those may be given."""
+    if isinstance(given, MaskForm):
         return given
     if len(layout.sizes) == 1:
         return None
-    is_batch = isinstance(given, list | tuple | np.ndarray) or hasattr(given, "cpu")
-    for rows in ([given], given) if is_batch else ([given],):
+    readings = [[given]]
+    if isinstance(given, list | tuple | np.ndarray) or hasattr(given, "cpu"):
+        readings.append(given)  # It may be a batch.
+    for rows in filter(len, readings):
         with suppress(InvalidMask):
-            if len(rows) and (masks := _read(rows, layout, trained_format, takes_counts)) is not None:
+            masks = _joint_masks(rows, layout, trained_format, takes_counts)
+            if masks is not None:
                 return masks
     if trained_format is None:
         return None
@@ -134,20 +218,28 @@ def given_joint_masks(
     raise MaskError(f"{what} Pass {forms}: its legal combinations, or its next_action_mask itself.")
 
 
-def _read(rows: Any, layout: MaskLayout, trained_format: str | None, takes_counts: bool) -> Masks | None:
+def _joint_masks(rows: Any, layout: MaskLayout, trained: str | None, takes_counts: bool) -> Masks | None:
+    """Read a mask for each observation: as a function, in the format of training, or as a table."""
     if callable(rows[0]):
-        return _asking(rows, layout, "indices" if trained_format == "indices" else "flags", takes_counts)
-    if trained_format == "combinations":
+        if trained not in MASK_FORMATS or is_joint(trained):
+            trained = "flags"
+        return _asking(rows, layout, trained, takes_counts)
+    if trained is not None and is_joint(trained) and trained != "table":
         with suppress(InvalidMask):
-            for row in rows:
-                combinations_in(row, layout)
-            return _asking(rows, layout, trained_format)
-    tables = np.array([np.frombuffer(decode_table(row, layout), bool) for row in rows])
-    if np.ndim(rows[0]) == 1 and trained_format != "table":
+            if MASK_FORMATS[trained].ask is not None:
+                return _asking(rows, layout, trained)
+            return _checked_tables([MASK_FORMATS[trained].decode(row, layout) for row in rows], layout)
+    tables = [decode_table(row, layout) for row in rows]
+    if np.ndim(rows[0]) == 1 and trained != "table":
         return None  # Of 2 x 2, flags for each dimension are as many as a flat table's.
-    for row in np.flatnonzero(~tables.any(1)).tolist():
-        raise MaskError(f"env {row}: its mask is all false; expected at least one legal action.", row)
-    return tables.reshape(-1, *layout.sizes)
+    return _checked_tables(tables, layout)
+
+
+def _checked_tables(tables: list[bytes], layout: MaskLayout) -> np.ndarray:
+    for row, table in enumerate(tables):
+        if 1 not in table:
+            raise _all_false(row)
+    return stacked(tables).reshape(-1, *layout.sizes)
 
 
 def _asking(rows: Any, layout: MaskLayout, mask_format: str, takes_counts: bool = False) -> NextMasks:
@@ -159,4 +251,4 @@ def _asking(rows: Any, layout: MaskLayout, mask_format: str, takes_counts: bool 
         except InvalidMask as fault:
             raise MaskError(f"the mask {fault}") from None
 
-    return NextMasks(apply, range(len(asks)), layout.starts)
+    return NextMasks(apply, range(len(asks)), layout.starts, layout.sizes)

@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 from vecmask import nested
 from vecmask.masks.arrays import long_axes
-from vecmask.masks.dependent import Masks, NextMasks
+from vecmask.masks.forms import MaskForm, Masks, form_of
 
 MASKABLE_SPACES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 ARRAY_SPACES = (spaces.Box, *MASKABLE_SPACES)
@@ -27,9 +27,9 @@ def is_maskable(space: spaces.Space) -> bool:
 
 
 def has_choices(space: spaces.Space) -> bool:
-    """`is_maskable`, but a Tuple or Dict may have Box parts too."""
-    found = [leaf for _, leaf in nested.leaves(space)]
-    return all(isinstance(leaf, ARRAY_SPACES) for leaf in found) and any(map(is_maskable, found))
+    """Whether the actions are maskable but for any Box parts of a Tuple or Dict."""
+    leaves = [leaf for _, leaf in nested.leaves(space)]
+    return all(isinstance(leaf, ARRAY_SPACES) for leaf in leaves) and any(map(is_maskable, leaves))
 
 
 class MixedActions(spaces.MultiDiscrete):
@@ -40,7 +40,8 @@ class MixedActions(spaces.MultiDiscrete):
 
     def __init__(self, nvec: Sequence[int], n_reals: int) -> None:
         super().__init__(list(nvec))
-        self.n_reals, self._shape = n_reals, (len(nvec) + n_reals,)
+        self.n_reals = n_reals
+        self._shape = (len(nvec) + n_reals,)
         self.dtype: Any = np.dtype(np.float32)
 
     def sample(self, mask: Any = None, probability: Any = None) -> Any:
@@ -63,7 +64,8 @@ class MaskLayout:
     """
 
     def __init__(self, space: spaces.Space) -> None:
-        self.space, self.parts = space, dict[Any, MaskLayout]()
+        self.space = space
+        self.parts: dict[Any, MaskLayout] = {}
         self.n_reals: int = getattr(space, "n_reals", 0)
         if isinstance(space, spaces.Discrete):
             self.sizes, self.starts = [int(space.n)], [int(space.start)]
@@ -99,19 +101,23 @@ class MaskLayout:
         return _is_shape_of_flags(shape, tuple(self.sizes), self.action_shape)
 
     def empty_dimensions(self, flags: bytes) -> list[int]:
-        """The dimensions for which a mask, one byte a flag, allows no value."""
+        """Return the dimensions for which a mask, one byte a flag, allows no value."""
         return [dim for dim, (low, high) in enumerate(self.spans) if flags.find(1, low, high) < 0]
 
     def leaf_columns(self) -> Iterator[tuple[nested.Path, spaces.Space, slice]]:
-        """Each array of an action, with its path and its columns. The reals come after all the choices."""
-        ends = {False: 0, True: len(self.sizes)}
+        """Yield each array of an action, with its path and its columns. The reals follow all the choices."""
+        next_choice, next_real = 0, len(self.sizes)
         for path, leaf in nested.leaves(self.space):
-            start = ends[is_real := isinstance(leaf, spaces.Box)]
-            ends[is_real] += math.prod(leaf.shape or ())
-            yield path, leaf, slice(start, ends[is_real])
+            size = math.prod(leaf.shape or ())
+            if isinstance(leaf, spaces.Box):
+                yield path, leaf, slice(next_real, next_real + size)
+                next_real += size
+            else:
+                yield path, leaf, slice(next_choice, next_choice + size)
+                next_choice += size
 
     def actions(self, choices: np.ndarray) -> np.ndarray:
-        """The space's own action for each row of `choices`, which count each dimension from 0.
+        """Return the space's own action for each row of `choices`, which count each dimension from 0.
 
         Any reals follow them, from -1 to 1. The actions of a Tuple or Dict come as an array of objects.
         """
@@ -123,7 +129,7 @@ class MaskLayout:
         return np.fromiter((nested.take(batch, row) for row in range(len(values))), object)
 
     def choices(self, actions: Any) -> np.ndarray:
-        """The inverse of `actions`, without the reals."""
+        """Undo `actions`, and leave out the reals."""
         if self.parts:
             actions = np.hstack(
                 [_column(actions, path) for path, leaf in nested.leaves(self.space) if is_maskable(leaf)]
@@ -133,38 +139,29 @@ class MaskLayout:
         return np.reshape(actions, (-1, len(self.sizes))).astype(np.intp) - self.starts
 
     def with_reals(self, actions: Any) -> np.ndarray:
-        """The inverse of `actions` for a Tuple or Dict."""
+        """Undo `actions` for a Tuple or Dict."""
         boxes = [(path, box) for path, box in nested.leaves(self.space) if isinstance(box, spaces.Box)]
         reals = [2 * (_column(actions, path) - box.low.ravel()) / _span(box) - 1 for path, box in boxes]
         return np.hstack([self.choices(actions), *reals], dtype=np.float32 if reals else None)
 
+    def form_of(self, masks: Masks) -> MaskForm:
+        """Return a batch of masks for these actions as an object that can be asked."""
+        return form_of(masks, self.sizes, self.starts)
+
+    def form_of_one(self, mask: Masks) -> MaskForm:
+        """Return one env's mask as a batch of one."""
+        return self.form_of(mask[None] if isinstance(mask, np.ndarray) else mask)
+
     def allows(self, masks: Masks, actions: np.ndarray) -> np.ndarray:
-        """For each row of `masks`, whether that row's action is legal."""
-        values = self.choices(actions)
-        if isinstance(masks, NextMasks):
-            return masks.allows(values)
-        in_range, rows = (values >= 0) & (values < self.sizes), np.arange(len(masks))
-        if masks.ndim > 2:
-            return masks[rows, *(values * in_range).T] & in_range.all(axis=1)
-        columns = values * in_range + [low for low, _ in self.spans]
-        return (masks[rows[:, None], columns] & in_range).all(axis=1)
+        """Return for each row of `masks` whether that row's action is legal."""
+        return self.form_of(masks).allows(self.choices(actions))
 
     def sample(self, mask: Masks, rng: np.random.Generator) -> Any:
-        """A legal action, drawn evenly. Under `NextMasks`, each choice in its turn is."""
-
-        def one_of(legal: np.ndarray) -> Any:
-            return legal[rng.integers(len(legal))]
-
-        chosen: list[int] = []
-        if isinstance(mask, NextMasks):
-            for _ in self.sizes:
-                chosen.append(one_of(mask.after(np.array([chosen], int))[0].nonzero()[0]))
-        elif mask.ndim > 1:
-            chosen += one_of(np.argwhere(mask)).tolist()
-        else:
-            chosen += (one_of(mask[low:high].nonzero()[0]) for low, high in self.spans)
-        reals = rng.uniform(-1, 1, self.n_reals) if self.n_reals else ()
-        return self.actions(np.array([[*chosen, *reals]]))[0]
+        """Return a random action that one env's mask allows."""
+        values: list[Any] = self.form_of_one(mask).sample(rng)
+        if self.n_reals:
+            values.extend(rng.uniform(-1, 1, self.n_reals))
+        return self.actions(np.array([values]))[0]
 
 
 @lru_cache(maxsize=256)
@@ -203,5 +200,6 @@ def _as_batch_of(space: spaces.Space, values: np.ndarray) -> np.ndarray:
     if isinstance(space, spaces.Box):
         low, high = space.low.ravel(), space.high.ravel()
         values = np.clip(low + (values + 1) / 2 * _span(space), low, high)
-        values = values if space.dtype.kind == "f" else values.round()
+        if space.dtype.kind != "f":
+            values = values.round()
     return values.astype(space.dtype).reshape(len(values), *space.shape or ())

@@ -6,11 +6,11 @@ from typing import Any
 
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, Problem, not_one_of
+from vecmask.masks.formats import MASK_FORMATS, is_joint
 from vecmask.masks.layout import MaskLayout
 
 ORIGINS = ("env", "info", "obs", "fn", "batch", "next")
-JOINT_FORMATS = ("table", "combinations")
-FORMATS = ("auto", "flags", "indices", *JOINT_FORMATS)
+JOINT_FORMATS = ("table", "combinations")  # TRANSITION
 ON_EMPTY = ("error", "allow_all", "end_episode")
 
 
@@ -30,8 +30,8 @@ class MaskOptions:
 
     @classmethod
     def of(cls, config: RunConfig) -> "MaskOptions":
-        source, mask_format = config.get("action_mask", "auto"), config.get("action_mask_format", "auto")
-        return cls(source, mask_format, config.get("on_empty_mask", "error"))
+        params = config.params
+        return cls(params.action_mask, params.action_mask_format, params.on_empty_mask)
 
     def settled(self, source: str | Callable[..., Any], mask_format: str) -> "MaskOptions":
         """Return these options with a source and a format, and a note of which the user has left open."""
@@ -44,21 +44,20 @@ class MaskOptions:
         )
 
     def __post_init__(self) -> None:
-        if problems := list(self._problems()):
+        problems = list(self._problems())
+        if problems:
             raise ConfigError(*problems)
 
     def _problems(self) -> Iterator[Problem]:
         if self.source not in ("auto", "none") and not (self.origin in ORIGINS and self.name):
-            yield Problem(
-                "action_mask",
-                f"{self.source!r} is not a mask source.",
-                "Use auto, none, env:NAME, info:KEY, obs:KEY, next:NAME, fn:pkg.name or batch:pkg.name.",
-            )
-        if self.format not in FORMATS:
-            yield not_one_of("action_mask_format", self.format, FORMATS)
-        elif self.origin == "next" and self.format in JOINT_FORMATS:
+            fix = "Use auto, none, env:NAME, info:KEY, obs:KEY, next:NAME, fn:pkg.name or batch:pkg.name."
+            yield Problem("action_mask", f"{self.source!r} is not a mask source.", fix, code="wrong-type")
+        formats = ("auto", *MASK_FORMATS)
+        if self.format not in formats:
+            yield not_one_of("action_mask_format", self.format, formats)
+        elif self.origin == "next" and is_joint(self.format):
             what = f"{self.label} masks one dimension at a time, and {self.format} is a format for them all."
-            yield Problem("action_mask_format", what, "Use flags or indices.")
+            yield Problem("action_mask_format", what, "Use flags or indices.", code="wrong-mask-format")
         if self.on_empty not in ON_EMPTY:
             yield not_one_of("on_empty_mask", self.on_empty, ON_EMPTY)
 
@@ -66,8 +65,6 @@ class MaskOptions:
     def origin(self) -> str:
         """The source without its name: one of `ORIGINS`, "auto" or "none"."""
         return "fn" if callable(self.source) else str(self.source).partition(":")[0]
-
-    kind = origin  # Its name in 0.1.0.
 
     @property
     def name(self) -> str:
@@ -83,20 +80,29 @@ class MaskOptions:
     @property
     def is_dependent(self) -> bool:
         """Whether what is legal in a dimension depends on the choices in the earlier ones."""
-        return self.origin == "next" or (self.format in JOINT_FORMATS and self.origin != "none")
+        return self.origin == "next" or (is_joint(self.format) and self.origin != "none")
 
     @property
     def takes_counts(self) -> bool:
         """Whether the user has said that the masks are flags, so that a count or 255 is one too."""
         return self.format == "flags" and not self.format_was_found
 
+    @property
+    def format_for_predict(self) -> str:
+        """The format, if `predict` must know it to read masks as the env writes them, or else "auto"."""
+        if is_joint(self.format) or (self.format == "flags" and not self.takes_counts):
+            return "auto"
+        return self.format
+
     def is_asked(self, layout: MaskLayout) -> bool:
         """Whether it stays beside its env, which then hands over only the first dimension's flags."""
         return self.is_dependent and (self.origin == "next" or not layout.has_table)
 
     def shape(self, layout: MaskLayout) -> tuple[int, ...]:
-        """That of the flags that an env hands over at each step."""
-        return tuple(layout.sizes) if self.is_dependent and not self.is_asked(layout) else (layout.width,)
+        """Return the shape of the flags that an env hands over at each step."""
+        if self.is_dependent and not self.is_asked(layout):
+            return tuple(layout.sizes)
+        return (layout.width,)
 
     @property
     def is_named_mask(self) -> bool:

@@ -1,8 +1,13 @@
-"""Read masks step after step."""
+"""Read masks step after step, and hold their source against the env's others for as long as it runs.
+
+Two sources often agree at a reset, where all is legal, and part later. Either may then be the wrong one.
+"""
 
 import math
+import random
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,13 +15,22 @@ from gymnasium import spaces
 from numpy import ndarray
 
 from vecmask.errors import MaskError
-from vecmask.masks.decode import DECODERS, Decoder, asker, decoder_of, possible_formats
-from vecmask.masks.discovery import Finding, Getter, Sources, discover
-from vecmask.masks.faults import Conflict, DeadEnd, EmptyMask, MaskFault, describe
+from vecmask.masks.discovery import CONVENTION, Finding, Getter, Sources, discover, formats_of
+from vecmask.masks.faults import Conflict, DeadEnd, EmptyMask, InvalidMask, MaskFault, describe
+from vecmask.masks.formats import Decoder, asker, decoder_of, is_joint, possible_formats
+from vecmask.masks.forms import as_tables
 from vecmask.masks.layout import MaskLayout
 from vecmask.masks.options import MaskOptions
-from vecmask.masks.rivals import Rivals
 from vecmask.nested import leaves, take
+
+SEARCHED_READS = 8
+"""For so many masks, other sources are looked for. Some show only once the env has taken a step."""
+
+FIRST_READS = 256
+"""For so many masks, which is more than preflight's probe reads, every source is asked each time."""
+
+MEAN_GAP = 16
+"""From then on a costly source is asked for one mask in so many."""
 
 
 class MaskReader:
@@ -28,7 +42,9 @@ class MaskReader:
     """
 
     def __init__(self, space: spaces.Space, options: MaskOptions, sources: Sources) -> None:
-        self.options, self.finding, self.has_discovered = options, Finding(), False
+        self.options = options
+        self.finding = Finding()
+        self.has_discovered = False
         self._space, self._sources = space, sources
         self._get: Getter | None = None
         self._rivals: Rivals | None = None
@@ -44,32 +60,39 @@ class MaskReader:
         if self.options.origin == "auto" or not self.finding.formats:
             self.options = self.options.settled(self.finding.label, self.options.format)
         if self.finding.formats:
-            self._get, self._layout = self._sources.getter(self.options), MaskLayout(self._space)
-            settled = replace(self.options, format=min(self.finding.formats))
-            self.shape, self._is_asked = settled.shape(self._layout), settled.is_asked(self._layout)
-            # A table is empty only as a whole.
-            self._spans = (
-                MaskLayout(spaces.Discrete(math.prod(self.shape))) if len(self.shape) > 1 else self._layout
-            )
-            self._is_flat = len(self._spans.sizes) == 1 and not self._is_asked
-            if Rivals.may_question(self.options, self._sources) and not self._is_asked:
-                self._rivals = Rivals(self.options, self.finding.formats, self._layout, self._sources)
-            self.narrow(self.finding.formats)
+            self._prepare_to_read()
+
+    def _prepare_to_read(self) -> None:
+        self._get = self._sources.getter(self.options)
+        self._layout = MaskLayout(self._space)
+        settled = replace(self.options, format=min(self.finding.formats))
+        self.shape = settled.shape(self._layout)
+        self._is_asked = settled.is_asked(self._layout)
+        self._spans = self._layout
+        if len(self.shape) > 1:  # A table is empty only as a whole.
+            self._spans = MaskLayout(spaces.Discrete(math.prod(self.shape)))
+        self._is_flat = len(self._spans.sizes) == 1 and not self._is_asked
+        if Rivals.may_question(self.options, self._sources) and not self._is_asked:
+            self._rivals = Rivals(self.options, self.finding.formats, self._layout, self._sources)
+        self.narrow(self.finding.formats)
 
     def narrow(self, formats: Collection[str]) -> None:
         """Rule out the other formats, unless that would leave none."""
-        if left := self.finding.formats.intersection(formats):
-            self.finding = replace(self.finding, formats=left)
-            if self._is_asked:
-                self._decode: Decoder = self._first_dimension
-            elif len(left) > 1:
-                self._decode = self._decode_both_ways
-            else:
-                self._decode = decoder_of(min(left), self.options.takes_counts)
-            if self._rivals is not None:
-                self._rivals.narrow(left)
-            # One byte a flag, for a Discrete space or in a table, is the usual mask and needs no decoding.
-            self._plain_shape = self.shape if self._is_flat and left in ({"flags"}, {"table"}) else None
+        left = self.finding.formats.intersection(formats)
+        if not left:
+            return
+        self.finding = replace(self.finding, formats=left)
+        if self._is_asked:
+            self._decode: Decoder = self._first_dimension
+        elif len(left) > 1:
+            self._decode = self._decode_both_ways
+        else:
+            self._decode = decoder_of(min(left), self.options.takes_counts)
+        if self._rivals is not None:
+            self._rivals.narrow(left)
+        # One byte a flag, for a Discrete space or in a table, is the usual mask and needs no decoding.
+        is_plain = self._is_flat and left in ({"flags"}, {"table"})
+        self._plain_shape = self.shape if is_plain else None
 
     def _first_dimension(self, value: Any, layout: MaskLayout) -> bytes:
         """The other dimensions' flags are all true. `ask` has the real ones."""
@@ -79,30 +102,33 @@ class MaskReader:
         return first.tobytes().ljust(layout.width, b"\1")
 
     def ask(self, chosen: tuple[int, ...]) -> np.ndarray:
-        """The flags of the dimension that follows these choices, which count from 0."""
+        """Return the flags of the dimension that follows these choices, which count from 0."""
+        if self._is_open:  # Only `on_empty_mask: allow_all` lets an episode go on with no first choice.
+            return np.ones(self._layout.sizes[len(chosen)], bool)
         try:
-            # Only `on_empty_mask: allow_all` lets an episode go on with no first choice.
-            return np.ones(self._layout.sizes[len(chosen)], bool) if self._is_open else self._ask(chosen)
+            return self._ask(chosen)
         except MaskFault as fault:
             fault.label = self.options.label
             raise
 
     def _decode_both_ways(self, value: Any, layout: MaskLayout) -> bytes:
-        value = list(value) if isinstance(value, Iterator) else value
+        if isinstance(value, Iterator):
+            value = list(value)
         self.narrow(possible_formats(value, layout))
-        readings = [np.frombuffer(DECODERS[name](value, layout), bool) for name in self.finding.formats]
+        readings = [np.frombuffer(decoder_of(name)(value, layout), bool) for name in self.finding.formats]
         flags = np.logical_and.reduce(readings).tobytes()
         if self.finding.is_ambiguous and layout.empty_dimensions(flags):
             raise self.finding.ambiguity()
         return flags
 
     def read(self, obs: Any, info: Any, may_be_empty: bool = False, is_last: bool = False) -> bytes | None:
-        """One byte for each flag, or None if there is no mask. An empty one follows `on_empty_mask`.
+        """Return one byte for each flag, or None if there is no mask. An empty one follows `on_empty_mask`.
 
         :param obs: None to ask the env again between two steps, when its other sources may be out of date
         :param is_last: no action follows, so the env's sources need not agree
         """
-        if (get := self._get) is None:
+        get = self._get
+        if get is None:
             if self.has_discovered:
                 return None
             self.discover(obs, info)
@@ -110,14 +136,17 @@ class MaskReader:
         try:
             value = get(obs, info)
             if self._rivals is not None and obs is not None and not is_last:
-                value = list(value) if isinstance(value, Iterator) else value
+                if isinstance(value, Iterator):
+                    value = list(value)
                 self._compare(value, obs, info)
             if type(value) is ndarray and value.shape == self._plain_shape and value.itemsize == 1:
                 flags = value.tobytes()
                 if 1 in flags and not flags.strip(b"\0\1"):
                     return flags
             flags = self._decode(value, self._layout)
-            return flags if (self._is_flat and 1 in flags) or may_be_empty else self._if_empty(flags)
+            if (self._is_flat and 1 in flags) or may_be_empty:
+                return flags
+            return self._if_empty(flags)
         except MaskFault as fault:
             fault.label = fault.label or self.options.label
             raise
@@ -129,7 +158,7 @@ class MaskReader:
                 self._rivals = None
 
     def read_final(self, obs: Any, info: Any) -> np.ndarray | None:
-        """The mask of an episode's last observation, which may be empty. None if the env has none to give.
+        """Return the mask of an episode's last observation, which may be empty, or None if the env has none.
 
         Of a batch, it is the first row's.
         """
@@ -145,7 +174,8 @@ class MaskReader:
         return np.frombuffer(flags, bool).reshape(self.shape).copy()
 
     def _if_empty(self, flags: bytes) -> bytes:
-        if not (empty := self._spans.empty_dimensions(flags)):
+        empty = self._spans.empty_dimensions(flags)
+        if not empty:
             return flags
         if self.options.on_empty == "allow_all":
             opened = bytearray(flags)
@@ -154,12 +184,15 @@ class MaskReader:
             return bytes(opened)
         where = "" if self._is_flat else f" in dimension {empty[0]}"
         what = f"is all false{where}; expected at least one legal action in a live episode."
-        raise (DeadEnd if self.options.on_empty == "end_episode" else EmptyMask)(what)
+        if self.options.on_empty == "end_episode":
+            raise DeadEnd(what)
+        raise EmptyMask(what)
 
     def room(self, masks: np.ndarray) -> np.ndarray:
-        """`masks`, or as many new ones if discovery has found another shape."""
-        is_other = self.finding.formats and masks.shape[1:] != self.shape
-        return np.ones((len(masks), *self.shape), bool) if is_other else masks
+        """Return `masks`, or as many new ones if discovery has found another shape."""
+        if self.finding.formats and masks.shape[1:] != self.shape:
+            return np.ones((len(masks), *self.shape), bool)
+        return masks
 
     def compare_rows(
         self, rows: Any, obs: Any, info: Any, ids: np.ndarray, step: int, ages: np.ndarray
@@ -182,7 +215,8 @@ class MaskReader:
         if is_plain and not rows.tobytes().strip(b"\0\1") and rows.reshape(len(rows), -1).any(1).all():
             out[ids] = rows
             return []
-        dead_ends, before = [], self.finding
+        dead_ends = []
+        before = self.finding
         for index, row in zip(ids.tolist(), rows, strict=True):
             try:
                 out[index].flat = np.frombuffer(self._if_empty(self._decode(row, self._layout)), bool)
@@ -191,12 +225,13 @@ class MaskReader:
                 if not (isinstance(fault, DeadEnd) and ages[index]):
                     raise fault.at(index, step, int(ages[index])) from None
                 dead_ends.append(index)
-        # A later row may have shown the format of the earlier ones.
-        return dead_ends if self.finding == before else self.read_rows(rows, out, ids, step, ages)
+        if self.finding != before:  # A later row has shown the format of the earlier ones.
+            return self.read_rows(rows, out, ids, step, ages)
+        return dead_ends
 
 
 def one_for_each_env(rows: Any, n_envs: int, label: str, step: int) -> Any:
-    """`rows`, which a batch's source gave, once it is known to have that many.
+    """Return `rows`, which a batch's source gave, once it is known to have that many.
 
     A dict with a batch for each part of the action becomes a dict for each env.
     """
@@ -210,3 +245,194 @@ def one_for_each_env(rows: Any, n_envs: int, label: str, step: int) -> Any:
         fix = "For a function of one env, use action_mask: fn:pkg.mod.name."
         raise MaskError(f"{what} {n_envs} envs. {fix}", None, step, fix)
     return rows
+
+
+@dataclass(frozen=True)
+class Rival:
+    """Another source of the same mask.
+
+    :param readings: a decoder for each format that it may be in
+    :param is_method: asking it runs the env's code
+    :param is_joint: it is over combinations
+    """
+
+    source: MaskOptions
+    get: Getter
+    readings: list[Decoder]
+    is_method: bool
+    is_joint: bool
+
+    @property
+    def is_costly(self) -> bool:
+        return self.is_method or self.is_joint
+
+
+class Rivals:
+    """The other sources of one env, agent or batch.
+
+    One that lies ready in an info, an observation or an attribute is compared at every step.
+
+    :param chosen: the source in use
+    :param formats: those that its values may be in
+    """
+
+    def __init__(
+        self, chosen: MaskOptions, formats: Collection[str], layout: MaskLayout, sources: Sources
+    ) -> None:
+        self._chosen, self._layout, self._sources = chosen, layout, sources
+        self._is_joint = any(map(is_joint, formats))
+        self.narrow(formats)
+        self._rivals: list[Rival] = []
+        self._seen = {chosen.label}
+        self._reads, self._next_full_read = 0, 0
+        # Uneven gaps, since an even one could miss the same step of every episode.
+        self._gaps = random.Random(0)
+
+    @staticmethod
+    def may_question(chosen: MaskOptions, sources: Sources) -> bool:
+        """Not a source that the user has named, nor sb3-contrib's method."""
+        is_convention = chosen.label == CONVENTION and sources.is_method(chosen.name)
+        return chosen.source_was_found and not is_convention
+
+    @property
+    def are_ruled_out(self) -> bool:
+        """Whether the env has turned out to have only one source."""
+        return not self._rivals and self._reads >= SEARCHED_READS
+
+    def narrow(self, formats: Collection[str]) -> None:
+        self._readings = [decoder_of(name, self._chosen.takes_counts) for name in formats]
+
+    def compare(self, value: Any, obs: Any, info: Any) -> None:
+        """Raise a Conflict if another source allows other actions than `value`, in any row of a batch."""
+        self._reads += 1
+        if self._reads <= SEARCHED_READS:
+            self._search(obs, info)
+        asks_all = self._reads >= self._next_full_read
+        if asks_all and self._reads >= FIRST_READS:
+            self._next_full_read = self._reads + self._gaps.randrange(1, 2 * MEAN_GAP)
+        for rival in self._rivals:
+            if rival.is_costly and not asks_all:
+                continue
+            conflict = self._conflict_with(rival, value, obs, info)
+            if conflict is None:
+                continue
+            if not self._was_stale(rival, value, obs, info):
+                raise conflict
+            self._rivals = [other for other in self._rivals if other is not rival]
+
+    def _search(self, obs: Any, info: Any) -> None:
+        for label in self._sources.labels(obs, info):
+            if label not in self._seen:
+                with suppress(Exception):  # A source that is not in use need not answer, or be a mask.
+                    self._add(replace(self._chosen, source=label), obs, info)
+
+    def _add(self, source: MaskOptions, obs: Any, info: Any) -> None:
+        get = self._sources.getter(source)
+        formats = self._formats_of(source, self._sources.first_value(get, obs, info))
+        if not formats:
+            return
+        self._seen.add(source.label)
+        is_over_combinations = any(map(is_joint, formats))
+        if self._is_joint and not is_over_combinations:
+            return  # A mask for each dimension cannot say what a table does.
+        if is_over_combinations and not self._layout.has_table:
+            return
+        readings = [decoder_of(name, takes_counts=True) for name in formats]
+        is_method = source.origin == "env" and self._sources.is_method(source.name)
+        self._rivals.append(Rival(source, get, readings, is_method, is_over_combinations))
+
+    def _formats_of(self, source: MaskOptions, value: Any) -> set[str]:
+        """Return the formats that a rival may be in. The user's setting speaks only of the source in use."""
+        layout, sources = self._layout, self._sources
+        with suppress(InvalidMask):
+            return formats_of(value, MaskOptions(source.source), layout, sources)
+        if is_joint(self._chosen.format):
+            with suppress(InvalidMask):
+                return formats_of(value, source, layout, sources)
+        # Counts, or the legal actions under the name of a mask.
+        formats = set()
+        with suppress(InvalidMask):
+            formats |= formats_of(value, MaskOptions(source.source, "flags"), layout, sources)
+        with suppress(InvalidMask):
+            formats |= possible_formats(value, layout)
+        return formats
+
+    def _conflict_with(self, rival: Rival, value: Any, obs: Any, info: Any) -> Conflict | None:
+        try:
+            other = rival.get(obs, info)
+        except Exception:
+            return None  # A source that is not in use need not answer.
+        if _are_identical(value, other):
+            return None
+        pairs = zip(value, other, strict=True) if self._sources.is_batch else [(value, other)]
+        for row, (mask, other_mask) in enumerate(pairs):
+            if isinstance(other_mask, Iterator):
+                other_mask = list(other_mask)
+            difference = self._difference(rival, mask, other_mask)
+            if difference is not None:
+                return Conflict(self._chosen.label, mask, rival.source.label, other_mask, difference, row)
+        return None
+
+    def _difference(self, rival: Rival, mask: Any, other_mask: Any) -> str | None:
+        """Say what only one of two masks allows. None if they can be read alike, or if one cannot be read."""
+        if _are_identical(mask, other_mask):
+            return None
+        ours, theirs = self._flags(mask, self._readings), self._flags(other_mask, rival.readings)
+        if rival.is_joint and not self._is_joint:
+            ours = [self._as_table(flags) for flags in ours]
+        if not ours or not theirs:
+            return None
+        for flags in theirs:
+            # Under a name such as `valid_actions`, an env often lists all the actions that it has.
+            is_catalogue = not rival.source.is_named_mask and 0 not in flags
+            if flags in ours or is_catalogue:
+                return None
+        place = int(np.argmax(np.frombuffer(ours[0], bool) != np.frombuffer(theirs[0], bool)))
+        allowing = self._chosen if ours[0][place] else rival.source
+        return f"Only {allowing.label} allows {self._name_of(place, rival.is_joint)}."
+
+    def _flags(self, mask: Any, readings: list[Decoder]) -> list[bytes]:
+        """Return the flags of each reading that the mask has."""
+        decoded = []
+        for decode in readings:
+            try:
+                decoded.append(decode(mask, self._layout))
+            except MaskFault:
+                continue
+        return decoded
+
+    def _as_table(self, flags: bytes) -> bytes:
+        return as_tables(np.frombuffer(flags, bool)[None], self._layout.sizes).tobytes()
+
+    def _name_of(self, place: int, is_in_table: bool) -> str:
+        """Return the choice that the flag at this place stands for."""
+        layout = self._layout
+        if is_in_table:
+            choices = np.add(np.unravel_index(place, layout.sizes), layout.starts)
+            return f"the combination {tuple(choices.tolist())}"
+        dimension = next(index for index, (_, end) in enumerate(layout.spans) if place < end)
+        choice = place - layout.spans[dimension][0] + layout.starts[dimension]
+        if len(layout.sizes) == 1:
+            return f"action {choice}"
+        return f"{choice} in dimension {dimension}"
+
+    def _was_stale(self, rival: Rival, value: Any, obs: Any, info: Any) -> bool:
+        """Whether it is an attribute that agrees once the env's methods, which may keep it, have run."""
+        if rival.source.origin != "env" or rival.is_method:
+            return False
+        for other in self._rivals:
+            if other.is_method:
+                with suppress(Exception):
+                    other.get(obs, info)
+        return self._conflict_with(rival, value, obs, info) is None
+
+
+def _are_identical(first: Any, second: Any) -> bool:
+    """Whether two sources hand out the same array, or copies of it, which is quick to tell."""
+    if first is second:
+        return True
+    if type(first) is not ndarray or type(second) is not ndarray:
+        return False
+    if first.dtype != second.dtype and not first.itemsize == second.itemsize == 1:
+        return False
+    return first.tobytes() == second.tobytes()

@@ -4,7 +4,7 @@
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
+from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import get_flattened_obs_dim, preprocess_obs
 from stable_baselines3.common.type_aliases import Schedule
@@ -22,12 +23,14 @@ from torch import Tensor, nn
 
 from vecmask.errors import ConfigError, DivergedError, Problem
 from vecmask.items import ItemTable, shapes_in
-from vecmask.masks.dependent import as_tables
-from vecmask.nested import Obs, map_leaves, parts
+from vecmask.masks.forms import Masks, as_tables
+from vecmask.nested import Obs, map_leaves, parts, take, with_rows
 from vecmask.policies.masking import ILLEGAL_LOGIT, ItemDistribution
 from vecmask.policies.scaling import RunningScale
+from vecmask.policies.traits import ActorCriticTraits, legal_softmax
 
 _HEADS = 4
+_ROWS_FOR_SCALING = 512
 
 
 class _Inputs(NamedTuple):
@@ -64,6 +67,10 @@ class SetPolicy(MaskableActorCriticPolicy):
         print(model.policy.table.describe(model.observation_space))
     """
 
+    @property
+    def traits(self) -> "SetTraits":
+        return SetTraits(self)
+
     def __init__(
         self,
         observation_space: spaces.Space,
@@ -82,58 +89,74 @@ class SetPolicy(MaskableActorCriticPolicy):
         optimizer_kwargs: dict[str, Any] | None = None,
     ) -> None:
         self._arguments = {
-            name: value for name, value in locals().items() if name not in ("self", "__class__")
+            "net_arch": net_arch,
+            "activation_fn": activation_fn,
+            "item_keys": item_keys,
+            "index_keys": index_keys,
+            "context_keys": context_keys,
+            "extra_actions": extra_actions,
+            "pool_illegal": pool_illegal,
+            "attention_layers": attention_layers,
+            "scale_features": scale_features,
+            "optimizer_class": optimizer_class,
+            "optimizer_kwargs": optimizer_kwargs,
         }
         if not net_arch or isinstance(net_arch, Mapping) or (attention_layers and net_arch[-1] % _HEADS):
-            what = (
-                f"SetPolicy cannot take the net_arch {net_arch}: its actor and its critic share one encoder."
-            )
-            fix = (
-                f"Give a list of widths, such as [32, 32]. For attention, the last is a multiple of {_HEADS}."
-            )
-            raise ConfigError(Problem("policy_kwargs", what, fix))
+            raise ConfigError(_wrong_net_arch(net_arch))
         if optimizer_kwargs is None:
-            optimizer_kwargs = {"eps": 1e-5} if optimizer_class is torch.optim.Adam else {}
+            optimizer_kwargs = {}
+            if optimizer_class is torch.optim.Adam:
+                optimizer_kwargs["eps"] = 1e-5
         # Not the base's own constructor, which would build a feature extractor and an MLP.
         options: dict[str, Any] = {"optimizer_class": optimizer_class, "optimizer_kwargs": optimizer_kwargs}
         BasePolicy.__init__(self, observation_space, action_space, normalize_images=False, **options)
         self.table = ItemTable.find(
             observation_space, action_space, item_keys, index_keys, context_keys, extra_actions
         )
-        self.net_arch, self.activation = list(net_arch), activation_fn()
-        self.pool_illegal, self.scale_features = pool_illegal, scale_features
+        self.net_arch = list(net_arch)
+        self.activation = activation_fn()
+        self.pool_illegal = pool_illegal
+        self.scale_features = scale_features
         self._build_layers(attention_layers)
         self.built_layers = self.layers()
         self.optimizer = optimizer_class(self.parameters(), lr=lr_schedule(1), **optimizer_kwargs)  # type: ignore[call-arg]
 
     def _build_layers(self, attention_layers: int) -> None:
-        table, widths = self.table, cast(list[int], self.net_arch)
-        n_context, width = sum(map(get_flattened_obs_dim, table.context.values())), widths[-1]
+        table = self.table
+        widths = cast(list[int], self.net_arch)
+        width = widths[-1]
+        n_context = sum(map(get_flattened_obs_dim, table.context.values()))
         per_index = (table.n_features + 1) * len(table.indices)
         shared = 1 + n_context + per_index
-        self.item_scale, self.context_scale = RunningScale(table.n_features), RunningScale(n_context)
+        self.item_scale = RunningScale(table.n_features)
+        self.context_scale = RunningScale(n_context)
         self.item_in = nn.Linear(table.n_features + 1 + per_index, widths[0], bias=False)
         self.context_in = nn.Linear(shared, widths[0])
         self.encoder = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(widths))
-        self.score_in, self.pool_in = (
-            nn.Linear(width, width, bias=False),
-            nn.Linear(2 * width + shared, width),
-        )
+        self.score_in = nn.Linear(width, width, bias=False)
+        self.pool_in = nn.Linear(2 * width + shared, width)
         self.summary_in = nn.Linear(2 * width + shared + 1, 2 * width)
-        self.action_net, self.value_net = nn.Linear(width, 1), nn.Linear(2 * width, 1)
+        self.action_net = nn.Linear(width, 1)
+        self.value_net = nn.Linear(2 * width, 1)
         self.extra_net = nn.Linear(2 * width, table.extra_actions) if table.extra_actions else None
         self.apply(partial(self.init_weights, gain=1))
-        for layer in filter(None, (self.action_net, self.extra_net)):
-            self.init_weights(layer, gain=0.01)
+        self.init_weights(self.action_net, gain=0.01)
+        if self.extra_net is not None:
+            self.init_weights(self.extra_net, gain=0.01)
         self.attention = nn.ModuleList(_Attention(width) for _ in range(attention_layers))
 
     def layers(self) -> list[object]:
-        """The names of its modules and the shapes of its weights, which the kernels rely on."""
+        """Return the names of its modules and the shapes of its weights, which the kernels rely on."""
         return [*dict(self.named_modules()), *(weights.shape for weights in self.parameters())]
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        own = {"observation_space": self.observation_space, "action_space": self.action_space}
-        return self._arguments | self.table.as_arguments() | own | {"lr_schedule": self._dummy_schedule}
+        return {
+            **self._arguments,
+            **self.table.as_arguments(),
+            "observation_space": self.observation_space,
+            "action_space": self.action_space,
+            "lr_schedule": self._dummy_schedule,
+        }
 
     def count_indices_from(self, firsts: Sequence[int]) -> None:
         """Set the number with which each index points at the first item, unless `index_keys` has said it."""
@@ -144,7 +167,7 @@ class SetPolicy(MaskableActorCriticPolicy):
             self._arguments["index_keys"] = {f"{key}.{position}": first for key, position, first in indices}
 
     def arguments_for_any_size(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """These `policy_kwargs` with the parts that were found, but for those that a subclass names."""
+        """Return these `policy_kwargs` with the parts that were found, unless a subclass names them."""
         arguments = dict(given)
         for name, keys in self.table.as_arguments().items():
             if name in given or self._arguments[name] is None:
@@ -154,19 +177,19 @@ class SetPolicy(MaskableActorCriticPolicy):
     # The net
 
     def logits_and_values(self, obs: Obs, action_masks: Any = None) -> tuple[Tensor, Tensor, Tensor]:
-        """A logit for each item and extra action, which of those are legal, and the values."""
+        """Return a logit for each item and extra action, which of those are legal, and the values."""
         items, context, legal, present = self._inputs(obs, action_masks)
-        items, count, present = self.item_scale(items), items.shape[1], present[..., None]
-        own, shared = (
-            [items, legal[:, :count, None]],
-            [torch.ones_like(items[:, 0, :1]), self.context_scale(context)],
-        )
+        items = self.item_scale(items)
+        count = items.shape[1]
+        present = present[..., None]
+        of_each = [items, legal[:, :count, None]]
+        shared = [torch.ones_like(items[:, 0, :1]), self.context_scale(context)]
         for index in self.table.pointed_at(obs):
-            is_it = (torch.arange(count, device=index.device) == index[:, None])[..., None]
-            its, has_one = items.where(is_it, 0).sum(1), is_it.any(1)
-            own += [(items - its[:, None]) * has_one[:, None], is_it]
-            shared += [its, has_one]
-        x, c = _joined(own).where(present, 0), _joined(shared)
+            is_target = (torch.arange(count, device=index.device) == index[:, None])[..., None]
+            target, has_target = items.where(is_target, 0).sum(1), is_target.any(1)
+            of_each += [(items - target[:, None]) * has_target[:, None], is_target]
+            shared += [target, has_target]
+        x, c = _joined(of_each).where(present, 0), _joined(shared)
 
         h = self.activation(self.item_in(x) + self.context_in(c)[:, None])
         for layer in self.encoder:
@@ -185,38 +208,47 @@ class SetPolicy(MaskableActorCriticPolicy):
         return logits.where(legal, ILLEGAL_LOGIT), legal, self.value_net(summary)
 
     def _inputs(self, obs: Obs, masks: Any) -> _Inputs:
-        table, found = self.table, parts(obs)
-        item_parts = _as_floats({key: found[key] for key in table.items})
+        table, tensors = self.table, parts(obs)
+        item_parts = _as_floats({key: tensors[key] for key in table.items})
         items = table.rows(item_parts.get(None, item_parts), torch)
         context: dict[Any, Any] = {None: items[:, 0, :0].float()}
         for key, space in table.context.items():
-            part: Any = (
-                found[key] if isinstance(space, spaces.Box) else preprocess_obs(found[key], space, False)
-            )
+            part: Any = tensors[key]
+            if not isinstance(space, spaces.Box):
+                part = preprocess_obs(part, space, False)
             context[key] = part.reshape(items.shape[0], -1)
         is_filled = items.float().isfinite().all(2) & (items.float() != 0).any(2)
         if masks is None:
             legal = nn.functional.pad(is_filled, (0, table.extra_actions), value=True)
         else:
-            if table.n_dimensions > 1 and getattr(masks, "ndim", 0) <= 2:
-                flags = masks.cpu().numpy() if isinstance(masks, Tensor) else masks
-                masks = as_tables(flags, table.grid(shapes_in(obs)))
-            legal = torch.as_tensor(masks, device=items.device).bool().reshape(items.shape[0], -1)
+            legal = torch.as_tensor(self._as_tables(obs, masks), device=items.device)
+            legal = legal.bool().reshape(items.shape[0], -1)
         present = legal[:, : items.shape[1]]
-        present = present | is_filled if self.pool_illegal else present
+        if self.pool_illegal:
+            present = present | is_filled
         return _Inputs(items, torch.cat(list(_as_floats(context).values()), -1), legal, present)
+
+    def _as_tables(self, obs: Obs, masks: Any) -> Any:
+        if self.table.n_dimensions == 1:
+            return masks
+        if isinstance(masks, Tensor):
+            if masks.ndim > 2:  # A minibatch's tables, or those that ONNX traces, never pass through NumPy.
+                return masks
+            masks = masks.cpu().numpy()
+        return as_tables(masks, self.table.grid(shapes_in(obs)))
 
     @torch.no_grad()
     def update_scaling(self, obs: Obs, action_masks: Any) -> None:
         """Take a batch into the running statistics. One-hot choices stay as they are."""
-        if self.scale_features:
-            items, context, _, present = self._inputs(obs_as_tensor(obs, self.device), action_masks)
-            is_number: list[bool] = []
-            for space in self.table.context.values():
-                is_choice = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
-                is_number += [not is_choice] * get_flattened_obs_dim(space)
-            self.item_scale.update(items[present].cpu().numpy(), np.arange(self.table.n_features))
-            self.context_scale.update(context.cpu().numpy(), np.flatnonzero(is_number))
+        if not self.scale_features:
+            return
+        items, context, _, present = self._inputs(obs_as_tensor(obs, self.device), action_masks)
+        is_number: list[bool] = []
+        for space in self.table.context.values():
+            is_choice = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
+            is_number += [not is_choice] * get_flattened_obs_dim(space)
+        self.item_scale.update(items[present].cpu().numpy(), np.arange(self.table.n_features))
+        self.context_scale.update(context.cpu().numpy(), np.flatnonzero(is_number))
 
     # What sb3-contrib calls
 
@@ -264,11 +296,109 @@ class SetPolicy(MaskableActorCriticPolicy):
         obs, is_batch = self.obs_to_tensor(observation)
         with torch.no_grad():
             actions = self._predict(obs, deterministic, action_masks).cpu().numpy()
-        return actions if is_batch else actions.squeeze(0), state
+        if not is_batch:
+            actions = actions.squeeze(0)
+        return actions, state
+
+
+class SetTraits(ActorCriticTraits):
+    """The answers for a `SetPolicy`, which takes any number of items and scales its own features."""
+
+    policy: SetPolicy
+
+    def greedy(self, obs: Obs, masks: Any) -> tuple[Tensor, Tensor]:
+        logits, legal, _ = self.policy.logits_and_values(obs, masks)
+        item = logits.argmax(1)
+        places: list[Tensor] = []
+        for size in reversed(masks.shape[2:]):
+            places.insert(0, item - item // size * size)
+            item = item // size
+        return torch.stack([item, *places], 1), legal.any(1, keepdim=True)
+
+    def merits(self, obs: Obs, masks: Any, choices: Tensor) -> Tensor:
+        return self.policy.get_distribution(obs, masks).log_prob(choices)
+
+    def probabilities(self, obs: Obs, masks: Any, state: Any = None) -> Tensor:
+        logits, legal, _ = self.policy.logits_and_values(obs, masks)
+        probabilities = legal_softmax(logits.where(legal, -torch.inf))
+        if self.policy.table.n_dimensions == 1:
+            return probabilities
+        return probabilities.reshape(-1, *self.policy.table.grid(shapes_in(obs)))
+
+    def as_batch(self, obs: Obs) -> tuple[Obs, bool]:
+        return self.policy.table.as_batch(obs)
+
+    def count(self, obs: Obs) -> int:
+        return len(next(iter(parts(self.as_batch(obs)[0]).values())))
+
+    def action_space_for(self, obs: Obs) -> spaces.Space:
+        return self.policy.table.action_space(shapes_in(self.as_batch(obs)[0]))
+
+    def open_axes(self) -> dict[Any, int]:
+        table = self.policy.table
+        axes = dict(table.ndims)  # A part that the net does not read may have any shape.
+        axes.update(dict.fromkeys(table.context, 0))
+        axes.update({key: part.n_axes for key, part in table.items.items()})
+        return axes
+
+    def misfit(self, observation_space: spaces.Space, action_space: spaces.Space) -> str | None:
+        return self.policy.table.misfit_of(observation_space, action_space)
+
+    def arguments_for(
+        self, observation_space: spaces.Space, action_space: spaces.Space, policy_kwargs: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        reason = self.misfit(observation_space, action_space)
+        if reason:
+            what = f"only the number of items may differ from that of this SetPolicy's training: {reason}."
+            fix = "Name its parts in item_keys and index_keys, and train anew."
+            raise ConfigError(Problem("env", what, fix, code="spaces-differ"))
+        return self.policy.arguments_for_any_size(policy_kwargs)
+
+    def first_indices(
+        self, env_parts: Mapping[Any, spaces.Space], env_starts: Sequence[int]
+    ) -> list[int] | None:
+        table = self.policy.table
+        if not table.indices:
+            return None
+        first_action = 0
+        if env_starts and table.n_dimensions == 1:
+            first_action = env_starts[0]
+        n_items = math.prod(self.layout.sizes) - table.extra_actions
+        return table.first_indices(
+            {**parts(self.policy.observation_space), **env_parts}, first_action, n_items
+        )
+
+    def count_indices_from(self, firsts: Sequence[int]) -> None:
+        if self.policy.table.indices:
+            self.policy.count_indices_from(firsts)
+
+    def notes(self, policy_kwargs: Mapping[str, Any]) -> list[str]:
+        return self.policy.table.notes(self.policy.observation_space, policy_kwargs)
+
+    def mask_getter(self, get_masks: Callable[[], Masks], obs: Obs) -> Callable[[], Masks]:
+        get_tables = super().mask_getter(get_masks, obs)
+        if not self.policy.item_scale.moments.any():  # The first rollout too needs features of order one.
+            self.take_in(obs, get_tables())
+        return get_tables
+
+    def take_in(self, obs: Obs, masks: Masks) -> None:
+        self.policy.update_scaling(obs, masks)
+
+    def after_update(self, buffer: RolloutBuffer, rows: np.ndarray, seed: int) -> None:
+        rows = np.random.default_rng(seed).permutation(rows)[:_ROWS_FOR_SCALING]
+        tables = cast(Any, buffer).action_masks.reshape(-1, *self.layout.sizes)
+        obs = with_rows(buffer.observations, self.policy.observation_space)
+        self.take_in(take(obs, rows), tables[rows])
+
+
+def _wrong_net_arch(net_arch: object) -> Problem:
+    what = f"SetPolicy cannot take the net_arch {net_arch}: its actor and its critic share one encoder."
+    fix = f"Give a list of widths, such as [32, 32]. For attention, the last is a multiple of {_HEADS}."
+    return Problem("policy_kwargs", what, fix, code="wrong-net-arch")
 
 
 def _as_floats(tensors: dict[Any, Tensor]) -> dict[Any, Tensor]:
-    """All in float64 if float32 would round any, and the device has that type."""
+    """Return them all in float64 if float32 would round any, and the device has that type."""
     dtype = torch.float32
     for tensor in tensors.values():
         if tensor.dtype != torch.float32 and tensor.dtype.itemsize >= 4 and not tensor.is_mps:
@@ -285,13 +415,13 @@ class _Attention(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.norm, self.projections = nn.LayerNorm(width), nn.Linear(width, 3 * width)
+        self.norm = nn.LayerNorm(width)
+        self.projections = nn.Linear(width, 3 * width)
         self.out = nn.Linear(width, width, bias=False)
         nn.init.zeros_(self.out.weight)
 
     def forward(self, h: Tensor, present: Tensor) -> Tensor:
-        queries, keys, values = (
-            self.projections(self.norm(h)).unflatten(2, (3, _HEADS, -1)).permute(2, 0, 3, 1, 4)
-        )
+        projected = self.projections(self.norm(h)).unflatten(2, (3, _HEADS, -1))
+        queries, keys, values = projected.permute(2, 0, 3, 1, 4)
         scores = (queries @ keys.mT / math.sqrt(keys.shape[-1])).where(present.mT[:, None], ILLEGAL_LOGIT)
         return h + self.out((scores.softmax(-1) @ values).transpose(1, 2).flatten(2))

@@ -18,7 +18,7 @@ from vecmask.envs.pettingzoo.aec import SELF
 from vecmask.envs.rules import RANDOM, Rule
 from vecmask.errors import ConfigError, Problem
 from vecmask.evaluation.players import Round, RuleSeat
-from vecmask.masks.dependent import along_path, as_tables
+from vecmask.masks.forms import along_path, as_tables
 from vecmask.masks.layout import MaskLayout
 from vecmask.nested import leaves, map_leaves, snapshot
 from vecmask.runs.opponents import opponents_named

@@ -18,7 +18,7 @@ from vecmask.envs.info_keys import FINAL_MASK, FINAL_OBS, NO_TRANSITION, TRUNCAT
 from vecmask.envs.monitor import SB3_MONITOR
 from vecmask.envs.wrappers import class_path
 from vecmask.errors import MaskError, WorkerError, counted
-from vecmask.masks.dependent import Masks, NextMasks
+from vecmask.masks.forms import Masks, NextMasks
 from vecmask.masks.options import MaskOptions
 from vecmask.nested import Obs
 

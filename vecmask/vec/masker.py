@@ -13,10 +13,10 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvO
 from vecmask.envs.info_keys import FINAL_MASK
 from vecmask.errors import ConfigError, MaskError, Problem
 from vecmask.masks.arrays import are_zero_or_one
-from vecmask.masks.decode import decode_flags
-from vecmask.masks.dependent import Masks
 from vecmask.masks.discovery import Sources
 from vecmask.masks.faults import InvalidMask, MaskFault
+from vecmask.masks.formats import decode_flags
+from vecmask.masks.forms import Masks
 from vecmask.masks.given import given_flags, stacked
 from vecmask.masks.layout import MaskLayout, has_choices
 from vecmask.masks.options import MaskOptions

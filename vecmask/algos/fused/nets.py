@@ -1,0 +1,399 @@
+"""The compiled form of each policy: an actor-critic MLP, a `SetPolicy`, and a Q-network.
+
+A policy's row in `config/policies.py` names its form. One for PPO has the members of `FusedPolicy`.
+"""
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+from gymnasium import spaces
+from sb3_contrib.common.maskable import distributions as maskable
+from stable_baselines3.common import distributions as sb3
+from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
+from stable_baselines3.dqn.policies import DQNPolicy
+from torch import nn
+
+from vecmask.algos.dqn.replay import Transitions
+from vecmask.algos.fused.weights import (
+    Fingerprint,
+    FusedAdam,
+    features_of,
+    gradients_of,
+    is_plain_mlp,
+    joins,
+    layer_of,
+    layers_of,
+    unsupported_reasons,
+)
+from vecmask.config.policies import policy_row
+from vecmask.errors import OutOfRangeError
+from vecmask.items import shapes_in
+from vecmask.kernels import arguments
+from vecmask.kernels.actor import CompiledActor
+from vecmask.kernels.arguments import (
+    BLOCK,
+    STOPPED,
+    ActorCritic,
+    Distribution,
+    DqnUpdate,
+    Net,
+    Parameter,
+    PpoUpdate,
+    Rollout,
+    scratch,
+)
+from vecmask.kernels.library import MLP, SETS, kernel
+from vecmask.kernels.set_actor import CompiledSetActor, ItemFeatures
+from vecmask.kernels.set_arguments import Scale, SetNet, SetTraining
+from vecmask.masks.layout import MaskLayout
+from vecmask.nested import Obs, with_rows
+from vecmask.policies.masking import MaskedCategorical, MaskedMultiCategorical
+from vecmask.policies.sets import SetPolicy
+
+
+class FusedPolicy(Protocol):
+    """What PPO asks of a compiled form, which it builds as `form(policy, masked)`.
+
+    :ivar library: the object file that has its kernels
+    :ivar features: writes observations as the kernels read them
+    :ivar act: picks actions, in the trainer or in a worker
+    """
+
+    library: Any
+    features: Any
+    act: Any
+    fingerprint: Fingerprint
+    adam: FusedAdam
+
+    @staticmethod
+    def unsupported_reasons(policy: Any) -> Iterator[str]:
+        """Yield each reason why this very policy needs torch."""
+
+    @property
+    def parameters(self) -> tuple[list[Parameter], list[Parameter]]:
+        """Those that the first thread of an update works on, and those of the second."""
+
+    def rollout(self, n_rows: int, obs: Obs, masks: np.ndarray | None, actions: np.ndarray | None) -> Rollout:
+        """Return the rows, which may lie on several leading axes, without values and log-probabilities."""
+
+    def evaluate(
+        self, n_rows: int, obs: Obs, masks: np.ndarray | None = None, actions: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the values, and the actions' log-probabilities."""
+
+    def work_for_a_row(self) -> int:
+        """Return about how many multiplications one row's forward pass takes."""
+
+    def take_steps(self, update: PpoUpdate, first: int, last: int, share: int) -> int:
+        """Train on the minibatches from `first` up to `last`, and return the one that it has reached."""
+
+
+def compiled_form(policy: BasePolicy) -> Any:
+    """Return the class that hands a PPO policy to the kernels, or None if its row names none."""
+    form = policy_row(policy).compiled
+    return None if form is None else form.load()
+
+
+def why_not_compiled(policy: BasePolicy) -> Iterator[str]:
+    """Yield each reason why a PPO policy needs torch."""
+    form = compiled_form(policy)
+    if form is None:
+        yield policy_row(policy).why_torch
+    else:
+        yield from form.unsupported_reasons(policy)
+
+
+def _rollout_of(inputs: Any, masks: np.ndarray, actions: np.ndarray, has_actions: bool) -> Rollout:
+    n_rows = len(actions)
+    log_probs = np.zeros(n_rows if has_actions else 0, np.float32)
+    values = np.zeros(n_rows, np.float32)
+    return Rollout(inputs=inputs, masks=masks, actions=actions, log_probs=log_probs, values=values)
+
+
+# An actor and a critic that are MLPs
+
+_DISTRIBUTIONS = (
+    *(sb3.CategoricalDistribution, sb3.MultiCategoricalDistribution, sb3.BernoulliDistribution),
+    *(sb3.DiagGaussianDistribution, MaskedCategorical, MaskedMultiCategorical),
+    *(maskable.MaskableCategoricalDistribution, maskable.MaskableMultiCategoricalDistribution),
+    maskable.MaskableBernoulliDistribution,
+)
+
+
+def _mlps(policy: ActorCriticPolicy) -> tuple[list[nn.Module], list[nn.Module]]:
+    """Return the actor's modules, and the critic's."""
+    extractor = policy.mlp_extractor
+    return [*extractor.policy_net, policy.action_net], [*extractor.value_net, policy.value_net]
+
+
+def _distribution(policy: ActorCriticPolicy, masked: bool) -> Distribution:
+    space = policy.action_space
+    log_std = getattr(policy, "log_std", nn.Parameter()).detach().numpy()
+    if isinstance(space, spaces.Box):
+        kind, sizes = arguments.GAUSSIAN, [1] * log_std.size
+    elif isinstance(space, spaces.MultiBinary) and not masked:
+        kind, sizes = arguments.BERNOULLI, [1] * len(MaskLayout(space).sizes)
+    else:
+        kind, sizes = arguments.CATEGORICAL, MaskLayout(space).sizes
+    return Distribution(kind=kind, ends=np.cumsum(sizes, dtype=np.int64), log_std=log_std)
+
+
+def _as_rows(array: np.ndarray | None, n_rows: int, dtype: type) -> np.ndarray:
+    if array is None:
+        return np.zeros((n_rows, 0), dtype)
+    return np.ascontiguousarray(array.reshape(n_rows, -1), dtype)
+
+
+class FusedActorCritic:
+    """A stock policy of PPO. The room for values and gradients is made only when training needs it."""
+
+    library = MLP
+
+    @staticmethod
+    def unsupported_reasons(policy: ActorCriticPolicy) -> Iterator[str]:
+        yield from unsupported_reasons(policy, policy)
+        if type(policy.action_dist) not in _DISTRIBUTIONS:
+            yield f"the distribution is a {type(policy.action_dist).__name__}"
+        actor, critic = _mlps(policy)
+        if not (is_plain_mlp(actor) and is_plain_mlp(critic)):
+            yield "the layers are not those of a plain MLP"
+            return
+        n_tensors = (len(actor) + 1) + (len(critic) + 1)  # Every other module has weights and a bias.
+        if hasattr(policy, "log_std"):
+            n_tensors += 1
+        if n_tensors != len(list(policy.parameters())):
+            yield "the actor and the critic share layers, or the policy has weights of its own"
+            return
+        n_in, n_out = spaces.flatdim(policy.observation_space), spaces.flatdim(policy.action_space)
+        if hasattr(policy.action_dist, "apply_masking") and isinstance(
+            policy.action_space, spaces.MultiBinary
+        ):
+            n_out *= 2  # A masked bit has a logit for each of its values.
+        if not (joins(actor, n_in, n_out) and joins(critic, n_in, 1)):
+            yield "the layers' shapes do not fit together"
+
+    def __init__(self, policy: ActorCriticPolicy, masked: bool) -> None:
+        self.policy = policy
+        self.fingerprint = Fingerprint(policy)
+        self.features = features_of(policy.observation_space, policy.normalize_images)
+        layers = layers_of(_mlps(policy)[0])
+        shape = policy.action_space.shape or ()
+        self.act = CompiledActor(self.features, layers, _distribution(policy, masked), shape)
+        self.adam = FusedAdam(policy.optimizer)
+
+    @cached_property
+    def nets(self) -> ActorCritic:
+        return ActorCritic(
+            actor=Net.of(self.act.layers),
+            critic=Net.of(layers_of(_mlps(self.policy)[1])),
+            distribution=self.act.distribution,
+            d_log_std=scratch(self.act.distribution.log_std.size),
+            rows=np.zeros(BLOCK, np.int64),
+            statistics=scratch(8 * BLOCK).reshape(8, BLOCK),
+        )
+
+    @cached_property
+    def parameters(self) -> tuple[list[Parameter], list[Parameter]]:
+        """The actor's parameters, and the critic's."""
+        actor_mlp, critic_mlp = _mlps(self.policy)
+        actor = list(gradients_of(actor_mlp, self.nets.actor))
+        critic = list(gradients_of(critic_mlp, self.nets.critic))
+        if self.nets.d_log_std.size:
+            actor.append((self.policy.log_std, self.nets.d_log_std))
+        return [self.adam.bind(*pair) for pair in actor], [self.adam.bind(*pair) for pair in critic]
+
+    def rollout(self, n_rows: int, obs: Obs, masks: np.ndarray | None, actions: np.ndarray | None) -> Rollout:
+        inputs = self.features.room(n_rows)
+        self.features.write(obs, inputs)
+        self.features.check(inputs)
+        flags, taken = _as_rows(masks, n_rows, bool), _as_rows(actions, n_rows, np.float32)
+        return _rollout_of(inputs, flags, taken, has_actions=actions is not None)
+
+    def evaluate(
+        self, n_rows: int, obs: Obs, masks: np.ndarray | None = None, actions: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        rollout = self.rollout(n_rows, obs, masks, actions)
+        kernel("evaluate_rollout", 2)(self.nets.address, rollout.address)
+        return rollout.values, rollout.log_probs
+
+    def work_for_a_row(self) -> int:
+        return sum(parameter.values.size for net in self.parameters for parameter in net)
+
+    def take_steps(self, update: PpoUpdate, first: int, last: int, share: int) -> int:
+        return kernel("ppo_update", 5)(update.address, self.nets.address, first, last, share)
+
+
+# A SetPolicy
+
+_WITH_ACTIVATION = ("item_in", "encoder", "score_in", "summary_in")
+
+
+def _linears_in(module: nn.Module | None) -> list[nn.Linear]:
+    if module is None:
+        return []
+    return [layer for layer in module.modules() if isinstance(layer, nn.Linear)]
+
+
+class FusedSetPolicy:
+    """A `SetPolicy`. The two threads of an update each take half of a minibatch."""
+
+    library = SETS
+
+    @staticmethod
+    def unsupported_reasons(policy: SetPolicy) -> Iterator[str]:
+        if policy.attention:
+            yield "the items attend to each other"
+        if policy.layers() != policy.built_layers:
+            yield "its layers are not those that it was built with"
+        yield from unsupported_reasons(policy, policy, parent=SetPolicy, needs_biases=False)
+
+    def __init__(self, policy: SetPolicy, masked: bool) -> None:
+        self.policy = policy
+        self.fingerprint = Fingerprint(policy)
+        self.features = ItemFeatures(
+            policy.table, policy.pool_illegal, policy.item_scale.curves, policy.context_scale.curves
+        )
+        self.adam = FusedAdam(policy.optimizer)
+        self._linears: list[nn.Linear] = []
+        layers: dict[str, Any] = {}
+        for name in ("context_in", "pool_in", "action_net", "value_net", "extra_net", *_WITH_ACTIVATION):
+            linears = _linears_in(getattr(policy, name))
+            activation = policy.activation if name in _WITH_ACTIVATION else None
+            layers[name] = [layer_of(linear, activation) for linear in linears]
+            if name not in ("encoder", "extra_net"):  # Those two may have any number.
+                layers[name] = layers[name][0]
+            self._linears += linears
+        scales = {
+            name: Scale(mean=module.mean.numpy(), scale=module.scale.numpy())
+            for name, module in (("item_scale", policy.item_scale), ("context_scale", policy.context_scale))
+        }
+        self.act = CompiledSetActor(self.features, layers, scales)
+
+    @cached_property
+    def _training(self) -> SetTraining:
+        n_actions = math.prod(MaskLayout(self.policy.action_space).sizes)
+        halves = [SetNet.of(self.act.layers, self.act.scales, n_actions) for _ in range(2)]
+        sums = scratch(2 * 4 * (STOPPED + 1)).reshape(2, -1)  # A cache line apart.
+        return SetTraining(halves=halves, items=self.features.room(0, 1), sums=sums)
+
+    @cached_property
+    def parameters(self) -> tuple[list[Parameter], list[Parameter]]:
+        """The parameters with the gradients of each half of a minibatch. The first also gets their sum."""
+        first, second = (list(self._gradients_of(half)) for half in self._training.halves)
+        unused = dict.fromkeys(("values", "exp_avg", "exp_avg_sq", "step"), np.zeros(0, np.float32))
+        others = [Parameter(gradient=gradient.reshape(-1), **unused) for _, gradient in second]
+        return [self.adam.bind(*pair) for pair in first], others
+
+    def _gradients_of(self, net: SetNet) -> Iterator[tuple[nn.Parameter, np.ndarray]]:
+        for linear, dense in zip(self._linears, net.layers, strict=True):
+            yield from zip(linear.parameters(), (dense.d_weights, dense.d_bias), strict=False)
+
+    def rollout(self, n_rows: int, obs: Obs, masks: np.ndarray | None, actions: np.ndarray | None) -> Rollout:
+        """The items stay here, for the next kernel."""
+        obs = with_rows(obs, self.policy.observation_space)
+        grid = self.policy.table.grid(shapes_in(obs))
+        is_on_a_grid = self.policy.table.n_dimensions > 1
+        items = self._training.items = self.features.room(n_rows, math.prod(grid))
+        if masks is not None and masks.size == items.masks.size:
+            masks = masks.reshape(n_rows, *grid) if is_on_a_grid else masks.reshape(n_rows, -1)
+        self.features.write(obs, masks, grid, items)
+        taken: Any = actions
+        if actions is None:
+            taken = np.zeros(n_rows)
+        elif is_on_a_grid:
+            taken = np.ravel_multi_index(tuple(actions.reshape(n_rows, -1).T.astype(int)), grid)
+        taken = taken.astype(np.float32).reshape(n_rows, 1)
+        return _rollout_of(items.context, items.masks, taken, has_actions=actions is not None)
+
+    def evaluate(
+        self, n_rows: int, obs: Obs, masks: np.ndarray | None = None, actions: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        rollout = self.rollout(n_rows, obs, masks, actions)
+        kernel("evaluate_items", 2, SETS)(self._training.address, rollout.address)
+        return rollout.values, rollout.log_probs
+
+    def work_for_a_row(self) -> int:
+        present = self._training.items.present
+        n_weights = sum(parameter.values.size for parameter in self.parameters[0])
+        return int(n_weights * (1 + present.sum() / len(present) / 3))
+
+    def take_steps(self, update: PpoUpdate, first: int, last: int, share: int) -> int:
+        train = kernel("ppo_update_on_items", 5, SETS)
+        return train(update.address, self._training.address, first, last, share)
+
+
+# A Q-network
+
+
+class FusedQNetwork:
+    """A stock policy of DQN. `act` gives the best legal actions, if it is called as GREEDY."""
+
+    @staticmethod
+    def unsupported_reasons(policy: DQNPolicy) -> Iterator[str]:
+        yield from unsupported_reasons(policy, policy.q_net)
+        mlps = [list(net.q_net) for net in (policy.q_net, policy.q_net_target)]
+        n_in, n_out = spaces.flatdim(policy.observation_space), spaces.flatdim(policy.action_space)
+        if not all(map(is_plain_mlp, mlps)):
+            yield "the layers are not those of a plain MLP"
+        elif not all(joins(mlp, n_in, n_out) for mlp in mlps):
+            yield "the layers' shapes do not fit together"
+
+    def __init__(self, policy: DQNPolicy) -> None:
+        self._policy = policy
+        self.fingerprint = Fingerprint(policy)
+        self.features = features_of(policy.observation_space, policy.q_net.normalize_images)
+        layers = layers_of(list(policy.q_net.q_net))
+        ends = np.array([layers[-1].bias.size], np.int64)
+        distribution = Distribution(kind=arguments.CATEGORICAL, ends=ends, log_std=np.zeros(0, np.float32))
+        self.act = CompiledActor(self.features, layers, distribution, ())
+        self._update: DqnUpdate | None = None
+
+    def prepare(self, batch_size: int, double_q: bool, max_grad_norm: float) -> None:
+        """Get ready for one or more steps."""
+        update = self._update
+        if update is None or (update.rows.size, update.double_q) != (batch_size, double_q):
+            self._update = self._make_room(batch_size, double_q)
+        self._adam.prepare(max_grad_norm)
+
+    def step(self, batch: Transitions) -> float:
+        """Take one gradient step, and return the loss."""
+        update, features = self._update, self.features
+        assert update is not None
+        for obs, inputs in (
+            (batch.observations, update.inputs),
+            (batch.next_observations, update.next_inputs),
+        ):
+            features.write(obs, inputs)
+            features.check(inputs)
+        if batch.actions.astype(np.uint64).max() >= update.next_masks.shape[1]:
+            raise OutOfRangeError("the replay buffer holds an action that is outside the action space.")
+        update.actions[:] = batch.actions
+        update.rewards[:] = batch.rewards
+        update.discounts[:] = batch.discounts
+        update.next_masks[...] = batch.next_masks
+        kernel("dqn_update", 1)(update.address)
+        return float(update.loss[0])
+
+    def _make_room(self, batch_size: int, double_q: bool) -> DqnUpdate:
+        policy = self._policy
+        online = Net.of(self.act.layers)
+        self._adam = FusedAdam(policy.optimizer)
+        return DqnUpdate(
+            online=online,
+            target=Net.of(layers_of(list(policy.q_net_target.q_net))),
+            parameters=[self._adam.bind(*pair) for pair in gradients_of(list(policy.q_net.q_net), online)],
+            adam=self._adam.settings,
+            double_q=double_q,
+            inputs=self.features.room(batch_size),
+            actions=np.zeros(batch_size, np.int64),
+            rewards=np.zeros(batch_size, np.float32),
+            discounts=np.zeros(batch_size, np.float32),
+            next_inputs=self.features.room(batch_size),
+            next_masks=np.zeros((batch_size, online.wanted.size), bool),
+            rows=np.arange(batch_size, dtype=np.int64),
+            targets=np.zeros(BLOCK, np.float32),
+            loss=np.zeros(1, np.float32),
+        )

@@ -1,0 +1,238 @@
+"""A torch policy's layers and its Adam, as views that the kernels read and write.
+
+The second half decides whether the kernels would compute what torch does. Anything of the user's own
+means no.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import chain
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from sb3_contrib import ppo_mask
+from stable_baselines3 import dqn, ppo
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, MlpExtractor
+from stable_baselines3.dqn.policies import QNetwork
+from torch import nn
+
+from vecmask.algos.internals import forward_tables, has_hooks
+from vecmask.errors import ConfigError, Problem
+from vecmask.kernels import arguments
+from vecmask.kernels.actor import Features
+from vecmask.kernels.arguments import Adam, Layer, Net, Parameter
+from vecmask.nested import parts
+from vecmask.policies.scaling import RunningScale
+
+ACTIVATIONS = {
+    nn.Tanh: arguments.TANH,
+    nn.ReLU: arguments.RELU,
+    nn.LeakyReLU: arguments.RELU,
+    nn.ELU: arguments.ELU,
+    nn.SiLU: arguments.SILU,
+    nn.GELU: arguments.GELU,
+}
+_STATE = ("step", "exp_avg", "exp_avg_sq")
+
+
+def features_of(space: spaces.Space, normalize_images: bool) -> Features:
+    images = [key for key, part in parts(space).items() if normalize_images and is_image_space(part)]
+    return Features(space, images)
+
+
+def is_plain_mlp(modules: Sequence[nn.Module]) -> bool:
+    """Whether they go Linear, activation, Linear, ..., Linear."""
+    types = list(map(type, modules))
+    return len(types) % 2 == 1 and set(types[::2]) == {nn.Linear} and set(types[1::2]) <= ACTIVATIONS.keys()
+
+
+def joins(mlp: Sequence[nn.Module], n_in: int, n_out: int) -> bool:
+    """Whether the shapes lead from `n_in` to `n_out`. The kernels check no index."""
+    for weights, bias in (linear.parameters() for linear in mlp[::2]):
+        if weights.shape != (*bias.shape, n_in):
+            return False
+        n_in = len(bias)
+    return n_in == n_out
+
+
+def layer_of(linear: nn.Module, activation: nn.Module | None) -> Layer:
+    return Layer(
+        weights=_view(linear.weight),
+        bias=np.zeros(0, np.float32) if linear.bias is None else _view(linear.bias),
+        activation=arguments.IDENTITY if activation is None else ACTIVATIONS[type(activation)],
+        alpha=getattr(activation, "negative_slope", getattr(activation, "alpha", 0.0)),
+    )
+
+
+def layers_of(mlp: Sequence[nn.Module]) -> list[Layer]:
+    return list(map(layer_of, mlp[::2], [*mlp[1::2], None]))
+
+
+def _view(tensor: object) -> np.ndarray:
+    assert isinstance(tensor, torch.Tensor)
+    return tensor.detach().numpy()
+
+
+def gradients_of(mlp: Sequence[nn.Module], net: Net) -> Iterator[tuple[torch.Tensor, np.ndarray]]:
+    """Yield each tensor of the MLP, with the array that `net` puts its gradient in."""
+    for linear, trace in zip(mlp[::2], net.traces, strict=True):
+        yield from zip(linear.parameters(), (trace.d_weights, trace.d_bias), strict=True)
+
+
+class FusedAdam:
+    """After a kernel's steps, the optimizer's state and each `.grad` are as torch's own would leave them."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self._optimizer = optimizer
+        self.settings = Adam(lr=0, beta1=0, beta2=0, eps=0, weight_decay=0, is_decoupled=0, max_grad_norm=0)
+        self._last_settings: tuple[float, ...] = ()
+        self._bound: list[tuple[torch.Tensor, torch.Tensor, Parameter, list[int]]] = []
+
+    def bind(self, tensor: torch.Tensor, gradient: np.ndarray) -> Parameter:
+        later = dict.fromkeys(_STATE, np.zeros(0, np.float32))
+        parameter = Parameter(values=_view(tensor).reshape(-1), gradient=gradient.reshape(-1), **later)
+        self._bound.append((tensor, torch.from_numpy(gradient), parameter, []))
+        return parameter
+
+    def prepare(self, max_grad_norm: float) -> None:
+        """Take up what a schedule, a callback or `load_state_dict` has changed since the last steps."""
+        group = self._optimizer.param_groups[0]
+        decay = group["weight_decay"], group["decoupled_weight_decay"]
+        settings = (group["lr"], *group["betas"], group["eps"], *decay, max_grad_norm)
+        if settings != self._last_settings:
+            self._last_settings = tuple(map(float, settings))
+            for name, value in zip(Adam.fields, self._last_settings, strict=True):
+                setattr(self.settings, name, value)
+        for tensor, gradient, parameter, addresses in self._bound:
+            state = self._optimizer.state[tensor]
+            if not state:
+                state["step"] = torch.zeros(())
+                state["exp_avg"] = torch.zeros_like(tensor)
+                state["exp_avg_sq"] = torch.zeros_like(tensor)
+            current = [state[name].data_ptr() for name in _STATE]
+            if current != addresses:
+                _view_state(state, tensor, parameter)
+                addresses[:] = current
+            if tensor.grad is not gradient:
+                tensor.grad = gradient
+
+    def arrays(self) -> list[np.ndarray]:
+        """Return all that a step changes."""
+        return [
+            getattr(parameter, name) for _, _, parameter, _ in self._bound for name in ("values", *_STATE)
+        ]
+
+    def drop_unused_state(self) -> None:
+        """Torch has none before its first step."""
+        for tensor, _, parameter, addresses in self._bound:
+            if not parameter.step[0]:
+                del self._optimizer.state[tensor]
+                addresses.clear()
+
+
+def _view_state(state: dict[str, torch.Tensor], tensor: torch.Tensor, parameter: Parameter) -> None:
+    """Point `parameter` at the optimizer's state for `tensor`."""
+    if not state["exp_avg"].shape == state["exp_avg_sq"].shape == tensor.shape:
+        what = "its state is for weights of another shape."
+        raise ConfigError(Problem("optimizer", what, "Clear policy.optimizer.state.", code="stale-optimizer"))
+    for name in _STATE:
+        state[name] = state[name].to(torch.float32).contiguous()
+        setattr(parameter, name, _view(state[name]).reshape(-1))
+
+
+# Whether the kernels would compute what torch does
+
+_STOCK_POLICIES = [
+    cls for algo in (ppo, ppo_mask, dqn) for cls in (algo.MlpPolicy, algo.CnnPolicy, algo.MultiInputPolicy)
+]
+_PLAIN_MODULES = (
+    *(FlattenExtractor, CombinedExtractor, MlpExtractor, QNetwork, RunningScale),
+    *(nn.ModuleDict, nn.ModuleList, nn.Sequential, nn.Flatten, nn.Linear, *ACTIVATIONS),
+)
+
+
+def unsupported_reasons(
+    policy: BasePolicy, trained: nn.Module, parent: type | None = None, needs_biases: bool = True
+) -> Iterator[str]:
+    """Yield each reason why `policy` needs torch.
+
+    :param trained: the part of it that its optimizer updates
+    :param parent: the class of ours that the kernels stand for. By default they stand for the stock ones.
+    """
+    if not _computes_as(type(policy), parent):
+        yield f"the policy is a {type(policy).__name__}"
+    if getattr(policy, "use_sde", False):
+        yield "gSDE is on"
+    for module in policy.modules():
+        if module is not policy and type(module) not in _PLAIN_MODULES:
+            yield f"the policy has a {type(module).__name__}"
+        elif has_hooks(module) or is_patched(module):
+            yield f"a {type(module).__name__} of the policy has a hook or a replaced method"
+        elif isinstance(module, nn.Linear) and module.bias is None and needs_biases:
+            yield "a layer has no bias"
+        elif isinstance(module, nn.GELU) and module.approximate != "none":
+            yield "GELU is approximated"
+    for weights in policy.parameters():
+        if not weights.is_contiguous():
+            yield "some weights are not contiguous"
+        if weights.device.type != "cpu" or weights.dtype != torch.float32:
+            yield f"the weights are {str(weights.dtype).removeprefix('torch.')} on {weights.device}"
+    if any(not weights.requires_grad or has_hooks(weights) for weights in trained.parameters()):
+        yield "some weights are frozen, or have a hook"
+    yield from _optimizer_reasons(policy.optimizer, list(trained.parameters()))
+
+
+def _computes_as(cls: type, parent: type | None) -> bool:
+    """A subclass of ours does if it overrides no more than the constructor, whose work is checked apart."""
+    if parent is None:
+        return cls in _STOCK_POLICIES
+    added = set(cls.__mro__) - set(parent.__mro__)
+    return all(_methods_of(parent).isdisjoint(vars(base)) for base in added)
+
+
+@cache
+def _methods_of(cls: type) -> set[str]:
+    return {"__call__", *(name for name in dir(cls) if not name.startswith(("__", "_abc")))}
+
+
+def _optimizer_reasons(optimizer: torch.optim.Optimizer, parameters: list[nn.Parameter]) -> Iterator[str]:
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
+        yield f"the optimizer is {type(optimizer).__name__}"
+        return
+    group, *others = optimizer.param_groups
+    if others or {id(weights) for weights in group["params"]} != set(map(id, parameters)):
+        yield "the optimizer does not treat all the weights alike"
+    for option in ("amsgrad", "maximize", "differentiable"):
+        if group.get(option):
+            yield f"Adam's {option} is on"
+    if has_hooks(optimizer) or is_patched(optimizer):
+        yield "the optimizer has a hook or a scheduler"
+
+
+def is_patched(instance: object) -> bool:
+    """Whether one of its methods has been replaced on the instance itself."""
+    return any(callable(getattr(type(instance), name, None)) for name in vars(instance))
+
+
+class Fingerprint:
+    """Notices, in a few microseconds, when views of a policy's weights no longer stand for that policy.
+
+    A change of values needs no noticing: the views share the tensors' memory.
+    """
+
+    def __init__(self, policy: BasePolicy) -> None:
+        self._policy = policy
+        self._optimizer = policy.optimizer
+        self._tables = [table for module in policy.modules() for table in forward_tables(module)]
+        self._parameters = list(policy.parameters())
+        self._taken = self._take()
+
+    def _take(self) -> tuple[list[int], list[int]]:
+        members = map(id, chain.from_iterable(map(dict.values, filter(None, self._tables))))
+        return [*members, len(vars(self._policy))], list(map(torch.Tensor.data_ptr, self._parameters))
+
+    def matches(self, policy: BasePolicy) -> bool:
+        return policy is self._policy and policy.optimizer is self._optimizer and self._take() == self._taken

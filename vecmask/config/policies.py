@@ -1,0 +1,171 @@
+"""The policy table. Code asks a row what a policy does and needs; it never tests a policy's type.
+
+The rows stand here, and not on the classes, so that checking a config needs no torch. What takes a built
+policy to answer is in `policies/traits.py`.
+"""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+from vecmask.config.references import Ref, load_refs
+
+if TYPE_CHECKING:
+    from vecmask.config.value_types import ValueType
+
+
+@dataclass(frozen=True)
+class PolicyRow:
+    """What a policy states of itself. A subclass gets its parent's row.
+
+    :param path: the import path of its class
+    :param name: what `policy:` calls it in a config of `ppo_mask`, if it can be asked for by name
+    :param description: what the Plan calls its net
+    :param defaults: its entry in hyperparams/ppo_mask.yml, which fills in each key that a config leaves out
+    :param arguments: gives the types of its `policy_kwargs`. None if they are those of the stock policies.
+    :param needs: a function of the observation space, the action space and the `policy_kwargs`, which loads
+        no torch. It raises a ConfigError if the spaces will not do, and returns notes for the Plan.
+    :param compiled: the class that hands it to the kernels
+    :param why_torch: why it has no such class
+    :param critic_uses_masks: its `predict_values` takes `action_masks`
+    :param keeps_tables: it acts and learns under the whole table of legal combinations
+    :param obeys_dependent_masks: it never picks an illegal combination
+    :param scales_observations: it keeps statistics of its own, so `normalize` applies only to the rewards
+    :param scores_items: one net runs for each item. It drops padding, and takes no stack of frames.
+    :param stands_in: `MaskablePPO` takes it by itself, in the place of a stock policy that would not do
+    """
+
+    path: str = ""
+    name: str = ""
+    description: str = "a plain MLP"
+    defaults: str = "default"
+    arguments: Callable[[], dict[str, "ValueType"]] | None = None
+    needs: Ref | None = None
+    compiled: Ref | None = None
+    why_torch: str = "the policy has no compiled form"
+    critic_uses_masks: bool = False
+    keeps_tables: bool = False
+    obeys_dependent_masks: bool = False
+    scales_observations: bool = False
+    scores_items: bool = False
+    stands_in: bool = False
+
+    def load(self) -> Any:
+        """Import its class, and with that torch."""
+        return Ref(self.path).load()
+
+
+def _set_policy_arguments() -> dict[str, "ValueType"]:
+    from vecmask.config import value_types as types  # It loads pydantic, which --help does without.
+
+    def as_keys(value: object) -> object:
+        if not isinstance(value, str | list | tuple | dict):
+            raise types.InvalidValue
+        return value
+
+    def as_widths(value: object) -> object:
+        return list(types.one_or_more(types.COUNT).convert(value))
+
+    keys = types.ValueType("a key of the observation, or a list of those", as_keys)
+    return {
+        "activation_fn": types.CLASS,
+        "optimizer_class": types.CLASS,
+        "optimizer_kwargs": types.optional(types.MAPPING),
+        "net_arch": types.ValueType("a list of widths", as_widths),
+        "item_keys": types.optional(keys),
+        "context_keys": types.optional(keys),
+        "index_keys": keys,
+        "extra_actions": types.WHOLE,
+        "attention_layers": types.WHOLE,
+        "pool_illegal": types.FLAG,
+        "scale_features": types.FLAG,
+    }
+
+
+STOCK = PolicyRow(compiled=Ref("vecmask.algos.fused.nets.FusedActorCritic"))
+"""The row of SB3's and sb3-contrib's policies, and of any other that descends from none of ours."""
+
+POLICIES = [
+    PolicyRow(
+        "vecmask.policies.sets.SetPolicy",
+        name="SetPolicy",
+        description="a SetPolicy",
+        defaults="SetPolicy",
+        arguments=_set_policy_arguments,
+        needs=Ref("vecmask.items.notes_on_items"),
+        compiled=Ref("vecmask.algos.fused.nets.FusedSetPolicy"),
+        critic_uses_masks=True,
+        keeps_tables=True,
+        obeys_dependent_masks=True,
+        scales_observations=True,
+        scores_items=True,
+    ),
+    PolicyRow(
+        "vecmask.policies.autoregressive.AutoregressivePolicy",
+        why_torch="it picks the dimensions in order",
+        obeys_dependent_masks=True,
+        stands_in=True,
+    ),
+]
+
+NAMED_POLICIES = {row.name: row for row in POLICIES if row.name}
+
+
+def policy_row(policy: object) -> PolicyRow:
+    """Return the row of a policy: of its name, its import path, its class, or the built policy itself."""
+    return _lineage(policy)[0]
+
+
+def has_own_constructor(policy: object) -> bool:
+    """Whether it is a subclass of a policy of ours that may bring arguments of its own."""
+    return any("__init__" in vars(cls) for cls in _lineage(policy)[1])
+
+
+def argument_types(policy: object, given: Iterable[str]) -> dict[str, "ValueType"] | None:
+    """Return the types of a policy's `policy_kwargs`, or None if its row states none.
+
+    :param given: the keys that a config has. A constructor of the user's own may take any of them.
+    """
+    from vecmask.config.value_types import ValueType, either
+
+    row = policy_row(policy)
+    if row.arguments is None:
+        return None
+    types = row.arguments()
+    if not has_own_constructor(policy):
+        return types
+    as_given = ValueType("", lambda value: value)
+    return {key: either(types.get(key, as_given), as_given) for key in given}
+
+
+def _lineage(policy: object) -> tuple[PolicyRow, tuple[type, ...]]:
+    """Return a policy's row, and the classes that it has on top of that row's.
+
+    Only a policy of the user's own is imported for this.
+    """
+    if not isinstance(policy, str | Ref):
+        return _lineage_of_class(policy if isinstance(policy, type) else type(policy))
+    path = str(policy).replace(":", ".")
+    for row in POLICIES:
+        if path == row.path or (row.name and path in (row.name, f"vecmask.{row.name}")):
+            return row, ()
+    if re.fullmatch(r"\w+", path):
+        return STOCK, ()
+    from vecmask.config.value_types import CLASS
+
+    try:
+        return _lineage_of_class(load_refs(CLASS.convert(policy)))
+    except (Exception, SystemExit):  # Preflight says what is wrong with it.
+        return STOCK, ()
+
+
+@lru_cache(maxsize=64)  # `predict` asks at every step.
+def _lineage_of_class(cls: type) -> tuple[PolicyRow, tuple[type, ...]]:
+    rows = {row.path: row for row in POLICIES}
+    for depth, base in enumerate(cls.__mro__):
+        path = f"{base.__module__}.{base.__qualname__}"
+        if path in rows:
+            return rows[path], cls.__mro__[:depth]
+    return STOCK, ()

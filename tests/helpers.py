@@ -11,7 +11,7 @@ import typer.main
 
 from tests import forks
 from vecmask.cli.app import make_app
-from vecmask.cli.training import request_from
+from vecmask.cli.train import request_from
 from vecmask.preflight.stages import preflight
 
 ROOT = Path(__file__).parent.parent

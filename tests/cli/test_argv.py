@@ -16,11 +16,11 @@ def parse(line, command="train"):
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("-params a:1 b:2 --seed 3", {"hyperparams": ["a:1", "b:2"], "seed": 3}),
-        ("-params a:1 -params b:-2", {"hyperparams": ["a:1", "b:-2"]}),
+        ("-params a:1 b:2 --seed 3", {"params": ["a:1", "b:2"], "seed": 3}),
+        ("-params a:1 -params b:-2", {"params": ["a:1", "b:-2"]}),
         ("--n-time 1e5 --eval-f -1", {"n_timesteps": 100_000, "eval_freq": -1}),
         ("-n1_000 --env=Taxi-v4", {"n_timesteps": 1000, "env": "Taxi-v4"}),
-        ("-par a:1 -P -uuid", {"hyperparams": ["a:1"], "progress": True, "uuid": True}),
+        ("-par a:1 -P -uuid", {"params": ["a:1"], "progress": True, "uuid": True}),
         ("--d cpu", {"device": "cpu", "dry_run": False}),
         ("-tags a b --gym-packages x y", {"wandb_tags": ["a", "b"], "gym_packages": ["x", "y"]}),
     ],
@@ -31,23 +31,28 @@ def test_argparses_habits_work(line, expected):
 
 
 @pytest.mark.parametrize(
-    ("line", "said"),
+    ("line", "where", "code", "named"),
     [
-        ("-params --dry-run", "-params: needs a value"),
-        ("--eval 5", "could be --eval-freq or"),
-        ("--n_timesteps 5", "Did you mean --n-timesteps"),
-        ("--env My Env", "'Env' is one value too many"),
-        ("ppo", "Put a flag before it"),
+        ("-params --dry-run", "-params", "missing-value", "-params=VALUE"),
+        ("--eval 5", "--eval", "ambiguous-flag", "--eval-freq"),
+        ("--ex 5", "--ex", "ambiguous-flag", "--exp-id or --executor"),
+        ("--n_timesteps 5", "--n_timesteps", "unknown-flag", "--n-timesteps"),
+        ("--env My Env", "--env", "too-many-values", "'Env'"),
+        ("--strict yes", "--strict", "too-many-values", "'yes'"),
+        ("ppo", "argv", "too-many-values", "'ppo'"),
     ],
 )
-def test_a_wrong_command_line_is_explained(line, said):
-    with pytest.raises(ConfigError, match=said):
+def test_a_wrong_command_line_is_explained(line, where, code, named):
+    with pytest.raises(ConfigError) as raised:
         parse(line)
+    (problem,) = raised.value.problems
+    assert (problem.where, problem.code) == (where, code)
+    assert named in str(problem)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("command", ["train", "enjoy"])
-def test_every_flag_of_the_zoo_is_there_with_its_default(command):
+def test_every_flag_of_the_zoo_is_there_with_its_default_and_its_abbreviations(command):
     def caught(parser):
         raise LookupError(parser)
 
@@ -56,9 +61,18 @@ def test_every_flag_of_the_zoo_is_there_with_its_default(command):
         pytest.raises(LookupError) as raised,
     ):
         runpy.run_module(f"rl_zoo3.{command}", run_name="__main__")
-    ours = {name: param for param in typer.main.get_command(make_app(command)).params for name in param.opts}
+    parser = typer.main.get_command(make_app(command))
+    ours = {name: param for param in parser.params for name in param.opts}
     defaults = parse("", command)
-    for action in raised.value.args[0]._actions[1:]:
+    actions = raised.value.args[0]._actions
+    theirs = [name for action in actions for name in action.option_strings]
+    for action in actions[1:]:
         assert set(action.option_strings) <= set(ours)
+        option = ours[action.option_strings[0]]
         if action.dest != "vec_env":
-            assert (defaults[ours[action.option_strings[0]].name] or None) == (action.default or None)
+            assert (defaults[option.name] or None) == (action.default or None)
+        for name in action.option_strings:
+            for prefix in (name[:end] for end in range(3, len(name))):
+                if sum(other.startswith(prefix) for other in theirs) == 1:
+                    context = parser.make_context(command, [prefix] if option.is_flag else [prefix, "1"])
+                    assert context.get_parameter_source(option.name).name == "COMMANDLINE", prefix

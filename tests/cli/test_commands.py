@@ -30,6 +30,7 @@ def test_the_main_job_learns_taxi_and_prints_the_command_that_plays_it(tmp_path,
     assert result["mean_reward"] >= 7.0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("words", "code"), [("--help", 0), ("-params gamma:2", 2), ("--algo sac", 2)])
 def test_help_and_refusals_load_no_torch(words, code):
     done = run("-X importtime train.py", words)
@@ -37,13 +38,21 @@ def test_help_and_refusals_load_no_torch(words, code):
     assert done.returncode == code
     assert "typer" in imported
     assert "torch" not in imported
+    if code == 0:
+        assert not {"numpy", "pydantic", "yaml"} & set(imported)
 
 
+def places_and_codes(done):
+    return [(problem["where"], problem["code"]) for problem in json.loads(done.stdout)["problems"]]
+
+
+@pytest.mark.slow
 def test_a_refusal_has_no_traceback_and_writes_nothing(tmp_path):
     refused = run(ROOT / "train.py", "-n lots --json", cwd=tmp_path, fresh=True)
     assert (refused.returncode, "Traceback" in refused.stderr) == (2, False)
-    assert json.loads(refused.stdout)["problems"][0]["where"] == "-n"
-    refused = run(ROOT / "train.py", "-params gama:1 n_envs:0", cwd=tmp_path, fresh=True)
+    assert places_and_codes(refused) == [("-n", "wrong-type")]
+    refused = run(ROOT / "train.py", "-params gama:1 n_envs:0 --json", cwd=tmp_path, fresh=True)
+    assert places_and_codes(refused) == [("-params", "wrong-type"), ("-params", "unknown-setting")]
     assert (refused.returncode, "Traceback" in refused.stderr) == (2, False)
     assert refused.stderr.startswith("2 problems; nothing was started.\n")
     assert not list(tmp_path.iterdir())
@@ -60,6 +69,7 @@ def test_a_dry_runs_json_is_alone_on_stdout(tmp_path):
     report = json.loads(checked.stdout)
     assert list(report) == ["ok", "problems", "repairs", "warnings", "plan", "hyperparams"]
     assert (report["ok"], len(report["warnings"]), report["hyperparams"]["n_timesteps"]) == (True, 1, 1000)
+    assert report["warnings"][0]["code"]
     assert {path.name for path in tmp_path.iterdir()} <= {"chatty.py", "__pycache__"}
 
 

@@ -6,7 +6,7 @@ from vecmask.config import yaml_files
 from vecmask.config.algorithms import ALGORITHMS
 from vecmask.config.entries import find_entry, shipped_folders
 from vecmask.config.run_config import RunConfig
-from vecmask.preflight import legacy
+from vecmask.preflight import rules
 from vecmask.preflight.report import Report
 
 
@@ -15,7 +15,7 @@ def shipped(label):
         for name, values in yaml_files.load_file(path).items():
             algo = values.get("model_class", path.stem)
             report = Report(RunConfig(algo, name, find_entry(algo, [name], str(path)).settings))
-            report.repair(legacy.REPAIRS)
+            report.repair(rules.REPAIRS)
             yield report.config
 
 
@@ -51,7 +51,7 @@ def test_python_configs_are_read(tmp_path, monkeypatch, as_module):
     )
     monkeypatch.syspath_prepend(tmp_path)
     entry = find_entry("ppo", ["Shop-v0"], "my_settings" if as_module else str(tmp_path / "my_settings.py"))
-    assert RunConfig(settings=entry.settings).get("learning_rate")(0.5) == 0.25
+    assert RunConfig(settings=entry.settings).params.learning_rate(0.5) == 0.25
 
 
 @pytest.mark.parametrize("row", ALGORITHMS.values(), ids=ALGORITHMS)

@@ -5,8 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vecmask.config.expressions import Unreadable, evaluate_text
-from vecmask.config.overrides import read_pairs
+from vecmask.config.expressions import Unreadable, evaluate_text, read_pairs
 from vecmask.config.references import Ref
 
 scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=8)
@@ -91,15 +90,17 @@ def test_a_value_on_the_command_line_needs_no_quotes(text, value):
 
 
 @pytest.mark.parametrize(
-    ("words", "cause"),
+    ("words", "code", "cause"),
     [
-        (["n_envs=4"], "Write n_envs:4"),
-        (["n_envs:"], "no space after the colon"),
-        (["a:1", "a:2"], "given twice"),
-        (["start:2024-11-15"], "date or a subtraction"),
-        (["n:1,000"], "comma"),
-        (["policy_kwargs:dict(net_arch=[64,"], "never closed"),
+        (["n_envs=4"], "not-key-value", "n_envs:4"),
+        (["n_envs:"], "not-key-value", "space"),
+        (["a:1", "a:2"], "given-twice", "1 and 2"),
+        (["start:2024-11-15"], "unreadable-value", "date"),
+        (["n:1,000"], "unreadable-value", "comma"),
+        (["policy_kwargs:dict(net_arch=[64,"], "unreadable-value", "never closed"),
     ],
 )
-def test_an_ambiguous_word_names_its_cause(words, cause):
-    assert cause in str(read_pairs(words, "-params")[1][0])
+def test_an_ambiguous_word_names_its_cause(words, code, cause):
+    (problem,) = read_pairs(words, "-params")[1]
+    assert (problem.where, problem.code) == ("-params", code)
+    assert cause in str(problem)

@@ -10,4 +10,5 @@ from vecmask.config.search import read_search
 )
 def test_a_setting_can_be_kept_only_if_it_exists(path, exists):
     search = read_search(RunConfig().with_values({"search": {path: "keep"}}, "my.yml:3"))
-    assert [problem.where for problem in search.problems] == ([] if exists else ["my.yml:3"])
+    expected = [] if exists else [("my.yml:3", "unknown-setting")]
+    assert [(problem.where, problem.code) for problem in search.problems] == expected

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -53,42 +55,50 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline)
 
 
 @pytest.mark.parametrize(
-    ("lines", "expected"),
+    ("lines", "line", "code", "cause"),
     [
-        ("  gamma: 0.9\n  gamma: 0.8", r":3: gamma is a duplicate key: line 2"),
-        ("  gamma: 0.9\nCartPole-v1:\n  gamma: 0.8", r":3: CartPole-v1 is a duplicate key"),
-        ("\tgamma: 0.9", r":2: .*tabs"),
-        ("  gamma: 0,9", r":2: .*comma"),
-        ("  n_timesteps: 1,000,000", r":2: .*comma"),
-        ("  n_steps: 0128\n  n_envs: 010", r":3: .*octal"),
-        ("  n_timesteps: 1:30", r":2: .*base 60"),
-        ("  policy: \u201cMlpPolicy\u201d", r":2: .*curly quote"),
-        ("  gamma: 0.9\n  n_envs:\u00a04", r":3: .*no-break"),
-        ("  gamma: 0.9\nn_envs: 4", r":3: n_envs is outside every entry"),
-        ("  policy_kwargs: {net_arch: [64\n  gamma: 1", r":2: is not valid YAML.*Close the bracket"),
-        ("  policy: 'MlpPolicy\n  gamma: 1", r":2: .*Close the bracket or the quote"),
-        ("  gamma: 0.9\n---\nother: 1", r":3: starts a second YAML document"),
-        ("  gamma: !!python/object/apply:os.getpid []", r":2: .*not allowed to run code"),
-        ("  gamma: !!float many", r":2: .*does not fit its type"),
-        ("  env_kwargs: &a {x: *a}", r"inside its own anchor"),
-        ("  env_kwargs: " + "[" * 5000, r"deeper than the limit of 32"),
-        ("  gamma: 1\n" + "#" * 300_000, r"limit of 256 KiB"),
+        ("  gamma: 0.9\n  gamma: 0.8", 3, "given-twice", "gamma .*line 2"),
+        ("  gamma: 0.9\nCartPole-v1:\n  gamma: 0.8", 3, "given-twice", "CartPole-v1"),
+        ("\tgamma: 0.9", 2, "invalid-yaml", "tabs"),
+        ("  gamma: 0,9", 2, "wrong-type", "comma"),
+        ("  n_timesteps: 1,000,000", 2, "wrong-type", "comma"),
+        ("  n_steps: 0128\n  n_envs: 010", 3, "ambiguous-value", "octal"),
+        ("  n_timesteps: 1:30", 2, "ambiguous-value", "base 60"),
+        ("  policy: \u201cMlpPolicy\u201d", 2, "wrong-type", "curly quote"),
+        ("  gamma: 0.9\n  n_envs:\u00a04", 3, "invalid-yaml", "no-break"),
+        ("  gamma: 0.9\nn_envs: 4", 3, "no-effect", "n_envs"),
+        ("  policy_kwargs: {net_arch: [64\n  gamma: 1", 2, "invalid-yaml", "bracket"),
+        ("  policy: 'MlpPolicy\n  gamma: 1", 2, "invalid-yaml", "the quote"),
+        ("  gamma: 0.9\n---\nother: 1", 3, "invalid-yaml", "---"),
+        ("  gamma: !!python/object/apply:os.getpid []", 2, "code-in-yaml", "os.getpid"),
+        ("  gamma: !!float many", 2, "invalid-yaml", "many"),
+        ("  env_kwargs: &a {x: *a}", 2, "invalid-yaml", "anchor"),
+        ("  env_kwargs: " + "[" * 5000, 2, "too-large", "limit of 32"),
+        ("  gamma: 1\n" + "#" * 300_000, None, "too-large", "256 KiB"),
         (
             "  a0: &a0 [1, 1]\n"
             + "".join(f"  a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(25)),
-            r"100,000 values",
+            None,
+            "too-large",
+            "100,000",
         ),
         (
             "  a0: &a0 {x: 1}\n"
             + "".join(f"  a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}, *a{n}]}}\n" for n in range(14)),
-            r"100,000 values",
+            None,
+            "too-large",
+            "100,000",
         ),
     ],
-    ids=lambda value: value[:20],
+    ids=lambda value: str(value)[:20],
 )
-def test_a_mistake_is_named_with_its_line(tmp_path, lines, expected):
-    with pytest.raises(ConfigError, match=expected):
+def test_a_mistake_is_named_with_its_line(tmp_path, lines, line, code, cause):
+    with pytest.raises(ConfigError) as raised:
         read(tmp_path, f"CartPole-v1:\n{lines}\n")
+    problem = raised.value.problems[0]
+    assert problem.code == code
+    assert line is None or problem.where.endswith(f".yml:{line}")
+    assert re.search(cause, f"{problem.what} {problem.fix}")
 
 
 @given(st.text(":-[]{}&*!|>'\"%#, \n\t<a1e.", max_size=30))

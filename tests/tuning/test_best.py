@@ -9,9 +9,9 @@ from stable_baselines3.common.callbacks import BaseCallback
 from tests.helpers import check, command, finish, record_of, text_of
 from tests.tuning.studies import DIAL, conf, states, trials_in
 from tests.tuning.test_space import draw
-from vecmask.config.study_config import StudyConfig
+from vecmask.config.flags import StudyConfig
 from vecmask.errors import StudyError
-from vecmask.preflight.studies import study_problems
+from vecmask.preflight.flag_rules import study_problems
 
 BRITTLE = "tests.tuning.envs:Brittle"
 TUNE = "-optimize --sampler random --seed 1 --no-optim-plots --study-name s"

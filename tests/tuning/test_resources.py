@@ -2,9 +2,9 @@ import pytest
 
 from tests.helpers import text_of
 from vecmask.api.checking import check
+from vecmask.config.flags import StudyConfig
 from vecmask.config.request import read_request
 from vecmask.config.run_config import RunConfig
-from vecmask.config.study_config import StudyConfig
 from vecmask.tuning.jobs import Job
 from vecmask.tuning.resources import Resources
 

@@ -10,10 +10,10 @@ import yaml
 from tests.helpers import command, record_of, start, text_of, wait_for
 from tests.tuning.studies import DIAL, conf, lines_until, states, trials_in
 from vecmask import ConfigError
+from vecmask.config.flags import StudyConfig
 from vecmask.config.run_config import RunConfig
-from vecmask.config.study_config import StudyConfig
 from vecmask.errors import StudyError
-from vecmask.preflight.studies import study_problems
+from vecmask.preflight.flag_rules import study_problems
 from vecmask.redaction import without_passwords
 from vecmask.tuning import heartbeat
 

@@ -26,7 +26,7 @@ from vecmask.algos.structured import TABLE_BUFFERS, StructuredActions
 from vecmask.algos.valid_rows import ValidRows
 from vecmask.backends.collecting import ActFn
 from vecmask.backends.cores import usable_cores
-from vecmask.config.run_config import ROLLOUTS
+from vecmask.config.flags import ROLLOUTS
 from vecmask.errors import ConfigError, Problem, not_one_of
 from vecmask.items import shapes_in
 from vecmask.kernels.actor import GREEDY

@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING, Any
 from vecmask.backends.cluster.connection import is_connected
 from vecmask.config.backends import resets_as_one
 from vecmask.config.differences import labels
-from vecmask.config.grid import combinations, env_of
+from vecmask.config.flags import StudyConfig
 from vecmask.config.plan import Plan
 from vecmask.config.references import as_json
 from vecmask.config.request import Request
 from vecmask.config.run_config import RunConfig
-from vecmask.config.study_config import StudyConfig
+from vecmask.config.search import combinations, env_of
 from vecmask.errors import ConfigError, Problem
 from vecmask.preflight.carry_over import with_backend_of_its_run
 from vecmask.preflight.cluster import address_is_used, jobs_leave_cpus
+from vecmask.preflight.flag_rules import jobs_have_an_env_each, study_problems
 from vecmask.preflight.report import Report
 from vecmask.preflight.resume import notes_on_namesakes
 from vecmask.preflight.stages import look_up, preflight
-from vecmask.preflight.studies import jobs_have_an_env_each, study_problems
 
 if TYPE_CHECKING:
     from vecmask.preflight.facts import EnvFacts

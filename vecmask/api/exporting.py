@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vecmask.errors import ConfigError, missing_extra
-from vecmask.preflight.flags import file_can_be_written
+from vecmask.preflight.flag_rules import file_can_be_written
 
 if TYPE_CHECKING:
     from stable_baselines3.common.base_class import BaseAlgorithm

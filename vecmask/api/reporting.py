@@ -65,7 +65,7 @@ def report(
 
 
 def _problems(roots: list[object], files: dict[str, PathLike]) -> Iterator[Problem]:
-    from vecmask.preflight.flags import file_can_be_written
+    from vecmask.preflight.flag_rules import file_can_be_written
     from vecmask.results.finding import not_a_folder
 
     for flag, path in files.items():

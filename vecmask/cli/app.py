@@ -13,13 +13,10 @@ import typer
 
 from vecmask import __version__
 from vecmask.backends.streams import tolerate_closed_streams
-from vecmask.cli.argv import ArgparseLike, Commands
+from vecmask.cli.argv import FAILED, REFUSED, ArgparseLike, Commands
 from vecmask.cli.enjoy import enjoy
 from vecmask.cli.evaluate import evaluate
-from vecmask.cli.export import export
-from vecmask.cli.ls import ls
-from vecmask.cli.options import FAILED, REFUSED
-from vecmask.cli.report import report
+from vecmask.cli.results import export, ls, report
 from vecmask.cli.train import train
 from vecmask.display import output
 from vecmask.errors import ConfigError, Problem, VecmaskError
@@ -35,7 +32,7 @@ COMMANDS: dict[str, Callable[..., int]] = {
     "export": export,
 }
 
-_FLAG_OF_PAIRS = re.compile(r"-params|--(hy|env.k|eval.env|gr)")
+_FLAG_OF_PAIRS = re.compile(r"-p|--(hy|env[-_]|eval.en|gr)")
 """The shortest forms of the flags that take `key:value` words."""
 _PAIR = re.compile(r"(?P<flag>-[\w-]+=)?(?P<key>[\w. -]+)(?P<sign>[:=])(?P<value>.*)", re.DOTALL)
 
@@ -78,14 +75,18 @@ def _stop(number: int, frame: object) -> NoReturn:
 
 
 def _as_recorded(words: list[str]) -> list[str]:
-    """A command line with no secret in it. Only its flag tells `secret:abc` from an env's import path."""
-    recorded, takes_pairs, open_key = [], False, ""
+    """Return a command line with no secret in it. Only its flag tells `secret:abc` from an import path."""
+    recorded = []
+    takes_pairs = False
+    open_key = ""
     for word in words:
         if re.match(r"--?[^\W\d]", word):
-            takes_pairs, open_key = bool(_FLAG_OF_PAIRS.match(word)), ""
+            takes_pairs = bool(_FLAG_OF_PAIRS.match(word))
+            open_key = ""
         if open_key:  # A space was typed after the colon.
             remember_secrets({open_key: word})
-            word, open_key = HIDDEN, ""
+            word = HIDDEN
+            open_key = ""
         pair = _PAIR.fullmatch(word)
         if takes_pairs and pair and is_secret(pair["key"]) and pair["value"] not in ("None", "True", "False"):
             if pair["value"]:
@@ -104,9 +105,12 @@ def run(command: str | None) -> NoReturn:
     # Until training takes over the signal. As a container's first process, we would otherwise ignore it.
     signal.signal(signal.SIGTERM, _stop)
     _ensure_temporary_folder()
-    words = sys.argv[1:] or ([] if command else ["--help"])
+    words = sys.argv[1:]
+    if not words and command is None:
+        words = ["--help"]
     # Run folders, studies and trackers all record the command line.
-    sys.argv[:], sys.orig_argv[:] = _as_recorded(sys.argv), _as_recorded(sys.orig_argv)
+    sys.argv[:] = _as_recorded(sys.argv)
+    sys.orig_argv[:] = _as_recorded(sys.orig_argv)
     try:
         sys.exit(_exit_code(command, words))
     except Stopped:
@@ -118,7 +122,11 @@ def _exit_code(command: str | None, words: list[str]) -> int:
         return make_app(command)(words, standalone_mode=False) or 0
     except typer.TyperException as error:
         param = getattr(error, "param", None)
-        problems = [Problem(param.opts[0] if param else "argv", getattr(error, "message", str(error)))]
+        what = getattr(error, "message", str(error))
+        if param is None:
+            problems = [Problem("argv", what, code="wrong-usage")]
+        else:
+            problems = [Problem(param.opts[0], what, code="wrong-type")]
     except ConfigError as error:
         problems = list(error.problems)
     except (VecmaskError, SystemExit) as error:  # The user's sys.exit(0) must not pass for a success.

@@ -1,21 +1,92 @@
-"""argparse's habits, which the zoo's users rely on, rewritten into what typer takes."""
+"""The words of a command line: how commands declare their flags, and how typer is made to read them.
+
+The zoo's users rely on argparse's habits: a flag may be abbreviated, and may take several values.
+"""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from decimal import Decimal
 from typing import Any
 
+import typer
 from typer.core import TyperCommand, TyperGroup, TyperOption
 
 from vecmask.errors import ConfigError, Problem, did_you_mean, shown
 
-# An abbreviation that fits several flags keeps meaning the oldest. The zoo's come before all of these.
-_NEWER_FLAGS = (
-    "n-workers learner dry-run strict json resume step-timeout max-restarts checkpoint-seconds n-episodes "
-    "seeds executor ray-address confirm video opponent rollouts",
-    "name grid exp-id gpus-per-job",
-    "accept-changes",
-)
-_AGES = {f"--{name}": age for age, names in enumerate(_NEWER_FLAGS, 1) for name in names.split()}
+FAILED, REFUSED = 1, 2
+"""Exit codes."""
+
+_FLAGS_OF_THE_ZOO = {
+    "train": (
+        "--help --algo --env --tensorboard-log --trained-agent --truncate-last-trajectory --n-timesteps "
+        "--num-threads --log-interval --eval-freq --optimization-log-path --eval-episodes --n-eval-envs "
+        "--save-freq --save-replay-buffer --log-folder --seed --vec-env --device --n-trials "
+        "--max-total-trials --optimize-hyperparameters --no-optim-plots --n-jobs --sampler --pruner "
+        "--n-startup-trials --n-evaluations --storage --study-name --trial-id --verbose --gym-packages "
+        "--env-kwargs --eval-env-kwargs --hyperparams --conf-file --uuid --track --wandb-project-name "
+        "--wandb-entity --wandb-group --progress --wandb-tags"
+    ).split(),
+    "enjoy": (
+        "--help --env --folder --algo --n-timesteps --num-threads --n-envs --exp-id --verbose --no-render "
+        "--deterministic --device --load-best --load-checkpoint --load-last-checkpoint --stochastic "
+        "--norm-reward --seed --reward-log --gym-packages --env-kwargs --custom-objects --progress"
+    ).split(),
+}
+"""An abbreviation that works in the zoo means the same here, even if it fits a flag of ours too."""
+
+
+def panel(title: str) -> Callable[..., Any]:
+    """Return a maker of options that `--help` shows together. One whose default is an int takes 1e5 too."""
+
+    def option(default: object, text: str, *names: str, **settings: Any) -> Any:
+        if type(default) is int:
+            settings = WHOLE | settings
+        return typer.Option(default, *names, help=text, rich_help_panel=title, **settings)
+
+    return option
+
+
+class Untyped(int):
+    """A flag's default, where it matters that the user has not typed that same number."""
+
+
+def _parse_int(text: str | int) -> int:
+    if isinstance(text, Untyped):
+        return text
+    try:
+        number = Decimal(text)
+        if number.adjusted() < 19 and number == number.to_integral_value():
+            return int(number)
+    except ArithmeticError:
+        pass
+    raise typer.BadParameter(f"{text!r} is not a whole number. Write it as 100000, 100_000 or 1e5.")
+
+
+def _parse_bool(text: str | bool) -> bool:
+    return str(text).lower() not in ("false", "no", "0", "")
+
+
+WHOLE: dict = {"parser": _parse_int, "metavar": "N"}
+TRUTH: dict = {"parser": _parse_bool, "metavar": "BOOL"}
+PAIRS: dict = {"metavar": "KEY:VALUE..."}
+
+
+class Commands(TyperGroup):
+    """`vecmask` itself."""
+
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _plain_switches(super().get_params(ctx))
+
+
+class ArgparseLike(TyperCommand):
+    """A command that reads its words as argparse would."""
+
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _plain_switches(super().get_params(ctx))
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        preferred = _FLAGS_OF_THE_ZOO.get(self.name or "", ())
+        return super().parse_args(ctx, _spelled_out(args, self.get_params(ctx), preferred))
 
 
 def _plain_switches(params: list[Any]) -> list[Any]:
@@ -26,72 +97,75 @@ def _plain_switches(params: list[Any]) -> list[Any]:
     return params
 
 
-class Commands(TyperGroup):
-    def get_params(self, ctx: Any) -> list[Any]:
-        return _plain_switches(super().get_params(ctx))
-
-
-class ArgparseLike(TyperCommand):
-    def get_params(self, ctx: Any) -> list[Any]:
-        return _plain_switches(super().get_params(ctx))
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        return super().parse_args(ctx, rewrite(args, self.get_params(ctx)))
-
-
-def rewrite(words: Sequence[str], params: Sequence[Any]) -> list[str]:
-    """Spell out abbreviations, and repeat a flag before each of its several values."""
+def _spelled_out(words: Sequence[str], params: Sequence[Any], preferred: Collection[str]) -> list[str]:
+    """Return the words with each flag's whole name, repeated before each of its several values."""
     options = {name: param for param in params for name in param.opts if name.startswith("-")}
     takes_arguments = any(param.param_type_name == "argument" for param in params)
-    result, problems = [], []
-    for word, values in _grouped(words):
-        name, attached, problem = _resolve(word, options) if word else ("", [], None)
-        if problem:
-            problems.append(problem)
-            continue
-        values = [*attached, *values]
-        option = options.get(name)
-        count = 0 if option is None or option.is_flag else len(values) if option.multiple else 1
-        if option is not None and option.is_flag:
-            result.append(name)
-        elif option is not None and not values:
-            fix = f"If that starts with a dash, write {name}=VALUE."
-            problems.append(Problem(name, "needs a value.", fix))
-        result += [part for value in values[:count] for part in (name, value)]
+    result: list[str] = []
+    problems: list[Problem] = []
+
+    def place_arguments(arguments: list[str], where: str, fix: str) -> None:
         if takes_arguments:
-            result += values[count:]
-        elif values[count:]:
-            fix = "Quote a value that has spaces in it." if count else "Put a flag before it, or remove it."
-            problems.append(Problem(name or "argv", f"{shown(values[count])} is one value too many.", fix))
+            result.extend(arguments)
+        elif arguments:
+            what = f"{shown(arguments[0])} is one value too many."
+            problems.append(Problem(where, what, fix, code="too-many-values"))
+
+    leading, groups = _grouped(words)
+    place_arguments(leading, "argv", "Put a flag before it, or remove it.")
+    for word, following in groups:
+        try:
+            name, attached = _resolve(word, options, preferred)
+        except ConfigError as error:
+            problems += error.problems
+            continue
+        values = [*attached, *following]
+        if options[name].is_flag:
+            result.append(name)
+            place_arguments(values, name, "Put a flag before it, or remove it.")
+        elif not values:
+            fix = f"If that starts with a dash, write {name}=VALUE."
+            problems.append(Problem(name, "needs a value.", fix, code="missing-value"))
+        elif options[name].multiple:
+            for value in values:
+                result += [name, value]
+        else:
+            result += [name, values[0]]
+            place_arguments(values[1:], name, "Quote a value that has spaces in it.")
     if problems:
         raise ConfigError(*problems)
     return result
 
 
-def _grouped(words: Sequence[str]) -> list[tuple[str, list[str]]]:
-    groups: list[tuple[str, list[str]]] = [("", [])]
+def _grouped(words: Sequence[str]) -> tuple[list[str], list[tuple[str, list[str]]]]:
+    """Return the words before the first flag, and each flag with the words that follow it."""
+    leading: list[str] = []
+    groups: list[tuple[str, list[str]]] = []
     for word in words:
         if re.match(r"--?[^\W\d]", word) and " " not in word.partition("=")[0]:
             groups.append((word, []))
-        else:
+        elif groups:
             groups[-1][1].append(word)
-    return groups
+        else:
+            leading.append(word)
+    return leading, groups
 
 
-def _resolve(word: str, options: dict[str, TyperOption]) -> tuple[str, list[str], Problem | None]:
-    """The flag that a word stands for, and the value that is joined to it."""
+def _resolve(word: str, options: dict[str, TyperOption], preferred: Collection[str]) -> tuple[str, list[str]]:
+    """Return the flag that a word stands for, and the value that is joined to it, if any."""
     prefix, equals, value = word.partition("=")
     attached = [value] if equals else []
     if prefix in options:
-        return prefix, attached, None
+        return prefix, attached
     matches = [name for name in options if name.startswith(prefix)]
-    oldest = min((_AGES.get(name, 0) for name in matches), default=0)
-    matches = [name for name in matches if _AGES.get(name, 0) == oldest]
+    matches = [name for name in matches if name in preferred] or matches
     if len({id(options[name]) for name in matches}) == 1:
-        return matches[0], attached, None
+        return matches[0], attached
     if matches:
-        return "", [], Problem(prefix, f"could be {' or '.join(matches)}.", "Spell it out.")
+        what = f"could be {' or '.join(matches)}."
+        raise ConfigError(Problem(prefix, what, "Spell it out.", code="ambiguous-flag"))
     near = did_you_mean(prefix.replace("_", "-"), options)
     if word[:2] in options and not options[word[:2]].is_flag and not near:
-        return word[:2], [word[2:]], None
-    return "", [], Problem(prefix, "is not a flag of this command.", near or "See --help.")
+        return word[:2], [word[2:]]  # As in -n1000.
+    what = "is not a flag of this command."
+    raise ConfigError(Problem(prefix, what, near or "See --help.", code="unknown-flag"))

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import typer
 
-from vecmask.cli.options import PAIRS, WHOLE, panel
+from vecmask.cli.argv import PAIRS, WHOLE, panel
 
 which = panel("Which agent")
 how = panel("How it plays")

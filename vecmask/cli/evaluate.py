@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import typer
 
-from vecmask.cli.options import PAIRS, WHOLE, panel
+from vecmask.cli.argv import PAIRS, WHOLE, panel
 from vecmask.config.backends import BACKENDS
 
 where = panel("The env (by default, the first run's)")

@@ -5,14 +5,14 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
-from vecmask.config.comparison_config import ComparisonConfig
-from vecmask.config.overrides import read_pairs
-from vecmask.config.settings import Written
+from vecmask.config.conversion import Written
+from vecmask.config.expressions import read_pairs
+from vecmask.config.request import ComparisonConfig
 from vecmask.display import output, scores
 from vecmask.display.output import say
 from vecmask.display.run_view import Display
 from vecmask.errors import ConfigError, Problem, counted
-from vecmask.preflight.flags import file_can_be_written
+from vecmask.preflight.flag_rules import file_can_be_written
 from vecmask.preflight.players import plan_comparison
 from vecmask.results.tables import write_csv
 

@@ -10,15 +10,14 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from vecmask.cli.choosing import chosen_model
-from vecmask.config.objective import Objective
-from vecmask.config.overrides import read_pairs
+from vecmask.config.expressions import read_pairs
 from vecmask.config.plan import Plan
-from vecmask.config.run_config import RunConfig
+from vecmask.config.run_config import Objective, RunConfig
 from vecmask.display import output
 from vecmask.display.output import say
 from vecmask.errors import ConfigError, MaskError, Problem, VecmaskError, WorkerError, counted, one_line
 from vecmask.masks.options import MaskOptions
-from vecmask.preflight import flags as flag_rules
+from vecmask.preflight import flag_rules
 from vecmask.preflight.stages import plan_to_play
 from vecmask.runs.saved import SavedRun
 

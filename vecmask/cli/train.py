@@ -1,98 +1,114 @@
-"""The flags of `vecmask train`. They import nothing heavy, so that `--help` is quick."""
+"""`vecmask train`: its options, made from `config/flags.py`, and the exit code of its ending.
 
-# ruff: noqa: B008 (typer reads each flag from its default)
+All that is heavy is imported once the command runs, so that `--help` is quick.
+"""
 
-from vecmask.cli.options import PAIRS, TRUTH, WHOLE, Untyped, panel
-from vecmask.config.algorithms import ALGORITHMS
-from vecmask.config.backends import BACKENDS
+import inspect
+import sys
+from collections.abc import Mapping
+from dataclasses import MISSING
+from types import NoneType, UnionType
+from typing import TYPE_CHECKING, Any, get_args, get_origin
 
-what = panel("What to train")
-check = panel("Preflight")
-compute = panel("Envs, workers and devices")
-evaluation = panel("Evaluation")
-save = panel("Saving and resuming")
-log = panel("Logging")
-tune = panel("Tuning")
-many = panel("Many runs, jobs and machines")
+from vecmask.cli.argv import FAILED, PAIRS, REFUSED, TRUTH, WHOLE, Untyped, panel
+from vecmask.config.flags import FIELDS, FLAGS, spellings
+from vecmask.display import output
+from vecmask.errors import ConfigError
+
+if TYPE_CHECKING:
+    from vecmask.api.checking import Checked
+    from vecmask.config.request import Request
 
 
-def train(
-    algo: str = what("ppo", f"One of {', '.join(ALGORITHMS)}.", metavar="NAME"),
-    env: str = what("CartPole-v1", "A Gymnasium or PettingZoo id, or my_pkg.envs:Shop.", metavar="ID"),
-    n_timesteps: int = what(-1, "Steps, in place of the entry's.", "-n", "--n-timesteps"),
-    hyperparams: list[str] | None = what(
-        None, "Change settings: n_envs:4 gamma:0.9.", "-params", "--hyperparams", **PAIRS
-    ),
-    conf_file: str | None = what(
-        None, "A YAML file, .py file or module of entries.", "-conf", "--conf-file", metavar="FILE"
-    ),
-    env_kwargs: list[str] | None = what(None, "Arguments of the env.", **PAIRS),
-    gym_packages: list[str] | None = what(None, "Modules that register envs.", metavar="MODULE..."),
-    seed: int = what(-1, "A negative one is drawn at random."),
-    dry_run: bool = check(False, "Check and print the plan; write nothing.", "--dry-run"),
-    strict: bool = check(False, "Treat repairs and warnings as errors.", "--strict"),
-    as_json: bool = check(False, "Print preflight's report as JSON, alone on stdout.", "--json"),
-    vec_env: str = compute("auto", f"One of auto, {', '.join(BACKENDS)}.", metavar="NAME"),
-    n_workers: int | None = compute(None, "Worker processes. By default, from the cores.", **WHOLE),
-    step_timeout: float | None = compute(None, "A worker has hung after this long.", metavar="S"),
-    max_restarts: int = compute(0, "How often a failed worker is rebuilt."),
-    rollouts: str = compute("auto", "Who picks actions: auto, workers or lockstep.", metavar="NAME"),
-    learner: str = compute("auto", "auto, or stock for SB3's own class.", metavar="NAME"),
-    device: str = compute("auto", "auto, cpu, cuda...", metavar="NAME"),
-    num_threads: int = compute(-1, "The learner's threads. -1: by the net's size."),
-    eval_freq: int = evaluation(25_000, "Steps between evaluations. -1: none."),
-    eval_episodes: int = evaluation(Untyped(5), "Episodes in each, in place of the entry's."),
-    n_eval_envs: int = evaluation(Untyped(1), "Envs that play them. If not given, one a worker."),
-    eval_env_kwargs: list[str] | None = evaluation(None, "Their arguments, if not training's.", **PAIRS),
-    video: bool = evaluation(False, "Record an episode of each, in videos/.", "--video"),
-    log_folder: str = save("logs", "Where runs are kept.", "-f", "--log-folder", metavar="DIR"),
-    name: str | None = save(None, "The run's name, in listings and reports.", "--name", metavar="NAME"),
-    resume: bool = save(False, "Go on with that run or the newest unfinished one, or start it.", "--resume"),
-    accept_changes: bool = save(False, "Go on although the env has been edited since.", "--accept-changes"),
-    exp_id: int | None = save(None, "With --resume, the run's number. 0: the latest.", **WHOLE),
-    checkpoint_seconds: float = save(180.0, "Time between rolling checkpoints.", metavar="S"),
-    save_freq: int = save(-1, "Steps between checkpoints that are kept. -1: none."),
-    save_replay_buffer: bool = save(False, "Save the replay buffer too.", "--save-replay-buffer"),
-    trained_agent: str = save("", "Start a new run from this model.", "-i", "--trained-agent", metavar="ZIP"),
-    truncate_last_trajectory: str = save("True", "With -i and HER, end open episodes.", **TRUTH),
-    uuid: bool = save(False, "Add a unique id to the folder's name.", "-uuid", "--uuid"),
-    verbose: int = log(1, "0: quiet. 1: progress. 2: SB3's tables too."),
-    progress: bool = log(False, "Show progress even with --verbose 0.", "-P", "--progress"),
-    log_interval: int = log(-1, "Show SB3's table this often. -2: log nothing."),
-    tensorboard_log: str = log("", "TensorBoard's folder.", "-tb", "--tensorboard-log", metavar="DIR"),
-    track: bool = log(False, "Log to Weights & Biases.", "--track"),
-    wandb_project_name: str = log("sb3", "Its project.", metavar="NAME"),
-    wandb_entity: str | None = log(None, "Its team.", metavar="NAME"),
-    wandb_group: str | None = log(None, "Its group.", metavar="NAME"),
-    wandb_tags: list[str] | None = log(None, "Its tags.", "-tags", "--wandb-tags", metavar="TAG..."),
-    optimize_hyperparameters: bool = tune(
-        False, "Search for good settings.", "-optimize", "--optimize-hyperparameters"
-    ),
-    n_trials: int = tune(500, "Trials that this command runs."),
-    max_total_trials: int | None = tune(None, "In its place, the study's trials over all commands.", **WHOLE),
-    confirm: int = tune(0, "Retrain this many of the best on fresh seeds."),
-    sampler: str = tune("tpe", "tpe, random or auto.", metavar="NAME"),
-    pruner: str = tune("median", "median, halving or none.", metavar="NAME"),
-    n_startup_trials: int = tune(10, "Random, unpruned trials to begin with."),
-    n_evaluations: int | None = tune(None, "For each trial. By default, one in 100k steps.", **WHOLE),
-    storage: str | None = tune(None, "A database's URL or a .log file. By default, SQLite.", metavar="URL"),
-    study_name: str | None = tune(None, "A study to start or go on with.", metavar="NAME"),
-    trial_id: int | None = tune(None, "Take this trial's settings.", **WHOLE),
-    optimization_log_path: str | None = tune(None, "Keep each trial's files here.", metavar="DIR"),
-    no_optim_plots: bool = tune(False, "Write no plots.", "--no-optim-plots"),
-    seeds: list[int] | None = many(None, "One run for each seed.", **WHOLE | {"metavar": "N..."}),
-    grid: list[str] | None = many(
-        None, "One run for each combination: gamma:[0.9,0.99].", metavar="KEY:[A,B]..."
-    ),
-    n_jobs: int = many(1, "Trials or seeds at a time. -1: one a core."),
-    executor: str = many("local", "local or ray.", metavar="NAME"),
-    ray_address: str | None = many(None, "A Ray cluster. By default, a local Ray.", metavar="HOST:PORT"),
-    gpus_per_job: float | None = many(
-        None, "On Ray, the share of a GPU for a job that uses one.", metavar="SHARE"
-    ),
-) -> int:
+def train(**flags: Any) -> int:
     """Train an agent. Everything is checked before the first step."""
-    flags = dict(locals())
-    from vecmask.cli.training import run_training
+    from vecmask.api.checking import check
+    from vecmask.api.claims import claimed
 
-    return run_training(flags)
+    if flags["as_json"]:
+        output.reserve_stdout()
+    with claimed(check(request_from(flags))) as checked:
+        return _carry_out(checked, flags["as_json"])
+
+
+def request_from(flags: Mapping[str, Any]) -> "Request":
+    """Return the request that the parsed options make."""
+    from vecmask.config.expressions import read_pairs
+    from vecmask.config.request import read_request
+
+    given, problems = {}, []
+    for name, value in flags.items():
+        if _takes_pairs(name):
+            given[name], unreadable = read_pairs(value or (), spellings(name)[0])
+            problems += unreadable
+        elif FLAGS[name].is_keyword and not isinstance(value, Untyped):
+            given[name] = value
+    return read_request(given, problems, from_shell=True, command=output.command_line(sys.orig_argv))
+
+
+def _carry_out(checked: "Checked", as_json: bool) -> int:
+    from vecmask.api.launching import launch
+
+    if as_json:
+        output.print_json(checked.as_json())
+    problems = checked.found("problems")
+    if problems:
+        output.show_refusal(problems)
+        if not checked.first.env_is_checked:
+            output.say("The env was not checked. It will be once these are fixed.", stderr=True)
+        return REFUSED
+    try:
+        ending = launch(checked)
+    except ConfigError as error:
+        if not as_json:
+            raise
+        output.show_refusal(list(error.problems))  # The app would print a second JSON document.
+        return REFUSED
+    if ending.error is not None:
+        output.show_failure(ending.error)
+        return FAILED
+    if ending.signal:
+        return 128 + ending.signal
+    return 0
+
+
+def _type_of(name: str) -> Any:
+    """Return the type of a flag's field, without the None that stands for "not given"."""
+    annotation = FIELDS[name].type
+    if isinstance(annotation, UnionType):
+        (annotation,) = (member for member in get_args(annotation) if member is not NoneType)
+    return annotation
+
+
+def _takes_pairs(name: str) -> bool:
+    return get_origin(_type_of(name)) is Mapping
+
+
+def _parameter_for(name: str) -> inspect.Parameter:
+    """Return a flag as a parameter of `train`, in the form that typer reads."""
+    flag, annotation, default = FLAGS[name], _type_of(name), FIELDS[name].default
+    details: dict[str, Any] = {}
+    if _takes_pairs(name):
+        annotation, details = list[str], PAIRS
+    elif annotation == tuple[int, ...]:
+        annotation, details = list[int], WHOLE
+    elif annotation == tuple[str, ...]:
+        annotation = list[str]
+    elif annotation is int:
+        details = WHOLE
+    elif annotation is str:
+        details = {"metavar": "NAME"}
+    elif default is True:  # A switch could not turn it off, so it takes a value.
+        annotation, default, details = str, "True", TRUTH
+
+    if flag.metavar:
+        details = details | {"metavar": flag.metavar}
+    if default in (MISSING, ()):
+        default = None
+    elif flag.may_be_left_open:
+        default = Untyped(default)
+    option = panel(flag.panel)(default, flag.description, *spellings(name), **details)
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=annotation)
+
+
+train.__signature__ = inspect.Signature([_parameter_for(name) for name in FLAGS])  # type: ignore[attr-defined]

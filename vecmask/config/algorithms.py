@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
+from vecmask.config.policies import NAMED_POLICIES
 from vecmask.config.references import Ref
 
 DISCRETE = ("Discrete", "MultiDiscrete", "MultiBinary")
@@ -25,10 +26,10 @@ class Algorithm:
     :param stock: the class of SB3 or sb3-contrib, if they have one
     :param actions: the names of the action spaces that it takes
     :param parameters: the names of the constructor's parameters that a config may set
-    :param policy_parameters: those of its built-in policies, for `policy_kwargs`
+    :param policy_parameters: the parameters of its built-in policies, for `policy_kwargs`
     :param defaults: the class's own defaults, for the parameters that preflight reasons about
     :param ours: our class, which runs unless `--learner stock` is given
-    :param policies: the name of the policy for vector, image and dict observations, and for items
+    :param policies: the name of the policy for vector, image and dict observations, and any others
     :param search_space: the zoo's algorithm whose search space it takes, if not its namesake's
     :param masked_twin: the algorithm that does the same with masks, or the nearest to that
     :param takes_minibatch_of_one: its stock class takes a last minibatch of one row without giving NaN
@@ -122,7 +123,7 @@ _ROWS = (
         ours=Ref("vecmask.algos.ppo.MaskablePPO"),
         acts_in_workers=True,
         imitates=True,
-        policies=_POLICIES | {"items": SET_POLICY},
+        policies=_POLICIES | {name: name for name in NAMED_POLICIES},
         picks_in_order=True,
         search_space="ppo",
         masks=True,

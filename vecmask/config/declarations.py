@@ -92,6 +92,10 @@ class Setting(Generic[T]):
         self.help = help
         self.only_for = only_for
 
+    def is_only_for(self, algorithm: Algorithm) -> bool:
+        """Whether only some algorithms take it, and this is one of them."""
+        return self.only_for is not None and self.only_for(algorithm)
+
     def __set_name__(self, owner: type, key: str) -> None:
         self.key = key
 

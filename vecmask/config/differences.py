@@ -5,65 +5,75 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
+from vecmask.config.declarations import Tag
 from vecmask.config.references import as_json
+from vecmask.config.settings import keys_with
 from vecmask.redaction import without_passwords
 
 UNSET = "default"
 """Stands for the value of a setting that another config has, and this one has not."""
 
 _LONGEST_VALUE = 32
-_COMPONENT_LISTS = ("env_wrapper", "vec_env_wrapper", "callback")
+_COMPONENT_LISTS = (*keys_with(Tag.WRAPS), "callback")
 _MODULE = re.compile(r"(?<![\w./\\-])(?:<?[A-Za-z_]\w*>?[.:])+(?=[A-Z]\w*[a-zA-Z](?![\w./\\-]))")
 _FINGERPRINTED = re.compile(r"<(?:function )?\S*?<?(\w+)>?(?: object)? (#\w{4})\w{4}>")
 
 
 def differences(configs: Sequence[Mapping[str, object]]) -> list[dict[str, str]]:
-    """For each config, the text of its value at each path where they are not all the same.
+    """Return for each config the text of its value at each path where they are not all the same.
 
     A nested key goes by its path, as in `env_kwargs.size`. The text is empty where the config has no value.
     """
-    flat = [flattened(config) for config in configs]
-    paths = sorted({path for own in flat for path in own})
-    varied = [path for path in paths if any(own.get(path) != flat[0].get(path) for own in flat)]
-    return [{path: own.get(path, "") for path in varied} for own in flat]
+    rows = [flattened(config) for config in configs]
+    paths = sorted({path for row in rows for path in row})
+    varied = [path for path in paths if len({row.get(path) for row in rows}) > 1]
+    return [{path: row.get(path, "") for path in varied} for row in rows]
 
 
 def labels(configs: Sequence[Mapping[str, object]]) -> list[str]:
-    """For each config, a text such as `gamma 0.9, env_kwargs.size 10`. Empty if they are all the same."""
+    """Return for each config a text such as `gamma 0.9, env_kwargs.size 10`, empty if all are the same."""
     return [
-        ", ".join(f"{path} {text or UNSET}" for path, text in own.items())
-        for own in shortened(differences(configs))
+        ", ".join(f"{path} {text or UNSET}" for path, text in row.items())
+        for row in shortened(differences(configs))
     ]
 
 
 def brief_labels(configs: Sequence[Mapping[str, object]], longest: int) -> list[str]:
-    """As `labels`, less the unset values. Long ones keep a few paths that tell all apart."""
-    found = shortened(differences(configs))
+    """Return `labels` without the unset values. Long ones keep only a few paths that tell all apart."""
+    rows = shortened(differences(configs))
+    paths = list(rows[0])
 
-    def spelled(paths: Sequence[str]) -> list[str]:
-        return [", ".join(f"{path} {own[path]}" for path in sorted(paths) if own[path]) for own in found]
+    def spelled(chosen: Sequence[str]) -> list[str]:
+        return [", ".join(f"{path} {row[path]}" for path in sorted(chosen) if row[path]) for row in rows]
 
-    def told_apart(paths: Sequence[str]) -> int:
-        return len({tuple(own[path] for path in paths) for own in found})
+    def told_apart(chosen: Sequence[str]) -> int:
+        return len({tuple(row[path] for path in chosen) for row in rows})
 
-    paths, kept = list(found[0]), list[str]()
-    if max(map(len, whole := spelled(paths))) <= longest:
+    def worth(path: str) -> tuple[int, bool, int]:
+        """Of two paths that do as well, one that every config has is better, and then the shorter."""
+        return told_apart([*kept, path]), all(row[path] for row in rows), -len(path)
+
+    whole = spelled(paths)
+    if max(map(len, whole)) <= longest:
         return whole
+    kept: list[str] = []
     while told_apart(kept) < told_apart(paths):
-        # Of two that do as well, one that every config has, and then the shorter.
-        kept.append(
-            max(paths, key=lambda one: (told_apart([*kept, one]), all(own[one] for own in found), -len(one)))
-        )
-    return [
-        short if short == full else full if len(full) <= longest else f"{short}, ...".removeprefix(", ")
-        for short, full in zip(spelled(kept), whole, strict=True)
-    ]
+        kept.append(max(paths, key=worth))
+    brief = []
+    for short, full in zip(spelled(kept), whole, strict=True):
+        if short == full or len(full) <= longest:
+            brief.append(full)
+        else:
+            brief.append(f"{short}, ...".removeprefix(", "))
+    return brief
 
 
-def shortened(found: Sequence[Mapping[str, str]]) -> list[dict[str, str]]:
-    """The result of `differences`, with values that fit a label. Those that differ still do."""
-    short = {path: _short_forms({own[path] for own in found}) for path in (found[0] if found else ())}
-    return [{path: short[path][text] for path, text in own.items()} for own in found]
+def shortened(rows: Sequence[Mapping[str, str]]) -> list[dict[str, str]]:
+    """Return the result of `differences` with values that fit a label. Values that differ still do."""
+    if not rows:
+        return []
+    short = {path: _short_forms({row[path] for row in rows}) for path in rows[0]}
+    return [{path: short[path][text] for path, text in row.items()} for row in rows]
 
 
 def _short_forms(texts: set[str]) -> dict[str, str]:
@@ -80,40 +90,48 @@ def _short_forms(texts: set[str]) -> dict[str, str]:
 
 
 def flattened(config: Mapping[str, object]) -> dict[str, str]:
-    """The text of each value, by its path."""
+    """Return the text of each value, by its path."""
     return {path: spell(value) for path, value in leaves(without_passwords(as_json(config)))}
 
 
 def leaves(values: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
-    """Each value of settings that are JSON data, with its path."""
+    """Yield each value of settings that are JSON data, with its path."""
     for key, value in values.items():
         # No kwargs are as good as none, but an empty `normalize` is on.
         if isinstance(value, dict) and (value or key.endswith("_kwargs")):
             yield from leaves(value, f"{prefix}{key}.")
         elif not prefix and key in _COMPONENT_LISTS and value:
-            yield from _components(key, value if isinstance(value, list) else [value])
+            yield from _components(key, value)
         elif prefix or value is not None:
             yield prefix + key, value
 
 
-def _components(key: str, parts: list[object]) -> Iterator[tuple[str, object]]:
-    """The wrappers' names, and then each argument under its wrapper's: `env_wrapper.Noisy.scale`."""
-    pairs = [
-        pair for part in parts for pair in (part.items() if isinstance(part, dict) else [(str(part), None)])
-    ]
+def _components(key: str, value: object) -> Iterator[tuple[str, object]]:
+    """Yield the wrappers' names, and then each argument under its wrapper's: `env_wrapper.Noisy.scale`."""
+    parts = value if isinstance(value, list) else [value]
+    pairs: list[tuple[str, object]] = []
+    for part in parts:
+        if isinstance(part, dict):
+            pairs += part.items()
+        else:
+            pairs.append((str(part), None))
     yield key, [target for target, _ in pairs]
     names = [re.split("[.:]", target)[-1] for target, _ in pairs]
     for index, (name, (_, kwargs)) in enumerate(zip(names, pairs, strict=True)):
+        if names.count(name) > 1:
+            name = str(index)
         if kwargs:
-            yield from leaves({name if names.count(name) == 1 else str(index): kwargs}, f"{key}.")
+            yield from leaves({name: kwargs}, f"{key}.")
 
 
 def spell(value: object) -> str:
-    """JSON data as text, the same for 1e5 and 100000."""
+    """Return JSON data as text, the same for 1e5 and 100000."""
     if isinstance(value, list):
         return f"[{', '.join(map(spell, value))}]"
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key}: {spell(value[key])}" for key in sorted(value)) + "}"
     if isinstance(value, float) and value.is_integer() and abs(value) < 1e16:
         return str(int(value))
-    return value if isinstance(value, str) and value else json.dumps(value)
+    if isinstance(value, str) and value:
+        return value
+    return json.dumps(value)

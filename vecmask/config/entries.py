@@ -9,13 +9,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from vecmask.config.algorithms import SET_POLICY
-from vecmask.config.settings import RUN_TYPES, SETTING_TYPES, Written, names_set_policy
-from vecmask.config.yaml_files import LocatedDict, load_file, plain
-from vecmask.config.yaml_text import look_alike_in
+from vecmask.config.conversion import Written
+from vecmask.config.declarations import Tag
+from vecmask.config.policies import STOCK, policy_row
+from vecmask.config.settings import SETTINGS, run_keys_without
+from vecmask.config.yaml_files import LocatedDict, load_file, look_alike_in, plain
 from vecmask.errors import ConfigError, Problem, did_you_mean, one_line, shown
 
-_OF_A_POLICY = {"n_timesteps", "n_envs", "normalize", "search"}
 _VERSIONED = re.compile(r"(.+)-v(\d+)")
 
 
@@ -32,77 +32,105 @@ class Entry:
 
 @dataclass(frozen=True)
 class _Source:
+    """A file or a module of entries, by env."""
+
     name: str
     entries: Mapping
     shipped: bool = False
 
     def place(self, mapping: Mapping, key: object) -> str:
-        return f"{self.name}:{mapping.lines[key]}" if isinstance(mapping, LocatedDict) else self.name
+        if isinstance(mapping, LocatedDict):
+            return f"{self.name}:{mapping.lines[key]}"
+        return self.name
 
 
 def shipped_folders() -> dict[str, Path]:
-    """Ours and then the zoo's, by what messages call them. Finding the zoo's does not import it."""
-    package = Path(__file__).resolve().parent.parent
-    in_wheel = package / "hyperparams"
-    folders = {"hyperparams": in_wheel if in_wheel.is_dir() else package.parent / "hyperparams"}
+    """Return our folder of entries and the zoo's, by their names in messages. The zoo is not imported."""
+    folders = {"hyperparams": _hyperparams_of(Path(__file__).resolve().parent.parent)}
     zoo = importlib.util.find_spec("rl_zoo3")
     if zoo is not None and zoo.origin is not None:
-        beside = Path(zoo.origin).with_name("hyperparams")
-        folders["rl_zoo3/hyperparams"] = beside if beside.is_dir() else beside.parent.with_name("hyperparams")
+        folders["rl_zoo3/hyperparams"] = _hyperparams_of(Path(zoo.origin).parent)
     return folders
+
+
+def _hyperparams_of(package: Path) -> Path:
+    """A wheel has the folder inside its package, and a checkout beside it."""
+    if (package / "hyperparams").is_dir():
+        return package / "hyperparams"
+    return package.parent / "hyperparams"
 
 
 def find_entry(
     algo: str, names: Sequence[str], conf_file: str | None = None, atari: bool = False, prefix: str = ""
 ) -> Entry:
-    """The entry under one of the env's `names`; else `atari`, another version of the env, or `default`.
+    """Return the entry under one of the env's `names`; else `atari`, another version's, or `default`.
 
     :param prefix: such as `envpool/`, which marks the entries for one backend's env of that id
     """
     sources = [_user_source(conf_file)] if conf_file else list(_shipped_sources(algo))
-    for name in (prefix + names[0], *names, *(["atari"] if atari else [])):
+    env = names[0]
+    candidates = [prefix + env, *names]
+    if atari:
+        candidates.append("atari")
+    for name in candidates:
         for source in sources:
             if name in source.entries:
                 return _entry(source, name)
     for source in sources:
-        if other := _nearest_version(names[0], source.entries):
-            return _entry(source, other, f"{names[0]} has no entry, so that of {other} is used.")
+        other = _nearest_version(env, source.entries)
+        if other:
+            return _entry(source, other, f"{env} has no entry, so that of {other} is used.")
+
+    near = did_you_mean(env, map(str, sources[0].entries)) if conf_file else ""
+    note = f"{env} has no entry, so default is used. {near}" if near else ""
     for source in sources:
-        near = "" if source.shipped else did_you_mean(names[0], map(str, source.entries))
         if "default" in source.entries:
-            return _entry(source, "default", near and f"{names[0]} has no entry, so default is used. {near}")
+            return _entry(source, "default", note)
+
     if not conf_file:
         what = f"no hyperparameters for {algo} are installed."
-        raise ConfigError(Problem("--algo", what, "Run `pip install rl-zoo3`, or pass -conf."))
+        fix = "Run `pip install rl-zoo3`, or pass -conf."
+        raise ConfigError(Problem("--algo", what, fix, code="no-entry"))
     keys = [str(key) for key in sources[0].entries]
-    if any(key in SETTING_TYPES for key in keys):
-        fix = f"Put the line `{names[0]}:` above the settings, and indent them."
+    if any(key in SETTINGS for key in keys):
+        fix = f"Put the line `{env}:` above the settings, and indent them."
     else:
         fix = look_alike_in("".join(keys)) or near or "Add one, or one named default."
-    raise ConfigError(Problem(conf_file, f"has no entry for {names[0]}, only {shown(keys)}.", fix))
+    raise ConfigError(
+        Problem(conf_file, f"has no entry for {env}, only {shown(keys)}.", fix, code="no-entry")
+    )
 
 
 def for_its_policy(entry: Entry, algo: str, policy: object, is_stock: bool) -> Entry:
-    """`SetPolicy` and its subclasses have their own defaults, and no policy gets what we tuned for another.
+    """Return the entry with its policy's own defaults, and without what we tuned for another policy.
 
     :param policy: the one that a flag has named, if any
     """
-    entrys_policy = entry.settings["policy"].value if "policy" in entry.settings else None
     is_ours = is_shipped(entry.file)
+    tuned_for = STOCK.defaults
+    if "policy" in entry.settings:
+        tuned_for = policy_row(entry.settings["policy"].value).defaults
     if policy:
-        is_for_sets = names_set_policy(policy)
+        wanted = policy_row(policy).defaults
+    elif is_ours and is_stock:
+        wanted = STOCK.defaults
     else:
-        is_for_sets = names_set_policy(entrys_policy) and not (is_ours and is_stock)
-    is_for_another = is_ours and is_for_sets != names_set_policy(entrys_policy)
-    sources = (source for source in _shipped_sources(algo) if SET_POLICY in source.entries)
-    if not (is_for_sets or is_for_another) or (source := next(sources, None)) is None:
+        wanted = tuned_for
+
+    is_for_another = is_ours and wanted != tuned_for
+    if wanted == STOCK.defaults and not is_for_another:
         return entry
-    defaults = _entry(source, SET_POLICY if is_for_sets else "default")
+    sources = (source for source in _shipped_sources(algo) if {wanted, tuned_for} <= set(source.entries))
+    source = next(sources, None)
+    if source is None:  # The algorithm has no such policy, as preflight will say.
+        return entry
+    defaults = _entry(source, wanted)
     if not is_for_another:
         return replace(entry, settings=defaults.settings | entry.settings)
     if entry.name == "default":
         return defaults
-    of_the_env = {key: one for key, one in entry.settings.items() if key in RUN_TYPES.keys() - _OF_A_POLICY}
+    carried_over = run_keys_without(Tag.TUNED_FOR_POLICY)
+    of_the_env = {key: written for key, written in entry.settings.items() if key in carried_over}
     note = f"The entry {entry.name} is tuned for another policy, so {defaults.name} is used for the learner."
     return replace(entry, settings=defaults.settings | of_the_env, note=note)
 
@@ -111,28 +139,39 @@ def _nearest_version(env: str, entries: Mapping) -> str | None:
     wanted = _VERSIONED.fullmatch(env)
     if wanted is None:
         return None
-    matches = (_VERSIONED.fullmatch(str(name)) for name in entries)
-    versions = {int(match[2]): match[0] for match in matches if match and match[1] == wanted[1]}
-    return versions[min(versions, key=lambda v: (abs(v - int(wanted[2])), -v))] if versions else None
+    versions = {}
+    for name in entries:
+        match = _VERSIONED.fullmatch(str(name))
+        if match and match[1] == wanted[1]:
+            versions[int(match[2])] = match[0]
+    if not versions:
+        return None
+    return versions[min(versions, key=lambda version: (abs(version - int(wanted[2])), -version))]
 
 
 def _entry(source: _Source, name: str, note: str = "") -> Entry:
-    values, where = source.entries[name], source.place(source.entries, name)
+    values = source.entries[name]
     if not isinstance(values, Mapping):
+        what = f"the entry {name} is {shown(values)}, not settings."
         fix = look_alike_in("".join(map(str, source.entries)))
         fix = fix or "Put its `key: value` lines under it, indented."
-        raise ConfigError(Problem(where, f"the entry {name} is {shown(values)}, not settings.", fix))
+        raise ConfigError(Problem(source.place(source.entries, name), what, fix, code="not-an-entry"))
     problems = [problem for key, problem in getattr(source.entries, "problems", []) if key == name]
     settings = {
         str(key): Written(item, source.place(values, key)) for key, item in plain(values, problems).items()
     }
+    if source.shipped:
+        if name == "default" and values.get("policy") == "MlpPolicy":
+            del settings[
+                "policy"
+            ]  # Written for no env in particular. Preflight picks one that fits this env.
+        return Entry(name, source.name, settings, note=note)
     for key, value in source.entries.items():
-        if key in SETTING_TYPES and not isinstance(value, dict | list):
+        if key in SETTINGS and not isinstance(value, dict | list):
+            where = source.place(source.entries, key)
             what = f"{key} is outside every entry, where it has no effect."
-            problems.append(Problem(source.place(source.entries, key), what, f"Indent it under {name}."))
-    if source.shipped and name == "default" and values.get("policy") == "MlpPolicy":
-        del settings["policy"]  # Written for no env in particular. Preflight picks one that fits this env.
-    return Entry(name, source.name, settings, [] if source.shipped else problems, note)
+            problems.append(Problem(where, what, f"Indent it under {name}.", code="no-effect"))
+    return Entry(name, source.name, settings, problems, note)
 
 
 def is_shipped(place: str) -> bool:
@@ -142,7 +181,8 @@ def is_shipped(place: str) -> bool:
 
 def _shipped_sources(algo: str) -> Iterator[_Source]:
     for label, folder in shipped_folders().items():
-        path, name = folder / f"{algo}.yml", f"{label}/{algo}.yml"
+        path = folder / f"{algo}.yml"
+        name = f"{label}/{algo}.yml"
         if path.is_file():
             yield _Source(name, _as_entries(load_file(path, name), name), shipped=True)
 
@@ -154,26 +194,33 @@ def _user_source(conf_file: str) -> _Source:
     if not path.is_file() and not is_module:
         siblings = [str(other) for other in path.parent.glob("*.*")]
         fix = did_you_mean(path, siblings, "Give a YAML file, a .py file or a module's name.")
-        raise ConfigError(Problem("-conf", f"{conf_file} is not a file.", fix))
+        raise ConfigError(Problem("-conf", f"{conf_file} is not a file.", fix, code="no-such-file"))
     if path.is_file() and path.suffix != ".py":
         return _Source(conf_file, _as_entries(load_file(path), conf_file))
     try:
         variables = vars(importlib.import_module(conf_file)) if is_module else runpy.run_path(conf_file)
     except (Exception, SystemExit) as error:
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == conf_file]
-        line = frames[-1].lineno if frames else getattr(error, "lineno", None)
-        where = f"{conf_file}:{line}" if line else conf_file
         what = f"cannot be loaded: {one_line(error)}."
-        raise ConfigError(Problem(where, what, "Fix it, or -conf.")) from None
+        problem = Problem(_place_of(error, conf_file), what, "Fix it, or -conf.", code="cannot-import")
+        raise ConfigError(problem) from None
     if "hyperparams" not in variables:
         fix = 'Define it as {"Env-v0": {"n_timesteps": ...}}.'
-        raise ConfigError(Problem(conf_file, "has no variable named hyperparams.", fix))
+        raise ConfigError(Problem(conf_file, "has no variable named hyperparams.", fix, code="no-entry"))
     return _Source(conf_file, _as_entries(variables["hyperparams"], conf_file))
 
 
+def _place_of(error: BaseException, conf_file: str) -> str:
+    """Return the line of a `.py` config that raised, or that has a syntax error."""
+    line = getattr(error, "lineno", None)
+    for frame in traceback.extract_tb(error.__traceback__):
+        if frame.filename == conf_file:
+            line = frame.lineno
+    return f"{conf_file}:{line}" if line else conf_file
+
+
 def _as_entries(data: object, name: str) -> Mapping:
-    if not isinstance(data, Mapping):
-        what = "is empty." if data is None else f"holds {shown(data)}, not entries by env."
-        fix = look_alike_in(str(data)) or "Start with a line `Env-v0:`, and indent its settings under it."
-        raise ConfigError(Problem(name, what, fix))
-    return data
+    if isinstance(data, Mapping):
+        return data
+    what = "is empty." if data is None else f"holds {shown(data)}, not entries by env."
+    fix = look_alike_in(str(data)) or "Start with a line `Env-v0:`, and indent its settings under it."
+    raise ConfigError(Problem(name, what, fix, code="no-entry"))

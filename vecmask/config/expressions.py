@@ -1,7 +1,8 @@
 """Read Python-like text, such as `dict(net_arch=[64], activation_fn=nn.ReLU)`, without running it.
 
 The text is parsed to a syntax tree, and only literals, arithmetic, a few pure functions and dotted names
-are understood. A dotted name becomes a `Ref`: it is neither imported nor called here.
+are understood. A dotted name becomes a `Ref`: it is neither imported nor called here. The `key:value` words
+of flags such as `-params` are read the same way.
 """
 
 import ast
@@ -13,9 +14,14 @@ from collections.abc import Callable, Iterable
 from keyword import iskeyword
 from typing import Any
 
-from vecmask.config.limits import MAX_DEPTH, MAX_EXPRESSION_CHARACTERS, MAX_VALUES
-from vecmask.config.references import Ref, as_json
-from vecmask.errors import did_you_mean
+from vecmask.config.references import Ref, Values, as_json
+from vecmask.errors import Problem, did_you_mean, shown
+from vecmask.redaction import is_secret, without_passwords
+
+# Past these limits a config is refused at once, before it can exhaust time or memory.
+MAX_DEPTH = 32
+MAX_VALUES = 100_000
+MAX_EXPRESSION_CHARACTERS = 10_000
 
 
 def _from_math(*names: str) -> dict[str, Any]:
@@ -45,9 +51,15 @@ def _array(values: object, dtype: Any = None) -> object:
     return np.array(values, dtype=dtype)
 
 
+def _round(number: float, digits: int | None = None) -> float:
+    if digits is None:
+        return round(number)
+    return round(number, max(digits, -20))  # Python would work out 10 to the power of -digits.
+
+
 _FUNCTIONS: dict[str, Callable[..., object]] = {
     **{function.__name__: function for function in (dict, list, tuple, int, float, bool, abs, min, max)},
-    "round": lambda number, digits=None: round(number, digits if digits is None else max(digits, -20)),
+    "round": _round,
     **_from_math("sqrt", "exp", "log", "log2", "log10"),
     "numpy.array": _array,
 }
@@ -64,6 +76,10 @@ _OPERATORS: dict[type, Callable[..., object]] = {
 }
 _MAX_POWER_BITS = 1024
 
+_LOOKS_LIKE_CODE = re.compile(r"""^[\[{("']|^[\w.]+\(""")
+_DATE = re.compile(r"\d{4}-\d\d?-\d\d?")
+_COMMA_NUMBER = re.compile(r"-?\d{1,3}(,\d{3})+|-?0,\d+")
+
 
 class Unreadable(ValueError):
     """Text that is not a value. The message names the cause, and ends a sentence."""
@@ -73,7 +89,7 @@ class Unreadable(ValueError):
 
 
 def evaluate_text(text: str, bare_words: bool = False) -> Any:
-    """The value that `text` spells. With `bare_words`, list items and dict keys need no quotes."""
+    """Return the value that `text` spells. With `bare_words`, list items and dict keys need no quotes."""
     if len(text) > MAX_EXPRESSION_CHARACTERS:
         raise Unreadable(f"it is longer than the limit of {MAX_EXPRESSION_CHARACTERS:,} characters")
     try:
@@ -90,23 +106,75 @@ def evaluate_text(text: str, bare_words: bool = False) -> Any:
 
 
 def as_text(value: object) -> str:
-    """The text that `evaluate_text` reads as `value`, with classes by their paths."""
+    """Return the text that `evaluate_text` reads as `value`, with classes by their paths."""
     if isinstance(value, dict) and all(str(key).isidentifier() and not iskeyword(key) for key in value):
         return "dict(" + ", ".join(f"{key}={as_text(item)}" for key, item in value.items()) + ")"
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key!r}: {as_text(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):
         items = ", ".join(map(as_text, value))
-        return f"[{items}]" if isinstance(value, list) else f"({items}{',' if len(value) == 1 else ''})"
+        if isinstance(value, list):
+            return f"[{items}]"
+        return f"({items},)" if len(value) == 1 else f"({items})"
     if isinstance(value, Ref) or hasattr(value, "__qualname__"):
         return re.sub(r"^torch\.nn\.(modules\.\w+\.)?", "nn.", as_json(value).replace(":", "."))
     if hasattr(value, "dtype") and hasattr(value, "tolist"):
         plain = as_text(value.tolist())
-        return f"np.array({plain}, dtype={str(value.dtype)!r})" if getattr(value, "ndim", 0) else plain
+        if getattr(value, "ndim", 0) == 0:
+            return plain
+        return f"np.array({plain}, dtype={str(value.dtype)!r})"
     return repr(value)
 
 
+def read_pairs(words: Iterable[str], flag: str) -> tuple[Values, list[Problem]]:
+    """Return the values of a flag's `key:value` words, and a problem for each word that is unclear."""
+    values: Values = {}
+    problems = []
+    for word in words:
+        key, colon, text = (part.strip() for part in word.partition(":"))
+        if not (key and colon and text) or "=" in key:
+            fix = "Leave no space after the colon: n_envs:4."
+            if "=" in word:
+                fix = f"Write {without_passwords(word).replace('=', ':', 1)}."
+            problems.append(Problem(flag, f"{shown(word)} is not key:value.", fix, code="not-key-value"))
+            continue
+        try:
+            value = _read_value(text)
+        except Unreadable as error:
+            what = f"{key}: {shown(text)} cannot be read: {error}"
+            fix = "If it has spaces or brackets, quote the whole key:value for the shell."
+            problems.append(Problem(flag, what, fix, code="unreadable-value"))
+            continue
+        if key in values and repr(values[key]) != repr(value):
+            what = f"{key} is given twice, as {shown(values[key])} and {shown(value)}."
+            if is_secret(key):
+                what = f"{key} is given twice."
+            problems.append(Problem(flag, what, "Keep one.", code="given-twice"))
+        values[key] = value
+    return values, problems
+
+
+def _read_value(text: str) -> object:
+    """Return the Python value that the text spells, or else the text: `MlpPolicy` needs no quotes."""
+    if _DATE.fullmatch(text):
+        raise Unreadable(f"it could be a date or a subtraction; write \"'{text}'\" for the text")
+    if _COMMA_NUMBER.fullmatch(text):
+        raise Unreadable("a comma could join a number or split a list; write 1_000, 0.5 or [1, 2]")
+    try:
+        value = evaluate_text(text, bare_words=True)
+    except Unreadable:
+        if _LOOKS_LIKE_CODE.match(text):
+            raise
+        return text
+    is_path = isinstance(value, Ref) and not text.startswith(("np.", "nn.", "th."))
+    # To Python, `#` starts a comment and `a,b` is a tuple.
+    is_prose = not _LOOKS_LIKE_CODE.match(text) and ("#" in text or re.match(r"[^\W\d]\w*,", text))
+    return text if is_path or is_prose else value
+
+
 class _Reader:
+    """Turns a syntax tree into a value."""
+
     def __init__(self, bare_words: bool) -> None:
         self.bare_words = bare_words
 
@@ -161,7 +229,9 @@ def _dotted(node: ast.expr) -> str:
         node = node.value
     if not isinstance(node, ast.Name) or any(name.startswith("__") for name in (node.id, *names)):
         raise Unreadable("only plain dotted names, such as nn.ReLU, are read")
-    return ".".join([_MODULE_ALIASES.get(node.id, node.id) if names else node.id, *names])
+    if not names:
+        return node.id
+    return ".".join([_MODULE_ALIASES.get(node.id, node.id), *names])
 
 
 def _named(name: str) -> object:
@@ -183,7 +253,7 @@ def _calculate(op: ast.AST, *operands: object) -> object:
         if isinstance(op, ast.Pow) and abs(numbers[1]) * math.log2(abs(numbers[0]) or 1) > _MAX_POWER_BITS:
             raise Unreadable("the power is too large")
     elif isinstance(op, ast.Add | ast.Mult) and len(numbers) + len(lists) == 2:
-        if _count(lists) * (numbers[0] if numbers else 1) > MAX_VALUES:
+        if _count(lists) * math.prod(numbers) > MAX_VALUES:
             raise Unreadable(f"it makes more than the limit of {MAX_VALUES:,} values")
     else:
         raise Unreadable("arithmetic needs numbers")
@@ -196,4 +266,6 @@ def _calculate(op: ast.AST, *operands: object) -> object:
 def _count(value: object) -> int:
     if isinstance(value, dict):
         value = list(value.values())
-    return 1 + sum(map(_count, value)) if isinstance(value, list | tuple) else 1
+    if isinstance(value, list | tuple):
+        return 1 + sum(map(_count, value))
+    return 1

@@ -110,10 +110,12 @@ class Survey:
     ) -> None:
         self.places: dict[Place, object] = {}
         self.files: dict[str, Path] = {}
-        self.may_keep_state = self.may_write_files = False
+        self.may_keep_state = False
+        self.may_write_files = False
         self.filled: set[Place] = set()
         self._is_exact = is_exact
-        self._cwd, self._outputs = cwd, [Path(folder).absolute() for folder in outputs]
+        self._cwd = cwd
+        self._outputs = [Path(folder).absolute() for folder in outputs]
         self._packages = {*map(_package_of, leaves(value)), *packages} - _FRAMEWORKS - sys.stdlib_module_names
         self._unvisited: list[tuple[Place, object]] = []
         self._is_in_the_value = True
@@ -139,7 +141,8 @@ class Survey:
 
     def digest(self, value: object) -> str:
         """Return the hash of a value's contents, and note the names that it uses. Any depth will do."""
-        hasher, stack = hashlib.sha256(), [value]
+        hasher = hashlib.sha256()
+        stack = [value]
         seen: dict[int, tuple[int, object]] = {}  # Holding each object keeps its id from being used again.
         while stack:
             item = stack.pop()
@@ -149,7 +152,9 @@ class Survey:
             label, parts = self._split(item)
             if parts and not isinstance(item, tuple | frozenset | CodeType):
                 seen[id(item)] = len(seen), item
-            hasher.update(label if isinstance(label, bytes) else label.encode(errors="backslashreplace"))
+            if isinstance(label, str):
+                label = label.encode(errors="backslashreplace")
+            hasher.update(label)
             hasher.update(f"({len(parts)});".encode())
             stack += reversed(parts)
         return hasher.hexdigest()[:12]
@@ -262,7 +267,8 @@ class Survey:
         spec = _spec_of(text)
         if spec is not None:
             maker: Any = spec.entry_point or spec.vector_entry_point
-            maker = Ref(maker) if isinstance(maker, str) else maker
+            if isinstance(maker, str):
+                maker = Ref(maker)
             if _package_of(maker) not in _FRAMEWORKS:
                 self._packages.add(_package_of(maker))
                 return text, [maker, spec.kwargs, spec.max_episode_steps]
@@ -276,14 +282,15 @@ class Survey:
         """Files of one name in several folders are numbered as they are met."""
         if not self._is_data(path) or Path(path) in self.files.values():
             return
-        key, number = FILE + name, 1
+        key = FILE + name
+        number = 1
         while key in self.files:
             number += 1
             key = f"{FILE}{name} ({number})"
         self.files[key] = Path(path)
 
     def _is_data(self, path: str) -> bool:
-        """Any file is. A folder is if no run is written into it.
+        """Whether a path holds data. Any file does, and a folder does if no run is written into it.
 
         One that only the code names must lie inside the project and hold no code, or "/tmp" would be one.
         """
@@ -329,8 +336,10 @@ class Survey:
 
     def _note_names_in(self, code: CodeType, function: FunctionType) -> None:
         """Note the globals that this code reads, and what it may take from the modules that it names."""
-        variables, modules = function.__globals__, []
-        steps, module_name = _steps_of(code), variables.get("__name__", MAIN)
+        variables = function.__globals__
+        module_name = variables.get("__name__", MAIN)
+        steps = _steps_of(code)
+        modules = []
         self.filled.update(Place(module_name, name) for name in _globals_stored_into(code))
         self.may_write_files |= not _WAYS_TO_WRITE.isdisjoint([*code.co_names, *map(str, code.co_consts)])
         for index, step in enumerate(steps):
@@ -350,7 +359,10 @@ class Survey:
                     self._note(Place(module_name, step.argval), variables[step.argval])
         if "random" in code.co_names:
             self.may_keep_state = True
-        for text in code.co_consts[1:] if code.co_consts[:1] == (function.__doc__,) else code.co_consts:
+        constants = code.co_consts
+        if constants[:1] == (function.__doc__,):
+            constants = constants[1:]
+        for text in constants:
             if isinstance(text, str):
                 self._note_constant(text, code)
         for module in modules:  # It grows by the submodules that are named.
@@ -409,7 +421,9 @@ def _package_of(value: object) -> str:
         return _package_of(value.func)
     if isinstance(value, Ref):
         return package_of(value.path)
-    return package_of(str(getattr(value, "__module__", ""))) if callable(value) else ""
+    if callable(value):
+        return package_of(str(getattr(value, "__module__", "")))
+    return ""
 
 
 @cache
@@ -418,13 +432,15 @@ def _is_installed(package: str) -> bool:
         return False
     with suppress(ImportError, ValueError):
         spec = importlib.util.find_spec(package)
-        places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
+        if spec is None:
+            return False
+        places = [spec.origin, *(spec.submodule_search_locations or ())]
         return any(not _INSTALLED.isdisjoint(Path(place).parts) for place in places if place)
     return False
 
 
 def _is_a(value: object, module: str, name: str) -> bool:
-    """Without importing the module, which whoever has such a value has done."""
+    """Whether it is of that class. The module is not imported: whoever has such a value has done that."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
@@ -454,7 +470,9 @@ def _globals_stored_into(code: CodeType) -> set[str]:
     """Return each `name` of a `name[key] = value`. Its load and the store begin at the same column."""
 
     def start_of(step: dis.Instruction) -> object:
-        return step.positions and (step.positions.lineno, step.positions.col_offset)
+        if step.positions is None:
+            return None
+        return step.positions.lineno, step.positions.col_offset
 
     steps = _steps_of(code)
     stores = {start_of(step) for step in steps if step.opname == "STORE_SUBSCR"}
@@ -464,7 +482,8 @@ def _globals_stored_into(code: CodeType) -> set[str]:
 def _instructions(code: CodeType) -> str:
     """Return the code's instructions as text, without what depends on its place or its layout."""
     steps = _steps_of(code)
-    offsets, lines = [step.offset for step in steps], []
+    offsets = [step.offset for step in steps]
+    lines = []
     for step in steps:
         argument = step.argval
         if step.opcode in dis.hasjrel or step.opcode in dis.hasjabs:
@@ -481,8 +500,9 @@ def _instructions(code: CodeType) -> str:
 
 def stamps_of(path: Path) -> tuple[tuple[str, int, int], ...]:
     """Return the name, the size and the time of the last change of a file, or of each file in a folder."""
+    files = sorted(path.rglob("[!.]*")) if path.is_dir() else [path]
     stamps = []
-    for file in sorted(path.rglob("[!.]*")) if path.is_dir() else [path]:
+    for file in files:
         if file.is_file() and "__pycache__" not in file.parts:
             status = file.stat()
             stamps.append((file.relative_to(path).as_posix(), status.st_size, status.st_mtime_ns))
@@ -491,7 +511,8 @@ def stamps_of(path: Path) -> tuple[tuple[str, int, int], ...]:
 
 @lru_cache(maxsize=256)
 def _digest_of_files(path: Path, stamps: tuple[tuple[str, int, int], ...]) -> str:
-    contents, total = [], 0
+    contents = []
+    total = 0
     for name, size, _ in stamps:
         total += size
         if total > _MOST_BYTES_READ:

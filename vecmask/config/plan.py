@@ -31,8 +31,10 @@ class EnvSource:
     live: LiveEnv | None = None
 
     def load(self) -> Factory:
-        """The class or the function that a path names."""
-        return self.live.factory if self.live and self.live.factory else Ref(self.target).load()
+        """Return the class or the function that a path names."""
+        if self.live and self.live.factory:
+            return self.live.factory
+        return Ref(self.target).load()
 
     @property
     def is_vectorised(self) -> bool:
@@ -100,7 +102,7 @@ class Plan:
     :param worker_per_env: no two envs may share a process, in evaluation either
     :param learner: "fused", "torch" or "stock"
     :param rollouts: "workers" or "lockstep"
-    :param update_threads: those of PPO's fused update. `threads` are torch's and NumPy's.
+    :param update_threads: the threads of PPO's fused update. `threads` are torch's and NumPy's.
     :param agents: for a PettingZoo env, the arguments of its `AgentSpaces`
     :param own_spaces: where a space is adapted, the arguments of the `SpaceAdapter`
     :param observation_shapes: of each part, as the env gives it
@@ -108,9 +110,9 @@ class Plan:
     :param shares_draws: a step draws from a generator that all the envs of a process share
     :param is_cooperative: all the players of its turn-based game earn the same
     :param lives_alone: no second env can be open, even in another process
-    :param final_episodes: those of the final score
+    :param final_episodes: the episodes of the final score
     :param identity: the fingerprints of its env, its settings and its rules
-    :param writable_files: by their names in those, the paths of files that may be the env's own output
+    :param writable_files: the paths of files that may be the env's own output, by their names in `identity`
     :param accepted_changes: what `--accept-changes` has let pass, in words
     :param git_state: the driver's, for a run on a node, which has the code without its repository
     :param resume_from: the folder of the run to go on with
@@ -172,7 +174,7 @@ class Plan:
 
     @property
     def policy(self) -> str:
-        policy = self.config.get("policy")
+        policy = self.config.params.policy
         return getattr(policy, "__name__", str(policy))
 
     @property
@@ -186,7 +188,9 @@ class Plan:
 
     @property
     def evaluates_deterministically(self) -> bool:
-        return self.config.get("eval_deterministic", self.env.plays_deterministically)
+        if self.config.params.eval_deterministic is None:
+            return self.env.plays_deterministically
+        return self.config.params.eval_deterministic
 
     @property
     def holds_instances_out(self) -> bool:
@@ -194,24 +198,28 @@ class Plan:
         return self.instance_source != InstanceSource.ORDER
 
     def opponents(self, evaluating: bool = False) -> tuple[str, ...]:
-        """There are none outside a turn-based game. In an evaluation, "self" is whoever is being scored."""
+        """Return the opponents of a turn-based game. In an evaluation, "self" is whoever is being scored."""
         config = self.config
         if not self.env.has_opponents:
             return ()
         learns_with_itself = "self" in config.opponents()
-        if evaluating and self.is_cooperative and learns_with_itself and not config.get("eval_opponent"):
+        if evaluating and self.is_cooperative and learns_with_itself and not config.params.eval_opponent:
             return ("self",)
         return config.opponents(evaluating)
 
     def with_env_mask(self) -> "Plan":
-        """For rules and random play, which obey masks whatever the algorithm does."""
+        """Return the Plan for rules and random play, which obey masks whatever the algorithm does."""
         if self.config.algorithm.masks or self.action_mask != "none":
             return self
         config = self.config.with_values({"on_empty_mask": "allow_all"})  # Its episodes go on as in training.
         return replace(self, config=config, action_mask=self.env_mask[0], action_mask_format=self.env_mask[1])
 
     def as_json(self) -> dict[str, Any]:
-        mask, config = self.action_mask, self.config
+        """Return the Plan as `--json` prints it and a run's record keeps it."""
+        config = self.config
+        mask = self.action_mask
+        if not isinstance(mask, str):
+            mask = f"fn:{getattr(mask, '__name__', mask)}"
         evaluation = {
             "objective": str(config.objective),
             "metrics": list(config.metrics),
@@ -233,11 +241,11 @@ class Plan:
             "n_timesteps": self.config.n_timesteps,
             "vec_env": self.vec_env,
             "n_envs": self.n_envs,
-            "agents": self.agents and [str(agent) for agent in self.agents[0]],
+            "agents": [str(agent) for agent in self.agents[0]] if self.agents else None,
             "is_cooperative": self.is_cooperative,
             "n_workers": self.n_workers,
             "worker_per_env": self.worker_per_env,
-            "action_mask": mask if isinstance(mask, str) else f"fn:{getattr(mask, '__name__', mask)}",
+            "action_mask": mask,
             "action_mask_format": self.action_mask_format,
             "observation_shapes": [list(shape) for shape in self.observation_shapes],
             "adapts_spaces": self.own_spaces is not None,

@@ -52,7 +52,7 @@ class Ref:
 
 
 def load_refs(value: Any) -> Any:
-    """A copy of `value` with each `Ref` in it replaced by the object that it names."""
+    """Return a copy of `value` with each `Ref` in it replaced by the object that it names."""
     if isinstance(value, Ref):
         return value.load()
     if type(value) is dict:
@@ -63,11 +63,13 @@ def load_refs(value: Any) -> Any:
 
 
 def leaves(value: object) -> Iterator[object]:
-    """Every value inside nested dicts, lists, tuples and components."""
+    """Yield every value inside nested dicts, lists, tuples and components."""
     if isinstance(value, Component):
         value = [value.target, value.kwargs]
-    if isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        for item in value:
             yield from leaves(item)
     else:
         yield value
@@ -78,21 +80,25 @@ def references_in(value: object) -> Iterator[Ref]:
 
 
 def at_path(value: object, path: str) -> object:
-    """What nested dicts have at `env_kwargs.size`, or None."""
+    """Return what nested dicts have at `env_kwargs.size`, or None."""
     for key in path.split("."):
-        value = value.get(key) if isinstance(value, Mapping) else None
+        if not isinstance(value, Mapping):
+            return None
+        value = value.get(key)
     return value
 
 
 def package_of(path: str) -> str:
-    """The first name of an import path."""
+    """Return the first name of an import path."""
     return path.replace(":", ".").partition(".")[0]
 
 
 def as_json(value: object) -> Any:
-    """A value of a config as JSON data that is the same in every process, for records and comparisons."""
+    """Return a config's value as JSON data that is the same in every process, to record or compare it."""
     if isinstance(value, Component):
-        return {as_json(value.target): as_json(value.kwargs)} if value.kwargs else as_json(value.target)
+        if not value.kwargs:
+            return as_json(value.target)
+        return {as_json(value.target): as_json(value.kwargs)}
     if isinstance(value, Mapping):
         return {str(key): as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

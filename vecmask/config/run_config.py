@@ -4,91 +4,67 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from vecmask.config.algorithms import ALGORITHMS, Algorithm
-from vecmask.config.objective import REWARD, Objective
+from vecmask.config.conversion import Written, read_settings
+from vecmask.config.flags import PATH_FLAGS, RunFlags
+from vecmask.config.policies import PolicyRow, policy_row
 from vecmask.config.references import LiveEnv, Values, as_json
-from vecmask.config.settings import Params, Written, names_set_policy, read_settings
+from vecmask.config.settings import Params
 from vecmask.errors import Problem, shown
 
-CHECKPOINT_SECONDS = 180.0
-ROLLOUTS = ("auto", "workers", "lockstep")
-PATH_FLAGS = ("log_folder", "tensorboard_log", "trained_agent")
 FROM_TRAINED_AGENT = "-i"
 """The place of a setting that the model of `-i` has decided."""
+REWARD = "reward"
+
+
+class Objective(NamedTuple):
+    """The measure by which models, trials and runs are ranked: the reward, or one of the metrics."""
+
+    direction: str = "max"
+    measure: str = REWARD
+
+    @property
+    def sign(self) -> int:
+        """Times this, a better value is a larger one."""
+        return 1 if self.direction == "max" else -1
+
+    def __str__(self) -> str:
+        return f"{self.direction} {self.measure}"
 
 
 @dataclass(frozen=True)
-class RunConfig:
-    """The command line's flags, under the zoo's names, and the settings of the env's entry.
+class RunConfig(RunFlags):
+    """The command line's flags, and the settings of the env's entry.
 
-    `settings` holds values as they were typed, each with its place. Before preflight has looked up the
-    entry (`entry` is None) it holds only the overrides. `hyperparams` has the same values, converted.
+    The settings come in three forms. `settings` has them as they were written, each with its place.
+    `hyperparams` has the valid ones, converted. `params` reads each as a typed attribute, with its default.
+
+    :param entry: the file and the name of the entry. Until preflight has looked it up it is None, and
+        `settings` holds only what flags have set.
+    :param grid_point: this run's values of `--grid`, by path. They go into `settings` along with the entry's.
+    :param first_rank: the lowest of its envs' ranks, which go on for `n_training_envs + n_eval_envs`
+    :param is_trial: it is one of a study's trials, which need a final score and can do without any other
+    :param keeps_boxes: adapt neither EnvPool's integer Box actions nor a Box of shape (): a model of 0.1.0
+        has them
+    :param left_open: the flags that were not given, and that the entry and the Plan therefore choose
+    :param cwd: the folder that relative paths start from. The user's code may change the process's own at
+        any time.
+    :param command: the command line or the call, for the record
     """
 
-    algo: str = "ppo"
-    env: str = "CartPole-v1"
     settings: Mapping[str, Written] = field(default_factory=dict)
     entry: str | None = None
     grid_point: Values = field(default_factory=dict)
-    """This run's values of `--grid`, by path. They go into `settings` along with the entry's."""
-    conf_file: str | None = None
-    gym_packages: tuple[str, ...] = ()
     live_env: LiveEnv | None = None
-    eval_env_kwargs: Mapping[str, Any] | None = None
-    seed: int = -1
     slots_per_env: int = 1
-    """The agents that share the policy, once the probe has counted them."""
     first_rank: int = 0
-    """The lowest of its envs' ranks, which go on for `n_training_envs + n_eval_envs`."""
     is_trial: bool = False
-    """It is one of a study's trials, which need a final score and can do without any other."""
     keeps_boxes: bool = False
-    """Adapt neither EnvPool's integer Box actions nor a Box of shape (): a model of 0.1.0 has them."""
-
-    vec_env: str = "auto"
-    ray_address: str | None = None
-    n_workers: int | None = None
-    step_timeout: float | None = None
-    max_restarts: int = 0
-    rollouts: str = "auto"
-    learner: str = "auto"
-    device: str = "auto"
-    num_threads: int = -1
-
-    eval_freq: int = 25_000
-    eval_episodes: int = 5
-    n_eval_envs: int = 1
     left_open: tuple[str, ...] = ()
-    """Those of the last two that no flag has set. The entry and the Plan then choose them."""
-    video: bool = False
-
-    log_folder: str = "logs"
-    name: str | None = None
-    uuid: bool = False
-    save_freq: int = -1
-    save_replay_buffer: bool = False
-    checkpoint_seconds: float = CHECKPOINT_SECONDS
-    resume: bool = False
-    exp_id: int | None = None
-    accept_changes: bool = False
-    trained_agent: str = ""
-    truncate_last_trajectory: bool = True
-
-    tensorboard_log: str = ""
-    log_interval: int = -1
-    verbose: int = 1
-    track: bool = False
-    wandb_project_name: str = "sb3"
-    wandb_entity: str | None = None
-    wandb_group: str | None = None
-    wandb_tags: tuple[str, ...] = ()
-
     cwd: str = ""
-    """The folder that relative paths start from. The user's code may change the process's own at any time."""
     command: str = ""
-    """The command line or the call, for the record."""
 
     def with_absolute_paths(self) -> "RunConfig":
         cwd = self.cwd or str(Path.cwd())
@@ -97,9 +73,11 @@ class RunConfig:
         return replace(self, cwd=cwd, **paths)
 
     def locate(self, name: str) -> str:
-        """For a name that is recorded as typed, and may be a relative path: what finds that file now."""
+        """Return what now finds the file of a name that is recorded as typed, and may be a relative path."""
         path = Path(self.cwd, name)
-        return str(path) if path.exists() and path != Path(name).absolute() else name
+        if path.exists() and path != Path(name).absolute():
+            return str(path)
+        return name
 
     @property
     def names_a_run(self) -> bool:
@@ -116,7 +94,9 @@ class RunConfig:
 
     @property
     def learner_name(self) -> str:
-        return "--learner stock" if self.learner == "stock" and self.algorithm.ours else self.algo
+        if self.learner == "stock" and self.algorithm.ours:
+            return "--learner stock"
+        return self.algo
 
     @cached_property
     def _read(self) -> tuple[Values, list[Problem]]:
@@ -145,8 +125,10 @@ class RunConfig:
     @property
     def normalize_kwargs(self) -> Values | None:
         """The arguments of `VecNormalize`, or None if `normalize` is off. An empty mapping is on."""
-        setting = self.get("normalize", False)
-        return None if setting is False else {} if setting is True else dict(setting)
+        normalize = self.params.normalize
+        if isinstance(normalize, dict):
+            return dict(normalize)
+        return {} if normalize else None
 
     @property
     def normalizes(self) -> bool:
@@ -154,7 +136,7 @@ class RunConfig:
 
     @property
     def n_envs(self) -> int:
-        return self.get("n_envs", 1)
+        return self.params.n_envs
 
     @property
     def n_slots(self) -> int:
@@ -164,75 +146,90 @@ class RunConfig:
     @property
     def n_training_envs(self) -> int:
         """Beside the envs that play its candidates, ARS has one of its own."""
-        return self.n_envs + (self.algorithm.population and self.n_envs > 1)
+        if self.algorithm.population and self.n_envs > 1:
+            return self.n_envs + 1
+        return self.n_envs
 
     @property
     def objective(self) -> Objective:
-        return Objective(*self.get("objective", "max").split(" ", 1))
+        return Objective(*self.params.objective.split(" ", 1))
 
     @property
     def metrics(self) -> tuple[str, ...]:
         """The objective's measure is one, whether it is listed or not."""
-        names = dict.fromkeys([*self.get("metrics", ()), self.objective.measure])
+        names = dict.fromkeys([*self.params.metrics, self.objective.measure])
         return tuple(name for name in names if name != REWARD)
 
     @property
     def named_baselines(self) -> dict[str, Any]:
         """Each baseline by its name. Two lambdas have the same, so the later one gets its number too."""
         named: dict[str, Any] = {}
-        for number, player in enumerate(self.get("baselines", ()), 1):
+        for number, player in enumerate(self.params.baselines, 1):
             name = str(as_json(player))
-            named[f"{name} ({number})" if name in named else name] = player
+            if name in named:
+                name = f"{name} ({number})"
+            named[name] = player
         return named
 
     def env_kwargs(self, evaluating: bool = False) -> Mapping[str, Any]:
-        """The key `eval_env_kwargs` changes some of them. As in the zoo, the flag replaces them all."""
-        if evaluating and self.eval_env_kwargs:
-            return self.eval_env_kwargs
-        return self.get("env_kwargs", {}) | (self.get("eval_env_kwargs", {}) if evaluating else {})
+        """Return the env's arguments.
+
+        For an evaluation, the key `eval_env_kwargs` changes some. As in the zoo, the flag replaces them all.
+        """
+        if not evaluating:
+            return dict(self.params.env_kwargs)
+        return self.eval_env_kwargs or self.params.env_kwargs | self.params.eval_env_kwargs
 
     def opponents(self, evaluating: bool = False) -> tuple[str, ...]:
-        """The opponents in a turn-based game. An evaluation leaves out `self`, unless it is told not to."""
-        named = self.get("opponent", ("self",))
-        stationary = tuple(opponent for opponent in named if opponent != "self") or ("random",)
-        return self.get("eval_opponent", stationary) if evaluating else named
+        """Return the opponents in a turn-based game. An evaluation leaves out `self` unless told not to."""
+        if not evaluating:
+            return self.params.opponent
+        stationary = tuple(opponent for opponent in self.params.opponent if opponent != "self")
+        return self.params.eval_opponent or stationary or ("random",)
 
     @property
     def n_timesteps(self) -> int:
-        return self.get("n_timesteps", 0)
+        return self.params.n_timesteps
+
+    @property
+    def policy_row(self) -> PolicyRow:
+        """What the policy states of itself. A class of the user's is imported to find its parent."""
+        return policy_row(self.params.policy)
 
     @property
     def uses_set_policy(self) -> bool:
-        """A policy of the user's own is imported, to see whether it is a subclass."""
-        return names_set_policy(self.get("policy"))
+        return self.policy_row.scores_items
 
     @property
     def uses_her(self) -> bool:
-        buffer = self.get("replay_buffer_class")
+        buffer = self.params.replay_buffer_class
         names = [cls.__name__ for cls in getattr(buffer, "__mro__", ())]
         return any(name.endswith("HerReplayBuffer") for name in (*names, getattr(buffer, "path", "")))
 
     @property
     def train_freq(self) -> tuple[int, str]:
         """A count and its unit, "step" or "episode"."""
-        freq = self.get("train_freq", 1)
+        freq = self.params.train_freq
         return freq if isinstance(freq, tuple) else (freq, "step")
 
     def where(self, *keys: str) -> str:
-        """The place of one of these settings: a flag before a file, since that is the newer change."""
+        """Return the place of one of these settings: a flag before a file, as that is the newer change."""
         places = [self.settings[key].where for key in keys if key in self.settings]
         return min(places, key=lambda place: not place.startswith("-"), default=f"--algo {self.algo}")
 
     @property
     def where_eval_env_kwargs(self) -> str:
-        return "--eval-env-kwargs" if self.eval_env_kwargs else self.where("eval_env_kwargs")
+        if self.eval_env_kwargs:
+            return "--eval-env-kwargs"
+        return self.where("eval_env_kwargs")
 
     def spell(self, key: str) -> str:
-        """`key: value`, for a message."""
-        return f"{key}: {shown(self.get(key))}"
+        """Return `key: value`, for a message."""
+        value = self.hyperparams.get(key, self.algorithm.defaults.get(key))
+        return f"{key}: {shown(value)}"
 
     def with_values(self, values: Mapping[str, object], where: str | None = None) -> "RunConfig":
-        """A copy with these settings. Without `where`, each keeps the place that it had."""
+        """Return a copy with these settings. Without `where`, each keeps the place that it had."""
         changed = {key: Written(value, where or self.where(key)) for key, value in values.items()}
         return replace(self, settings={**self.settings, **changed})
 
@@ -245,19 +242,23 @@ class RunConfig:
         return self.with_values(changed, where)
 
     def as_asked(self) -> "RunConfig":
-        """A copy with the settings as they were before the model of `-i` had its say."""
-        asked = {
-            key: item.overridden if item.where == FROM_TRAINED_AGENT else item
-            for key, item in self.settings.items()
-        }
-        return replace(self, settings={key: item for key, item in asked.items() if item})
+        """Return a copy with the settings as they were before the model of `-i` had its say."""
+        asked = {}
+        for key, written in self.settings.items():
+            if written.where != FROM_TRAINED_AGENT:
+                asked[key] = written
+            elif written.overridden is not None:
+                asked[key] = written.overridden
+        return replace(self, settings=asked)
 
     def without(self, *keys: str) -> "RunConfig":
         return replace(self, settings={key: item for key, item in self.settings.items() if key not in keys})
 
 
 def _with_key(mapping: object, keys: list[str], value: object) -> object:
+    """Return a copy of nested dicts that has `value` at the end of these keys."""
     if not keys:
         return value
-    mapping = mapping if isinstance(mapping, dict) else {}
+    if not isinstance(mapping, dict):
+        mapping = {}
     return mapping | {keys[0]: _with_key(mapping.get(keys[0]), keys[1:], value)}

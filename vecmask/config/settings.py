@@ -1,15 +1,16 @@
-"""Every key of a config entry, with its type, and the check of a whole entry against an algorithm."""
+"""Every key of an entry, declared once: with its type, its default, its tags and its row in the manual.
+
+To add a setting, declare it in `Params`, and read it as `config.params.its_key` where it takes effect.
+"""
 
 import math
-import re
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from vecmask.config import value_types
-from vecmask.config.algorithms import ALGORITHMS, SET_POLICY, Algorithm
+from vecmask.config.algorithms import Algorithm
 from vecmask.config.declarations import Setting, Tag
-from vecmask.config.references import Component, Ref, Values, as_json, leaves, load_refs
+from vecmask.config.references import Component, Values
 from vecmask.config.value_types import (
     BOUND,
     CLASS,
@@ -24,7 +25,6 @@ from vecmask.config.value_types import (
     REAL,
     RULE,
     WHOLE,
-    InvalidValue,
     Linear,
     ValueType,
     choice,
@@ -35,104 +35,6 @@ from vecmask.config.value_types import (
     optional,
     schedule,
 )
-from vecmask.config.yaml_files import Opaque
-from vecmask.config.yaml_text import look_alike_in
-from vecmask.errors import Problem, did_you_mean, shown
-
-
-@dataclass(frozen=True)
-class Written:
-    """A value as the user wrote it, and its place: `my.yml:7` or `-params`.
-
-    :param overridden: the entry's own setting, if a flag has replaced it
-    """
-
-    value: Any
-    where: str
-    overridden: "Written | None" = None
-
-
-class UnknownKey(Problem):
-    """A setting that does not exist, as opposed to one with a bad value."""
-
-
-def _mask_source(value: object) -> object:
-    if value is None or value is False or value == "None":
-        return "none"
-    if callable(value):
-        return value
-    return matching("", r"auto|none|(env|info|obs|next|fn|batch):\S.*").convert(value)
-
-
-def _opponents(value: object) -> tuple[object, ...]:
-    named = tuple(value) if isinstance(value, list | tuple) else (value,)
-    if not named or not all(one and (isinstance(one, str | Ref) or callable(one)) for one in named):
-        raise InvalidValue
-    return tuple(one.path if isinstance(one, Ref) else one for one in named)
-
-
-def _keys(value: object) -> object:
-    if not isinstance(value, str | list | tuple | dict):
-        raise InvalidValue
-    return value
-
-
-def _set_policy_classes(policy: object) -> list[type] | None:
-    """The classes that a policy has on top of `SetPolicy`, or None if it is no such policy.
-
-    Only a policy of the user's own is imported for this.
-    """
-    if isinstance(policy, str | Ref) and str(policy).replace(":", ".") in _SET_POLICY_NAMES:
-        return []
-    try:
-        classes = list(load_refs(SETTING_TYPES["policy"].convert(policy)).__mro__)
-    except (Exception, SystemExit):  # It is a built-in's name, or preflight says what is wrong with it.
-        return None
-    paths = [as_json(cls) for cls in classes]
-    return classes[: paths.index(_SET_POLICY_PATH)] if _SET_POLICY_PATH in paths else None
-
-
-def names_set_policy(policy: object) -> bool:
-    """Whether it is `SetPolicy` or a subclass: by its name, by an import path, or as a class."""
-    return _set_policy_classes(policy) is not None
-
-
-def has_own_constructor(policy: object) -> bool:
-    """Whether it is a subclass of `SetPolicy` that may bring arguments of its own."""
-    return any("__init__" in vars(cls) for cls in _set_policy_classes(policy) or ())
-
-
-def _metric(value: object) -> str:
-    if not isinstance(value, str) or not value.strip():
-        raise InvalidValue
-    if value.strip() in _ARRAYS_OF_EVALUATIONS:
-        raise InvalidValue(f"evaluations.npz has another use for {value!r}: give that key another name.")
-    return value.strip()
-
-
-def _objective(value: object) -> str:
-    match = (
-        re.fullmatch(r"(min|max)(?:imi[sz]e)?\s+(\S.*)", value.strip()) if isinstance(value, str) else None
-    )
-    if not match:
-        raise InvalidValue("Write it as: min makespan")
-    return f"{match[1]} {_metric(match[2])}"
-
-
-def _each(value_type: ValueType, keys: str) -> dict[str, ValueType]:
-    return dict.fromkeys(keys.split(), value_type)
-
-
-_SET_POLICY_PATH = f"vecmask.policies.sets.{SET_POLICY}"
-_SET_POLICY_NAMES = SET_POLICY, f"vecmask.{SET_POLICY}", _SET_POLICY_PATH
-_ARRAYS_OF_EVALUATIONS = ("timesteps", "results", "ep_lengths", "successes", "file", "allow_pickle")
-_BASELINE = ValueType("random or the import path of a rule", either(choice("random"), RULE).convert)
-
-_OPPONENTS = ValueType("random, self, a rule, a run, or a list of those", _opponents)
-_MASK_SOURCE = ValueType(
-    "auto, none, env:NAME, info:KEY, obs:KEY, next:NAME, fn:PATH or batch:PATH", _mask_source
-)
-_FROM_MINUS_ONE = number("a whole number, -1 or more", int, ge=-1)
 
 MASK_FORMATS = ("auto", "flags", "indices", "table", "combinations")
 
@@ -170,7 +72,7 @@ class Arguments:
     max_grad_norm = Setting[float | None](BOUND, None)
     stats_window_size = Setting[int | None](COUNT, None)
     use_sde = Setting[bool](FLAG, False, Tag.IN_MODEL)
-    sde_sample_freq = Setting[int | None](_FROM_MINUS_ONE, None)
+    sde_sample_freq = Setting[int | None](value_types.FROM_MINUS_ONE, None)
 
     # On-policy algorithms
     gae_lambda = Setting[float | None](FRACTION, None)
@@ -195,7 +97,7 @@ class Arguments:
     buffer_size = Setting[int](COUNT, 0, Tag.IN_BUFFER)  # 0 where the algorithm has no replay buffer.
     learning_starts = Setting[int](WHOLE, 0)
     train_freq = Setting[int | tuple[int, str]](value_types.TRAIN_FREQ, 1)
-    gradient_steps = Setting[int](_FROM_MINUS_ONE, 1, Tag.REPEATS)
+    gradient_steps = Setting[int](value_types.FROM_MINUS_ONE, 1, Tag.REPEATS)
     tau = Setting[float | None](FRACTION, None)
     target_update_interval = Setting[int | None](COUNT, None)
     double_q = Setting[bool | None](FLAG, None)
@@ -282,7 +184,7 @@ class Params(Arguments):
         help="wrappers of the whole batch, written as `callback` is",
     )
     action_mask = Setting[str | Callable[..., Any]](
-        _MASK_SOURCE,
+        value_types.MASK_SOURCE,
         "auto",
         Tag.FINDS_MASK,
         Tag.PROBED,
@@ -325,7 +227,7 @@ class Params(Arguments):
         FLAG, False, Tag.PREPROCESSES, Tag.PROBED, help="[each agent observes which it is](multi-agent.md)"
     )
     opponent = Setting[tuple[Any, ...]](
-        _OPPONENTS,
+        value_types.OPPONENTS,
         ("self",),
         Tag.NAMES_OPPONENTS,
         Tag.PROBED,
@@ -333,7 +235,7 @@ class Params(Arguments):
         help="[who plays the other seats](multi-agent.md) of a turn-based game",
     )
     eval_opponent = Setting[tuple[Any, ...]](
-        _OPPONENTS,
+        value_types.OPPONENTS,
         (),
         Tag.NAMES_OPPONENTS,
         Tag.SCORES,
@@ -364,7 +266,7 @@ class Params(Arguments):
 
     # Evaluation
     metrics = Setting[tuple[str, ...]](
-        optional(one_or_more(ValueType("a key of the info", _metric))),
+        optional(one_or_more(value_types.METRIC)),
         (),
         Tag.SCORES,
         Tag.NOT_COMPARED,
@@ -373,13 +275,13 @@ class Params(Arguments):
         "`metrics: []` silences the Plan's suggestions",
     )
     objective = Setting[str](
-        optional(ValueType("min or max, and then reward or a metric", _objective)),
+        optional(value_types.OBJECTIVE),
         "max reward",
         Tag.SCORES,
         help="the measure that ranks models, such as `min makespan`",
     )
     baselines = Setting[tuple[Any, ...]](
-        optional(one_or_more(_BASELINE)),
+        optional(one_or_more(value_types.BASELINE)),
         (),
         Tag.SCORES,
         Tag.NEEDS_EVALUATION,
@@ -483,11 +385,32 @@ def run_keys_without(*tags: Tag) -> tuple[str, ...]:
     return tuple(key for key in RUN_KEYS if SETTINGS[key].tags.isdisjoint(tags))
 
 
-SETTING_TYPES = {key: setting.value_type for key, setting in SETTINGS.items()}
-RUN_TYPES = {key: SETTING_TYPES[key] for key in RUN_KEYS}
-_LEARNED_ENT_COEF = either(matching("auto, auto_0.1", r"auto(_[\d.]+(e-?\d+)?)?"), SETTING_TYPES["ent_coef"])
+def types_for(algorithm: Algorithm | None) -> dict[str, ValueType]:
+    """Return the type of each key that an entry for this algorithm may have, or for any if it is None."""
+    keys = list(SETTINGS)
+    if algorithm is not None:
+        optional_keys = [key for key in keys if SETTINGS[key].is_only_for(algorithm)]
+        keys = [*RUN_KEYS, *algorithm.parameters.split(), *optional_keys]
+    types = {key: SETTINGS[key].value_type for key in keys}
+    if algorithm is None or algorithm.takes("target_entropy"):
+        learned = matching("auto, auto_0.1", r"auto(_[\d.]+(e-?\d+)?)?")
+        types["ent_coef"] = either(learned, types["ent_coef"])
+    if algorithm is not None:
+        types |= {key: optional(types[key]) for key, value in algorithm.defaults.items() if value is None}
+    return types
 
-_POLICY_TYPES: dict[str, ValueType] = {
+
+RUN_TYPES = {key: SETTINGS[key].value_type for key in RUN_KEYS}
+
+
+# The keys inside the settings that are mappings. vecmask checks them, and passes them on to SB3.
+
+
+def _each(value_type: ValueType, keys: str) -> dict[str, ValueType]:
+    return dict.fromkeys(keys.split(), value_type)
+
+
+POLICY_TYPES: dict[str, ValueType] = {
     **_each(CLASS, "activation_fn features_extractor_class optimizer_class"),
     **_each(optional(MAPPING), "features_extractor_kwargs optimizer_kwargs lstm_kwargs"),
     **_each(COUNT, "n_critics n_quantiles lstm_hidden_size n_lstm_layers"),
@@ -497,16 +420,7 @@ _POLICY_TYPES: dict[str, ValueType] = {
     "renorm_warmup_steps": WHOLE,
     "net_arch": optional(value_types.NET_ARCH),
 }
-_KEYS = ValueType("a key of the observation, or a list of those", _keys)
-SET_POLICY_TYPES: dict[str, ValueType] = {
-    **{key: _POLICY_TYPES[key] for key in ("activation_fn", "optimizer_class", "optimizer_kwargs")},
-    "net_arch": ValueType("a list of widths", lambda widths: list(one_or_more(COUNT).convert(widths))),
-    **_each(optional(_KEYS), "item_keys context_keys"),
-    "index_keys": _KEYS,
-    **_each(WHOLE, "extra_actions attention_layers"),
-    **_each(FLAG, "pool_illegal scale_features"),
-}
-_NORMALIZE_TYPES: dict[str, ValueType] = {
+NORMALIZE_TYPES: dict[str, ValueType] = {
     **_each(FLAG, "training norm_obs norm_reward"),
     **_each(BOUND, "clip_obs clip_reward"),
     "gamma": FRACTION,
@@ -514,94 +428,7 @@ _NORMALIZE_TYPES: dict[str, ValueType] = {
     "norm_obs_keys": ValueType("", lambda keys: keys),
 }
 _KEYWORDS = ValueType("", lambda keys: (keys,) if isinstance(keys, str) else keys)
-_MONITOR_TYPES: dict[str, ValueType] = {
+MONITOR_TYPES: dict[str, ValueType] = {
     **_each(FLAG, "allow_early_resets override_existing"),
     **_each(_KEYWORDS, "reset_keywords info_keywords"),
 }
-_FLAGS_INSTEAD = {
-    "seed": "--seed",
-    "device": "--device",
-    "verbose": "--verbose",
-    "tensorboard_log": "-tb",
-    "eval_freq": "--eval-freq",
-    "n_eval_envs": "--n-eval-envs",
-}
-
-
-def types_for(algorithm: Algorithm) -> dict[str, ValueType]:
-    """The keys that an entry for this algorithm may have."""
-    table = RUN_TYPES | {key: SETTING_TYPES[key] for key in algorithm.parameters.split()}
-    for key, setting in SETTINGS.items():
-        if setting.only_for is not None and setting.only_for(algorithm):
-            table[key] = setting.value_type
-    if algorithm.takes("target_entropy"):
-        table["ent_coef"] = _LEARNED_ENT_COEF
-    return table | {key: optional(table[key]) for key, value in algorithm.defaults.items() if value is None}
-
-
-def read_settings(
-    settings: Mapping[str, Written], algorithm: Algorithm | None
-) -> tuple[Values, list[Problem]]:
-    """The valid values, converted, and a problem for each of the others."""
-    values: Values = {}
-    problems: list[Problem] = []
-    table = types_for(algorithm) if algorithm else SETTING_TYPES | {"ent_coef": _LEARNED_ENT_COEF}
-    for key, setting in settings.items():
-        if key in table:
-            problems += _convert_into(values, key, setting.value, table[key], setting.where)
-        else:
-            what = f"{key} is not a parameter of {algorithm.name if algorithm else 'any algorithm'}."
-            problems.append(UnknownKey(setting.where, what, _fix_for_unknown(key, table, algorithm)))
-    for key, inner in (
-        ("policy_kwargs", _policy_types(values, algorithm)),
-        ("normalize", _NORMALIZE_TYPES),
-        ("monitor_kwargs", _MONITOR_TYPES),
-    ):
-        if inner is not None and isinstance(values.get(key), dict):
-            given, values[key], where = values[key], {}, settings[key].where
-            for name, value in given.items():
-                if name in inner:
-                    problems += _convert_into(values[key], name, value, inner[name], where, f"{key}.")
-                else:
-                    fix = did_you_mean(name, inner, f"It takes {', '.join(inner)}.")
-                    problems.append(UnknownKey(where, f"{name} is not a key of {key}.", fix))
-    return values, problems
-
-
-def _policy_types(values: Values, algorithm: Algorithm | None) -> dict[str, ValueType] | None:
-    """Those of `policy_kwargs`. None where only the policy's own constructor can tell."""
-    policy, given = values.get("policy", ""), values.get("policy_kwargs")
-    if not given:
-        return None
-    if has_own_constructor(policy):
-        as_given = ValueType("", lambda value: value)
-        return {key: either(SET_POLICY_TYPES.get(key, as_given), as_given) for key in given}
-    if names_set_policy(policy):
-        return SET_POLICY_TYPES
-    if algorithm is not None and isinstance(policy, str):
-        return {name: _POLICY_TYPES[name] for name in algorithm.policy_parameters.split()}
-    return None
-
-
-def _convert_into(
-    values: Values, key: str, value: object, value_type: ValueType, where: str, prefix: str = ""
-) -> Iterator[Problem]:
-    if opaque := next((leaf for leaf in leaves(value) if isinstance(leaf, Opaque)), None):
-        what = f"{prefix}{key} has the tag {opaque!r}, and YAML is not allowed to run code."
-        yield Problem(where, what, "Write plain values, or use a .py config.")
-        return
-    try:
-        values[key] = value_type.convert(value)
-    except InvalidValue as error:
-        fix = look_alike_in(str(value)) or str(error) or "Change it, or leave it out for the default."
-        yield Problem(where, f"{prefix}{key}: {shown(value)} is not {value_type.expected}.", fix)
-
-
-def _fix_for_unknown(key: str, known: Mapping[str, ValueType], algorithm: Algorithm | None) -> str:
-    if key in _FLAGS_INSTEAD:
-        return f"Use the flag {_FLAGS_INSTEAD[key]}."
-    if algorithm and key in algorithm.policy_parameters.split():
-        return f'Put it in policy_kwargs: "dict({key}=...)".'
-    if owners := [name for name, other in ALGORITHMS.items() if key in types_for(other)]:
-        return f"Remove it: it belongs to {', '.join(owners)}."
-    return look_alike_in(key) or did_you_mean(key, known, "Remove it. An env's arguments go in env_kwargs.")

@@ -5,13 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from pydantic import Field, TypeAdapter, ValidationError
-
 from vecmask.config.expressions import KNOWN_CLASSES, Unreadable, evaluate_text
 from vecmask.config.references import Component, Ref, Values
 from vecmask.errors import did_you_mean, shown
 
 _IMPORT_PATH = re.compile(r"[^\W\d]\w*([.:][^\W\d]\w*)+")
+_ARRAYS_OF_EVALUATIONS = ("timesteps", "results", "ep_lengths", "successes", "file", "allow_pickle")
 
 
 class InvalidValue(ValueError):
@@ -40,7 +39,11 @@ def is_schedule(value: object) -> bool:
     return isinstance(value, Linear) or callable(value)
 
 
-def _validated(annotation: Any, value: object) -> object:
+def _validated(cls: type, value: object, **bounds: Any) -> object:
+    # Imported late: workers and `vecmask ls` need the declarations, and convert nothing.
+    from pydantic import Field, TypeAdapter, ValidationError
+
+    annotation: Any = Annotated[cls, Field(**bounds)]
     try:
         return TypeAdapter(annotation).validate_python(value)
     except ValidationError:
@@ -59,7 +62,7 @@ def number(expected: str, cls: type = float, **bounds: Any) -> ValueType:
         if isinstance(value, bool | str):
             raise InvalidValue
         finite = {"allow_inf_nan": False} if cls is float else {"lt": 2**62}
-        return _validated(Annotated[cls, Field(**(finite | bounds))], value)
+        return _validated(cls, value, **(finite | bounds))
 
     return ValueType(expected, convert)
 
@@ -75,8 +78,9 @@ def choice(*options: str) -> ValueType:
 
 def optional(inner: ValueType) -> ValueType:
     def convert(value: object) -> object:
-        is_none = value is None or (isinstance(value, str) and value.lower() in ("none", "null"))
-        return None if is_none else inner.convert(value)
+        if value is None or (isinstance(value, str) and value.lower() in ("none", "null")):
+            return None
+        return inner.convert(value)
 
     return ValueType(inner.expected, convert)
 
@@ -104,19 +108,35 @@ def schedule(constant: ValueType) -> ValueType:
     def convert(value: object) -> object:
         if callable(value):
             return value
-        if isinstance(value, str) and (named := re.fullmatch(r"([a-zA-Z]+)_(.+)", value)):
-            if named[1] != "lin":
-                raise InvalidValue(f"The one schedule is lin_{named[2]}; a .py config can give any function.")
-            return Linear(constant.convert(named[2]))
-        return constant.convert(value)
+        named = re.fullmatch(r"([a-zA-Z]+)_(.+)", value) if isinstance(value, str) else None
+        if named is None:
+            return constant.convert(value)
+        if named[1] != "lin":
+            raise InvalidValue(f"The one schedule is lin_{named[2]}; a .py config can give any function.")
+        return Linear(constant.convert(named[2]))
 
     return ValueType(f"{constant.expected}, or a schedule such as lin_0.001", convert)
 
 
+def one_or_more(inner: ValueType) -> ValueType:
+    def convert(value: object) -> tuple[object, ...]:
+        return tuple(map(inner.convert, _as_tuple(value)))
+
+    return ValueType(f"{inner.expected}, or a list of those", convert)
+
+
+def _as_tuple(value: object) -> tuple[Any, ...]:
+    if isinstance(value, list | tuple):
+        return tuple(value)
+    return (value,)
+
+
 def _parsed(value: object) -> object:
-    """Text is read as a Python-like expression. Any other value is returned as it is."""
+    """Return the value that a Python-like text spells, or any other value as it is."""
+    if not isinstance(value, str):
+        return value
     try:
-        return evaluate_text(value) if isinstance(value, str) else value
+        return evaluate_text(value)
     except Unreadable as error:
         raise InvalidValue(f"It cannot be read: {error}") from None
 
@@ -140,16 +160,19 @@ def _reference(value: object) -> object:
 
 def _components(value: object) -> tuple[object, ...]:
     components = []
-    for item in value if isinstance(value, list | tuple) else [value]:
-        target, kwargs = item, None
+    for item in _as_tuple(value):
+        target = item
+        kwargs = None
         if isinstance(item, dict):
             if len(item) != 1:
                 raise InvalidValue(f"Indent the arguments in {shown(item)} further than the name above them.")
             ((target, kwargs),) = item.items()
         if hasattr(target, "on_step") and not isinstance(target, type):
             components.append(target)  # A callback that a .py config has built.
+        elif kwargs is None:
+            components.append(Component(_reference(target), {}))
         else:
-            components.append(Component(_reference(target), {} if kwargs is None else _mapping(kwargs)))
+            components.append(Component(_reference(target), _mapping(kwargs)))
     return tuple(components)
 
 
@@ -185,21 +208,50 @@ def _noise(value: object) -> object:
     return value
 
 
-def one_or_more(inner: ValueType) -> ValueType:
-    def convert(value: object) -> tuple[object, ...]:
-        return tuple(map(inner.convert, value if isinstance(value, list | tuple) else [value]))
-
-    return ValueType(f"{inner.expected}, or a list of those", convert)
-
-
 def _duration(value: object) -> float:
-    if not (match := re.fullmatch(r"\s*([\d._]+)\s*([smh])\s*", str(value))):
+    match = re.fullmatch(r"\s*([\d._]+)\s*([smh])\s*", str(value))
+    if match is None:
         raise InvalidValue("Give it a unit: s, m or h.")
     return POSITIVE.convert(match[1]) * {"s": 1, "m": 60, "h": 3600}[match[2]]
 
 
+def _mask_source(value: object) -> object:
+    if value is None or value is False or value == "None":
+        return "none"
+    if callable(value):
+        return value
+    return matching("", r"auto|none|(env|info|obs|next|fn|batch):\S.*").convert(value)
+
+
+def _opponents(value: object) -> tuple[object, ...]:
+    opponents = []
+    for opponent in _as_tuple(value):
+        if not (isinstance(opponent, str | Ref) or callable(opponent)) or not opponent:
+            raise InvalidValue
+        opponents.append(opponent.path if isinstance(opponent, Ref) else opponent)
+    if not opponents:
+        raise InvalidValue
+    return tuple(opponents)
+
+
+def _metric(value: object) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise InvalidValue
+    if value.strip() in _ARRAYS_OF_EVALUATIONS:
+        raise InvalidValue(f"evaluations.npz has another use for {value!r}: give that key another name.")
+    return value.strip()
+
+
+def _objective(value: object) -> str:
+    match = re.fullmatch(r"(min|max)(?:imi[sz]e)?\s+(\S.*)", str(value).strip())
+    if match is None:
+        raise InvalidValue("Write it as: min makespan")
+    return f"{match[1]} {_metric(match[2])}"
+
+
 COUNT = number("a whole number above 0", int, gt=0)
 WHOLE = number("a whole number, 0 or more", int, ge=0)
+FROM_MINUS_ONE = number("a whole number, -1 or more", int, ge=-1)
 REAL = number("a number")
 POSITIVE = number("a number above 0", gt=0)
 NON_NEGATIVE = number("a number, 0 or more", ge=0)
@@ -214,3 +266,10 @@ NET_ARCH = ValueType("a list of layer widths, or dict(pi=[...], vf=[...])", _net
 NOISE = ValueType("an ActionNoise object", _noise)
 DURATION = ValueType("a time such as 90s, 30m or 1.5h", _duration)
 RULE = ValueType("the import path of a rule", _reference)
+BASELINE = ValueType("random or the import path of a rule", either(choice("random"), RULE).convert)
+OPPONENTS = ValueType("random, self, a rule, a run, or a list of those", _opponents)
+METRIC = ValueType("a key of the info", _metric)
+OBJECTIVE = ValueType("min or max, and then reward or a metric", _objective)
+MASK_SOURCE = ValueType(
+    "auto, none, env:NAME, info:KEY, obs:KEY, next:NAME, fn:PATH or batch:PATH", _mask_source
+)

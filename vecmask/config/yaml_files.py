@@ -1,5 +1,9 @@
-"""Read and write YAML: safely, within limits, and keeping the line of every key."""
+"""Read and write YAML: safely, within limits, and keeping the line of every key.
 
+A file reads the same however it was saved, and a syntax error is explained in its author's terms.
+"""
+
+import json
 import re
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -10,15 +14,36 @@ import yaml
 from yaml.composer import Composer
 from yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
+from vecmask.config.expressions import MAX_DEPTH, MAX_VALUES
 from vecmask.config.fingerprints import stable_repr
-from vecmask.config.limits import MAX_DEPTH, MAX_FILE_BYTES, MAX_STORED_DEPTH, MAX_VALUES, STORED_MARK
 from vecmask.config.references import Ref
-from vecmask.config.yaml_text import read_text, syntax_problem, too_deep, with_spaces_after_keys
 from vecmask.errors import ConfigError, Problem, one_line
+
+MAX_FILE_BYTES = 256 * 1024
+MAX_STORED_DEPTH = 96
+"""For a file that vecmask or the zoo wrote. Such a file may have any size, as a `.py` config's values may."""
+STORED_MARK = "# Written by vecmask, so the limits on a config's size do not apply.\n"
 
 _TAG = "tag:yaml.org,2002:"
 # YAML 1.1, which PyYAML follows, reads `3e-4` as text.
 _EXPONENT = (f"{_TAG}float", re.compile(r"^[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+0123456789."))
+_KEY_WITHOUT_SPACE = re.compile(r"^( +[a-z_]+:)(?=[^\s/\\])", re.MULTILINE)
+_LIKELY_CAUSES = (
+    (r"^```", "Remove the Markdown fence around the YAML."),
+    (r"^ *\t", "Indent with spaces: YAML does not allow tabs."),
+    (r"\t", "Replace the tab with a space."),
+    (r"^\s*[\w-]+:[^\s]", "Put a space after the colon."),
+    (r"^\s*\w+ *=", "Write `key: value`, not `key = value`."),
+    (r"\"[^\"]*\\", "In double quotes a backslash is an escape. Use single quotes or forward slashes."),
+    (r"^[^#\"']*\w: [^#\"'{\[]*: ", "Quote a value that has a colon and a space in it."),
+)
+_LOOK_ALIKES = {
+    "\u00a0\u2007\u202f\u3000": "a no-break or wide space. Retype it as a plain space",
+    "\u200b\u200c\u200d\u2060\ufeff": "an invisible character. Retype the line",
+    "\u2018\u2019\u201c\u201d": "a curly quote. Retype it as ' or \"",
+    "\u2013\u2014\u2212": "a long dash. Retype it as -",
+    "\uff1a": "a full-width colon. Retype it as :",
+}
 
 
 class LocatedDict(dict):
@@ -40,18 +65,90 @@ class Opaque:
         return f"!!{self.tag}"
 
 
+def load_file(path: Path, name: str | None = None, stored: bool = False) -> Any:
+    """Return the file's data, with `LocatedDict` for each mapping.
+
+    :param name: what messages call the file
+    :param stored: a program wrote it, so it may have any size, and has no typing slips to forgive
+    """
+    text = _read_text(path, stored)
+    name = name or str(path)
+    stored = stored or STORED_MARK in text
+    try:
+        data = _parse(text, name, stored)
+        if stored or not (isinstance(data, dict) and any(isinstance(entry, str) for entry in data.values())):
+            return data
+    except yaml.YAMLError:
+        pass
+    if not stored:  # The slip may be `policy:MlpPolicy`, as the command line spells it.
+        text = _KEY_WITHOUT_SPACE.sub(r"\1 ", text)
+    try:
+        return _parse(text, name, stored)
+    except yaml.YAMLError as error:
+        raise ConfigError(_syntax_problem(error, text, name)) from None
+
+
+def _read_text(path: Path, stored: bool = False) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+            stored = stored or STORED_MARK.strip().encode() in data
+            if stored:
+                data += file.read()
+    except OSError as error:
+        what = f"cannot be read: {error.strerror}."
+        raise ConfigError(Problem(str(path), what, "Check the path.", code="unreadable-file")) from None
+    if len(data) > MAX_FILE_BYTES and not stored:
+        what = f"is larger than the limit of {MAX_FILE_BYTES // 1024} KiB for a config."
+        fix = "Keep data in a file of its own, and pass its path."
+        raise ConfigError(Problem(str(path), what, fix, code="too-large"))
+    encoding = json.detect_encoding(data)
+    text = re.sub(r"\r\n?", "\n", data.decode(encoding, errors="replace")).rstrip("\x1a\0")
+    # A comment in an old code page harms nothing. A value in one could be any of several letters.
+    for number, line in enumerate(text.split("\n"), start=1):
+        if "\ufffd" in _without_comment(line):
+            what = f"is not valid {encoding.removesuffix('-sig').upper()} text."
+            fix = "Save the file as UTF-8."
+            raise ConfigError(Problem(f"{path}:{number}", what, fix, code="wrong-encoding"))
+    return text
+
+
+def _parse(text: str, name: str, stored: bool) -> Any:
+    loader = _Loader(text, name, stored)
+    node: Any = loader.get_node() if loader.check_node() else None
+    if loader.check_node():
+        where = loader.place(loader.peek_event())
+        what = "starts a second YAML document."
+        raise ConfigError(Problem(where, what, "Remove this `---`.", code="invalid-yaml"))
+    if node is None:
+        return None
+    try:
+        return loader.construct_document(node)
+    except (ValueError, TypeError, KeyError, AttributeError, IndexError) as error:
+        # PyYAML lets these through for a value that does not fit its tag, such as `!!float many`.
+        culprit = [node, *loader.recursive_objects][-1]
+        what = f"has a value that does not fit its type: {one_line(error)}."
+        problem = Problem(loader.place(culprit), what, "Fix it, or quote it.", code="invalid-yaml")
+        raise ConfigError(problem) from None
+
+
 # libyaml parses ten times as fast. Its events are still composed in Python, where the limits can be checked.
 _BASES: Any = (Composer, yaml.CSafeLoader) if yaml.__with_libyaml__ else (yaml.SafeLoader,)
 
 
 class _Loader(*_BASES):  # type: ignore[misc]
+    """A safe loader that keeps to the limits, and notes the lines of keys and the slips at them."""
+
     def __init__(self, text: str, name: str, stored: bool) -> None:
         _BASES[-1].__init__(self, text)
         Composer.__init__(self)
         self.file_name = name
-        self._max_depth = MAX_STORED_DEPTH if stored else MAX_DEPTH
-        # Only aliases can make more values than there are characters.
-        self._max_values = max(MAX_VALUES, len(text) * stored)
+        self._max_depth = MAX_DEPTH
+        self._max_values = MAX_VALUES
+        if stored:
+            self._max_depth = MAX_STORED_DEPTH
+            # Only aliases can make more values than there are characters.
+            self._max_values = max(MAX_VALUES, len(text))
         self._depth = 0
         self._extent: dict[int, tuple[int, int]] = {}
         self._repeats: dict[int, list[tuple[object, Problem]]] = {}
@@ -62,34 +159,41 @@ class _Loader(*_BASES):  # type: ignore[misc]
     def compose_node(self, parent: Any, index: Any) -> Any:
         """Measure each node as it would be with its aliases expanded, without expanding them."""
         event = self.peek_event()
+        if self._depth >= self._max_depth:
+            raise ConfigError(_too_deep(self.place(event), self._max_depth))
         self._depth += 1
-        node = super().compose_node(parent, index) if self._depth <= self._max_depth else None
+        node: Any = super().compose_node(parent, index)
         self._depth -= 1
-        if node is not None and not isinstance(event, yaml.AliasEvent):
+        if not isinstance(event, yaml.AliasEvent):
             parts = [self._extent[id(child)] for child in _children(node)]
             self._extent[id(node)] = 1 + sum(n for n, _ in parts), 1 + max((d for _, d in parts), default=0)
             if isinstance(node, MappingNode):
                 self._note_repeats(node)
-        if node is not None and id(node) not in self._extent:
-            raise ConfigError(Problem(self.place(event), "has an alias inside its own anchor.", "Remove it."))
-        if node is None or self._depth + self._extent[id(node)][1] > self._max_depth:
-            raise ConfigError(too_deep(self.place(event), self._max_depth))
-        if self._extent[id(node)][0] > self._max_values:
+        if id(node) not in self._extent:
+            what = "has an alias inside its own anchor."
+            raise ConfigError(Problem(self.place(event), what, "Remove it.", code="invalid-yaml"))
+        n_values, depth = self._extent[id(node)]
+        if self._depth + depth > self._max_depth:
+            raise ConfigError(_too_deep(self.place(event), self._max_depth))
+        if n_values > self._max_values:
             what = f"has more than the limit of {self._max_values:,} values once its aliases are expanded."
-            raise ConfigError(Problem(self.place(event), what, "Use fewer aliases of aliases."))
+            fix = "Use fewer aliases of aliases."
+            raise ConfigError(Problem(self.place(event), what, fix, code="too-large"))
         return node
 
     def _note_repeats(self, node: MappingNode) -> None:
-        """Done before merging, which repeats keys on purpose."""
-        repeats, first_lines = self._repeats.setdefault(id(node), []), dict[str, int]()
+        """Note each key that stands twice. This comes before merging, which repeats keys on purpose."""
+        repeats = self._repeats.setdefault(id(node), [])
+        first_lines: dict[str, int] = {}
         for key, value in node.value:
             if key.tag == f"{_TAG}merge":
-                for merged in value.value if isinstance(value, SequenceNode) else [value]:
+                for merged in _items(value):
                     repeats.extend(self._repeats.get(id(merged), []))
             elif isinstance(key, ScalarNode):
                 if key.value in first_lines:
                     what = f"{key.value} is a duplicate key: line {first_lines[key.value]} has it too."
-                    repeats.append((key.value, Problem(self.place(key), what, "Keep one.")))
+                    problem = Problem(self.place(key), what, "Keep one.", code="given-twice")
+                    repeats.append((key.value, problem))
                 first_lines.setdefault(key.value, key.start_mark.line + 1)
 
     def construct_located(self, node: MappingNode) -> LocatedDict:
@@ -99,15 +203,17 @@ class _Loader(*_BASES):  # type: ignore[misc]
         for key_node, value in node.value:
             key = self.construct_object(key_node)
             mapping.lines[key] = key_node.start_mark.line + 1
-            for item in value.value if isinstance(value, SequenceNode) else [value]:
-                if reading := _surprising_number(item):
+            for item in _items(value):
+                reading = _surprising_number(item)
+                if reading:
                     what = f"{key}: {item.value} is ambiguous: YAML reads it as {reading}."
-                    problem = Problem(self.place(item), what, "Write it plainly, or quote it.")
+                    fix = "Write it plainly, or quote it."
+                    problem = Problem(self.place(item), what, fix, code="ambiguous-value")
                     mapping.problems.append((key, problem))
         return mapping
 
     def construct_python(self, suffix: str, node: Any) -> Any:
-        """The tags of the zoo's config.yml and args.yml. Nothing is imported or called."""
+        """Read a tag of the zoo's config.yml and args.yml. Nothing is imported or called."""
         if suffix == "tuple":
             return tuple(self.construct_sequence(node, deep=True))
         if suffix == "object/apply:collections.OrderedDict":
@@ -125,53 +231,71 @@ _Loader.add_multi_constructor(f"{_TAG}python/", _Loader.construct_python)
 def _children(node: Node) -> list[Node]:
     if isinstance(node, MappingNode):
         return [child for pair in node.value for child in pair]
-    return node.value if isinstance(node, SequenceNode) else []
+    if isinstance(node, SequenceNode):
+        return node.value
+    return []
+
+
+def _items(node: Node) -> list[Node]:
+    """Return the items of a list, or any other node as the only item."""
+    if isinstance(node, SequenceNode):
+        return node.value
+    return [node]
 
 
 def _surprising_number(node: Node) -> str:
     if node.tag in (f"{_TAG}int", f"{_TAG}float") and ":" in node.value:
         return "a number in base 60"
-    return "an octal number" if node.tag == f"{_TAG}int" and re.match(r"[-+]?0+[1-7]\d", node.value) else ""
+    if node.tag == f"{_TAG}int" and re.match(r"[-+]?0+[1-7]\d", node.value):
+        return "an octal number"
+    return ""
 
 
-def load_file(path: Path, name: str | None = None, stored: bool = False) -> Any:
-    """The file's data, with `LocatedDict` for each mapping.
-
-    :param name: what messages call the file
-    :param stored: a program wrote it, so it may have any size, and has no typing slips to forgive
-    """
-    text, name = read_text(path, stored), name or str(path)
-    stored = stored or STORED_MARK in text
-    try:
-        data = _parse(text, name, stored)
-        if stored or not (isinstance(data, dict) and any(isinstance(entry, str) for entry in data.values())):
-            return data
-    except yaml.YAMLError:
-        pass
-    text = text if stored else with_spaces_after_keys(text)
-    try:
-        return _parse(text, name, stored)
-    except yaml.YAMLError as error:
-        raise ConfigError(syntax_problem(error, text, name)) from None
+def look_alike_in(text: str) -> str:
+    """Return a sentence on a character that a word processor or a web page put in place of a plain one."""
+    for characters, advice in _LOOK_ALIKES.items():
+        for character in text:
+            if character in characters:
+                return f"It has U+{ord(character):04X}, {advice}."
+    return ""
 
 
-def _parse(text: str, name: str, stored: bool) -> Any:
-    loader = _Loader(text, name, stored)
-    node: Any = loader.get_node() if loader.check_node() else None
-    if loader.check_node():
-        where = loader.place(loader.peek_event())
-        raise ConfigError(Problem(where, "starts a second YAML document.", "Remove this `---`."))
-    try:
-        return node and loader.construct_document(node)
-    except (ValueError, TypeError, KeyError, AttributeError, IndexError) as error:
-        # PyYAML lets these through for a value that does not fit its tag, such as `!!float many`.
-        culprit = list(loader.recursive_objects)[-1] if loader.recursive_objects else node
-        what = f"has a value that does not fit its type: {one_line(error)}."
-        raise ConfigError(Problem(loader.place(culprit), what, "Fix it, or quote it.")) from None
+def _too_deep(where: str, limit: int = MAX_DEPTH) -> Problem:
+    return Problem(where, f"is nested deeper than the limit of {limit}.", "Flatten it.", code="too-large")
+
+
+def _syntax_problem(error: yaml.YAMLError, text: str, name: str) -> Problem:
+    def problem_at(line_index: int, what: str, fix: str) -> Problem:
+        return Problem(f"{name}:{line_index + 1}", what, fix, code="invalid-yaml")
+
+    if not isinstance(error, yaml.MarkedYAMLError):
+        index = text.encode().count(b"\n", 0, getattr(error, "position", 0))
+        return problem_at(index, "has a control character.", "Remove it, or save the file as UTF-8.")
+    marks = [mark.line for mark in (error.problem_mark, error.context_mark) if mark is not None] or [0]
+    what = f"is not valid YAML: {error.problem or error.context}."
+    before = text[: error.problem_mark.index] if error.problem_mark else ""
+    # libyaml looks ahead, and so may meet its own limit on open brackets before the loader meets ours.
+    if sum(map(before.count, "[{")) - sum(map(before.count, "]}")) > MAX_DEPTH:
+        return _too_deep(f"{name}:{marks[0] + 1}")
+    lines = text.split("\n")
+    for index in (*marks, max(marks[0] - 1, 0)):
+        line = _without_comment(lines[min(index, len(lines) - 1)])
+        causes = (fix for pattern, fix in _LIKELY_CAUSES if re.search(pattern, line))
+        fix = look_alike_in(line) or next(causes, "")
+        if fix:
+            return problem_at(index, what, fix)
+    # PyYAML says which construct was left open only in words.
+    if error.context and re.search("flow|quoted", error.context):
+        return problem_at(marks[-1], what, "Close the bracket or the quote that opens here.")
+    return problem_at(marks[0], what, "Check the indentation, and the colon after each key.")
+
+
+def _without_comment(line: str) -> str:
+    return re.split(r"(?:^|\s)#", line, maxsplit=1)[0]
 
 
 def plain(value: Any, problems: list[Problem] | None = None) -> Any:
-    """A copy with ordinary dicts. The problems of its mappings are added to `problems`."""
+    """Return a copy with ordinary dicts. The problems of its mappings are added to `problems`."""
     if isinstance(value, LocatedDict) and problems is not None:
         problems.extend(problem for _, problem in value.problems)
     if type(value) in (dict, LocatedDict, OrderedDict):
@@ -197,7 +321,7 @@ class _Dumper(yaml.SafeDumper):
     def represent_object(self, value: object) -> Node:
         if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
             return self.represent_data(value.tolist())
-        if isinstance(value, type) and value.__module__.isidentifier() | ("." in value.__module__):
+        if isinstance(value, type) and (value.__module__.isidentifier() or "." in value.__module__):
             value = Ref(f"{value.__module__}.{value.__qualname__}")
         if isinstance(value, Ref):
             return self.represent_scalar(f"{_TAG}python/name:{value.path.replace(':', '.')}", "")
@@ -210,6 +334,8 @@ _Dumper.add_representer(None, _Dumper.represent_object)  # type: ignore[arg-type
 
 
 def dump(data: object) -> str:
-    """YAML that both `load_file` and the zoo read. An object with no YAML form is written as its repr."""
+    """Return YAML that `load_file` and the zoo read. An object with no YAML form is written as its repr."""
     text = yaml.dump(data, Dumper=_Dumper, sort_keys=False, width=200)
-    return STORED_MARK + text if len(text) > min(MAX_FILE_BYTES, MAX_VALUES) else text
+    if len(text) > min(MAX_FILE_BYTES, MAX_VALUES):
+        return STORED_MARK + text
+    return text

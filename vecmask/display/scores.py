@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from rich.cells import cell_len, set_cell_size
 
-from vecmask.config.objective import Objective
+from vecmask.config.run_config import Objective
 from vecmask.errors import counted
 from vecmask.evaluation.comparison import FEWEST_FOR_A_VERDICT, Comparison, Paired, Scores, Verdict
 from vecmask.evaluation.results import Evaluation

@@ -10,15 +10,14 @@ from rich.table import Table
 from rich.text import Text
 
 from vecmask.config.expressions import as_text
-from vecmask.config.objective import REWARD, Objective
 from vecmask.config.request import Request
-from vecmask.config.run_config import RunConfig
+from vecmask.config.run_config import REWARD, Objective, RunConfig
 from vecmask.display import scores
 from vecmask.display.output import LiveArea, again, clock, command_line, program, say
 from vecmask.errors import counted
 from vecmask.evaluation.comparison import ILLEGAL_ACTIONS, Scores
 from vecmask.evaluation.statistics import mean_of, spell
-from vecmask.preflight.evaluation import too_few_evaluations
+from vecmask.preflight.rules import too_few_evaluations
 from vecmask.redaction import HIDDEN, without_passwords
 from vecmask.results.summary import summarize
 from vecmask.runs.identity import PROBLEM

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecmask.config.objective import REWARD, Objective
+from vecmask.config.run_config import REWARD, Objective
 from vecmask.errors import counted
 from vecmask.evaluation.results import Evaluation, Measures
 from vecmask.evaluation.statistics import Estimate, is_clear_majority, mean_of

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from vecmask.config.objective import REWARD
+from vecmask.config.run_config import REWARD
 
 Measures = dict[str, np.ndarray]
 """The reward and each metric, with a value for each episode."""

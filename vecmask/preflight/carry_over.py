@@ -6,9 +6,9 @@ from pathlib import Path
 
 from vecmask import __version__
 from vecmask.config.backends import is_vectorised
+from vecmask.config.conversion import Written
 from vecmask.config.entries import is_shipped
 from vecmask.config.run_config import RunConfig
-from vecmask.config.settings import Written
 from vecmask.errors import ConfigError
 from vecmask.runs.folder import RunFolder
 from vecmask.runs.record import Record, read_record, read_zoo_files, resumable_runs

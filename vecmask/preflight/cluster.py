@@ -13,9 +13,9 @@ from vecmask.backends.cluster.connection import (
 )
 from vecmask.backends.cores import usable_cores
 from vecmask.config.backends import is_remote
+from vecmask.config.flags import StudyConfig
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
-from vecmask.config.study_config import StudyConfig
 from vecmask.errors import Problem
 
 

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 
 from vecmask.backends.base import StepBatch
 from vecmask.config.entries import is_shipped
-from vecmask.config.objective import REWARD
-from vecmask.config.run_config import RunConfig
+from vecmask.config.run_config import REWARD, RunConfig
 from vecmask.envs.info_keys import FINAL_FRAME, GAME_RESULT, NO_TRANSITION, TRUNCATED
 from vecmask.envs.metrics import as_number
 from vecmask.errors import Problem, counted, did_you_mean

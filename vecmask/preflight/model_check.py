@@ -22,10 +22,10 @@ from vecmask.algos.callbacks import is_stock
 from vecmask.algos.cpu import threads_worth_using
 from vecmask.backends.cores import usable_threads
 from vecmask.backends.in_process import InProcessBackend
+from vecmask.config.conversion import Written
 from vecmask.config.plan import Plan
 from vecmask.config.references import Ref, load_refs, references_in
 from vecmask.config.run_config import RunConfig
-from vecmask.config.settings import Written
 from vecmask.envs.pettingzoo.aec import SELF
 from vecmask.errors import CompileError, ConfigError, MaskError, Problem, did_you_mean, one_line
 from vecmask.masks.discovery import CONVENTION, NEXT

@@ -8,15 +8,16 @@ from functools import cache, partial
 from vecmask.backends.build import find_env
 from vecmask.backends.cores import usable_cores
 from vecmask.config.backends import BACKENDS, is_vectorised
-from vecmask.config.comparison_config import ComparisonConfig
+from vecmask.config.conversion import UnknownKey, Written, read_settings
 from vecmask.config.entries import is_shipped
 from vecmask.config.plan import Plan
 from vecmask.config.references import as_json
+from vecmask.config.request import ComparisonConfig
 from vecmask.config.run_config import RunConfig
-from vecmask.config.settings import UnknownKey, Written, read_settings
 from vecmask.errors import ConfigError, Problem
 from vecmask.evaluation.instances import Instances
-from vecmask.preflight import evaluation, flags, rules
+from vecmask.preflight import flag_rules, rules
+from vecmask.preflight import rules as evaluation
 from vecmask.preflight.report import Report
 from vecmask.preflight.stages import entry_of, plan_to_play
 from vecmask.runs.entrants import ComparisonPlan, Entrant
@@ -52,8 +53,10 @@ Settings = dict[str, Written]
 def plan_comparison(asked: ComparisonConfig) -> ComparisonPlan:
     """Raises a ConfigError with the problems of the first stage that has any."""
     report = Report(RunConfig(asked.algo or "ppo", vec_env=asked.vec_env, device=asked.device))
-    report.problems += report.apply((flags.choices_are_known, flags.device_exists, flags.ray_can_be_used))
-    report.problems += flags.below_minimum(asked, n_episodes=1, n_envs=1, seed=0)
+    report.problems += report.apply(
+        (flag_rules.choices_are_known, flag_rules.device_exists, flag_rules.ray_can_be_used)
+    )
+    report.problems += flag_rules.below_minimum(asked, n_episodes=1, n_envs=1, seed=0)
     found = [report.attempt(Entrant.named, player, asked.cwd) for player in asked.players]
     entrants: list[Entrant] = list(filter(None, found))
     if problems := report.problems or [*_players_are_sound(asked, entrants), *_flags_apply(asked, entrants)]:

@@ -13,7 +13,9 @@ from vecmask.config.plan import EnvSource, Plan
 from vecmask.config.references import LiveEnv
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, Problem
-from vecmask.preflight import evaluation, flags, legacy, rules
+from vecmask.preflight import flag_rules, rules
+from vecmask.preflight import rules as evaluation
+from vecmask.preflight import rules as legacy
 from vecmask.preflight.carry_over import (
     with_backend_of_its_run,
     with_entry_of_its_run,
@@ -39,13 +41,13 @@ def preflight(
     """`found` and `warned` are the caller's own problems and warnings, and `facts` an earlier probe's."""
     config = with_spaces_of_its_model(with_backend_of_its_run(config.with_absolute_paths()))
     report = Report(config, list(found), warnings=list(warned), facts=facts)
-    report.problems += report.apply(flags.RULES)
+    report.problems += report.apply(flag_rules.RULES)
     source = report.attempt(find_env, config)
     if config.algo not in ALGORITHMS:
         report.problems += config.invalid_settings
         return report
     _check_settings(report, source)
-    report.warnings += report.apply(flags.WARNINGS)
+    report.warnings += report.apply(flag_rules.WARNINGS)
     report.looked_up = report.config
     # A misspelling should not wait for an env that is slow to start. But a rule may judge anew after it.
     plan = None
@@ -85,7 +87,7 @@ def plan_to_play(config: RunConfig, strict: bool = False) -> Plan:
 
 def look_up(config: RunConfig) -> Report:
     """Only the static stage, whose config has the entry's settings."""
-    report = Report(config, list(flags.choices_are_known(config)))
+    report = Report(config, list(flag_rules.choices_are_known(config)))
     if not report.problems:
         _check_settings(report, report.attempt(find_env, config))
     return report

@@ -9,9 +9,9 @@ from gymnasium import spaces
 from vecmask import nested
 from vecmask.config.algorithms import ALGORITHMS, SET_POLICY
 from vecmask.config.entries import is_shipped
+from vecmask.config.policies import has_own_constructor
 from vecmask.config.references import load_refs
 from vecmask.config.run_config import RunConfig
-from vecmask.config.settings import has_own_constructor
 from vecmask.errors import ConfigError, Problem
 from vecmask.items import ItemTable
 from vecmask.masks.discovery import KNOWN_NAMES

@@ -20,10 +20,10 @@ from vecmask.algos.callbacks import is_stock
 from vecmask.algos.dqn.replay import MaskedReplayBuffer
 from vecmask.algos.structured import TABLE_BUFFERS
 from vecmask.config.algorithms import SET_POLICY
+from vecmask.config.conversion import Written
 from vecmask.config.plan import Plan
 from vecmask.config.references import Values, as_json, load_refs
 from vecmask.config.run_config import FROM_TRAINED_AGENT, RunConfig
-from vecmask.config.settings import Written
 from vecmask.envs.shapes import same_shapes
 from vecmask.errors import ConfigError, Problem, counted, one_line, shown
 from vecmask.policies.autoregressive import AutoregressivePolicy

@@ -12,8 +12,7 @@ import numpy as np
 
 from vecmask.config.differences import brief_labels, differences, flattened
 from vecmask.config.fingerprints import changes_between
-from vecmask.config.objective import REWARD, Objective
-from vecmask.config.run_config import RunConfig
+from vecmask.config.run_config import REWARD, Objective, RunConfig
 from vecmask.errors import counted, printable
 from vecmask.evaluation.statistics import Estimate, half_width, mean_of
 from vecmask.results.labels import labels_of

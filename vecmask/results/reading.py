@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vecmask.config.objective import REWARD
+from vecmask.config.run_config import REWARD
 from vecmask.errors import VecmaskError, one_line
 from vecmask.results.episodes import read_episodes
 from vecmask.results.finding import Note, find

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from vecmask.config.objective import REWARD
+from vecmask.config.run_config import REWARD
 from vecmask.errors import counted
 from vecmask.evaluation.statistics import Estimate
 from vecmask.runs.record import Record

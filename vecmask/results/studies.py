@@ -8,7 +8,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from vecmask.config.objective import Objective
+from vecmask.config.run_config import Objective
 from vecmask.errors import ConfigError
 from vecmask.locks import is_locked
 from vecmask.runs.damage import reading

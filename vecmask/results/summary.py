@@ -16,8 +16,8 @@ from vecmask.config.algorithms import ALGORITHMS
 from vecmask.config.backends import is_vectorised
 from vecmask.config.expressions import Unreadable, evaluate_text
 from vecmask.config.fingerprints import ADDRESS
-from vecmask.config.objective import REWARD, Objective
 from vecmask.config.references import Values, as_json
+from vecmask.config.run_config import REWARD, Objective
 from vecmask.errors import ConfigError, VecmaskError, one_line
 from vecmask.redaction import without_passwords
 from vecmask.results.episodes import read_episodes

@@ -14,7 +14,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from vecmask.algos.dqn.replay import truncate_episodes
-from vecmask.config.objective import REWARD
+from vecmask.config.run_config import REWARD
 from vecmask.errors import saving
 from vecmask.evaluation.results import Evaluation, Measures
 from vecmask.runs import models

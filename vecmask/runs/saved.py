@@ -7,8 +7,9 @@ from typing import Any
 
 from vecmask.config.algorithms import ALGORITHMS
 from vecmask.config.backends import is_vectorised
+from vecmask.config.conversion import Written
 from vecmask.config.run_config import RunConfig
-from vecmask.config.settings import RUN_TYPES, Written
+from vecmask.config.settings import RUN_TYPES
 from vecmask.errors import ConfigError, Problem, did_you_mean, not_one_of
 from vecmask.runs.damage import read_pickle
 from vecmask.runs.folder import RunFolder, folder_name

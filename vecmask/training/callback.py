@@ -16,9 +16,8 @@ from stable_baselines3.common.callbacks import BaseCallback, StopTrainingOnNoMod
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_wrapper
 
 from vecmask.algos import entropy
-from vecmask.config.objective import REWARD
 from vecmask.config.plan import Plan
-from vecmask.config.run_config import RunConfig
+from vecmask.config.run_config import REWARD, RunConfig
 from vecmask.errors import NonFiniteUpdateError, counted
 from vecmask.evaluation.comparison import score_of
 from vecmask.evaluation.results import Evaluation, Measures

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vecmask.config.objective import REWARD, Objective
+from vecmask.config.run_config import REWARD, Objective
 from vecmask.evaluation.comparison import Paired, Scores
 from vecmask.evaluation.results import Measures
 from vecmask.evaluation.statistics import mean_of

@@ -22,9 +22,9 @@ from threadpoolctl import threadpool_limits
 from vecmask.algos.build import build_model
 from vecmask.algos.callbacks import follows_an_evaluation, with_parents
 from vecmask.algos.population import candidate_players
-from vecmask.config.objective import REWARD
 from vecmask.config.plan import Plan
 from vecmask.config.references import Component
+from vecmask.config.run_config import REWARD
 from vecmask.envs.pettingzoo.aec import SELF
 from vecmask.errors import NonFiniteUpdateError, VecmaskError, WorkerError, one_line
 from vecmask.evaluation.comparison import Comparison, score_of

@@ -7,9 +7,8 @@ from optuna.trial import TrialState
 
 from vecmask.config.backends import is_vectorised, resets_as_one
 from vecmask.config.differences import leaves
-from vecmask.config.objective import REWARD, Objective
 from vecmask.config.references import Values, as_json
-from vecmask.config.run_config import RunConfig
+from vecmask.config.run_config import REWARD, Objective, RunConfig
 from vecmask.errors import ConfigError, Problem, shown
 from vecmask.redaction import without_passwords
 from vecmask.runs.identity import Identity, changes_in, describe_changes

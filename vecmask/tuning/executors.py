@@ -6,8 +6,8 @@ import torch
 
 from vecmask.backends.cluster.connection import Cluster, Connection, is_connected
 from vecmask.config.backends import is_remote
+from vecmask.config.flags import StudyConfig
 from vecmask.config.plan import Plan
-from vecmask.config.study_config import StudyConfig
 from vecmask.tuning.driver import Executor, TrialTable
 from vecmask.tuning.local import LocalExecutor
 from vecmask.tuning.resources import Resources

@@ -11,8 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from vecmask.config.objective import REWARD
-from vecmask.config.run_config import FROM_TRAINED_AGENT, RunConfig
+from vecmask.config.run_config import FROM_TRAINED_AGENT, REWARD, RunConfig
 from vecmask.errors import ConfigError, VecmaskError, one_line
 from vecmask.evaluation.comparison import ILLEGAL_ACTIONS, Scores, score_of
 from vecmask.evaluation.results import Evaluation

@@ -11,9 +11,8 @@ from optuna.trial import FrozenTrial
 
 from vecmask.config import yaml_files
 from vecmask.config.expressions import as_text
-from vecmask.config.objective import REWARD
 from vecmask.config.references import MAIN, Values, as_json
-from vecmask.config.run_config import RunConfig
+from vecmask.config.run_config import REWARD, RunConfig
 from vecmask.errors import SaveError, one_line
 from vecmask.redaction import without_passwords
 from vecmask.results.tables import write_csv

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from vecmask.config.study_config import StudyConfig
+from vecmask.config.flags import StudyConfig
 from vecmask.tuning.jobs import Job
 
 Nodes = Sequence[Mapping[str, float]]

@@ -17,8 +17,8 @@ from optuna.storages import JournalStorage, RDBStorage
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 from sqlalchemy.engine.interfaces import DBAPIConnection
 
+from vecmask.config.flags import StudyConfig
 from vecmask.config.run_config import RunConfig
-from vecmask.config.study_config import StudyConfig
 from vecmask.errors import ConfigError, Problem, did_you_mean, one_line
 from vecmask.locks import Lock, LockBusy
 from vecmask.redaction import without_passwords

@@ -14,9 +14,9 @@ from optuna import pruners, samplers
 from optuna.exceptions import UpdateFinishedTrialError
 from optuna.trial import FrozenTrial, TrialState
 
+from vecmask.config.flags import StudyConfig
 from vecmask.config.references import Values
 from vecmask.config.run_config import RunConfig
-from vecmask.config.study_config import StudyConfig
 from vecmask.errors import ConfigError, Problem, one_line
 from vecmask.preflight.facts import EnvFacts
 from vecmask.preflight.rules import PROBED_KEYS

@@ -8,10 +8,9 @@ from functools import partial
 from pathlib import Path
 from statistics import fmean
 
-from vecmask.config.grid import env_of
-from vecmask.config.objective import REWARD, Objective
 from vecmask.config.plan import Plan
-from vecmask.config.run_config import RunConfig
+from vecmask.config.run_config import REWARD, Objective, RunConfig
+from vecmask.config.search import env_of
 from vecmask.errors import ConfigError, VecmaskError, one_line
 from vecmask.evaluation.comparison import ILLEGAL_ACTIONS, score_of
 from vecmask.preflight.carry_over import with_entry_of_its_run

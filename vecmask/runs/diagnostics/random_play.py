@@ -8,7 +8,7 @@ from itertools import takewhile
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from vecmask.config.objective import REWARD
+from vecmask.config.run_config import REWARD
 from vecmask.envs.rules import RANDOM
 from vecmask.evaluation.results import Episode, Evaluation, Measures
 from vecmask.runs.evaluation import RunEvaluator, Watch

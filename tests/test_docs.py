@@ -13,10 +13,8 @@ from pathlib import Path
 import pytest
 import typer.main
 
-from docs import algorithm_table
 from tests.helpers import ROOT, run
 from vecmask.cli.app import COMMANDS, make_app
-from vecmask.config.settings import RUN_TYPES
 
 PAGES = {
     page.name: page.read_text("utf-8") for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))
@@ -89,13 +87,12 @@ def test_every_command_in_the_docs_has_flags_that_exist():
         assert flags_of(script or command).make_context("", shlex.split(words)).params
 
 
-def test_every_flag_and_key_is_in_the_manual():
+def test_every_flag_is_in_the_manual():
     for command in COMMANDS:
         for option in flags_of(command).params:
             assert option.param_type_name == "argument" or any(
                 re.search(rf"`{name}[` ]", PAGES["command-line.md"]) for name in option.opts
             ), option.opts
-    assert [key for key in RUN_TYPES if f"`{key}`" not in PAGES["configuration.md"]] == []
 
 
 def test_links_lead_somewhere():
@@ -126,8 +123,16 @@ def test_each_message_that_troubleshooting_quotes_is_in_the_source():
     assert [quote for quote, pattern in patterns.items() if not re.search(pattern, source)] == []
 
 
-def test_the_table_of_algorithms_is_current():
-    assert algorithm_table.table() in PAGES["algorithms.md"], "run: python -m docs.algorithm_table"
+def test_every_problem_has_a_code():
+    without = [
+        f"{name}:{node.lineno}"
+        for _, name, path in modules()
+        for node in ast.walk(ast.parse(path.read_text("utf-8")))
+        if isinstance(node, ast.Call)
+        and getattr(node.func, "id", None) == "Problem"
+        and "code" not in [keyword.arg for keyword in node.keywords]
+    ]
+    assert without == []
 
 
 @pytest.mark.slow

@@ -12,8 +12,7 @@ if TYPE_CHECKING:
     from vecmask.algos.dqn.learner import MaskableDQN
     from vecmask.algos.ppo import PPO, MaskablePPO
     from vecmask.algos.recurrent.ppo import MaskableRecurrentPPO
-    from vecmask.api.exporting import export
-    from vecmask.api.reporting import report
+    from vecmask.api.results import export, report
     from vecmask.api.runs import Run, list_runs
     from vecmask.api.training import train, tune
     from vecmask.policies.sets import SetPolicy
@@ -53,7 +52,7 @@ __all__ = [
 _HOMES = {
     "Run": "vecmask.api.runs",
     "list_runs": "vecmask.api.runs",
-    "report": "vecmask.api.reporting",
+    "report": "vecmask.api.results",
     "PPO": "vecmask.algos.ppo",
     "MaskablePPO": "vecmask.algos.ppo",
     "MaskedDummyVecEnv": "vecmask.vec.backends",
@@ -61,7 +60,7 @@ _HOMES = {
     "EnvPoolVecEnv": "vecmask.vec.backends",
     "MultiAgentVecEnv": "vecmask.vec.multi_agent",
     "SetPolicy": "vecmask.policies.sets",
-    "export": "vecmask.api.exporting",
+    "export": "vecmask.api.results",
     "load": "vecmask.runs.loading",
     "MaskableDQN": "vecmask.algos.dqn.learner",
     "MaskableRecurrentPPO": "vecmask.algos.recurrent.ppo",

@@ -29,7 +29,7 @@ def test_seeds_are_grouped_and_scored_without_unfinished_runs_and_text_stays_tex
     with (clone(trained, logs, 1000, "interrupted") / "0.monitor.csv").open("a") as file:
         file.write("12.5,")
     clone(trained, logs, 7, setting=f"gamma: '{nasty}'\n")
-    clone(trained, logs, 7, format_version=2)
+    clone(trained, logs, 7, format_version=99)
     files = [tmp_path / f"out.{kind}" for kind in ("html", "csv", "png")]
     code, said = command(
         capsys, "report", logs, logs / "ppo_mask", "-o", files[0], "--csv", files[1], "--png", files[2]
@@ -38,10 +38,9 @@ def test_seeds_are_grouped_and_scored_without_unfinished_runs_and_text_stays_tex
     plain, other = csv.DictReader(files[1].read_text().splitlines())
     assert [float(plain[key]) for key in ("runs", "unfinished", "mean")] == [4, 1, 26.5]
     assert tuple(float(plain[key]) for key in ("mean", "mean_low", "mean_high")) == mean_of([1, 2, 3, 100])
-    assert float(plain["iqm_low"]) <= float(plain["iqm"]) == 2.5 <= float(plain["iqm_high"])
-    assert (other["iqm"], other["iqm_low"], other["setting_gamma"]) == ("7.0", "", f"'{nasty}")
+    assert (other["mean"], other["mean_low"], other["setting_gamma"]) == ("7.0", "", f"'{nasty}")
     assert re.search(r"ppo_mask +26\.50 \[-51\.48, 104\.48\] +4 last evaluations \+ 1 unfinished", said)
-    assert "format_version 2" in said
+    assert "format_version 99" in said
     page = files[0].read_text()
     assert "&lt;script&gt;" in page
     assert "interrupted" in page

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from vecmask.api import reporting
+from vecmask.api import results
 from vecmask.display.output import console, print_json, say
 from vecmask.errors import printable
 
@@ -43,7 +43,7 @@ def report(
     csv: Annotated[Path | None, typer.Option(help="Write the table here too.", metavar="FILE")] = None,
 ) -> int:
     """Compare runs, ours and the zoo's, on one page that works offline."""
-    reporting.report(folders, output, png=png, csv=csv)
+    results.report(folders, output, png=png, csv=csv)
     return 0
 
 
@@ -63,9 +63,9 @@ def export(
     ] = None,
 ) -> int:
     """Write the deterministic policy as ONNX, with its normalisation and masking inside."""
-    from vecmask.api import exporting
+    from vecmask.api import results
 
-    written = exporting.export(run, output.absolute(), algo=algo, vec_normalize=vec_normalize)
+    written = results.export(run, output.absolute(), algo=algo, vec_normalize=vec_normalize)
     from vecmask.results.export import CHECKED_ROWS, inputs_and_outputs
 
     say(f"Wrote {output}. In onnxruntime it agrees with torch on {CHECKED_ROWS} observations.", "bold")

@@ -1,15 +1,20 @@
 """Scores as text: each with its 95% interval, and players side by side."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from rich.cells import cell_len, set_cell_size
 
 from vecmask.config.run_config import Objective
+from vecmask.display.output import say
 from vecmask.errors import counted
 from vecmask.evaluation.comparison import FEWEST_FOR_A_VERDICT, Comparison, Paired, Scores, Verdict
 from vecmask.evaluation.results import Evaluation
 from vecmask.evaluation.statistics import Estimate
+
+if TYPE_CHECKING:
+    from vecmask.reports.groups import Ranking
 
 
 def _mean(scores: Scores, measure: str) -> str:
@@ -115,3 +120,35 @@ def comparison(result: Comparison) -> Iterator[str]:
             yield f"{sentence}."
         else:
             yield f"{sentence}; wins {paired.wins}, losses {paired.losses}, ties {paired.ties}."
+
+
+def show_rankings(rankings: Sequence["Ranking"]) -> None:
+    """Print the report's tables."""
+    for ranking in rankings:
+        say(f"{ranking.title}, by {ranking.objective}, with 95% intervals", "bold")
+        header, *lines = aligned(_rows_of(ranking))
+        say(f"  {header}", "dim")
+        for line in lines:
+            say(f"  {line}")
+        for group in ranking.groups:
+            if group.diagnoses:
+                say(f"  diagnosed in {group.label}: {group.diagnoses}", "yellow")
+
+
+def _rows_of(ranking: "Ranking") -> list[list[str]]:
+    def row(label: str, measures: Mapping[str, Estimate], basis: str, flaws: str) -> list[str]:
+        if flaws:
+            basis += f" ({flaws})"
+        return [label, *(str(measures.get(name, "")) for name in ranking.measures), basis.lstrip()]
+
+    rows = [["", *ranking.measures, "mean of"]]
+    for group in ranking.groups:
+        basis = group.basis
+        if group.unfinished:
+            basis += f" + {len(group.unfinished)} unfinished"
+        if group.stop_reasons:
+            basis += f" (ended by {group.stop_reasons})"
+        rows.append(row(group.label, group.measures, basis, group.flaws))
+    for baseline in ranking.baselines:
+        rows.append(row(f"baseline {baseline.label}", baseline.measures, baseline.basis, baseline.flaws))
+    return rows

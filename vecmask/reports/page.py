@@ -1,12 +1,16 @@
-"""Learning curves."""
+"""The report as a file: one page that needs no network, or its learning curves, or its table."""
 
 import io
+import json
 import math
 import textwrap
 from collections.abc import Sequence
+from importlib import resources
 from itertools import cycle
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import jinja2
 from matplotlib import style
 from matplotlib.axes import Axes
 from matplotlib.colors import TABLEAU_COLORS
@@ -14,9 +18,13 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator, StrMethodFormatter
 
-from vecmask.evaluation.statistics import Estimate
-from vecmask.results.groups import Group, baseline_lines, measures_of
+from vecmask.evaluation.statistics import Estimate, spell
+from vecmask.redaction import without_passwords
+from vecmask.reports.groups import Group, Ranking, shares_of
 from vecmask.results.reading import LEARNER_CURVES, curve_name
+from vecmask.results.tables import write_csv
+from vecmask.runs.files import write_bytes, write_text
+from vecmask.runs.record import ACTIVITIES
 
 _KINDS = {
     "steps": ("Training", "steps"),
@@ -36,8 +44,40 @@ _STYLE: Any = {
 }
 
 
+def write_report(path: Path, rankings: Sequence[Ranking], notes: Sequence[str]) -> None:
+    """Write the kind of file that the path's suffix asks for."""
+    match path.suffix.lower():
+        case ".csv":
+            write_csv(path, _as_rows(rankings))
+        case ".json":
+            write_text(path, json.dumps(_as_rows(rankings), indent=2) + "\n")
+        case ".png":
+            write_bytes(path, as_png(rankings))
+        case _:
+            write_text(path, as_html(rankings, notes))
+
+
+def _as_rows(rankings: Sequence[Ranking]) -> list[dict[str, object]]:
+    return [row for ranking in rankings for row in ranking.as_rows()]
+
+
+def as_html(rankings: Sequence[Ranking], notes: Sequence[str]) -> str:
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters["show"] = lambda value, form: "" if value is None else format(value, form)
+    environment.filters["spell"] = lambda value: "" if value is None else spell(value)
+    template = resources.files(__package__).joinpath("page.html").read_text("utf-8")
+    return environment.from_string(template).render(
+        rankings=rankings,
+        notes=without_passwords(notes),
+        activities=ACTIVITIES,
+        as_svg=as_svg,
+        colour_of=colour_of,
+        shares_of=shares_of,
+    )
+
+
 def colour_of(rank: int) -> str:
-    """A group's colour. All but the best few are grey, since more colours cannot be told apart."""
+    """Return a group's colour. All but the best few are grey, since more colours cannot be told apart."""
     return _COLOURS[rank] if rank < len(_COLOURS) else "#c4c4c4"
 
 
@@ -48,28 +88,36 @@ class _Panel(NamedTuple):
     baselines: dict[str, Estimate]
 
 
-def _panels(groups: Sequence[Group]) -> list[_Panel]:
-    """Three for each measure, and three of the learner's own if any run has recorded those."""
-    panels, baselines = [], baseline_lines(groups)
-    for measure in measures_of(groups):
-        lines = {label: one.measures[measure] for label, one in baselines.items() if measure in one.measures}
+def _panels(ranking: Ranking) -> list[_Panel]:
+    """Return three panels for each measure, and three of the learner's own if any run has recorded those."""
+    baselines = ranking.baseline_lines
+    panels = []
+    for measure in ranking.measures:
+        lines = {
+            label: player.measures[measure]
+            for label, player in baselines.items()
+            if measure in player.measures
+        }
         for kind, (phase, unit) in _KINDS.items():
-            own = lines if kind == "evaluation" else {}  # Training has other instances.
-            panels.append(_Panel(curve_name(kind, measure), f"{phase} {measure}", unit, own))
-    if any(name in run.curves for group in groups for run in group.runs for name in LEARNER_CURVES):
+            shown = lines if kind == "evaluation" else {}  # Training has other instances.
+            panels.append(_Panel(curve_name(kind, measure), f"{phase} {measure}", unit, shown))
+    if any(name in run.curves for run in ranking.runs for name in LEARNER_CURVES):
         panels += [_Panel(name, title, "steps", {}) for name, title in LEARNER_CURVES.items()]
     return panels
 
 
 def _draw_panel(axes: Axes, panel: _Panel, groups: Sequence[Group]) -> None:
     for rank, group in reversed(list(enumerate(groups))):
-        colour, stands_out = colour_of(rank), rank < len(_COLOURS)
-        if curve := group.curve(panel.curve):
+        colour = colour_of(rank)
+        curve = group.curve(panel.curve)
+        if curve is not None:
             x, mean, low, high = curve
-            form, width = "o-" if len(x) == 1 else "-", 1.5 if stands_out else 0.7
-            axes.plot(x, mean, form, color=colour, linewidth=width)
-            if stands_out:
+            form = "o-" if len(x) == 1 else "-"
+            if rank < len(_COLOURS):
+                axes.plot(x, mean, form, color=colour, linewidth=1.5)
                 axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
+            else:
+                axes.plot(x, mean, form, color=colour, linewidth=0.7)
         for run in group.unfinished:
             if panel.curve in run.curves:
                 axes.plot(*run.curves[panel.curve], ":", color=colour, linewidth=1)
@@ -91,8 +139,10 @@ def _draw_panel(axes: Axes, panel: _Panel, groups: Sequence[Group]) -> None:
 
 
 def _shortened(label: str) -> str:
-    """A rule's name is at the end of its path."""
-    return label if len(label) <= 40 else f"...{label[-37:]}"
+    """Keep the end of a long label, where a rule's path has its name."""
+    if len(label) > 40:
+        return f"...{label[-37:]}"
+    return label
 
 
 def _draw(figure: Figure | SubFigure, panels: Sequence[_Panel], groups: Sequence[Group]) -> None:
@@ -100,15 +150,17 @@ def _draw(figure: Figure | SubFigure, panels: Sequence[_Panel], groups: Sequence
         _draw_panel(axes, panel, groups)
 
 
-def as_svg(groups: Sequence[Group]) -> str:
-    """One ranking's curves. The page's table is their legend. Matplotlib escapes the names in them."""
+def as_svg(ranking: Ranking) -> str:
+    """Draw one ranking's curves. The page's table is their legend. Matplotlib escapes the names in them."""
+    file = io.StringIO()
     with style.context(["default", _STYLE]):
-        panels = _panels(groups)
+        panels = _panels(ranking)
         figure = Figure((11, _ROW_INCHES * len(panels) / 3), layout="constrained")
-        _draw(figure, panels, groups)
+        _draw(figure, panels, ranking.groups)
         no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        figure.savefig(text := io.StringIO(), format="svg", metadata=no_metadata)
-    return text.getvalue()[text.getvalue().index("<svg") :]
+        figure.savefig(file, format="svg", metadata=no_metadata)
+    text = file.getvalue()
+    return text[text.index("<svg") :]
 
 
 class _Legend(NamedTuple):
@@ -117,7 +169,7 @@ class _Legend(NamedTuple):
 
     @classmethod
     def of(cls, groups: Sequence[Group]) -> "_Legend":
-        """In as many columns as fit the picture's width."""
+        """Lay the labels out in as many columns as fit the picture's width."""
         labels = [textwrap.fill(group.label, _LEGEND_CHARACTERS) for group in groups[: len(_COLOURS) + 1]]
         if len(groups) > len(labels):
             labels[-1] = f"the other {len(groups) - len(_COLOURS)}"
@@ -136,16 +188,17 @@ class _Legend(NamedTuple):
             text.set_text(label)
 
 
-def as_png(groups_by_env: dict[str, list[Group]]) -> bytes:
+def as_png(rankings: Sequence[Ranking]) -> bytes:
+    """Draw all the rankings' curves in one picture, each with its title and a legend."""
+    file = io.BytesIO()
     with style.context(["default", _STYLE]):
-        panels = {env: _panels(groups) for env, groups in groups_by_env.items()}
-        legends = {env: _Legend.of(groups) for env, groups in groups_by_env.items()}
-        heights = [_ROW_INCHES * len(panels[env]) / 3 + 0.4 + legends[env].inches for env in panels]
+        sections = [(ranking, _panels(ranking), _Legend.of(ranking.groups)) for ranking in rankings]
+        heights = [_ROW_INCHES * len(panels) / 3 + 0.4 + legend.inches for _, panels, legend in sections]
         figure = Figure((12, sum(heights)), layout="constrained")
         parts = figure.subfigures(len(heights), squeeze=False, height_ratios=heights)
-        for part, (env, groups) in zip(parts.flat, groups_by_env.items(), strict=True):
-            _draw(part, panels[env], groups)
-            part.suptitle(env, fontweight="bold")
-            legends[env].draw(part)
-        figure.savefig(data := io.BytesIO(), format="png", dpi=min(110, 60_000 / figure.get_figheight()))
-    return data.getvalue()
+        for part, (ranking, panels, legend) in zip(parts.flat, sections, strict=True):
+            _draw(part, panels, ranking.groups)
+            part.suptitle(ranking.title, fontweight="bold")
+            legend.draw(part)
+        figure.savefig(file, format="png", dpi=min(110, 60_000 / figure.get_figheight()))
+    return file.getvalue()

@@ -1,0 +1,1 @@
+"""What is made of saved runs: the report that compares them, and a policy's export."""

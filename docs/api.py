@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import vecmask
 from vecmask.algos.agent import Agent, State
-from vecmask.api.studies import StudyResult
+from vecmask.api.sweeps_and_studies import StudyResult
 from vecmask.errors import Problem
 from vecmask.evaluation.results import Episode, Evaluation
 

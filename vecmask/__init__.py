@@ -12,9 +12,9 @@ if TYPE_CHECKING:
     from vecmask.algos.dqn.learner import MaskableDQN
     from vecmask.algos.ppo import PPO, MaskablePPO
     from vecmask.algos.recurrent.ppo import MaskableRecurrentPPO
+    from vecmask.api.launch import train, tune
     from vecmask.api.results import export, report
     from vecmask.api.runs import Run, list_runs
-    from vecmask.api.training import train, tune
     from vecmask.policies.sets import SetPolicy
     from vecmask.runs.loading import load
     from vecmask.runs.scoring import evaluate
@@ -66,8 +66,8 @@ _HOMES = {
     "MaskableRecurrentPPO": "vecmask.algos.recurrent.ppo",
     "VecActionMasker": "vecmask.vec.masker",
     "evaluate": "vecmask.runs.scoring",
-    "train": "vecmask.api.training",
-    "tune": "vecmask.api.training",
+    "train": "vecmask.api.launch",
+    "tune": "vecmask.api.launch",
 }
 
 

@@ -14,7 +14,7 @@ import vecmask
 from tests.helpers import ROOT, SMALL, check, command, finish, record_of, start, text_of, wait_for
 from tests.tuning.studies import conf
 from vecmask import locks
-from vecmask.api import training
+from vecmask.api import launch
 from vecmask.locks import Lock, LockBusy, is_locked
 from vecmask.results.listing import entries_in
 
@@ -166,14 +166,14 @@ def train(folder, **flags):
 
 def between(monkeypatch, stage, interruption):
     """Have something happen just before the next call's `claimed` or `launch`."""
-    real = getattr(training, stage)
+    real = getattr(launch, stage)
 
     def interrupted(checked):
-        monkeypatch.setattr(training, stage, real)
+        monkeypatch.setattr(launch, stage, real)
         interruption()
         return real(checked)
 
-    monkeypatch.setattr(training, stage, interrupted)
+    monkeypatch.setattr(launch, stage, interrupted)
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from vecmask.config.run_config import RunConfig
 from vecmask.training.signals import StopSignals
 from vecmask.tuning.driver import Driver, JobList, TrialTable, free_ranks
 from vecmask.tuning.jobs import Job
-from vecmask.tuning.local import LocalExecutor, wait_for_any
+from vecmask.tuning.local_executor import LocalExecutor, wait_for_any
 
 
 @given(st.lists(st.tuples(st.integers(1, 9), st.integers(0, 6)), max_size=20))

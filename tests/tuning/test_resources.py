@@ -6,7 +6,7 @@ from vecmask.config.flags import StudyConfig
 from vecmask.config.request import read_request
 from vecmask.config.run_config import RunConfig
 from vecmask.tuning.jobs import Job
-from vecmask.tuning.resources import Resources
+from vecmask.tuning.ray_executor import Resources
 
 CPU_NODE, GPU_NODE = {"CPU": 16}, {"CPU": 4, "GPU": 1}
 

@@ -15,7 +15,7 @@ from vecmask.config.run_config import RunConfig
 from vecmask.errors import StudyError
 from vecmask.preflight.flag_rules import study_problems
 from vecmask.redaction import without_passwords
-from vecmask.tuning import heartbeat
+from vecmask.tuning import storage
 
 LEVELS = {"env_kwargs.level": {"low": 1.0, "high": 9.0}}
 LUCKY = "tests.tuning.envs:Lucky"
@@ -61,17 +61,17 @@ def test_a_study_goes_on_to_an_exact_total_and_its_results_can_be_trained(tmp_pa
 @pytest.mark.slow
 def test_trials_that_fail_are_recorded_with_their_cause_and_the_study_goes_on(tmp_path, capsys):
     ways = [{"level": 0, "fault": fault} for fault in ("raise", "nan", "SIGSEGV")] + [{"level": 2}, {"no": 1}]
-    storage = str(tmp_path / "study.log")
+    address = str(tmp_path / "study.log")
     study = optuna.create_study(
         study_name="s",
         direction="maximize",
-        storage=optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(storage)),
+        storage=optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(address)),
     )
     for way in ways:
         study.enqueue_trial({"env_kwargs": json.dumps(way, sort_keys=True)})
     flags = conf(tmp_path, {"env_kwargs": ways})
-    code, said = command(capsys, "train", flags, TUNE, "--n-trials 5 --study-name s --storage", [storage])
-    trials = trials_in(storage)
+    code, said = command(capsys, "train", flags, TUNE, "--n-trials 5 --study-name s --storage", [address])
+    trials = trials_in(address)
     assert (code, states(trials)) == (0, ["FAIL", "FAIL", "FAIL", "COMPLETE", "PRUNED"])
     for trial, cause in zip(trials, ("the dial broke", "NaN", "SIGSEGV", "", "cannot be made"), strict=True):
         assert cause in trial.user_attrs.get("cause", "")
@@ -134,24 +134,24 @@ def test_a_trial_on_another_machine_is_given_up_only_when_its_heartbeat_stands_s
         attributes = {"heartbeat": beat, "owner": {"machine": "far away", "pid": 1}}
         return [optuna.trial.create_trial(state=optuna.trial.TrialState.RUNNING, user_attrs=attributes)]
 
-    monitor = heartbeat.HeartbeatMonitor()
+    monitor = storage.HeartbeatMonitor()
     assert not monitor.vanished(running(1))
     assert not monitor.vanished(running(1))
-    monkeypatch.setattr(heartbeat, "GRACE_SECONDS", 0)
+    monkeypatch.setattr(storage, "GRACE_SECONDS", 0)
     assert not monitor.vanished(running(2))
     assert len(monitor.vanished(running(2))) == 1
 
 
 def test_a_process_id_counts_only_on_its_own_machine_whatever_the_hostname(tmp_path, monkeypatch):
     def running():
-        attributes = {"heartbeat": 1, "owner": heartbeat.owner() | {"pid": 2**22 + 1}}
+        attributes = {"heartbeat": 1, "owner": storage.new_owner() | {"pid": 2**22 + 1}}
         return [optuna.trial.create_trial(state=optuna.trial.TrialState.RUNNING, user_attrs=attributes)]
 
     here = running()
-    assert heartbeat.HeartbeatMonitor().vanished(here) == here
+    assert storage.HeartbeatMonitor().vanished(here) == here
     (tmp_path / "boot_id").write_text("another machine's")
     monkeypatch.setattr("vecmask.locks._BOOT_ID", tmp_path / "boot_id")
-    assert not heartbeat.HeartbeatMonitor().vanished(here)
+    assert not storage.HeartbeatMonitor().vanished(here)
 
 
 @pytest.mark.slow

@@ -43,9 +43,10 @@ def _environment_kept() -> Iterator[None]:
 
 @contextmanager
 def _no_monitor() -> Iterator[None]:
-    """The first of tqdm's bars starts a thread that never ends. torch's ONNX exporter makes a hidden one."""
+    """Keep tqdm from starting a thread that never ends. torch's ONNX exporter makes a hidden bar."""
     bar: Any = import_module("tqdm").tqdm
-    before, bar.monitor_interval = bar.monitor_interval, 0
+    before = bar.monitor_interval
+    bar.monitor_interval = 0
     try:
         yield
     finally:
@@ -59,7 +60,8 @@ def _main_left_out() -> Iterator[None]:
     multiprocessing leaves alone a main module whose own name is `__main__`. So a script needs no guard.
     """
     main = sys.modules[MAIN]
-    before, main.__spec__ = getattr(main, "__spec__", None), ModuleSpec(MAIN, None)
+    before = getattr(main, "__spec__", None)
+    main.__spec__ = ModuleSpec(MAIN, None)
     try:
         yield
     finally:

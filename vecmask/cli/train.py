@@ -47,7 +47,7 @@ def request_from(flags: Mapping[str, Any]) -> "Request":
 
 
 def _carry_out(checked: "Checked", as_json: bool) -> int:
-    from vecmask.api.launching import launch
+    from vecmask.api.launch import launch
 
     if as_json:
         output.print_json(checked.as_json())

@@ -19,7 +19,7 @@ from vecmask.errors import counted
 from vecmask.evaluation.comparison import Comparison, Scores
 from vecmask.evaluation.results import Evaluation
 from vecmask.evaluation.statistics import spell
-from vecmask.runs.diagnostics.diagnosis import Diagnosis
+from vecmask.run.samples import Diagnosis
 from vecmask.training.listener import Progress, ProgressListener
 
 if TYPE_CHECKING:  # It loads torch, which a refusal does not wait for.

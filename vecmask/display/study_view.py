@@ -22,7 +22,7 @@ from vecmask.redaction import HIDDEN, without_passwords
 from vecmask.results.summary import summarize
 from vecmask.runs.identity import PROBLEM
 from vecmask.seeds import Stream
-from vecmask.tuning import confirm
+from vecmask.tuning import confirmation
 from vecmask.tuning.driver import Row, TrialTable
 from vecmask.tuning.jobs import Result
 from vecmask.tuning.study import Study
@@ -230,7 +230,7 @@ def notes_on(study: Study) -> Iterator[str]:
         yield "This kind of database has no lock here, so several commands may pass --max-total-trials."
 
 
-def show_ranking(study: Study, ranked: list[confirm.Candidate]) -> None:
+def show_ranking(study: Study, ranked: list[confirmation.Candidate]) -> None:
     trials = study.read(study.trials)
     outcomes = Counter(trial.user_attrs.get("outcome", trial.state.name.lower()) for trial in trials)
     counts = ", ".join(f"{count} {name}" for name, count in outcomes.items())
@@ -249,7 +249,7 @@ def show_ranking(study: Study, ranked: list[confirm.Candidate]) -> None:
         say(f"Not retrained on fresh seeds: trial {numbers}. --confirm compares like with like.", "yellow")
 
 
-def _retraining_of(candidate: confirm.Candidate) -> str:
+def _retraining_of(candidate: confirmation.Candidate) -> str:
     text = ""
     if candidate.fresh_scores:
         seeds = counted(len(candidate.fresh_scores), "fresh seed")
@@ -261,7 +261,7 @@ def _retraining_of(candidate: confirm.Candidate) -> str:
     return text
 
 
-def _unconfirmed_rivals(study: Study, ranked: list[confirm.Candidate]) -> list[confirm.Candidate]:
+def _unconfirmed_rivals(study: Study, ranked: list[confirmation.Candidate]) -> list[confirmation.Candidate]:
     """Return the trials that were not retrained, though they scored above one that was."""
     sign = study.config.objective.sign
     bars = [sign * candidate.score for candidate in ranked if candidate.confirmed]
@@ -277,9 +277,9 @@ def _unconfirmed_rivals(study: Study, ranked: list[confirm.Candidate]) -> list[c
 
 
 def show_best(
-    request: Request, study: Study, ranked: list[confirm.Candidate], folder: Path, was_stopped: bool
+    request: Request, study: Study, ranked: list[confirmation.Candidate], folder: Path, was_stopped: bool
 ) -> None:
-    best = confirm.best_of(ranked)
+    best = confirmation.best_of(ranked)
     if best is None:
         why = "Every retrain failed" if ranked else "No trial is complete"
         say(f"{why}, so there is no best one. {folder / 'trials.csv'} has the trials and their causes.")

@@ -11,7 +11,7 @@ from vecmask.errors import VecmaskError, one_line
 from vecmask.results.episodes import read_episodes
 from vecmask.results.finding import Note, find
 from vecmask.results.summary import RunSummary, evaluation_means, summarize
-from vecmask.runs.diagnostics.samples import read_samples
+from vecmask.run.samples import read_samples
 from vecmask.runs.record import read_zoo_files
 
 POINTS = 100

@@ -23,9 +23,8 @@ from vecmask.redaction import without_passwords
 from vecmask.results.episodes import read_episodes
 from vecmask.results.finding import Note
 from vecmask.results.scores import PlayerScores
+from vecmask.run.samples import Diagnosis, last_sample
 from vecmask.runs.damage import read_evaluations, reading, steps_in
-from vecmask.runs.diagnostics.diagnosis import Diagnosis
-from vecmask.runs.diagnostics.samples import last_sample
 from vecmask.runs.folder import RunFolder
 from vecmask.runs.record import Record, read_record, read_settings_file, read_zoo_files
 

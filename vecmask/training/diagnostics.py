@@ -21,9 +21,8 @@ from vecmask.envs.rules import RANDOM
 from vecmask.errors import one_line
 from vecmask.evaluation.comparison import Comparison
 from vecmask.masks.layout import MaskLayout, is_maskable
-from vecmask.runs.diagnostics.diagnosis import Diagnosis
+from vecmask.run.samples import Diagnosis, Sample, append_sample, read_samples, write_samples
 from vecmask.runs.diagnostics.random_play import RandomPlay
-from vecmask.runs.diagnostics.samples import Sample, append_sample, read_samples, write_samples
 from vecmask.runs.evaluation import FINAL_MODEL, RunEvaluator
 from vecmask.runs.writer import RunWriter
 from vecmask.training.listener import ProgressListener
@@ -350,7 +349,7 @@ def _mask_fields(masks: np.ndarray | None, space: spaces.Space) -> dict[str, flo
         return {"legal_entropy": float(np.log(layout.sizes).sum())}
     if len(masks) == 0:
         return {}
-    fields = {"legal_share": np.count_nonzero(masks) / masks.size}
+    fields = {"legal_share": int(np.count_nonzero(masks)) / masks.size}
     if layout.n_reals:  # Their entropy has no upper bound.
         return fields
     firsts = [0]  # A table of all the combinations is one choice.

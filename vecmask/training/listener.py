@@ -6,7 +6,7 @@ from pathlib import Path
 
 from vecmask.evaluation.comparison import Scores
 from vecmask.evaluation.results import Evaluation
-from vecmask.runs.diagnostics.diagnosis import Diagnosis
+from vecmask.run.samples import Diagnosis
 
 PROGRESS_SECONDS = 0.2
 

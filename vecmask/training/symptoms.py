@@ -15,7 +15,7 @@ from vecmask.config.run_config import REWARD, Objective
 from vecmask.evaluation.comparison import Paired, Scores
 from vecmask.evaluation.results import Measures
 from vecmask.evaluation.statistics import mean_of
-from vecmask.runs.diagnostics.samples import Sample
+from vecmask.run.samples import Sample
 
 FEWEST_STEPS = 10_000
 FEWEST_SAMPLES = 4

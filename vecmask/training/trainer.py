@@ -29,10 +29,10 @@ from vecmask.envs.pettingzoo.aec import SELF
 from vecmask.errors import NonFiniteUpdateError, VecmaskError, WorkerError, one_line
 from vecmask.evaluation.comparison import Comparison, score_of
 from vecmask.redaction import without_passwords
+from vecmask.run.samples import Diagnosis
 from vecmask.runs import models
 from vecmask.runs.checkpoints import REPLAY_BUFFER_FILE
 from vecmask.runs.damage import reading
-from vecmask.runs.diagnostics.diagnosis import Diagnosis
 from vecmask.runs.evaluation import FINAL_MODEL, Played, RunEvaluator
 from vecmask.runs.folder import RunFolder, folder_name
 from vecmask.runs.identity import discount_own_changes

@@ -1,5 +1,6 @@
-"""Studies and seed sweeps.
+"""Studies and sweeps: many runs from one command.
 
-The driver, which is the command's own process, decides what to train and alone talks to the study's storage.
-Each trial or seed is a `Job`, which an executor sends down the same path as any run.
+The command's own process is the driver. It asks a source, which is a `Study` or a `Sweep`, what to train, and
+it alone talks to the study's storage. Each trial or seed is a `Job`, which an executor sends down the same
+path as any run. Read `jobs.py`, then `driver.py`, and then `sweep.py` or `study.py`.
 """

@@ -1,14 +1,17 @@
 """What a study's trials have in common. Scores that were earned under other conditions are not mixed in."""
 
 from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 import optuna
 from optuna.trial import TrialState
 
 from vecmask.config.backends import is_vectorised, resets_as_one
+from vecmask.config.declarations import Tag
 from vecmask.config.differences import leaves
 from vecmask.config.references import Values, as_json
 from vecmask.config.run_config import REWARD, Objective, RunConfig
+from vecmask.config.settings import keys_with
 from vecmask.errors import ConfigError, Problem, shown
 from vecmask.redaction import without_passwords
 from vecmask.runs.identity import Identity, changes_in, describe_changes
@@ -16,14 +19,15 @@ from vecmask.runs.record import first_model
 from vecmask.seeds import Stream
 
 _TASK = ("algo", "env", "vec_env")
-_ONLY_NOTED = ("n_timesteps", "--eval-episodes")
-"""The same task, measured at another length."""
-_OF_SCORING = ("n_timesteps", "objective", "eval_", "--eval-", "--n-eval-")
-"""The beginnings of the paths that say when and how a model is scored, and not how it learns."""
+_LENGTHS = ("n_timesteps", "--eval-episodes")
+"""A change in these is only noted: it is the same task, measured at another length."""
+_STORED_APART = ("objective", "eval_seed", "eval_episodes")
+"""The settings that the study's attributes have outside `entry`, with their defaults filled in."""
+_SCORING_FLAGS = ("--eval-env-kwargs", "--eval-episodes", "--n-eval-envs")
 
 
 def conditions_of(config: RunConfig) -> Values:
-    """As the study's attributes. The model of `-i` goes by its content, since machines differ in paths."""
+    """Return a command's conditions, as the study's attributes have them."""
     start = first_model(config.trained_agent)
     conditions = {
         "algo": config.algo,
@@ -31,11 +35,10 @@ def conditions_of(config: RunConfig) -> Values:
         "vec_env": config.vec_env if is_vectorised(config.vec_env) else "auto",
         "n_timesteps": config.n_timesteps,
         "objective": str(config.objective),
-        "eval_seed": config.get("eval_seed", 0),
-        "entry": config.without(
-            "objective", "eval_seed", "eval_episodes", "metrics", "baselines"
-        ).hyperparams,
+        "eval_seed": config.params.eval_seed,
+        "entry": config.without(*_STORED_APART, *keys_with(Tag.ONLY_REPORTS)).hyperparams,
         "flags": {
+            # By its content, since machines differ in paths.
             "-i": f"a model with SHA-256 {start['sha256'][:16]}" if start else None,
             "--eval-env-kwargs": config.eval_env_kwargs,
             "--eval-episodes": config.eval_episodes,
@@ -47,62 +50,48 @@ def conditions_of(config: RunConfig) -> Values:
 
 
 def purpose_of(study: optuna.Study) -> Stream:
-    """Return the set of instances that ranks a study's trials. An early one keeps the set that it had."""
-    return Stream[study.user_attrs.get("instances", Stream.HELD_OUT.name)]
+    """Return the set of instances that ranks a study's trials."""
+    return Stream[_recorded(study)["instances"]]
 
 
 def join(study: optuna.Study, config: RunConfig, identity: Identity) -> list[str]:
-    """Record this command's conditions, or refuse them. Returns notes. Call it under the storage's lock.
-
-    A setting may change if no score depends on it: every trial that counts has drawn a value of its own.
-    """
-    ours, known, name = conditions_of(config), without_passwords(study.user_attrs), study.study_name
+    """Record this command's conditions and return notes, or refuse them. Call it under the storage's lock."""
+    stored = study.user_attrs
     trials = study.get_trials(deepcopy=False)
-    counted = [trial for trial in trials if trial.value is not None or trial.state == TrialState.RUNNING]
-    drawn = [trial.user_attrs.get("settings", {}) for trial in counted]
-    notes, problems = [], []
-    # The zoo's studies and those of 0.1.0 rank by reward. No study can change its direction.
-    direction = study.directions[0].name[:3].lower()
-    fixed = _TASK if direction == config.objective.direction else (*_TASK, "objective")
-    edited = changes_in(study.user_attrs.get("fingerprints", {}), identity) if counted else {}
-    for path, then, now in _differences({"objective": str(Objective(direction, REWARD))} | known, ours):
-        edited.pop(path.partition(".")[0], None)  # The setting itself speaks for it.
-        if path not in fixed and all(any(_is_within(path, key) for key in one) for one in drawn):
-            continue
-        what = _difference(name, path, then, now)
-        if path in _ONLY_NOTED:
-            notes.append(f"Scores will not be comparable: {what}")
-        else:
-            fix = "Its scores would not be comparable. Put it back, or give this study a name of its own."
-            problems.append(Problem(_place(path, config, "--study-name"), what, fix))
+    scored = [trial for trial in trials if trial.value is not None or trial.state == TrialState.RUNNING]
+    drawn = [trial.user_attrs.get("settings", {}) for trial in scored]
+    recorded = _recorded(study)
+    ours = conditions_of(config)
+    differences = _differences(recorded, ours)
+    notes, problems = _judge(differences, study, config, drawn)
+
+    edited = changes_in(stored.get("fingerprints", {}), identity) if scored else {}
+    for difference in differences:
+        edited.pop(difference.key, None)  # The setting itself speaks for it.
     if edited:
         changes = describe_changes(edited)
-        what = f"since the trials of the study {name}, there are changes in {'; '.join(changes)}."
+        what = f"since the trials of the study {study.study_name}, there are changes in {'; '.join(changes)}."
         if config.accept_changes:
             notes.append(f"Scores may not be comparable: {what} --confirm retrains the best trials alike.")
             change = {"trials": len(trials), "changed": changes}
-            ours["accepted_changes"] = [*known.get("accepted_changes", ()), change]
+            ours["accepted_changes"] = [*recorded.get("accepted_changes", ()), change]
         else:
             fix = "Give this study a name of its own. If the env was only mended, add --accept-changes."
-            problems.append(Problem("--study-name", what, fix))
+            problems.append(Problem("--study-name", what, fix, code="code-changed"))
     if problems:
         raise ConfigError(*problems)
+
     ours["fingerprints"] = identity
-    if not counted:
+    if scored:
+        notes += notes_on_older_study(stored, ours["flags"])
+        # The lengths stay those of the first scores.
+        ours["n_timesteps"] = recorded.get("n_timesteps", ours["n_timesteps"])
+        ours["flags"] = recorded.get("flags", ours["flags"])
+    else:
         ours["instances"] = Stream.TRIALS.name
-    if counted and (unknown := [key for key in ("entry", "flags") if key not in known]):
-        missing = "its settings" if "entry" in unknown else ", ".join(ours["flags"])
-        notes.append(f"The study has no record of {missing}, and from now on keeps to this command's.")
-    if counted and "entry" in known and "eval_seed" not in known:
-        notes.append(
-            "The study's earlier trials were each scored on instances of their own. --confirm evens that out."
-        )
-    if counted:  # The lengths stay those of the first scores.
-        ours["n_timesteps"] = known.get("n_timesteps", ours["n_timesteps"])
-        ours["flags"] = known.get("flags", ours["flags"])
-    stored = study.user_attrs
-    # An earlier release may have stored a secret, and then its command has that too.
-    ours["command"] = stored["command"] if stored.get("command") and stored == known else config.command
+    # The first command stays, unless an earlier release stored a secret, which that command then has too.
+    if not stored.get("command") or stored != without_passwords(stored):
+        ours["command"] = config.command
     for key, value in ours.items():
         if stored.get(key) != value:
             study.set_user_attr(key, value)
@@ -110,43 +99,124 @@ def join(study: optuna.Study, config: RunConfig, identity: Identity) -> list[str
 
 
 def departures(study: optuna.Study, config: RunConfig, drawn: Collection[str]) -> Iterator[Problem]:
-    """For `--trial-id`: where the run would train otherwise than the trial did, which drew those paths."""
-    for path, then, now in _differences(without_passwords(study.user_attrs), conditions_of(config)):
-        if not path.startswith(_OF_SCORING) and not any(_is_within(path, key) for key in drawn):
-            fix = "--trial-id brings only what the trial drew. To repeat it, give the study's other settings."
-            yield Problem(
-                _place(path, config, "--trial-id"), _difference(study.study_name, path, then, now), fix
-            )
+    """Yield a warning wherever a run with `--trial-id` would train otherwise than the trial did.
+
+    :param drawn: the paths of the settings that the trial drew
+    """
+    only_score = ("n_timesteps", *_SCORING_FLAGS, *keys_with(Tag.SCORES, Tag.PICKS_ACTIONS))
+    fix = "--trial-id brings only what the trial drew. To repeat it, give the study's other settings."
+    for difference in _differences(_recorded(study), conditions_of(config)):
+        if difference.key not in only_score and not difference.is_among(drawn):
+            where = difference.where(config, "--trial-id")
+            yield Problem(where, difference.describe(study), fix, code="unlike-the-trial")
 
 
-def _difference(name: str, path: str, then: object, now: object) -> str:
-    return f"the study {name} has {path} {_spell(then)}, and this command {_spell(now)}."
+class _Difference(NamedTuple):
+    """A setting or a flag that the study has recorded with another value than this command's."""
 
+    path: str
+    recorded: object
+    ours: object
 
-def _differences(known: Values, ours: Values) -> Iterator[tuple[str, object, object]]:
-    """Among what the study has a record of: one of the zoo's has none."""
-    recorded = [key for key in ours if key in known]
-    then, now = (_by_path({key: side[key] for key in recorded}) for side in (known, ours))
-    for path in sorted(then.keys() | now.keys()):
-        if then.get(path) != now.get(path):
-            yield path, then.get(path), now.get(path)
+    @property
+    def key(self) -> str:
+        return self.path.partition(".")[0]
 
+    def is_among(self, paths: Collection[str]) -> bool:
+        """Return whether it is one of these settings, or a part of one."""
+        return any(f"{self.path}.".startswith(f"{path}.") for path in paths)
 
-def _by_path(attributes: Values) -> Values:
-    entry = {key: value for key, value in attributes.get("entry", {}).items() if key != "search"}
-    entry.pop("n_timesteps", None)
-    rest = {key: value for key, value in attributes.items() if key not in ("entry", "flags")}
-    return dict(leaves(entry)) | attributes.get("flags", {}) | rest
+    def where(self, config: RunConfig, otherwise: str) -> str:
+        if self.key in config.settings:
+            return config.where(self.key)
+        if self.path.startswith("-"):
+            return self.path
+        return otherwise
 
-
-def _is_within(path: str, key: str) -> bool:
-    return f"{path}.".startswith(f"{key}.")
-
-
-def _place(path: str, config: RunConfig, otherwise: str) -> str:
-    key = path.partition(".")[0]
-    return config.where(key) if key in config.settings else path if path[0] == "-" else otherwise
+    def describe(self, study: optuna.Study) -> str:
+        recorded, ours = _spell(self.recorded), _spell(self.ours)
+        return f"the study {study.study_name} has {self.path} {recorded}, and this command {ours}."
 
 
 def _spell(value: object) -> str:
     return "unset" if value is None else shown(value)
+
+
+def _direction_of(study: optuna.Study) -> str:
+    return study.directions[0].name[:3].lower()
+
+
+def _recorded(study: optuna.Study) -> Values:
+    return upgrade_study(without_passwords(study.user_attrs), _direction_of(study))
+
+
+def _differences(recorded: Values, ours: Values) -> list[_Difference]:
+    """Return the differences among the attributes that the study has: one of the zoo's has none."""
+    keys = [key for key in ours if key in recorded]
+    then = _by_path({key: recorded[key] for key in keys})
+    now = _by_path({key: ours[key] for key in keys})
+    return [
+        _Difference(path, then.get(path), now.get(path))
+        for path in sorted(then.keys() | now.keys())
+        if then.get(path) != now.get(path)
+    ]
+
+
+def _by_path(attributes: Values) -> Values:
+    rest = dict(attributes)
+    entry = {
+        key: value for key, value in rest.pop("entry", {}).items() if key not in ("search", "n_timesteps")
+    }
+    flags = rest.pop("flags", {})
+    return dict(leaves(entry)) | flags | rest
+
+
+def _judge(
+    differences: list[_Difference], study: optuna.Study, config: RunConfig, drawn: list[Values]
+) -> tuple[list[str], list[Problem]]:
+    """Return the notes and the problems that these differences give.
+
+    A setting may change if no score depends on it: every trial that counts has drawn a value of its own.
+
+    :param drawn: the settings of each trial that has a score or is about to
+    """
+    fixed = list(_TASK)
+    if _direction_of(study) != config.objective.direction:  # No study can change its direction.
+        fixed.append("objective")
+    notes, problems = [], []
+    for difference in differences:
+        if difference.path not in fixed and all(map(difference.is_among, drawn)):
+            continue
+        what = difference.describe(study)
+        if difference.path in _LENGTHS:
+            notes.append(f"Scores will not be comparable: {what}")
+        else:
+            fix = "Its scores would not be comparable. Put it back, or give this study a name of its own."
+            problems.append(
+                Problem(difference.where(config, "--study-name"), what, fix, code="study-changed")
+            )
+    return notes, problems
+
+
+def upgrade_study(attributes: Values, direction: str) -> Values:
+    """Return a study's user attributes, with what an older study left unsaid.
+
+    The zoo's studies and those of 0.1.0 rank by reward. An early one keeps the set of instances that it had.
+    """
+    return {"objective": str(Objective(direction, REWARD)), "instances": Stream.HELD_OUT.name} | attributes
+
+
+def notes_on_older_study(attributes: Values, flags: Collection[str]) -> list[str]:
+    """Return notes on the conditions that a study with scores has no record of.
+
+    :param flags: those that a study records today
+    """
+    notes = []
+    if "entry" not in attributes or "flags" not in attributes:
+        missing = ", ".join(flags) if "entry" in attributes else "its settings"
+        notes.append(f"The study has no record of {missing}, and from now on keeps to this command's.")
+    if "entry" in attributes and "eval_seed" not in attributes:
+        notes.append(
+            "The study's earlier trials were each scored on instances of their own. --confirm evens that out."
+        )
+    return notes

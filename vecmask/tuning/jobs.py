@@ -3,7 +3,6 @@
 import gc
 import math
 import tempfile
-import time
 import traceback
 from collections.abc import Callable
 from contextlib import chdir
@@ -21,7 +20,7 @@ from vecmask.preflight.stages import preflight
 from vecmask.redaction import without_passwords
 from vecmask.runs.evaluation import FINAL_MODEL, Played
 from vecmask.seeds import Stream
-from vecmask.training.listener import Progress, ProgressListener
+from vecmask.training.listener import Progress, ProgressListener, Throttle
 from vecmask.training.signals import Stopped, StopSignals
 from vecmask.training.trainer import Outcome, Scoring, play_baselines, train
 from vecmask.tuning.mirror import Files, Scratch
@@ -38,7 +37,11 @@ class Job:
 
     :param facts: those of the driver's probe, if they hold for this config
     :param files: "none" to write nothing, "here" for an ordinary run, "sent" to have its folder mirrored
+    :param drawn: the paths of the settings that a trial is to try
+    :param baselines_on: with these sets of instances, it plays the baselines on them and trains nothing
+    :param resumes: the name and the files of the run that it goes on with, if that is not on its own disk
     :param gpu: "reserved" if the executor holds one for it, and "on request" if it would
+    :param git_state: the driver's, for the record of a job that shares no disk with it
     """
 
     config: RunConfig
@@ -46,14 +49,14 @@ class Job:
     files: str = "none"
     scoring: Scoring = field(default_factory=Scoring)
     drawn: tuple[str, ...] = ()
-    """The settings that a trial is to try."""
     baselines_on: tuple[Stream, ...] = ()
-    """With these sets of instances, it plays the baselines on them and trains nothing."""
     resumes: tuple[str, Files] | None = None
-    """The name and the files of the run that it goes on with, where that is not on its own disk."""
     gpu: str = "none"
     git_state: dict[str, Any] | None = None
-    """The driver's, for the record of a job that shares no disk with it."""
+
+    def with_flags(self, **fields: Any) -> "Job":
+        """Return the job with these fields of its config changed."""
+        return replace(self, config=replace(self.config, **fields))
 
 
 @dataclass(frozen=True)
@@ -76,11 +79,13 @@ class Result:
     baselines: Played = field(default_factory=dict)
 
     def as_scored(self) -> "Result":
-        """For a job that must end with a score: without a finite one it has failed."""
-        if self.status == "finished" and (self.score is None or not math.isfinite(self.score)):
-            why = ": an episode had no number for the objective" if math.isnan(self.score or 0) else ""
-            return replace(self, status="failed", score=None, cause=f"its score is {self.score}{why}")
-        return self
+        """Return the result of a job that must end with a score: without a finite one it has failed."""
+        if self.status != "finished" or (self.score is not None and math.isfinite(self.score)):
+            return self
+        cause = f"its score is {self.score}"
+        if self.score is not None and math.isnan(self.score):
+            cause += ": an episode had no number for the objective"
+        return replace(self, status="failed", score=None, cause=cause)
 
 
 @dataclass(frozen=True)
@@ -103,38 +108,7 @@ Event = Progress | Evaluated | Saved | Result | str
 """A string is a note for the user."""
 
 Send = Callable[[Event], bool]
-"""Sends an event to the driver, and returns whether to continue. For `Evaluated` it waits for the answer."""
-
-
-class _Reporter(ProgressListener):
-    def __init__(self, job: Job, send: Send, scratch: Scratch) -> None:
-        self._job, self._send, self._scratch = job, send, scratch
-        self._objective, self._count, self._next_report = job.config.objective, 0, 0.0
-        self.was_pruned = False
-
-    def note(self, text: str) -> None:
-        if self._job.resumes:  # The user knows the run by its folder on the driver.
-            text = text.replace(str(self._scratch.logs), str(Path(self._job.config.log_folder)))
-        self._send(text)
-
-    def progressed(self, progress: Progress) -> None:
-        if time.monotonic() > self._next_report:
-            self._next_report = time.monotonic() + _PROGRESS_SECONDS
-            if not self._send(progress):
-                raise Stopped
-
-    def saved(self, folder: Path) -> None:
-        if self._job.files == "sent":
-            self._send(Saved(self._scratch.changes(folder)))
-
-    def evaluated(self, steps: int, evaluation: Evaluation, is_best: bool) -> None:
-        if not steps:
-            return  # A clone's. Only a trial that keeps files has it, and the pruner compares like with like.
-        self._count += 1
-        score = score_of(evaluation.measures, self._objective)
-        if not self._send(Evaluated(self._count, score, _means(Scores.of(evaluation)))):
-            self.was_pruned = True
-            raise Stopped
+"""Sends an event to the driver. For `Evaluated` it waits for the answer, and returns whether to go on."""
 
 
 def run_job(job: Job, send: Send, stop: StopSignals | None = None) -> Result:
@@ -143,7 +117,7 @@ def run_job(job: Job, send: Send, stop: StopSignals | None = None) -> Result:
         # A job's code may change the working folder, and the next job is not to start there.
         with tempfile.TemporaryDirectory() as folder, chdir(Path.cwd()):
             scratch = Scratch(Path(folder))
-            return _run(job, _Reporter(job, send, scratch), stop, scratch)
+            return _run(job, _config_here(job, scratch), _Reporter(job, send, scratch), stop)
     except Stopped:
         return Result("interrupted")
     except (Exception, SystemExit) as error:
@@ -152,43 +126,86 @@ def run_job(job: Job, send: Send, stop: StopSignals | None = None) -> Result:
         gc.collect()  # A model is a cycle, and this process is about to make the next one.
 
 
-def _run(job: Job, reporter: _Reporter, stop: StopSignals | None, scratch: Scratch) -> Result:
+def _config_here(job: Job, scratch: Scratch) -> RunConfig:
+    """Return the job's config for this disk, and lay out the files of a run that it resumes."""
     config = job.config
-    if job.files != "here":
-        logs, tensorboard = str(scratch.logs), str(scratch.tensorboard) if config.tensorboard_log else ""
-        config = replace(config, log_folder=logs, tensorboard_log=tensorboard, resume=bool(job.resumes))
-    if job.resumes:
+    if job.files == "here":
+        return config
+    if job.resumes is not None:
         name, files = job.resumes
         scratch.restore(scratch.logs / config.algo / name, files)
+    return replace(
+        config,
+        log_folder=str(scratch.logs),
+        tensorboard_log=str(scratch.tensorboard) if config.tensorboard_log else "",
+        resume=job.resumes is not None,
+    )
+
+
+def _run(job: Job, config: RunConfig, reporter: "_Reporter", stop: StopSignals | None) -> Result:
     report = preflight(config, facts=job.facts)
-    if report.plan is None:
-        return Result(
-            "refused", cause=" ".join(without_passwords(str(ConfigError(*report.problems))).split())
-        )
-    if kept := [key for key in job.drawn if report.plan.config.where(key) == FROM_TRAINED_AGENT]:
-        return Result("refused", cause=f"-i keeps the saved {kept[0]}. Set it to keep in search.")
+    plan = report.plan
+    if plan is None:
+        refusal = without_passwords(str(ConfigError(*report.problems)))
+        return Result("refused", cause=" ".join(refusal.split()))
+    for key in job.drawn:
+        if plan.config.where(key) == FROM_TRAINED_AGENT:
+            return Result("refused", cause=f"-i keeps the saved {key}. Set it to keep in search.")
     if job.baselines_on:
-        return Result("finished", baselines=play_baselines(report.plan, job.baselines_on, reporter, stop))
-    if job.gpu == "on request" and report.plan.suits_a_gpu:
+        return Result("finished", baselines=play_baselines(plan, job.baselines_on, reporter, stop))
+    if job.gpu == "on request" and plan.suits_a_gpu:
         return Result(NEEDS_GPU)
-    if job.gpu == "reserved" and report.plan.device == "cpu":
-        reporter.note(
-            "It runs on the CPU, since torch cannot use its node's GPU. Install torch with CUDA there."
-        )
-    plan = replace(report.plan, git_state=job.git_state)
-    outcome = train(plan, reporter, job.files != "none", job.scoring, stop)
-    status = "pruned" if reporter.was_pruned and outcome.status == "interrupted" else outcome.status
-    result = Result(status, None, outcome.cause, _details(outcome))
-    if status == "finished":  # A job can fail after it was scored.
-        result = replace(
-            result, score=outcome.score, means=_final_means(outcome), stop_reason=outcome.stop_reason
-        )
-    if outcome.folder is None:
-        return result
-    if job.files == "here":
-        return replace(result, folder=str(outcome.folder.path))
-    reporter.saved(outcome.folder.path)
+    if job.gpu == "reserved" and plan.device == "cpu":
+        note = "It runs on the CPU, since torch cannot use its node's GPU. Install torch with CUDA there."
+        reporter.note(note)
+
+    plan = replace(plan, git_state=job.git_state)
+    outcome = train(plan, reporter, keep=job.files != "none", scoring=job.scoring, stop=stop)
+    result = Result(outcome.status, cause=outcome.cause, details=_details(outcome.error))
+    if outcome.status == "interrupted" and reporter.was_pruned:
+        result = replace(result, status="pruned")
+    elif outcome.status == "finished":  # A job can fail after it was scored.
+        means = _final_means(outcome)
+        result = replace(result, score=outcome.score, means=means, stop_reason=outcome.stop_reason)
+    if outcome.folder is not None:
+        reporter.saved(outcome.folder.path)
+        if job.files == "here":
+            result = replace(result, folder=str(outcome.folder.path))
     return result
+
+
+class _Reporter(ProgressListener):
+    """Passes what a run tells of itself on to the driver, and stops a trial that is pruned."""
+
+    def __init__(self, job: Job, send: Send, scratch: Scratch) -> None:
+        self.was_pruned = False
+        self._job = job
+        self._send = send
+        self._scratch = scratch
+        self._n_evaluations = 0
+        self._reports = Throttle(_PROGRESS_SECONDS)
+
+    def note(self, text: str) -> None:
+        if self._job.resumes:  # The user knows the run by its folder on the driver.
+            text = text.replace(str(self._scratch.logs), str(Path(self._job.config.log_folder)))
+        self._send(text)
+
+    def progressed(self, progress: Progress) -> None:
+        if self._reports.is_due():
+            self._send(progress)
+
+    def saved(self, folder: Path) -> None:
+        if self._job.files == "sent":
+            self._send(Saved(self._scratch.changes(folder)))
+
+    def evaluated(self, steps: int, evaluation: Evaluation, is_best: bool) -> None:
+        if steps == 0:
+            return  # A clone's. Only a trial that keeps files has it, and the pruner compares like with like.
+        self._n_evaluations += 1
+        score = score_of(evaluation.measures, self._job.config.objective)
+        if not self._send(Evaluated(self._n_evaluations, score, _means(Scores.of(evaluation)))):
+            self.was_pruned = True
+            raise Stopped
 
 
 def _means(scores: Scores) -> dict[str, float]:
@@ -199,14 +216,19 @@ def _means(scores: Scores) -> dict[str, float]:
 
 
 def _final_means(outcome: Outcome) -> dict[str, float]:
-    """With evaluation off, those of training's last episodes stand in."""
-    if outcome.held_out:
+    """Return the final model's means. With evaluation off, those of training's last episodes stand in."""
+    if outcome.held_out is not None:
         return _means(outcome.held_out.players[FINAL_MODEL])
-    last = outcome.progress
-    return {REWARD: last.mean_reward, **last.metrics} if last and last.mean_reward is not None else {}
+    progress = outcome.progress
+    if progress is None or progress.mean_reward is None:
+        return {}
+    return {REWARD: progress.mean_reward, **progress.metrics}
 
 
-def _details(outcome: Outcome) -> str:
-    if outcome.error is None or isinstance(outcome.error, VecmaskError):
-        return str(outcome.error or "").partition("\n")[2].strip()
-    return "".join(traceback.format_exception(outcome.error))
+def _details(error: BaseException | None) -> str:
+    """Return what there is to say below an error's first line: the rest of ours, or else the traceback."""
+    if error is None:
+        return ""
+    if isinstance(error, VecmaskError):
+        return str(error).partition("\n")[2].strip()
+    return "".join(traceback.format_exception(error))

@@ -22,7 +22,7 @@ _NEVER_READ = ("videos", "wandb", TENSORBOARD)
 
 
 def files_to_resume(folder: RunFolder) -> Files:
-    """What a job needs to go on with the run. Older checkpoints and videos stay where they are."""
+    """Return what a job needs to go on with the run. Older checkpoints and videos stay where they are."""
     record = read_record(folder) or {}
     start = find_start_point(folder, record)
     older = {path for _, path in folder.checkpoints()} - {start.path, *start.damaged}
@@ -39,24 +39,28 @@ class Scratch:
     """The job's end: a log folder of its own, and what the driver has of the run in it."""
 
     def __init__(self, path: Path) -> None:
-        self.logs, self.tensorboard = path / "logs", path / TENSORBOARD
+        self.logs = path / "logs"
+        self.tensorboard = path / TENSORBOARD
         self._sent: dict[str, tuple[int, ...]] = {}
 
     def restore(self, folder: Path, files: Files) -> None:
+        """Lay out the files of a run that is to be resumed. The driver has them already."""
         for name, data in files.items():
             write_bytes(folder / name, data or b"")
         self._sent = {name: _stamp(folder / name) for name in files}
 
     def changes(self, folder: Path) -> Files:
-        """Since the last call."""
+        """Return the files that were written or removed since the last call."""
         paths = dict([*_files_in(folder), *_files_in(self.tensorboard, f"{TENSORBOARD}/")])
         files: Files = dict.fromkeys(self._sent.keys() - paths.keys())
         for name in files:
             del self._sent[name]
         for name, path in paths.items():
             with suppress(FileNotFoundError):  # Weights & Biases has a process of its own.
-                if (stamp := _stamp(path)) != self._sent.get(name):
-                    files[name], self._sent[name] = path.read_bytes(), stamp
+                stamp = _stamp(path)
+                if stamp != self._sent.get(name):
+                    files[name] = path.read_bytes()
+                    self._sent[name] = stamp
         return files
 
 
@@ -69,13 +73,16 @@ class Mirror:
     def __init__(self, claim: Callable[[], RunFolder]) -> None:
         self.folder: RunFolder | None = None
         self.error: VecmaskError | None = None
-        self._claim, self._unwritten = claim, Files()
+        self._claim = claim
+        self._unwritten: Files = {}
         self._lock: Lock | None = None
 
     def open(self) -> RunFolder:
         """Hold the run's lock for the job, so that the run shows as alive and nobody else resumes it."""
-        self.folder = self.folder or self._claim()
-        self._lock = self._lock or self.folder.hold()
+        if self.folder is None:
+            self.folder = self._claim()
+        if self._lock is None:
+            self._lock = self.folder.hold()
         return self.folder
 
     def close(self) -> None:
@@ -89,28 +96,33 @@ class Mirror:
         except VecmaskError as error:
             self.error = error
         else:
-            self._unwritten, self.error = {}, None
+            self._unwritten = {}
+            self.error = None
 
 
 def _write(folder: RunFolder, files: Files) -> None:
-    """In the order of the run's own writes, so that it can be resumed wherever this is cut short."""
-    record = _moved(json.loads(data), folder.path.absolute()) if (data := files.get(_RECORD)) else None
+    """Write in the order of the run's own writes, so that it can be resumed wherever this is cut short."""
+    written = {name: data for name, data in files.items() if data is not None}
+    record = None
+    if _RECORD in written:
+        record = _moved(json.loads(written.pop(_RECORD)), folder.path.absolute())
     if record and not record["num_timesteps"]:
         write_record(folder, record)
-    for name in sorted(files, key=lambda name: (name == folder.evaluations.name, name.endswith(".zip"))):
-        if (data := files[name]) is not None and name != _RECORD:
-            write_bytes(folder.path / name, data)
+    for name in sorted(written, key=lambda name: (name == folder.evaluations.name, name.endswith(".zip"))):
+        write_bytes(folder.path / name, written[name])
     if record and record["num_timesteps"]:
         write_record(folder, record)
-    for path in (folder.path / name for name, data in files.items() if data is None):
+    removed = [folder.path / name for name, data in files.items() if data is None]
+    for path in removed:
         with saving(path), suppress(PermissionError):  # On Windows a reader blocks this.
             path.unlink(missing_ok=True)
     drop_old_checkpoints(folder)
 
 
 def _moved(record: Record, path: Path) -> Record:
-    """With the driver's paths in place of the job's, so that the run can be resumed here too."""
-    if events := record.get(TENSORBOARD):
+    """Put the driver's paths in place of the job's, so that the run can be resumed here too."""
+    events = record.get(TENSORBOARD)
+    if events:
         record[TENSORBOARD] = str(path.joinpath(TENSORBOARD, *Path(events).parts[-2:]))
     if record["plan"]["resume_from"]:
         record["plan"]["resume_from"] = str(path)
@@ -118,7 +130,7 @@ def _moved(record: Record, path: Path) -> Record:
 
 
 def _files_in(folder: Path, prefix: str = "") -> Iterator[tuple[str, Path]]:
-    """Not the lock, nor a file that is half written."""
+    """Yield each file's name and path, but not the lock, nor a file that is half written."""
     for path in folder.rglob("[!.]*"):
         if path.is_file():
             yield prefix + path.relative_to(folder).as_posix(), path

@@ -22,30 +22,25 @@ _SETTING_OF = {
     **{name: f"policy_kwargs.{name}" for name in ("net_arch", "activation_fn", "n_quantiles")},
     **{name: f"replay_buffer_kwargs.{name}" for name in ("n_sampled_goal", "goal_selection_strategy")},
 }
-
-
-def _setting_of(parameter: str) -> str:
-    return _SETTING_OF.get(parameter, parameter.removesuffix("_pow").removeprefix("one_minus_"))
-
-
-def _by_path(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, dict) and key.endswith("_kwargs"):
-            yield from ((f"{key}.{inner}", item) for inner, item in value.items())
-        else:
-            yield key, value
+# The settings that the zoo works out from another.
+_WORKED_OUT = {"train_freq": "gradient_steps", "n_delta": "n_top"}
 
 
 def pinned(config: RunConfig) -> set[str]:
-    """The paths of the settings that the command line has set, which a study does not vary."""
+    """Return the paths of the settings that the command line has set, which a study does not vary."""
     keys = [key for key, setting in config.settings.items() if setting.where.startswith("-")]
     return {path for path, _ in _by_path({key: config.hyperparams[key] for key in keys})}
 
 
 def sample(trial: BaseTrial, config: RunConfig) -> Values:
     """Draw a trial's settings, by their paths and as JSON data."""
-    search, given = read_search(config), pinned(config)
-    drawn = {path: _draw(trial, path, part) for path, part in search.dimensions.items() if path not in given}
+    search = read_search(config)
+    given = pinned(config)
+    drawn = {
+        path: _draw(trial, path, dimension)
+        for path, dimension in search.dimensions.items()
+        if path not in given
+    }
     if not search.others:
         return drawn
     excluded = given | search.kept | set(drawn)
@@ -53,7 +48,7 @@ def sample(trial: BaseTrial, config: RunConfig) -> Values:
 
 
 def settings_of(trial: FrozenTrial, config: RunConfig) -> Values:
-    """What a stored trial ran with. One that the zoo ran has only its parameters."""
+    """Return what a stored trial ran with. One that the zoo ran has only its parameters."""
     if "settings" in trial.user_attrs:
         drawn = trial.user_attrs["settings"].items()
         return {path: value for path, value in drawn if not is_fixed_by_model(config, path)}
@@ -65,10 +60,10 @@ def _draw(trial: BaseTrial, path: str, dimension: Range | list) -> object:
         # Optuna stores only numbers and text.
         labels = [json.dumps(value) if isinstance(value, list | dict) else value for value in dimension]
         return dimension[labels.index(trial.suggest_categorical(path, labels))]
-    low, high, log, step = dimension.low, dimension.high, dimension.log, dimension.step
+    low, high = dimension.low, dimension.high
     if dimension.is_integer:
-        return trial.suggest_int(path, int(low), int(high), log=log, step=int(step or 1))
-    return trial.suggest_float(path, low, high, log=log, step=step)
+        return trial.suggest_int(path, int(low), int(high), log=dimension.log, step=int(dimension.step or 1))
+    return trial.suggest_float(path, low, high, log=dimension.log, step=dimension.step)
 
 
 @dataclass
@@ -84,18 +79,29 @@ class _FilteredTrial:
     only: set[str] | None = None
     drawn: Values = field(default_factory=dict)
 
+    def _is_searched(self, name: str) -> bool:
+        path = _setting_of(name)
+        return (
+            path not in self.excluded
+            and path.partition(".")[0] in types_for(self.config.algorithm)
+            and not is_fixed_by_model(self.config, path)
+            and (self.only is None or name in self.only)
+        )
+
     def _suggest(self, method: str, name: str, default: object, *args: object, **kwargs: object) -> object:
         path = _setting_of(name)
-        is_searched = path not in self.excluded and path.partition(".")[0] in types_for(self.config.algorithm)
-        is_searched &= not is_fixed_by_model(self.config, path)
-        if is_searched and (self.only is None or name in self.only):
+        if self._is_searched(name):
             self.drawn[path] = getattr(self.trial, method)(name, *args, **kwargs)
             return self.drawn[path]
         # Its own result is dropped, but other settings may be worked out from it.
         actual = dict(_by_path(self.config.hyperparams)).get(path)
         if type(actual) is not int or method != "suggest_int":
             return default
-        return math.log2(actual) if name.endswith("_pow") else actual if path.endswith(name) else default
+        if name.endswith("_pow"):
+            return math.log2(actual)
+        if path.endswith(name):
+            return actual
+        return default
 
     def suggest_int(self, name: str, low: int, high: int, **kwargs: object) -> object:
         return self._suggest("suggest_int", name, low, low, high, **kwargs)
@@ -107,15 +113,31 @@ class _FilteredTrial:
         return self._suggest("suggest_categorical", name, choices[0], choices)
 
     def set_user_attr(self, key: str, value: object) -> None:
-        """The trial's `settings` attribute has all of these."""
+        """Store nothing: the trial's `settings` attribute has all of these."""
 
 
 def _from_the_zoo(trial: _FilteredTrial) -> Values:
-    config, drawn = trial.config, trial.drawn
+    """Run the zoo's sampler, and return the settings that it has drawn or worked out from those."""
+    config = trial.config
     sampler: Any = HYPERPARAMS_SAMPLER[config.algorithm.search_space or config.algo]
-    found = sampler(trial, 1, config.n_envs, {"using_her_replay_buffer": config.uses_her, "her_kwargs": {}})
-    wanted = set(drawn) | ({"gradient_steps"} - trial.excluded if "train_freq" in drawn else set())
-    wanted |= {"n_top"} - trial.excluded if "n_delta" in drawn else set()
+    sampled = sampler(trial, 1, config.n_envs, {"using_her_replay_buffer": config.uses_her, "her_kwargs": {}})
+    wanted = set(trial.drawn)
+    for cause, effect in _WORKED_OUT.items():
+        if cause in trial.drawn and effect not in trial.excluded:
+            wanted.add(effect)
     # The zoo makes an object of the noise. Here it stays the two settings that a YAML file would have.
-    values = drawn | {path: value for path, value in _by_path(found) if path in wanted}
+    values = trial.drawn | {path: value for path, value in _by_path(sampled) if path in wanted}
     return {path: as_text(value) if isinstance(value, type) else value for path, value in values.items()}
+
+
+def _setting_of(parameter: str) -> str:
+    return _SETTING_OF.get(parameter, parameter.removesuffix("_pow").removeprefix("one_minus_"))
+
+
+def _by_path(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield each setting with its path. Each argument in a `*_kwargs` is a setting by itself."""
+    for key, value in values.items():
+        if isinstance(value, dict) and key.endswith("_kwargs"):
+            yield from ((f"{key}.{inner}", item) for inner, item in value.items())
+        else:
+            yield key, value

@@ -11,51 +11,65 @@ from typing import TypeVar
 
 import optuna
 from optuna import pruners, samplers
+from optuna.distributions import CategoricalDistribution
 from optuna.exceptions import UpdateFinishedTrialError
 from optuna.trial import FrozenTrial, TrialState
 
+from vecmask.config.backends import resets_as_one
+from vecmask.config.declarations import Tag
 from vecmask.config.flags import StudyConfig
+from vecmask.config.plan import Plan
 from vecmask.config.references import Values
 from vecmask.config.run_config import RunConfig
+from vecmask.config.settings import keys_with
 from vecmask.errors import ConfigError, Problem, one_line
+from vecmask.locks import BEAT_SECONDS, LockBusy
 from vecmask.preflight.facts import EnvFacts
-from vecmask.preflight.rules import PROBED_KEYS
 from vecmask.redaction import without_passwords
 from vecmask.runs.folder import RunFolder, folder_name
-from vecmask.runs.identity import Identity
+from vecmask.runs.provenance import git_state
 from vecmask.seeds import Stream, seed_for
+from vecmask.training.listener import Throttle
 from vecmask.training.trainer import Scoring
-from vecmask.tuning import backlog, conditions, heartbeat, space
-from vecmask.tuning.backlog import Backlog
+from vecmask.tuning import conditions, space
 from vecmask.tuning.driver import Driver, JobSource, Row
 from vecmask.tuning.jobs import Evaluated, Job, Result
 from vecmask.tuning.mirror import Files, Mirror
-from vecmask.tuning.storage import LockBusy, Storage
+from vecmask.tuning.storage import Backlog, HeartbeatMonitor, Storage, new_owner
 
 COUNTED = (TrialState.COMPLETE, TrialState.PRUNED, TrialState.RUNNING)
 """The states that count towards `--max-total-trials`, as in the zoo."""
+
+_STATES = {"finished": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "refused": TrialState.PRUNED}
+"""By a job's status. Any other is a failure. A refused trial counts as pruned, to steer the sampler away."""
 
 FAILURES_BEFORE_ANY_SUCCESS = 5
 FAILURES_IN_A_ROW = 20
 _GAUSSIAN_PROCESS_TRIALS = 250
 _LOCK_SECONDS = 1.0
+_POLL_SECONDS = 1.0
 
 T = TypeVar("T")
 
 
-def job_for(config: RunConfig, facts: EnvFacts | None, settings: Values, seed: int, name: str) -> Job:
-    """A trial's job: the config with its settings, logging nowhere and playing no baselines."""
-    is_same_env = not any(path.partition(".")[0] in PROBED_KEYS for path in settings)
-    changed = config.with_paths(settings, name).without("search", "baselines")
-    if "opponent" in settings and not config.get("eval_opponent"):  # It would follow the trial's own.
-        scored_with = ("self",) if facts and facts.is_cooperative else config.opponents(evaluating=True)
-        changed = changed.with_values({"eval_opponent": scored_with}, name)
-    quiet = replace(changed, seed=seed, tensorboard_log="", track=False, video=False, save_freq=-1)
-    return Job(quiet, facts if is_same_env else None, scoring=Scoring(0), drawn=tuple(settings))
+def config_of_trials(config: RunConfig, flags: StudyConfig, plan: Plan) -> RunConfig:
+    """Return what all the trials start from: the config as it was asked for, with a trial's evaluations."""
+    eval_freq = max(config.n_timesteps // flags.evaluations_in(config.n_timesteps), 1)
+    config = replace(config, seed=plan.config.seed, eval_freq=eval_freq, is_trial=True)
+    if resets_as_one(plan.vec_env):  # Left open, the number would follow each trial's n_envs.
+        left_open = tuple(name for name in config.left_open if name != "n_eval_envs")
+        config = replace(config, n_eval_envs=plan.config.n_eval_envs, left_open=left_open)
+    return config
 
 
 class Study(JobSource):
-    """An Optuna study as a source of jobs. The trials' seeds are derived from that of `config`."""
+    """An Optuna study as a source of jobs. The trials' seeds are derived from that of `config`.
+
+    :param plan: what preflight has made of the config here, with no trial's settings
+    :ivar purpose: the set of instances that ranks its trials
+    :ivar failures: the results since the last trial that trained
+    :ivar on_trials: gets all the trials whenever they have been read to draw another
+    """
 
     def __init__(
         self,
@@ -63,30 +77,36 @@ class Study(JobSource):
         name: str,
         flags: StudyConfig,
         config: RunConfig,
+        plan: Plan,
         facts: EnvFacts | None,
         driver: Driver,
-        identity: Identity,
-        git_state: Values | None = None,
     ) -> None:
-        self.storage, self.flags, self.config, self.facts = storage, flags, config, facts
-        self._table, self._stop, self._git_state = driver.table, driver.stop, git_state
-        self._identity = identity
+        self.storage = storage
+        self.flags = flags
+        self.config = config
         self.n_evaluations = flags.evaluations_in(config.n_timesteps)
         self.failures: list[Result] = []
-        """The failures since the last trial that trained."""
+        self.on_trials: Callable[[list[FrozenTrial]], None] = lambda trials: None
+        self._identity = plan.identity
+        self._facts = facts
+        self._driver = driver
+        self._note = driver.table.note
+        self._git_state = None if driver.executor.shares_disk else git_state(plan)
+
         self._running: dict[str, optuna.Trial] = {}
         self._mirrors: dict[str, Mirror] = {}
-        self._owner, self._heartbeats = heartbeat.owner(), heartbeat.HeartbeatMonitor()
-        self._started = 0
-        self.on_trials: Callable[[list[FrozenTrial]], None] = lambda trials: None
-        """Gets all the trials whenever they have been read to draw another."""
-        self._next_beat = self._next_poll = 0.0
+        self._n_started = 0
+        self._next_poll = 0.0
         self._expects_more = False
-        self.backlog = Backlog(self._table.note, self._heartbeats.forget)
+        self._owner = new_owner()
+        self._beats = Throttle(BEAT_SECONDS)
+        self._heartbeats = HeartbeatMonitor()
+        self.backlog = Backlog(self._note, self._heartbeats.forget)
         for note in self.read(partial(self._open, name)):
-            self._table.note(note)
+            self._note(note)
 
     def _open(self, name: str) -> list[str]:
+        """Make or load the study, and return the notes on joining it."""
         with self.storage.locked():
             self.optuna = optuna.create_study(
                 storage=self.storage.optuna,
@@ -98,8 +118,7 @@ class Study(JobSource):
             self._has_succeeded = bool(self.trials(TrialState.COMPLETE))
             self._fail_stale_trials()
             notes = conditions.join(self.optuna, self.config, self._identity)
-            self.purpose = conditions.purpose_of(self.optuna)
-            """The set of instances that ranks its trials."""
+            self.purpose: Stream = conditions.purpose_of(self.optuna)
             return notes
 
     def trials(self, *states: TrialState) -> list[FrozenTrial]:
@@ -107,41 +126,35 @@ class Study(JobSource):
 
     def read(self, action: Callable[[], T]) -> T:
         """Use the storage while no job is running. In an outage this waits."""
-        return self.backlog.insist(action, lambda: self._stop.number is not None)
-
-    def _pruner(self) -> pruners.BasePruner:
-        if self.flags.pruner == "median":
-            return pruners.MedianPruner(self.flags.n_startup_trials, self.n_evaluations // 3)
-        if self.flags.pruner == "halving":
-            return pruners.SuccessiveHalvingPruner(min_resource=1)
-        return pruners.NopPruner()
-
-    def _sampler(self, trials: list[FrozenTrial]) -> samplers.BaseSampler:
-        """A sampler seeded by the trial's number, so commands with one `--seed` draw different trials."""
-        seed, startup = (
-            seed_for(Stream.TRIAL_SAMPLER, self.config.seed, len(trials)),
-            self.flags.n_startup_trials,
-        )
-        if self.flags.sampler == "random":
-            return samplers.RandomSampler(seed)
-        # A Gaussian process reads only complete trials, so it would draw any other's point again and again.
-        outcomes = {trial.user_attrs.get("outcome") for trial in trials}
-        are_complete = outcomes.isdisjoint(("refused", "failed", "pruned"))
-        if self.flags.sampler == "auto" and are_complete and 0 < len(trials) < _GAUSSIAN_PROCESS_TRIALS:
-            types = {type(one) for trial in trials for one in trial.distributions.values()}
-            if optuna.distributions.CategoricalDistribution not in types:
-                return samplers.GPSampler(seed=seed, n_startup_trials=startup)
-        return samplers.TPESampler(n_startup_trials=startup, seed=seed, multivariate=True)
+        return self.backlog.insist(action, lambda: self._driver.is_stopping)
 
     @property
     def keeps_failing(self) -> bool:
-        crashes = sum(result.status != "refused" for result in self.failures)
-        never_trained = crashes >= FAILURES_BEFORE_ANY_SUCCESS and not self._has_succeeded
-        return never_trained or len(self.failures) >= FAILURES_IN_A_ROW
+        crashes = [result for result in self.failures if result.status != "refused"]
+        if len(crashes) >= FAILURES_BEFORE_ANY_SUCCESS and not self._has_succeeded:
+            return True
+        return len(self.failures) >= FAILURES_IN_A_ROW
+
+    def job_for(self, name: str, settings: Values, seed: int, scoring: Scoring) -> Job:
+        """Return a trial's job: the config with its settings, logging nowhere and playing no baselines."""
+        config = self.config.with_paths(settings, name).without("search", "baselines")
+        if "opponent" in settings and not self.config.params.eval_opponent:
+            # Left open, it would follow the trial's own opponent.
+            opponents = self.config.opponents(evaluating=True)
+            if self._facts is not None and self._facts.is_cooperative:
+                opponents = ("self",)
+            config = config.with_values({"eval_opponent": opponents}, name)
+        config = replace(config, seed=seed, tensorboard_log="", track=False, video=False, save_freq=-1)
+        facts = self._facts
+        if any(path.partition(".")[0] in keys_with(Tag.PROBED) for path in settings):
+            facts = None
+        return Job(config, facts, scoring=scoring, drawn=tuple(settings))
+
+    # Drawing a trial
 
     def next_job(self) -> tuple[Row, Job] | None:
-        most = self.flags.max_total_trials
-        if self.keeps_failing or (most is None and self._started >= self.flags.n_trials):
+        has_had_enough = self.flags.max_total_trials is None and self._n_started >= self.flags.n_trials
+        if has_had_enough or self.keeps_failing:
             self._expects_more = False
             return None
         if time.monotonic() < self._next_poll:
@@ -153,64 +166,45 @@ class Study(JobSource):
             return None
         if trial is None:
             return None
-        self._started += 1
-        name, attributes = f"trial {trial.number}", trial.user_attrs
+        self._n_started += 1
+        name = f"trial {trial.number}"
         self._running[name] = trial
-        job = job_for(self.config, self.facts, attributes["settings"], attributes["seed"], name)
-        keeps_files = bool(self.flags.optimization_log_path)
-        # The final model's score stands in for the last evaluation, unless the user wants its files.
-        scoring = Scoring(self.n_evaluations if keeps_files else self.n_evaluations - 1, self.purpose)
-        job = replace(
-            job, files="sent" if keeps_files else "none", scoring=scoring, git_state=self._git_state
-        )
-        path = Path(self.flags.optimization_log_path or "", f"trial_{trial.number}")
+        settings, seed = trial.user_attrs["settings"], trial.user_attrs["seed"]
+        if not self.flags.optimization_log_path:
+            # The final model's score stands in for the last evaluation.
+            job = self.job_for(name, settings, seed, Scoring(self.n_evaluations - 1, self.purpose))
+            return Row(name, settings), job
+        path = Path(self.flags.optimization_log_path, f"trial_{trial.number}")
         self._mirrors[name] = Mirror(partial(RunFolder, path, folder_name(self.config.env)))
-        return Row(name, attributes["settings"]), job
-
-    def _next_trial(self) -> optuna.Trial | None:
-        most = self.flags.max_total_trials
-        # A long wait would keep this command's own heartbeats from being written.
-        with self.storage.locked(_LOCK_SECONDS):
-            self._fail_stale_trials()
-            if not self._started:  # Another command may have opened the empty study since this one did.
-                conditions.join(self.optuna, self.config, self._identity)
-            trials = self.trials()
-            has_room = most is None or sum(trial.state in COUNTED for trial in trials) < most
-            drawn = self._ask(trials) if has_room else None
-        self.on_trials(trials)
-        if drawn is not None:
-            return drawn
-        self._next_poll = time.monotonic() + 1
-        running = (trial for trial in trials if trial.state == TrialState.RUNNING)
-        self._expects_more = any("heartbeat" in trial.user_attrs for trial in running)
-        return None
+        job = self.job_for(name, settings, seed, Scoring(self.n_evaluations, self.purpose))
+        return Row(name, settings), replace(job, files="sent", git_state=self._git_state)
 
     def expects_more(self) -> bool:
         """To meet a total exactly, a command stays until the others' trials have ended or vanished."""
         return self._expects_more
 
-    def _fail_stale_trials(self) -> None:
-        ours = {trial.number for trial in self._running.values()}
-        others = [trial for trial in self.trials(TrialState.RUNNING) if trial.number not in ours]
-        for trial in others:
-            if trial.user_attrs.get("owner") == self._owner:
-                self._end(trial, Result("interrupted", cause="the storage failed as it was drawn"))
-        for trial in self._heartbeats.vanished(others):
-            self._table.note(f"Trial {trial.number} has lost its worker.")
-            self._end(trial, Result("vanished", cause="its worker vanished"))
+    def _next_trial(self) -> optuna.Trial | None:
+        total = self.flags.max_total_trials
+        drawn = None
+        # A long wait would keep this command's own heartbeats from being written.
+        with self.storage.locked(_LOCK_SECONDS):
+            self._fail_stale_trials()
+            if self._n_started == 0:  # Another command may have opened the empty study since this one did.
+                conditions.join(self.optuna, self.config, self._identity)
+            trials = self.trials()
+            if total is None or len([trial for trial in trials if trial.state in COUNTED]) < total:
+                drawn = self._ask(trials)
+        self.on_trials(trials)
+        if drawn is None:
+            self._next_poll = time.monotonic() + _POLL_SECONDS
+            running = [trial for trial in trials if trial.state == TrialState.RUNNING]
+            self._expects_more = any("heartbeat" in trial.user_attrs for trial in running)
+        return drawn
 
     def _ask(self, trials: list[FrozenTrial]) -> optuna.Trial:
-        retried = {trial.user_attrs.get("retry_of") for trial in trials}
-        waiting = (old for old in trials if old.user_attrs.get("retry") and old.number not in retried)
-        # Enqueued, so that it has an owner from its first moment, wherever an outage cuts this short.
-        marks = {"owner": self._owner, "heartbeat": time.time()}
         with warnings.catch_warnings(action="ignore"):
             self.optuna.sampler = self._sampler(trials)
-            if (retry := next(waiting, None)) is not None:
-                carried = {"retry_of": retry.number, "was_lost": retry.user_attrs["retry"] == "lost"}
-                self.optuna.enqueue_trial(retry.params, carried | marks)
-            elif all(trial.state != TrialState.WAITING for trial in trials):
-                self.optuna.enqueue_trial({}, marks)
+            self._enqueue(trials)
             trial = self.optuna.ask()
             trial.set_user_attr("owner", self._owner)
             trial.set_user_attr("heartbeat", time.time())
@@ -220,15 +214,45 @@ class Study(JobSource):
                 self._end(trial, Result("failed", cause=one_line(error)))
                 what = f"the search space does not fit the study's earlier trials: {one_line(error)}"
                 fix = "Put it back, or start a new study."
-                raise ConfigError(Problem("--study-name", what, fix)) from None
+                raise ConfigError(Problem("--study-name", what, fix, code="study-changed")) from None
         trial.set_user_attr("seed", seed_for(Stream.TRIAL_RUN, self.config.seed, trial.number))
         return trial
 
+    def _enqueue(self, trials: list[FrozenTrial]) -> None:
+        """Enqueue a retry or else a new trial, so that it has an owner wherever an outage cuts it short."""
+        marks = {"owner": self._owner, "heartbeat": time.time()}
+        retried = {trial.user_attrs.get("retry_of") for trial in trials}
+        for trial in trials:
+            if trial.user_attrs.get("retry") and trial.number not in retried:
+                carried = {"retry_of": trial.number, "was_lost": trial.user_attrs["retry"] == "lost"}
+                self.optuna.enqueue_trial(trial.params, carried | marks)
+                return
+        if all(trial.state != TrialState.WAITING for trial in trials):
+            self.optuna.enqueue_trial({}, marks)
+
+    def _sampler(self, trials: list[FrozenTrial]) -> samplers.BaseSampler:
+        """Return a sampler seeded by the trial's number, so commands with one `--seed` draw apart."""
+        seed = seed_for(Stream.TRIAL_SAMPLER, self.config.seed, len(trials))
+        n_startup_trials = self.flags.n_startup_trials
+        if self.flags.sampler == "random":
+            return samplers.RandomSampler(seed)
+        if self.flags.sampler == "auto" and _suit_a_gaussian_process(trials):
+            return samplers.GPSampler(seed=seed, n_startup_trials=n_startup_trials)
+        return samplers.TPESampler(n_startup_trials=n_startup_trials, seed=seed, multivariate=True)
+
+    def _pruner(self) -> pruners.BasePruner:
+        if self.flags.pruner == "median":
+            return pruners.MedianPruner(self.flags.n_startup_trials, self.n_evaluations // 3)
+        if self.flags.pruner == "halving":
+            return pruners.SuccessiveHalvingPruner(min_resource=1)
+        return pruners.NopPruner()
+
+    # While trials run
+
     def tick(self) -> None:
         if not self._running:
-            self.backlog.give_up_after(backlog.PATIENCE_SECONDS)
-        elif time.monotonic() > self._next_beat or self.backlog.is_down:
-            self._next_beat = time.monotonic() + heartbeat.BEAT_SECONDS
+            self.backlog.give_up_if_overdue()
+        elif self._beats.is_due() or self.backlog.is_down:
             self.backlog.attempt(self._beat)
 
     def _beat(self) -> None:
@@ -239,40 +263,65 @@ class Study(JobSource):
     def should_continue(self, row: Row, evaluated: Evaluated) -> bool:
         if evaluated.count >= self.n_evaluations:
             return True
-        trial, given_up = self._running[row.name], []
+        trial = self._running[row.name]
+        was_given_up = False
 
         def report() -> None:
+            nonlocal was_given_up
             try:
                 trial.report(evaluated.score, evaluated.count)
-            except UpdateFinishedTrialError:  # This process stood still for so long that it was given up.
-                given_up.append(trial)
+            except UpdateFinishedTrialError:  # This process stood still for too long.
+                was_given_up = True
 
         self.backlog.write(report)
         is_pruned = self.backlog.attempt(trial.should_prune)
-        return not (given_up or is_pruned)
+        return not (was_given_up or is_pruned)
 
     def saved(self, row: Row, files: Files) -> None:
         self._mirrors[row.name].update(files)
 
+    # When a trial ends
+
     def finished(self, row: Row, result: Result) -> None:
-        trial, self._next_poll = self._running.pop(row.name), 0.0
-        if (scored := result.as_scored()) is not result:
-            result, row.status, row.remark = scored, scored.status, scored.cause
-        (mirror := self._mirrors.pop(row.name)).close()
-        if error := mirror.error:
-            reason = one_line(error.__cause__ or error)
-            result = replace(result, cause=result.cause or f"its files were not kept: {reason}")
-            self._table.note(f"The files of {row.name} were not kept: {reason}. Its result stands.")
-        content = f"{row.name} scored {result.score}, with {row.settings}" if result.score is not None else ""
+        trial = self._running.pop(row.name)
+        self._next_poll = 0.0
+        result = result.as_scored()
+        row.end(result)
+        if row.name in self._mirrors:
+            result = self._close_mirror(row.name, result)
+        content = ""
+        if result.score is not None:
+            content = f"{row.name} scored {result.score}, with {row.settings}"
         # A pruned trial has the means of its last evaluation, as it has that score.
         self.backlog.write(partial(self._end, trial, replace(result, means=row.means)), content)
         if result.status in ("finished", "pruned"):
-            self.failures, self._has_succeeded = [], True
+            self.failures = []
+            self._has_succeeded = True
         elif result.status != "interrupted":
             self.failures.append(result)
 
+    def _close_mirror(self, name: str, result: Result) -> Result:
+        """Return the result, which says so if the trial's files could not be written."""
+        mirror = self._mirrors.pop(name)
+        mirror.close()
+        if mirror.error is None:
+            return result
+        reason = one_line(mirror.error.__cause__ or mirror.error)
+        self._note(f"The files of {name} were not kept: {reason}. Its result stands.")
+        return replace(result, cause=result.cause or f"its files were not kept: {reason}")
+
+    def _fail_stale_trials(self) -> None:
+        ours = {trial.number for trial in self._running.values()}
+        others = [trial for trial in self.trials(TrialState.RUNNING) if trial.number not in ours]
+        for trial in others:
+            if trial.user_attrs.get("owner") == self._owner:
+                self._end(trial, Result("interrupted", cause="the storage failed as it was drawn"))
+        for trial in self._heartbeats.vanished(others):
+            self._note(f"Trial {trial.number} has lost its worker.")
+            self._end(trial, Result("vanished", cause="its worker vanished"))
+
     def _end(self, trial: optuna.Trial | FrozenTrial, result: Result) -> None:
-        """Record the result. A refused trial counts as pruned, which steers the sampler away from it."""
+        """Record a trial's result in the storage."""
         attributes: Values = {"outcome": result.status}
         if result.means and result.status in ("finished", "pruned"):
             attributes["means"] = result.means
@@ -284,15 +333,27 @@ class Study(JobSource):
             attributes["retry"] = "stopped"
         elif result.status == "vanished" and not trial.user_attrs.get("was_lost"):
             attributes["retry"] = "lost"
-        states = {"finished": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "refused": TrialState.PRUNED}
-        state, storage = states.get(result.status, TrialState.FAIL), self.storage.optuna
+        state = _STATES.get(result.status, TrialState.FAIL)
+        score = result.score if state == TrialState.COMPLETE else None
         # Through the storage, since a trial of another command's can only be had frozen.
+        storage = self.storage.optuna
         study_id = storage.get_study_id_from_name(self.optuna.study_name)
         trial_id = storage.get_trial_id_from_study_id_trial_number(study_id, trial.number)
         with suppress(UpdateFinishedTrialError):
-            score = result.score if state == TrialState.COMPLETE else None
             if score is not None:
                 storage.set_trial_intermediate_value(trial_id, self.n_evaluations, score)
             for key, value in attributes.items():
                 storage.set_trial_user_attr(trial_id, key, value)
             self.optuna.tell(trial.number, score, state, skip_if_finished=True)
+
+
+def _suit_a_gaussian_process(trials: list[FrozenTrial]) -> bool:
+    if not 0 < len(trials) < _GAUSSIAN_PROCESS_TRIALS:
+        return False
+    for trial in trials:
+        # It reads only complete trials, so it would draw any other's point again and again.
+        if trial.user_attrs.get("outcome") in ("refused", "failed", "pruned"):
+            return False
+        if any(isinstance(dimension, CategoricalDistribution) for dimension in trial.distributions.values()):
+            return False
+    return True

@@ -1,24 +1,32 @@
-"""`vecmask.train` and `vecmask.tune`."""
+"""`vecmask.train` and `vecmask.tune`, and `launch`, where they meet the command.
+
+All take the same steps: `read_request` turns flags into a request, `check` runs preflight on it, and `launch`
+carries it out. A single run goes on in `training/trainer.py`.
+"""
 
 import os
 import signal
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from vecmask.api.checking import check
+from vecmask.api.checking import Checked, check
 from vecmask.api.claims import claimed
 from vecmask.api.host import as_a_guest
-from vecmask.api.launching import launch
+from vecmask.config.plan import Plan
 from vecmask.config.references import Factory, Values, as_json
-from vecmask.config.request import read_request
+from vecmask.config.request import Request, read_request
+from vecmask.display.output import say
+from vecmask.display.plan_view import show_finished, show_plan, show_remarks
 from vecmask.envs.live import name_env
 from vecmask.errors import VecmaskError
 from vecmask.redaction import without_passwords
+from vecmask.training.signals import StopSignals
 
 if TYPE_CHECKING:
     from vecmask.api.runs import Run
-    from vecmask.api.studies import StudyResult
+    from vecmask.api.sweeps_and_studies import StudyResult
 
 
 @overload
@@ -95,11 +103,14 @@ def tune(
 def _call(algo: str, env: str | Factory, **flags: Any) -> Any:
     if flags["params"] is None:
         flags["params"] = flags.pop("hyperparams", None)  # The long name of -params.
-    if isinstance(env, partial) and not env.args:
-        flags, env = _with_env_defaults(flags, env.keywords), env.func  # So that the run records them.
+    if isinstance(env, partial) and not env.args:  # Taken apart, so that the run records the keywords.
+        flags = _with_env_defaults(flags, env.keywords)
+        env = env.func
     with as_a_guest():
         name, live = name_env(env)
-        flags = {"algo": algo, "env": name} | {key: one for key, one in flags.items() if one is not None}
+        flags = {"algo": algo, "env": name} | {
+            key: value for key, value in flags.items() if value is not None
+        }
         request = read_request(flags, live_env=live, command=_as_typed(flags))
         with claimed(check(request)) as checked:
             ending = launch(checked)
@@ -112,30 +123,99 @@ def _call(algo: str, env: str | Factory, **flags: Any) -> Any:
     return ending.result
 
 
+@dataclass(frozen=True)
+class Ending:
+    """What there is to return, and the signal or the error that cut the work short."""
+
+    result: Any = None
+    signal: int | None = None
+    error: BaseException | None = None
+
+
+def launch(checked: Checked) -> Ending:
+    """Carry out a request that has been checked, and show how it goes.
+
+    Preflight's problems are raised. Whatever becomes of the training itself is in the `Ending`.
+    """
+    request = checked.request
+    plan = checked.plan
+    if plan.is_finished:
+        show_finished(plan)
+    else:
+        if request.config.verbose or request.dry_run:
+            show_plan(plan, request)
+        show_remarks(plan)
+    if request.dry_run:
+        if not plan.is_finished:
+            say("Ready to train. Nothing was written.", "green")
+        return Ending(checked.as_json())
+    if not request.study.runs_jobs:
+        return _run_one(request, plan)
+
+    from vecmask.api.sweeps_and_studies import run_study, run_sweep
+
+    os.chdir(request.config.cwd)  # Preflight has run the user's code. From here on, only the jobs do.
+    if request.study.is_sweep:
+        return run_sweep(checked)
+    return run_study(checked)
+
+
+def _run_one(request: Request, plan: Plan) -> Ending:
+    from vecmask.api.runs import Run
+
+    if plan.is_finished and plan.resume_from:
+        return Ending(Run(plan.resume_from))
+
+    from vecmask.display.run_view import Display, show_outcome
+    from vecmask.training import trainer
+
+    display = Display(plan.config, request.progress)
+    with display.live, StopSignals(may_exit=request.from_shell) as stop:
+        outcome = trainer.train(plan, display, stop=stop)
+        display.ended(outcome.progress)
+    show_outcome(request, plan, outcome)
+    if outcome.error is not None:
+        return Ending(error=outcome.error)
+    assert outcome.folder is not None
+    return Ending(Run(outcome.folder.path), outcome.signal)
+
+
 def _with_env_defaults(flags: Values, defaults: Values) -> Values:
-    """As in a call of the partial, its keywords hold wherever no others are given."""
+    """Return the flags with a partial's keywords wherever no others are given, as in a call of it.
 
-    def given(value: Any) -> Values:
-        return dict(value) if isinstance(value, Mapping) else {}
-
-    def filled(kwargs: Any) -> Any:
-        return defaults | dict(kwargs) if isinstance(kwargs, Mapping) else kwargs
-
-    params, grid = given(flags["params"]), given(flags.get("grid"))
-    flags = flags | {"eval_env_kwargs": filled(flags.get("eval_env_kwargs") or None)}
+    A value of the wrong type is left as it is, for preflight to refuse.
+    """
+    flags = dict(flags)
+    params = _as_dict(flags["params"])
+    grid = _as_dict(flags.get("grid"))
+    flags["eval_env_kwargs"] = _filled(flags.get("eval_env_kwargs") or None, defaults)
     if isinstance(grid.get("env_kwargs"), list | tuple):
-        return flags | {"grid": grid | {"env_kwargs": [filled(one) for one in grid["env_kwargs"]]}}
-    varied = grid | given(params.get("search"))
+        flags["grid"] = grid | {"env_kwargs": [_filled(kwargs, defaults) for kwargs in grid["env_kwargs"]]}
+        return flags
+    varied = grid | _as_dict(params.get("search"))
     defaults = {key: value for key, value in defaults.items() if f"env_kwargs.{key}" not in varied}
     if "env_kwargs" in params and not flags.get("env_kwargs"):
-        return flags | {"params": params | {"env_kwargs": filled(params["env_kwargs"] or {})}}
-    return flags | {"env_kwargs": filled(flags.get("env_kwargs") or {})}
+        flags["params"] = params | {"env_kwargs": _filled(params["env_kwargs"] or {}, defaults)}
+    else:
+        flags["env_kwargs"] = _filled(flags.get("env_kwargs") or {}, defaults)
+    return flags
+
+
+def _as_dict(value: Any) -> Values:
+    return dict(value) if isinstance(value, Mapping) else {}
+
+
+def _filled(kwargs: Any, defaults: Values) -> Any:
+    if isinstance(kwargs, Mapping):
+        return defaults | dict(kwargs)
+    return kwargs
 
 
 def _as_typed(flags: Mapping[str, Any]) -> str:
-    texts = {
-        key: os.fspath(one) if isinstance(one, os.PathLike) else as_json(one) for key, one in flags.items()
-    }
+    """Return the call as its caller might have typed it, for command.txt."""
+    texts = {}
+    for key, value in flags.items():
+        texts[key] = os.fspath(value) if isinstance(value, os.PathLike) else as_json(value)
     function = "tune" if texts.pop("optimize_hyperparameters", False) else "train"
     arguments = ", ".join(f"{key}={value!r}" for key, value in without_passwords(texts).items())
     return f"vecmask.{function}({arguments})"

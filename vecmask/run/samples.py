@@ -1,4 +1,4 @@
-"""What a run notes of its training now and then, and the file of those notes. It loads no torch."""
+"""What a run stores of how it learns: the samples in diagnostics.jsonl, and the diagnoses in run.json."""
 
 import json
 import math
@@ -11,6 +11,24 @@ from typing import Any
 from vecmask.runs.files import write_text
 
 NAN = math.nan
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """A likely reason why a run is not learning.
+
+    :param check: the name of the function in `training/symptoms.py`
+    :param what: the evidence
+    :param fix: what to try
+    :param steps: when it was first found
+    :param holds: false if the run was finished and it no longer held
+    """
+
+    check: str
+    what: str
+    fix: str
+    steps: int
+    holds: bool = True
 
 
 @dataclass(frozen=True)
@@ -55,13 +73,6 @@ class Sample:
     metrics: dict[str, float] = field(default_factory=dict)
 
 
-def _as_line(sample: Sample) -> str:
-    def finite(values: dict) -> dict:
-        return {key: one for key, one in values.items() if not isinstance(one, float) or math.isfinite(one)}
-
-    return json.dumps(finite(vars(sample)) | {"metrics": finite(sample.metrics)}) + "\n"
-
-
 def append_sample(path: Path, sample: Sample) -> None:
     with path.open("a", encoding="utf-8") as file:
         file.write(_as_line(sample))
@@ -72,16 +83,35 @@ def write_samples(path: Path, samples: Iterable[Sample]) -> None:
 
 
 def read_samples(path: Path) -> list[Sample]:
-    """Those of the lines that are whole: a crash may have cut the last one. Older runs have no such file."""
-    return list(_whole(path.read_bytes().splitlines() if path.exists() else ()))
+    """Return the samples of the lines that are whole: a crash may have cut the last one."""
+    return list(_parse(_lines_of(path)))
 
 
 def last_sample(path: Path) -> Sample | None:
-    return next(_whole(reversed(path.read_bytes().splitlines()) if path.exists() else ()), None)
+    return next(_parse(reversed(_lines_of(path))), None)
 
 
-def _whole(lines: Iterable[bytes]) -> Iterator[Sample]:
-    types: dict[str, Any] = {one.name: one.type for one in fields(Sample) if one.type in (int, float, str)}
+def _as_line(sample: Sample) -> str:
+    row = _without_nonfinite(vars(sample))
+    row["metrics"] = _without_nonfinite(sample.metrics)
+    return json.dumps(row) + "\n"
+
+
+def _without_nonfinite(values: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: value for key, value in values.items() if not isinstance(value, float) or math.isfinite(value)
+    }
+
+
+def _lines_of(path: Path) -> list[bytes]:
+    """Return the file's lines. A run that has taken no sample has no file."""
+    if not path.exists():
+        return []
+    return path.read_bytes().splitlines()
+
+
+def _parse(lines: Iterable[bytes]) -> Iterator[Sample]:
+    types: dict[str, Any] = {part.name: part.type for part in fields(Sample) if part.name != "metrics"}
     for line in lines:
         with suppress(ValueError, TypeError, KeyError, AttributeError):
             row = json.loads(line)

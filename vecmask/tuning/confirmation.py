@@ -1,0 +1,184 @@
+"""Which trial is a study's best. The best score of many is partly luck, so `--confirm` retrains the top ones.
+
+They are retrained on fresh seeds and scored on fresh instances.
+"""
+
+import math
+from dataclasses import dataclass, field, replace
+from functools import partial
+from statistics import fmean
+
+from optuna.trial import TrialState
+
+from vecmask.config.declarations import Tag
+from vecmask.config.references import Values
+from vecmask.config.run_config import RunConfig
+from vecmask.config.settings import keys_with
+from vecmask.evaluation.comparison import ILLEGAL_ACTIONS, Scores
+from vecmask.seeds import Stream, seeds_for
+from vecmask.training.trainer import Scoring
+from vecmask.tuning.driver import Driver
+from vecmask.tuning.space import settings_of
+from vecmask.tuning.study import Study
+
+FRESH_SEEDS = 3
+ROUNDS = 5
+"""How often the next best trials are retrained, while no trial has come through."""
+
+
+@dataclass
+class Candidate:
+    """A complete trial.
+
+    :param means: its final model's reward and metrics
+    :param confirmed: its score on each fresh seed, or None where that run failed
+    :param crashes: every retrain of its settings failed, so it cannot be the best
+    """
+
+    number: int
+    score: float
+    settings: Values
+    means: dict[str, float] = field(default_factory=dict)
+    confirmed: list[float | None] = field(default_factory=list)
+    crashes: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"trial {self.number}"
+
+    @property
+    def fresh_scores(self) -> list[float]:
+        return [score for score in self.confirmed if score is not None]
+
+    @property
+    def fresh_mean(self) -> float | None:
+        return fmean(self.fresh_scores) if self.fresh_scores else None
+
+    @property
+    def final_score(self) -> float:
+        """Its mean on the fresh seeds, or else its own score."""
+        if self.fresh_mean is None:
+            return self.score
+        return self.fresh_mean
+
+    @property
+    def is_confirmed(self) -> bool:
+        return bool(self.confirmed) and None not in self.confirmed
+
+    @property
+    def took_illegal_actions(self) -> bool:
+        return ILLEGAL_ACTIONS in self.means
+
+
+def ranking(study: Study) -> list[Candidate]:
+    """Return the complete trials, the best first.
+
+    Confirmed trials go by their fresh seeds and before the others, but for a later trial that beats both
+    scores of the best of them. Those that took illegal actions follow, and then those with a failed retrain.
+    """
+    sign = study.config.objective.sign
+
+    def fresh_merit(candidate: Candidate) -> float:
+        if candidate.fresh_mean is None:
+            return -math.inf
+        return sign * candidate.fresh_mean
+
+    confirmed, failed, untried = [], [], []
+    for candidate in _by_score(study):
+        if candidate.is_confirmed:
+            confirmed.append(candidate)
+        elif candidate.confirmed or candidate.crashes:
+            failed.append(candidate)
+        else:
+            untried.append(candidate)
+    confirmed.sort(key=fresh_merit, reverse=True)
+    failed.sort(key=fresh_merit, reverse=True)
+
+    bar = math.inf
+    if confirmed:
+        bar = max(sign * confirmed[0].score, fresh_merit(confirmed[0]))
+    above = [candidate for candidate in untried if sign * candidate.score > bar]
+    below = [candidate for candidate in untried if sign * candidate.score <= bar]
+    return sorted(above + confirmed + below, key=lambda candidate: candidate.took_illegal_actions) + failed
+
+
+def best_of(ranked: list[Candidate]) -> Candidate | None:
+    return next((candidate for candidate in ranked if not candidate.crashes), None)
+
+
+def _by_score(study: Study) -> list[Candidate]:
+    """Return the complete trials by their own scores, those that took illegal actions last."""
+    attributes = study.read(lambda: study.optuna.user_attrs)
+    candidates = [
+        Candidate(
+            trial.number,
+            trial.values[0],
+            settings_of(trial, study.config),
+            trial.user_attrs.get("means", {}),
+            attributes.get(f"confirmed_{trial.number}", []),
+        )
+        for trial in study.read(partial(study.trials, TrialState.COMPLETE))
+    ]
+    unproven = [candidate for candidate in candidates if not candidate.fresh_scores]
+    crashed = [candidate.settings for candidate in unproven if candidate.confirmed]
+    for candidate in unproven:
+        candidate.crashes = candidate.settings in crashed
+    sign = study.config.objective.sign
+    return sorted(candidates, key=lambda candidate: (candidate.took_illegal_actions, -sign * candidate.score))
+
+
+def confirm(study: Study, driver: Driver) -> None:
+    """Retrain the top trials, all on the same seeds. The study keeps the scores, so none is trained twice.
+
+    A trial whose retrain failed under an earlier command is tried again: the cause may have been fixed.
+    """
+    seeds = study.flags.seeds or tuple(seeds_for(Stream.CONFIRMING_RUN, study.config.seed, count=FRESH_SEEDS))
+    count = study.flags.confirm
+    waiting = _by_score(study)
+    for _ in range(ROUNDS):
+        top = waiting[:count]
+        _retrain([trial for trial in top if len(trial.fresh_scores) < len(seeds)], seeds, study, driver)
+        if not top or driver.is_stopping or any(trial.is_confirmed for trial in top):
+            return
+        failed = [trial.settings for trial in top]
+        waiting = [trial for trial in waiting[count:] if trial.settings not in failed]
+
+
+def _retrain(trials: list[Candidate], seeds: tuple[int, ...], study: Study, driver: Driver) -> None:
+    # Nothing is pruned here, so evaluations on the way are of use only to what may stop a run.
+    n_evaluations = study.n_evaluations - 1 if _may_stop_at_an_evaluation(study.config) else 0
+    scoring = Scoring(n_evaluations, Stream.CONFIRMATION)
+    jobs = {
+        f"{trial.name}, seed {seed}": study.job_for(trial.name, trial.settings, seed, scoring)
+        for trial in trials
+        for seed in seeds
+    }
+    all_results = driver.run_all(jobs)
+    for trial in trials:
+        results = [all_results[f"{trial.name}, seed {seed}"] for seed in seeds]
+        if any(result.status == "interrupted" for result in results):
+            continue
+        trial.confirmed = [result.as_scored().score for result in results]
+        record = partial(study.optuna.set_user_attr, f"confirmed_{trial.number}", trial.confirmed)
+        study.backlog.write(record, f"{trial.name} scored {trial.confirmed} on fresh seeds")
+
+
+def _may_stop_at_an_evaluation(config: RunConfig) -> bool:
+    keys = set(keys_with(Tag.STOPS)) & set(keys_with(Tag.NEEDS_EVALUATION))
+    return bool(config.params.callback) or any(config.hyperparams.get(key) is not None for key in keys)
+
+
+def baselines_beside(best: Candidate, study: Study, driver: Driver) -> dict[str, Scores]:
+    """Play the baselines on the instances of the best trial's final score, and return their scores.
+
+    They play in that trial's env, which a search may have changed. If they fail, the study's results stand.
+    """
+    if not study.config.params.baselines:
+        return {}
+    purpose = Stream.CONFIRMATION if best.is_confirmed else study.purpose
+    job = study.job_for(best.name, best.settings, study.config.seed, Scoring())
+    job = job.with_flags(settings={**job.config.settings, "baselines": study.config.settings["baselines"]})
+    result = driver.run_all({"baselines": replace(job, baselines_on=(purpose,))})["baselines"]
+    if result.cause:
+        driver.table.note(f"The baselines have no scores: {result.cause}")
+    return result.baselines.get(purpose, {})

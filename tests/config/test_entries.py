@@ -7,7 +7,7 @@ from vecmask.config.algorithms import ALGORITHMS
 from vecmask.config.entries import find_entry, shipped_folders
 from vecmask.config.run_config import RunConfig
 from vecmask.preflight import rules
-from vecmask.preflight.report import Report
+from vecmask.preflight.findings import Report
 
 
 def shipped(label):

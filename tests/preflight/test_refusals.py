@@ -1,7 +1,7 @@
 import pytest
 
 from tests.helpers import ROOT, check, text_of
-from vecmask.preflight import memory
+from vecmask.preflight import planner
 
 BROKEN = "--env Broken-v0 --gym-packages tests.toys --env-kwargs"
 DOORS = "--algo ppo_mask --env tests.toys:Doors"
@@ -117,4 +117,4 @@ def test_a_containers_memory_limit_counts(tmp_path):
     }
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    assert memory.available_bytes(tmp_path, tmp_path / "own") == 500
+    assert planner.available_bytes(tmp_path, tmp_path / "own") == 500

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.helpers import text_of
-from vecmask.api.checking import check
+from vecmask.api.checks import check
 from vecmask.config.flags import StudyConfig
 from vecmask.config.request import read_request
 from vecmask.config.run_config import RunConfig

@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from vecmask.api.checking import Checked, check
+from vecmask.api.checks import Checked, check
 from vecmask.config.differences import flattened
 from vecmask.errors import ConfigError, Problem, saving, shown
 from vecmask.locks import Lock, back_off, is_locked, remove, remove_lock, way_out_of

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from vecmask.api.checking import Checked, check
+from vecmask.api.checks import Checked, check
 from vecmask.api.claims import claimed
 from vecmask.api.host import as_a_guest
 from vecmask.config.plan import Plan

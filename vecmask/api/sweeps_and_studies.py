@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vecmask.api.checking import Checked
+from vecmask.api.checks import Checked
 from vecmask.api.launch import Ending
 from vecmask.api.runs import Run
 from vecmask.config.references import Values

@@ -16,13 +16,13 @@ from vecmask.display import output
 from vecmask.errors import ConfigError
 
 if TYPE_CHECKING:
-    from vecmask.api.checking import Checked
+    from vecmask.api.checks import Checked
     from vecmask.config.request import Request
 
 
 def train(**flags: Any) -> int:
     """Train an agent. Everything is checked before the first step."""
-    from vecmask.api.checking import check
+    from vecmask.api.checks import check
     from vecmask.api.claims import claimed
 
     if flags["as_json"]:

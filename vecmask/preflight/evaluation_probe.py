@@ -21,9 +21,9 @@ from vecmask.envs.pettingzoo.aec import AECToGym
 from vecmask.envs.rules import RANDOM, Rule
 from vecmask.errors import ConfigError, Problem, RuleError, VecmaskError, shown, with_source_line
 from vecmask.evaluation.rule_actor import RuleActor
-from vecmask.preflight import env_api, metrics
-from vecmask.preflight.facts import EnvFacts
-from vecmask.preflight.replay import SEED
+from vecmask.preflight import checked_env
+from vecmask.preflight.findings import EnvFacts, endings_in, times_given
+from vecmask.preflight.openings import SEED, look_the_same
 
 RULE_MOVES = 8
 SECONDS = 0.4
@@ -144,7 +144,7 @@ class EvaluationProbe:
             if time.monotonic() > deadline:
                 break
         others = (self._opening(SEED + offset, moves) for offset in range(1, _SEEDS_COMPARED))
-        return all(all(map(env_api.same, first, other)) for other in others)
+        return all(all(map(look_the_same, first, other)) for other in others)
 
     def _opening(self, seed: int, moves: list[Actions]) -> Iterator[tuple]:
         """What the env shows as `moves` are made. Where they run out, random ones are added to them."""
@@ -160,11 +160,11 @@ class EvaluationProbe:
         deadline, plain, shows = time.monotonic() + SECONDS, self._reset().obs, False
         for number, options in enumerate(listed, 1):
             try:
-                shows |= not env_api.same(plain, self._reset(options).obs)
+                shows |= not look_the_same(plain, self._reset(options).obs)
             except ConfigError as error:  # The backend's own refusal.
                 self._refuse("eval_options", error.problems[0].what, "Use eval_seed, or --vec-env subproc.")
                 return False
-            except (VecmaskError, env_api.EnvApiError) as error:
+            except (VecmaskError, checked_env.EnvApiError) as error:
                 cause = getattr(error, "what", None) or with_source_line(error.__cause__ or error)
                 what = f"number {number}, {shown(options)}, fails in reset(): {cause}"
                 self._refuse("eval_options", what, "Fix that instance, or the env's reset().")
@@ -225,7 +225,7 @@ class EvaluationProbe:
         began = time.monotonic()
 
         def is_done() -> bool:
-            are_seen = all(metrics.times_given(name, facts) for name in self.config.metrics)
+            are_seen = all(times_given(name, facts) for name in self.config.metrics)
             is_timed = bool(facts.endings) or not is_evaluated
             if (are_seen and is_timed) or len(facts.endings) >= _ENOUGH_EPISODES:
                 return True
@@ -236,7 +236,7 @@ class EvaluationProbe:
             if batch is None or (listed and batch.reset_infos):
                 batch = self._reset(next(instances))
             batch = self.backend.step_randomly(batch.masks)
-            facts.endings += metrics.endings_in(batch)
+            facts.endings += endings_in(batch)
         if facts.endings or facts.episode_steps:
             facts.episode_seconds = self._episode_length * self.step_seconds
 

@@ -1,6 +1,12 @@
-"""Build the model, collect a few steps and make one small update, to meet whatever no rule has foreseen."""
+"""Build the model, collect a few steps and make one small update, to meet whatever no rule has foreseen.
+
+The config's callbacks are checked here too, since SB3's load torch. Those of the user's own are never built
+or run: they may do anything.
+"""
 
 import copy
+import dis
+import inspect
 import math
 import warnings
 from collections.abc import Iterator
@@ -10,31 +16,59 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
+import numpy as np
 import torch
-from stable_baselines3 import HerReplayBuffer
-from stable_baselines3.common.callbacks import BaseCallback
+from sb3_contrib import TQC
+from sb3_contrib.common.maskable.callbacks import MaskableEvalCallback
+from sb3_contrib.common.maskable.utils import is_masking_supported
+from stable_baselines3 import SAC, HerReplayBuffer
+from stable_baselines3.common.callbacks import (
+    BaseCallback,
+    EvalCallback,
+    LogEveryNTimesteps,
+    StopTrainingOnMaxEpisodes,
+)
+from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.utils import ConstantSchedule
-from stable_baselines3.common.vec_env import VecEnv, VecMonitor, VecVideoRecorder
+from stable_baselines3.common.vec_env import (
+    VecEnv,
+    VecMonitor,
+    VecVideoRecorder,
+    sync_envs_normalization,
+    unwrap_vec_normalize,
+)
 
-from vecmask.algos.build import build_model, import_fix
-from vecmask.algos.callbacks import is_stock
+from vecmask.algos.build import build_model, import_fix, model_class
+from vecmask.algos.callbacks import (
+    evaluations_without_masks,
+    follows_an_evaluation,
+    is_stock,
+    names_used_by,
+    stock_step_of,
+    with_parents,
+)
 from vecmask.algos.cpu import threads_worth_using
 from vecmask.backends.cores import usable_threads
 from vecmask.backends.in_process import InProcessBackend
-from vecmask.config.conversion import Written
+from vecmask.config.declarations import Tag
 from vecmask.config.plan import Plan
-from vecmask.config.references import Ref, load_refs, references_in
+from vecmask.config.references import Component, Ref, load_refs, references_in
 from vecmask.config.run_config import RunConfig
+from vecmask.config.settings import keys_with
+from vecmask.config.value_types import is_schedule
 from vecmask.envs.pettingzoo.aec import SELF
+from vecmask.envs.wrappers import class_path
 from vecmask.errors import CompileError, ConfigError, MaskError, Problem, did_you_mean, one_line
 from vecmask.masks.discovery import CONVENTION, NEXT
 from vecmask.masks.layout import MaskLayout
 from vecmask.masks.options import NO_MASKS, MaskOptions
-from vecmask.preflight import callbacks, trained_agent
-from vecmask.preflight.facts import EnvFacts
-from vecmask.preflight.open_files import workers_fit
-from vecmask.preflight.stand_in import StandIn
+from vecmask.nested import map_leaves
+from vecmask.policies.traits import traits_of
+from vecmask.preflight import trained_agent
+from vecmask.preflight.findings import EnvFacts
+from vecmask.preflight.planner import workers_fit
 from vecmask.runs.folder import folder_name
 from vecmask.runs.loading import frames_in
 from vecmask.runs.models import vec_normalize_of
@@ -42,125 +76,248 @@ from vecmask.runs.opponents import opponents_named
 from vecmask.runs.video import needs_no_display, picture_of
 from vecmask.vec.stack import build_stack
 
-_STEPS = 2 * StandIn.EPISODE_STEPS
-_STACK_KEYS = ("vec_env_wrapper", "action_mask", "normalize", "frame_stack")
-_BUFFER_KEYS = ("replay_buffer_class", "rollout_buffer_class")
-_MODEL_KEYS = (
-    "policy_kwargs",
-    "replay_buffer_kwargs",
-    "rollout_buffer_kwargs",
-    "optimize_memory_usage",
-    *_BUFFER_KEYS,
-    "action_noise",
-    "policy",
-)
-_ONCE = "n_epochs gradient_steps policy_delay cg_max_steps n_critic_updates n_delta n_top n_eval_episodes"
-"""The settings that repeat work, which the check does once."""
+_EPISODE_STEPS = 2
+_STEPS = 2 * _EPISODE_STEPS
+_SAFE_TO_RUN = (StopTrainingOnMaxEpisodes, LogEveryNTimesteps)
+"""The callbacks that touch nothing but the model."""
+
+
+def check_model(plan: Plan, facts: EnvFacts) -> Plan:
+    """Return the Plan with its learner, device and threads, the settings that `-i` decides, and warnings."""
+    config = plan.config
+    problems = [*_imports_work(config), *_device_works(config.device), *workers_fit(plan)]
+    if not problems:
+        problems += _callbacks_can_work(config)
+    if problems:
+        raise ConfigError(*problems)
+
+    saved = trained_agent.starting_model(plan)
+    with warnings.catch_warnings(action="ignore"):
+        overridden: list[Problem] = []
+        if saved:
+            config, overridden = trained_agent.with_settings_of(saved, plan)
+        plan = replace(plan, config=config, warnings=(*overridden, *_doubts_about_callbacks(config)))
+        model = _tried_model(plan, saved, facts)
+        trained_agent.check_spaces_of_its_run(plan, model)
+
+    if config.video:
+        needs_no_display()
+        with closing(build_stack(plan, 1, 0, evaluating=True, render_mode="rgb_array")) as venv:
+            venv.reset()
+            picture_of(venv)
+    # Each of these raises what it would raise in the run.
+    if SELF in (*plan.opponents(), *plan.opponents(evaluating=True)):
+        frames_in(config)
+    opponents_named(plan.opponents(), plan, config.where("opponent"))
+    opponents_named(plan.opponents(evaluating=True), plan, config.where("eval_opponent"))
+    return _with_learner(plan, model)
+
+
+def _imports_work(config: RunConfig) -> Iterator[Problem]:
+    # What the env alone uses has been imported by the probe.
+    wanted = list(config.without("env_wrapper", "env_kwargs").hyperparams.items())
+    mask = config.params.action_mask
+    if isinstance(mask, str) and mask.startswith("batch:"):
+        wanted.append(("action_mask", Ref(mask.removeprefix("batch:"))))
+    for key, value in wanted:
+        for ref in references_in(value):
+            try:
+                ref.load()
+            except (Exception, SystemExit) as error:
+                what = f"{key}: {ref} cannot be imported: {one_line(error)}."
+                near = did_you_mean(getattr(error, "name", ""), dir(getattr(error, "obj", None)))
+                fix = import_fix(error) or near or "Check the path."
+                yield Problem(config.where(key), what, fix, code="cannot-import")
+
+
+def _device_works(device: str) -> Iterator[Problem]:
+    try:
+        torch.zeros(1, device="cpu" if device == "auto" else device)
+    except (RuntimeError, AssertionError) as error:
+        what = f"{device} cannot be used, as if there were no GPU: {one_line(error)[:200]}."
+        yield Problem("--device", what, "Use --device cpu.", code="no-such-device")
+
+
+def _with_learner(plan: Plan, model: Any) -> Plan:
+    config = plan.config
+    if hasattr(model, "learner"):
+        learner, reason = model.learner
+    elif config.learner == "stock":
+        learner, reason = "stock", "--learner stock"
+    else:
+        learner, reason = "stock", f"SB3's {type(model).__name__}"
+    plan = replace(plan, learner=learner, learner_reason=reason, device=config.device)
+    threads = config.num_threads
+    if threads <= 0:
+        threads = _threads_for(model, plan)
+
+    if plan.device == "auto":
+        plan = replace(plan, device="cuda" if plan.suits_a_gpu and torch.cuda.is_available() else "cpu")
+    if plan.learner == "fused" and not plan.device.startswith("cpu"):
+        plan = replace(plan, learner="torch", learner_reason=f"--device {plan.device}")
+    if plan.learner == "fused" and config.algorithm.acts_in_workers and config.num_threads != 1:
+        plan = replace(plan, update_threads=min(2, usable_threads()))
+    return replace(plan, threads=threads)
+
+
+def _threads_for(model: Any, plan: Plan) -> int:
+    rows = plan.config.params.batch_size or plan.config.params.n_steps * plan.n_slots
+    if plan.config.policy_row.scores_items and plan.learner != "fused":
+        rows *= math.prod(MaskLayout(model.action_space).sizes)  # One net for each item.
+    if traits_of(model.policy).is_recurrent:
+        rows //= 8  # An LSTM takes only a row of each sequence at a time.
+    n_weights = sum(weights.numel() for weights in model.policy.parameters())
+    if any(isinstance(module, torch.nn.Conv2d) for module in model.policy.modules()):
+        n_weights *= 10  # A filter is applied all over the image.
+    return min(threads_worth_using(n_weights, rows), usable_threads())
+
+
+# A very small run
 
 
 class _LearningFailed(ConfigError):
     """The model could be built, but not trained."""
 
 
-def check_model(plan: Plan, facts: EnvFacts) -> Plan:
-    """The Plan with its learner, device and threads, the settings that `-i` decides, and warnings."""
-    config = plan.config
-    problems = [*_imports_work(config), *_device_works(config.device), *workers_fit(plan)]
-    if problems := problems or list(callbacks.problems_with_callbacks(config)):
-        raise ConfigError(*problems)
-    saved = trained_agent.starting_model(plan)
-    with warnings.catch_warnings(action="ignore"):
-        config, overridden = trained_agent.with_settings_of(saved, config) if saved else (config, [])
-        plan = replace(plan, config=config, warnings=(*overridden, *callbacks.warnings_of_callbacks(config)))
-        # These two may ask anything of the envs, so they need real ones.
-        needs_envs = config.get("vec_env_wrapper") or str(plan.action_mask).startswith("batch:")
-        try:
-            model = _try_out(plan, saved, None if needs_envs else facts)
-        except _LearningFailed:
-            if needs_envs:
-                raise
-            model = _try_out(plan, saved, None)  # What fails on made-up steps may work on the env's own.
-        except ConfigError:
-            if saved:  # A model of other sizes fails deep in its statistics or its file.
-                with _small_stack(plan, None if needs_envs else facts, None) as venv:
-                    trained_agent.check_fits(saved, config, venv)
+def _tried_model(plan: Plan, saved: Path | None, facts: EnvFacts) -> Any:
+    """Return a model that has trained for a few steps, on stand-ins wherever those can do."""
+    stand_for: EnvFacts | None = facts
+    if plan.config.params.vec_env_wrapper or str(plan.action_mask).startswith("batch:"):
+        stand_for = None  # These two may ask anything of the envs, so they need real ones.
+    try:
+        return _train_briefly(plan, saved, stand_for)
+    except _LearningFailed:
+        if stand_for is None:
             raise
-        if problems := list(trained_agent.spaces_are_those_of_its_run(plan, model)):
-            raise ConfigError(*problems)
-    if config.video:
-        needs_no_display()
-        with closing(build_stack(plan, 1, 0, evaluating=True, render_mode="rgb_array")) as venv:
-            venv.reset()
-            picture_of(venv)
-    if SELF in (*plan.opponents(), *plan.opponents(evaluating=True)):
-        frames_in(config)
-    for key, evaluating in (("opponent", False), ("eval_opponent", True)):
-        opponents_named(plan.opponents(evaluating), plan, config.where(key))
-    return _with_learner(plan, model)
+        return _train_briefly(plan, saved, None)  # What fails on made-up steps may work on the env's own.
+    except ConfigError:
+        if saved:  # A model of other sizes fails deep in its statistics or its file.
+            with _small_stack(plan, stand_for, None) as venv:
+                trained_agent.check_fits(saved, plan.config, venv)
+        raise
 
 
-def _try_out(plan: Plan, saved: Path | None, facts: EnvFacts | None) -> Any:
+def _train_briefly(plan: Plan, saved: Path | None, facts: EnvFacts | None) -> Any:
     """Train on the run's stack: over stand-ins if there are `facts`, and else over the real envs."""
     config = plan.config
-    vec_normalize = vec_normalize_of(saved, folder_name(config.env)) if saved else None
+    vec_normalize = None
+    if saved:
+        vec_normalize = vec_normalize_of(saved, folder_name(config.env))
     with _small_stack(plan, facts, vec_normalize) as venv:
-        if problems := list(callbacks.evaluations_fit(config, venv)):
+        problems = list(_evaluation_callbacks_fit(config, venv))
+        if problems:
             raise ConfigError(*problems)
-        with _blaming(config, _MODEL_KEYS, f"{config.algo} cannot be built with these settings"):
-            model = build_model(_small(plan), venv, saved, **_small_settings(config, venv.num_envs))
-        keys = ("callback", *_MODEL_KEYS, *_STACK_KEYS)
-        with _blaming(config, keys, f"{config.algo} fails in its first steps or update", _LearningFailed):
+        suspects = keys_with(Tag.BUILDS_MODEL)
+        with _blaming(config, suspects, f"{config.algo} cannot be built with these settings", "cannot-build"):
+            model = build_model(_quiet(plan), venv, saved, **_small_settings(config, venv.num_envs))
+        suspects = ("callback", *suspects, *keys_with(Tag.BUILDS_STACK))
+        doing = f"{config.algo} fails in its first steps or update"
+        with _blaming(config, suspects, doing, "cannot-learn", _LearningFailed):
             _learn(model, config)
     return model
-
-
-def _small(plan: Plan) -> Plan:
-    return replace(plan, config=replace(_writing_nothing(plan.config), seed=0, verbose=0), device="cpu")
 
 
 @contextmanager
 def _small_stack(plan: Plan, facts: EnvFacts | None, vec_normalize: bytes | None) -> Iterator[VecEnv]:
     config = plan.config
-    n_envs = 1 if config.algorithm.population else min(config.n_slots, 2) if facts else plan.n_envs
-    source = NEXT if facts and facts.has_dependent_masks else CONVENTION
-    masks = MaskOptions(source, "flags") if config.algorithm.masks else NO_MASKS
+    n_envs = plan.n_envs
+    if config.algorithm.population:
+        n_envs = 1
+    elif facts is not None:
+        n_envs = min(plan.n_slots, 2)
     with ExitStack() as resources:
-        with _blaming(config, _STACK_KEYS, "the env stack cannot be built"):
-            backend = InProcessBackend([partial(StandIn, facts)] * n_envs, masks) if facts else None
-            venv = build_stack(_small(plan), n_envs, 0, vec_normalize=vec_normalize, backend=backend)
-            resources.enter_context(closing(venv)).reset()
+        with _blaming(config, keys_with(Tag.BUILDS_STACK), "the env stack cannot be built", "cannot-wrap"):
+            backend = None
+            if facts is not None:
+                backend = InProcessBackend(
+                    [partial(StandIn, facts)] * n_envs, StandIn.masks_for(config, facts)
+                )
+            venv = build_stack(_quiet(plan), n_envs, 0, vec_normalize=vec_normalize, backend=backend)
+            resources.enter_context(closing(venv))
+            venv.reset()
         yield venv
 
 
-def _writing_nothing(config: RunConfig) -> RunConfig:
-    """Without the files of SB3's own VecEnv wrappers."""
+class StandIn(gym.Env):
+    """An env that costs nothing to make or to step, with the probed env's spaces and one of its observations.
+
+    Its episodes are truncated and terminated by turns.
+    """
+
+    def __init__(self, facts: EnvFacts) -> None:
+        self.observation_space = copy.deepcopy(
+            facts.observation_space
+        )  # VecNormalize changes a Dict in place.
+        self.action_space = facts.action_space
+        self._observation = map_leaves(self._without_padding, facts.observation)
+        self._steps = 0
+
+    @staticmethod
+    def masks_for(config: RunConfig, facts: EnvFacts) -> MaskOptions:
+        """Return how to read a stand-in's masks, so that they have the form of the real env's."""
+        if not config.algorithm.masks:
+            return NO_MASKS
+        return MaskOptions(NEXT if facts.has_dependent_masks else CONVENTION, "flags")
+
+    @staticmethod
+    def _without_padding(part: Any) -> Any:
+        """The mask allows every item, so none may be padding."""
+        if isinstance(part, np.ndarray):
+            return np.nan_to_num(part, posinf=0, neginf=0)
+        return part
+
+    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        return self._observation, {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self._steps += 1
+        terminated = self._steps % (2 * _EPISODE_STEPS) == 0
+        truncated = self._steps % _EPISODE_STEPS == 0 and not terminated
+        return self._observation, 1 / self._steps, terminated, truncated, {}
+
+    def action_masks(self) -> np.ndarray:
+        return np.ones(MaskLayout(self.action_space).width, bool)
+
+    def next_action_mask(self, chosen: tuple[int, ...]) -> np.ndarray:
+        return np.ones(MaskLayout(self.action_space).sizes[len(chosen)], bool)
+
+    def compute_reward(self, achieved_goal: np.ndarray, desired_goal: np.ndarray, info: Any) -> np.ndarray:
+        return np.zeros(len(achieved_goal))
+
+
+def _quiet(plan: Plan) -> Plan:
+    """Return the Plan of a run on the CPU that prints nothing, and whose SB3 wrappers write no files."""
+    config = plan.config
     wrappers = []
-    for wrapper in config.get("vec_env_wrapper", ()):
-        if (cls := load_refs(wrapper.target)) is not VecVideoRecorder:
-            wrappers.append({cls: wrapper.kwargs | ({"filename": None} if cls is VecMonitor else {})})
-    setting = Written(wrappers, config.where("vec_env_wrapper"))
-    return replace(config, settings={**config.settings, "vec_env_wrapper": setting})
-
-
-def _own_buffer(config: RunConfig) -> bool:
-    """A buffer of the user's own may need more rows than the check collects before it gives any."""
-    classes = (load_refs(config.get(key)) for key in _BUFFER_KEYS)
-    return any(cls and not is_stock(cls) and not cls.__module__.startswith("vecmask.") for cls in classes)
+    for wrapper in config.params.vec_env_wrapper:
+        cls = load_refs(wrapper.target)
+        if cls is VecMonitor:
+            wrappers.append({cls: wrapper.kwargs | {"filename": None}})
+        elif cls is not VecVideoRecorder:
+            wrappers.append({cls: wrapper.kwargs})
+    config = config.with_values({"vec_env_wrapper": wrappers})
+    return replace(plan, config=replace(config, seed=0, verbose=0), device="cpu")
 
 
 def _small_settings(config: RunConfig, n_envs: int) -> dict[str, Any]:
-    small: dict[str, Any] = dict.fromkeys(_ONCE.split(), 1) | {"line_search_max_iter": 0}
-    small["sub_sampling_factor"] = 1
+    small = dict.fromkeys(keys_with(Tag.REPEATS), 1)
+    small.update(line_search_max_iter=0, sub_sampling_factor=1)
     if config.algorithm.off_policy:
-        small |= {"buffer_size": 2 * _STEPS * n_envs, "batch_size": min(config.get("batch_size"), _STEPS)}
-        small |= {"train_freq": _STEPS, "learning_starts": n_envs}
-    elif not _own_buffer(config):
-        small |= {"n_steps": _STEPS, "batch_size": _STEPS * n_envs}
+        small.update(buffer_size=2 * _STEPS * n_envs, batch_size=min(config.params.batch_size, _STEPS))
+        small.update(train_freq=_STEPS, learning_starts=n_envs)
+    elif not _has_own_buffer(config):
+        small.update(n_steps=_STEPS, batch_size=_STEPS * n_envs)
     return {key: value for key, value in small.items() if config.algorithm.takes(key)}
 
 
+def _has_own_buffer(config: RunConfig) -> bool:
+    """A buffer of the user's own may need more rows than the check collects before it gives any."""
+    classes = load_refs((config.params.replay_buffer_class, config.params.rollout_buffer_class))
+    return any(cls and not is_stock(cls) and not cls.__module__.startswith("vecmask.") for cls in classes)
+
+
 class _Enough(Exception):
-    pass
+    """Leaves SB3's `learn` from inside a rollout."""
 
 
 class _FewSteps(BaseCallback):
@@ -180,18 +337,23 @@ class _FewSteps(BaseCallback):
     def _on_rollout_end(self) -> None:
         if not self.updates:
             raise _Enough
-        if isinstance(buffer := getattr(self.model, "replay_buffer", None), HerReplayBuffer):
+        buffer = getattr(self.model, "replay_buffer", None)
+        if isinstance(buffer, HerReplayBuffer):
             buffer.truncate_last_trajectory()  # It samples from finished episodes only.
 
 
 def _learn(model: Any, config: RunConfig) -> None:
-    """It leaves the policy as it was, since a module in `policy_kwargs` is the real run's too."""
+    """Leave the policy as it was afterwards, since a module in `policy_kwargs` is the real run's too."""
     state = copy.deepcopy(model.policy.state_dict())
     model.lr_schedule = ConstantSchedule(0.0)
     model.set_logger(Logger(None, []))
+    callbacks = []
+    for given in config.params.callback:
+        if isinstance(given, Component) and load_refs(given.target) in _SAFE_TO_RUN:
+            callbacks.append(given.build())
     try:
         with suppress(_Enough):
-            model.learn(1, [*callbacks.safe_callbacks(config), _FewSteps(updates=not _own_buffer(config))])
+            model.learn(1, [*callbacks, _FewSteps(updates=not _has_own_buffer(config))])
     finally:
         model.policy.load_state_dict(state)
         model.policy.zero_grad()
@@ -199,71 +361,164 @@ def _learn(model: Any, config: RunConfig) -> None:
 
 @contextmanager
 def _blaming(
-    config: RunConfig, keys: tuple[str, ...], doing: str, cls: type[ConfigError] = ConfigError
+    config: RunConfig, keys: tuple[str, ...], doing: str, code: str, cls: type[ConfigError] = ConfigError
 ) -> Iterator[None]:
-    """Turns any error into a problem with those of `keys` that the user has set."""
+    """Turn any error into a problem with those of `keys` that the user has set."""
     try:
         yield
     except ConfigError:
         raise
     except CompileError as error:
-        raise ConfigError(Problem("--learner", str(error))) from None
+        raise ConfigError(Problem("--learner", str(error), code="cannot-compile")) from None
     except MaskError as error:
-        raise cls(Problem(config.where("action_mask"), str(error))) from None
+        raise cls(Problem(config.where("action_mask"), str(error), code="bad-mask")) from None
     except (Exception, SystemExit) as error:
         what = f"{doing}: {getattr(error, 'cause', '') or one_line(error).rstrip('.')}."
         suspects = [key for key in keys if key in config.settings and config.where(key) != config.where()]
-        if config.algorithm.off_policy and config.get("n_steps") > 1:
+        if config.algorithm.off_policy and config.params.n_steps > 1:
             suspects.append("n_steps")
-        fix = f"Check {', '.join(suspects)}." if suspects else "Try another --algo, or other spaces."
-        raise cls(Problem(config.where(*suspects), what, import_fix(error) or fix)) from None
+        fix = "Try another --algo, or other spaces."
+        if suspects:
+            fix = f"Check {', '.join(suspects)}."
+        raise cls(Problem(config.where(*suspects), what, import_fix(error) or fix, code=code)) from None
 
 
-def _with_learner(plan: Plan, model: Any) -> Plan:
-    config = plan.config
-    stock = "stock", "--learner stock" if config.learner == "stock" else f"SB3's {type(model).__name__}"
-    learner, reason = getattr(model, "learner", stock)
-    device = config.device
-    if device == "auto":
-        device = "cuda" if replace(plan, learner=learner).suits_a_gpu and torch.cuda.is_available() else "cpu"
-    if learner == "fused" and not device.startswith("cpu"):
-        learner, reason = "torch", f"--device {device}"
-    threads = config.num_threads if config.num_threads > 0 else _threads(model, config)
-    has_two = learner == "fused" and config.algorithm.acts_in_workers and config.num_threads != 1
-    plan = replace(plan, update_threads=min(2, usable_threads()) if has_two else None)
-    return replace(plan, learner=learner, learner_reason=reason, device=device, threads=threads)
+# The callbacks
 
 
-def _threads(model: Any, config: RunConfig) -> int:
-    rows = config.get("batch_size") or config.get("n_steps", 1) * config.n_slots
-    if config.uses_set_policy and model.learner[0] != "fused":
-        rows *= math.prod(MaskLayout(model.action_space).sizes)  # One net for each item.
-    if hasattr(model.policy, "lstm_actor"):
-        rows //= 8  # An LSTM takes only a row of each sequence at a time.
-    weights = sum(weights.numel() for weights in model.policy.parameters())
-    # A filter is applied all over the image.
-    has_filters = any(isinstance(module, torch.nn.Conv2d) for module in model.policy.modules())
-    return min(threads_worth_using(weights * (10 if has_filters else 1), rows), usable_threads())
+def _callbacks_can_work(config: RunConfig) -> Iterator[Problem]:
+    where = config.where("callback")
+    for given in config.params.callback:
+        try:
+            callback = _built_if_stock(given)
+        except Exception as error:
+            what = f"callback: {given.target} cannot be built: {one_line(error).rstrip('.')}."
+            fix = "Fix its name or its arguments. One that takes an env or a callback needs a .py config."
+            yield Problem(where, what, fix, code="cannot-build")
+            continue
+        for index, (cls, parent) in enumerate(_classes_in(callback)):
+            if follows_an_evaluation(cls) and index > 0:
+                yield from _has_an_evaluation(config, cls, parent)
+            elif follows_an_evaluation(cls) and config.eval_freq <= 0:  # The run's own are its parent.
+                what = f"{cls.__name__} reads the scores of each evaluation, and there are none."
+                yield Problem(where, what, "Remove it, or raise --eval-freq.", code="needs-evaluation")
+            yield from _zoo_callback_fits(config, cls)
+        if config.algorithm.masks:
+            yield from evaluations_without_masks(callback, where, _stock_evaluation_works(config))
 
 
-def _imports_work(config: RunConfig) -> Iterator[Problem]:
-    # What the env alone uses has been imported by the probe.
-    wanted = list(config.without("env_wrapper", "env_kwargs").hyperparams.items())
-    if str(config.get("action_mask")).startswith("batch:"):
-        wanted.append(("action_mask", Ref(config.get("action_mask").removeprefix("batch:"))))
-    for key, value in wanted:
-        for ref in references_in(value):
-            try:
-                ref.load()
-            except (Exception, SystemExit) as error:
-                near = did_you_mean(getattr(error, "name", ""), dir(getattr(error, "obj", None)))
-                what = f"{key}: {ref} cannot be imported: {one_line(error)}."
-                yield Problem(config.where(key), what, import_fix(error) or near or "Check the path.")
+def _stock_evaluation_works(config: RunConfig) -> bool:
+    is_masked_lstm = config.algorithm.masks and config.algorithm.recurrent
+    return not config.normalizes and not is_masked_lstm
 
 
-def _device_works(device: str) -> Iterator[Problem]:
-    try:
-        torch.zeros(1, device="cpu" if device == "auto" else device)
-    except (RuntimeError, AssertionError) as error:
-        what = f"{device} cannot be used, as if there were no GPU: {one_line(error)[:200]}."
-        yield Problem("--device", what, "Use --device cpu.")
+def _built_if_stock(given: Any) -> Any:
+    """Return an instance, or else the class or function that makes one. SB3's constructors write nothing."""
+    if not isinstance(given, Component):
+        return given
+    target = load_refs(given.target)
+    if isinstance(target, type) and not issubclass(target, BaseCallback):
+        raise TypeError("it does not subclass SB3's BaseCallback")
+    inspect.signature(target).bind(**given.kwargs)
+    if isinstance(target, type) and is_stock(target):
+        return given.build()
+    return target
+
+
+def _classes_in(callback: Any) -> list[tuple[type, BaseCallback | None]]:
+    """Return the class of the callback and then of each one inside it, with the one that triggers it."""
+    if isinstance(callback, type):
+        return [(callback, None)]
+    return [(type(child), parent) for child, parent in with_parents([callback])]
+
+
+def _zoo_callback_fits(config: RunConfig, cls: type) -> Iterator[Problem]:
+    where = config.where("callback")
+    paths = set(map(class_path, cls.__mro__))
+    if "rl_zoo3.callbacks.RawStatisticsCallback" in paths and not config.tensorboard_log:
+        what = f"{cls.__name__} writes to TensorBoard."
+        yield Problem(where, what, "Pass -tb FOLDER, or remove it.", code="callback-misfit")
+    if "rl_zoo3.callbacks.ParallelTrainCallback" not in paths:
+        return
+    if not issubclass(model_class(config), SAC | TQC):
+        what = f"{cls.__name__} cannot train {config.algo}."
+        yield Problem(where, what, "Remove it, or use sac or tqc.", code="callback-misfit")
+    elif is_schedule(config.params.ent_coef):
+        what = f"{cls.__name__} trains a copy of the model, which a schedule of ent_coef does not reach."
+        fix = "Use a number or auto, or remove the callback."
+        yield Problem(config.where("ent_coef"), what, fix, code="callback-misfit")
+
+
+def _has_an_evaluation(config: RunConfig, cls: type, parent: BaseCallback | None) -> Iterator[Problem]:
+    is_orphan = parent is None or (is_stock(type(parent)) and not isinstance(parent, EvalCallback))
+    if not is_orphan or _finds_its_own_parent(cls):
+        return
+    what = f"{cls.__name__} reads the scores of an EvalCallback, and has none as its parent."
+    fix = "Remove it."
+    if _stock_evaluation_works(config):
+        evaluation = "MaskableEvalCallback" if config.algorithm.masks else "EvalCallback"
+        fix += f" Or, in a .py config, make it the callback_after_eval of {evaluation}."
+    yield Problem(config.where("callback"), what, fix, code="needs-evaluation")
+
+
+def _finds_its_own_parent(cls: type) -> bool:
+    """Return whether the class assigns `parent` itself.
+
+    Only its bytecode can tell: it may not be run, and a class from a prompt has no source.
+    """
+    instructions = (step for method in _methods_added_by(cls) for step in dis.get_instructions(method))
+    return any(step.opname == "STORE_ATTR" and step.argval == "parent" for step in instructions)
+
+
+def _methods_added_by(cls: type) -> list[Any]:
+    members = [member for owner in cls.__mro__ if not is_stock(owner) for member in vars(owner).values()]
+    return [inspect.unwrap(member) for member in members if inspect.isfunction(member)]
+
+
+def _doubts_about_callbacks(config: RunConfig) -> Iterator[Problem]:
+    """Warn of what the user's own code seems to do. It may know better, so these are no refusals."""
+    for callback in config.params.callback:
+        if isinstance(callback, Component):
+            callback = load_refs(callback.target)
+        for cls, parent in _classes_in(callback):
+            methods = _methods_added_by(cls)
+            used = {
+                name: method.__globals__.get(name) for method in methods for name in names_used_by(method)
+            }
+            if config.algorithm.masks and any(value is evaluate_policy for value in used.values()):
+                what = f"{cls.__name__} calls SB3's evaluate_policy, which passes no action masks."
+                fix = "Call vecmask.evaluate in its place."
+                yield Problem(config.where("callback"), what, fix, code="unmasked-evaluation")
+            reads_scores = "parent" in used and ("best_mean_reward" in used or "last_mean_reward" in used)
+            if reads_scores and not issubclass(cls, EvalCallback):
+                yield from _has_an_evaluation(config, cls, parent)
+
+
+def _evaluation_callbacks_fit(config: RunConfig, venv: VecEnv) -> Iterator[Problem]:
+    """Find what an `EvalCallback` would find out at its first evaluation."""
+    where = config.where("callback")
+    for callback, _ in with_parents(config.params.callback):
+        step = stock_step_of(type(callback))
+        if not isinstance(callback, EvalCallback) or step is None or callback.eval_freq <= 0:
+            continue
+        name = type(callback).__name__
+        uses_masks = step is MaskableEvalCallback and getattr(callback, "use_masking", False)
+        if uses_masks and not is_masking_supported(callback.eval_env):
+            fix = "Give it a vecmask.MaskedDummyVecEnv, which finds the env's masks."
+            yield Problem(where, f"{name} finds no action_masks() on its env.", fix, code="no-mask")
+        try:
+            if unwrap_vec_normalize(venv):
+                sync_envs_normalization(venv, _copy_of_layers(callback.eval_env))
+        except (AssertionError, AttributeError):
+            what = f"{name} cannot copy the normalisation to its env, which is not wrapped as the run's is."
+            fix = "Remove it: --eval-freq evaluates with the run's statistics."
+            yield Problem(where, what, fix, code="callback-misfit")
+
+
+def _copy_of_layers(venv: VecEnv) -> VecEnv:
+    """Copy each wrapper, so that the user's own keep their statistics. `copy.copy` would drop their envs."""
+    twin = object.__new__(type(venv))
+    vars(twin).update(vars(venv))
+    if "venv" in vars(venv):
+        vars(twin)["venv"] = _copy_of_layers(vars(venv)["venv"])
+    return twin

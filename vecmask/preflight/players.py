@@ -18,7 +18,7 @@ from vecmask.errors import ConfigError, Problem
 from vecmask.evaluation.instances import Instances
 from vecmask.preflight import flag_rules, rules
 from vecmask.preflight import rules as evaluation
-from vecmask.preflight.report import Report
+from vecmask.preflight.findings import Report
 from vecmask.preflight.stages import entry_of, plan_to_play
 from vecmask.runs.entrants import ComparisonPlan, Entrant
 from vecmask.runs.record import read_settings_file
@@ -232,8 +232,8 @@ def _plan_of_rules(shared: RunConfig, first: SavedRun | None) -> Plan:
 
 def _try_metrics_and_options(plan: Plan) -> None:
     """As for a new run. The probes for the players' Plans leave them out."""
-    from vecmask.preflight import metrics
-    from vecmask.preflight.probe_process import probe_env
+    from vecmask.preflight import fit
+    from vecmask.preflight.probe import probe_env
 
     has_options = bool(plan.config.get("eval_options"))
     if not (plan.config.metrics or has_options):
@@ -242,7 +242,7 @@ def _try_metrics_and_options(plan: Plan) -> None:
     facts = probe_env(config, plan.env)
     # What it says of the env itself is about a run, which has an env for evaluation beside training's.
     problems = [one for one in facts.problems if one.where != "--env"]
-    if problems := problems + Report(config).apply(metrics.RULES, facts):
+    if problems := problems + Report(config).apply(fit.METRIC_RULES, facts):
         raise ConfigError(*problems)
 
 

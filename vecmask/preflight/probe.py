@@ -1,12 +1,20 @@
-"""The probe: play an env briefly through its backend, whichever that is, and note what it does."""
+"""The probe: play an env briefly through its backend, whichever that is, and note what it does.
+
+`probe_env` gives the order of the tries. A `Probe` makes them in a process of its own, so that a crash, a
+hang or global state stays there. It leans on `checked_env.py` for what a single env returns, on `openings.py`
+for what decides an instance, and on `evaluation_probe.py` for the user's instances and rules.
+"""
 
 import statistics
+import sys
+import threading
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -14,6 +22,8 @@ import psutil
 
 from vecmask.backends.base import READING_MASK, STEPPING, Backend, BackendConfig, MaskWarning, StepBatch
 from vecmask.backends.build import make_backend
+from vecmask.backends.packing import ByValue
+from vecmask.backends.shared_memory.pool import WorkerPool
 from vecmask.config.fingerprints import Fingerprint, changes_between
 from vecmask.config.plan import Carryover, EnvSource, InstanceSource
 from vecmask.config.run_config import RunConfig
@@ -21,16 +31,23 @@ from vecmask.envs import attributes
 from vecmask.envs.adapting import SpaceAdapter
 from vecmask.envs.pettingzoo.adapter import PettingZooToGym
 from vecmask.envs.recipe import UnexpectedApi
-from vecmask.envs.shapes import InvalidObservation
+from vecmask.envs.shapes import InvalidObservation, same_shapes
 from vecmask.errors import ConfigError, MaskError, Problem, WorkerError, counted, with_source_line
 from vecmask.masks.discovery import KNOWN_NAMES, agree
 from vecmask.masks.options import NO_MASKS, MaskOptions
 from vecmask.nested import take
-from vecmask.preflight import env_api, metrics
-from vecmask.preflight.checked_env import CheckedEnv, CheckedRecipe
+from vecmask.preflight.checked_env import (
+    CheckedEnv,
+    CheckedRecipe,
+    EnvApiError,
+    check_observation,
+    check_reward,
+    out_of_bounds,
+)
 from vecmask.preflight.evaluation_probe import EvaluationProbe
-from vecmask.preflight.facts import EnvFacts
-from vecmask.preflight.replay import SEED, SHORT_OPENING, Replay, Trace, are_alike
+from vecmask.preflight.findings import EnvFacts, endings_in
+from vecmask.preflight.openings import SEED, SHORT_OPENING, Opening, Trace, are_alike
+from vecmask.preflight.structure import table_of
 from vecmask.seeds import all_draws_seeded
 
 MAX_STEPS = 176
@@ -41,264 +58,454 @@ _WAIT_SECONDS = 300e-6
 """A step that waits less than this gains less from a process of its own than the process costs."""
 
 
+def probe_env(config: RunConfig, source: EnvSource, is_compared: bool = False) -> EnvFacts:
+    """Return the facts of the training env, and of the evaluation env where that has other arguments.
+
+    :param is_compared: players will be compared on this env, though the config has no evaluations
+    """
+    needs_several = is_compared or config.n_envs > 1 or config.eval_freq > 0
+    facts = _probe(config, source, evaluating=False, needs_several=needs_several)
+    if facts.other_api:
+        source = replace(source, api=facts.other_api)
+        return replace(probe_env(config, source, is_compared), other_api=facts.other_api)
+    if facts.mask_fault and not config.algorithm.masks:  # Training will not read the mask.
+        unmasked = config.with_values({"action_mask": "none"})
+        return replace(probe_env(unmasked, source, is_compared), mask=facts.mask)
+    if facts.has_faults or not _has_evaluation_env(config):
+        return facts
+
+    evaluated = _probe(config, source, evaluating=True, needs_several=True)
+    facts.problems += _evaluation_env_fits(config, evaluated, facts)
+    facts.notes += [note for note in evaluated.notes if note not in facts.notes]
+    return replace(
+        facts,
+        endings=evaluated.endings,
+        ignores_seed=evaluated.ignores_seed,
+        instance_source=evaluated.instance_source,
+        carryover=evaluated.carryover,
+        shares_draws=evaluated.shares_draws,
+        episode_seconds=evaluated.episode_seconds,
+    )
+
+
+def _probe(config: RunConfig, source: EnvSource, evaluating: bool, needs_several: bool) -> EnvFacts:
+    """Make all the tries on one of the two envs, up to the first that finds a fault."""
+    with _new_process(config, source, evaluating) as pool:
+        try:
+            facts = _make_and_reset(pool)
+            if facts.other_api or facts.has_faults:
+                return facts
+            (facts,) = pool.call("play")
+            if not facts.has_faults:
+                is_evaluated = evaluating or (config.eval_freq > 0 and not _has_evaluation_env(config))
+                (facts,) = pool.call("try_evaluation", is_evaluated)
+        except WorkerError as error:
+            what = f"{config.env} did not survive a short probe: {error.cause}."
+            problem = Problem("--env", what, "Run the env on its own to see why.", code="env-died")
+            raise ConfigError(problem) from None
+        if facts.problems or not needs_several:
+            return facts
+        try:
+            (facts,) = pool.call("try_a_second_env", makes_envs=True)
+        except WorkerError:
+            facts.own_process = "a second instance in one process ends that process"
+    if facts.own_process or facts.instance_source == InstanceSource.CHANCE:
+        _try_two_processes(config, source, evaluating, facts)
+    return facts
+
+
+def _new_process(config: RunConfig, source: EnvSource, evaluating: bool) -> closing[WorkerPool]:
+    start_method = None
+    # A fork starts in milliseconds. It is safe while nothing here has started threads.
+    if sys.platform == "linux" and "torch" not in sys.modules and threading.active_count() == 1:
+        start_method = "fork"
+    host = ByValue(partial(Probe, config.without("callback", "policy_kwargs"), source, evaluating))
+    return closing(WorkerPool([(host, range(1))], start_method, timeout=config.step_timeout))
+
+
+def _make_and_reset(pool: WorkerPool) -> EnvFacts:
+    (facts,) = pool.call("make", makes_envs=True)
+    if not facts.other_api:
+        (facts,) = pool.call("reset")
+    return facts
+
+
+def _try_two_processes(config: RunConfig, source: EnvSource, evaluating: bool, facts: EnvFacts) -> None:
+    """See whether envs in two processes can live at once, and whether they start with the same instance.
+
+    A process for each is no help to envs that want the same port, file or licence.
+    """
+    next_rank = replace(config, first_rank=config.first_rank + 1)
+    traces = []
+    with (
+        _new_process(config, source, evaluating) as first,
+        _new_process(next_rank, source, evaluating) as second,
+    ):
+        try:
+            causes = [problem.what for pool in (first, second) for problem in _make_and_reset(pool).problems]
+            if not causes:
+                traces = [pool.call("trace")[0] for pool in (first, second)]
+        except ConfigError as error:
+            causes = [problem.what for problem in error.problems]
+        except WorkerError as error:
+            causes = [f"{error.cause}."]
+    if causes:
+        if facts.own_process:
+            facts.lives_alone = causes[0]
+    elif None not in traces:
+        start_alike = are_alike(*traces)
+        if facts.instance_source == InstanceSource.SEED and not start_alike:
+            facts.instance_source = InstanceSource.SEED_AND_ENV
+        elif facts.instance_source == InstanceSource.CHANCE and start_alike and not source.is_vectorised:
+            facts.instance_source = InstanceSource.ORDER
+
+
+def _has_evaluation_env(config: RunConfig) -> bool:
+    """Return whether evaluations play an env with other arguments than training's."""
+    return bool(config.eval_env_kwargs or config.params.eval_env_kwargs) and config.eval_freq > 0
+
+
+def _evaluation_env_fits(config: RunConfig, evaluated: EnvFacts, training: EnvFacts) -> Iterator[Problem]:
+    where = config.where_eval_env_kwargs
+    fix = _fix_for_other_spaces(config, evaluated, training)
+    if fix:
+        what = (
+            f"the evaluation env has the spaces {evaluated.observation_space} and {evaluated.action_space}, "
+            f"but the training env has {training.observation_space} and {training.action_space}."
+        )
+        yield Problem(where, what, fix, code="spaces-differ")
+        return
+    problems = list(evaluated.problems)
+    if evaluated.mask_fault and config.algorithm.masks:
+        problems.append(evaluated.mask_fault)
+    for problem in problems:
+        if problem.where == "--env":
+            problem = replace(problem, where=where, what=f"in the evaluation env, {problem.what}")
+        yield problem
+
+
+def _fix_for_other_spaces(config: RunConfig, evaluated: EnvFacts, training: EnvFacts) -> str:
+    """Return what to change so that one policy can play both envs, or nothing if it can already."""
+    if same_shapes(evaluated, training):
+        return ""
+    table = None
+    with suppress(ConfigError):  # A rule reports that.
+        table = table_of(config, training)
+    if table is None:
+        return "Give both the same shapes."
+    reason = table.misfit_of(evaluated.observation_space, evaluated.action_space)
+    if reason:
+        return f"Only the number of items may differ, and {reason}."
+    return ""
+
+
+class Timing(NamedTuple):
+    """The seconds of one step."""
+
+    wall: float
+    cpu: float
+
+
 class Probe:
-    """`make`, `reset`, `play` and `try_evaluation` are called in that order, and return the facts so far.
+    """The tries that `probe_env` asks for, in their order. Each returns the facts so far.
 
     A fault of the mask is kept apart from the others, since it matters only to an algorithm that uses masks.
     """
 
     _backend: Backend
+    _adapter: SpaceAdapter
+    _facts: EnvFacts
+    _first_batch: StepBatch
     busy_with: memoryview
-    """The worker's. It is changed at each call into the env, which so has the whole step timeout."""
+    """The worker's counter. It changes at each call into the env, which so has the whole step timeout."""
 
     def __init__(self, config: RunConfig, source: EnvSource, evaluating: bool) -> None:
-        recipe = CheckedRecipe.of(config, source, evaluating)
-        may_be_nonfinite = self._may_be_nonfinite = config.get("allow_nonfinite_obs", False)
-        self._config, self._recipe = (
-            config,
-            replace(recipe, on_call=self._tick, may_be_nonfinite=may_be_nonfinite),
+        self._config = config
+        self._recipe = replace(
+            CheckedRecipe.of(config, source, evaluating),
+            on_call=self._tick,
+            may_be_nonfinite=config.params.allow_nonfinite_obs,
         )
         self._env: CheckedEnv | None = None
-        self._steps, self._action = 0, ""
+        self._steps = 0
+        self._last_action = ""
         self._step_seconds = 0.0
-        self._trace: Trace | None = None
-        self._second: Replay | None = None
+        self._repeatable_trace: Trace | None = None
+        self._second: Opening | None = None
 
     def _tick(self) -> None:
         self.busy_with[0] += 1
 
+    # Making the env
+
     def make(self) -> EnvFacts:
         # Training will give the env's warnings. Here they would only come twice.
         warnings.simplefilter("ignore")
-        source, masks = self._recipe.source, self._recipe.masks
+        source = self._recipe.source
+        masks = self._recipe.masks
+        if masks.origin == "batch":
+            masks = NO_MASKS
         try:
-            backend = self._backend = self._make(NO_MASKS if masks.origin == "batch" else masks)
-        except UnexpectedApi as found:
-            return EnvFacts(gym.Space(), gym.Space(), other_api=found.args[0])
-        adapter = self._adapter = SpaceAdapter(
+            backend = self._make_backend(masks)
+        except UnexpectedApi as unexpected:
+            return EnvFacts(gym.Space(), gym.Space(), other_api=unexpected.args[0])
+        self._backend = backend
+        self._adapter = SpaceAdapter(
             backend.observation_space, backend.action_space, self._config.keeps_boxes
         )
-        facts = self._facts = EnvFacts(adapter.observation_space, adapter.action_space)
-        facts.own_spaces = adapter.arguments if any(adapter.notes()) else None
-        facts.notes, facts.takes_env_wrappers = [*backend.notes, *adapter.notes()], source.api == "gym"
-        facts.frames_are_stacked = source.stacks_its_frames
-        (facts.has_compute_reward,) = backend.call(attributes.has_attr, [0], "compute_reward")
-        facts.episode_steps = backend.attribute("max_episode_steps")
-        facts.has_time_limit = bool(facts.episode_steps)
-        self._env = next(iter(self._recipe.made), None)
-        if self._env is not None and isinstance(game := self._env.unwrapped, PettingZooToGym):
-            facts.agents = (*game.agent_spaces, self._recipe.identity)
-        return facts
+        (has_compute_reward,) = backend.call(attributes.has_attr, [0], "compute_reward")
+        time_limit = backend.attribute("max_episode_steps")
+        self._facts = EnvFacts(
+            self._adapter.observation_space,
+            self._adapter.action_space,
+            slots_per_env=backend.slots_per_env,
+            takes_env_wrappers=source.api == "gym",
+            frames_are_stacked=source.stacks_its_frames,
+            has_compute_reward=has_compute_reward,
+            has_time_limit=bool(time_limit),
+            episode_steps=time_limit,
+            notes=[*backend.notes, *self._adapter.notes()],
+        )
+        if any(self._adapter.notes()):
+            self._facts.own_spaces = self._adapter.arguments
+        if self._recipe.made:
+            self._env = self._recipe.made[0]
+            if isinstance(self._env.unwrapped, PettingZooToGym):
+                self._facts.agents = (*self._env.unwrapped.agent_spaces, self._recipe.identity)
+        return self._facts
+
+    def _make_backend(self, masks: MaskOptions, rank: int = 0) -> Backend:
+        """Make one env in this process or, to see how they share a batch, two of a library's own."""
+        config = self._config
+        recipe = self._recipe.at_rank(rank)
+        wanted = BackendConfig(recipe, 1, SEED, masks, frame_stack=config.params.frame_stack)
+        try:
+            with recipe.making(), all_draws_seeded(SEED):
+                if recipe.source.is_vectorised:
+                    return make_backend(recipe.source.api, replace(wanted, n_envs=2))
+                return make_backend("dummy", wanted)
+        except ConfigError as error:
+            # The recipe names a setting by its key, and only the config knows that setting's place.
+            places = {key: config.where(key) for key in config.settings}
+            if recipe.evaluating:
+                places["env_kwargs"] = config.where_eval_env_kwargs
+            placed = [replace(fault, where=places.get(fault.where, fault.where)) for fault in error.problems]
+            raise ConfigError(*placed) from None
+
+    # The first reset, which settles the mask
 
     def reset(self) -> EnvFacts:
-        backend, config, facts, masks = self._backend, self._config, self._facts, self._recipe.masks
+        backend = self._backend
+        facts = self._facts
         with self._noting_faults(), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", MaskWarning)
-            first = self._first = self._reset()
-            facts.observation = take(self._adapter.observation(first.obs), 0)
+            batch = self._first_batch = backend.reset(range(SEED, SEED + backend.num_envs))
+            facts.observation = take(self._adapter.observation(batch.obs), 0)
             self._steps = backend.format_steps
-            facts.was_ambiguous = backend.format_steps > 0
-            facts.mask = (masks if masks.origin == "batch" else backend.mask_options).label
-            facts.mask_format = (masks if first.masks is None else backend.mask_options).format
-            if config.algorithm.masks:
-                messages = [str(one.message) for one in caught if one.category is MaskWarning]
-                facts.warnings += [Problem("--env", message) for message in messages]
-                facts.warnings += self._env.wrappers_above(backend.mask_options) if self._env else ()
-            self._check("reset", first, first.valid)
+            self._note_the_mask(
+                [str(warning.message) for warning in caught if warning.category is MaskWarning]
+            )
+            self._check_batch("reset", batch, batch.valid)
         if facts.mask_fault and facts.mask == "none":
             with suppress(Exception):
                 facts.mask = agree(backend.mask_findings()).label
         return facts
 
-    def _make(self, masks: MaskOptions, rank: int = 0) -> Backend:
-        """One env in this process or, to see how they share a batch, two of a library's own."""
-        config, recipe = self._config, self._recipe.at_rank(rank)
-        vec_env, n_envs = (recipe.source.api, 2) if recipe.source.is_vectorised else ("dummy", 1)
-        wanted = BackendConfig(recipe, n_envs, SEED, masks, frame_stack=config.get("frame_stack"))
-        try:
-            with recipe.making(), all_draws_seeded(SEED):
-                return make_backend(vec_env, wanted)
-        except ConfigError as error:
-            places = {key: config.where(key) for key in config.settings}
-            places |= {"env_kwargs": config.where_eval_env_kwargs} if recipe.evaluating else {}
-            problems = (replace(one, where=places.get(one.where, one.where)) for one in error.problems)
-            raise ConfigError(*problems) from None
+    def _note_the_mask(self, doubts: list[str]) -> None:
+        """Note the source and the format that the backend has settled on, and what speaks against them."""
+        facts = self._facts
+        asked = self._recipe.masks
+        settled = self._backend.mask_options
+        facts.was_ambiguous = self._backend.format_steps > 0
+        facts.mask = settled.label
+        facts.mask_format = settled.format
+        if asked.origin == "batch":
+            facts.mask = asked.label
+        if self._first_batch.masks is None:
+            facts.mask_format = asked.format
+        if self._config.algorithm.masks:
+            facts.warnings += [Problem("--env", doubt, code="doubtful-mask") for doubt in doubts]
+            if self._env is not None:
+                facts.warnings += self._env.wrappers_above(settled)
 
-    def _reset(self) -> StepBatch:
-        return self._backend.reset(range(SEED, SEED + self._backend.num_envs))
+    @property
+    def _knows_legal_actions(self) -> bool:
+        return self._first_batch.masks is not None or not self._config.algorithm.masks
+
+    # Random play
 
     def play(self) -> EnvFacts:
-        backend, config, facts = self._backend, self._config, self._facts
-        if self._first.masks is None and config.algorithm.masks:
+        backend = self._backend
+        facts = self._facts
+        if not self._knows_legal_actions:
             if facts.mask == "none":
-                self._look_in_a_step()
-            return facts  # No action is known to be legal. The model check tries a function of the batch.
-        timings: list[tuple[float, float]] = []
+                self._look_for_a_mask_in_a_step()
+            return facts  # The model check tries a function of the batch.
+        timings: list[Timing] = []
         with self._noting_faults():
             backend.calibrate()
-            if not any(backend.check(config)):
-                self._play(timings)
-        facts.problems += backend.check(config)
-        facts.warnings += self._env.warnings if self._env else ()
-        facts.obeys_reset_mask = backend.obeys_reset_mask
-        facts.has_final_masks &= backend.has_final_masks
-        if timings and not facts.problems:
-            wall, cpu = (statistics.median(column) for column in zip(*timings, strict=True))
-            # Windows counts CPU time in ticks, so most of a busy env's steps seem to take none.
-            cpu = max(cpu, (sum(own for _, own in timings) + _CPU_TICK_SECONDS) / len(timings))
-            if wall - cpu > max(cpu, _WAIT_SECONDS):
-                facts.waits = f"a step waits {(wall - cpu) * 1e3:.1f} ms and computes {cpu * 1e3:.1f} ms"
-            facts.uneven = _unevenness([seconds for seconds, _ in timings[1:]], wall)
-            self._step_seconds = wall
-        return facts
-
-    def _play(self, timings: list[tuple[float, float]]) -> None:
-        """Adds each step's wall and CPU seconds to `timings`."""
-        backend, facts, ends = self._backend, self._facts, [self._steps]
-        deadline, process = time.monotonic() + PLAY_SECONDS, psutil.Process()
-        most = MAX_STEPS // backend.num_envs
-        while self._steps < most and time.monotonic() < deadline:
-            actions = backend.random_actions(backend.masks())
-            self._steps += 1
-            self._action = f"{actions[0]}" if backend.num_slots == 1 else ""
-            switches = process.num_ctx_switches()
-            wall, cpu = time.perf_counter(), time.process_time()
-            backend.send(actions)
-            batch = backend.recv()
-            wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
-            now = process.num_ctx_switches()
-            # A step that never slept, and lost its core to other work, was not slow by its own doing.
-            was_preempted = now.involuntary > switches.involuntary and now.voluntary == switches.voluntary
-            timings.append((cpu if was_preempted else wall, cpu))
-            self._check("step", batch, batch.valid & ~(batch.terminated | batch.truncated))
-            facts.endings += metrics.endings_in(batch)
-            if 0 in batch.reset_infos:
-                ends.append(self._steps)
-            cut_off = (batch.valid & batch.truncated & ~batch.terminated).nonzero()[0].tolist()
-            facts.has_final_masks &= batch.masks is None or batch.final_masks.keys() >= set(cut_off)
-        if len(ends) > 1:
-            facts.episode_steps = facts.episode_steps or int(np.diff([*ends, self._steps]).max())
-
-    def try_evaluation(self, is_evaluated: bool) -> EnvFacts:
-        """:param is_evaluated: evaluations play this env, and not one with other arguments"""
-        config, facts, self._action = self._config, self._facts, ""
-        probe = EvaluationProbe(config, self._backend, self._env, facts, self._tick, self._step_seconds)
-        before = self._lasting_state()
-        self._check_seeding()
-        with self._noting_faults():
-            if (rule := config.get("imitate")) and not self._recipe.evaluating:
-                probe.try_rule("imitate", rule)
-            opponents = probe.try_opponents(self._recipe.evaluating)
-            probe.see_who_cooperates()
-            if is_evaluated and not probe.takes_the_options():
-                return facts
-            if is_evaluated or config.eval_freq <= 0:
-                probe.play_whole_episodes(is_evaluated)
-            if is_evaluated:
-                probe.try_baselines()
-            in_env, in_process = map(changes_between, before, self._lasting_state())
-            facts.carryover = Carryover(tuple(in_env), (*in_process, *opponents))
-        return facts
-
-    def _lasting_state(self) -> tuple[Fingerprint, Fingerprint]:
+            if not any(backend.check(self._config)):
+                for timing in self._checked_steps():
+                    timings.append(timing)
+        facts.problems += backend.check(self._config)
         if self._env is not None:
-            with suppress(Exception):  # Another try reports it.
-                return self._replay.lasting_state()
-        return {}, {}
+            facts.warnings += self._env.warnings
+        facts.obeys_reset_mask = backend.obeys_reset_mask
+        if not backend.has_final_masks:
+            facts.has_final_masks = False
+        if timings and not facts.problems:
+            self._step_seconds = statistics.median(timing.wall for timing in timings)
+            facts.waits = _waiting(timings)
+            facts.uneven = _unevenness([timing.wall for timing in timings[1:]], self._step_seconds)
+        return facts
 
-    def _check(self, method: str, batch: StepBatch, is_live: np.ndarray) -> None:
-        space, facts = self._backend.observation_space, self._facts
-        env_api.check_reward(batch.rewards.sum())
-        for slot in is_live.nonzero()[0][:_ROWS_CHECKED]:
-            env_api.check_observation(method, obs := take(batch.obs, slot), space, self._may_be_nonfinite)
-            fix = "Widen observation_space, or clip the observation."
-            if all(one.fix != fix for one in facts.warnings) and (
-                outside := env_api.out_of_bounds(obs, space)
-            ):
-                facts.warnings.append(Problem("--env", outside, fix))
-
-    def _look_in_a_step(self) -> None:
+    def _look_for_a_mask_in_a_step(self) -> None:
         with suppress(Exception):
             info = self._backend.step_randomly(None).infos[0]
             key = next(name for name in KNOWN_NAMES if name in info)
             what = f"info[{key!r}] comes with step() but not with reset(), so the first action has no mask."
-            self._facts.mask_fault = what, "Put it in the info of reset() too."
+            fix = "Put it in the info of reset() too."
+            self._facts.mask_fault = Problem("--env", what, fix, code="no-mask-at-reset")
+
+    def _checked_steps(self) -> Iterator[Timing]:
+        """Play at random for a short time, check each step, and yield how long it took."""
+        backend = self._backend
+        facts = self._facts
+        process = psutil.Process()
+        episode_starts = [self._steps]
+        deadline = time.monotonic() + PLAY_SECONDS
+        while self._steps < MAX_STEPS // backend.num_envs and time.monotonic() < deadline:
+            batch, timing = self._timed_step(process)
+            yield timing
+            self._check_batch("step", batch, batch.valid & ~(batch.terminated | batch.truncated))
+            facts.endings += endings_in(batch)
+            if 0 in batch.reset_infos:
+                episode_starts.append(self._steps)
+            cut_off = np.flatnonzero(batch.valid & batch.truncated & ~batch.terminated).tolist()
+            if batch.masks is not None and any(slot not in batch.final_masks for slot in cut_off):
+                facts.has_final_masks = False
+        if len(episode_starts) > 1 and not facts.episode_steps:
+            facts.episode_steps = int(np.diff([*episode_starts, self._steps]).max())
+
+    def _timed_step(self, process: psutil.Process) -> tuple[StepBatch, Timing]:
+        backend = self._backend
+        actions = backend.random_actions(backend.masks())
+        self._steps += 1
+        if backend.num_slots == 1:
+            self._last_action = f"{actions[0]}"
+        before = process.num_ctx_switches()
+        began = Timing(time.perf_counter(), time.process_time())
+        backend.send(actions)
+        batch = backend.recv()
+        timing = Timing(time.perf_counter() - began.wall, time.process_time() - began.cpu)
+        after = process.num_ctx_switches()
+        # A step that never slept, and lost its core to other work, was not slow by its own doing.
+        if after.involuntary > before.involuntary and after.voluntary == before.voluntary:
+            timing = Timing(timing.cpu, timing.cpu)
+        return batch, timing
+
+    def _check_batch(self, method: str, batch: StepBatch, is_live: np.ndarray) -> None:
+        space = self._backend.observation_space
+        remarks = self._facts.warnings
+        check_reward(batch.rewards.sum())
+        for slot in np.flatnonzero(is_live)[:_ROWS_CHECKED]:
+            obs = take(batch.obs, slot)
+            check_observation(method, obs, space, self._recipe.may_be_nonfinite)
+            if any(remark.code == "out-of-bounds" for remark in remarks):
+                continue
+            what = out_of_bounds(obs, space)
+            if what:
+                fix = "Widen observation_space, or clip the observation."
+                remarks.append(Problem("--env", what, fix, code="out-of-bounds"))
+
+    # What evaluations need
+
+    def try_evaluation(self, is_evaluated: bool) -> EnvFacts:
+        """Try the env's seeding, the user's rules and instances, and whether anything outlasts a reset.
+
+        :param is_evaluated: evaluations play this env, and not one with other arguments
+        """
+        config = self._config
+        facts = self._facts
+        self._last_action = ""
+        tries = EvaluationProbe(config, self._backend, self._env, facts, self._tick, self._step_seconds)
+        before = self._lasting_state()
+        self._check_seeding()
+        with self._noting_faults():
+            if config.params.imitate and not self._recipe.evaluating:
+                tries.try_rule("imitate", config.params.imitate)
+            stateful_opponents = tries.try_opponents(self._recipe.evaluating)
+            tries.see_who_cooperates()
+            if is_evaluated and not tries.takes_the_options():
+                return facts
+            if is_evaluated or config.eval_freq <= 0:
+                tries.play_whole_episodes(is_evaluated)
+            if is_evaluated:
+                tries.try_baselines()
+            in_env, in_process = map(changes_between, before, self._lasting_state())
+            facts.carryover = Carryover(tuple(in_env), (*in_process, *stateful_opponents))
+        return facts
 
     @cached_property
-    def _replay(self) -> Replay:
-        can_step = self._first.masks is not None or not self._config.algorithm.masks
-        return Replay(self._backend, self._env, self._config, can_step)
+    def _opening(self) -> Opening:
+        return Opening(self._backend, self._env, self._config, self._knows_legal_actions)
+
+    def _lasting_state(self) -> tuple[Fingerprint, Fingerprint]:
+        if self._env is not None:
+            with suppress(Exception):  # Another try reports it.
+                return self._opening.lasting_state()
+        return {}, {}
 
     def trace(self) -> Trace | None:
         """Return the opening of an evaluation's instance. None if it fails, which a later try reports."""
         with suppress(Exception):
-            return self._replay.trace()
+            return self._opening.trace()
         return None
 
     def _check_seeding(self) -> None:
-        facts, first, second = self._facts, self.trace(), self.trace()
+        facts = self._facts
+        first, second = self.trace(), self.trace()
         if first is None or second is None:
             return
         if are_alike(first, second):
-            self._trace = first
+            self._repeatable_trace = first
         else:
             facts.instance_source = InstanceSource.CHANCE  # Unless new envs turn out to start alike.
-        facts.shares_draws = self._replay.shared_draws
+        facts.shares_draws = self._opening.shared_draws
         with suppress(Exception):
-            plain = [self._replay.trace(is_seeded=False, n_steps=SHORT_OPENING) for _ in range(2)]
-            facts.ignores_seed = self._trace is None or not are_alike(*plain)
+            by_reset_alone = [self._opening.trace(is_seeded=False, n_steps=SHORT_OPENING) for _ in range(2)]
+            facts.ignores_seed = self._repeatable_trace is None or not are_alike(*by_reset_alone)
         if facts.ignores_seed:
             what = f"{self._config.env} ignores its seed: two resets with one seed went different ways."
-            fix = "Call super().reset(seed=seed), and draw from self.np_random."
-            fix = fix if self._env and not facts.agents else "Its runs cannot be repeated."
-            facts.warnings.append(Problem("--env", what, fix))
+            fix = "Its runs cannot be repeated."
+            if self._env is not None and not facts.agents:
+                fix = "Call super().reset(seed=seed), and draw from self.np_random."
+            facts.warnings.append(Problem("--env", what, fix, code="seed-ignored"))
 
-    @contextmanager
-    def _noting_faults(self) -> Iterator[None]:
-        facts, reads_masks = self._facts, self._backend.mask_options.origin != "none"
-        try:
-            yield
-            return
-        except ConfigError as error:
-            facts.problems += error.problems
-            return
-        except env_api.EnvApiError as error:
-            what = f"at step {self._steps}, {error.what}" if self._steps else error.what
-            fix = error.fix
-            is_of_the_mask = False
-        except MaskError as error:
-            what, fix, is_of_the_mask = str(error).removesuffix(error.fix).strip(), error.fix, True
-        except WorkerError as error:
-            cause, is_of_the_mask = error.__cause__ or error, error.doing == READING_MASK
-            doing = f"step({self._action})" if error.doing == STEPPING else error.doing
-            what = f"after {counted(self._steps, 'step')}, {doing} raised {with_source_line(cause)}"
-            fix = self._env.advice_on(cause) if self._env else "Fix the env."
-            if isinstance(cause, InvalidObservation):
-                what, fix = f"{error.cause}", cause.fix
-        if is_of_the_mask and reads_masks:
-            facts.mask_fault = what, fix
-        else:
-            facts.problems.append(Problem("--env", what, fix))
+    # A second env in the same process
 
     def try_a_second_env(self) -> EnvFacts:
         """See whether two envs can share a process, and whether one seed gives both the same instance."""
         facts = self._facts
+        trace = self._repeatable_trace
         if self._env is not None:
-            reason = self._replay.why_not_two(self._trace, self._make_second)
-            facts.own_process = reason or facts.own_process
-            facts.shares_draws = self._replay.shared_draws
+            reason = self._opening.why_not_two(trace, self._make_second)
+            facts.shares_draws = self._opening.shared_draws
             if reason:
+                facts.own_process = reason
                 return facts
         with suppress(Exception):
             second = self._second or self._make_second()
-            if self._trace is not None and not are_alike(self._trace, second.trace()):
+            if trace is not None and not are_alike(trace, second.trace()):
                 facts.instance_source = InstanceSource.SEED_AND_ENV
         return facts
 
-    def _make_second(self) -> Replay:
-        backend = self._make(self._backend.mask_options, rank=1)
-        env = self._recipe.made[-1] if self._env is not None else None
-        self._second = Replay(backend, env, self._config, self._replay.can_step)
+    def _make_second(self) -> Opening:
+        backend = self._make_backend(self._backend.mask_options, rank=1)
+        env = None
+        if self._env is not None:
+            env = self._recipe.made[-1]
+        self._second = Opening(backend, env, self._config, self._knows_legal_actions)
         return self._second
 
     def close(self) -> None:
@@ -308,10 +515,60 @@ class Probe:
         with suppress(Exception):
             self._backend.close()
 
+    # Faults
+
+    @contextmanager
+    def _noting_faults(self) -> Iterator[None]:
+        """Add the error that ends the block to the facts, as a problem or as the mask's fault."""
+        facts = self._facts
+        reads_masks = self._backend.mask_options.origin != "none"
+        try:
+            yield
+        except ConfigError as error:
+            facts.problems += error.problems
+        except (EnvApiError, MaskError, WorkerError) as error:
+            is_of_the_mask = isinstance(error, MaskError) or getattr(error, "doing", "") == READING_MASK
+            if is_of_the_mask and reads_masks:
+                facts.mask_fault = self._problem_of(error)
+            else:
+                facts.problems.append(self._problem_of(error))
+
+    def _problem_of(self, error: EnvApiError | MaskError | WorkerError) -> Problem:
+        if isinstance(error, EnvApiError):
+            what = error.what
+            if self._steps:
+                what = f"at step {self._steps}, {what}"
+            return Problem("--env", what, error.fix, code=error.code)
+        if isinstance(error, MaskError):
+            return Problem("--env", str(error).removesuffix(error.fix).strip(), error.fix, code="bad-mask")
+
+        cause = error.__cause__ or error
+        if isinstance(cause, InvalidObservation):
+            return Problem("--env", error.cause, cause.fix, code="bad-observation")
+        doing = error.doing
+        if doing == STEPPING:
+            doing = f"step({self._last_action})"
+        what = f"after {counted(self._steps, 'step')}, {doing} raised {with_source_line(cause)}"
+        fix = "Fix the env."
+        if self._env is not None:
+            fix = self._env.advice_on(cause)
+        return Problem("--env", what, fix, code="env-raised")
+
+
+def _waiting(timings: list[Timing]) -> str:
+    """Say how long a step waits, if that is most of its time. Otherwise return nothing."""
+    wall = statistics.median(timing.wall for timing in timings)
+    cpu_times = [timing.cpu for timing in timings]
+    # Windows counts CPU time in ticks, so most of a busy env's steps seem to take none.
+    cpu = max(statistics.median(cpu_times), (sum(cpu_times) + _CPU_TICK_SECONDS) / len(cpu_times))
+    if wall - cpu > max(cpu, _WAIT_SECONDS):
+        return f"a step waits {(wall - cpu) * 1e3:.1f} ms and computes {cpu * 1e3:.1f} ms"
+    return ""
+
 
 def _unevenness(seconds: list[float], median: float) -> str:
-    """One or two slow steps may be the machine's doing."""
-    slow = [one for one in seconds if one > max(4 * median, 1e-3)]
+    """Say how a few steps take much of the time, if they do. One or two may be the machine's doing."""
+    slow = [duration for duration in seconds if duration > max(4 * median, 1e-3)]
     if len(slow) < 3 or sum(slow) < sum(seconds) / 3:
         return ""
     typical = f"{statistics.median(slow) * 1e3:.1f} ms where most take {median * 1e3:.1f} ms"

@@ -13,7 +13,7 @@ from vecmask.errors import ConfigError, Problem
 from vecmask.preflight.fit import normalises_observations
 
 if TYPE_CHECKING:
-    from vecmask.preflight.facts import EnvFacts
+    from vecmask.preflight.findings import EnvFacts
 
 
 def _refusal(reason: str) -> Problem:

@@ -24,7 +24,7 @@ from vecmask.config.value_types import FLAG, MAPPING, InvalidValue
 from vecmask.errors import Problem, counted, did_you_mean
 
 if TYPE_CHECKING:
-    from vecmask.preflight.facts import EnvFacts
+    from vecmask.preflight.findings import EnvFacts
 
 PROBED_KEYS = keys_with(Tag.PROBED)
 

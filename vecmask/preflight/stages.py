@@ -1,10 +1,19 @@
-"""The order of preflight's stages."""
+"""Preflight's stages, in their order: from cheap to expensive, so that a mistake is refused early.
+
+1. The flags, and the settings of the env's entry: `flag_rules.py` and `rules.py`.
+2. The probe plays the real env in another process: `probe.py`. It gives the `EnvFacts` of `findings.py`.
+3. The settings are held to those facts, and repaired where that is safe: `fit.py` and `structure.py`.
+4. The Plan says where the envs run, if the machine has room for them: `planner.py`.
+5. `--resume` finds its run: `resume.py`.
+6. The model is built and updated once: `model_check.py`, the only stage that loads torch. With the learner
+   known, `lockstep.py` says who picks the actions.
+"""
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from vecmask.backends.build import find_env
+from vecmask.backends.shared_memory.process import warm_up
 from vecmask.config.algorithms import ALGORITHMS
 from vecmask.config.backends import is_remote, is_vectorised
 from vecmask.config.entries import Entry, find_entry, for_its_policy, is_shipped
@@ -13,7 +22,7 @@ from vecmask.config.plan import EnvSource, Plan
 from vecmask.config.references import LiveEnv
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, Problem
-from vecmask.preflight import flag_rules, rules
+from vecmask.preflight import fit, flag_rules, planner, rules, structure
 from vecmask.preflight import rules as evaluation
 from vecmask.preflight import rules as legacy
 from vecmask.preflight.carry_over import (
@@ -21,13 +30,12 @@ from vecmask.preflight.carry_over import (
     with_entry_of_its_run,
     with_spaces_of_its_model,
 )
-from vecmask.preflight.report import Report
+from vecmask.preflight.findings import EnvFacts, ImportFacts, Report
+from vecmask.preflight.imports import compare_with_a_new_process, values_reach_the_workers
+from vecmask.preflight.probe import probe_env
 from vecmask.preflight.resume import find_run
 from vecmask.preflight.rollouts import with_rollouts, workers_can_act
 from vecmask.runs.identity import identity_of, surveys_of
-
-if TYPE_CHECKING:
-    from vecmask.preflight.facts import EnvFacts
 
 
 def preflight(
@@ -36,9 +44,15 @@ def preflight(
     strict: bool = False,
     found: Iterable[Problem] = (),
     warned: Iterable[Problem] = (),
-    facts: "EnvFacts | None" = None,
+    facts: EnvFacts | None = None,
 ) -> Report:
-    """`found` and `warned` are the caller's own problems and warnings, and `facts` an earlier probe's."""
+    """Run all the stages for a run that is to be trained.
+
+    :param strict: count each repair and warning as a problem
+    :param found: the problems that the caller has found already
+    :param warned: the caller's warnings
+    :param facts: those of an earlier probe of the same env, which is then not probed again
+    """
     config = with_spaces_of_its_model(with_backend_of_its_run(config.with_absolute_paths()))
     report = Report(config, list(found), warnings=list(warned), facts=facts)
     report.problems += report.apply(flag_rules.RULES)
@@ -49,69 +63,88 @@ def preflight(
     _check_settings(report, source)
     report.warnings += report.apply(flag_rules.WARNINGS)
     report.looked_up = report.config
-    # A misspelling should not wait for an env that is slow to start. But a rule may judge anew after it.
+
     plan = None
-    if (
-        source is not None
-        and rules.env_can_be_made(report.config)
-        and set(report.problems) <= set(report.apply(rules.RULES))
-    ):
-        plan = _check_env(report, source)
+    if source is not None and _is_worth_probing(report):
+        plan = _check_with_the_env(report, source)
+
     if strict:
-        remarks = report.repairs + report.warnings
-        report.problems += [replace(remark, fix=f"{remark.fix} (--strict)") for remark in remarks]
+        for remark in report.repairs + report.warnings:
+            report.problems.append(replace(remark, fix=f"{remark.fix} (--strict)"))
     if plan is not None and not report.problems:
-        repairs, warnings, notes = tuple(report.repairs), tuple(report.warnings), tuple(report.notes)
-        report.plan = replace(plan, repairs=repairs, warnings=warnings, notes=notes)
+        report.plan = replace(
+            plan, repairs=tuple(report.repairs), warnings=tuple(report.warnings), notes=tuple(report.notes)
+        )
     return report
 
 
+def _is_worth_probing(report: Report) -> bool:
+    """A misspelling should not wait for an env that is slow to start. But a rule may judge anew after it."""
+    only_rules_object = set(report.problems) <= set(report.apply(rules.RULES))
+    return only_rules_object and rules.env_can_be_made(report.config)
+
+
+def _check_with_the_env(report: Report, source: EnvSource) -> Plan | None:
+    """Run the stages from the probe on. Return None once one of them has found a problem."""
+    report.env_is_checked = True
+    facts = report.facts or report.attempt(_probe, report, source)
+    if facts is None:
+        return None
+    report.facts = facts
+    source = _with_facts(_share_module_state(report, source, facts.imports), facts)
+
+    _check_fit(report, source, facts)
+    plan = _lay_out(report, source, facts)
+    if report.problems:
+        return None
+
+    identity = identity_of(report.config, source, facts.unstable)
+    resumed = report.attempt(find_run, replace(plan, identity=identity, writable_files=facts.writable_files))
+    if resumed is None:
+        return None
+    if resumed.is_finished:
+        report.notes = list(resumed.notes)  # The others are advice on training.
+        return resumed
+    report.notes += resumed.notes
+
+    return report.attempt(_check_learner, report, replace(resumed, notes=()), facts)
+
+
 def plan_to_play(config: RunConfig, strict: bool = False) -> Plan:
-    """A saved run's Plan, from the same probe as a new run's, less the rules on training.
+    """Return a saved run's Plan, from the same probe as a new run's, less the rules on training.
 
     :param strict: refuse all that the probe finds, for an env that may not be the one that the run knew
     """
-    from vecmask.preflight import agents, fit, planning
-
-    env_alone = config.without("baselines", "imitate", "metrics")
-    source, facts = _probe(Report(env_alone), find_env(config), is_compared=strict)
+    source = find_env(config)
+    facts = probe_env(config.without("baselines", "imitate", "metrics"), source, is_compared=strict)
+    source = _with_facts(source, facts)
     problems = [*facts.problems, *fit.masked_algorithm_has_a_mask(config, facts)]
     if config.n_envs > 1:
         problems += fit.envs_can_live_at_once(config, facts)
     if strict:
-        problems += Report(config).apply(agents.RULES_OF_PLAY, source, facts)
-    if problems and (strict or (config.algorithm.masks and facts.observation is None)):
+        problems += Report(config).apply(fit.RULES_OF_PLAY, source, facts)
+    mask_is_unknown = config.algorithm.masks and facts.observation is None
+    if problems and (strict or mask_is_unknown):
         raise ConfigError(*problems)
-    return replace(planning.make_plan(config, source, facts), warnings=tuple(facts.warnings))
+    return replace(planner.make_plan(config, source, facts), warnings=tuple(facts.warnings))
+
+
+# 1. The settings
 
 
 def look_up(config: RunConfig) -> Report:
-    """Only the static stage, whose config has the entry's settings."""
+    """Run only the check of the settings. The report's config then has those of the env's entry."""
     report = Report(config, list(flag_rules.choices_are_known(config)))
     if not report.problems:
         _check_settings(report, report.attempt(find_env, config))
     return report
 
 
-def entry_of(config: RunConfig, source: EnvSource | None) -> Entry:
-    names = [config.env, config.env.rpartition(":")[2], source.target if source else config.env]
-    is_atari = source is not None and source.is_atari
-    prefix = f"{config.vec_env}/" if is_vectorised(config.vec_env) else ""
-    conf_file = config.conf_file and config.locate(config.conf_file)
-    entry, policy = find_entry(config.algo, names, conf_file, is_atari, prefix), config.settings.get("policy")
-    return for_its_policy(entry, config.algo, policy and policy.value, config.learner == "stock")
-
-
 def _check_settings(report: Report, source: EnvSource | None) -> None:
-    config = report.config
-    if config.entry is None and (entry := report.attempt(entry_of, config, source)):
-        tuned = entry.settings
-        overrides = {key: replace(new, overridden=tuned.get(key)) for key, new in config.settings.items()}
-        report.config = replace(config, settings=tuned | overrides, entry=f"{entry.file}, {entry.name}")
-        report.problems += entry.problems
-        if config.grid_point and not report.config.invalid_settings:
-            report.config = report.config.with_paths(config.grid_point, "--grid")
-        report.notes += [entry.note] if entry.note else []
+    if report.config.entry is None:
+        entry = report.attempt(entry_of, report.config, source)
+        if entry is not None:
+            _add_entry(report, entry)
     report.config = with_eval_episodes(with_entry_of_its_run(report.config))
     report.repair(legacy.REPAIRS)
     report.problems += report.config.invalid_settings
@@ -120,103 +153,140 @@ def _check_settings(report: Report, source: EnvSource | None) -> None:
         report.warnings += report.apply(rules.WARNINGS)
 
 
+def entry_of(config: RunConfig, source: EnvSource | None) -> Entry:
+    """Return the entry for this env and this policy, from `-conf` or from the shipped files."""
+    names = [config.env, config.env.rpartition(":")[2]]
+    names.append(source.target if source else config.env)
+    is_atari = source is not None and source.is_atari
+    prefix = ""
+    if is_vectorised(config.vec_env):
+        prefix = f"{config.vec_env}/"
+    conf_file = config.conf_file
+    if conf_file:
+        conf_file = config.locate(conf_file)
+    entry = find_entry(config.algo, names, conf_file, is_atari, prefix)
+    policy = None
+    if "policy" in config.settings:
+        policy = config.settings["policy"].value
+    return for_its_policy(entry, config.algo, policy, config.learner == "stock")
+
+
+def _add_entry(report: Report, entry: Entry) -> None:
+    """Put the entry's settings below those that flags have given, and a grid's values over both."""
+    settings = dict(entry.settings)
+    for key, override in report.config.settings.items():
+        settings[key] = replace(override, overridden=entry.settings.get(key))
+    config = replace(report.config, settings=settings, entry=f"{entry.file}, {entry.name}")
+    if config.grid_point and not config.invalid_settings:
+        config = config.with_paths(config.grid_point, "--grid")
+    report.config = config
+    report.problems += entry.problems
+    if entry.note:
+        report.notes.append(entry.note)
+
+
 def with_eval_episodes(config: RunConfig) -> RunConfig:
-    """The flag; else the user's own key; else one for each of their instances; else a shipped entry's."""
+    """Return the config with the number of episodes in an evaluation.
+
+    The flag goes first, then the user's own key, then one for each of their instances, then a shipped entry.
+    """
     if "eval_episodes" not in config.left_open or config.algo not in ALGORITHMS:
         return config
-    named, listed = config.get("eval_episodes"), len(config.get("eval_options", ()))
-    count = listed or named if is_shipped(config.where("eval_episodes")) else named or listed
-    return replace(config, eval_episodes=count or config.eval_episodes)
+    by_key = config.params.eval_episodes
+    n_instances = len(config.params.eval_options)
+    if by_key and not is_shipped(config.where("eval_episodes")):
+        return replace(config, eval_episodes=by_key)
+    return replace(config, eval_episodes=n_instances or by_key or config.eval_episodes)
 
 
-def _count_slots(report: Report, agents: int) -> None:
-    """The static rules took each env for one row of the rollout. Judge again."""
-    for found, checks in ((report.problems, rules.RULES), (report.warnings, rules.WARNINGS)):
-        outdated = report.apply(checks)
-        found[:] = [problem for problem in found if problem not in outdated]
-    report.config = replace(report.config, slots_per_env=agents)
-    report.problems += report.apply(rules.RULES)
-    report.warnings += report.apply(rules.WARNINGS)
+# 2. The probe
 
 
-def _probe(report: Report, source: EnvSource, is_compared: bool = False) -> "tuple[EnvSource, EnvFacts]":
-    """The facts, and the source with what they add to it."""
-    from vecmask.preflight.probe_process import probe_env
+def _probe(report: Report, source: EnvSource) -> EnvFacts:
+    """Probe the env as the caller has set it up, and note what of its code and files changes by itself."""
+    surveys = surveys_of(report.config, source).values()
+    imports = compare_with_a_new_process(surveys, report.config.step_timeout)
+    files = {name: path for survey in surveys for name, path in survey.files.items()}
+    stamps = {name: stamps_of(path) for name, path in files.items()}
 
-    facts = report.facts = report.facts or probe_env(report.config, source, is_compared)
-    return replace(source, api=facts.other_api or source.api, obeys_reset_mask=facts.obeys_reset_mask), facts
+    source = _share_module_state(report, source, imports)
+    facts = probe_env(report.config, source)
 
-
-def _probe_for_a_run(report: Report, source: EnvSource) -> "tuple[EnvSource, EnvFacts]":
-    """As `_probe`, on the env as the caller has set it up, and noting what of it changes by itself."""
-    from vecmask.preflight.imports import compare_with_a_new_process
-
-    config, is_known = report.config, report.facts is not None
-    if report.facts is None:
-        surveys = surveys_of(config, source).values()
-        imports = compare_with_a_new_process(surveys, config.step_timeout)
-        files = {name: (path, stamps_of(path)) for survey in surveys for name, path in survey.files.items()}
-    else:
-        imports = report.facts.imports
-    if imports.state is not None:
-        live = replace(config.live_env or LiveEnv(None), module_state=imports.state)
-        report.config, source = replace(config, live_env=live), replace(source, live=live)
-    source, facts = _probe(report, source)
-    if not is_known:
-        written = {name for name, (path, stamps) in files.items() if stamps_of(path) != stamps}
-        facts.imports, facts.unstable = imports, imports.volatile | imports.caches | written
-        if any(survey.may_write_files for survey in surveys):
-            facts.writable_files = {name: str(path) for name, (path, _) in files.items()}
-    return source, facts
+    written = {name for name, path in files.items() if stamps_of(path) != stamps[name]}
+    facts.imports = imports
+    facts.unstable = imports.volatile | imports.caches | written
+    if any(survey.may_write_files for survey in surveys):
+        facts.writable_files = {name: str(path) for name, path in files.items()}
+    return facts
 
 
-def _check_env(report: Report, source: EnvSource) -> Plan | None:
-    report.env_is_checked = True
-    # Each stage's modules load only once it is reached, so that a refusal comes early.
-    from vecmask.preflight import agents, cluster, fit, imports, memory, metrics, planning, repairs, structure
+def _share_module_state(report: Report, source: EnvSource, imports: ImportFacts) -> EnvSource:
+    """Have the config and the source carry what the caller has set in its modules. Return that source."""
+    if imports.state is None:
+        return source
+    live = replace(report.config.live_env or LiveEnv(None), module_state=imports.state)
+    report.config = replace(report.config, live_env=live)
+    return replace(source, live=live)
 
-    if (probed := report.attempt(_probe_for_a_run, report, source)) is None:
-        return None
-    source, facts = probed
-    if source.shares_policy and facts.agents:
-        _count_slots(report, len(facts.agents[0]))
-    report.problems += report.apply(agents.RULES, source, facts)
+
+def _with_facts(source: EnvSource, facts: EnvFacts) -> EnvSource:
+    return replace(source, api=facts.other_api or source.api, obeys_reset_mask=facts.obeys_reset_mask)
+
+
+# 3. The fit
+
+
+def _check_fit(report: Report, source: EnvSource, facts: EnvFacts) -> None:
+    if facts.slots_per_env > 1:
+        _judge_again_with_agents(report, facts.slots_per_env)
+    report.problems += report.apply(fit.AGENT_RULES, source, facts)
     report.notes += facts.notes
-    report.repair(repairs.REPAIRS, facts)
+    report.repair((*fit.REPAIRS, planner.allocate_only_what_is_filled), facts)
     if "policy" not in report.config.settings:
         report.config = report.config.with_values({"policy": fit.policy_for(report.config, facts)})
-    report.problems += facts.problems + report.apply(
-        (*fit.RULES, *structure.RULES, *metrics.RULES, memory.buffers_fit), facts
-    )
-    report.warnings += facts.warnings + report.apply((*fit.WARNINGS, *metrics.WARNINGS), facts)
-    cpus = None if report.problems else report.attempt(cluster.cpus_for, report.config)
-    plan = planning.make_plan(report.config, source, facts, cpus and cpus.to_plan_for)
-    report.problems += cluster.workers_have_cpus(plan, cpus)
-    report.problems += imports.values_reach_the_workers(plan, facts.imports)
-    report.repairs += plan.repairs
+    report.problems += facts.problems
+    report.problems += report.apply((*fit.RULES, *structure.RULES, *fit.METRIC_RULES), facts)
+    report.warnings += facts.warnings
+    report.warnings += report.apply(fit.WARNINGS, facts)
     report.notes += structure.notes(report.config, facts)
-    report.notes += [*metrics.notes(report.config, facts), *evaluation.notes_on_instances(plan, facts)]
-    if report.problems:
-        return None
-    identity = identity_of(report.config, source, facts.unstable)
-    plan = replace(plan, identity=identity, writable_files=facts.writable_files)
-    if (plan := report.attempt(find_run, plan)) is None:
-        return None
-    if plan.is_finished:
-        report.notes[:] = plan.notes  # The others are advice on training.
-        return plan
-    report.notes += plan.notes
-    plan = replace(plan, notes=())
-    if plan.n_workers and not is_remote(plan.vec_env):
-        from vecmask.backends.shared_memory.process import warm_up
+    report.notes += fit.notes_on_metrics(report.config, facts)
 
-        warm_up()
+
+def _judge_again_with_agents(report: Report, slots_per_env: int) -> None:
+    """The rules on the settings took each env for one row of the rollout, and each agent has one."""
+    outdated = report.apply((*rules.SLOT_RULES, *rules.SLOT_WARNINGS))
+    report.problems = [problem for problem in report.problems if problem not in outdated]
+    report.warnings = [warning for warning in report.warnings if warning not in outdated]
+    report.problems += report.apply(rules.SLOT_RULES, slots_per_env)
+    report.warnings += report.apply(rules.SLOT_WARNINGS, slots_per_env)
+
+
+# 4. The Plan
+
+
+def _lay_out(report: Report, source: EnvSource, facts: EnvFacts) -> Plan:
+    report.problems += planner.buffers_fit(report.config, facts)
+    cpus = None
+    if not report.problems:
+        cpus = report.attempt(planner.cpus_for, report.config)
+    plan = planner.make_plan(report.config, source, facts, cpus.to_plan_for if cpus else None)
+    report.problems += planner.workers_have_cpus(plan, cpus)
+    report.problems += values_reach_the_workers(plan, facts.imports)
+    report.repairs += plan.repairs
+    report.notes += evaluation.notes_on_instances(plan, facts)
+    return plan
+
+
+# 6. The learner
+
+
+def _check_learner(report: Report, plan: Plan, facts: EnvFacts) -> Plan:
+    if plan.n_workers and not is_remote(plan.vec_env):
+        warm_up()  # The workers' server starts while torch loads.
     from vecmask.preflight.model_check import check_model
 
-    if (plan := report.attempt(check_model, plan, facts)) and (
-        plan := report.attempt(with_rollouts, plan, facts)
-    ):
-        report.notes += plan.notes
-        report.config = replace(report.config, settings=plan.config.settings)
-        report.warnings += plan.warnings
+    plan = with_rollouts(check_model(plan, facts), facts)
+    report.config = replace(report.config, settings=plan.config.settings)
+    report.notes += plan.notes
+    report.warnings += plan.warnings
     return plan

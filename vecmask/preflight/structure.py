@@ -16,7 +16,7 @@ from vecmask.errors import ConfigError, Problem
 from vecmask.items import ItemTable
 from vecmask.masks.discovery import KNOWN_NAMES
 from vecmask.masks.layout import ARRAY_SPACES, MixedActions
-from vecmask.preflight.facts import EnvFacts
+from vecmask.preflight.findings import EnvFacts
 
 _ARGUMENTS = ("item_keys", "index_keys", "context_keys", "extra_actions")
 _FEWEST_ITEMS_TO_SUGGEST = 4

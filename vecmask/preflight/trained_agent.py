@@ -2,7 +2,6 @@
 
 import inspect
 import pickle
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,14 +18,15 @@ from vecmask.algos.acting import misfit
 from vecmask.algos.callbacks import is_stock
 from vecmask.algos.dqn.replay import MaskedReplayBuffer
 from vecmask.algos.structured import TABLE_BUFFERS
-from vecmask.config.algorithms import SET_POLICY
 from vecmask.config.conversion import Written
+from vecmask.config.declarations import Tag
 from vecmask.config.plan import Plan
+from vecmask.config.policies import STOCK, policy_row
 from vecmask.config.references import Values, as_json, load_refs
 from vecmask.config.run_config import FROM_TRAINED_AGENT, RunConfig
+from vecmask.config.settings import keys_with
 from vecmask.envs.shapes import same_shapes
 from vecmask.errors import ConfigError, Problem, counted, one_line, shown
-from vecmask.policies.autoregressive import AutoregressivePolicy
 from vecmask.runs.folder import RunFolder, folder_name
 from vecmask.runs.models import vec_normalize_of
 from vecmask.runs.record import read_record, started_from
@@ -34,212 +34,285 @@ from vecmask.runs.start_point import find_start_point
 from vecmask.vec import normalize
 from vecmask.vec.keys import safe_key
 
-_PART_OF_THE_POLICY = ("use_sde", "zero_policy")
-_PART_OF_THE_BUFFER = ("optimize_memory_usage", "replay_buffer_class", "replay_buffer_kwargs")
 _ATTRIBUTES = {"stats_window_size": internals.STATS_WINDOW_SIZE, "delta_std": "delta_std_schedule"}
+"""The settings that a model keeps under another name."""
 _EMPTY_BUFFER = "copy the model to a folder without replay_buffer.pkl, to start with an empty buffer."
 
 
 def starting_model(plan: Plan) -> Path | None:
-    """That of `-i`. A run that began with one that is now gone has its own newest model."""
-    given = Path(plan.config.trained_agent) if plan.config.trained_agent else None
-    if plan.resume_from is None or given is None:
+    """Return the model of `-i`. A resumed run that began with one that is now gone has its own newest."""
+    if not plan.config.trained_agent:
+        return None
+    given = Path(plan.config.trained_agent)
+    if plan.resume_from is None:
         return given
-    record = read_record(folder := RunFolder(Path(plan.resume_from), folder_name(plan.config.env))) or {}
-    return given if started_from(record, str(given)) else find_start_point(folder, record).path
+    folder = RunFolder(Path(plan.resume_from), folder_name(plan.config.env))
+    record = read_record(folder) or {}
+    if started_from(record, str(given)):
+        return given
+    return find_start_point(folder, record).path
 
 
-def spaces_are_those_of_its_run(plan: Plan, model: Any) -> Iterator[Problem]:
-    """The env's code may have changed since the run that is resumed was saved.
+def check_spaces_of_its_run(plan: Plan, model: Any) -> None:
+    """Refuse to resume if the env's code has changed its spaces since the run was saved.
 
     :param model: a new one, made for the env as it is now
     """
     if plan.resume_from is None:
         return
     folder = RunFolder(Path(plan.resume_from), folder_name(plan.config.env))
-    if (saved := find_start_point(folder, read_record(folder) or {}).path) is None:
+    saved = find_start_point(folder, read_record(folder) or {}).path
+    if saved is None:
         return
     stored = build.stored_attributes(plan.config, saved)
+    problems = []
     for name in ("observation_space", "action_space"):
-        if (now := getattr(model, name)) != stored[name]:
+        now = getattr(model, name)
+        if now != stored[name]:
             what = f"the env's {name} is {now}, but the run in {folder.path} has {stored[name]}."
-            yield Problem("--resume", what, "Put the env back as it was, or start a new run.")
-
-
-def with_settings_of(saved: Path, config: RunConfig) -> tuple[RunConfig, list[Problem]]:
-    """The config that will truly run, and a warning for each setting that the files override."""
-    statistics = normalize.unpickle_normalizers(vec_normalize_of(saved, folder_name(config.env)))
-    stored, model = build.stored_attributes(config, saved), build.load_to_act(config, saved, "cpu")
-    values = _as_settings(config, stored)
-    fixed = {key: values[key] for key in _PART_OF_THE_POLICY if key in values}
-    fixed |= _policy(config, model) | _normalize(config, statistics)
-    if isinstance(config.get("ent_coef"), str) or isinstance(stored.get("ent_coef"), str):
-        fixed["ent_coef"] = values["ent_coef"]  # One that is learnt is among the weights.
-    of_buffer = _buffer(config, saved.with_name("replay_buffer.pkl"), model, values)
-
-    defaults, settings, warnings = _defaults(config), dict(config.settings), []
-    for key, value in (values | fixed | of_buffer).items():
-        asked = config.settings.get(key)
-        if asked is None and key in defaults and _same(value, defaults[key]):
-            continue
-        if asked and (key not in fixed | of_buffer or _same(value, _loaded(config, key))):
-            continue
-        settings[key] = Written(value, FROM_TRAINED_AGENT, asked)
-        # Preflight has picked the policy where its place is the algorithm's flag.
-        if asked and asked.where != config.where() and not _includes(value, _loaded(config, key)):
-            what = f"{config.spell(key)} has no effect: -i keeps the saved {shown(as_json(value))}."
-            fix = f"Remove it, or {_EMPTY_BUFFER if key in of_buffer else 'train a new model without -i.'}"
-            warnings.append(Problem(asked.where, what, fix))
-    return replace(config, settings=settings), warnings
+            fix = "Put the env back as it was, or start a new run."
+            problems.append(Problem("--resume", what, fix, code="spaces-differ"))
+    if problems:
+        raise ConfigError(*problems)
 
 
 def check_fits(saved: Path, config: RunConfig, venv: VecEnv) -> None:
+    """Refuse a saved model that cannot act in these envs."""
     model = build.load_to_act(config, saved, "cpu")
-    if reason := misfit(model, venv):
+    reason = misfit(model, venv)
+    if reason:
         what = (
             f"{saved} was trained on {model.observation_space} and {model.action_space}, "
             f"and this run has {venv.observation_space} and {venv.action_space}: {reason}."
         )
         fix = "Give the env_kwargs, wrappers and frame_stack of its training, or train without -i."
-        raise ConfigError(Problem("-i", what, fix)) from None
+        raise ConfigError(Problem("-i", what, fix, code="spaces-differ")) from None
 
 
-def _loaded(config: RunConfig, key: str) -> Any:
+def with_settings_of(saved: Path, plan: Plan) -> tuple[RunConfig, list[Problem]]:
+    """Return the config that will truly run, and a warning for each setting that the files override.
+
+    What is built into the model or its replay buffer goes over the config. The model's other settings hold
+    wherever the config says nothing.
+    """
+    config = plan.config
+    normalizers = normalize.unpickle_normalizers(vec_normalize_of(saved, folder_name(config.env)))
+    stored = build.stored_attributes(config, saved)
+    model = build.load_to_act(config, saved, "cpu")
+    values = _as_settings(config, stored)
+    in_model = {key: values[key] for key in keys_with(Tag.IN_MODEL) if key in values}
+    in_model |= _settings_of_policy(config, model)
+    in_model |= _settings_of_normalizer(config, normalizers)
+    if isinstance(config.params.ent_coef, str) or isinstance(stored.get("ent_coef"), str):
+        in_model["ent_coef"] = values["ent_coef"]  # One that is learnt is among the weights.
+    in_buffer = _settings_of_buffer(plan, saved.with_name("replay_buffer.pkl"), model, values)
+
+    defaults = _class_defaults(config)
+    settings = dict(config.settings)
+    warnings = []
+    for key, value in (values | in_model | in_buffer).items():
+        asked = config.settings.get(key)
+        if asked is None:
+            if key not in defaults or not _same(value, defaults[key]):
+                settings[key] = Written(value, FROM_TRAINED_AGENT)
+            continue
+        if (key not in in_model and key not in in_buffer) or _same(value, _asked_value(config, key)):
+            continue
+        settings[key] = Written(value, FROM_TRAINED_AGENT, asked)
+        # Preflight has picked the policy where its place is the algorithm's flag.
+        if asked.where != config.where() and not _includes(value, _asked_value(config, key)):
+            what = f"{config.spell(key)} has no effect: -i keeps the saved {shown(as_json(value))}."
+            other_way = _EMPTY_BUFFER if key in in_buffer else "train a new model without -i."
+            warnings.append(Problem(asked.where, what, f"Remove it, or {other_way}", code="no-effect"))
+    return replace(config, settings=settings), warnings
+
+
+def _asked_value(config: RunConfig, key: str) -> Any:
     value = load_refs(config.hyperparams.get(key))
-    return {} if key == "normalize" and value is True else value
+    if key == "normalize" and value is True:
+        return {}
+    return value
 
 
 def _same(first: object, second: object) -> bool:
-    return as_json({} if first is None else first) == as_json({} if second is None else second)
+    """Return whether two values of a setting mean the same. None is as good as an empty mapping."""
+    if first is None:
+        first = {}
+    if second is None:
+        second = {}
+    return as_json(first) == as_json(second)
 
 
 def _includes(value: object, asked: object) -> bool:
     """A mapping may have more than was asked for."""
     if isinstance(value, dict) and isinstance(asked, dict):
-        return all(key in value and _same(value[key], one) for key, one in asked.items())
+        return all(key in value and _same(value[key], asked[key]) for key in asked)
     return _same(value, asked)
 
 
-def _defaults(config: RunConfig) -> Values:
-    constructors = (cls.__init__ for cls in reversed(build.model_class(config).__mro__))  # type: ignore[misc]
-    parameters = (one for init in constructors for one in inspect.signature(init).parameters.values())
-    return {one.name: one.default for one in parameters if one.default is not one.empty}
+def _class_defaults(config: RunConfig) -> Values:
+    """Return the defaults of the algorithm's arguments, from its constructor and those of its parents."""
+    defaults = {}
+    for cls in reversed(build.model_class(config).__mro__):
+        for name, parameter in inspect.signature(cls.__init__).parameters.items():  # type: ignore[misc]
+            if parameter.default is not parameter.empty:
+                defaults[name] = parameter.default
+    return defaults
 
 
 def _as_settings(config: RunConfig, stored: Values) -> Values:
-    """A model's attributes as a config would give them. They hold wherever this one says nothing."""
+    """Return a model's attributes as a config would give them."""
     names = {key: _ATTRIBUTES.get(key, key) for key in config.algorithm.parameters.split()}
     values = {key: _as_typed(stored[name]) for key, name in names.items() if name in stored}
-    if schedule := stored.get(entropy.SCHEDULE):
-        values["ent_coef"] = _as_typed(schedule)
+    if stored.get(entropy.SCHEDULE):
+        values["ent_coef"] = _as_typed(stored[entropy.SCHEDULE])
     if build.chose_its_buffer(stored):
-        kwargs = {
-            key: one for key, one in stored["replay_buffer_kwargs"].items() if key not in build.N_STEP_KEYS
-        }
-        values |= {"replay_buffer_class": None, "replay_buffer_kwargs": kwargs}
-    if (buffer := values.get("rollout_buffer_class")) in TABLE_BUFFERS or is_stock(buffer or object):
+        kwargs = stored["replay_buffer_kwargs"]
+        values["replay_buffer_class"] = None
+        values["replay_buffer_kwargs"] = {key: kwargs[key] for key in kwargs if key not in build.N_STEP_KEYS}
+    buffer = values.get("rollout_buffer_class")
+    if buffer and (buffer in TABLE_BUFFERS or is_stock(buffer)):
         values["rollout_buffer_class"] = None  # The model has picked it.
     if "n_top" in values:
         values["n_top"] = min(values["n_top"], config.hyperparams.get("n_delta", values["n_delta"]))
-    if config.get("noise_type"):
+    if config.params.noise_type:
         values.pop("action_noise", None)
     return {key: value for key, value in values.items() if config.algorithm.takes(key)}
 
 
 def _as_typed(value: Any) -> Any:
+    """Undo what SB3 has made of an argument, such as a schedule of a number."""
     while isinstance(value, FloatSchedule):
         value = value.value_schedule
     if isinstance(value, ConstantSchedule):
         return value.val
     if isinstance(value, LinearSchedule) and (value.end, value.end_fraction) == (0, 1):
         return f"lin_{value.start}"
+    if isinstance(value, TrainFreq) and value.unit.value == "step":
+        return value.frequency
     if isinstance(value, TrainFreq):
-        return value.frequency if value.unit.value == "step" else [value.frequency, value.unit.value]
-    return value.base_noise if isinstance(value, VectorizedActionNoise) else value
+        return [value.frequency, value.unit.value]
+    if isinstance(value, VectorizedActionNoise):
+        return value.base_noise
+    return value
 
 
-def _is_completed_from(stored: Any, keys: Any) -> bool:
-    """A `SetPolicy` stores its keys as a dict, with an axis or an offset for each."""
-    keys = [keys] if isinstance(keys, str) else keys or ()
-    return isinstance(stored, dict) and set(map(safe_key, stored)) == set(map(safe_key, keys))
+# The policy and the statistics
 
 
-def _policy(config: RunConfig, model: Any) -> Values:
-    names = [name for name, cls in model.policy_aliases.items() if cls is model.policy_class]
-    asked, kwargs = _loaded(config, "policy"), dict(model.policy_kwargs)
-    is_as_asked = asked in names or asked is model.policy_class
-    if model.policy_class is AutoregressivePolicy and asked in model.policy_aliases and asked != SET_POLICY:
-        is_as_asked = True  # It has taken the place of such a one.
-    values = {"policy": asked if is_as_asked else next(iter(names), model.policy_class)}
-    for key, wanted in (_loaded(config, "policy_kwargs") or {}).items():
-        # Where the file has left it to the default, the policy knows what that was.
-        if (true := kwargs.get(key, getattr(model.policy, key, None))) is not None:
-            parts = true.values() if key == "net_arch" and isinstance(true, dict) else [true]
-            if key in ("item_keys", "index_keys") and _is_completed_from(true, wanted):
-                parts = []
-            kwargs[key] = wanted if all(_same(part, wanted) for part in parts) else true
+def _settings_of_policy(config: RunConfig, model: Any) -> Values:
+    values = {"policy": _saved_policy(model, _asked_value(config, "policy"))}
     if config.algorithm.takes("use_rms_prop"):
         values["use_rms_prop"] = isinstance(model.policy.optimizer, RMSprop)
         values["rms_prop_eps"] = model.policy.optimizer.defaults.get("eps", 1e-5)
-    return values | {"policy_kwargs": kwargs}
+    kwargs = dict(model.policy_kwargs)
+    for key, asked in (_asked_value(config, "policy_kwargs") or {}).items():
+        # Where the file has left it to the default, the policy knows what that was.
+        saved = kwargs.get(key, getattr(model.policy, key, None))
+        if saved is not None:
+            kwargs[key] = asked if _was_made_from(key, saved, asked) else saved
+    values["policy_kwargs"] = kwargs
+    return values
 
 
-def _normalize(config: RunConfig, saved: list[VecNormalize]) -> Values:
+def _saved_policy(model: Any, asked: Any) -> Any:
+    """Return the model's policy: as the config names it if that is the same one, or else by its alias."""
+    aliases = [name for name, cls in model.policy_aliases.items() if cls is model.policy_class]
+    if asked in aliases or asked is model.policy_class:
+        return asked
+    row = policy_row(model.policy_class)
+    asks_for_stock = asked in model.policy_aliases and policy_row(asked) is STOCK
+    if asks_for_stock and row.stands_in and model.policy_class is row.load():
+        return asked  # It has taken the place of such a one.
+    return next(iter(aliases), model.policy_class)
+
+
+def _was_made_from(key: str, saved: Any, asked: Any) -> bool:
+    """Return whether a saved value of `policy_kwargs` is the asked one, or what a policy makes of that."""
+    if key == "net_arch" and isinstance(saved, dict):
+        return all(_same(widths, asked) for widths in saved.values())
+    if key in ("item_keys", "index_keys") and isinstance(saved, dict):
+        # A policy over items stores its keys as a dict, with an axis or an offset for each.
+        names = [asked] if isinstance(asked, str) else asked
+        if set(map(safe_key, saved)) == set(map(safe_key, names or ())):
+            return True
+    return _same(saved, asked)
+
+
+def _settings_of_normalizer(config: RunConfig, normalizers: list[VecNormalize]) -> Values:
     """The statistics come with their settings. Those of a `vec_env_wrapper` go back into it."""
-    asked = _loaded(config, "normalize")
-    wrappers = (load_refs(wrapper.target) for wrapper in config.get("vec_env_wrapper", ()))
-    may_wrap = any(not isinstance(one, type) or issubclass(one, VecNormalize) for one in wrappers)
-    if not saved or (may_wrap and asked in (None, False)):
+    asked = _asked_value(config, "normalize")
+    wrappers = [load_refs(wrapper.target) for wrapper in config.params.vec_env_wrapper]
+    may_wrap = any(not isinstance(wrapper, type) or issubclass(wrapper, VecNormalize) for wrapper in wrappers)
+    if not normalizers or (may_wrap and asked in (None, False)):
         return {}
-    defaults = {name: one.default for name, one in inspect.signature(VecNormalize).parameters.items()}
-    asked, true = asked or {}, {name: getattr(saved[0], name) for name in normalize.SETTINGS}
-    if true["norm_obs_keys"] in (list(map(safe_key, asked.get("norm_obs_keys") or ())), None):
-        true["norm_obs_keys"] = asked.get("norm_obs_keys")
-    elif "norm_obs_keys" not in asked and len(true["norm_obs_keys"]) == len(saved[0].obs_spaces):
-        true["norm_obs_keys"] = None
-    defaults["gamma"] = config.get("gamma", defaults["gamma"])
-    changed = {name: value for name, value in true.items() if name in asked or value != defaults[name]}
-    return {"normalize": changed} if changed or not config.normalizes else {}
+    asked = asked or {}
+    saved = {name: getattr(normalizers[0], name) for name in normalize.SETTINGS}
+    if saved["norm_obs_keys"] in (list(map(safe_key, asked.get("norm_obs_keys") or ())), None):
+        saved["norm_obs_keys"] = asked.get("norm_obs_keys")
+    elif "norm_obs_keys" not in asked and len(saved["norm_obs_keys"]) == len(normalizers[0].obs_spaces):
+        saved["norm_obs_keys"] = None
+    parameters = inspect.signature(VecNormalize).parameters
+    defaults = {name: parameter.default for name, parameter in parameters.items()}
+    defaults["gamma"] = config.params.gamma
+    changed = {name: value for name, value in saved.items() if name in asked or value != defaults[name]}
+    if config.normalizes and not changed:
+        return {}
+    return {"normalize": changed}
 
 
-def _buffer(config: RunConfig, path: Path, model: Any, values: Values) -> Values:
-    """The replay buffer beside the model takes the place of a new one."""
+# The replay buffer
+
+
+def _settings_of_buffer(plan: Plan, path: Path, model: Any, values: Values) -> Values:
+    """The replay buffer beside the model takes the place of a new one.
+
+    :param values: the model's settings
+    """
+    config = plan.config
     if not (config.algorithm.off_policy and config.trained_agent and path.exists()):
         return {}
+    buffer = _load_buffer(path)
+    _check_buffer(plan, path, buffer, model)
+
+    # The buffer's size and its steps go over the config's only as far as the checks below say.
+    keys = [key for key in keys_with(Tag.IN_BUFFER) if key not in ("buffer_size", "n_steps")]
+    settings = {key: values[key] for key in keys if key in values}
+    if "optimize_memory_usage" in settings:
+        settings["optimize_memory_usage"] = buffer.optimize_memory_usage
+    if isinstance(buffer, NStepReplayBuffer) and not values.get("replay_buffer_class"):
+        settings.update(n_steps=buffer.n_steps, gamma=buffer.gamma)
+    elif not config.algorithm.masks:  # Ours is told the number of steps when it is sampled.
+        settings["n_steps"] = values.get("n_steps", 1)
+    asked_size = config.hyperparams.get("buffer_size", values["buffer_size"])
+    if max(asked_size // buffer.n_envs, 1) != buffer.buffer_size:
+        settings["buffer_size"] = buffer.buffer_size * buffer.n_envs
+    return settings
+
+
+def _load_buffer(path: Path) -> Any:
     try:
         with path.open("rb") as file:
-            buffer = pickle.load(file)
+            return pickle.load(file)
     except Exception as error:
+        what = f"cannot be read: {one_line(error)}."
         fix = build.import_fix(error) or f"Restore it, or {_EMPTY_BUFFER}"
-        raise ConfigError(Problem(str(path), f"cannot be read: {one_line(error)}.", fix)) from None
-    if problems := list(_buffer_fits(config, path, buffer, model)):
-        raise ConfigError(*problems)
-    fixed = {key: values[key] for key in _PART_OF_THE_BUFFER if key in values}
-    if "optimize_memory_usage" in fixed:
-        fixed["optimize_memory_usage"] = buffer.optimize_memory_usage
-    if isinstance(buffer, NStepReplayBuffer) and not values.get("replay_buffer_class"):
-        fixed |= {"n_steps": buffer.n_steps, "gamma": buffer.gamma}
-    elif not config.algorithm.masks:  # Ours is told the number of steps when it is sampled.
-        fixed["n_steps"] = values.get("n_steps", 1)
-    if (
-        max(config.hyperparams.get("buffer_size", values["buffer_size"]) // buffer.n_envs, 1)
-        != buffer.buffer_size
-    ):
-        fixed["buffer_size"] = buffer.buffer_size * buffer.n_envs
-    return fixed
+        raise ConfigError(Problem(str(path), what, fix, code="unreadable-file")) from None
 
 
-def _buffer_fits(config: RunConfig, path: Path, buffer: object, model: Any) -> Iterator[Problem]:
+def _check_buffer(plan: Plan, path: Path, buffer: object, model: Any) -> None:
+    config = plan.config
     needed = MaskedReplayBuffer if config.algorithm.masks else ReplayBuffer
     if not isinstance(buffer, needed):
         what = f"holds a {type(buffer).__name__}, and {config.algo} needs a {needed.__name__}."
-        yield Problem(str(path), what, _EMPTY_BUFFER.capitalize())
-    elif not same_shapes(buffer, model):
+        raise ConfigError(Problem(str(path), what, _EMPTY_BUFFER.capitalize(), code="buffer-misfit"))
+    if not same_shapes(buffer, model):
         what = (
             f"holds steps of {buffer.observation_space} and {buffer.action_space}, which are not the model's."
         )
-        yield Problem(str(path), what, _EMPTY_BUFFER.capitalize())
-    elif buffer.n_envs != config.n_slots:
-        what = f"{path} was filled by {counted(buffer.n_envs, 'env')}, and this run has {config.n_slots}."
-        fix = f"Use -params n_envs:{buffer.n_envs // config.slots_per_env}, or {_EMPTY_BUFFER}"
-        yield Problem(config.where("n_envs") if "n_envs" in config.settings else "-i", what, fix)
+        raise ConfigError(Problem(str(path), what, _EMPTY_BUFFER.capitalize(), code="buffer-misfit"))
+    if buffer.n_envs != plan.n_slots:
+        where = config.where("n_envs") if "n_envs" in config.settings else "-i"
+        what = f"{path} was filled by {counted(buffer.n_envs, 'env')}, and this run has {plan.n_slots}."
+        fix = f"Use -params n_envs:{buffer.n_envs // plan.slots_per_env}, or {_EMPTY_BUFFER}"
+        raise ConfigError(Problem(where, what, fix, code="buffer-misfit"))

@@ -15,7 +15,7 @@ from vecmask.errors import ConfigError, VecmaskError, one_line
 from vecmask.evaluation.comparison import ILLEGAL_ACTIONS, Scores, score_of
 from vecmask.evaluation.results import Evaluation
 from vecmask.evaluation.statistics import mean_of
-from vecmask.preflight.facts import EnvFacts
+from vecmask.preflight.findings import EnvFacts
 from vecmask.preflight.stages import preflight
 from vecmask.redaction import without_passwords
 from vecmask.runs.evaluation import FINAL_MODEL, Played

@@ -24,7 +24,7 @@ from vecmask.config.run_config import RunConfig
 from vecmask.config.settings import keys_with
 from vecmask.errors import ConfigError, Problem, one_line
 from vecmask.locks import BEAT_SECONDS, LockBusy
-from vecmask.preflight.facts import EnvFacts
+from vecmask.preflight.findings import EnvFacts
 from vecmask.redaction import without_passwords
 from vecmask.runs.folder import RunFolder, folder_name
 from vecmask.runs.provenance import git_state

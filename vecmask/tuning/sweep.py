@@ -14,8 +14,7 @@ from vecmask.config.search import env_of
 from vecmask.errors import ConfigError, StudyError, VecmaskError, one_line
 from vecmask.evaluation.comparison import ILLEGAL_ACTIONS, score_of
 from vecmask.preflight.carry_over import with_entry_of_its_run
-from vecmask.preflight.facts import EnvFacts
-from vecmask.preflight.report import Report
+from vecmask.preflight.findings import EnvFacts, Report
 from vecmask.preflight.resume import find_run
 from vecmask.preflight.stages import with_eval_episodes
 from vecmask.runs.damage import read_evaluations

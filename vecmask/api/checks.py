@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal
 
 from vecmask.backends.cluster.connection import is_connected
 from vecmask.config.backends import resets_as_one
@@ -15,14 +15,11 @@ from vecmask.config.run_config import RunConfig
 from vecmask.config.search import combinations, env_of
 from vecmask.errors import ConfigError, Problem
 from vecmask.preflight.carry_over import with_backend_of_its_run
-from vecmask.preflight.cluster import address_is_used, jobs_leave_cpus
+from vecmask.preflight.findings import EnvFacts, Report
 from vecmask.preflight.flag_rules import jobs_have_an_env_each, study_problems
-from vecmask.preflight.report import Report
+from vecmask.preflight.planner import address_is_used, jobs_leave_cpus
 from vecmask.preflight.resume import notes_on_namesakes
 from vecmask.preflight.stages import look_up, preflight
-
-if TYPE_CHECKING:
-    from vecmask.preflight.facts import EnvFacts
 
 
 @dataclass(frozen=True)
@@ -36,77 +33,94 @@ class Checked:
     def first(self) -> Report:
         return next(iter(self.reports.values()))
 
-    def found(self, kind: str) -> list[Problem]:
-        """The problems, repairs or warnings. One that not all combinations have says which is the first."""
-        havers: dict[Problem, list[str]] = {}
+    def found(self, kind: Literal["problems", "repairs", "warnings"]) -> list[Problem]:
+        """Return the remarks of this kind. One that not all combinations have names the first that has it."""
+        labels_by_problem: dict[Problem, list[str]] = {}
         for label, report in self.reports.items():
             for problem in getattr(report, kind):
-                havers.setdefault(problem, []).append(label)
-        return [
-            problem
-            if set(some) == set(self.reports)
-            else replace(problem, what=f"with {some[0]}: {problem.what}")
-            for problem, some in havers.items()
-        ]
+                labels_by_problem.setdefault(problem, []).append(label)
+        problems = []
+        for problem, affected in labels_by_problem.items():
+            if set(affected) != set(self.reports):
+                problem = replace(problem, what=f"with {affected[0]}: {problem.what}")
+            problems.append(problem)
+        return problems
 
     @property
     def plan(self) -> Plan:
         """The first Plan, with the remarks on all of them. Raises the problems, if there are any."""
-        if problems := self.found("problems"):
+        problems = self.found("problems")
+        if problems:
             raise ConfigError(*problems)
         assert self.first.plan is not None
-        notes = dict.fromkeys(note for report in self.reports.values() for note in report.notes)
-        remarks: dict[str, Any] = {kind: tuple(self.found(kind)) for kind in ("repairs", "warnings")}
-        return replace(self.first.plan, notes=tuple(notes), **remarks)
+        return replace(
+            self.first.plan,
+            repairs=tuple(self.found("repairs")),
+            warnings=tuple(self.found("warnings")),
+            notes=tuple(dict.fromkeys(note for report in self.reports.values() for note in report.notes)),
+        )
 
     def as_json(self) -> dict[str, Any]:
-        remarks: dict[str, Any] = {kind: self.found(kind) for kind in ("problems", "repairs", "warnings")}
-        whole = replace(self.first, **remarks, plan=None if remarks["problems"] else self.plan).as_json()
-        points = [
-            {"settings": as_json(one.config.grid_point), **one.as_json()} for one in self.reports.values()
-        ]
-        return whole | ({"grid": points} if self.request.study.grid else {})
+        whole = Report(
+            self.first.config, self.found("problems"), self.found("repairs"), self.found("warnings")
+        )
+        if not whole.problems:
+            whole.plan = self.plan
+        result = whole.as_json()
+        if self.request.study.grid:
+            result["grid"] = [
+                {"settings": as_json(report.config.grid_point), **report.as_json()}
+                for report in self.reports.values()
+            ]
+        return result
 
     def configs_of_jobs(self) -> Iterator[RunConfig]:
-        """For each combination: as it was asked for, with its entry's settings. Each job repairs its own."""
+        """Yield each combination as it was asked for, with its entry's settings. Each job repairs its own."""
         for report in self.reports.values():
-            found = report.looked_up
-            names = "settings", "entry", "eval_episodes", "grid_point"
-            config = replace(self.request.config, **{name: getattr(found, name) for name in names})
-            yield replace(config, live_env=report.config.live_env)
+            assert report.looked_up is not None
+            yield replace(
+                self.request.config,
+                settings=report.looked_up.settings,
+                entry=report.looked_up.entry,
+                eval_episodes=report.looked_up.eval_episodes,
+                grid_point=report.looked_up.grid_point,
+                live_env=report.config.live_env,
+            )
 
 
 def check(request: Request) -> Checked:
-    config, study = request.config, request.study
+    """Run preflight on each combination that the request asks for."""
+    config = request.config
+    study = request.study
     problems = [*request.problems, *study_problems(study, config)]
     warnings: list[Problem] = []
     if not problems:
         config, warnings = _with_stored_settings(config, study, request.dry_run)
     warnings += address_is_used(config.ray_address)
-    probed: dict[str, EnvFacts | None] = {}
+    facts_by_env: dict[str, EnvFacts | None] = {}
 
     def check_each(config: RunConfig) -> dict[str, Report]:
-        configs, reports = combinations(_as_checked_here(config, study), study.grid), {}
-        for label, point in zip(labels([point.grid_point for point in configs]), configs, strict=True):
+        points = combinations(_as_checked_here(config, study), study.grid)
+        reports = {}
+        for label, point in zip(labels([point.grid_point for point in points]), points, strict=True):
             env = env_of(point.grid_point)
-            report = reports[label] = preflight(
-                point, strict=request.strict, found=problems, warned=warnings, facts=probed.get(env)
-            )
-            probed[env] = report.facts
+            facts = facts_by_env.get(env)
+            report = preflight(point, strict=request.strict, found=problems, warned=warnings, facts=facts)
+            facts_by_env[env] = report.facts
             if report.plan is not None:
                 report.problems += jobs_have_an_env_each(report.plan, study)
                 report.problems += report.attempt(list, jobs_leave_cpus(report.plan, study)) or []
+            reports[label] = report
         return reports
 
     reports = check_each(config)
     alike = _scored_alike(config, [report.plan for report in reports.values() if report.plan is not None])
     if alike is not config:
-        config, reports = alike, check_each(alike)
-    report = list(reports.values())[-1]
-    if report.plan is not None and not study.optimize_hyperparameters:
-        report.notes += notes_on_namesakes(
-            replace(report.plan.config, resume=config.resume, seed=config.seed)
-        )
+        config = alike
+        reports = check_each(config)
+    last = list(reports.values())[-1]
+    if last.plan is not None and not study.optimize_hyperparameters:
+        last.notes += notes_on_namesakes(replace(last.plan.config, resume=config.resume, seed=config.seed))
     return Checked(replace(request, config=config), reports)
 
 
@@ -133,7 +147,7 @@ def _scored_alike(config: RunConfig, plans: list[Plan]) -> RunConfig:
 def _with_stored_settings(
     config: RunConfig, study: StudyConfig, dry_run: bool
 ) -> tuple[RunConfig, list[Problem]]:
-    """The config with the backend of the study or sweep that is resumed, and the settings of `--trial-id`.
+    """Return the config with the backend of a resumed study or sweep, and the settings of `--trial-id`.
 
     The warnings say where it is not as the trial's was.
     """
@@ -155,17 +169,19 @@ def _with_stored_settings(
     if study.trial_id is None:
         return config, []
     # As in the zoo, a trial's settings go over the entry's, and `-params` over both.
-    trial, report = storage.stored_trial(stored, study.trial_id), look_up(config)
+    trial = storage.stored_trial(stored, study.trial_id)
+    report = look_up(config)
     if report.problems:
         return config, []
-    pinned, settings = space.pinned(report.config), space.settings_of(trial, report.config)
+    pinned = space.pinned(report.config)
+    settings = space.settings_of(trial, report.config)
     warnings = list(conditions.departures(stored, report.config, settings))
     settings = {path: value for path, value in settings.items() if path not in pinned}
     return report.config.with_paths(settings, f"trial {trial.number}"), warnings
 
 
 def _as_checked_here(config: RunConfig, study: StudyConfig) -> RunConfig:
-    """The config for this process's preflight, which in a study or a sweep stands in for the jobs'."""
+    """Return the config for this process's preflight, which in a study or a sweep stands in for the jobs'."""
     if study.optimize_hyperparameters:
         config = replace(config, eval_freq=1, is_trial=True)
     if study.runs_jobs:

@@ -35,7 +35,9 @@ class Index(NamedTuple):
 
 @dataclass(frozen=True)
 class ItemTable:
-    """It holds nothing that depends on the number of items. A whole observation's key is None.
+    """The role of each part of an observation. Nothing in it depends on the number of items.
+
+    An observation that is one array has the key None.
 
     :param context: by key, the spaces of the parts that are the same for all items
     :param n_dimensions: of the action. With several, the items lie on as many axes.
@@ -58,47 +60,51 @@ class ItemTable:
         context_keys: Sequence[Any] | None = None,
         extra_actions: int = 0,
     ) -> Self:
-        """The arguments are `SetPolicy`'s. What they leave open and the shapes do not settle is refused."""
-        found, sizes = parts(observation_space), _sizes_of_items(action_space, extra_actions)
-        indices = tuple(_index(found, name, first) for name, first in _as_mapping(index_keys, 0).items())
-        named, others = None, None
+        """Take `SetPolicy`'s arguments. What they leave open and the shapes do not settle is refused."""
+        by_key = parts(observation_space)
+        sizes = _sizes_of_items(action_space, extra_actions)
+        indices = tuple(_index(by_key, name, first) for name, first in _as_mapping(index_keys, 0).items())
+        axes = None
         if item_keys is not None:
-            named = {
-                _key(found, key, "item_keys"): axis for key, axis in _as_mapping(item_keys, None).items()
+            axes = {
+                _key(by_key, key, "item_keys"): axis for key, axis in _as_mapping(item_keys, None).items()
             }
+        context = []
         if context_keys is not None:
-            others = [_key(found, key, "context_keys") for key in _as_mapping(context_keys, None)]
-        taken = {*(index.key for index in indices), *(others or ())}
-        shapes = {key: found[key].shape for key in named or found if named or key not in taken}
-        items = _item_parts(shapes, sizes, named)
-        if named is None and all(key in KNOWN_NAMES for key in items):
-            rest = {key: shape for key, shape in shapes.items() if key not in items}
-            what = f"finds a row for each action only in the mask {_name(next(iter(items)))}, and no features"
-            raise _refusal(what, _fix_for_no_items(rest, sizes))
-        for key in items if named is None else ():
-            _check_is_no_list_of_indices(key, found[key], math.prod(sizes))
-        if others is None:  # As context, a mask would tie the weights to the items' order and number.
-            others = [key for key in found if key not in {*items, *taken, *KNOWN_NAMES}]
-        ndims = {key: len(part.shape) for key, part in found.items()}
-        return cls(items, indices, {key: found[key] for key in others}, extra_actions, len(sizes), ndims)
+            context = [_key(by_key, key, "context_keys") for key in _as_mapping(context_keys, None)]
+        taken = {*(index.key for index in indices), *context}
+
+        candidates = axes or [key for key in by_key if key not in taken]
+        shapes = {key: by_key[key].shape for key in candidates}
+        items = _item_parts(shapes, sizes, axes)
+        if axes is None:
+            _check_has_features(items, shapes, sizes)
+            for key in items:
+                _check_is_no_list_of_indices(key, by_key[key], math.prod(sizes))
+        if context_keys is None:  # As context, a mask would tie the weights to the items' order and number.
+            context = [key for key in by_key if key not in {*items, *taken, *KNOWN_NAMES}]
+        ndims = {key: len(part.shape) for key, part in by_key.items()}
+        return cls(items, indices, {key: by_key[key] for key in context}, extra_actions, len(sizes), ndims)
 
     @property
     def n_features(self) -> int:
         return sum(math.prod(part.features) for part in self.items.values())
 
     def as_arguments(self) -> dict[str, Any]:
-        """For `find`, which then takes the same parts at any size."""
+        """Return the arguments with which `find` takes the same parts at any size."""
         return {
             "item_keys": {key: part.axis for key, part in self.items.items()},
             "context_keys": [*self.context],
         }
 
     def grid(self, shapes: Mapping[Any, Shape]) -> Shape:
-        """How the items are laid out in one observation."""
+        """Return how the items are laid out in one observation."""
         whole = [shapes[key][: part.n_axes] for key, part in self.items.items() if part.axis is None]
         along = {part.axis: shapes[key][0] for key, part in self.items.items() if part.axis is not None}
         longest = max(whole, key=len, default=())
-        return tuple(along[axis] for axis in sorted(along)) if len(along) > len(longest) else tuple(longest)
+        if len(along) > len(longest):
+            return tuple(along[axis] for axis in sorted(along))
+        return tuple(longest)
 
     def action_space(self, shapes: Mapping[Any, Shape]) -> spaces.Space:
         grid = self.grid(shapes)
@@ -107,7 +113,7 @@ class ItemTable:
         return spaces.Discrete(math.prod(grid) + self.extra_actions)
 
     def misfit(self, shapes: Mapping[Any, Shape]) -> str | None:
-        """How parts of these shapes differ from the table's, other than in the number of items."""
+        """Say how parts of these shapes differ from the table's, other than in the number of items."""
         for key, ndim in self.ndims.items():
             if key not in shapes or len(shapes[key]) != ndim:
                 return f"{_name(key)} is missing, or has another number of axes than {ndim}"
@@ -122,50 +128,58 @@ class ItemTable:
         return None
 
     def misfit_of(self, observation_space: spaces.Space, action_space: spaces.Space) -> str | None:
-        found = parts(observation_space)
-        shapes = {key: part.shape for key, part in found.items()}
-        if reason := self.misfit(shapes):
+        """Say how these spaces differ from the table's, other than in the number of items."""
+        by_key, shapes = parts(observation_space), shapes_of(observation_space)
+        reason = self.misfit(shapes)
+        if reason:
             return reason
         for key, space in self.context.items():
-            if _choices(found[key]) != _choices(space):
-                return f"{_name(key)} is {found[key]}, but it is context, and was {space}"
-        is_alike = _choices(action_space) == _choices(self.action_space(shapes))
-        return None if is_alike else f"the actions {action_space} are not one for each of its items"
+            if _choices(by_key[key]) != _choices(space):
+                return f"{_name(key)} is {by_key[key]}, but it is context, and was {space}"
+        if _choices(action_space) != _choices(self.action_space(shapes)):
+            return f"the actions {action_space} are not one for each of its items"
+        return None
 
     def as_batch(self, obs: Obs) -> tuple[Obs, bool]:
-        """One observation or several, of any number of items, as a batch; and whether it was one."""
+        """Return one observation or several, of any number of items, as a batch; and whether it was one."""
         arrays = {key: np.asarray(part) for key, part in parts(obs).items() if key in self.ndims}
         first = next(iter(self.items))
         is_batch = first in arrays and arrays[first].ndim > self.ndims[first]
-        arrays = {key: array if is_batch else array[None] for key, array in arrays.items()}
+        if not is_batch:
+            arrays = {key: array[None] for key, array in arrays.items()}
         for key, array in arrays.items():
             if array.ndim == self.ndims[key] == 1:  # A scalar of EnvPool's.
                 arrays[key] = array[:, None]
-        if reason := self.misfit(shapes_in(arrays)):
+        reason = self.misfit(shapes_in(arrays))
+        if reason:
             raise VecmaskError(f"the observation does not fit this SetPolicy: {reason}.")
         return arrays.get(None, arrays), is_batch
 
     def rows(self, batch: Obs, xp: Any = np) -> Any:
-        """`(observations, items, features)`. `xp` is NumPy or torch."""
-        arrays, columns = parts(batch), []
+        """Return the features as `(observations, items, features)`. `xp` is NumPy or torch."""
+        arrays = parts(batch)
         grid = self.grid(shapes_in(arrays))
+        columns = []
         for key, (_, features, axis) in self.items.items():
             array, width = arrays[key], math.prod(features)
             if axis is not None:
-                along = [size if own == axis else 1 for own, size in enumerate(grid)]
+                along = [1] * len(grid)
+                along[axis] = grid[axis]
                 array = xp.broadcast_to(array.reshape(-1, *along, width), (array.shape[0], *grid, width))
             columns.append(array.reshape(-1, math.prod(grid), width))
-        return xp.concatenate(columns, axis=2) if len(columns) > 1 else columns[0]
+        if len(columns) == 1:
+            return columns[0]
+        return xp.concatenate(columns, axis=2)
 
     def pointed_at(self, batch: Obs) -> Iterator[Any]:
-        """For each index, the item's number in each observation. One that is out of range is none."""
+        """Yield for each index the item's number in each observation. One that is out of range is none."""
         for key, position, first in self.indices:
             yield batch[key].reshape(batch[key].shape[0], -1)[:, position] - first
 
     def first_indices(
         self, env_parts: Mapping[Any, spaces.Space], first_action: int, n_items: int
     ) -> list[int]:
-        """Each index's `first`, once these parts of the env's have been adapted to count from 0.
+        """Return each index's `first`, once these parts of the env's have been adapted to count from 0.
 
         An index names an item as an action does, if its space holds all those numbers. Otherwise it counts
         from 0 or from its own start, whichever reaches every item.
@@ -197,7 +211,7 @@ class ItemTable:
         return notes
 
     def describe(self, observation_space: spaces.Space) -> str:
-        shapes = {key: part.shape for key, part in parts(observation_space).items()}
+        shapes = shapes_of(observation_space)
         names = {index.key: None for index in self.indices}
         lists = {
             "indices": [*names],
@@ -212,14 +226,13 @@ class ItemTable:
         return text
 
 
-def notes_on_items(
+def table_for(
     observation_space: spaces.Space, action_space: spaces.Space, policy_kwargs: Mapping[str, Any]
-) -> list[str]:
-    """Say what a `SetPolicy` would take of these spaces. Raises a ConfigError if it cannot take them."""
+) -> ItemTable:
+    """Return the table that a `SetPolicy` would take with these arguments. Raises a ConfigError."""
     names = ("item_keys", "index_keys", "context_keys", "extra_actions")
     arguments = {name: value for name, value in policy_kwargs.items() if name in names}
-    table = ItemTable.find(observation_space, action_space, **arguments)
-    return table.notes(observation_space, policy_kwargs)
+    return ItemTable.find(observation_space, action_space, **arguments)
 
 
 def _may_be_an_index(space: Any, n_items: int) -> bool:
@@ -235,7 +248,7 @@ def shapes_of(observation_space: spaces.Space) -> dict[Any, Shape]:
 
 
 def shapes_in(batch: Obs) -> dict[Any, Shape]:
-    """Those of one observation's parts."""
+    """Return the shape of each part of one observation of a batch."""
     return {key: tuple(array.shape[1:]) for key, array in parts(batch).items()}
 
 
@@ -243,8 +256,8 @@ def _name(key: Any) -> str:
     return "the observation" if key is None else str(key)
 
 
-def _refusal(what: str, fix: str) -> ConfigError:
-    return ConfigError(Problem("policy_kwargs", f"SetPolicy {what}.", fix))
+def _refusal(what: str, fix: str, code: str) -> ConfigError:
+    return ConfigError(Problem("policy_kwargs", f"SetPolicy {what}.", fix, code=code))
 
 
 def _choices(space: spaces.Space) -> list[int]:
@@ -253,69 +266,79 @@ def _choices(space: spaces.Space) -> list[int]:
 
 
 def _entry(values: Any, space: spaces.Space, position: int) -> float:
-    """Of a bound or a start, which may be one number for the whole space."""
+    """Return one entry of a bound or a start, which may be one number for the whole space."""
     return np.broadcast_to(np.ravel(values), math.prod(space.shape or ()))[position].item()
 
 
 def _as_mapping(keys: Any, value: Any) -> dict[Any, Any]:
-    return (
-        dict(keys)
-        if isinstance(keys, Mapping)
-        else dict.fromkeys([keys] if isinstance(keys, str) else keys, value)
-    )
+    if isinstance(keys, Mapping):
+        return dict(keys)
+    if isinstance(keys, str):
+        return {keys: value}
+    return dict.fromkeys(keys, value)
 
 
 def _sizes_of_items(action_space: spaces.Space, extra_actions: int) -> Shape:
     if type(action_space) not in (spaces.Discrete, spaces.MultiDiscrete):
         what = f"picks an item, so its actions are Discrete or MultiDiscrete, not {action_space}"
-        raise _refusal(what, "Leave policy out.")
+        raise _refusal(what, "Leave policy out.", "unsupported-actions")
     first, *others = _choices(action_space)
     if extra_actions and (others or not 0 < extra_actions < first):
         what = f"cannot take {extra_actions} extra_actions from {action_space}"
-        raise _refusal(what, "They are the last actions of a Discrete space, after those of the items.")
+        fix = "They are the last actions of a Discrete space, after those of the items."
+        raise _refusal(what, fix, "wrong-extra-actions")
     return first - extra_actions, *others
 
 
-def _key(found: Mapping[Any, Any], key: Any, setting: str) -> Any:
+def _key(by_key: Mapping[Any, Any], key: Any, setting: str) -> Any:
     """A key that torch refuses, such as `items`, reaches a policy with an underscore after it."""
-    own = next((own for own in (key, f"{key}_".replace(".", "_")) if own in found), key)
-    if own not in found:
-        fix = (
-            "Leave it out: the observation is one array." if None in found else f"It has {', '.join(found)}."
-        )
-        raise _refusal(f"finds no part {key!r} for {setting}", did_you_mean(key, filter(None, found), fix))
-    return own
+    for spelling in (key, f"{key}_".replace(".", "_")):
+        if spelling in by_key:
+            return spelling
+    fix = "Leave it out: the observation is one array."
+    if None not in by_key:
+        fix = f"It has {', '.join(by_key)}."
+    fix = did_you_mean(key, filter(None, by_key), fix)
+    raise _refusal(f"finds no part {key!r} for {setting}", fix, "no-such-part")
 
 
-def _index(found: Mapping[Any, Any], name: str, first: int) -> Index:
-    key, _, position = (name, "", "") if name in found else str(name).rpartition(".")
-    key, position = (key, position) if position.isdigit() else (name, "")
-    key = _key(found, key, "index_keys")
-    size = math.prod(found[key].shape)
-    if not (int(position) < size if position.isdigit() else size == 1):
+def _index(by_key: Mapping[Any, Any], name: str, first: int) -> Index:
+    """Read one of `index_keys`, such as "position" or "tour.0"."""
+    key, _, position = str(name).rpartition(".")
+    if name in by_key or not position.isdigit():
+        key, position = name, ""
+    key = _key(by_key, key, "index_keys")
+    size = math.prod(by_key[key].shape)
+    is_one_number = int(position) < size if position else size == 1
+    if not is_one_number:
         fix = f"Name one of them, from {key}.0 to {key}.{size - 1}."
-        raise _refusal(f"takes one number for an index, and {key} has {size}", fix)
+        raise _refusal(f"takes one number for an index, and {key} has {size}", fix, "ambiguous-items")
     return Index(key, int(position or 0), first)
 
 
 def _leading(shape: Shape, sizes: Shape) -> int:
-    """How many of its axes make a row for each item. 0 if none do."""
-    if len(sizes) > 1:
-        return len(sizes) if shape[: len(sizes)] == sizes else 0
+    """Return how many of a shape's axes make a row for each item, or 0 if none do."""
     products = list(accumulate(shape, mul))
-    return products.index(sizes[0]) + 1 if sizes[0] in products else 0
+    if len(sizes) > 1 and shape[: len(sizes)] == sizes:
+        return len(sizes)
+    if len(sizes) == 1 and sizes[0] in products:
+        return products.index(sizes[0]) + 1
+    return 0
 
 
 def _item_parts(
     shapes: Mapping[Any, Shape], sizes: Shape, named: Mapping[Any, int | None] | None
 ) -> dict[Any, ItemPart]:
+    """Return the parts that have a row for each item. If they were `named`, all of them must."""
     axes = named or {}
     leading = {key: shape[: _leading(shape, sizes)] for key, shape in shapes.items() if axes.get(key) is None}
     grids = {grid: key for key, grid in leading.items() if len(grid) > 1}
     if len(grids) > 1:
         what = " and ".join(f"{grid} in {key}" for grid, key in grids.items())
-        raise _refusal(f"finds its items laid out as {what}", "Name those that are items in item_keys.")
-    grid, items = next(iter(grids), sizes), {}
+        fix = "Name those that are items in item_keys."
+        raise _refusal(f"finds its items laid out as {what}", fix, "ambiguous-items")
+    grid = next(iter(grids), sizes)
+    items = {}
     for key, shape in shapes.items():
         fitting = [
             axis for axis, size in enumerate(grid) if shape[:1] == (size,) and axes.get(key) in (None, axis)
@@ -323,37 +346,46 @@ def _item_parts(
         if leading.get(key):
             items[key] = ItemPart(len(leading[key]), shape[len(leading[key]) :])
         elif len(fitting) > 1 and (named or len(shape) > 1):
+            what = f"cannot tell along which axis of the {grid} items the rows of {key} lie"
             fix = f"Give its axis, as in item_keys: {{{key}: 0}}, with null for a part that has them all."
-            raise _refusal(f"cannot tell along which axis of the {grid} items the rows of {key} lie", fix)
+            raise _refusal(what, fix, "ambiguous-items")
         elif fitting and (named or len(shape) > 1):
             items[key] = ItemPart(1, shape[1:], fitting[0])
         elif named:
             what = f"needs a row for each of {grid} items in {_name(key)}, which has the shape {shape}"
-            raise _refusal(what, _fix_for_no_items({key: shape}, sizes))
+            raise _no_items(what, {key: shape}, sizes)
     covered = {part.axis for part in items.values()}
     if not (None in covered or len(covered) == len(grid)):
-        found = ", ".join(f"{_name(key)} {shape}" for key, shape in shapes.items())
+        listed = ", ".join(f"{_name(key)} {shape}" for key, shape in shapes.items())
         what = f"needs a part whose leading axes give a row for each of {' x '.join(map(str, sizes))} actions"
-        raise _refusal(f"{what}, and finds {found or 'none'}", _fix_for_no_items(shapes, sizes))
+        raise _no_items(f"{what}, and finds {listed or 'none'}", shapes, sizes)
     return items
 
 
-def _fix_for_no_items(shapes: Mapping[Any, Shape], sizes: Shape) -> str:
+def _no_items(what: str, shapes: Mapping[Any, Shape], sizes: Shape) -> ConfigError:
+    fix = f"Give the items' features the shape ({', '.join(map(str, sizes))}, F), or leave policy out."
     counts = [count for shape in shapes.values() for count in accumulate(shape[:-1] or shape, mul)]
-    if len(sizes) == 1 and (fewer := [count for count in counts if sizes[0] / 2 <= count < sizes[0]]):
-        return (
-            f"If the last {sizes[0] - max(fewer)} are no items, set extra_actions: {sizes[0] - max(fewer)}."
-        )
-    return f"Give the items' features the shape ({', '.join(map(str, sizes))}, F), or leave policy out."
+    fewer = [count for count in counts if sizes[0] / 2 <= count < sizes[0]]
+    if len(sizes) == 1 and fewer:
+        extra = sizes[0] - max(fewer)
+        fix = f"If the last {extra} are no items, set extra_actions: {extra}."
+    return _refusal(what, fix, "no-items")
 
 
-def _check_is_no_list_of_indices(key: Any, space: spaces.Space, count: int) -> None:
+def _check_has_features(items: Mapping[Any, ItemPart], shapes: Mapping[Any, Shape], sizes: Shape) -> None:
+    if all(key in KNOWN_NAMES for key in items):
+        what = f"finds a row for each action only in the mask {_name(next(iter(items)))}, and no features"
+        raise _no_items(what, {key: shape for key, shape in shapes.items() if key not in items}, sizes)
+
+
+def _check_is_no_list_of_indices(key: Any, space: Any, count: int) -> None:
     """A tour or a queue has as many entries as there are items, but entry i is not about item i."""
-    if space.shape != (count,) or count < 3 or space.dtype.kind not in "iu" or key is None:  # type: ignore[union-attr]
+    if space.shape != (count,) or count < 3 or space.dtype.kind not in "iu" or key is None:
         return
-    low, high = (
-        (space.low, space.high) if isinstance(space, spaces.Box) else (0, np.array(_choices(space) or 0) - 1)
-    )
+    if isinstance(space, spaces.Box):
+        low, high = space.low, space.high
+    else:
+        low, high = np.array(0), np.array(_choices(space) or 0) - 1
     if np.isin(low, (-1, 0)).all() and (high == count - 1).all():
         what = f"cannot tell whether {key} has a number for each item, or is a list of items' indices"
-        raise _refusal(what, "Name the parts that have a row for each item in item_keys.")
+        raise _refusal(what, "Name the parts that have a row for each item in item_keys.", "ambiguous-items")

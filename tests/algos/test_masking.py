@@ -19,7 +19,7 @@ from tests.algos.twins import train_both, twins
 from vecmask.algos.agent import Agent
 from vecmask.masks.layout import MaskLayout
 from vecmask.policies.masking import masked_distribution
-from vecmask.results.greedy import NO_ACTION, GreedyPolicy
+from vecmask.reports.onnx_export import NO_ACTION, Graph
 
 action_spaces = (
     st.integers(1, 9).map(spaces.Discrete)
@@ -135,4 +135,4 @@ def test_stock_ours_and_the_exported_module_pick_the_same_actions(tmp_path, spac
     expected, _ = stock.predict(obs.numpy(), deterministic=True, action_masks=masks)
     np.testing.assert_equal(ours.predict(obs.numpy(), deterministic=True, action_masks=masks)[0], expected)
     masks[0, slice(*MaskLayout(space).spans[0])], expected.flat[0] = False, NO_ACTION
-    np.testing.assert_equal(GreedyPolicy(Agent(ours))(obs, torch.tensor(masks)).numpy(), expected)
+    np.testing.assert_equal(Graph(Agent(ours))(obs, torch.tensor(masks))[0].numpy(), expected)

@@ -105,11 +105,11 @@ def test_every_backend_is_adapted(env, kwargs, tmp_path):
 )
 def test_an_export_speaks_the_envs_own_spaces(obs, act, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
-    from vecmask.results.export import export
+    from vecmask.reports.onnx_export import write_onnx
 
     flags = f"--algo ppo_mask --env tests.envs.odd:Odd --vec-env dummy --env-kwargs obs:{obs} act:{act}"
     folder = finish(flags, SHORT, "-f", tmp_path)
-    export(folder.path, tmp_path / "policy.onnx")
+    write_onnx(folder.path, tmp_path / "policy.onnx")
     session, env = onnxruntime.InferenceSession(tmp_path / "policy.onnx"), odd.Odd(obs, act)
     seen, mask = env.reset(seed=0)[0], env.action_masks()
     arrays = [np.asarray(at(seen, path))[None] for path, _ in leaves(env.observation_space)]

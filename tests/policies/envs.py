@@ -115,6 +115,28 @@ class PairsOfItems(Pairs):
         return obs, info
 
 
+class Team(gym.Env):
+    """Pick `size` different people of those who are free."""
+
+    observation_space = spaces.Box(0, 1, (10,))
+
+    def __init__(self, size=3):
+        self.action_space = spaces.MultiDiscrete([10] * size)
+
+    def _observe(self):
+        self.free = set(self.np_random.permutation(10)[:8].tolist())
+        return np.isin(np.arange(10), list(self.free)).astype(np.float32), {"legal_actions": set(self.free)}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self._observe()
+
+    def step(self, action):
+        assert len(self.free.intersection(action.tolist())) == len(action)
+        obs, info = self._observe()
+        return obs, float(action.sum()), True, False, info
+
+
 class Orders(gym.Env):
     """Which order, and how much: order i wants the amount 10 + 2 i."""
 

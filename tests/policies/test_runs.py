@@ -9,9 +9,8 @@ import yaml
 from stable_baselines3.common.callbacks import BaseCallback
 
 import vecmask
-from tests.helpers import check, command, finish, record_of, run, text_of, train
+from tests.helpers import check, command, finish, record_of, run, train
 from tests.policies import envs
-from vecmask.results.export import export
 
 ENVS = "--algo ppo_mask --seed 0 --env tests.policies.envs"
 SHORT = "n_envs:2 n_steps:32 batch_size:32 n_epochs:1"
@@ -19,7 +18,7 @@ SET = f"-params policy:SetPolicy {SHORT}"
 
 
 def onnx_of(folder, tmp_path):
-    export(folder.path, tmp_path / "policy.onnx")
+    vecmask.export(folder.path, tmp_path / "policy.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
     names = [end.name for end in session.get_inputs()]
     return lambda *inputs: session.run(
@@ -43,34 +42,32 @@ def test_the_plan_shows_the_items_and_has_the_policys_own_defaults():
 
 
 @pytest.mark.parametrize(
-    ("words", "message"),
+    ("words", "code", "named"),
     [
-        ("Largest --env-kwargs extra:2 -params policy:SetPolicy", "set extra_actions: 2"),
-        ("Largest -params policy:SetPolicy frame_stack:2", "would lose track of its items"),
-        ("Largest -params policy:SetPolicy --learner stock", "gives a SetPolicy's critic no masks"),
-        ("Largest -params policy:SetPolicy --algo dqn_mask", "SetPolicy is not a policy of dqn_mask"),
-        (
-            "Largest -params policy:SetPolicy policy_kwargs:dict(extra_action=1)",
-            "Did you mean extra_actions?",
-        ),
+        ("Largest --env-kwargs extra:2 -params policy:SetPolicy", "no-items", "extra_actions: 2"),
+        ("Largest -params policy:SetPolicy frame_stack:2", "cannot-stack-frames", "frame_stack"),
+        ("Largest -params policy:SetPolicy --learner stock", "needs-our-learner", "--learner"),
+        ("Largest -params policy:SetPolicy --algo dqn_mask", "?", "SetPolicy is not a policy of dqn_mask"),
+        ("Largest -params policy:SetPolicy policy_kwargs:dict(extra_action=1)", "?", "extra_actions?"),
         (
             "Nearest -params policy:SetPolicy eval_env_kwargs:dict(n=9)",
+            "?",
             "here is Discrete(10), but it is context",
         ),
-        (
-            "Pairs --algo ppo_lstm_mask",
-            "over combinations, and ppo_lstm_mask picks each dimension on its own",
-        ),
-        ("Pairs --env-kwargs form:next --learner stock", "and --learner stock picks each dimension"),
-        ("Pairs --env-kwargs form:next --rollouts workers", "the mask is asked for by dimension"),
-        ("Pairs --env-kwargs nvec:[2,2]", "set action_mask_format to table or flags"),
-        ("Pairs --env-kwargs nvec:[9,4] form:next dead_end:True", "is a dead end"),
-        ("Orders --algo ppo", "ppo cannot take actions with discrete and Box parts"),
+        ("Pairs --algo ppo_lstm_mask", "cannot-pick-in-order", "ppo_lstm_mask"),
+        ("Pairs --env-kwargs form:next --learner stock", "cannot-pick-in-order", "--learner stock"),
+        ("Pairs --env-kwargs form:next --rollouts workers", "?", "the mask is asked for by dimension"),
+        ("Pairs --env-kwargs nvec:[2,2]", "?", "action_mask_format to table or flags"),
+        ("Pairs --env-kwargs nvec:[9,4] form:next dead_end:True", "?", "is a dead end"),
+        ("Orders --algo ppo", "cannot-pick-in-order", "discrete and Box parts"),
     ],
 )
 @pytest.mark.slow
-def test_what_cannot_work_is_refused_by_name(words, message):
-    assert message in text_of(check(f"{ENVS}:{words}").problems)
+def test_what_cannot_work_is_refused_by_name(words, code, named):
+    problems = check(f"{ENVS}:{words}").problems
+    assert code in [problem.code for problem in problems if named in str(problem)], [
+        (p.code, str(p)) for p in problems
+    ]
 
 
 @pytest.mark.slow
@@ -117,7 +114,10 @@ def test_load_and_onnx_never_give_an_illegal_combination(tmp_path, env, policy):
         obs, table = single.reset(seed=seed)[0], single.table()
         assert tuple(onnx(obs, table)[0][0]) == tuple(agent.predict(obs, table)[0])
         assert tuple(agent.predict(obs, table, deterministic=False)[0]) in single.legal
-    assert (onnx(obs, table & False)[0] == -1).all()
+        np.testing.assert_allclose(onnx(obs, table)[1][0], agent.probabilities(obs, table), atol=1e-5)
+    action, probabilities, _ = onnx(obs, table & False)
+    assert (action == -1).all()
+    assert not probabilities.any()
 
 
 @pytest.mark.slow
@@ -153,7 +153,7 @@ def test_which_order_and_how_much(tmp_path, any_seed):
     agent, onnx, env = vecmask.load(folder.path), onnx_of(folder, tmp_path), envs.Orders()
     for seed in range(5):
         obs = env.reset(seed=seed)[0]
-        action, (amount, order) = agent.predict(obs, env.action_masks())[0], onnx(obs, env.open)
+        action, (amount, order, *_) = agent.predict(obs, env.action_masks())[0], onnx(obs, env.open)
         assert (order[0], amount[0]) == (action["order"], pytest.approx(action["amount"], abs=1e-3))
         env.step(action)
 

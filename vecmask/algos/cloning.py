@@ -14,12 +14,15 @@ from vecmask.algos import cpu
 from vecmask.algos.internals import without_dynamo
 from vecmask.masks.layout import MaskLayout
 from vecmask.nested import Obs, take
-from vecmask.policies.sets import SetPolicy
+from vecmask.policies.traits import traits_of
 
-_BATCH_SIZE, _LEARNING_RATE = 256, 5e-3
+_BATCH_SIZE = 256
+_LEARNING_RATE = 5e-3
 _HELD_OUT = 0.1
-_MOST_EPOCHS, _LEAST_UPDATES_IN_AN_EPOCH = 40, 20
-_LEAST_GAIN, _MOST_SETBACKS = 2e-3, 3
+_MOST_EPOCHS = 40
+_LEAST_UPDATES_IN_AN_EPOCH = 20
+_MOST_SETBACKS = 3
+_LEAST_GAIN = 2e-3
 """After an epoch that takes less than this off the held-out loss, the learning rate falls to a third."""
 
 
@@ -43,6 +46,7 @@ class Clone(NamedTuple):
 @np.errstate(all="ignore")
 def clone(policy: Any, data: Demonstrations, on_update: Callable[[], None]) -> Clone:
     """Change the weights in place. The policy's own optimizer is left as new."""
+    traits = traits_of(policy)
     rows = np.arange(len(data.actions))
     trained, held_out = np.split(rows, [len(rows) - math.ceil(_HELD_OUT * len(rows))])
     mean, std = float(data.returns.mean()), float(data.returns.std()) or 1.0
@@ -50,24 +54,25 @@ def clone(policy: Any, data: Demonstrations, on_update: Callable[[], None]) -> C
     def observations(rows: np.ndarray) -> Obs:
         return obs_as_tensor(take(data.observations, rows), policy.device)
 
+    def masks(rows: np.ndarray) -> np.ndarray | None:
+        return None if data.masks is None else data.masks[rows]
+
     def distribution(rows: np.ndarray) -> Any:
-        return policy.get_distribution(observations(rows), None if data.masks is None else data.masks[rows])
+        return policy.get_distribution(observations(rows), masks(rows))
 
     def negative_log_likelihood(rows: np.ndarray) -> Tensor:
         return -distribution(rows).log_prob(torch.as_tensor(data.actions[rows], device=policy.device)).mean()
 
-    def values(rows: np.ndarray) -> Tensor:
-        if isinstance(policy, SetPolicy) and data.masks is not None:
-            return policy.predict_values(observations(rows), data.masks[rows]).flatten()
-        return policy.predict_values(observations(rows)).flatten()
+    def values(rows: np.ndarray) -> Any:
+        return traits.values(observations(rows), masks(rows))
 
     def value_error(rows: np.ndarray) -> Tensor:
         targets = torch.as_tensor((data.returns[rows] - mean) / std, device=policy.device)
         return nn.functional.mse_loss(values(rows), targets)
 
-    if isinstance(policy, SetPolicy) and data.masks is not None:
+    if traits.row.scales_observations and data.masks is not None:
         some = np.random.permutation(trained)[: 8 * _BATCH_SIZE]
-        policy.update_scaling(take(data.observations, some), data.masks[some])
+        traits.take_in(take(data.observations, some), data.masks[some])
     with cpu.lean_torch():
         # What the two share is the actor's: fitting the critic must not undo it.
         negative_log_likelihood(held_out[:2]).backward()
@@ -86,10 +91,9 @@ def clone(policy: Any, data: Demonstrations, on_update: Callable[[], None]) -> C
             modes = np.concatenate([distribution(rows).mode().cpu() for rows in batches])
             predicted = np.concatenate([values(rows).cpu() for rows in batches])
     layout = MaskLayout(policy.action_space)
-    agrees = (layout.choices(modes) == layout.choices(data.actions[held_out])).all(1)[
-        data.is_expert[held_out]
-    ]
-    return Clone(float(agrees.mean()), explained_variance(predicted, data.returns[held_out]))
+    agrees = (layout.choices(modes) == layout.choices(data.actions[held_out])).all(1)
+    agreement = float(agrees[data.is_expert[held_out]].mean())
+    return Clone(agreement, explained_variance(predicted, data.returns[held_out]))
 
 
 def _batches(rows: np.ndarray) -> list[np.ndarray]:
@@ -104,11 +108,12 @@ def _fit(
     held_out: np.ndarray,
     on_update: Callable[[], None],
 ) -> None:
-    """Adam with early stopping. It ends on the weights that did best on the held-out rows."""
+    """Run Adam with early stopping, and end on the weights that did best on the held-out rows."""
     with without_dynamo():
         optimizer = torch.optim.Adam(parameters, _LEARNING_RATE)
     trained = np.resize(trained, max(len(trained), _LEAST_UPDATES_IN_AN_EPOCH * _BATCH_SIZE))
-    best, best_weights, setbacks = math.inf, copy.deepcopy(policy.state_dict()), 0
+    best, best_weights = math.inf, copy.deepcopy(policy.state_dict())
+    setbacks = 0
     for _ in range(_MOST_EPOCHS):
         policy.set_training_mode(True)
         with cpu.lean_torch(optimizer):

@@ -137,7 +137,7 @@ def export(
     from vecmask.api.host import as_a_guest
 
     with as_a_guest():
-        from vecmask.results import export as exporting
+        from vecmask.reports import onnx_export as exporting
 
-        exporting.export(model, path.absolute(), algo, vec_normalize)
+        exporting.write_onnx(model, path.absolute(), algo, vec_normalize)
     return path

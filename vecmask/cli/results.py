@@ -66,7 +66,7 @@ def export(
     from vecmask.api import results
 
     written = results.export(run, output.absolute(), algo=algo, vec_normalize=vec_normalize)
-    from vecmask.results.export import CHECKED_ROWS, inputs_and_outputs
+    from vecmask.reports.onnx_export import CHECKED_ROWS, inputs_and_outputs
 
     say(f"Wrote {output}. In onnxruntime it agrees with torch on {CHECKED_ROWS} observations.", "bold")
     for line in inputs_and_outputs(written):

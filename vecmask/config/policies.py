@@ -5,15 +5,27 @@ policy to answer is in `policies/traits.py`.
 """
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from vecmask.config.references import Ref, load_refs
 
 if TYPE_CHECKING:
+    from gymnasium import Space
+
     from vecmask.config.value_types import ValueType
+
+
+class Structure(Protocol):
+    """What a policy has found in an env's spaces, such as a table of items."""
+
+    def notes(self, observation_space: "Space", policy_kwargs: Mapping[str, Any]) -> list[str]:
+        """Return sentences on it for the Plan."""
+
+    def misfit_of(self, observation_space: "Space", action_space: "Space") -> str | None:
+        """Say why the policy could not act in these other spaces. None if it could."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +38,7 @@ class PolicyRow:
     :param defaults: its entry in hyperparams/ppo_mask.yml, which fills in each key that a config leaves out
     :param arguments: gives the types of its `policy_kwargs`. None if they are those of the stock policies.
     :param needs: a function of the observation space, the action space and the `policy_kwargs`, which loads
-        no torch. It raises a ConfigError if the spaces will not do, and returns notes for the Plan.
+        no torch. It raises a ConfigError if the spaces will not do, and returns a `Structure` or None.
     :param compiled: the class that hands it to the kernels
     :param why_torch: why it has no such class
     :param critic_uses_masks: its `predict_values` takes `action_masks`
@@ -94,7 +106,7 @@ POLICIES = [
         description="a SetPolicy",
         defaults="SetPolicy",
         arguments=_set_policy_arguments,
-        needs=Ref("vecmask.items.notes_on_items"),
+        needs=Ref("vecmask.items.table_for"),
         compiled=Ref("vecmask.algos.fused.nets.FusedSetPolicy"),
         critic_uses_masks=True,
         keeps_tables=True,

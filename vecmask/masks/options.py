@@ -57,7 +57,7 @@ class MaskOptions:
             yield not_one_of("action_mask_format", self.format, formats)
         elif self.origin == "next" and is_joint(self.format):
             what = f"{self.label} masks one dimension at a time, and {self.format} is a format for them all."
-            yield Problem("action_mask_format", what, "Use flags or indices.", code="wrong-mask-format")
+            yield Problem("action_mask_format", what, "Use flags or indices.", code="conflict")
         if self.on_empty not in ON_EMPTY:
             yield not_one_of("on_empty_mask", self.on_empty, ON_EMPTY)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -18,8 +18,10 @@ ILLEGAL_LOGIT = -1e8
 
 
 def mask_logits(logits: Tensor, masks: MaybeMasks, fill: float = ILLEGAL_LOGIT) -> Tensor:
-    """`(batch, width)` logits or Q-values, with `fill` in place of those of illegal actions."""
-    return logits if masks is None else logits.where(_flags(masks, logits), fill)
+    """Return `(batch, width)` logits or Q-values, with `fill` in place of those of illegal actions."""
+    if masks is None:
+        return logits
+    return logits.where(_flags(masks, logits), fill)
 
 
 def _flags(masks: Tensor | np.ndarray, logits: Tensor) -> Tensor:
@@ -27,7 +29,7 @@ def _flags(masks: Tensor | np.ndarray, logits: Tensor) -> Tensor:
 
 
 def masking(policy: ActorCriticPolicy, get_masks: Callable[[], MaybeMasks]) -> RemovableHandle:
-    """A context in which a policy that knows nothing of masks has the output of its last layer masked."""
+    """Return a context in which a policy that knows nothing of masks has its last layer's output masked."""
 
     def hook(layer: object, latent: object, logits: Tensor) -> Tensor:
         masks = get_masks()
@@ -51,28 +53,31 @@ class DimensionGroups:
         self._is_sorted = list(sizes) == sorted(sizes)
 
     def split_logits(self, logits: Tensor) -> list[Tensor]:
-        """From `(batch, width)` to `(batch, size, dimensions)` for each group."""
-        groups = (logits if self._is_sorted else logits[:, self._columns]).split(self._widths, 1)
+        """Turn `(batch, width)` into `(batch, size, dimensions)` for each group."""
+        if not self._is_sorted:
+            logits = logits[:, self._columns]
+        groups = logits.split(self._widths, 1)
         return [group.unflatten(1, (count, -1)).mT for group, count in zip(groups, self._counts, strict=True)]
 
     def split_actions(self, actions: Tensor) -> Sequence[Tensor]:
-        """From `(batch, all dimensions)` to `(batch, 1, dimensions)` for each group."""
-        return (actions if self._is_sorted else actions[:, self._order])[:, None].split(self._counts, 2)
+        """Turn `(batch, all dimensions)` into `(batch, 1, dimensions)` for each group."""
+        if not self._is_sorted:
+            actions = actions[:, self._order]
+        return actions[:, None].split(self._counts, 2)
 
     def join_actions(self, groups: list[Tensor]) -> Tensor:
-        """From `(batch, dimensions)` for each group to `(batch, all dimensions)`."""
+        """Turn `(batch, dimensions)` for each group into `(batch, all dimensions)`."""
         actions = torch.cat(groups, 1)
-        return actions if self._is_sorted else actions[:, self._inverse]
+        if not self._is_sorted:
+            actions = actions[:, self._inverse]
+        return actions
 
 
-def masked_distribution(given: stock.MaskableDistribution) -> stock.MaskableDistribution:
-    """Our subclass in place of one of sb3-contrib's distributions. One of the user's own is kept."""
+def masked_distribution(given: Any) -> stock.MaskableDistribution:
+    """Return our subclass in place of one of sb3-contrib's distributions. One of the user's own is kept."""
     if type(given) is stock.MaskableCategoricalDistribution:
         return MaskedCategorical(given.action_dim)
-    if (
-        type(given) is stock.MaskableMultiCategoricalDistribution
-        or type(given) is stock.MaskableBernoulliDistribution
-    ):
+    if type(given) in (stock.MaskableMultiCategoricalDistribution, stock.MaskableBernoulliDistribution):
         return MaskedMultiCategorical(given.action_dims)
     return given
 
@@ -104,7 +109,8 @@ class MaskedMultiCategorical(stock.MaskableMultiCategoricalDistribution):
 
     def __init__(self, action_dims: list[int]) -> None:
         super().__init__(action_dims)
-        self._groups, self._width = DimensionGroups(action_dims), int(sum(action_dims))
+        self._groups = DimensionGroups(action_dims)
+        self._width = int(sum(action_dims))
 
     def proba_distribution(self, action_logits: Tensor) -> Self:
         vars(self).pop("distributions", None)
@@ -115,13 +121,21 @@ class MaskedMultiCategorical(stock.MaskableMultiCategoricalDistribution):
     def apply_masking(self, masks: MaybeMasks) -> None:
         if "distributions" in vars(self):
             super().apply_masking(masks)
-        self._masks, self._masked_logits = masks, mask_logits(self._logits, masks)
+        self._masks = masks
+        self._masked_logits = mask_logits(self._logits, masks)
         vars(self).pop("_log_probs", None)
 
     @cached_property
     def distributions(self) -> list[stock.MaskableCategorical]:  # type: ignore[override]
         super().proba_distribution(self._logits).apply_masking(self._masks)
         return self.distributions
+
+    @property
+    def logits(self) -> Tensor:
+        """The masked logits of each dimension, end to end."""
+        if "distributions" in vars(self):
+            return torch.cat([dimension.logits for dimension in self.distributions], 1)
+        return self._masked_logits
 
     @cached_property
     def _log_probs(self) -> list[Tensor]:
@@ -153,7 +167,7 @@ class MaskedMultiCategorical(stock.MaskableMultiCategoricalDistribution):
 
 
 class ItemDistribution(MaskedCategorical):
-    """Over the items of a `SetPolicy`. On a `grid`, an action is an item's place on each axis.
+    """A distribution over the items of a `SetPolicy`. On a `grid`, an action is an item's place on each axis.
 
     Picking one item is then the same as picking the first axis by its marginal, and the next given that.
     """
@@ -164,13 +178,16 @@ class ItemDistribution(MaskedCategorical):
         self.proba_distribution(logits).apply_masking(legal)
 
     def _places(self, items: Tensor) -> Tensor:
-        return items if self._grid is None else torch.stack(torch.unravel_index(items, self._grid), 1)
+        if self._grid is None:
+            return items
+        return torch.stack(torch.unravel_index(items, self._grid), 1)
 
     def log_prob(self, actions: Tensor) -> Tensor:
         items = actions.long().reshape(len(actions), -1)
         flat = items[:, 0]
-        for axis, size in enumerate(self._grid[1:] if self._grid else (), 1):
-            flat = flat * size + items[:, axis]
+        if self._grid is not None:
+            for axis in range(1, len(self._grid)):
+                flat = flat * self._grid[axis] + items[:, axis]
         return super().log_prob(flat)
 
     def sample(self) -> Tensor:

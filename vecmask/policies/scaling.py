@@ -22,7 +22,9 @@ _FAIR_SPAN = 0.2
 _REACH = 6
 """A curve rises evenly for so many robust deviations from the median, also where no value has been seen."""
 
-_SAMPLE_ROWS, _FEWEST_SAMPLE_ROWS, _SAMPLE_VALUES = 1024, 64, 2**17
+_SAMPLE_ROWS = 1024
+_FEWEST_SAMPLE_ROWS = 64
+_SAMPLE_VALUES = 2**17
 _UPDATES_IN_A_SAMPLE = 16
 _BOUND = 1e100
 """The statistics take this for anything larger, infinity too. Its square is finite."""
@@ -110,7 +112,7 @@ class RunningScale(nn.Module):
             self.curves[feature] = _with_few_knots(Curve(values, heights))
 
     def get_extra_state(self) -> Tensor:
-        """The moments, the curves and the sample as one table, whose bits any device can hold as integers."""
+        """Return the moments, the curves and the sample as one table of integers, which any device holds."""
         curves = np.full((2 * _KNOTS, self.moments.shape[1]), np.nan)
         for feature, (knots, heights) in self.curves.items():
             curves[: len(knots), feature] = knots
@@ -138,7 +140,7 @@ class RunningScale(nn.Module):
 
 
 def _along(curve: Curve, values: Tensor) -> Tensor:
-    """`curve.at` of a column in torch, as a sum of ramps, which ONNX can express."""
+    """Return `curve.at` of a column in torch, as a sum of ramps, which ONNX can express."""
     device = "cpu" if values.is_mps else values.device
     starts = torch.tensor(curve.knots[:-1], device=device)
     ends = torch.tensor(curve.knots[1:], device=device)
@@ -149,12 +151,12 @@ def _along(curve: Curve, values: Tensor) -> Tensor:
 
 
 def _noise(deviation: Any) -> Any:
-    """Values that lie closer than this differ only by an env's own rounding."""
+    """Return the distance within which values differ only by an env's own rounding."""
     return 1e-12 * np.minimum(deviation, 1)
 
 
 def _crowding(sample: np.ndarray, deviation: np.ndarray) -> np.ndarray:
-    """For each column, from 0 where standard scores tell its values apart to 1 where they do not.
+    """Rate each column, from 0 where standard scores tell its values apart to 1 where they do not.
 
     The span is the range of scores that it would have if every gap between its distinct values were as narrow
     as the narrowest quarter. A column with no gap gets NaN.
@@ -168,7 +170,7 @@ def _crowding(sample: np.ndarray, deviation: np.ndarray) -> np.ndarray:
 
 
 def _robust_scores(sample: np.ndarray, deviation: float) -> Curve:
-    """The mean of two scores that no outlier moves: a value's rank, and its distance from the median."""
+    """Average two scores that no outlier moves: a value's rank, and its distance from the median."""
     sample = np.sort(sample)
     firsts = np.flatnonzero(np.diff(sample, prepend=-np.inf) > _noise(deviation))
     values, counts = sample[firsts], np.diff(firsts, append=len(sample))

@@ -325,6 +325,10 @@ class SetTraits(ActorCriticTraits):
             return probabilities
         return probabilities.reshape(-1, *self.policy.table.grid(shapes_in(obs)))
 
+    @property
+    def structure(self) -> ItemTable:
+        return self.policy.table
+
     def as_batch(self, obs: Obs) -> tuple[Obs, bool]:
         return self.policy.table.as_batch(obs)
 
@@ -340,9 +344,6 @@ class SetTraits(ActorCriticTraits):
         axes.update(dict.fromkeys(table.context, 0))
         axes.update({key: part.n_axes for key, part in table.items.items()})
         return axes
-
-    def misfit(self, observation_space: spaces.Space, action_space: spaces.Space) -> str | None:
-        return self.policy.table.misfit_of(observation_space, action_space)
 
     def arguments_for(
         self, observation_space: spaces.Space, action_space: spaces.Space, policy_kwargs: Mapping[str, Any]
@@ -371,9 +372,6 @@ class SetTraits(ActorCriticTraits):
     def count_indices_from(self, firsts: Sequence[int]) -> None:
         if self.policy.table.indices:
             self.policy.count_indices_from(firsts)
-
-    def notes(self, policy_kwargs: Mapping[str, Any]) -> list[str]:
-        return self.policy.table.notes(self.policy.observation_space, policy_kwargs)
 
     def mask_getter(self, get_masks: Callable[[], Masks], obs: Obs) -> Callable[[], Masks]:
         get_tables = super().mask_getter(get_masks, obs)

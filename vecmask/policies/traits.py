@@ -17,11 +17,11 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import BasePolicy
 from torch import Tensor
 
-from vecmask.config.policies import PolicyRow, policy_row
+from vecmask.config.policies import PolicyRow, Structure, policy_row
 from vecmask.masks.forms import Masks, as_tables
 from vecmask.masks.layout import MaskLayout
 from vecmask.nested import Obs, leaves, parts
-from vecmask.policies.masking import DimensionGroups, mask_logits
+from vecmask.policies.masking import DimensionGroups, MaskedMultiCategorical, mask_logits
 
 
 def traits_of(policy: Any) -> "Traits":
@@ -45,6 +45,9 @@ class Traits:
     """The answers for a policy that has fixed spaces, takes its best score, and has no critic, like ARS's."""
 
     is_recurrent = False
+
+    samples = False
+    """Whether it draws its actions from a distribution, unless it is told to be deterministic."""
 
     def __init__(self, policy: Any) -> None:
         self.policy = policy
@@ -106,6 +109,11 @@ class Traits:
 
     # Its spaces. Observations are arrays from here on.
 
+    @property
+    def structure(self) -> Structure | None:
+        """What it has found in its spaces, as its row's `needs` finds it."""
+        return None
+
     def as_batch(self, obs: Obs) -> tuple[Obs, bool] | None:
         """Return observations as a batch, and whether they were one. None if its spaces fix their shapes."""
         return None
@@ -124,7 +132,9 @@ class Traits:
 
     def misfit(self, observation_space: spaces.Space, action_space: spaces.Space) -> str | None:
         """Say why it cannot act in these spaces, whose shapes are not those of its own. None if it can."""
-        return "their shapes differ"
+        if self.structure is None:
+            return "their shapes differ"
+        return self.structure.misfit_of(observation_space, action_space)
 
     def arguments_for(
         self, observation_space: spaces.Space, action_space: spaces.Space, policy_kwargs: Mapping[str, Any]
@@ -142,10 +152,6 @@ class Traits:
 
     def count_indices_from(self, firsts: Sequence[int]) -> None:
         """Set the number with which each part that names an action names the first."""
-
-    def notes(self, policy_kwargs: Mapping[str, Any]) -> list[str]:
-        """Return what its row's `needs` would, for a subclass whose constructor may have had its say."""
-        return []
 
     # In training
 
@@ -200,6 +206,8 @@ class QTraits(Traits):
 class ActorCriticTraits(Traits):
     """The answers for the policies of PPO, A2C and TRPO, with masks or without."""
 
+    samples = True
+
     def scores(self, obs: Obs) -> Tensor:
         policy = self.policy
         features = BasePolicy.extract_features(policy, obs, policy.pi_features_extractor)
@@ -209,8 +217,13 @@ class ActorCriticTraits(Traits):
     def probabilities(self, obs: Obs, masks: Any, state: Any = None) -> Tensor | None:
         if isinstance(self.policy.action_space, spaces.Box):
             return None
-        logits = self._legal_scores(_logits_of(self._distribution(obs, masks, state)), masks)
-        return torch.cat([legal_softmax(part) for part in logits.split(self.layout.sizes, 1)], 1)
+        logits = _logits_of(self._distribution(obs, masks, state))
+        if logits is None:
+            return None
+        logits, sizes = self._legal_scores(logits, masks), self.layout.sizes
+        if len(set(sizes)) == 1:  # One call serves all the dimensions, of which there may be hundreds.
+            return legal_softmax(logits.unflatten(1, (len(sizes), -1))).flatten(1)
+        return torch.cat([legal_softmax(part) for part in logits.split(sizes, 1)], 1)
 
     def _distribution(self, obs: Obs, masks: Any, state: Any) -> Any:
         """A subclass may have changed the distribution, and so the layers' output would not do."""
@@ -252,9 +265,11 @@ def legal_softmax(logits: Tensor) -> Tensor:
     return logits.softmax(-1).where(logits != -torch.inf, 0)
 
 
-def _logits_of(distribution: Any) -> Tensor:
-    """Return the logits of each dimension, end to end. The libraries keep them in three ways."""
-    inner = getattr(distribution, "distributions", None) or distribution.distribution
+def _logits_of(distribution: Any) -> Tensor | None:
+    """Return the logits of each dimension, end to end. None for a distribution of an unknown kind."""
+    if isinstance(distribution, MaskedMultiCategorical):
+        return distribution.logits
+    inner = getattr(distribution, "distributions", None) or getattr(distribution, "distribution", None)
     if isinstance(inner, list):
         return torch.cat([dimension.logits for dimension in inner], 1)
-    return inner.logits
+    return getattr(inner, "logits", None)

@@ -47,7 +47,7 @@ from vecmask.preflight.checked_env import (
 from vecmask.preflight.evaluation_probe import EvaluationProbe
 from vecmask.preflight.findings import EnvFacts, endings_in
 from vecmask.preflight.openings import SEED, SHORT_OPENING, Opening, Trace, are_alike
-from vecmask.preflight.structure import table_of
+from vecmask.preflight.structure import structure_of
 from vecmask.seeds import all_draws_seeded
 
 MAX_STEPS = 176
@@ -190,7 +190,7 @@ def _fix_for_other_spaces(config: RunConfig, evaluated: EnvFacts, training: EnvF
         return ""
     table = None
     with suppress(ConfigError):  # A rule reports that.
-        table = table_of(config, training)
+        table = structure_of(config, training)
     if table is None:
         return "Give both the same shapes."
     reason = table.misfit_of(evaluated.observation_space, evaluated.action_space)

@@ -3,37 +3,42 @@
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 from gymnasium import spaces
 
 from vecmask import nested
-from vecmask.config.algorithms import ALGORITHMS, SET_POLICY
+from vecmask.config.algorithms import ALGORITHMS
 from vecmask.config.entries import is_shipped
-from vecmask.config.policies import has_own_constructor
+from vecmask.config.policies import Structure, has_own_constructor
 from vecmask.config.references import load_refs
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, Problem
-from vecmask.items import ItemTable
+from vecmask.items import ItemTable, shapes_of
 from vecmask.masks.discovery import KNOWN_NAMES
 from vecmask.masks.layout import ARRAY_SPACES, MixedActions
 from vecmask.preflight.findings import EnvFacts
 
-_ARGUMENTS = ("item_keys", "index_keys", "context_keys", "extra_actions")
+_POLICY_FOR_ITEMS = "SetPolicy"
 _FEWEST_ITEMS_TO_SUGGEST = 4
 
 
 def learner_can_pick_in_order(config: RunConfig, facts: EnvFacts) -> Iterator[Problem]:
     if config.algorithm.picks_in_order and config.learner != "stock":
         return
+    where = "--learner" if config.algorithm.picks_in_order else "--algo"
     able = " or ".join(name for name, row in ALGORITHMS.items() if row.picks_in_order)
-    where, fix = "--learner" if config.algorithm.picks_in_order else "--algo", f"Use our learner for {able}."
+    fix = f"Use our learner for {able}."
     if isinstance(facts.action_space, MixedActions):
-        yield Problem(where, f"{config.learner_name} cannot take actions with discrete and Box parts.", fix)
+        what = f"{config.learner_name} cannot take actions with discrete and Box parts."
+        yield Problem(where, what, fix, code="cannot-pick-in-order")
     elif config.algorithm.masks and facts.has_dependent_masks:
         what = f"the mask {facts.mask} is over combinations, and {config.learner_name} picks each dimension"
-        yield Problem(where, f"{what} on its own.", fix)
-    if config.uses_set_policy and config.algorithm.picks_in_order:
-        yield Problem(where, "--learner stock gives a SetPolicy's critic no masks, and no scaling.", fix)
+        yield Problem(where, f"{what} on its own.", fix, code="cannot-pick-in-order")
+    policy = config.policy_row
+    if policy.critic_uses_masks and config.algorithm.picks_in_order:
+        what = f"--learner stock gives {policy.description}'s critic no masks, and no scaling."
+        yield Problem(where, what, fix, code="needs-our-learner")
 
 
 def box_parts_can_be_sampled(config: RunConfig, facts: EnvFacts) -> Iterator[Problem]:
@@ -41,30 +46,54 @@ def box_parts_can_be_sampled(config: RunConfig, facts: EnvFacts) -> Iterator[Pro
         return
     if facts.agents:
         what = "an agent's actions have discrete and Box parts, which only a Gymnasium env's may."
-        yield Problem("--env", what, "Make the Box parts discrete.")
+        yield Problem("--env", what, "Make the Box parts discrete.", code="unsupported-actions")
     for _, leaf in nested.leaves(facts.own_spaces[1]):
         if isinstance(leaf, spaces.Box) and not leaf.is_bounded():
-            yield Problem("--env", f"the action's part {leaf} has no bounds.", "Give it finite ones.")
+            what = f"the action's part {leaf} has no bounds."
+            yield Problem("--env", what, "Give it finite ones.", code="unbounded-actions")
 
 
-def table_of(config: RunConfig, facts: EnvFacts) -> ItemTable | None:
-    """The config's. None where only the model check can tell. Raises a ConfigError."""
-    if not config.uses_set_policy or config.get("vec_env_wrapper") or not _has_arrays(facts):
+def policy_has_what_it_needs(config: RunConfig, facts: EnvFacts) -> Iterator[Problem]:
+    try:
+        structure_of(config, facts)
+    except ConfigError as error:
+        for problem in error.problems:
+            yield replace(problem, where=config.where("policy_kwargs", "policy"))
+        return
+    policy = config.policy_row
+    if policy.scores_items and (config.params.frame_stack or 1) > 1:
+        lost = f"{policy.description} would lose track of its items"
+        what = f"frame_stack lengthens each part's last axis, and {lost}."
+        fix = "Put an item's history among its features."
+        yield Problem(config.where("frame_stack"), what, fix, code="cannot-stack-frames")
+
+
+RULES = (learner_can_pick_in_order, box_parts_can_be_sampled, policy_has_what_it_needs)
+
+
+def structure_of(config: RunConfig, facts: EnvFacts) -> Structure | None:
+    """Return what the config's policy finds in the spaces. Raises a ConfigError if they will not do.
+
+    It is None if the policy needs nothing of them, or where only the model check can tell.
+    """
+    needs = config.policy_row.needs
+    if needs is None or config.params.vec_env_wrapper or not _has_arrays(facts):
         return None
-    if has_own_constructor(config.get("policy")):
-        return _table_of_subclass(config, facts)
-    given = {key: value for key, value in config.get("policy_kwargs", {}).items() if key in _ARGUMENTS}
-    return ItemTable.find(facts.observation_space, facts.action_space, **given)
+    if has_own_constructor(config.params.policy):
+        return _structure_of_subclass(config, facts)
+    return needs.load()(facts.observation_space, facts.action_space, config.params.policy_kwargs)
 
 
-def _table_of_subclass(config: RunConfig, facts: EnvFacts) -> ItemTable | None:
+def _structure_of_subclass(config: RunConfig, facts: EnvFacts) -> Structure | None:
     """Its constructor may name the parts, so it is built. Importing it has loaded torch already."""
     from vecmask.algos.internals import without_dynamo
+    from vecmask.policies.traits import traits_of
 
     try:
-        cls, kwargs = load_refs((config.get("policy"), config.get("policy_kwargs", {})))
+        cls, kwargs = load_refs((config.params.policy, config.params.policy_kwargs))
         with without_dynamo():
-            return cls(facts.observation_space, facts.action_space, lambda _: 0.0, **kwargs).table
+            policy = cls(facts.observation_space, facts.action_space, lambda _: 0.0, **kwargs)
+        return traits_of(policy).structure
     except ConfigError:
         raise
     except Exception:  # The model check reports it, with its place.
@@ -75,69 +104,56 @@ def _has_arrays(facts: EnvFacts) -> bool:
     return all(isinstance(part, ARRAY_SPACES) for part in facts.observation_parts.values())
 
 
-def items_are_found(config: RunConfig, facts: EnvFacts) -> Iterator[Problem]:
-    try:
-        table_of(config, facts)
-    except ConfigError as error:
-        yield from (
-            Problem(config.where("policy_kwargs", "policy"), one.what, one.fix) for one in error.problems
-        )
-        return
-    if config.uses_set_policy and config.get("frame_stack", 1) > 1:
-        what = "frame_stack lengthens each part's last axis, and a SetPolicy would lose track of its items."
-        yield Problem(config.where("frame_stack"), what, "Put an item's history among its features.")
-
-
 def notes(config: RunConfig, facts: EnvFacts) -> Iterator[str]:
-    with suppress(ConfigError):
-        if table := table_of(config, facts):
-            yield from _notes_on(table, config, facts)
-        elif found := _table_to_suggest(config, facts):
-            extra = (
-                f" policy_kwargs:'dict(extra_actions={found.extra_actions})'" if found.extra_actions else ""
-            )
-            yield (
-                f"The env has {found.describe(facts.observation_space)}. An MLP learns each slot apart. If "
-                f"an action picks one of many like things, try -params policy:{SET_POLICY}{extra}."
-            )
+    """Yield what the policy takes of the spaces, or else a policy that would suit them better."""
+    try:
+        structure = structure_of(config, facts)
+    except ConfigError:  # A rule reports that.
+        return
+    if structure is None:
+        yield from _suggestions(config, facts)
+        return
+    yield from structure.notes(facts.observation_space, config.params.policy_kwargs)
+    policy = config.policy_row
+    if policy.scales_observations and config.normalizes and not is_shipped(config.where("normalize")):
+        why = f"{policy.name} scales its own features, alike for all items"
+        yield f"normalize scales only the rewards: {why}."
 
 
-def _notes_on(table: ItemTable, config: RunConfig, facts: EnvFacts) -> Iterator[str]:
-    yield f"{SET_POLICY} takes {table.describe(facts.observation_space)}."
-    grid = table.grid({key: part.shape or () for key, part in facts.observation_parts.items()})
-    for key, space in table.context.items() if "context_keys" not in config.get("policy_kwargs", {}) else ():
-        highest = space.n - 1 if isinstance(space, spaces.Discrete) else getattr(space, "high", None)
-        is_one_integer = math.prod(space.shape or ()) == 1 and space.dtype.kind in "iu"  # type: ignore[union-attr]
-        if is_one_integer and highest in (math.prod(grid) - 1, math.prod(grid)):
-            yield f"If {key} is an item's index, name it in policy_kwargs: index_keys."
-        elif len(grid) > 1 and space.shape and space.shape[0] in grid:
-            yield f"If {key} has an entry for each place on an axis, add it to policy_kwargs: item_keys."
-    if not is_shipped(config.where("normalize")) and config.normalizes:
-        yield f"normalize scales only the rewards: {SET_POLICY} scales its own features, alike for all items."
+def _suggestions(config: RunConfig, facts: EnvFacts) -> Iterator[str]:
+    if not _may_suggest(config) or not _has_arrays(facts):
+        return
+    table = _table_to_suggest(facts)
+    if table is None:
+        return
+    params = f"policy:{_POLICY_FOR_ITEMS}"
+    if table.extra_actions:
+        params += f" policy_kwargs:'dict(extra_actions={table.extra_actions})'"
+    yield (
+        f"The env has {table.describe(facts.observation_space)}. An MLP learns each slot apart. If "
+        f"an action picks one of many like things, try -params {params}."
+    )
 
 
-def _table_to_suggest(config: RunConfig, facts: EnvFacts) -> ItemTable | None:
-    """Not for a tuned entry of ours, nor where the only number on each item is its mask."""
-    is_tuned = is_shipped(config.entry or "") and not str(config.entry).endswith("default")
+def _may_suggest(config: RunConfig) -> bool:
+    """Whether a new model has a stock MLP that no entry of ours is tuned for, and could score items."""
     policies = config.algorithm.policies
-    is_an_mlp = config.get("policy") in (policies["vector"], policies.get("dict"))
-    is_stock = is_an_mlp and "features_extractor_class" not in config.get("policy_kwargs", {})
-    if (
-        is_tuned
-        or config.trained_agent
-        or not (is_stock and SET_POLICY in policies.values() and _has_arrays(facts))
-    ):
-        return None
+    if config.trained_agent or _POLICY_FOR_ITEMS not in policies.values():
+        return False
+    if is_shipped(config.entry or "") and not str(config.entry).endswith("default"):
+        return False
+    is_an_mlp = config.params.policy in (policies["vector"], policies.get("dict"))
+    return is_an_mlp and "features_extractor_class" not in config.params.policy_kwargs
+
+
+def _table_to_suggest(facts: EnvFacts) -> ItemTable | None:
+    """Return a table of several items, unless the only number on each is its mask."""
     for extra_actions in (0, 1):
         with suppress(ConfigError):
             table = ItemTable.find(facts.observation_space, facts.action_space, extra_actions=extra_actions)
-            own = [part for key, part in table.items.items() if key not in KNOWN_NAMES]
-            grid = table.grid({key: part.shape or () for key, part in facts.observation_parts.items()})
-            if math.prod(grid) >= _FEWEST_ITEMS_TO_SUGGEST and (
-                len(own) > 1 or any(one.features for one in own)
-            ):
+            item_parts = [part for key, part in table.items.items() if key not in KNOWN_NAMES]
+            has_features = len(item_parts) > 1 or any(part.features for part in item_parts)
+            n_items = math.prod(table.grid(shapes_of(facts.observation_space)))
+            if has_features and n_items >= _FEWEST_ITEMS_TO_SUGGEST:
                 return table
     return None
-
-
-RULES = (learner_can_pick_in_order, box_parts_can_be_sampled, items_are_found)

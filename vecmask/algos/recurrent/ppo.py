@@ -19,9 +19,8 @@ from vecmask.algos.rollouts import OnPolicyLearner
 from vecmask.errors import ConfigError, Problem
 from vecmask.masks.layout import MASKABLE_SPACES
 from vecmask.nested import Obs
-from vecmask.policies.extractors import kwargs_for_lstm
+from vecmask.policies.extractors import kwargs_for_lstm, with_fast_lstm
 from vecmask.policies.masking import masking
-from vecmask.policies.recurrent import with_fast_lstm
 
 
 class _RecurrentCollector(Collector):

@@ -34,7 +34,7 @@ ENTRIES = (
 def score(folder, episodes, at_random=False, **options):
     import vecmask
     from vecmask.preflight.stages import plan_to_play
-    from vecmask.runs.loading import open_with_envs
+    from vecmask.run.loading import open_with_envs
     from vecmask.runs.saved import SavedRun
 
     run, path = SavedRun.at(folder)

@@ -19,8 +19,8 @@ import psutil
 from stable_baselines3.common.monitor import load_results
 
 from benchmarks.report import ROOT, print_table
-from vecmask.runs.damage import damage_in, read_evaluations
-from vecmask.runs.files import PARTIAL
+from vecmask.run.files import PARTIAL, damage_in
+from vecmask.run.logs import read_evaluations
 
 
 def start(logs, steps, *words):

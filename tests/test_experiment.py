@@ -6,7 +6,7 @@ from tests.helpers import SMALL, enjoy, finish, record_of, train
 from tests.toys import first_seed_of_env
 from vecmask.config.algorithms import ALGORITHMS
 from vecmask.errors import DivergedError, NonFiniteUpdateError, WorkerError
-from vecmask.runs.models import read_extra
+from vecmask.run.models import read_extra
 
 DOORS = f"--algo ppo_mask --env tests.toys:Doors -n 256 --eval-freq 128 -params {SMALL}"
 VICTIM = f"victim:{first_seed_of_env(3, run_seed=10)}"

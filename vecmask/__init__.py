@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from vecmask.algos.recurrent.ppo import MaskableRecurrentPPO
     from vecmask.api.launch import train, tune
     from vecmask.api.results import export, report
-    from vecmask.api.runs import Run, list_runs
     from vecmask.policies.sets import SetPolicy
-    from vecmask.runs.loading import load
+    from vecmask.run.loading import load
+    from vecmask.run.run import Run, list_runs
     from vecmask.runs.scoring import evaluate
     from vecmask.vec.backends import EnvPoolVecEnv, MaskedDummyVecEnv, MaskedSubprocVecEnv
     from vecmask.vec.masker import VecActionMasker
@@ -50,8 +50,8 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Run": "vecmask.api.runs",
-    "list_runs": "vecmask.api.runs",
+    "Run": "vecmask.run.run",
+    "list_runs": "vecmask.run.run",
     "report": "vecmask.api.results",
     "PPO": "vecmask.algos.ppo",
     "MaskablePPO": "vecmask.algos.ppo",
@@ -61,7 +61,7 @@ _HOMES = {
     "MultiAgentVecEnv": "vecmask.vec.multi_agent",
     "SetPolicy": "vecmask.policies.sets",
     "export": "vecmask.api.results",
-    "load": "vecmask.runs.loading",
+    "load": "vecmask.run.loading",
     "MaskableDQN": "vecmask.algos.dqn.learner",
     "MaskableRecurrentPPO": "vecmask.algos.recurrent.ppo",
     "VecActionMasker": "vecmask.vec.masker",

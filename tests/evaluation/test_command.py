@@ -21,9 +21,9 @@ from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError
 from vecmask.evaluation import playing
 from vecmask.preflight.players import plan_comparison
+from vecmask.run.loading import algorithms_of
 from vecmask.runs import evaluation
 from vecmask.runs.comparing import compare
-from vecmask.runs.loading import algorithms_of
 from vecmask.training.listener import ProgressListener
 
 pytestmark = pytest.mark.slow

@@ -9,7 +9,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 import vecmask
 from tests.helpers import SMALL, check, finish, record_of, text_of, train
 from vecmask.algos.build import build_model
-from vecmask.runs.record import read_settings_file
+from vecmask.run.files import read_settings_file
 from vecmask.vec.stack import build_stack
 
 PPO = f"--eval-freq -1 -n 32 -params {SMALL} n_envs:1"

@@ -1,9 +1,11 @@
 import json
 import shutil
+from contextlib import contextmanager
 
 import numpy as np
 
 from tests.helpers import record_of
+from vecmask.run.folder import RunFolder
 
 
 def clone(trained, logs, score, status="finished", setting="", **record):
@@ -16,3 +18,13 @@ def clone(trained, logs, score, status="finished", setting="", **record):
     with (folder / "Doors/config.yml").open("a") as file:
         file.write(setting)
     return folder
+
+
+@contextmanager
+def held(path):
+    """Hold a run's lock, as the process that trains it does."""
+    lock = RunFolder.at(path).hold()
+    try:
+        yield
+    finally:
+        lock.release()

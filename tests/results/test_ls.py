@@ -7,10 +7,10 @@ import pytest
 from rich.cells import cell_len
 
 from tests.helpers import ROOT, SMALL, command, record_of, run, start, wait_for
-from tests.results.clones import clone
+from tests.results.clones import clone, held
 from vecmask.display.listing import listing
-from vecmask.results.listing import entries_in
-from vecmask.runs.folder import RunFolder
+from vecmask.run.catalog import entries_in
+from vecmask.run.folder import RunFolder
 
 NASTY = "[bold]a\x1b[2J\nb 日本語"
 
@@ -86,7 +86,7 @@ def test_those_who_look_at_a_lock_do_not_take_each_other_for_the_run(trained):
     folder = RunFolder.at(trained)
     with ThreadPoolExecutor(4) as pool:
         assert not any(pool.map(lambda _: folder.is_alive(), range(400)))
-        with folder.lock():
+        with held(folder.path):
             assert all(pool.map(lambda _: folder.is_alive(), range(20)))
 
 

@@ -10,7 +10,7 @@ from tests.helpers import ROOT, SMALL, command, finish, record_of, run
 from tests.results.clones import clone
 from vecmask import ConfigError
 from vecmask.evaluation.statistics import Estimate, mean_of
-from vecmask.results.reading import read_runs
+from vecmask.run.catalog import read_runs
 
 pytest.importorskip("matplotlib")
 

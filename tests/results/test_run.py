@@ -8,10 +8,9 @@ import pytest
 
 import vecmask
 from tests.helpers import ROOT, record_of
-from tests.results.clones import clone
+from tests.results.clones import clone, held
 from vecmask import ConfigError, Run, list_runs
-from vecmask.results.episodes import read_episodes
-from vecmask.runs.folder import RunFolder
+from vecmask.run.logs import read_episodes
 
 
 def test_a_run_says_what_its_folder_holds(trained):
@@ -48,7 +47,7 @@ def test_a_run_follows_its_folder_and_drops_the_score_of_its_earlier_end(trained
     assert (run.status, run.num_timesteps, bool(run.held_out)) == ("finished", 512, True)
     (run.path / "run.json").write_text(json.dumps(record_of(run) | {"status": "running"}))
     np.savez(run.path / "evaluations.npz", timesteps=[256, 768], results=[[0], [123]])
-    with RunFolder.at(run.path).lock():
+    with held(run.path):
         assert (run.status, run.num_timesteps, run.score, run.held_out) == ("running", 768, 123, {})
     assert run.status == "killed"
     shutil.rmtree(run)
@@ -61,7 +60,7 @@ def test_a_run_that_has_written_only_its_record_is_running(trained, tmp_path):
     (folder / "run.json").write_text(
         json.dumps(record_of(trained) | {"status": "running", "num_timesteps": 0})
     )
-    with RunFolder.at(folder).lock():
+    with held(folder):
         (run,) = list_runs(tmp_path)
         assert (run.status, run.score, run.evaluations, run.config["n_steps"]) == ("running", None, {}, 32)
 

@@ -9,8 +9,8 @@ import pytest
 import vecmask
 from tests.helpers import SMALL, check, enjoy, finish, text_of, train
 from vecmask import ConfigError
-from vecmask.results.reading import read_runs
-from vecmask.runs.folder import RunFolder
+from vecmask.run.catalog import read_runs
+from vecmask.run.folder import RunFolder
 
 WHICH = "--algo ppo_mask --env tests.toys:Doors"
 HARMS = {

@@ -2,7 +2,7 @@ import pytest
 
 from vecmask import ConfigError
 from vecmask.config.run_config import RunConfig
-from vecmask.runs.loading import frames_in
+from vecmask.run.loading import frames_in
 
 STACKED = {"vec_env_wrapper": [{"stable_baselines3.common.vec_env.VecFrameStack": {"n_stack": 3}}]}
 

@@ -8,7 +8,7 @@ from vecmask.algos.acting import Actor
 from vecmask.envs.recipe import EnvRecipe
 from vecmask.nested import take
 from vecmask.preflight.stages import plan_to_play
-from vecmask.runs.loading import open_with_envs
+from vecmask.run.loading import open_with_envs
 from vecmask.runs.saved import SavedRun
 
 

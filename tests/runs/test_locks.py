@@ -16,7 +16,7 @@ from tests.tuning.studies import conf
 from vecmask import locks
 from vecmask.api import launch
 from vecmask.locks import Lock, LockBusy, is_locked
-from vecmask.results.listing import entries_in
+from vecmask.run.catalog import entries_in
 
 RUN = f"--algo ppo_mask --env tests.toys:Doors --vec-env dummy --eval-freq -1 -params n_envs:1 {SMALL}"
 TINY = {"n_envs": 1, "n_steps": 32, "batch_size": 32, "n_epochs": 1}

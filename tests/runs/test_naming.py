@@ -9,8 +9,8 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from tests.helpers import SMALL, check, command, finish, record_of, run, text_of, train
 from tests.runs.test_resuming import StopAt
-from vecmask.runs.damage import steps_in
-from vecmask.runs.start_point import find_start_point
+from vecmask.run.files import steps_in
+from vecmask.runs.saved import find_start_point
 
 pytestmark = pytest.mark.slow
 RUN = f"--algo ppo_mask --env tests.toys:Doors --vec-env dummy --eval-freq 64 -params n_envs:1 {SMALL}"

@@ -9,7 +9,7 @@ import pytest
 from tests.helpers import SMALL, finish, record_of, train
 from vecmask.backends.build import find_env
 from vecmask.config.run_config import RunConfig
-from vecmask.runs.provenance import provenance
+from vecmask.run import provenance
 
 SHOP = """
 import os
@@ -50,7 +50,7 @@ def project(tmp_path, monkeypatch):
 
 def code_of(cwd, env="own_shop:Shop", vec_env="auto", **flags):
     config = replace(RunConfig(env=env, cwd=str(cwd), vec_env=vec_env), **flags).with_absolute_paths()
-    return provenance(SimpleNamespace(config=config, env=find_env(config), git_state=None), None)["code"]
+    return provenance.code_of(SimpleNamespace(config=config, env=find_env(config), git_state=None))
 
 
 def state_of(*args, **flags):

@@ -14,9 +14,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.helpers import SMALL, check, finish, record_of, run, text_of, train
 from vecmask.errors import SaveError
-from vecmask.runs.damage import damage_in, steps_in
-from vecmask.runs.folder import RunFolder
-from vecmask.runs.models import read_extra
+from vecmask.run.files import damage_in, steps_in
+from vecmask.run.folder import RunFolder
+from vecmask.run.models import read_extra
 from vecmask.training.listener import ProgressListener
 
 RUN = (

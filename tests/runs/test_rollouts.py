@@ -13,7 +13,7 @@ from tests.helpers import SMALL, check, finish, record_of, start, train, wait_fo
 from tests.runs.test_resuming import StopAt, as_if_killed
 from tests.toys import first_seed_of_env
 from vecmask import load
-from vecmask.runs.models import read_extra
+from vecmask.run.models import read_extra
 from vecmask.vec import ahead
 from vecmask.vec.stack import build_stack
 

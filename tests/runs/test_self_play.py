@@ -9,7 +9,7 @@ from tests.helpers import ROOT, SMALL, check, command, enjoy, finish, run, text_
 from vecmask.envs.pettingzoo.aec import AECToGym
 from vecmask.errors import RuleError
 from vecmask.masks.options import MaskOptions
-from vecmask.runs import models
+from vecmask.run import models
 from vecmask.training.listener import ProgressListener
 from vecmask.training.signals import Stopped
 

@@ -15,8 +15,8 @@ from stable_baselines3.common.callbacks import BaseCallback
 from tests.helpers import ROOT, SMALL, check, record_of, run, start, train
 from tests.runs.test_resuming import StopAt
 from vecmask.errors import SaveError
-from vecmask.runs import files
-from vecmask.runs.damage import steps_in
+from vecmask.run import files
+from vecmask.run.files import steps_in
 from vecmask.training import trainer
 
 RUN = f"--algo ppo_mask --env tests.toys:Doors --vec-env dummy -n 512 --eval-freq 128 -params {SMALL}"

@@ -4,7 +4,7 @@ import pytest
 
 from tests.helpers import check, record_of
 from tests.tuning.studies import conf
-from vecmask.runs.folder import RunFolder
+from vecmask.run.folder import RunFolder
 from vecmask.training.signals import StopSignals
 from vecmask.tuning.driver import Driver, TrialTable
 from vecmask.tuning.jobs import Result, Saved, run_job

@@ -10,7 +10,7 @@ import torch
 
 from tests.helpers import ROOT, record_of, run, start, wait_for
 from tests.tuning.studies import conf, lines_until, states, trials_in
-from vecmask.runs.folder import RunFolder
+from vecmask.run.folder import RunFolder
 
 pytestmark = pytest.mark.slow
 

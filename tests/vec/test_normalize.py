@@ -11,8 +11,8 @@ from tests.helpers import SMALL, check, finish
 from vecmask.algos.build import build_model
 from vecmask.nested import leaves
 from vecmask.preflight.stages import plan_to_play
-from vecmask.runs.loading import open_with_envs
-from vecmask.runs.models import vec_normalize_of
+from vecmask.run.loading import open_with_envs
+from vecmask.run.models import vec_normalize_of
 from vecmask.runs.saved import SavedRun
 from vecmask.vec.normalize import LeanVecNormalize, normalizers_in, unpickle_normalizers
 from vecmask.vec.stack import build_stack

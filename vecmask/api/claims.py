@@ -15,10 +15,10 @@ from pathlib import Path
 
 from vecmask.api.checks import Checked, check
 from vecmask.config.differences import flattened
-from vecmask.errors import ConfigError, Problem, saving, shown
-from vecmask.locks import Lock, back_off, is_locked, remove, remove_lock, way_out_of
+from vecmask.errors import ConfigError, saving, shown
+from vecmask.locks import Lock, back_off, is_locked, remove, remove_lock
 from vecmask.preflight.resume import find_run
-from vecmask.runs.folder import folder_name
+from vecmask.run.folder import alive_elsewhere, folder_name
 
 Claim = dict[str, list[str]]
 """The runs that a command means, by the values that they may have. A key that is absent may have any."""
@@ -26,7 +26,7 @@ Claim = dict[str, list[str]]
 
 @contextmanager
 def claimed(checked: Checked) -> Iterator[Checked]:
-    """Hold the runs that a request means, or refuse it. Gives the request as it stands once they are held."""
+    """Hold the runs that a request means, or refuse it. Give the request as it stands once they are held."""
     request = checked.request
     # Any number of commands may share a study.
     may_train = not (request.dry_run or request.study.optimize_hyperparameters or checked.found("problems"))
@@ -38,11 +38,14 @@ def claimed(checked: Checked) -> Iterator[Checked]:
     with _left_out_if_empty(folder), ExitStack() as held:
         with saving(folder):
             _stake(folder, _claim_of(checked), config.name, held)
-        yield check(request) if _is_outdated(checked) else checked
+        if _is_outdated(checked):
+            checked = check(request)
+        yield checked
 
 
 def _claim_of(checked: Checked) -> Claim:
-    request, config = checked.request, checked.first.config
+    request = checked.request
+    config = checked.first.config
     claim = {"--env": [folder_name(config.env)]}
     if config.name:
         claim["--name"] = [config.name]
@@ -61,15 +64,13 @@ def _claim_of(checked: Checked) -> Claim:
 
 
 def _stake(folder: Path, claim: Claim, name: str | None, held: ExitStack) -> None:
-    """Each writes before it looks again, so of two that come at once, at least one sees the other."""
+    """Write the claim and then look again: of two commands that come at once, one at least sees the other."""
     file = folder / f".claim-{secrets.token_hex(8)}.json"
     while True:
         rival = _live_rival(file, claim)
         if rival is not None:
             run = f"the run named {shown(name)}" if name else "a run with these settings"
-            fix = "Stop it first, or leave out --resume to start a run beside it."
-            fix = f"{fix} {way_out_of(_lock_file(rival))}".strip()
-            raise ConfigError(Problem("--resume", f"{run} is still alive in another process.", fix))
+            raise ConfigError(alive_elsewhere(run, _lock_file(rival)))
         held.callback(remove, _lock_file(file))
         held.enter_context(Lock(_lock_file(file)))
         held.callback(remove, file)
@@ -81,7 +82,7 @@ def _stake(folder: Path, claim: Claim, name: str | None, held: ExitStack) -> Non
 
 
 def _live_rival(file: Path, claim: Claim) -> Path | None:
-    """The file of another command that means one of the same runs. What killed ones have left is removed."""
+    """Return the claim of another command that means one of the same runs. Remove those of killed ones."""
     for other in file.parent.glob(".claim-*.json"):
         if other == file or not _overlaps(other, claim):
             continue
@@ -105,8 +106,9 @@ def _lock_file(claim_file: Path) -> Path:
 
 
 def _is_outdated(checked: Checked) -> bool:
-    """Whether another command has begun or finished the run since preflight looked. A sweep looks later."""
-    plan, asked = checked.plan, checked.first.config
+    """Return whether another command has begun or finished the run meanwhile. A sweep looks later."""
+    plan = checked.plan
+    asked = checked.first.config
     if checked.request.study.is_sweep or not (asked.names_a_run or plan.resume_from):
         return False
     now = find_run(replace(plan, config=asked, resume_from=None))

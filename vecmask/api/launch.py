@@ -25,8 +25,8 @@ from vecmask.redaction import without_passwords
 from vecmask.training.signals import StopSignals
 
 if TYPE_CHECKING:
-    from vecmask.api.runs import Run
     from vecmask.api.sweeps_and_studies import StudyResult
+    from vecmask.run.run import Run
 
 
 @overload
@@ -161,7 +161,7 @@ def launch(checked: Checked) -> Ending:
 
 
 def _run_one(request: Request, plan: Plan) -> Ending:
-    from vecmask.api.runs import Run
+    from vecmask.run.run import Run
 
     if plan.is_finished and plan.resume_from:
         return Ending(Run(plan.resume_from))

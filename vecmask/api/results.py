@@ -59,7 +59,7 @@ def report(
     from vecmask.display.scores import show_rankings
     from vecmask.reports.page import write_report
     from vecmask.reports.rankings import rankings_of, remarks_on
-    from vecmask.results.reading import read_runs
+    from vecmask.run.catalog import read_runs
 
     notes: list[str] = []
     rankings = rankings_of(read_runs(map(Path, roots), notes.append))
@@ -81,7 +81,7 @@ def report(
 
 def _problems(roots: list[object], files: dict[str, PathLike]) -> Iterator[Problem]:
     from vecmask.preflight.flag_rules import file_can_be_written
-    from vecmask.results.finding import not_a_folder
+    from vecmask.run.folder import not_a_folder
 
     for flag, path in files.items():
         if isinstance(path, str | os.PathLike):

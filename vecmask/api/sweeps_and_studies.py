@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from vecmask.api.checks import Checked
 from vecmask.api.launch import Ending
-from vecmask.api.runs import Run
 from vecmask.config.references import Values
 from vecmask.display.output import say
 from vecmask.display.study_view import (
@@ -20,6 +19,7 @@ from vecmask.display.study_view import (
     show_sweep,
 )
 from vecmask.errors import StudyError, counted
+from vecmask.run.run import Run
 from vecmask.training.signals import StopSignals
 from vecmask.tuning.confirmation import Candidate, baselines_beside, best_of, confirm, ranking
 from vecmask.tuning.driver import Driver, open_executor

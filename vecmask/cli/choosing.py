@@ -8,9 +8,8 @@ from types import SimpleNamespace
 from vecmask.config.run_config import RunConfig
 from vecmask.display.output import say
 from vecmask.errors import ConfigError, Problem
-from vecmask.runs.folder import RunFolder, folder_name
-from vecmask.runs.locating import is_a_run, locate_model
-from vecmask.runs.saved import SavedRun, find_model, find_run, is_bare_model
+from vecmask.run.folder import RunFolder, folder_name
+from vecmask.runs.saved import SavedRun, find_model, find_run, is_a_run, is_bare_model, locate_model
 
 _SEARCH_FLAGS = {"folder": "-f", "exp_id": "--exp-id"}
 _MODEL_FLAGS = ("load_best", "load_checkpoint", "load_last_checkpoint")
@@ -68,7 +67,7 @@ def _conflicts(flags: SimpleNamespace, run: SavedRun | None, unused_picks: list[
 
 
 def _without_a_run(flags: SimpleNamespace, model: Path) -> SavedRun:
-    from vecmask.runs.bare_models import algorithm_of
+    from vecmask.run.loading import algorithm_of
 
     algo = algorithm_of(model, flags.algo if "algo" in flags.given else None)
     say(f"{flags.run} is in no run, so the env has its default settings.", "yellow")

@@ -72,7 +72,7 @@ def _play(flags: SimpleNamespace, run: SavedRun, plan: Plan, path: Path) -> tupl
     from vecmask.evaluation.players import seat
     from vecmask.evaluation.playing import play, play_episodes
     from vecmask.evaluation.results import Evaluation
-    from vecmask.runs.loading import open_with_envs
+    from vecmask.run.loading import open_with_envs
     from vecmask.runs.opponents import opponents_named
     from vecmask.runs.video import filming, needs_no_display
 

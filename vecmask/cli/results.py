@@ -17,7 +17,7 @@ def ls(
 ) -> int:
     """List runs and studies, with their status, progress, score and the settings that differ."""
     from vecmask.display.listing import listing
-    from vecmask.results.listing import entries_in
+    from vecmask.run.catalog import entries_in
 
     notes: list[str] = []
     entries = entries_in(folder, notes.append)

@@ -12,8 +12,8 @@ from rich.cells import cell_len, chop_cells, set_cell_size
 from vecmask.config.differences import shortened
 from vecmask.errors import printable
 from vecmask.evaluation.statistics import spell
-from vecmask.results.listing import Entry
-from vecmask.results.scores import describe_flaws
+from vecmask.run.catalog import Entry
+from vecmask.run.summary import describe_flaws
 
 Line = tuple[str, str]
 """A line's text and its style."""

@@ -19,8 +19,8 @@ from vecmask.evaluation.comparison import ILLEGAL_ACTIONS, Scores
 from vecmask.evaluation.statistics import mean_of, spell
 from vecmask.preflight.rules import too_few_evaluations
 from vecmask.redaction import HIDDEN, without_passwords
-from vecmask.results.summary import summarize
-from vecmask.runs.identity import PROBLEM
+from vecmask.run.identity import PROBLEM
+from vecmask.runs.saved import summarize
 from vecmask.seeds import Stream
 from vecmask.tuning import confirmation
 from vecmask.tuning.driver import Row, TrialTable

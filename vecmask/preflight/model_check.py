@@ -69,9 +69,9 @@ from vecmask.policies.traits import traits_of
 from vecmask.preflight import trained_agent
 from vecmask.preflight.findings import EnvFacts
 from vecmask.preflight.planner import workers_fit
-from vecmask.runs.folder import folder_name
-from vecmask.runs.loading import frames_in
-from vecmask.runs.models import vec_normalize_of
+from vecmask.run.folder import folder_name
+from vecmask.run.loading import frames_in
+from vecmask.run.models import vec_normalize_of
 from vecmask.runs.opponents import opponents_named
 from vecmask.runs.video import needs_no_display, picture_of
 from vecmask.vec.stack import build_stack

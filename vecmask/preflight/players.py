@@ -20,8 +20,8 @@ from vecmask.preflight import flag_rules, rules
 from vecmask.preflight import rules as evaluation
 from vecmask.preflight.findings import Report
 from vecmask.preflight.stages import entry_of, plan_to_play
+from vecmask.run.files import read_settings_file
 from vecmask.runs.entrants import ComparisonPlan, Entrant
-from vecmask.runs.record import read_settings_file
 from vecmask.runs.saved import SavedRun
 from vecmask.seeds import Stream
 
@@ -192,7 +192,7 @@ def _plan_of_model(entrant: Entrant, shared: RunConfig, given: Settings, algo: s
     if entrant.run or algo:
         names = [entrant.run.config.algo if entrant.run else str(algo)]
     else:
-        from vecmask.runs.loading import algorithms_of
+        from vecmask.run.loading import algorithms_of
 
         names = algorithms_of(entrant.model)
     try:

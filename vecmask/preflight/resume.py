@@ -1,37 +1,146 @@
-"""Find the run that `--resume` means, and check that it is the same run."""
+"""Find the run that `--resume` means, take over what it has settled, and check that it is the same run."""
 
 import secrets
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
+from vecmask import __version__
 from vecmask.config.backends import is_vectorised
+from vecmask.config.conversion import Written
+from vecmask.config.declarations import Tag
+from vecmask.config.entries import is_shipped
 from vecmask.config.fingerprints import changes_between
 from vecmask.config.plan import Plan
 from vecmask.config.references import MAIN, at_path
 from vecmask.config.run_config import RunConfig
+from vecmask.config.settings import keys_with
 from vecmask.config.value_types import Linear
 from vecmask.errors import ConfigError, Problem, shown
 from vecmask.redaction import without_passwords
-from vecmask.runs.folder import RunFolder, folder_name
-from vecmask.runs.identity import BASELINE, changes_in, describe_changes
-from vecmask.runs.record import Record, fixed_settings, resumable_runs, started_from
-from vecmask.runs.start_point import find_start_point
+from vecmask.run.folder import RunFolder, folder_name
+from vecmask.run.identity import BASELINE, changes_in, describe_changes
+from vecmask.run.record import fixed_settings, is_ours, read_settings
+from vecmask.run.run import Run, run_around
+from vecmask.run.upgrade import Record, is_foreign
 
-_STOP_KEYS = ("stop_at", "stop_patience", "time_limit")
-_MAY_CHANGE = ("baselines", "final_episodes", *_STOP_KEYS)
-"""They change nothing that a run has learnt, nor which model is its best."""
+
+def resumable_runs(config: RunConfig) -> list[Run]:
+    """Return the runs that `--resume` may mean, the newest first. Without that flag there are none."""
+    if not config.resume:
+        return []
+    folders = RunFolder.all_of(config.log_folder, config.algo, config.env)
+    if config.exp_id == 0:  # As in the zoo's enjoy, 0 is the latest.
+        folders = folders[-1:]
+    elif config.exp_id is not None:
+        folders = [folder for folder in folders if folder.number == config.exp_id]
+    runs = [Run(folder) for folder in reversed(folders) if not is_foreign(folder)]
+    of_this_seed = [run for run in runs if run.record["seed"] == config.seed]
+    if config.name and config.exp_id is None:
+        # The seeds of one experiment share its name.
+        if config.seed >= 0:
+            runs = of_this_seed
+        return [run for run in runs if run.record.get("name") == config.name]
+    return of_this_seed or runs
+
+
+class Inheritance:
+    """What a config takes over from the run that it will most likely resume, before the two are compared.
+
+    :param in_sweep: that run need not be the newest, since a sweep's seeds finish in any order
+    """
+
+    def __init__(self, config: RunConfig, in_sweep: bool = False) -> None:
+        runs = []
+        with suppress(ConfigError):  # `find_run` reports a record that cannot be read.
+            runs = resumable_runs(config)
+        candidates = runs if in_sweep else runs[:1]
+        if not config.names_a_run:
+            candidates = [run for run in candidates if run.record["status"] != "finished"]
+        self._run = next(iter(candidates), None)
+        # A seed that has not begun belongs with those that have finished, too.
+        self._backends_run = next(iter(runs), None) if in_sweep else self._run
+
+    def with_backend(self, config: RunConfig) -> RunConfig:
+        """EnvPool's CartPole-v1 is another env than Gymnasium's, so a run that began on one stays on it."""
+        if self._backends_run is None or config.vec_env != "auto":
+            return config
+        vec_env = self._backends_run.record["plan"]["vec_env"]
+        return replace(config, vec_env=vec_env) if is_vectorised(vec_env) else config
+
+    def with_spaces(self, config: RunConfig) -> RunConfig:
+        """A model that goes on training, the run's or that of `-i`, keeps the spaces that it was made for."""
+        run = self._run
+        if run is None and config.trained_agent:
+            run = run_around(Path(config.trained_agent))
+        with suppress(ConfigError):
+            if run is not None and is_ours(run.record):
+                return replace(config, keeps_boxes=run.record["plan"]["keeps_boxes"])
+        return config
+
+    def with_entry(self, config: RunConfig) -> RunConfig:
+        """Another release may ship another entry. A run goes on with the one that it had."""
+        run = self._run
+        if run is None or config.conf_file is not None or not is_shipped(config.entry or ""):
+            return config
+        record = run.record
+        if record["versions"].get("vecmask") == __version__ or record["plan"]["entry"] != config.entry:
+            return config
+        try:
+            overrides = run.flags.get("hyperparams") or ()
+            stored = read_settings(run.folder, record)
+        except ConfigError:
+            return config
+        # What flags had set must be given again, as ever.
+        flagged = {"n_timesteps", "env_kwargs", *overrides}
+        flagged |= {path.partition(".")[0] for path in config.grid_point}
+        where = str(run.folder.settings_file)
+        settings = {key: Written(value, where) for key, value in stored.items() if key not in flagged}
+        settings["eval_episodes"] = Written(record["config"].get("--eval-episodes"), where)
+        for key, setting in config.settings.items():
+            if key in flagged or not is_shipped(setting.where):
+                settings[key] = setting
+        return replace(config, settings=settings)
+
+
+def find_run(plan: Plan, in_sweep: bool = False) -> Plan:
+    """Return the Plan with its seed settled, with the run to resume if there is one, and with notes on that.
+
+    The records are read anew, since a run may have ended while the env was probed.
+
+    :param in_sweep: only a run with this seed will do, and a finished one counts even if it has no name
+    """
+    config = plan.config
+    candidates = []
+    for run in resumable_runs(config):
+        candidate = _Candidate(run, plan, in_sweep)
+        if candidate.is_at_grid_point and (run.record["seed"] == config.seed or not in_sweep):
+            candidates.append(candidate)
+    chosen = _choose(candidates, config, in_sweep)
+    if chosen is not None:
+        return _plan_to_resume(chosen)
+    if config.exp_id is not None:
+        raise ConfigError(_no_such_run(config))
+    if config.resume and not in_sweep:
+        plan = _with_notes(plan, *_notes_on_a_new_run(config, candidates))
+    if config.seed < 0:
+        plan = replace(plan, config=replace(config, seed=secrets.randbits(30)))
+    return plan
 
 
 @dataclass
 class _Candidate:
     """An earlier run, held against the Plan that may go on with it."""
 
-    folder: RunFolder
-    record: Record
+    run: Run
     plan: Plan
     in_sweep: bool
+
+    @property
+    def record(self) -> Record:
+        return self.run.record
 
     @property
     def has_finished(self) -> bool:
@@ -39,11 +148,14 @@ class _Candidate:
 
     @cached_property
     def config(self) -> RunConfig:
-        config = self.plan.config
-        return config if config.seed >= 0 else replace(config, seed=self.record["seed"])
+        """The Plan's, with the run's seed if it has none of its own."""
+        if self.plan.config.seed >= 0:
+            return self.plan.config
+        return replace(self.plan.config, seed=self.record["seed"])
 
     @cached_property
     def then(self) -> Record:
+        """The settings and flags that the run was asked for with."""
         asked = without_passwords(self.record.get("asked_config") or self.record["config"])
         if asked.get("--env") == f"{MAIN}:{folder_name(self.config.env)}":
             asked["--env"] = self.config.env  # It has moved from a notebook into a module.
@@ -51,7 +163,11 @@ class _Candidate:
 
     @cached_property
     def now(self) -> Record:
+        """The same, of this command."""
         return _with_backend(fixed_settings(self.config.as_asked()), self.plan.vec_env)
+
+    def differs_in(self, key: str) -> bool:
+        return self.then.get(key) != self.now.get(key)
 
     @property
     def is_at_grid_point(self) -> bool:
@@ -62,18 +178,21 @@ class _Candidate:
         return self.then.get("n_timesteps", 0)
 
     @property
+    def first_model(self) -> str:
+        """The path of the model that the run began with, if the record can vouch for that file."""
+        started_from = self.record["started_from"]
+        if started_from is None or started_from["sha256"] is None:
+            return ""
+        return started_from["path"]
+
+    @property
     def has_more_to_learn(self) -> bool:
         if not self.has_finished:
             return True
-        has_new_stop = any(self.then.get(key) != self.now.get(key) for key in _STOP_KEYS)
-        is_released = "stop_reason" in self.record and has_new_stop
-        return self.config.n_timesteps > max(self.record["num_timesteps"], 0 if is_released else self.total)
-
-    @cached_property
-    def edits(self) -> list[str]:
-        """The code and the data that have changed, in words. A setting that has is in `changed` alone."""
-        changes = changes_in(self.record.get("fingerprints", {}), self.plan.identity)
-        return describe_changes({key: names for key, names in changes.items() if key not in self.changed})
+        if self.config.n_timesteps <= self.record["num_timesteps"]:
+            return False
+        has_new_stop = any(self.differs_in(key) for key in keys_with(Tag.STOPS))
+        return self.config.n_timesteps > self.total or ("stop_reason" in self.record and has_new_stop)
 
     @property
     def has_stale_scores(self) -> bool:
@@ -84,70 +203,83 @@ class _Candidate:
         for name in self.plan.baselines:
             if name not in played:
                 return True
-            if changes_between(
-                played[name].get("fingerprint", {}), self.plan.identity.get(BASELINE + name, {})
-            ):
+            if changes_between(played[name]["fingerprint"], self.plan.identity.get(BASELINE + name, {})):
                 return True
-        return self.then.get("final_episodes") != self.now.get("final_episodes")
+        return self.differs_in("final_episodes")
 
     @cached_property
     def changed(self) -> list[str]:
         """The settings and flags that make it another run."""
-        config, free = self.config, set(_MAY_CHANGE)
+        config = self.config
+        free = set(keys_with(Tag.MAY_CHANGE))
         may_go_back = self.has_finished or "extended_from" in self.record
         if config.names_a_run and (may_go_back or config.n_timesteps > self.total):
             free.add("n_timesteps")
-        if config.get("action_mask") == self.record["plan"].get("action_mask"):
+        if config.hyperparams.get("action_mask") == self.record["plan"]["action_mask"]:
             free.add("action_mask")  # To name the source that the run has found changes nothing.
-        keys = [
-            key for key in sorted({*self.then, *self.now} - free) if self.then.get(key) != self.now.get(key)
-        ]
+        keys = [key for key in sorted({*self.then, *self.now} - free) if self.differs_in(key)]
         may_leave_out = not config.trained_agent and (config.names_a_run or not self.has_finished)
-        if not (may_leave_out or started_from(self.record, config.trained_agent)):
+        if not may_leave_out and not self.run.began_with(config.trained_agent):
             keys.append("-i")
         if config.name and self.record.get("name", config.name) != config.name:
             keys.append("--name")
         return keys
 
+    @cached_property
+    def edits(self) -> list[str]:
+        """The code and the data that have changed, in words. A setting that has is in `changed` alone."""
+        changes = changes_in(self.record["fingerprints"], self.plan.identity)
+        return describe_changes({key: names for key, names in changes.items() if key not in self.changed})
+
+    @property
+    def has_unaccepted_edits(self) -> bool:
+        return bool(self.edits) and not (self.config.accept_changes and self.has_more_to_learn)
+
     def problems(self) -> Iterator[Problem]:
-        config, run = self.config, f"the run in {self.folder.path}"
-        anew = "give a new run another --name" if config.name else "leave out --resume to start a new run"
+        """Yield each reason why the command may not go on with this run."""
+        anew = "leave out --resume to start a new run"
+        if self.config.name:
+            anew = "give a new run another --name"
         for key in self.changed:
-            if key == "-i":
-                model = f"another model, then at {self.first_model}" if self.first_model else "no model"
-                yield Problem(key, f"{run} began with {model}.", f"Leave out -i to go on with it, or {anew}.")
-            elif key == "--name":
-                yield Problem(key, f"{run} is named {shown(self.record['name'])}.", "Leave out --name.")
-            else:
-                where = key if key[0] == "-" else config.where(key) if key in config.settings else "--resume"
-                what = f"{key} is {_spell(self.now.get(key))}, but {run} has {_spell(self.then.get(key))}."
-                fix = f"Put it back, or {anew}."
-                if key == "n_timesteps" and config.n_timesteps > self.total:
-                    fix = f"To train it for longer, add --exp-id {self.folder.number}. Or {anew}."
-                yield Problem(where, what, fix)
-        if self.edits and not (config.accept_changes and self.has_more_to_learn):
-            what = f"since {run} was trained, there are changes in {'; '.join(self.edits)}."
+            yield self._problem_with(key, anew)
+        if self.has_unaccepted_edits:
+            what = f"since the run in {self.run} was trained, there are changes in {'; '.join(self.edits)}."
             fix = f"That is another experiment. Put it back, or {anew}."
             if self.has_more_to_learn or self.in_sweep:
                 fix += " If it was only mended, add --accept-changes to go on. The record keeps that."
-            yield Problem("--resume", what, fix)
+            yield Problem("--resume", what, fix, code="changed-code")
+
+    def _problem_with(self, key: str, anew: str) -> Problem:
+        config = self.config
+        run = f"the run in {self.run}"
+        if key == "-i":
+            model = f"another model, then at {self.first_model}" if self.first_model else "no model"
+            what = f"{run} began with {model}."
+            fix = f"Leave out -i to go on with it, or {anew}."
+        elif key == "--name":
+            what = f"{run} is named {shown(self.record['name'])}."
+            fix = "Leave out --name."
+        else:
+            what = f"{key} is {_spell(self.now.get(key))}, but {run} has {_spell(self.then.get(key))}."
+            fix = f"Put it back, or {anew}."
+            if key == "n_timesteps" and config.n_timesteps > self.total:
+                fix = f"To train it for longer, add --exp-id {self.run.folder.number}. Or {anew}."
+        if key.startswith("-"):
+            where = key
+        elif key in config.settings:
+            where = config.where(key)
+        else:
+            where = "--resume"
+        return Problem(where, what, fix, code="changed-setting")
 
     def notes(self) -> Iterator[str]:
-        config = self.config
-        if "fingerprints" not in self.record:
-            yield f"{self.folder.path} has no fingerprint of its env, so that is taken to be the same."
+        if not self.record["fingerprints"]:
+            yield f"{self.run} has no fingerprint of its env, so that is taken to be the same."
         if self.edits:
             yield f"The run goes on after changes in {'; '.join(self.edits)}. Its best model is picked anew."
-        if (
-            config.name
-            and "name" not in self.record
-            and not (self.has_more_to_learn or self.has_stale_scores)
-        ):
-            yield f"--name has no effect: {self.folder.path} takes a name only when it trains."
-
-    @property
-    def first_model(self) -> str:
-        return (self.record.get("started_from") or {}).get("path", "")
+        is_newly_named = self.config.name and "name" not in self.record
+        if is_newly_named and not (self.has_more_to_learn or self.has_stale_scores):
+            yield f"--name has no effect: {self.run} takes a name only when it trains."
 
 
 def _with_backend(values: Record, vec_env: str) -> Record:
@@ -158,106 +290,112 @@ def _spell(value: object) -> str:
     return "no value" if value is None else shown(value)
 
 
-def find_run(plan: Plan, in_sweep: bool = False) -> Plan:
-    """The Plan with its seed settled, with the run to resume if there is one, and with notes on that.
+def _choose(candidates: list[_Candidate], config: RunConfig, in_sweep: bool) -> _Candidate | None:
+    """Return the newest that is the same run, or else the one that was most likely meant, to be refused."""
+    for candidate in candidates:
+        is_the_same = not candidate.changed and not candidate.has_unaccepted_edits
+        if is_the_same and (config.names_a_run or in_sweep or not candidate.has_finished):
+            return candidate
+    if not candidates:
+        return None
+    newest = candidates[0]
+    if in_sweep and config.accept_changes and not newest.changed:
+        return None  # This seed has finished on the env as it was, so it is trained anew.
+    # A run that a later one has followed is abandoned, and one with a name is somebody else's.
+    if config.names_a_run or not (newest.has_finished or "name" in newest.record):
+        return newest
+    return None
 
-    :param in_sweep: only a run with this seed will do, and a finished one counts even if it has no name
-    """
-    config = plan.config
-    runs = [_Candidate(folder, record, plan, in_sweep) for folder, record in resumable_runs(config)]
-    runs = [
-        run for run in runs if run.is_at_grid_point and (run.record["seed"] == config.seed or not in_sweep)
-    ]
-    if (run := _choose(runs, config.names_a_run, in_sweep)) is None:
-        if config.exp_id is not None:
-            raise ConfigError(_no_such_run(config))
-        seed = config.seed if config.seed >= 0 else secrets.randbits(30)
-        notes = _notes_on_a_new_run(config, runs) if config.resume and not in_sweep else ()
-        return replace(plan, config=replace(config, seed=seed), notes=(*plan.notes, *notes))
+
+def _plan_to_resume(candidate: _Candidate) -> Plan:
+    run = candidate.run
     if run.folder.is_alive(watch=True):
         raise ConfigError(run.folder.still_alive())
-    if problems := list(run.problems()):
+    problems = list(candidate.problems())
+    if problems:
         raise ConfigError(*problems)
     config = replace(
-        run.config,
-        trained_agent=config.trained_agent or run.first_model,
-        name=config.name or run.record.get("name"),
+        candidate.config,
+        trained_agent=candidate.config.trained_agent or candidate.first_model,
+        name=candidate.config.name or run.record.get("name"),
     )
-    plan = replace(plan, config=config, resume_from=str(run.folder.path), notes=(*plan.notes, *run.notes()))
-    # A run is scored in one way from its start to its end.
-    is_cooperative = run.record["plan"].get("is_cooperative", False)
-    plan = replace(plan, is_cooperative=is_cooperative, accepted_changes=tuple(run.edits))
-    if not run.has_more_to_learn:
-        if not run.has_stale_scores:
+    plan = replace(
+        _with_notes(candidate.plan, *candidate.notes()),
+        config=config,
+        resume_from=str(run.path),
+        is_cooperative=run.record["plan"]["is_cooperative"],  # A run is scored in one way throughout.
+        accepted_changes=tuple(candidate.edits),
+    )
+    if not candidate.has_more_to_learn:
+        if not candidate.has_stale_scores:
             return replace(plan, is_finished=True)
-        note = f"{run.folder.path} has finished, but its final score is played again, as it is now asked for."
-        return replace(plan, only_scores=True, notes=(*plan.notes, note))
-    start = find_start_point(run.folder, run.record)
-    if start.path is None and not started_from(run.record, config.trained_agent):
-        what = f"the run in {run.folder.path} has saved nothing, and its first model, {run.first_model}, "
+        note = f"{run} has finished, but its final score is played again, as it is now asked for."
+        return _with_notes(replace(plan, only_scores=True), note)
+    start = run.start_point
+    if start.path is None and not run.began_with(config.trained_agent):
+        what = (
+            f"the run in {run} has saved nothing, and its first model, {candidate.first_model}, "
+            "is gone or changed."
+        )
         fix = "Give that model with -i, or leave out --resume."
-        raise ConfigError(Problem("--resume", f"{what}is gone or changed.", fix))
-    if config.n_timesteps > run.total:
-        return replace(plan, notes=(*plan.notes, _note_on_extending(config, run.total, start.steps)))
+        raise ConfigError(Problem("--resume", what, fix, code="no-such-model"))
+    if config.n_timesteps > candidate.total:
+        return _with_notes(plan, _note_on_extending(config, candidate.total, start.steps))
     return plan
 
 
-def _choose(runs: list[_Candidate], is_named: bool, in_sweep: bool) -> _Candidate | None:
-    """The newest that is the same run. Else the one that was most likely meant, to be refused."""
-    for run in runs:
-        may_go_on = run.config.accept_changes and run.has_more_to_learn
-        if (
-            not run.changed
-            and (may_go_on or not run.edits)
-            and (is_named or in_sweep or not run.has_finished)
-        ):
-            return run
-    if in_sweep and runs and runs[0].config.accept_changes and not runs[0].changed:
-        return None  # This seed has finished on the env as it was, so it is trained anew.
-    # A run that a later one has followed is abandoned, and one with a name is somebody else's.
-    if runs and (is_named or not (runs[0].has_finished or "name" in runs[0].record)):
-        return runs[0]
-    return None
+def _with_notes(plan: Plan, *notes: str) -> Plan:
+    return replace(plan, notes=(*plan.notes, *notes))
 
 
 def _no_such_run(config: RunConfig) -> Problem:
     runs = resumable_runs(replace(config, exp_id=None, name=None, seed=-1))
-    numbers = ", ".join(str(folder.number) for folder, _ in reversed(runs))
     what = f"{config.log_folder} has no run {config.exp_id} of {config.algo} on {config.env} to go on with."
-    fix = f"Use one of {numbers}." if runs else "Check -f. For a run that may not exist yet, use --name."
-    return Problem("--exp-id", what, fix)
+    fix = "Check -f. For a run that may not exist yet, use --name."
+    if runs:
+        fix = f"Use one of {', '.join(str(run.folder.number) for run in reversed(runs))}."
+    return Problem("--exp-id", what, fix, code="no-such-run")
 
 
 def notes_on_namesakes(config: RunConfig) -> Iterator[str]:
-    """:param config: as it was asked for, since a sweep is checked without its `--resume`"""
+    """Say so if a new run takes the name of an earlier one.
+
+    :param config: as it was asked for, since a sweep is checked without its `--resume`
+    """
+    if config.resume or not config.name:
+        return
     with suppress(ConfigError):  # A damaged record is no business of a new run's.
-        for folder, _ in resumable_runs(replace(config, resume=bool(config.name) and not config.resume))[:1]:
-            yield f"{folder.path} has this name too. With --resume, the command would mean that run."
+        namesakes = resumable_runs(replace(config, resume=True))
+        if namesakes:
+            yield f"{namesakes[0]} has this name too. With --resume, the command would mean that run."
 
 
-def _notes_on_a_new_run(config: RunConfig, runs: list[_Candidate]) -> Iterator[str]:
+def _notes_on_a_new_run(config: RunConfig, candidates: list[_Candidate]) -> Iterator[str]:
     wanted = f"run named {shown(config.name)}" if config.name else "unfinished run with these settings"
     yield f"There is no {wanted}, so --resume starts a new one."
-    for run in [run for run in runs if not run.has_finished][:1]:
-        differences = ", ".join(run.changed + run.edits)
-        yield f"{run.folder.path} is unfinished, but differs in {differences}. It is left alone."
-    if runs and (last := runs[0]).has_finished:
-        how = f"--resume --exp-id {last.folder.number} and an -n above {last.total:,}"
-        yield f"To extend the last run, {last.folder.path}, give its settings with {how}."
+    for candidate in candidates:
+        if not candidate.has_finished:
+            differences = ", ".join(candidate.changed + candidate.edits)
+            yield f"{candidate.run} is unfinished, but differs in {differences}. It is left alone."
+            break
+    if candidates and candidates[0].has_finished:
+        last = candidates[0]
+        how = f"--resume --exp-id {last.run.folder.number} and an -n above {last.total:,}"
+        yield f"To extend the last run, {last.run}, give its settings with {how}."
 
 
 def _note_on_extending(config: RunConfig, total: int, steps: int) -> str:
     done = steps / config.n_timesteps
-    schedules = [
-        f"{key} goes on from {value.start * (1 - done):.3g}"
-        for key, value in config.hyperparams.items()
-        if isinstance(value, Linear)
-    ]
+    schedules = []
+    for key, value in config.hyperparams.items():
+        if isinstance(value, Linear):
+            schedules.append(f"{key} goes on from {value.start * (1 - done):.3g}")
     if config.algorithm.takes("exploration_fraction"):
         schedules.append("exploration_fraction is a share of it")
-    text = (
-        f"The run is extended from {total:,} to {config.n_timesteps:,} steps, of which {done:.0%} are done."
+    note = (
+        f"The run is extended from {total:,} to {config.n_timesteps:,} steps, of which {done:.0%} are done. "
+        "Schedules are stretched over the new total"
     )
-    return (
-        f"{text} Schedules are stretched over the new total{': ' if schedules else ''}{'; '.join(schedules)}."
-    )
+    if schedules:
+        note += f": {'; '.join(schedules)}"
+    return f"{note}."

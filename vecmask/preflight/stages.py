@@ -35,7 +35,7 @@ from vecmask.preflight.imports import compare_with_a_new_process, values_reach_t
 from vecmask.preflight.probe import probe_env
 from vecmask.preflight.resume import find_run
 from vecmask.preflight.rollouts import with_rollouts, workers_can_act
-from vecmask.runs.identity import identity_of, surveys_of
+from vecmask.run.identity import identity_of, surveys_of
 
 
 def preflight(

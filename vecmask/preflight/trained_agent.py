@@ -27,10 +27,10 @@ from vecmask.config.run_config import FROM_TRAINED_AGENT, RunConfig
 from vecmask.config.settings import keys_with
 from vecmask.envs.shapes import same_shapes
 from vecmask.errors import ConfigError, Problem, counted, one_line, shown
-from vecmask.runs.folder import RunFolder, folder_name
-from vecmask.runs.models import vec_normalize_of
-from vecmask.runs.record import read_record, started_from
-from vecmask.runs.start_point import find_start_point
+from vecmask.run.folder import RunFolder, folder_name
+from vecmask.run.models import vec_normalize_of
+from vecmask.run.record import read_record
+from vecmask.runs.saved import find_start_point, started_from
 from vecmask.vec import normalize
 from vecmask.vec.keys import safe_key
 

@@ -11,9 +11,8 @@ import numpy as np
 from vecmask.config.run_config import REWARD, Objective
 from vecmask.errors import counted
 from vecmask.evaluation.statistics import Estimate, half_width, mean_of
-from vecmask.results.reading import POINTS, RunResults
-from vecmask.results.scores import PlayerScores, describe_flaws
-from vecmask.runs.record import ACTIVITIES
+from vecmask.run.record import ACTIVITIES
+from vecmask.run.summary import POINTS, PlayerScores, RunSummary, describe_flaws
 
 
 @dataclass
@@ -23,18 +22,18 @@ class Group:
     :param differences: its value for each setting in which the env's groups differ
     """
 
-    runs: list[RunResults]
+    runs: list[RunSummary]
     label: str = ""
     differences: dict[str, str] = field(default_factory=dict)
 
     @cached_property
-    def finished(self) -> list[RunResults]:
+    def finished(self) -> list[RunSummary]:
         """One run for each seed: two with one seed are one sample, not two."""
         repeated = {run.path for run, _ in self.repeats}
         return [run for run in self.runs if run.status == "finished" and run.path not in repeated]
 
     @cached_property
-    def repeats(self) -> list[tuple[RunResults, RunResults]]:
+    def repeats(self) -> list[tuple[RunSummary, RunSummary]]:
         """Each finished run that is left out, and the one that counts for it: the newest with a score."""
         runs = [run for run in self.runs if run.status == "finished" and run.seed is not None]
         runs.sort(key=lambda run: (run.scored_by == "evaluation", run.score is not None, run.folder.number))
@@ -42,11 +41,11 @@ class Group:
         return [(run, newest[run.seed]) for run in runs if run is not newest[run.seed]]
 
     @property
-    def unfinished(self) -> list[RunResults]:
+    def unfinished(self) -> list[RunSummary]:
         return [run for run in self.runs if run.status != "finished"]
 
     @cached_property
-    def scored(self) -> list[RunResults]:
+    def scored(self) -> list[RunSummary]:
         """The runs that enter the score: those with an evaluation, or else those with a training reward."""
         runs = [run for run in self.finished if run.score is not None and np.isfinite(run.score)]
         return [run for run in runs if run.scored_by == "evaluation"] or runs
@@ -69,7 +68,7 @@ class Group:
         return self.across_seeds.get(self.objective.measure)
 
     @property
-    def lone_run(self) -> RunResults | None:
+    def lone_run(self) -> RunSummary | None:
         """The only scored run, if it has held-out episodes. Those give an interval where no seeds do."""
         if len(self.scored) == 1 and self.scored[0].held_out:
             return self.scored[0]
@@ -167,7 +166,7 @@ class Baseline:
     label: str
     measures: dict[str, Estimate]
     basis: str
-    run: RunResults
+    run: RunSummary
     lacking: int = 0
 
     @property
@@ -205,7 +204,7 @@ class Ranking:
         return self.groups[0].objective
 
     @property
-    def runs(self) -> list[RunResults]:
+    def runs(self) -> list[RunSummary]:
         return [run for group in self.groups for run in group.runs]
 
     @cached_property
@@ -243,9 +242,9 @@ class Ranking:
         return rows + [baseline.as_row() | {"ranking": self.title} for baseline in self.baselines]
 
 
-def _distinct(played: list[tuple[PlayerScores, RunResults]]) -> dict[str, tuple[PlayerScores, RunResults]]:
+def _distinct(played: list[tuple[PlayerScores, RunSummary]]) -> dict[str, tuple[PlayerScores, RunSummary]]:
     """Return each baseline once, by label. Where runs disagree on its score, the label says whose it is."""
-    first: dict[tuple[str, ...], tuple[PlayerScores, RunResults]] = {}
+    first: dict[tuple[str, ...], tuple[PlayerScores, RunSummary]] = {}
     for player, run in played:
         scores = [str(player.measures.get(name)) for name in (REWARD, run.objective.measure)]
         first.setdefault((player.name, *scores), (player, run))
@@ -261,7 +260,7 @@ def _distinct(played: list[tuple[PlayerScores, RunResults]]) -> dict[str, tuple[
     return by_label
 
 
-def _held_out(run: RunResults) -> str:
+def _held_out(run: RunSummary) -> str:
     instances = run.record["held_out"].get("instances", "held-out")
     if "held-out" not in instances:
         return instances
@@ -269,7 +268,7 @@ def _held_out(run: RunResults) -> str:
     return counted(run.held_out_episodes, which)
 
 
-def _source_of_score(run: RunResults) -> str:
+def _source_of_score(run: RunSummary) -> str:
     if run.held_out:  # The user's own instances have picked its best model too.
         return "held-out score" if "held-out" in _held_out(run) else "final score"
     return "last evaluation" if run.scored_by == "evaluation" else "training score"

@@ -28,9 +28,8 @@ from vecmask.errors import ConfigError, Problem, VecmaskError, one_line
 from vecmask.masks.layout import MaskLayout
 from vecmask.nested import Obs, map_leaves, parts
 from vecmask.policies.traits import traits_of
-from vecmask.runs.bare_models import agent_of
-from vecmask.runs.files import replacing
-from vecmask.runs.loading import load
+from vecmask.run.files import replacing
+from vecmask.run.loading import agent_of, load
 from vecmask.vec.keys import safe_key
 
 CHECKED_ROWS = 256

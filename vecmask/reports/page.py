@@ -21,10 +21,10 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, StrMethodFormatter
 from vecmask.evaluation.statistics import Estimate, spell
 from vecmask.redaction import without_passwords
 from vecmask.reports.groups import Group, Ranking, shares_of
-from vecmask.results.reading import LEARNER_CURVES, curve_name
 from vecmask.results.tables import write_csv
-from vecmask.runs.files import write_bytes, write_text
-from vecmask.runs.record import ACTIVITIES
+from vecmask.run.files import write_bytes, write_text
+from vecmask.run.record import ACTIVITIES
+from vecmask.run.summary import LEARNER_CURVES, curve_name
 
 _KINDS = {
     "steps": ("Training", "steps"),

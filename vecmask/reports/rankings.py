@@ -13,22 +13,22 @@ from vecmask.config.settings import keys_with
 from vecmask.errors import printable
 from vecmask.redaction import without_passwords
 from vecmask.reports.groups import Group, Ranking
-from vecmask.results.reading import RunResults
-from vecmask.runs.identity import PROBLEM, changes_in
+from vecmask.run.identity import PROBLEM, changes_in
+from vecmask.run.summary import RunSummary
 
 _LONGEST_LABEL = 70
 
 
-def rankings_of(runs: Iterable[RunResults]) -> list[Ranking]:
+def rankings_of(runs: Iterable[RunSummary]) -> list[Ranking]:
     """Return the runs in rankings, those of one env side by side.
 
     Runs share a ranking if their scores are of one thing: the env's code, its arguments, the instances, the
     opponents and the objective.
     """
-    by_question: dict[tuple[str, Objective, str], list[RunResults]] = defaultdict(list)
+    by_question: dict[tuple[str, Objective, str], list[RunSummary]] = defaultdict(list)
     for run in runs:
         by_question[run.env, run.objective, str(sorted(flattened(_question_of(run)).items()))].append(run)
-    by_env: dict[str, list[list[RunResults]]] = defaultdict(list)
+    by_env: dict[str, list[list[RunSummary]]] = defaultdict(list)
     for (env, _, _), alike in sorted(by_question.items()):
         by_env[env] += _by_problem(alike)
     rankings: list[Ranking] = []
@@ -37,7 +37,7 @@ def rankings_of(runs: Iterable[RunResults]) -> list[Ranking]:
     return rankings
 
 
-def _question_of(run: RunResults) -> dict[str, Any]:
+def _question_of(run: RunSummary) -> dict[str, Any]:
     """Return the settings that decide which instances and opponents a run was scored on."""
     settings, plan = run.settings, run.record.get("plan", {})
     kwargs = (settings.get("env_kwargs") or {}) | (run.config.get("eval_env_kwargs") or {})
@@ -55,10 +55,10 @@ def _question_of(run: RunResults) -> dict[str, Any]:
     return question
 
 
-def _by_problem(runs: list[RunResults]) -> list[list[RunResults]]:
+def _by_problem(runs: list[RunSummary]) -> list[list[RunSummary]]:
     """Split runs by their fingerprints of the problem. Those with none join the others, if these agree."""
 
-    def is_same(first: RunResults, second: RunResults) -> bool:
+    def is_same(first: RunSummary, second: RunSummary) -> bool:
         return not changes_between(*(run.record["fingerprints"][PROBLEM] for run in (first, second)))
 
     problems = _clusters([run for run in runs if run.record.get("fingerprints")], is_same)
@@ -70,7 +70,7 @@ def _by_problem(runs: list[RunResults]) -> list[list[RunResults]]:
     return problems
 
 
-def _titles(env: str, problems: list[list[RunResults]]) -> list[str]:
+def _titles(env: str, problems: list[list[RunSummary]]) -> list[str]:
     """Return the env's name for each ranking, with what tells it from the env's other rankings."""
     firsts = [runs[0] for runs in problems]
     texts = brief_labels([_question_of(run) for run in firsts], _LONGEST_LABEL)
@@ -89,7 +89,7 @@ def _listed(*parts: str | None) -> str:
     return ", ".join(part for part in parts if part)
 
 
-def _groups_of(problems: list[list[RunResults]]) -> list[list[Group]]:
+def _groups_of(problems: list[list[RunSummary]]) -> list[list[Group]]:
     """Return each problem's groups. A label tells a group from all the env's others of its objective."""
     experiments = [_experiments_in(runs) for runs in problems]
     by_objective = defaultdict(list)
@@ -104,7 +104,7 @@ def _groups_of(problems: list[list[RunResults]]) -> list[list[Group]]:
     return [[groups[seeds[0].path] for seeds in of_problem] for of_problem in experiments]
 
 
-def _labels_of(runs: Sequence[RunResults]) -> list[str]:
+def _labels_of(runs: Sequence[RunSummary]) -> list[str]:
     """Return a distinct label for each of an env's groups, given one run of each.
 
     A name stands alone, unless several groups have it. A group with none goes by its algorithm, and by what
@@ -130,10 +130,10 @@ def _labels_of(runs: Sequence[RunResults]) -> list[str]:
     return labels
 
 
-def _experiments_in(runs: list[RunResults]) -> list[list[RunResults]]:
+def _experiments_in(runs: list[RunSummary]) -> list[list[RunSummary]]:
     """Return the runs in lists that differ only in their seed, and not in any code or data."""
 
-    def is_same(first: RunResults, second: RunResults) -> bool:
+    def is_same(first: RunSummary, second: RunSummary) -> bool:
         ours, theirs = (run.record.get("fingerprints", {}) for run in (first, second))
         return bool(ours) == bool(theirs) and not changes_in(ours, theirs)
 
@@ -144,9 +144,9 @@ def _experiments_in(runs: list[RunResults]) -> list[list[RunResults]]:
 
 
 def _clusters(
-    runs: list[RunResults], is_same: Callable[[RunResults, RunResults], bool]
-) -> list[list[RunResults]]:
-    clusters: list[list[RunResults]] = []
+    runs: list[RunSummary], is_same: Callable[[RunSummary, RunSummary], bool]
+) -> list[list[RunSummary]]:
+    clusters: list[list[RunSummary]] = []
     for run in runs:
         home = next((cluster for cluster in clusters if is_same(cluster[0], run)), None)
         if home is None:

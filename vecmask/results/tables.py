@@ -5,7 +5,7 @@ import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from vecmask.runs.files import write_text
+from vecmask.run.files import write_text
 
 
 def write_csv(path: Path, rows: Sequence[Mapping[str, object]]) -> None:

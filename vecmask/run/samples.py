@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from vecmask.runs.files import write_text
+from vecmask.run.files import write_text
 
 NAN = math.nan
 

@@ -13,11 +13,11 @@ from vecmask.envs.rules import RANDOM
 from vecmask.errors import ConfigError
 from vecmask.evaluation.comparison import Comparison
 from vecmask.evaluation.players import Player, SeededByEpisode
+from vecmask.run.folder import RunFolder, folder_name
+from vecmask.run.loading import fitting_stack
+from vecmask.run.models import required_vec_normalize
 from vecmask.runs.entrants import ComparisonPlan, Entrant
 from vecmask.runs.evaluation import EvaluationEnvs, Evaluator
-from vecmask.runs.folder import RunFolder, folder_name
-from vecmask.runs.loading import fitting_stack
-from vecmask.runs.models import required_vec_normalize
 from vecmask.seeds import global_generators_seeded
 from vecmask.training.listener import ProgressListener
 from vecmask.training.signals import StopSignals

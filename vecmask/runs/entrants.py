@@ -10,9 +10,8 @@ from vecmask.config.run_config import RunConfig
 from vecmask.envs.rules import RANDOM, Rule
 from vecmask.errors import ConfigError, Problem, did_you_mean
 from vecmask.evaluation.instances import Instances
-from vecmask.runs.damage import damage_in
-from vecmask.runs.locating import locate_model
-from vecmask.runs.saved import SavedRun
+from vecmask.run.files import damage_in
+from vecmask.runs.saved import SavedRun, locate_model
 
 
 @dataclass(frozen=True)

@@ -27,13 +27,12 @@ from vecmask.evaluation.instances import Instances
 from vecmask.evaluation.players import Player
 from vecmask.evaluation.playing import Parallelism
 from vecmask.evaluation.results import Evaluation
-from vecmask.runs import models
-from vecmask.runs.damage import reading
-from vecmask.runs.files import write_text
-from vecmask.runs.identity import BASELINE
+from vecmask.run import models
+from vecmask.run.files import reading, write_text
+from vecmask.run.identity import BASELINE
+from vecmask.run.writer import RunWriter
 from vecmask.runs.opponents import copies_of, opponents_named
 from vecmask.runs.video import filming
-from vecmask.runs.writer import RunWriter
 from vecmask.seeds import Stream, global_generators_kept, global_generators_seeded
 from vecmask.training.listener import PROGRESS_SECONDS, ProgressListener
 from vecmask.training.signals import StopSignals

@@ -21,8 +21,8 @@ from vecmask.evaluation.players import Round, RuleSeat
 from vecmask.masks.forms import along_path, as_tables
 from vecmask.masks.layout import MaskLayout
 from vecmask.nested import leaves, map_leaves, snapshot
+from vecmask.run.writer import RunWriter
 from vecmask.runs.opponents import opponents_named
-from vecmask.runs.writer import RunWriter
 from vecmask.seeds import Stream, generator_for, seed_for
 from vecmask.training.listener import PROGRESS_SECONDS, ProgressListener
 from vecmask.training.signals import StopSignals

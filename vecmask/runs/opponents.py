@@ -28,7 +28,7 @@ from vecmask.envs.rules import RANDOM, Rule
 from vecmask.envs.shapes import same_shapes
 from vecmask.errors import ConfigError, Problem
 from vecmask.masks.layout import MaskLayout, is_maskable
-from vecmask.runs.loading import frames_in, load
+from vecmask.run.loading import frames_in, load
 from vecmask.runs.saved import SavedRun
 
 POOL_SIZE = 12

@@ -20,8 +20,7 @@ from vecmask.evaluation.instances import Instances
 from vecmask.evaluation.players import Player
 from vecmask.evaluation.playing import play_episodes
 from vecmask.evaluation.results import Evaluation
-from vecmask.runs.bare_models import agent_of
-from vecmask.runs.loading import load
+from vecmask.run.loading import agent_of, load
 from vecmask.vec.backends import MaskedDummyVecEnv
 from vecmask.vec.normalize import normalizers_in
 

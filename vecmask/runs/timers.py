@@ -1,6 +1,7 @@
 """Where a run's time has gone."""
 
-from vecmask.runs.record import ACTIVITIES, Record
+from vecmask.run.record import ACTIVITIES
+from vecmask.run.upgrade import Record
 
 
 def summary_of(totals: dict[str, float]) -> Record:

@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvObs, Vec
 
 from vecmask.envs.info_keys import FINAL_FRAME
 from vecmask.errors import ConfigError, Problem, SaveError, one_line, shown
-from vecmask.runs.files import replacing
+from vecmask.run.files import replacing
 
 _GIF = "-filter_complex split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1 -f gif".split()
 _MP4 = "-vf pad=ceil(iw/2)*2:ceil(ih/2)*2 -pix_fmt yuv420p -preset veryfast -f mp4".split()

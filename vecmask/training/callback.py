@@ -22,8 +22,8 @@ from vecmask.errors import NonFiniteUpdateError, counted
 from vecmask.evaluation.comparison import score_of
 from vecmask.evaluation.results import Evaluation, Measures
 from vecmask.evaluation.statistics import spell
+from vecmask.run.writer import RunWriter
 from vecmask.runs.evaluation import RunEvaluator
-from vecmask.runs.writer import RunWriter
 from vecmask.training.diagnostics import Diagnostics
 from vecmask.training.listener import Progress, ProgressListener, Throttle
 from vecmask.training.signals import StopSignals

@@ -22,9 +22,9 @@ from vecmask.errors import one_line
 from vecmask.evaluation.comparison import Comparison
 from vecmask.masks.layout import MaskLayout, is_maskable
 from vecmask.run.samples import Diagnosis, Sample, append_sample, read_samples, write_samples
+from vecmask.run.writer import RunWriter
 from vecmask.runs.diagnostics.random_play import RandomPlay
 from vecmask.runs.evaluation import FINAL_MODEL, RunEvaluator
-from vecmask.runs.writer import RunWriter
 from vecmask.training.listener import ProgressListener
 from vecmask.training.symptoms import CHECKS, Evidence, Match
 from vecmask.vec.normalize import normalizers_in

@@ -13,9 +13,9 @@ from stable_baselines3.common.utils import get_latest_run_id
 
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import saving
-from vecmask.runs.folder import claim_numbered
+from vecmask.run.folder import claim_numbered
+from vecmask.run.writer import RunWriter
 from vecmask.runs.video import as_gif
-from vecmask.runs.writer import RunWriter
 
 _Exclusions = dict[str, tuple[str, ...]]
 _WANDB_EXIT_CODES = {"finished": 0, "interrupted": 255}

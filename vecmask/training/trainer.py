@@ -29,17 +29,16 @@ from vecmask.envs.pettingzoo.aec import SELF
 from vecmask.errors import NonFiniteUpdateError, VecmaskError, WorkerError, one_line
 from vecmask.evaluation.comparison import Comparison, score_of
 from vecmask.redaction import without_passwords
+from vecmask.run import models
+from vecmask.run.checkpoints import Resuming
+from vecmask.run.files import reading
+from vecmask.run.folder import REPLAY_BUFFER_FILE, RunFolder, folder_name
+from vecmask.run.identity import discount_own_changes
 from vecmask.run.samples import Diagnosis
-from vecmask.runs import models
-from vecmask.runs.checkpoints import REPLAY_BUFFER_FILE
-from vecmask.runs.damage import reading
+from vecmask.run.writer import RunWriter
 from vecmask.runs.evaluation import FINAL_MODEL, Played, RunEvaluator
-from vecmask.runs.folder import RunFolder, folder_name
-from vecmask.runs.identity import discount_own_changes
 from vecmask.runs.imitation import Imitation
 from vecmask.runs.opponents import SelfPlay, opponents_named
-from vecmask.runs.resuming import Resuming
-from vecmask.runs.writer import RunWriter
 from vecmask.seeds import Stream, seed_for
 from vecmask.training.callback import Finished, TrainingCallback
 from vecmask.training.diagnostics import Diagnostics

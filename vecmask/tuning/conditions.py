@@ -14,8 +14,8 @@ from vecmask.config.run_config import REWARD, Objective, RunConfig
 from vecmask.config.settings import keys_with
 from vecmask.errors import ConfigError, Problem, shown
 from vecmask.redaction import without_passwords
-from vecmask.runs.identity import Identity, changes_in, describe_changes
-from vecmask.runs.record import first_model
+from vecmask.run.identity import Identity, changes_in, describe_changes
+from vecmask.run.record import first_model
 from vecmask.seeds import Stream
 
 _TASK = ("algo", "env", "vec_env")

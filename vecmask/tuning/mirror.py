@@ -7,11 +7,12 @@ from pathlib import Path
 
 from vecmask.errors import VecmaskError, saving
 from vecmask.locks import Lock
-from vecmask.runs.checkpoints import drop_old_checkpoints
-from vecmask.runs.files import write_bytes
-from vecmask.runs.folder import RunFolder
-from vecmask.runs.record import Record, read_record, write_record
-from vecmask.runs.start_point import find_start_point
+from vecmask.run.checkpoints import drop_old_checkpoints
+from vecmask.run.files import write_bytes
+from vecmask.run.folder import RunFolder
+from vecmask.run.record import read_record, write_record
+from vecmask.run.upgrade import Record
+from vecmask.runs.saved import find_start_point
 
 Files = dict[str, bytes | None]
 """By their paths in a run's folder. None stands for a file that was removed."""

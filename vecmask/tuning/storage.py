@@ -29,7 +29,7 @@ from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, Problem, StudyError, did_you_mean, one_line
 from vecmask.locks import Lock, LockBusy, has_ended, this_process
 from vecmask.redaction import without_passwords
-from vecmask.runs.folder import claim_numbered, folder_name
+from vecmask.run.folder import claim_numbered, folder_name
 
 STORAGE_ERRORS = (sqlalchemy.exc.SQLAlchemyError, optuna.exceptions.StorageInternalError, OSError)
 _ADVISORY_LOCK = int.from_bytes(b"vecmask")

@@ -26,8 +26,8 @@ from vecmask.errors import ConfigError, Problem, one_line
 from vecmask.locks import BEAT_SECONDS, LockBusy
 from vecmask.preflight.findings import EnvFacts
 from vecmask.redaction import without_passwords
-from vecmask.runs.folder import RunFolder, folder_name
-from vecmask.runs.provenance import git_state
+from vecmask.run.folder import RunFolder, folder_name
+from vecmask.run.provenance import git_state
 from vecmask.seeds import Stream, seed_for
 from vecmask.training.listener import Throttle
 from vecmask.training.trainer import Scoring

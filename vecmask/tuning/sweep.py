@@ -17,11 +17,11 @@ from vecmask.preflight.carry_over import with_entry_of_its_run
 from vecmask.preflight.findings import EnvFacts, Report
 from vecmask.preflight.resume import find_run
 from vecmask.preflight.stages import with_eval_episodes
-from vecmask.runs.damage import read_evaluations
+from vecmask.run.folder import RunFolder
+from vecmask.run.logs import read_evaluations
+from vecmask.run.provenance import git_state
+from vecmask.run.record import read_record
 from vecmask.runs.evaluation import Played
-from vecmask.runs.folder import RunFolder
-from vecmask.runs.provenance import git_state
-from vecmask.runs.record import read_record
 from vecmask.seeds import Stream
 from vecmask.training.trainer import Scoring
 from vecmask.tuning.driver import Driver, JobList, Row

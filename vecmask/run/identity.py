@@ -1,16 +1,18 @@
 """The one answer to "is this the same experiment?", for resuming, studies, baselines and the report."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeAlias
 
 import gymnasium as gym
 
+from vecmask.config.declarations import Tag
 from vecmask.config.fingerprints import FILE, ITSELF, Fingerprint, Survey, changes_between
 from vecmask.config.plan import EnvSource, Plan
 from vecmask.config.references import Ref, leaves, load_refs
 from vecmask.config.run_config import RunConfig
+from vecmask.config.settings import keys_with
 from vecmask.envs.rules import Rule
 
 Identity: TypeAlias = dict[str, Fingerprint]
@@ -21,17 +23,6 @@ PROBLEM = "problem"
 BASELINE = "baseline "
 """Before a baseline's name, the key of its rule. A changed rule is played again, and changes nothing else."""
 
-ENV_KEYS = (
-    "env_kwargs",
-    "eval_env_kwargs",
-    "eval_options",
-    "env_wrapper",
-    "vec_env_wrapper",
-    "action_mask",
-    "opponent",
-    "eval_opponent",
-)
-
 _first_hashes: dict[tuple[str, str, str], str] = {}
 """For a key, a name and a hash that a run in this process has left behind, the hash that it began with."""
 
@@ -40,10 +31,12 @@ def surveys_of(config: RunConfig, source: EnvSource) -> dict[str, Survey]:
     """Return what the env, the settings and the rules use, by the keys of an `Identity`."""
     values: dict[str, Any] = {"env": _maker_of(source)}
     for key, value in config.without("callback", "search", "baselines").hyperparams.items():
-        if key in ENV_KEYS:
+        if key in keys_with(Tag.FINGERPRINTED):
             values[key] = _with_code_named(key, value, config)
-        elif code := [leaf for leaf in leaves(value) if _is_code(leaf)]:
-            # Not its objects: a module among the policy's arguments has other weights at each start.
+            continue
+        # Not its objects: a module among the policy's arguments has other weights at each start.
+        code = [leaf for leaf in leaves(value) if _is_code(leaf)]
+        if code:
             values[key] = code
     if config.eval_env_kwargs:
         values["--eval-env-kwargs"] = dict(config.eval_env_kwargs)
@@ -55,7 +48,10 @@ def surveys_of(config: RunConfig, source: EnvSource) -> dict[str, Survey]:
 
 
 def identity_of(config: RunConfig, source: EnvSource, unstable: Collection[str] = ()) -> Identity:
-    """:param unstable: the names that say nothing: files that the env writes, values new at each import"""
+    """Return the hashes of what the env, the settings and the rules use.
+
+    :param unstable: the names that say nothing: files that the env writes, values new at each import
+    """
     identity = {}
     for key, survey in surveys_of(config, source).items():
         hashes = {name: digest for name, digest in survey.fingerprint.items() if name not in unstable}
@@ -89,10 +85,13 @@ def describe_changes(changes: Mapping[str, list[str]]) -> list[str]:
     """Return a phrase for each key, such as "the env (Shop.step)"."""
     phrases = []
     for key, names in changes.items():
+        phrase = "the env" if key == "env" else key
         named = [name for name in names if name != ITSELF]
-        listed = ", ".join(named[:4]) + (", ..." if len(named) > 4 else "")
-        subject = "the env" if key == "env" else key
-        phrases.append(f"{subject} ({listed})" if named else subject)
+        if len(named) > 4:
+            named[4:] = ["..."]
+        if named:
+            phrase += f" ({', '.join(named)})"
+        phrases.append(phrase)
     return phrases
 
 
@@ -101,7 +100,9 @@ def _maker_of(source: EnvSource) -> Any:
         return source.load()
     if source.target in gym.registry and source.api != "envpool":
         return source.target  # A survey follows an id to the class that it names.
-    return [source.target, Ref(source.entry_point) if source.is_multi_agent else source.api]
+    if source.is_multi_agent:
+        return [source.target, Ref(source.entry_point)]
+    return [source.target, source.api]
 
 
 def _is_code(value: object) -> bool:
@@ -112,33 +113,31 @@ def _with_code_named(key: str, value: Any, config: RunConfig) -> Any:
     """Return a setting with a `Ref` for each import path that it has as text."""
     if key == "action_mask" and isinstance(value, str) and value.startswith(("fn:", "batch:")):
         return Ref(value.partition(":")[2])
-    if key in ("opponent", "eval_opponent"):
+    if key in keys_with(Tag.NAMES_OPPONENTS):
         rules = [Rule.named(name, config.cwd) for name in value]
         return [rule.function if rule else name for rule, name in zip(rules, value, strict=True)]
     return value
 
 
 def _problem_of(config: RunConfig, source: EnvSource) -> list[Any]:
+    wrappers = config.params.env_wrapper
     opponents = config.opponents(evaluating=True) if source.has_opponents else ()
     return [
         _maker_of(source),
         dict(config.env_kwargs(evaluating=True)),
-        config.get("eval_seed", 0),
-        config.get("eval_options", ()),
+        config.params.eval_seed,
+        config.params.eval_options,
         _with_code_named("eval_opponent", opponents, config),
-        list(_wrappers_that_may_change_scores(config, source)),
+        [wrapper for wrapper in wrappers if source.is_multi_agent or not _keeps_scores(wrapper.target)],
     ]
 
 
-def _wrappers_that_may_change_scores(config: RunConfig, source: EnvSource) -> Iterator[Any]:
-    """Scores are taken below `env_wrapper`, so one that only changes observations or rewards cannot."""
-    for wrapper in config.get("env_wrapper", ()):
-        keeps_scores = False
-        with suppress(Exception):  # It is a function, or cannot be imported.
-            cls = load_refs(wrapper.target)
-            keeps_scores = cls.step in (gym.ObservationWrapper.step, gym.RewardWrapper.step)
-            keeps_scores |= cls.__module__.startswith("gymnasium.") and cls.__module__.endswith(
-                ("_observation", "_reward")
-            )
-        if source.is_multi_agent or not keeps_scores:
-            yield wrapper
+def _keeps_scores(wrapper: object) -> bool:
+    """Scores are taken below `env_wrapper`, so one that only changes observations or rewards keeps them."""
+    with suppress(Exception):  # It is a function, or cannot be imported.
+        cls = load_refs(wrapper)
+        if cls.step in (gym.ObservationWrapper.step, gym.RewardWrapper.step):
+            return True
+        module = cls.__module__
+        return module.startswith("gymnasium.") and module.endswith(("_observation", "_reward"))
+    return False

@@ -13,7 +13,7 @@ import vecmask
 from vecmask.algos.agent import Agent, State
 from vecmask.api.sweeps_and_studies import StudyResult
 from vecmask.errors import Problem
-from vecmask.evaluation.results import Episode, Evaluation
+from vecmask.play.episodes import Episode, Evaluation
 
 PAGE = Path(__file__).with_name("api.md")
 EXPORTED = {name: getattr(vecmask, name) for name in sorted(vecmask.__all__, key=str.lower)}

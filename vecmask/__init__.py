@@ -14,10 +14,10 @@ if TYPE_CHECKING:
     from vecmask.algos.recurrent.ppo import MaskableRecurrentPPO
     from vecmask.api.launch import train, tune
     from vecmask.api.results import export, report
+    from vecmask.api.scoring import evaluate
     from vecmask.policies.sets import SetPolicy
     from vecmask.run.loading import load
     from vecmask.run.run import Run, list_runs
-    from vecmask.runs.scoring import evaluate
     from vecmask.vec.backends import EnvPoolVecEnv, MaskedDummyVecEnv, MaskedSubprocVecEnv
     from vecmask.vec.masker import VecActionMasker
     from vecmask.vec.multi_agent import MultiAgentVecEnv
@@ -65,7 +65,7 @@ _HOMES = {
     "MaskableDQN": "vecmask.algos.dqn.learner",
     "MaskableRecurrentPPO": "vecmask.algos.recurrent.ppo",
     "VecActionMasker": "vecmask.vec.masker",
-    "evaluate": "vecmask.runs.scoring",
+    "evaluate": "vecmask.api.scoring",
     "train": "vecmask.api.launch",
     "tune": "vecmask.api.launch",
 }

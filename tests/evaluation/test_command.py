@@ -14,16 +14,16 @@ import vecmask
 from tests.compat.cases import CASES, FIXTURES, run_in
 from tests.evaluation.envs import Queue
 from tests.helpers import SMALL, command, enjoy, finish, record_of, run, words_of
+from vecmask.api.scoring import compare
 from vecmask.cli.app import make_app
-from vecmask.cli.evaluating import _config_from
+from vecmask.cli.evaluate import _config_from
 from vecmask.config.algorithms import ALGORITHMS
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError
-from vecmask.evaluation import playing
-from vecmask.preflight.players import plan_comparison
+from vecmask.play import loop
+from vecmask.preflight.entrants import plan_comparison
 from vecmask.run.loading import algorithms_of
-from vecmask.runs import evaluation
-from vecmask.runs.comparing import compare
+from vecmask.training import evaluator
 from vecmask.training.listener import ProgressListener
 
 pytestmark = pytest.mark.slow
@@ -202,8 +202,8 @@ def test_a_misspelt_objective_is_refused_before_a_run_plays(runs):
 
 
 def test_an_episode_that_does_not_end_is_reported(monkeypatch):
-    monkeypatch.setattr(playing, "MAX_EPISODE_STEPS", 500)
-    monkeypatch.setattr(evaluation, "_ENDLESS_SECONDS", 0.1)
+    monkeypatch.setattr(loop, "MAX_EPISODE_STEPS", 500)
+    monkeypatch.setattr(evaluator, "_ENDLESS_SECONDS", 0.1)
     plan = planned("random --env tests.evaluation.test_runs:Endless --n-episodes 1")
     (row,) = compare(plan, watcher := Watcher()).rows()
     assert "has not ended after" in watcher.notes[0]

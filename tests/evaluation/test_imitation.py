@@ -4,7 +4,7 @@ import torch
 
 import vecmask
 from tests.helpers import SMALL, check, finish, record_of, text_of, train
-from vecmask.runs.imitation import _returns
+from vecmask.training.imitation import _returns
 
 QUEUE = "--algo ppo_mask --env tests.evaluation.envs:Queue --seed 1"
 SHORTEST = "tests.evaluation.envs.shortest"

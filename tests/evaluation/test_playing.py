@@ -8,7 +8,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 import vecmask
 from tests import toys
-from vecmask.evaluation import playing
+from vecmask.play import loop
 
 
 class FirstAction:
@@ -86,7 +86,7 @@ def test_a_maskable_model_never_plays_without_masks():
 
 
 def test_an_endless_episode_is_cut_off(monkeypatch):
-    monkeypatch.setattr(playing, "MAX_EPISODE_STEPS", 30)
+    monkeypatch.setattr(loop, "MAX_EPISODE_STEPS", 30)
     result = vecmask.evaluate(FirstAction(), scripted(-1, 4), 4)
     assert (
         sorted((episode.length, episode.cut_off) for episode in result.episodes)

@@ -11,9 +11,8 @@ from stable_baselines3.common.callbacks import BaseCallback
 import vecmask
 from tests.evaluation.envs import Queue
 from tests.helpers import SMALL, check, command, finish, record_of, text_of, train
-from vecmask.evaluation import playing
-from vecmask.runs import evaluation
-from vecmask.training import callback
+from vecmask.play import loop
+from vecmask.training import callback, evaluator
 from vecmask.training.listener import ProgressListener
 from vecmask.training.signals import Stopped
 
@@ -183,8 +182,8 @@ class Endless(Queue):
 
 
 def test_an_episode_that_does_not_end_is_reported_before_it_is_cut_off(job, monkeypatch):
-    monkeypatch.setattr(playing, "MAX_EPISODE_STEPS", 500)
-    monkeypatch.setattr(evaluation, "_ENDLESS_SECONDS", 0.1)
+    monkeypatch.setattr(loop, "MAX_EPISODE_STEPS", 500)
+    monkeypatch.setattr(evaluator, "_ENDLESS_SECONDS", 0.1)
     flags = f"--env {__name__}:Endless -n 256 --eval-episodes 1 --vec-env dummy"
     train(*job("", flags), listener=(notes := Notes()))
     assert "has not ended after" in notes.notes[0]

@@ -9,7 +9,7 @@ import vecmask
 from tests.helpers import ROOT, SMALL, command, finish, record_of, run
 from tests.results.clones import clone
 from vecmask import ConfigError
-from vecmask.evaluation.statistics import Estimate, mean_of
+from vecmask.play.verdicts import Estimate, mean_of
 from vecmask.run.catalog import read_runs
 
 pytest.importorskip("matplotlib")

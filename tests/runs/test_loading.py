@@ -4,7 +4,7 @@ import pytest
 import vecmask
 from tests.helpers import SMALL, finish
 from vecmask import ConfigError, MaskError, VecmaskError
-from vecmask.algos.acting import Actor
+from vecmask.algos.model_player import ModelPlayer
 from vecmask.envs.recipe import EnvRecipe
 from vecmask.nested import take
 from vecmask.preflight.stages import plan_to_play
@@ -31,7 +31,7 @@ def test_raw_observations_give_the_actions_of_the_runs_own_stack(tmp_path, closi
     model, stack = open_with_envs(run, plan, path, seed=0)
     raw = vecmask.MaskedDummyVecEnv([EnvRecipe.of(plan.config, plan.env).make] * 2, action_mask="none")
     raw.seed(0)
-    actor, stacked, obs, starts = Actor(model), closing(stack).reset(), raw.reset(), np.ones(2, bool)
+    actor, stacked, obs, starts = ModelPlayer(model), closing(stack).reset(), raw.reset(), np.ones(2, bool)
     state = alone = None
     for _ in range(30):
         masks = stack.action_masks()

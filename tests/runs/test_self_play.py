@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from tests.helpers import ROOT, SMALL, check, command, enjoy, finish, run, text_of, train
-from vecmask.envs.pettingzoo.aec import AECToGym
+from vecmask.envs.aec import AECToGym
+from vecmask.envs.players import Seat
 from vecmask.errors import RuleError
 from vecmask.masks.options import MaskOptions
 from vecmask.run import models
@@ -144,14 +145,15 @@ def test_a_snapshot_that_was_trained_without_masks_obeys_them(algo, actions):
     from vecmask.config.algorithms import ALGORITHMS
     from vecmask.envs.adapting import SpaceAdapter
     from vecmask.envs.pettingzoo.spaces import AgentSpaces
-    from vecmask.runs.opponents import Snapshot
+    from vecmask.training.opponents import Snapshot
     from vecmask.vec.adapting import adapting_spaces
 
     row, env = ALGORITHMS[algo], Odd(act=actions)
     model = row.stock.load()(row.policies["vector"], adapting_spaces(MaskedDummyVecEnv([lambda: env])))
     own = env.observation_space, env.action_space
     agent = Agent(model, roster=AgentSpaces({"a": own[0]}, {"a": own[1]}), adapter=SpaceAdapter(*own))
-    play, obs = Snapshot.of(algo, agent)("a", np.random.default_rng(0)), env.reset(seed=0)[0]
+    play = Snapshot.of(algo, agent).begin(Seat(own[1], np.random.default_rng(0), agent="a"))
+    obs = env.reset(seed=0)[0]
     for _ in range(20):
         obs, reward, *_ = env.step(play(obs, env.action_masks()))  # It raises at an illegal action.
         assert reward == 1

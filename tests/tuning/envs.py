@@ -7,7 +7,7 @@ from filelock import FileLock
 
 from tests.evaluation.envs import shortest
 from tests.toys import Dial, first_seed_of_env
-from vecmask.evaluation.instances import Instances
+from vecmask.play.episodes import Instances
 from vecmask.seeds import Stream
 
 

@@ -15,8 +15,8 @@ from tests.tuning.studies import conf, states, trials_in
 from vecmask import ConfigError
 from vecmask.config.run_config import RunConfig
 from vecmask.display.study_view import LiveTrialTable
-from vecmask.evaluation.instances import Instances
-from vecmask.evaluation.statistics import mean_of, spell
+from vecmask.play.episodes import Instances
+from vecmask.play.verdicts import mean_of, spell
 from vecmask.seeds import Stream
 from vecmask.tuning.driver import Row
 

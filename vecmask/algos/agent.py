@@ -5,23 +5,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecNormalize
 
 from vecmask import nested
-from vecmask.algos.acting import Actor
 from vecmask.algos.base import Learner
+from vecmask.algos.model_player import ModelPlayer
 from vecmask.envs.adapting import SpaceAdapter
 from vecmask.envs.pettingzoo.spaces import AgentSpaces
-from vecmask.envs.preprocessing import with_new_frame
+from vecmask.envs.pipeline import Pipeline, frame_shapes
 from vecmask.errors import MaskError, VecmaskError, one_line
 from vecmask.masks.arrays import as_array
 from vecmask.masks.given import one_for_each
 from vecmask.masks.layout import MaskLayout
 from vecmask.nested import Obs
-from vecmask.policies.sets import SetPolicy
-from vecmask.vec.keys import with_safe_keys
+from vecmask.policies.traits import traits_of
 from vecmask.vec.masker import checked_masks
 
 
@@ -41,6 +38,21 @@ class State(NamedTuple):
 
     frames: dict[Any, np.ndarray] | None
     recurrent: Any
+
+
+class _Batch(NamedTuple):
+    """The arguments of one call, as the model takes them.
+
+    :param was_a_batch: the caller gave a batch, and not one observation
+    :param roster: the agents' spaces, if they differ
+    """
+
+    obs: Obs
+    masks: Any
+    starts: np.ndarray
+    recurrent: Any
+    was_a_batch: bool
+    roster: AgentSpaces | None
 
 
 class Agent:
@@ -69,13 +81,30 @@ class Agent:
         roster: AgentSpaces | None = None,
         adapter: SpaceAdapter | None = None,
     ) -> None:
-        self.model, self.normalizer, self.n_stack, self.roster = model, normalizer, n_stack, roster
+        self.model = model
+        self.normalizer = normalizer
+        self.n_stack = n_stack
+        self.roster = roster
         self.adapter = adapter or SpaceAdapter(spaces.Space(), model.action_space)
-        self._actor = Actor(model)
-        self.takes_masks = self._actor.takes_masks
+        self._player = ModelPlayer(model)
+        self.takes_masks = self._player.takes_masks
         self.parts: dict[Any, spaces.Space] = nested.parts(model.observation_space)
         # The env's own, where they are known. A model's do not tell on which axis an image had its channels.
         self.raw_shapes: list[tuple[int, ...]] = []
+        self._frame_shapes = {key: frame_shapes(part, n_stack) for key, part in self.parts.items()}
+        self._built_at: list[float] | None = None
+
+    @property
+    def pipeline(self) -> Pipeline:
+        """What it does to observations and actions. It follows statistics that are still being learnt."""
+        counts = []
+        if self.normalizer is not None and self.normalizer.norm_obs:
+            counts = [statistics.count for statistics in nested.parts(self.normalizer.obs_rms).values()]
+        if counts != self._built_at:
+            space = self.model.observation_space
+            self._pipeline = Pipeline.for_policy(space, self.adapter, self.normalizer, self.n_stack)
+            self._built_at = counts
+        return self._pipeline
 
     def predict(
         self,
@@ -87,7 +116,7 @@ class Agent:
         *,
         agent: Any = None,
     ) -> tuple[np.ndarray, State | None]:
-        """Actions for one observation or a batch, and the state to pass with the next one.
+        """Return actions for one observation or a batch, and the state to pass with the next one.
 
         Both are in the env's own spaces. A batch of Tuple or Dict actions is an array of objects.
 
@@ -106,46 +135,146 @@ class Agent:
             obs, info = env.reset()
             action, state = Agent(vecmask.MaskablePPO("MlpPolicy", env)).predict(obs, info["action_mask"])
         """
-        roster = self._agent_spaces_for(agent)
+        pipeline = self.pipeline
+        batch = self._prepare(pipeline, obs, action_masks, state, episode_start, agent)
+        actions, recurrent = self._player.actions(
+            batch.obs, batch.masks, batch.recurrent, batch.starts, deterministic
+        )
+        actions = pipeline.actions(actions)
+        if batch.roster is not None:
+            actions = batch.roster.action(agent, actions)
+        if not batch.was_a_batch:
+            actions = actions[0]
+        if self.n_stack > 1:
+            return actions, State(nested.parts(batch.obs), recurrent)
+        if recurrent is not None:
+            return actions, State(None, recurrent)
+        return actions, None
+
+    def probabilities(
+        self, obs: Obs, action_masks: Any = None, *, state: State | None = None, agent: Any = None
+    ) -> np.ndarray:
+        """Return how likely the policy is to sample each action, for one observation or a batch.
+
+        An illegal action has exactly 0. The numbers are laid out as a mask's flags: `(n,)` for Discrete
+        actions, and for several dimensions one after another, each summing to 1. Dependent choices, and a
+        `SetPolicy` on a grid, give a table of the combinations. A Q-learner puts 1 on its best legal action.
+        Continuous actions have none, which is an error.
+
+        :param obs: as for `predict`
+        :param action_masks: as for `predict`
+        :param state: the one that `predict` would get with this observation; None at an episode's start
+        :param agent: as for `predict`
+
+        Example::
+
+            from vecmask.algos.agent import Agent
+            env = gym.make("Taxi-v4")
+            obs, info = env.reset()
+            agent = Agent(vecmask.MaskablePPO("MlpPolicy", env))
+            print(agent.probabilities(obs, info["action_mask"]))
+        """
+        batch = self._prepare(self.pipeline, obs, action_masks, state, None, agent)
+        return _as_asked(self._player.probabilities(batch.obs, batch.masks, batch.recurrent), batch, agent)
+
+    def values(
+        self, obs: Obs, action_masks: Any = None, *, state: State | None = None, agent: Any = None
+    ) -> np.ndarray:
+        """Return the discounted return that the model expects, for one observation or a batch.
+
+        A critic gives one number for each observation. A Q-learner gives one for each action, with -inf for
+        the illegal ones. They are in the units of training's rewards, which `normalize` scales. A model with
+        neither, such as SAC or ARS, has none, which is an error.
+
+        :param obs: as for `predict`
+        :param action_masks: as for `predict`
+        :param state: the one that `predict` would get with this observation; None at an episode's start
+        :param agent: as for `predict`
+
+        Example::
+
+            from vecmask.algos.agent import Agent
+            env = gym.make("Taxi-v4")
+            obs, info = env.reset()
+            agent = Agent(vecmask.MaskableDQN("MlpPolicy", env))
+            print(agent.values(obs, info["action_mask"]))
+        """
+        batch = self._prepare(self.pipeline, obs, action_masks, state, None, agent)
+        return _as_asked(self._player.values(batch.obs, batch.masks, batch.recurrent), batch, agent)
+
+    def _prepare(
+        self, pipeline: Pipeline, obs: Obs, masks: Any, state: State | None, episode_start: Any, agent: Any
+    ) -> _Batch:
+        roster = self._roster_for(agent)
         if roster is not None:
             obs = roster.observation(agent, obs)
             if roster.has_unequal_choices:
-                action_masks = self._padded_masks(action_masks, roster, agent)
-        parts, is_batch = self._as_batch(with_safe_keys(self._adapted(obs)))
-        count = len(next(iter(parts.values())))
-        is_start = state is None or (False if episode_start is None else episode_start)
-        starts = np.broadcast_to(np.asarray(is_start, dtype=bool), count)
-        if self.normalizer is not None:
-            parts = nested.parts(self.normalizer.normalize_obs(parts.get(None, parts)))
-        if self.n_stack > 1:
-            parts = {key: self._stacked(key, part, state, starts) for key, part in parts.items()}
-        self._actor.state, self._actor.deterministic = state and state.recurrent, deterministic
-        actions = self._actor.act(
-            parts.get(None, parts), self._checked_masks(action_masks, parts, count), starts
-        )
-        actions = self.adapter.actions(actions)
-        actions = actions if roster is None else roster.action(agent, actions)
-        remembers = self.n_stack > 1 or self._actor.state is not None
-        state = State(parts if self.n_stack > 1 else None, self._actor.state) if remembers else None
-        return actions if is_batch else actions[0], state
+                masks = self._padded_masks(masks, roster, agent)
+        adapting, for_batches = pipeline.split()
+        obs, was_a_batch = self._as_batch(self._adapted(adapting, obs))
+        count = len(next(nested.leaves(obs))[1])
+        starts = np.ones(count, bool)
+        frames = None
+        recurrent = None
+        if state is not None:
+            starts[:] = False if episode_start is None else episode_start
+            recurrent = state.recurrent
+            if state.frames is not None:
+                frames = (state.frames.get(None, state.frames),)
+        obs = for_batches.observations(obs, frames, starts)[0]
+        return _Batch(obs, self._checked_masks(masks, obs, count), starts, recurrent, was_a_batch, roster)
 
-    def _adapted(self, obs: Obs) -> Obs:
-        if not self.adapter.leaves and isinstance(obs, dict) and dict in map(type, obs.values()):
-            return {
-                "_".join(map(str, path)): leaf for path, leaf in nested.leaves(obs)
-            }  # As EnvPool's backend.
-        try:
-            return self.adapter.observation(obs)
-        except (LookupError, TypeError, ValueError) as error:
-            what = f"the observation is not one of {self.adapter.arguments[0]}, nor a batch of those"
-            raise VecmaskError(f"{what}: {one_line(error)}") from error
-
-    def _agent_spaces_for(self, agent: Any) -> AgentSpaces | None:
+    def _roster_for(self, agent: Any) -> AgentSpaces | None:
+        """Return the agents' spaces, unless the policy treats all agents alike."""
         if self.roster is None or self.roster.treats_all_alike:
             return None
         if agent not in self.roster.agents:
             raise VecmaskError(f"this policy tells agents apart: pass agent=, one of {self.roster.agents}.")
         return self.roster
+
+    def _adapted(self, adapting: Pipeline, obs: Obs) -> Obs:
+        """Return one observation or a batch in the policy's spaces."""
+        if not self.adapter.leaves and isinstance(obs, dict) and dict in map(type, obs.values()):
+            # EnvPool's backend joins nested keys so.
+            obs = {"_".join(map(str, path)): leaf for path, leaf in nested.leaves(obs)}
+        try:
+            return adapting.observations(obs)[0]
+        except (LookupError, TypeError, ValueError) as error:
+            what = f"the observation is not one of {self.adapter.arguments[0]}, nor a batch of those"
+            raise VecmaskError(f"{what}: {one_line(error)}") from error
+
+    def _as_batch(self, obs: Obs) -> tuple[Obs, bool]:
+        """Check the shapes, and return the observations as a batch, and whether they were one."""
+        if self.n_stack == 1:
+            of_any_size = traits_of(self.model.policy).as_batch(obs)
+            if of_any_size is not None:
+                return of_any_size
+        parts = {}
+        leading = set()
+        for key in self.parts:
+            if (key is None) == isinstance(obs, dict) or (key is not None and key not in obs):
+                raise VecmaskError(f"the observation lacks the parts of {self.model.observation_space}.")
+            part = np.asarray(obs if key is None else obs[key])
+            if self._frame_shapes[key] == [(1,)] and part.ndim <= 1 and part.shape != (1,):
+                part = part[..., None]  # A scalar of EnvPool's.
+            shape = self._frame_shape(key, part)
+            leading.add(part.shape[: part.ndim - len(shape)])
+            parts[key] = part.reshape(-1, *shape)
+        counts = {shape[0] if shape else 1 for shape in leading}
+        if len(counts) > 1:
+            raise VecmaskError(f"the observation's parts have different numbers of rows: {sorted(counts)}.")
+        return parts.get(None, parts), () not in leading
+
+    def _frame_shape(self, key: Any, part: np.ndarray) -> tuple[int, ...]:
+        """Return the shape of one frame, of which this part is one or a batch."""
+        shapes = self._frame_shapes[key]
+        for shape in shapes:
+            if shape in (part.shape, part.shape[1:]):
+                return shape
+        raise VecmaskError(
+            f"the observation{[key] if key else ''} has the shape {part.shape}; "
+            f"expected {shapes[0]}, or a batch of those. Apply the run's env_wrapper first."
+        )
 
     def _padded_masks(self, masks: Any, roster: AgentSpaces, agent: Any) -> np.ndarray:
         """Return one agent's masks as flags of the space that all the agents share."""
@@ -157,7 +286,7 @@ class Agent:
         flags = checked_masks(masks, space, None, getattr(self.model, "mask_format", "auto"))
         return roster.mask(agent, flags)
 
-    def _checked_masks(self, masks: Any, parts: dict[Any, Obs], count: int) -> Any:
+    def _checked_masks(self, masks: Any, obs: Obs, count: int) -> Any:
         name = type(self.model).__name__
         if masks is None and self.takes_masks:
             what = f"this {name} was trained with action masks, and would act illegally without"
@@ -168,12 +297,12 @@ class Agent:
         if masks is None:
             return None
         if isinstance(self.model, Learner):
-            flags = self.model.masks_for(parts.get(None, parts), masks, self.adapter.layout)
+            flags = self.model.masks_for(obs, masks, self.adapter.layout)
         else:
             flags = checked_masks(masks, self.model.action_space, self.adapter.layout)
         return one_for_each(flags, count)
 
-    def obs_rms(self, key: Any) -> RunningMeanStd | None:
+    def obs_rms(self, key: Any) -> Any:
         """The mean and variance that this part is normalised with, if it is."""
         obs_rms = self.normalizer.obs_rms if self.normalizer and self.normalizer.norm_obs else {}
         return nested.parts(obs_rms).get(key)
@@ -181,37 +310,15 @@ class Agent:
     def frame_shapes(self, key: Any) -> list[tuple[tuple[int, ...], int]]:
         """The shapes that one raw frame of this part can have, each with the axis that frames stack on."""
         shape, n = self.parts[key].shape or (), self.n_stack
-        if is_image_space(self.parts[key]):  # The policy has its channels first, whatever the env has.
+        if len(self._frame_shapes[key]) > 1:  # The policy has its channels first, whatever the env has.
             return [((*shape[1:], shape[0] // n), -1), ((shape[0] // n, *shape[1:]), -3)]
         return [((*shape[:-1], shape[-1] // n) if shape else (), -1)]
 
-    def _as_batch(self, obs: Obs) -> tuple[dict[Any, Obs], bool]:
-        if isinstance(policy := self.model.policy, SetPolicy) and self.n_stack == 1:
-            batch, is_batch = policy.table.as_batch(obs)
-            return nested.parts(batch), is_batch
-        parts, leading = {}, set()
-        for key in self.parts:
-            if (key is None) == isinstance(obs, dict) or (key is not None and key not in obs):
-                raise VecmaskError(f"the observation lacks the parts of {self.model.observation_space}.")
-            value = np.asarray(obs if key is None else obs[key])
-            shapes = [shape for shape, _ in self.frame_shapes(key)]
-            shape = next((shape for shape in shapes if shape in (value.shape, value.shape[1:])), None)
-            if shape is None and shapes == [(1,)] and value.ndim <= 1:  # A scalar of EnvPool's.
-                value, shape = value[..., None], (1,)
-            if shape is None:
-                raise VecmaskError(
-                    f"the observation{[key] if key else ''} has the shape {value.shape}; "
-                    f"expected {shapes[0]}, or a batch of those. Apply the run's env_wrapper first."
-                )
-            leading.add(value.shape[: value.ndim - len(shape)])
-            parts[key] = value.reshape(-1, *shape)
-        counts = {shape[0] if shape else 1 for shape in leading}
-        if len(counts) > 1:
-            raise VecmaskError(f"the observation's parts have different numbers of rows: {sorted(counts)}.")
-        return parts, () not in leading
 
-    def _stacked(self, key: Any, frame: np.ndarray, state: State | None, starts: np.ndarray) -> np.ndarray:
-        axis = dict(self.frame_shapes(key))[frame.shape[1:]]
-        if state is None or state.frames is None:
-            return np.concatenate([np.zeros_like(frame)] * (self.n_stack - 1) + [frame], axis)
-        return with_new_frame(state.frames[key].astype(frame.dtype, copy=False), frame, axis, starts)
+def _as_asked(answer: np.ndarray, batch: _Batch, agent: Any) -> np.ndarray:
+    """Return the model's answer without an agent's padding, and for one observation without the batch."""
+    if batch.roster is not None and batch.roster.has_unequal_choices and answer.ndim > 1:
+        answer = answer[:, : MaskLayout(batch.roster.action_spaces[agent]).width]
+    if batch.was_a_batch:
+        return answer
+    return answer[0]

@@ -15,11 +15,11 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
 from vecmask.algos import cpu
-from vecmask.algos.acting import check_obeys_masks
 from vecmask.algos.base import Learner
 from vecmask.algos.callbacks import may_read_locals
 from vecmask.algos.collectors import Collector
 from vecmask.algos.entropy import ScheduledEntropy
+from vecmask.algos.model_player import check_obeys_masks
 from vecmask.envs.info_keys import FINAL_MASK, FINAL_OBS, NO_TRANSITION, TRUNCATED
 from vecmask.nested import Obs
 from vecmask.vec import ahead

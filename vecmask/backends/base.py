@@ -17,8 +17,8 @@ from vecmask.config.references import Factory
 from vecmask.config.run_config import RunConfig
 from vecmask.envs import attributes, registry
 from vecmask.envs.episode_log import monitor_file
+from vecmask.envs.players import at_random
 from vecmask.envs.recipe import EnvRecipe
-from vecmask.envs.rules import at_random
 from vecmask.errors import ConfigError, Problem, WorkerError
 from vecmask.masks.discovery import Finding, agree
 from vecmask.masks.forms import NextMasks

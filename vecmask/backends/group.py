@@ -12,12 +12,12 @@ import numpy as np
 
 from vecmask.backends.base import READING_MASK, RESETTING, STEPPING, Actions, EnvFns, Info
 from vecmask.backends.buffers import StepBuffers
+from vecmask.envs.aec import AECToGym
 from vecmask.envs.attributes import env_method
 from vecmask.envs.info_keys import START
 from vecmask.envs.mask_sources import reader_of
 from vecmask.envs.monitor import find_monitor, game_goes_on, record_early_end
 from vecmask.envs.pettingzoo.adapter import PettingZooToGym
-from vecmask.envs.pettingzoo.aec import AECToGym
 from vecmask.envs.shapes import InvalidObservation, signature
 from vecmask.envs.wrappers import generators_of
 from vecmask.errors import DISK_FULL, ConfigError, Problem, SaveError, VecmaskError, WorkerError

@@ -1,12 +1,31 @@
-"""The flags of `vecmask enjoy`. They import nothing heavy, so that `--help` is quick."""
+"""`vecmask enjoy`. Its functions import what they need themselves, so that `--help` is quick."""
 
 # ruff: noqa: B008 (typer reads each flag from its default)
 
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import typer
 
 from vecmask.cli.argv import PAIRS, WHOLE, panel
+from vecmask.errors import ConfigError, MaskError, Problem, VecmaskError, WorkerError, counted, one_line
+
+if TYPE_CHECKING:
+    from stable_baselines3.common.vec_env import VecEnv
+
+    from vecmask.config.plan import Plan
+    from vecmask.config.run_config import Objective
+    from vecmask.envs.players import Player
+    from vecmask.play.episodes import Evaluation
+    from vecmask.runs.saved import SavedRun
+
+_SEARCH_FLAGS = {"folder": "-f", "exp_id": "--exp-id"}
+_MODEL_FLAGS = ("load_best", "load_checkpoint", "load_last_checkpoint")
 
 which = panel("Which agent")
 how = panel("How it plays")
@@ -54,11 +73,318 @@ def enjoy(
     """Play a trained agent, with its masks and its normalisation."""
     flags = SimpleNamespace(**locals())
     flags.given = {name for name in context.params if _was_typed(context, name)}
-    from vecmask.cli.playing import run_playing
-
-    return run_playing(flags)
+    return _enjoy(flags)
 
 
 def _was_typed(context: typer.Context, name: str) -> bool:
     source = context.get_parameter_source(name)
     return source is not None and source.name == "COMMANDLINE"
+
+
+def _enjoy(flags: SimpleNamespace) -> int:
+    from vecmask.config.expressions import read_pairs
+    from vecmask.display.output import reserve_stdout, say
+    from vecmask.preflight.stages import plan_to_play
+
+    if flags.as_json:
+        reserve_stdout()
+    env_kwargs, problems = read_pairs(flags.env_kwargs or (), "--env-kwargs")
+    problems += _check_flags(flags)
+    if problems:
+        raise ConfigError(*problems)
+    cwd = str(Path.cwd())  # The user's code may change it.
+    if flags.run is None:
+        run, path = _model_named_by_flags(flags)
+    else:
+        run, path = _model_at_path(flags)
+    config = run.config_to_play(flags.n_envs, env_kwargs, flags.gym_packages or ())
+    plan = plan_to_play(replace(config, cwd=cwd))
+    if flags.opponent and not plan.env.has_opponents:
+        what = f"{config.env} is not a turn-based game."
+        raise ConfigError(Problem("--opponent", what, "Leave the flag out.", code="no-effect"))
+    if flags.verbose:
+        say(f"Playing {path}", "bold")
+    counts_illegal_actions = True
+    try:
+        played = _play(flags, run, _counting_illegal_actions(plan), path)
+    except MaskError as error:
+        if plan.config.algorithm.masks:
+            raise
+        # A step that a mask's fault has ended cannot be gone on from: see `Evaluator.play`.
+        say(f"Illegal actions are not counted: {error}", "yellow")
+        counts_illegal_actions = False
+        played = _play(flags, run, plan, path)
+    _report(flags, plan.config.objective, played.result, counts_illegal_actions)
+    return 130 if played.was_interrupted else 0
+
+
+def _check_flags(flags: SimpleNamespace) -> Iterator[Problem]:
+    from vecmask.config.run_config import RunConfig
+    from vecmask.preflight.flag_rules import (
+        below_minimum,
+        choices_are_known,
+        device_exists,
+        file_can_be_written,
+        missing_encoder,
+        numbers_are_in_range,
+    )
+
+    config = RunConfig(flags.algo, device=flags.device, seed=flags.seed)
+    for rule in (choices_are_known, numbers_are_in_range, device_exists):
+        yield from rule(config)
+    if flags.video is not None:
+        yield from missing_encoder()
+        yield from file_can_be_written("--video", Path(flags.video), (".mp4", ".gif"))
+    yield from below_minimum(flags, n_timesteps=1, n_episodes=1, n_envs=1, seed=0)
+
+
+# Which model plays. Each of these returns its run, and its path as the user would write it.
+
+
+def _model_named_by_flags(flags: SimpleNamespace) -> tuple["SavedRun", Path]:
+    from vecmask.config.run_config import RunConfig
+    from vecmask.display.output import say
+    from vecmask.runs.saved import SavedRun, find_model, find_run, is_bare_model
+
+    log_folder = flags.folder
+    if "folder" not in flags.given and not Path(log_folder).is_dir() and Path(RunConfig.log_folder).is_dir():
+        log_folder = RunConfig.log_folder
+    folder = find_run(log_folder, flags.algo, flags.env, flags.exp_id)
+    # From here on the user's code runs, and it may change the working folder.
+    run = SavedRun.open(replace(folder, path=folder.path.absolute()), flags.algo, flags.env)
+    model = find_model(run.folder, flags.load_best, flags.load_checkpoint, flags.load_last_checkpoint)
+    if is_bare_model(run.folder):
+        say(f"{folder.params / 'config.yml'} does not exist, so the env has its default settings.", "yellow")
+    return run, folder.path / model.relative_to(run.folder.path)
+
+
+def _model_at_path(flags: SimpleNamespace) -> tuple["SavedRun", Path]:
+    from vecmask.run.folder import RunFolder
+    from vecmask.runs.saved import find_model, is_a_run, locate_model
+
+    path = Path(flags.run)
+    cwd = Path.cwd()
+    picks = [f"--{name.replace('_', '-')}" for name in _MODEL_FLAGS if name in flags.given]
+    if picks and path.is_dir() and is_a_run(path):
+        path = find_model(
+            RunFolder.at(path), flags.load_best, flags.load_checkpoint, flags.load_last_checkpoint
+        )
+        picks = []
+    run, model = locate_model(path)
+    problems = list(_conflicts_with_path(flags, run, picks))
+    if problems:
+        raise ConfigError(*problems)
+    if run is None:
+        run = _run_for_bare_model(flags, model)
+    if path.is_absolute():
+        return run, model
+    return run, model.relative_to(cwd)
+
+
+def _conflicts_with_path(
+    flags: SimpleNamespace, run: "SavedRun | None", unused_picks: list[str]
+) -> Iterator[Problem]:
+    from vecmask.run.folder import folder_name
+
+    for name, flag in _SEARCH_FLAGS.items():
+        if name in flags.given:
+            what = f"has no effect beside the path {flags.run}."
+            yield Problem(flag, what, "Give one or the other.", code="no-effect")
+    for flag in unused_picks:
+        fix = "Leave the flag out, or give a run's folder."
+        yield Problem(flag, f"{flags.run} is a model already.", fix, code="no-effect")
+    if run is None:
+        if "env" not in flags.given:
+            what = f"is needed, since {flags.run} is in no run."
+            yield Problem("--env", what, "Name the model's env.", code="missing-value")
+        return
+    algo = run.config.algo
+    env = run.config.env
+    if "algo" in flags.given and flags.algo != algo:
+        what = f"{flags.run} is a run of {algo}."
+        yield Problem("--algo", what, "Leave the flag out.", code="conflict")
+    if "env" in flags.given and flags.env not in (env, folder_name(env)):
+        fix = "Leave the flag out. vecmask evaluate plays a run on another env."
+        yield Problem("--env", f"{flags.run} is a run on {env}.", fix, code="conflict")
+
+
+def _run_for_bare_model(flags: SimpleNamespace, model: Path) -> "SavedRun":
+    from vecmask.config.run_config import RunConfig
+    from vecmask.display.output import say
+    from vecmask.run.folder import RunFolder, folder_name
+    from vecmask.run.loading import algorithm_of
+    from vecmask.runs.saved import SavedRun
+
+    algo = algorithm_of(model, flags.algo if "algo" in flags.given else None)
+    say(f"{flags.run} is in no run, so the env has its default settings.", "yellow")
+    return SavedRun(RunFolder(model.parent, folder_name(flags.env)), RunConfig(algo, flags.env), {})
+
+
+# Playing it
+
+
+def _counting_illegal_actions(plan: "Plan") -> "Plan":
+    """Return the Plan with the env's mask. An agent without masks still plays as it was trained."""
+    from vecmask.masks.options import MaskOptions
+
+    if plan.config.algorithm.masks:
+        return plan
+    config = plan.config.with_values({"on_empty_mask": "allow_all"})
+    masks = MaskOptions.of(config)
+    return replace(plan, config=config, action_mask=masks.source, action_mask_format=masks.format)
+
+
+class _Played(NamedTuple):
+    result: "Evaluation"
+    was_interrupted: bool
+
+
+def _play(flags: SimpleNamespace, run: "SavedRun", plan: "Plan", path: Path) -> _Played:
+    from rich.progress import Progress
+
+    from vecmask.display.output import console, say
+    from vecmask.play.episodes import Evaluation, Instances
+    from vecmask.play.loop import play
+    from vecmask.training.video import filming
+
+    video = Path(plan.config.cwd, flags.video) if flags.video else None
+    is_watched = not (flags.no_render or flags.video)
+    player, venv = _open(flags, run, plan, Path(plan.config.cwd, path))
+    if flags.verbose and is_watched and venv.render_mode is None:
+        say("The env takes no render_mode, so there is nothing to show.", "yellow")
+
+    if flags.n_episodes:
+        instances = Instances(flags.n_episodes, seed=None)
+        max_steps = math.inf
+        episodes_to_film: float = math.ceil(flags.n_episodes / flags.n_envs)
+    else:  # An env ends at most one episode in a step, so none runs out of these.
+        instances = Instances(flags.n_timesteps * flags.n_envs, seed=None)
+        max_steps = flags.n_timesteps
+        episodes_to_film = math.inf
+    shows_episodes = flags.verbose >= (2 if flags.n_episodes else 1)
+    bar = Progress(console=console(), disable=not flags.progress, transient=True)
+    task = bar.add_task("playing", total=flags.n_episodes or flags.n_timesteps)
+    first_step = ExitStack()
+    result = Evaluation()
+    n_shown = 0
+
+    def on_step(so_far: Evaluation) -> None:
+        nonlocal result, n_shown
+        result = so_far  # It is what Ctrl-C leaves.
+        if is_watched and venv.render_mode == "rgb_array":
+            venv.render("human")
+        first_step.close()
+        if flags.progress and flags.n_episodes:
+            bar.update(task, completed=len(result.episodes))
+        elif flags.progress:
+            bar.advance(task)
+        if shows_episodes:
+            for episode in result.episodes[n_shown:]:
+                n_shown += 1
+                say(f"  episode {n_shown}: reward {episode.reward:,.2f}, {counted(episode.length, 'step')}")
+
+    with (
+        closing(venv),
+        bar,
+        filming(venv, video, episodes_to_film) as stage,
+        suppress(KeyboardInterrupt),
+        first_step,
+    ):
+        if is_watched and venv.render_mode:
+            first_step.enter_context(_window_errors())
+        metrics = plan.config.metrics
+        result = play(player, stage, instances, metrics=metrics, on_step=on_step, max_steps=max_steps)
+        return _Played(result, was_interrupted=False)
+    return _Played(result, was_interrupted=True)
+
+
+def _open(flags: SimpleNamespace, run: "SavedRun", plan: "Plan", path: Path) -> tuple["Player", "VecEnv"]:
+    """Return the model as a player, and its stack."""
+    import torch
+    from stable_baselines3.common.utils import set_random_seed
+
+    from vecmask.algos.model_player import ModelPlayer
+    from vecmask.run.loading import open_with_envs
+    from vecmask.training.opponents import opponents_named
+    from vecmask.training.video import needs_no_display
+
+    torch.set_num_threads(max(flags.num_threads, 1))
+    render_mode = None
+    if flags.video:
+        needs_no_display()
+        render_mode = "rgb_array"
+    elif not flags.no_render:
+        render_mode = "human"
+    model, venv = open_with_envs(
+        run,
+        plan,
+        path,
+        seed=flags.seed,
+        device=flags.device,
+        monitor_dir=Path(plan.config.cwd, flags.reward_log) if flags.reward_log else None,
+        opponents=opponents_named(_opponents(flags, plan, path), plan, "--opponent"),
+        render_mode=render_mode,
+    )
+    set_random_seed(flags.seed)
+    deterministic = not flags.stochastic and (flags.deterministic or plan.env.plays_deterministically)
+    return ModelPlayer(model, deterministic), venv
+
+
+def _opponents(flags: SimpleNamespace, plan: "Plan", path: Path) -> list[str]:
+    """Return the names of the opponents. "self" is the model that plays."""
+    if not plan.env.has_opponents:
+        return []
+    is_scored_with_itself = plan.opponents(evaluating=True) == ("self",)
+    if flags.opponent == "self" or (is_scored_with_itself and not flags.opponent):
+        return [str(path)]
+    return [flags.opponent or "random"]
+
+
+@contextmanager
+def _window_errors() -> Iterator[None]:
+    """Blame the window for an error of the first step, since the probe has played the env without one."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, VecmaskError) and not isinstance(error, WorkerError):
+            raise
+        what = f"the env cannot be shown: {(getattr(error, 'cause', '') or one_line(error)).rstrip('.')}."
+        fix = "Install its renderer (often: pip install pygame), or pass --no-render."
+        raise ConfigError(Problem("--env", what, fix, code="cannot-render")) from error
+
+
+def _report(
+    flags: SimpleNamespace, objective: "Objective", result: "Evaluation", counts_illegal_actions: bool
+) -> None:
+    from vecmask.display import scores
+    from vecmask.display.output import print_json, say
+    from vecmask.play.verdicts import Scores, summary_of
+
+    if flags.as_json:
+        summary: dict[str, Any] = {
+            "episodes": len(result.episodes),
+            **summary_of(Scores.of(result), objective),
+            "std_reward": result.std_reward if math.isfinite(result.std_reward) else None,
+        }
+        if not counts_illegal_actions:
+            summary["illegal_actions"] = None
+        if result.by_seat:
+            summary["by_seat"] = result.by_seat
+        print_json(summary)
+    if not flags.verbose:
+        return
+    if result.episodes:
+        say(f"{len(result.episodes)} Episodes")  # The zoo's very line, which scripts read.
+        say(f"Mean reward: {result.mean_reward:.2f} +/- {result.std_reward:.2f}")
+        say(f"Mean episode length: {result.lengths.mean():.2f} +/- {result.lengths.std():.2f}")
+        say(f"With 95% intervals: {scores.means(Scores.of(result))}")
+        for line in scores.seats(result):
+            say(f"As {line}")
+        if result.successes:
+            say(f"Success rate: {sum(result.successes) / len(result.successes):.2%}")
+    else:
+        say("No episode ended. Raise -n, or ask for whole episodes with --n-episodes.")
+    if counts_illegal_actions:
+        say(f"Illegal actions: {result.illegal_actions}")
+    if flags.video:
+        say(f"Video: {flags.video}")

@@ -11,7 +11,7 @@ from rich.cells import cell_len, chop_cells, set_cell_size
 
 from vecmask.config.differences import shortened
 from vecmask.errors import printable
-from vecmask.evaluation.statistics import spell
+from vecmask.play.verdicts import spell
 from vecmask.run.catalog import Entry
 from vecmask.run.summary import describe_flaws
 

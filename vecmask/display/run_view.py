@@ -16,9 +16,8 @@ from vecmask.config.run_config import RunConfig
 from vecmask.display import scores
 from vecmask.display.output import LiveArea, again, clock, command_line, console, program, say
 from vecmask.errors import counted
-from vecmask.evaluation.comparison import Comparison, Scores
-from vecmask.evaluation.results import Evaluation
-from vecmask.evaluation.statistics import spell
+from vecmask.play.episodes import Evaluation
+from vecmask.play.verdicts import Comparison, Scores, spell
 from vecmask.run.samples import Diagnosis
 from vecmask.training.listener import Progress, ProgressListener
 
@@ -173,7 +172,7 @@ def _show_summary(request: Request, plan: Plan, outcome: "Outcome") -> None:
 
 
 def _show_final_scores(comparison: Comparison) -> None:
-    from vecmask.runs.evaluation import BEST_MODEL, FINAL_MODEL
+    from vecmask.training.run_evaluator import BEST_MODEL, FINAL_MODEL
 
     players = dict(comparison.players)
     if BEST_MODEL in players and all(

@@ -9,9 +9,8 @@ from rich.cells import cell_len, set_cell_size
 from vecmask.config.run_config import Objective
 from vecmask.display.output import say
 from vecmask.errors import counted
-from vecmask.evaluation.comparison import FEWEST_FOR_A_VERDICT, Comparison, Paired, Scores, Verdict
-from vecmask.evaluation.results import Evaluation
-from vecmask.evaluation.statistics import Estimate
+from vecmask.play.episodes import Evaluation
+from vecmask.play.verdicts import FEWEST_FOR_A_VERDICT, Comparison, Estimate, Paired, Scores, Verdict
 
 if TYPE_CHECKING:
     from vecmask.reports.groups import Ranking

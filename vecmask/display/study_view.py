@@ -15,8 +15,7 @@ from vecmask.config.run_config import REWARD, Objective, RunConfig
 from vecmask.display import scores
 from vecmask.display.output import LiveArea, again, clock, command_line, program, say
 from vecmask.errors import counted
-from vecmask.evaluation.comparison import ILLEGAL_ACTIONS, Scores
-from vecmask.evaluation.statistics import mean_of, spell
+from vecmask.play.verdicts import ILLEGAL_ACTIONS, Scores, mean_of, spell
 from vecmask.preflight.rules import too_few_evaluations
 from vecmask.redaction import HIDDEN, without_passwords
 from vecmask.run.identity import PROBLEM

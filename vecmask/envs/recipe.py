@@ -13,12 +13,12 @@ from vecmask.config.plan import EnvSource
 from vecmask.config.references import Component, load_refs
 from vecmask.config.run_config import RunConfig
 from vecmask.envs import live
+from vecmask.envs.aec import AECToGym
 from vecmask.envs.monitor import EpisodeMonitor, relayed
 from vecmask.envs.old_gym import old_spec, refuse_old_spaces, through_shimmy
-from vecmask.envs.pettingzoo.aec import AECToGym, Opponent
 from vecmask.envs.pettingzoo.parallel import ParallelToGym
 from vecmask.envs.pettingzoo.registry import api_of, make_game
-from vecmask.envs.rules import RANDOM
+from vecmask.envs.players import RANDOM, Player
 from vecmask.envs.wrappers import RecordFinalFrame
 from vecmask.errors import VecmaskError
 from vecmask.masks.options import MaskOptions
@@ -48,7 +48,7 @@ class EnvRecipe:
     render_mode: str | None = None
     masks: MaskOptions = field(default_factory=MaskOptions)
     identity: bool = False
-    opponents: tuple[str | Opponent, ...] = (RANDOM,)
+    opponents: tuple[str | Player, ...] = (RANDOM,)
     evaluating: bool = False
     rank_kwarg: str | None = None
     rank: int = 0

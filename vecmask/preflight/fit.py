@@ -21,7 +21,7 @@ from vecmask.envs.adapting import SpaceAdapter
 from vecmask.envs.info_keys import TRUNCATED
 from vecmask.envs.pettingzoo.adapter import PADDING_MASK
 from vecmask.envs.pettingzoo.spaces import unequal_choices
-from vecmask.envs.rules import Rule
+from vecmask.envs.players import Rule
 from vecmask.errors import Problem, counted, did_you_mean
 from vecmask.masks.discovery import KNOWN_NAMES
 from vecmask.masks.layout import ARRAY_SPACES, MASKABLE_SPACES, MixedActions

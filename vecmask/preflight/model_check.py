@@ -58,7 +58,7 @@ from vecmask.config.references import Component, Ref, load_refs, references_in
 from vecmask.config.run_config import RunConfig
 from vecmask.config.settings import keys_with
 from vecmask.config.value_types import is_schedule
-from vecmask.envs.pettingzoo.aec import SELF
+from vecmask.envs.aec import SELF
 from vecmask.envs.wrappers import class_path
 from vecmask.errors import CompileError, ConfigError, MaskError, Problem, did_you_mean, one_line
 from vecmask.masks.discovery import CONVENTION, NEXT
@@ -72,8 +72,8 @@ from vecmask.preflight.planner import workers_fit
 from vecmask.run.folder import folder_name
 from vecmask.run.loading import frames_in
 from vecmask.run.models import vec_normalize_of
-from vecmask.runs.opponents import opponents_named
-from vecmask.runs.video import needs_no_display, picture_of
+from vecmask.training.opponents import opponents_named
+from vecmask.training.video import needs_no_display, picture_of
 from vecmask.vec.stack import build_stack
 
 _EPISODE_STEPS = 2

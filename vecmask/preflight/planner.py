@@ -28,8 +28,8 @@ from vecmask.config.flags import StudyConfig
 from vecmask.config.plan import EnvSource, InstanceSource, Plan
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import Problem
-from vecmask.evaluation.comparison import FEWEST_FOR_A_VERDICT
 from vecmask.masks.layout import MASKABLE_SPACES, MaskLayout
+from vecmask.play.verdicts import FEWEST_FOR_A_VERDICT
 from vecmask.preflight.findings import EnvFacts, Repair
 
 FINAL_EPISODES = 100

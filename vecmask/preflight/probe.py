@@ -44,10 +44,10 @@ from vecmask.preflight.checked_env import (
     check_reward,
     out_of_bounds,
 )
-from vecmask.preflight.evaluation_probe import EvaluationProbe
 from vecmask.preflight.findings import EnvFacts, endings_in
 from vecmask.preflight.openings import SEED, SHORT_OPENING, Opening, Trace, are_alike
 from vecmask.preflight.structure import structure_of
+from vecmask.preflight.tries import EvaluationProbe
 from vecmask.seeds import all_draws_seeded
 
 MAX_STEPS = 176

@@ -14,9 +14,9 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from torch.optim import RMSprop
 
 from vecmask.algos import build, entropy, internals
-from vecmask.algos.acting import misfit
 from vecmask.algos.callbacks import is_stock
 from vecmask.algos.dqn.replay import MaskedReplayBuffer
+from vecmask.algos.model_player import misfit
 from vecmask.algos.structured import TABLE_BUFFERS
 from vecmask.config.conversion import Written
 from vecmask.config.declarations import Tag

@@ -10,7 +10,7 @@ import numpy as np
 
 from vecmask.config.run_config import REWARD, Objective
 from vecmask.errors import counted
-from vecmask.evaluation.statistics import Estimate, half_width, mean_of
+from vecmask.play.verdicts import Estimate, half_width, mean_of
 from vecmask.run.record import ACTIVITIES
 from vecmask.run.summary import POINTS, PlayerScores, RunSummary, describe_flaws
 

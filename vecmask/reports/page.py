@@ -18,7 +18,7 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator, StrMethodFormatter
 
-from vecmask.evaluation.statistics import Estimate, spell
+from vecmask.play.verdicts import Estimate, spell
 from vecmask.redaction import without_passwords
 from vecmask.reports.groups import Group, Ranking, shares_of
 from vecmask.results.tables import write_csv

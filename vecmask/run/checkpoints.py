@@ -22,7 +22,7 @@ from vecmask.algos.dqn.replay import truncate_episodes
 from vecmask.algos.internals import keep_counters
 from vecmask.config.run_config import REWARD
 from vecmask.errors import ConfigError, saving
-from vecmask.evaluation.results import Evaluation, Measures
+from vecmask.play.episodes import Evaluation, Measures
 from vecmask.run.files import PARTIAL, Note, reading, rename, replacing, sync, write_bytes
 from vecmask.run.folder import REPLAY_BUFFER_FILE, RunFolder, claim_numbered
 from vecmask.run.logs import read_evaluations

@@ -13,7 +13,7 @@ from vecmask.config.plan import EnvSource, Plan
 from vecmask.config.references import Ref, leaves, load_refs
 from vecmask.config.run_config import RunConfig
 from vecmask.config.settings import keys_with
-from vecmask.envs.rules import Rule
+from vecmask.envs.players import Rule
 
 Identity: TypeAlias = dict[str, Fingerprint]
 """A fingerprint for the env, for each setting that may hold code or data, and under `PROBLEM`."""

@@ -19,10 +19,10 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import json_to_data
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize
 
-from vecmask.algos.acting import misfit
 from vecmask.algos.agent import Agent
 from vecmask.algos.build import load_to_act, model_class
 from vecmask.algos.internals import RAW_OBSERVATIONS
+from vecmask.algos.model_player import misfit
 from vecmask.config.algorithms import ALGORITHMS, Algorithm
 from vecmask.config.plan import Plan
 from vecmask.config.references import Values, as_json, package_of

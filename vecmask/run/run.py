@@ -19,7 +19,7 @@ from vecmask.config.references import Values
 from vecmask.config.run_config import RunConfig
 from vecmask.config.settings import keys_with, run_keys_without
 from vecmask.errors import ConfigError, Problem, did_you_mean, not_one_of
-from vecmask.evaluation.statistics import Estimate, spell
+from vecmask.play.verdicts import Estimate, spell
 from vecmask.run.files import Note, check_model_is_whole, damage_in, ignore_note, read_pickle, steps_in
 from vecmask.run.folder import RunFolder, contents_of, folder_name, is_run
 from vecmask.run.logs import read_evaluations

@@ -20,7 +20,7 @@ from vecmask.config.references import Values, as_json
 from vecmask.config.run_config import REWARD, Objective
 from vecmask.config.settings import keys_with
 from vecmask.errors import ConfigError, VecmaskError, counted, one_line
-from vecmask.evaluation.statistics import Estimate
+from vecmask.play.verdicts import Estimate
 from vecmask.redaction import without_passwords
 from vecmask.run.files import Note, reading
 from vecmask.run.folder import RunFolder

@@ -14,8 +14,8 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from vecmask.config.fingerprints import stamps_of
 from vecmask.config.plan import Plan
 from vecmask.errors import ConfigError
-from vecmask.evaluation.comparison import score_of
-from vecmask.evaluation.results import Evaluation
+from vecmask.play.episodes import Evaluation
+from vecmask.play.verdicts import score_of
 from vecmask.run.checkpoints import Checkpoint, History, roll_back, take_checkpoint, write_evaluations
 from vecmask.run.files import FileInUseError, read_settings_file, rename, replacing
 from vecmask.run.folder import RunFolder, folder_name

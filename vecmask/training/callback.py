@@ -19,13 +19,12 @@ from vecmask.algos import entropy
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import REWARD, RunConfig
 from vecmask.errors import NonFiniteUpdateError, counted
-from vecmask.evaluation.comparison import score_of
-from vecmask.evaluation.results import Evaluation, Measures
-from vecmask.evaluation.statistics import spell
+from vecmask.play.episodes import Evaluation, Measures
+from vecmask.play.verdicts import score_of, spell
 from vecmask.run.writer import RunWriter
-from vecmask.runs.evaluation import RunEvaluator
 from vecmask.training.diagnostics import Diagnostics
 from vecmask.training.listener import Progress, ProgressListener, Throttle
+from vecmask.training.run_evaluator import RunEvaluator
 from vecmask.training.signals import StopSignals
 from vecmask.vec.masker import mask_getter
 from vecmask.vec.stopwatch import VecStopwatch

@@ -17,15 +17,14 @@ from stable_baselines3.common.utils import explained_variance
 
 from vecmask import nested
 from vecmask.config.plan import Plan
-from vecmask.envs.rules import RANDOM
+from vecmask.envs.players import RANDOM
 from vecmask.errors import one_line
-from vecmask.evaluation.comparison import Comparison
 from vecmask.masks.layout import MaskLayout, is_maskable
+from vecmask.play.verdicts import Comparison
 from vecmask.run.samples import Diagnosis, Sample, append_sample, read_samples, write_samples
 from vecmask.run.writer import RunWriter
-from vecmask.runs.diagnostics.random_play import RandomPlay
-from vecmask.runs.evaluation import FINAL_MODEL, RunEvaluator
 from vecmask.training.listener import ProgressListener
+from vecmask.training.run_evaluator import FINAL_MODEL, RandomPlay, RunEvaluator
 from vecmask.training.symptoms import CHECKS, Evidence, Match
 from vecmask.vec.normalize import normalizers_in
 

@@ -4,8 +4,8 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from vecmask.evaluation.comparison import Scores
-from vecmask.evaluation.results import Evaluation
+from vecmask.play.episodes import Evaluation
+from vecmask.play.verdicts import Scores
 from vecmask.run.samples import Diagnosis
 
 PROGRESS_SECONDS = 0.2

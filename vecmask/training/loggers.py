@@ -15,7 +15,7 @@ from vecmask.config.run_config import RunConfig
 from vecmask.errors import saving
 from vecmask.run.folder import claim_numbered
 from vecmask.run.writer import RunWriter
-from vecmask.runs.video import as_gif
+from vecmask.training.video import as_gif
 
 _Exclusions = dict[str, tuple[str, ...]]
 _WANDB_EXIT_CODES = {"finished": 0, "interrupted": 255}

@@ -12,9 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from vecmask.config.run_config import REWARD, Objective
-from vecmask.evaluation.comparison import Paired, Scores
-from vecmask.evaluation.results import Measures
-from vecmask.evaluation.statistics import mean_of
+from vecmask.play.episodes import Measures
+from vecmask.play.verdicts import Paired, Scores, mean_of
 from vecmask.run.samples import Sample
 
 FEWEST_STEPS = 10_000

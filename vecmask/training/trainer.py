@@ -25,9 +25,9 @@ from vecmask.algos.population import candidate_players
 from vecmask.config.plan import Plan
 from vecmask.config.references import Component
 from vecmask.config.run_config import REWARD
-from vecmask.envs.pettingzoo.aec import SELF
+from vecmask.envs.aec import SELF
 from vecmask.errors import NonFiniteUpdateError, VecmaskError, WorkerError, one_line
-from vecmask.evaluation.comparison import Comparison, score_of
+from vecmask.play.verdicts import Comparison, score_of
 from vecmask.redaction import without_passwords
 from vecmask.run import models
 from vecmask.run.checkpoints import Resuming
@@ -36,14 +36,14 @@ from vecmask.run.folder import REPLAY_BUFFER_FILE, RunFolder, folder_name
 from vecmask.run.identity import discount_own_changes
 from vecmask.run.samples import Diagnosis
 from vecmask.run.writer import RunWriter
-from vecmask.runs.evaluation import FINAL_MODEL, Played, RunEvaluator
-from vecmask.runs.imitation import Imitation
-from vecmask.runs.opponents import SelfPlay, opponents_named
 from vecmask.seeds import Stream, seed_for
 from vecmask.training.callback import Finished, TrainingCallback
 from vecmask.training.diagnostics import Diagnostics
+from vecmask.training.imitation import Imitation
 from vecmask.training.listener import Progress, ProgressListener
 from vecmask.training.loggers import make_logger
+from vecmask.training.opponents import SelfPlay, opponents_named
+from vecmask.training.run_evaluator import FINAL_MODEL, Played, RunEvaluator
 from vecmask.training.signals import Stopped, StopSignals
 from vecmask.vec.stack import build_stack
 

@@ -14,7 +14,7 @@ from vecmask.config.declarations import Tag
 from vecmask.config.references import Values
 from vecmask.config.run_config import RunConfig
 from vecmask.config.settings import keys_with
-from vecmask.evaluation.comparison import ILLEGAL_ACTIONS, Scores
+from vecmask.play.verdicts import ILLEGAL_ACTIONS, Scores
 from vecmask.seeds import Stream, seeds_for
 from vecmask.training.trainer import Scoring
 from vecmask.tuning.driver import Driver

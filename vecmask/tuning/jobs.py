@@ -12,15 +12,14 @@ from typing import Any
 
 from vecmask.config.run_config import FROM_TRAINED_AGENT, REWARD, RunConfig
 from vecmask.errors import ConfigError, VecmaskError, one_line
-from vecmask.evaluation.comparison import ILLEGAL_ACTIONS, Scores, score_of
-from vecmask.evaluation.results import Evaluation
-from vecmask.evaluation.statistics import mean_of
+from vecmask.play.episodes import Evaluation
+from vecmask.play.verdicts import ILLEGAL_ACTIONS, Scores, mean_of, score_of
 from vecmask.preflight.findings import EnvFacts
 from vecmask.preflight.stages import preflight
 from vecmask.redaction import without_passwords
-from vecmask.runs.evaluation import FINAL_MODEL, Played
 from vecmask.seeds import Stream
 from vecmask.training.listener import Progress, ProgressListener, Throttle
+from vecmask.training.run_evaluator import FINAL_MODEL, Played
 from vecmask.training.signals import Stopped, StopSignals
 from vecmask.training.trainer import Outcome, Scoring, play_baselines, train
 from vecmask.tuning.mirror import Files, Scratch

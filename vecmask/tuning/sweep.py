@@ -12,7 +12,7 @@ from vecmask.config.plan import InstanceSource, Plan
 from vecmask.config.run_config import REWARD, Objective, RunConfig
 from vecmask.config.search import env_of
 from vecmask.errors import ConfigError, StudyError, VecmaskError, one_line
-from vecmask.evaluation.comparison import ILLEGAL_ACTIONS, score_of
+from vecmask.play.verdicts import ILLEGAL_ACTIONS, score_of
 from vecmask.preflight.carry_over import with_entry_of_its_run
 from vecmask.preflight.findings import EnvFacts, Report
 from vecmask.preflight.resume import find_run
@@ -21,8 +21,8 @@ from vecmask.run.folder import RunFolder
 from vecmask.run.logs import read_evaluations
 from vecmask.run.provenance import git_state
 from vecmask.run.record import read_record
-from vecmask.runs.evaluation import Played
 from vecmask.seeds import Stream
+from vecmask.training.run_evaluator import Played
 from vecmask.training.trainer import Scoring
 from vecmask.tuning.driver import Driver, JobList, Row
 from vecmask.tuning.jobs import Job, Result

@@ -17,10 +17,9 @@ from vecmask.config.algorithms import ABLE_TO_SKIP
 from vecmask.config.plan import Plan
 from vecmask.config.references import Ref
 from vecmask.config.run_config import RunConfig
-from vecmask.envs.pettingzoo.aec import Opponent
+from vecmask.envs.players import RANDOM, Player
 from vecmask.envs.preprocessing import Stage
 from vecmask.envs.recipe import EnvRecipe
-from vecmask.envs.rules import RANDOM
 from vecmask.envs.shapes import same_shapes
 from vecmask.errors import ConfigError, Problem
 from vecmask.masks.options import NO_MASKS, MaskOptions
@@ -45,7 +44,7 @@ def open_backend(
     makes_envs_alike: bool = False,
     monitor_dir: Path | None = None,
     render_mode: str | None = None,
-    opponents: Sequence[str | Opponent] = (RANDOM,),
+    opponents: Sequence[str | Player] = (RANDOM,),
 ) -> Backend:
     """Make a Plan's envs.
 

@@ -1,7 +1,7 @@
 """One seat of a turn-based PettingZoo game, as a Gymnasium env. The opponents play inside its steps."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,18 +10,12 @@ import numpy as np
 from vecmask.envs.info_keys import GAME_RESULT
 from vecmask.envs.pettingzoo.adapter import PettingZooToGym
 from vecmask.envs.pettingzoo.spaces import AgentSpaces
-from vecmask.envs.rules import RANDOM, Rule, at_random
+from vecmask.envs.players import RANDOM, Move, Player, RandomPlayer, Seat
 from vecmask.envs.shapes import check_fit
 from vecmask.masks.faults import DeadEnd
 from vecmask.masks.options import MaskOptions
 from vecmask.nested import Obs, snapshot
 from vecmask.seeds import Stream, generator_for
-
-OpponentFn = Callable[[Any, np.ndarray | None], Any]
-"""Plays one seat of one game. It takes that agent's observation and mask, and gives its action."""
-
-Opponent = Callable[[Any, np.random.Generator], OpponentFn] | Rule
-"""A rule, or what makes a player for the named agent. It is pickled on its way to a worker."""
 
 SELF = "self"
 _MAX_RESETS = 1000
@@ -30,7 +24,7 @@ _MAX_RESETS = 1000
 class AECToGym(PettingZooToGym):
     """The learner takes a random seat in each game. The last info has its `seat` and the `outcome`.
 
-    :param opponents: each other seat draws one of these for each game: RANDOM, SELF or an `Opponent`
+    :param opponents: each other seat draws one of these for each game: RANDOM, SELF or a `Player`
     :param counts_every_game: a game that ends before the learner's first move is an episode of one idle step.
         Scores need that. Training deals again, since there is nothing to learn.
     """
@@ -39,42 +33,45 @@ class AECToGym(PettingZooToGym):
         self,
         game: Any,
         masks: MaskOptions,
-        opponents: Sequence[str | Opponent] = (RANDOM,),
+        opponents: Sequence[str | Player] = (RANDOM,),
         identity: bool = False,
         counts_every_game: bool = False,
     ) -> None:
         super().__init__(game, masks)
         self._shared = AgentSpaces(*self.agent_spaces, identity)
-        self.observation_space, self.action_space = self._shared.observation_space, self._shared.action_space
-        self._opponents, self._counts_every_game = opponents, counts_every_game
-        self._opponent_pool: list[Opponent] = []
-        self._drawn: dict[Any, str | Opponent] = {}
-        self._players: dict[Any, OpponentFn] = {}
+        self.observation_space = self._shared.observation_space
+        self.action_space = self._shared.action_space
+        self._opponents = opponents
+        self._counts_every_game = counts_every_game
+        self._opponent_pool: list[Player] = []
+        self._drawn: dict[Any, str | Player] = {}
+        self._moves: dict[Any, Move] = {}
         self._seating = generator_for(Stream.SEATING, None)
         self._opponent_moves = generator_for(Stream.OPPONENT_MOVES, None)
         self.deal: Any = None
         """In an evaluation, the learner's seat and the game as it was dealt, before any move."""
 
     def action_masks(self) -> np.ndarray:
-        """The learner's, padded to the shared action space."""
+        """Return the learner's mask, padded to the shared action space."""
         if self._is_over:
             return self._shared.mask(self._seat, None)
         flags = self._mask_of(self._seat, self._obs, self._info, may_be_empty=True, is_last=self._truncated)
         return self._shared.mask(self._seat, flags)
 
-    def add_opponents(self, snapshots: Sequence[Opponent], keep: int) -> None:
+    def add_opponents(self, snapshots: Sequence[Player], keep: int) -> None:
         """Add to those that SELF stands for, and keep the newest so many. With none, it plays at random."""
         pool = [*self._opponent_pool, *snapshots]
         self._opponent_pool = pool[max(len(pool) - keep, 0) :]
         for agent, opponent in self._drawn.items():
             if opponent == SELF and self._opponent_pool:  # This game began before there was any.
                 self._drawn[agent] = self._opponent_pool[-1]
-                self._players.pop(agent, None)
+                self._moves.pop(agent, None)
 
     @contextmanager
-    def playing_against(self, opponent: Opponent) -> Iterator[None]:
+    def playing_against(self, opponent: Player) -> Iterator[None]:
         """In the games that start inside this block, the other seats are that opponent's."""
-        before, self._opponents = self._opponents, (opponent,)
+        before = self._opponents
+        self._opponents = (opponent,)
         try:
             yield
         finally:
@@ -84,9 +81,11 @@ class AECToGym(PettingZooToGym):
         if seed is not None:
             self._seating = generator_for(Stream.SEATING, seed)
             self._opponent_moves = generator_for(Stream.OPPONENT_MOVES, seed)
+        keywords = {"options": options} if options else {}
         for _ in range(_MAX_RESETS):
-            self.game.reset(seed=seed, **{"options": options} if options else {})
-            seats, seed = list(self.game.agents), None
+            self.game.reset(seed=seed, **keywords)
+            seed = None  # Or it would deal the same game again.
+            seats = list(self.game.agents)
             place = int(self._seating.integers(len(seats)))
             self._seat = seats[place]
             if self._counts_every_game:
@@ -94,7 +93,7 @@ class AECToGym(PettingZooToGym):
             # All are drawn before any move, so that every player that is scored meets the same ones.
             others = [agent for agent in self._shared.agents if agent != self._seat]
             self._drawn = {agent: self._draw_opponent() for agent in others}
-            self._players = {}
+            self._moves = {}
             self._returns = dict.fromkeys(seats, 0.0)
             self._paid = 0.0
             self._play_to_our_turn()
@@ -108,7 +107,8 @@ class AECToGym(PettingZooToGym):
             self.game.step(self._shared.action(self._seat, action))
             self._play_to_our_turn()
         # All that the seat has earned since its last move, on whoever's turn.
-        reward, self._paid = self._returns[self._seat] - self._paid, self._returns[self._seat]
+        reward = self._returns[self._seat] - self._paid
+        self._paid = self._returns[self._seat]
         info = dict(self._info)
         if self._terminated or self._truncated:
             result = {"seat": str(self._seat), "outcome": self._outcome()}
@@ -137,7 +137,10 @@ class AECToGym(PettingZooToGym):
                 self._terminated, self._truncated = bool(terminated), bool(truncated)
                 return
             try:
-                game.step(None if terminated or truncated else self._move(agent, obs, info))
+                if terminated or truncated:
+                    game.step(None)
+                else:
+                    game.step(self._move(agent, obs, info))
             except DeadEnd:
                 self._returns[self._seat] += self._unpaid(self._seat)
                 self._obs, self._info = game.observe(self._seat), {}
@@ -145,27 +148,29 @@ class AECToGym(PettingZooToGym):
         self._terminated, self._truncated = True, False
 
     def _move(self, agent: Any, obs: Any, info: dict[str, Any]) -> Any:
-        if agent not in self._players:
-            self._players[agent] = self._seated(self._drawn[agent], agent)
-        return self._players[agent](obs, self._mask_of(agent, obs, info))
+        if agent not in self._moves:
+            self._moves[agent] = self._seated(self._drawn[agent], agent)
+        return self._moves[agent](obs, self._mask_of(agent, obs, info))
 
-    def _seated(self, opponent: str | Opponent, agent: Any) -> OpponentFn:
-        if isinstance(opponent, str):
-            return at_random(self._shared.action_spaces[agent], self._opponent_moves)
-        if isinstance(opponent, Rule):
-            return opponent.on(self._shared.action_spaces[agent], self.game.unwrapped)
-        return opponent(agent, self._opponent_moves)
+    def _seated(self, opponent: str | Player, agent: Any) -> Move:
+        if isinstance(opponent, str):  # Random play, or SELF before there is any snapshot.
+            opponent = RandomPlayer()
+        space = self._shared.action_spaces[agent]
+        return opponent.seated(Seat(space, self._opponent_moves, self.game.unwrapped, agent))
 
-    def _draw_opponent(self) -> str | Opponent:
-        rng, pool = self._seating, self._opponent_pool
+    def _draw_opponent(self) -> str | Player:
+        rng = self._seating
+        pool = self._opponent_pool
         opponent = self._opponents[int(rng.integers(len(self._opponents)))]
-        if opponent == SELF and pool:
-            # The newest half the time. The older ones keep the learner from going round in circles.
-            return pool[-1] if rng.random() < 0.5 else pool[rng.integers(len(pool))]
-        return opponent
+        if opponent != SELF or not pool:
+            return opponent
+        # The newest half the time. The older ones keep the learner from going round in circles.
+        if rng.random() < 0.5:
+            return pool[-1]
+        return pool[rng.integers(len(pool))]
 
     def _unpaid(self, agent: Any) -> float:
-        """What an agent has earned since its last turn. `last()` tells that only of the agent to move."""
+        """Return what an agent has earned since its last turn. `last()` tells only of the agent to move."""
         return float(self.game._cumulative_rewards.get(agent, 0))
 
     def _outcome(self) -> str:

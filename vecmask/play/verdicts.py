@@ -1,4 +1,8 @@
-"""Compare players on the same instances, episode by episode. Pairing takes out the instances' own spread."""
+"""What scores show: a mean with its interval, and one player against another on the same instances.
+
+Every interval that vecmask shows is Student's t, at 95%. Two players are compared episode by episode, since
+pairing takes out the instances' own spread.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,8 +14,7 @@ import numpy as np
 
 from vecmask.config.run_config import REWARD, Objective
 from vecmask.errors import counted
-from vecmask.evaluation.results import Evaluation, Measures
-from vecmask.evaluation.statistics import Estimate, is_clear_majority, mean_of
+from vecmask.play.episodes import Evaluation, Measures
 
 FEWEST_FOR_A_VERDICT = 20
 """Drawn instances. Fewer too often miss the rare one on which a player fails badly."""
@@ -22,8 +25,70 @@ ILLEGAL_ACTIONS = "illegal actions"
 _COLUMNS = ("player", "episode", "seed", "length", "success", "seat", "outcome", "cut_off")
 
 
+class Estimate(NamedTuple):
+    """A value and its 95% interval, which a single score does not have."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+    def __str__(self) -> str:
+        if self.low is None or self.high is None:
+            return spell(self.value)
+        return f"{spell(self.value)} [{spell(self.low)}, {spell(self.high)}]"
+
+
+def spell(value: float) -> str:
+    """Return a number with two decimals, or with more where those would say nothing."""
+    if 0 < abs(value) < 0.095:
+        return f"{value:.2g}"
+    return f"{value:z,.2f}"
+
+
+def _t_quantile(count: int) -> float:
+    from scipy.special import stdtrit  # All of scipy.stats would take a second to load.
+
+    return stdtrit(count - 1, 0.975)
+
+
+def half_width(scores: np.ndarray) -> np.ndarray:
+    """Return half the width of the interval for the mean over the first axis."""
+    return _t_quantile(len(scores)) * scores.std(0, ddof=1) / np.sqrt(len(scores))
+
+
+def mean_of(scores: Sequence[float] | np.ndarray, games: np.ndarray | None = None) -> Estimate:
+    """Return the mean of the scores that are numbers. NaN stands for an episode that had no such metric.
+
+    :param games: for each score, the number of its game. A game weighs in the mean as often as it came up,
+        but it is one sample to the interval, as a cluster is in a survey.
+    """
+    is_known = ~np.isnan(scores)
+    known = np.asarray(scores, float)[is_known]
+    if known.size == 0:
+        return Estimate(math.nan)
+    mean = float(known.mean())
+    if games is None:
+        games = np.arange(len(scores))
+    count = len(np.unique(games[is_known]))
+    if count < 2 or not math.isfinite(mean):
+        return Estimate(mean)
+    if known.min() == known.max():  # Their sum may be off in its last digit.
+        score = float(known[0])
+        return Estimate(score, score, score)
+    deviations = np.bincount(games[is_known], known - mean) / known.size
+    margin = float(_t_quantile(count) * math.hypot(*deviations) * math.sqrt(count / (count - 1)))
+    return Estimate(mean, mean - margin, mean + margin)
+
+
+def is_clear_majority(wins: int, losses: int) -> bool:
+    """Return whether so many more wins than losses pass the sign test, at the same 95%."""
+    from scipy.special import bdtr
+
+    return wins > losses and bdtr(losses, wins + losses, 0.5) < 0.025
+
+
 def score_of(measures: Mapping[str, Any], objective: Objective) -> float:
-    """The objective's mean. NaN if an episode lacks it: finishing only the easy ones must not rank first."""
+    """Return the objective's mean. It is NaN if an episode lacks it, or skipping hard ones would pay."""
     return float(np.mean(measures.get(objective.measure, math.nan)))
 
 
@@ -58,7 +123,7 @@ class Scores:
         return int(np.count_nonzero(~np.isfinite(self.measures[objective.measure])))
 
     def met_the_same(self, other: "Scores") -> bool:
-        """Whether each episode was the same instance for both."""
+        """Return whether each episode was the same instance for both."""
         if self.origin != other.origin or len(self) != len(other):
             return False
         return np.allclose(self.starts, other.starts, rtol=1e-6, atol=1e-6)
@@ -88,15 +153,16 @@ def describe_instances(players: Sequence[Scores], objective: Objective, are_held
 
     :param are_held_out: the seeds picked the instances, and they were not those that picked a model
     """
-    first, count = players[0], len(players[0])
+    first = players[0]
+    count = len(first)
     if not all(map(first.met_the_same, players[1:])):
         return f"{counted(count, 'episode')} each, which were not the same instances"
     n_games = len(set(games_in(players, objective.measure)))
+    episodes = counted(count, "episode of eval_options" if first.n_options else "episode")
     if n_games < count:
-        episodes = counted(count, "episode of eval_options" if first.n_options else "episode")
         return f"{counted(n_games, 'distinct game')} in {episodes}"
     if first.n_options:
-        return counted(count, "episode of eval_options")
+        return episodes
     if count > 1 and np.ptp(first.starts) == 0:
         return f"{count:,} episodes that all start alike"
     return counted(count, "held-out instance" if are_held_out else "instance")
@@ -130,7 +196,10 @@ class Paired(NamedTuple):
 
     @classmethod
     def of(cls, ours: Scores, theirs: Scores, objective: Objective) -> "Paired":
-        """An episode that lacks the measure loses to one that has it, and has no part in the difference."""
+        """Compare two players episode by episode.
+
+        An episode that lacks the measure loses to one that has it, and has no part in the difference.
+        """
         if not ours.met_the_same(theirs):
             return cls(objective, Verdict.UNPAIRED, Estimate(math.nan))
         games = games_in([ours, theirs], objective.measure)
@@ -140,8 +209,9 @@ class Paired(NamedTuple):
         is_tie = np.isclose(merits[0], merits[1], rtol=1e-9, atol=0)
         differences = values[0] - values[1]
         differences[is_tie & ~np.isnan(differences)] = 0
-        outcomes = (merits[0] > merits[1]) & ~is_tie, (merits[0] < merits[1]) & ~is_tie, is_tie
-        wins, losses, ties = (len(set(games[outcome])) for outcome in outcomes)
+        wins = len(set(games[(merits[0] > merits[1]) & ~is_tie]))
+        losses = len(set(games[(merits[0] < merits[1]) & ~is_tie]))
+        ties = len(set(games[is_tie]))
         paired = cls(objective, Verdict.OPEN, mean_of(differences, games), wins, losses, ties)
         return paired._judged(ours, theirs)
 
@@ -151,10 +221,14 @@ class Paired(NamedTuple):
         _, low, high = self.difference
         if low is None or high is None or low <= 0 <= high:
             return 0
-        return self.objective.sign if low > 0 else -self.objective.sign
+        if low > 0:
+            return self.objective.sign
+        return -self.objective.sign
 
     def _judged(self, ours: Scores, theirs: Scores) -> "Paired":
-        objective, lead = self.objective, self.lead
+        """Return this pairing with its verdict."""
+        objective = self.objective
+        lead = self.lead
         without_interval = self._replace(difference=Estimate(self.difference.value))
         if self.wins + self.losses + self.ties == 1 and len(ours) >= FEWEST_FOR_A_VERDICT:
             lead = self.wins - self.losses  # One game, which has always gone the same way.
@@ -164,11 +238,8 @@ class Paired(NamedTuple):
             # The difference leaves out those episodes, so it speaks only against the player that has them.
             lacking = theirs if lead > 0 else ours
             if lead == 0 or not lacking.lacking(objective):
-                paired, lead = without_interval, 0
-                if is_clear_majority(self.wins, self.losses):
-                    lead = 1
-                elif is_clear_majority(self.losses, self.wins):
-                    lead = -1
+                paired = without_interval
+                lead = self._lead_by_sign_test()
             winner = ours if lead > 0 else theirs
             if lead == 0 or winner.lacking(objective):
                 return without_interval._replace(verdict=Verdict.LACKS_OBJECTIVE)
@@ -181,6 +252,13 @@ class Paired(NamedTuple):
         if len(ours) < FEWEST_FOR_A_VERDICT and not ours.n_options:
             return paired._replace(verdict=Verdict.TOO_FEW)
         return paired._replace(verdict=Verdict.BEATS if lead > 0 else Verdict.LOSES)
+
+    def _lead_by_sign_test(self) -> int:
+        if is_clear_majority(self.wins, self.losses):
+            return 1
+        if is_clear_majority(self.losses, self.wins):
+            return -1
+        return 0
 
     def as_json(self) -> dict[str, Any]:
         difference, low, high = map(_finite, self.difference)
@@ -227,8 +305,9 @@ class Comparison:
         return describe_instances(list(self.players.values()), self.objective, self.are_held_out)
 
     def as_json(self) -> dict[str, Any]:
-        """Each player's `versus_first` is from its own side, so the first's is all ties."""
-        first, rows = next(iter(self.players.values())), []
+        """Return it as JSON. Each `versus_first` is from that player's side, so the first's is all ties."""
+        first = next(iter(self.players.values()))
+        rows = []
         for name, scores in self.players.items():
             row = {"name": name, **summary_of(scores, self.objective)}
             row["versus_first"] = Paired.of(scores, first, self.objective).as_json()
@@ -247,28 +326,36 @@ class Comparison:
         }
 
     def rows(self) -> list[dict[str, Any]]:
-        """One for each player and episode. A metric with the name of another column gets a prefix."""
+        """Return a row for each player and episode. A metric named like another column gets a prefix."""
         rows = []
         for name, evaluation in (self.evaluations or {}).items():
             for episode in _episodes_of(evaluation):
-                metrics = episode.pop("metrics")
-                columns = {f"metrics/{key}" if key in _COLUMNS else key: one for key, one in metrics.items()}
-                rows.append({"player": name, **episode, **columns})
+                row = {"player": name, **episode}
+                for metric, value in row.pop("metrics").items():
+                    row[f"metrics/{metric}" if metric in _COLUMNS else metric] = value
+                rows.append(row)
         return rows
 
 
-def _episodes_of(result: Evaluation) -> Iterator[dict[str, Any]]:
-    for number, one in enumerate(result.episodes):
-        row = {"episode": number, "seed": one.seed, "reward": _finite(one.reward), "length": one.length}
-        rare = {
-            "success": one.success,
-            "seat": one.seat,
-            "outcome": one.outcome,
-            "cut_off": one.cut_off or None,
+def _episodes_of(evaluation: Evaluation) -> Iterator[dict[str, Any]]:
+    """Yield each episode as JSON, without the fields that do not apply to it."""
+    for number, episode in enumerate(evaluation.episodes):
+        row = {
+            "episode": number,
+            "seed": episode.seed,
+            "reward": _finite(episode.reward),
+            "length": episode.length,
+            "metrics": {name: _finite(value) for name, value in episode.metrics.items()},
         }
-        metrics = {name: _finite(value) for name, value in one.metrics.items()}
-        yield {**row, "metrics": metrics, **{key: value for key, value in rare.items() if value is not None}}
+        for field in ("success", "seat", "outcome"):
+            if getattr(episode, field) is not None:
+                row[field] = getattr(episode, field)
+        if episode.cut_off:
+            row["cut_off"] = True
+        yield row
 
 
 def _finite(value: float | None) -> float | None:
-    return value if value is not None and math.isfinite(value) else None
+    if value is None or not math.isfinite(value):
+        return None
+    return value

@@ -1,15 +1,60 @@
-"""What came of an evaluation."""
+"""Which instances are played, and what came of them."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 
-from vecmask.config.run_config import REWARD
+from vecmask.config.run_config import REWARD, RunConfig
+from vecmask.seeds import Stream, seed_for, seeds_for
 
 Measures = dict[str, np.ndarray]
 """The reward and each metric, with a value for each episode."""
+
+
+@dataclass(frozen=True)
+class Instances:
+    """Episode i starts with `reset(**self[i])`, whichever env plays it and however many there are.
+
+    :param seed: two values share no episodes. With None, they are whatever the envs' own generators give.
+    :param options: for `reset`. Episode i gets number i, round and round.
+    :param purpose: each has a set of its own, since the score that picked a model flatters it
+    """
+
+    count: int
+    seed: int | None = 0
+    options: Sequence[Mapping[str, Any]] = ()
+    purpose: Stream = Stream.HELD_OUT
+
+    @classmethod
+    def of(cls, config: RunConfig, purpose: Stream, count: int | None = None) -> Self:
+        """Return one of a run's sets, by default of `eval_episodes`. They do not depend on its seed."""
+        params = config.params
+        return cls(count or config.eval_episodes, params.eval_seed, params.eval_options, purpose)
+
+    @property
+    def is_seeded(self) -> bool:
+        return self.seed is not None
+
+    @property
+    def env_seed(self) -> int:
+        """The seed of what an env draws when it is made."""
+        assert self.seed is not None
+        return seed_for(Stream.EVALUATION_ENVS, self.seed)
+
+    @cached_property
+    def seeds(self) -> list[int]:
+        assert self.seed is not None
+        return seeds_for(self.purpose, self.seed, count=self.count)
+
+    def __getitem__(self, episode: int) -> dict[str, Any]:
+        arguments: dict[str, Any] = {"seed": self.seeds[episode]}
+        if self.options:
+            arguments["options"] = self.options[episode % len(self.options)]
+        return arguments
 
 
 @dataclass(frozen=True)
@@ -75,7 +120,9 @@ class Evaluation:
     def metrics(self) -> dict[str, np.ndarray]:
         """For each metric, a value for each episode."""
         names = dict.fromkeys(name for episode in self.episodes for name in episode.metrics)
-        return {name: np.array([one.metrics.get(name, np.nan) for one in self.episodes]) for name in names}
+        return {
+            name: np.array([episode.metrics.get(name, np.nan) for episode in self.episodes]) for name in names
+        }
 
     @property
     def measures(self) -> Measures:
@@ -89,8 +136,9 @@ class Evaluation:
     @property
     def successes(self) -> list[bool]:
         """One for each episode, or none if no episode had `is_success`. Many envs set it only on a win."""
-        is_reported = any(episode.success is not None for episode in self.episodes)
-        return [bool(episode.success) for episode in self.episodes] if is_reported else []
+        if all(episode.success is None for episode in self.episodes):
+            return []
+        return [bool(episode.success) for episode in self.episodes]
 
     @property
     def by_seat(self) -> dict[str, dict[str, int]]:
@@ -102,8 +150,12 @@ class Evaluation:
 
     @property
     def mean_reward(self) -> float:
-        return float(self.returns.mean()) if self.episodes else float("nan")
+        if not self.episodes:
+            return float("nan")
+        return float(self.returns.mean())
 
     @property
     def std_reward(self) -> float:
-        return float(self.returns.std()) if self.episodes else float("nan")
+        if not self.episodes:
+            return float("nan")
+        return float(self.returns.std())

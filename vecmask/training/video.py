@@ -28,26 +28,28 @@ NO_PICTURES = (
 
 
 def needs_no_display() -> None:
-    """Call it before the envs are made. They inherit these."""
+    """Let envs draw with no screen. Call it before they are made, since they inherit the variables."""
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 
 
 def picture_of(venv: VecEnv) -> np.ndarray:
+    """Return what the first env shows, as RGB bytes."""
     try:
         if venv.render_mode != "rgb_array":
             raise TypeError(f"its render_mode is {venv.render_mode}")
         return _as_rgb(venv.env_method("render", indices=0)[0])
     except Exception as error:
         what = f"the env gives no pictures: {getattr(error, 'cause', '') or one_line(error)}."
-        raise ConfigError(Problem("--video", what, NO_PICTURES)) from error
+        raise ConfigError(Problem("--video", what, NO_PICTURES, code="cannot-render")) from error
 
 
 def _as_rgb(picture: Any) -> np.ndarray:
     array = np.atleast_3d(picture)
     if np.ndim(picture) not in (2, 3) or array.shape[2] not in (1, 3, 4):
         raise TypeError(f"render() returned {shown(picture)}")
-    array = array * 255 if array.dtype.kind in "fb" and array.max() <= 1 else array
+    if array.dtype.kind in "fb" and array.max() <= 1:
+        array = array * 255
     return np.broadcast_to(array[..., :3], (*array.shape[:2], 3)).astype(np.uint8)
 
 
@@ -67,7 +69,9 @@ class _VecCamera(VecEnvWrapper):
 
     def __init__(self, venv: VecEnv, file: Path, episodes: float, frames: float) -> None:
         super().__init__(venv)
-        self._file, self._episodes_left, self._frames_left = file, episodes, frames
+        self._file = file
+        self._episodes_left = episodes
+        self._frames_left = frames
         self._encoder: Any = None
 
     def reset(self) -> VecEnvObs:
@@ -80,7 +84,8 @@ class _VecCamera(VecEnvWrapper):
         info = result[-1][0]
         if info.get(FINAL_FRAME) is not None:
             self._shoot(info[FINAL_FRAME])
-        self._episodes_left -= "episode" in info
+        if "episode" in info:
+            self._episodes_left -= 1
         self._shoot()
         return result
 
@@ -98,7 +103,8 @@ class _VecCamera(VecEnvWrapper):
             self._encoder.stdin.write(self._canvas.tobytes())
 
     def _start(self, frame: np.ndarray) -> None:
-        self._canvas, rate = np.zeros(frame.shape, np.uint8), 30
+        self._canvas = np.zeros(frame.shape, np.uint8)
+        rate = 30
         with suppress(AttributeError):
             rate = self.venv.get_attr("metadata", 0)[0].get("render_fps") or rate
         height, width = frame.shape[:2]
@@ -108,18 +114,20 @@ class _VecCamera(VecEnvWrapper):
         self._encoder = subprocess.Popen(words, stdin=PIPE, stderr=PIPE, start_new_session=True)
 
     def finish(self) -> str:
-        """What went wrong, if anything."""
+        """Wait for the encoder, and return what went wrong, if anything."""
         if self._encoder is None:
             return "there was no frame"
         complaint = self._encoder.communicate()[1].decode(errors="replace").strip()
-        return (complaint or "the encoder failed") if self._encoder.returncode else ""
+        if self._encoder.returncode == 0:
+            return ""
+        return complaint or "the encoder failed"
 
 
 @contextmanager
 def filming(
     venv: VecEnv, path: Path | None, episodes: float = math.inf, frames: float = math.inf
 ) -> Iterator[VecEnv]:
-    """A VecEnv to play on. With no `path`, `venv` itself."""
+    """Give a VecEnv to play on that records into `path`, or with no `path`, `venv` itself."""
     if path is None:
         yield venv
         return

@@ -16,12 +16,11 @@ from vecmask.backends.base import Actions, Backend, StepBatch
 from vecmask.config.fingerprints import Survey
 from vecmask.config.references import Ref
 from vecmask.config.run_config import RunConfig
+from vecmask.envs.aec import AECToGym
 from vecmask.envs.info_keys import GAME_RESULT
-from vecmask.envs.pettingzoo.aec import AECToGym
-from vecmask.envs.rules import RANDOM, Rule
+from vecmask.envs.players import RANDOM, Player, PlayerActor, Rule, as_player
 from vecmask.errors import ConfigError, Problem, RuleError, VecmaskError, shown, with_source_line
-from vecmask.evaluation.rule_actor import RuleActor
-from vecmask.preflight import checked_env
+from vecmask.preflight.checked_env import EnvApiError
 from vecmask.preflight.findings import EnvFacts, endings_in, times_given
 from vecmask.preflight.openings import SEED, look_the_same
 
@@ -31,7 +30,8 @@ SECONDS = 0.4
 
 _ENOUGH_EPISODES = 100
 _SEEDS_COMPARED = 4
-_FEWEST_GAMES, _ENOUGH_GAMES = 3, 30
+_FEWEST_GAMES = 3
+_ENOUGH_GAMES = 30
 
 
 @dataclass
@@ -52,7 +52,7 @@ class EvaluationProbe:
 
     @property
     def _can_play(self) -> bool:
-        """Not where only a function of the batch knows which actions are legal."""
+        """Whether the probe can step. It cannot where only a function of the batch knows what is legal."""
         is_masked = self.config.algorithm.masks or self.facts.mask != "none"
         return not is_masked or self.backend.masks() is not None
 
@@ -60,27 +60,63 @@ class EvaluationProbe:
         count = self.backend.num_envs
         return self.backend.reset(range(SEED, SEED + count), [copy.deepcopy(dict(options or {}))] * count)
 
-    def _refuse(self, key: str, what: str, fix: str) -> None:
-        self.facts.problems.append(Problem(self.config.where(key), f"{key}: {what}", fix))
+    @property
+    def _game(self) -> AECToGym | None:
+        """The env, if it is a turn-based game that the probe can play."""
+        if self.env is not None and isinstance(self.env.unwrapped, AECToGym) and self._can_play:
+            return self.env.unwrapped
+        return None
+
+    def _refuse(self, key: str, what: str, fix: str, code: str) -> None:
+        self.facts.problems.append(Problem(self.config.where(key), f"{key}: {what}", fix, code=code))
 
     def takes_the_options(self) -> bool:
-        options = self.config.get("eval_options", ())
-        return not options or self._takes(options)
+        """Reset the env with each of `eval_options`, and return whether none failed."""
+        listed = self.config.params.eval_options
+        if not listed:
+            return True
+        deadline = time.monotonic() + SECONDS
+        plain = self._reset().obs
+        changes_something = False
+        for number, options in enumerate(listed, 1):
+            try:
+                if not look_the_same(plain, self._reset(options).obs):
+                    changes_something = True
+            except ConfigError as error:  # The backend's own refusal.
+                fix = "Use eval_seed, or --vec-env subproc."
+                self._refuse("eval_options", error.problems[0].what, fix, "options-refused")
+                return False
+            except (VecmaskError, EnvApiError) as error:
+                cause = getattr(error, "what", None) or with_source_line(error.__cause__ or error)
+                what = f"number {number}, {shown(options)}, fails in reset(): {cause}"
+                self._refuse("eval_options", what, "Fix that instance, or the env's reset().", "options-fail")
+                return False
+            if number < len(listed) and time.monotonic() > deadline:
+                self.facts.notes.append(f"The probe tried the first {number} of {len(listed)} eval_options.")
+                break
+        if not changes_something:
+            note = "eval_options changed no first observation. Does reset() read its options?"
+            self.facts.notes.append(note)
+        return True
 
     def try_baselines(self) -> None:
-        options, baselines = self.config.get("eval_options", ()), self.config.get("baselines", ())
-        if baselines and not (options or self.facts.ignores_seed) and self._has_one_instance():
+        """Play a few moves with each rule, and add the time that it thinks to an episode's."""
+        listed = self.config.params.eval_options
+        baselines = self.config.params.baselines
+        if baselines and not (listed or self.facts.ignores_seed) and self._has_one_instance():
             self.facts.notes.append(
                 "The seed changed nothing in the probe. If the env has a single instance, none is held out, "
                 "and a comparison speaks of that one alone. To compare on many, draw one in reset()."
             )
-        seconds, length = self.facts.episode_seconds, self._episode_length
-        for player in baselines:
-            if player == RANDOM:
+        options = listed[0] if listed else None
+        seconds = self.facts.episode_seconds
+        length = self._episode_length
+        for baseline in baselines:
+            if baseline == RANDOM:
                 continue
-            timings = self.try_rule("baselines", player, options[0] if options else None)
+            timings = self.try_rule("baselines", baseline, options)
             if timings and timings[0] > SECONDS:  # It may only have imported something.
-                timings = self.try_rule("baselines", player, options[0] if options else None)
+                timings = self.try_rule("baselines", baseline, options)
             if timings:
                 # A planner thinks at an episode's first move alone.
                 thinking = timings[0] + statistics.median(timings[1:] or timings) * (length - 1)
@@ -97,14 +133,20 @@ class EvaluationProbe:
         return [name for name in stateful if name in scored_with]
 
     def _keeps_state(self, opponent: str) -> bool:
-        if not (self.env and isinstance(game := self.env.unwrapped, AECToGym) and self._can_play):
+        """Return whether a few moves of this opponent change anything that it can reach."""
+        game = self._game
+        if game is None:
             return False
         rule = Rule.named(opponent, self.config.cwd)
-        if rule is None or any(rule.problems("opponent")) or not rule.may_keep_state:
+        if rule is None or any(rule.problems("opponent")):
+            return False
+        player = as_player(rule.function)
+        if not player.may_keep_state:
             return False
         before = Survey(rule.function).fingerprint
-        with suppress(VecmaskError), game.playing_against(rule):  # The run reports a rule's fault.
-            batch, deadline = self._reset(), time.monotonic() + SECONDS
+        with suppress(VecmaskError), game.playing_against(player):  # The run reports a rule's fault.
+            batch = self._reset()
+            deadline = time.monotonic() + SECONDS
             for _ in range(RULE_MOVES):
                 batch = self.backend.step_randomly(batch.masks)
                 if Survey(rule.function).fingerprint != before:
@@ -115,13 +157,15 @@ class EvaluationProbe:
 
     def see_who_cooperates(self) -> None:
         """A game is cooperative if its players always earn the same, and not just as in a string of draws."""
-        if not (self.env and isinstance(self.env.unwrapped, AECToGym) and self._can_play):
+        if self._game is None:
             return
-        batch, began = self._reset(), time.monotonic()
+        batch = self._reset()
+        began = time.monotonic()
         totals: list[float] = []
         signs = set()
         while len(totals) < _ENOUGH_GAMES:
-            if time.monotonic() - began > (SECONDS if len(totals) >= _FEWEST_GAMES else 4 * SECONDS):
+            seconds = time.monotonic() - began
+            if seconds > 4 * SECONDS or (seconds > SECONDS and len(totals) >= _FEWEST_GAMES):
                 break
             batch = self.backend.step_randomly(batch.masks)
             signs.add(np.sign(batch.rewards[0]))
@@ -134,11 +178,12 @@ class EvaluationProbe:
             self.facts.is_cooperative = True
 
     def _has_one_instance(self) -> bool:
-        """Whether the same first moves go the same way under several seeds. A game varies by its players."""
+        """Return whether the first moves go alike under several seeds. A game varies by its players."""
         if self.env is None or self.facts.agents or not self._can_play:
             return False
         moves: list[Actions] = []
-        first, deadline = [], time.monotonic() + SECONDS
+        first = []
+        deadline = time.monotonic() + SECONDS
         for seen in self._opening(SEED, moves):
             first.append(seen)
             if time.monotonic() > deadline:
@@ -147,7 +192,7 @@ class EvaluationProbe:
         return all(all(map(look_the_same, first, other)) for other in others)
 
     def _opening(self, seed: int, moves: list[Actions]) -> Iterator[tuple]:
-        """What the env shows as `moves` are made. Where they run out, random ones are added to them."""
+        """Yield what the env shows as `moves` are made. Where they run out, random ones are added."""
         batch = self.backend.reset([seed])
         for index in range(RULE_MOVES):
             yield batch.obs, batch.rewards, batch.masks
@@ -156,67 +201,57 @@ class EvaluationProbe:
             self.backend.send(moves[index])
             batch = self.backend.recv()
 
-    def _takes(self, listed: tuple[Mapping[str, Any], ...]) -> bool:
-        deadline, plain, shows = time.monotonic() + SECONDS, self._reset().obs, False
-        for number, options in enumerate(listed, 1):
-            try:
-                shows |= not look_the_same(plain, self._reset(options).obs)
-            except ConfigError as error:  # The backend's own refusal.
-                self._refuse("eval_options", error.problems[0].what, "Use eval_seed, or --vec-env subproc.")
-                return False
-            except (VecmaskError, checked_env.EnvApiError) as error:
-                cause = getattr(error, "what", None) or with_source_line(error.__cause__ or error)
-                what = f"number {number}, {shown(options)}, fails in reset(): {cause}"
-                self._refuse("eval_options", what, "Fix that instance, or the env's reset().")
-                return False
-            if number < len(listed) and time.monotonic() > deadline:
-                self.facts.notes.append(f"The probe tried the first {number} of {len(listed)} eval_options.")
-                break
-        if not shows:
-            self.facts.notes.append(
-                "eval_options changed no first observation. Does reset() read its options?"
-            )
-        return True
-
     def try_rule(
         self, key: str, function: Callable[..., Any] | Ref, options: Mapping[str, Any] | None = None
     ) -> list[float]:
-        """Play a few moves with a rule, and return the seconds that it took for each."""
-        rule, timings = Rule(function), list[float]()
-        if not (self._can_be_called(key, rule) and self._can_play):
-            return timings
-        backend, deadline = self.backend, time.monotonic() + SECONDS
-        actor, batch = RuleActor(rule, backend.action_space, [[]] * backend.num_slots), self._reset(options)
+        """Play a few moves with a rule, and return the seconds that it took for each.
+
+        It is seated as in `play`, but on the bare backend: a VecEnv would load torch into the probe.
+        """
+        player = self._usable_player(key, function)
+        if player is None or not self._can_play:
+            return []
+        backend = self.backend
+        deadline = time.monotonic() + SECONDS
+        batch = self._reset(options)
+        actor = PlayerActor(player, backend.action_space, [[]] * backend.num_slots)
         actor.begin(range(backend.num_slots), [self.env] * backend.num_slots)
+        timings = []
         for move in range(RULE_MOVES):
             self.tick()
             began = time.perf_counter()
             try:
                 actions = actor.act(move, batch.obs, backend.next_masks() or batch.masks, None)[1]
             except RuleError as error:
-                self._refuse(key, f"at move {move + 1}, {error}", "Fix the rule, or remove it.")
+                self._refuse(key, f"at move {move + 1}, {error}", "Fix the rule, or remove it.", "rule-fails")
                 return []
             timings.append(time.perf_counter() - began)
             backend.send(actions)
             batch = backend.recv()
-            # The next episode would lack the options.
-            if batch.reset_infos or (move and time.monotonic() > deadline):
+            if batch.reset_infos:  # The next episode would lack the options.
+                break
+            if move > 0 and time.monotonic() > deadline:
                 break
         return timings
 
-    def _can_be_called(self, key: str, rule: Rule) -> bool:
-        for problem in rule.problems(key):
-            self._refuse(key, problem.what, problem.fix)
-            return False
-        if rule.takes_env and self.env is None:
-            what = f"{rule.name} takes `env`, and --vec-env {self.config.vec_env} has no single envs."
-            self._refuse(key, what, "Let it choose from the observation alone, or use --vec-env subproc.")
-            return False
-        return True
+    def _usable_player(self, key: str, function: Callable[..., Any] | Ref) -> Player | None:
+        """Return the player, or refuse it and return None."""
+        problem = next(Rule(function).problems(key), None)
+        if problem is not None:
+            self._refuse(key, problem.what, problem.fix, problem.code)
+            return None
+        player = as_player(function)
+        if player.needs_env and self.env is None:
+            what = f"{player.name} takes `env`, and --vec-env {self.config.vec_env} has no single envs."
+            fix = "Let it choose from the observation alone, or use --vec-env subproc."
+            self._refuse(key, what, fix, "env-out-of-reach")
+            return None
+        return player
 
     def play_whole_episodes(self, is_evaluated: bool) -> None:
         """Play on until each metric has shown, which only some episodes may have, and one has been timed."""
-        facts, listed = self.facts, self.config.get("eval_options", ()) if is_evaluated else ()
+        facts = self.facts
+        listed = self.config.params.eval_options if is_evaluated else ()
         if not self._can_play:
             facts.episode_seconds = 0.0
             return
@@ -231,7 +266,8 @@ class EvaluationProbe:
                 return True
             return time.monotonic() - began > SECONDS
 
-        instances, batch = cycle(listed or [{}]), None
+        instances = cycle(listed or [{}])
+        batch = None
         while not is_done():
             if batch is None or (listed and batch.reset_infos):
                 batch = self._reset(next(instances))
@@ -243,4 +279,6 @@ class EvaluationProbe:
     @property
     def _episode_length(self) -> float:
         lengths = [ending.length for ending in self.facts.endings]
-        return statistics.fmean(lengths) if lengths else self.facts.episode_steps or 1
+        if lengths:
+            return statistics.fmean(lengths)
+        return self.facts.episode_steps or 1

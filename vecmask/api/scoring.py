@@ -1,0 +1,245 @@
+"""Score players: `evaluate` on an env that the caller has made, and `compare` for `vecmask evaluate`.
+
+It loads torch, so it is imported only when one of the two is called for.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+
+from vecmask.algos.agent import Agent
+from vecmask.algos.base import Learner
+from vecmask.algos.build import load_to_act
+from vecmask.algos.model_player import ModelPlayer, Predictor
+from vecmask.config.plan import Plan
+from vecmask.config.references import Ref, as_json
+from vecmask.envs.monitor import EpisodeMonitor, is_monitored
+from vecmask.envs.players import RANDOM, Player, as_player
+from vecmask.errors import ConfigError, Problem, did_you_mean, shown
+from vecmask.play.episodes import Evaluation, Instances
+from vecmask.play.loop import play
+from vecmask.play.verdicts import Comparison
+from vecmask.preflight.entrants import ComparisonPlan, Entrant
+from vecmask.run.folder import RunFolder, folder_name
+from vecmask.run.loading import agent_of, fitting_stack, load
+from vecmask.run.models import required_vec_normalize
+from vecmask.seeds import global_generators_seeded
+from vecmask.training.evaluator import EvaluationEnvs, Evaluator
+from vecmask.training.listener import ProgressListener
+from vecmask.training.signals import StopSignals
+from vecmask.vec.backends import MaskedDummyVecEnv
+from vecmask.vec.normalize import normalizers_in
+
+_OF_OBSERVATIONS = ("obs_rms", "norm_obs", "norm_obs_keys", "clip_obs", "epsilon")
+"""The attributes of a `VecNormalize` that decide what a model sees."""
+
+
+def evaluate(
+    model: Predictor | Player | Callable[..., Any] | str | os.PathLike[str],
+    venv: VecEnv | gym.Env,
+    n_episodes: int,
+    deterministic: bool = True,
+    *,
+    seed: int | None = None,
+    metrics: Sequence[str] = (),
+    options: Sequence[Mapping[str, Any]] = (),
+    on_step: Callable[[Evaluation], None] | None = None,
+) -> Evaluation:
+    """Play `n_episodes` under the env's masks, and return an `Evaluation`.
+
+    Each env plays a fixed share. Taking the first episodes to finish would favour the short ones.
+    Returns are a monitor's where there is one, and never normalised. A live model sees observations as its
+    own `VecNormalize` scales them, and no statistics are changed.
+
+    :param model: the player: anything with SB3's `predict`; a `Run`, its folder or a model's file, which
+        `load` opens; "random"; or a rule `fn(obs, mask)`, which gets the env too if it has a parameter named
+        `env`. A class with a `predict` of your own asks for masks with `takes_masks = True`.
+    :param venv: a `VecEnv` or one env, which is reset first. An `Agent` or a saved model normalises and
+        stacks frames itself, so its env needs only the run's `env_wrapper`.
+    :param n_episodes: over all the envs
+    :param deterministic: a model takes the likeliest action, not a sample
+    :param seed: with it, episode i is the same instance for any player and any number of envs, and that of
+        `vecmask evaluate --seed`
+    :param metrics: keys of the info at an episode's end
+    :param options: your own instances: episode i is reset with number i of these
+    :param on_step: called after each step with the result so far
+
+    Example::
+
+        model = vecmask.MaskablePPO("MlpPolicy", gym.make("Taxi-v4"))
+        for player in (model, "random", lambda obs, mask: mask.argmax()):
+            print(vecmask.evaluate(player, gym.make("Taxi-v4"), n_episodes=2, seed=0).mean_reward)
+    """
+    if isinstance(model, Learner) and venv is model.env:
+        venv = model.get_env() or venv  # Its `predict` speaks in the env's own spaces.
+    if n_episodes < 1:
+        what = f"{n_episodes} is not above 0."
+        raise ConfigError(Problem("n_episodes", what, "Raise it.", code="out-of-range"))
+    if seed is not None and seed < 0:
+        what = f"{seed} is below 0."
+        raise ConfigError(Problem("seed", what, "Raise it, or leave it out.", code="out-of-range"))
+    if seed is None and options:
+        seed = 0
+    if isinstance(metrics, str):
+        metrics = [metrics]
+    venv = _as_vec_env(venv)
+    layers = normalizers_in(venv)
+    opened = _opened(model)
+    _check_normalised_once(opened, layers)
+    trained_under = normalizers_in(opened.env) if isinstance(opened, BaseAlgorithm) else []
+    if not layers and any(layer.norm_obs for layer in trained_under):
+        opened = agent_of(opened)
+    player = _player_for(opened, deterministic)
+    with _statistics_fixed(layers, trained_under):
+        result = play(player, venv, Instances(n_episodes, seed, options), metrics=metrics, on_step=on_step)
+    for name, values in result.metrics.items():
+        if np.isnan(values).all():
+            what = f"no episode ended with a number under {name!r} in its info."
+            fix = "Put it in the info of the last step."
+            raise ConfigError(Problem("metrics", what, fix, code="missing-metric"))
+    return result
+
+
+def _as_vec_env(env: Any) -> VecEnv:
+    if isinstance(env, VecEnv):
+        return env
+    if isinstance(env, gym.Env) and not is_monitored(env):
+        env = EpisodeMonitor(env)  # It adds the rewards up in float64.
+    return MaskedDummyVecEnv([lambda: env])  # It converts one of the old gym's too.
+
+
+def _opened(model: Any) -> Any:
+    """Return the `Agent` for a path, and anything else as it is."""
+    if not isinstance(model, str | os.PathLike) or model == RANDOM:
+        return model
+    name = os.fspath(model)
+    if not any(map(os.path.exists, (name, f"{name}.zip"))):
+        fix = did_you_mean(name, [RANDOM], 'Give a run, a model or its file, a function, or "random".')
+        raise ConfigError(Problem(name, "is no file or folder.", fix, code="no-such-file"))
+    with torch.random.fork_rng(devices=[]):  # Loading a model draws weights before it reads its own.
+        return load(name)
+
+
+def _player_for(model: Any, deterministic: bool) -> Player:
+    if hasattr(model, "predict"):
+        return ModelPlayer(model, deterministic)
+    if isinstance(model, Player | Ref) or callable(model) or model == RANDOM:
+        return as_player(model)
+    what = f'{shown(model)} is not a model, a function of (obs, mask) or "random".'
+    fix = "Give one of those, or the path of a run or a model."
+    raise ConfigError(Problem("player", what, fix, code="wrong-type"))
+
+
+def _check_normalised_once(model: Any, layers: list[VecNormalize]) -> None:
+    normalises = isinstance(model, Agent) and model.normalizer is not None and model.normalizer.norm_obs
+    if normalises and any(layer.norm_obs for layer in layers):
+        what = "has a VecNormalize, and this agent normalises observations itself."
+        raise ConfigError(Problem("venv", what, "Give the env below that wrapper.", code="normalised-twice"))
+
+
+@contextmanager
+def _statistics_fixed(layers: list[VecNormalize], trained_under: list[VecNormalize]) -> Iterator[None]:
+    """Inside this block the layers learn nothing, and scale observations as the model's own do."""
+
+    def attributes(layer: VecNormalize, *names: str) -> dict[str, Any]:
+        return {name: vars(layer)[name] for name in names if name in vars(layer)}
+
+    before = [attributes(layer, "training", *_OF_OBSERVATIONS) for layer in layers]
+    try:
+        for layer in layers:
+            layer.training = False
+        for layer, source in zip(layers, trained_under, strict=False):
+            vars(layer).update(attributes(source, *_OF_OBSERVATIONS))
+        yield
+    finally:
+        for layer, state in zip(layers, before, strict=True):
+            vars(layer).update(state)
+
+
+def compare(comparison: ComparisonPlan, listener: ProgressListener | None = None) -> Comparison:
+    """Play one entrant after another, each under its own layers, over the same instances.
+
+    A model that does not fit the env is a ConfigError before anyone has played. Entrants whose Plans make
+    the same envs get the very same ones, whatever those drew as they were made.
+    """
+    listener = listener or ProgressListener()
+    instances = comparison.instances
+    torch.set_num_threads(1)  # The cores are the workers'.
+    for entrant, plan in comparison.entrants[1:]:  # The first is opened before any play in any case.
+        if entrant.model:
+            with ExitStack() as resources:
+                envs = EvaluationEnvs(_on_one_env(plan), 1, instances.env_seed)
+                _open(entrant, plan, resources.enter_context(closing(envs)), listener, resources)
+
+    by_envs: dict[str, list[tuple[Entrant, Plan]]] = {}
+    for entrant, plan in comparison.entrants:
+        by_envs.setdefault(str(_envs_of(plan)), []).append((entrant, plan))
+    evaluations = {}
+    scores = {}
+    for entrants in by_envs.values():
+        with ExitStack() as resources:
+            plan = entrants[0][1]
+            envs = resources.enter_context(closing(EvaluationEnvs(plan, plan.n_envs, instances.env_seed)))
+            for entrant, plan in entrants:
+                envs.count_again()
+                player, evaluator = _open(entrant, plan, envs, listener, resources)
+                evaluations[entrant.name] = evaluator.play(entrant.name, player, instances)
+                scores[entrant.name] = envs.scores_of(evaluations[entrant.name], instances)
+
+    names = [entrant.name for entrant, _ in comparison.entrants]
+    return Comparison(
+        {name: scores[name] for name in names},
+        comparison.config.objective,
+        all(plan.holds_instances_out for _, plan in comparison.entrants),
+        {name: evaluations[name] for name in names},
+    )
+
+
+def _envs_of(plan: Plan) -> list[Any]:
+    """Return all in which two entrants' envs may differ."""
+    if plan.env.is_vectorised:  # A library's batch stacks the frames and picks the spaces itself.
+        return [id(plan)]
+    masked = plan.with_env_mask()
+    params = masked.config.params
+    mask = [masked.action_mask, masked.action_mask_format, params.on_empty_mask]
+    return as_json([params.env_wrapper, params.agent_identity, *mask, plan.instance_source])
+
+
+def _on_one_env(plan: Plan) -> Plan:
+    vec_env = plan.vec_env if plan.env.is_vectorised or plan.worker_per_env else "dummy"
+    return replace(plan, config=plan.config.with_values({"n_envs": 1}), vec_env=vec_env)
+
+
+def _open(
+    entrant: Entrant, plan: Plan, envs: EvaluationEnvs, listener: ProgressListener, resources: ExitStack
+) -> tuple[Player, Evaluator]:
+    """Return an entrant's player, and the evaluator with its layers."""
+    config = plan.config
+    path = entrant.model
+    if path is None:
+        assert entrant.player is not None
+        evaluator = Evaluator(plan, envs, StopSignals(), listener)
+        return entrant.player, resources.enter_context(closing(evaluator))
+    folder = entrant.run.folder if entrant.run else RunFolder(path.parent, folder_name(config.env))
+    try:
+        with global_generators_seeded(0):
+            model = load_to_act(config, path, config.device)
+        statistics = required_vec_normalize(path, folder, config)
+        evaluator = Evaluator(plan, envs, StopSignals(), listener, statistics)
+        resources.enter_context(closing(evaluator))
+        fitting_stack(model, config, lambda: evaluator.venv)
+    except ConfigError as error:
+        problems = list(error.problems)
+        for index, problem in enumerate(problems):
+            if problem.where.startswith("-"):  # Among several players, a flag does not say which is meant.
+                problems[index] = replace(problem, where=entrant.name)
+        raise ConfigError(*problems) from error
+    return ModelPlayer(model, plan.evaluates_deterministically, samples_by_episode=True), evaluator

@@ -15,7 +15,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 import vecmask
 from benchmarks.report import print_table
-from vecmask.backends.cluster.connection import Cluster, Connection
+from vecmask.backends.cluster import Cluster, Connection
 
 STEP_SECONDS, N_STEPS = 0.05, 128
 PPO = {"n_steps": N_STEPS, "batch_size": 256, "n_epochs": 4}
@@ -60,7 +60,7 @@ class Meter(BaseCallback):
         """The payloads, without Ray's own headers. The weights are put once, for all the workers."""
         import ray
 
-        from vecmask.backends.cluster.actor import Actor
+        from vecmask.backends.ray_pool import Actor
 
         put, ask = ray.put, Actor.ask
 

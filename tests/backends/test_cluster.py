@@ -11,9 +11,9 @@ import pytest
 from tests import helpers
 from tests.helpers import ROOT, SMALL, check, finish, record_of, run, start, text_of, wait_for
 from vecmask import ConfigError, WorkerError, load
-from vecmask.backends.base import BackendConfig
-from vecmask.backends.build import make_backend
-from vecmask.backends.cluster.connection import count_cpus
+from vecmask.backends.cluster import count_cpus
+from vecmask.backends.contract import BackendConfig
+from vecmask.backends.factory import make_backend
 from vecmask.config.plan import EnvSource
 from vecmask.envs.recipe import EnvRecipe
 from vecmask.masks.options import MaskOptions
@@ -200,7 +200,7 @@ def test_a_cluster_that_is_too_small_or_too_busy_is_named(ray, monkeypatch):
     assert "3 workers need a CPU each, and the Ray cluster has 2" in said
     ray.util.placement_group([{"CPU": 1}] * 2).wait()
     wait_for(lambda: count_cpus().free == 0)
-    monkeypatch.setattr("vecmask.backends.cluster.pool.ROOM_SECONDS", 3)
+    monkeypatch.setattr("vecmask.backends.ray_pool.ROOM_SECONDS", 3)
     said = "2 of 2 workers have not started, and 0 of the Ray cluster's 2 CPUs are free"
     with pytest.warns(RuntimeWarning, match=said), pytest.raises(ConfigError, match=said):
         backend_of("tests.toys:Doors", {})

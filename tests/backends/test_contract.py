@@ -9,9 +9,9 @@ import pytest
 from tests import processes, toys
 from tests.helpers import SMALL, check, enjoy, finish, record_of, text_of
 from vecmask import MaskedDummyVecEnv, MaskError, WorkerError
-from vecmask.backends.base import BackendConfig, StepBatch
-from vecmask.backends.build import make_backend
-from vecmask.backends.cluster.connection import Cluster, Connection
+from vecmask.backends.cluster import Cluster, Connection
+from vecmask.backends.contract import BackendConfig, StepBatch
+from vecmask.backends.factory import make_backend
 from vecmask.config.backends import BACKENDS
 from vecmask.config.plan import EnvSource
 from vecmask.envs.recipe import EnvRecipe

@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 import threading
 import time
 from functools import partial
@@ -118,14 +119,20 @@ def test_killing_the_trainer_leaves_no_worker_even_a_hung_one():
     trainer = start(["-c", script])
     trainer.stdout.readline()
     children = [child.pid for child in psutil.Process(trainer.pid).children(recursive=True)]
-    mapped = [
-        region.path for region in psutil.Process(trainer.pid).memory_maps() if "/dev/shm" in region.path
-    ]
     time.sleep(0.3)
     trainer.send_signal(signal.SIGKILL)
     assert len(children) >= 2
     wait_for(lambda: all(map(is_gone, children)), 10)
-    assert not any(Path(path).exists() for path in mapped)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and /dev/shm")
+def test_a_running_worker_has_no_name_in_dev_shm_for_a_kill_to_leave(closing):
+    venv = closing(MaskedSubprocVecEnv([toys.Doors]))
+    regions = Path(f"/proc/{venv.processes[0].pid}/maps").read_text().splitlines()
+    semaphores = {region.split()[5] for region in regions if "/dev/shm/sem." in region}
+    assert len(semaphores) == 2
+    assert not any(Path(path).exists() for path in semaphores)
+    assert len(venv.reset()) == 1
 
 
 @pytest.mark.parametrize("fault", ["raise", "SIGKILL", "hang"])

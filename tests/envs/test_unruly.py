@@ -16,8 +16,8 @@ import vecmask
 from tests.envs import unruly
 from tests.helpers import ROOT, SMALL, check, command, finish, record_of, run, text_of
 from vecmask import MaskedDummyVecEnv, MaskedSubprocVecEnv, WorkerError
-from vecmask.backends.shared_memory import channel, pool, process
-from vecmask.envs.episode_log import EpisodeLog
+from vecmask.backends import channel, transport
+from vecmask.envs.monitor import EpisodeLog
 from vecmask.errors import SaveError
 
 HERE = "tests.envs.unruly"
@@ -26,7 +26,7 @@ OLD_GYM = ROOT / ".venv" / "old-gym"
 
 @pytest.mark.slow
 def test_each_close_has_its_own_time_and_one_that_hangs_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(process, "CLOSE_SECONDS", 1.0)
+    monkeypatch.setattr(transport, "CLOSE_SECONDS", 1.0)
     MaskedSubprocVecEnv([partial(unruly.Slow, "close", 0.3, tmp_path / "log")] * 8, n_workers=1).close()
     assert (tmp_path / "log").read_text().count("closed") == 8
     venv = MaskedSubprocVecEnv([partial(unruly.Slow, "close", wait) for wait in (0, 99, 0)], n_workers=1)
@@ -46,7 +46,7 @@ def test_the_step_timeout_covers_each_call_into_each_env(closing, monkeypatch):
         make("reset", 99).reset()
     with pytest.raises(WorkerError, match="env 0: its worker hung"):
         make("method", 99).env_method("wait_in", "method")
-    monkeypatch.setattr(pool, "START_SECONDS", 0.5)
+    monkeypatch.setattr(transport, "START_SECONDS", 0.5)
     for call in ("constructor", "reset"):
         report = check(f"--env {HERE}:Slow --step-timeout 1 --env-kwargs seconds:99 call:{call}")
         assert "no answer within the step timeout of 1 s" in text_of(report.problems)
@@ -58,7 +58,7 @@ def test_workers_answer_through_a_pipe_where_a_timed_wait_would_poll(closing, mo
         closing(cls([partial(unruly.Slow, "reset", 0.01)] * 2))
         for cls in (MaskedSubprocVecEnv, MaskedDummyVecEnv)
     ]
-    assert isinstance(venvs[0].backend.pool._workers[0].channel.to_trainer, channel.PipeSemaphore)
+    assert isinstance(venvs[0].backend.pool._workers[0].end._listen.__self__, channel.PipeSemaphore)
     seen = [
         (venv.seed(0), venv.reset(), [venv.step(np.zeros(2, int))[0] for _ in range(30)])[2] for venv in venvs
     ]

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.helpers import SMALL, finish, record_of, train
-from vecmask.backends.build import find_env
+from vecmask.backends.factory import find_env
 from vecmask.config.run_config import RunConfig
 from vecmask.run import provenance
 

@@ -144,7 +144,7 @@ def test_a_snapshot_that_was_trained_without_masks_obeys_them(algo, actions):
     from vecmask.algos.agent import Agent
     from vecmask.config.algorithms import ALGORITHMS
     from vecmask.envs.adapting import SpaceAdapter
-    from vecmask.envs.pettingzoo.spaces import AgentSpaces
+    from vecmask.envs.agents import AgentSpaces
     from vecmask.training.opponents import Snapshot
     from vecmask.vec.adapting import adapting_spaces
 

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.monitor import Monitor, load_results
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
 from tests import toys
@@ -131,6 +131,19 @@ def test_an_empty_mask_follows_on_empty_mask(backend):
         False,
         2,
     )
+
+
+@pytest.mark.parametrize("monitor", [Monitor, EpisodeMonitor])
+def test_a_monitor_counts_an_episode_that_ends_at_a_dead_end(monitor, tmp_path):
+    env = toys.Scripted([[1, 0, 0], [1, 0, 0], [0, 0, 0]], length=50)
+    env = monitor(env, tmp_path / "0.monitor.csv" if monitor is EpisodeMonitor else str(tmp_path / "0"))
+    venv = MaskedDummyVecEnv([lambda: env], on_empty_mask="end_episode")
+    venv.reset()
+    infos = [venv.step([0])[3][0] for _ in range(4)]
+    venv.close()
+    assert [info.get("episode", {}).get("l") for info in infos] == [None, 2, None, 2]
+    assert (env.get_episode_rewards(), env.get_total_steps()) == ([2, 2], 4)
+    assert load_results(str(tmp_path))[["r", "l"]].to_numpy().tolist() == [[2, 2], [2, 2]]
 
 
 def test_a_time_limit_above_the_monitor_still_counts_episodes(backend):

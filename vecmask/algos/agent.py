@@ -11,7 +11,7 @@ from vecmask import nested
 from vecmask.algos.base import Learner
 from vecmask.algos.model_player import ModelPlayer
 from vecmask.envs.adapting import SpaceAdapter
-from vecmask.envs.pettingzoo.spaces import AgentSpaces
+from vecmask.envs.agents import AgentSpaces
 from vecmask.envs.pipeline import Pipeline, frame_shapes
 from vecmask.errors import MaskError, VecmaskError, one_line
 from vecmask.masks.arrays import as_array

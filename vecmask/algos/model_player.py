@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from vecmask.algos.base import Learner
 from vecmask.algos.collectors import draw_seed
-from vecmask.backends.base import RolloutActor
+from vecmask.backends.contract import RolloutActor
 from vecmask.envs.players import BatchMove, Memory, Move, Player, Seat
 from vecmask.envs.shapes import HasSpaces, same_shapes
 from vecmask.errors import MaskError, VecmaskError

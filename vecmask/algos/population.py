@@ -13,9 +13,8 @@ import torch
 from sb3_contrib.common.vec_env import AsyncEval
 from stable_baselines3.common.vec_env import VecEnv
 
-from vecmask.backends.pool import CLOSE_SECONDS
-from vecmask.backends.shared_memory.process import default_start_method
-from vecmask.backends.shared_memory.worker import follow_the_trainer
+from vecmask.backends.processes import default_start_method, follow_the_trainer
+from vecmask.backends.transport import CLOSE_SECONDS
 from vecmask.config.plan import Plan
 from vecmask.vec.normalize import pickle_normalizers
 from vecmask.vec.stack import build_stack

@@ -20,7 +20,7 @@ from vecmask.algos.callbacks import may_read_locals
 from vecmask.algos.collectors import Collector
 from vecmask.algos.entropy import ScheduledEntropy
 from vecmask.algos.model_player import check_obeys_masks
-from vecmask.envs.info_keys import FINAL_MASK, FINAL_OBS, NO_TRANSITION, TRUNCATED
+from vecmask.envs.infos import FINAL_MASK, FINAL_OBS, NO_TRANSITION, TRUNCATED
 from vecmask.nested import Obs
 from vecmask.vec import ahead
 from vecmask.vec.masker import required_masks

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from vecmask.backends.cluster.connection import is_connected
+from vecmask.backends.cluster import is_connected
 from vecmask.config.backends import resets_as_one
 from vecmask.config.differences import labels
 from vecmask.config.flags import StudyConfig

@@ -1,1 +1,1 @@
-"""Where envs run, behind one step contract: `base.py`. Loads no torch."""
+"""Where envs run, behind one step contract: `contract.py`. Loads no torch."""

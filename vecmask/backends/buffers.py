@@ -23,6 +23,8 @@ class StepBuffers:
 
     As in SB3, observations are stacked one level deep. A part that has no fixed size (Text, Graph, a nested
     Dict) has no buffer, and is pickled with the infos.
+
+    :param allocate: returns a block of so many bytes
     """
 
     def __init__(
@@ -32,54 +34,57 @@ class StepBuffers:
         action_space: spaces.Space,
         allocate: Callable[[int], Any] = lambda size: np.zeros(size, np.uint8),
     ) -> None:
-        parts = nested.parts(observation_space)
-        fixed = {key: part for key, part in parts.items() if isinstance(part, ARRAY_SPACES)}
-        layout = self.mask_layout = MaskLayout(action_space) if has_choices(action_space) else None
-        # Room for a table, should the masks turn out to be one. Pages cost nothing until they are written.
-        mask_width = max(layout.width, math.prod(layout.sizes) * layout.has_table) if layout else 0
-        action_shape = action_space.shape if isinstance(action_space, ARRAY_SPACES) else None
+        self._parts = nested.parts(observation_space)
+        self._is_tuple = isinstance(observation_space, spaces.Tuple)
+        fixed = {key: part for key, part in self._parts.items() if isinstance(part, ARRAY_SPACES)}
+        self.pickled_keys = [key for key in self._parts if key not in fixed]
 
-        rows: list[tuple[Any, Any]] = [((), np.float32), ((mask_width,), bool)]
-        rows.append((action_shape or (), np.float64))
-        rows.extend((part.shape, part.dtype) for part in fixed.values())
-        offsets = [0]
-        for shape, dtype in rows:
-            size = n_envs * math.prod(shape) * np.dtype(dtype).itemsize
-            offsets.append(offsets[-1] + math.ceil(size / _CACHE_LINE) * _CACHE_LINE)
-        memory = allocate(offsets[-1])
-        self.rewards, self._mask_room, actions, *observations = (
-            np.ndarray((n_envs, *shape), np.dtype(dtype).type, memory, offset)
-            for (shape, dtype), offset in zip(rows, offsets, strict=False)
-        )
-        self.actions: dict[str, np.ndarray] = {
-            code: np.ndarray(actions.shape, code, actions)
-            for code in ACTION_TYPES
-            if action_shape is not None
-        }
+        self.mask_layout: MaskLayout | None = None
+        mask_width = 0
+        if has_choices(action_space):
+            self.mask_layout = MaskLayout(action_space)
+            mask_width = self.mask_layout.width
+            # Room for a table, should the masks turn out to be one. Pages cost nothing until written.
+            if self.mask_layout.has_table:
+                mask_width = max(mask_width, math.prod(self.mask_layout.sizes))
+        actions_fit = isinstance(action_space, ARRAY_SPACES)
+        action_shape = action_space.shape if actions_fit else ()
+
+        row_forms: list[tuple[Any, Any]] = [
+            ((), np.float32),
+            ((mask_width,), bool),
+            (action_shape, np.float64),
+        ]
+        row_forms += [(part.shape, part.dtype) for part in fixed.values()]
+        self.rewards, self._mask_room, action_room, *observations = _lay_out(n_envs, row_forms, allocate)
+        self.actions: dict[str, np.ndarray] = {}
+        """The same memory in each dtype, by the dtype's code."""
+        if actions_fit:
+            self.actions = {code: np.ndarray(action_room.shape, code, action_room) for code in ACTION_TYPES}
         self.observations: dict[Any, np.ndarray] = dict(zip(fixed, observations, strict=True))
         self.whole_observation = self.observations.get(None)
-        self.pickled_keys = [key for key in parts if key not in fixed]
-        self._parts = parts
-        self._is_tuple = isinstance(observation_space, spaces.Tuple)
         self.shape_masks(MaskOptions())
 
     def shape_masks(self, options: MaskOptions) -> None:
-        shape = options.shape(self.mask_layout) if self.mask_layout else (0,)
+        """Give `masks` the shape that these options call for."""
+        shape: tuple[int, ...] = (0,)
+        if self.mask_layout is not None:
+            shape = options.shape(self.mask_layout)
         self.masks: np.ndarray = np.ndarray((len(self.rewards), *shape), bool, self._mask_room)
 
     def results_of(self, envs: range) -> list[np.ndarray]:
-        """Views of all that a step writes for these envs."""
+        """Return views of all that a step writes for these envs."""
         arrays = self.rewards, self.masks, *self.observations.values()
         return [array[envs.start : envs.stop] for array in arrays]
 
     def write_actions(self, actions: Any) -> str | None:
-        """Store a batch of actions and return its dtype's code. None if it is no array of the right shape."""
+        """Store a batch of actions and return its dtype's code, or None if it is no array of their shape."""
+        if not self.actions:
+            return None
         if type(actions) is not np.ndarray:
             try:
-                actions = np.asarray(actions) if self.actions else None
+                actions = np.asarray(actions)
             except (ValueError, TypeError, RuntimeError):
-                return None
-            if actions is None:
                 return None
         code = actions.dtype.char
         buffer = self.actions.get(code)
@@ -89,22 +94,25 @@ class StepBuffers:
         return code
 
     def write_observation(self, index: int, obs: Any) -> None:
+        """Store one env's observation. Raises InvalidObservation if that would change it."""
         for key, buffer in self.observations.items():
             try:
-                part, shape = obs if key is None else obs[key], buffer.shape[1:]
+                part = obs if key is None else obs[key]
             except (LookupError, TypeError):
                 raise InvalidObservation(f"no {name_of((key,))}.") from None
+            shape = buffer.shape[1:]
             if not (type(part) is np.ndarray and part.dtype is buffer.dtype and part.shape == shape):
                 part = fitted(part, shape, buffer.dtype, () if key is None else (key,))
             buffer[index] = part
         for key in self.pickled_keys:
-            check_fit(obs if key is None else obs[key], self._parts[key], () if key is None else (key,))
+            check_fit(nested.at(obs, _path_of(key)), self._parts[key], _path_of(key))
 
     def pickled_parts(self, obs: Any) -> list[Any]:
-        return [nested.snapshot(obs if key is None else obs[key]) for key in self.pickled_keys]
+        """Return copies of the parts of an observation that have no buffer."""
+        return [nested.snapshot(nested.at(obs, _path_of(key))) for key in self.pickled_keys]
 
     def read_observations(self, rows: slice, extras: Sequence[tuple[Any, ...]]) -> Any:
-        """Some envs' observations, stacked as SB3 stacks them. Copied: the next step overwrites these.
+        """Return a copy of some envs' observations, stacked as SB3 stacks them.
 
         :param extras: for each of those envs, a tuple that ends in its pickled parts
         """
@@ -112,12 +120,36 @@ class StepBuffers:
             return self.whole_observation[rows].copy()
         stacked = {key: buffer[rows].copy() for key, buffer in self.observations.items()}
         for column, key in enumerate(self.pickled_keys):
-            stacked[key] = _stack([own[-1][column] for own in extras])
+            stacked[key] = _stack([env_extras[-1][column] for env_extras in extras])
         if None in stacked:
             return stacked[None]
         if self._is_tuple:
             return tuple(stacked[key] for key in self._parts)
         return {key: stacked[key] for key in self._parts}
+
+
+def _lay_out(
+    n_envs: int, row_forms: list[tuple[Any, Any]], allocate: Callable[[int], Any]
+) -> list[np.ndarray]:
+    """Return an array for each shape and dtype of a row, all in one block and each on its own cache lines."""
+    offsets = []
+    total = 0
+    for shape, dtype in row_forms:
+        offsets.append(total)
+        size = n_envs * math.prod(shape) * np.dtype(dtype).itemsize
+        total += math.ceil(size / _CACHE_LINE) * _CACHE_LINE
+    memory = allocate(total)
+    return [
+        np.ndarray((n_envs, *shape), np.dtype(dtype).type, memory, offset)
+        for (shape, dtype), offset in zip(row_forms, offsets, strict=True)
+    ]
+
+
+def _path_of(key: Any) -> nested.Path:
+    """Return the path of a part. The key None stands for an observation that is not nested."""
+    if key is None:
+        return ()
+    return (key,)
 
 
 def _stack(values: list[Any]) -> np.ndarray:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vecmask import nested
-from vecmask.backends.base import RolloutActor
+from vecmask.backends.contract import RolloutActor
 from vecmask.backends.group import EnvGroup, StepExtras
 from vecmask.envs.preprocessing import Stage
 from vecmask.nested import Obs, map_leaves, snapshot

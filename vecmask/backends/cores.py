@@ -18,46 +18,57 @@ THREAD_VARIABLES = (
     "OPENCV_FOR_THREADS_NUM",
 )
 
-
-_SHARE = "VECMASK_CORES"
+_SHARE_VARIABLE = "VECMASK_CORES"
 
 
 def usable_cores() -> int:
-    """The cores that the affinity mask, the cgroup's CPU quota and this job's share all allow."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(cores, math.ceil(cpu_quota() or cores), share_of_cores() or cores))
+    """Return the cores that the affinity mask, the cgroup's CPU quota and this job's share all allow."""
+    cores = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = len(os.sched_getaffinity(0))
+    for limit in (cpu_quota(), share_of_cores()):
+        if limit:
+            cores = min(cores, math.ceil(limit))
+    return max(1, cores)
 
 
 def usable_threads() -> int:
-    """The usable cores, or `OMP_NUM_THREADS` if that is less. Of a list such as `4,2` the first counts."""
+    """Return the usable cores, or `OMP_NUM_THREADS` if that is less. Of `4,2` the first counts."""
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return min(usable_cores(), int(asked)) if asked.isdecimal() and int(asked) else usable_cores()
+    if asked.isdecimal() and int(asked) > 0:
+        return min(usable_cores(), int(asked))
+    return usable_cores()
 
 
 def share_of_cores() -> int | None:
-    """None, unless this process is one of several jobs on the machine."""
-    share = os.environ.get(_SHARE, "")
-    return int(share) if share.isdecimal() else None
+    """Return this job's cores if it is one of several on the machine, and else None."""
+    share = os.environ.get(_SHARE_VARIABLE, "")
+    if share.isdecimal():
+        return int(share)
+    return None
 
 
 def take_share(cores: int) -> None:
     """Keep this process, and those that it starts, to so many cores."""
-    os.environ.update({_SHARE: str(cores), **thread_variables(cores)})
+    os.environ.update({_SHARE_VARIABLE: str(cores), **thread_variables(cores)})
 
 
 def default_workers(n_envs: int, cores: int | None = None) -> int:
-    """A worker for each core, less those that would not shorten the longest queue of envs."""
+    """Return a worker for each core, less those that would not shorten the longest queue of envs."""
     envs_each = math.ceil(n_envs / (cores or usable_cores()))
     return math.ceil(n_envs / envs_each)
 
 
-def cpu_quota(root: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")) -> float | None:
-    """The tightest quota, in cores, of this process's cgroup and its ancestors."""
+def cpu_quota(
+    root: Path = Path("/sys/fs/cgroup"), memberships: Path = Path("/proc/self/cgroup")
+) -> float | None:
+    """Return the tightest quota, in cores, of this process's cgroup and its ancestors."""
     quotas = []
-    for folder in cgroup_folders("cpu", root, own):
+    for folder in cgroup_folders("cpu", root, memberships):
         for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
             try:
-                quota, period = map(int, " ".join((folder / name).read_text() for name in files).split())
+                text = " ".join((folder / name).read_text() for name in files)
+                quota, period = map(int, text.split())
             except (OSError, ValueError):  # The other version of cgroups, or "max".
                 continue
             if quota > 0:
@@ -65,25 +76,28 @@ def cpu_quota(root: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/
     return min(quotas, default=None)
 
 
-def cgroup_folders(controller: str, root: Path, own: Path) -> Iterator[Path]:
-    """The folders whose limits bind this process, in cgroups v1 and v2."""
+def cgroup_folders(controller: str, root: Path, memberships: Path) -> Iterator[Path]:
+    """Yield the folders whose limits bind this process, in cgroups v1 and v2."""
     try:
-        memberships = [line.split(":", 2) for line in own.read_text().splitlines()]
+        lines = memberships.read_text().splitlines()
     except OSError:
         return
-    for _, controllers, path in memberships:
+    for line in lines:
+        _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             group = Path(path.lstrip("/"))
-            yield from (root / controllers / folder for folder in (group, *group.parents))
+            for folder in (group, *group.parents):
+                yield root / controllers / folder
 
 
 def thread_variables(threads: int) -> dict[str, str]:
-    """Settings that cap the thread pools of libraries yet to load. A lower cap that is already set stays."""
-    current = {name: os.environ.get(name, "") for name in THREAD_VARIABLES}
-    return {
-        name: value if value.isdigit() and 0 < int(value) < threads else str(threads)
-        for name, value in current.items()
-    }
+    """Return the variables that cap the thread pools of libraries yet to load. A lower cap stays."""
+    variables = dict.fromkeys(THREAD_VARIABLES, str(threads))
+    for name in THREAD_VARIABLES:
+        current = os.environ.get(name, "")
+        if current.isdigit() and 0 < int(current) < threads:
+            variables[name] = current
+    return variables
 
 
 def cap_threads(threads: int) -> None:

@@ -10,9 +10,16 @@ import numpy as np
 from gymnasium import spaces
 
 from vecmask import nested
-from vecmask.backends.base import BackendConfig, Info
-from vecmask.backends.library import ZOO_ATARI, default_threads, library_kwargs, unbatch
-from vecmask.backends.vectorised import RawStep, Rows, VectorisedBackend
+from vecmask.backends.contract import BackendConfig, Info
+from vecmask.backends.vector_library import (
+    ZOO_ATARI,
+    RawStep,
+    Rows,
+    VectorisedBackend,
+    default_threads,
+    library_kwargs,
+    unbatch,
+)
 from vecmask.config.plan import EnvSource
 from vecmask.config.references import Factory
 from vecmask.envs.adapting import adapted_note
@@ -24,8 +31,10 @@ _OURS_TO_SET = ("num_envs", "batch_size", "env_seed")
 
 
 class EnvPoolBackend(VectorisedBackend):
-    """Observations are put in a form that SB3 takes: nested keys are joined with `_`, and a scalar or a
-    Discrete that does not start at 0 becomes a Box of one value.
+    """An EnvPool task, with its observations in a form that SB3 takes.
+
+    Nested keys are joined with `_`. A scalar, or a Discrete that does not start at 0, becomes a Box of one
+    value.
 
     :param kwargs: EnvPool's own arguments
     :param counts_box_actions: give a Box of integers as the MultiDiscrete that it stands for
@@ -44,76 +53,92 @@ class EnvPoolBackend(VectorisedBackend):
         **options: Any,
     ) -> None:
         self._is_atari = self.find_env(env_id, ()).is_atari
-        if ours := [key for key in _OURS_TO_SET if key in kwargs]:
-            what = f"{ours[0]} is set by vecmask, which steps all the envs together."
-            raise ConfigError(Problem("env_kwargs", what, "Remove it, and use n_envs and the seed."))
-        self.name, self.render_mode = env_id, kwargs.get("render_mode")
-        self._kwargs = (ZOO_ATARI if self._is_atari else {}) | default_threads(n_envs) | kwargs
-        self._make([(secrets.randbits(30) if seed is None else seed) + rank for rank in range(n_envs)])
+        for key in _OURS_TO_SET:
+            if key in kwargs:
+                what = f"{key} is set by vecmask, which steps all the envs together."
+                fix = "Remove it, and use n_envs and the seed."
+                raise ConfigError(Problem("env_kwargs", what, fix, code="reserved-argument"))
+        self.name = env_id
+        self.render_mode = kwargs.get("render_mode")
+        self._kwargs = default_threads(n_envs) | kwargs
+        if self._is_atari:
+            self._kwargs = ZOO_ATARI | self._kwargs
+        if seed is None:
+            seed = secrets.randbits(30)
+        self._make([seed + rank for rank in range(n_envs)])
+
         self._leaves = [(path, _for_sb3(leaf)) for path, leaf in nested.leaves(self.env.observation_space)]
-        named = {"_".join(path): leaf for path, leaf in self._leaves}
-        observation_space = named[""] if "" in named else spaces.Dict(named)
-        actions = box = self.env.action_space
-        if counts_box_actions and isinstance(box, spaces.Box) and box.dtype.kind in "iu":
-            actions = spaces.MultiDiscrete(box.high.astype(int) - box.low + 1, start=box.low)
-            self.notes = [adapted_note("actions", box, actions)]
-        super().__init__(n_envs, (observation_space, actions), masks, **options)
+        parts = {"_".join(path): leaf for path, leaf in self._leaves}
+        observation_space = parts[""] if "" in parts else spaces.Dict(parts)
+        action_space = self.env.action_space
+        if counts_box_actions and isinstance(action_space, spaces.Box) and action_space.dtype.kind in "iu":
+            box = action_space
+            action_space = spaces.MultiDiscrete(box.high.astype(int) - box.low + 1, start=box.low)
+            self.notes = [adapted_note("actions", box, action_space)]
+        super().__init__(n_envs, (observation_space, action_space), masks, **options)
 
     @classmethod
     def from_config(cls, config: BackendConfig) -> Self:
-        recipe, options = config.recipe, cls._options(config)
-        kwargs = {"render_mode": config.recipe.render_mode} | library_kwargs(config)
-        options["counts_box_actions"] = recipe.counts_box_actions
+        recipe = config.recipe
+        kwargs = {"render_mode": recipe.render_mode} | library_kwargs(config)
+        options = cls._options(config) | {"counts_box_actions": recipe.counts_box_actions}
         return cls(recipe.source.target, config.n_envs, config.seed, kwargs, config.masks, **options)
 
     @classmethod
     def find_env(cls, name: str, gym_packages: Sequence[str], factory: Factory | None = None) -> EnvSource:
-        if problems := list(missing_extra("--vec-env envpool", "envpool", "envpool")):
+        problems = list(missing_extra("--vec-env envpool", "envpool", "envpool"))
+        if problems:
             raise ConfigError(*problems)
         import envpool
 
-        if name in (specs := envpool.registration.registry.specs):
+        specs = envpool.registration.registry.specs
+        if name in specs:
             return EnvSource(name, entry_point=specs[name][0], api="envpool")
-        atari = re.sub(r"^ALE/|(NoFrameskip|Deterministic)?-v\d+$", "", name) + "-v5"
-        near = did_you_mean(atari if atari in specs else name, specs, "See envpool.list_all_envs().")
-        fix = f"{near} For Gymnasium's envs, use --vec-env subproc."
-        raise ConfigError(Problem("--env", f"EnvPool has no {name}.", fix))
+        as_atari = re.sub(r"^ALE/|(NoFrameskip|Deterministic)?-v\d+$", "", name) + "-v5"
+        meant = as_atari if as_atari in specs else name
+        suggestion = did_you_mean(meant, specs, "See envpool.list_all_envs().")
+        fix = f"{suggestion} For Gymnasium's envs, use --vec-env subproc."
+        raise ConfigError(Problem("--env", f"EnvPool has no {name}.", fix, code="unknown-env"))
 
     def _make(self, seeds: Sequence[int]) -> None:
-        """EnvPool takes seeds only when it is made."""
+        """Make the pool, which is the only time that EnvPool takes seeds."""
         import envpool
 
-        self.seeds, self._is_unplayed = list(seeds), True
+        self.seeds = list(seeds)
+        self._is_unplayed = True
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".*precision lowered")
                 if envpool.make_spec(self.name, **self._kwargs).config.max_num_players > 1:
                     what = f"{self.name} has several players, and the EnvPool backend drives one."
                     fix = "Use PettingZoo's version of the game, which has self-play."
-                    raise ConfigError(Problem("--env", what, fix))
+                    raise ConfigError(Problem("--env", what, fix, code="wrong-backend"))
                 ours = {"num_envs": len(seeds), "env_seed": [small_seed(seed) for seed in seeds]}
                 self.env = envpool.make_gymnasium(self.name, **ours, **self._kwargs)
+                # The spaces are built at their first use, which may warn or fail.
                 self.env.observation_space, self.env.action_space  # noqa: B018
         except ConfigError:
             raise
         except Exception as error:
-            fix = f"envpool.make_spec({self.name!r}).config shows the arguments that it takes."
             what = f"EnvPool cannot make {self.name}: {one_line(error)[:300]}."
-            raise ConfigError(Problem("env_kwargs", what, fix)) from error
+            fix = f"envpool.make_spec({self.name!r}).config shows the arguments that it takes."
+            raise ConfigError(Problem("env_kwargs", what, fix, code="env-cannot-be-made")) from error
 
     def _rows(self, obs: nested.Obs, info: Info) -> Rows:
         count = len(info["env_id"])
-        named = {
+        parts = {
             "_".join(path): nested.at(obs, path).astype(leaf.dtype, copy=False).reshape(count, *leaf.shape)
             for path, leaf in self._leaves
         }
-        own = {key: info[key] for key in info if key not in ("players", "env_id")}
-        return Rows(named.get("", named), unbatch(own, count))
+        task_info = {key: info[key] for key in info if key not in ("players", "env_id")}
+        return Rows(parts.get("", parts), unbatch(task_info, count))
 
     def _reset_all(self, seeds: Sequence[int] | None, options: Info | None) -> Rows:
         if options:
             what = "EnvPool's reset takes no options."
-            raise ConfigError(Problem("set_options", what, "Pass them as its arguments."))
+            raise ConfigError(
+                Problem("set_options", what, "Pass them as its arguments.", code="wrong-backend")
+            )
         if seeds is not None and not (self._is_unplayed and list(seeds) == self.seeds):
             self.env.close()
             self._make(seeds)
@@ -124,19 +149,24 @@ class EnvPoolBackend(VectorisedBackend):
         return self._rows(*self.env.reset(ids.astype(np.int32)))
 
     def _next_episodes(self, ids: np.ndarray) -> Rows:
-        """By a step whose action EnvPool drops. Its `reset` would start a new Atari game after a life."""
+        # By a step whose action EnvPool drops. Its `reset` would start a new Atari game after a life.
         return self._step(np.zeros((len(ids), *(self.action_space.shape or ()))), ids).rows
 
     def _step(self, actions: np.ndarray, ids: np.ndarray) -> RawStep:
         from envpool.python.envpool import EnvPoolMixin
 
         self.env.send(actions.reshape(-1, *(self.action_space.shape or ())), ids)
-        # Jumanji's tasks override `recv` to keep each row for a later render, which costs more than the step.
-        result = EnvPoolMixin.recv(self.env) if self.render_mode is None else self.env.recv()
-        obs, rewards, terminated, truncated, info = result
-        scores, is_over = (info["reward"], info["terminated"] > 0) if self._is_atari else (rewards, False)
-        game_over = truncated | (is_over if self._is_atari else terminated)
-        return RawStep(self._rows(obs, info), rewards, terminated | is_over, truncated, scores, game_over)
+        if self.render_mode is None:
+            # Jumanji's tasks override `recv` to keep each row for a render, which costs more than the step.
+            obs, rewards, terminated, truncated, info = EnvPoolMixin.recv(self.env)
+        else:
+            obs, rewards, terminated, truncated, info = self.env.recv()
+        rows = self._rows(obs, info)
+        if not self._is_atari:
+            return RawStep(rows, rewards, terminated, truncated, rewards, terminated | truncated)
+        # `rewards` may be clipped, and `terminated` may be a lost life. The info has the game's own.
+        has_lost = info["terminated"] > 0
+        return RawStep(rows, rewards, terminated | has_lost, truncated, info["reward"], truncated | has_lost)
 
     def _render(self, ids: Sequence[int]) -> list[Any]:
         if self.render_mode == "human":

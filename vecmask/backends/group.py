@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
+from numpy import ndarray
 
-from vecmask.backends.base import READING_MASK, RESETTING, STEPPING, Actions, EnvFns, Info
 from vecmask.backends.buffers import StepBuffers
+from vecmask.backends.contract import READING_MASK, RESETTING, STEPPING, Actions, EnvFns, Info, Spaces
 from vecmask.envs.aec import AECToGym
-from vecmask.envs.attributes import env_method
-from vecmask.envs.info_keys import START
+from vecmask.envs.agents import PettingZooToGym
+from vecmask.envs.infos import START
 from vecmask.envs.mask_sources import reader_of
 from vecmask.envs.monitor import find_monitor, game_goes_on, record_early_end
-from vecmask.envs.pettingzoo.adapter import PettingZooToGym
 from vecmask.envs.shapes import InvalidObservation, signature
-from vecmask.envs.wrappers import generators_of
+from vecmask.envs.wrappers import env_method, generators_of
 from vecmask.errors import DISK_FULL, ConfigError, Problem, SaveError, VecmaskError, WorkerError
 from vecmask.masks.discovery import CONVENTION, Finding
 from vecmask.masks.faults import DeadEnd, MaskFault
@@ -45,9 +45,15 @@ class EpisodeStart(NamedTuple):
 StepExtras = tuple[int, Info, EpisodeStart | None, list[Any] | None]
 """What the buffers cannot hold for one env: its index, info, any reset, and pickled observation parts."""
 
+_Slot = tuple[int, Any, MaskReader | None, memoryview, Any]
+"""What `step` needs of one env: its index, the env, its mask reader, and its rows of masks and observations.
+
+Both are plain tuples, which are quicker to make and to unpack than named ones.
+"""
+
 
 class _Standstill:
-    """Takes the place of an env that has played all its queued episodes."""
+    """Takes the place of an env that has played all its queued episodes, so that `step` need not ask."""
 
     def __init__(self, obs: Obs) -> None:
         self._obs = obs
@@ -66,83 +72,67 @@ class EnvGroup:
         self.indices = range(first, first + len(env_fns))
         self.envs: dict[int, gym.Env] = {}
         self.busy_with: list[int] | memoryview = [-1]
+        """Holds the index of the env that is being called. A worker keeps it where the trainer can see it."""
+        self.resting: set[int] = set()
+        """The envs that have played all their queued episodes, and stand still."""
         self._env_fns = dict(zip(self.indices, env_fns, strict=True))
         self._readers: dict[int, MaskReader] = {}
-        self._steps, self._is_closed = 0, False
         self._queues: dict[int, deque[Info]] = {}
         """The arguments of each env's coming resets. An empty queue's env is in its last episode."""
         self._generators_kept = ExitStack()
-        self.resting: set[int] = set()
-        """The envs that have played all their queued episodes, and stand still."""
+        self._steps = 0
         self._episode_began = dict.fromkeys(self.indices, 0)
+        self._is_closed = False
 
-    def build(self) -> list[tuple[gym.Space, gym.Space]] | None:
+    def build(self) -> list[Spaces] | None:
         """Make the envs that are not made yet, and return the spaces of all."""
-        found = []
+        spaces = []
         for index in self.indices:
             with self._blame(index, "its constructor"):
                 if index not in self.envs:
                     env = _as_gymnasium(self._env_fns[index]())
-                    is_shared = any(env.unwrapped is other.unwrapped for other in self.envs.values())
-                    self.envs[index] = self._own_copy(env, index) if is_shared else env
-                found.append((self.envs[index].observation_space, self.envs[index].action_space))
-        return found
+                    if any(env.unwrapped is other.unwrapped for other in self.envs.values()):
+                        env = self._unshared(env, index)
+                    self.envs[index] = env
+                spaces.append((self.envs[index].observation_space, self.envs[index].action_space))
+        return spaces
 
-    def _own_copy(self, env: gym.Env, index: int) -> gym.Env:
+    def _unshared(self, env: gym.Env, index: int) -> gym.Env:
+        """Return what is to take the place of an env that an earlier function has returned too."""
+        what = "returned the same env as an earlier function."
         fix = "Make a new env inside each function, as in `lambda: gym.make(env_id)`."
-        raise ConfigError(Problem(f"env_fns[{index}]", "returned the same env as an earlier function.", fix))
+        raise ConfigError(Problem(f"env_fns[{index}]", what, fix, code="shared-env"))
 
     def attach(self, buffers: StepBuffers) -> None:
+        """Write the steps into these buffers from now on."""
         self.buffers = buffers
-        flags, width = buffers.masks.reshape(-1).view(np.uint8).data, buffers.masks[0].size
-        whole = buffers.whole_observation
-        # The shape and dtype of arrays, and the types of scalars, that `step` can store unseen.
-        self._needs_no_check: tuple[Any, ...] = None, None, False, ()
-        if whole is not None:
-            scalars = (int, np.int64) if whole.ndim == 1 and whole.dtype == np.int64 else ()
-            self._needs_no_check = whole.shape[1:], whole.dtype, whole.dtype.kind == "f", scalars
-        # Each env's mask and observation. Writing to a view is twice as quick as indexing the buffer.
-        self._rows: dict[int, tuple[memoryview, Any]] = {
-            i: (flags[i * width : (i + 1) * width], None if whole is None else whole[i, ...])
-            for i in self.indices
-        }
+        observations = buffers.whole_observation
+        self._unchecked_form = _unchecked_form(observations)
+        flags = buffers.masks.reshape(-1).view(np.uint8).data
+        width = buffers.masks[0].size
+        # Writing to a view is twice as quick as indexing the buffer.
+        self._mask_rows = {index: flags[index * width : (index + 1) * width] for index in self.indices}
+        self._obs_rows: dict[int, np.ndarray] = {}
+        if observations is not None:
+            self._obs_rows = {index: observations[index, ...] for index in self.indices}
 
-    def use_masks(self, options: MaskOptions) -> None:
-        self.buffers.shape_masks(options)
-        self.attach(self.buffers)
-        self._readers = {}
-        for index, env in self.envs.items():
-            own, is_read = options, options.origin != "none"
-            if isinstance(env.unwrapped, PettingZooToGym):
-                env.unwrapped.use_masks(options)
-                own = MaskOptions(CONVENTION, "flags", options.on_empty)
-                is_read &= is_maskable(env.action_space)
-            if is_read:
-                with self._blame(index, READING_MASK):
-                    self._readers[index] = reader_of(env, own)
-        self._wake_all()
+    def _slot(self, index: int, env: Any, reader: MaskReader | None) -> _Slot:
+        return index, env, reader, self._mask_rows[index], self._obs_rows.get(index)
 
     def _wake_all(self) -> None:
         self.resting = set()
-        self._slots: list[tuple[Any, ...]] = [
-            (index, env, self._readers.get(index), *self._rows[index]) for index, env in self.envs.items()
-        ]
+        self._slots = [self._slot(index, env, self._readers.get(index)) for index, env in self.envs.items()]
 
-    def _rest(self, index: int, obs: Obs) -> None:
-        self.resting.add(index)
-        self._slots[index - self.indices.start] = index, _Standstill(obs), None, *self._rows[index]
+    # Stepping
 
-    def mask_findings(self) -> list[Finding]:
-        bare = [env.unwrapped for env in self.envs.values()]
-        if games := [env for env in bare if isinstance(env, PettingZooToGym)]:
-            return [finding for game in games for finding in game.mask_findings()]
-        return [reader.finding for reader in self._readers.values()]
-
-    def step(self, actions: Actions, slots: Sequence[Any] | None = None) -> list[StepExtras]:
+    def step(self, actions: Actions, slots: Sequence[_Slot] | None = None) -> list[StepExtras]:
         """Step each env, and reset those that finish. All of training's env time is in this loop."""
-        buffers, busy_with, keep_info = self.buffers, self.busy_with, self.keep_info
-        rewards, has_pickled = buffers.rewards, bool(buffers.pickled_keys)
-        (shape, dtype, takes_any_number, scalars), ndarray = self._needs_no_check, np.ndarray
+        buffers = self.buffers
+        rewards = buffers.rewards
+        has_pickled = bool(buffers.pickled_keys)
+        busy_with = self.busy_with
+        keep_info = self.keep_info
+        shape, dtype, takes_any_number, scalars = self._unchecked_form
         extras: list[StepExtras] = []
         self._steps += 1
         try:
@@ -154,23 +144,26 @@ class EnvGroup:
                     try:
                         mask_row[:] = reader.read(obs, info) or b""
                     except DeadEnd:
-                        terminated, info = True, record_early_end(env, info)
+                        terminated = True
+                        info = record_early_end(env, info)
                     except Exception as error:
                         raise self._explain(error, index, READING_MASK) from error
                 if terminated or truncated:
                     obs, info, start = self._next_episode(index, obs, info, bool(terminated), bool(truncated))
                 elif info:
                     info = keep_info(info if type(info) is dict else dict(info))
-                if (
-                    obs.shape == shape and (obs.dtype is dtype or takes_any_number)
-                    if type(obs) is ndarray
-                    else type(obs) in scalars
-                ):
+                if type(obs) is ndarray:
+                    fits = obs.shape == shape and (obs.dtype is dtype or takes_any_number)
+                else:
+                    fits = type(obs) in scalars
+                if fits:
                     obs_row[...] = obs
                 else:
                     buffers.write_observation(index, obs)
-                if info or start or has_pickled:
-                    extras.append((index, info, start, buffers.pickled_parts(obs) if has_pickled else None))
+                if has_pickled:
+                    extras.append((index, info, start, buffers.pickled_parts(obs)))
+                elif info or start:
+                    extras.append((index, info, start, None))
         except WorkerError:
             raise
         except (Exception, SystemExit) as error:
@@ -178,18 +171,27 @@ class EnvGroup:
         return extras
 
     def step_some(self, actions: dict[int, Any]) -> list[StepExtras]:
-        return self.step(list(actions.values()), [self._slots[i - self.indices.start] for i in actions])
+        """Step the envs that have an action here."""
+        slots = [self._slots[index - self.indices.start] for index in actions]
+        return self.step(list(actions.values()), slots)
 
     def _next_episode(
         self, index: int, obs: Obs, info: Info, terminated: bool, truncated: bool
     ) -> tuple[Obs, Info, EpisodeStart]:
-        env, reader = self.envs[index], self._readers.get(index)
-        final_mask = reader.read_final(obs, info) if reader and not terminated else None
+        """Reset an env after a final step. Returns the new observation, the final info, and all the rest."""
+        env = self.envs[index]
+        final_mask = None
+        if index in self._readers and not terminated:
+            final_mask = self._readers[index].read_final(obs, info)
         self.buffers.write_observation(index, obs)  # To check it.
         # Copied: reset() may write the new episode into the same arrays.
-        final_obs, info = snapshot(obs), snapshot(dict(info))
-        monitor = None if "episode" in info else find_monitor(env)
-        reset = partial(monitor.reset_by, env, info) if monitor else env.reset
+        final_obs = snapshot(obs)
+        info = snapshot(dict(info))
+        reset = env.reset
+        if "episode" not in info:  # A wrapper above the monitor may have ended it.
+            monitor = find_monitor(env)
+            if monitor is not None:
+                reset = partial(monitor.reset_by, env, info)
         if index not in self._queues:
             obs, reset_info = self._reset(index, reset)
         else:
@@ -200,10 +202,28 @@ class EnvGroup:
                 self._dequeue(index, obs)
         return obs, info, EpisodeStart(reset_info, terminated, truncated, final_obs, final_mask)
 
+    # Resetting
+
+    def reset(self, arguments: dict[int, Info]) -> list[StepExtras]:
+        """Reset the envs that have keyword arguments here."""
+        extras: list[StepExtras] = []
+        # Those that are to play come last, or another's reset would draw from their global generators.
+        for index in sorted(self._hosted(arguments), key=lambda index: bool(self._queues.get(index))):
+            obs, info = self._reset(index, partial(self.envs[index].reset, **arguments[index]))
+            if index in self._queues:
+                self._dequeue(index, obs)
+            with self._blame(index, RESETTING):
+                self.buffers.write_observation(index, obs)
+                extras.append((index, {}, EpisodeStart(info), self.buffers.pickled_parts(obs)))
+        return extras
+
     def _reset(
         self, index: int, reset: Callable[..., tuple[Obs, Info]], takes_instance: bool = True
     ) -> tuple[Obs, Info]:
-        self._episode_began[index], self.busy_with[0], doing = self._steps, index, RESETTING
+        """Reset one env, to the first instance in its queue if it has one, and store its mask."""
+        self._episode_began[index] = self._steps
+        self.busy_with[0] = index
+        doing = RESETTING
         try:
             if takes_instance and self._queues.get(index):
                 obs, info = _reset_to_instance(self.envs[index], reset, self._queues[index][0])
@@ -216,11 +236,14 @@ class EnvGroup:
         return obs, info
 
     def queue_resets(self, queues: Sequence[Sequence[Info]]) -> None:
+        """Take this group's share of the queues of `Backend.queue_resets`."""
         self._generators_kept.close()
         self._wake_all()
-        self._queues = {index: deque(queues[index]) for index in self.indices} if queues else {}
-        for index in self._queues:
-            env = self.envs[index]
+        self._queues = {}
+        if not queues:
+            return
+        for index, env in self.envs.items():
+            self._queues[index] = deque(queues[index])
             # Those of a class or of an argument may be training's too, which must not repeat its draws.
             self._generators_kept.enter_context(generators_kept(generators_of(env)))
             # SB3's EpisodicLifeEnv would otherwise go on with the game that it is in.
@@ -231,32 +254,48 @@ class EnvGroup:
         if self._queues[index]:
             self._queues[index].popleft()
         else:
-            self._rest(index, obs)
-
-    def _take_mask(self, index: int, obs: Obs, info: Info) -> None:
-        flags = self._readers[index].read(obs, info) if index in self._readers else None
-        # A table that discovery has only just found does not fit yet. Another reset follows.
-        if flags is not None and len(flags) == len(row := self._rows[index][0]):
-            row[:] = flags
-
-    def reset(self, arguments: dict[int, Info]) -> list[StepExtras]:
-        """Reset the envs that have keyword arguments here."""
-        extras: list[StepExtras] = []
-        # Those that are to play come last, or another's reset would draw from their global generators.
-        for index in sorted(self._own(arguments), key=lambda index: bool(self._queues.get(index))):
-            obs, info = self._reset(index, partial(self.envs[index].reset, **arguments[index]))
-            if index in self._queues:
-                self._dequeue(index, obs)
-            with self._blame(index, RESETTING):
-                self.buffers.write_observation(index, obs)
-                extras.append((index, {}, EpisodeStart(info), self.buffers.pickled_parts(obs)))
-        return extras
+            self.resting.add(index)
+            self._slots[index - self.indices.start] = self._slot(index, _Standstill(obs), None)
 
     def end_episodes(self, infos: dict[int, Info]) -> list[StepExtras]:
         """Have the monitors count live episodes as ended, and start the next ones."""
-        counted = {index: record_early_end(self.envs[index], infos[index]) for index in self._own(infos)}
+        counted = {index: record_early_end(self.envs[index], infos[index]) for index in self._hosted(infos)}
         extras = self.reset({index: {} for index in counted})
         return [(index, counted[index], start, pickled) for index, _, start, pickled in extras]
+
+    # Masks
+
+    def use_masks(self, options: MaskOptions) -> None:
+        self.buffers.shape_masks(options)
+        self.attach(self.buffers)
+        self._readers = {}
+        for index, env in self.envs.items():
+            env_options = options
+            if isinstance(env.unwrapped, PettingZooToGym):
+                # It reads its agents' masks itself, and shows them as `action_masks()`.
+                env.unwrapped.use_masks(options)
+                env_options = MaskOptions(CONVENTION, "flags", options.on_empty)
+                if not is_maskable(env.action_space):
+                    continue
+            if options.origin != "none":
+                with self._blame(index, READING_MASK):
+                    self._readers[index] = reader_of(env, env_options)
+        self._wake_all()
+
+    def mask_findings(self) -> list[Finding]:
+        games = [env.unwrapped for env in self.envs.values() if isinstance(env.unwrapped, PettingZooToGym)]
+        if games:
+            return [finding for game in games for finding in game.mask_findings()]
+        return [reader.finding for reader in self._readers.values()]
+
+    def _take_mask(self, index: int, obs: Obs, info: Info) -> None:
+        if index not in self._readers:
+            return
+        flags = self._readers[index].read(obs, info)
+        row = self._mask_rows[index]
+        # A table that discovery has only just found does not fit yet. Another reset follows.
+        if flags is not None and len(flags) == len(row):
+            row[:] = flags
 
     def refresh_masks(self) -> None:
         """Ask again, where the source is the env itself and not its last observation or info."""
@@ -266,27 +305,34 @@ class EnvGroup:
                     self._take_mask(index, None, {})
 
     def ask_masks(self, function: Callable[[Ask, Any], Any], arguments: dict[int, Any]) -> list[Any]:
-        """For `NextMasks`: an answer for each env that is here, and has an argument."""
+        """Answer `NextMasks` for each env that is here and has an argument."""
         answers = []
-        for index in self._own(arguments):
+        for index in self._hosted(arguments):
             with self._blame(index, READING_MASK):
                 answers.append(function(self._readers[index].ask, arguments[index]))
         return answers
 
+    # Other calls, and their failures
+
     def call(self, function: Callable[..., Any], env_ids: Sequence[int], name: str, *args: Any) -> list[Any]:
-        """The index and the result of each of those envs that is here."""
+        """Return the index and the result of each of those envs that is here."""
         results = []
-        for index in self._own(env_ids):
+        for index in self._hosted(env_ids):
             with self._blame(index, f"{function.__name__}({name!r})"):
-                results.append((index, result := function(self.envs[index], name, *args)))
+                result = function(self.envs[index], name, *args)
+                results.append((index, result))
+                # The caller may reset or step an env by hand. The mask has to follow.
                 if function is env_method and (name == "reset" or (name == "step" and not any(result[2:4]))):
                     self._take_mask(index, result[0], result[-1])
         return results
 
     def close(self) -> None:
         """Close every env, and then raise the first failure."""
-        envs, self._is_closed, failures = {} if self._is_closed else self.envs, True, []
-        for index, env in envs.items():
+        if self._is_closed:
+            return
+        self._is_closed = True
+        failures = []
+        for index, env in self.envs.items():
             self.busy_with[0] = index
             try:
                 env.close()
@@ -295,7 +341,8 @@ class EnvGroup:
         if failures:
             raise failures[0]
 
-    def _own(self, indices: Collection[int]) -> list[int]:
+    def _hosted(self, indices: Collection[int]) -> list[int]:
+        """Return those of the indices whose envs are in this group."""
         return [index for index in indices if index in self.indices]
 
     @contextmanager
@@ -307,16 +354,29 @@ class EnvGroup:
             raise self._explain(error, index, doing) from error
 
     def _explain(self, error: BaseException, index: int, doing: str) -> VecmaskError:
+        """Return the error to raise for one that came up in a call into an env."""
         if isinstance(error, MaskFault):
             return error.at(index, self._steps, self._steps - self._episode_began[index])
         if isinstance(error, InvalidObservation):
-            cause = f"{doing} returned {error}"
-            return WorkerError(f"env {index}, step {self._steps}: {cause} {error.fix}", index, cause, doing)
+            return error.as_failure(f"env {index}", index, self._steps, doing)
         if isinstance(error, OSError) and error.errno in DISK_FULL:
             return SaveError.of(error.filename or f"A file of env {index}", error)
         if isinstance(error, VecmaskError):
             return copy.copy(error)
         return WorkerError.from_env(error, index, doing)
+
+
+def _unchecked_form(buffer: np.ndarray | None) -> tuple[Any, Any, bool, tuple[type, ...]]:
+    """Return which observations can go into a buffer with no check.
+
+    These are the shape and dtype of an array, whether any other dtype will do, and the types of a scalar.
+    """
+    if buffer is None:
+        return None, None, False, ()
+    scalars: tuple[type, ...] = ()
+    if buffer.ndim == 1 and buffer.dtype == np.int64:
+        scalars = (int, np.int64)
+    return buffer.shape[1:], buffer.dtype, buffer.dtype.kind == "f", scalars
 
 
 def _reset_to_instance(
@@ -326,15 +386,15 @@ def _reset_to_instance(
 
     The info gets the `START`, from below the user's wrappers, in which two players may differ.
     """
-    monitor, bare = find_monitor(env), env.unwrapped
+    monitor = find_monitor(env)
     if monitor is not None:
         monitor.first_observation = None
     reseed(generators_of(env), arguments["seed"])
     with all_draws_seeded(arguments["seed"]):
         obs, info = reset(**copy.deepcopy(arguments))
     start = obs
-    if isinstance(bare, AECToGym):
-        start = bare.deal
+    if isinstance(env.unwrapped, AECToGym):
+        start = env.unwrapped.deal
     elif monitor is not None and monitor.first_observation is not None:
         start = monitor.first_observation
     return obs, {**info, START: signature(start)}

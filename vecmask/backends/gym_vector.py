@@ -14,17 +14,23 @@ from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array
 
-from vecmask.backends.base import BackendConfig, Info
-from vecmask.backends.library import ZOO_ATARI, default_threads, library_kwargs, unbatch
-from vecmask.backends.vectorised import RawStep, Rows, VectorisedBackend
+from vecmask.backends.contract import BackendConfig, Info
+from vecmask.backends.vector_library import (
+    ZOO_ATARI,
+    RawStep,
+    Rows,
+    VectorisedBackend,
+    default_threads,
+    library_kwargs,
+    unbatch,
+)
 from vecmask.config.algorithms import ABLE_TO_SKIP
 from vecmask.config.plan import EnvSource
 from vecmask.config.references import Factory
 from vecmask.config.run_config import RunConfig
-from vecmask.envs import attributes, registry
-from vecmask.envs.old_gym import refuse_old_spaces
+from vecmask.envs import registry
 from vecmask.envs.shapes import check_fit
-from vecmask.envs.wrappers import layers
+from vecmask.envs.wrappers import has_attr, layers
 from vecmask.errors import ConfigError, Problem, WorkerError
 from vecmask.nested import Obs, put, take
 from vecmask.seeds import small_seed
@@ -33,39 +39,48 @@ _CALIBRATION_STEPS = 20
 
 
 class GymVectorBackend(VectorisedBackend):
+    """A Gymnasium `VectorEnv`, made to reset a finished env in the same step wherever it can."""
+
     has_invalid_rows = True
     seeds_each_env = False
 
     def __init__(self, env: gym.vector.VectorEnv, config: BackendConfig) -> None:
-        self.env, self.name, self.render_mode = env, config.recipe.source.target, env.render_mode
+        self.env = env
+        self.name = config.recipe.source.target
+        self.render_mode = env.render_mode
         try:
             self._mode = AutoresetMode(env.metadata.get("autoreset_mode"))
         except ValueError:
             what = f"{self.name} does not say how it ends an episode, and a guess would corrupt transitions."
             fix = 'Set metadata["autoreset_mode"] to an AutoresetMode.'
-            raise ConfigError(Problem("--env", what, fix)) from None
+            raise ConfigError(Problem("--env", what, fix, code="autoreset-mode")) from None
         self.shows_final_state = self._mode != AutoresetMode.SAME_STEP
         self._trust_reset_mask(config.recipe.source.obeys_reset_mask)
         self._first_rows = Rows(None, [])
+        """In same-step mode, the last step as the library gave it, with the new episodes' first rows."""
         spaces = env.single_observation_space, env.single_action_space
-        refuse_old_spaces(*spaces)
+        registry.refuse_old_spaces(*spaces)
         self._batch_space = batch_space(spaces[0], env.num_envs)
         super().__init__(env.num_envs, spaces, config.masks, **self._options(config))
 
     @classmethod
     def from_config(cls, config: BackendConfig) -> "GymVectorBackend":
-        source, n_envs, kwargs = config.recipe.source, config.n_envs, library_kwargs(config)
+        source = config.recipe.source
+        n_envs = config.n_envs
+        kwargs = library_kwargs(config)
         config.recipe.import_modules()
         if source.is_atari:
             return AleBackend(config, ZOO_ATARI | default_threads(n_envs) | kwargs)
-        make: Any = source.load() if source.is_path else gym.spec(source.target).vector_entry_point
-        takes = inspect.signature(load_env_creator(make) if isinstance(make, str) else make).parameters
-        wanted = {"autoreset_mode": AutoresetMode.SAME_STEP, "render_mode": config.recipe.render_mode}
-        kwargs = {key: value for key, value in wanted.items() if key in takes and value} | kwargs
-        env = make(num_envs=n_envs, **kwargs) if source.is_path else _make_vec(config, kwargs)
+        if source.is_path:
+            factory = source.load()
+            env = factory(num_envs=n_envs, **_preferred_kwargs(factory, config) | kwargs)
+        else:
+            entry_point = gym.spec(source.target).vector_entry_point
+            env = _make_vec(config, _preferred_kwargs(entry_point, config) | kwargs)
         if not isinstance(env, gym.vector.VectorEnv) or env.num_envs != n_envs:
             what = f"{source.target}(num_envs={n_envs}) gave {env}, not a Gymnasium VectorEnv of that size."
-            raise ConfigError(Problem("--env", what, "For a single env, use --vec-env subproc."))
+            fix = "For a single env, use --vec-env subproc."
+            raise ConfigError(Problem("--env", what, fix, code="wrong-backend"))
         return cls(env, config)
 
     @classmethod
@@ -73,9 +88,12 @@ class GymVectorBackend(VectorisedBackend):
         source = registry.find_env(name, gym_packages, factory)
         if not source.is_multi_agent and (source.is_path or gym.registry[source.target].vector_entry_point):
             return replace(source, api="native")
-        game = re.split("NoFrameskip|Deterministic|-", name)[0]
-        fix = f"Use ALE/{game}-v5." if source.is_atari else "Use --vec-env subproc."
-        raise ConfigError(Problem("--vec-env", f"{name} has no vector implementation of its own.", fix))
+        what = f"{name} has no vector implementation of its own."
+        fix = "Use --vec-env subproc."
+        if source.is_atari:
+            game = re.split("NoFrameskip|Deterministic|-", name)[0]
+            fix = f"Use ALE/{game}-v5."
+        raise ConfigError(Problem("--vec-env", what, fix, code="wrong-backend"))
 
     def _rows(self, obs: Obs, info: Info) -> Rows:
         check_fit(obs, self._batch_space)
@@ -83,64 +101,81 @@ class GymVectorBackend(VectorisedBackend):
         return Rows(take(obs, slice(None)), unbatch(info, self.num_envs))
 
     def _reset_all(self, seeds: Sequence[int] | None, options: Info | None) -> Rows:
-        seed = None if seeds is None else small_seed(seeds[0])
-        return self._rows(*self.env.reset(seed=seed, **{"options": options} if options else {}))
+        arguments: Info = {"seed": None}
+        if seeds is not None:
+            arguments["seed"] = small_seed(seeds[0])
+        if options:
+            arguments["options"] = options
+        return self._rows(*self.env.reset(**arguments))
 
     def _reset_live(self, ids: np.ndarray) -> Rows:
         if len(ids) == self.num_envs:
-            return _some(self._reset_all(None, None), ids)
+            return _rows_of(ids, self._reset_all(None, None))
         if not self.obeys_reset_mask:
             raise ValueError("it is not known to obey reset_mask, so its envs cannot be reset apart")
-        return _some(self._reset_all(None, {"reset_mask": np.isin(self._all, ids)}), ids)
+        return _rows_of(ids, self._reset_all(None, {"reset_mask": np.isin(self._all, ids)}))
 
     def _next_episodes(self, ids: np.ndarray) -> Rows | None:
         if self._mode == AutoresetMode.SAME_STEP:
-            return _some(self._first_rows, ids)
-        return None if self.resets_cost_a_step and len(ids) < self.num_envs else self._reset_live(ids)
+            return _rows_of(ids, self._first_rows)
+        if self.resets_cost_a_step and len(ids) < self.num_envs:
+            return None
+        return self._reset_live(ids)
 
     def _step(self, actions: np.ndarray, ids: np.ndarray) -> RawStep:
         if not np.array_equal(ids, self._all):
             raise ValueError("a Gymnasium vector env steps all its envs together")
         obs, rewards, terminated, truncated, info = self.env.step(self._batched(actions))
-        terminated, truncated = np.array(terminated, dtype=bool), np.array(truncated, dtype=bool)
-        rows, dones = self._rows(obs, info), terminated | truncated
+        rewards = np.asarray(rewards)
+        terminated = np.array(terminated, dtype=bool)
+        truncated = np.array(truncated, dtype=bool)
+        dones = terminated | truncated
+        rows = self._rows(obs, info)
         if self._mode == AutoresetMode.SAME_STEP and dones.any():
             self._first_rows = Rows(take(rows.obs, slice(None)), list(rows.infos))
-            for index, own in enumerate(self._first_rows.infos):
-                final_obs, final_info = own.pop("final_obs", None), own.pop("final_info", None)
-                if dones[index] and final_obs is None:
-                    what = "it ended an episode in same-step mode with no info['final_obs']"
-                    raise WorkerError(f"env {index}: {what}. Put the final observation there.", index, what)
-                if dones[index]:
-                    check_fit(final_obs, self.observation_space)
-                    put(rows.obs, index, final_obs)
-                    rows.infos[index] = dict(final_info or {})
-        return RawStep(rows, np.asarray(rewards), terminated, truncated, np.asarray(rewards), dones)
+            self._put_back_final_steps(rows, dones)
+        return RawStep(rows, rewards, terminated, truncated, rewards, dones)
+
+    def _put_back_final_steps(self, rows: Rows, dones: np.ndarray) -> None:
+        """Move each final observation and info from the info, where same-step mode has it, into the rows."""
+        for index, info in enumerate(self._first_rows.infos):
+            final_obs = info.pop("final_obs", None)
+            final_info = info.pop("final_info", None)
+            if not dones[index]:
+                continue
+            if final_obs is None:
+                what = "it ended an episode in same-step mode with no info['final_obs']"
+                raise WorkerError(f"env {index}: {what}. Put the final observation there.", index, what)
+            check_fit(final_obs, self.observation_space)
+            put(rows.obs, index, final_obs)
+            rows.infos[index] = dict(final_info or {})
 
     def _batched(self, actions: np.ndarray) -> Any:
-        """Gymnasium takes a Tuple or Dict of batches, where the contract has a Tuple or Dict for each env."""
+        """Turn a Tuple or Dict for each env into the Tuple or Dict of batches that Gymnasium takes."""
         if self.action_space.shape is not None:
             return actions
         out: Any = create_empty_array(self.action_space, self.num_envs)
         return concatenate(self.action_space, actions, out)
 
     def _layers(self) -> list[Any]:
-        found = super()._layers()
+        objects = super()._layers()
         single_envs = getattr(self.env.unwrapped, "envs", None)  # SyncVectorEnv holds real envs.
         if isinstance(single_envs, Sequence) and single_envs:
-            found.extend(layers(single_envs[0]))
-        return found
+            objects.extend(layers(single_envs[0]))
+        return objects
 
     def _for_each_env(self, name: str) -> Any:
-        # SyncVectorEnv holds real envs, and calls their methods.
-        envs = None if attributes.has_attr(self.env, name) else getattr(self.env.unwrapped, "envs", None)
-        if envs and all(env.has_wrapper_attr(name) for env in envs):
-            return list(self.env.unwrapped.call(name))
+        if not has_attr(self.env, name):
+            single_envs = getattr(self.env.unwrapped, "envs", None)
+            if single_envs and all(env.has_wrapper_attr(name) for env in single_envs):
+                return list(self.env.unwrapped.call(name))
         return super()._for_each_env(name)
 
     def _render(self, ids: Sequence[int]) -> list[Any]:
         frames = self.env.render()
-        return [None if frames is None else frames[index] for index in ids]
+        if frames is None:
+            return [None] * len(ids)
+        return [frames[index] for index in ids]
 
     def _trust_reset_mask(self, obeys: bool) -> None:
         self.obeys_reset_mask = bool(obeys)
@@ -150,35 +185,37 @@ class GymVectorBackend(VectorisedBackend):
         """See whether env 1 stays where it has got to while env 0 is reset. Without proof, it does not."""
         if self._mode == AutoresetMode.SAME_STEP:
             return
-        start = now = take(self.obs, 1)
+        start = take(self.obs, 1)
         self.autoreset = False
         for _ in range(_CALIBRATION_STEPS):
-            now = take(self.step_randomly(self.masks()).obs, 1)
-            if self._finished.any() or not data_equivalence(now, start, exact=True):
+            before = take(self.step_randomly(self.masks()).obs, 1)
+            if self._finished.any() or not data_equivalence(before, start, exact=True):
                 break
         self.autoreset = True
         with suppress(Exception):
             after = take(self._reset_all(None, {"reset_mask": self._all == 0}).obs, 1)
-            has_moved = not data_equivalence(now, start, exact=True)
-            self._trust_reset_mask(has_moved and data_equivalence(after, now, exact=True))
+            has_moved = not data_equivalence(before, start, exact=True)
+            self._trust_reset_mask(has_moved and data_equivalence(after, before, exact=True))
         self.reset()
 
     def check(self, config: RunConfig) -> Iterator[Problem]:
         if self.obeys_reset_mask:
             return
-        if config.get("on_empty_mask") == "end_episode":
+        if config.params.on_empty_mask == "end_episode":
             what = "on_empty_mask: end_episode must reset single envs, and this batch is not known to."
-            yield Problem(config.where("on_empty_mask"), what, "End the episode in the env.")
+            fix = "End the episode in the env."
+            yield Problem(config.where("on_empty_mask"), what, fix, code="needs-single-envs")
         way_out = "Give it a same-step mode, have it obey reset_mask, or use --vec-env subproc."
         if self._mode == AutoresetMode.DISABLED and max(config.n_envs, config.n_eval_envs) > 1:
             what = f"{config.env} never resets by itself, and ignores reset_mask."
-            yield Problem("--vec-env", what, way_out)
+            yield Problem("--vec-env", what, way_out, code="ignores-reset-mask")
         elif self.resets_cost_a_step and config.n_envs > 1 and not config.skips_invalid_rows:
             what = (
                 f"{config.env} resets on the next step and ignores reset_mask, so each episode leaves a "
                 f"made-up transition, and {config.learner_name} would learn from it."
             )
-            yield Problem("--vec-env", what, f"{ABLE_TO_SKIP} leave those out. {way_out}")
+            fix = f"{ABLE_TO_SKIP} leave those out. {way_out}"
+            yield Problem("--vec-env", what, fix, code="needs-our-learner")
 
 
 class AleBackend(GymVectorBackend):
@@ -188,8 +225,8 @@ class AleBackend(GymVectorBackend):
     """
 
     def __init__(self, config: BackendConfig, kwargs: Info) -> None:
-        self._episodic_life, clips = kwargs.pop("episodic_life"), kwargs.pop("reward_clip")
-        self._clips_rewards = kwargs.get("reward_clipping", clips)
+        self._episodic_life = kwargs.pop("episodic_life")
+        self._clips_rewards = kwargs.get("reward_clipping", kwargs.pop("reward_clip"))
         if "frame_skip" in kwargs:
             kwargs["frameskip"] = kwargs.pop("frame_skip")
         ours = {"autoreset_mode": AutoresetMode.SAME_STEP, "reward_clipping": False, "batch_size": 0}
@@ -200,17 +237,29 @@ class AleBackend(GymVectorBackend):
         return super()._rows(obs, info)
 
     def _step(self, actions: np.ndarray, ids: np.ndarray) -> RawStep:
-        before, step = self._lives, super()._step(actions, ids)
+        before = self._lives
+        step = super()._step(actions, ids)
         lost_a_life = self._episodic_life & (self._lives > 0) & (self._lives < before) & ~step.game_over
         if lost_a_life.any() and not step.game_over.any():
             self._first_rows = Rows(step.rows.obs, [dict(info) for info in step.rows.infos])
-        rewards = np.sign(step.rewards) if self._clips_rewards else step.rewards
+        rewards = step.rewards
+        if self._clips_rewards:
+            rewards = np.sign(rewards)
         return step._replace(rewards=rewards, terminated=step.terminated | lost_a_life)
+
+
+def _preferred_kwargs(make: Any, config: BackendConfig) -> Info:
+    """Return same-step mode and the run's render mode, as far as a constructor takes them."""
+    if isinstance(make, str):
+        make = load_env_creator(make)
+    parameters = inspect.signature(make).parameters
+    wanted = {"autoreset_mode": AutoresetMode.SAME_STEP, "render_mode": config.recipe.render_mode}
+    return {key: value for key, value in wanted.items() if key in parameters and value}
 
 
 def _make_vec(config: BackendConfig, kwargs: Info) -> gym.vector.VectorEnv:
     return gym.make_vec(gym.spec(config.recipe.source.target), config.n_envs, "vector_entry_point", **kwargs)
 
 
-def _some(rows: Rows, ids: np.ndarray) -> Rows:
+def _rows_of(ids: np.ndarray, rows: Rows) -> Rows:
     return Rows(take(rows.obs, ids), [rows.infos[index] for index in ids.tolist()])

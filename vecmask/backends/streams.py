@@ -1,4 +1,7 @@
-"""Keep a closed pipe, a closed terminal or a full log file from failing whoever prints."""
+"""Keep a closed pipe, a closed terminal or a full log file from failing whoever prints.
+
+The command calls this before anything else, so it imports nothing that takes time.
+"""
 
 import os
 import sys
@@ -31,10 +34,12 @@ class _LossyStream:
 
 
 def tolerate_closed_streams() -> None:
-    """For a process of our own: the command's, or a worker."""
+    """Make printing harmless in a process of our own: the command's, or a worker."""
     # A closed 0, 1 or 2 would go to the next file that is opened, and a C library would print into that.
-    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+    descriptor = os.open(os.devnull, os.O_RDWR)
+    while descriptor <= 2:
         os.set_inheritable(descriptor, True)
+        descriptor = os.open(os.devnull, os.O_RDWR)
     os.close(descriptor)
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name) or Path(os.devnull).open("w", encoding="utf-8")  # noqa: SIM115

@@ -11,11 +11,11 @@ import cloudpickle
 import gymnasium as gym
 import numpy as np
 
-from vecmask.backends.base import Actions, RolloutActor, StepBatch
 from vecmask.backends.collecting import Chunk, ChunkSeconds, Request, join
+from vecmask.backends.contract import Actions, RolloutActor, Spaces, StepBatch
 from vecmask.backends.group import StepExtras
-from vecmask.backends.grouped import GroupedBackend, Spaces
-from vecmask.backends.pool import Pool
+from vecmask.backends.in_process import GroupedBackend
+from vecmask.backends.transport import Pool
 from vecmask.errors import VecmaskError, WorkerError
 from vecmask.masks.options import MaskOptions
 from vecmask.nested import map_leaves, take

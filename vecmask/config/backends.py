@@ -25,10 +25,8 @@ class BackendRow:
 
 BACKENDS = {
     "dummy": BackendRow(Ref("vecmask.backends.in_process.InProcessBackend")),
-    "subproc": BackendRow(
-        Ref("vecmask.backends.shared_memory.backend.SharedMemoryBackend"), has_workers=True
-    ),
-    "ray": BackendRow(Ref("vecmask.backends.cluster.backend.RayBackend"), has_workers=True, is_remote=True),
+    "subproc": BackendRow(Ref("vecmask.backends.shared_memory.SharedMemoryBackend"), has_workers=True),
+    "ray": BackendRow(Ref("vecmask.backends.ray_backend.RayBackend"), has_workers=True, is_remote=True),
     "envpool": BackendRow(Ref("vecmask.backends.envpool.EnvPoolBackend"), is_vectorised=True),
     "native": BackendRow(
         Ref("vecmask.backends.gym_vector.GymVectorBackend"), is_vectorised=True, resets_as_one=True

@@ -1,1 +1,1 @@
-"""How to make one env, as data that can be sent to a worker. Loads no torch."""
+"""One env: how it is found, made, wrapped and monitored, in any process. Loads no torch."""

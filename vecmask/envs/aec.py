@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from vecmask.envs.info_keys import GAME_RESULT
-from vecmask.envs.pettingzoo.adapter import PettingZooToGym
-from vecmask.envs.pettingzoo.spaces import AgentSpaces
+from vecmask.envs.agents import AgentSpaces, PettingZooToGym
+from vecmask.envs.infos import GAME_RESULT
 from vecmask.envs.players import RANDOM, Move, Player, RandomPlayer, Seat
 from vecmask.envs.shapes import check_fit
 from vecmask.masks.faults import DeadEnd

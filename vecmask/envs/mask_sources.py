@@ -18,8 +18,13 @@ from vecmask.masks.reader import MaskReader
 
 
 def reader_of(env: gym.Env, options: MaskOptions) -> MaskReader:
-    """Call it before `reset`: a mask in an observation that wrappers hide has to be caught on its way up."""
-    obs_keys = _watch_observations(env, options) if has_choices(env.action_space) else []
+    """Return the reader of an env's masks.
+
+    Call it before `reset`: a mask in an observation that wrappers hide has to be caught on its way up.
+    """
+    obs_keys = []
+    if has_choices(env.action_space):
+        obs_keys = _watch_observations(env, options)
     sources = Sources(
         partial(_getter, env),
         list(layers(env)),
@@ -37,14 +42,16 @@ def _watch_observations(env: gym.Env, options: MaskOptions) -> list[str]:
         wanted = (options.name,)
     if options.origin == "auto" or options.source_was_found:
         wanted = KNOWN_NAMES
-    found = []
+    keys = []
     for key in wanted:
         layer = _publisher_of(env, key)
-        if layer is not None:
-            found.append(key)
-            if layer is not env and not isinstance(layer.step, _Tap):
-                layer.reset, layer.step = _Tap(layer, "reset"), _Tap(layer, "step")
-    return found
+        if layer is None:
+            continue
+        keys.append(key)
+        if layer is not env and not isinstance(layer.step, _Tap):
+            layer.reset = _Tap(layer, "reset")
+            layer.step = _Tap(layer, "step")
+    return keys
 
 
 def _getter(env: gym.Env, options: MaskOptions) -> Getter:
@@ -59,13 +66,16 @@ def _getter(env: gym.Env, options: MaskOptions) -> Getter:
 
 def _from_attribute(env: gym.Env, options: MaskOptions) -> Getter:
     name = options.name
-    if (owner := owner_of(env, name)) is None:
+    owner = owner_of(env, name)
+    if owner is None:
         fix = did_you_mean(name, {attribute for layer in layers(env) for attribute in dir(layer)})
         raise MissingMask("is not a method or attribute of the env or its wrappers.", fix)
-    if options.origin == "next" or not callable(method := getattr(owner, name)):
-        return lambda obs, info: getattr(owner, name)
-    check_takes_no_arguments(method)
-    return lambda obs, info: getattr(owner, name)()
+    if options.origin != "next":
+        attribute = getattr(owner, name)
+        if callable(attribute):
+            check_takes_no_arguments(attribute)
+            return lambda obs, info: getattr(owner, name)()
+    return lambda obs, info: getattr(owner, name)
 
 
 def from_info(key: str, obs: Any, info: Mapping[str, Any]) -> Any:
@@ -77,7 +87,8 @@ def from_info(key: str, obs: Any, info: Mapping[str, Any]) -> Any:
 
 
 def _from_observation(env: gym.Env, key: str) -> Getter:
-    if (layer := _publisher_of(env, key)) is None:
+    layer = _publisher_of(env, key)
+    if layer is None:
         raise MissingMask(f"is not a key of the observation space, {env.observation_space}.")
     if layer is env:
         return lambda obs, info: obs[key]
@@ -85,8 +96,11 @@ def _from_observation(env: gym.Env, key: str) -> Getter:
 
 
 def function_of(options: MaskOptions) -> Callable[..., Any]:
+    """Return the user's function that a `fn:` or `batch:` source names."""
+    if callable(options.source):
+        return options.source
     try:
-        return options.source if callable(options.source) else Ref(options.name).load()
+        return Ref(options.name).load()
     except (ImportError, AttributeError, ValueError) as error:
         raise MissingMask(f"cannot be imported: {one_line(error)}.") from error
 
@@ -98,7 +112,9 @@ def _from_function(target: gym.Env, function: Callable[[gym.Env], Any]) -> Gette
             return function(target)
         except AttributeError as error:
             # Gymnasium's wrappers pass no attributes on. Hand the function the layer that has this one.
-            owner = owner_of(target, error.name or "") if error.obj is target else None
+            if error.obj is not target:
+                raise
+            owner = owner_of(target, error.name or "")
             if owner is None or owner is target:
                 raise
         target = owner
@@ -108,21 +124,24 @@ def _from_function(target: gym.Env, function: Callable[[gym.Env], Any]) -> Gette
 
 
 def _publisher_of(env: gym.Env, key: str) -> Any:
-    """The outermost layer whose observation has `key` in a mask's shape, or else in any shape.
+    """Return the outermost layer whose observation has `key` in a mask's shape, or else in any shape.
 
     A wrapper above it may have flattened, filtered or stacked the observation.
     """
-    shapes = [
-        (layer, space[key].shape)
-        for layer in layers(env)
-        if isinstance(space := getattr(layer, "observation_space", None), spaces.Dict) and key in space.spaces
-    ]
-    if not shapes:
+    publishers = []
+    for layer in layers(env):
+        space = getattr(layer, "observation_space", None)
+        if isinstance(space, spaces.Dict) and key in space.spaces:
+            publishers.append((layer, space[key].shape))
+    if not publishers:
         return None
     width = MaskLayout(env.action_space).width
-    flat = [layer for layer, shape in shapes if shape in ((width,), (1, width))]
+    for layer, shape in publishers:
+        if shape in ((width,), (1, width)):
+            return layer
     # Failing that, the outermost of those that keep the shape that the env gave it.
-    return next(iter(flat or [layer for layer, shape in shapes if shape == shapes[-1][1]]), None)
+    _, innermost_shape = publishers[-1]
+    return next(layer for layer, shape in publishers if shape == innermost_shape)
 
 
 class _Tap:
@@ -136,7 +155,8 @@ class _Tap:
     ATTRIBUTE = "_vecmask_observation"
 
     def __init__(self, layer: gym.Env, method: str) -> None:
-        self.layer, self.method = layer, method
+        self.layer = layer
+        self.method = method
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         result = getattr(type(self.layer), self.method)(self.layer, *args, **kwargs)

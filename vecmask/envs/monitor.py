@@ -1,16 +1,29 @@
-"""Episode statistics in the format of SB3's `Monitor`, which a worker cannot import without torch."""
+"""Finished episodes: the wrappers that count them, and the `monitor.csv` files that list them.
 
+The statistics and the files are those of SB3's `Monitor`, which a worker cannot import without torch.
+"""
+
+import csv
+import json
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any, SupportsFloat
+from typing import IO, Any, SupportsFloat
 
 import gymnasium as gym
 
-from vecmask.envs.episode_log import EpisodeLog
-from vecmask.envs.info_keys import set_aside
-from vecmask.envs.wrappers import class_path, has_lives, layers
+from vecmask.envs.infos import FINAL_FRAME, set_aside
+from vecmask.envs.wrappers import has_lives, is_a, layers
+from vecmask.errors import saving
 
 SB3_MONITOR = "stable_baselines3.common.monitor.Monitor"
+
+_MOST_OPEN_FILES = 128
+"""In a process that has more, a log is opened for each row. The usual limits are 256 and 1,024."""
+
+_STANDARD_COLUMNS = ("r", "l", "t")
 
 
 class EpisodeMonitor(gym.Wrapper):
@@ -18,6 +31,8 @@ class EpisodeMonitor(gym.Wrapper):
 
     It takes the keyword arguments of SB3's `Monitor`, and answers the same `get_episode_*` calls.
     """
+
+    stands_for = SB3_MONITOR
 
     def __init__(
         self,
@@ -31,26 +46,29 @@ class EpisodeMonitor(gym.Wrapper):
         super().__init__(env)
         self.rewards: list[float] = []
         self.total_steps = 0
-        self._allow_early_resets = allow_early_resets
-        self._reset_keywords, self._info_keywords = tuple(reset_keywords), tuple(info_keywords)
-        self._reset_values: dict[str, Any] = {}
-        self._cut_short: list[float] = []
         self.first_observation: Any = None
         self.ended: dict[str, Any] | None = None
         """The statistics of the episode that has ended since the last reset, if one has."""
-        columns = *reset_keywords, *info_keywords
-        self.episode_log = EpisodeLog(
-            path, env.spec.id if env.spec else None, columns, append=not override_existing
-        )
+        self._allow_early_resets = allow_early_resets
+        self._reset_keywords = tuple(reset_keywords)
+        self._info_keywords = tuple(info_keywords)
+        self._reset_values: dict[str, Any] = {}
+        self._cut_short: list[float] = []
+        """The rewards of the episode that the last reset broke off."""
+        env_id = env.spec.id if env.spec else None
+        columns = (*reset_keywords, *info_keywords)
+        self.episode_log = EpisodeLog(path, env_id, columns, append=not override_existing)
         self.t_start = self.episode_log.t_start
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         if self.rewards and not self._allow_early_resets:
             raise RuntimeError("reset() came before the episode's end, and allow_early_resets is False.")
-        self._cut_short, self.rewards = self.rewards, []
+        self._cut_short = self.rewards
+        self.rewards = []
         self._reset_values = {key: kwargs.get(key) for key in self._reset_keywords}
         result = self.env.reset(**kwargs)
-        self.first_observation, self.ended = result[0], None
+        self.first_observation = result[0]
+        self.ended = None
         return result
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
@@ -58,12 +76,20 @@ class EpisodeMonitor(gym.Wrapper):
         self.rewards.append(float(reward))
         self.total_steps += 1
         if terminated or truncated:
-            self.ended, self.rewards = self.record(self.rewards, info), []
-            # A new dict: the env may hand out the same one at every step.
-            info = set_aside(dict(info), "episode") | {"episode": self.ended}
+            info = self.end_episode(info)
         elif "episode" in info:
             info = set_aside(dict(info), "episode")
         return obs, reward, terminated, truncated, info
+
+    def end_episode(self, last_info: dict[str, Any], may_lack_keys: bool = False) -> dict[str, Any]:
+        """Count the episode that is under way as ended, and return its last info with the statistics."""
+        values = last_info
+        if may_lack_keys:
+            values = {"is_success": False} | last_info  # An episode at a dead end has not been won.
+        self.ended = self.record(self.rewards, values, may_lack_keys)
+        self.rewards = []
+        # A new dict: the env may hand out the same one at every step.
+        return set_aside(dict(last_info), "episode") | {"episode": self.ended}
 
     def reset_by(
         self, outermost: gym.Env, last_info: dict[str, Any], **kwargs: Any
@@ -75,7 +101,9 @@ class EpisodeMonitor(gym.Wrapper):
         self._cut_short = []
         result = outermost.reset(**kwargs)
         if self.rewards and not self._cut_short and not has_lives(outermost):
-            self._cut_short, self.rewards = self.rewards, []  # A wrapper has reset the env round this one.
+            # A wrapper has reset the env round this one.
+            self._cut_short = self.rewards
+            self.rewards = []
         if self._cut_short:
             last_info["episode"] = self.record(self._cut_short, last_info, may_lack_keys=True)
         return result
@@ -118,18 +146,19 @@ class EpisodeRelay(gym.Wrapper):
     def __init__(self, env: gym.Env, monitor: EpisodeMonitor) -> None:
         super().__init__(env)
         self._monitor = monitor
-        self._rewards: list[float] = []
+        self._rewards: list[SupportsFloat] = []
         self._monitored_steps = 0
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         result = self.env.reset(**kwargs)
-        self._rewards, self._monitored_steps = [], self._monitor.total_steps
+        self._rewards = []
+        self._monitored_steps = self._monitor.total_steps
         self._monitor.ended = None
         return result
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         obs, reward, terminated, truncated, info = self.env.step(action)
-        self._rewards.append(reward)  # type: ignore[arg-type]
+        self._rewards.append(reward)
         if (terminated or truncated) and "episode" not in info:
             monitor = self._monitor
             if monitor.ended is not None:
@@ -151,40 +180,179 @@ def relayed(env: gym.Env, monitor: EpisodeMonitor) -> gym.Env:
     return EpisodeRelay(env, monitor)
 
 
+class RecordFinalFrame(gym.Wrapper):
+    """Puts an episode's last picture in its info, before the automatic reset wipes it out."""
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        if terminated or truncated:
+            info = {**info, FINAL_FRAME: self.env.render()}
+        return obs, reward, terminated, truncated, info
+
+
 def find_monitor(env: gym.Env) -> EpisodeMonitor | None:
-    return next((layer for layer in layers(env) if isinstance(layer, EpisodeMonitor)), None)
-
-
-def is_a(layer: gym.Env, path: str) -> bool:
-    """`isinstance` by the class's path, so that a worker need not import the class to answer."""
-    if path == SB3_MONITOR and isinstance(layer, EpisodeMonitor):
-        return True
-    return any(class_path(cls) == path for cls in type(layer).__mro__)
+    for layer in layers(env):
+        if isinstance(layer, EpisodeMonitor):
+            return layer
+    return None
 
 
 def is_monitored(env: gym.Env) -> bool:
+    """Return whether the env has a monitor, ours or SB3's."""
     return any(is_a(layer, SB3_MONITOR) for layer in layers(env))
 
 
 def game_goes_on(env: gym.Env, last_info: dict[str, Any]) -> bool:
-    """Whether the end that came with this info was only that of a life."""
+    """Return whether the end that came with this info was only that of a life."""
     return "episode" not in last_info and has_lives(env) and is_monitored(env)
 
 
 def record_early_end(env: gym.Env, info: dict[str, Any]) -> dict[str, Any]:
     """Have the env's monitors, ours or SB3's, count an episode that was ended from outside.
 
-    Neither has a call for that, so each is shown its last step again, this time as the final one.
     Returns `info` with the episode's statistics.
     """
     monitors: list[Any] = [layer for layer in layers(env) if is_a(layer, SB3_MONITOR)]
     for monitor in reversed(monitors):
-        if monitor.rewards:
-            last_step = (None, monitor.rewards.pop(), True, False, dict(info))
-            monitor.total_steps -= 1
-            inner, monitor.env = monitor.env, SimpleNamespace(step=lambda action, result=last_step: result)
-            try:
-                info = monitor.step(None)[-1]
-            finally:
-                monitor.env = inner
+        if not monitor.rewards:
+            continue
+        if isinstance(monitor, EpisodeMonitor):
+            info = monitor.end_episode(info, may_lack_keys=True)
+        else:
+            info = {**info, "episode": _end_sb3_episode(monitor, info)}
     return info
+
+
+def _end_sb3_episode(monitor: Any, last_info: dict[str, Any]) -> dict[str, Any]:
+    """Enter an episode in the books of SB3's `Monitor`, which has no call for that."""
+    total = sum(monitor.rewards)
+    length = len(monitor.rewards)
+    elapsed = time.time() - monitor.t_start
+    monitor.episode_returns.append(total)
+    monitor.episode_lengths.append(length)
+    monitor.episode_times.append(elapsed)
+    monitor.needs_reset = True
+    keywords = {key: last_info.get(key) for key in monitor.info_keywords}
+    episode = {"r": round(total, 6), "l": length, "t": round(elapsed, 6)}
+    episode |= keywords | monitor.current_reset_info
+    if monitor.results_writer is not None:
+        monitor.results_writer.write_row(episode)
+    return episode
+
+
+# The files
+
+
+def monitor_file(folder: Path | None, rank: int) -> Path | None:
+    if folder is None:
+        return None
+    return folder / f"{rank}.monitor.csv"
+
+
+class EpisodeLog:
+    """One env's finished episodes, in a file or else in memory.
+
+    :param columns: those after r, l and t. One that is itself called r, l or t is written as `env/r`.
+    """
+
+    def __init__(
+        self, path: Path | None, env_id: str | None, columns: Sequence[str] = (), append: bool = True
+    ) -> None:
+        self.t_start = time.time()
+        self.env_id = env_id
+        self.columns = tuple(columns)
+        self.unsent: list[dict[str, Any]] | None = None
+        """Where the file is on another machine, the rows that it has yet to get."""
+        self._keys_by_heading = {f"env/{key}" if key in _STANDARD_COLUMNS else key: key for key in columns}
+        self._unfiled: list[tuple[float, int, float]] = []
+        self._file: IO[str] | None = None
+        if path is not None:
+            with saving(path):
+                self._open(path, append)
+
+    def _open(self, path: Path, append: bool) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = path.open("a+" if append else "w", buffering=1, encoding="utf-8", newline="")
+        self._rows = csv.writer(self._file, lineterminator="\n")
+        if self._file.tell() == 0:
+            self._file.write(f"#{json.dumps({'t_start': self.t_start, 'env_id': str(self.env_id)})}\n")
+            self._rows.writerow([*_STANDARD_COLUMNS, *self._keys_by_heading])
+        else:
+            self._file.seek(0)
+            self.t_start = json.loads(self._file.readline()[1:])["t_start"]
+            self._file.seek(0, os.SEEK_END)
+        self._path = path.absolute()
+        if self._file.fileno() > _MOST_OPEN_FILES:
+            self._file.close()
+
+    def record(self, total: float, length: int, values: dict[str, Any]) -> dict[str, Any]:
+        """Log an episode, and return what goes in `info["episode"]`. `values` has each of the `columns`."""
+        elapsed = time.time() - self.t_start
+        episode = {"r": total, "l": length, "t": round(elapsed, 6)}
+        values = {"is_success": False} | values  # Some envs set it only on a win.
+        for heading, key in self._keys_by_heading.items():
+            episode[heading] = values[key]
+        if self._file is None:
+            self._unfiled.append((total, length, elapsed))
+        else:
+            self.write(episode)
+        if self.unsent is not None:
+            self.unsent.append(episode.copy())
+        return episode
+
+    def write(self, episode: dict[str, Any]) -> None:
+        assert self._file is not None
+        with saving(self._path):
+            if self._file.closed:
+                with self._path.open("a", encoding="utf-8", newline="") as file:
+                    csv.writer(file, lineterminator="\n").writerow(episode.values())
+            else:
+                self._rows.writerow(episode.values())
+
+    def episodes(self) -> list[tuple[float, int, float]]:
+        """Return each episode's reward, length and time.
+
+        They are read back from the file where there is one, so that a run of days holds no list of them.
+        """
+        if self._file is None:
+            return self._unfiled
+        with Path(self._file.name).open(encoding="utf-8", newline="") as file:
+            rows = list(csv.reader(file))[2:]
+        return [(float(row[0]), int(row[1]), float(row[2])) for row in rows]
+
+    def close(self) -> None:
+        if self._file is not None:
+            with suppress(OSError):  # All that can be unwritten is the row whose failure has been raised.
+                self._file.close()
+
+
+class FollowedLines:
+    """How much of each monitor file is about steps that the trainer has seen, while the envs run ahead.
+
+    Make it while they stand still, and count in `episodes` each env's episodes that are seen to end.
+    """
+
+    def __init__(self, folder: Path | None, n_envs: int) -> None:
+        self.episodes = [0] * n_envs
+        self._starts: dict[Path, tuple[int, int]] = {}
+        """For each file, its env and the size that it had at first."""
+        for rank in range(n_envs):
+            file = monitor_file(folder, rank)
+            if file is not None:
+                with suppress(OSError):
+                    self._starts[file] = rank, file.stat().st_size
+
+    def of(self, file: Path) -> bytes:
+        """Return the file's content, up to the last episode that has been seen."""
+        content = file.read_bytes()
+        if file not in self._starts:
+            return content
+        rank, size = self._starts[file]
+        unseen = content[size:].split(b"\n", self.episodes[rank])[-1]
+        return content.removesuffix(unseen)
+
+    def drop_the_rest(self) -> None:
+        """Cut the unseen episodes off each file. Call it once the envs have been closed."""
+        for file in self._starts:
+            with suppress(OSError):  # A row too many is no reason to fail.
+                os.truncate(file, len(self.of(file)))

@@ -20,7 +20,7 @@ from gymnasium import spaces
 
 from vecmask.config.fingerprints import Survey
 from vecmask.config.references import Ref, as_json, load_refs
-from vecmask.envs.pettingzoo.adapter import PettingZooToGym
+from vecmask.envs.agents import PettingZooToGym
 from vecmask.errors import Problem, RuleError, VecmaskError, did_you_mean, shown, with_source_line
 from vecmask.masks.layout import MaskLayout, has_choices
 from vecmask.nested import Obs, leaves, map_leaves, take

@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Mapping
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -14,12 +14,10 @@ from vecmask.config.references import Component, load_refs
 from vecmask.config.run_config import RunConfig
 from vecmask.envs import live
 from vecmask.envs.aec import AECToGym
-from vecmask.envs.monitor import EpisodeMonitor, relayed
-from vecmask.envs.old_gym import old_spec, refuse_old_spaces, through_shimmy
-from vecmask.envs.pettingzoo.parallel import ParallelToGym
-from vecmask.envs.pettingzoo.registry import api_of, make_game
+from vecmask.envs.monitor import EpisodeMonitor, RecordFinalFrame, relayed
+from vecmask.envs.parallel import ParallelToGym
 from vecmask.envs.players import RANDOM, Player
-from vecmask.envs.wrappers import RecordFinalFrame
+from vecmask.envs.registry import api_of, make_game, old_spec, refuse_old_spaces, through_shimmy
 from vecmask.errors import VecmaskError
 from vecmask.masks.options import MaskOptions
 from vecmask.redaction import remember_secrets
@@ -56,22 +54,26 @@ class EnvRecipe:
 
     @classmethod
     def of(cls, config: RunConfig, source: EnvSource, evaluating: bool = False) -> Self:
-        monitor_kwargs = config.get("monitor_kwargs", {})
+        params = config.params
+        kwargs = config.env_kwargs(evaluating)
+        remember_secrets([dict(kwargs), *(wrapper.kwargs for wrapper in params.env_wrapper)])
+        monitor_kwargs = params.monitor_kwargs
         if not monitor_kwargs and ("panda_gym" in source.entry_point or source.target == "parking-v0"):
             monitor_kwargs = {"info_keywords": ("is_success",)}
+        rank = config.first_rank
+        if evaluating and config.eval_freq > 0:  # These envs live beside training's.
+            rank += config.n_training_envs
         takes_choices = "MultiDiscrete" in config.algorithm.actions or "Box" not in config.algorithm.actions
-        kwargs, wrappers = config.env_kwargs(evaluating), config.get("env_wrapper", ())
-        remember_secrets([dict(kwargs), *(wrapper.kwargs for wrapper in wrappers)])
         return cls(
             source,
             kwargs,
-            wrappers,
+            params.env_wrapper,
             monitor_kwargs,
             masks=MaskOptions.of(config),
-            identity=config.get("agent_identity", False),
+            identity=params.agent_identity,
             evaluating=evaluating,
-            rank_kwarg=config.get("rank_kwarg"),
-            rank=config.first_rank + (config.n_training_envs if evaluating and config.eval_freq > 0 else 0),
+            rank_kwarg=params.rank_kwarg,
+            rank=rank,
             counts_box_actions=takes_choices and not config.keeps_boxes,
         )
 
@@ -79,22 +81,29 @@ class EnvRecipe:
         return replace(self, rank=self.rank + offset)
 
     def make(self, seed: int | None = None, monitor_file: Path | None = None) -> gym.Env:
-        with nullcontext() if seed is None else all_draws_seeded(seed):
+        """Make the env with its monitor and wrappers. The seed decides all that the constructors draw."""
+        if seed is None:
             env = self.wrap(self.make_bare(monitor_file), monitor_file)
-        if seed is not None:
+        else:
+            with all_draws_seeded(seed):
+                env = self.wrap(self.make_bare(monitor_file), monitor_file)
             env.action_space.seed(seed_for(Stream.ACTION_SPACE, seed))
-        return RecordFinalFrame(env) if self.render_mode == env.render_mode == "rgb_array" else env
+        if self.render_mode == env.render_mode == "rgb_array":
+            return RecordFinalFrame(env)
+        return env
 
     def make_bare(self, monitor_file: Path | None = None) -> gym.Env:
-        """The env with Gymnasium's API. A parallel env has its own monitor, with each agent's return."""
+        """Make the env with Gymnasium's API. A parallel env monitors itself, with each agent's return."""
         if self.source.shares_policy:
-            return ParallelToGym(self._make_game, self.masks, True, monitor_file)
+            return ParallelToGym(self._make_game, self.masks, monitor=True, monitor_file=monitor_file)
         if self.source.has_opponents:
-            # The opponents obey masks even if the learner does not.
-            masks = replace(self.masks, source="auto") if self.masks.origin == "none" else self.masks
+            masks = self.masks
+            if masks.origin == "none":  # The opponents obey masks even if the learner does not.
+                masks = replace(masks, source="auto")
             return AECToGym(self._make_game(), masks, self.opponents, self.identity, self.evaluating)
         env = through_shimmy(self._make_rendering())
-        if api := api_of(env):
+        api = api_of(env)
+        if api is not None:
             raise UnexpectedApi(api)
         if isinstance(env, gym.vector.VectorEnv):
             raise TypeError("it returned a whole batch of envs, which needs --vec-env native")
@@ -104,11 +113,14 @@ class EnvRecipe:
         return env
 
     def wrap(self, env: gym.Env, monitor_file: Path | None = None) -> gym.Env:
+        """Put the monitor and `env_wrapper` round what `make_bare` has made."""
         if self.source.shares_policy:
             return env
         # Appending: a run's folder starts empty, and a resumed run or a rebuilt worker must add to its file.
         monitor = EpisodeMonitor(env, monitor_file, **{**self.monitor_kwargs, "override_existing": False})
-        return monitor if self.source.has_opponents else relayed(self._with_wrappers(monitor), monitor)
+        if self.source.has_opponents:
+            return monitor
+        return relayed(self._with_wrappers(monitor), monitor)
 
     def import_modules(self) -> None:
         for module in self.source.modules:
@@ -119,6 +131,7 @@ class EnvRecipe:
         return self._with_wrappers(self._make_rendering())
 
     def _make_rendering(self) -> Any:
+        """Construct the env, with the `render_mode` if it takes one."""
         self.import_modules()
         # Before the env: importing the zoo's wrappers replaces Gymnasium's TimeLimit for later envs only.
         load_refs([wrapper.target for wrapper in self.wrappers])
@@ -128,9 +141,9 @@ class EnvRecipe:
         return self._construct()
 
     def _construct(self, **extra: Any) -> Any:
-        kwargs = (
-            load_refs(dict(self.kwargs)) | extra | ({self.rank_kwarg: self.rank} if self.rank_kwarg else {})
-        )
+        kwargs = load_refs(dict(self.kwargs)) | extra
+        if self.rank_kwarg:
+            kwargs[self.rank_kwarg] = self.rank
         if self.source.is_path:
             return self.source.load()(**kwargs)
         if self.source.is_multi_agent:

@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 from vecmask import nested
-from vecmask.errors import VecmaskError, shown
+from vecmask.errors import VecmaskError, WorkerError, shown
 from vecmask.masks.layout import ARRAY_SPACES
 from vecmask.nested import Obs, map_leaves
 
@@ -16,6 +16,11 @@ class InvalidObservation(VecmaskError):
 
     fix = "Fix it, or observation_space."
 
+    def as_failure(self, env_name: str, env_index: int | None, step: int, doing: str) -> WorkerError:
+        """Return the error that says which call of which env gave the observation."""
+        cause = f"{doing} returned {self}"
+        return WorkerError(f"{env_name}, step {step}: {cause} {self.fix}", env_index, cause, doing)
+
 
 class HasSpaces(Protocol):
     observation_space: spaces.Space
@@ -23,14 +28,19 @@ class HasSpaces(Protocol):
 
 
 def same_shapes(first: HasSpaces, second: HasSpaces) -> bool:
-    """Whether one policy fits both: two envs, or an env and a model."""
-    shapes = [map_leaves(_shape, (one.observation_space, one.action_space)) for one in (first, second)]
-    return shapes[0] == shapes[1]
+    """Return whether one policy fits both: two envs, or an env and a model."""
+    return _shapes_of(first) == _shapes_of(second)
+
+
+def _shapes_of(holder: HasSpaces) -> Any:
+    return map_leaves(_shape, (holder.observation_space, holder.action_space))
 
 
 def _shape(space: spaces.Space) -> Any:
-    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        return np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
+    if isinstance(space, spaces.Discrete):
+        return [int(space.n)]
+    if isinstance(space, spaces.MultiDiscrete):
+        return space.nvec.ravel().tolist()
     return space.shape
 
 
@@ -53,11 +63,12 @@ def signature(obs: Any) -> float:
 
 
 def name_of(path: nested.Path) -> str:
+    """Return how a message names a part of an observation, such as `observation['board']`."""
     return "observation" + "".join(f"[{key!r}]" for key in path)
 
 
 def check_fit(obs: Obs, space: spaces.Space, path: nested.Path = ()) -> None:
-    """Raises InvalidObservation."""
+    """Raise InvalidObservation unless each array of the observation can be stored as its space says."""
     for inner, leaf in nested.leaves(space):
         if isinstance(leaf, ARRAY_SPACES):
             try:
@@ -68,22 +79,22 @@ def check_fit(obs: Obs, space: spaces.Space, path: nested.Path = ()) -> None:
 
 
 def fitted(value: Any, shape: tuple[int, ...], dtype: Any, path: nested.Path = ()) -> np.ndarray:
-    """`value` as such an array, unless NumPy would have to repeat, cut or wrap a number to make it one."""
+    """Return the value as such an array, unless NumPy would have to repeat, cut or wrap a number."""
+    if value is None:
+        raise InvalidObservation(f"an {name_of(path)} None, but its space has the shape {shape}.")
     try:
         array = np.asarray(value)
-        array = array if array.dtype.kind in "biuf" or value is None else array.astype(float)
+        if array.dtype.kind not in "biuf":
+            array = array.astype(float)
     except (ValueError, TypeError, RuntimeError):
         raise InvalidObservation(f"an {name_of(path)} that is no array of numbers: {shown(value)}.") from None
-    if value is None or (
-        array.shape != shape and np.squeeze(array).shape != tuple(n for n in shape if n != 1)
-    ):
-        found = "None" if value is None else f"of shape {array.shape}"
-        raise InvalidObservation(f"an {name_of(path)} {found}, but its space has the shape {shape}.")
+    if array.shape != shape and np.squeeze(array).shape != tuple(size for size in shape if size != 1):
+        what = f"an {name_of(path)} of shape {array.shape}, but its space has the shape {shape}."
+        raise InvalidObservation(what)
     if array.dtype != dtype and dtype.kind != "f":
         with np.errstate(invalid="ignore"):
             changed = array[array.astype(dtype) != array]
         if len(changed):
-            raise InvalidObservation(
-                f"an {name_of(path)} with {changed[0]:g} in it, but its space holds {dtype}."
-            )
+            what = f"an {name_of(path)} with {changed[0]:g} in it, but its space holds {dtype}."
+            raise InvalidObservation(what)
     return array.reshape(shape)

@@ -23,11 +23,10 @@ from stable_baselines3.common.vec_env import (
     unwrap_vec_normalize,
 )
 
-from vecmask.backends.base import RolloutActor
-from vecmask.backends.vectorised import VectorisedBackend
-from vecmask.envs import attributes
-from vecmask.envs.info_keys import GAME_RESULT, NO_TRANSITION, START, valid_rows
-from vecmask.envs.metrics import metrics_in, success_in
+from vecmask.backends.contract import RolloutActor
+from vecmask.backends.vector_library import VectorisedBackend
+from vecmask.envs import wrappers
+from vecmask.envs.infos import GAME_RESULT, NO_TRANSITION, START, metrics_in, success_in, valid_rows
 from vecmask.envs.players import Memory, Player, PlayerActor
 from vecmask.envs.shapes import signature
 from vecmask.envs.wrappers import LIFE_ATTRIBUTES
@@ -494,4 +493,4 @@ def _loses_lives(venv: VecEnv) -> bool:
     bottom = venv.unwrapped
     if not isinstance(bottom, BackendVecEnv):
         return any(map(venv.has_attr, LIFE_ATTRIBUTES))
-    return bottom.backend.counts_episodes or any(bottom.backend.call(attributes.loses_lives, [0], ""))
+    return bottom.backend.counts_episodes or any(bottom.backend.call(wrappers.loses_lives, [0], ""))

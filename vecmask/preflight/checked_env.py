@@ -20,8 +20,8 @@ from gymnasium import spaces
 from vecmask import nested
 from vecmask.config.expressions import evaluate_text
 from vecmask.config.references import Component, Ref, load_refs
-from vecmask.envs.pettingzoo.adapter import PettingZooToGym
-from vecmask.envs.pettingzoo.parallel import ParallelToGym
+from vecmask.envs.agents import PettingZooToGym
+from vecmask.envs.parallel import ParallelToGym
 from vecmask.envs.recipe import EnvRecipe, UnexpectedApi
 from vecmask.envs.shapes import InvalidObservation, check_fit, name_of
 from vecmask.envs.wrappers import layers, owner_of

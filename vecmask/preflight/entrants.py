@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from vecmask.backends.build import find_env
 from vecmask.backends.cores import usable_cores
+from vecmask.backends.factory import find_env
 from vecmask.config.backends import BACKENDS, is_vectorised
 from vecmask.config.conversion import Written, read_settings
 from vecmask.config.declarations import Tag

@@ -7,14 +7,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import gymnasium as gym
 
-from vecmask.backends.base import StepBatch
+from vecmask.backends.contract import StepBatch
 from vecmask.config.fingerprints import Place
 from vecmask.config.plan import Carryover, InstanceSource, Plan
 from vecmask.config.references import as_json
 from vecmask.config.run_config import RunConfig
-from vecmask.envs.info_keys import FINAL_FRAME, GAME_RESULT, NO_TRANSITION
-from vecmask.envs.metrics import as_number
-from vecmask.envs.module_state import ModuleState
+from vecmask.envs.infos import FINAL_FRAME, GAME_RESULT, NO_TRANSITION, as_number
+from vecmask.envs.live import ModuleState
 from vecmask.errors import ConfigError, Problem
 from vecmask.masks.layout import MaskLayout
 from vecmask.masks.options import MaskOptions

@@ -18,9 +18,8 @@ from vecmask.config.plan import EnvSource
 from vecmask.config.run_config import REWARD, RunConfig
 from vecmask.config.settings import keys_with
 from vecmask.envs.adapting import SpaceAdapter
-from vecmask.envs.info_keys import TRUNCATED
-from vecmask.envs.pettingzoo.adapter import PADDING_MASK
-from vecmask.envs.pettingzoo.spaces import unequal_choices
+from vecmask.envs.agents import PADDING_MASK, unequal_choices
+from vecmask.envs.infos import TRUNCATED
 from vecmask.envs.players import Rule
 from vecmask.errors import Problem, counted, did_you_mean
 from vecmask.masks.discovery import KNOWN_NAMES

@@ -16,11 +16,11 @@ from types import FunctionType
 import cloudpickle
 import psutil
 
-from vecmask.backends.shared_memory.pool import WorkerPool
+from vecmask.backends.shared_memory import WorkerPool
 from vecmask.config.fingerprints import Place, Survey, digest_at
 from vecmask.config.plan import Plan
 from vecmask.config.references import MAIN
-from vecmask.envs.module_state import DEFAULTS, ModuleState, fresh_digests
+from vecmask.envs.live import DEFAULTS, ModuleState, fresh_digests
 from vecmask.errors import ConfigError, Problem, WorkerError, one_line
 from vecmask.preflight.findings import ImportFacts
 

@@ -19,11 +19,11 @@ import gymnasium as gym
 import numpy as np
 
 from vecmask import nested
-from vecmask.backends.base import Backend, StepBatch
+from vecmask.backends.contract import Backend, StepBatch
 from vecmask.backends.in_process import InProcessBackend
 from vecmask.config.fingerprints import Fingerprint, Place, Survey, digest_at, is_frameworks
 from vecmask.config.run_config import RunConfig
-from vecmask.envs.metrics import as_number
+from vecmask.envs.infos import as_number
 from vecmask.envs.wrappers import generators_of, holders_of, layers
 from vecmask.errors import ConfigError, one_line
 from vecmask.seeds import Generator, Stream, generator_for, generators_kept, global_generators_kept, state_of

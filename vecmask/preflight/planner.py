@@ -14,14 +14,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from vecmask.backends.cluster.connection import (
-    Cluster,
-    Connection,
-    Cpus,
-    count_cpus,
-    is_connected,
-    joined_address,
-)
+from vecmask.backends.cluster import Cluster, Connection, Cpus, count_cpus, is_connected, joined_address
 from vecmask.backends.cores import cgroup_folders, default_workers, share_of_cores, usable_cores
 from vecmask.config.backends import BACKENDS, is_remote, resets_as_one
 from vecmask.config.flags import StudyConfig

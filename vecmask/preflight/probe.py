@@ -20,16 +20,16 @@ import gymnasium as gym
 import numpy as np
 import psutil
 
-from vecmask.backends.base import READING_MASK, STEPPING, Backend, BackendConfig, MaskWarning, StepBatch
-from vecmask.backends.build import make_backend
-from vecmask.backends.packing import ByValue
-from vecmask.backends.shared_memory.pool import WorkerPool
+from vecmask.backends.contract import READING_MASK, STEPPING, Backend, BackendConfig, MaskWarning, StepBatch
+from vecmask.backends.factory import make_backend
+from vecmask.backends.shared_memory import WorkerPool
+from vecmask.backends.transport import ByValue
 from vecmask.config.fingerprints import Fingerprint, changes_between
 from vecmask.config.plan import Carryover, EnvSource, InstanceSource
 from vecmask.config.run_config import RunConfig
-from vecmask.envs import attributes
+from vecmask.envs import wrappers
 from vecmask.envs.adapting import SpaceAdapter
-from vecmask.envs.pettingzoo.adapter import PettingZooToGym
+from vecmask.envs.agents import PettingZooToGym
 from vecmask.envs.recipe import UnexpectedApi
 from vecmask.envs.shapes import InvalidObservation, same_shapes
 from vecmask.errors import ConfigError, MaskError, Problem, WorkerError, counted, with_source_line
@@ -253,7 +253,7 @@ class Probe:
         self._adapter = SpaceAdapter(
             backend.observation_space, backend.action_space, self._config.keeps_boxes
         )
-        (has_compute_reward,) = backend.call(attributes.has_attr, [0], "compute_reward")
+        (has_compute_reward,) = backend.call(wrappers.has_attr, [0], "compute_reward")
         time_limit = backend.attribute("max_episode_steps")
         self._facts = EnvFacts(
             self._adapter.observation_space,

@@ -12,8 +12,8 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from vecmask.backends.build import find_env
-from vecmask.backends.shared_memory.process import warm_up
+from vecmask.backends.factory import find_env
+from vecmask.backends.processes import warm_up
 from vecmask.config.algorithms import ALGORITHMS
 from vecmask.config.backends import is_remote, is_vectorised
 from vecmask.config.entries import Entry, find_entry, for_its_policy, is_shipped

@@ -12,12 +12,12 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from vecmask.backends.base import Actions, Backend, StepBatch
+from vecmask.backends.contract import Actions, Backend, StepBatch
 from vecmask.config.fingerprints import Survey
 from vecmask.config.references import Ref
 from vecmask.config.run_config import RunConfig
 from vecmask.envs.aec import AECToGym
-from vecmask.envs.info_keys import GAME_RESULT
+from vecmask.envs.infos import GAME_RESULT
 from vecmask.envs.players import RANDOM, Player, PlayerActor, Rule, as_player
 from vecmask.errors import ConfigError, Problem, RuleError, VecmaskError, shown, with_source_line
 from vecmask.preflight.checked_env import EnvApiError

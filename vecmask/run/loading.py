@@ -28,7 +28,7 @@ from vecmask.config.plan import Plan
 from vecmask.config.references import Values, as_json, package_of
 from vecmask.config.run_config import RunConfig
 from vecmask.envs.adapting import SpaceAdapter
-from vecmask.envs.pettingzoo.spaces import AgentSpaces
+from vecmask.envs.agents import AgentSpaces
 from vecmask.errors import ConfigError, Problem, WorkerError, not_one_of
 from vecmask.nested import parts
 from vecmask.run.files import read_pickle, reading

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
-from vecmask.backends.base import Backend
+from vecmask.backends.contract import Backend
 from vecmask.config.plan import InstanceSource, Plan
 from vecmask.envs.aec import SELF
 from vecmask.envs.players import Player, Rule, as_player

@@ -15,7 +15,7 @@ from vecmask.algos.cloning import Demonstrations, clone
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
 from vecmask.envs.aec import SELF
-from vecmask.envs.info_keys import TRUNCATED, valid_rows
+from vecmask.envs.infos import TRUNCATED, valid_rows
 from vecmask.envs.players import RANDOM, Move, Player, Seat, as_player, at_random
 from vecmask.errors import ConfigError, Problem
 from vecmask.masks.layout import MaskLayout

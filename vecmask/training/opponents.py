@@ -23,7 +23,7 @@ from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
 from vecmask.envs.adapting import SpaceAdapter
 from vecmask.envs.aec import SELF
-from vecmask.envs.pettingzoo.spaces import AgentSpaces
+from vecmask.envs.agents import AgentSpaces
 from vecmask.envs.players import RANDOM, Move, Player, RandomPlayer, Rule, Seat, as_player
 from vecmask.envs.shapes import same_shapes
 from vecmask.errors import ConfigError, Problem

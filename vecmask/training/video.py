@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvObs, VecEnvStepReturn, VecEnvWrapper
 
-from vecmask.envs.info_keys import FINAL_FRAME
+from vecmask.envs.infos import FINAL_FRAME
 from vecmask.errors import ConfigError, Problem, SaveError, one_line, shown
 from vecmask.run.files import replacing
 

@@ -8,7 +8,7 @@ from typing import Protocol
 
 import torch
 
-from vecmask.backends.cluster.connection import Cluster, Connection, is_connected
+from vecmask.backends.cluster import Cluster, Connection, is_connected
 from vecmask.config.backends import is_remote
 from vecmask.config.flags import StudyConfig
 from vecmask.config.plan import Plan

@@ -19,8 +19,7 @@ from typing import TYPE_CHECKING, Any
 import cloudpickle
 
 from vecmask.backends.cores import cap_threads, take_share, usable_cores
-from vecmask.backends.shared_memory.process import cause_of_exit
-from vecmask.backends.shared_memory.worker import init_worker
+from vecmask.backends.processes import cause_of_exit, init_worker
 from vecmask.training.signals import StopSignals
 
 if TYPE_CHECKING:

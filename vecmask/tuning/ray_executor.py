@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import ray
 
-from vecmask.backends.cluster.connection import Connection, with_import_hint
+from vecmask.backends.cluster import Connection, with_import_hint
 from vecmask.backends.cores import take_share
 from vecmask.config.flags import StudyConfig
 from vecmask.errors import StudyError, one_line

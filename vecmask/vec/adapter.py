@@ -11,11 +11,10 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
-from vecmask.backends.base import Backend, Info, RolloutActor, StepBatch
-from vecmask.envs import attributes
-from vecmask.envs.episode_log import FollowedLines
-from vecmask.envs.info_keys import FINAL_MASK, FINAL_OBS, NO_TRANSITION, TRUNCATED, set_aside
-from vecmask.envs.monitor import SB3_MONITOR
+from vecmask.backends.contract import Backend, Info, RolloutActor, StepBatch
+from vecmask.envs import wrappers
+from vecmask.envs.infos import FINAL_MASK, FINAL_OBS, NO_TRANSITION, TRUNCATED, set_aside
+from vecmask.envs.monitor import SB3_MONITOR, FollowedLines
 from vecmask.envs.wrappers import class_path
 from vecmask.errors import MaskError, WorkerError, counted
 from vecmask.masks.forms import Masks, NextMasks
@@ -189,11 +188,11 @@ class BackendVecEnv(VecEnv):
     def has_attr(self, attr_name: str) -> bool:
         if attr_name == MASK_METHOD:
             return self.mask_options.source != "none"
-        return all(self._call(attributes.has_attr, None, attr_name))
+        return all(self._call(wrappers.has_attr, None, attr_name))
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         if attr_name != MASK_METHOD:
-            return self._call(attributes.get_attr, indices, attr_name)
+            return self._call(wrappers.get_attr, indices, attr_name)
         read = self.action_masks
         return [
             lambda slot=slot: for_sb3_contrib(read())[slot]
@@ -201,16 +200,16 @@ class BackendVecEnv(VecEnv):
         ]
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
-        self._call(attributes.set_attr, indices, attr_name, value)
+        self._call(wrappers.set_attr, indices, attr_name, value)
 
     def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list:
         if method_name != MASK_METHOD or args or kwargs:
-            return self._call(attributes.env_method, indices, method_name, args, kwargs)
+            return self._call(wrappers.env_method, indices, method_name, args, kwargs)
         masks = for_sb3_contrib(self.action_masks())
         return list(masks if indices is None else masks[resolve_indices(indices, self.num_envs)])
 
     def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
-        found = self._call(attributes.env_is_wrapped, indices, path := class_path(wrapper_class))
+        found = self._call(wrappers.env_is_wrapped, indices, path := class_path(wrapper_class))
         return [is_there or (self._backend.counts_episodes and path == SB3_MONITOR) for is_there in found]
 
     def _call(self, function: Callable[..., Any], indices: VecEnvIndices, name: str, *args: Any) -> list[Any]:
@@ -220,7 +219,7 @@ class BackendVecEnv(VecEnv):
         asked = envs if self.slots_per_env == 1 else sorted(set(envs))
         answers = self.backend.call(function, asked, name, *args)
         for env, answer in zip(asked, answers, strict=True):
-            if answer is attributes.Missing:
+            if answer is wrappers.Missing:
                 raise AttributeError(f"env {env} has no attribute {name!r}, nor have its wrappers.")
         return answers if asked is envs else [answers[asked.index(env)] for env in envs]
 

@@ -15,8 +15,8 @@ from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize
 
-from vecmask.backends.base import RolloutActor
 from vecmask.backends.collecting import ActFn, PolicyActor
+from vecmask.backends.contract import RolloutActor
 from vecmask.envs import preprocessing
 from vecmask.envs.preprocessing import Stage
 from vecmask.nested import Obs, map_leaves, parts

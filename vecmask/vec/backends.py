@@ -10,12 +10,11 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from vecmask.backends.base import Backend, EnvFns, Info
+from vecmask.backends.contract import Backend, EnvFns, Info
 from vecmask.backends.cores import default_workers
 from vecmask.backends.envpool import EnvPoolBackend
-from vecmask.backends.grouped import GroupedBackend
-from vecmask.backends.in_process import InProcessBackend
-from vecmask.backends.shared_memory.backend import SharedMemoryBackend
+from vecmask.backends.in_process import GroupedBackend, InProcessBackend
+from vecmask.backends.shared_memory import SharedMemoryBackend
 from vecmask.errors import ConfigError, Problem, counted
 from vecmask.masks.options import MaskOptions
 from vecmask.nested import take

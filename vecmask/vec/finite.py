@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvObs, VecEnvStepReturn, VecEnvWrapper
 
-from vecmask.envs.info_keys import FINAL_OBS
+from vecmask.envs.infos import FINAL_OBS
 from vecmask.errors import DivergedError
 
 _PADDING = " If it is padding that your policy drops, set allow_nonfinite_obs: true."

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
-from vecmask.envs.info_keys import FINAL_MASK
+from vecmask.envs.infos import FINAL_MASK
 from vecmask.errors import ConfigError, MaskError, Problem
 from vecmask.masks.arrays import are_zero_or_one
 from vecmask.masks.discovery import Sources

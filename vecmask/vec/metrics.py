@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvObs, VecEnvStepReturn, VecEnvWrapper
 
-from vecmask.envs.metrics import metrics_in
+from vecmask.envs.infos import metrics_in
 
 
 class VecMetrics(VecEnvWrapper):

@@ -7,10 +7,10 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from vecmask.backends.base import Info, StepBatch
-from vecmask.backends.pettingzoo import AgentSlots
-from vecmask.envs.info_keys import NO_TRANSITION, set_aside
-from vecmask.envs.pettingzoo.parallel import ParallelToGym
+from vecmask.backends.contract import Info, StepBatch
+from vecmask.backends.shared_policy import AgentSlots
+from vecmask.envs.infos import NO_TRANSITION, set_aside
+from vecmask.envs.parallel import ParallelToGym
 from vecmask.errors import WorkerError
 from vecmask.masks.options import MaskOptions
 from vecmask.vec.adapter import BackendVecEnv, infos_with_endings

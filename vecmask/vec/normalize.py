@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from vecmask import nested
-from vecmask.envs.info_keys import valid_rows
+from vecmask.envs.infos import valid_rows
 from vecmask.vec.adapter import map_final_obs
 
 SETTINGS = (

@@ -10,9 +10,9 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
 
-from vecmask.backends.base import Backend, BackendConfig
-from vecmask.backends.build import make_backend
-from vecmask.backends.cluster.connection import Cluster
+from vecmask.backends.cluster import Cluster
+from vecmask.backends.contract import Backend, BackendConfig
+from vecmask.backends.factory import make_backend
 from vecmask.config.algorithms import ABLE_TO_SKIP
 from vecmask.config.plan import Plan
 from vecmask.config.references import Ref

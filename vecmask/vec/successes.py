@@ -5,8 +5,7 @@ from collections import deque
 import numpy as np
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn, VecEnvWrapper
 
-from vecmask.envs.info_keys import NO_TRANSITION
-from vecmask.envs.metrics import success_in
+from vecmask.envs.infos import NO_TRANSITION, success_in
 
 
 class VecSuccesses(VecEnvWrapper):

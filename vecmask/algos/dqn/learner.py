@@ -19,7 +19,7 @@ from vecmask.algos.callbacks import may_read_locals
 from vecmask.algos.dqn import replay
 from vecmask.algos.fused import q_network
 from vecmask.algos.fused.q_network import FusedQNetwork
-from vecmask.envs.info_keys import FINAL_MASK, FINAL_OBS, NO_TRANSITION, TRUNCATED, valid_rows
+from vecmask.envs.infos import FINAL_MASK, FINAL_OBS, NO_TRANSITION, TRUNCATED, valid_rows
 from vecmask.errors import ConfigError, MaskError, Problem
 from vecmask.kernels.actor import GREEDY, CompiledActor
 from vecmask.nested import Obs, map_leaves, put, take

@@ -7,7 +7,7 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 
-from vecmask.envs.info_keys import TRUNCATED
+from vecmask.envs.infos import TRUNCATED
 from vecmask.nested import Obs
 
 

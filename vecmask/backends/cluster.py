@@ -1,4 +1,7 @@
-"""Join a Ray cluster or start a local one, and send the user's code along. Ray is imported only then."""
+"""Join a Ray cluster or start a local one, and send the user's code along. Ray is imported only then.
+
+`--vec-env ray` and `--executor ray` share this connection.
+"""
 
 import importlib.util
 import logging
@@ -10,7 +13,7 @@ import sys
 import sysconfig
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from ipaddress import ip_address
 from pathlib import Path
@@ -56,33 +59,43 @@ class Cluster:
         return cls(config.ray_address, config.cwd, tuple(folders), tuple(paths))
 
     def runtime_env(self) -> dict[str, Any]:
-        """The working folder, less what Git ignores, and the other modules that pip did not install."""
+        """Return what Ray is to send: the working folder less what Git ignores, and the user's modules."""
         if self.address is None:
             return {"env_vars": {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}}
         here = Path(self.folder).resolve()
         unwanted = [Path(folder).resolve() for folder in (*self.left_out, sys.prefix)]
         excludes = [f"/{path.relative_to(here).as_posix()}" for path in unwanted if here in path.parents]
         excludes += [".git", "__pycache__", "*.db"]
-        modules = sorted({str(path) for path in self._own_modules() if path.parent != here})
+        modules = sorted({str(path) for path in self._uninstalled_modules() if path.parent != here})
         return {"working_dir": str(here), "py_modules": modules, "excludes": excludes}
 
-    def _own_modules(self) -> Iterator[Path]:
+    def _uninstalled_modules(self) -> Iterator[Path]:
+        """Yield the file or folder of each top-level module in use that pip did not install."""
+        folders = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+        installed = [Path(folder).resolve() for folder in folders]
         names = set(map(package_of, (*sys.modules, *self.import_paths)))
-        installed = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
         for name in names - {"__main__", "__mp_main__", ""}:
-            with suppress(ValueError, ImportError):  # A module that was made at run time has no spec.
-                spec = importlib.util.find_spec(name)
-                if spec is None:
-                    continue
-                places = spec.submodule_search_locations or [spec.origin or ""] * spec.has_location
-                for path in (Path(place).resolve() for place in places if place):
-                    is_installed = any(path.is_relative_to(Path(folder).resolve()) for folder in installed)
-                    if not is_installed and (path.is_dir() or path.suffix == ".py"):
-                        yield path
+            for path in _locations_of(name):
+                is_installed = any(path.is_relative_to(folder) for folder in installed)
+                if not is_installed and (path.is_dir() or path.suffix == ".py"):
+                    yield path
+
+
+def _locations_of(module: str) -> list[Path]:
+    try:
+        spec = importlib.util.find_spec(module)
+    except (ValueError, ImportError):  # A module that was made at run time has no spec.
+        return []
+    if spec is None:
+        return []
+    places = list(spec.submodule_search_locations or ())
+    if not places and spec.has_location and spec.origin:
+        places = [spec.origin]
+    return [Path(place).resolve() for place in places if place]
 
 
 def with_import_hint(failure: str) -> str:
-    """A node's failure, with the likely reason in its first line if a module is missing there."""
+    """Return a node's failure, with the likely reason in its first line if a module is missing there."""
     headline, newline, details = failure.partition("\n")
     if ModuleNotFoundError.__name__ not in failure or _NOT_SENT in headline:
         return failure
@@ -104,7 +117,10 @@ class Connection:
     def __init__(self, cluster: Cluster, flag: str, sends_code: bool = True) -> None:
         self._address = cluster.address
         if not is_connected():
-            _connect(cluster.address, cluster.runtime_env() if sends_code else None, flag)
+            runtime_env = None
+            if sends_code:
+                runtime_env = cluster.runtime_env()
+            _connect(cluster.address, runtime_env, flag)
             self._holds.add(self)
         elif self._holds:
             self._holds.add(self)
@@ -112,7 +128,10 @@ class Connection:
     @property
     def is_local(self) -> bool:
         """Whether it is one machine that nobody has named, where processes may outnumber the cores."""
-        return not self._address and sum(node["Alive"] for node in sys.modules["ray"].nodes()) == 1
+        if self._address:
+            return False
+        live_nodes = [node for node in sys.modules["ray"].nodes() if node["Alive"]]
+        return len(live_nodes) == 1
 
     def close(self) -> None:
         if self in self._holds:
@@ -128,12 +147,12 @@ class Cpus(NamedTuple):
 
     @property
     def to_plan_for(self) -> int:
-        """Those that are free. If none is, the run will have to wait anyway."""
+        """The free CPUs, or all of them if none is free, since the run will then have to wait anyway."""
         return self.free or self.total or 1
 
 
 def count_cpus() -> Cpus:
-    """Of the Ray that this process is connected to."""
+    """Count the CPUs of the Ray that this process is connected to."""
     ray = sys.modules["ray"]
     return Cpus(int(ray.cluster_resources().get("CPU", 0)), int(ray.available_resources().get("CPU", 0)))
 
@@ -152,7 +171,9 @@ def _connect(address: str | None, runtime_env: dict[str, Any] | None, flag: str)
     import ray
 
     try:
-        with _keeping_sigterm(), _on_loopback() if is_private else nullcontext():
+        with _keeping_sigterm(), ExitStack() as settings:
+            if is_private:
+                settings.enter_context(_on_loopback())
             ray.init(
                 address or "local",
                 runtime_env=runtime_env,
@@ -161,30 +182,38 @@ def _connect(address: str | None, runtime_env: dict[str, Any] | None, flag: str)
             )
     except Exception as error:
         ray.shutdown()
-        fix = "Check the address, and run from a folder that holds only what the nodes need."
+        where = "--ray-address" if address else flag
         what = f"Ray cannot be used: {one_line(error)[:300]}."
-        raise ConfigError(Problem("--ray-address" if address else flag, what, fix)) from None
+        fix = "Check the address, and run from a folder that holds only what the nodes need."
+        raise ConfigError(Problem(where, what, fix, code="cannot-connect")) from None
 
 
 @contextmanager
 def _on_loopback() -> Iterator[None]:
-    """Ray takes even 127.0.0.1 to mean the machine's outer address, unless its one switch says otherwise.
+    """Keep Ray on loopback. It takes even 127.0.0.1 for the outer address, unless one switch says otherwise.
 
-    It reads the variable once, at its import, so that serves only the processes that it starts.
+    Ray reads that variable once, at its import, so setting it serves only the processes that Ray starts. This
+    process has no other way than to set Ray's private constant.
     """
     from ray._private import ray_constants
 
-    with ExitStack() as undo:
-        if (name := "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") not in os.environ:
-            undo.callback(os.environ.pop, name)
-            undo.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
-            os.environ[name], ray_constants.ENABLE_RAY_CLUSTER = "0", False
+    variable = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+    if variable in os.environ:  # The user has chosen.
         yield
+        return
+    before = ray_constants.ENABLE_RAY_CLUSTER
+    os.environ[variable] = "0"
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    try:
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = before
+        del os.environ[variable]
 
 
 @contextmanager
 def _keeping_sigterm() -> Iterator[None]:
-    """`ray.init` puts in a handler that exits at once, where a run would save. `ray.shutdown` leaves none."""
+    """Restore the handler that saves a run. `ray.init` sets one that exits, and `ray.shutdown` none."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
         yield
@@ -194,19 +223,27 @@ def _keeping_sigterm() -> Iterator[None]:
 
 
 def _reach(address: str) -> tuple[str, int]:
-    """The IP and port. Refuses an address at which nothing answers, which Ray would try for many minutes."""
+    """Return the IP and port. Refuses an address that does not answer, which Ray would try for minutes."""
+    url = address
+    if "://" not in address:
+        url = f"//{address}"
     try:
-        place = urlsplit(address if "://" in address else f"//{address}")
+        place = urlsplit(url)
         with socket.create_connection((place.hostname, place.port or 6379), timeout=10) as connection:
             return connection.getpeername()[:2]
     except (OSError, ValueError) as error:
         what = f"nothing answers at {address}: {one_line(error)}."
-        raise ConfigError(Problem("--ray-address", what, "Give the head node's HOST:PORT.")) from None
+        fix = "Give the head node's HOST:PORT."
+        raise ConfigError(Problem("--ray-address", what, fix, code="cannot-connect")) from None
 
 
 def _is_loopback_only(peer: str, port: int) -> bool:
+    """Return whether the Ray at this IP and port is on this machine, and listens on no other address."""
     if sys.platform != "linux" or not ip_address(peer).is_loopback:
         return False
-    sockets = (one for one in psutil.net_connections("tcp") if one.status == psutil.CONN_LISTEN)
-    listening = [one.laddr.ip for one in sockets if one.laddr and one.laddr.port == port]
-    return all(ip.removeprefix("::ffff:") == peer for ip in listening)
+    for entry in psutil.net_connections("tcp"):
+        if entry.status != psutil.CONN_LISTEN or not entry.laddr:
+            continue
+        if entry.laddr.port == port and entry.laddr.ip.removeprefix("::ffff:") != peer:
+            return False
+    return True

@@ -11,14 +11,15 @@ from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 import gymnasium as gym
 import numpy as np
 
-from vecmask.backends.cluster.connection import Cluster
+from vecmask.backends.cluster import Cluster
 from vecmask.config.plan import EnvSource
 from vecmask.config.references import Factory
 from vecmask.config.run_config import RunConfig
-from vecmask.envs import attributes, registry
-from vecmask.envs.episode_log import monitor_file
+from vecmask.envs import registry
+from vecmask.envs.monitor import monitor_file
 from vecmask.envs.players import at_random
 from vecmask.envs.recipe import EnvRecipe
+from vecmask.envs.wrappers import Missing, get_attr
 from vecmask.errors import ConfigError, Problem, WorkerError
 from vecmask.masks.discovery import Finding, agree
 from vecmask.masks.forms import NextMasks
@@ -29,11 +30,15 @@ from vecmask.seeds import Stream, generator_for
 Info: TypeAlias = dict[str, Any]
 Actions: TypeAlias = np.ndarray | Sequence[Any]
 EnvFns: TypeAlias = Sequence[Callable[[], gym.Env]]
+Spaces: TypeAlias = tuple[gym.Space, gym.Space]
+"""An observation space and an action space."""
 Seeds: TypeAlias = Sequence[int | None] | None
 Options: TypeAlias = Sequence[Info | None] | None
 
-STEPPING, RESETTING, READING_MASK = "step()", "reset()", "its mask"
-"""What a WorkerError's `doing` can be, among others."""
+# What a WorkerError's `doing` can be, among others.
+STEPPING = "step()"
+RESETTING = "reset()"
+READING_MASK = "its mask"
 
 MAX_FORMAT_STEPS = 100
 """How long the envs are played to tell flags from a list of legal actions."""
@@ -71,15 +76,15 @@ class RolloutActor(Protocol):
     """Picks actions beside the envs. Each worker gets a copy, so it should load no torch."""
 
     def begin(self, slots: range, envs: Sequence[Any]) -> None:
-        """This copy acts for these slots alone. `envs` has the env of each, where it is in this process."""
+        """Act for these slots alone. `envs` has the env of each, where it is in this process."""
 
     def rest(self, slots: Iterable[int]) -> None:
-        """These slots have played their last episode. What is picked for them is not looked at."""
+        """Note that these slots have played their last episode. What is picked for them is ignored."""
 
     def act(
         self, step: int, obs: Obs, masks: np.ndarray | None, starts: np.ndarray | None
     ) -> tuple[Any, Any]:
-        """The actions to report, and the same as the envs take them.
+        """Return the actions to report, and the same as the envs take them.
 
         :param starts: where an episode has begun since the last call; None if nowhere
         """
@@ -108,9 +113,13 @@ class BackendConfig:
     makes_envs_alike: bool = False
 
     def env_fns(self) -> EnvFns:
-        seeds = [self.seed if self.makes_envs_alike else self.seed + index for index in range(self.n_envs)]
-        files = [monitor_file(self.monitor_dir, index) for index in range(self.n_envs)]
-        return [partial(self.recipe.at_rank(i).make, seeds[i], files[i]) for i in range(self.n_envs)]
+        """Return a function for each env, which makes it with its own rank, seed and monitor file."""
+        env_fns = []
+        for index in range(self.n_envs):
+            seed = self.seed if self.makes_envs_alike else self.seed + index
+            file = monitor_file(self.monitor_dir, index)
+            env_fns.append(partial(self.recipe.at_rank(index).make, seed, file))
+        return env_fns
 
 
 class MaskWarning(UserWarning):
@@ -152,10 +161,15 @@ class Backend(ABC):
     def __init__(
         self, num_envs: int, observation_space: gym.Space, action_space: gym.Space, masks: MaskOptions
     ) -> None:
-        self.num_envs, self.observation_space, self.action_space = num_envs, observation_space, action_space
+        self.num_envs = num_envs
         self.num_slots = num_envs * self.slots_per_env
-        self.masks_are_settled, self.format_steps = masks.origin == "none", 0
-        self._flags = np.zeros(self.num_slots, bool), np.ones(self.num_slots, bool)
+        self.observation_space = observation_space
+        self.action_space = action_space
+        self.masks_are_settled = masks.origin == "none"
+        self.format_steps = 0
+        """How many steps it has taken to tell the masks' format."""
+        self._all_false = np.zeros(self.num_slots, bool)
+        self._all_true = np.ones(self.num_slots, bool)
         self._rng = generator_for(Stream.RANDOM_PLAY, 0)
         self.use_masks(masks)
 
@@ -166,15 +180,17 @@ class Backend(ABC):
 
     @classmethod
     def from_config(cls, config: BackendConfig) -> Self:
-        """For a backend that has a row in the table."""
+        """Make the backend for a run. Each that has a row in the table implements this."""
         raise NotImplementedError
 
     @classmethod
     def find_env(cls, name: str, gym_packages: Sequence[str], factory: Factory | None = None) -> EnvSource:
-        """What `--env` means on this backend."""
-        if (source := registry.find_env(name, gym_packages, factory)).is_vectorised:
+        """Return what `--env` means on this backend."""
+        source = registry.find_env(name, gym_packages, factory)
+        if source.is_vectorised:
             what = f"{name} is a whole batch of envs, and this backend steps single ones."
-            raise ConfigError(Problem("--vec-env", what, f"Use --vec-env {source.api}."))
+            fix = f"Use --vec-env {source.api}."
+            raise ConfigError(Problem("--vec-env", what, fix, code="wrong-backend"))
         return source
 
     # Stepping
@@ -187,9 +203,11 @@ class Backend(ABC):
         The first reset takes in all the envs. It also settles the mask, since one in an info shows no sooner.
         """
         batch = self._reset(seeds, options, env_ids)
-        if self.masks_are_settled or not self._settle_masks(batch):
-            return batch._replace(masks=self.masks())
-        return self.reset(seeds, options, env_ids)
+        if not self.masks_are_settled:
+            needs_another_reset = self._settle_masks(batch)
+            if needs_another_reset:
+                batch = self._reset(seeds, options, env_ids)
+        return batch._replace(masks=self.masks())
 
     @abstractmethod
     def _reset(self, seeds: Seeds, options: Options, env_ids: np.ndarray | None) -> StepBatch: ...
@@ -225,24 +243,29 @@ class Backend(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    def _blank(self, env_ids: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """`terminated`, `truncated` and `valid`, for a step of these envs in which no episode ends."""
-        none, valid = self._flags
-        if env_ids is not None:
+    def _blank_flags(self, env_ids: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return `terminated`, `truncated` and `valid`, for a step of these envs in which no episode ends."""
+        if env_ids is None:
+            valid = self._all_true.copy()
+        else:
             valid = np.isin(np.arange(self.num_slots) // self.slots_per_env, env_ids)
-        return none.copy(), none.copy(), valid.copy()
+        return self._all_false.copy(), self._all_false.copy(), valid
 
     def step_randomly(self, masks: np.ndarray | None) -> StepBatch:
-        """One step of all the envs, with actions that are drawn evenly from the legal ones."""
+        """Step all the envs once, with `random_actions`."""
         self.send(self.random_actions(masks))
         return self.recv()
 
     def random_actions(self, masks: np.ndarray | None, rng: np.random.Generator | None = None) -> Actions:
+        """Return an action for each slot, drawn evenly from the legal ones."""
         move = at_random(self.action_space, rng or self._rng)
-        rows: Any = [None] * self.num_slots if masks is None else self.next_masks() or masks
+        rows: Any = [None] * self.num_slots
+        if masks is not None:
+            rows = self.next_masks() or masks
         actions = [move(None, mask) for mask in rows]
-        # NumPy would take tuples for rows.
-        return actions if self.action_space.shape is not None else np.fromiter(actions, object)
+        if self.action_space.shape is None:  # In a list, NumPy would take tuples for rows.
+            return np.fromiter(actions, object)
+        return actions
 
     # Masks
 
@@ -252,23 +275,25 @@ class Backend(ABC):
 
     @abstractmethod
     def mask_findings(self) -> list[Finding]:
-        """What discovery has found for each env or agent since the first reset."""
+        """Return what discovery has found for each env or agent since the first reset."""
 
     @abstractmethod
     def masks(self) -> np.ndarray | None:
-        """A copy of the newest batch's masks, brought up to date if a call has changed the envs."""
+        """Return a copy of the newest batch's masks, brought up to date if a call has changed the envs."""
 
     def next_masks(self) -> NextMasks | None:
-        """Where the masks have to be asked for. Those of a batch then hold for the first dimension alone."""
+        """Return the way to ask the envs for masks, if a batch's hold for the first dimension alone."""
         return None
 
     def _settle_masks(self, batch: StepBatch) -> bool:
         """Fix the source and the format for good. Returns whether that leaves the envs in need of a reset."""
-        finding = agree(first := self.mask_findings())
+        first_findings = self.mask_findings()
+        finding = agree(first_findings)
         while finding.is_ambiguous:
             if batch.masks is None or self.format_steps == MAX_FORMAT_STEPS:
                 raise finding.ambiguity().at(0, 0, 0)
-            batch, self.format_steps = self.step_randomly(batch.masks), self.format_steps + 1
+            batch = self.step_randomly(batch.masks)
+            self.format_steps += 1
             finding = agree(self.mask_findings())
         options = self.mask_options.settled(self.mask_options.source, min(finding.formats, default="flags"))
         if options.origin == "auto":
@@ -278,18 +303,20 @@ class Backend(ABC):
             options = replace(options, source=finding.label)
         self.use_masks(options)
         self.masks_are_settled = True
-        return options.is_dependent or any(one.is_ambiguous for one in first)
+        return options.is_dependent or any(first.is_ambiguous for first in first_findings)
 
     # Attributes
 
     @abstractmethod
     def call(self, function: Callable[..., Any], env_ids: Sequence[int], name: str, *args: Any) -> list[Any]:
-        """`function(env, name, *args)` for each of these envs, where it is one of `envs.attributes`."""
+        """Return `function(env, name, *args)` for each of these envs. `envs.wrappers` has the functions."""
 
     def attribute(self, name: str, default: Any = None) -> Any:
-        """An attribute of the first env."""
-        (value,) = self.call(attributes.get_attr, [0], name)
-        return default if value is attributes.Missing else value
+        """Return an attribute of the first env."""
+        (value,) = self.call(get_attr, [0], name)
+        if value is Missing:
+            return default
+        return value
 
     # For the probe
 
@@ -297,5 +324,5 @@ class Backend(ABC):
         """Find out by trying what the library does not tell. It may step and reset the envs."""
 
     def check(self, config: RunConfig) -> Iterator[Problem]:
-        """What this backend cannot do for such a run, by what it has seen of the envs so far."""
+        """Yield what this backend cannot do for such a run, by what it has seen of the envs so far."""
         yield from ()

@@ -1,1 +1,0 @@
-"""`--vec-env ray`, and the connection to Ray that `--executor ray` shares."""

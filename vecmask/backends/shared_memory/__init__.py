@@ -1,1 +1,0 @@
-"""`--vec-env subproc`: groups of envs in worker processes, which step into shared memory."""

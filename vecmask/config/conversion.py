@@ -14,7 +14,7 @@ from vecmask.config.yaml_files import Opaque, look_alike_in
 from vecmask.errors import Problem, did_you_mean, shown
 
 _TAKEN_FOR_SETTINGS = ("seed", "device", "verbose", "tensorboard_log", "eval_freq", "n_eval_envs")
-"""The flags that users put into an entry, since SB3 has arguments of these names."""
+"""The flags that users often put into an entry."""
 
 
 @dataclass(frozen=True)

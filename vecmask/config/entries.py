@@ -81,7 +81,9 @@ def find_entry(
         if other:
             return _entry(source, other, f"{env} has no entry, so that of {other} is used.")
 
-    near = did_you_mean(env, map(str, sources[0].entries)) if conf_file else ""
+    near = ""
+    if conf_file:
+        near = did_you_mean(env, map(str, sources[0].entries))
     note = f"{env} has no entry, so default is used. {near}" if near else ""
     for source in sources:
         if "default" in source.entries:

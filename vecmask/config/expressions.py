@@ -169,7 +169,9 @@ def _read_value(text: str) -> object:
     is_path = isinstance(value, Ref) and not text.startswith(("np.", "nn.", "th."))
     # To Python, `#` starts a comment and `a,b` is a tuple.
     is_prose = not _LOOKS_LIKE_CODE.match(text) and ("#" in text or re.match(r"[^\W\d]\w*,", text))
-    return text if is_path or is_prose else value
+    if is_path or is_prose:
+        return text
+    return value
 
 
 class _Reader:

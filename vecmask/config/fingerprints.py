@@ -225,7 +225,9 @@ class Survey:
         if isinstance(value, np.random.Generator):
             # Where it has got to says nothing. Its seed does, unless that was the system's 128 bits.
             seed = getattr(value.bit_generator.seed_seq, "entropy", None)
-            return "generator", [seed if isinstance(seed, int) and seed < 2**64 else None]
+            if not isinstance(seed, int) or seed >= 2**64:
+                seed = None
+            return "generator", [seed]
         if isinstance(value, np.random.RandomState | random.Random):
             return "generator", []
         if _is_a(value, "gymnasium", "Space"):

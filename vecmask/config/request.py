@@ -154,4 +154,6 @@ def _fields_for(cls: Any, given: Values) -> Values:
 
 def _as_list(values: Any) -> Any:
     """Return an array, such as one from `np.logspace`, as a list."""
-    return values.tolist() if hasattr(values, "tolist") else values
+    if hasattr(values, "tolist"):
+        return values.tolist()
+    return values

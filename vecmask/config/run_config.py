@@ -46,8 +46,8 @@ class RunConfig(RunFlags):
     :param grid_point: this run's values of `--grid`, by path. They go into `settings` along with the entry's.
     :param first_rank: the lowest of its envs' ranks, which go on for `n_training_envs + n_eval_envs`
     :param is_trial: it is one of a study's trials, which need a final score and can do without any other
-    :param keeps_boxes: adapt neither EnvPool's integer Box actions nor a Box of shape (): a model of 0.1.0
-        has them
+    :param keeps_boxes: adapt neither EnvPool's integer Box actions nor a Box of shape (), since the run's
+        model was made for them as they are
     :param left_open: the flags that were not given, and that the entry and the Plan therefore choose
     :param cwd: the folder that relative paths start from. The user's code may change the process's own at
         any time.
@@ -210,7 +210,9 @@ class RunConfig(RunFlags):
     def train_freq(self) -> tuple[int, str]:
         """A count and its unit, "step" or "episode"."""
         freq = self.params.train_freq
-        return freq if isinstance(freq, tuple) else (freq, "step")
+        if isinstance(freq, tuple):
+            return freq
+        return freq, "step"
 
     def where(self, *keys: str) -> str:
         """Return the place of one of these settings: a flag before a file, as that is the newer change."""

@@ -108,7 +108,9 @@ def schedule(constant: ValueType) -> ValueType:
     def convert(value: object) -> object:
         if callable(value):
             return value
-        named = re.fullmatch(r"([a-zA-Z]+)_(.+)", value) if isinstance(value, str) else None
+        if not isinstance(value, str):
+            return constant.convert(value)
+        named = re.fullmatch(r"([a-zA-Z]+)_(.+)", value)
         if named is None:
             return constant.convert(value)
         if named[1] != "lin":
@@ -152,7 +154,9 @@ def _reference(value: object) -> object:
     if isinstance(value, str) and value in KNOWN_CLASSES:
         return KNOWN_CLASSES[value]
     if isinstance(value, str) and _IMPORT_PATH.fullmatch(value):
-        return Ref(value) if ":" in value else _parsed(value)
+        if ":" in value:
+            return Ref(value)
+        return _parsed(value)  # Which spells out `nn.` and the like.
     if isinstance(value, Ref) or callable(value):
         return value
     raise InvalidValue(did_you_mean(value, KNOWN_CLASSES, "Give its whole import path."))

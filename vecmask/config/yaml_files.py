@@ -115,13 +115,13 @@ def _read_text(path: Path, stored: bool = False) -> str:
 
 def _parse(text: str, name: str, stored: bool) -> Any:
     loader = _Loader(text, name, stored)
-    node: Any = loader.get_node() if loader.check_node() else None
+    if not loader.check_node():
+        return None
+    node: Any = loader.get_node()
     if loader.check_node():
         where = loader.place(loader.peek_event())
         what = "starts a second YAML document."
         raise ConfigError(Problem(where, what, "Remove this `---`.", code="invalid-yaml"))
-    if node is None:
-        return None
     try:
         return loader.construct_document(node)
     except (ValueError, TypeError, KeyError, AttributeError, IndexError) as error:

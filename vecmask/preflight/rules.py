@@ -305,7 +305,9 @@ def all_options_are_played(config: RunConfig) -> Iterator[Problem]:
     listed = len(config.params.eval_options)
     if config.eval_freq > 0 and 0 < config.eval_episodes < listed:
         what = f"eval_options has {listed} instances, and play stops after the first {config.eval_episodes}."
-        where = config.where("eval_episodes") if "eval_episodes" in config.left_open else "--eval-episodes"
+        where = "--eval-episodes"
+        if "eval_episodes" in config.left_open:
+            where = config.where("eval_episodes")
         fix = "Leave out the number of episodes, and each is played once."
         yield Problem(where, what, fix, code="unplayed-instances")
 

@@ -15,7 +15,6 @@ DISCRETE = ("Discrete", "MultiDiscrete", "MultiBinary")
 ANY_ACTIONS = ("Box", *DISCRETE)
 
 _POLICIES = {"vector": "MlpPolicy", "image": "CnnPolicy", "dict": "MultiInputPolicy"}
-SET_POLICY = "SetPolicy"
 _LSTM_POLICIES = {"vector": "MlpLstmPolicy", "image": "CnnLstmPolicy", "dict": "MultiInputLstmPolicy"}
 
 

@@ -29,10 +29,6 @@ class Written:
     overridden: "Written | None" = None
 
 
-class UnknownKey(Problem):
-    """A setting that does not exist, as opposed to one with a bad value."""
-
-
 def read_settings(
     settings: Mapping[str, Written], algorithm: Algorithm | None
 ) -> tuple[Values, list[Problem]]:
@@ -49,7 +45,7 @@ def read_settings(
         else:
             what = f"{key} is not a parameter of {algorithm.name if algorithm else 'any algorithm'}."
             fix = _fix_for_unknown(key, types, algorithm)
-            problems.append(UnknownKey(written.where, what, fix, code="unknown-setting"))
+            problems.append(Problem(written.where, what, fix, code="unknown-setting"))
 
     nested_types = {
         "policy_kwargs": _policy_types(values, algorithm),
@@ -74,7 +70,7 @@ def _read_nested(
             problems += _convert_into(values, name, Written(value, where), types[name], f"{key}.")
         else:
             fix = did_you_mean(name, types, f"It takes {', '.join(types)}.")
-            problems.append(UnknownKey(where, f"{name} is not a key of {key}.", fix, code="unknown-setting"))
+            problems.append(Problem(where, f"{name} is not a key of {key}.", fix, code="unknown-setting"))
     return values, problems
 
 

@@ -58,7 +58,6 @@ class RunConfig(RunFlags):
     entry: str | None = None
     grid_point: Values = field(default_factory=dict)
     live_env: LiveEnv | None = None
-    slots_per_env: int = 1
     first_rank: int = 0
     is_trial: bool = False
     keeps_boxes: bool = False
@@ -137,11 +136,6 @@ class RunConfig(RunFlags):
     @property
     def n_envs(self) -> int:
         return self.params.n_envs
-
-    @property
-    def n_slots(self) -> int:
-        """The rows of each step: one for each agent of each env."""
-        return self.n_envs * self.slots_per_env
 
     @property
     def n_training_envs(self) -> int:

@@ -400,9 +400,6 @@ def types_for(algorithm: Algorithm | None) -> dict[str, ValueType]:
     return types
 
 
-RUN_TYPES = {key: SETTINGS[key].value_type for key in RUN_KEYS}
-
-
 # The keys inside the settings that are mappings. vecmask checks them, and passes them on to SB3.
 
 

@@ -26,8 +26,6 @@ from vecmask.errors import Problem, counted, did_you_mean
 if TYPE_CHECKING:
     from vecmask.preflight.findings import EnvFacts
 
-PROBED_KEYS = keys_with(Tag.PROBED)
-
 _OLD_HER_KEYS = ("n_sampled_goal", "goal_selection_strategy", "online_sampling", "max_episode_length")
 
 
@@ -129,7 +127,7 @@ def _is_invalid(config: RunConfig, key: str) -> bool:
 def episodic_updates_need_one_env(config: RunConfig, slots_per_env: int = 1) -> Iterator[Problem]:
     """Envs finish their episodes at different times, so "once per episode" has no meaning."""
     count, unit = config.train_freq
-    if unit == "episode" and config.n_envs * max(slots_per_env, config.slots_per_env) > 1:
+    if unit == "episode" and config.n_envs * slots_per_env > 1:
         what = f"{config.spell('n_envs')}, but train_freq [{count}, episode] needs a single env."
         fix = "Use train_freq:1 gradient_steps:-1, or n_envs:1."
         yield Problem(config.where("n_envs", "train_freq"), what, fix, code="conflict")
@@ -155,7 +153,7 @@ def _rollout_and_batch(config: RunConfig, slots_per_env: int) -> tuple[int, int]
     is_unknown = any(_is_invalid(config, key) for key in ("n_steps", "n_envs", "batch_size"))
     if is_unknown or not config.algorithm.takes("gae_lambda"):
         return None
-    rollout = config.params.n_steps * config.n_envs * max(slots_per_env, config.slots_per_env)
+    rollout = config.params.n_steps * config.n_envs * slots_per_env
     return rollout, min(config.params.batch_size or rollout, rollout)
 
 

@@ -14,12 +14,12 @@ from stable_baselines3.common.vec_env import VecEnvWrapper
 
 import vecmask
 from tests import toys
-from tests.helpers import SMALL, check, record_of, run, text_of, train
+from tests.helpers import SMALL, record_of, run, train
+from tests.preflight.dry_runs import plan_of, refusal_of, refusal_of_call, said_in
 from vecmask.preflight import model_check
-from vecmask.preflight.stages import preflight
-from vecmask.training import trainer
 
-DOORS = "--algo ppo_mask --env tests.toys:Doors --vec-env dummy"
+DOORS = {"algo": "ppo_mask", "env": "tests.toys:Doors"}
+CART_POLE = {"algo": "ppo", "env": "CartPole-v1"}
 STOCK = "stable_baselines3.common.callbacks"
 NORM = torch.nn.BatchNorm1d(4)
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX limits and sockets")
@@ -81,10 +81,24 @@ class ReadsItsParent(sb3.BaseCallback):
         return self.parent.best_mean_reward < 9
 
 
-def check_with(words, strict=False, **settings):
-    """With objects as a .py config gives them. The env is probed without them, which spares it torch."""
-    probed = check("--eval-freq -1 -n 32 -params", SMALL, words)
-    return preflight(probed.looked_up.with_values(settings, "own.py"), strict=strict, facts=probed.facts)
+class FindsItsParent(sb3.StopTrainingOnRewardThreshold):
+    def _init_callback(self):
+        self.parent = self.locals.get("evaluation")
+
+    def _on_step(self):
+        return self.parent is None or self.parent.best_mean_reward > 9 or super()._on_step()
+
+
+@pytest.fixture
+def short(tmp_path):
+    """The keywords of a short run, with these objects among its settings."""
+
+    def keywords(flags, **objects):
+        params = {"n_steps": 32, "batch_size": 32, "n_epochs": 1, **flags.get("params", {}), **objects}
+        usual = {"n_timesteps": 32, "eval_freq": -1, "vec_env": "dummy", "log_folder": tmp_path / "logs"}
+        return usual | flags | {"params": params}
+
+    return keywords
 
 
 def extractor(cls):
@@ -100,8 +114,10 @@ def extractor(cls):
     ],
 )
 def test_a_failure_in_the_first_steps_or_update_is_refused(words, key, said):
-    (problem,) = check(words).problems
-    assert (problem.where, said in problem.what, key in problem.fix) == ("-params", True, True)
+    problem = refusal_of(words)
+    assert (problem.code, problem.where) == ("cannot-learn", "-params")
+    assert said in problem.what
+    assert key in problem.fix
 
 
 @pytest.mark.parametrize(
@@ -109,19 +125,19 @@ def test_a_failure_in_the_first_steps_or_update_is_refused(words, key, said):
     [f"-params {extractor(NeedsChange)}", f"--algo dqn -params replay_buffer_class:{__name__}.NeedsMany"],
 )
 def test_what_needs_real_or_many_steps_is_not_refused(words):
-    assert text_of(check(words).problems) == ""
+    assert plan_of(words)["warnings"] == []
 
 
 def test_the_check_leaves_a_module_of_the_users_as_it_was():
     before = {name: value.clone() for name, value in NORM.state_dict().items()}
-    assert check("-params", extractor(Shared)).plan
+    assert plan_of("-params", extractor(Shared))
     torch.testing.assert_close(dict(NORM.state_dict()), before, rtol=0, atol=0)
     assert NORM.weight.grad is None
 
 
-def test_the_check_writes_no_file_of_a_wrapper(tmp_path):
+def test_the_check_writes_no_file_of_a_wrapper(short, tmp_path):
     wrapper = {"stable_baselines3.common.vec_env.VecMonitor": {"filename": str(tmp_path / "out")}}
-    assert check_with("", vec_env_wrapper=[wrapper]).plan
+    assert vecmask.train(**short(CART_POLE, vec_env_wrapper=[wrapper]), dry_run=True)["ok"]
     assert not list(tmp_path.glob("out*"))
 
 
@@ -139,48 +155,95 @@ def test_the_check_changes_no_result(algo, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("words", "make", "said"),
+    ("flags", "make", "code", "value"),
     [
-        (DOORS, lambda: sb3.EvalCallback(toys.Doors()), "EvalCallback evaluates without action masks"),
-        (DOORS, lambda: sb3.EveryNTimesteps(4, sb3.CallbackList([Counting(toys.Doors())])), "Counting eval"),
-        (f"{DOORS} --learner stock", lambda: {Counting: {"eval_env": None}}, "MaskableEvalCallback"),
-        (DOORS, lambda: MaskableEvalCallback(toys.Doors("info")), "Give it a vecmask.MaskedDummyVecEnv"),
-        ("-params normalize:True", lambda: sb3.EvalCallback(gym.make("CartPole-v1")), "normalisation"),
-        ("", lambda: {f"{STOCK}.EvalCallback": {"eval_env": "CartPole-v1"}}, "needs a .py config"),
-        ("", lambda: {f"{STOCK}.StopTrainingOnRewardThreshold": {"reward_threshold": 1}}, "there are none"),
-        ("", lambda: sb3.EveryNTimesteps(4, sb3.StopTrainingOnNoModelImprovement(1)), "as its parent"),
-        ("", lambda: {f"{STOCK}.StopTrainingOnMaxEpisodes": {"max_episodes": "ten"}}, "Check callback"),
+        (DOORS, lambda: sb3.EvalCallback(toys.Doors()), "unmasked-evaluation", "EvalCallback"),
+        (
+            DOORS,
+            lambda: sb3.EveryNTimesteps(4, sb3.CallbackList([Counting(toys.Doors())])),
+            "unmasked-evaluation",
+            "Counting",
+        ),
+        (
+            DOORS | {"learner": "stock"},
+            lambda: {Counting: {"eval_env": None}},
+            "unmasked-evaluation",
+            "MaskableEvalCallback",
+        ),
+        (DOORS, lambda: MaskableEvalCallback(toys.Doors("info")), "no-mask", "vecmask.MaskedDummyVecEnv"),
+        (
+            CART_POLE | {"params": {"normalize": True}},
+            lambda: sb3.EvalCallback(gym.make("CartPole-v1")),
+            "callback-misfit",
+            "normalisation",
+        ),
+        (
+            CART_POLE,
+            lambda: {f"{STOCK}.EvalCallback": {"eval_env": "CartPole-v1"}},
+            "cannot-build",
+            ".py config",
+        ),
+        (
+            CART_POLE,
+            lambda: {f"{STOCK}.StopTrainingOnRewardThreshold": {"reward_threshold": 1}},
+            "needs-evaluation",
+            "--eval-freq",
+        ),
+        (
+            CART_POLE,
+            lambda: sb3.EveryNTimesteps(4, sb3.StopTrainingOnNoModelImprovement(1)),
+            "needs-evaluation",
+            "callback_after_eval",
+        ),
+        (
+            CART_POLE,
+            lambda: {f"{STOCK}.StopTrainingOnMaxEpisodes": {"max_episodes": "ten"}},
+            "cannot-learn",
+            "Check callback",
+        ),
     ],
 )
-def test_a_callback_that_cannot_work_is_refused(words, make, said):
-    (problem,) = check_with(words, callback=[make()]).problems
-    assert said in str(problem)
+def test_a_callback_that_cannot_work_is_refused(short, flags, make, code, value):
+    problem = refusal_of_call(**short(flags, callback=[make()]))
+    assert problem.code == code
+    assert value in str(problem)
 
 
-@pytest.mark.parametrize(("cls", "said"), [(Unmasked, "vecmask.evaluate"), (ReadsItsParent, "as its parent")])
-def test_a_callback_of_the_users_that_seems_wrong_is_warned_of(cls, said):
-    report = check_with(DOORS, callback=[cls])
-    assert report.plan
-    assert said in text_of(report.warnings)
+@pytest.mark.parametrize(
+    ("cls", "code", "value"),
+    [
+        (Unmasked, "unmasked-evaluation", "vecmask.evaluate"),
+        (ReadsItsParent, "needs-evaluation", "ReadsItsParent"),
+    ],
+)
+def test_a_callback_of_the_users_that_seems_wrong_is_warned_of(short, cls, code, value):
+    (warning,) = vecmask.train(**short(DOORS, callback=[cls]), dry_run=True)["warnings"]
+    assert warning["code"] == code
+    assert value in said_in(warning)
+
+
+def test_a_callback_that_finds_its_own_parent_gets_no_remark(short):
+    callback = sb3.EveryNTimesteps(4, FindsItsParent(1))
+    assert vecmask.train(**short(DOORS, callback=[callback]), dry_run=True)["warnings"] == []
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("algo", ["ppo_mask", "ppo"])
-def test_the_advice_on_evaluation_callbacks_works(algo):
+def test_the_advice_on_evaluation_callbacks_works(short, algo):
     stop = sb3.StopTrainingOnRewardThreshold(-1)
     venv = vecmask.MaskedDummyVecEnv([lambda: toys.Doors("info", strict=algo == "ppo_mask")])
     cls = MaskableEvalCallback if algo == "ppo_mask" else sb3.EvalCallback
     callback = cls(venv, callback_after_eval=stop, eval_freq=8, warn=False)
-    report = check_with(f"{DOORS} --algo {algo} --env-kwargs strict:False", callback=[callback])
-    outcome = trainer.train(report.plan, keep=False)
-    assert (outcome.status, callback.n_calls, stop.n_calls) == ("finished", 8, 1)
+    flags = DOORS | {"algo": algo, "env_kwargs": {"strict": False}}
+    trained = vecmask.train(**short(flags, callback=[callback]))
+    assert (trained.status, callback.n_calls, stop.n_calls) == ("finished", 8, 1)
 
 
 @pytest.mark.slow
-def test_a_subclass_that_evaluates_with_masks_trains():
-    report = check_with(DOORS, strict=True, callback=[own := Evaluating(toys.Doors())])
-    assert trainer.train(report.plan, keep=False).status == "finished"
-    assert own.last_mean_reward >= 0
+def test_a_subclass_that_evaluates_with_masks_trains(short):
+    callback = Evaluating(toys.Doors())
+    assert vecmask.train(**short(DOORS, callback=[callback]), strict=True).status == "finished"
+    assert callback.last_mean_reward >= 0
 
 
 @pytest.mark.slow
@@ -222,7 +285,8 @@ def test_more_workers_than_open_files_are_refused_with_a_limit_that_works(tmp_pa
 @posix
 @pytest.mark.slow
 def test_workers_start_under_a_tmpdir_too_long_for_a_socket(tmp_path):
-    (folder := tmp_path / ("t" * 83)).mkdir()
+    folder = tmp_path / ("t" * 83)
+    folder.mkdir()
     words = "-m vecmask train -n 64 --eval-freq -1 --n-workers 1 -params n_envs:2", SMALL
     result = run(*words, cwd=tmp_path, fresh=True, env=os.environ | {"TMPDIR": str(folder)})
     record = record_of(tmp_path / "logs/ppo/CartPole-v1_1")

@@ -1,16 +1,16 @@
 import re
 import shutil
 import sys
+from typing import ClassVar
 
 import pytest
 import torch
+import yaml
 from stable_baselines3.common.callbacks import BaseCallback
 
 import vecmask
-from tests.helpers import SMALL, check, finish, record_of, text_of, train
-from vecmask.algos.build import build_model
-from vecmask.run.files import read_settings_file
-from vecmask.vec.stack import build_stack
+from tests.helpers import SMALL, finish, record_of, train
+from tests.preflight.dry_runs import dry_run, plan_of, refusal_of
 
 PPO = f"--eval-freq -1 -n 32 -params {SMALL} n_envs:1"
 DQN = "--algo dqn --eval-freq -1 -n 8 --save-replay-buffer -params train_freq:4 buffer_size:100"
@@ -25,6 +25,18 @@ pytestmark = pytest.mark.slow
 class Fails(BaseCallback):
     def _on_step(self):
         assert self.num_timesteps != 40 or self.n_calls != 40, "once"
+        return True
+
+
+class Keeps(BaseCallback):
+    """Hands the test the model that a run trains."""
+
+    models: ClassVar = []
+
+    def _on_training_start(self):
+        self.models.append(self.model)
+
+    def _on_step(self):
         return True
 
 
@@ -47,19 +59,20 @@ def trained(tmp_path_factory):
 
 def test_an_ignored_net_is_warned_of_and_the_true_one_recorded(trained, tmp_path):
     words = PPO, "policy_kwargs:dict(net_arch=[8]) -f", tmp_path, "-i", trained(PPO)
-    assert "policy_kwargs: {'net_arch': [8]} has no effect" in text_of(check(*words, "--strict").problems)
+    problem = refusal_of(*words, "--strict")
+    assert problem.code == "no-effect"
+    assert "policy_kwargs: {'net_arch': [8]}" in problem.what
     folder = finish(*words)
     true = {"net_arch": {"pi": [64, 64], "vf": [64, 64]}}
     assert vecmask.load(folder.path).model.policy.net_arch == true["net_arch"]
-    assert read_settings_file(folder.params / "config.yml")["policy_kwargs"] == true
+    assert dict(yaml.unsafe_load((folder.params / "config.yml").read_text()))["policy_kwargs"] == true
     assert record_of(folder.path)["config"]["policy_kwargs"] == true
-    assert check(PPO, "policy_kwargs:dict(net_arch=[64,64]) --strict -i", trained(PPO)).plan
+    assert plan_of(PPO, "policy_kwargs:dict(net_arch=[64,64]) --strict -i", trained(PPO))
 
 
 @pytest.mark.parametrize("words", [PPO, DQN, SAC, ARS, A2C, f"{PPO} normalize:True", f"{DQN} n_steps:3"])
 def test_the_settings_that_a_model_was_trained_with_give_no_warning(trained, words):
-    report = check(words, "-i", trained(words))
-    assert not report.problems + report.warnings
+    assert plan_of(words, "--strict -i", trained(words))["warnings"] == []
 
 
 @pytest.mark.parametrize(
@@ -75,20 +88,19 @@ def test_the_settings_that_a_model_was_trained_with_give_no_warning(trained, wor
     ],
 )
 def test_whatever_else_the_files_override_is_warned_of(trained, words, asked, true):
-    key, report = asked.partition(":")[0], check(changed(words, asked), "-i", trained(words))
-    (warning,) = report.warnings
-    assert (warning.where, warning.what.partition(":")[0]) == ("-params", key)
-    assert report.plan.config.get(key) == true
-    assert check(words, "--strict -i", trained(words)).plan
+    key = asked.partition(":")[0]
+    result = dry_run(changed(words, asked), "-i", trained(words))
+    (warning,) = result["plan"]["warnings"]
+    assert (warning["code"], warning["where"]) == ("no-effect", "-params")
+    assert warning["what"].startswith(f"{key}:")
+    assert result["hyperparams"][key] == true
 
 
 def test_what_the_config_leaves_out_is_recorded_as_the_model_has_it(trained):
     first = trained(
         f"{PPO} vf_coef:0.7 normalize:True clip_range_vf:lin_0.3 policy_kwargs:dict(net_arch=[8])"
     )
-    report = check(PPO, "--strict -i", first)
-    settings = {key: item.value for key, item in report.plan.config.settings.items() if item.where == "-i"}
-    assert settings == {
+    assert dry_run(PPO, "--strict -i", first)["hyperparams"] == dry_run(PPO)["hyperparams"] | {
         "vf_coef": 0.7,
         "normalize": {},
         "clip_range_vf": "lin_0.3",
@@ -106,12 +118,14 @@ def test_what_the_config_leaves_out_is_recorded_as_the_model_has_it(trained):
             "n_delta:3 delta_std:0.5",
             lambda model: (model.pop_size, model.delta_std_schedule(1)) == (6, 0.5),
         ),
-        (PPO, "stats_window_size:7", lambda model: model.learn(1).ep_info_buffer.maxlen == 7),
+        (PPO, "stats_window_size:7", lambda model: model.ep_info_buffer.maxlen == 7),
     ],
 )
-def test_a_setting_that_can_take_effect_does(trained, closing, words, changes, holds):
-    plan = check(changed(words, changes), "--strict -i", trained(words)).plan
-    assert holds(build_model(plan, closing(build_stack(plan, 1, 0)), trained(words)))
+def test_a_setting_that_can_take_effect_does(trained, tmp_path, words, changes, holds):
+    finish(
+        changed(words, f"{changes} callback:{__name__}.Keeps"), "--strict -f", tmp_path, "-i", trained(words)
+    )
+    assert holds(Keeps.models.pop())
 
 
 @pytest.mark.parametrize("with_flag", [True, False])
@@ -124,8 +138,9 @@ def test_such_a_run_resumes_and_its_record_stays_true(trained, tmp_path, with_fl
 
 
 def test_a_buffer_of_other_envs_is_refused_and_both_ways_out_work(trained, tmp_path):
-    (problem,) = check(DQN, "n_envs:2 -i", trained(DQN)).problems
-    assert "was filled by 1 env," in problem.what
+    problem = refusal_of(DQN, "n_envs:2 -i", trained(DQN))
+    assert (problem.code, problem.where) == ("buffer-misfit", "-params")
+    assert "1 env," in problem.what
     assert "n_envs:1, or copy the model" in problem.fix
     copied = shutil.copy(trained(DQN), tmp_path)
     for words in (["n_envs:1", "-i", trained(DQN)], ["n_envs:2", "-i", copied]):
@@ -133,13 +148,13 @@ def test_a_buffer_of_other_envs_is_refused_and_both_ways_out_work(trained, tmp_p
 
 
 @pytest.mark.parametrize(
-    ("other", "said"), [(f"{SAC} --save-replay-buffer", "not the model's"), (None, "be read")]
+    ("other", "code"), [(f"{SAC} --save-replay-buffer", "buffer-misfit"), (None, "damaged-file")]
 )
-def test_a_foreign_or_damaged_buffer_is_refused(trained, tmp_path, other, said):
+def test_a_foreign_or_damaged_buffer_is_refused(trained, tmp_path, other, code):
     buffer = trained(other).with_name("replay_buffer.pkl").read_bytes() if other else b"cut"
     (tmp_path / "replay_buffer.pkl").write_bytes(buffer)
-    (problem,) = check(DQN, "-i", shutil.copy(trained(DQN), tmp_path)).problems
-    assert said in problem.what
+    problem = refusal_of(DQN, "-i", shutil.copy(trained(DQN), tmp_path))
+    assert (problem.code, problem.where) == (code, str(tmp_path / "replay_buffer.pkl"))
     assert "a folder without replay_buffer.pkl" in problem.fix
 
 
@@ -164,6 +179,6 @@ def test_a_model_whose_module_cannot_be_imported_names_the_cause(tmp_path, monke
 @pytest.mark.parametrize("settings", ["", "normalize:True"])
 @pytest.mark.parametrize("change", ["--env Acrobot-v1", "-params frame_stack:2"])
 def test_a_model_of_other_sizes_is_refused_with_both_spaces(trained, settings, change):
-    (problem,) = check(PPO, settings, change, "-i", trained(f"{PPO} {settings}".strip())).problems
-    assert problem.where == "-i"
-    assert re.search(r"(?s)was trained on .*\(4,\).*and this run has .*\([68],\)", problem.what)
+    problem = refusal_of(PPO, settings, change, "-i", trained(f"{PPO} {settings}".strip()))
+    assert (problem.code, problem.where) == ("spaces-differ", "-i")
+    assert re.search(r"(?s)\(4,\).*\([68],\)", problem.what)

@@ -14,11 +14,10 @@ from vecmask.config.request import Request
 from vecmask.config.run_config import RunConfig
 from vecmask.config.search import combinations, env_of
 from vecmask.errors import ConfigError, Problem
-from vecmask.preflight.carry_over import with_backend_of_its_run
 from vecmask.preflight.findings import EnvFacts, Report
 from vecmask.preflight.flag_rules import jobs_have_an_env_each, study_problems
 from vecmask.preflight.planner import address_is_used, jobs_leave_cpus
-from vecmask.preflight.resume import notes_on_namesakes
+from vecmask.preflight.resume import Inheritance, notes_on_namesakes
 from vecmask.preflight.stages import look_up, preflight
 
 
@@ -152,7 +151,7 @@ def _with_stored_settings(
     The warnings say where it is not as the trial's was.
     """
     if study.is_sweep:
-        config = with_backend_of_its_run(config, in_sweep=True)
+        config = Inheritance(config, in_sweep=True).with_backend(config)
     may_resume = study.optimize_hyperparameters and (study.study_name or config.resume) and not dry_run
     if study.trial_id is None and not may_resume:
         return config, []

@@ -2,7 +2,7 @@
 
 `probe_env` gives the order of the tries. A `Probe` makes them in a process of its own, so that a crash, a
 hang or global state stays there. It leans on `checked_env.py` for what a single env returns, on `openings.py`
-for what decides an instance, and on `evaluation_probe.py` for the user's instances and rules.
+for what decides an instance, and on `tries.py` for the user's instances and rules.
 """
 
 import statistics

@@ -23,17 +23,10 @@ from vecmask.config.references import LiveEnv
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, Problem
 from vecmask.preflight import fit, flag_rules, planner, rules, structure
-from vecmask.preflight import rules as evaluation
-from vecmask.preflight import rules as legacy
-from vecmask.preflight.carry_over import (
-    with_backend_of_its_run,
-    with_entry_of_its_run,
-    with_spaces_of_its_model,
-)
 from vecmask.preflight.findings import EnvFacts, ImportFacts, Report
 from vecmask.preflight.imports import compare_with_a_new_process, values_reach_the_workers
 from vecmask.preflight.probe import probe_env
-from vecmask.preflight.resume import find_run
+from vecmask.preflight.resume import Inheritance, find_run
 from vecmask.preflight.rollouts import with_rollouts, workers_can_act
 from vecmask.run.identity import identity_of, surveys_of
 
@@ -53,14 +46,16 @@ def preflight(
     :param warned: the caller's warnings
     :param facts: those of an earlier probe of the same env, which is then not probed again
     """
-    config = with_spaces_of_its_model(with_backend_of_its_run(config.with_absolute_paths()))
+    config = config.with_absolute_paths()
+    inherited = Inheritance(config)
+    config = inherited.with_spaces(inherited.with_backend(config))
     report = Report(config, list(found), warnings=list(warned), facts=facts)
     report.problems += report.apply(flag_rules.RULES)
     source = report.attempt(find_env, config)
     if config.algo not in ALGORITHMS:
         report.problems += config.invalid_settings
         return report
-    _check_settings(report, source)
+    _check_settings(report, source, inherited)
     report.warnings += report.apply(flag_rules.WARNINGS)
     report.looked_up = report.config
 
@@ -136,17 +131,17 @@ def look_up(config: RunConfig) -> Report:
     """Run only the check of the settings. The report's config then has those of the env's entry."""
     report = Report(config, list(flag_rules.choices_are_known(config)))
     if not report.problems:
-        _check_settings(report, report.attempt(find_env, config))
+        _check_settings(report, report.attempt(find_env, config), Inheritance(config))
     return report
 
 
-def _check_settings(report: Report, source: EnvSource | None) -> None:
+def _check_settings(report: Report, source: EnvSource | None, inherited: Inheritance) -> None:
     if report.config.entry is None:
         entry = report.attempt(entry_of, report.config, source)
         if entry is not None:
             _add_entry(report, entry)
-    report.config = with_eval_episodes(with_entry_of_its_run(report.config))
-    report.repair(legacy.REPAIRS)
+    report.config = with_eval_episodes(inherited.with_entry(report.config))
+    report.repair(rules.REPAIRS)
     report.problems += report.config.invalid_settings
     if report.config.entry is not None:
         report.problems += report.apply((*rules.RULES, workers_can_act))
@@ -273,7 +268,7 @@ def _lay_out(report: Report, source: EnvSource, facts: EnvFacts) -> Plan:
     report.problems += planner.workers_have_cpus(plan, cpus)
     report.problems += values_reach_the_workers(plan, facts.imports)
     report.repairs += plan.repairs
-    report.notes += evaluation.notes_on_instances(plan, facts)
+    report.notes += rules.notes_on_instances(plan, facts)
     return plan
 
 

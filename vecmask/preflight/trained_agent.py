@@ -27,10 +27,9 @@ from vecmask.config.run_config import FROM_TRAINED_AGENT, RunConfig
 from vecmask.config.settings import keys_with
 from vecmask.envs.shapes import same_shapes
 from vecmask.errors import ConfigError, Problem, counted, one_line, shown
-from vecmask.run.folder import RunFolder, folder_name
+from vecmask.run.folder import folder_name
 from vecmask.run.models import vec_normalize_of
-from vecmask.run.record import read_record
-from vecmask.runs.saved import find_start_point, started_from
+from vecmask.run.run import Run
 from vecmask.vec import normalize
 from vecmask.vec.keys import safe_key
 
@@ -46,11 +45,10 @@ def starting_model(plan: Plan) -> Path | None:
     given = Path(plan.config.trained_agent)
     if plan.resume_from is None:
         return given
-    folder = RunFolder(Path(plan.resume_from), folder_name(plan.config.env))
-    record = read_record(folder) or {}
-    if started_from(record, str(given)):
+    run = Run(plan.resume_from)
+    if run.began_with(str(given)):
         return given
-    return find_start_point(folder, record).path
+    return run.start_point.path
 
 
 def check_spaces_of_its_run(plan: Plan, model: Any) -> None:
@@ -60,8 +58,8 @@ def check_spaces_of_its_run(plan: Plan, model: Any) -> None:
     """
     if plan.resume_from is None:
         return
-    folder = RunFolder(Path(plan.resume_from), folder_name(plan.config.env))
-    saved = find_start_point(folder, read_record(folder) or {}).path
+    run = Run(plan.resume_from)
+    saved = run.start_point.path
     if saved is None:
         return
     stored = build.stored_attributes(plan.config, saved)
@@ -69,7 +67,7 @@ def check_spaces_of_its_run(plan: Plan, model: Any) -> None:
     for name in ("observation_space", "action_space"):
         now = getattr(model, name)
         if now != stored[name]:
-            what = f"the env's {name} is {now}, but the run in {folder.path} has {stored[name]}."
+            what = f"the env's {name} is {now}, but the run in {run.path} has {stored[name]}."
             fix = "Put the env back as it was, or start a new run."
             problems.append(Problem("--resume", what, fix, code="spaces-differ"))
     if problems:
@@ -297,7 +295,7 @@ def _load_buffer(path: Path) -> Any:
     except Exception as error:
         what = f"cannot be read: {one_line(error)}."
         fix = build.import_fix(error) or f"Restore it, or {_EMPTY_BUFFER}"
-        raise ConfigError(Problem(str(path), what, fix, code="unreadable-file")) from None
+        raise ConfigError(Problem(str(path), what, fix, code="damaged-file")) from None
 
 
 def _check_buffer(plan: Plan, path: Path, buffer: object, model: Any) -> None:

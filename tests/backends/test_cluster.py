@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests import helpers
-from tests.helpers import ROOT, SMALL, check, finish, record_of, run, start, text_of, wait_for
+from tests.helpers import ROOT, SMALL, check, finish, record_of, run, start, wait_for
 from vecmask import ConfigError, WorkerError, load
 from vecmask.backends.cluster import count_cpus
 from vecmask.backends.contract import BackendConfig
@@ -196,8 +196,9 @@ def test_a_module_that_only_the_driver_has_is_said_to_be_missing_on_a_node(ray, 
 
 
 def test_a_cluster_that_is_too_small_or_too_busy_is_named(ray, monkeypatch):
-    said = text_of(check(DOORS, "--n-workers 3 -params n_envs:4").problems)
-    assert "3 workers need a CPU each, and the Ray cluster has 2" in said
+    (problem,) = check(DOORS, "--n-workers 3 -params n_envs:4").problems
+    assert problem.code == "not-enough-cpus"
+    assert re.findall(r"\d+", problem.what) == ["3", "2"]
     ray.util.placement_group([{"CPU": 1}] * 2).wait()
     wait_for(lambda: count_cpus().free == 0)
     monkeypatch.setattr("vecmask.backends.ray_pool.ROOM_SECONDS", 3)

@@ -5,7 +5,7 @@ import pytest
 from gymnasium import spaces
 
 from tests import toys
-from tests.helpers import SMALL, check, enjoy, finish, record_of, text_of
+from tests.helpers import SMALL, check, enjoy, finish, record_of
 
 games = pytest.importorskip("tests.games")
 
@@ -26,7 +26,7 @@ def bare_turns():
 @pytest.mark.parametrize("name", ["bare_parallel", "bare_turns"])
 def test_a_pettingzoo_env_needs_no_metadata_and_no_render_mode(name, tmp_path, capsys):
     flags = f"--algo ppo_mask --env {__name__}:{name} --vec-env dummy -n 64 --eval-freq 64 --eval-episodes 2"
-    folder = finish(flags, "-params n_envs:2", SMALL, "-f", tmp_path)
+    folder = finish(flags, "-params n_envs:2 final_episodes:2", SMALL, "-f", tmp_path)
     assert record_of(folder.path)["status"] == "finished"
     said = enjoy(capsys, folder.path, "--n-episodes 2")
     assert "nothing to show" in said
@@ -72,7 +72,8 @@ class ShrinkingShifts(games.Leavers):
 )
 def test_an_env_that_changes_its_action_space_is_warned_of_once(env, said):
     report = check(f"--algo ppo --env {__name__}:{env}")
-    assert text_of(report.plan.warnings).count(said) == 1
+    (warning,) = [problem for problem in report.plan.warnings if problem.code == "action-space-changes"]
+    assert said in str(warning)
 
 
 def test_a_new_space_like_the_old_is_no_change():
@@ -80,6 +81,7 @@ def test_a_new_space_like_the_old_is_no_change():
 
 
 def test_an_env_that_raises_at_an_action_outside_its_new_space_is_pointed_to_masks():
-    said = text_of(check(f"--algo ppo --env {__name__}:Hand --env-kwargs way:strict").problems)
-    assert "AssertionError" in said
-    assert "add an action_masks() method" in said
+    (problem,) = check(f"--algo ppo --env {__name__}:Hand --env-kwargs way:strict").problems
+    assert problem.code == "env-raised"
+    assert "AssertionError" in problem.what
+    assert "action_masks()" in problem.fix

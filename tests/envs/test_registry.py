@@ -36,7 +36,9 @@ def test_a_package_is_imported_only_when_the_id_calls_for_it():
 @pytest.mark.slow
 def test_atari_trains_in_workers_and_scores_whole_games(tmp_path, capsys, any_seed):
     which = "--env BreakoutNoFrameskip-v4 -f", tmp_path
-    folder = finish(*which, f"-n 64 --seed {any_seed} --vec-env subproc -params n_envs:2 {SMALL}")
+    folder = finish(
+        *which, f"-n 64 --seed {any_seed} --vec-env subproc -params n_envs:2 final_episodes:1 {SMALL}"
+    )
     assert record_of(folder.path)["plan"]["entry"].endswith("atari")
     said = enjoy(capsys, *which, "--no-render --n-episodes 1")
     # One life lasts about 100 frames, and a game has five.

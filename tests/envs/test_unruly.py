@@ -14,7 +14,7 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 
 import vecmask
 from tests.envs import unruly
-from tests.helpers import ROOT, SMALL, check, command, finish, record_of, run, text_of
+from tests.helpers import ROOT, SMALL, check, command, finish, record_of, run
 from vecmask import MaskedDummyVecEnv, MaskedSubprocVecEnv, WorkerError
 from vecmask.backends import channel, transport
 from vecmask.envs.monitor import EpisodeLog
@@ -22,6 +22,12 @@ from vecmask.errors import SaveError
 
 HERE = "tests.envs.unruly"
 OLD_GYM = ROOT / ".venv" / "old-gym"
+
+
+def fix_for(code, *words):
+    """Return the fix of the one problem of this kind that preflight finds."""
+    (problem,) = [problem for problem in check(*words).problems if problem.code == code]
+    return problem.fix
 
 
 @pytest.mark.slow
@@ -49,7 +55,9 @@ def test_the_step_timeout_covers_each_call_into_each_env(closing, monkeypatch):
     monkeypatch.setattr(transport, "START_SECONDS", 0.5)
     for call in ("constructor", "reset"):
         report = check(f"--env {HERE}:Slow --step-timeout 1 --env-kwargs seconds:99 call:{call}")
-        assert "no answer within the step timeout of 1 s" in text_of(report.problems)
+        (problem,) = report.problems
+        assert problem.code == "env-died"
+        assert "step timeout of 1 s" in problem.what
 
 
 def test_workers_answer_through_a_pipe_where_a_timed_wait_would_poll(closing, monkeypatch):
@@ -140,8 +148,10 @@ def test_an_envs_info_keys_are_not_taken_for_ours(tmp_path):
 @pytest.mark.parametrize(("flags", "count"), [(f"{SMALL} --vec-env subproc", 4), ("n_delta:2 --algo ars", 5)])
 def test_rank_kwarg_gives_each_live_env_its_own_index_and_is_advised(flags, count, tmp_path):
     words = f"--env {HERE}:Seat -n 64 --eval-freq 32 --n-eval-envs 2 --env-kwargs", [f"folder:'{tmp_path}'"]
-    assert "set rank_kwarg" in text_of(check(*words, "-params n_envs:2", flags).problems)
-    folder = finish(*words, "-params n_envs:2 rank_kwarg:rank", flags, "-f", tmp_path / "logs")
+    assert "rank_kwarg" in fix_for("lives-alone", *words, "-params n_envs:2", flags)
+    folder = finish(
+        *words, "-params n_envs:2 final_episodes:2 rank_kwarg:rank", flags, "-f", tmp_path / "logs"
+    )
     assert record_of(folder.path)["plan"]["repairs"] == []
     assert sorted(path.stem for path in tmp_path.glob("*.used")) == list(map(str, range(count)))
     assert not list(tmp_path.glob("*.lock"))  # Each has been closed.
@@ -152,15 +162,17 @@ class DropsPadding(FlattenExtractor):
         return torch.nan_to_num(observations)
 
 
+@pytest.mark.slow
 def test_padding_with_nan_trains_once_it_is_allowed(tmp_path):
     extractor = f"policy_kwargs:dict(features_extractor_class={__name__}.DropsPadding)"
-    words = f"--env {HERE}:Padded -n 64 --eval-freq 64 -params {SMALL} {extractor}"
-    assert "set allow_nonfinite_obs: true" in text_of(check(words).problems)
+    words = f"--env {HERE}:Padded -n 64 --eval-freq 64 -params final_episodes:2 {SMALL}"
+    assert "allow_nonfinite_obs: true" in fix_for("bad-observation", words, extractor)
     words += " allow_nonfinite_obs:True"
-    assert "features_extractor_class that drops it" in text_of(check(words.replace(extractor, "")).problems)
+    assert "features_extractor_class" in fix_for("padding-not-dropped", words)
+    words += f" {extractor}"
     as_wrapper = "vec_env_wrapper:stable_baselines3.common.vec_env.VecNormalize"
-    assert "would spoil the statistics" in text_of(check(words, as_wrapper).problems)
-    assert 'normalize: "dict(norm_obs=False)"' in text_of(check(words, "normalize:True").problems)
+    assert "norm_obs=False" in fix_for("padding-not-dropped", words, as_wrapper)
+    assert 'normalize: "dict(norm_obs=False)"' in fix_for("padding-not-dropped", words, "normalize:True")
     assert finish(words, "normalize:dict(norm_obs=False) -f", tmp_path).best_model.exists()
 
 
@@ -185,7 +197,8 @@ def test_an_error_inside_a_module_is_given_with_its_line(name, source, fix, tmp_
     (tmp_path / "my_shop.py").write_text(f"\n{source}\n")
     monkeypatch.syspath_prepend(tmp_path)
     (problem,) = check("--env", name.format("my_shop")).problems
-    assert ("my_shop.py:2" in problem.what, problem.fix) == (True, fix)
+    assert (problem.code, problem.where, problem.fix) == ("cannot-import", "--env", fix)
+    assert "my_shop.py:2" in problem.what
 
 
 OLD = """

@@ -40,6 +40,7 @@ composites = st.lists(leaves, min_size=1, max_size=3).map(spaces.Tuple) | st.dic
 ).map(spaces.Dict)
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(leaves | composites, leaves, st.integers(1, 5), st.integers(1, 3), st.integers(0, 999))
 def test_workers_give_what_sb3s_dummy_gives(observation_space, action_space, n_envs, n_workers, seed):

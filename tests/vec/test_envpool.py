@@ -7,7 +7,7 @@ from stable_baselines3.common.monitor import load_results
 from stable_baselines3.common.vec_env import VecNormalize
 
 import vecmask
-from tests.helpers import SMALL, check, enjoy, finish, record_of, text_of
+from tests.helpers import SMALL, check, enjoy, finish, record_of
 from vecmask import ConfigError
 
 envpool = pytest.importorskip("envpool")
@@ -133,7 +133,7 @@ def test_atari_learns_from_lives_and_clipped_rewards_and_reports_whole_games(clo
 @pytest.mark.slow
 def test_enjoy_and_resume_take_the_backend_from_the_run(tmp_path, capsys):
     job = "--algo ppo_mask --env Knapsack-v1 -f", tmp_path
-    settings = "-n 256 -params n_envs:2", SMALL
+    settings = "-n 256 -params n_envs:2 final_episodes:2", SMALL
     folder = finish(*job, *settings, "--vec-env envpool --save-freq 128")
     assert record_of(folder.path)["plan"]["entry"].endswith("envpool/Knapsack-v1")
     assert "Illegal actions: 0" in enjoy(capsys, *job, "--no-render --n-episodes 3")
@@ -149,23 +149,30 @@ def test_envpools_entry_is_not_given_to_another_env_of_that_id(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("flags", "said"),
+    ("flags", "code", "named"),
     [
-        ("--env PongNoFrameskip-v4", "Did you mean Pong-v5?"),
-        ("--env TicTacToe-v1", "several players"),
-        ("--env CartPole-v1 -params env_wrapper:gymnasium.wrappers.FlattenObservation", "--vec-env subproc"),
-        ("--env CartPole-v1 --env-kwargs gravity:3", "gravity"),
-        ("--env CartPole-v1 --algo ppo_mask", "needs an action mask"),
+        ("--env PongNoFrameskip-v4", "unknown-env", "Pong-v5"),
+        ("--env TicTacToe-v1", "wrong-backend", "PettingZoo"),
+        (
+            "--env CartPole-v1 -params env_wrapper:gymnasium.wrappers.FlattenObservation",
+            "needs-single-envs",
+            "--vec-env subproc",
+        ),
+        ("--env CartPole-v1 --env-kwargs gravity:3", "cannot-make-env", "gravity"),
+        ("--env CartPole-v1 --algo ppo_mask", "no-mask", "--algo ppo"),
     ],
 )
 @pytest.mark.slow
-def test_what_envpool_cannot_do_is_refused_with_the_way_out(flags, said):
-    assert said in text_of(check("--vec-env envpool", flags).problems)
+def test_what_envpool_cannot_do_is_refused_with_the_way_out(flags, code, named):
+    (problem,) = check("--vec-env envpool", flags).problems
+    assert problem.code == code
+    assert named in str(problem)
 
 
 def test_the_class_refuses_a_wrong_id_too():
-    with pytest.raises(ConfigError, match="Did you mean Knapsack-v1"):
+    with pytest.raises(ConfigError, match="Knapsack-v1") as raised:
         vecmask.EnvPoolVecEnv("Knapsak-v1", 2)
+    assert [problem.code for problem in raised.value.problems] == ["unknown-env"]
 
 
 def test_evaluation_goes_through_step_and_resets_a_pool_that_has_finished(pool):

@@ -19,7 +19,7 @@ def tag():
     return simple_tag_v4.parallel_env(max_cycles=7)
 
 
-@pytest.mark.parametrize("make", [tag, games.comings_and_goings])
+@pytest.mark.parametrize("make", [pytest.param(tag, marks=pytest.mark.slow), games.comings_and_goings])
 def test_it_equals_plain_envs_step_for_step(closing, make):
     venv, plain = closing(vecmask.MultiAgentVecEnv([make] * 3, n_workers=2)), [make() for _ in range(3)]
     obs, _ = venv.reset(seed=4)
@@ -59,6 +59,7 @@ def shifts(closing, algo, settings):
     return build_model(plan, closing(build_stack(plan, 1, 0)))
 
 
+@pytest.mark.slow
 def test_a_value_is_bootstrapped_at_a_time_limit_and_only_there(closing):
     model = shifts(closing, "ppo_mask", "n_steps:32 batch_size:64 learning_rate:3e-3").learn(3000)
     np.testing.assert_allclose(model.policy.predict_values(torch.eye(2)).detach()[:, 0], [1, 2], atol=0.05)
@@ -99,7 +100,7 @@ def test_an_absent_agent_enters_no_loss_and_no_statistic(closing, tmp_path, algo
 @pytest.mark.slow
 def test_unequal_agents_are_padded_masked_and_told_apart(tmp_path, capsys):
     job = "--algo ppo_mask --env mpe/simple_speaker_listener-v4 -f", tmp_path
-    flags = "--seed 1 -n 256 --eval-freq 128 -params n_envs:2 agent_identity:True", SMALL
+    flags = "--seed 1 -n 256 --eval-freq 128 -params n_envs:2 agent_identity:True final_episodes:2", SMALL
     first, second = finish(*job, *flags), finish(*job, *flags, "--vec-env dummy")
     np.testing.assert_equal(*(np.load(run.evaluations)["results"] for run in (first, second)))
     assert "Illegal actions: 0" in enjoy(capsys, *job, "--no-render --n-episodes 2")
@@ -136,21 +137,27 @@ def test_pettingzoos_own_envs_train_and_are_evaluated(tmp_path, flags):
 
 
 @pytest.mark.parametrize(
-    ("flags", "said"),
+    ("flags", "code", "named"),
     [
-        (f"--algo a2c --env {KNIGHTS}", "would learn from made-up steps"),
-        ("--algo ppo_mask --learner stock --env tests.games:comings_and_goings", "worker_"),
-        ("--algo ppo --env mpe/simple_speaker_listener-v4", "Use --algo ppo_mask"),
-        ("--algo ppo_mask --env mpe/simple_spread-v4", "needs an action mask"),
-        ("--algo ppo --env mpe/simple_spread-v4 -params opponent:random", "is for turn-based games"),
-        ("--algo ppo --env tests.games:Mixed", "padding cannot make alike"),
-        ("--algo ppo_mask --env connect_four-v3", "Did you mean classic/connect_four-v3?"),
+        (f"--algo a2c --env {KNIGHTS}", "needs-our-learner", KNIGHTS),
+        (
+            "--algo ppo_mask --learner stock --env tests.games:comings_and_goings",
+            "needs-our-learner",
+            "worker_",
+        ),
+        ("--algo ppo --env mpe/simple_speaker_listener-v4", "unequal-actions", "--algo ppo_mask"),
+        ("--algo ppo_mask --env mpe/simple_spread-v4", "no-mask", "mpe/simple_spread-v4"),
+        ("--algo ppo --env mpe/simple_spread-v4 -params opponent:random", "wrong-kind-of-env", "opponent"),
+        ("--algo ppo --env tests.games:Mixed", "spaces-differ", "MultiAgentVecEnv"),
+        ("--algo ppo_mask --env connect_four-v3", "unknown-env", "classic/connect_four-v3"),
     ],
 )
-def test_preflight_knows_the_rules_of_each_kind(flags, said):
-    assert said in text_of(check(flags).problems)
+@pytest.mark.slow
+def test_preflight_knows_the_rules_of_each_kind(flags, code, named):
+    assert named in text_of(problem for problem in check(flags).problems if problem.code == code)
 
 
+@pytest.mark.slow
 def test_an_absence_that_the_probe_missed_stops_a_learner_that_cannot_skip_it(tmp_path):
     shifts = "shifts:[(0,300,'terminated'),(0,400,'terminated')]"
     outcome = train(

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.helpers import SMALL, check, enjoy, finish, text_of
+from tests.helpers import SMALL, check, enjoy, finish
 from vecmask.algos.build import build_model
 from vecmask.vec.stack import build_stack
 
@@ -41,18 +41,20 @@ def test_a_reset_that_costs_a_step_is_left_out_of_the_loss_and_the_statistics(cl
 
 
 @pytest.mark.parametrize(
-    ("flags", "said"),
+    ("flags", "code", "where", "way_out"),
     [
-        ("--algo dqn --env CartPole-v1 --vec-env native", "resets on the next step and ignores reset_mask"),
-        (f"{COUNTERS} --env-kwargs mode:Disabled obeys:False", "never resets by itself"),
-        (f"{COUNTERS} --env-kwargs mode:None", "does not say how it ends an episode"),
-        ("--env Taxi-v4 --vec-env native", "no vector implementation"),
-        ("--env PongNoFrameskip-v4 --vec-env native", "Use ALE/Pong-v5"),
-        ("--env tests.toys:Counters --vec-env subproc", "--vec-env native"),
+        ("--algo dqn --env CartPole-v1 --vec-env native", "needs-our-learner", "--vec-env", "reset_mask"),
+        (f"{COUNTERS} --env-kwargs mode:Disabled obeys:False", "ignores-reset-mask", "--vec-env", "subproc"),
+        (f"{COUNTERS} --env-kwargs mode:None", "autoreset-mode", "--env", "autoreset_mode"),
+        ("--env Taxi-v4 --vec-env native", "wrong-backend", "--vec-env", "--vec-env subproc"),
+        ("--env PongNoFrameskip-v4 --vec-env native", "wrong-backend", "--vec-env", "ALE/Pong-v5"),
+        ("--env tests.toys:Counters --vec-env subproc", "wrong-backend", "--vec-env", "--vec-env native"),
     ],
 )
-def test_what_cannot_be_made_correct_is_refused_with_the_reason(flags, said):
-    assert said in text_of(check(flags, "-params n_envs:2").problems)
+def test_what_cannot_be_made_correct_is_refused_with_the_way_out(flags, code, where, way_out):
+    (problem,) = check(flags, "-params n_envs:2").problems
+    assert (problem.code, problem.where) == (code, where)
+    assert way_out in problem.fix
 
 
 @pytest.mark.slow

@@ -122,7 +122,7 @@ class EnvPoolBackend(VectorisedBackend):
         except Exception as error:
             what = f"EnvPool cannot make {self.name}: {one_line(error)[:300]}."
             fix = f"envpool.make_spec({self.name!r}).config shows the arguments that it takes."
-            raise ConfigError(Problem("env_kwargs", what, fix, code="env-cannot-be-made")) from error
+            raise ConfigError(Problem("env_kwargs", what, fix, code="cannot-make-env")) from error
 
     def _rows(self, obs: nested.Obs, info: Info) -> Rows:
         count = len(info["env_id"])

@@ -43,7 +43,7 @@ def test_every_algorithm_trains_by_its_default_and_plays(row, vec_env, n_envs, t
     which = f"--algo {row.name} --env {env} -f", tmp_path
     folder = finish(*which, f"--vec-env {vec_env} -n 64 --eval-freq 32 -params n_envs:{n_envs} {params}")
     record = record_of(folder.path)
-    assert (record["status"], record["plan"]["vec_env"], record["format_version"]) == ("finished", vec_env, 1)
+    assert (record["status"], record["plan"]["vec_env"], record["format_version"]) == ("finished", vec_env, 2)
     assert record["num_timesteps"] >= 64
     assert np.load(folder.evaluations)["timesteps"][:2].tolist() == [32, 64]
     assert "3 Episodes" in enjoy(capsys, *which, "--no-render --n-episodes 3 --load-best")

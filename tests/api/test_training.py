@@ -68,20 +68,21 @@ def test_mistakes_are_the_commands_own_problems(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("flags", "advice"),
+    ("flags", "code", "advice"),
     [
-        ({"gamma": 0.9}, "params={'gamma': ...}"),
-        ({"eval_frq": 9}, "Did you mean eval_freq?"),
-        ({"seed": "many"}, "valid integer"),
-        ({"env_kwargs": ["length:3"]}, "valid"),
-        ({"env": Doors()}, "Give its class"),
-        ({"grid": {"gamma": 0.9}}, "gamma:[A,B]"),
-        ({"grid": {}}, "leave it out for a single run"),
-        ({"seeds": []}, "leave it out for a single run"),
+        ({"gamma": 0.9}, "unknown-flag", "params={'gamma': ...}"),
+        ({"eval_frq": 9}, "unknown-flag", "eval_freq?"),
+        ({"seed": "many"}, "wrong-type", "integer"),
+        ({"env_kwargs": ["length:3"]}, "wrong-type", "valid"),
+        ({"env": Doors()}, "wrong-type", "class"),
+        ({"grid": {"gamma": 0.9}}, "wrong-type", "gamma:[A,B]"),
+        ({"grid": {}}, "missing-value", "single run"),
+        ({"seeds": []}, "missing-value", "single run"),
     ],
 )
-def test_a_keyword_that_is_no_flag_or_has_another_type_is_named(flags, advice, tmp_path):
-    assert advice in problems(tmp_path, vec_env="none", **flags)[0].fix
+def test_a_keyword_that_is_no_flag_or_has_another_type_is_named(flags, code, advice, tmp_path):
+    problem = problems(tmp_path, vec_env="none", **flags)[0]
+    assert (problem.code, advice in problem.fix) == (code, True)
 
 
 def test_every_flag_of_the_command_is_a_keyword(tmp_path):

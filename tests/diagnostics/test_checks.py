@@ -3,7 +3,7 @@
 import numpy as np
 
 from vecmask.config.run_config import Objective
-from vecmask.run.samples import Sample
+from vecmask.run.logs import Sample
 from vecmask.training.symptoms import Evidence, Match, no_better_than_random
 
 

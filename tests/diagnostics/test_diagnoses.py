@@ -6,7 +6,7 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 
 import vecmask
 from tests.helpers import command, record_of, train
-from vecmask.run.samples import read_samples
+from vecmask.run.logs import read_samples
 from vecmask.training import diagnostics
 from vecmask.training.listener import ProgressListener
 from vecmask.training.signals import Stopped

@@ -1,9 +1,18 @@
 """What the tuning tests share."""
 
 import optuna
+import pytest
+import typer.main
 import yaml
 
+from tests.helpers import command, words_of
+from vecmask import ConfigError
+from vecmask.api.checks import check
+from vecmask.cli.app import make_app
+from vecmask.cli.train import request_from
+
 DIAL = "tests.toys:Dial"
+in_a_thread = pytest.mark.usefixtures("jobs_in_a_thread")
 
 
 def conf(folder, search, env=DIAL, **settings):
@@ -12,6 +21,19 @@ def conf(folder, search, env=DIAL, **settings):
     path = folder / "tune.yml"
     path.write_text(yaml.safe_dump({env: entry | {"search": search | {"others": "keep"}}}))
     return ["--algo", "ppo_mask", "--env", env, "-conf", path, "-f", folder / "logs", "--eval-episodes", "1"]
+
+
+def problems_of(*parts):
+    """What the command refuses a whole study or grid for."""
+    flags = typer.main.get_command(make_app("train")).make_context("train", words_of(*parts)).params
+    return check(request_from(flags)).found("problems")
+
+
+def refusal_of(capsys, *parts):
+    """The first problem that the command raises once preflight has passed."""
+    with pytest.raises(ConfigError) as refusal:
+        command(capsys, "train", *parts)
+    return refusal.value.problems[0]
 
 
 def trials_in(storage):

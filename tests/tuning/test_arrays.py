@@ -5,6 +5,7 @@ import pytest
 
 from tests.helpers import SMALL, command
 from tests.toys import Doors
+from tests.tuning.studies import in_a_thread
 
 
 class Weighted(Doors):
@@ -14,6 +15,7 @@ class Weighted(Doors):
 
 
 @pytest.mark.slow
+@in_a_thread
 def test_an_array_goes_from_a_study_to_a_run_and_to_its_evaluation(tmp_path, capsys):
     words = "--algo ppo_mask --env tests.tuning.test_arrays:Weighted --vec-env dummy -n 64 -f", tmp_path
     array = "env_kwargs:dict(weights=np.array([[1,2],[3,4]],dtype=np.int8))"

@@ -6,12 +6,10 @@ import pytest
 import yaml
 from stable_baselines3.common.callbacks import BaseCallback
 
-from tests.helpers import check, command, finish, record_of, text_of
-from tests.tuning.studies import DIAL, conf, states, trials_in
+from tests.helpers import check, command, finish, record_of
+from tests.tuning.studies import DIAL, conf, in_a_thread, problems_of, states, trials_in
 from tests.tuning.test_space import draw
-from vecmask.config.flags import StudyConfig
 from vecmask.errors import StudyError
-from vecmask.preflight.flag_rules import study_problems
 
 BRITTLE = "tests.tuning.envs:Brittle"
 TUNE = "-optimize --sampler random --seed 1 --no-optim-plots --study-name s"
@@ -37,6 +35,7 @@ def levels(folder, low, high, env=DIAL):
 
 
 @pytest.mark.slow
+@in_a_thread
 def test_settings_whose_retrains_all_crash_are_never_the_best(tmp_path, capsys):
     command(capsys, "train", levels(tmp_path, 9, 9, BRITTLE), TUNE, "--n-trials 2")
     assert best_in(tmp_path)["env_kwargs"] == {"level": 9}
@@ -52,6 +51,7 @@ def test_settings_whose_retrains_all_crash_are_never_the_best(tmp_path, capsys):
 
 
 @pytest.mark.slow
+@in_a_thread
 def test_a_later_trial_can_beat_a_confirmed_one_and_best_yml_has_the_entrys_length(tmp_path, capsys):
     command(capsys, "train", levels(tmp_path, 1, 2), TUNE, "-n 64 --n-trials 1 --confirm 1 --seeds 5")
     code, said = command(capsys, "train", levels(tmp_path, 100, 200), TUNE, "-n 64 --n-trials 1")
@@ -62,6 +62,7 @@ def test_a_later_trial_can_beat_a_confirmed_one_and_best_yml_has_the_entrys_leng
 
 
 @pytest.mark.slow
+@in_a_thread
 def test_a_trial_whose_files_cannot_be_kept_keeps_its_score(tmp_path, capsys):
     (tmp_path / "kept").mkdir()
     (tmp_path / "kept/trial_0").write_text("in the way")
@@ -74,6 +75,7 @@ def test_a_trial_whose_files_cannot_be_kept_keeps_its_score(tmp_path, capsys):
 
 
 @pytest.mark.slow
+@in_a_thread
 def test_a_trial_that_fails_after_it_was_scored_does_not_end_the_study(tmp_path, capsys):
     callback = "tests.tuning.test_best.SpoilsTheWeights"
     flags = conf(tmp_path, {"gamma": [0.9]}, callback=callback)
@@ -83,13 +85,14 @@ def test_a_trial_that_fails_after_it_was_scored_does_not_end_the_study(tmp_path,
 
 
 @pytest.mark.slow
+@in_a_thread
 def test_with_a_first_model_its_policy_is_not_searched_and_the_printed_command_keeps_it(tmp_path, capsys):
     flags = conf(tmp_path, {"net_arch": [[4], [16]]}, policy_kwargs={"net_arch": [8]})
     model = finish(flags).final_model
     asked = check(flags, "-i", model).looked_up
-    problems = study_problems(StudyConfig(optimize_hyperparameters=True), asked)
-    assert "policy_kwargs.net_arch cannot be searched" in text_of(problems)
-    assert not study_problems(StudyConfig(), asked)
+    (problem,) = problems_of(flags, "-optimize -i", model)
+    assert (problem.code, "policy_kwargs.net_arch" in problem.what) == ("not-searchable", True)
+    assert not problems_of(flags, "-i", model)
     assert not any(path.startswith("policy") for path in draw(asked.without("search"))[0])
 
     flags = conf(tmp_path, {"gamma": [0.5]}, policy_kwargs={"net_arch": [8]})

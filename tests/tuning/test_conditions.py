@@ -30,25 +30,26 @@ def study_with(state=TrialState.COMPLETE, first=None):
 
 @pytest.mark.parametrize("state", [TrialState.COMPLETE, TrialState.RUNNING])
 @pytest.mark.parametrize(
-    ("changed", "said"),
+    ("changed", "where", "values"),
     [
-        (config(gamma=0.5), "my.yml:2: the study s has gamma 0.9, and this command 0.5"),
-        (config(env_kwargs=ENTRY["env_kwargs"] | {"size": 4}), "env_kwargs.size 3, and this command 4"),
-        (config(objective="max done"), "objective 'max reward', and this command 'max done'"),
-        (config(eval_seed=3), "eval_seed 0, and this command 3"),
-        (config(eval_options=[{"file": "a"}]), "eval_options unset"),
-        (config(eval_env_kwargs={"size": 9}), "eval_env_kwargs.size unset"),
-        (config(normalize=True), "normalize unset"),
-        (config().without("gamma"), "gamma 0.9, and this command unset"),
-        (config({"eval_env_kwargs": {"size": 9}}), "--eval-env-kwargs: "),
-        (config({"trained_agent": __file__}), "-i unset"),
+        (config(gamma=0.5), "my.yml:2", "gamma 0.9.* 0.5"),
+        (config(env_kwargs=ENTRY["env_kwargs"] | {"size": 4}), "my.yml:2", "env_kwargs.size 3.* 4"),
+        (config(objective="max done"), "my.yml:2", "objective 'max reward'.* 'max done'"),
+        (config(eval_seed=3), "my.yml:2", "eval_seed 0.* 3"),
+        (config(eval_options=[{"file": "a"}]), "my.yml:2", "eval_options unset"),
+        (config(eval_env_kwargs={"size": 9}), "my.yml:2", "eval_env_kwargs.size unset"),
+        (config(normalize=True), "my.yml:2", "normalize unset"),
+        (config().without("gamma"), "--study-name", "gamma 0.9.* unset"),
+        (config({"eval_env_kwargs": {"size": 9}}), "--eval-env-kwargs", "'size': 9"),
+        (config({"trained_agent": __file__}), "-i", "-i unset"),
     ],
 )
-def test_a_change_that_scores_depend_on_is_refused_and_not_recorded(state, changed, said):
+def test_a_change_that_scores_depend_on_is_refused_and_not_recorded(state, changed, where, values):
     study = study_with(state)
     before = study.user_attrs
-    with pytest.raises(ConfigError, match=said):
+    with pytest.raises(ConfigError, match=values) as refusal:
         join(study, changed)
+    assert [(problem.code, problem.where) for problem in refusal.value.problems] == [("study-changed", where)]
     assert study.user_attrs == before
 
 
@@ -121,6 +122,7 @@ def test_a_trial_is_repeated_with_a_warning_for_each_setting_that_it_did_not_dra
     env, size = departures(study_with(), other, ["env_kwargs.level"])
     assert (env.where, "and this command 'Taxi-v4'" in env.what) == ("--trial-id", True)
     assert (size.where, "env_kwargs.size 3, and this command 4" in size.what) == ("my.yml:2", True)
+    assert env.code == size.code == "unlike-the-trial"
     assert list(departures(optuna.create_study(), other, [])) == []
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import vecmask
 from tests.helpers import command, record_of
-from tests.tuning.studies import conf
+from tests.tuning.studies import conf, in_a_thread, problems_of
 
 pytestmark = pytest.mark.slow
 
@@ -19,6 +19,7 @@ def trials_in(folder):
         return list(csv.DictReader(file))
 
 
+@in_a_thread
 def test_the_best_settings_are_scored_on_instances_that_ranked_no_trial(tmp_path, capsys):
     flags = conf(tmp_path, {"gamma": [0.9, 0.99]}, MARKET, objective="max first_price", final_episodes=1)
     assert command(capsys, "train", flags, TUNE, "--n-trials 2")[0] == 0
@@ -46,11 +47,12 @@ def test_a_grid_of_policies_is_scored_on_one_set(tmp_path):
     assert first["held_out"]["n_episodes"] == second["held_out"]["n_episodes"] == 100
 
 
+@in_a_thread
 def test_a_grid_over_opponents_is_scored_against_one_of_them_all(tmp_path, capsys):
     rules = "[tests.evaluation.tricky.first,tests.evaluation.tricky.second]"
     flags = conf(tmp_path, {}, SHOW, final_episodes=2), "-n 64 --vec-env dummy"
-    code, said = command(capsys, "train", *flags, f"--grid eval_opponent:{rules}")
-    assert (code, "would score the runs differently" in said) == (2, True)
+    (problem,) = problems_of(*flags, f"--grid eval_opponent:{rules}")
+    assert (problem.code, problem.where) == ("not-searchable", "--grid")
     assert command(capsys, "train", *flags, f"--grid opponent:{rules}")[0] == 0
     plans = [record_of(run.path)["plan"] for run in vecmask.list_runs(tmp_path)]
     assert [plan["evaluation"]["opponents"] for plan in plans] == [["random"]] * 2
@@ -66,6 +68,7 @@ def test_an_env_with_one_licence_is_tuned_by_the_flags_that_the_refusal_gives(tm
     assert [trial["state"].lower() for trial in trials_in(tmp_path)] == ["complete"] * 2
 
 
+@in_a_thread
 def test_the_automatic_sampler_leaves_a_refused_point(tmp_path, capsys, any_seed):
     flags = conf(tmp_path, {"env_kwargs.level": {"low": 0.0, "high": 1.0}}, "tests.tuning.envs:Overloaded")
     code, said = command(

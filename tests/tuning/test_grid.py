@@ -6,33 +6,35 @@ import pytest
 from scipy import stats
 
 from tests.helpers import command, record_of, run
-from tests.tuning.studies import conf
-from vecmask import ConfigError, list_runs
+from tests.tuning.studies import conf, in_a_thread, problems_of, refusal_of
+from vecmask import list_runs
 
 QUEUE = "tests.evaluation.envs:Queue"
 
 
 @pytest.mark.parametrize(
-    ("words", "said"),
+    ("words", "code", "named"),
     [
-        ("--grid gamma:0.9", "is not a list of values"),
-        ("--grid gamma:[0.9,9e-1]", "has a value twice"),
-        ("--grid seed:[1,2]", "Use --seeds"),
-        ("--grid eval_seed:[1,2]", "would score the runs differently"),
-        ("--grid gamma:[0.9] -params gamma:0.8", "is set by -params too"),
-        ("--grid env_kwargs.n:[3] --env-kwargs n:4", "is set by --env-kwargs too"),
-        ("--grid net_arch:[[4]] -params policy_kwargs:dict(net_arch=[8])", "is set by -params too"),
-        ("--grid net_arch:[[4],[8]] policy_kwargs.net_arch:[[2]]", "is varied by two of the lists"),
-        ("--grid env_kwargs:[dict(n=3),dict(n=4)] env_kwargs.n:[5]", "is varied by two of the lists"),
-        ("--grid gama:[0.9,0.8]", "Did you mean gamma?"),
-        ("--grid gamma:[0.9,2]", "with gamma 2: gamma: 2 is not a number from 0 to 1"),
-        ("--grid gamma:[0.9] -optimize", "list the values in search"),
-        ("--grid gamma:[0.9] --resume --exp-id 1", "Use --name"),
+        ("--grid gamma:0.9", "wrong-type", "gamma: 0.9"),
+        ("--grid gamma:[0.9,9e-1]", "given-twice", "gamma"),
+        ("--grid seed:[1,2]", "unknown-setting", "--seeds"),
+        ("--grid eval_seed:[1,2]", "not-searchable", "eval_seed"),
+        ("--grid gamma:[0.9] -params gamma:0.8", "given-twice", "-params"),
+        ("--grid env_kwargs.n:[3] --env-kwargs n:4", "given-twice", "--env-kwargs"),
+        ("--grid net_arch:[[4]] -params policy_kwargs:dict(net_arch=[8])", "given-twice", "-params"),
+        ("--grid net_arch:[[4],[8]] policy_kwargs.net_arch:[[2]]", "given-twice", "policy_kwargs.net_arch"),
+        ("--grid env_kwargs:[dict(n=3),dict(n=4)] env_kwargs.n:[5]", "given-twice", "env_kwargs.n"),
+        ("--grid gama:[0.9,0.8]", "unknown-setting", "gamma?"),
+        ("--grid gamma:[0.9,2]", "wrong-type", "with gamma 2: gamma: 2"),
+        ("--grid gamma:[0.9] -optimize", "conflict", "-optimize"),
+        ("--grid gamma:[0.9] --resume --exp-id 1", "conflict", "--name"),
     ],
 )
-def test_a_grid_that_cannot_run_is_refused(words, said, tmp_path, capsys):
-    code, text = command(capsys, "train", conf(tmp_path, {}, QUEUE), "--rollouts none", words)
-    assert (code, text.count(said)) == (2, 1), text
+def test_a_grid_that_cannot_run_is_refused_once(words, code, named, tmp_path):
+    problems = problems_of(conf(tmp_path, {}, QUEUE), "--rollouts none", words)  # That spares the probe.
+    assert len([problem for problem in problems if problem.code == code and named in str(problem)]) == 1, (
+        problems
+    )
 
 
 @pytest.mark.slow
@@ -48,6 +50,7 @@ def test_every_combination_is_probed_before_the_first_starts(tmp_path):
 
 
 @pytest.mark.slow
+@in_a_thread
 def test_a_grid_is_ranked_by_the_objective_and_is_resumed_run_by_run(tmp_path, capsys):
     scoring = {"objective": "min flow", "baselines": ["tests.evaluation.envs.shortest"], "n_envs": 1}
     flags = conf(tmp_path, {}, QUEUE, **scoring), "--eval-episodes 4 --seeds 1 2 --name sizes --resume"
@@ -65,8 +68,7 @@ def test_a_grid_is_ranked_by_the_objective_and_is_resumed_run_by_run(tmp_path, c
 
     record = runs[3, 2].path / "run.json"
     record.write_text(record.read_text().replace('"finished"', '"interrupted"'))
-    with pytest.raises(ConfigError, match=r"gamma is 0\.5"):
-        command(capsys, "train", *flags, "--grid env_kwargs.n:[6,3] -params gamma:0.5")
+    assert "gamma is 0.5" in refusal_of(capsys, *flags, "--grid env_kwargs.n:[6,3] -params gamma:0.5").what
     code, said = command(capsys, "train", *flags, "--grid env_kwargs.n:[3,4]")
     assert re.findall(r"(?m)^(env_kwargs.*) finished", said) == [
         f"env_kwargs.n {n}, seed {seed}" for n, seed in ((4, 1), (3, 2), (4, 2))

@@ -10,6 +10,8 @@ from vecmask.tuning.driver import Driver, TrialTable
 from vecmask.tuning.jobs import Result, Saved, run_job
 from vecmask.tuning.sweep import Combination, Sweep
 
+pytestmark = pytest.mark.slow
+
 
 class Lossy:
     """Each job in turn is lost after so many of its `Saved`, of which the first is that of its start."""

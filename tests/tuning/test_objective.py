@@ -10,9 +10,8 @@ import pytest
 import yaml
 from rich.console import Console
 
-from tests.helpers import check, command, finish, record_of, text_of
-from tests.tuning.studies import conf, states, trials_in
-from vecmask import ConfigError
+from tests.helpers import command, finish, record_of
+from tests.tuning.studies import conf, in_a_thread, problems_of, refusal_of, states, trials_in
 from vecmask.config.run_config import RunConfig
 from vecmask.display.study_view import LiveTrialTable
 from vecmask.play.episodes import Instances
@@ -44,6 +43,7 @@ def with_levels(folder, *levels, **settings):
 
 
 @pytest.mark.slow
+@in_a_thread
 def test_a_min_objective_prunes_ranks_and_confirms_by_its_true_values(tmp_path, capsys):
     flags = with_levels(tmp_path, 5, 8, 2, 9, metrics=["instance"], baselines=["random"])
     code, said = command(
@@ -70,11 +70,12 @@ def test_a_min_objective_prunes_ranks_and_confirms_by_its_true_values(tmp_path, 
         ("20.0", "12.0", "20.0"),
         ("", "54.0", ""),
     ]
-    with pytest.raises(ConfigError, match="objective 'min cost', and this command 'min instance'"):
-        command(capsys, "train", flags, ["-params", "objective:min instance"])
+    problem = refusal_of(capsys, flags, ["-params", "objective:min instance"])
+    assert (problem.code, problem.where, "'min cost'" in problem.what) == ("study-changed", "-params", True)
 
 
 @pytest.mark.slow
+@in_a_thread
 def test_a_trial_with_no_number_for_the_objective_fails_and_stop_at_ends_a_trial(tmp_path, capsys):
     flags = with_levels(tmp_path, 9, 3, 6, stop_at=30, stop_patience=5)
     code, said = command(capsys, "train", flags, "--pruner none --n-evaluations 3")
@@ -87,6 +88,7 @@ def test_a_trial_with_no_number_for_the_objective_fails_and_stop_at_ends_a_trial
 
 
 @pytest.mark.slow
+@in_a_thread
 def test_trials_with_any_n_envs_share_their_instances_and_confirm_takes_others(tmp_path, capsys):
     flags = conf(tmp_path, {"n_envs": [1, 2, 4]}, COSTLY, objective="min instance")
     more = "--eval-episodes 5 --vec-env subproc --n-trials 4 --confirm 1 --seeds 7"
@@ -98,6 +100,7 @@ def test_trials_with_any_n_envs_share_their_instances_and_confirm_takes_others(t
 
 
 @pytest.mark.slow
+@in_a_thread
 def test_on_a_native_batch_trials_with_any_n_envs_share_their_instances(tmp_path, capsys):
     flags = conf(tmp_path, {"n_envs": [1, 2, 4]}, "tests.preflight.envs:Lottery", objective="max ticket")
     assert (
@@ -110,6 +113,7 @@ def test_on_a_native_batch_trials_with_any_n_envs_share_their_instances(tmp_path
 
 
 @pytest.mark.slow
+@in_a_thread
 def test_a_sweep_reports_each_measure_and_plays_the_baselines_once(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rule, options = (
@@ -142,6 +146,7 @@ def test_a_sweep_reports_each_measure_and_plays_the_baselines_once(tmp_path, cap
 
 
 @pytest.mark.slow
+@in_a_thread
 def test_time_limit_ends_a_trial_with_a_score(tmp_path, capsys):
     code, _ = command(capsys, "train", with_levels(tmp_path, 3, time_limit="0.1s", n_timesteps=10**8))
     (row,) = rows_in(tmp_path)
@@ -164,10 +169,12 @@ def test_the_live_table_has_a_column_for_each_metric_and_the_lowest_cost_on_top(
 
 
 def test_how_trials_are_scored_cannot_be_searched(tmp_path):
-    assert "scored alike" in text_of(check(conf(tmp_path, {"eval_seed": [1, 2]})).problems)
+    (problem,) = problems_of(conf(tmp_path, {"eval_seed": [1, 2]}))
+    assert (problem.code, "eval_seed" in problem.what) == ("not-searchable", True)
 
 
 @pytest.mark.slow
+@in_a_thread
 def test_a_clones_evaluation_is_none_of_a_trials(tmp_path, capsys):
     clones = {"imitate": "tests.evaluation.envs.shortest", "imitate_steps": 100}
     flags = conf(tmp_path, {"gamma": [0.9]}, QUEUE, **clones)

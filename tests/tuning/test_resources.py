@@ -1,6 +1,5 @@
 import pytest
 
-from tests.helpers import text_of
 from vecmask.api.checks import check
 from vecmask.config.flags import StudyConfig
 from vecmask.config.request import read_request
@@ -43,17 +42,17 @@ def test_as_many_jobs_run_as_the_nodes_have_room_for(device, share, n_jobs):
 
 
 @pytest.mark.parametrize(
-    ("flags", "said"),
+    ("flags", "code", "where"),
     [
-        ({"device": "cuda:1"}, "Use --device cuda. To leave GPUs out, set CUDA_VISIBLE_DEVICES"),
-        ({"device": "gpu"}, "cuda:N"),
-        ({"gpus_per_job": 2}, "one GPU at most"),
-        ({"gpus_per_job": 0}, "outside"),
-        ({"gpus_per_job": 0.5, "device": "cpu"}, "no effect with --device cpu"),
-        ({"gpus_per_job": 0.5, "executor": "local", "ray_address": None}, "Add --executor ray"),
+        ({"device": "cuda:1"}, "conflict", "--device"),
+        ({"device": "gpu"}, "not-a-choice", "--device"),
+        ({"gpus_per_job": 2}, "out-of-range", "--gpus-per-job"),
+        ({"gpus_per_job": 0}, "out-of-range", "--gpus-per-job"),
+        ({"gpus_per_job": 0.5, "device": "cpu"}, "no-effect", "--gpus-per-job"),
+        ({"gpus_per_job": 0.5, "executor": "local", "ray_address": None}, "no-effect", "--gpus-per-job"),
     ],
 )
-def test_a_request_that_cannot_be_met_is_refused_once_before_ray_is_reached(flags, said):
+def test_a_request_that_cannot_be_met_is_refused_once_before_ray_is_reached(flags, code, where):
     sweep = {"grid": {"gamma": [0.9, 0.99]}, "executor": "ray", "ray_address": "127.0.0.1:1"}
     problems = check(read_request(sweep | flags)).found("problems")
-    assert (len(problems), said in text_of(problems)) == (1, True), text_of(problems)
+    assert [(problem.code, problem.where) for problem in problems] == [(code, where)]

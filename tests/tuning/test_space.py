@@ -2,7 +2,7 @@ import optuna
 import pytest
 from rl_zoo3.hyperparams_opt import HYPERPARAMS_SAMPLER
 
-from tests.helpers import check, text_of
+from tests.helpers import check
 from tests.tuning.studies import conf
 from vecmask.config.algorithms import ALGORITHMS
 from vecmask.config.references import Ref
@@ -53,7 +53,7 @@ def test_sampled_policy_settings_merge_with_the_entrys(tmp_path):
     )
     config = check("--algo ppo -conf", path).looked_up
     settings, params = draw(config)
-    policy = config.with_paths(settings, "trial").get("policy_kwargs")
+    policy = config.with_paths(settings, "trial").params.policy_kwargs
     assert policy.pop("net_arch") in ([8], [8, 8])
     assert policy == {"ortho_init": False, "activation_fn": Ref("torch.nn.ELU")}
     assert "gamma" not in settings
@@ -63,22 +63,21 @@ def test_sampled_policy_settings_merge_with_the_entrys(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("search", "said"),
+    ("search", "code", "named"),
     [
-        ({"learning_rat": [1]}, "Did you mean learning_rate?"),
-        ({"gamma": {"low": 0.5, "high": 2}}, "gamma: 2.0 is not a number from 0 to 1"),
-        ({"gamma": {"low": 0.9, "high": 0.5}}, "low is above its high"),
-        ({"ent_coef": {"low": 0, "high": 1, "log": True}}, "low above 0"),
-        ({"gamma": {"lwo": 0.1, "high": 1}}, "Write a list of choices"),
-        ({"n_steps": []}, "cannot be searched"),
-        ({"policy_kwargs.net_arc": "keep"}, "Did you mean net_arch?"),
-        ({"n_timesteps": [1, 2]}, "equally long"),
+        ({"learning_rat": [1]}, "unknown-setting", "learning_rate?"),
+        ({"gamma": {"low": 0.5, "high": 2}}, "wrong-type", "gamma: 2.0"),
+        ({"gamma": {"low": 0.9, "high": 0.5}}, "not-searchable", "above its high"),
+        ({"ent_coef": {"low": 0, "high": 1, "log": True}}, "not-searchable", "above 0"),
+        ({"gamma": {"lwo": 0.1, "high": 1}}, "not-searchable", "list of choices"),
+        ({"n_steps": []}, "not-searchable", "n_steps"),
+        ({"policy_kwargs.net_arc": "keep"}, "unknown-setting", "net_arch?"),
+        ({"n_timesteps": [1, 2]}, "not-searchable", "n_timesteps"),
     ],
 )
-def test_a_wrong_search_block_is_refused_with_its_place(tmp_path, search, said):
-    text = text_of(check(conf(tmp_path, search)).problems)
-    assert said in text
-    assert "tune.yml:" in text
+def test_a_wrong_search_block_is_refused_with_its_place(tmp_path, search, code, named):
+    (problem,) = check(conf(tmp_path, search)).problems
+    assert (problem.code, named in str(problem), "tune.yml:" in problem.where) == (code, True, True), problem
 
 
 def test_a_trial_of_the_zoos_gives_the_settings_that_the_zoo_ran():

@@ -7,13 +7,19 @@ import optuna
 import pytest
 import yaml
 
-from tests.helpers import command, record_of, start, text_of, wait_for
-from tests.tuning.studies import DIAL, conf, lines_until, states, trials_in
+from tests.helpers import command, record_of, start, wait_for
+from tests.tuning.studies import (
+    DIAL,
+    conf,
+    in_a_thread,
+    lines_until,
+    problems_of,
+    refusal_of,
+    states,
+    trials_in,
+)
 from vecmask import ConfigError
-from vecmask.config.flags import StudyConfig
-from vecmask.config.run_config import RunConfig
 from vecmask.errors import StudyError
-from vecmask.preflight.flag_rules import study_problems
 from vecmask.redaction import without_passwords
 from vecmask.tuning import storage
 
@@ -50,11 +56,11 @@ def test_a_study_goes_on_to_an_exact_total_and_its_results_can_be_trained(tmp_pa
     assert (code, "has gamma unset, and this command 0.5" in said) == (0, True)
     first = record_of(tmp_path / "logs/ppo_mask/Dial_2")["config"]
     assert (first["env_kwargs"], first["gamma"]) == ({"level": levels[0]}, 0.5)
-    with pytest.raises(ConfigError, match="has no trial 9"):
-        command(capsys, "train", flags, named[:2], "--trial-id 9")
-    with pytest.raises(ConfigError, match=r"env_kwargs\.luck unset, and this command 3"):
-        command(capsys, "train", flags, named, "--env-kwargs luck:3")
-    with pytest.raises(ConfigError, match="has env"):
+    assert refusal_of(capsys, flags, named[:2], "--trial-id 9").code == "no-such-trial"
+    assert refusal_of(capsys, flags, "--study-name other --trial-id 0").code == "no-such-study"
+    problem = refusal_of(capsys, flags, named, "--env-kwargs luck:3")
+    assert (problem.code, problem.where, "luck" in problem.what) == ("study-changed", "--env-kwargs", True)
+    with pytest.raises(ConfigError, match=f"env '{DIAL}'.*'Taxi-v4'"):
         command(capsys, "train", "--algo ppo_mask --env Taxi-v4 -f", tmp_path / "logs", named)
 
 
@@ -79,6 +85,7 @@ def test_trials_that_fail_are_recorded_with_their_cause_and_the_study_goes_on(tm
 
 
 @pytest.mark.slow
+@in_a_thread
 def test_failures_in_a_row_stop_the_study_with_their_cause(tmp_path, capsys):
     flags = conf(tmp_path, {"gamma": [0.9]}, env_kwargs={"level": 0, "fault": "raise"})
     with pytest.raises(StudyError, match=r"5 trials in a row failed.*the dial broke"):
@@ -88,6 +95,7 @@ def test_failures_in_a_row_stop_the_study_with_their_cause(tmp_path, capsys):
 
 
 @pytest.mark.slow
+@in_a_thread
 def test_poor_trials_are_pruned(tmp_path, capsys):
     pruning = "--n-trials 6 --n-startup-trials 1 --n-evaluations 4"
     assert command(capsys, "train", conf(tmp_path, LEVELS), TUNE, pruning)[0] == 0
@@ -102,6 +110,7 @@ def test_poor_trials_are_pruned(tmp_path, capsys):
 
 
 @pytest.mark.slow
+@in_a_thread
 def test_confirm_ranks_by_fresh_seeds_and_not_by_luck(tmp_path, capsys):
     flags = conf(tmp_path, {"env_kwargs.level": {"low": 1.0, "high": 2.0}}, LUCKY)
     code, said = command(capsys, "train", flags, TUNE, "--n-trials 4 --confirm 4 --seeds 5 6")
@@ -156,6 +165,7 @@ def test_a_process_id_counts_only_on_its_own_machine_whatever_the_hostname(tmp_p
 
 @pytest.mark.slow
 @pytest.mark.parametrize("failing", ["Trial.suggest_float", "Study.tell"])
+@in_a_thread
 def test_a_write_that_an_outage_cuts_short_leaves_no_trial_running(failing, tmp_path, capsys, monkeypatch):
     def fail_once(*args, **kwargs):
         monkeypatch.undo()
@@ -169,19 +179,20 @@ def test_a_write_that_an_outage_cuts_short_leaves_no_trial_running(failing, tmp_
 
 
 @pytest.mark.parametrize(
-    ("flags", "said"),
+    ("words", "code", "where", "advice"),
     [
-        ({"sampler": "tpee"}, "Did you mean tpe?"),
-        ({"n_jobs": 0}, "--n-jobs"),
-        ({"seeds": (1, 1)}, "twice"),
-        ({"confirm": 2}, "Add -optimize"),
-        ({"ray_address": "auto"}, "Add --executor ray"),
-        ({"storage": "study.db"}, "sqlite:///study.db"),
-        ({"storage": "postgresql://me:p@ss@host/db"}, "%40"),
+        ("--sampler tpee", "not-a-choice", "--sampler", "tpe?"),
+        ("--n-jobs 0", "out-of-range", "--n-jobs", "-1"),
+        ("--seeds 1 1", "given-twice", "--seeds", "once"),
+        ("--confirm 2", "no-effect", "--confirm", "-optimize"),
+        ("--ray-address auto", "no-effect", "--ray-address", "--executor ray"),
+        ("--storage study.db", "bad-storage", "--storage", "sqlite:///study.db"),
+        ("--storage postgresql://me:p@ss@host/db", "bad-storage", "--storage", "%40"),
     ],
 )
-def test_wrong_flags_are_refused(flags, said):
-    assert said in text_of(study_problems(StudyConfig(**flags), RunConfig()))
+def test_wrong_flags_are_refused(words, code, where, advice):
+    problem, _ = problems_of("--rollouts none", words)  # The second problem spares the probe.
+    assert (problem.code, problem.where, advice in problem.fix) == (code, where, True)
 
 
 @pytest.mark.parametrize(

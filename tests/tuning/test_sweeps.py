@@ -7,7 +7,7 @@ from scipy import stats
 from stable_baselines3.common.save_util import load_from_zip_file
 
 from tests.helpers import command, finish, record_of, start, wait_for
-from tests.tuning.studies import conf
+from tests.tuning.studies import conf, in_a_thread
 from vecmask import ConfigError
 
 pytestmark = pytest.mark.slow
@@ -51,6 +51,7 @@ def test_resume_finishes_an_interrupted_sweep(tmp_path, capsys):
     assert (runs[1] / "Dial.zip").stat().st_mtime_ns == first
 
 
+@in_a_thread
 def test_a_sweep_from_a_first_model_is_resumed_and_told_from_one_without(tmp_path, capsys):
     flags = conf(tmp_path, {})
     first = finish(flags, "-params policy_kwargs:dict(net_arch=[7]) -f", tmp_path / "first").final_model

@@ -215,7 +215,10 @@ def _as_typed(flags: Mapping[str, Any]) -> str:
     """Return the call as its caller might have typed it, for command.txt."""
     texts = {}
     for key, value in flags.items():
-        texts[key] = os.fspath(value) if isinstance(value, os.PathLike) else as_json(value)
+        if isinstance(value, os.PathLike):
+            texts[key] = os.fspath(value)
+        else:
+            texts[key] = as_json(value)
     function = "tune" if texts.pop("optimize_hyperparameters", False) else "train"
     arguments = ", ".join(f"{key}={value!r}" for key, value in without_passwords(texts).items())
     return f"vecmask.{function}({arguments})"

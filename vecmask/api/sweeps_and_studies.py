@@ -101,7 +101,9 @@ def run_study(checked: Checked) -> Ending:
             ranked = ranking(study)
             best = best_of(ranked)
             summary.conclude(best)
-            baselines = baselines_beside(best, study, driver) if best else {}
+            baselines = {}
+            if best is not None:
+                baselines = baselines_beside(best, study, driver)
 
     for note in write_outputs(study, ranked, folder):
         say(note, "yellow")

@@ -18,7 +18,7 @@ from vecmask.display.output import LiveArea, again, clock, command_line, console
 from vecmask.errors import counted
 from vecmask.play.episodes import Evaluation
 from vecmask.play.verdicts import Comparison, Scores, spell
-from vecmask.run.samples import Diagnosis
+from vecmask.run.logs import Diagnosis
 from vecmask.training.listener import Progress, ProgressListener
 
 if TYPE_CHECKING:  # It loads torch, which a refusal does not wait for.

@@ -320,7 +320,9 @@ class StopConditions:
             return f"stop_patience: no better {objective.measure} in {counted(since_best, 'evaluation')}"
         for callback in self._callbacks:
             # A better model is one with a better objective. A threshold of reward is still one of reward.
-            best = best_merit if isinstance(callback, StopTrainingOnNoModelImprovement) else self._best_reward
+            best = self._best_reward
+            if isinstance(callback, StopTrainingOnNoModelImprovement):
+                best = best_merit
             parent: Any = SimpleNamespace(best_mean_reward=best, last_mean_reward=mean_reward)
             callback.parent = parent
             if not callback.on_step():

@@ -21,7 +21,7 @@ from vecmask.envs.players import RANDOM
 from vecmask.errors import one_line
 from vecmask.masks.layout import MaskLayout, is_maskable
 from vecmask.play.verdicts import Comparison
-from vecmask.run.samples import Diagnosis, Sample, append_sample, read_samples, write_samples
+from vecmask.run.logs import Diagnosis, Sample, append_sample, read_samples, write_samples
 from vecmask.run.writer import RunWriter
 from vecmask.training.listener import ProgressListener
 from vecmask.training.run_evaluator import FINAL_MODEL, RandomPlay, RunEvaluator
@@ -160,10 +160,12 @@ class Diagnostics:
         params = self._config.params
         steps = self._model.num_timesteps
         progress = max(steps / self._config.n_timesteps, self._writer.seconds / params.time_limit)
+        if is_finished:
+            progress = 1.0
         return Evidence(
             self._samples,
             steps - params.learning_starts,
-            1.0 if is_finished else min(progress, 1.0),
+            min(progress, 1.0),
             self._matches,
             normalizes_rewards=any(normalizer.norm_reward for normalizer in normalizers_in(self._model.env)),
             starts_trained=bool(self._writer.record.get("started_from") or params.imitate),
@@ -383,7 +385,9 @@ def _arrays_of(
         space = nested.at(model.observation_space, path)
         is_image = is_image_space(space)
         if n_frames > 1 and isinstance(space, spaces.Box):  # A stack starts each episode with zeros.
-            axis = 1 if is_image and is_image_space_channels_first(space) else -1
+            axis = -1
+            if is_image and is_image_space_channels_first(space):
+                axis = 1
             array = np.array_split(array, min(n_frames, array.shape[axis]), axis)[-1]
         values = np.where(np.isfinite(array), array, 0).astype(float)
         is_normalized = any(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from vecmask.play.episodes import Evaluation
 from vecmask.play.verdicts import Scores
-from vecmask.run.samples import Diagnosis
+from vecmask.run.logs import Diagnosis
 
 PROGRESS_SECONDS = 0.2
 

@@ -14,7 +14,7 @@ import numpy as np
 from vecmask.config.run_config import REWARD, Objective
 from vecmask.play.episodes import Measures
 from vecmask.play.verdicts import Paired, Scores, mean_of
-from vecmask.run.samples import Sample
+from vecmask.run.logs import Sample
 
 FEWEST_STEPS = 10_000
 FEWEST_SAMPLES = 4
@@ -90,7 +90,9 @@ class Evidence:
     def lately(self, name: str) -> float:
         """Return a field's median over the last quarter of the samples, or three. NaN if they lack it."""
         values = self.all(name)[-max(len(self.samples) // 4, 3) :]
-        return float(np.median(values)) if values.size else math.nan
+        if values.size == 0:
+            return math.nan
+        return float(np.median(values))
 
     def largest(self, *names: str) -> float:
         """Return the greatest magnitude that these fields have had."""
@@ -208,7 +210,9 @@ def observation_scale(run: Evidence) -> Finding | None:
     size = run.lately("obs_rms")
     if not run.shows_scales or math.isnan(size):
         return None
-    fix = "Scale it in the env." if run.padded else "Set normalize: true, or scale it in the env."
+    fix = "Set normalize: true, or scale it in the env."
+    if run.padded:
+        fix = "Scale it in the env."
     is_stuck = run.has_run(0.25) and not run.is_learning
     if size > _LARGE or (size > _LARGE / 10 and is_stuck):
         entry = run.samples[-1].obs_entry or "an entry"

@@ -34,7 +34,7 @@ from vecmask.run.checkpoints import Resuming
 from vecmask.run.files import reading
 from vecmask.run.folder import REPLAY_BUFFER_FILE, RunFolder, folder_name
 from vecmask.run.identity import discount_own_changes
-from vecmask.run.samples import Diagnosis
+from vecmask.run.logs import Diagnosis
 from vecmask.run.writer import RunWriter
 from vecmask.seeds import Stream, seed_for
 from vecmask.training.callback import Finished, TrainingCallback
@@ -184,7 +184,13 @@ class Trainer:
         self.scoring = scoring
         self.resources = resources
         self.callback: TrainingCallback | None = None
-        self._checkpoint = writer.checkpoint if writer else None
+        self._folder = None
+        self._checkpoint = None
+        self._opponent_pool = []
+        if writer is not None:
+            self._folder = writer.folder.path
+            self._checkpoint = writer.checkpoint
+            self._opponent_pool = writer.history.opponent_pool
 
     @property
     def _start(self) -> Path | None:
@@ -233,7 +239,7 @@ class Trainer:
             plan,
             1 if plan.config.algorithm.population else plan.n_envs,
             seed,
-            monitor_dir=self.writer.folder.path if self.writer else None,
+            monitor_dir=self._folder,
             vec_normalize=statistics,
             opponents=opponents_named(plan.opponents(), plan),
         )
@@ -273,7 +279,7 @@ class Trainer:
         if self.scoring is not None:
             ours.evaluations_left = self.scoring.evaluations_before
         if SELF in plan.opponents():
-            callbacks.append(SelfPlay(plan, self.writer.history.opponent_pool if self.writer else []))
+            callbacks.append(SelfPlay(plan, self._opponent_pool))
         callbacks.append(ours)
 
         total = config.n_timesteps
@@ -286,7 +292,9 @@ class Trainer:
         else:
             self._load_trained_agents_buffer(model)
 
-        options: dict[str, Any] = {"callback": callbacks if len(callbacks) > 1 else ours}
+        options: dict[str, Any] = {"callback": callbacks}
+        if len(callbacks) == 1:
+            options["callback"] = ours  # SB3 would wrap a list, at a cost in every step.
         if config.log_interval > 0:
             options["log_interval"] = config.log_interval
         elif config.log_interval != -1:  # As in the zoo, -1 leaves it to the algorithm.
@@ -302,11 +310,14 @@ class Trainer:
         """Return the user's callbacks that are called at each step, and those that follow an evaluation."""
         callbacks = []
         for given in self.plan.config.params.callback:
-            callbacks.append(given.build() if isinstance(given, Component) else given)
+            if isinstance(given, Component):
+                callbacks.append(given.build())
+            else:
+                callbacks.append(given)
         for callback, _ in with_parents(callbacks):
             attributes = vars(callback)
             if "run_folder" not in attributes:
-                attributes["run_folder"] = self.writer.folder.path if self.writer else None
+                attributes["run_folder"] = self._folder
                 self.resources.callback(attributes.pop, "run_folder", None)  # It may serve another run.
         at_each_step = []
         after_evaluation = []

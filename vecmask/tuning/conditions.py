@@ -29,6 +29,9 @@ _SCORING_FLAGS = ("--eval-env-kwargs", "--eval-episodes", "--n-eval-envs")
 def conditions_of(config: RunConfig) -> Values:
     """Return a command's conditions, as the study's attributes have them."""
     start = first_model(config.trained_agent)
+    trained_agent = None
+    if start is not None:  # By its content, since machines differ in paths.
+        trained_agent = f"a model with SHA-256 {start['sha256'][:16]}"
     conditions = {
         "algo": config.algo,
         "env": config.env,
@@ -38,8 +41,7 @@ def conditions_of(config: RunConfig) -> Values:
         "eval_seed": config.params.eval_seed,
         "entry": config.without(*_STORED_APART, *keys_with(Tag.ONLY_REPORTS)).hyperparams,
         "flags": {
-            # By its content, since machines differ in paths.
-            "-i": f"a model with SHA-256 {start['sha256'][:16]}" if start else None,
+            "-i": trained_agent,
             "--eval-env-kwargs": config.eval_env_kwargs,
             "--eval-episodes": config.eval_episodes,
         },
@@ -65,7 +67,9 @@ def join(study: optuna.Study, config: RunConfig, identity: Identity) -> list[str
     differences = _differences(recorded, ours)
     notes, problems = _judge(differences, study, config, drawn)
 
-    edited = changes_in(stored.get("fingerprints", {}), identity) if scored else {}
+    edited = {}
+    if scored:
+        edited = changes_in(stored.get("fingerprints", {}), identity)
     for difference in differences:
         edited.pop(difference.key, None)  # The setting itself speaks for it.
     if edited:

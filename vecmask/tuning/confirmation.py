@@ -146,7 +146,9 @@ def confirm(study: Study, driver: Driver) -> None:
 
 def _retrain(trials: list[Candidate], seeds: tuple[int, ...], study: Study, driver: Driver) -> None:
     # Nothing is pruned here, so evaluations on the way are of use only to what may stop a run.
-    n_evaluations = study.n_evaluations - 1 if _may_stop_at_an_evaluation(study.config) else 0
+    n_evaluations = 0
+    if _may_stop_at_an_evaluation(study.config):
+        n_evaluations = study.n_evaluations - 1
     scoring = Scoring(n_evaluations, Stream.CONFIRMATION)
     jobs = {
         f"{trial.name}, seed {seed}": study.job_for(trial.name, trial.settings, seed, scoring)

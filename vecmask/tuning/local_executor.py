@@ -67,8 +67,8 @@ class LocalExecutor:
             worker.process.join(1)
             code = worker.end()
             # SIGKILL comes from outside, and need not come again. A crash would.
-            status = "vanished" if code == -getattr(signal, "SIGKILL", 9) else "failed"
-            return Result(status, cause=f"its process {cause_of_exit(code)}")
+            was_killed = code == -getattr(signal, "SIGKILL", 9)
+            return Result("vanished" if was_killed else "failed", cause=f"its process {cause_of_exit(code)}")
         if isinstance(event, Result):
             del self._busy[name]
             if event.status == "interrupted":  # It has had a signal, which would stop its next job too.

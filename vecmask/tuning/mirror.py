@@ -10,9 +10,9 @@ from vecmask.locks import Lock
 from vecmask.run.checkpoints import drop_old_checkpoints
 from vecmask.run.files import write_bytes
 from vecmask.run.folder import RunFolder
-from vecmask.run.record import read_record, write_record
+from vecmask.run.record import write_record
+from vecmask.run.run import Run
 from vecmask.run.upgrade import Record
-from vecmask.runs.saved import find_start_point
 
 Files = dict[str, bytes | None]
 """By their paths in a run's folder. None stands for a file that was removed."""
@@ -24,14 +24,15 @@ _NEVER_READ = ("videos", "wandb", TENSORBOARD)
 
 def files_to_resume(folder: RunFolder) -> Files:
     """Return what a job needs to go on with the run. Older checkpoints and videos stay where they are."""
-    record = read_record(folder) or {}
-    start = find_start_point(folder, record)
-    older = {path for _, path in folder.checkpoints()} - {start.path, *start.damaged}
+    run = Run(folder)
+    start = run.start_point
+    older = {path for _, path in run.folder.checkpoints()} - {start.path, *start.damaged}
     files: Files = {
         name: path.read_bytes()
-        for name, path in _files_in(folder.path)
+        for name, path in _files_in(run.path)
         if path not in older and name.partition("/")[0] not in _NEVER_READ
     }
+    record = dict(run.record)
     record.pop(TENSORBOARD, None)  # A path of the driver's.
     return files | {_RECORD: json.dumps(record).encode()}
 

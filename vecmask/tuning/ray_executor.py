@@ -171,8 +171,10 @@ class Resources:
             return TaskRequest(replace(job, gpu="reserved"), cpus, self._gpu_share, self._note_on_gpus(nodes))
 
         is_auto = self._device == "auto"
-        # Ray does not hide the GPUs from a task that has none, and `auto` would take the first.
-        job = job.with_flags(device="cpu" if is_auto or self._names_a_gpu else self._device)
+        job = job.with_flags(device=self._device)
+        if is_auto or self._names_a_gpu:
+            # Ray does not hide the GPUs from a task that has none, and `auto` would take the first.
+            job = job.with_flags(device="cpu")
         if is_auto and trains and self._has_seen_a_gpu:
             job = replace(job, gpu="on request")
         note = ""

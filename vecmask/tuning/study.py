@@ -91,7 +91,9 @@ class Study(JobSource):
         self._facts = facts
         self._driver = driver
         self._note = driver.table.note
-        self._git_state = None if driver.executor.shares_disk else git_state(plan)
+        self._git_state = None
+        if not driver.executor.shares_disk:
+            self._git_state = git_state(plan)
 
         self._running: dict[str, optuna.Trial] = {}
         self._mirrors: dict[str, Mirror] = {}
@@ -334,17 +336,16 @@ class Study(JobSource):
         elif result.status == "vanished" and not trial.user_attrs.get("was_lost"):
             attributes["retry"] = "lost"
         state = _STATES.get(result.status, TrialState.FAIL)
-        score = result.score if state == TrialState.COMPLETE else None
         # Through the storage, since a trial of another command's can only be had frozen.
         storage = self.storage.optuna
         study_id = storage.get_study_id_from_name(self.optuna.study_name)
         trial_id = storage.get_trial_id_from_study_id_trial_number(study_id, trial.number)
         with suppress(UpdateFinishedTrialError):
-            if score is not None:
-                storage.set_trial_intermediate_value(trial_id, self.n_evaluations, score)
+            if result.score is not None:  # Only a trial that has finished has one.
+                storage.set_trial_intermediate_value(trial_id, self.n_evaluations, result.score)
             for key, value in attributes.items():
                 storage.set_trial_user_attr(trial_id, key, value)
-            self.optuna.tell(trial.number, score, state, skip_if_finished=True)
+            self.optuna.tell(trial.number, result.score, state, skip_if_finished=True)
 
 
 def _suit_a_gaussian_process(trials: list[FrozenTrial]) -> bool:

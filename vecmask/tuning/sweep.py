@@ -9,18 +9,16 @@ from pathlib import Path
 from statistics import fmean
 
 from vecmask.config.plan import InstanceSource, Plan
-from vecmask.config.run_config import REWARD, Objective, RunConfig
+from vecmask.config.run_config import RunConfig
 from vecmask.config.search import env_of
 from vecmask.errors import ConfigError, StudyError, VecmaskError, one_line
-from vecmask.play.verdicts import ILLEGAL_ACTIONS, score_of
-from vecmask.preflight.carry_over import with_entry_of_its_run
+from vecmask.play.verdicts import ILLEGAL_ACTIONS
 from vecmask.preflight.findings import EnvFacts, Report
-from vecmask.preflight.resume import find_run
+from vecmask.preflight.resume import Inheritance, find_run
 from vecmask.preflight.stages import with_eval_episodes
 from vecmask.run.folder import RunFolder
-from vecmask.run.logs import read_evaluations
 from vecmask.run.provenance import git_state
-from vecmask.run.record import read_record
+from vecmask.run.run import Run
 from vecmask.seeds import Stream
 from vecmask.training.run_evaluator import Played
 from vecmask.training.trainer import Scoring
@@ -65,12 +63,12 @@ class Combination:
     def earlier_run(self, seed: int, resume: bool) -> Plan:
         """Return its Plan for this seed, which names the earlier run to go on with if there is one."""
         config = replace(self.plan.config, seed=seed, resume=resume)
-        return find_run(replace(self.plan, config=config), True)
+        return find_run(replace(self.plan, config=config), in_sweep=True)
 
 
 def _with_its_entry(config: RunConfig) -> RunConfig:
     """Keep the entry of a sweep that an upgrade has interrupted, for the seeds that have not begun too."""
-    return with_eval_episodes(with_entry_of_its_run(config, in_sweep=True))
+    return with_eval_episodes(Inheritance(config, in_sweep=True).with_entry(config))
 
 
 class Sweep(JobList):
@@ -104,7 +102,7 @@ class Sweep(JobList):
             if plan.resume_from:
                 folder = RunFolder.at(Path(plan.resume_from))
                 if plan.is_finished:
-                    finished[name] = _result_of(folder, combination.config.objective)
+                    finished[name] = _result_of(folder)
                     continue
                 self._resumed[name] = folder
             jobs[name] = templates[combination].with_flags(seed=seed)
@@ -180,9 +178,10 @@ class Sweep(JobList):
         mirror = self._mirrors.pop(row.name, None)
         if mirror is not None:
             mirror.close()
-            result = replace(result, folder=str(mirror.folder.path) if mirror.folder else None)
-            if mirror.error:
+            if mirror.error is not None:
                 result = Result("failed", cause=one_line(mirror.error))
+            elif mirror.folder is not None:
+                result = replace(result, folder=str(mirror.folder.path))
         may_have_begun = mirror is None or result.folder is not None
         if result.status == "vanished" and may_have_begun:
             result = self._after_loss(row.name, result)
@@ -200,7 +199,7 @@ class Sweep(JobList):
             if not plan.is_finished:
                 self._resumed[name] = folder
             elif plan.resume_from == result.folder:
-                return _result_of(folder, combination.config.objective)
+                return _result_of(folder)
         return result
 
     def may_retry(self, name: str) -> bool:
@@ -228,7 +227,7 @@ class Sweep(JobList):
             scores = [result.as_scored().score for result in results]
             merits = [combination.config.objective.sign * score for score in scores if score is not None]
             is_legal = not any(ILLEGAL_ACTIONS in result.means for result in results)
-            return len(merits) == len(self.seeds), is_legal, fmean(merits) if merits else -math.inf
+            return len(merits) == len(self.seeds), is_legal, fmean(merits or [-math.inf])
 
         return sorted(self.combinations, key=merit, reverse=True)
 
@@ -237,18 +236,20 @@ def _joined(*parts: str) -> str:
     return ", ".join(part for part in parts if part)
 
 
-def _result_of(folder: RunFolder, objective: Objective) -> Result:
-    """A run of 0.1.0 that was started alone has no final score, so its last evaluation stands in."""
-    record = read_record(folder) or {}
-    score, means = record.get("score"), {}
-    if "held_out" in record:
-        final = record["held_out"]["players"][0]
-        means = {REWARD: final["mean_reward"], **final["metrics"]}
-        if final.get("illegal_actions"):
-            means[ILLEGAL_ACTIONS] = final["illegal_actions"] / record["held_out"]["n_episodes"]
-    elif "score" not in record and folder.evaluations.exists():
-        score = score_of({REWARD: read_evaluations(folder.evaluations)["results"][-1]}, objective)
-    known = {name: mean for name, mean in ({objective.measure: score} | means).items() if mean is not None}
-    return Result(
-        "finished", score, folder=str(folder.path), means=known, stop_reason=record.get("stop_reason")
-    )
+def _result_of(folder: RunFolder) -> Result:
+    """Return the result that a finished run's job would have had."""
+    run = Run(folder)
+    summary = run.summary()
+    score = run.record.get("score")
+    if "score" not in run.record and summary.scored_by == "evaluation":
+        score = summary.score  # With no final score, its last evaluation stands in.
+    means = {}
+    if score is not None:
+        means[summary.objective.measure] = score
+    if summary.held_out:
+        final_model = summary.held_out[0]
+        means |= {measure: estimate.value for measure, estimate in final_model.measures.items()}
+        if final_model.illegal_actions:
+            means[ILLEGAL_ACTIONS] = final_model.illegal_actions / summary.held_out_episodes
+    stop_reason = run.record.get("stop_reason")
+    return Result("finished", score, folder=str(folder.path), means=means, stop_reason=stop_reason)

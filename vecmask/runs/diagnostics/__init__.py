@@ -1,1 +1,0 @@
-"""The samples and diagnoses that a run stores."""

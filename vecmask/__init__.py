@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any
 from vecmask.errors import ConfigError, MaskError, VecmaskError, WorkerError
 
 if TYPE_CHECKING:
-    from vecmask.algos.dqn.learner import MaskableDQN
+    from vecmask.algos.dqn.maskable_dqn import MaskableDQN
     from vecmask.algos.ppo import PPO, MaskablePPO
-    from vecmask.algos.recurrent.ppo import MaskableRecurrentPPO
+    from vecmask.algos.recurrent_ppo import MaskableRecurrentPPO
     from vecmask.api.launch import train, tune
     from vecmask.api.results import export, report
     from vecmask.api.scoring import evaluate
     from vecmask.policies.sets import SetPolicy
     from vecmask.run.loading import load
     from vecmask.run.run import Run, list_runs
-    from vecmask.vec.backends import EnvPoolVecEnv, MaskedDummyVecEnv, MaskedSubprocVecEnv
     from vecmask.vec.masker import VecActionMasker
     from vecmask.vec.multi_agent import MultiAgentVecEnv
+    from vecmask.vec.vec_envs import EnvPoolVecEnv, MaskedDummyVecEnv, MaskedSubprocVecEnv
 
 __version__ = "0.2.0.dev0"
 
@@ -55,15 +55,15 @@ _HOMES = {
     "report": "vecmask.api.results",
     "PPO": "vecmask.algos.ppo",
     "MaskablePPO": "vecmask.algos.ppo",
-    "MaskedDummyVecEnv": "vecmask.vec.backends",
-    "MaskedSubprocVecEnv": "vecmask.vec.backends",
-    "EnvPoolVecEnv": "vecmask.vec.backends",
+    "MaskedDummyVecEnv": "vecmask.vec.vec_envs",
+    "MaskedSubprocVecEnv": "vecmask.vec.vec_envs",
+    "EnvPoolVecEnv": "vecmask.vec.vec_envs",
     "MultiAgentVecEnv": "vecmask.vec.multi_agent",
     "SetPolicy": "vecmask.policies.sets",
     "export": "vecmask.api.results",
     "load": "vecmask.run.loading",
-    "MaskableDQN": "vecmask.algos.dqn.learner",
-    "MaskableRecurrentPPO": "vecmask.algos.recurrent.ppo",
+    "MaskableDQN": "vecmask.algos.dqn.maskable_dqn",
+    "MaskableRecurrentPPO": "vecmask.algos.recurrent_ppo",
     "VecActionMasker": "vecmask.vec.masker",
     "evaluate": "vecmask.api.scoring",
     "train": "vecmask.api.launch",

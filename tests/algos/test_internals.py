@@ -13,7 +13,7 @@ from torch import nn
 
 from tests import toys
 from tests.helpers import run
-from vecmask.algos import cpu, internals
+from vecmask.algos import internals
 
 SHARED = (
     "_setup_model _setup_learn _excluded_save_params _wrap_env _update_learning_rate _update_info_buffer "
@@ -88,7 +88,7 @@ def test_a_modules_tables_are_live():
 
 
 def test_validation_is_switched_off_and_back_on():
-    with cpu.lean_torch():
+    with internals.lean_torch():
         assert not internals.distributions_validate()
         torch.distributions.Normal(0, -1)
     assert internals.distributions_validate()

@@ -31,13 +31,15 @@ def build(closing):
         venv = closing((backend if workers else MaskedDummyVecEnv)([env] * 4))
         policy = "MultiInputPolicy" if isinstance(venv.observation_space, spaces.Dict) else "MlpPolicy"
         model = cls(policy, wrap(venv) if wrap else venv, **SMALL | copy.deepcopy(kwargs))
-        model.rollouts, model.collected, collect = rollouts, 0, venv.backend.collect
+        model.rollouts, model.collected = rollouts, 0
+        if workers:
+            start = venv.backend.rollouts
 
-        def counting(*args):
-            model.collected += 1
-            return collect(*args)
+            def counting(*args):
+                model.collected += 1
+                return start(*args)
 
-        venv.backend.collect = counting
+            venv.backend.rollouts = counting
         return model
 
     return model_of

@@ -116,7 +116,7 @@ def test_the_illegal_actions_of_a_model_without_masks_are_counted(tmp_path, caps
 
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_a_bare_models_algorithm_is_read_from_its_file(name, tmp_path):
-    from vecmask.algos.build import load_to_act, model_class
+    from vecmask.algos.builder import load_to_act, model_class
 
     row = ALGORITHMS[name]
     env = Queue() if "Discrete" in row.actions else gym.make("Pendulum-v1")

@@ -129,7 +129,7 @@ def test_an_action_wrapper_hides_no_fault_from_the_probe(env, code, cause):
     ("variable", "flags", "threads"), [("", "", 8), ("3", "", 3), ("1,4", "", 1), ("1", "--num-threads 2", 2)]
 )
 def test_the_plan_keeps_to_omp_num_threads_unless_the_flag_is_given(variable, flags, threads, monkeypatch):
-    monkeypatch.setattr("vecmask.algos.cpu.usable_cores", lambda: 16)
+    monkeypatch.setattr("vecmask.algos.internals.usable_cores", lambda: 16)
     monkeypatch.setattr("vecmask.backends.cores.usable_cores", lambda: 16)
     monkeypatch.setenv("OMP_NUM_THREADS", variable)
     wide = "-params n_envs:1 n_steps:8192 batch_size:8192 policy_kwargs:dict(net_arch=[128,128])"

@@ -18,7 +18,7 @@ from tests.envs.odd import Odd
 from tests.helpers import SMALL, command, finish, run
 from tests.toys import Doors
 from vecmask import ConfigError, MaskError
-from vecmask.algos.build import model_class
+from vecmask.algos.builder import model_class
 from vecmask.config.algorithms import ALGORITHMS
 from vecmask.config.run_config import RunConfig
 

@@ -14,8 +14,9 @@ from tests.runs.test_resuming import StopAt, as_if_killed
 from tests.toys import first_seed_of_env
 from vecmask import load
 from vecmask.run.models import read_extra
-from vecmask.vec import ahead
+from vecmask.vec import follower
 from vecmask.vec.stack import build_stack
+from vecmask.vec.vec_envs import monitor_lines
 
 pytest.importorskip("tests.games")
 
@@ -96,12 +97,12 @@ def test_episodes_that_the_trainer_has_not_reached_are_not_counted(env, length, 
     (venv := closing(build_stack(plan, 2, 0, monitor_dir=tmp_path))).reset()
     file, total = tmp_path / "1.monitor.csv", 0
     for n_steps, stop in ((20, 20), (40, 17)):
-        with ahead.running_ahead(venv, TakingTurns(), n_steps) as actions:
+        with follower.running_ahead(venv, TakingTurns(), n_steps) as actions:
             for _ in range(stop):
                 venv.step(next(actions))
                 venv.get_attr("render_mode")  # It waits until the workers are through.
-                assert ahead.monitor_lines(venv, file) == 2 + (total := total + 1) // length
-    assert (ahead.monitor_lines(venv, file), len(file.read_text().splitlines())) == (2 + 37 // 6, 2 + 60 // 6)
+                assert monitor_lines(venv, file) == 2 + (total := total + 1) // length
+    assert (monitor_lines(venv, file), len(file.read_text().splitlines())) == (2 + 37 // 6, 2 + 60 // 6)
 
 
 @pytest.mark.slow

@@ -146,10 +146,10 @@ def test_a_snapshot_that_was_trained_without_masks_obeys_them(algo, actions):
     from vecmask.envs.adapting import SpaceAdapter
     from vecmask.envs.agents import AgentSpaces
     from vecmask.training.opponents import Snapshot
-    from vecmask.vec.adapting import adapting_spaces
+    from vecmask.vec.vec_wrappers import with_adapted_spaces
 
     row, env = ALGORITHMS[algo], Odd(act=actions)
-    model = row.stock.load()(row.policies["vector"], adapting_spaces(MaskedDummyVecEnv([lambda: env])))
+    model = row.stock.load()(row.policies["vector"], with_adapted_spaces(MaskedDummyVecEnv([lambda: env])))
     own = env.observation_space, env.action_space
     agent = Agent(model, roster=AgentSpaces({"a": own[0]}, {"a": own[1]}), adapter=SpaceAdapter(*own))
     play = Snapshot.of(algo, agent).begin(Seat(own[1], np.random.default_rng(0), agent="a"))

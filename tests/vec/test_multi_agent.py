@@ -5,7 +5,7 @@ from stable_baselines3.common.monitor import load_results
 
 import vecmask
 from tests.helpers import SMALL, check, enjoy, finish, record_of, run, text_of, train
-from vecmask.algos.build import build_model
+from vecmask.algos.builder import build_model
 from vecmask.vec.stack import build_stack
 
 pettingzoo = pytest.importorskip("pettingzoo")

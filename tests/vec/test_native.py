@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.helpers import SMALL, check, enjoy, finish
-from vecmask.algos.build import build_model
+from vecmask.algos.builder import build_model
 from vecmask.vec.stack import build_stack
 
 COUNTERS = "--env tests.toys:Counters --vec-env native -n 100"

@@ -8,13 +8,13 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 import vecmask
 from tests.helpers import SMALL, check, finish
-from vecmask.algos.build import build_model
+from vecmask.algos.builder import build_model
 from vecmask.nested import leaves
 from vecmask.preflight.stages import plan_to_play
 from vecmask.run.loading import open_with_envs
 from vecmask.run.models import vec_normalize_of
 from vecmask.runs.saved import SavedRun
-from vecmask.vec.normalize import LeanVecNormalize, normalizers_in, unpickle_normalizers
+from vecmask.vec.normalizers import LeanVecNormalize, normalizers_in, unpickle_normalizers
 from vecmask.vec.stack import build_stack
 
 WRAPPED = f"-n 64 --eval-freq 32 --eval-episodes 1 -params {SMALL} n_envs:1"

@@ -8,18 +8,17 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
 from vecmask import nested
-from vecmask.algos.base import Learner
+from vecmask.algos.learner import Learner
 from vecmask.algos.model_player import ModelPlayer
 from vecmask.envs.adapting import SpaceAdapter
 from vecmask.envs.agents import AgentSpaces
 from vecmask.envs.pipeline import Pipeline, frame_shapes
 from vecmask.errors import MaskError, VecmaskError, one_line
 from vecmask.masks.arrays import as_array
-from vecmask.masks.given import one_for_each
+from vecmask.masks.given import checked_masks, one_for_each
 from vecmask.masks.layout import MaskLayout
 from vecmask.nested import Obs
 from vecmask.policies.traits import traits_of
-from vecmask.vec.masker import checked_masks
 
 
 class State(NamedTuple):

@@ -10,7 +10,7 @@ import torch
 from stable_baselines3.common.utils import explained_variance, obs_as_tensor
 from torch import Tensor, nn
 
-from vecmask.algos import cpu
+from vecmask.algos import internals
 from vecmask.algos.internals import without_dynamo
 from vecmask.masks.layout import MaskLayout
 from vecmask.nested import Obs, take
@@ -73,7 +73,7 @@ def clone(policy: Any, data: Demonstrations, on_update: Callable[[], None]) -> C
     if traits.row.scales_observations and data.masks is not None:
         some = np.random.permutation(trained)[: 8 * _BATCH_SIZE]
         traits.take_in(take(data.observations, some), data.masks[some])
-    with cpu.lean_torch():
+    with internals.lean_torch():
         # What the two share is the actor's: fitting the critic must not undo it.
         negative_log_likelihood(held_out[:2]).backward()
         actor = [weights for weights in policy.parameters() if weights.grad is not None]
@@ -116,7 +116,7 @@ def _fit(
     setbacks = 0
     for _ in range(_MOST_EPOCHS):
         policy.set_training_mode(True)
-        with cpu.lean_torch(optimizer):
+        with internals.lean_torch(optimizer):
             for rows in _batches(np.random.permutation(trained)):
                 policy.zero_grad()
                 loss_of(rows).backward(inputs=parameters)

@@ -1,7 +1,8 @@
-"""The two ways to act in a rollout and to fill its buffer: through torch, and through the kernels."""
+"""A rollout buffer from both ends: filled through torch or the kernels, and read by its valid rows."""
 
+import copy
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -9,153 +10,291 @@ from gymnasium import spaces
 from sb3_contrib.common.maskable.buffers import MaskableRolloutBuffer
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.utils import obs_as_tensor
 from torch import Tensor
 
-from vecmask.algos.fused.nets import FusedPolicy
-from vecmask.algos.torch_actor import TorchActor
-from vecmask.backends.collecting import ActFn
+from vecmask.algos.internals import lean_torch, minibatches
+from vecmask.backends.rollouts import ActFn
 from vecmask.kernels.arguments import Gae
 from vecmask.kernels.library import kernel
-from vecmask.nested import Obs
-from vecmask.policies.autoregressive import AutoregressivePolicy
+from vecmask.masks.forms import as_tables
+from vecmask.nested import Obs, leaves, parts, take
+from vecmask.policies.traits import traits_of
+from vecmask.vec.vec_envs import VecRollout
+
+if TYPE_CHECKING:
+    from vecmask.algos.fused.nets import FusedPolicy
+
+Evaluated = tuple[Obs, Tensor | None, Tensor | None]
+"""A step's observations, values and log-probabilities, as tensors."""
 
 Forward = tuple[np.ndarray, Obs, Tensor | None, Tensor | None]
-"""A step's actions, and as tensors its observations, values and log-probabilities."""
+"""A step's actions, and then the same."""
 
 
 def draw_seed() -> int:
-    """For an actor's samples. It comes from torch's generator, as stock's samples do."""
+    """Return a seed for an actor's samples. It comes from torch's generator, as stock's samples do."""
     return int(torch.randint(2**62, (), device="cpu"))
 
 
 class Collector:
-    """Acts and fills the buffer through the policy's and the buffer's own methods."""
+    """Acts and fills the buffer for one rollout, through the policy's and the buffer's own methods.
 
-    ahead: Iterator[np.ndarray] | None = None
-    """The actions of workers that pick their own."""
+    :ivar valid: by step and env, whether the row is a transition
+    """
+
+    runs_in_torch = True
+
+    takes_arrays = False
+    """Whether it can store many of the workers' steps at once."""
 
     def __init__(self, model: OnPolicyAlgorithm, buffer: RolloutBuffer) -> None:
-        self.model, self.buffer = model, buffer
+        self.model = model
+        self.buffer = buffer
+        self.traits = traits_of(model.policy)
+        self.valid = np.ones((buffer.buffer_size, buffer.n_envs), dtype=bool)
 
     def act(self, obs: Obs, masks: np.ndarray | None) -> Forward:
         with torch.no_grad():
             obs_tensor = obs_as_tensor(obs, self.model.device)
-            if self.ahead is None:
-                actions, values, log_probs = self.model.policy(obs_tensor, **_keyword(masks))
-            else:
-                actions = torch.from_numpy(next(self.ahead))
-                is_discrete = isinstance(self.model.action_space, spaces.Discrete)
-                taken = actions if is_discrete else actions.reshape(len(actions), -1)
-                values, log_probs, _ = self.model.policy.evaluate_actions(
-                    obs_tensor, taken, **_keyword(masks)
-                )
+            actions, values, log_probs = self.model.policy(obs_tensor, **_keyword(masks))
         return actions.cpu().numpy(), obs_tensor, values, log_probs
 
-    def masks_to_keep(self, masks: np.ndarray | None) -> np.ndarray | None:
-        """Right after `act`. Of dependent choices, the update needs only the flags along the path taken."""
-        policy: Any = self.model.policy
-        is_path = masks is not None and isinstance(policy, AutoregressivePolicy)
-        return policy.action_dist.path.cpu().numpy() if is_path else masks
+    def evaluate(self, obs: Obs, masks: np.ndarray | None, actions: np.ndarray) -> Evaluated:
+        """Return what `act` would beside these actions, which the workers have picked."""
+        taken = torch.from_numpy(actions)
+        if not isinstance(self.model.action_space, spaces.Discrete):
+            taken = taken.reshape(len(taken), -1)
+        with torch.no_grad():
+            obs_tensor = obs_as_tensor(obs, self.model.device)
+            values, log_probs, _ = self.model.policy.evaluate_actions(obs_tensor, taken, **_keyword(masks))
+        return obs_tensor, values, log_probs
 
     def for_workers(self) -> tuple[ActFn, int]:
-        """What they act with, and its seed."""
+        """Return what the workers act with, and its seed."""
         return TorchActor(self.model.policy), draw_seed()
 
-    def values_of(self, obs: Obs, index: int | None = None, masks: np.ndarray | None = None) -> Tensor:
-        """The values of the newest observations, or of the final one of the env `index`."""
+    def values_of(self, obs: Obs, masks: np.ndarray | None, index: int | None = None) -> Tensor:
+        """Return the values of the newest observations, or of the final one of the env `index`."""
+        policy = self.model.policy
+        keyword = _keyword(self.traits.masks_for_critic(masks))
         with torch.no_grad():
-            return self.model.policy.predict_values(
-                self.model.policy.obs_to_tensor(obs)[0], **_keyword(masks)
-            )
+            return policy.predict_values(policy.obs_to_tensor(obs)[0], **keyword)
 
     def add(self, row: tuple, masks: np.ndarray | None) -> None:
         """Store a step. `row` is the arguments of `RolloutBuffer.add`."""
         self.buffer.add(*row, **_keyword(masks))
 
-    def complete(self) -> None:
-        """Fill in whatever `add` has put off."""
+    def finish(self, last_values: Tensor, last_starts: np.ndarray) -> None:
+        """Work out the advantages and the returns of a full buffer."""
+        # An invalid row ends an episode, and its reward is its value. So its advantage is 0, and the row
+        # before it is bootstrapped from that value, as at a truncation.
+        self.buffer.rewards[~self.valid] = self.buffer.values[~self.valid]
+        with np.errstate(all="ignore"):  # A far reward's share underflows. The update checks its loss.
+            self._estimate_advantages(last_values, last_starts)
+        self.buffer.valid = self.valid  # type: ignore[attr-defined]
 
-    def estimate_advantages(self, last_values: Tensor, dones: np.ndarray) -> None:
-        self.buffer.compute_returns_and_advantage(last_values=last_values, dones=dones)
+    def _estimate_advantages(self, last_values: Tensor, last_starts: np.ndarray) -> None:
+        self.buffer.compute_returns_and_advantage(last_values=last_values, dones=last_starts)
 
 
-def _keyword(masks: np.ndarray | None) -> dict:
-    return {} if masks is None else {"action_masks": masks}
+def _keyword(masks: np.ndarray | None) -> dict[str, Any]:
+    if masks is None:
+        return {}
+    return {"action_masks": masks}
+
+
+class TorchActor:
+    """A torch policy as an actor for the workers.
+
+    It takes one row at a time, so that no row's rounding or random draw depends on the rows beside it.
+    """
+
+    def __init__(self, policy: BasePolicy) -> None:
+        self._policy = copy.copy(policy)
+        del self._policy.optimizer
+
+    def __call__(self, obs: Obs, masks: np.ndarray | None, seed: int, first_draw: int) -> np.ndarray:
+        generator = torch.default_generator
+        before = generator.get_state()  # An env may draw from it too.
+        _, first_part = next(leaves(obs))
+        actions = []
+        with torch.no_grad(), lean_torch():
+            for row in range(len(first_part)):
+                (row_seed,) = np.random.SeedSequence([seed, first_draw + row]).generate_state(1)
+                generator.manual_seed(int(row_seed))
+                row_obs = obs_as_tensor(take(obs, [row]), self._policy.device)
+                row_masks = None if masks is None else masks[[row]]
+                actions.append(self._policy(row_obs, **_keyword(row_masks))[0])
+        generator.set_state(before)
+        return torch.cat(actions).numpy()
 
 
 class FusedCollector(Collector):
-    """Unless a callback reads them, values and log-probabilities wait for one big batch."""
+    """Acts through the kernels. Values and log-probabilities wait for `finish`, if no callback reads them."""
 
     buffer: MaskableRolloutBuffer  # Or, when there are no masks, any other stock buffer.
+    runs_in_torch = False
 
     def __init__(
-        self, model: OnPolicyAlgorithm, buffer: RolloutBuffer, fused: FusedPolicy, reads_locals: bool
+        self, model: OnPolicyAlgorithm, buffer: RolloutBuffer, fused: "FusedPolicy", reads_locals: bool
     ) -> None:
         super().__init__(model, buffer)
-        self._fused, self._reads_locals = fused, reads_locals
-        self._seed, self._has_masks = draw_seed(), False
+        self.takes_arrays = not reads_locals
+        self._fused = fused
+        self._reads_locals = reads_locals
+        self._seed = draw_seed()
+        self._has_masks = False
 
-    def _is_current(self) -> bool:
-        """False once a callback has replaced part of the policy. Torch knows what that does."""
-        return self._fused.fingerprint.matches(self.model.policy)
+    def _is_outdated(self) -> bool:
+        """Return whether a callback has replaced part of the policy. Torch knows what that does."""
+        return self._reads_locals and not self._fused.fingerprint.matches(self.model.policy)
 
     def act(self, obs: Obs, masks: np.ndarray | None) -> Forward:
-        if self._reads_locals and not self._is_current():
+        if self._is_outdated():
             return super().act(obs, masks)
-        n_envs = self.buffer.n_envs
-        if self.ahead is None:
-            actions = self._fused.act(obs, masks, self._seed, self.buffer.pos * n_envs)
-        else:
-            actions = next(self.ahead)
+        actions = self._fused.act(obs, masks, self._seed, self.buffer.pos * self.buffer.n_envs)
         if not self._reads_locals:
             return actions, None, None, None
-        values, log_probs = map(torch.from_numpy, self._fused.evaluate(n_envs, obs, masks, actions))
-        return actions, obs_as_tensor(obs, self.model.device), values[:, None], log_probs
+        return actions, *self._evaluate_fused(obs, masks, actions)
+
+    def evaluate(self, obs: Obs, masks: np.ndarray | None, actions: np.ndarray) -> Evaluated:
+        if not self._reads_locals:
+            return None, None, None
+        if self._is_outdated():
+            return super().evaluate(obs, masks, actions)
+        return self._evaluate_fused(obs, masks, actions)
+
+    def _evaluate_fused(self, obs: Obs, masks: np.ndarray | None, actions: np.ndarray) -> Evaluated:
+        values, log_probs = map(
+            torch.from_numpy, self._fused.evaluate(self.buffer.n_envs, obs, masks, actions)
+        )
+        return obs_as_tensor(obs, self.model.device), values[:, None], log_probs
 
     def for_workers(self) -> tuple[ActFn, int]:
         return self._fused.act, self._seed
 
-    def values_of(self, obs: Obs, index: int | None = None, masks: np.ndarray | None = None) -> Tensor:
+    def values_of(self, obs: Obs, masks: np.ndarray | None, index: int | None = None) -> Tensor:
         features = self._fused.features
-        if (self._reads_locals and not self._is_current()) or (batch := features.as_batch(obs)) is None:
-            return super().values_of(obs, index, masks)
-        return torch.from_numpy(self._fused.evaluate(features.count(batch[0]), batch[0], masks)[0][:, None])
+        as_batch = None if self._is_outdated() else features.as_batch(obs)
+        if as_batch is None:
+            return super().values_of(obs, masks, index)
+        batch, _ = as_batch
+        values, _ = self._fused.evaluate(features.count(batch), batch, self.traits.masks_for_critic(masks))
+        return torch.from_numpy(values[:, None])
 
     def add(self, row: tuple, masks: np.ndarray | None) -> None:
         buffer, step = self.buffer, self.buffer.pos
-        obs, actions, buffer.rewards[step], buffer.episode_starts[step], values, log_probs = row
+        obs, actions, rewards, starts, values, log_probs = row
         if type(buffer.observations) is dict:
             for key, stored in buffer.observations.items():
                 stored[step] = obs[key].reshape(stored.shape[1:])
         else:
             buffer.observations[step] = obs.reshape(buffer.observations.shape[1:])
         buffer.actions[step] = actions.reshape(buffer.n_envs, -1)
+        buffer.rewards[step] = rewards
+        buffer.episode_starts[step] = starts
         if masks is not None:
-            buffer.action_masks[step], self._has_masks = masks.reshape(buffer.n_envs, -1), True
+            buffer.action_masks[step] = masks.reshape(buffer.n_envs, -1)
+            self._has_masks = True
         if values is not None:
-            buffer.values[step], buffer.log_probs[step] = values.numpy()[:, 0], log_probs.numpy()
+            buffer.values[step] = values.numpy()[:, 0]
+            buffer.log_probs[step] = log_probs.numpy()
         buffer.pos += 1
         buffer.full = buffer.pos == buffer.buffer_size
 
-    def complete(self) -> None:
+    def add_rollout(
+        self,
+        rollout: VecRollout,
+        starts: np.ndarray,
+        first_obs: Obs,
+        first_starts: Any,
+        first_masks: np.ndarray | None,
+    ) -> None:
+        """Store many steps at once.
+
+        A rollout holds what each step led to, and the buffer what it acted on. So the first row comes apart.
+        """
+        buffer = self.buffer
+        steps = slice(buffer.pos, buffer.pos + len(rollout))
+        buffer.actions[steps] = rollout.actions.reshape(buffer.actions[steps].shape)
+        buffer.rewards[steps] = rollout.rewards
+        self.valid[steps] = rollout.valid
+        _put_a_step_later(buffer.episode_starts[steps], first_starts, starts)
+        for key, stored in parts(buffer.observations).items():
+            _put_a_step_later(stored[steps], parts(first_obs)[key], parts(rollout.obs)[key])
+        if first_masks is not None and rollout.masks is not None:
+            masks = rollout.masks
+            if self.traits.row.keeps_tables:
+                tables = as_tables(masks.reshape(-1, *masks.shape[2:]), self.traits.layout.sizes)
+                masks = tables.reshape(*masks.shape[:2], -1)
+            _put_a_step_later(buffer.action_masks[steps], first_masks, masks)
+        buffer.pos = steps.stop
+
+    def finish(self, last_values: Tensor, last_starts: np.ndarray) -> None:
         buffer = self.buffer
         if not self._reads_locals:
             masks = buffer.action_masks if self._has_masks else None
-            found = self._fused.evaluate(buffer.values.size, buffer.observations, masks, buffer.actions)
-            buffer.values[:], buffer.log_probs[:] = (array.reshape(buffer.values.shape) for array in found)
+            values, log_probs = self._fused.evaluate(
+                buffer.values.size, buffer.observations, masks, buffer.actions
+            )
+            buffer.values[:] = values.reshape(buffer.values.shape)
+            buffer.log_probs[:] = log_probs.reshape(buffer.values.shape)
+        super().finish(last_values, last_starts)
 
-    def estimate_advantages(self, last_values: Tensor, dones: np.ndarray) -> None:
+    def _estimate_advantages(self, last_values: Tensor, last_starts: np.ndarray) -> None:
         buffer = self.buffer
         gae = Gae(
             rewards=buffer.rewards,
             values=buffer.values,
             episode_starts=buffer.episode_starts,
             last_values=last_values.numpy().ravel(),
-            last_starts=dones.astype(np.float32),
+            last_starts=last_starts.astype(np.float32),
             advantages=buffer.advantages,
             gamma=buffer.gamma,
             gae_lambda=buffer.gae_lambda,
         )
         kernel("estimate_advantages", 1, self._fused.library)(gae.address)
         buffer.returns = buffer.advantages + buffer.values
+
+
+def _put_a_step_later(stored: np.ndarray, first: np.ndarray, steps: np.ndarray) -> None:
+    """Fill `stored` with `first`, and then with all of `steps` but the last."""
+    stored[0] = first.reshape(stored.shape[1:])
+    stored[1:] = steps[:-1].reshape(stored[1:].shape)
+
+
+class ValidRows:
+    """A full rollout buffer as an update reads it: in minibatches, without its invalid rows.
+
+    :param join_lone_row: a last minibatch of one row joins the one before
+    """
+
+    def __init__(self, buffer: RolloutBuffer, batch_size: int | None, join_lone_row: bool) -> None:
+        self.buffer = buffer
+        self.size = buffer.buffer_size * buffer.n_envs
+        # In SB3's order, env by env, so that one seed gives stock's minibatches.
+        self.rows = np.flatnonzero(getattr(buffer, "valid", np.ones(self.size)).T)
+        bounds = [*range(0, len(self.rows), batch_size or self.size), len(self.rows)]
+        joins = join_lone_row and len(bounds) > 2 and bounds[-1] == bounds[-2] + 1
+        if joins:
+            del bounds[-2]
+        self.bounds = np.array(bounds)
+        self.is_as_stock = len(self.rows) == self.size and not joins
+        stored = self.stored(self.rows)
+        self.values = buffer.values.ravel()[stored]
+        self.returns = buffer.returns.ravel()[stored]
+
+    def stored(self, rows: np.ndarray) -> np.ndarray:
+        """Return where these rows lie in the buffer, which goes step by step until SB3 flattens it."""
+        if self.buffer.generator_ready:
+            return rows
+        env, step = np.divmod(rows, self.buffer.buffer_size)
+        return step * self.buffer.n_envs + env
+
+    def shuffled(self) -> np.ndarray:
+        return self.rows[np.random.permutation(len(self.rows))]
+
+    def get(self, batch_size: int | None) -> Iterator[tuple]:
+        return minibatches(self.buffer, lambda: np.split(self.shuffled(), self.bounds[1:-1]))

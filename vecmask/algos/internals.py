@@ -1,15 +1,22 @@
-"""The private members of torch and SB3 that no subclass of ours inherits. A test fails when one changes."""
+"""How the learners drive torch and SB3 from below: private members, threads and the processor's flags.
+
+The private members here are those that no subclass of ours inherits. A test fails when one changes.
+"""
 
 import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import RolloutBuffer
 from torch import nn
+from torch.distributions import Distribution
+
+from vecmask.backends.cores import usable_cores
 
 HOOK_TABLES = {
     nn.Module: ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
@@ -24,7 +31,10 @@ RAW_OBSERVATIONS = "_last_original_obs"
 """An on-policy model has them only if it has trained under a `VecNormalize`."""
 STATS_WINDOW_SIZE = "_stats_window_size"
 """The attribute that holds the argument `stats_window_size`."""
-_KEEP_DYNAMO_OUT, _MARK = ("add_param_group", "state_dict", "load_state_dict"), "__dynamo_disable"
+_KEEP_DYNAMO_OUT = ("add_param_group", "state_dict", "load_state_dict")
+_MARK = "__dynamo_disable"
+_WORK_FOR_A_THREAD = 1.5e7
+_MOST_THREADS = 8
 
 
 def has_hooks(owner: object) -> bool:
@@ -33,7 +43,7 @@ def has_hooks(owner: object) -> bool:
 
 
 def forward_tables(module: nn.Module) -> list[dict]:
-    """The live dicts that decide what a module computes: its children, parameters and forward hooks."""
+    """Return the live dicts that decide what a module computes: children, parameters and forward hooks."""
     return [module._modules, module._parameters, module._forward_hooks, module._forward_pre_hooks]
 
 
@@ -44,7 +54,9 @@ def without_dynamo() -> Iterator[None]:
     Those methods import it only to tell it to keep out of them, and look first for a mark that they have.
     """
     methods = [inspect.unwrap(getattr(torch.optim.Optimizer, name)) for name in _KEEP_DYNAMO_OUT]
-    unmarked = [] if "torch._dynamo" in sys.modules else [one for one in methods if _MARK not in vars(one)]
+    unmarked = []
+    if "torch._dynamo" not in sys.modules:
+        unmarked = [method for method in methods if _MARK not in vars(method)]
     for method in unmarked:
         setattr(method, _MARK, method)
     try:
@@ -59,19 +71,21 @@ def distributions_validate() -> bool:
 
 
 def minibatches(buffer: RolloutBuffer, rows: Callable[[], list[np.ndarray]]) -> Iterator[tuple]:
-    """What `buffer.get` gives, for rows of the caller's choice."""
+    """Return what `buffer.get` gives, for rows of the caller's choice."""
     if not buffer.generator_ready:
         next(iter(buffer.get(1)))  # Has the buffer flatten its arrays.
     return map(buffer._get_samples, rows())
 
 
 def progress_remaining(model: BaseAlgorithm) -> float:
-    """From 1 to 0 over `learn`. At a rollout's end, SB3 has not yet brought its own figure up to date."""
-    return 1.0 - model.num_timesteps / model._total_timesteps if model._total_timesteps else 1.0
+    """Return the share of `learn` that is left. At a rollout's end, SB3's own figure is not up to date."""
+    if not model._total_timesteps:
+        return 1.0
+    return 1.0 - model.num_timesteps / model._total_timesteps
 
 
 def keep_counters(model: BaseAlgorithm) -> Callable[[], None]:
-    """A function that puts back the step and episode counts, once `learn` has reset them."""
+    """Return a function that puts back the step and episode counts, once `learn` has reset them."""
     counters = {name: getattr(model, name) for name in COUNTERS}
 
     def restore() -> None:
@@ -80,3 +94,52 @@ def keep_counters(model: BaseAlgorithm) -> Callable[[], None]:
         model._update_current_progress_remaining(model.num_timesteps, model._total_timesteps)
 
     return restore
+
+
+# The processor
+
+
+def threads_worth_using(weights: int, rows: int) -> int:
+    """On a small minibatch threads gain nothing, and on a busy machine they cost up to fourteenfold."""
+    wanted = min(int(weights * rows / _WORK_FOR_A_THREAD), _MOST_THREADS)
+    if wanted <= 1:
+        return 1
+    return min(wanted, usable_cores())
+
+
+@contextmanager
+def denormals_as_zero() -> Iterator[None]:
+    """Flush them in this thread. Adam's moments for a rare input decay into denormals, which are slow."""
+    was_flushing = sys.float_info.min / 2 == 0  # Not in NumPy, which `np.seterr` may make raise.
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(was_flushing)
+
+
+@contextmanager
+def lean_torch(optimizer: torch.optim.Optimizer | None = None) -> Iterator[None]:
+    """Spare torch two costs: distributions that check their arguments, and Adam tensor by tensor."""
+    groups = []
+    if type(optimizer) is torch.optim.Adam:
+        groups = [group for group in optimizer.param_groups if _can_fuse(group)]
+    validated = distributions_validate()
+    Distribution.set_default_validate_args(False)
+    for group in groups:
+        group["fused"] = True
+    try:
+        yield
+    finally:
+        for group in groups:
+            group["fused"] = None
+        Distribution.set_default_validate_args(validated)
+
+
+def _can_fuse(group: dict[str, Any]) -> bool:
+    if group.get("fused") is not None or group["foreach"] or group["differentiable"]:
+        return False
+    return all(
+        weights.is_cpu and weights.is_floating_point() and weights.is_contiguous()
+        for weights in group["params"]
+    )

@@ -11,8 +11,8 @@ from sb3_contrib import MaskablePPO
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
-from vecmask.algos.base import Learner
 from vecmask.algos.collectors import draw_seed
+from vecmask.algos.learner import Learner
 from vecmask.backends.contract import RolloutActor
 from vecmask.envs.players import BatchMove, Memory, Move, Player, Seat
 from vecmask.envs.shapes import HasSpaces, same_shapes
@@ -23,7 +23,7 @@ from vecmask.nested import Obs, map_leaves
 from vecmask.policies.masking import mask_logits
 from vecmask.policies.traits import traits_of
 from vecmask.seeds import Stream, global_generators_seeded
-from vecmask.vec.ahead import actor_under, has_running_statistics, needs_each_step
+from vecmask.vec.follower import actor_under, has_running_statistics, needs_each_step
 from vecmask.vec.masker import dependent_masks, mask_getter
 
 _HEADS = ("q_net", "quantile_net", "action_net")

@@ -1,43 +1,44 @@
 """`PPO` and `MaskablePPO`: the stock classes, with the same maths and model file, and less overhead.
 
-`rollouts.py` collects the data, `train` here updates on it, and `kernels/source/ppo.py` has the loss.
-`fused/ppo_training.py` hands the model to that kernel.
+`on_policy.py` collects the data, and `train` here updates on it. On the fused path `fused/update.py` hands
+the model to `kernels/source/ppo.py`, which has the loss.
 """
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, ClassVar, Self
 
 import numpy as np
+import sb3_contrib
 import stable_baselines3
 import torch
 from gymnasium import spaces
 from sb3_contrib.common.maskable.buffers import MaskableDictRolloutBuffer, MaskableRolloutBuffer
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
+from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 
-from vecmask.algos import cpu
-from vecmask.algos.collectors import Collector, FusedCollector, draw_seed
-from vecmask.algos.fused import ppo_training
-from vecmask.algos.fused.nets import FusedActorCritic, FusedPolicy, FusedSetPolicy
-from vecmask.algos.fused.update import SecondCore, run_update
+from vecmask.algos.collectors import Collector, FusedCollector, ValidRows, draw_seed
+from vecmask.algos.fused.nets import FusedPolicy, compiled_form, why_not_compiled
+from vecmask.algos.fused.update import SecondCore, train_fused
 from vecmask.algos.fused.weights import is_patched
-from vecmask.algos.rollouts import OnPolicyLearner
-from vecmask.algos.structured import TABLE_BUFFERS, StructuredActions
-from vecmask.algos.valid_rows import ValidRows
-from vecmask.backends.collecting import ActFn
+from vecmask.algos.internals import lean_torch
+from vecmask.algos.on_policy import OnPolicyLearner
+from vecmask.algos.structured import TABLE_BUFFERS, table_buffer_for
 from vecmask.backends.cores import usable_cores
+from vecmask.backends.rollouts import ActFn, Conditions
 from vecmask.config.flags import ROLLOUTS
+from vecmask.config.policies import NAMED_POLICIES, policy_row
 from vecmask.errors import ConfigError, Problem, not_one_of
-from vecmask.items import shapes_in
 from vecmask.kernels.actor import GREEDY
-from vecmask.masks.forms import as_tables
-from vecmask.masks.given import given_joint_masks, joined_flags, one_for_each
-from vecmask.masks.layout import MaskLayout
+from vecmask.masks.given import checked_dependent_masks, one_for_each
+from vecmask.masks.layout import MaskLayout, MixedActions
 from vecmask.nested import Obs
+from vecmask.policies.autoregressive import picking_in_order
 from vecmask.policies.masking import masked_distribution
-from vecmask.policies.sets import SetPolicy
-from vecmask.vec import ahead
-from vecmask.vec.masker import checked_masks
+from vecmask.policies.traits import traits_of
+from vecmask.vec.follower import has_running_statistics, needs_each_step
+from vecmask.vec.masker import dependent_masks
+from vecmask.vec.vec_wrappers import adapter_in, safe_key
 
 _STOCK_BUFFERS = (
     RolloutBuffer,
@@ -66,51 +67,72 @@ class BasePPO(OnPolicyLearner):
     update_threads: int | None = None
     """With 2, the fused update gives the critic a core of its own. None follows `torch.get_num_threads()`."""
 
-    @property
-    def _fused_class(self) -> Any:
-        return FusedSetPolicy if isinstance(self.policy, SetPolicy) else FusedActorCritic
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_fused", "_second_core", "rollouts", "update_threads"]
+
+    # The fused path
 
     def _unsupported_reasons(self) -> Iterator[str]:
-        yield from self._fused_class.unsupported_reasons(self.policy)
-        if type(buffer := self.rollout_buffer) not in _STOCK_BUFFERS or is_patched(buffer):
+        yield from why_not_compiled(self.policy)
+        buffer = self.rollout_buffer
+        if type(buffer) not in _STOCK_BUFFERS or is_patched(buffer):
             yield f"the rollout buffer is a {type(buffer).__name__} of the user's own"
 
     def _fused_policy(self, trust_fingerprint: bool = False) -> FusedPolicy | None:
+        """Return the kernels' form of the policy as it is now, or None if torch must run it."""
         is_current = self._fused is not None and self._fused.fingerprint.matches(self.policy)
         if is_current and trust_fingerprint:
             return self._fused
         if any(self._unsupported_reasons()):
             self._fused = None
         elif not is_current:
-            self._fused = self._fused_class(self.policy, self.takes_masks)
+            self._fused = compiled_form(self.policy)(self.policy, self.takes_masks)
         return self._fused
 
     def compiled_actor(self, deterministic: bool) -> ActFn | None:
-        is_ours = self._predicts_as(PPO) or self._predicts_as(MaskablePPO)
-        fused = self._fused_policy() if is_ours and self.adapter is None else None
-        return fused.act if fused else None
+        if self.adapter is not None or not (self._predicts_as(PPO) or self._predicts_as(MaskablePPO)):
+            return None
+        fused = self._fused_policy()
+        return None if fused is None else fused.act
 
-    def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_fused", "_second_core", "rollouts", "update_threads"]
+    def _predict_fused(self, obs: Obs, deterministic: bool, masks: np.ndarray | None) -> np.ndarray | None:
+        """Return the kernels' actions, or None if they cannot take this policy or these observations."""
+        fused = self._fused_policy(trust_fingerprint=True)
+        as_batch = None if fused is None else fused.features.as_batch(obs)
+        if fused is None or as_batch is None:
+            return None
+        batch, is_batch = as_batch
+        actions = self._within_bounds(fused.act(batch, masks, GREEDY if deterministic else draw_seed()))
+        if is_batch:
+            return actions
+        return actions.squeeze(axis=0)
+
+    # Collecting
 
     def _collector(self, buffer: RolloutBuffer, reads_locals: bool) -> Collector:
         fused = self._fused_policy(trust_fingerprint=self.num_timesteps > self._num_timesteps_at_start)
-        return FusedCollector(self, buffer, fused, reads_locals) if fused else Collector(self, buffer)
+        if fused is None:
+            return Collector(self, buffer)
+        return FusedCollector(self, buffer, fused, reads_locals)
 
-    def _workers_for(self, env: VecEnv, collector: Collector, reads_locals: bool) -> bool:
+    def _workers_act(self, env: VecEnv, collector: Collector, reads_locals: bool) -> bool:
         if self.rollouts not in ROLLOUTS:
             raise ConfigError(not_one_of("rollouts", self.rollouts, ROLLOUTS))
-        if self.rollouts != "workers":
-            would_differ = reads_locals or type(collector) is Collector or ahead.has_running_statistics(env)
-            return self.rollouts == "auto" and not (would_differ or any(ahead.needs_each_step(env)))
-        reasons = list(ahead.needs_each_step(env))
-        if self.use_sde:
-            reasons.append("gSDE is on")
-        if self.device.type != "cpu":
-            reasons.append(f"the policy is on {self.device}")
-        if reasons:
-            raise ConfigError(Problem("rollouts", f"the workers cannot act: {reasons[0]}.", "Use 'auto'."))
-        return True
+        conditions = Conditions(
+            stack_obstacles=list(needs_each_step(env)),
+            uses_sde=self.use_sde,
+            device=str(self.device),
+            runs_in_torch=collector.runs_in_torch,
+            has_running_statistics=has_running_statistics(env),
+            callback_reads_steps=reads_locals,
+        )
+        reason = conditions.reason_for_lockstep(self.rollouts)
+        if reason and self.rollouts == "workers":
+            what = f"the workers cannot act: {reason}."
+            raise ConfigError(Problem("rollouts", what, "Use 'auto'.", code="workers-cannot-act"))
+        return reason is None
+
+    # Updating
 
     @np.errstate(all="ignore")
     def train(self) -> None:
@@ -118,18 +140,18 @@ class BasePPO(OnPolicyLearner):
         data = ValidRows(self.rollout_buffer, self.batch_size, self.takes_masks and self.normalize_advantage)
         if len(data.rows) < min(2, data.size):
             return
-        if (fused := self._fused_policy()) is not None:
-            self._train_fused(fused, data)
-        else:
+        fused = self._fused_policy()
+        if fused is None:
             self._train_in_torch(data)
-        if isinstance(self, StructuredActions):
-            self._update_scaling(data.stored(data.rows))
+        else:
+            self._train_fused(fused, data)
+        traits_of(self.policy).after_update(self.rollout_buffer, data.stored(data.rows), self.num_timesteps)
 
     def _train_in_torch(self, data: ValidRows) -> None:
         if not data.is_as_stock:
             self.rollout_buffer = data  # type: ignore[assignment]
         try:
-            with cpu.lean_torch(self.policy.optimizer):
+            with lean_torch(self.policy.optimizer):
                 super().train()
         finally:
             self.rollout_buffer = data.buffer
@@ -138,29 +160,9 @@ class BasePPO(OnPolicyLearner):
     def _train_fused(self, fused: FusedPolicy, data: ValidRows) -> None:
         self.policy.set_training_mode(True)
         self._update_learning_rate(self.policy.optimizer)
-        update = ppo_training.update_of(self, fused, data, self._current_progress_remaining)
         threads = min(self.update_threads or torch.get_num_threads(), usable_cores())
         self._second_core = self._second_core or SecondCore()
-
-        fused.adam.prepare(self.max_grad_norm)
-        with ppo_training.undone_on_error(fused):
-            log = run_update(fused, update, self._second_core if threads > 1 else None)
-            self._check_loss(loss := ppo_training.last_loss(self, fused, log))
-
-        self._n_updates += ppo_training.epochs_in(log, data)
-        ppo_training.record_update(self, update, log, data)
-        self.logger.record("train/loss", loss)
-        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-
-    def _predict_fused(self, obs: Obs, deterministic: bool, masks: np.ndarray | None) -> np.ndarray | None:
-        fused = self._fused_policy(trust_fingerprint=True)
-        if fused is None or (batch := fused.features.as_batch(obs)) is None:
-            return None
-        obs, is_batch = batch
-        actions = fused.act(obs, masks, GREEDY if deterministic else draw_seed())
-        if isinstance(self.action_space, spaces.Box):
-            actions = self._within_bounds(actions, self.action_space)
-        return actions if is_batch else actions.squeeze(axis=0)
+        train_fused(self, fused, data, self._second_core if threads > 1 else None)
 
 
 class PPO(BasePPO, stable_baselines3.PPO):
@@ -195,7 +197,7 @@ class PPO(BasePPO, stable_baselines3.PPO):
         return self._for_the_env(actions), state
 
 
-class MaskablePPO(BasePPO, StructuredActions):
+class MaskablePPO(BasePPO, sb3_contrib.MaskablePPO):
     """`PPO` with invalid action masking (Huang and Ontañón, 2020, https://arxiv.org/abs/2006.14171).
 
     The arguments are sb3-contrib's: https://sb3-contrib.readthedocs.io/en/master/modules/ppo_mask.html.
@@ -215,41 +217,56 @@ class MaskablePPO(BasePPO, StructuredActions):
 
     takes_masks = True
     takes_mixed_actions = True
+    policy_aliases: ClassVar = {
+        **sb3_contrib.MaskablePPO.policy_aliases,
+        **{name: row.load() for name, row in NAMED_POLICIES.items()},
+    }
+
+    dependent_format: str | None = None
+    """The format of its training's masks, if their choices depended on each other."""
+
+    first_indices: list[int] | None = None
+    """For each part of an observation that names an action, the adapted value that names the first."""
+
+    @property
+    def obeys_dependent_masks(self) -> bool:
+        return policy_row(self.policy).obeys_dependent_masks
 
     def _setup_model(self) -> None:
+        masks = None if self.env is None else dependent_masks(self.env)
+        if masks is not None:
+            self.dependent_format = masks.format
+        is_new = not hasattr(self, "lr_schedule")  # A saved policy stays what it is.
+        if is_new and (self.dependent_format or isinstance(self.action_space, MixedActions)):
+            self.policy_class, self.policy_kwargs = picking_in_order(self.policy_class, self.policy_kwargs)
+        if policy_row(self.policy_class).keeps_tables and isinstance(self.action_space, spaces.MultiDiscrete):
+            self.rollout_buffer_class = self.rollout_buffer_class or table_buffer_for(self.observation_space)
         super()._setup_model()
-        if not isinstance(self.policy, SetPolicy):
+        self.rollout_buffer.action_dim += getattr(self.action_space, "n_reals", 0)
+        if hasattr(self.policy, "action_dist"):
             self.policy.action_dist = masked_distribution(self.policy.action_dist)
+        if is_new:
+            self.first_indices = self._first_indices()
+        if self.first_indices is not None:
+            traits_of(self.policy).count_indices_from(self.first_indices)
 
-    def _mask_getter(self, env: VecEnv) -> Callable[[], Any]:
-        get_masks = super()._mask_getter(env)
-        if not isinstance(policy := self.policy, SetPolicy):
-            return get_masks
-        sizes = MaskLayout(self.action_space).sizes
-        if not policy.item_scale.moments.any():  # The first rollout too needs features of order one.
-            policy.update_scaling(self._last_obs, as_tables(get_masks(), sizes))
-        return lambda: as_tables(get_masks(), sizes)
+    def _first_indices(self) -> list[int] | None:
+        """Go by the layer, a run's or the model's, that adapts the env's spaces, if there is one."""
+        adapter = adapter_in(self.env)
+        if adapter is None:
+            return None
+        env_parts = {safe_key(key): leaf.own for key, leaf in adapter.leaves.items()}
+        return traits_of(self.policy).first_indices(
+            env_parts, adapter.layout.starts if adapter.layout else []
+        )
 
-    def _for_the_critic(self, get_masks: Callable[[], Any] | None) -> np.ndarray | None:
-        masks = get_masks() if get_masks and isinstance(self.policy, SetPolicy) else None
-        return None if masks is None else as_tables(masks, MaskLayout(self.action_space).sizes)
-
-    def masks_for(self, obs: Obs, action_masks: Any, own: MaskLayout | None = None) -> Any:
-        space = self.action_space
-        if isinstance(self.policy, SetPolicy):
-            space = self.policy.table.action_space(shapes_in(self.policy.table.as_batch(obs)[0]))
-        if self.obeys_dependent_masks and not isinstance(space, spaces.Discrete):
-            layout = MaskLayout(space)
-            if own is not None:
-                layout.starts, layout.parts, layout.space = own.starts, own.parts, own.space
-            if not self.dependent_format:  # Of (2, k), a row for each dimension has a table's shape.
-                action_masks = joined_flags(action_masks, layout)
-            masks = given_joint_masks(
-                action_masks, layout, self.dependent_format, self.mask_format == "flags"
-            )
-            if masks is not None:
-                return masks
-        return checked_masks(action_masks, space, own, self.mask_format)
+    def masks_for(self, obs: Obs, action_masks: Any, env_layout: MaskLayout | None = None) -> Any:
+        if not self.obeys_dependent_masks:
+            return super().masks_for(obs, action_masks, env_layout)
+        space = traits_of(self.policy).action_space_for(obs)
+        return checked_dependent_masks(
+            action_masks, space, env_layout, self.mask_format, self.dependent_format
+        )
 
     def predict(
         self,
@@ -262,7 +279,45 @@ class MaskablePPO(BasePPO, StructuredActions):
         observation = self._for_the_policy(observation)
         masks = self._masks_to_predict(action_masks, observation)
         if masks is not None and self.obeys_dependent_masks:
-            masks = one_for_each(masks, self._count(observation))
-        if (actions := self._predict_fused(observation, deterministic, masks)) is None:
+            masks = one_for_each(masks, traits_of(self.policy).count(observation))
+        actions = self._predict_fused(observation, deterministic, masks)
+        if actions is None:
             actions, state = super().predict(observation, state, episode_start, deterministic, masks)
         return self._for_the_env(actions), state
+
+    # A policy whose weights fit other spaces, such as a SetPolicy on another number of items
+
+    def _resized_for(self, env: GymEnv) -> dict[str, Any]:
+        """Return the attributes that change for this env. None do at the same size, or for most policies."""
+        env_spaces = env.observation_space, env.action_space
+        if env_spaces == (self.observation_space, self.action_space):
+            return {}
+        kwargs = traits_of(self.policy).arguments_for(*env_spaces, self.policy_kwargs)
+        if kwargs is None:
+            return {}
+        return {"observation_space": env_spaces[0], "action_space": env_spaces[1], "policy_kwargs": kwargs}
+
+    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        env = self._wrap_env(env, self.verbose)
+        resized = self._resized_for(env)
+        if resized:
+            parameters, seed = self.get_parameters(), self.seed
+            vars(self).update(resized, env=env, seed=None)
+            self._setup_model()
+            self.set_parameters(parameters)
+            self.seed = seed
+            force_reset = True
+        super().set_env(env, force_reset)
+
+    @classmethod
+    def load(cls, path: Any, env: GymEnv | None = None, *args: Any, **kwargs: Any) -> Self:
+        try:
+            return super().load(path, env, *args, **kwargs)
+        except ValueError:  # The spaces may differ.
+            if env is None:
+                raise
+            resized = super().load(path, None, *args, **kwargs)._resized_for(cls._wrap_env(env))
+            if not resized:
+                raise
+        kwargs["custom_objects"] = (kwargs.get("custom_objects") or {}) | resized
+        return super().load(path, env, *args, **kwargs)

@@ -13,14 +13,14 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtr
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
-from vecmask.envs.preprocessing import Adapt
+from vecmask.envs.pipeline import Adapt
 from vecmask.errors import ConfigError, Problem
 from vecmask.masks.layout import MaskLayout, MixedActions
 from vecmask.nested import Obs, parts, take, with_rows
 from vecmask.policies.autoregressive import AutoregressivePolicy
 from vecmask.policies.sets import SetPolicy
-from vecmask.vec.keys import VecMapObservation, safe_key
 from vecmask.vec.masker import dependent_masks
+from vecmask.vec.vec_wrappers import VecPipeline, safe_key
 
 _EXTRACTORS = {
     ppo_mask.MlpPolicy: FlattenExtractor,
@@ -65,7 +65,7 @@ def table_buffer_for(observation_space: spaces.Space) -> type[RolloutBuffer]:
 def _first_indices(policy: SetPolicy, env: VecEnv | None) -> list[int] | None:
     """By the layer, a run's or the model's, that adapts the env's spaces. None if there is no such layer."""
     while isinstance(env, VecEnvWrapper):
-        if isinstance(env, VecMapObservation) and isinstance(env.stage, Adapt):
+        if isinstance(env, VecPipeline) and isinstance(env.stage, Adapt):
             adapter, table = env.stage.adapter, policy.table
             env_parts = parts(policy.observation_space)
             env_parts = env_parts | {safe_key(key): leaf.own for key, leaf in adapter.leaves.items()}

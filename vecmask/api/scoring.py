@@ -16,8 +16,8 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from vecmask.algos.agent import Agent
-from vecmask.algos.base import Learner
-from vecmask.algos.build import load_to_act
+from vecmask.algos.builder import load_to_act
+from vecmask.algos.learner import Learner
 from vecmask.algos.model_player import ModelPlayer, Predictor
 from vecmask.config.plan import Plan
 from vecmask.config.references import Ref, as_json
@@ -35,8 +35,8 @@ from vecmask.seeds import global_generators_seeded
 from vecmask.training.evaluator import EvaluationEnvs, Evaluator
 from vecmask.training.listener import ProgressListener
 from vecmask.training.signals import StopSignals
-from vecmask.vec.backends import MaskedDummyVecEnv
-from vecmask.vec.normalize import normalizers_in
+from vecmask.vec.normalizers import normalizers_in
+from vecmask.vec.vec_envs import MaskedDummyVecEnv
 
 _OF_OBSERVATIONS = ("obs_rms", "norm_obs", "norm_obs_keys", "clip_obs", "epsilon")
 """The attributes of a `VecNormalize` that decide what a model sees."""

@@ -15,8 +15,8 @@ import numpy as np
 
 from vecmask.backends.buffers import StepBuffers
 from vecmask.backends.cluster import Connection
-from vecmask.backends.collecting import Chunk, ChunkSeconds
 from vecmask.backends.contract import BackendConfig, EnvFns, Info, Spaces
+from vecmask.backends.rollouts import Chunk, ChunkSeconds
 from vecmask.backends.transport import Packer, WorkerGroup, carry_out, unpack
 from vecmask.backends.worker_backend import WorkerBackend, share_out
 from vecmask.envs.monitor import EpisodeLog, find_monitor, monitor_file

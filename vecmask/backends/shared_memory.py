@@ -9,11 +9,11 @@ import gymnasium as gym
 
 from vecmask.backends.buffers import StepBuffers
 from vecmask.backends.channel import Segment
-from vecmask.backends.collecting import ChunkSeconds
 from vecmask.backends.contract import Actions, BackendConfig, EnvFns, Spaces
 from vecmask.backends.cores import usable_cores
 from vecmask.backends.group import StepExtras
 from vecmask.backends.processes import CALL, STREAM, WorkerProcess, stop
+from vecmask.backends.rollouts import ChunkSeconds
 from vecmask.backends.transport import CHECK_SECONDS, HostRecipe, Pool, WorkerGroup, start_seconds
 from vecmask.backends.worker_backend import WorkerBackend, share_out
 from vecmask.errors import WorkerError

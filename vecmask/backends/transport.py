@@ -23,10 +23,10 @@ import cloudpickle
 import gymnasium as gym
 import numpy as np
 
-from vecmask.backends.collecting import Chunk, Request, collect
 from vecmask.backends.contract import EnvFns, Info, Spaces
 from vecmask.backends.cores import cap_threads, usable_cores
 from vecmask.backends.group import EnvGroup, StepExtras
+from vecmask.backends.rollouts import Chunk, Request, collect
 from vecmask.errors import VecmaskError, WorkerError, one_line
 from vecmask.seeds import seed_global_generators
 

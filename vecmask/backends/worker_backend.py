@@ -1,32 +1,32 @@
 """Envs in workers, from the trainer's side: their shares, rollouts and restarts, whatever the transport."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Generator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Generator, Sequence
+from contextlib import closing, suppress
 from itertools import accumulate, pairwise
-from operator import itemgetter
 from typing import Any
 
 import cloudpickle
 import gymnasium as gym
 import numpy as np
 
-from vecmask.backends.collecting import Chunk, ChunkSeconds, Request, join
 from vecmask.backends.contract import Actions, RolloutActor, Spaces, StepBatch
 from vecmask.backends.group import StepExtras
 from vecmask.backends.in_process import GroupedBackend
+from vecmask.backends.rollouts import Chunk, ChunkSeconds, Request, Rollout
 from vecmask.backends.transport import Pool
 from vecmask.errors import VecmaskError, WorkerError
 from vecmask.masks.options import MaskOptions
-from vecmask.nested import map_leaves, take
+from vecmask.nested import take
 from vecmask.seeds import Stream, seed_for
 
 
 def share_out(n_envs: int, n_workers: int) -> list[range]:
+    """Return the envs of each worker. The first ones get one more where they do not divide evenly."""
     n_workers = min(n_workers, n_envs)
-    size, extra = divmod(n_envs, n_workers)
-    bounds = accumulate((size + (worker < extra) for worker in range(n_workers)), initial=0)
-    return [range(low, high) for low, high in pairwise(bounds)]
+    size, n_larger = divmod(n_envs, n_workers)
+    sizes = [size + 1] * n_larger + [size] * (n_workers - n_larger)
+    return [range(low, high) for low, high in pairwise(accumulate(sizes, initial=0))]
 
 
 class WorkerBackend(GroupedBackend):
@@ -48,13 +48,15 @@ class WorkerBackend(GroupedBackend):
         max_restarts: int,
         chunk_seconds: ChunkSeconds,
     ) -> None:
-        self.pool, self.shares = pool, shares
+        self.pool = pool
+        self.shares = shares
         self.restarts: list[WorkerError] = []
         self.has_invalid_rows = max_restarts > 0
-        self._max_restarts, self._chunk_seconds = max_restarts, chunk_seconds
+        self._max_restarts = max_restarts
+        self._chunk_seconds = chunk_seconds
         self._seeds: dict[int, int] = {}
         self._env_ids: np.ndarray | None = None
-        self._followed: StepBatch | None = None
+        self._is_collecting = False
         self._unreported: dict[int, list[StepExtras]] = {}
         """For each worker that was rebuilt between two steps, what it gives in the place of the next."""
         super().__init__(masks)
@@ -69,22 +71,26 @@ class WorkerBackend(GroupedBackend):
 
     def _build(self, call: Callable[..., list[Any]] | None = None) -> list[Spaces]:
         call = call or self.pool.call
-        if None in (found := call("build", makes_envs=True)):
+        groups = call("build", makes_envs=True)
+        if None in groups:
             # The id may have been registered in a notebook or a function, which no worker has run.
             call("register", _registered_specs())
-            found = call("build", makes_envs=True)
-        return [spaces for group in found for spaces in group]
+            groups = call("build", makes_envs=True)
+        return [spaces for group in groups for spaces in group]
 
     def _on_groups(self, method: str, *args: Any) -> list[Any]:
-        if not self.has_invalid_rows or self._followed is not None:
+        if not self.has_invalid_rows or self._is_collecting:
             return self.pool.call(method, *args)
         self.pool.settle()
         self._remember()
         self.pool.send_calls(method, [args] * len(self.shares))
         if method != "reset":
             return self._gather_or_repeat(method, args)
-        self._seeds |= {index: own["seed"] for index, own in args[0].items() if own["seed"] is not None}
-        return self._gather_or_restart(starting=args[0])
+        (arguments_by_env,) = args
+        for index, arguments in arguments_by_env.items():
+            if arguments["seed"] is not None:
+                self._seeds[index] = arguments["seed"]
+        return self._gather_or_restart(starting=arguments_by_env)
 
     def send(self, actions: Actions, env_ids: np.ndarray | None = None) -> None:
         self.pool.settle()
@@ -93,51 +99,61 @@ class WorkerBackend(GroupedBackend):
             self._remember()
         if env_ids is None and not self._unreported and self._send_to_all(actions):
             return
-        by_env = dict(zip(range(len(actions)) if env_ids is None else env_ids.tolist(), actions, strict=True))
-        shares = [() if position in self._unreported else envs for position, envs in enumerate(self.shares)]
-        own = [({index: by_env[index] for index in envs if index in by_env},) for envs in shares]
-        self.pool.send_calls("step_some", own)
+        picked = range(len(actions)) if env_ids is None else env_ids.tolist()
+        by_env = dict(zip(picked, actions, strict=True))
+        calls: list[tuple[Any, ...]] = []
+        for position, envs in enumerate(self.shares):
+            if position in self._unreported:
+                calls.append(({},))
+            else:
+                calls.append(({index: by_env[index] for index in envs if index in by_env},))
+        self.pool.send_calls("step_some", calls)
 
     def _send_to_all(self, actions: Actions) -> bool:
         """Start a step of all the envs in a quicker way, if there is one for such actions."""
         return False
 
     def recv(self) -> StepBatch:
-        groups = self._gather_or_restart() if self.has_invalid_rows else self.pool.gather()
-        return self._batch(groups, self._env_ids)
+        if self.has_invalid_rows:
+            return self._batch(self._gather_or_restart(), self._env_ids)
+        return self._batch(self.pool.gather(), self._env_ids)
 
-    def collect(
-        self, actor: RolloutActor, n_steps: int, keeps_infos: bool = True
-    ) -> Generator[tuple[np.ndarray, StepBatch]]:
+    def rollouts(self, actor: RolloutActor, n_steps: int, keeps_infos: bool = True) -> Generator[Rollout]:
         self.pool.settle()
         obs, masks = self._observations(), self.masks()
         request = Request(actor, range(n_steps), obs, masks, keeps_infos, self._chunk_seconds)
+        positions = range(len(self.shares))
+        rebuilt = self._unreported
+        self._unreported = {}
         chunks: dict[int, Chunk] = {}
         try:
-            rebuilt, self._unreported = self._unreported, {}
-            self.pool.stream(sorted(set(range(len(self.shares))) - set(rebuilt)), "collect", request)
-            for position, own in rebuilt.items():
-                self.pool.stream([position], "collect", request._replace(restart=own))
+            self._is_collecting = True
+            self.pool.stream(sorted(set(positions) - set(rebuilt)), "collect", request)
+            for position, extras in rebuilt.items():
+                self.pool.stream([position], "collect", request._replace(restart=extras))
             while request.steps:
-                for position in range(len(self.shares)):
+                for position in positions:
                     if position not in chunks or not chunks[position].extras:
                         chunks[position] = self._next_chunk(position, request)
-                actions, obs, rewards, masks, extras, _ = join(list(chunks.values()))
-                for step, own in enumerate(extras):
-                    rows = obs[step] if type(obs) is np.ndarray else map_leaves(itemgetter(step), obs)
-                    arrays = rows, rewards[step], masks[step] if self._has_masks else None
-                    batch = self._followed = self._batch((own,), None, arrays)
-                    yield actions[step], batch
-                chunks = {position: chunk.after(len(extras)) for position, chunk in chunks.items()}
-                request = request._replace(
-                    steps=request.steps[len(extras) :], obs=batch.obs, masks=batch.masks
-                )
+                rollout = Rollout.joining(list(chunks.values()), self._has_masks)
+                count = len(rollout.rewards)
+                for position, chunk in chunks.items():
+                    for extra in chunk.extras[count - 1]:
+                        self._extras[extra[0]] = extra  # For the parts of its observation that are pickled.
+                    chunks[position] = chunk.after(count)
+                request = request.after(rollout)
+                yield rollout
         finally:
-            self._followed = None
+            self._is_collecting = False
             self.pool.cancel_streams()
 
+    def collect(self, actor: RolloutActor, n_steps: int, keeps_infos: bool = True) -> Generator[Any]:
+        with closing(self.rollouts(actor, n_steps, keeps_infos)) as rollouts:
+            for rollout in rollouts:
+                yield from rollout.steps()
+
     def _next_chunk(self, position: int, request: Request) -> Chunk:
-        """`request` is for the steps that are left."""
+        """Wait for a worker's next chunk. One that is rebuilt gets `request`, for the steps that are left."""
         while True:
             try:
                 return self.pool.next_piece(position, watches_all=not self.has_invalid_rows)
@@ -148,35 +164,38 @@ class WorkerBackend(GroupedBackend):
                 extras = list(map(self._cut_short, self._restart(position, failure)))
                 self.pool.stream([position], "collect", request._replace(restart=extras))
 
-    def masks(self) -> np.ndarray | None:
-        if self._followed is None:
-            return super().masks()
-        return None if self._followed.masks is None else self._followed.masks.copy()
-
     # Restarts
 
     def _remember(self) -> None:
-        """A worker that fails may have overwritten any of its rows."""
-        has_begun = not self._buffers.pickled_keys or all(own[-1] is not None for own in self._extras)
+        """Keep the observations and masks, since a worker that fails may overwrite any of its rows."""
+        has_begun = not self._buffers.pickled_keys or all(extra[-1] is not None for extra in self._extras)
         obs = self._observations() if has_begun else None
-        self._before = obs, self._buffers.masks.copy() if self._has_masks else None
+        masks = self._buffers.masks.copy() if self._has_masks else None
+        self._before = obs, masks
 
-    def _gather_or_restart(self, starting: Any = ()) -> list[list[StepExtras] | None]:
-        """`starting` has the envs that were to be reset anyway, whose episodes no restart can cut short."""
-        groups, rebuilt, self._unreported = self.pool.gather_each(), self._unreported, {}
-        for position, failure in enumerate(groups):
-            if isinstance(failure, VecmaskError):
-                extras = self._restart(position, failure)
-                groups[position] = [
-                    extra if extra[0] in starting else self._cut_short(extra) for extra in extras
-                ]
+    def _gather_or_restart(self, starting: Collection[int] = ()) -> list[list[StepExtras] | None]:
+        """Wait for each worker's step or reset, and rebuild those that have failed.
+
+        :param starting: the envs that were to be reset anyway, whose episodes no restart can cut short
+        """
+        groups = self.pool.gather_each()
+        rebuilt = self._unreported
+        self._unreported = {}
+        for position, result in enumerate(groups):
+            if isinstance(result, VecmaskError):
+                groups[position] = []
+                for extra in self._restart(position, result):
+                    groups[position].append(extra if extra[0] in starting else self._cut_short(extra))
             if position in rebuilt:
                 cut_short = [extra for extra in rebuilt[position] if extra[0] not in starting]
                 groups[position] = [*(groups[position] or ()), *cut_short]
         return groups
 
     def _gather_or_repeat(self, method: str, args: tuple[Any, ...]) -> list[Any]:
-        """A worker may be lost while it idles, as an evaluation's mostly does. An env's error is raised."""
+        """Wait for a call's results, and repeat it in the place of each worker that was lost.
+
+        That may happen while it idles, as an evaluation's mostly does. An env's own error is raised.
+        """
         results = self.pool.gather_each()
         for position, failure in enumerate(results):
             if isinstance(failure, VecmaskError):
@@ -188,7 +207,9 @@ class WorkerBackend(GroupedBackend):
         return results
 
     def _cut_short(self, extra: StepExtras) -> StepExtras:
-        (index, info, start, pickled), (obs, masks) = extra, self._before
+        """Return a rebuilt env's reset as the truncation of its episode, in an invalid row."""
+        index, info, start, pickled = extra
+        obs, masks = self._before
         assert start is not None
         self._buffers.rewards[index] = 0
         final_obs = None if obs is None else take(obs, index)
@@ -197,6 +218,8 @@ class WorkerBackend(GroupedBackend):
         return index, info, start, pickled
 
     def _restart(self, position: int, failure: VecmaskError) -> list[StepExtras]:
+        """Rebuild a worker and reset its envs, or raise its failure if no restart is left."""
+
         def call(*request: Any, **options: Any) -> list[Any]:
             return [self.pool.call_one(position, *request, **options)]
 
@@ -217,7 +240,7 @@ class WorkerBackend(GroupedBackend):
         raise failure
 
     def _fresh_seed(self, index: int) -> int | None:
-        """Repeatable, and not the seed whose episodes have led to the failure."""
+        """Return a seed that is repeatable, and not the one whose episodes have led to the failure."""
         if index not in self._seeds:
             return None
         return seed_for(Stream.RESTARTED_ENV, self._seeds[index], len(self.restarts))

@@ -179,21 +179,25 @@ class StackFrames(Stage):
 
     def with_frame(self, earlier: Obs | None, obs: Obs, starts: np.ndarray | None = None) -> Obs:
         """Return the stack that follows `earlier`. It is None before the first frame."""
+        frames = parts(obs)
+        if earlier is None:
+            earlier = {
+                key: np.zeros_like(part).repeat(self.n_stack, self._axis(key)) for key, part in frames.items()
+            }
         stacks = {}
-        for key, frame in parts(obs).items():
-            axis = 1 if key in self.on_first_axis else -1
-            if earlier is None:
-                kept = np.zeros_like(frame).repeat(self.n_stack - 1, axis)
-            elif axis == 1:
-                kept = parts(earlier)[key][:, frame.shape[1] :]
-            else:
-                kept = parts(earlier)[key][..., frame.shape[-1] :]
+        for key, stack in parts(earlier).items():
+            frame, axis = frames[key], self._axis(key)
+            newer = slice(frame.shape[axis], None)
+            kept = stack[:, newer] if axis == 1 else stack[..., newer]
             if starts is not None:
                 kept = kept.copy()
                 kept[starts] = 0
             dtype = self.dtypes.get(key, frame.dtype)
             stacks[key] = np.concatenate([kept, frame], axis, dtype=dtype, casting="unsafe")
         return stacks.get(None, stacks)
+
+    def _axis(self, key: Any) -> int:
+        return 1 if key in self.on_first_axis else -1
 
 
 @dataclass(frozen=True)
@@ -241,3 +245,8 @@ def frame_shapes(space: spaces.Space, n_stack: int) -> list[tuple[int, ...]]:
     if not shape:
         return [()]
     return [(*shape[:-1], shape[-1] // n_stack)]
+
+
+def with_new_frame(frames: np.ndarray, frame: np.ndarray, axis: int, starts: np.ndarray | None) -> np.ndarray:
+    stage = StackFrames(0, frozenset([None] if axis == -3 else []))
+    return stage.with_frame(frames, frame, starts)

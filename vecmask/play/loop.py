@@ -35,9 +35,9 @@ from vecmask.masks.layout import MaskLayout
 from vecmask.nested import Obs, take
 from vecmask.play.episodes import Episode, Evaluation, Instances
 from vecmask.seeds import global_generators_seeded
-from vecmask.vec.adapter import BackendVecEnv
-from vecmask.vec.ahead import needs_each_step, running_ahead
+from vecmask.vec.follower import needs_each_step, running_ahead
 from vecmask.vec.masker import mask_getter, masking_layer
+from vecmask.vec.vec_envs import BackendVecEnv
 
 MAX_EPISODE_STEPS = 100_000
 """In an env with no time limit, a greedy policy can go round in circles for ever."""

@@ -40,8 +40,8 @@ from stable_baselines3.common.vec_env import (
     unwrap_vec_normalize,
 )
 
-from vecmask.algos.build import build_model, import_fix, model_class
-from vecmask.algos.callbacks import (
+from vecmask.algos.builder import build_model, import_fix, model_class
+from vecmask.algos.callback_traits import (
     evaluations_without_masks,
     follows_an_evaluation,
     is_stock,
@@ -49,7 +49,7 @@ from vecmask.algos.callbacks import (
     stock_step_of,
     with_parents,
 )
-from vecmask.algos.cpu import threads_worth_using
+from vecmask.algos.internals import threads_worth_using
 from vecmask.backends.cores import usable_threads
 from vecmask.backends.in_process import InProcessBackend
 from vecmask.config.declarations import Tag

@@ -25,9 +25,9 @@ from vecmask.errors import ConfigError, Problem
 from vecmask.preflight import fit, flag_rules, planner, rules, structure
 from vecmask.preflight.findings import EnvFacts, ImportFacts, Report
 from vecmask.preflight.imports import compare_with_a_new_process, values_reach_the_workers
+from vecmask.preflight.lockstep import with_rollouts, workers_can_act
 from vecmask.preflight.probe import probe_env
 from vecmask.preflight.resume import Inheritance, find_run
-from vecmask.preflight.rollouts import with_rollouts, workers_can_act
 from vecmask.run.identity import identity_of, surveys_of
 
 

@@ -13,8 +13,8 @@ from stable_baselines3.common.utils import ConstantSchedule, FloatSchedule, Line
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from torch.optim import RMSprop
 
-from vecmask.algos import build, entropy, internals
-from vecmask.algos.callbacks import is_stock
+from vecmask.algos import builder, internals, on_policy
+from vecmask.algos.callback_traits import is_stock
 from vecmask.algos.dqn.replay import MaskedReplayBuffer
 from vecmask.algos.model_player import misfit
 from vecmask.algos.structured import TABLE_BUFFERS
@@ -30,8 +30,8 @@ from vecmask.errors import ConfigError, Problem, counted, one_line, shown
 from vecmask.run.folder import folder_name
 from vecmask.run.models import vec_normalize_of
 from vecmask.run.run import Run
-from vecmask.vec import normalize
-from vecmask.vec.keys import safe_key
+from vecmask.vec import normalizers as normalize
+from vecmask.vec.vec_wrappers import safe_key
 
 _ATTRIBUTES = {"stats_window_size": internals.STATS_WINDOW_SIZE, "delta_std": "delta_std_schedule"}
 """The settings that a model keeps under another name."""
@@ -62,7 +62,7 @@ def check_spaces_of_its_run(plan: Plan, model: Any) -> None:
     saved = run.start_point.path
     if saved is None:
         return
-    stored = build.stored_attributes(plan.config, saved)
+    stored = builder.stored_attributes(plan.config, saved)
     problems = []
     for name in ("observation_space", "action_space"):
         now = getattr(model, name)
@@ -76,7 +76,7 @@ def check_spaces_of_its_run(plan: Plan, model: Any) -> None:
 
 def check_fits(saved: Path, config: RunConfig, venv: VecEnv) -> None:
     """Refuse a saved model that cannot act in these envs."""
-    model = build.load_to_act(config, saved, "cpu")
+    model = builder.load_to_act(config, saved, "cpu")
     reason = misfit(model, venv)
     if reason:
         what = (
@@ -95,8 +95,8 @@ def with_settings_of(saved: Path, plan: Plan) -> tuple[RunConfig, list[Problem]]
     """
     config = plan.config
     normalizers = normalize.unpickle_normalizers(vec_normalize_of(saved, folder_name(config.env)))
-    stored = build.stored_attributes(config, saved)
-    model = build.load_to_act(config, saved, "cpu")
+    stored = builder.stored_attributes(config, saved)
+    model = builder.load_to_act(config, saved, "cpu")
     values = _as_settings(config, stored)
     in_model = {key: values[key] for key in keys_with(Tag.IN_MODEL) if key in values}
     in_model |= _settings_of_policy(config, model)
@@ -151,7 +151,7 @@ def _includes(value: object, asked: object) -> bool:
 def _class_defaults(config: RunConfig) -> Values:
     """Return the defaults of the algorithm's arguments, from its constructor and those of its parents."""
     defaults = {}
-    for cls in reversed(build.model_class(config).__mro__):
+    for cls in reversed(builder.model_class(config).__mro__):
         for name, parameter in inspect.signature(cls.__init__).parameters.items():  # type: ignore[misc]
             if parameter.default is not parameter.empty:
                 defaults[name] = parameter.default
@@ -162,12 +162,14 @@ def _as_settings(config: RunConfig, stored: Values) -> Values:
     """Return a model's attributes as a config would give them."""
     names = {key: _ATTRIBUTES.get(key, key) for key in config.algorithm.parameters.split()}
     values = {key: _as_typed(stored[name]) for key, name in names.items() if name in stored}
-    if stored.get(entropy.SCHEDULE):
-        values["ent_coef"] = _as_typed(stored[entropy.SCHEDULE])
-    if build.chose_its_buffer(stored):
+    if stored.get(on_policy.SCHEDULE):
+        values["ent_coef"] = _as_typed(stored[on_policy.SCHEDULE])
+    if builder.chose_its_buffer(stored):
         kwargs = stored["replay_buffer_kwargs"]
         values["replay_buffer_class"] = None
-        values["replay_buffer_kwargs"] = {key: kwargs[key] for key in kwargs if key not in build.N_STEP_KEYS}
+        values["replay_buffer_kwargs"] = {
+            key: kwargs[key] for key in kwargs if key not in builder.N_STEP_KEYS
+        }
     buffer = values.get("rollout_buffer_class")
     if buffer and (buffer in TABLE_BUFFERS or is_stock(buffer)):
         values["rollout_buffer_class"] = None  # The model has picked it.
@@ -294,7 +296,7 @@ def _load_buffer(path: Path) -> Any:
             return pickle.load(file)
     except Exception as error:
         what = f"cannot be read: {one_line(error)}."
-        fix = build.import_fix(error) or f"Restore it, or {_EMPTY_BUFFER}"
+        fix = builder.import_fix(error) or f"Restore it, or {_EMPTY_BUFFER}"
         raise ConfigError(Problem(str(path), what, fix, code="damaged-file")) from None
 
 

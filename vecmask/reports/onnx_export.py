@@ -30,7 +30,7 @@ from vecmask.nested import Obs, map_leaves, parts
 from vecmask.policies.traits import traits_of
 from vecmask.run.files import replacing
 from vecmask.run.loading import agent_of, load
-from vecmask.vec.keys import safe_key
+from vecmask.vec.vec_wrappers import safe_key
 
 CHECKED_ROWS = 256
 _ROWS_IN_A_RUN = 64

@@ -20,7 +20,7 @@ from stable_baselines3.common.save_util import json_to_data
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize
 
 from vecmask.algos.agent import Agent
-from vecmask.algos.build import load_to_act, model_class
+from vecmask.algos.builder import load_to_act, model_class
 from vecmask.algos.internals import RAW_OBSERVATIONS
 from vecmask.algos.model_player import misfit
 from vecmask.config.algorithms import ALGORITHMS, Algorithm
@@ -34,7 +34,7 @@ from vecmask.nested import parts
 from vecmask.run.files import read_pickle, reading
 from vecmask.run.models import required_vec_normalize, vec_normalize_of
 from vecmask.run.run import Run, locate_model
-from vecmask.vec.normalize import normalizers_in, unpickle_normalizers
+from vecmask.vec.normalizers import normalizers_in, unpickle_normalizers
 from vecmask.vec.stack import build_stack
 
 _LEAVE_OBSERVATIONS_ALONE = ("VecMonitor", "VecCheckNan", "VecVideoRecorder")

@@ -22,7 +22,7 @@ from vecmask.run.files import check_model_is_whole, read_settings_file, reading,
 from vecmask.run.folder import RunFolder
 from vecmask.run.record import read_record
 from vecmask.run.upgrade import upgrade_statistics
-from vecmask.vec.normalize import pickle_normalizers
+from vecmask.vec.normalizers import pickle_normalizers
 
 _STATISTICS_MEMBER = "vecmask/vecnormalize.pkl"
 

@@ -220,7 +220,7 @@ def upgrade_statistics(pickled: bytes, model: zipfile.ZipFile, record: Record) -
     Version 0.1.0 resumed a `vec_env_wrapper`'s statistics on top of a new layer, and saved only the top one.
     """
     from vecmask.algos.internals import STEPS_AT_START
-    from vecmask.vec.normalize import RESTORED_IN_PLACE, unpickle_normalizers
+    from vecmask.vec.normalizers import RESTORED_IN_PLACE, unpickle_normalizers
 
     if "VecNormalize" not in str(record["config"].get("vec_env_wrapper")):
         return pickled

@@ -15,7 +15,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, StopTrainingOnNoModelImprovement
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_wrapper
 
-from vecmask.algos import entropy
+from vecmask.algos import on_policy
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import REWARD, RunConfig
 from vecmask.errors import NonFiniteUpdateError, counted
@@ -27,8 +27,7 @@ from vecmask.training.listener import Progress, ProgressListener, Throttle
 from vecmask.training.run_evaluator import RunEvaluator
 from vecmask.training.signals import StopSignals
 from vecmask.vec.masker import mask_getter
-from vecmask.vec.stopwatch import VecStopwatch
-from vecmask.vec.successes import VecSuccesses
+from vecmask.vec.vec_wrappers import VecTally
 
 _STEPS_BETWEEN_MASK_SAMPLES = 17
 """Odd, and so unlikely to fall on the same step of every episode."""
@@ -107,8 +106,8 @@ class TrainingCallback(BaseCallback):
         self.has_begun = True
 
         self.timers = Timers(self.training_env, self._totals)
-        successes = unwrap_vec_wrapper(self.training_env, VecSuccesses)
-        if isinstance(successes, VecSuccesses):
+        successes = unwrap_vec_wrapper(self.training_env, VecTally)
+        if isinstance(successes, VecTally):
             successes.window = self.model.ep_success_buffer
         self._conditions.begin(self.model)
         if self.writer is not None:
@@ -154,8 +153,8 @@ class TrainingCallback(BaseCallback):
 
     def _on_rollout_end(self) -> None:
         self.timers.switch_to("update")
-        if not isinstance(self.model, entropy.ScheduledEntropy):
-            entropy.follow_schedule(self.model)
+        if not isinstance(self.model, on_policy.OnPolicyLearner):
+            on_policy.follow_schedule(self.model)
         if self.diagnostics is not None:
             self.diagnostics.rollout_ended(self._training_metrics)
         if "flags" in self._totals:
@@ -342,7 +341,7 @@ class Timers:
 
     def __init__(self, venv: VecEnv, totals: dict[str, float]) -> None:
         self._totals = totals
-        self._stopwatch: Any = unwrap_vec_wrapper(venv, VecStopwatch)
+        self._stopwatch: Any = unwrap_vec_wrapper(venv, VecTally)
         self._activity = "policy"
         self._since = time.perf_counter()
         self._get_masks = mask_getter(venv)

@@ -26,7 +26,7 @@ from vecmask.run.writer import RunWriter
 from vecmask.training.listener import ProgressListener
 from vecmask.training.run_evaluator import FINAL_MODEL, RandomPlay, RunEvaluator
 from vecmask.training.symptoms import CHECKS, Evidence, Match
-from vecmask.vec.normalize import normalizers_in
+from vecmask.vec.normalizers import normalizers_in
 
 _SAMPLES_IN_A_RUN = 100
 _SHORTEST_PERIOD = 500

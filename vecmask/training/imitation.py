@@ -27,7 +27,7 @@ from vecmask.training.listener import ProgressListener, Throttle
 from vecmask.training.opponents import opponents_named
 from vecmask.training.signals import StopSignals
 from vecmask.vec.masker import masking_layer
-from vecmask.vec.normalize import normalizers_in, pickle_normalizers
+from vecmask.vec.normalizers import normalizers_in, pickle_normalizers
 from vecmask.vec.stack import build_stack
 
 STEPS = 30_000

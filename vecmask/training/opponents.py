@@ -17,7 +17,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from vecmask.algos.agent import Agent
-from vecmask.algos.build import load_to_act
+from vecmask.algos.builder import load_to_act
 from vecmask.algos.model_player import ModelPlayer, UnderMasks, takes_masks
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig

@@ -12,7 +12,7 @@ import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization
 
-from vecmask.algos.build import load_to_act
+from vecmask.algos.builder import load_to_act
 from vecmask.algos.model_player import ModelPlayer
 from vecmask.config.fingerprints import changes_between
 from vecmask.config.plan import InstanceSource, Plan
@@ -30,7 +30,7 @@ from vecmask.training.listener import ProgressListener
 from vecmask.training.signals import StopSignals
 from vecmask.training.symptoms import Match
 from vecmask.training.video import filming
-from vecmask.vec.normalize import normalizers_in, restore_statistics, unpickle_normalizers
+from vecmask.vec.normalizers import normalizers_in, restore_statistics, unpickle_normalizers
 
 FINAL_MODEL = "final model"
 BEST_MODEL = "best model"

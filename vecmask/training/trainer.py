@@ -19,9 +19,8 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 from threadpoolctl import threadpool_limits
 
-from vecmask.algos.build import build_model
-from vecmask.algos.callbacks import follows_an_evaluation, with_parents
-from vecmask.algos.population import candidate_players
+from vecmask.algos.builder import build_model, candidate_players
+from vecmask.algos.callback_traits import follows_an_evaluation, with_parents
 from vecmask.config.plan import Plan
 from vecmask.config.references import Component
 from vecmask.config.run_config import REWARD

@@ -1,4 +1,4 @@
-"""Masks from one function of the whole batch, over any VecEnv."""
+"""Masks over any VecEnv: a wrapper that makes them from the whole batch, and the way to a stack's masks."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,23 +6,21 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from vecmask.envs.infos import FINAL_MASK
 from vecmask.errors import ConfigError, MaskError, Problem
-from vecmask.masks.arrays import are_zero_or_one
 from vecmask.masks.discovery import Sources
 from vecmask.masks.faults import InvalidMask, MaskFault
 from vecmask.masks.formats import decode_flags
 from vecmask.masks.forms import Masks
-from vecmask.masks.given import given_flags, stacked
+from vecmask.masks.given import checked_masks, stacked
 from vecmask.masks.layout import MaskLayout, has_choices
 from vecmask.masks.options import MaskOptions
 from vecmask.masks.reader import MaskReader, one_for_each_env
-from vecmask.vec.adapter import MASK_METHOD, BackendVecEnv, for_sb3_contrib, resolve_indices
-from vecmask.vec.backends import GroupedVecEnv
+from vecmask.vec.vec_envs import MASK_METHOD, BackendVecEnv, GroupedVecEnv, for_sb3_contrib, resolve_indices
 
 
 class VecActionMasker(VecEnvWrapper):
@@ -58,11 +56,13 @@ class VecActionMasker(VecEnvWrapper):
         super().__init__(venv)
         if not has_choices(venv.action_space):
             what = f"{venv.action_space} cannot be masked."
-            raise ConfigError(Problem("VecActionMasker", what, "Masks need discrete actions."))
+            raise ConfigError(
+                Problem("VecActionMasker", what, "Masks need discrete actions.", code="cannot-be-masked")
+            )
         if on_empty_mask == "end_episode" and not isinstance(venv, GroupedVecEnv):
             what = f"end_episode must reset single envs, which {type(venv).__name__} cannot do."
             fix = "Put VecActionMasker directly on a MaskedSubprocVecEnv or MaskedDummyVecEnv."
-            raise ConfigError(Problem("on_empty_mask", what, fix))
+            raise ConfigError(Problem("on_empty_mask", what, fix, code="cannot-end-episode"))
         self.mask_fn = mask_fn
         options = MaskOptions(mask_fn, action_mask_format, on_empty_mask)
         # Its getter takes the function's rows in the place of an observation.
@@ -85,16 +85,18 @@ class VecActionMasker(VecEnvWrapper):
         self._episode_began[dones] = self._steps
         for index in dones.nonzero()[0].tolist():
             infos[index].pop(FINAL_MASK, None)  # It came from the source that this one replaces.
-        if dead_ends := {index: infos[index] for index in self._take_masks(obs)}:
+        dead_ends = {index: infos[index] for index in self._take_masks(obs)}
+        if dead_ends:
             obs = self.venv.end_episodes(dead_ends)  # type: ignore[attr-defined]
             for index, info in dead_ends.items():
-                infos[index], dones[index] = info, True
+                infos[index] = info
+                dones[index] = True
             self._episode_began[dones] = self._steps
             self._take_masks(obs)
         return obs, rewards, dones, infos
 
     def _take_masks(self, obs: VecEnvObs) -> list[int]:
-        """Returns the envs whose episodes must end for want of a legal action."""
+        """Read the masks, and return the envs whose episodes must end for want of a legal action."""
         reader, step = self._reader, self._steps
         rows = one_for_each_env(self.mask_fn(self.venv, obs), self.num_envs, reader.options.label, step)
         try:
@@ -144,23 +146,26 @@ class VecActionMasker(VecEnvWrapper):
 
 
 def masking_layer(venv: VecEnv) -> VecEnv:
+    """Return the topmost layer that answers `env_method` itself, and so gives the stack's masks."""
     while isinstance(venv, VecEnvWrapper) and type(venv).env_method is VecEnvWrapper.env_method:
         venv = venv.venv
     return venv
 
 
 def mask_getter(venv: VecEnv) -> Callable[[], Masks] | None:
-    """The shortest way to the masks that sb3-contrib would get from `venv`. None if it has none."""
+    """Return the shortest way to the masks that sb3-contrib would get from `venv`. None if it has none."""
     if not venv.has_attr(MASK_METHOD):
         return None
-    if isinstance(layer := masking_layer(venv), BackendVecEnv | VecActionMasker):
+    layer = masking_layer(venv)
+    if isinstance(layer, BackendVecEnv | VecActionMasker):
         return layer.action_masks
     return partial(_masks_of_each_env, layer)
 
 
 def _masks_of_each_env(venv: VecEnv) -> np.ndarray:
     """Return the flags of a VecEnv that is not ours, which asks each env as sb3-contrib would."""
-    layout, flags = MaskLayout(venv.action_space), []
+    layout = MaskLayout(venv.action_space)
+    flags = []
     for index, mask in enumerate(venv.env_method(MASK_METHOD)):
         try:
             flags.append(decode_flags(mask, layout))
@@ -180,51 +185,39 @@ def format_for_predict(venv: VecEnv) -> str:
         options = layer.mask_options
     else:
         return "auto"
-    return options.format if options.takes_counts or options.format == "indices" else "auto"
+    return options.format_for_predict
 
 
 def dependent_masks(venv: VecEnv) -> MaskOptions | None:
-    """The masks' options, if their choices depend on each other. Finding out may take a reset."""
-    layer, space = masking_layer(venv), venv.action_space
-    if not isinstance(layer, BackendVecEnv | VecActionMasker) or len(getattr(space, "nvec", ())) < 2:
+    """Return the masks' options, if their choices depend on each other. Finding out may take a reset."""
+    layer = masking_layer(venv)
+    if len(getattr(venv.action_space, "nvec", ())) < 2:
         return None
-    if isinstance(layer, VecActionMasker) and layer.mask_options.format == "auto":
-        layer.reset()
-    options = layer.backend.mask_options if isinstance(layer, BackendVecEnv) else layer.mask_options
-    options = layer.mask_options if options.format == "auto" and options.origin != "none" else options
+    if isinstance(layer, BackendVecEnv):
+        options = layer.backend.mask_options
+        if options.format == "auto" and options.origin != "none":
+            options = layer.mask_options
+    elif isinstance(layer, VecActionMasker):
+        if layer.mask_options.format == "auto":
+            layer.reset()
+        options = layer.mask_options
+    else:
+        return None
     return options if options.is_dependent else None
 
 
 def required_masks(venv: VecEnv) -> Callable[[], Any]:
-    if (get_masks := mask_getter(venv)) is None:
+    get_masks = mask_getter(venv)
+    if get_masks is None:
         raise MaskError("the env has no action masks. A MaskedSubprocVecEnv or MaskedDummyVecEnv finds them.")
     return get_masks
 
 
-def checked_masks(
-    masks: Any, space: spaces.Space, env_layout: MaskLayout | None = None, mask_format: str = "auto"
-) -> np.ndarray:
-    """Masks from anywhere but our backends, as bool `(rows, width)` with a legal action in each row.
-
-    :param env_layout: that of the env's own actions, if `space` is adapted from them
-    :param mask_format: what `format_for_predict` gave in training
-    """
-    layout = None if isinstance(space, spaces.Discrete) else MaskLayout(space)
-    width = layout.width if layout else int(space.n)  # type: ignore[attr-defined]
-    if type(masks) is list and set(map(type, masks)) == {bool}:
-        masks = np.array(masks)
-    usual_kinds = "b" if mask_format == "indices" else "biuf"
-    is_usual = type(masks) is np.ndarray and masks.dtype.kind in usual_kinds and masks.shape[-1:] == (width,)
-    if is_usual and masks.size and are_zero_or_one(masks):
-        flags = masks.astype(bool, copy=False).reshape(-1, width)
-    elif (
-        env_layout is not None and env_layout.width == width
-    ):  # A SetPolicy may meet another number of items.
-        flags = given_flags(masks, env_layout, mask_format)
-    else:
-        flags = given_flags(masks, layout or MaskLayout(space), mask_format)
-    allows_some = np.logical_or.reduceat(flags, [low for low, _ in layout.spans] if layout else [0], axis=1)
-    if np.count_nonzero(allows_some) < allows_some.size:
-        row = int(allows_some.all(axis=1).argmin())
-        raise MaskError(f"env {row}: its mask is all false; expected at least one legal action.", row)
-    return flags
+def check_obeys_masks(model: object, venv: VecEnv) -> None:
+    """Refuse a model that picks each dimension on its own, where that would give illegal combinations."""
+    if getattr(model, "obeys_dependent_masks", not isinstance(model, BaseAlgorithm)):
+        return
+    masks = dependent_masks(venv)
+    if masks is not None:
+        what = f"the mask {masks.label} is over combinations, and this {type(model).__name__} picks each"
+        raise MaskError(f"{what} dimension on its own. Train a new vecmask.MaskablePPO on this env.")

@@ -13,8 +13,7 @@ from vecmask.envs.infos import NO_TRANSITION, set_aside
 from vecmask.envs.parallel import ParallelToGym
 from vecmask.errors import WorkerError
 from vecmask.masks.options import MaskOptions
-from vecmask.vec.adapter import BackendVecEnv, infos_with_endings
-from vecmask.vec.backends import MaskedSubprocVecEnv
+from vecmask.vec.vec_envs import BackendVecEnv, MaskedSubprocVecEnv, infos_with_endings
 
 ByAgent = dict[Any, Any]
 
@@ -66,14 +65,18 @@ class MultiAgentVecEnv:
 
     @classmethod
     def over(cls, teams: BackendVecEnv) -> "MultiAgentVecEnv":
-        """The same batches, from any of vecmask's VecEnvs whose envs are `ParallelToGym`s."""
-        (venv := cls.__new__(cls))._attach(teams)
+        """Return the same batches from any of vecmask's VecEnvs whose envs are `ParallelToGym`s."""
+        venv = cls.__new__(cls)
+        venv._attach(teams)
         return venv
 
     def _attach(self, teams: BackendVecEnv) -> None:
-        self.teams, self._slots, self.num_envs = teams, AgentSlots(teams.backend), teams.num_envs
+        self.teams = teams
+        self.num_envs = teams.num_envs
+        self._slots = AgentSlots(teams.backend)
         packing = self._slots.packing
-        self.observation_spaces, self.action_spaces = packing.observation_spaces, packing.action_spaces
+        self.observation_spaces = packing.observation_spaces
+        self.action_spaces = packing.action_spaces
         self.possible_agents = packing.agents
         self.present: dict[Any, np.ndarray] = {}
 
@@ -84,18 +87,17 @@ class MultiAgentVecEnv:
         return self.action_spaces[agent]
 
     def reset(self, seed: int | None = None, options: Info | None = None) -> tuple[ByAgent, ByAgent]:
-        """Observations and infos. Env k gets `seed + k`."""
+        """Return observations and infos. Env k gets `seed + k`."""
         seeds = None if seed is None else [seed + index for index in range(self.num_envs)]
         batch = self._unpack(self.teams.backend.reset(seeds, [options] * self.num_envs), is_reset=True)
         return batch.obs, self._by_agent(list(batch.reset_infos.values()))
 
     def step(self, actions: Mapping[Any, Any]) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]:
-        """Observations, rewards, terminations, truncations and infos."""
+        """Return observations, rewards, terminations, truncations and infos."""
         if not self.present:
             raise WorkerError("there is no episode to step yet: call reset() first.")
-        if missing := [
-            agent for agent, there in self.present.items() if agent not in actions and there.any()
-        ]:
+        missing = [agent for agent, present in self.present.items() if agent not in actions and present.any()]
+        if missing:
             raise ValueError(f"step() got no actions for {missing}, which are present.")
         self.teams.backend.send(self._slots.pack(actions, self.num_envs))
         batch = self._unpack(self.teams.backend.recv())
@@ -105,7 +107,8 @@ class MultiAgentVecEnv:
         return batch.obs, rewards, terminations, truncations, self._by_agent(infos_with_endings(batch))
 
     def _unpack(self, packed: StepBatch, is_reset: bool = False) -> StepBatch:
-        batch, self.team_infos = self._slots.unpack(packed, is_reset), packed.infos
+        batch = self._slots.unpack(packed, is_reset)
+        self.team_infos = packed.infos
         self.present = self._by_agent(self._slots.present.flatten())
         return batch
 
@@ -113,7 +116,7 @@ class MultiAgentVecEnv:
         return {agent: slots[at :: len(self.action_spaces)] for at, agent in enumerate(self.possible_agents)}
 
     def action_masks(self) -> dict[Any, np.ndarray]:
-        """Bool `(K, n)` for each agent with discrete actions. All true where it has no mask, or is absent."""
+        """Return bool `(K, n)` for each agent with discrete actions: all true with no mask, or if absent."""
         if not self.present:
             raise WorkerError("there is no observation to mask yet: call reset() first.")
         return {agent: masks.copy() for agent, masks in self._slots.masks.items()}

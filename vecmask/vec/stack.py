@@ -5,34 +5,42 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from vecmask.backends.cluster import Cluster
 from vecmask.backends.contract import Backend, BackendConfig
 from vecmask.backends.factory import make_backend
 from vecmask.config.algorithms import ABLE_TO_SKIP
 from vecmask.config.plan import Plan
+from vecmask.config.policies import policy_row
 from vecmask.config.references import Ref
 from vecmask.config.run_config import RunConfig
 from vecmask.envs.players import RANDOM, Player
-from vecmask.envs.preprocessing import Stage
 from vecmask.envs.recipe import EnvRecipe
 from vecmask.envs.shapes import same_shapes
 from vecmask.errors import ConfigError, Problem
 from vecmask.masks.options import NO_MASKS, MaskOptions
-from vecmask.vec import normalize
-from vecmask.vec.adapting import adapting_spaces
-from vecmask.vec.backends import as_vec_env
-from vecmask.vec.finite import VecFiniteCheck
-from vecmask.vec.keys import VecMapObservation, renaming_keys, safe_key
 from vecmask.vec.masker import VecActionMasker
-from vecmask.vec.metrics import VecMetrics
-from vecmask.vec.sizes import widen_sizes
-from vecmask.vec.stopwatch import VecStopwatch
-from vecmask.vec.successes import VecSuccesses
+from vecmask.vec.normalizers import (
+    LeanVecNormalize,
+    VecNormalizeValidRows,
+    VecNormalizeView,
+    declare_floats,
+    normalizers_in,
+    restore_statistics,
+    unpickle_normalizers,
+)
+from vecmask.vec.vec_envs import as_vec_env
+from vecmask.vec.vec_wrappers import (
+    VecFiniteCheck,
+    VecTally,
+    safe_key,
+    widen_sizes,
+    with_adapted_spaces,
+    with_escaped_keys,
+    with_stacked_frames,
+)
 
 
 def open_backend(
@@ -52,24 +60,27 @@ def open_backend(
     :param makes_envs_alike: each env is made with `seed`, and not with one of its own
     :param opponents: those of a turn-based game
     """
-    config, masks = plan.config, _masks_of(plan)
+    config = plan.config
+    masks = _masks_of(plan)
     recipe = EnvRecipe.of(config, plan.env, evaluating)
     wanted = BackendConfig(
-        replace(recipe, render_mode=render_mode, opponents=tuple(opponents)),
-        n_envs,
-        seed,
-        NO_MASKS if masks.origin == "batch" else masks,
-        monitor_dir,
-        config.get("frame_stack"),
-        n_envs if plan.worker_per_env else plan.n_workers,
-        config.step_timeout,
-        config.max_restarts,
-        Cluster.of(plan),
-        makes_envs_alike,
+        recipe=replace(recipe, render_mode=render_mode, opponents=tuple(opponents)),
+        n_envs=n_envs,
+        seed=seed,
+        masks=NO_MASKS if masks.origin == "batch" else masks,
+        monitor_dir=monitor_dir,
+        frame_stack=config.params.frame_stack,
+        n_workers=n_envs if plan.worker_per_env else plan.n_workers,
+        step_timeout=config.step_timeout,
+        max_restarts=config.max_restarts,
+        cluster=Cluster.of(plan),
+        makes_envs_alike=makes_envs_alike,
     )
-    refusal = f"{config.learner_name} would learn from its made-up steps. Use our learner for one of"
-    may_skip = evaluating or config.skips_invalid_rows
-    return make_backend(plan.vec_env, wanted, "" if may_skip else f"{refusal} {ABLE_TO_SKIP}.")
+    refusal = ""
+    if not (evaluating or config.skips_invalid_rows):
+        refusal = f"{config.learner_name} would learn from its made-up steps."
+        refusal += f" Use our learner for one of {ABLE_TO_SKIP}."
+    return make_backend(plan.vec_env, wanted, refusal)
 
 
 def _masks_of(plan: Plan) -> MaskOptions:
@@ -87,7 +98,9 @@ def build_stack(
     backend: Backend | None = None,
     **options: Any,
 ) -> VecEnv:
-    """From the bottom: backend, batch masks, `vec_env_wrapper`, adapted spaces, `normalize`, `frame_stack`.
+    """Make a Plan's envs under their wrappers.
+
+    From the bottom: backend, batch masks, `vec_env_wrapper`, adapted spaces, `normalize`, `frame_stack`.
 
     :param evaluating: use the evaluation's env_kwargs, leave the statistics alone and rewards as they are
     :param vec_normalize: the pickled statistics to start from, as a saved run has them
@@ -114,66 +127,68 @@ def build_stack(
 def _wrap(
     venv: VecEnv, plan: Plan, evaluating: bool, vec_normalize: bytes | None, has_invalid_rows: bool
 ) -> VecEnv:
-    config = plan.config
-    for wrapper in config.get("vec_env_wrapper", ()):
+    config, params = plan.config, plan.config.params
+    for wrapper in params.vec_env_wrapper:
         venv = wrapper.build(venv)
-    label, checks_obs = "evaluation env" if evaluating else "env", not config.get("allow_nonfinite_obs")
-    if config.metrics:
-        venv = VecMetrics(venv, config.metrics)
-    own = venv
-    venv = VecStopwatch(VecSuccesses(venv))
-    venv = adapting_spaces(venv, config.keeps_boxes)
-    venv = renaming_keys(VecFiniteCheck(venv, label, checks_obs))
-    is_adapted = venv.observation_space is not own.observation_space
-    if is_adapted and config.algorithm.off_policy and not evaluating and normalize.normalizers_in(own):
+    users_layers = venv
+    venv = with_adapted_spaces(VecTally(venv, config.metrics), config.keeps_boxes)
+    label = "evaluation env" if evaluating else "env"
+    venv = with_escaped_keys(VecFiniteCheck(venv, label, checks_obs=not params.allow_nonfinite_obs))
+    is_adapted = venv.observation_space is not users_layers.observation_space
+    if is_adapted and config.algorithm.off_policy and not evaluating and normalizers_in(users_layers):
         what = "a replay buffer would take VecNormalize's observations from below the layer that adapts them."
         fix = "Take it out of vec_env_wrapper, and give its arguments to normalize."
-        raise ConfigError(Problem(config.where("vec_env_wrapper"), what, fix))
-    venv = frames = _normalized(venv, config, evaluating, vec_normalize, has_invalid_rows)
-    if (n_stack := config.get("frame_stack")) and not plan.env.stacks_its_frames:
-        # SB3 stacks only Box spaces, and a mask inside an observation is often a MultiBinary.
-        as_box = VecMapObservation(venv, _as_box(venv.observation_space), Stage())
-        venv = VecFrameStack(as_box, n_stack)
+        raise ConfigError(Problem(config.where("vec_env_wrapper"), what, fix, code="cannot-normalize"))
+    venv = single_frames = _normalized(venv, config, evaluating, vec_normalize, has_invalid_rows)
+    if params.frame_stack and not plan.env.stacks_its_frames:
+        venv = with_stacked_frames(venv, params.frame_stack)
     # What each algorithm does to its training env, so that every stack gives the policy the same layout.
     venv = widen_sizes(BaseAlgorithm._wrap_env(venv))
-    normalizers = normalize.normalizers_in(venv) if config.algorithm.off_policy else []
-    if normalizers and same_shapes(normalizers[0], frames) and not same_shapes(frames, venv):
-        return normalize.VecNormalizeView(venv, normalizers[0])
+    normalizers = normalizers_in(venv)
+    if config.algorithm.off_policy and normalizers:
+        outermost = normalizers[0]
+        if same_shapes(outermost, single_frames) and not same_shapes(single_frames, venv):
+            return VecNormalizeView(venv, outermost)
     return venv
 
 
 def _normalized(
     venv: VecEnv, config: RunConfig, evaluating: bool, pickled: bytes | None, has_invalid_rows: bool
 ) -> VecEnv:
-    """Stored statistics go back into the layers that they came from: `normalize`, then `vec_env_wrapper`."""
-    wrappers, saved = normalize.normalizers_in(venv), normalize.unpickle_normalizers(pickled)
-    kwargs = config.normalize_kwargs
-    cls = normalize.VecNormalizeValidRows if has_invalid_rows else normalize.LeanVecNormalize
+    """Add the layer of `normalize`. Stored statistics go back into it, and then into `vec_env_wrapper`'s."""
+    wrappers = normalizers_in(venv)
+    saved = unpickle_normalizers(pickled)
+    cls = VecNormalizeValidRows if has_invalid_rows else LeanVecNormalize
     if saved and (config.normalizes or len(saved) > len(wrappers)):
         outermost = saved.pop(0)
-        outermost = cls.like(outermost) if has_invalid_rows or type(outermost) is VecNormalize else outermost
+        if has_invalid_rows or type(outermost) is VecNormalize:
+            outermost = cls.like(outermost)
         if not outermost.norm_obs:  # A SetPolicy may meet another number of items.
-            outermost.observation_space, outermost.action_space = venv.observation_space, venv.action_space
+            outermost.observation_space = venv.observation_space
+            outermost.action_space = venv.action_space
         outermost.set_venv(venv)
         venv = outermost
-    elif kwargs is not None:
-        if config.uses_set_policy:  # It scales them itself, with statistics that all the items share.
-            kwargs |= {"norm_obs": False, "norm_obs_keys": None}
-        if kwargs.get("norm_obs_keys"):
-            kwargs["norm_obs_keys"] = list(map(safe_key, kwargs["norm_obs_keys"]))
-        venv = cls(venv, **kwargs | {"gamma": config.get("gamma", kwargs.get("gamma", 0.99))})
-        normalize.declare_floats(venv)
+    elif config.normalize_kwargs is not None:
+        venv = cls(venv, **_normalize_arguments(config))
+        declare_floats(venv)
     saved = list(filter(None, saved))
     for wrapper, stored in zip(wrappers, saved, strict=False):
-        normalize.restore_statistics(wrapper, stored)
-    # A file with the outermost statistics alone leaves the others to be estimated afresh.
-    unknown = wrappers[len(saved) :] if pickled else []
-    for normalizer in normalize.normalizers_in(venv) if evaluating else ():
-        normalizer.training, normalizer.norm_reward = normalizer in unknown, False
+        restore_statistics(wrapper, stored)
+    if evaluating:
+        # A file with the outermost statistics alone leaves the others to be estimated afresh.
+        unknown = wrappers[len(saved) :] if pickled else []
+        for normalizer in normalizers_in(venv):
+            normalizer.training = normalizer in unknown
+            normalizer.norm_reward = False
     return venv
 
 
-def _as_box(space: spaces.Space) -> spaces.Space:
-    if isinstance(space, spaces.Dict):
-        return spaces.Dict([(key, _as_box(part)) for key, part in space.items()])
-    return spaces.Box(0, 1, space.shape, np.int8) if isinstance(space, spaces.MultiBinary) else space
+def _normalize_arguments(config: RunConfig) -> dict[str, Any]:
+    kwargs = dict(config.normalize_kwargs or {})
+    if policy_row(config.params.policy).scales_observations:  # With statistics that all its items share.
+        kwargs |= {"norm_obs": False, "norm_obs_keys": None}
+    if kwargs.get("norm_obs_keys"):
+        kwargs["norm_obs_keys"] = list(map(safe_key, kwargs["norm_obs_keys"]))
+    if "gamma" in config.hyperparams:
+        kwargs["gamma"] = config.params.gamma
+    return kwargs

@@ -40,11 +40,13 @@ class MaskedReplayBuffer(ReplayBuffer):
     def add(
         self, obs: Obs, next_obs: Obs, action: np.ndarray, reward: Any, done: Any, infos: list[dict]
     ) -> None:
-        """As SB3's, which copies each value twice."""
+        """Store a step as SB3's `add` does, which copies each value twice."""
         pos = self.pos
         _put(self.observations, pos, obs)
         _put(self.next_observations, pos, next_obs)
-        self.actions[pos, :, 0], self.rewards[pos], self.dones[pos] = action.ravel(), reward, done
+        self.actions[pos, :, 0] = action.ravel()
+        self.rewards[pos] = reward
+        self.dones[pos] = done
         if self.handle_timeout_termination:
             self.timeouts[pos] = [info.get(TRUNCATED, False) for info in infos]
         self.pos = (pos + 1) % self.buffer_size
@@ -53,15 +55,19 @@ class MaskedReplayBuffer(ReplayBuffer):
     def sample_transitions(
         self, count: int, n_steps: int, gamma: float, env: VecNormalize | None
     ) -> Transitions | None:
-        """Valid rows at random, or None if there are none."""
-        rows, valid = np.random.randint(self.size() * self.n_envs, size=count), self.valid.ravel()
-        if n_invalid := count - np.count_nonzero(valid[rows]):
-            if not len(choices := valid[: self.size() * self.n_envs].nonzero()[0]):
+        """Return valid rows at random, or None if there are none."""
+        rows = np.random.randint(self.size() * self.n_envs, size=count)
+        valid = self.valid.ravel()
+        n_invalid = count - np.count_nonzero(valid[rows])
+        if n_invalid:
+            choices = valid[: self.size() * self.n_envs].nonzero()[0]
+            if not len(choices):
                 return None
             rows[~valid[rows]] = np.random.choice(choices, n_invalid)
         dones, timeouts, raw_rewards = self.dones.ravel(), self.timeouts.ravel(), self.rewards.ravel()
         rewards = self._normalize_reward(raw_rewards[rows], env)
-        last, discounts = rows, np.full(count, gamma, np.float32)
+        last = rows
+        discounts = np.full(count, gamma, np.float32)
         for _ in range(n_steps - 1):
             # A return stops at an episode's end, at the newest row, and before an invalid one.
             following = (last + self.n_envs) % len(valid)
@@ -99,7 +105,7 @@ def _put(array: Obs, step: int, rows: Obs) -> None:
 
 
 def _take(array: Obs, rows: np.ndarray) -> Obs:
-    """Rows of a `(step, env, ...)` array. `map_leaves` would cost several times as much as the copy."""
+    """Return rows of a `(step, env, ...)` array. `map_leaves` would cost several times as much."""
     if isinstance(array, dict):
         return {key: _take(part, rows) for key, part in array.items()}
     return array.reshape(-1, *array.shape[2:]).take(rows, 0)

@@ -11,9 +11,9 @@ import numpy as np
 from sb3_contrib.common.maskable.buffers import MaskableRolloutBuffer
 from stable_baselines3.common.utils import explained_variance
 
-from vecmask.algos import cpu
+from vecmask.algos import internals
+from vecmask.algos.collectors import ValidRows
 from vecmask.algos.fused.nets import FusedPolicy
-from vecmask.algos.valid_rows import ValidRows
 from vecmask.kernels.arguments import (
     ACTOR,
     APPROX_KL,
@@ -170,7 +170,7 @@ def run_update(policy: FusedPolicy, update: PpoUpdate, second_core: SecondCore |
     n_batches = len(update.log)
     done = 0
     update.patience = _SPINS + work  # One net may be much the larger.
-    with cpu.denormals_as_zero():
+    with internals.denormals_as_zero():
         while done < n_batches and not update.log[done, STOPPED]:
             last = min(n_batches, done + 1 + int(_MOST_WORK_IN_A_CALL / work))
             if second_core is None or (last - done) * work < _LEAST_WORK_FOR_A_THREAD:
@@ -188,7 +188,7 @@ def run_update(policy: FusedPolicy, update: PpoUpdate, second_core: SecondCore |
 
 def _on_two_threads(policy: FusedPolicy, update: PpoUpdate, first: int, last: int) -> int:
     def train_critic() -> None:
-        with cpu.denormals_as_zero():
+        with internals.denormals_as_zero():
             policy.take_steps(update, first, last, CRITIC)
 
     update.arrivals[:] = 0

@@ -13,12 +13,11 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn, TrainFreq
 from stable_baselines3.common.vec_env import VecEnv
 
-from vecmask.algos import cpu
-from vecmask.algos.base import Learner
-from vecmask.algos.callbacks import may_read_locals
+from vecmask.algos.callback_traits import may_read_locals
 from vecmask.algos.dqn import replay
-from vecmask.algos.fused import q_network
 from vecmask.algos.fused.q_network import FusedQNetwork
+from vecmask.algos.internals import denormals_as_zero, lean_torch
+from vecmask.algos.learner import Learner
 from vecmask.envs.infos import FINAL_MASK, FINAL_OBS, NO_TRANSITION, TRUNCATED, valid_rows
 from vecmask.errors import ConfigError, MaskError, Problem
 from vecmask.kernels.actor import GREEDY, CompiledActor
@@ -60,9 +59,10 @@ class MaskableDQN(Learner, DQN):
         if self.optimize_memory_usage or not issubclass(self.replay_buffer_class, ours):
             what = "its buffer must keep each final observation with its mask."
             fix = "Leave out replay_buffer_class and optimize_memory_usage."
-            raise ConfigError(Problem("MaskableDQN", what, fix))
+            raise ConfigError(Problem("MaskableDQN", what, fix, code="unsupported-buffer"))
         # Our buffer is told the number of steps when it is sampled. SB3 would warn that it is ignored.
-        n_steps, self.n_steps = self.n_steps, 1
+        n_steps = self.n_steps
+        self.n_steps = 1
         super()._setup_model()
         self.n_steps = n_steps
 
@@ -79,10 +79,12 @@ class MaskableDQN(Learner, DQN):
         deterministic: bool = False,
         action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, Any]:
-        observation, fused = self._for_the_policy(observation), self._fused_network()
+        observation = self._for_the_policy(observation)
         masks = self._masks_to_predict(action_masks)
-        if fused is not None and (batch := fused.features.as_batch(observation)):
-            obs, is_batch = batch
+        fused = self._fused_network()
+        as_batch = None if fused is None else fused.features.as_batch(observation)
+        if fused is not None and as_batch is not None:
+            obs, is_batch = as_batch
             actions = fused.act(obs, masks, GREEDY)
         else:
             self.policy.set_training_mode(False)
@@ -91,7 +93,9 @@ class MaskableDQN(Learner, DQN):
                 actions = mask_logits(self.q_net(obs), masks, -np.inf).cpu().numpy().argmax(1)
         if not deterministic:
             actions = _explore(actions, int(self.action_space.n), masks, self.exploration_rate)
-        return self._for_the_env(actions if is_batch else actions.squeeze(axis=0)), state
+        if not is_batch:
+            actions = actions.squeeze(axis=0)
+        return self._for_the_env(actions), state
 
     def collect_rollouts(
         self,
@@ -106,11 +110,14 @@ class MaskableDQN(Learner, DQN):
         # Callbacks read this function's locals, so they keep the names that they have in SB3.
         if self.policy.training:  # Setting it costs as much as several steps.
             self.policy.set_training_mode(False)
-        by_episode, num_collected_steps, num_collected_episodes = train_freq.unit.value == "episode", 0, 0
+        by_episode = train_freq.unit.value == "episode"
         if by_episode and env.num_envs > 1:
-            raise ConfigError(Problem("train_freq", "counting in episodes needs one env.", "Count in steps."))
+            what = "counting in episodes needs one env."
+            raise ConfigError(Problem("train_freq", what, "Count in steps.", code="needs-one-env"))
         callback.on_rollout_start()
-        reads_locals, continue_training = may_read_locals(callback), True
+        reads_locals = may_read_locals(callback)
+        num_collected_steps = num_collected_episodes = 0
+        continue_training = True
         while (num_collected_episodes if by_episode else num_collected_steps) < train_freq.frequency:
             if reads_locals:
                 self._fused_network()  # Such a callback may have replaced part of the policy.
@@ -146,7 +153,8 @@ class MaskableDQN(Learner, DQN):
             greedy = self._fused.act(self._last_obs, masks, GREEDY)
             actions = _explore(greedy, masks.shape[1], masks, self.exploration_rate)
         else:
-            adapter, self.adapter = self.adapter, None  # Its own env's observations are adapted already.
+            adapter = self.adapter
+            self.adapter = None  # Its own env's observations are adapted already.
             try:
                 actions, _ = self.predict(self._last_obs, action_masks=masks)
             finally:
@@ -162,21 +170,27 @@ class MaskableDQN(Learner, DQN):
         dones: np.ndarray,
         infos: list[dict],
     ) -> None:
-        obs, raw = self._last_obs, new_obs
-        if vec_normalize := self._vec_normalize_env:
+        vec_normalize = self._vec_normalize_env
+        if vec_normalize is None:
+            obs, raw = self._last_obs, new_obs
+        else:
             obs, raw = self._last_original_obs, vec_normalize.get_original_obs()
             reward = vec_normalize.get_original_reward()
-        ended, next_masks = dones.nonzero()[0].tolist(), self._get_masks()
+        ended = dones.nonzero()[0].tolist()
+        next_masks = self._get_masks()
         next_obs = take(raw, slice(None)) if ended else raw
         for index in ended:
             # The env's own observation and mask are now the next episode's.
-            final = infos[index][FINAL_OBS]
-            put(next_obs, index, vec_normalize.unnormalize_obs(final) if vec_normalize else final)
+            final_obs = infos[index][FINAL_OBS]
+            if vec_normalize is not None:
+                final_obs = vec_normalize.unnormalize_obs(final_obs)
+            put(next_obs, index, final_obs)
             next_masks[index] = _final_mask(infos[index], index)
         replay_buffer.next_action_masks[replay_buffer.pos] = next_masks
         replay_buffer.valid[replay_buffer.pos] = valid_rows(infos)
         replay_buffer.add(obs, next_obs, action, reward, dones, infos)
-        self._last_obs, self._last_original_obs = new_obs, raw
+        self._last_obs = new_obs
+        self._last_original_obs = raw
 
     # Learning
 
@@ -196,7 +210,7 @@ class MaskableDQN(Learner, DQN):
         if self.adapter and self.adapter.leaves and self._vec_normalize_env:
             what = "its buffer would take VecNormalize's observations from below the layer that adapts them."
             fix = "Make the observations count from 0 and not be nested, or leave out VecNormalize."
-            raise ConfigError(Problem("MaskableDQN", what, fix))
+            raise ConfigError(Problem("MaskableDQN", what, fix, code="cannot-normalize"))
         before = self._last_obs
         started = super()._setup_learn(*args, **kwargs)
         assert self.env is not None
@@ -216,24 +230,26 @@ class MaskableDQN(Learner, DQN):
             )
             for _ in range(gradient_steps)
         )
-        update = self._update_torch if self._fused_network() is None else self._update_fused
-        losses = update(filter(None, samples), batch_size)
+        batches = filter(None, samples)
+        fused = self._fused_network()
+        if fused is None:
+            losses = self._update_in_torch(batches)
+        else:
+            fused.prepare(batch_size, self.double_q, self.max_grad_norm)
+            with denormals_as_zero():
+                losses = [fused.step(batch) for batch in batches]
         self._check_loss(sum(losses))
         if losses:
             self._n_updates += len(losses)
             self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
             self.logger.record("train/loss", sum(losses) / len(losses))
 
-    def _update_fused(self, batches: Iterator[replay.Transitions], batch_size: int) -> list[float]:
-        assert self._fused is not None
-        self._fused.prepare(batch_size, self.double_q, self.max_grad_norm)
-        with cpu.denormals_as_zero():
-            return list(map(self._fused.step, batches))
-
-    def _update_torch(self, batches: Iterator[replay.Transitions], batch_size: int) -> list[float]:
-        policy, losses, as_tensor = self.policy, [], partial(torch.as_tensor, device=self.device)
+    def _update_in_torch(self, batches: Iterator[replay.Transitions]) -> list[float]:
+        policy = self.policy
+        as_tensor = partial(torch.as_tensor, device=self.device)
+        losses = []
         policy.set_training_mode(True)
-        with cpu.lean_torch(policy.optimizer):
+        with lean_torch(policy.optimizer):
             for batch in batches:
                 obs, actions, rewards, discounts, next_obs, next_masks = map_leaves(as_tensor, batch)
                 with torch.no_grad():
@@ -253,16 +269,20 @@ class MaskableDQN(Learner, DQN):
     # The fused path
 
     def _unsupported_reasons(self) -> Iterator[str]:
-        return q_network.unsupported_reasons(self.policy)
+        return FusedQNetwork.unsupported_reasons(self.policy)
 
     def compiled_actor(self, deterministic: bool) -> CompiledActor | None:
-        is_ours = self._predicts_as(MaskableDQN)
-        fused = self._fused_network() if deterministic and is_ours and self.adapter is None else None
-        return fused.act if fused else None
+        if not deterministic or self.adapter is not None or not self._predicts_as(MaskableDQN):
+            return None
+        fused = self._fused_network()
+        return None if fused is None else fused.act
 
     def _fused_network(self) -> FusedQNetwork | None:
+        """Return the kernels' form of the policy as it is now, or None if torch must run it."""
         if self._fused is None or not self._fused.fingerprint.matches(self.policy):
-            self._fused = None if any(self._unsupported_reasons()) else FusedQNetwork(self.policy)
+            self._fused = None
+            if not any(self._unsupported_reasons()):
+                self._fused = FusedQNetwork(self.policy)
         return self._fused
 
 
@@ -279,8 +299,11 @@ def _final_mask(info: dict[str, Any], index: int) -> np.ndarray | bool:
 
 def _explore(actions: np.ndarray, n_actions: int, masks: np.ndarray | None, rate: float) -> np.ndarray:
     """Epsilon-greedy: at that rate, a row's action gives way to a legal one at random."""
-    for row in range(len(actions) if rate else 0):
-        if (quantile := np.random.random() / rate) < 1:  # It is then itself even between 0 and 1.
+    if not rate:
+        return actions
+    for row in range(len(actions)):
+        quantile = np.random.random() / rate
+        if quantile < 1:  # It is then itself even between 0 and 1.
             legal = range(n_actions) if masks is None else masks[row % len(masks)].nonzero()[0]
             actions[row] = legal[int(quantile * len(legal))]
     return actions

@@ -1,0 +1,260 @@
+"""What our PPOs share: the loop that collects a rollout, in lockstep or behind workers, and `ent_coef`."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.utils import FloatSchedule
+from stable_baselines3.common.vec_env import VecEnv
+
+from vecmask.algos.callback_traits import due_at, may_read_locals
+from vecmask.algos.collectors import Collector, FusedCollector
+from vecmask.algos.internals import lean_torch, progress_remaining
+from vecmask.algos.learner import Learner
+from vecmask.backends.contract import Info
+from vecmask.backends.rollouts import at_step
+from vecmask.envs.infos import FINAL_MASK, FINAL_OBS, NO_TRANSITION, TRUNCATED
+from vecmask.masks.forms import Masks
+from vecmask.nested import Obs
+from vecmask.policies.traits import traits_of
+from vecmask.vec.follower import Follower, actor_under, following
+from vecmask.vec.masker import check_obeys_masks, required_masks
+from vecmask.vec.vec_envs import VecRollout
+
+SCHEDULE = "ent_coef_schedule"
+"""The attribute that holds the schedule of `ent_coef`. A model with a constant or a learnt one has none."""
+
+EntCoef = float | str | Callable[[float], float]
+
+
+class OnPolicyLearner(Learner, OnPolicyAlgorithm):
+    """After a rollout, `rollout_buffer.valid[step, env]` says which rows are transitions."""
+
+    def _collector(self, buffer: RolloutBuffer, reads_locals: bool) -> Collector:
+        """Return what acts and fills the buffer. `reads_locals`: a callback may read each step's values."""
+        raise NotImplementedError
+
+    def _workers_act(self, env: VecEnv, collector: Collector, reads_locals: bool) -> bool:
+        """Return whether the workers are to pick this rollout's actions."""
+        return False
+
+    def collect_rollouts(
+        self,
+        env: VecEnv,
+        callback: BaseCallback,
+        rollout_buffer: RolloutBuffer,
+        n_rollout_steps: int,
+        use_masking: bool = True,
+    ) -> bool:
+        # Callbacks read this function's locals, so they keep the names that they have in SB3.
+        get_masks = self._masks_for_a_rollout(env, callback, use_masking)
+        self.policy.set_training_mode(False)
+        rollout_buffer.reset()
+        if self.use_sde:
+            self.policy.reset_noise(env.num_envs)
+        callback.on_rollout_start()
+        reads_locals = may_read_locals(callback)
+        collector = self._collector(rollout_buffer, reads_locals)
+        new_obs: Obs
+        n_steps = 0
+
+        with (
+            lean_torch(),
+            self._following(env, collector, n_rollout_steps, reads_locals, get_masks) as follower,
+        ):
+            while n_steps < n_rollout_steps:
+                if follower is not None and collector.takes_arrays:
+                    if not self._collect_arrays(follower, collector, callback, get_masks, n_rollout_steps):
+                        return False
+                    n_steps = rollout_buffer.pos
+
+                if self.use_sde and self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0:
+                    self.policy.reset_noise(env.num_envs)
+                action_masks = get_masks() if get_masks else None
+                if follower is None:
+                    actions, obs_tensor, values, log_probs = collector.act(self._last_obs, action_masks)
+                    action_masks = collector.traits.masks_to_keep(action_masks)
+                    clipped_actions = self._within_bounds(actions)
+                    new_obs, rewards, dones, infos = env.step(clipped_actions)
+                else:
+                    actions, new_obs, rewards, dones, infos = follower.step()
+                    obs_tensor, values, log_probs = collector.evaluate(self._last_obs, action_masks, actions)
+                    action_masks = collector.traits.masks_to_keep(action_masks)
+                    clipped_actions = self._within_bounds(actions)
+                self.num_timesteps += env.num_envs
+                if reads_locals:
+                    callback.update_locals(locals())
+                if not callback.on_step():
+                    return False
+                self._update_info_buffer(infos, dones)
+
+                starts = dones
+                for index, info in enumerate(infos):
+                    if info.get(NO_TRANSITION):
+                        collector.valid[n_steps, index] = False
+                        starts = dones | ~collector.valid[n_steps]
+                    elif info.get(TRUNCATED) and dones[index] and FINAL_OBS in info:
+                        rewards[index] += self._value_beyond_the_limit(collector, info, index)
+                row = self._last_obs, actions, rewards, self._last_episode_starts, values, log_probs
+                collector.add(row, action_masks)
+                self._last_obs = new_obs
+                self._last_episode_starts = starts
+                n_steps += 1
+
+        last_masks = get_masks() if get_masks and collector.traits.row.critic_uses_masks else None
+        values = collector.values_of(new_obs, last_masks)
+        collector.finish(values, starts)
+        callback.update_locals(locals())
+        callback.on_rollout_end()
+        return True
+
+    def _masks_for_a_rollout(
+        self, env: VecEnv, callback: BaseCallback, use_masking: bool
+    ) -> Callable[[], Any] | None:
+        """Return what gives each step's masks, if any are used. The first rollout checks that all obey."""
+        if not self.takes_masks:
+            return None
+        get_masks = None
+        if use_masking:
+            get_masks = traits_of(self.policy).mask_getter(required_masks(env), self._last_obs)
+        if self.num_timesteps == self._num_timesteps_at_start:
+            self.trained_with_masks = use_masking
+            if use_masking:
+                self._refuse_unmasked_evaluation(callback)
+                check_obeys_masks(self, env)
+        return get_masks
+
+    @contextmanager
+    def _following(
+        self,
+        env: VecEnv,
+        collector: Collector,
+        n_steps: int,
+        reads_locals: bool,
+        get_masks: Callable[[], Masks] | None,
+    ) -> Iterator[Follower | None]:
+        """Set the workers off on a rollout, and give their follower. In lockstep it gives None."""
+        if not self._workers_act(env, collector, reads_locals):
+            yield None
+            return
+        policy, seed = collector.for_workers()
+        actor = actor_under(env, policy, self._last_obs, seed, uses_masks=get_masks is not None)
+        try:
+            with following(env, actor, n_steps, keeps_infos=reads_locals) as follower:
+                yield follower
+        finally:
+            if not collector.buffer.full:
+                self._last_obs = None  # The envs have gone further, so the next `learn` resets them.
+
+    def _collect_arrays(
+        self,
+        follower: Follower,
+        collector: Collector,
+        callback: BaseCallback,
+        get_masks: Callable[[], Any] | None,
+        n_rollout_steps: int,
+    ) -> bool:
+        """Store the workers' steps as they arrive, up to the next one that has to be taken by itself.
+
+        That is the step at which a callback is due, or else the rollout's last. False stops training.
+        """
+        assert isinstance(collector, FusedCollector)
+        while True:
+            until_due = (due_at(callback) - self.num_timesteps) / self.n_envs
+            most = math.ceil(min(until_due, n_rollout_steps - collector.buffer.pos)) - 1
+            if most < 1:
+                return True
+            first_masks = get_masks() if get_masks else None
+            rollout = follower.take(most)
+            self.num_timesteps += rollout.rewards.size
+            self._take_in_infos(rollout, collector)
+            starts = rollout.dones | ~rollout.valid
+            collector.add_rollout(rollout, starts, self._last_obs, self._last_episode_starts, first_masks)
+            self._last_obs = at_step(rollout.obs, -1)
+            self._last_episode_starts = starts[-1]
+            if not callback.on_step():  # For what goes by the clock, such as progress and signals.
+                return False
+
+    def _take_in_infos(self, rollout: VecRollout, collector: Collector) -> None:
+        """Count the episodes that have ended, and add to the last reward of those that were cut off."""
+        infos, dones = [], []
+        for step, slot, info in rollout.each_info():
+            infos.append(info)
+            dones.append(rollout.dones[step, slot])
+            if info[TRUNCATED] and rollout.valid[step, slot]:
+                rollout.rewards[step, slot] += self._value_beyond_the_limit(collector, info, slot)
+        self._update_info_buffer(infos, np.array(dones))
+
+    def _value_beyond_the_limit(self, collector: Collector, info: Info, index: int) -> float:
+        """Return the worth of what would have followed a time limit, which is not the task's end."""
+        masks = info[FINAL_MASK][None] if FINAL_MASK in info else None
+        return self.gamma * collector.values_of(info[FINAL_OBS], masks, index).item()
+
+    def _within_bounds(self, actions: np.ndarray) -> np.ndarray:
+        box = self.action_space
+        if type(box) is spaces.Discrete or not isinstance(
+            box, spaces.Box
+        ):  # The first test is the quick one.
+            return actions
+        if self.policy.squash_output:
+            return self.policy.unscale_action(actions)
+        return np.minimum(np.maximum(actions, box.low), box.high)
+
+    # A schedule for `ent_coef`. For a stock class, a run's callback follows it.
+
+    @property
+    def ent_coef(self) -> float:
+        """The weight in force. A number or a schedule that is assigned replaces any earlier schedule."""
+        return vars(self)["ent_coef"]
+
+    @ent_coef.setter
+    def ent_coef(self, ent_coef: EntCoef) -> None:
+        set_ent_coef(self, ent_coef)
+
+    def _update_learning_rate(self, optimizers: Any) -> None:
+        super()._update_learning_rate(optimizers)
+        follow_schedule(self)
+
+    @classmethod
+    def load(cls, path: Any, *args: Any, **kwargs: Any) -> Self:
+        model = super().load(path, *args, **kwargs)
+        given = (kwargs.get("custom_objects") or {}) | kwargs
+        if "ent_coef" in given:  # SB3 has written it past the property.
+            model.ent_coef = given["ent_coef"]
+        return model
+
+
+def set_ent_coef(model: BaseAlgorithm, ent_coef: EntCoef) -> None:
+    """Give a model, ours or stock, a number or a schedule in the place of what it had.
+
+    SB3 takes only a number. So `ent_coef` stays the number in force, and stock code can load the model and go
+    on training it. The schedule lies beside it, is saved with it, and sets it before each update.
+    """
+    vars(model).pop(SCHEDULE, None)
+    if callable(ent_coef):
+        schedule = FloatSchedule(ent_coef)
+        vars(model)[SCHEDULE] = schedule
+        ent_coef = schedule(1.0)
+    _put_in_force(model, ent_coef)
+
+
+def follow_schedule(model: BaseAlgorithm) -> None:
+    """Set `ent_coef` for an update. The last rollout may pass the total, where no schedule is asked."""
+    schedule = vars(model).get(SCHEDULE)
+    if schedule is not None:
+        ent_coef = schedule(max(progress_remaining(model), 0.0))
+        _put_in_force(model, ent_coef)
+        model.logger.record("train/ent_coef", ent_coef)
+
+
+def _put_in_force(model: BaseAlgorithm, ent_coef: float | str) -> None:
+    vars(model)["ent_coef"] = ent_coef
+    if hasattr(model, "ent_coef_tensor") and not isinstance(ent_coef, str):
+        model.ent_coef_tensor.fill_(ent_coef)  # What SAC and its kin read.

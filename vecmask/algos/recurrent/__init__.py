@@ -1,1 +1,0 @@
-"""`MaskableRecurrentPPO`: sb3-contrib's policies and update, with masks."""

@@ -3,10 +3,11 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeAlias
 
 import gymnasium as gym
 import numpy as np
@@ -26,6 +27,9 @@ from vecmask.masks.forms import NextMasks
 from vecmask.masks.options import MaskOptions
 from vecmask.nested import Obs
 from vecmask.seeds import Stream, generator_for
+
+if TYPE_CHECKING:
+    from vecmask.backends.rollouts import Rollout
 
 Info: TypeAlias = dict[str, Any]
 Actions: TypeAlias = np.ndarray | Sequence[Any]
@@ -135,7 +139,7 @@ class Backend(ABC):
     slots_per_env = 1
 
     has_workers = False
-    """Whether its envs live in other processes, where `collect` lets them run ahead."""
+    """Whether its envs live in other processes, where `rollouts` lets them run ahead."""
 
     seeds_each_env = True
     """False if a reset takes one seed, and one set of options, for the whole batch."""
@@ -228,10 +232,8 @@ class Backend(ABC):
     def recv(self) -> StepBatch:
         """Wait for that step. An env's failure is a WorkerError, and a bad mask a MaskError."""
 
-    def collect(
-        self, actor: RolloutActor, n_steps: int, keeps_infos: bool = True
-    ) -> Generator[tuple[np.ndarray, StepBatch]]:
-        """Each step's actions and batch, as workers take `n_steps` with the actor, each at its own pace.
+    def rollouts(self, actor: RolloutActor, n_steps: int, keeps_infos: bool = True) -> Generator["Rollout"]:
+        """Yield the steps, several at a time, as workers take `n_steps` with the actor, each at its own pace.
 
         They are those of `send` and `recv`, and a failure is raised at its step. A `call` in between waits
         until the workers are through. If this is closed early, the envs need a reset.
@@ -239,6 +241,14 @@ class Backend(ABC):
         :param keeps_infos: without it, infos may be empty but at an episode's end
         """
         raise NotImplementedError
+
+    def collect(
+        self, actor: RolloutActor, n_steps: int, keeps_infos: bool = True
+    ) -> Generator[tuple[np.ndarray, StepBatch]]:
+        """Yield the actions and the batch of each step of `rollouts`."""
+        with closing(self.rollouts(actor, n_steps, keeps_infos)) as rollouts:
+            for rollout in rollouts:
+                yield from rollout.steps()
 
     @abstractmethod
     def close(self) -> None: ...

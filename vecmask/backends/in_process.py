@@ -65,16 +65,8 @@ class GroupedBackend(Backend):
     def _observations(self) -> Obs:
         return self._buffers.read_observations(_ALL, self._extras)
 
-    def _batch(
-        self,
-        groups: Iterable[list[StepExtras] | None],
-        env_ids: np.ndarray | None,
-        arrays: tuple[Obs, np.ndarray, np.ndarray | None] | None = None,
-    ) -> StepBatch:
-        """Join what the groups have written into the buffers with what they have noted beside them.
-
-        :param arrays: in the place of the buffers', the observations, rewards and masks of an earlier step
-        """
+    def _batch(self, groups: Iterable[list[StepExtras] | None], env_ids: np.ndarray | None) -> StepBatch:
+        """Join what the groups have written into the buffers with what they have noted beside them."""
         terminated, truncated, valid = self._blank_flags(env_ids)
         infos: list[Info] = [{} for _ in range(self.num_envs)]
         final_obs = {}
@@ -96,15 +88,12 @@ class GroupedBackend(Backend):
                     final_obs[index] = start.final_obs
                 if start.final_mask is not None:
                     final_masks[index] = start.final_mask
-        if arrays is None:
-            obs = self._observations()
-            rewards = self._buffers.rewards.copy()
-            if env_ids is not None:
-                rewards[~valid] = 0
-            masks = self._buffers.masks.copy() if self._has_masks else None
-            self._masks_are_stale = False
-        else:
-            obs, rewards, masks = arrays
+        obs = self._observations()
+        rewards = self._buffers.rewards.copy()
+        if env_ids is not None:
+            rewards[~valid] = 0
+        masks = self._buffers.masks.copy() if self._has_masks else None
+        self._masks_are_stale = False
         fields = obs, rewards, terminated, truncated, masks, valid, final_obs, final_masks, infos, reset_infos
         return tuple.__new__(StepBatch, fields)  # A third of the constructor's time.
 

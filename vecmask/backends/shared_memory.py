@@ -19,8 +19,8 @@ from vecmask.backends.worker_backend import WorkerBackend, share_out
 from vecmask.errors import WorkerError
 from vecmask.masks.options import MaskOptions
 
-_CHUNK_SECONDS = ChunkSeconds(0.00125, 0.01)
-"""Long enough that handing one over costs little. Short at first, so the trainer soon has steps to follow."""
+_CHUNK_SECONDS = ChunkSeconds(0.005, 0.01)
+"""Long enough that handing one over costs little, and short enough that the trainer soon sees a signal."""
 
 
 class SharedMemoryBackend(WorkerBackend):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from vecmask.backends.contract import Actions, Backend, Info, Options, RolloutActor, Seeds, StepBatch
+from vecmask.backends.rollouts import Rollout
 from vecmask.config.algorithms import ABLE_TO_SKIP
 from vecmask.config.run_config import RunConfig
 from vecmask.envs.agents import AgentSpaces
@@ -64,12 +65,11 @@ class SharedPolicyBackend(Backend):
     def recv(self) -> StepBatch:
         return self._step_of(self._envs.recv())
 
-    def collect(
-        self, actor: RolloutActor, n_steps: int, keeps_infos: bool = True
-    ) -> Generator[tuple[np.ndarray, StepBatch]]:
+    def rollouts(self, actor: RolloutActor, n_steps: int, keeps_infos: bool = True) -> Generator[Rollout]:
         team = _TeamActor(actor, self._shared_slots, self.masks() is not None)
-        with closing(self._envs.collect(team, n_steps, keeps_infos)) as steps:
-            yield from ((actions, self._step_of(packed)) for actions, packed in steps)
+        with closing(self._envs.rollouts(team, n_steps, keeps_infos)) as rollouts:
+            for packed in rollouts:
+                yield Rollout.of([(actions, self._step_of(batch)) for actions, batch in packed.steps()])
 
     def _step_of(self, packed: StepBatch) -> StepBatch:
         """Return a step of the packed envs as a step of the slots."""

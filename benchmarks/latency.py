@@ -16,9 +16,9 @@ TAXI = "train.py --algo ppo_mask --env Taxi-v4"
 PROBE = """
 import time
 from vecmask.config.run_config import RunConfig
-from vecmask.backends.build import find_env
+from vecmask.backends.factory import find_env
 start = time.perf_counter()
-from vecmask.preflight.probe_process import probe_env
+from vecmask.preflight.probe import probe_env
 probe_env(config := RunConfig("ppo_mask", "Taxi-v4"), find_env(config))
 print(time.perf_counter() - start)
 """

@@ -92,9 +92,12 @@ def _blocks(name, item):
 def _section(name, item):
     yield f"### {name}"
     yield from _blocks(f"vecmask.{name}" if name in EXPORTED else name, item)
-    for key, member in vars(item).items() if inspect.isclass(item) else ():
+    if not inspect.isclass(item):
+        return
+    for key, member in vars(item).items():
         member = getattr(member, "__func__", member)
-        if key[0] != "_" and (inspect.isfunction(member) or isinstance(member, property)) and member.__doc__:
+        is_documented = (inspect.isfunction(member) or isinstance(member, property)) and member.__doc__
+        if is_documented and key[0] != "_" and ":meta private:" not in member.__doc__:
             yield f"#### {name}.{key}"
             yield from _blocks(key, member)
 

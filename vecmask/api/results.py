@@ -111,6 +111,7 @@ def export(
 ) -> Path:
     """Write the deterministic policy as ONNX, with its normalisation and masking inside.
 
+    Beside the action it gives `probabilities` and `values`, as an `Agent` does, where the policy has them.
     The file is written only once onnxruntime has agreed with torch. It needs `pip install 'vecmask[onnx]'`.
 
     :param model: a `Run` or its folder, a model's file, what `load` returns, or a live model, ours or stock.

@@ -62,7 +62,7 @@ def _compare(flags: SimpleNamespace) -> int:
     from vecmask.display.output import print_json, reserve_stdout, say, show_problems
     from vecmask.display.run_view import Display
     from vecmask.preflight.entrants import plan_comparison
-    from vecmask.results.tables import write_csv
+    from vecmask.run.files import write_csv
 
     class EpisodeDisplay(Display):
         """Its bar counts a player's episodes."""

@@ -19,7 +19,7 @@ from vecmask.play.verdicts import ILLEGAL_ACTIONS, Scores, mean_of, spell
 from vecmask.preflight.rules import too_few_evaluations
 from vecmask.redaction import HIDDEN, without_passwords
 from vecmask.run.identity import PROBLEM
-from vecmask.runs.saved import summarize
+from vecmask.run.run import Run
 from vecmask.seeds import Stream
 from vecmask.tuning import confirmation
 from vecmask.tuning.driver import Row, TrialTable
@@ -194,7 +194,7 @@ def _show_ranked(sweep: Sweep, combinations: list[Combination], config: RunConfi
         estimates = {name: mean_of(known) for name, known in values.items() if known}
         source = f"{len(values[measures[0]])} of {len(sweep.seeds)}"
         if not has_seeds and finished and finished[0].folder:
-            run = summarize(Path(finished[0].folder))
+            run = Run(finished[0].folder).summary()
             source = run.path.name
             if run.held_out:
                 estimates |= run.held_out[0].measures

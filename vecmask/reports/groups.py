@@ -261,7 +261,7 @@ def _distinct(played: list[tuple[PlayerScores, RunSummary]]) -> dict[str, tuple[
 
 
 def _held_out(run: RunSummary) -> str:
-    instances = run.record["held_out"].get("instances", "held-out")
+    instances = run.record["held_out"]["instances"]
     if "held-out" not in instances:
         return instances
     which = "episode of eval_options" if run.settings.get("eval_options") else "held-out episode"

@@ -5,11 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
-from vecmask.config.declarations import Tag
 from vecmask.config.differences import brief_labels, differences, flattened
 from vecmask.config.fingerprints import changes_between
-from vecmask.config.run_config import Objective, RunConfig
-from vecmask.config.settings import keys_with
+from vecmask.config.run_config import Objective
 from vecmask.errors import printable
 from vecmask.redaction import without_passwords
 from vecmask.reports.groups import Group, Ranking
@@ -39,19 +37,16 @@ def rankings_of(runs: Iterable[RunSummary]) -> list[Ranking]:
 
 def _question_of(run: RunSummary) -> dict[str, Any]:
     """Return the settings that decide which instances and opponents a run was scored on."""
-    settings, plan = run.settings, run.record.get("plan", {})
+    settings = run.settings
     kwargs = (settings.get("env_kwargs") or {}) | (run.config.get("eval_env_kwargs") or {})
-    by_flag = run.record.get("config", {}).get("--eval-env-kwargs")
-    if not run.record:  # The zoo has the flag alone.
-        by_flag = settings.get("eval_env_kwargs")
-    question = {"env_kwargs": by_flag or kwargs, "eval_seed": settings.get("eval_seed") or None}
-    question |= {key: settings.get(key) for key in ("eval_options", "vec_env")}
-    if plan.get("env_kind") == "aec":
-        config = RunConfig("ppo").with_values(
-            {key: settings[key] for key in keys_with(Tag.NAMES_OPPONENTS) if key in settings}
-        )
-        recorded = (plan.get("evaluation") or {}).get("opponents")
-        question["eval_opponent"] = recorded or list(config.opponents(evaluating=True))
+    question = {
+        "env_kwargs": run.record["config"].get("--eval-env-kwargs") or kwargs,
+        "eval_seed": settings.get("eval_seed") or None,
+        "eval_options": settings.get("eval_options"),
+        "vec_env": settings.get("vec_env"),
+    }
+    if run.record["plan"]["eval_opponents"]:
+        question["eval_opponent"] = run.record["plan"]["eval_opponents"]
     return question
 
 
@@ -61,8 +56,8 @@ def _by_problem(runs: list[RunSummary]) -> list[list[RunSummary]]:
     def is_same(first: RunSummary, second: RunSummary) -> bool:
         return not changes_between(*(run.record["fingerprints"][PROBLEM] for run in (first, second)))
 
-    problems = _clusters([run for run in runs if run.record.get("fingerprints")], is_same)
-    unknown = [run for run in runs if not run.record.get("fingerprints")]
+    problems = _clusters([run for run in runs if run.record["fingerprints"]], is_same)
+    unknown = [run for run in runs if not run.record["fingerprints"]]
     if len(problems) == 1:
         return [problems[0] + unknown]
     if unknown:
@@ -134,7 +129,7 @@ def _experiments_in(runs: list[RunSummary]) -> list[list[RunSummary]]:
     """Return the runs in lists that differ only in their seed, and not in any code or data."""
 
     def is_same(first: RunSummary, second: RunSummary) -> bool:
-        ours, theirs = (run.record.get("fingerprints", {}) for run in (first, second))
+        ours, theirs = (run.record["fingerprints"] for run in (first, second))
         return bool(ours) == bool(theirs) and not changes_in(ours, theirs)
 
     by_settings = defaultdict(list)

@@ -20,9 +20,8 @@ from vecmask.config.run_config import REWARD, RunConfig
 from vecmask.errors import SaveError, one_line, saving
 from vecmask.locks import Lock, remove
 from vecmask.redaction import without_passwords
-from vecmask.results.tables import write_csv
 from vecmask.run.catalog import LOCK_PREFIX, SUMMARY_FILE
-from vecmask.run.files import replacing, write_text
+from vecmask.run.files import replacing, write_csv, write_text
 from vecmask.seeds import Stream
 from vecmask.tuning.confirmation import Candidate, best_of
 from vecmask.tuning.driver import Driver

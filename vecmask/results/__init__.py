@@ -1,1 +1,0 @@
-"""Reports on finished runs, and the export of their policies."""

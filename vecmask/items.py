@@ -253,7 +253,9 @@ def shapes_in(batch: Obs) -> dict[Any, Shape]:
 
 
 def _name(key: Any) -> str:
-    return "the observation" if key is None else str(key)
+    if key is None:
+        return "the observation"
+    return str(key)
 
 
 def _refusal(what: str, fix: str, code: str) -> ConfigError:

@@ -66,7 +66,8 @@ def test_a_run_that_a_conflict_stopped_goes_on_once_its_source_is_named(tmp_path
 def test_a_stored_game_that_was_only_warned_of_its_conflict_still_plays(tmp_path, capsys):
     folder = finish(envs.flags_for("parallel", sources=TWO), "-n 64 -f", tmp_path, SHORT)
     warning = '{"where": "--env", "what": "... Name the right one with action_mask.", "fix": ""}'
-    folder.record.write_text(folder.record.read_text().replace('"warnings": []', f'"warnings": [{warning}]'))
+    record = folder.record.read_text().replace('"warnings": []', f'"warnings": [{warning}]')
+    folder.record.write_text(record.replace('"format_version": 2', '"format_version": 1'))
     said = enjoy(capsys, folder.path, "--no-render -n 20 --env-kwargs", ["wrong:'legal_action_mask'"])
     assert "Illegal actions: 0" in said
 

@@ -47,27 +47,37 @@ def test_the_plan_shows_the_items_and_has_the_policys_own_defaults():
         ("Largest --env-kwargs extra:2 -params policy:SetPolicy", "no-items", "extra_actions: 2"),
         ("Largest -params policy:SetPolicy frame_stack:2", "cannot-stack-frames", "frame_stack"),
         ("Largest -params policy:SetPolicy --learner stock", "needs-our-learner", "--learner"),
-        ("Largest -params policy:SetPolicy --algo dqn_mask", "?", "SetPolicy is not a policy of dqn_mask"),
-        ("Largest -params policy:SetPolicy policy_kwargs:dict(extra_action=1)", "?", "extra_actions?"),
+        (
+            "Largest -params policy:SetPolicy --algo dqn_mask",
+            "not-a-choice",
+            "SetPolicy is not a policy of dqn_mask",
+        ),
+        (
+            "Largest -params policy:SetPolicy policy_kwargs:dict(extra_action=1)",
+            "unknown-setting",
+            "extra_actions?",
+        ),
         (
             "Nearest -params policy:SetPolicy eval_env_kwargs:dict(n=9)",
-            "?",
+            "spaces-differ",
             "here is Discrete(10), but it is context",
         ),
         ("Pairs --algo ppo_lstm_mask", "cannot-pick-in-order", "ppo_lstm_mask"),
         ("Pairs --env-kwargs form:next --learner stock", "cannot-pick-in-order", "--learner stock"),
-        ("Pairs --env-kwargs form:next --rollouts workers", "?", "the mask is asked for by dimension"),
-        ("Pairs --env-kwargs nvec:[2,2]", "?", "action_mask_format to table or flags"),
-        ("Pairs --env-kwargs nvec:[9,4] form:next dead_end:True", "?", "is a dead end"),
+        (
+            "Pairs --env-kwargs form:next --rollouts workers",
+            "workers-cannot-act",
+            "the mask is asked for by dimension",
+        ),
+        ("Pairs --env-kwargs nvec:[2,2]", "bad-mask", "action_mask_format to table or flags"),
+        ("Pairs --env-kwargs nvec:[9,4] form:next dead_end:True", "bad-mask", "is a dead end"),
         ("Orders --algo ppo", "cannot-pick-in-order", "discrete and Box parts"),
     ],
 )
 @pytest.mark.slow
 def test_what_cannot_work_is_refused_by_name(words, code, named):
     problems = check(f"{ENVS}:{words}").problems
-    assert code in [problem.code for problem in problems if named in str(problem)], [
-        (p.code, str(p)) for p in problems
-    ]
+    assert code in [problem.code for problem in problems if named in str(problem)]
 
 
 @pytest.mark.slow

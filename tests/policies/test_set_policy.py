@@ -149,7 +149,9 @@ def test_the_items_are_found(name):
 def test_what_is_ambiguous_is_refused_with_the_setting_that_settles_it(fix):
     with pytest.raises(vecmask.ConfigError) as refusal:
         table_of(*REFUSALS[fix])
-    assert fix in str(refusal.value)
+    (problem,) = refusal.value.problems
+    assert fix in str(problem)
+    assert problem.code in ("no-items", "ambiguous-items", "no-such-part")
 
 
 def model_of(make, policy_kwargs=None, vec_env=vecmask.MaskedDummyVecEnv, **kwargs):

@@ -6,7 +6,7 @@ import pytest
 from torch import nn
 
 import vecmask
-from tests.helpers import check, run, text_of
+from tests.helpers import check, run
 from tests.policies.envs import Largest
 from vecmask.vec.stack import build_stack
 
@@ -63,7 +63,7 @@ def test_it_gets_the_same_defaults_conversions_notes_and_learner(way, tmp_path):
         return check(FLAGS, "-conf", file).plan
 
     ours = plan(f"{__name__}:Empty")
-    assert (ours.config.get("gae_lambda"), ours.learner) == (0.9, "fused")
+    assert (ours.config.hyperparams["gae_lambda"], ours.learner) == (0.9, "fused")
     assert treatment(ours) == treatment(plan("vecmask.SetPolicy"))
 
 
@@ -99,7 +99,8 @@ def test_the_kernels_run_it_unless_it_computes_something_else(cls, path):
 
 def test_a_misspelt_argument_is_named():
     report = check(FLAGS, f"-params policy:{__name__}.Empty policy_kwargs:dict(extra_action=1)")
-    assert "Did you mean extra_actions?" in text_of(report.problems)
+    (problem,) = report.problems
+    assert (problem.code, "extra_actions?" in problem.fix) == ("unknown-setting", True)
 
 
 @pytest.mark.slow

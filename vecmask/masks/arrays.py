@@ -18,7 +18,9 @@ def as_array(value: Any) -> np.ndarray | None:
         array = np.asarray(_plain(value))
     except (ValueError, TypeError):
         return None
-    return array if array.dtype.kind in _NUMERIC_KINDS else None
+    if array.dtype.kind in _NUMERIC_KINDS:
+        return array
+    return None
 
 
 def arrays_in(value: Any) -> list[np.ndarray]:

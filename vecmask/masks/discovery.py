@@ -112,14 +112,18 @@ class Sources:
 
     def attribute(self, name: str) -> Any:
         depth = self.depth(name)
-        return None if depth is None else getattr(self.layers[depth], name, None)
+        if depth is None:
+            return None
+        return getattr(self.layers[depth], name, None)
 
     def first_value(self, get: Getter, obs: Any, info: Any) -> Any:
         """Return the mask of the env, or of a batch's first, in a form that can be read more than once."""
         value = get(obs, info)
         if self.is_batch:
             value = value[0]
-        return list(value) if isinstance(value, Iterator) else value
+        if isinstance(value, Iterator):
+            return list(value)
+        return value
 
 
 def check_takes_no_arguments(method: Callable[..., Any]) -> None:
@@ -152,10 +156,13 @@ class Finding:
         return len(self.formats) > 1
 
     def ambiguity(self) -> MaskFault:
+        label = self.label
+        if self.agent:
+            label += f" of {self.agent}"
         return MaskFault(
             f"gave {self.example}, which could be one flag for each action or a list of the legal actions.",
             "Say which: set action_mask_format to flags or indices.",
-            f"{self.label} of {self.agent}" if self.agent else self.label,
+            label,
         )
 
     def __str__(self) -> str:
@@ -237,7 +244,9 @@ def _finding(source: MaskOptions, value: Any, layout: MaskLayout, sources: Sourc
 
 
 def _named_or_flags(options: MaskOptions) -> str:
-    return "flags" if options.format == "auto" else options.format
+    if options.format == "auto":
+        return "flags"
+    return options.format
 
 
 def formats_of(value: Any, source: MaskOptions, layout: MaskLayout, sources: Sources) -> set[str]:

@@ -117,7 +117,9 @@ def _without_padding(arrays: list[np.ndarray], layout: MaskLayout) -> np.ndarray
         return None
     rows = arrays[0].reshape(count, longest)
     is_flag = np.arange(longest) < np.array(layout.sizes)[:, None]
-    return None if rows[~is_flag].any() else rows[is_flag]
+    if rows[~is_flag].any():
+        return None
+    return rows[is_flag]
 
 
 def _expected_flags(layout: MaskLayout) -> str:
@@ -165,7 +167,9 @@ def decode_indices(value: Any, layout: MaskLayout) -> bytes:
     if len(rows) == 1 and not len(rows[0]):
         return bytes(layout.width)
     if len(rows) != len(layout.sizes):
-        fix = USE_COMBINATIONS if len(layout.sizes) > 1 else NAME_ANOTHER
+        fix = NAME_ANOTHER
+        if len(layout.sizes) > 1:
+            fix = USE_COMBINATIONS
         expected = f"one list of legal values for each dimension of {layout.space}"
         raise InvalidMask(value, expected, f"{USE_FLAGS} {fix}")
     flags = bytearray(layout.width)
@@ -191,7 +195,9 @@ def _flags_of_ints(legal: list[Any], layout: MaskLayout) -> bytes | None:
         if type(action) is not int or not 0 <= action - start < width:
             return None
         flags[action - start] = 1
-    return bytes(flags) if flags.count(1) == len(legal) else None
+    if flags.count(1) == len(legal):
+        return bytes(flags)
+    return None
 
 
 def possible_formats(value: Any, layout: MaskLayout) -> set[str]:
@@ -287,7 +293,9 @@ def joint_format(value: Any, layout: MaskLayout, is_named_mask: bool) -> str | N
     if count == 1 or isinstance(layout.space, spaces.MultiBinary):
         return None
     if array is None:
-        return "combinations" if _lists_actions(value, layout) else None
+        if _lists_actions(value, layout):
+            return "combinations"
+        return None
     if has_sets(value) and not isinstance(value, Set):
         return None  # The legal values of each dimension.
     are_flags = are_zero_or_one(array) and not isinstance(value, Set)

@@ -71,7 +71,6 @@ Masks: TypeAlias = np.ndarray | MaskForm
 def form_of(masks: Masks, sizes: Sequence[int], starts: Sequence[int] = ()) -> MaskForm:
     """Return a batch of masks as an object that can be asked. Only messages need `starts`."""
     if isinstance(masks, MaskForm):
-        masks.sizes = masks.sizes or sizes  # TRANSITION
         return masks
     if masks.ndim > 2:
         return TableMasks(masks, sizes, starts)
@@ -88,10 +87,6 @@ def are_dependent(masks: Masks) -> bool:
     return form_of(masks, ()).is_dependent
 
 
-def along_path(masks: Masks, choices: np.ndarray) -> np.ndarray:  # TRANSITION
-    return form_of(masks, range(choices.shape[1])).along_path(choices)
-
-
 def _one_of(legal: np.ndarray, rng: np.random.Generator) -> Any:
     return legal[rng.integers(len(legal))]
 
@@ -102,7 +97,8 @@ class FlagMasks(MaskForm):
     is_dependent = False
 
     def __init__(self, flags: np.ndarray, sizes: Sequence[int], starts: Sequence[int]) -> None:
-        self.flags, self.sizes, self.starts = flags, sizes, starts
+        super().__init__(sizes, starts)
+        self.flags = flags
 
     def __len__(self) -> int:
         return len(self.flags)
@@ -183,7 +179,7 @@ class NextMasks(MaskForm):
     """
 
     def __init__(
-        self, apply: Apply, envs: Sequence[int], starts: Sequence[int], sizes: Sequence[int] = ()
+        self, apply: Apply, envs: Sequence[int], starts: Sequence[int], sizes: Sequence[int]
     ) -> None:
         super().__init__(sizes, starts)
         self._apply, self._envs = apply, envs

@@ -94,7 +94,9 @@ class MaskLayout:
     def action_shape(self) -> tuple[int, ...]:
         """The shape in which an action has its choices: a grid's, or else flat."""
         shape = self.space.shape or ()
-        return shape if math.prod(shape) == len(self.sizes) else (len(self.sizes),)
+        if math.prod(shape) == len(self.sizes):
+            return shape
+        return (len(self.sizes),)
 
     def is_shape_of_flags(self, shape: tuple[int, ...]) -> bool:
         """Whether an array of this shape, read row by row, plainly has one flag for each action."""
@@ -150,7 +152,9 @@ class MaskLayout:
 
     def form_of_one(self, mask: Masks) -> MaskForm:
         """Return one env's mask as a batch of one."""
-        return self.form_of(mask[None] if isinstance(mask, np.ndarray) else mask)
+        if isinstance(mask, np.ndarray):
+            mask = mask[None]
+        return self.form_of(mask)
 
     def allows(self, masks: Masks, actions: np.ndarray) -> np.ndarray:
         """Return for each row of `masks` whether that row's action is legal."""

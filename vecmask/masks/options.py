@@ -10,7 +10,6 @@ from vecmask.masks.formats import MASK_FORMATS, is_joint
 from vecmask.masks.layout import MaskLayout
 
 ORIGINS = ("env", "info", "obs", "fn", "batch", "next")
-JOINT_FORMATS = ("table", "combinations")  # TRANSITION
 ON_EMPTY = ("error", "allow_all", "end_episode")
 
 
@@ -64,7 +63,9 @@ class MaskOptions:
     @property
     def origin(self) -> str:
         """The source without its name: one of `ORIGINS`, "auto" or "none"."""
-        return "fn" if callable(self.source) else str(self.source).partition(":")[0]
+        if callable(self.source):
+            return "fn"
+        return str(self.source).partition(":")[0]
 
     @property
     def name(self) -> str:
@@ -75,7 +76,9 @@ class MaskOptions:
     @property
     def label(self) -> str:
         """The source as the `action_mask` setting spells it."""
-        return f"{self.origin}:{self.name}" if self.name else self.origin
+        if self.name:
+            return f"{self.origin}:{self.name}"
+        return self.origin
 
     @property
     def is_dependent(self) -> bool:

@@ -137,7 +137,9 @@ class AutoregressiveDistribution(MaskableDistribution):
         if masks is None:
             return torch.ones(count, size, dtype=torch.bool, device=device)
         if isinstance(masks, MaskForm):
-            choices = torch.stack(chosen, 1).cpu().numpy() if chosen else np.zeros((count, 0), int)
+            choices = np.zeros((count, 0), int)
+            if chosen:
+                choices = torch.stack(chosen, 1).cpu().numpy()
             return torch.as_tensor(masks.next(choices), device=device)
         if masks.ndim > 2:
             left = masks[torch.arange(count, device=device), *chosen]

@@ -257,7 +257,9 @@ class SetPolicy(MaskableActorCriticPolicy):
         if not logits.requires_grad and logits.isnan().any():  # An update checks its loss instead.
             cause = "a legal item or the context has a NaN, or its weights are too large"
             raise DivergedError(f"the policy's output is NaN: {cause}.")
-        grid = self.table.grid(shapes_in(obs)) if self.table.n_dimensions > 1 else None
+        grid = None
+        if self.table.n_dimensions > 1:
+            grid = self.table.grid(shapes_in(obs))
         return ItemDistribution(logits, legal, grid), values
 
     def get_distribution(self, obs: Obs, action_masks: Any = None) -> ItemDistribution:

@@ -212,7 +212,9 @@ class ActorCriticTraits(Traits):
         policy = self.policy
         features = BasePolicy.extract_features(policy, obs, policy.pi_features_extractor)
         output = policy.action_net(policy.mlp_extractor.forward_actor(features))
-        return output.tanh() if policy.squash_output else output
+        if policy.squash_output:
+            return output.tanh()
+        return output
 
     def probabilities(self, obs: Obs, masks: Any, state: Any = None) -> Tensor | None:
         if isinstance(self.policy.action_space, spaces.Box):

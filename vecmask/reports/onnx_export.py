@@ -155,9 +155,7 @@ class Graph(nn.Module):
         self.leaves = {
             None if key is None else safe_key(key): leaf for key, leaf in agent.adapter.leaves.items()
         }
-        self.pipeline = _traceable(
-            Pipeline.for_policy(model.observation_space, agent.adapter, agent.normalizer)
-        )
+        self.pipeline = _traceable(agent.pipeline)
         self.layout: MaskLayout | None = None
         self.takes_tables = False
         if not isinstance(model.action_space, spaces.Box):
@@ -241,7 +239,9 @@ def _within(box: spaces.Box, values: Tensor, is_squashed: bool) -> Tensor:
     if not is_squashed:
         return values.clamp(low, high)
     values = low + (values + 1) / 2 * (high - low)
-    return values.round() if box.dtype.kind in "iu" else values
+    if box.dtype.kind in "iu":
+        return values.round()
+    return values
 
 
 # Tracing it
@@ -371,8 +371,6 @@ def _compare(agent: Agent, graph: Graph, inputs: list[np.ndarray], outputs: list
     if not _acts_alike(graph, inputs, agent.predict(obs, masks)[0], outputs):
         raise VecmaskError(f"the exported {name} does not act as the torch policy does, {advice}")
     for extra in graph.extras:
-        if not hasattr(agent, extra):  # TRANSITION
-            continue
         expected = getattr(agent, extra)(obs, masks)
         if extra == "probabilities" and not graph.traits.samples:
             # All of it is on the action, which has been checked, and whose ties may have gone either way.

@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from vecmask.algos.callback_traits import may_read_locals
 from vecmask.algos.dqn import replay
-from vecmask.algos.fused.q_network import FusedQNetwork
+from vecmask.algos.fused.nets import FusedQNetwork
 from vecmask.algos.internals import denormals_as_zero, lean_torch
 from vecmask.algos.learner import Learner
 from vecmask.envs.infos import FINAL_MASK, FINAL_OBS, NO_TRANSITION, TRUNCATED, valid_rows

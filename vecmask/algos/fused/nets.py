@@ -94,7 +94,9 @@ class FusedPolicy(Protocol):
 def compiled_form(policy: BasePolicy) -> Any:
     """Return the class that hands a PPO policy to the kernels, or None if its row names none."""
     form = policy_row(policy).compiled
-    return None if form is None else form.load()
+    if form is None:
+        return None
+    return form.load()
 
 
 def why_not_compiled(policy: BasePolicy) -> Iterator[str]:
@@ -298,7 +300,9 @@ class FusedSetPolicy:
         is_on_a_grid = self.policy.table.n_dimensions > 1
         items = self._training.items = self.features.room(n_rows, math.prod(grid))
         if masks is not None and masks.size == items.masks.size:
-            masks = masks.reshape(n_rows, *grid) if is_on_a_grid else masks.reshape(n_rows, -1)
+            masks = masks.reshape(n_rows, -1)
+            if is_on_a_grid:
+                masks = masks.reshape(n_rows, *grid)
         self.features.write(obs, masks, grid, items)
         taken: Any = actions
         if actions is None:

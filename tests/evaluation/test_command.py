@@ -132,7 +132,7 @@ def test_a_bare_models_algorithm_is_read_from_its_file(name, tmp_path):
 
 def test_a_bare_recurrent_model_obeys_a_mask_if_the_env_has_one(runs, tmp_path):
     plan = planned(shutil.copy(runs[1].final_model, tmp_path / "lstm.zip"), "--n-episodes 1 --env", QUEUE)
-    assert "may be of ppo_lstm or ppo_lstm_mask" in plan.warnings[0].what
+    assert plan.warnings[0].code == "ambiguous-algorithm"
     assert compare(plan).as_json()["players"][0]["illegal_actions"] == 0
 
 
@@ -167,38 +167,49 @@ def test_a_model_that_does_not_fit_is_named_before_anyone_plays(runs, which, mon
 
 
 @pytest.mark.parametrize(
-    ("words", "message"),
+    ("words", "where", "code", "named"),
     [
-        ("--env Taxi-v4", "there are none"),
-        ("random", "--env.*no player is a run"),
-        ("random random --env Taxi-v4", "is the name of 2 players"),
-        ("randon --env Taxi-v4", "Did you mean random"),
-        ("gone.zip --env Taxi-v4", "is no file or folder"),
-        ("tests --env Taxi-v4", "is not a run's folder"),
-        ("train.py --env Taxi-v4", "write train.NAME"),
-        ("tests.evaluation.envs.shortes --env Taxi-v4", "Did you mean shortest"),
-        ("nowhere.spt --env Taxi-v4", "No module named 'nowhere'"),
-        ("os.getcwd --env Taxi-v4", "cannot be called as a rule"),
-        ("os.sep --env Taxi-v4", "cannot be called as a rule"),
-        ("random --env Taxi-v4 -params gamma:0.9", "gamma has no effect"),
-        ("random --env Taxi-v4 -params metric:flow", "Did you mean metrics"),
-        ("random --env Taxi-v4 -params objective:flow", "min or max"),
-        (f"random --env {QUEUE} -params metrics:flw", "'flw' is not in the last info.*Did you mean flow"),
-        (f"random --env {QUEUE} -params eval_options:[{{'times':'x'}}]", "number 1.*fails in reset"),
-        ("random --env Taxi-v4 --n-episodes 0", "0 is below 1"),
-        ("random --env Taxi-v4 --csv rows.txt", "ends in .csv"),
-        ("random --env Taxi-v4 --opponent random", "is for turn-based games"),
-        ("random --env Taxi-v4 --env-kwargs colour:red", "colour"),
+        ("--env Taxi-v4", "players", "missing-value", ""),
+        ("random", "--env", "missing-value", ""),
+        ("random random --env Taxi-v4", "random", "given-twice", ""),
+        ("randon --env Taxi-v4", "randon", "no-such-file", "Did you mean random"),
+        ("gone.zip --env Taxi-v4", "gone.zip", "no-such-file", ""),
+        ("tests --env Taxi-v4", "tests", "not-a-run", ""),
+        ("train.py --env Taxi-v4", "train.py", "damaged-file", "train.NAME"),
+        ("tests.evaluation.envs.shortes --env Taxi-v4", "shortes", "cannot-import", "Did you mean shortest"),
+        ("nowhere.spt --env Taxi-v4", "nowhere.spt", "cannot-import", "'nowhere'"),
+        ("os.getcwd --env Taxi-v4", "os.getcwd", "not-a-rule", ""),
+        ("os.sep --env Taxi-v4", "os.sep", "not-a-rule", ""),
+        ("random --env Taxi-v4 -params gamma:0.9", "-params", "no-effect", "gamma"),
+        ("random --env Taxi-v4 -params baselines:random", "-params", "no-effect", "baselines"),
+        ("random --env Taxi-v4 -params metric:flow", "-params", "unknown-setting", "Did you mean metrics"),
+        ("random --env Taxi-v4 -params objective:flow", "-params", "wrong-type", "min or max"),
+        (f"random --env {QUEUE} -params metrics:flw", "-params", "missing-metric", "Did you mean flow"),
+        (
+            f"random --env {QUEUE} -params eval_options:[{{'times':'x'}}]",
+            "-params",
+            "options-fail",
+            "number 1",
+        ),
+        ("random --env Taxi-v4 --n-episodes 0", "--n-episodes", "out-of-range", ""),
+        ("random --env Taxi-v4 --csv rows.txt", "--csv", "wrong-suffix", ".csv"),
+        ("random --env Taxi-v4 --opponent random", "--opponent", "wrong-kind-of-env", "turn-based"),
+        ("random --env Taxi-v4 --env-kwargs colour:red", "--env-kwargs", "unknown-argument", "colour"),
     ],
 )
-def test_bad_input_is_refused(words, message):
-    with pytest.raises(ConfigError, match=f"(?s){message}"):
+def test_bad_input_is_refused(words, where, code, named):
+    with pytest.raises(ConfigError) as raised:
         planned(words)
+    problem = raised.value.problems[0]
+    assert problem.code == code
+    assert problem.where.endswith(where)
+    assert named in str(problem)
 
 
 def test_a_misspelt_objective_is_refused_before_a_run_plays(runs):
-    with pytest.raises(ConfigError, match=r"(?s)objective: 'flw' is not in the last info"):
+    with pytest.raises(ConfigError, match="objective: 'flw'") as raised:
         planned(runs[0].path, "-params", ["objective:min flw"])
+    assert raised.value.problems[0].code == "missing-metric"
 
 
 def test_an_episode_that_does_not_end_is_reported(monkeypatch):

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import vecmask
-from tests.helpers import SMALL, check, finish, record_of, text_of, train
+from tests.helpers import SMALL, check, finish, record_of, train
 from vecmask.training.imitation import _returns
 
 QUEUE = "--algo ppo_mask --env tests.evaluation.envs:Queue --seed 1"
@@ -83,8 +83,9 @@ def slips_late(obs, mask):
 
 def test_imitation_that_cannot_take_effect_is_named():
     refused = check("--algo dqn_mask --env Taxi-v4 -params", f"imitate:{SHORTEST}")
-    assert "it belongs to ppo_mask" in text_of(refused.problems)
-    assert "imitate_steps has no effect" in text_of(check(QUEUE, "-params imitate_steps:500").warnings)
+    assert (refused.problems[0].code, "ppo_mask" in str(refused.problems[0])) == ("unknown-setting", True)
+    warnings = check(QUEUE, "-params imitate_steps:500").warnings
+    assert [warning.code for warning in warnings if "imitate_steps" in warning.what] == ["no-effect"]
 
 
 def test_an_episode_that_is_cut_short_is_worth_what_would_have_followed():

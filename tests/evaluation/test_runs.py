@@ -10,7 +10,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 import vecmask
 from tests.evaluation.envs import Queue
-from tests.helpers import SMALL, check, command, finish, record_of, text_of, train
+from tests.helpers import SMALL, check, command, finish, record_of, train
 from vecmask.play import loop
 from vecmask.training import callback, evaluator
 from vecmask.training.listener import ProgressListener
@@ -153,16 +153,17 @@ def test_a_time_limit_finishes_the_run(algo, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("entry", "message"),
+    ("entry", "code", "advice"),
     [
-        ("time_limit: 30", "Give it a unit"),
-        ("objective: makespan", "Write it as: min makespan"),
-        ("metrics: [results]", "evaluations.npz has another use"),
-        ("baselines: [spt]", "is not random or the import path of a rule"),
+        ("time_limit: 30", "wrong-type", "unit"),
+        ("objective: makespan", "wrong-type", "min makespan"),
+        ("metrics: [results]", "wrong-type", "evaluations.npz"),
+        ("baselines: [spt]", "wrong-type", "import path"),
     ],
 )
-def test_a_bad_setting_is_refused(job, entry, message):
-    assert message in text_of(check(*job(entry)).problems)
+def test_a_bad_setting_is_refused(job, entry, code, advice):
+    problem = check(*job(entry)).problems[0]
+    assert (problem.code, advice in str(problem)) == (code, True)
 
 
 class Marks(BaseCallback):
@@ -201,3 +202,58 @@ def test_the_time_that_baselines_take_is_no_part_of_the_speed(job, monkeypatch):
 
     outcome = train(*job("baselines: [random]"), listener=TakesADay())
     assert outcome.progress.steps_per_second > 1
+
+
+class EndlessForAModel(Queue):
+    """Random play ends its episodes at once, and a policy that always takes the same action never does."""
+
+    def reset(self, *, seed=None, options=None):
+        self.taken = set()
+        super().reset(seed=seed)
+        return self.times, {}
+
+    def action_masks(self):
+        return np.ones(self.n, bool)
+
+    def step(self, action):
+        self.taken.add(int(action))
+        return self.times, -1.0, len(self.taken) > 1, False, {}
+
+
+@pytest.mark.parametrize("n_envs", [1, 3])
+def test_a_final_model_that_goes_round_in_circles_plays_only_as_many_instances_as_an_evaluation(
+    job, monkeypatch, n_envs
+):
+    monkeypatch.setattr(loop, "MAX_EPISODE_STEPS", 50)
+    flags = (
+        f"--env {__name__}:EndlessForAModel -n 256 --eval-episodes 4 --vec-env dummy --n-eval-envs {n_envs}"
+    )
+    held_out = record_of(finish(*job("baselines: [random], final_episodes: 100", flags)).path)["held_out"]
+    model, *_, chance = held_out["players"]
+    assert (held_out["n_episodes"], model["mean_reward"]) == (4, -50)
+    assert chance["mean_reward"] == vecmask.evaluate("random", EndlessForAModel(), 4, seed=0).mean_reward
+
+
+class LosesItsMask(EndlessForAModel):
+    """Its mask goes bad later than the probe looks, and only for a policy that repeats itself."""
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 0
+        return super().reset(seed=seed)
+
+    def action_masks(self):
+        return np.ones(self.n if self.steps < 40 else 1, bool)
+
+    def step(self, action):
+        self.steps += 1
+        obs, reward, is_over, _, info = super().step(action)
+        return obs, reward, is_over, self.steps == 45, info
+
+
+def test_a_fault_of_the_mask_does_not_end_a_model_that_has_trained_without_it(job, capsys):
+    flags = f"--algo ppo --env {__name__}:LosesItsMask -n 256 --eval-episodes 2 --vec-env dummy"
+    outcome = train(*job("final_episodes: 2", flags), listener=(notes := Notes()))
+    assert arrays_of(outcome.folder)["results"].tolist() == [[-45, -45]]
+    assert sum("illegal actions of the model are not counted" in note for note in notes.notes) == 1
+    code, said = command(capsys, "enjoy", outcome.folder.path, "--no-render --n-episodes 1")
+    assert (code, "Mean reward: -45.00" in said, "Illegal actions are not counted" in said) == (0, True, True)

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from tests.helpers import ROOT, SMALL, check, command, enjoy, finish, run, text_of, train
+from tests.helpers import ROOT, SMALL, check, command, enjoy, finish, run, train
 from vecmask.envs.aec import AECToGym
 from vecmask.envs.players import Seat
 from vecmask.errors import RuleError
@@ -56,7 +56,7 @@ def test_self_play_learns_and_enjoy_reports_by_seat(tmp_path, capsys, any_seed):
         capsys, TICTACTOE, "--no-render --n-episodes 9 -f", tmp_path, "--opponent", folder.path
     )
     other_game = check("--algo ppo_mask --env classic/connect_four-v3 -params", [f"opponent:{folder.path}"])
-    assert "was not trained on this game" in text_of(other_game.problems)
+    assert [problem.code for problem in other_game.problems] == ["spaces-differ"]
 
 
 class StopsAtFirstEvaluation(ProgressListener):
@@ -211,9 +211,7 @@ def test_a_rule_that_fails_as_an_opponent_is_named(tmp_path, rule, what):
 
 
 def test_preflight_names_an_opponent_that_cannot_be_imported():
-    said = text_of(
-        check(TICTACTOE, f"-params opponent:[self,{__name__}.center] eval_opponent:gone.zip").problems
-    )
-    assert f"the rule {__name__}.center cannot be imported" in said
-    assert "Did you mean centre?" in said
-    assert "gone.zip does not exist" in said
+    flags = f"-params opponent:[self,{__name__}.center] eval_opponent:gone.zip"
+    rule, model = check(TICTACTOE, flags).problems
+    assert (rule.code, rule.fix) == ("cannot-import", "Did you mean centre?")
+    assert (model.code, "gone.zip" in model.what) == ("no-such-player", True)

@@ -46,7 +46,8 @@ def test_a_gif_moves(tmp_path, capsys):
 
 
 def test_an_env_with_no_pictures_is_refused_before_training():
-    assert "gives no pictures" in text_of(check("--algo ppo_mask --env tests.toys:Doors --video").problems)
+    (problem,) = check("--algo ppo_mask --env tests.toys:Doors --video").problems
+    assert (problem.where, problem.code) == ("--video", "cannot-render")
 
 
 @pytest.fixture

@@ -301,18 +301,6 @@ class Agent:
             flags = checked_masks(masks, self.model.action_space, self.adapter.layout)
         return one_for_each(flags, count)
 
-    def obs_rms(self, key: Any) -> Any:
-        """The mean and variance that this part is normalised with, if it is."""
-        obs_rms = self.normalizer.obs_rms if self.normalizer and self.normalizer.norm_obs else {}
-        return nested.parts(obs_rms).get(key)
-
-    def frame_shapes(self, key: Any) -> list[tuple[tuple[int, ...], int]]:
-        """The shapes that one raw frame of this part can have, each with the axis that frames stack on."""
-        shape, n = self.parts[key].shape or (), self.n_stack
-        if len(self._frame_shapes[key]) > 1:  # The policy has its channels first, whatever the env has.
-            return [((*shape[1:], shape[0] // n), -1), ((shape[0] // n, *shape[1:]), -3)]
-        return [((*shape[:-1], shape[-1] // n) if shape else (), -1)]
-
 
 def _as_asked(answer: np.ndarray, batch: _Batch, agent: Any) -> np.ndarray:
     """Return the model's answer without an agent's padding, and for one observation without the batch."""

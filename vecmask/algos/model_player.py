@@ -24,7 +24,7 @@ from vecmask.policies.masking import mask_logits
 from vecmask.policies.traits import traits_of
 from vecmask.seeds import Stream, global_generators_seeded
 from vecmask.vec.follower import actor_under, has_running_statistics, needs_each_step
-from vecmask.vec.masker import dependent_masks, mask_getter
+from vecmask.vec.masker import check_obeys_masks, mask_getter
 
 _HEADS = ("q_net", "quantile_net", "action_net")
 """The modules of SB3's and sb3-contrib's policies that give a score for each discrete action."""
@@ -168,16 +168,6 @@ def takes_masks(model: Predictor) -> bool:
     passes_on = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     inherited = getattr(model, "takes_masks", isinstance(model, MaskablePPO))
     return "action_masks" in parameters or (passes_on and inherited)
-
-
-def check_obeys_masks(model: object, venv: VecEnv) -> None:
-    """Refuse masks over combinations to a model that picks each dimension on its own."""
-    if getattr(model, "obeys_dependent_masks", not isinstance(model, BaseAlgorithm)):
-        return
-    masks = dependent_masks(venv)
-    if masks is not None:
-        what = f"the mask {masks.label} is over combinations, and this {type(model).__name__} picks each"
-        raise MaskError(f"{what} dimension on its own. Train a new vecmask.MaskablePPO on this env.")
 
 
 def misfit(model: HasSpaces, env: HasSpaces) -> str | None:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from vecmask.config.run_config import Objective
     from vecmask.envs.players import Player
     from vecmask.play.episodes import Evaluation
-    from vecmask.runs.saved import SavedRun
+    from vecmask.run.run import Run
 
 _SEARCH_FLAGS = {"folder": "-f", "exp_id": "--exp-id"}
 _MODEL_FLAGS = ("load_best", "load_checkpoint", "load_last_checkpoint")
@@ -141,36 +141,38 @@ def _check_flags(flags: SimpleNamespace) -> Iterator[Problem]:
 # Which model plays. Each of these returns its run, and its path as the user would write it.
 
 
-def _model_named_by_flags(flags: SimpleNamespace) -> tuple["SavedRun", Path]:
+def _model_named_by_flags(flags: SimpleNamespace) -> tuple["Run", Path]:
     from vecmask.config.run_config import RunConfig
     from vecmask.display.output import say
-    from vecmask.runs.saved import SavedRun, find_model, find_run, is_bare_model
+    from vecmask.run.run import run_named_by
 
     log_folder = flags.folder
     if "folder" not in flags.given and not Path(log_folder).is_dir() and Path(RunConfig.log_folder).is_dir():
         log_folder = RunConfig.log_folder
-    folder = find_run(log_folder, flags.algo, flags.env, flags.exp_id)
-    # From here on the user's code runs, and it may change the working folder.
-    run = SavedRun.open(replace(folder, path=folder.path.absolute()), flags.algo, flags.env)
-    model = find_model(run.folder, flags.load_best, flags.load_checkpoint, flags.load_last_checkpoint)
-    if is_bare_model(run.folder):
-        say(f"{folder.params / 'config.yml'} does not exist, so the env has its default settings.", "yellow")
-    return run, folder.path / model.relative_to(run.folder.path)
+    root = Path(
+        log_folder
+    ).absolute()  # From here on the user's code runs, and may change the working folder.
+    run = run_named_by(log_folder, flags.algo, flags.env, flags.exp_id)
+    model = run.find_model(flags.load_best, flags.load_checkpoint, flags.load_last_checkpoint)
+    if run.is_bare:
+        settings_file = Path(log_folder) / run.folder.settings_file.relative_to(root)
+        say(f"{settings_file} does not exist, so the env has its default settings.", "yellow")
+    return run, Path(log_folder) / model.relative_to(root)
 
 
-def _model_at_path(flags: SimpleNamespace) -> tuple["SavedRun", Path]:
-    from vecmask.run.folder import RunFolder
-    from vecmask.runs.saved import find_model, is_a_run, locate_model
+def _model_at_path(flags: SimpleNamespace) -> tuple["Run", Path]:
+    from vecmask.run.folder import is_run
+    from vecmask.run.run import Run, locate_model
 
     path = Path(flags.run)
     cwd = Path.cwd()
     picks = [f"--{name.replace('_', '-')}" for name in _MODEL_FLAGS if name in flags.given]
-    if picks and path.is_dir() and is_a_run(path):
-        path = find_model(
-            RunFolder.at(path), flags.load_best, flags.load_checkpoint, flags.load_last_checkpoint
-        )
+    if picks and path.is_dir() and is_run(path, with_settings=True):
+        picked = Run(path).find_model(flags.load_best, flags.load_checkpoint, flags.load_last_checkpoint)
+        run, model = locate_model(picked)
         picks = []
-    run, model = locate_model(path)
+    else:
+        run, model = locate_model(path)
     problems = list(_conflicts_with_path(flags, run, picks))
     if problems:
         raise ConfigError(*problems)
@@ -182,7 +184,7 @@ def _model_at_path(flags: SimpleNamespace) -> tuple["SavedRun", Path]:
 
 
 def _conflicts_with_path(
-    flags: SimpleNamespace, run: "SavedRun | None", unused_picks: list[str]
+    flags: SimpleNamespace, run: "Run | None", unused_picks: list[str]
 ) -> Iterator[Problem]:
     from vecmask.run.folder import folder_name
 
@@ -198,8 +200,8 @@ def _conflicts_with_path(
             what = f"is needed, since {flags.run} is in no run."
             yield Problem("--env", what, "Name the model's env.", code="missing-value")
         return
-    algo = run.config.algo
-    env = run.config.env
+    algo = run.saved_config.algo
+    env = run.saved_config.env
     if "algo" in flags.given and flags.algo != algo:
         what = f"{flags.run} is a run of {algo}."
         yield Problem("--algo", what, "Leave the flag out.", code="conflict")
@@ -208,16 +210,14 @@ def _conflicts_with_path(
         yield Problem("--env", f"{flags.run} is a run on {env}.", fix, code="conflict")
 
 
-def _run_for_bare_model(flags: SimpleNamespace, model: Path) -> "SavedRun":
-    from vecmask.config.run_config import RunConfig
+def _run_for_bare_model(flags: SimpleNamespace, model: Path) -> "Run":
     from vecmask.display.output import say
-    from vecmask.run.folder import RunFolder, folder_name
     from vecmask.run.loading import algorithm_of
-    from vecmask.runs.saved import SavedRun
+    from vecmask.run.run import stand_in_run
 
     algo = algorithm_of(model, flags.algo if "algo" in flags.given else None)
     say(f"{flags.run} is in no run, so the env has its default settings.", "yellow")
-    return SavedRun(RunFolder(model.parent, folder_name(flags.env)), RunConfig(algo, flags.env), {})
+    return stand_in_run(model.parent, algo, flags.env)
 
 
 # Playing it
@@ -239,7 +239,7 @@ class _Played(NamedTuple):
     was_interrupted: bool
 
 
-def _play(flags: SimpleNamespace, run: "SavedRun", plan: "Plan", path: Path) -> _Played:
+def _play(flags: SimpleNamespace, run: "Run", plan: "Plan", path: Path) -> _Played:
     from rich.progress import Progress
 
     from vecmask.display.output import console, say
@@ -298,7 +298,7 @@ def _play(flags: SimpleNamespace, run: "SavedRun", plan: "Plan", path: Path) -> 
     return _Played(result, was_interrupted=True)
 
 
-def _open(flags: SimpleNamespace, run: "SavedRun", plan: "Plan", path: Path) -> tuple["Player", "VecEnv"]:
+def _open(flags: SimpleNamespace, run: "Run", plan: "Plan", path: Path) -> tuple["Player", "VecEnv"]:
     """Return the model as a player, and its stack."""
     import torch
     from stable_baselines3.common.utils import set_random_seed

@@ -80,9 +80,8 @@ class AECToGym(PettingZooToGym):
         if seed is not None:
             self._seating = generator_for(Stream.SEATING, seed)
             self._opponent_moves = generator_for(Stream.OPPONENT_MOVES, seed)
-        keywords = {"options": options} if options else {}
         for _ in range(_MAX_RESETS):
-            self.game.reset(seed=seed, **keywords)
+            self._reset_game(seed, options)
             seed = None  # Or it would deal the same game again.
             seats = list(self.game.agents)
             place = int(self._seating.integers(len(seats)))

@@ -35,7 +35,7 @@ from vecmask.masks.layout import MaskLayout
 from vecmask.nested import Obs, take
 from vecmask.play.episodes import Episode, Evaluation, Instances
 from vecmask.seeds import global_generators_seeded
-from vecmask.vec.follower import needs_each_step, running_ahead
+from vecmask.vec.follower import following, needs_each_step
 from vecmask.vec.masker import mask_getter, masking_layer
 from vecmask.vec.vec_envs import BackendVecEnv
 
@@ -303,12 +303,16 @@ class Stepper:
         return PlayerActor(self.player, space, self.round.seeds, self._slots, resting)
 
     def _steps_in_workers(self, actor: RolloutActor) -> Generator[Step]:
-        with running_ahead(self._players_layer, actor, n_steps=2**62) as coming:
+        with following(self._players_layer, actor, n_steps=2**62) as follower:
             while True:
                 masks = self._get_masks() if self._get_masks else None
-                actions = next(coming)
-                n_illegal = self._inspect(masks, actions)
-                obs, rewards, dones, infos = self._step(actions)
+                if self.venv is self._players_layer:
+                    actions, obs, rewards, dones, infos = follower.step()
+                    n_illegal = self._inspect(masks, actions)
+                else:  # The layers above may be the user's own, which take a step only from the one below.
+                    actions = follower.hand_over()
+                    n_illegal = self._inspect(masks, actions)
+                    obs, rewards, dones, infos = self._step(actions)
                 yield Step(obs, rewards, dones, infos, self._finished(dones, infos), n_illegal)
 
     def _steps_here(self) -> Generator[Step]:

@@ -27,8 +27,8 @@ from vecmask.preflight.findings import Report
 from vecmask.preflight.flag_rules import below_minimum, choices_are_known, device_exists, ray_can_be_used
 from vecmask.preflight.rules import notes_on_carryover, notes_on_instance_source, packages_are_installed
 from vecmask.preflight.stages import entry_of, plan_to_play
-from vecmask.run.files import damage_in, read_settings_file
-from vecmask.runs.saved import SavedRun, locate_model
+from vecmask.run.files import damage_in
+from vecmask.run.run import Run, locate_model
 from vecmask.seeds import Stream
 
 DEFAULT_EPISODES = 100
@@ -52,7 +52,7 @@ class Entrant:
 
     name: str
     model: Path | None = None
-    run: SavedRun | None = None
+    run: Run | None = None
     player: Player | None = None
 
     @property
@@ -178,15 +178,15 @@ def _flags_apply(asked: ComparisonConfig, entrants: list[Entrant]) -> Iterator[P
                 yield Problem(setting.where, what, "Remove it.", code="no-effect")
     if asked.algo and all_models_are_in_runs:
         for entrant in entrants:
-            if entrant.run and entrant.run.config.algo != asked.algo:
-                what = f"{entrant.name} is a run of {entrant.run.config.algo}."
+            if entrant.run and entrant.run.saved_config.algo != asked.algo:
+                what = f"{entrant.name} is a run of {entrant.run.saved_config.algo}."
                 yield Problem("--algo", what, "Leave the flag out.", code="conflict")
 
 
 # The env that they share
 
 
-def _given_settings(asked: ComparisonConfig, first: SavedRun | None) -> Settings:
+def _given_settings(asked: ComparisonConfig, first: Run | None) -> Settings:
     """Return the settings of `-params`, over those of any entry. A run has had its shipped entry already."""
     settings = dict(asked.settings)
     if asked.conf_file or (asked.algo and first is None):
@@ -199,16 +199,15 @@ def _given_settings(asked: ComparisonConfig, first: SavedRun | None) -> Settings
     return _only(settings, *_KEYS)
 
 
-def _shared_config(asked: ComparisonConfig, first: SavedRun | None, given: Settings) -> RunConfig:
+def _shared_config(asked: ComparisonConfig, first: Run | None, given: Settings) -> RunConfig:
     """Return the first run's env as its evaluations had it, under the flags. Rules play with this."""
     config = RunConfig(asked.algo or "ppo", gym_packages=asked.gym_packages)
     if first is not None:
-        if given.keys() & {*_MASK, *_WRAPPERS} or asked.env not in (None, first.config.env):
-            # The mask that the run's probe settled on may be another now.
-            first = replace(first, recorded_plan=first.recorded_plan | {"action_mask": "none"})
-        config = first.config_to_play(first.config.n_envs, {}, asked.gym_packages)
-        by_flag = read_settings_file(first.folder.params / "args.yml").get("eval_env_kwargs")
-        config = _with_evaluation_kwargs(replace(config, eval_env_kwargs=by_flag))
+        # The mask that the run's probe settled on may be another now.
+        changes_mask = given.keys() & {*_MASK, *_WRAPPERS} or asked.env not in (None, first.saved_config.env)
+        n_envs = first.saved_config.n_envs
+        config = first.config_to_play(n_envs, {}, asked.gym_packages, keeps_mask=not changes_mask)
+        config = _with_evaluation_kwargs(replace(config, eval_env_kwargs=first.flags.get("eval_env_kwargs")))
         given = {key: setting for key, setting in given.items() if key not in _PREPROCESSING}
     if "opponent" in given:
         config = config.without("eval_opponent")
@@ -260,11 +259,11 @@ def _held_out_instances(asked: ComparisonConfig, shared: RunConfig, given: Setti
     return instances
 
 
-def _with_layout(config: RunConfig, asked: ComparisonConfig, first: SavedRun | None, count: int) -> RunConfig:
+def _with_layout(config: RunConfig, asked: ComparisonConfig, first: Run | None, count: int) -> RunConfig:
     """Return the config with the number of envs, and the backend, for so many episodes."""
     if is_vectorised(config.vec_env):
         usual = _ENVS_IN_A_LIBRARYS_BATCH if _seeds_each_env(config.vec_env) else 1
-    elif config.params.rank_kwarg or (first and first.recorded_plan.get("worker_per_env")):
+    elif config.params.rank_kwarg or (first and first.record["plan"]["worker_per_env"]):
         usual = config.n_envs  # Such envs may be scarce, and so many are known to work.
     else:
         usual = max(config.n_envs, usable_cores())
@@ -284,7 +283,7 @@ def _seeds_each_env(vec_env: str) -> bool:
 def _plan_of_model(entrant: Entrant, shared: RunConfig, given: Settings, algo: str | None) -> Plan:
     assert entrant.model is not None
     if entrant.run:
-        names = [entrant.run.config.algo]
+        names = [entrant.run.saved_config.algo]
     elif algo:
         names = [algo]
     else:
@@ -326,7 +325,7 @@ def _config_of_model(entrant: Entrant, shared: RunConfig, given: Settings, algo:
     return replace(config, settings={**config.without(*keys).settings, **_only(settings, *keys)})
 
 
-def _plan_of_rules(shared: RunConfig, first: SavedRun | None) -> Plan:
+def _plan_of_rules(shared: RunConfig, first: Run | None) -> Plan:
     """Return the Plan of all but the models. They obey the env's mask, as a run's baselines do."""
     plan = plan_to_play(shared.without("normalize"), strict=True)
     if first is None:  # With no run, `on_empty_mask` holds as given.
@@ -373,11 +372,11 @@ def _notes_on_instances(plan: Plan, instances: Instances) -> Iterator[str]:
 
 
 def _notes_on_preprocessing(
-    planned: list[tuple[Entrant, Plan]], shared: RunConfig, first: SavedRun | None
+    planned: list[tuple[Entrant, Plan]], shared: RunConfig, first: Run | None
 ) -> Iterator[str]:
     for entrant, plan in planned:
         for key in _WRAPPERS:
             if _differ(plan.config, shared, key):
                 yield f"{entrant.name} plays through its own {key}, which is not the first run's."
-        if entrant.is_bare and first and first.config.normalizes:
+        if entrant.is_bare and first and first.saved_config.normalizes:
             yield f"{entrant.name} is in no run, so the first run's normalisation does not apply to it."

@@ -28,8 +28,8 @@ from vecmask.envs.players import RANDOM, Move, Player, RandomPlayer, Rule, Seat,
 from vecmask.envs.shapes import same_shapes
 from vecmask.errors import ConfigError, Problem
 from vecmask.masks.layout import MaskLayout, is_maskable
-from vecmask.run.loading import frames_in, load
-from vecmask.runs.saved import SavedRun
+from vecmask.run.loading import agent_of_run, frames_in
+from vecmask.run.run import locate_run
 
 POOL_SIZE = 12
 SNAPSHOTS_IN_A_RUN = 60
@@ -146,12 +146,12 @@ def _opponent(name: str, plan: Plan, where: str) -> Player:
 
 
 def _saved_opponent(path: str, plan: Plan, where: str) -> Snapshot:
-    agent = load(path)
-    algo = SavedRun.at(Path(path))[0].config.algo
+    run, model = locate_run(Path(path))
+    agent = agent_of_run(run, model)
     if not _knows_the_game(agent, plan):
         what = f"{path} was not trained on this game."
-        raise ConfigError(Problem(where, what, "Use a run with the same spaces.", code="model-does-not-fit"))
-    return Snapshot.of(algo, agent)
+        raise ConfigError(Problem(where, what, "Use a run with the same spaces.", code="spaces-differ"))
+    return Snapshot.of(run.saved_config.algo, agent)
 
 
 def _knows_the_game(agent: Agent, plan: Plan) -> bool:

@@ -35,9 +35,9 @@ def score(folder, episodes, at_random=False, **options):
     import vecmask
     from vecmask.preflight.stages import plan_to_play
     from vecmask.run.loading import open_with_envs
-    from vecmask.runs.saved import SavedRun
+    from vecmask.run.run import locate_run
 
-    run, path = SavedRun.at(folder)
+    run, path = locate_run(folder)
     model, venv = open_with_envs(
         run, plan_to_play(run.config_to_play(8, {}, ())), path, seed=10**6, **options
     )

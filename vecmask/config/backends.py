@@ -9,7 +9,7 @@ from vecmask.config.references import Ref
 class BackendRow:
     """One value of `--vec-env`.
 
-    :param cls: its subclass of `backends.base.Backend`
+    :param cls: its subclass of `backends.contract.Backend`
     :param has_workers: its envs run in other processes, so `--n-workers`, timeouts and restarts apply
     :param is_remote: those are Ray's actors, which take none of this machine's cores unless Ray says so
     :param is_vectorised: a library makes the whole batch, so there are no single envs to wrap or to move

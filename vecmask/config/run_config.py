@@ -116,11 +116,6 @@ class RunConfig(RunFlags):
         algorithm = ALGORITHMS.get(self.algo)
         return Params(self.hyperparams, algorithm.defaults if algorithm else {})
 
-    def get(self, key: str, default: Any = None) -> Any:
-        """A setting; else the algorithm's default, if the table has it; else `default`."""
-        value = self.hyperparams.get(key)
-        return self.algorithm.defaults.get(key, default) if value is None else value
-
     @property
     def normalize_kwargs(self) -> Values | None:
         """The arguments of `VecNormalize`, or None if `normalize` is off. An empty mapping is on."""
@@ -189,10 +184,6 @@ class RunConfig(RunFlags):
     def policy_row(self) -> PolicyRow:
         """What the policy states of itself. A class of the user's is imported to find its parent."""
         return policy_row(self.params.policy)
-
-    @property
-    def uses_set_policy(self) -> bool:
-        return self.policy_row.scores_items
 
     @property
     def uses_her(self) -> bool:

@@ -157,17 +157,17 @@ def test_the_check_changes_no_result(algo, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "make", "code", "value"),
     [
-        (DOORS, lambda: sb3.EvalCallback(toys.Doors()), "unmasked-evaluation", "EvalCallback"),
+        (DOORS, lambda: sb3.EvalCallback(toys.Doors()), "evaluates-without-masks", "EvalCallback"),
         (
             DOORS,
             lambda: sb3.EveryNTimesteps(4, sb3.CallbackList([Counting(toys.Doors())])),
-            "unmasked-evaluation",
+            "evaluates-without-masks",
             "Counting",
         ),
         (
             DOORS | {"learner": "stock"},
             lambda: {Counting: {"eval_env": None}},
-            "unmasked-evaluation",
+            "evaluates-without-masks",
             "MaskableEvalCallback",
         ),
         (DOORS, lambda: MaskableEvalCallback(toys.Doors("info")), "no-mask", "vecmask.MaskedDummyVecEnv"),
@@ -212,7 +212,7 @@ def test_a_callback_that_cannot_work_is_refused(short, flags, make, code, value)
 @pytest.mark.parametrize(
     ("cls", "code", "value"),
     [
-        (Unmasked, "unmasked-evaluation", "vecmask.evaluate"),
+        (Unmasked, "evaluates-without-masks", "vecmask.evaluate"),
         (ReadsItsParent, "needs-evaluation", "ReadsItsParent"),
     ],
 )

@@ -27,11 +27,11 @@ from vecmask.backends.transport import ByValue
 from vecmask.config.fingerprints import Fingerprint, changes_between
 from vecmask.config.plan import Carryover, EnvSource, InstanceSource
 from vecmask.config.run_config import RunConfig
-from vecmask.envs import wrappers
 from vecmask.envs.adapting import SpaceAdapter
 from vecmask.envs.agents import PettingZooToGym
 from vecmask.envs.recipe import UnexpectedApi
 from vecmask.envs.shapes import InvalidObservation, same_shapes
+from vecmask.envs.wrappers import has_attr
 from vecmask.errors import ConfigError, MaskError, Problem, WorkerError, counted, with_source_line
 from vecmask.masks.discovery import KNOWN_NAMES, agree
 from vecmask.masks.options import NO_MASKS, MaskOptions
@@ -188,12 +188,12 @@ def _fix_for_other_spaces(config: RunConfig, evaluated: EnvFacts, training: EnvF
     """Return what to change so that one policy can play both envs, or nothing if it can already."""
     if same_shapes(evaluated, training):
         return ""
-    table = None
+    structure = None
     with suppress(ConfigError):  # A rule reports that.
-        table = structure_of(config, training)
-    if table is None:
+        structure = structure_of(config, training)
+    if structure is None:
         return "Give both the same shapes."
-    reason = table.misfit_of(evaluated.observation_space, evaluated.action_space)
+    reason = structure.misfit_of(evaluated.observation_space, evaluated.action_space)
     if reason:
         return f"Only the number of items may differ, and {reason}."
     return ""
@@ -253,7 +253,7 @@ class Probe:
         self._adapter = SpaceAdapter(
             backend.observation_space, backend.action_space, self._config.keeps_boxes
         )
-        (has_compute_reward,) = backend.call(wrappers.has_attr, [0], "compute_reward")
+        (has_compute_reward,) = backend.call(has_attr, [0], "compute_reward")
         time_limit = backend.attribute("max_episode_steps")
         self._facts = EnvFacts(
             self._adapter.observation_space,

@@ -30,7 +30,7 @@ from vecmask.errors import ConfigError, Problem, counted, one_line, shown
 from vecmask.run.folder import folder_name
 from vecmask.run.models import vec_normalize_of
 from vecmask.run.run import Run
-from vecmask.vec import normalizers as normalize
+from vecmask.vec.normalizers import SETTINGS, unpickle_normalizers
 from vecmask.vec.vec_wrappers import safe_key
 
 _ATTRIBUTES = {"stats_window_size": internals.STATS_WINDOW_SIZE, "delta_std": "delta_std_schedule"}
@@ -94,7 +94,7 @@ def with_settings_of(saved: Path, plan: Plan) -> tuple[RunConfig, list[Problem]]
     wherever the config says nothing.
     """
     config = plan.config
-    normalizers = normalize.unpickle_normalizers(vec_normalize_of(saved, folder_name(config.env)))
+    normalizers = unpickle_normalizers(vec_normalize_of(saved, folder_name(config.env)))
     stored = builder.stored_attributes(config, saved)
     model = builder.load_to_act(config, saved, "cpu")
     values = _as_settings(config, stored)
@@ -247,7 +247,7 @@ def _settings_of_normalizer(config: RunConfig, normalizers: list[VecNormalize]) 
     if not normalizers or (may_wrap and asked in (None, False)):
         return {}
     asked = asked or {}
-    saved = {name: getattr(normalizers[0], name) for name in normalize.SETTINGS}
+    saved = {name: getattr(normalizers[0], name) for name in SETTINGS}
     if saved["norm_obs_keys"] in (list(map(safe_key, asked.get("norm_obs_keys") or ())), None):
         saved["norm_obs_keys"] = asked.get("norm_obs_keys")
     elif "norm_obs_keys" not in asked and len(saved["norm_obs_keys"]) == len(normalizers[0].obs_spaces):
@@ -275,7 +275,7 @@ def _settings_of_buffer(plan: Plan, path: Path, model: Any, values: Values) -> V
     buffer = _load_buffer(path)
     _check_buffer(plan, path, buffer, model)
 
-    # The buffer's size and its steps go over the config's only as far as the checks below say.
+    # Its size and its steps are read from the buffer itself, below.
     keys = [key for key in keys_with(Tag.IN_BUFFER) if key not in ("buffer_size", "n_steps")]
     settings = {key: values[key] for key in keys if key in values}
     if "optimize_memory_usage" in settings:

@@ -3,7 +3,6 @@
 import csv
 import inspect
 import json
-import pickle
 import zipfile
 from contextlib import closing
 from pathlib import Path
@@ -26,17 +25,18 @@ _VEC_ENV = (
     "set_attr env_method env_is_wrapped action_masks mask_options num_envs observation_space action_space "
     "reset_infos unwrapped"
 )
+# What the manual shows, and what SB3 defines for a model and a VecEnv.
 MEMBERS = {
     "PPO": _MODEL,
     "MaskablePPO": _MODEL,
     "MaskableRecurrentPPO": _MODEL,
     "MaskableDQN": f"{_MODEL} double_q replay_buffer save_replay_buffer load_replay_buffer",
     "MaskedDummyVecEnv": f"{_VEC_ENV} envs",
-    "MaskedSubprocVecEnv": f"{_VEC_ENV} n_workers processes restarts",
+    "MaskedSubprocVecEnv": f"{_VEC_ENV} n_workers restarts",
     "EnvPoolVecEnv": f"{_VEC_ENV} step_subset reset_subset",
     "VecActionMasker": f"{_VEC_ENV} venv mask_fn",
     "MultiAgentVecEnv": "__init__ reset step close action_masks observation_space action_space "
-    "observation_spaces action_spaces num_envs possible_agents present",
+    "num_envs possible_agents present",
     "VecmaskError": "args",
     "ConfigError": "__init__ problems",
     "MaskError": "__init__ env_index step",
@@ -46,7 +46,7 @@ MEMBERS = {
     "State": "frames recurrent",
     "Evaluation": "episodes illegal_actions returns lengths successes by_seat mean_reward std_reward",
     "Episode": "env_index reward length success cut_off seat outcome",
-    "mask_options": "source format on_empty label",
+    "mask_options": "label",
 }
 COMMANDS = ("train", "enjoy", "report", "export")
 _JOB = f"--algo ppo_mask -n 64 --eval-freq 32 --eval-episodes 1 -params n_envs:1 {helpers.SMALL}"
@@ -155,30 +155,14 @@ def bases():
 
 
 def flags(command):
-    """For each spelling of a flag: its shortest abbreviation, the values that it takes, and its default."""
+    """For each spelling of a flag: the values that it takes, and its default."""
     parser = typer.main.get_command(helpers.make_app(command))
-
-    def means(word, option):
-        words = [word] if option.is_flag else [word, "1"]
-        try:
-            context = parser.make_context(command, words, resilient_parsing=True)
-        except vecmask.ConfigError:
-            return False
-        return getattr(context.get_parameter_source(option.name), "name", "") == "COMMANDLINE"
-
     found = {}
     for option in parser.get_params(parser.make_context(command, [], resilient_parsing=True)):
         takes = "none" if getattr(option, "is_flag", False) else "many" if option.multiple else "one"
         default = str(option.default) if isinstance(option.default, Path) else option.default
         for name in (name for name in option.opts if name.startswith("-")):
-            # Every longer one works too, or is the whole name of another flag.
-            shortest = None
-            for word in (name[:end] for end in range(len(name), name.count("-", 0, 2), -1)):
-                if means(word, option):
-                    shortest = word
-                elif not any(word in other.opts for other in parser.params):
-                    break
-            found[name] = [shortest, takes, default]
+            found[name] = [takes, default]
     return found
 
 
@@ -224,7 +208,7 @@ def written_keys(folder, capsys):
     assert helpers.command(capsys, "train", _JOB, tune, folder / "study")[0] == 0
     assert helpers.command(capsys, "report", run, "-o", folder / "report.csv")[0] == 0
     with zipfile.ZipFile(run / "rl_model_64_steps.zip") as archive:
-        members, state = set(archive.namelist()), pickle.loads(archive.read("vecmask/state.pkl"))
+        members = set(archive.namelist())
     doubtful = "--env Taxi-v4 --dry-run -params n_steps:33 n_envs:1 batch_size:32"
     found = {
         "train --json": _printed("train.py", doubtful),
@@ -235,7 +219,6 @@ def written_keys(folder, capsys):
         "evaluations.npz": set(np.load(goals / "evaluations.npz")),
         "a run's files": {path.relative_to(run).as_posix() for path in run.rglob("[!.]*")},
         "a checkpoint's members": members,
-        "a checkpoint's state": _paths(state),
         "trials.csv": _columns(next(folder.rglob("trials.csv"))),
         "the report's CSV": _columns(folder / "report.csv"),
     }

@@ -42,6 +42,7 @@ def run_again(name, capsys):
 
 @either_status
 @pytest.mark.parametrize("name", RUNS)
+@pytest.mark.slow
 def test_a_run_acts_as_it_did(name, status, copy_of):
     expected = json.loads((FIXTURES / name / "expected.json").read_text())
     folders = runs_in(copy_of(name, status))
@@ -54,8 +55,13 @@ def test_a_run_acts_as_it_did(name, status, copy_of):
 def test_an_interrupted_run_goes_on_in_its_own_folder(name, copy_of, capsys):
     folders = runs_in(copy_of(name, "interrupted"))
     earlier = [vecmask.Run(folder).evaluations["results"] for folder in folders]
+    first_code = record_of(folders[0])["code"]
     run_again(name, capsys)
     assert runs_in(Path.cwd()) == folders
+    record = record_of(folders[0])
+    assert (record["format_version"], record["code"]) == (2, first_code)
+    assert record["fingerprints"]["env"]
+    assert "functions" not in record
     for folder, results in zip(folders, earlier, strict=True):
         resumed = vecmask.Run(folder)
         assert (resumed.status, resumed.num_timesteps) == ("finished", TOTAL)

@@ -12,6 +12,7 @@ import pytest
 import yaml
 from stable_baselines3.common.save_util import load_from_zip_file
 
+import vecmask
 from tests.compat.cases import (
     CASES,
     EVAL_FREQ,
@@ -57,7 +58,7 @@ RECORDED_GAMES = """
 import functools
 import numpy as np
 import vecmask.cli
-from vecmask.envs.pettingzoo import aec
+from vecmask.envs import aec
 
 stream_of = functools.cache(np.random.default_rng)
 aec.generator_for = lambda purpose, seed: stream_of(seed)
@@ -104,6 +105,11 @@ def test_an_interrupted_run_goes_on_from_its_checkpoint(name, copy_of, capsys):
     assert (before["status"], before["num_timesteps"]) == ("interrupted", STOP_AT)
     assert (after["status"], after["num_timesteps"], after["seed"]) == ("finished", TOTAL, before["seed"])
     assert after["seconds"] > before["seconds"]
+    assert (before["format_version"], after["format_version"]) == (1, 2)
+    # Nothing is made up about its first start, and its model keeps the spaces that it was made for.
+    assert (after["code"], len(after["resumed_code"]), after["started_from"]) == (None, 1, None)
+    assert after["plan"]["keeps_boxes"]
+    assert after["fingerprints"]["env"]
     evaluations = np.load(folder / "evaluations.npz")
     assert evaluations["timesteps"].tolist() == list(range(EVAL_FREQ, TOTAL + 1, EVAL_FREQ))
     np.testing.assert_equal(evaluations["results"][:2], np.load(released / "evaluations.npz")["results"])
@@ -150,7 +156,8 @@ def test_an_interrupted_run_keeps_a_shipped_entry_that_has_changed_since(copy_of
     words = CASES["normalize"].training.replace("--eval-episodes 2", "")
 
     (problem,) = check(words.replace("n_epochs:1", "n_epochs:2")).problems
-    assert "n_epochs is 2, but the run" in problem.what
+    assert (problem.code, problem.where) == ("setting-changed", "-params")
+    assert "n_epochs is 2" in problem.what
     fresh = check(words.replace("--resume", "")).plan.config
     assert (fresh.get("gamma"), fresh.get("ent_coef"), fresh.eval_episodes) == (None, 0.01, 10)
 
@@ -165,6 +172,31 @@ def test_an_interrupted_run_keeps_a_shipped_entry_that_has_changed_since(copy_of
     assert np.load(folder / "evaluations.npz")["results"].shape == (TOTAL // EVAL_FREQ, 2)
 
 
+@pytest.mark.slow
+def test_a_finished_run_is_extended_in_place(copy_of, capsys):
+    folder = run_in(copy_of("normalize", "finished"))
+    earlier = np.load(folder / "evaluations.npz")["results"]
+    code, said = command(capsys, "train", CASES["normalize"].training, f"--exp-id 1 -n {TOTAL + EVAL_FREQ}")
+    assert code == 0, said
+    record, extended = record_of(folder), vecmask.Run(folder)
+    assert (record["format_version"], record["extended_from"]) == (2, [TOTAL])
+    assert (extended.status, extended.num_timesteps) == ("finished", TOTAL + EVAL_FREQ)
+    np.testing.assert_equal(extended.evaluations["results"][:-1], earlier)
+    assert extended.score == extended.held_out["final model"]["reward"].value
+
+
+def test_a_run_that_began_with_a_model_of_unknown_content_goes_on_with_or_without_it(copy_of):
+    folder = run_in(copy_of("normalize", "interrupted"))
+    model = run_in(FIXTURES / "normalize/finished") / "Doors.zip"
+    (problem,) = check(CASES["normalize"].training, "-i", model).problems
+    assert (problem.code, problem.where) == ("setting-changed", "-i")
+    flags = folder / "Doors/args.yml"
+    flags.write_text(yaml.safe_dump(yaml.safe_load(flags.read_text()) | {"trained_agent": "gone/Doors.zip"}))
+    for words in ((), ("-i", model)):
+        assert check(CASES["normalize"].training, *words).plan.resume_from == str(folder)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dqn", "dqn_dict"])
 def test_a_new_run_starts_from_a_finished_ones_model_and_buffer(name, copy_of, capsys):
     folder = run_in(copy_of(name, "finished"))
@@ -173,6 +205,7 @@ def test_a_new_run_starts_from_a_finished_ones_model_and_buffer(name, copy_of, c
     assert pickle.loads((folder.with_name("Doors_2") / "replay_buffer.pkl").read_bytes()).size() == TOTAL + 4
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_an_opponent(copy_of, capsys):
     folder = run_in(copy_of("self_play", "finished"))
     words = CASES["self_play"].playing.removesuffix("--json"), "--opponent", folder
@@ -180,6 +213,7 @@ def test_a_finished_run_is_an_opponent(copy_of, capsys):
     assert (code, "12 Episodes" in said, "Illegal actions: 0" in said) == (0, True, True)
 
 
+@pytest.mark.slow
 def test_a_report_scores_the_finished_runs_and_counts_the_others(tmp_path, capsys):
     pytest.importorskip("matplotlib")
     runs = shutil.copytree(FIXTURES, tmp_path / "runs")

@@ -7,10 +7,17 @@ import numpy as np
 import pytest
 
 import vecmask
-from tests.helpers import ROOT, record_of
+from tests.helpers import record_of
 from tests.results.clones import clone, held
 from vecmask import ConfigError, Run, list_runs
 from vecmask.run.logs import read_episodes
+
+
+def refusal(function, *args, **kwargs):
+    with pytest.raises(ConfigError) as raised:
+        function(*args, **kwargs)
+    (problem,) = raised.value.problems
+    return problem.code, problem.where
 
 
 def test_a_run_says_what_its_folder_holds(trained):
@@ -38,8 +45,7 @@ def test_a_run_loads_its_final_or_its_best_model(trained, tmp_path):
     (run.path / "Doors.zip").unlink()
     assert run.load(best=True).model.num_timesteps in (256, 512)
     (run.path / "best_model.zip").unlink()
-    with pytest.raises(ConfigError, match="has no best model"):
-        run.load(best=True)
+    assert refusal(run.load, best=True) == ("no-such-model", str(run))
 
 
 def test_a_run_follows_its_folder_and_drops_the_score_of_its_earlier_end(trained, tmp_path):
@@ -51,8 +57,7 @@ def test_a_run_follows_its_folder_and_drops_the_score_of_its_earlier_end(trained
         assert (run.status, run.num_timesteps, run.score, run.held_out) == ("running", 768, 123, {})
     assert run.status == "killed"
     shutil.rmtree(run)
-    with pytest.raises(ConfigError, match="no longer exists"):
-        _ = run.status
+    assert refusal(getattr, run, "status") == ("no-such-folder", str(run))
 
 
 def test_a_run_that_has_written_only_its_record_is_running(trained, tmp_path):
@@ -82,16 +87,10 @@ def test_runs_are_listed_by_number_and_none_hides_another(trained, tmp_path):
 
 def test_what_is_no_run_is_refused(tmp_path):
     assert list_runs(tmp_path) == []
-    with pytest.raises(ConfigError, match="is not a run's folder"):
-        Run(tmp_path)
-    with pytest.raises(ConfigError, match="is not a folder"):
-        list_runs(tmp_path / "nowhere")
-
-
-def test_runs_of_the_released_version_are_listed():
-    runs = list_runs(ROOT / "tests/compat/format_1")
-    assert len(runs) > 10
-    assert all(run.status in run.path.parts and run.score is not None for run in runs)
+    nowhere = tmp_path / "nowhere"
+    assert refusal(Run, tmp_path) == refusal(vecmask.load, tmp_path) == ("not-a-run", str(tmp_path))
+    assert refusal(Run, nowhere) == refusal(vecmask.load, nowhere) == ("no-such-file", str(nowhere))
+    assert refusal(list_runs, nowhere) == ("no-such-folder", str(nowhere))
 
 
 @pytest.mark.parametrize("extra", ["", ',"two\n7,7,7"'])

@@ -187,21 +187,23 @@ def test_enjoy_takes_a_path_and_finds_logs_by_itself(folder, capsys, tmp_path, m
 
 
 @pytest.mark.parametrize(
-    ("name", "flags", "said"),
+    ("name", "flags", "where", "said"),
     [
-        (".", "-f logs", "-f.*has no effect beside the path"),
-        (".", "--exp-id 1", "has no effect beside the path"),
-        (".", "--algo ppo", "is a run of ppo_mask"),
-        (".", "--env CartPole-v1", "is a run on tests.toys:Doors"),
-        (".", "--load-checkpoint 7", "does not exist"),
-        ("best_model.zip", "--load-best", "is a model already"),
-        ("..", "", "is not a run's folder"),
-        (None, "", "--env.*is needed"),
+        (".", "-f logs", "-f", "has no effect"),
+        (".", "--exp-id 1", "--exp-id", "has no effect"),
+        (".", "--algo ppo", "--algo", "ppo_mask"),
+        (".", "--env CartPole-v1", "--env", "tests.toys:Doors"),
+        (".", "--load-checkpoint 7", "rl_model_7_steps.zip", "--load-best"),
+        ("best_model.zip", "--load-best", "--load-best", "is a model already"),
+        ("..", "", "..", "is not a run's folder"),
+        (None, "", "--env", "is needed"),
     ],
 )
-def test_enjoy_refuses_a_flag_that_its_path_contradicts(folder, capsys, tmp_path, name, flags, said):
-    with pytest.raises(ConfigError, match=said):
+def test_enjoy_refuses_a_flag_that_its_path_contradicts(folder, capsys, tmp_path, name, flags, where, said):
+    with pytest.raises(ConfigError, match=said) as raised:
         played(capsys, folder.path / name if name else shutil.copy(folder.final_model, tmp_path), flags)
+    (problem,) = raised.value.problems
+    assert problem.where.endswith(where)
 
 
 def test_evaluate_plays_a_run_in_each_of_its_forms_as_the_command_does(tmp_path):

@@ -51,8 +51,9 @@ def folder(trained, tmp_path):
 )
 def test_enjoy_and_load_name_the_file(name, harm, folder, capsys):
     HARMS[harm](file := folder.path / name)
-    with pytest.raises(ConfigError, match=file.name):
+    with pytest.raises(ConfigError, match=file.name) as raised:
         vecmask.load(folder.path)
+    assert all(problem.code for problem in raised.value.problems)
     with pytest.raises(ConfigError, match=file.name):
         enjoy(capsys, WHICH, "--no-render -n 1 -f", folder.path.parents[1])
 
@@ -66,16 +67,18 @@ def test_a_trained_agents_file_is_named(name, harm, folder):
     assert str(file) in text_of(report.problems)
 
 
+@pytest.mark.slow
 def test_a_trained_agents_damaged_replay_buffer_is_named(tmp_path):
-    words = "--algo dqn -n 8 --save-replay-buffer -params buffer_size:50 -f", tmp_path
+    words = "--algo dqn -n 8 --eval-freq -1 --save-replay-buffer -params buffer_size:50 -f", tmp_path
     first = finish(*words)
     HARMS["cut"](buffer := first.path / "replay_buffer.pkl")
     problems = check(*words, "-i", first.final_model).problems
     assert str(buffer) in (text_of(problems) or str(train(*words, "-i", first.final_model).error))
 
 
+@pytest.mark.slow
 def test_a_model_alone_plays_the_default_env_and_says_so(tmp_path, capsys):
-    folder = finish(f"-n 32 -params n_envs:1 {SMALL} -f", tmp_path)
+    folder = finish(f"-n 32 --eval-freq -1 -params n_envs:1 {SMALL} -f", tmp_path)
     shutil.copy(folder.final_model, folder.path.parent)
     said = enjoy(capsys, "--no-render --n-episodes 1 --exp-id -1 -f", tmp_path)
     assert "config.yml does not exist, so the env has its default settings" in said

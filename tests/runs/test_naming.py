@@ -8,12 +8,14 @@ import pytest
 from stable_baselines3.common.callbacks import BaseCallback
 
 from tests.helpers import SMALL, check, command, finish, record_of, run, text_of, train
-from tests.runs.test_resuming import StopAt
+from tests.runs.test_resuming import StopAt, refusal
 from vecmask.run.files import steps_in
-from vecmask.runs.saved import find_start_point
 
 pytestmark = pytest.mark.slow
-RUN = f"--algo ppo_mask --env tests.toys:Doors --vec-env dummy --eval-freq 64 -params n_envs:1 {SMALL}"
+RUN = (
+    "--algo ppo_mask --env tests.toys:Doors --vec-env dummy --eval-freq 64 "
+    f"-params n_envs:1 final_episodes:2 {SMALL}"
+)
 
 
 class Rates(BaseCallback):
@@ -46,7 +48,7 @@ def test_a_job_that_restarts_does_no_work_twice(tmp_path, capsys):
     assert (done.returncode, files_in(tmp_path)) == (0, before)
     assert done.stdout.endswith("has finished already. A larger -n extends it.\nFalse\n")
     assert check(*words, "-n 64").plan.is_finished
-    assert "gamma is 0.5, but the run in" in text_of(check(*words, "-params gamma:0.5").problems)
+    assert "gamma is 0.5" in refusal("setting-changed", "-params", *words, "-params gamma:0.5")
     assert check(*words, "--name other").plan.resume_from is None
     assert check(*words, "--seed 7").plan.resume_from is None
     for flags, is_noted in (("", True), ("--seeds 1 2", True), ("--seeds 1 2 --resume", False)):
@@ -69,17 +71,18 @@ def test_a_larger_total_extends_a_run_in_place_and_stretches_its_schedules(tmp_p
     assert np.load(folder.evaluations)["timesteps"].tolist() == [64, 128, 192, 256]
     assert folder.monitor_files[0].read_text().splitlines()[2:][: len(episodes)] == episodes
     assert not list(folder.path.glob("before_resume*"))
-    assert "is named 'longer'" in text_of(check(*words, "--resume --exp-id 0 --name other").problems)
-    assert "Use one of 1." in text_of(check(*words, "--resume --exp-id 2").problems)
+    assert "'longer'" in refusal("setting-changed", "--name", *words, "--resume --exp-id 0 --name other")
+    assert "one of 1." in refusal("no-such-run", "--exp-id", *words, "--resume --exp-id 2")
     assert "Add --resume" in text_of(check(*words, "--exp-id 1").problems)
 
 
 def test_an_extension_keeps_the_last_update_when_the_last_evaluation_was_the_best(tmp_path, capsys):
     folder = finish(RUN, "-n 64 -f", tmp_path)
     assert steps_in(folder.best_model) == steps_in(folder.final_model)
-    assert find_start_point(folder, record_of(folder.path)).path == folder.final_model
     said = command(capsys, "train", RUN, "-n 64 --resume --exp-id 1 --name late -f", tmp_path)[1]
     assert "--name has no effect" in said
+    said = command(capsys, "train", RUN, "-n 96 --resume --exp-id 1 -f", tmp_path)[1]
+    assert f"Resuming from {folder.final_model}" in said
 
 
 def test_a_run_that_stopped_early_goes_on_once_its_reason_is_gone(tmp_path):
@@ -93,8 +96,8 @@ def test_a_run_that_stopped_early_goes_on_once_its_reason_is_gone(tmp_path):
 def test_an_abandoned_run_blocks_nothing_and_can_still_be_taken_up(tmp_path):
     words = RUN, "-n 128 --resume -f", tmp_path
     abandoned = train(*words, "-params gamma:0.5", listener=StopAt(64)).folder
-    assert "gamma is" in text_of(check(*words).problems)
-    assert "add --exp-id 1" in text_of(check(*words, "-params gamma:0.5 -n 999").problems)
+    assert "gamma" in refusal("setting-changed", "--resume", *words)
+    assert "--exp-id 1" in refusal("setting-changed", "-n", *words, "-params gamma:0.5 -n 999")
     finish(RUN, "-n 64 -f", tmp_path)
     plan = check(*words).plan
     assert plan.resume_from is None

@@ -12,15 +12,18 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.monitor import load_results
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.helpers import SMALL, check, finish, record_of, run, text_of, train
+from tests.helpers import SMALL, check, finish, record_of, run, train
 from vecmask.errors import SaveError
 from vecmask.run.files import damage_in, steps_in
 from vecmask.run.folder import RunFolder
 from vecmask.run.models import read_extra
 from vecmask.training.listener import ProgressListener
 
+pytestmark = pytest.mark.slow
+
 RUN = (
-    f"--algo ppo_mask --env tests.toys:Doors -n 1536 --eval-freq 192 --resume -params {SMALL} normalize:True"
+    "--algo ppo_mask --env tests.toys:Doors -n 1536 --eval-freq 192 --resume "
+    f"-params {SMALL} normalize:True final_episodes:2"
 )
 
 
@@ -34,6 +37,13 @@ class StopAt(ProgressListener):
 
     def note(self, text):
         self.notes.append(text)
+
+
+def refusal(code, where, *words):
+    """The text of the one problem that preflight finds, which must be of that kind and at that place."""
+    (problem,) = check(*words).problems
+    assert (problem.code, problem.where) == (code, str(where))
+    return str(problem)
 
 
 def as_if_killed(*words, at):
@@ -69,7 +79,6 @@ def test_a_killed_run_goes_on_with_no_gap_and_no_double_count(tmp_path):
     )
 
 
-@pytest.mark.slow
 def test_resuming_twice_from_one_checkpoint_gives_one_model(tmp_path):
     as_if_killed(RUN, "--save-freq 384 -f", tmp_path / "a", at=576)
     shutil.copytree(tmp_path / "a", tmp_path / "b")
@@ -88,7 +97,6 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(tmp_path):
     assert load_results(str(folder.path))["l"].sum() == 1536
 
 
-@pytest.mark.slow
 def test_a_run_killed_before_it_saved_anything_starts_again_in_its_folder(tmp_path):
     folder = as_if_killed(RUN, "-f", tmp_path, at=192)
     folder.best_model.unlink()
@@ -101,7 +109,6 @@ def test_a_run_killed_before_it_saved_anything_starts_again_in_its_folder(tmp_pa
     assert finish(RUN, "-f", tmp_path).number == 2
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("left", ["final", "final and an older checkpoint", "best"])
 def test_without_its_checkpoints_a_run_goes_on_from_its_newest_whole_model(left, tmp_path):
     words = RUN, "--save-freq 384" * ("checkpoint" in left), "-f", tmp_path
@@ -128,15 +135,12 @@ def test_with_no_whole_model_left_resuming_is_refused_and_changes_nothing(tmp_pa
     folder = as_if_killed(RUN, "-f", tmp_path, at=192)
     folder.best_model.write_bytes(b"PK")
     before = {path: path.read_bytes() for path in folder.path.rglob("*.*")}
-    said = text_of(check(RUN, "-f", tmp_path).problems)
-    assert "no whole checkpoint or model" in said
-    assert "best_model.zip is damaged" in said
+    assert "best_model.zip is damaged" in refusal("no-such-model", "--resume", RUN, "-f", tmp_path)
     assert {path: path.read_bytes() for path in folder.path.rglob("*.*")} == before
     folder.record.unlink()
-    assert f"{folder.record}: is missing" in text_of(check(RUN, "-f", tmp_path).problems)
+    assert refusal("no-such-file", folder.record, RUN, "-f", tmp_path)
 
 
-@pytest.mark.slow
 def test_resuming_names_the_logs_that_are_lost(tmp_path):
     folder = train(RUN, "-f", tmp_path, listener=StopAt(192)).folder
     missing, garbled, short, _ = folder.monitor_files
@@ -151,7 +155,6 @@ def test_resuming_names_the_logs_that_are_lost(tmp_path):
     assert folder.best_model.exists()
 
 
-@pytest.mark.slow
 def test_a_run_with_the_zoos_parallel_training_goes_on_from_its_step(tmp_path):
     words = (
         "train.py --algo sac --env Pendulum-v1 -n 120 --eval-freq -1 --save-freq 40 --resume -f",
@@ -180,11 +183,11 @@ def test_only_the_same_dead_run_of_a_known_format_is_resumed(tmp_path):
         lambda: (refusals.extend(check(RUN, "-f", tmp_path).problems), signal.raise_signal(signal.SIGINT)),
     )
     folder = train(RUN, "gamma:0.9 -f", tmp_path, listener=listener).folder
-    assert "still alive" in text_of(refusals)
-    assert "gamma is 0.8, but the run in" in text_of(check(RUN, "gamma:0.8 -f", tmp_path).problems)
+    assert "run-is-alive" in [problem.code for problem in refusals]
+    assert "gamma is 0.8" in refusal("setting-changed", "-params", RUN, "gamma:0.8 -f", tmp_path)
     assert check(RUN, "gamma:9e-1 --vec-env dummy -f", tmp_path).plan.resume_from == str(folder.path)
-    folder.record.write_text(json.dumps(record_of(folder.path) | {"format_version": 2}))
-    assert "format_version 2" in text_of(check(RUN, "gamma:0.9 -f", tmp_path).problems)
+    folder.record.write_text(json.dumps(record_of(folder.path) | {"format_version": 3}))
+    assert "format_version 3" in refusal("newer-format", folder.record, RUN, "gamma:0.9 -f", tmp_path)
 
 
 def test_only_the_last_few_rolling_checkpoints_are_kept(tmp_path):
@@ -195,7 +198,7 @@ def test_only_the_last_few_rolling_checkpoints_are_kept(tmp_path):
 
 @pytest.mark.parametrize("with_buffer", [False, True])
 def test_an_off_policy_run_goes_on_with_its_buffer_or_refills_it(with_buffer, tmp_path):
-    settings = "learning_starts:100 train_freq:10 gradient_steps:1 exploration_fraction:1"
+    settings = "learning_starts:100 train_freq:10 gradient_steps:1 exploration_fraction:1 final_episodes:2"
     words = (
         f"--algo dqn -n 600 --eval-freq 300 --resume -params {settings}",
         "--save-replay-buffer" * with_buffer,
@@ -210,11 +213,10 @@ def test_an_off_policy_run_goes_on_with_its_buffer_or_refills_it(with_buffer, tm
         assert (buffer.size(), buffer.dones[298, 0]) == (599, 1)
 
 
-@pytest.mark.slow
 def test_ars_goes_on_from_its_weights(tmp_path):
     words = (
         "--algo ars -n 1500 --eval-freq 700 --seed 0 --resume -params learning_rate:1e-9 "
-        "zero_policy:False -f",
+        "zero_policy:False final_episodes:2 -f",
         tmp_path,
     )
     before = ARS.load(train(*words, listener=StopAt(700)).folder.final_model).policy.parameters_to_vector()
@@ -249,7 +251,6 @@ def test_runs_that_start_together_get_different_folders(tmp_path):
     assert {folder.path.name for folder in folders} == {f"ALE-Pong-v5_{number}" for number in range(1, 41)}
 
 
-@pytest.mark.slow
 def test_a_run_keeps_to_the_model_that_it_began_with(tmp_path):
     base = f"--algo ppo_mask --env tests.toys:Doors --vec-env dummy --eval-freq 64 -params n_envs:1 {SMALL}"
     first, other = (
@@ -258,11 +259,11 @@ def test_a_run_keeps_to_the_model_that_it_began_with(tmp_path):
     )
     words = base, "-n 192 --resume -f", tmp_path / "logs"
     folder = train(*words, "-i", first, listener=StopAt(64)).folder
-    assert "began with another model" in text_of(check(*words, "-i", other).problems)
+    assert str(first) in refusal("setting-changed", "-i", *words, "-i", other)
     first.unlink()
     shutil.rmtree(folder.path / "checkpoints")
     record = record_of(finish(*words).path)
     assert (record["num_timesteps"], record["started_from"]["path"]) == (192, str(first))
     assert record["config"]["policy_kwargs"] == {"net_arch": [7]}
     train(*words, listener=StopAt(64))
-    assert "began with no model" in text_of(check(*words, "-i", other).problems)
+    assert "no model" in refusal("setting-changed", "-i", *words, "-i", other)

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+import vecmask
 from tests.helpers import SMALL, enjoy, finish, run
 
 pytestmark = pytest.mark.slow
@@ -48,6 +49,10 @@ def test_both_tools_play_a_run_to_the_same_score(case, trainer, tmp_path, capsys
     else:
         trained = run("-m rl_zoo3.train", which, "-n 128 -f", tmp_path, "-params", params)
         assert "Saving to" in trained.stdout, trained.stderr
+    (listed,) = vecmask.list_runs(tmp_path)
+    assert (listed.status, listed.config["n_timesteps"]) == ("finished", 128)
+    assert listed.num_timesteps == listed.load().model.num_timesteps >= 128
+    assert listed.config.get("env_kwargs") == ({"g": 3.0} if case == "wrapped" else None)
     playing = which, "--no-render -n 400 --seed 5 -f", tmp_path
     theirs = run("-m rl_zoo3.enjoy", *playing)
     assert "Mean reward" in theirs.stdout, theirs.stderr

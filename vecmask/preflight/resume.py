@@ -247,7 +247,7 @@ class _Candidate:
             fix = f"That is another experiment. Put it back, or {anew}."
             if self.has_more_to_learn or self.in_sweep:
                 fix += " If it was only mended, add --accept-changes to go on. The record keeps that."
-            yield Problem("--resume", what, fix, code="changed-code")
+            yield Problem("--resume", what, fix, code="code-changed")
 
     def _problem_with(self, key: str, anew: str) -> Problem:
         config = self.config
@@ -270,7 +270,7 @@ class _Candidate:
             where = config.where(key)
         else:
             where = "--resume"
-        return Problem(where, what, fix, code="changed-setting")
+        return Problem(where, what, fix, code="setting-changed")
 
     def notes(self) -> Iterator[str]:
         if not self.record["fingerprints"]:

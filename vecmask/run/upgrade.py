@@ -12,16 +12,19 @@ import pickle
 import re
 import zipfile
 from collections import Counter
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from vecmask.config.fingerprints import ADDRESS
 from vecmask.config.references import Values
+from vecmask.config.run_config import REWARD, Objective
 from vecmask.errors import ConfigError, Problem
 from vecmask.run.files import Note, read_settings_file, reading, steps_in
 from vecmask.run.folder import RunFolder
 from vecmask.run.logs import read_episodes
+from vecmask.seeds import Stream
 
 FORMAT_VERSION = 2
 
@@ -232,6 +235,9 @@ def upgrade_statistics(pickled: bytes, model: zipfile.ZipFile, record: Record) -
     return pickled
 
 
+# Studies.
+
+
 def upgrade_study_outputs(path: Path, fix: str) -> Record:
     """Return a study.json for a study of 0.1.0, which has only the files that it wrote as it ended."""
     study: Record = dict.fromkeys(("name", "algo", "env", "seed", "total_trials", "best_trial", "score"))
@@ -262,3 +268,27 @@ def upgrade_study_outputs(path: Path, fix: str) -> Record:
             row = rows[int(heading[1])]
             study |= {"best_trial": int(heading[1]), "score": float(row["confirmed"] or row["value"])}
     return study
+
+
+def upgrade_study(attributes: Values, direction: str) -> Values:
+    """Return a study's user attributes, with what an older study left unsaid.
+
+    The zoo's studies and those of 0.1.0 rank by reward. An early one keeps the set of instances that it had.
+    """
+    return {"objective": str(Objective(direction, REWARD)), "instances": Stream.HELD_OUT.name} | attributes
+
+
+def notes_on_older_study(attributes: Values, flags: Collection[str]) -> list[str]:
+    """Return notes on the conditions that a study with scores has no record of.
+
+    :param flags: those that a study records today
+    """
+    notes = []
+    if "entry" not in attributes or "flags" not in attributes:
+        missing = ", ".join(flags) if "entry" in attributes else "its settings"
+        notes.append(f"The study has no record of {missing}, and from now on keeps to this command's.")
+    if "entry" in attributes and "eval_seed" not in attributes:
+        notes.append(
+            "The study's earlier trials were each scored on instances of their own. --confirm evens that out."
+        )
+    return notes

@@ -166,7 +166,7 @@ class DropsPadding(FlattenExtractor):
 def test_padding_with_nan_trains_once_it_is_allowed(tmp_path):
     extractor = f"policy_kwargs:dict(features_extractor_class={__name__}.DropsPadding)"
     words = f"--env {HERE}:Padded -n 64 --eval-freq 64 -params final_episodes:2 {SMALL}"
-    assert "allow_nonfinite_obs: true" in fix_for("bad-observation", words, extractor)
+    assert "allow_nonfinite_obs: true" in fix_for("bad-observation", words)
     words += " allow_nonfinite_obs:True"
     assert "features_extractor_class" in fix_for("padding-not-dropped", words)
     words += f" {extractor}"

@@ -184,7 +184,7 @@ def test_a_model_that_does_not_fit_is_named_before_anyone_plays(runs, which, mon
         ("random --env Taxi-v4 -params baselines:random", "-params", "no-effect", "baselines"),
         ("random --env Taxi-v4 -params metric:flow", "-params", "unknown-setting", "Did you mean metrics"),
         ("random --env Taxi-v4 -params objective:flow", "-params", "wrong-type", "min or max"),
-        (f"random --env {QUEUE} -params metrics:flw", "-params", "missing-metric", "Did you mean flow"),
+        (f"random --env {QUEUE} -params metrics:flw", "-params", "unknown-metric", "Did you mean flow"),
         (
             f"random --env {QUEUE} -params eval_options:[{{'times':'x'}}]",
             "-params",
@@ -194,7 +194,7 @@ def test_a_model_that_does_not_fit_is_named_before_anyone_plays(runs, which, mon
         ("random --env Taxi-v4 --n-episodes 0", "--n-episodes", "out-of-range", ""),
         ("random --env Taxi-v4 --csv rows.txt", "--csv", "wrong-suffix", ".csv"),
         ("random --env Taxi-v4 --opponent random", "--opponent", "wrong-kind-of-env", "turn-based"),
-        ("random --env Taxi-v4 --env-kwargs colour:red", "--env-kwargs", "unknown-argument", "colour"),
+        ("random --env Taxi-v4 --env-kwargs colour:red", "", "cannot-make-env", "colour"),
     ],
 )
 def test_bad_input_is_refused(words, where, code, named):
@@ -209,7 +209,7 @@ def test_bad_input_is_refused(words, where, code, named):
 def test_a_misspelt_objective_is_refused_before_a_run_plays(runs):
     with pytest.raises(ConfigError, match="objective: 'flw'") as raised:
         planned(runs[0].path, "-params", ["objective:min flw"])
-    assert raised.value.problems[0].code == "missing-metric"
+    assert raised.value.problems[0].code == "unknown-metric"
 
 
 def test_an_episode_that_does_not_end_is_reported(monkeypatch):

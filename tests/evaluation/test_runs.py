@@ -193,8 +193,9 @@ def test_an_episode_that_does_not_end_is_reported_before_it_is_cut_off(job, monk
 
 
 def test_the_time_that_baselines_take_is_no_part_of_the_speed(job, monkeypatch):
-    late, monotonic = [0.0], time.monotonic
-    monkeypatch.setattr(callback, "time", SimpleNamespace(monotonic=lambda: monotonic() + late[0]))
+    late = [0.0]
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + late[0], perf_counter=time.perf_counter)
+    monkeypatch.setattr(callback, "time", clock)
 
     class TakesADay(ProgressListener):
         def played_baselines(self, baselines):

@@ -190,7 +190,7 @@ class UnderMasks:
         self._head = next(getattr(model.policy, name) for name in _HEADS if hasattr(model.policy, name))
 
     def predict(self, obs: Obs, action_masks: np.ndarray, **options: Any) -> tuple[np.ndarray, Any]:
-        with self._head.register_forward_hook(partial(_masked_scores, torch.as_tensor(action_masks))):
+        with self._head.register_forward_hook(partial(_masked_scores, torch.tensor(action_masks))):
             return self._model.policy.predict(obs, **options)
 
     def __getattr__(self, name: str) -> Any:

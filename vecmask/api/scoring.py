@@ -104,7 +104,7 @@ def evaluate(
         if np.isnan(values).all():
             what = f"no episode ended with a number under {name!r} in its info."
             fix = "Put it in the info of the last step."
-            raise ConfigError(Problem("metrics", what, fix, code="missing-metric"))
+            raise ConfigError(Problem("metrics", what, fix, code="unknown-metric"))
     return result
 
 

@@ -199,9 +199,10 @@ class Evaluator:
             is_model = player.sees_preprocessed
             if not is_model or self.plan.config.algorithm.masks or self.plan.baselines:
                 raise
-            # This model has trained without the mask, so a fault of the mask is no reason to lose it. There
-            # is no way but to start again: the fault ends a step that only some envs have taken, a worker
-            # has gone with it, and envs with state give the same instances only from their first on.
+            # This model has trained without the mask, so a fault of the mask is no reason to lose it. It must
+            # start again, which happens at most once: the fault has ended a step that only some of the envs
+            # took, and envs that keep state give the same instances only from their first on. Nor can the
+            # backends pass over such faults, since rules play on the same envs and need their masks.
             self.listener.note(f"The illegal actions of {name} are not counted: {error}")
             self.envs.stop_counting()
             return self._play(name, player, instances, staged, limits)

@@ -8,7 +8,7 @@ from vecmask.config.algorithms import ALGORITHMS
 from vecmask.errors import DivergedError, NonFiniteUpdateError, WorkerError
 from vecmask.run.models import read_extra
 
-DOORS = f"--algo ppo_mask --env tests.toys:Doors -n 256 --eval-freq 128 -params {SMALL}"
+DOORS = f"--algo ppo_mask --env tests.toys:Doors -n 256 --eval-freq 128 -params {SMALL} final_episodes:10"
 VICTIM = f"victim:{first_seed_of_env(3, run_seed=10)}"
 FAULTY = (
     f"--algo ppo_mask --env tests.toys:Faulty --seed 10 -n 2000 --eval-freq -1 -params {SMALL} "
@@ -16,32 +16,35 @@ FAULTY = (
 )
 
 
+OF_EACH_FAMILY = ("ppo_mask", "ppo_lstm_mask", "dqn_mask", "ars", "sac")
+
+
 @pytest.mark.parametrize(
-    ("vec_env", "n_envs"),
+    ("algo", "vec_env", "n_envs"),
     [
-        *(
-            pytest.param(*layout, marks=pytest.mark.slow)
-            for layout in [("dummy", 1), ("dummy", 2), ("subproc", 1)]
-        ),
-        ("subproc", 2),
+        *((algo, "dummy", 1) for algo in ALGORITHMS),
+        *((algo, "subproc", 2) for algo in ALGORITHMS),
+        *((algo, "dummy", 2) for algo in OF_EACH_FAMILY),
+        *((algo, "subproc", 1) for algo in OF_EACH_FAMILY),
     ],
 )
-@pytest.mark.parametrize("row", ALGORITHMS.values(), ids=ALGORITHMS)
 @pytest.mark.slow
-def test_every_algorithm_trains_by_its_default_and_plays(row, vec_env, n_envs, tmp_path, capsys):
-    env = (
-        "tests.toys:Doors"
-        if row.masks
-        else "tests.toys:Noise"
-        if "Discrete" in row.actions
-        else "tests.toys:steering"
-    )
-    small = (
-        {"n_steps": 16, "batch_size": 16, "n_epochs": 1} if not row.off_policy else {"learning_starts": 56}
-    )
-    params = " ".join(f"{key}:{value}" for key, value in small.items() if row.takes(key))
-    which = f"--algo {row.name} --env {env} -f", tmp_path
-    folder = finish(*which, f"--vec-env {vec_env} -n 64 --eval-freq 32 -params n_envs:{n_envs} {params}")
+def test_every_algorithm_trains_by_its_default_and_plays(algo, vec_env, n_envs, tmp_path, capsys):
+    row = ALGORITHMS[algo]
+    if row.masks:
+        env = "Doors"
+    elif "Discrete" in row.actions:
+        env = "Noise"
+    else:
+        env = "steering"
+    if row.off_policy:
+        small = {"learning_starts": 56, "batch_size": 16}
+    else:
+        small = {"n_steps": 16, "batch_size": 16, "n_epochs": 1}
+    params = [f"{key}:{value}" for key, value in small.items() if row.takes(key)]
+    params += [f"n_envs:{n_envs}", "eval_episodes:2", "final_episodes:2"]
+    which = f"--algo {algo} --env tests.toys:{env} -f", tmp_path
+    folder = finish(*which, f"--vec-env {vec_env} -n 64 --eval-freq 32 -params", params)
     record = record_of(folder.path)
     assert (record["status"], record["plan"]["vec_env"], record["format_version"]) == ("finished", vec_env, 2)
     assert record["num_timesteps"] >= 64

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, StopTrainingOnNoModelImprovement
-from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_wrapper
+from stable_baselines3.common.vec_env import unwrap_vec_wrapper
 
 from vecmask.algos import on_policy
 from vecmask.config.plan import Plan
@@ -26,11 +26,7 @@ from vecmask.training.diagnostics import Diagnostics
 from vecmask.training.listener import Progress, ProgressListener, Throttle
 from vecmask.training.run_evaluator import RunEvaluator
 from vecmask.training.signals import StopSignals
-from vecmask.vec.masker import mask_getter
 from vecmask.vec.vec_wrappers import VecTally
-
-_STEPS_BETWEEN_MASK_SAMPLES = 17
-"""Odd, and so unlikely to fall on the same step of every episode."""
 
 
 class Finished(Exception):
@@ -105,10 +101,11 @@ class TrainingCallback(BaseCallback):
         self._steps_began = self._last_checkpoint = time.monotonic()
         self.has_begun = True
 
-        self.timers = Timers(self.training_env, self._totals)
-        successes = unwrap_vec_wrapper(self.training_env, VecTally)
-        if isinstance(successes, VecTally):
-            successes.window = self.model.ep_success_buffer
+        tally = unwrap_vec_wrapper(self.training_env, VecTally)
+        assert isinstance(tally, VecTally)
+        tally.window = self.model.ep_success_buffer
+        tally.count_masks(self._totals)
+        self.timers = Timers(tally, self._totals)
         self._conditions.begin(self.model)
         if self.writer is not None:
             for measures in self.writer.history.measures(after=self.writer.changed_at):
@@ -140,7 +137,6 @@ class TrainingCallback(BaseCallback):
         if self.stop_reason and self.plan.config.algorithm.population:
             raise Finished
         steps = self.num_timesteps
-        self.timers.sample_masks(steps)
         if steps >= self._next_evaluation:
             self._evaluate()
         if steps >= self._next_save:
@@ -153,7 +149,7 @@ class TrainingCallback(BaseCallback):
 
     def _on_rollout_end(self) -> None:
         self.timers.switch_to("update")
-        if not isinstance(self.model, on_policy.OnPolicyLearner):
+        if not isinstance(self.model, on_policy.OnPolicyLearner):  # Ours follow it by themselves.
             on_policy.follow_schedule(self.model)
         if self.diagnostics is not None:
             self.diagnostics.rollout_ended(self._training_metrics)
@@ -337,21 +333,18 @@ class StopConditions:
 
 
 class Timers:
-    """Adds the seconds of each activity, and counts of mask flags, to `totals`, which checkpoints save."""
+    """Adds the seconds of each activity to `totals`, which checkpoints save."""
 
-    def __init__(self, venv: VecEnv, totals: dict[str, float]) -> None:
+    def __init__(self, tally: VecTally, totals: dict[str, float]) -> None:
+        self._tally = tally
         self._totals = totals
-        self._stopwatch: Any = unwrap_vec_wrapper(venv, VecTally)
         self._activity = "policy"
         self._since = time.perf_counter()
-        self._get_masks = mask_getter(venv)
-        self._sample_period = _STEPS_BETWEEN_MASK_SAMPLES * venv.num_envs
-        self._next_sample = 0
 
     def switch_to(self, activity: str) -> None:
         """Begin to time `activity`. Time spent inside the envs always counts as "env"."""
         now = time.perf_counter()
-        in_envs = self._stopwatch.take_seconds()
+        in_envs = self._tally.take_seconds()
         self._add(self._activity, now - self._since - in_envs)
         self._add("env", in_envs)
         self._activity = activity
@@ -365,16 +358,6 @@ class Timers:
             yield
         finally:
             self.switch_to(before)
-
-    def sample_masks(self, steps: int) -> None:
-        """Count the legal flags of the current masks, unless that was done only a few steps ago."""
-        if steps < self._next_sample or self._get_masks is None:
-            return
-        self._next_sample = steps + self._sample_period
-        masks = self._get_masks()
-        if isinstance(masks, np.ndarray):
-            self._add("legal", int(np.count_nonzero(masks)))
-            self._add("flags", masks.size)
 
     def _add(self, name: str, amount: float) -> None:
         self._totals[name] = self._totals.get(name, 0.0) + amount

@@ -10,12 +10,13 @@ from vecmask.config.backends import is_vectorised, resets_as_one
 from vecmask.config.declarations import Tag
 from vecmask.config.differences import leaves
 from vecmask.config.references import Values, as_json
-from vecmask.config.run_config import REWARD, Objective, RunConfig
+from vecmask.config.run_config import RunConfig
 from vecmask.config.settings import keys_with
 from vecmask.errors import ConfigError, Problem, shown
 from vecmask.redaction import without_passwords
 from vecmask.run.identity import Identity, changes_in, describe_changes
 from vecmask.run.record import first_model
+from vecmask.run.upgrade import notes_on_older_study, upgrade_study
 from vecmask.seeds import Stream
 
 _TASK = ("algo", "env", "vec_env")
@@ -200,27 +201,3 @@ def _judge(
                 Problem(difference.where(config, "--study-name"), what, fix, code="study-changed")
             )
     return notes, problems
-
-
-def upgrade_study(attributes: Values, direction: str) -> Values:
-    """Return a study's user attributes, with what an older study left unsaid.
-
-    The zoo's studies and those of 0.1.0 rank by reward. An early one keeps the set of instances that it had.
-    """
-    return {"objective": str(Objective(direction, REWARD)), "instances": Stream.HELD_OUT.name} | attributes
-
-
-def notes_on_older_study(attributes: Values, flags: Collection[str]) -> list[str]:
-    """Return notes on the conditions that a study with scores has no record of.
-
-    :param flags: those that a study records today
-    """
-    notes = []
-    if "entry" not in attributes or "flags" not in attributes:
-        missing = ", ".join(flags) if "entry" in attributes else "its settings"
-        notes.append(f"The study has no record of {missing}, and from now on keeps to this command's.")
-    if "entry" in attributes and "eval_seed" not in attributes:
-        notes.append(
-            "The study's earlier trials were each scored on instances of their own. --confirm evens that out."
-        )
-    return notes

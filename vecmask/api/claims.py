@@ -58,8 +58,9 @@ def _claim_of(checked: Checked) -> Claim:
         claim["--seed"] = [str(seed) for seed in request.seeds]
     for report in checked.reports.values():
         for path, text in flattened(report.config.grid_point).items():
-            if text not in claim.setdefault(path, []):
-                claim[path].append(text)
+            values = claim.setdefault(path, [])
+            if text not in values:
+                values.append(text)
     return claim
 
 

@@ -60,15 +60,18 @@ class Inheritance:
         if not config.names_a_run:
             candidates = [run for run in candidates if run.record["status"] != "finished"]
         self._run = next(iter(candidates), None)
-        # A seed that has not begun belongs with those that have finished, too.
-        self._backends_run = next(iter(runs), None) if in_sweep else self._run
+        self._backends_run = self._run
+        if in_sweep and runs:  # A seed that has not begun belongs with those that have finished, too.
+            self._backends_run = runs[0]
 
     def with_backend(self, config: RunConfig) -> RunConfig:
         """EnvPool's CartPole-v1 is another env than Gymnasium's, so a run that began on one stays on it."""
         if self._backends_run is None or config.vec_env != "auto":
             return config
         vec_env = self._backends_run.record["plan"]["vec_env"]
-        return replace(config, vec_env=vec_env) if is_vectorised(vec_env) else config
+        if is_vectorised(vec_env):
+            return replace(config, vec_env=vec_env)
+        return config
 
     def with_spaces(self, config: RunConfig) -> RunConfig:
         """A model that goes on training, the run's or that of `-i`, keeps the spaces that it was made for."""
@@ -253,8 +256,9 @@ class _Candidate:
         config = self.config
         run = f"the run in {self.run}"
         if key == "-i":
-            model = f"another model, then at {self.first_model}" if self.first_model else "no model"
-            what = f"{run} began with {model}."
+            what = f"{run} began with no model."
+            if self.first_model:
+                what = f"{run} began with another model, then at {self.first_model}."
             fix = f"Leave out -i to go on with it, or {anew}."
         elif key == "--name":
             what = f"{run} is named {shown(self.record['name'])}."
@@ -283,7 +287,9 @@ class _Candidate:
 
 
 def _with_backend(values: Record, vec_env: str) -> Record:
-    return values | {"--vec-env": vec_env if is_vectorised(vec_env) else "dummy or subproc"}
+    if not is_vectorised(vec_env):
+        vec_env = "dummy or subproc"
+    return values | {"--vec-env": vec_env}
 
 
 def _spell(value: object) -> str:
@@ -371,7 +377,9 @@ def notes_on_namesakes(config: RunConfig) -> Iterator[str]:
 
 
 def _notes_on_a_new_run(config: RunConfig, candidates: list[_Candidate]) -> Iterator[str]:
-    wanted = f"run named {shown(config.name)}" if config.name else "unfinished run with these settings"
+    wanted = "unfinished run with these settings"
+    if config.name:
+        wanted = f"run named {shown(config.name)}"
     yield f"There is no {wanted}, so --resume starts a new one."
     for candidate in candidates:
         if not candidate.has_finished:

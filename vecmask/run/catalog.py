@@ -18,7 +18,7 @@ from vecmask.errors import ConfigError, VecmaskError
 from vecmask.locks import is_locked
 from vecmask.run.files import Note, reading
 from vecmask.run.folder import RunFolder, contents_of
-from vecmask.run.summary import RunSummary, add_curves, describe, summarize
+from vecmask.run.summary import RunSummary, add_curves, describe_error, summarize
 from vecmask.run.upgrade import Record, upgrade_study_outputs
 
 SUMMARY_FILE = "study.json"
@@ -95,7 +95,7 @@ def read_runs(roots: Iterable[Path], note: Note) -> list[RunSummary]:
             add_curves(run, notes.append)
             runs.append(run)
         except Exception as error:
-            notes = [f"{path} is left out: {describe(error)}"]
+            notes = [f"{path} is left out: {describe_error(error)}"]
         for text in dict.fromkeys(notes):
             note(text)
     return runs
@@ -119,9 +119,10 @@ def _entry_of_run(run: RunSummary) -> Entry:
 def _entry_of_study(path: Path) -> Entry:
     """Read a study. It never raises: one whose files cannot be read is "damaged"."""
     real = path.resolve()
+    entry = Entry("study", path, real.name, real.parent.parent.name, None, "unfinished")
     unnamed = re.fullmatch(r"(.+)-study-[0-9a-f]+", real.name)
-    env = unnamed[1] if unnamed else None
-    entry = Entry("study", path, real.name, real.parent.parent.name, env, "unfinished")
+    if unnamed:
+        entry.env = unnamed[1]
     try:
         with reading(path / SUMMARY_FILE, _REWRITTEN):
             _add_study(entry, _read_study(path))

@@ -197,7 +197,9 @@ def _without_a_checkpoint(run: Run, n_slots: int, note: Note) -> tuple[History, 
     is_the_end = record["status"] != "running" and start.steps == record["num_timesteps"] > 0
     drops_nothing = is_the_end and record["status"] == "finished"
     if not drops_nothing and (folder.monitor_files or folder.evaluations.exists()):
-        how = f"goes on from {start.path.name}" if start.path else "starts again at step 0"
+        how = "starts again at step 0"
+        if start.path is not None:
+            how = f"goes on from {start.path.name}"
         note(f"With no newer checkpoint, the run {how}. Its logs are copied to {_copy_logs(folder)}.")
     evaluations = _evaluations_until(start.steps, folder, note)
     history = History(record["seconds"], evaluations=evaluations, timers=dict(record["time"]))

@@ -121,7 +121,9 @@ def _with_code_named(key: str, value: Any, config: RunConfig) -> Any:
 
 def _problem_of(config: RunConfig, source: EnvSource) -> list[Any]:
     wrappers = config.params.env_wrapper
-    opponents = config.opponents(evaluating=True) if source.has_opponents else ()
+    opponents: tuple[str, ...] = ()
+    if source.has_opponents:
+        opponents = config.opponents(evaluating=True)
     return [
         _maker_of(source),
         dict(config.env_kwargs(evaluating=True)),

@@ -64,7 +64,9 @@ def load(
         obs, info = gym.make("Taxi-v4").reset(seed=0)
         action, state = agent.predict(obs, action_masks=info["action_mask"])
     """
-    statistics = None if vec_normalize is None else Path(vec_normalize).absolute()
+    statistics = None
+    if vec_normalize is not None:
+        statistics = Path(vec_normalize).absolute()
     run, path = locate_model(Path(run_folder))
     if run is None:
         return _agent_of_bare_file(path, device, algo, statistics)
@@ -218,8 +220,9 @@ def _agent(model: BaseAlgorithm, normalizers: list[Any], adapter: SpaceAdapter |
     normalizer, *inner = of_observations or [None]
     if inner:
         raise _needs_a_vec_env(where, _NORMALISED_TWICE, "Use the model's own predict, on that VecEnv.")
-    n_stack = 1 if normalizer is None else _frames_over(normalizer, model, where)
-    return Agent(model, normalizer, n_stack, adapter=adapter)
+    if normalizer is None:
+        return Agent(model, adapter=adapter)
+    return Agent(model, normalizer, _frames_over(normalizer, model, where), adapter=adapter)
 
 
 def _frames_over(normalizer: VecNormalize, model: BaseAlgorithm, where: str) -> int:
@@ -235,7 +238,9 @@ def _frames_over(normalizer: VecNormalize, model: BaseAlgorithm, where: str) -> 
 
 
 def _size(space: spaces.Space | None) -> int:
-    return 0 if space is None else math.prod(space.shape or ())
+    if space is None:
+        return 0
+    return math.prod(space.shape or ())
 
 
 def algorithm_of(path: Path, named: str | None = None) -> str:
@@ -245,7 +250,9 @@ def algorithm_of(path: Path, named: str | None = None) -> str:
             raise ConfigError(not_one_of("--algo", named, ALGORITHMS))
         return named
     names = algorithms_of(path)
-    return names[-1] if _attributes_in(path).get("trained_with_masks") else names[0]
+    if _attributes_in(path).get("trained_with_masks"):
+        return names[-1]
+    return names[0]
 
 
 def algorithms_of(path: Path) -> list[str]:

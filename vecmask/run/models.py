@@ -64,7 +64,10 @@ def _stock_zip(model: BaseAlgorithm) -> io.BytesIO:
         counted = io.BytesIO()
         with zipfile.ZipFile(counted, "w") as copy:
             for name in archive.namelist():
-                copy.writestr(name, json.dumps(data, indent=4) if name == "data" else archive.read(name))
+                if name == "data":
+                    copy.writestr(name, json.dumps(data, indent=4))
+                else:
+                    copy.writestr(name, archive.read(name))
     return counted
 
 

@@ -113,7 +113,9 @@ def _package_version(package: str) -> dict[str, Any]:
             if _is_editable(distribution) or source.is_relative_to(home):
                 return {"env_package": distribution.name, "env_version": distribution.version}
     version = getattr(sys.modules.get(package), "__version__", None)
-    return {"env_package": package or None, "env_version": None if version is None else str(version)}
+    if version is not None:
+        version = str(version)
+    return {"env_package": package or None, "env_version": version}
 
 
 def _distributions_of(package: str) -> Iterator[metadata.Distribution]:

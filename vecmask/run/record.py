@@ -52,11 +52,23 @@ _TYPES = {
 _TYPES_IN_THE_PLAN = {
     "algo": str,
     "env": str,
+    "entry": str | None,
     "vec_env": str,
+    "worker_per_env": bool,
+    "learner": str | None,
     "action_mask": str,
     "action_mask_format": str,
+    "has_one_mask_source": bool,
+    "agents": list | None,
     "slots_per_env": int,
+    "eval_opponents": list,
+    "is_cooperative": bool,
+    "observation_shapes": list,
+    "env_stacks_frames": bool,
+    "adapts_spaces": bool,
+    "keeps_boxes": bool,
 }
+"""The keys of `plan` that are read back."""
 
 
 def read_record(folder: RunFolder, note: Note = ignore_note) -> Record:
@@ -241,7 +253,9 @@ def _for_the_zoo(key: str, config: RunConfig) -> object:
         return [_wrapper_for_the_zoo(wrapper) for wrapper in value]
     if key == "replay_buffer_class":
         name = _dotted_name(value)
-        return "HerReplayBuffer" if name == "stable_baselines3.HerReplayBuffer" else name
+        if name == "stable_baselines3.HerReplayBuffer":
+            return "HerReplayBuffer"
+        return name
     if key == "normalize" and value == {}:
         return True  # The zoo takes an empty mapping for "off".
     if isinstance(value, int | float) or key in ("normalize", "env_kwargs"):

@@ -220,7 +220,9 @@ class Run(os.PathLike[str]):
         if self._named_as is not None:
             algo, env = self._named_as
             # `--env Shop` finds the folder of `my_pkg.envs:Shop`, and the run knows the rest.
-            return algo, trained_on if env == folder_name(trained_on) else env
+            if env == folder_name(trained_on):
+                return algo, trained_on
+            return algo, env
         if str(self.flags["algo"]) not in ALGORITHMS:
             raise ConfigError(not_one_of(str(self.folder.flags_file), self.flags["algo"], ALGORITHMS))
         return self.flags["algo"], trained_on

@@ -180,12 +180,16 @@ def summarize(folder: RunFolder, note: Note) -> RunSummary:
         if run.status in ("running", "killed", "unfinished"):
             _add_progress(run, note)
     except Exception as error:
-        return RunSummary(folder, run.algo, run.env, "damaged", run.name, run.seed, error=describe(error))
+        return RunSummary(
+            folder, run.algo, run.env, "damaged", run.name, run.seed, error=describe_error(error)
+        )
     return run
 
 
-def describe(error: Exception) -> str:
-    return str(error) if isinstance(error, VecmaskError) else one_line(error)
+def describe_error(error: Exception) -> str:
+    if isinstance(error, VecmaskError):
+        return str(error)
+    return one_line(error)
 
 
 def _current_record(folder: RunFolder, note: Note) -> Record:
@@ -275,7 +279,9 @@ def _as_data(values: Values) -> Values:
 
 def _add_score(run: RunSummary, note: Note) -> None:
     """Take that of the final model on held-out instances, or else the last evaluation's, or training's."""
-    final_score = run.record.get("score") if run.status == "finished" else None
+    final_score = None
+    if run.status == "finished":
+        final_score = run.record.get("score")
     means: dict[str, float] = {}
     if run.held_out:
         means = {measure: estimate.value for measure, estimate in run.held_out[0].measures.items()}
@@ -304,9 +310,11 @@ def _evaluation_means(run: RunSummary, note: Note) -> tuple[np.ndarray, dict[str
             rows = {REWARD: arrays["results"]} | {key: arrays[key] for key in run.metrics if key in arrays}
             means = {}
             for measure, values in rows.items():
-                # As in training, an evaluation has no score unless every episode has the objective.
-                mean = np.mean if measure == run.objective.measure else np.nanmean
-                means[measure] = mean(values, axis=1)
+                if measure == run.objective.measure:
+                    # As in training, an evaluation has no score unless every episode has the objective.
+                    means[measure] = np.mean(values, axis=1)
+                else:
+                    means[measure] = np.nanmean(values, axis=1)
             return arrays["timesteps"], means
     except ConfigError as error:
         note(f"{error} Until then its evaluations are left out.")
@@ -339,7 +347,9 @@ def _add_progress(run: RunSummary, note: Note) -> None:
 
 def curve_name(kind: str, measure: str) -> str:
     """Return a key of `curves`. `kind` is "steps" or "seconds" for training, or "evaluation"."""
-    return kind if measure == REWARD else f"{kind}/{measure}"
+    if measure == REWARD:
+        return kind
+    return f"{kind}/{measure}"
 
 
 def add_curves(run: RunSummary, note: Note) -> None:

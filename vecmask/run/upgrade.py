@@ -134,7 +134,7 @@ def _from_format_1(stored: Record, folder: RunFolder) -> Record:
 def _eval_opponents_in(record: Record) -> list[Any]:
     recorded = (record["plan"]["evaluation"] or {}).get("opponents")
     stationary = [opponent for opponent in record["config"].get("opponent") or () if opponent != "self"]
-    return recorded or record["config"].get("eval_opponent") or stationary or ["random"]
+    return list(recorded or record["config"].get("eval_opponent") or stationary or ["random"])
 
 
 def _first_model_in(flags: Values) -> Record | None:

@@ -115,7 +115,9 @@ class RunWriter:
         totals = self.history.timers
         self.record["seconds"] = round(self.seconds, 3)
         self.record["time"] = {name: round(totals.get(name, 0.0), 3) for name in ACTIVITIES}
-        self.record["legal_share"] = totals["legal"] / totals["flags"] if "flags" in totals else None
+        self.record["legal_share"] = None
+        if "flags" in totals:
+            self.record["legal_share"] = totals["legal"] / totals["flags"]
         self.record |= fields
         write_record(self.folder, self.record)
 

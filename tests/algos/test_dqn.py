@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import VecEnvWrapper, VecNormalize
 
 import vecmask
 from tests import toys
-from tests.helpers import check, text_of
+from tests.helpers import check
 from vecmask import MaskableDQN, MaskedDummyVecEnv, MaskedSubprocVecEnv, MaskError
 
 
@@ -145,7 +145,7 @@ def test_a_model_saved_or_changed_in_the_middle_of_learning_is_whole(tmp_path):
 
 def test_a_source_without_final_masks_is_refused():
     flags = "--algo dqn_mask --env tests.toys:Doors -params action_mask:batch:tests.toys.doors_of_batch"
-    assert "final observation" in text_of(check(flags).problems)
+    assert [problem.code for problem in check(flags).problems] == ["no-final-mask"]
     venv = vecmask.VecActionMasker(
         MaskedDummyVecEnv([partial(toys.Doors, truncate=True)], action_mask="none"), toys.doors_of_batch
     )

@@ -102,8 +102,10 @@ def test_auto_keeps_lockstep_where_the_result_could_differ(build, why):
     ],
 )
 def test_workers_that_cannot_act_are_refused(build, options, said):
-    with pytest.raises(ConfigError, match=said):
+    with pytest.raises(ConfigError, match=said) as raised:
         build(**{"env": toys.Doors, "workers": 1, "rollouts": "workers"} | options).learn(96)
+    (problem,) = raised.value.problems
+    assert problem.code == ("not-a-choice" if "rollouts" in options else "workers-cannot-act")
 
 
 def test_observation_statistics_stand_still_for_a_rollout_and_miss_nothing(build):
@@ -147,6 +149,47 @@ def test_a_callback_may_ask_the_envs_in_the_middle_of_a_rollout(build):
     model.learn(192, lambda *_: lengths.append(model.env.get_attr("length")) or True)
     assert lengths == [[6] * 4] * 48
     np.testing.assert_allclose(weights_of(model), weights_of(build(toys.Doors, 0).learn(192)), atol=1e-6)
+
+
+class Due(BaseCallback):
+    """Needs every 44th step, and notes what the model holds there."""
+
+    reads_locals = False
+
+    def __init__(self):
+        super().__init__()
+        self.due_at, self.seen = 44, []
+
+    def _on_step(self):
+        if self.num_timesteps >= self.due_at:
+            statistics = vars(self.model.get_vec_normalize_env().ret_rms).copy()
+            held = len(self.model.ep_info_buffer), self.model._last_obs, self.model.env.action_masks()
+            self.seen.append((self.num_timesteps, statistics, copy.deepcopy(held)))
+            self.due_at += 44
+        return self.num_timesteps != 264
+
+
+def test_a_callback_that_says_when_it_is_due_is_spared_other_steps_and_finds_what_lockstep_holds(build):
+    behind, in_lockstep = Due(), Due()
+    for callback, workers in ((behind, 2), (in_lockstep, 0)):
+        model = build(partial(toys.Noise, masked=True), workers, wrap=stacked_and_scaled).learn(999, callback)
+        assert model.num_timesteps == 264
+    np.testing.assert_equal(behind.seen, in_lockstep.seen)
+    assert [steps for steps, _, _ in behind.seen] == [44, 88, 132, 176, 220, 264]
+    assert behind.n_calls < in_lockstep.n_calls == 66
+
+
+def test_a_callback_that_does_not_say_so_gets_every_step(build):
+    class Counts(BaseCallback):
+        reads_locals = False
+
+        def _on_step(self):
+            steps.append(self.num_timesteps)
+            return True
+
+    steps = []
+    assert build(toys.Doors, 2).learn(96, Counts()).collected == 1
+    assert steps == list(range(4, 97, 4))
 
 
 def test_after_a_stop_in_the_middle_the_envs_need_a_reset_and_learn_gives_them_one(build):

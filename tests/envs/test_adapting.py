@@ -12,7 +12,7 @@ from vecmask.nested import at, leaves, take
 
 odd = pytest.importorskip("tests.envs.odd")
 
-SHORT = f"-n 64 --eval-freq 64 --eval-episodes 2 -params n_envs:2 {SMALL}"
+SHORT = f"-n 64 --eval-freq 64 --eval-episodes 2 -params final_episodes:2 n_envs:2 {SMALL}"
 FLATTEN = "gymnasium.wrappers.FlattenObservation"
 
 starts, sizes = st.integers(-3, 3), st.integers(1, 4)
@@ -105,22 +105,23 @@ def test_every_backend_is_adapted(env, kwargs, tmp_path):
 )
 def test_an_export_speaks_the_envs_own_spaces(obs, act, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
-    from vecmask.reports.onnx_export import write_onnx
-
     flags = f"--algo ppo_mask --env tests.envs.odd:Odd --vec-env dummy --env-kwargs obs:{obs} act:{act}"
     folder = finish(flags, SHORT, "-f", tmp_path)
-    write_onnx(folder.path, tmp_path / "policy.onnx")
+    vecmask.export(folder.path, tmp_path / "policy.onnx")
     session, env = onnxruntime.InferenceSession(tmp_path / "policy.onnx"), odd.Odd(obs, act)
     seen, mask = env.reset(seed=0)[0], env.action_masks()
     arrays = [np.asarray(at(seen, path))[None] for path, _ in leaves(env.observation_space)]
     names = [end.name for end in session.get_inputs()]
     outputs = session.run(None, dict(zip(names, [*arrays, mask[None]], strict=True)))
     action = vecmask.load(folder.path).predict(seen, mask)[0]
-    assert [one[0].tolist() for one in outputs] == [np.asarray(one).tolist() for _, one in leaves(action)]
+    assert [rows[0].tolist() for rows in outputs[:-2]] == [
+        np.asarray(part).tolist() for _, part in leaves(action)
+    ]
     if act == "start":  # -1 is an action here, so it cannot stand for none.
         assert session.run(None, dict(zip(names, [*arrays, mask[None] & False], strict=True)))[0] == [-2]
     if act == "dict":
-        assert [end.name for end in session.get_outputs()] == ["action_how_0", "action_how_1", "action_job"]
+        expected = ["action_how_0", "action_how_1", "action_job", "probabilities", "values"]
+        assert [end.name for end in session.get_outputs()] == expected
 
 
 @pytest.mark.slow
@@ -168,7 +169,7 @@ def test_a_replay_buffer_is_refused_observations_from_below_the_adapter():
     words = "--algo dqn_mask --env tests.envs.odd:Odd --env-kwargs obs:scalar -params"
     kwargs = "dict(norm_obs_keys=['x'])"
     wrapper = f"vec_env_wrapper:[{{'stable_baselines3.common.vec_env.VecNormalize': {kwargs}}}]"
-    assert "give its arguments to normalize" in text_of(check(words, [wrapper]).problems)
+    assert [problem.code for problem in check(words, [wrapper]).problems] == ["cannot-normalize"]
     assert check(words, [f"normalize:{kwargs}"]).problems == []
 
 

@@ -55,11 +55,15 @@ def test_the_flag_gets_workers_where_auto_would_have_none():
     ],
 )
 def test_the_flag_is_refused_where_the_workers_cannot_act(words, said):
-    assert said in text_of(check(words, "--rollouts workers").problems)
+    problems = check(words, "--rollouts workers").problems
+    refusals = [problem for problem in problems if problem.code == "workers-cannot-act"]
+    assert {problem.where for problem in refusals} == {"--rollouts"}
+    assert said in text_of(refusals)
 
 
 def test_a_misspelt_choice_is_refused():
-    assert "workers" in text_of(check("--rollouts worker").problems)
+    (problem,) = check("--rollouts worker").problems
+    assert (problem.code, problem.where, "workers" in str(problem)) == ("not-a-choice", "--rollouts", True)
 
 
 @pytest.mark.slow

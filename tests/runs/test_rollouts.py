@@ -14,7 +14,7 @@ from tests.runs.test_resuming import StopAt, as_if_killed
 from tests.toys import first_seed_of_env
 from vecmask import load
 from vecmask.run.models import read_extra
-from vecmask.vec import follower
+from vecmask.vec.follower import following
 from vecmask.vec.stack import build_stack
 from vecmask.vec.vec_envs import monitor_lines
 
@@ -63,7 +63,7 @@ def test_one_seed_gives_one_run_wherever_actions_are_picked(words, layouts, tmp_
         flags = "n_envs:3", SMALL, "-n 384 --seed 1 --eval-freq -1", layout, "-f", tmp_path
         folder = finish(*words, *flags)
         assert record_of(folder.path)["plan"]["rollouts"] == ("workers" if layout in WORKERS else "lockstep")
-        return weights_in(folder.final_model), episodes_in(folder)
+        return weights_in(folder.final_model), episodes_in(folder), record_of(folder.path)["legal_share"]
 
     expected = result_of(DUMMY)
     assert all(expected[1])
@@ -74,7 +74,7 @@ def test_one_seed_gives_one_run_wherever_actions_are_picked(words, layouts, tmp_
 @pytest.mark.slow
 def test_evaluations_and_checkpoints_fall_at_the_same_steps_and_hold_the_same(tmp_path):
     def result_of(layout):
-        periods = "-n 256 --seed 1 --eval-freq 44 --save-freq 100 -params n_envs:4"
+        periods = "-n 256 --seed 1 --eval-freq 44 --save-freq 100 -params final_episodes:2 n_envs:4"
         folder = finish(DOORS, layout, periods, SMALL, SCALED, "-f", tmp_path)
         saved = {
             steps: (weights_in(path), vars(read_extra(path, "vecnormalize").ret_rms))
@@ -97,9 +97,9 @@ def test_episodes_that_the_trainer_has_not_reached_are_not_counted(env, length, 
     (venv := closing(build_stack(plan, 2, 0, monitor_dir=tmp_path))).reset()
     file, total = tmp_path / "1.monitor.csv", 0
     for n_steps, stop in ((20, 20), (40, 17)):
-        with follower.running_ahead(venv, TakingTurns(), n_steps) as actions:
+        with following(venv, TakingTurns(), n_steps) as follower:
             for _ in range(stop):
-                venv.step(next(actions))
+                follower.step()
                 venv.get_attr("render_mode")  # It waits until the workers are through.
                 assert monitor_lines(venv, file) == 2 + (total := total + 1) // length
     assert (monitor_lines(venv, file), len(file.read_text().splitlines())) == (2 + 37 // 6, 2 + 60 // 6)

@@ -42,6 +42,7 @@ def test_what_is_neither_true_nor_false_is_named(win):
     "words",
     [
         f"--algo ppo_mask -params {SMALL}",
+        f"--algo ppo_mask --rollouts workers -params {SMALL}",
         f"--algo ppo --learner stock -params {SMALL}",
         "--algo dqn --env-kwargs win:3 -params",
     ],

@@ -13,11 +13,11 @@ from vecmask.nested import leaves
 from vecmask.preflight.stages import plan_to_play
 from vecmask.run.loading import open_with_envs
 from vecmask.run.models import vec_normalize_of
-from vecmask.runs.saved import SavedRun
+from vecmask.run.run import locate_run
 from vecmask.vec.normalizers import LeanVecNormalize, normalizers_in, unpickle_normalizers
 from vecmask.vec.stack import build_stack
 
-WRAPPED = f"-n 64 --eval-freq 32 --eval-episodes 1 -params {SMALL} n_envs:1"
+WRAPPED = f"-n 64 --eval-freq 32 --eval-episodes 1 -params {SMALL} n_envs:1 final_episodes:2"
 WRAPPED += " vec_env_wrapper:stable_baselines3.common.vec_env.VecNormalize"
 
 
@@ -26,7 +26,7 @@ def statistics_of(path):
 
 
 def opened(folder, closing):
-    run, path = SavedRun.at(folder.path)
+    run, path = locate_run(folder.path)
     return closing(open_with_envs(run, plan_to_play(run.config_to_play(1, {}, ())), path, seed=0)[1])
 
 

@@ -180,7 +180,7 @@ def _loading(config: RunConfig, path: Path | BytesIO) -> Iterator[zipfile.ZipFil
         else:
             fix = import_fix(error) or "Check that it was trained with this --algo and --env."
         what = f"cannot be loaded as a model of {config.algo}: {one_line(error)}."
-        raise ConfigError(Problem(str(path), what, fix, code="cannot-load")) from error
+        raise ConfigError(Problem(str(path), what, fix, code="cannot-load-model")) from error
 
 
 def import_fix(error: BaseException) -> str:

@@ -111,4 +111,4 @@ def evaluations_without_masks(callback: object, where: str, maskable_works: bool
             fix = "Remove it: --eval-freq evaluates with masks, and so does vecmask.evaluate."
             if maskable_works:
                 fix += " Or use sb3-contrib's MaskableEvalCallback, on a vecmask.MaskedDummyVecEnv."
-            yield Problem(where, what, fix, code="evaluates-without-masks")
+            yield Problem(where, what, fix, code="unmasked-evaluation")

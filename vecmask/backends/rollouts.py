@@ -107,31 +107,29 @@ class PolicyActor:
     def act(
         self, step: int, obs: Obs, masks: np.ndarray | None, starts: np.ndarray | None
     ) -> tuple[Any, Any]:
-        if self.first_obs is None:
-            obs, self.frames = self.pipeline.observations(obs, self.frames, starts)
-        else:
+        has_stages = bool(self.pipeline.stages)  # Most have none, and a cheap env would feel the calls.
+        if self.first_obs is not None:
             obs = self.first_obs
             self.first_obs = None
+        elif has_stages:
+            obs, self.frames = self.pipeline.observations(obs, self.frames, starts)
         if not self.uses_masks:
             masks = None
         actions = self.policy(obs, masks, self.seed, step * self.n_slots + self._first_slot)
-        env_actions = self.pipeline.actions(actions)
+        env_actions = self.pipeline.actions(actions) if has_stages else actions
         if env_actions is actions:
             env_actions = actions.copy()  # An env may change its action in place.
         return actions, env_actions
 
 
-class ChunkSeconds(NamedTuple):
-    """How long a group steps before it hands its steps over: at first, and at most as the chunks grow."""
-
-    first: float
-    longest: float
+ChunkSeconds = max
 
 
 class Request(NamedTuple):
     """What a group is to collect, from `obs` and `masks`, which are the whole backend's.
 
     :param keeps_infos: those of steps in the middle of an episode too
+    :param chunk_seconds: how long it steps before it hands its steps over
     :param restart: for a rebuilt group, what happened in the first step, which is then not taken
     """
 
@@ -140,7 +138,7 @@ class Request(NamedTuple):
     obs: Obs
     masks: np.ndarray | None
     keeps_infos: bool
-    chunk_seconds: ChunkSeconds
+    chunk_seconds: float
     restart: list[StepExtras] | None = None
 
     def after(self, rollout: "Rollout") -> "Request":
@@ -198,8 +196,7 @@ def collect(group: EnvGroup, request: Request) -> Iterator[Chunk]:
     resting: set[int] = set()
     taken: list[tuple[Any, ...]] = []
     restart = request.restart
-    seconds = request.chunk_seconds.first
-    due = perf_counter() + seconds
+    due = perf_counter() + request.chunk_seconds
     try:
         for step in request.steps:
             if len(group.resting) > len(resting):
@@ -208,14 +205,12 @@ def collect(group: EnvGroup, request: Request) -> Iterator[Chunk]:
             actions, env_actions = actor.act(step, obs, masks, starts)
             extras = restart or group.step(env_actions)
             restart = None
-            starts = _starts_in(extras, group.indices)
             obs = buffers.read_observations(rows, extras)
             new_masks = flags.copy()
             if masks is not None:
                 masks = new_masks
-            taken.append(
-                (actions, obs, rewards.copy(), new_masks, _worth_sending(extras, request.keeps_infos))
-            )
+            kept, starts = _worth_sending(extras, group.indices, request.keeps_infos)
+            taken.append((actions, obs, rewards.copy(), new_masks, kept))
             if len(resting) == len(group.indices):
                 yield _stacked(taken)._replace(is_at_rest=True)
                 return
@@ -223,8 +218,7 @@ def collect(group: EnvGroup, request: Request) -> Iterator[Chunk]:
                 chunk = _stacked(taken)
                 taken = []
                 yield chunk
-                seconds = min(1.5 * seconds, request.chunk_seconds.longest)
-                due = perf_counter() + seconds
+                due = perf_counter() + request.chunk_seconds
     except Exception:
         if taken:
             yield _stacked(taken)
@@ -233,28 +227,26 @@ def collect(group: EnvGroup, request: Request) -> Iterator[Chunk]:
         yield _stacked(taken)
 
 
-def _starts_in(extras: list[StepExtras], indices: range) -> np.ndarray | None:
-    """Return which of the group's envs have begun an episode. None in most steps, where none has."""
-    starts = None
-    for index, _, start, _ in extras:
-        if start is not None:
-            if starts is None:
-                starts = np.zeros(len(indices), bool)
-            starts[index - indices.start] = True
-    return starts
+def _worth_sending(
+    extras: list[StepExtras], indices: range, keeps_infos: bool
+) -> tuple[list[StepExtras], np.ndarray | None]:
+    """Return the extras that the trainer needs, and which envs have begun an episode, if any has.
 
-
-def _worth_sending(extras: list[StepExtras], keeps_infos: bool) -> list[StepExtras]:
-    """Return copies, since an env may change its infos before the chunk leaves. A final info is a copy."""
+    They are copies, since an env may change its infos before the chunk leaves. A final info is one already.
+    """
     kept: list[StepExtras] = []
+    starts = None
     for index, info, start, pickled in extras:
         if start is not None:
             kept.append((index, info, start._replace(reset_info=snapshot(start.reset_info)), pickled))
+            if starts is None:
+                starts = np.zeros(len(indices), bool)
+            starts[index - indices.start] = True
         elif keeps_infos or "episode" in info:
             kept.append((index, snapshot(info), None, pickled))
         elif pickled is not None:
             kept.append((index, {}, None, pickled))
-    return kept
+    return kept, starts
 
 
 def _stacked(steps: list[tuple[Any, ...]]) -> Chunk:

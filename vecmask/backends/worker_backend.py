@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Generator, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 from vecmask.backends.contract import Actions, RolloutActor, Spaces, StepBatch
 from vecmask.backends.group import StepExtras
 from vecmask.backends.in_process import GroupedBackend
-from vecmask.backends.rollouts import Chunk, ChunkSeconds, Request, Rollout
+from vecmask.backends.rollouts import Chunk, Request, Rollout
 from vecmask.backends.transport import Pool
 from vecmask.errors import VecmaskError, WorkerError
 from vecmask.masks.options import MaskOptions
@@ -46,7 +46,7 @@ class WorkerBackend(GroupedBackend):
         shares: list[range],
         masks: MaskOptions,
         max_restarts: int,
-        chunk_seconds: ChunkSeconds,
+        chunk_seconds: float,
     ) -> None:
         self.pool = pool
         self.shares = shares
@@ -146,11 +146,6 @@ class WorkerBackend(GroupedBackend):
         finally:
             self._is_collecting = False
             self.pool.cancel_streams()
-
-    def collect(self, actor: RolloutActor, n_steps: int, keeps_infos: bool = True) -> Generator[Any]:
-        with closing(self.rollouts(actor, n_steps, keeps_infos)) as rollouts:
-            for rollout in rollouts:
-                yield from rollout.steps()
 
     def _next_chunk(self, position: int, request: Request) -> Chunk:
         """Wait for a worker's next chunk. One that is rebuilt gets `request`, for the steps that are left."""

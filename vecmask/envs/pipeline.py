@@ -245,8 +245,3 @@ def frame_shapes(space: spaces.Space, n_stack: int) -> list[tuple[int, ...]]:
     if not shape:
         return [()]
     return [(*shape[:-1], shape[-1] // n_stack)]
-
-
-def with_new_frame(frames: np.ndarray, frame: np.ndarray, axis: int, starts: np.ndarray | None) -> np.ndarray:
-    stage = StackFrames(0, frozenset([None] if axis == -3 else []))
-    return stage.with_frame(frames, frame, starts)

@@ -81,11 +81,7 @@ def following(
     """
     bottom = venv.unwrapped
     assert isinstance(bottom, BackendVecEnv)
-    backend: Any = bottom.backend
-    if hasattr(backend, "rollouts"):
-        rollouts = backend.rollouts(actor, n_steps, keeps_infos)
-    else:
-        rollouts = (Rollout.of([step]) for step in backend.collect(actor, n_steps, keeps_infos))
+    rollouts = bottom.backend.rollouts(actor, n_steps, keeps_infos)
     follower = Follower(venv, bottom, rollouts)
     bottom.let_run_ahead()
     try:
@@ -243,9 +239,3 @@ def _wrappers(venv: VecEnv) -> list[VecEnvWrapper]:
         wrappers.append(venv)
         venv = venv.venv
     return wrappers[::-1]
-
-
-@contextmanager
-def running_ahead(venv: VecEnv, actor: RolloutActor, n_steps: int) -> Iterator[Iterator[np.ndarray]]:
-    with following(venv.unwrapped, actor, n_steps) as follower:
-        yield (follower.hand_over() for _ in range(n_steps))

@@ -33,7 +33,7 @@ SETTINGS = (
     "norm_obs_keys",
 )
 RESTORED_IN_PLACE = "restored_in_place"
-"""Marks statistics that went on in their own layer. Older runs went on with them in a second one."""
+"""Marks statistics that went on in their own layer, and not in a second one. `run/upgrade.py` reads it."""
 _FEW_ENVS = 16
 _OF_ITS_STACK = ("venv", "num_envs", "render_mode", "observation_space", "action_space", "obs_spaces")
 

@@ -13,7 +13,6 @@ from vecmask.backends.contract import Backend, BackendConfig
 from vecmask.backends.factory import make_backend
 from vecmask.config.algorithms import ABLE_TO_SKIP
 from vecmask.config.plan import Plan
-from vecmask.config.policies import policy_row
 from vecmask.config.references import Ref
 from vecmask.config.run_config import RunConfig
 from vecmask.envs.players import RANDOM, Player
@@ -185,7 +184,7 @@ def _normalized(
 
 def _normalize_arguments(config: RunConfig) -> dict[str, Any]:
     kwargs = dict(config.normalize_kwargs or {})
-    if policy_row(config.params.policy).scales_observations:  # With statistics that all its items share.
+    if config.policy_row.scales_observations:  # With statistics that all its items share.
         kwargs |= {"norm_obs": False, "norm_obs_keys": None}
     if kwargs.get("norm_obs_keys"):
         kwargs["norm_obs_keys"] = list(map(safe_key, kwargs["norm_obs_keys"]))

@@ -138,12 +138,6 @@ def safe_key(key: Any) -> str:
     return escaped(key)
 
 
-def with_safe_keys(obs: Obs) -> Obs:
-    if not isinstance(obs, dict):
-        return obs
-    return {safe_key(key): part for key, part in obs.items()}
-
-
 def with_escaped_keys(venv: VecEnv) -> VecEnv:
     """Return `venv` under a layer that renames the keys which torch refuses, or as it is if it has none."""
     space = venv.observation_space

@@ -50,6 +50,7 @@ def test_a_wrong_command_line_is_explained(line, where, code, named):
     assert named in str(problem)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("command", ["train", "enjoy"])
 def test_every_flag_of_the_zoo_is_there_with_its_default_and_its_abbreviations(command):

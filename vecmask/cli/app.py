@@ -16,7 +16,7 @@ from vecmask.backends.streams import tolerate_closed_streams
 from vecmask.cli.argv import FAILED, REFUSED, ArgparseLike, Commands
 from vecmask.cli.enjoy import enjoy
 from vecmask.cli.evaluate import evaluate
-from vecmask.cli.results import export, ls, report
+from vecmask.cli.readers import export, ls, report
 from vecmask.cli.train import train
 from vecmask.display import output
 from vecmask.errors import ConfigError, Problem, VecmaskError

@@ -1,4 +1,7 @@
-"""The commands that read finished runs: `vecmask ls`, `vecmask report` and `vecmask export`."""
+"""The commands that read finished runs: `vecmask ls`, `vecmask report` and `vecmask export`.
+
+Each imports what it needs as it runs, so that `--help` is quick.
+"""
 
 import sys
 from pathlib import Path
@@ -6,9 +9,10 @@ from typing import Annotated
 
 import typer
 
-from vecmask.api import results
 from vecmask.display.output import console, print_json, say
 from vecmask.errors import printable
+
+_DEFAULT_EXPORT = Path("policy.onnx")
 
 
 def ls(
@@ -43,6 +47,8 @@ def report(
     csv: Annotated[Path | None, typer.Option(help="Write the table here too.", metavar="FILE")] = None,
 ) -> int:
     """Compare runs, ours and the zoo's, on one page that works offline."""
+    from vecmask.api import results
+
     results.report(folders, output, png=png, csv=csv)
     return 0
 
@@ -51,9 +57,9 @@ def export(
     run: Annotated[
         Path, typer.Argument(help="A run's folder, one of its models, or any file from model.save().")
     ],
-    output: Annotated[Path, typer.Option("-o", "--output", help="The file to write.", metavar="FILE")] = Path(
-        "policy.onnx"
-    ),
+    output: Annotated[
+        Path, typer.Option("-o", "--output", help="The file to write.", metavar="FILE")
+    ] = _DEFAULT_EXPORT,
     algo: Annotated[
         str | None, typer.Option(help="That of a file in no run, if the file cannot tell.", metavar="NAME")
     ] = None,

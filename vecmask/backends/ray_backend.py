@@ -16,7 +16,7 @@ import numpy as np
 from vecmask.backends.buffers import StepBuffers
 from vecmask.backends.cluster import Connection
 from vecmask.backends.contract import BackendConfig, EnvFns, Info, Spaces
-from vecmask.backends.rollouts import Chunk, ChunkSeconds
+from vecmask.backends.rollouts import Chunk
 from vecmask.backends.transport import Packer, WorkerGroup, carry_out, unpack
 from vecmask.backends.worker_backend import WorkerBackend, share_out
 from vecmask.envs.monitor import EpisodeLog, find_monitor, monitor_file
@@ -61,8 +61,7 @@ class RayBackend(WorkerBackend):
             pool = ActorPool(hosts, cpus, config.step_timeout, self._take_in)
             resources.callback(pool.close)
             self._resources = resources.pop_all()
-        chunk_seconds = ChunkSeconds(CHUNK_SECONDS, CHUNK_SECONDS)
-        super().__init__(pool, shares, config.masks, config.max_restarts, chunk_seconds)
+        super().__init__(pool, shares, config.masks, config.max_restarts, CHUNK_SECONDS)
 
     @classmethod
     def from_config(cls, config: BackendConfig) -> Self:

@@ -13,14 +13,13 @@ from vecmask.backends.contract import Actions, BackendConfig, EnvFns, Spaces
 from vecmask.backends.cores import usable_cores
 from vecmask.backends.group import StepExtras
 from vecmask.backends.processes import CALL, STREAM, WorkerProcess, stop
-from vecmask.backends.rollouts import ChunkSeconds
 from vecmask.backends.transport import CHECK_SECONDS, HostRecipe, Pool, WorkerGroup, start_seconds
 from vecmask.backends.worker_backend import WorkerBackend, share_out
 from vecmask.errors import WorkerError
 from vecmask.masks.options import MaskOptions
 
-_CHUNK_SECONDS = ChunkSeconds(0.005, 0.01)
-"""Long enough that handing one over costs little, and short enough that the trainer soon sees a signal."""
+_CHUNK_SECONDS = 0.01
+"""How often a worker hands over its steps: rarely enough to cost little, yet a signal is soon seen."""
 
 
 class SharedMemoryBackend(WorkerBackend):
@@ -48,7 +47,7 @@ class SharedMemoryBackend(WorkerBackend):
             raise
         chunk_seconds = _CHUNK_SECONDS
         if max_restarts:  # A worker that is killed takes with it the steps that it has not handed over.
-            chunk_seconds = ChunkSeconds(0, 0)
+            chunk_seconds = 0.0
         super().__init__(pool, shares, masks, max_restarts, chunk_seconds)
 
     @classmethod

@@ -201,8 +201,11 @@ def test_the_loop_counts_calls_back_and_logs_as_stock(n_envs, train_freq, stop_a
 
 def test_counting_in_episodes_is_refused_for_several_envs():
     model = MaskableDQN("MlpPolicy", MaskedDummyVecEnv([toys.Doors] * 2), train_freq=(1, "episode"))
-    with pytest.raises(vecmask.ConfigError, match="needs one env"):
+    with pytest.raises(vecmask.ConfigError) as raised:
         model.learn(10)
+    assert [(problem.code, problem.where) for problem in raised.value.problems] == [
+        ("needs-one-env", "train_freq")
+    ]
 
 
 class SaysEachRowIsValid(VecEnvWrapper):

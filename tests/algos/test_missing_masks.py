@@ -38,6 +38,7 @@ def test_a_model_that_was_trained_without_masks_needs_none(tmp_path):
 @pytest.mark.parametrize(("cls", "policy", "kwargs"), LEARNERS)
 def test_learn_refuses_an_evaluation_without_masks_before_any_step(cls, policy, kwargs):
     model = cls(policy, toys.Doors(), **kwargs)
-    with pytest.raises(vecmask.ConfigError, match="EvalCallback evaluates without action masks"):
+    with pytest.raises(vecmask.ConfigError, match="EvalCallback") as raised:
         model.learn(8, [CallbackList([EvalCallback(toys.Doors(), eval_freq=1)])])
+    assert [problem.code for problem in raised.value.problems] == ["unmasked-evaluation"]
     assert model.num_timesteps == 0

@@ -199,9 +199,7 @@ class OnPolicyLearner(Learner, OnPolicyAlgorithm):
 
     def _within_bounds(self, actions: np.ndarray) -> np.ndarray:
         box = self.action_space
-        if type(box) is spaces.Discrete or not isinstance(
-            box, spaces.Box
-        ):  # The first test is the quick one.
+        if not isinstance(box, spaces.Box):
             return actions
         if self.policy.squash_output:
             return self.policy.unscale_action(actions)

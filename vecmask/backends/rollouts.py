@@ -122,9 +122,6 @@ class PolicyActor:
         return actions, env_actions
 
 
-ChunkSeconds = max
-
-
 class Request(NamedTuple):
     """What a group is to collect, from `obs` and `masks`, which are the whole backend's.
 

@@ -39,6 +39,7 @@ def test_an_env_that_draws_from_numpys_global_generator_gets_the_same_instances(
     assert np.random.random() == np.random.RandomState(0).random()
 
 
+@pytest.mark.slow
 def test_envpool_gives_the_same_instances_to_any_number_of_envs(closing):
     pytest.importorskip("envpool")
     pools = (closing(vecmask.EnvPoolVecEnv("Knapsack-v1", n)) for n in (2, 5))

@@ -129,6 +129,7 @@ def test_games_run_against_their_snapshots(tmp_path, flags, moves_by_age):
     assert max(moves_by_age) > 0 or "chess" in flags
 
 
+@pytest.mark.slow
 def test_no_past_self_plays_against_a_learner_whose_opponent_is_random(tmp_path, moves_by_age):
     finish(TICTACTOE, "-params n_envs:1 opponent:random", SMALL, SHORT_GAME, "-f", tmp_path)
     assert not moves_by_age
@@ -194,6 +195,7 @@ def broken(obs, mask):
     return obs["board"]
 
 
+@pytest.mark.slow
 def test_whoever_opens_wins_when_both_take_the_first_free_square(capsys):
     rule = f"{__name__}.first_free"
     flags = "--env classic/tictactoe-v3 --n-envs 1 --n-episodes 12 --opponent"
@@ -204,6 +206,7 @@ def test_whoever_opens_wins_when_both_take_the_first_free_square(capsys):
 @pytest.mark.parametrize(
     ("rule", "what"), [("centre", "picked 4, and the mask"), ("broken", "raised KeyError")]
 )
+@pytest.mark.slow
 def test_a_rule_that_fails_as_an_opponent_is_named(tmp_path, rule, what):
     job = TICTACTOE, "--vec-env dummy -n 64 -f", tmp_path, "-params n_envs:1", SMALL
     with pytest.raises(RuleError, match=f"the rule {__name__}.{rule} {what}"):

@@ -35,6 +35,7 @@ def test_a_video_has_every_frame_of_an_episode_from_its_first_to_its_last(tmp_pa
     assert imageio_ffmpeg.count_frames_and_secs(path)[0] == length + 1
 
 
+@pytest.mark.slow
 def test_a_gif_moves(tmp_path, capsys):
     job = "--algo ppo --env CartPole-v1 -f", tmp_path
     finish(*job, "-n 64 -params", SMALL)
@@ -45,6 +46,7 @@ def test_a_gif_moves(tmp_path, capsys):
         assert (gif.size, gif.convert("RGB").tobytes() != first) == ((600, 400), True)
 
 
+@pytest.mark.slow
 def test_an_env_with_no_pictures_is_refused_before_training():
     (problem,) = check("--algo ppo_mask --env tests.toys:Doors --video").problems
     assert (problem.where, problem.code) == ("--video", "cannot-render")

@@ -35,6 +35,7 @@ class Meter(BaseCallback):
     """Reads the clocks and the counters where each rollout starts and ends. An update lies between two."""
 
     reads_locals = False
+    due_at = float("inf")
 
     def __init__(self):
         super().__init__()

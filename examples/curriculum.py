@@ -6,6 +6,8 @@ A lock opens after twelve right keys in a row, and gives no reward before that. 
 half a million. So training starts with one key left to press, and moves the start back.
 """
 
+import math
+
 import gymnasium as gym
 from stable_baselines3.common.callbacks import BaseCallback
 
@@ -48,7 +50,9 @@ class Lock(gym.Env):
 class Curriculum(BaseCallback):
     """Raises the difficulty by one when the last episodes at this one have reached `threshold` on average."""
 
-    reads_locals = False  # It acts between rollouts only, so the workers may collect them by themselves.
+    # It acts between rollouts only, so the workers may collect them by themselves, and hand them over whole.
+    reads_locals = False
+    due_at = math.inf
 
     def __init__(self, hardest, threshold=0.7, min_episodes=30):
         super().__init__()

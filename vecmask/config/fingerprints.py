@@ -77,7 +77,14 @@ def stable_repr(value: object) -> str:
 
 
 def digest_at(place: Place, value: object) -> str:
-    """Return an exact hash of the value in a place, without the globals and files that it uses."""
+    """Return an exact hash of the value in a place, without the globals and files that it uses.
+
+    A function in its own place is also hashed without its default arguments, which have places of their own.
+    """
+    if isinstance(value, FunctionType) and (value.__module__, value.__qualname__) == place:
+        without_defaults = FunctionType(value.__code__, value.__globals__, closure=value.__closure__)
+        vars(without_defaults).update(vars(value))
+        value = without_defaults
     return Survey(None, packages=[package_of(place.module)], is_exact=True).digest(value)
 
 

@@ -9,6 +9,7 @@ import pytest
 import vecmask
 from tests.helpers import words_of
 from vecmask.cli.app import make_app
+from vecmask.errors import Problem
 
 
 def dry_run(*parts):
@@ -33,7 +34,7 @@ def plan_of(*parts):
 def refusal_of(*parts):
     """The one problem of a command line."""
     (problem,) = dry_run(*parts)["problems"]
-    return vecmask.Problem(**problem)
+    return Problem(**problem)
 
 
 def refusal_of_call(algo, env, **flags):

@@ -1,11 +1,13 @@
-"""Envs and rules that suit an evaluation, or do not, each in one way."""
+"""Envs and rules that suit an evaluation, or do not, each in one way.
+
+Each probe imports this module, so it loads no torch.
+"""
 
 from typing import ClassVar
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.vec_env import VecMonitor
 
 from tests.evaluation.envs import Queue
 
@@ -54,10 +56,6 @@ class Lottery(gym.vector.VectorEnv):
         ended, info = np.ones(self.num_envs, bool), {"ticket": self.tickets[:, 0]}
         final = {"final_obs": self.tickets, "final_info": info}
         return self.reset()[0], np.zeros(self.num_envs), ended, ~ended, final
-
-
-class Scored(VecMonitor):
-    """Stands for a wrapper that may add to the infos."""
 
 
 def first(obs, mask):

@@ -112,7 +112,7 @@ def test_what_may_not_do_as_meant_is_a_warning(entry, settings, words, codes, va
         (ends({"is_success": True, "name": "a"}), "", ""),
         (ends(length=-1) | {"metrics": ["cost", "late"]}, "", "metrics are unchecked: cost, late"),
         (
-            {"metrics": "cost", "vec_env_wrapper": f"{HERE}.Scored"},
+            {"metrics": "cost", "vec_env_wrapper": "stable_baselines3.common.vec_env.VecMonitor"},
             "",
             "must come from vec_env_wrapper: cost",
         ),

@@ -105,6 +105,7 @@ def extractor(cls):
     return f"policy_kwargs:dict(features_extractor_class={__name__}.{cls.__name__})"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "key", "said"),
     [
@@ -120,6 +121,7 @@ def test_a_failure_in_the_first_steps_or_update_is_refused(words, key, said):
     assert key in problem.fix
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "words",
     [f"-params {extractor(NeedsChange)}", f"--algo dqn -params replay_buffer_class:{__name__}.NeedsMany"],
@@ -128,6 +130,7 @@ def test_what_needs_real_or_many_steps_is_not_refused(words):
     assert plan_of(words)["warnings"] == []
 
 
+@pytest.mark.slow
 def test_the_check_leaves_a_module_of_the_users_as_it_was():
     before = {name: value.clone() for name, value in NORM.state_dict().items()}
     assert plan_of("-params", extractor(Shared))

@@ -45,12 +45,14 @@ def test_a_doubtful_config_runs_with_a_warning(words, code, value):
     assert value in said_in(warning)
 
 
+@pytest.mark.slow
 def test_each_agent_of_a_parallel_env_counts_as_a_row_of_the_rollout():
     pytest.importorskip("mpe2")
     three_agents = "--env mpe2.simple_spread_v4:parallel_env --eval-freq -1 -params n_envs:1"
     assert plan_of(three_agents, "n_steps:4 batch_size:3")["warnings"] == []
-    problem = refusal_of(three_agents, "n_steps:3 batch_size:8")
-    assert (problem.code, "rollout of 9" in problem.what) == ("minibatch-of-one", True)
+    (warning,) = plan_of(three_agents, "n_steps:4 batch_size:8")["warnings"]
+    assert warning["code"] == "uneven-minibatch"
+    assert "rollout of 12" in warning["what"]
 
 
 @pytest.mark.slow

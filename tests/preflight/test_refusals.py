@@ -36,7 +36,7 @@ BEFORE_THE_PROBE = [
     ("-n 0", "wrong-type", "-n", "n_timesteps: 0"),
     ("--vec-env subprocess", "not-a-choice", "--vec-env", "subproc?"),
     ("--vec-env dummy --n-workers 2", "no-effect", "--n-workers", "--vec-env subproc"),
-    ("--device gpu", "no-such-device", "--device", "cuda"),
+    ("--device gpu", "not-a-choice", "--device", "cuda"),
     ("-f README.md", "not-writable", "-f", "README.md"),
     ("-i missing.zip", "no-such-file", "-i", "missing.zip"),
     ("--algo a2c --max-restarts 1", "conflict", "--max-restarts", "a2c"),
@@ -138,7 +138,7 @@ def test_all_problems_come_together_each_with_its_line(tmp_path, capsys):
     config.write_text("CartPole-v1:\n  n_timesteps: 10\n  gama: 0.9\n  tau: 2\n")
     words = "--algo sac --device gpu -params batch_size:0 -conf", config
     assert [(problem["code"], problem["where"]) for problem in dry_run(*words)["problems"]] == [
-        ("no-such-device", "--device"),
+        ("not-a-choice", "--device"),
         ("unknown-setting", f"{config}:3"),
         ("wrong-type", f"{config}:4"),
         ("wrong-type", "-params"),

@@ -24,9 +24,9 @@ from vecmask.cli.app import make_app
 TINY = {"n_steps": 32, "batch_size": 32, "n_epochs": 1, "n_envs": 2}
 
 
-def train(folder, env=Doors, params=(), **flags):
+def train(folder, env=Doors, params=None, **flags):
     flags = {"n_timesteps": 128, "log_folder": folder, "verbose": 0} | flags
-    return vecmask.train("ppo_mask", env, params=TINY | dict(params), **flags)
+    return vecmask.train("ppo_mask", env, params=TINY | dict(params or {}), **flags)
 
 
 def problems(*args, **flags):

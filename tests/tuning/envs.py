@@ -34,7 +34,7 @@ class Gated(Dial):
         self.gate = Path(gate)
 
     def step(self, action):
-        if self.total == 220:
+        if self.total == 240:
             (self.gate / "reached").touch()
             while not (self.gate / "open").exists():
                 time.sleep(0.05)

@@ -67,7 +67,8 @@ def diagnose(words):
     [
         ("reward_scale", "at a loss of", ("pay: 100000", "", "-n 3072")),
         ("reward_scale", "a step", ("pay: 100000", "", "-n 3072", "dqn_mask")),
-        ("reward_scale", "tiny", ("pay: 1.0e-14", "", "-n 6144")),
+        # With no evaluation, since an untrained net may beat random play by luck, and so pass for learning.
+        ("reward_scale", "tiny", ("pay: 1.0e-8", "", "-n 6144 --eval-freq -1")),
         ("observation_scale", "observation['sign'][", ("size: 50000, form: dict", "", "-n 3072")),
         ("observation_scale", "large", ("size: 50000", "", "-n 3072", "a2c")),
         ("observation_scale", "hardly vary", ("size: 1.0e-6", "", "-n 6144")),

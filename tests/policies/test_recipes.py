@@ -92,7 +92,7 @@ for env, learner in (("Taxi-v4", "auto"), ("tests.toys:Doors", "stock")):
 agent = vecmask.load(vecmask.train("ppo_mask", "tests.toys:Doors", **options))
 values = agent.values(np.zeros((2, 6)), np.array([[1, 0, 0, 0, 0], [1, 1, 1, 1, 0]], bool))
 result["class"] = type(agent.model.policy).__name__
-result["defaults"] = [agent.model.n_steps, agent.model.num_timesteps]
+result["defaults"] = [agent.model.batch_size, agent.model.num_timesteps]
 result["learner"] = agent.model.learner[0]
 result["gap"] = round(float(values[1] - values[0]), 3)
 """
@@ -108,7 +108,7 @@ def test_a_policy_is_its_class_its_row_and_its_defaults(project):
     assert result_of(project, POLICY_SCRIPT) == {
         "refused": ["no-vector", "needs-our-learner"],
         "class": "CountingPolicy",
-        "defaults": [12, 48],
+        "defaults": [24, 48],
         "learner": "torch",
         "gap": 3,
     }

@@ -109,6 +109,10 @@ class FlagMasks(MaskForm):
         return self.flags[:, first : first + self.sizes[depth]]
 
     def allows(self, choices: np.ndarray) -> np.ndarray:
+        if len(self.sizes) == 1:  # The usual case, at every step of an evaluation.
+            column = choices[:, 0]
+            in_range = (column >= 0) & (column < self.sizes[0])
+            return self.flags[np.arange(len(column)), np.where(in_range, column, 0)] & in_range
         in_range = (choices >= 0) & (choices < self.sizes)
         columns = np.where(in_range, choices, 0) + list(accumulate(self.sizes[:-1], initial=0))
         rows = np.arange(len(self.flags))[:, None]
@@ -123,6 +127,8 @@ class FlagMasks(MaskForm):
         return tables
 
     def sample(self, rng: np.random.Generator) -> list[int]:
+        if len(self.sizes) == 1:
+            return [_one_of(self.flags[0].nonzero()[0], rng)]
         spans = pairwise(accumulate(self.sizes, initial=0))
         return [_one_of(self.flags[0, low:high].nonzero()[0], rng) for low, high in spans]
 

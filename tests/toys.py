@@ -316,7 +316,7 @@ class Dial(Doors):
     def step(self, action):
         obs, _, *rest = super().step(action)
         self.total += 1
-        if self.level == 0 and self.total > 200:  # Past preflight's probe.
+        if self.level == 0 and self.total > 240:  # Past preflight's probe.
             if self.fault == "raise":
                 raise RuntimeError("the dial broke")
             if self.fault == "nan":

@@ -97,7 +97,8 @@ def test_every_flag_is_in_the_manual():
 
 def test_links_lead_somewhere():
     for name, text in PAGES.items():
-        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        prose = re.sub(r"(?s)```.*?```", "", text)
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
             path = (ROOT if name == "README.md" else ROOT / "docs") / (target or name)
             assert path.exists(), f"{name}: {target}"
             headings = re.findall(r"(?m)^#+ (.*)", PAGES[path.name]) if anchor else []

@@ -1,6 +1,6 @@
 """`SetPolicy`: one small net for all the items that an action can pick.
 
-`kernels/source/sets.py` has the same net, compiled.
+`kernels/source/set_net.py` has the same net, compiled.
 """
 
 import math

@@ -98,8 +98,9 @@ class ModelPlayer(Player):
         return move
 
     def batch_move(self, venv: VecEnv) -> BatchMove | None:
-        if self.takes_masks:
-            check_obeys_masks(self.model, venv)
+        model = getattr(self.model, "model", self.model)  # An `Agent` can obey only what its model can.
+        if hasattr(model, "predict") and takes_masks(model):
+            check_obeys_masks(model, venv)
         if self._plays_by_row:
             return None
         state = None

@@ -138,5 +138,6 @@ def _converted(value: Any, leaf: Leaf, asarray: AsArray) -> Any:
     if leaf.adapted is leaf.own:
         return array
     batch = array.shape[: array.ndim - len(leaf.own.shape or ())]
-    from_zero = array - asarray(leaf.start, leaf.adapted.dtype)
-    return from_zero.reshape((*batch, *(leaf.adapted.shape or ())))
+    if not isinstance(leaf.own, spaces.Box):  # A Box has no start, and bools cannot be subtracted.
+        array = array - asarray(leaf.start, leaf.adapted.dtype)
+    return array.reshape((*batch, *(leaf.adapted.shape or ())))

@@ -83,9 +83,9 @@ class EpisodeMonitor(gym.Wrapper):
 
     def end_episode(self, last_info: dict[str, Any], may_lack_keys: bool = False) -> dict[str, Any]:
         """Count the episode that is under way as ended, and return its last info with the statistics."""
-        values = last_info
+        values = dict(last_info)
         if may_lack_keys:
-            values = {"is_success": False} | last_info  # An episode at a dead end has not been won.
+            values.setdefault("is_success", False)  # An episode at a dead end has not been won.
         self.ended = self.record(self.rewards, values, may_lack_keys)
         self.rewards = []
         # A new dict: the env may hand out the same one at every step.

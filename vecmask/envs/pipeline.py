@@ -141,7 +141,7 @@ class Normalize(Stage):
         return cls(moments, normalizer.clip_obs)
 
     def observations(self, obs: Obs, asarray: AsArray = np.asarray) -> Obs:
-        by_key = parts(obs)
+        by_key = {None: obs} if None in self.moments else parts(obs)  # An env may write a Box as a tuple.
         for key, (mean, std) in self.moments.items():
             scaled = (asarray(by_key[key], np.float64) - asarray(mean)) / asarray(std)
             by_key[key] = asarray(scaled.clip(-self.clip, self.clip), np.float32)

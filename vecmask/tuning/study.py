@@ -23,7 +23,7 @@ from vecmask.config.references import Values
 from vecmask.config.run_config import RunConfig
 from vecmask.config.settings import keys_with
 from vecmask.errors import ConfigError, Problem, one_line
-from vecmask.locks import BEAT_SECONDS, LockBusy
+from vecmask.locks import LockBusy
 from vecmask.preflight.findings import EnvFacts
 from vecmask.redaction import without_passwords
 from vecmask.run.folder import RunFolder, folder_name
@@ -35,7 +35,7 @@ from vecmask.tuning import conditions, space
 from vecmask.tuning.driver import Driver, JobSource, Row
 from vecmask.tuning.jobs import Evaluated, Job, Result
 from vecmask.tuning.mirror import Files, Mirror
-from vecmask.tuning.storage import Backlog, HeartbeatMonitor, Storage, new_owner
+from vecmask.tuning.storage import BEAT_SECONDS, Backlog, HeartbeatMonitor, Storage, new_owner
 
 COUNTED = (TrialState.COMPLETE, TrialState.PRUNED, TrialState.RUNNING)
 """The states that count towards `--max-total-trials`, as in the zoo."""

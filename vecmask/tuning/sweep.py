@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean
 
 from vecmask.config.plan import InstanceSource, Plan
-from vecmask.config.run_config import RunConfig
+from vecmask.config.run_config import Objective, RunConfig
 from vecmask.config.search import env_of
 from vecmask.errors import ConfigError, StudyError, VecmaskError, one_line
 from vecmask.play.verdicts import ILLEGAL_ACTIONS
@@ -19,6 +19,7 @@ from vecmask.preflight.stages import with_eval_episodes
 from vecmask.run.folder import RunFolder
 from vecmask.run.provenance import git_state
 from vecmask.run.run import Run
+from vecmask.run.summary import PlayerScores
 from vecmask.seeds import Stream
 from vecmask.training.run_evaluator import Played
 from vecmask.training.trainer import Scoring
@@ -102,7 +103,7 @@ class Sweep(JobList):
             if plan.resume_from:
                 folder = RunFolder.at(Path(plan.resume_from))
                 if plan.is_finished:
-                    finished[name] = _result_of(folder)
+                    finished[name] = _result_of(folder, combination.config.objective)
                     continue
                 self._resumed[name] = folder
             jobs[name] = templates[combination].with_flags(seed=seed)
@@ -199,7 +200,7 @@ class Sweep(JobList):
             if not plan.is_finished:
                 self._resumed[name] = folder
             elif plan.resume_from == result.folder:
-                return _result_of(folder)
+                return _result_of(folder, combination.config.objective)
         return result
 
     def may_retry(self, name: str) -> bool:
@@ -236,7 +237,7 @@ def _joined(*parts: str) -> str:
     return ", ".join(part for part in parts if part)
 
 
-def _result_of(folder: RunFolder) -> Result:
+def _result_of(folder: RunFolder, objective: Objective) -> Result:
     """Return the result that a finished run's job would have had."""
     run = Run(folder)
     summary = run.summary()
@@ -245,11 +246,12 @@ def _result_of(folder: RunFolder) -> Result:
         score = summary.score  # With no final score, its last evaluation stands in.
     means = {}
     if score is not None:
-        means[summary.objective.measure] = score
-    if summary.held_out:
-        final_model = summary.held_out[0]
+        means[objective.measure] = score
+    held_out = run.record.get("held_out")  # Not the summary's, which is blank if config.yml is damaged.
+    if held_out is not None:
+        final_model = PlayerScores.of("final model", held_out["players"][0])
         means |= {measure: estimate.value for measure, estimate in final_model.measures.items()}
         if final_model.illegal_actions:
-            means[ILLEGAL_ACTIONS] = final_model.illegal_actions / summary.held_out_episodes
+            means[ILLEGAL_ACTIONS] = final_model.illegal_actions / held_out["n_episodes"]
     stop_reason = run.record.get("stop_reason")
     return Result("finished", score, folder=str(folder.path), means=means, stop_reason=stop_reason)

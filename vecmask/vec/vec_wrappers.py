@@ -5,7 +5,7 @@ Each takes one step in `step_wait`, and in `follow` many that the workers have t
 
 import copy
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from time import perf_counter
 from typing import Any
@@ -68,10 +68,16 @@ def apply_to_final_obs(pipeline: Pipeline, frames: Frames, infos: Iterable[tuple
         for_one, for_a_batch = pipeline.split()
         obs, _ = for_one.observations(info[FINAL_OBS])
         if for_a_batch.stages:
-            batch = map_leaves(lambda part: np.asarray(part)[None], obs)
-            batch, _ = for_a_batch.observations(batch, take(frames, [slot]))
+            batch, _ = for_a_batch.observations(_batch_of_one(obs), take(frames, [slot]))
             obs = take(batch, 0)
         info[FINAL_OBS] = obs
+
+
+def _batch_of_one(final_obs: Obs) -> Obs:
+    """A final observation is as the env wrote it. Above the adapter, a tuple is the numbers of a Box."""
+    if isinstance(final_obs, Mapping):
+        return {key: _batch_of_one(part) for key, part in final_obs.items()}
+    return np.asarray(final_obs)[None]
 
 
 def apply_to_rollout(pipeline: Pipeline, frames: Frames, rollout: VecRollout) -> Frames:

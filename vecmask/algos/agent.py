@@ -53,6 +53,12 @@ class _Batch(NamedTuple):
     was_a_batch: bool
     roster: AgentSpaces | None
 
+    def recurrent_after_starts(self) -> Any:
+        """Return the LSTM's state, which is zero in the rows where an episode has just begun."""
+        if self.recurrent is None:
+            return None
+        return tuple(np.where(self.starts[:, None], 0, part) for part in self.recurrent)
+
 
 class Agent:
     """A model with its run's preprocessing: padding, adapted spaces, normalisation and frame stacking.
@@ -151,7 +157,13 @@ class Agent:
         return actions, None
 
     def probabilities(
-        self, obs: Obs, action_masks: Any = None, *, state: State | None = None, agent: Any = None
+        self,
+        obs: Obs,
+        action_masks: Any = None,
+        *,
+        state: State | None = None,
+        episode_start: Any = None,
+        agent: Any = None,
     ) -> np.ndarray:
         """Return how likely the policy is to sample each action, for one observation or a batch.
 
@@ -163,6 +175,7 @@ class Agent:
         :param obs: as for `predict`
         :param action_masks: as for `predict`
         :param state: the one that `predict` would get with this observation; None at an episode's start
+        :param episode_start: as for `predict`
         :param agent: as for `predict`
 
         Example::
@@ -173,11 +186,19 @@ class Agent:
             agent = Agent(vecmask.MaskablePPO("MlpPolicy", env))
             print(agent.probabilities(obs, info["action_mask"]))
         """
-        batch = self._prepare(self.pipeline, obs, action_masks, state, None, agent)
-        return _as_asked(self._player.probabilities(batch.obs, batch.masks, batch.recurrent), batch, agent)
+        batch = self._prepare(self.pipeline, obs, action_masks, state, episode_start, agent)
+        return _as_asked(
+            self._player.probabilities(batch.obs, batch.masks, batch.recurrent_after_starts()), batch, agent
+        )
 
     def values(
-        self, obs: Obs, action_masks: Any = None, *, state: State | None = None, agent: Any = None
+        self,
+        obs: Obs,
+        action_masks: Any = None,
+        *,
+        state: State | None = None,
+        episode_start: Any = None,
+        agent: Any = None,
     ) -> np.ndarray:
         """Return the discounted return that the model expects, for one observation or a batch.
 
@@ -188,6 +209,7 @@ class Agent:
         :param obs: as for `predict`
         :param action_masks: as for `predict`
         :param state: the one that `predict` would get with this observation; None at an episode's start
+        :param episode_start: as for `predict`
         :param agent: as for `predict`
 
         Example::
@@ -198,8 +220,10 @@ class Agent:
             agent = Agent(vecmask.MaskableDQN("MlpPolicy", env))
             print(agent.values(obs, info["action_mask"]))
         """
-        batch = self._prepare(self.pipeline, obs, action_masks, state, None, agent)
-        return _as_asked(self._player.values(batch.obs, batch.masks, batch.recurrent), batch, agent)
+        batch = self._prepare(self.pipeline, obs, action_masks, state, episode_start, agent)
+        return _as_asked(
+            self._player.values(batch.obs, batch.masks, batch.recurrent_after_starts()), batch, agent
+        )
 
     def _prepare(
         self, pipeline: Pipeline, obs: Obs, masks: Any, state: State | None, episode_start: Any, agent: Any

@@ -50,6 +50,7 @@ class ModelPlayer(Player):
     plays_in_workers = False
     sees_preprocessed = True
     is_checked = False
+    may_keep_state = False
     stream = Stream.SAMPLED_PLAY
 
     def __init__(
@@ -142,7 +143,10 @@ class ModelPlayer(Player):
             return values
         if state is not None:
             what = f"this {self.name}'s critic has an LSTM of its own, whose state predict does not keep."
-            raise VecmaskError(f"{what} Leave out state, for the value at the start of an episode.")
+            raise VecmaskError(
+                f"{what} Leave out state, for the value at the start of an episode. For any step, train with "
+                'policy_kwargs: "dict(shared_lstm=True, enable_critic_lstm=False)".'
+            )
         raise VecmaskError(f"this {self.name} has no values: it has no critic of observations alone.")
 
     def _ask(self, question: Callable[..., Any], obs: Obs, masks: Any, state: Any) -> np.ndarray | None:

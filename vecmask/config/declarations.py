@@ -39,7 +39,9 @@ class Tag(Enum):
 
     # Evaluation
     SCORES = auto()
-    """It decides a score, so runs that are ranked together must share it."""
+    """It bears on scoring, so no study or grid may vary it, and `vecmask evaluate` takes it."""
+    SETS_TASK = auto()
+    """It decides what a score is a score of, so only runs that share it are ranked together."""
     PICKS_ACTIONS = auto()
     """It changes how a trained model acts."""
     NEEDS_EVALUATION = auto()

@@ -295,6 +295,7 @@ class Params(Arguments):
         optional(WHOLE),
         0,
         Tag.SCORES,
+        Tag.SETS_TASK,
         Tag.NEEDS_EVALUATION,
         help="names the set of [an evaluation's instances](evaluation.md#instances)",
     )
@@ -302,6 +303,7 @@ class Params(Arguments):
         optional(one_or_more(ValueType("a mapping of options for reset()", MAPPING.convert))),
         (),
         Tag.SCORES,
+        Tag.SETS_TASK,
         Tag.NEEDS_EVALUATION,
         Tag.PROBED,
         Tag.FINGERPRINTED,

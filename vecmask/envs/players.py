@@ -100,8 +100,11 @@ class Player(ABC):
 
     @property
     def may_keep_state(self) -> bool:
-        """Whether something could outlast a `Move`, so that it must play one episode at a time."""
-        return False
+        """Whether something could outlast a `Move`, so that it must play one episode at a time.
+
+        One instance serves all the seats. A player that keeps nothing on itself says so, and is quicker.
+        """
+        return True
 
     @property
     def name(self) -> str:
@@ -112,10 +115,13 @@ class Player(ABC):
 
     def seated(self, seat: Seat) -> Move:
         """Return the move of `begin`, under the checks that it asks for. The loops call this."""
-        move = self.begin(seat)
-        if self.is_checked:
-            return _checked(self, move, seat.action_space)
-        return move
+        if not self.is_checked:
+            return self.begin(seat)
+        try:
+            move = self.begin(seat)
+        except Exception as error:
+            raise RuleError(f"{self} raised {with_source_line(error)}") from error
+        return _checked(self, move, seat.action_space)
 
     def probabilities(self, obs: Obs, masks: Any, state: Any = None) -> np.ndarray:
         """Return for a batch how likely it is to pick each action."""
@@ -150,6 +156,7 @@ class RandomPlayer(Player):
     """Picks evenly among the legal actions."""
 
     is_checked = False
+    may_keep_state = False
 
     def begin(self, seat: Seat) -> Move:
         return at_random(seat.action_space, seat.rng)
@@ -194,6 +201,10 @@ class Rule(Player):
             yield Problem(where, what, fix, code="cannot-import")
             return
         if isinstance(function, Player):
+            return
+        if isinstance(function, type) and issubclass(function, Player):
+            what = f"{self.name} is a class of players."
+            yield Problem(where, what, "Name an instance of it.", code="not-a-rule")
             return
         try:
             keywords = {"env": None} if self.needs_env else {}

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
+from vecmask.config.declarations import Tag
 from vecmask.config.differences import brief_labels, differences, flattened
 from vecmask.config.fingerprints import changes_between
 from vecmask.config.run_config import Objective
+from vecmask.config.settings import keys_with
 from vecmask.errors import printable
 from vecmask.redaction import without_passwords
 from vecmask.reports.groups import Group, Ranking
@@ -41,8 +43,7 @@ def _question_of(run: RunSummary) -> dict[str, Any]:
     kwargs = (settings.get("env_kwargs") or {}) | (run.config.get("eval_env_kwargs") or {})
     question = {
         "env_kwargs": run.record["config"].get("--eval-env-kwargs") or kwargs,
-        "eval_seed": settings.get("eval_seed") or None,
-        "eval_options": settings.get("eval_options"),
+        **{key: settings.get(key) or None for key in keys_with(Tag.SETS_TASK)},
         "vec_env": settings.get("vec_env"),
     }
     if run.record["plan"]["eval_opponents"]:

@@ -127,8 +127,7 @@ def _problem_of(config: RunConfig, source: EnvSource) -> list[Any]:
     return [
         _maker_of(source),
         dict(config.env_kwargs(evaluating=True)),
-        config.params.eval_seed,
-        config.params.eval_options,
+        {key: config.hyperparams[key] for key in keys_with(Tag.SETS_TASK) if config.hyperparams.get(key)},
         _with_code_named("eval_opponent", opponents, config),
         [wrapper for wrapper in wrappers if source.is_multi_agent or not _keeps_scores(wrapper.target)],
     ]

@@ -135,6 +135,7 @@ class _Explorer(Player):
     """Plays as the teacher, but at random where `explores` is true, by step and slot."""
 
     is_checked = False  # The teacher's moves are.
+    may_keep_state = False  # A teacher that may is given a single env.
 
     def __init__(self, teacher: Player, explores: np.ndarray) -> None:
         self._teacher = teacher

@@ -45,6 +45,7 @@ class Snapshot(Player):
     """
 
     is_checked = False
+    may_keep_state = False
 
     def __init__(self, data: dict[str, Any]) -> None:
         self.data = data

@@ -29,7 +29,17 @@ def logs(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", [name for name, example in EXAMPLES.items() if example])
+SLOW = ("export", "MultiAgentVecEnv", "train", "tune", "StudyResult")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] if name in SLOW else [])
+        for name, example in EXAMPLES.items()
+        if example
+    ],
+)
 def test_an_example_runs(name, logs, tmp_path, monkeypatch):
     shutil.copytree(logs, tmp_path / "logs")
     monkeypatch.chdir(tmp_path)

@@ -2,11 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from tests.helpers import SMALL, enjoy, finish, record_of, train
+from tests.helpers import SMALL, enjoy, finish, is_of_kind, member_of, record_of, train
 from tests.toys import first_seed_of_env
 from vecmask.config.algorithms import ALGORITHMS
-from vecmask.errors import DivergedError, NonFiniteUpdateError, WorkerError
-from vecmask.run.models import read_extra
 
 DOORS = f"--algo ppo_mask --env tests.toys:Doors -n 256 --eval-freq 128 -params {SMALL} final_episodes:10"
 VICTIM = f"victim:{first_seed_of_env(3, run_seed=10)}"
@@ -65,6 +63,7 @@ def test_every_algorithm_trains_by_its_default_and_plays(algo, vec_env, n_envs, 
         "--learner stock --env-kwargs publish:info truncate:True",
     ],
 )
+@pytest.mark.slow
 def test_masks_hold_in_training_evaluation_and_enjoy(words, tmp_path, capsys):
     """An illegal action makes the env raise."""
     folder = finish(DOORS, words, "-f", tmp_path)
@@ -82,12 +81,14 @@ def test_images_and_several_choices_train_under_masks(env, tmp_path, capsys):
     assert "Illegal actions: 0" in enjoy(capsys, *which, "--no-render --stochastic -n 100")
 
 
+@pytest.mark.slow
 def test_enjoy_counts_the_illegal_actions_of_an_agent_without_masks(tmp_path, capsys, any_seed):
     finish(f"--env Taxi-v4 -n 32 --seed {any_seed} -params {SMALL} -f", tmp_path)
     said = enjoy(capsys, "--env Taxi-v4 --no-render --stochastic -n 300 -f", tmp_path)
     assert 50 < int(said.rpartition("Illegal actions: ")[2]) < 300
 
 
+@pytest.mark.slow
 def test_env_kwargs_reach_the_evaluation_unless_it_has_its_own(tmp_path):
     for words, length in (
         ("--env-kwargs length:4", 4),
@@ -96,6 +97,7 @@ def test_env_kwargs_reach_the_evaluation_unless_it_has_its_own(tmp_path):
         assert (np.load(finish(DOORS, words, "-f", tmp_path).evaluations)["ep_lengths"] == length).all()
 
 
+@pytest.mark.slow
 def test_one_seed_gives_one_model_on_any_backend(tmp_path):
     from sb3_contrib import MaskablePPO
 
@@ -129,15 +131,17 @@ def test_a_python_config_with_its_own_classes_trains_and_plays(tmp_path, capsys)
     assert "2 Episodes" in enjoy(capsys, "--no-render --n-episodes 2 -f", tmp_path)
 
 
+@pytest.mark.slow
 def test_every_saved_model_keeps_its_own_statistics(tmp_path):
     folder = finish(DOORS, "normalize:True --save-freq 64 -f", tmp_path)
-    counts = {steps: read_extra(path, "vecnormalize").obs_rms.count for steps, path in folder.checkpoints()}
+    counts = {steps: member_of(path, "vecnormalize").obs_rms.count for steps, path in folder.checkpoints()}
     assert counts == pytest.approx({steps: steps + 4 for steps in (64, 128, 192, 256)}, abs=0.01)
     evaluations = np.load(folder.evaluations)
     best_step = evaluations["timesteps"][evaluations["results"].mean(axis=1).argmax()]
-    assert read_extra(folder.best_model, "vecnormalize").obs_rms.count == counts[best_step]
+    assert member_of(folder.best_model, "vecnormalize").obs_rms.count == counts[best_step]
 
 
+@pytest.mark.slow
 def test_a_trained_agent_starts_a_new_run_with_its_weights_and_buffer(tmp_path):
     from stable_baselines3 import DQN
 
@@ -148,23 +152,23 @@ def test_a_trained_agent_starts_a_new_run_with_its_weights_and_buffer(tmp_path):
     assert torch.equal(*(model.q_net.q_net[0].weight for model in models))
     models[1].load_replay_buffer(second.path / "replay_buffer.pkl")
     assert models[1].replay_buffer.size() == 512
-    assert read_extra(second.final_model, "vecnormalize").obs_rms.count > 512
+    assert member_of(second.final_model, "vecnormalize").obs_rms.count > 512
 
 
 @pytest.mark.parametrize(
     ("fault", "kind", "said"),
     [
-        ("fault:raise", WorkerError, "env 3 failed in step(): RuntimeError: the simulator broke"),
-        ("fault:SIGKILL --rollouts lockstep", WorkerError, "env 3: its worker was killed by SIGKILL"),
-        ("fault:hang --step-timeout 1 --rollouts lockstep", WorkerError, "env 3: its worker hung"),
-        ("fault:nan", DivergedError, "env 3, step 250: its observation[2] is NaN"),
-        (["fault:inf reward"], DivergedError, "env 3, step 250: its reward is infinite"),
+        ("fault:raise", "WorkerError", "env 3 failed in step(): RuntimeError: the simulator broke"),
+        ("fault:SIGKILL --rollouts lockstep", "WorkerError", "env 3: its worker was killed by SIGKILL"),
+        ("fault:hang --step-timeout 1 --rollouts lockstep", "WorkerError", "env 3: its worker hung"),
+        ("fault:nan", "DivergedError", "env 3, step 250: its observation[2] is NaN"),
+        (["fault:inf reward"], "DivergedError", "env 3, step 250: its reward is infinite"),
     ],
 )
 @pytest.mark.slow
 def test_a_failing_env_ends_the_run_with_the_cause_after_saving(fault, kind, said, tmp_path):
     outcome = train(FAULTY, VICTIM, fault, "-f", tmp_path)
-    assert isinstance(outcome.error, kind)
+    assert is_of_kind(outcome.error, kind)
     assert said in str(outcome.error)
     record = record_of(outcome.folder.path)
     assert (record["status"], record["num_timesteps"]) == ("failed", 996)
@@ -187,15 +191,16 @@ def test_a_worker_that_is_lost_inside_its_rollout_costs_steps_of_that_one_alone(
 @pytest.mark.slow
 def test_a_loss_that_is_not_finite_overwrites_no_model(learner, tmp_path):
     outcome = train(FAULTY, ["fault:huge reward"], f"--learner {learner} --save-freq 800 -f", tmp_path)
-    assert isinstance(outcome.error, NonFiniteUpdateError)
+    assert is_of_kind(outcome.error, "NonFiniteUpdateError")
     assert [path.name for path in outcome.folder.path.rglob("*.zip")] == ["rl_model_800_steps.zip"]
 
 
+@pytest.mark.slow
 def test_a_worker_is_rebuilt_and_counted(tmp_path):
     folder = finish(FAULTY, VICTIM, "fault:SIGKILL --max-restarts 2 -params normalize:True -f", tmp_path)
     record = record_of(folder.path)
     assert (record["status"], record["restarts"]) == ("finished", 1)
-    statistics = read_extra(folder.final_model, "vecnormalize")
+    statistics = member_of(folder.final_model, "vecnormalize")
     assert type(statistics).__module__.startswith("stable_baselines3")
     assert record["num_timesteps"] - statistics.ret_rms.count == pytest.approx(
         4 / record["plan"]["n_workers"], abs=0.01

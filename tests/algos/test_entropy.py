@@ -147,16 +147,17 @@ def test_it_goes_on_after_a_resume_and_starts_afresh_from_a_trained_agent(algo, 
 
 
 @pytest.mark.parametrize(
-    ("words", "said"),
+    ("words", "code", "value"),
     [
-        ("--algo ppo -params ent_coef:lin_-1", "is not a number, 0 or more, or a schedule"),
-        ("--algo sac --env Pendulum-v1 -params ent_coef:cos_0.1", "The one schedule is lin_0.1"),
+        ("--algo ppo -params ent_coef:lin_-1", "wrong-type", "lin_-1"),
+        ("--algo sac --env Pendulum-v1 -params ent_coef:cos_0.1", "wrong-type", "lin_0.1"),
         (
             "--algo sac --env Pendulum-v1 -params ent_coef:lin_1 "
             "callback:rl_zoo3.callbacks.ParallelTrainCallback",
-            "which a schedule of ent_coef does not reach",
+            "callback-misfit",
+            "ent_coef",
         ),
     ],
 )
-def test_one_that_cannot_take_effect_is_refused(words, said):
-    assert said in text_of(check(words).problems)
+def test_one_that_cannot_take_effect_is_refused(words, code, value):
+    assert value in text_of(check(words).problems, code)

@@ -150,6 +150,7 @@ def test_a_last_minibatch_of_one_is_taken_as_stock_ppo_takes_it():
 
 @settings(max_examples=60)
 @given(observation_spaces, actions_and_masking, policies, st.booleans())
+@pytest.mark.slow
 def test_a_rollout_holds_what_torch_would_have_put_in_it(observation_space, actions, policy_kwargs, watched):
     stock, ours = twins(observation_space, *actions, collect=False, policy_kwargs=policy_kwargs)
     callback = ours._setup_learn(100, (lambda *_: True) if watched else None)[1]
@@ -170,6 +171,7 @@ def test_a_rollout_holds_what_torch_would_have_put_in_it(observation_space, acti
 
 @settings(max_examples=60)
 @given(observation_spaces, actions_and_masking, policies)
+@pytest.mark.slow
 def test_predict_gives_stocks_actions_in_stocks_shapes(observation_space, actions, policy_kwargs):
     stock, ours = twins(observation_space, *actions, collect=False, policy_kwargs=policy_kwargs)
     batch = ours.env.reset()

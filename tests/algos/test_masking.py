@@ -48,6 +48,7 @@ def stock_and_ours(space):
 
 @settings(max_examples=80)
 @given(action_spaces, seeds, st.sampled_from(["bool", "float", "removed"]))
+@pytest.mark.slow
 def test_log_probs_entropies_modes_and_gradients_are_stocks(space, seed, form):
     torch.manual_seed(seed)
     flags = random_masks(space, 5, seed)
@@ -79,6 +80,7 @@ def test_samples_follow_stocks_probabilities():
 
 @settings(max_examples=12)
 @given(action_spaces)
+@pytest.mark.slow
 def test_an_update_on_the_torch_path_leaves_stocks_weights_and_log(space):
     stock, ours = twins(
         None, space, True, "torch", policy_kwargs=TORCH_PATH, batch_size=12, n_epochs=2, ent_coef=0.3

@@ -15,8 +15,7 @@ from torch import nn
 
 import vecmask
 from tests import toys
-from tests.helpers import run
-from vecmask.errors import NonFiniteUpdateError
+from tests.helpers import raises, run
 
 SMALL = {"n_steps": 32, "batch_size": 32, "n_epochs": 2, "seed": 0}
 PAIRS = [(vecmask.PPO, stable_baselines3.PPO), (vecmask.MaskablePPO, sb3_contrib.MaskablePPO)]
@@ -42,6 +41,7 @@ def test_it_learns_taxi_from_a_bare_env(any_seed):
     assert vecmask.evaluate(model, gym.make("Taxi-v4"), 5).illegal_actions == 0
 
 
+@pytest.mark.slow
 def test_one_seed_gives_the_same_weights_on_any_backend(closing):
     backends = [
         vecmask.MaskedDummyVecEnv,
@@ -74,6 +74,7 @@ class OwnBuffer(RolloutBuffer):
         ({"policy_kwargs": {"optimizer_kwargs": {"amsgrad": True}}}, "amsgrad"),
     ],
 )
+@pytest.mark.slow
 def test_anything_else_goes_through_torch_and_trains_as_stock(kwargs, reason):
     ours, stock = (
         cls(env="Pendulum-v1", **{"policy": "MlpPolicy", **SMALL, **kwargs}).learn(256) for cls in PAIRS[0]
@@ -218,7 +219,7 @@ def test_a_lone_last_row_joins_the_minibatch_before_it(activation):
 def test_a_diverged_update_raises_and_leaves_the_weights():
     model = vecmask.MaskablePPO("MlpPolicy", toys.Faulty("huge reward"), **SMALL)
     before = weights_of(model)
-    with pytest.raises(NonFiniteUpdateError, match="step 32"):
+    with raises("NonFiniteUpdateError", "step 32"):
         model.learn(64)
     assert torch.equal(weights_of(model), before)
 

@@ -14,14 +14,18 @@ from examples.memory import Corridor
 from tests import toys
 from tests.helpers import finish
 from vecmask import MaskableRecurrentPPO, MaskedDummyVecEnv
-from vecmask.masks.layout import MaskLayout
 
 ACTIONS = [spaces.Discrete(4), spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(3)]
 SMALL = {"n_steps": 24, "batch_size": 20, "n_epochs": 2, "seed": 0, "ent_coef": 0.1}
 
 
+def sizes_of(actions):
+    """How many flags each dimension has in a mask."""
+    return {"Discrete": [4], "MultiDiscrete": [2, 3], "MultiBinary": [2, 2, 2]}[type(actions).__name__]
+
+
 def all_legal(env):
-    return np.ones(MaskLayout(env.action_space).width, bool)
+    return np.ones(sum(sizes_of(env.action_space)), bool)
 
 
 @pytest.mark.parametrize(
@@ -34,6 +38,7 @@ def all_legal(env):
         )
     ),
 )
+@pytest.mark.slow
 def test_with_every_action_legal_it_trains_as_stock_does(tmp_path, actions, net):
     models, actions = [], copy.copy(actions)
     if isinstance(actions, spaces.MultiBinary):
@@ -60,21 +65,25 @@ def test_with_every_action_legal_it_trains_as_stock_does(tmp_path, actions, net)
         ),
     ],
 )
+@pytest.mark.slow
 def test_masks_hold_in_the_rollout_the_loss_the_entropy_and_evaluation(policy, observations, actions):
     venv = MaskedDummyVecEnv([partial(toys.Noise, observations, actions, masked=True)] * 2)
     model = MaskableRecurrentPPO(
         policy, venv, 0.0, policy_kwargs={"lstm_hidden_size": 8}, **SMALL | {"batch_size": 48}
     )
-    buffer, layout = model.learn(48).rollout_buffer, MaskLayout(actions)
+    buffer = model.learn(48).rollout_buffer
     masks = buffer.action_masks.reshape(48, -1)
-    assert layout.allows(masks, buffer.actions.reshape(48, -1)).all()
+    dimensions = np.split(masks, np.cumsum(sizes_of(actions))[:-1], axis=1)
+    for flags, taken in zip(dimensions, buffer.actions.reshape(48, -1).astype(int).T, strict=True):
+        assert flags[np.arange(48), taken].all()
     logged = model.logger.name_to_value
     assert logged["train/approx_kl"] == pytest.approx(0, abs=1e-7)
-    evenly = sum(np.log(masks[:, low:high].sum(1)) for low, high in layout.spans).mean()
+    evenly = sum(np.log(flags.sum(1)) for flags in dimensions).mean()
     assert -logged["train/entropy_loss"] == pytest.approx(evenly, abs=0.01)
     assert vecmask.evaluate(model, venv, 10, deterministic=False).illegal_actions == 0
 
 
+@pytest.mark.slow
 def test_the_policy_runs_whole_sequences_and_pickles_as_the_stock_class():
     model = MaskableRecurrentPPO("MlpLstmPolicy", toys.Doors(), **SMALL | {"batch_size": 24})
     copied, lengths = pickle.loads(pickle.dumps(model.policy)), []

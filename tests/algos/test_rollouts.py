@@ -14,8 +14,8 @@ from stable_baselines3.common.vec_env import VecCheckNan, VecFrameStack, VecMoni
 import vecmask
 from tests import toys
 from tests.algos.test_ppo import weights_of
+from tests.helpers import raises
 from vecmask import ConfigError, MaskedDummyVecEnv, MaskedSubprocVecEnv, MaskError, WorkerError
-from vecmask.errors import DivergedError
 
 SMALL = {"n_steps": 24, "batch_size": 24, "n_epochs": 1, "seed": 0}
 TORCH = {"policy_kwargs": {"activation_fn": torch.nn.Softplus, "net_arch": [8]}}
@@ -77,6 +77,7 @@ SAME = {
 @pytest.mark.parametrize(
     "case", [pytest.param(name, marks=[pytest.mark.slow] * (name != "truncation")) for name in SAME]
 )
+@pytest.mark.slow
 def test_one_seed_gives_one_result_in_lockstep_and_in_any_number_of_workers(build, case):
     expected = result_of(build(workers=0, **SAME[case]).learn(288))
     for workers, rollouts in ((2, "lockstep"), (1, "auto"), (2, "auto"), (3, "workers")):
@@ -128,6 +129,7 @@ def test_observation_statistics_stand_still_for_a_rollout_and_miss_nothing(build
     assert (model.collected, type(model.env.obs_rms)) == (2, type(statistics))
 
 
+@pytest.mark.slow
 def test_a_callback_that_is_called_afterwards_sees_what_it_does_in_lockstep(build):
     def seen_in(rollouts):
         names, seen = "actions action_masks values log_probs new_obs rewards dones infos".split(), []
@@ -144,6 +146,7 @@ def test_a_callback_that_is_called_afterwards_sees_what_it_does_in_lockstep(buil
     np.testing.assert_equal(seen_in("workers"), seen_in("lockstep"))
 
 
+@pytest.mark.slow
 def test_a_callback_may_ask_the_envs_in_the_middle_of_a_rollout(build):
     model, lengths = build(toys.Doors, 2, "workers"), []
     model.learn(192, lambda *_: lengths.append(model.env.get_attr("length")) or True)
@@ -169,6 +172,7 @@ class Due(BaseCallback):
         return self.num_timesteps != 264
 
 
+@pytest.mark.slow
 def test_a_callback_that_says_when_it_is_due_is_spared_other_steps_and_finds_what_lockstep_holds(build):
     behind, in_lockstep = Due(), Due()
     for callback, workers in ((behind, 2), (in_lockstep, 0)):
@@ -224,6 +228,7 @@ def test_a_torch_policy_obeys_masks_and_gives_one_result_in_any_number_of_worker
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_restart_gives_the_rows_that_it_does_in_lockstep(build, tmp_path, fault, at):
     def trained(rollouts):
         env = partial(toys.Faulty, fault, at=at, victim=3, once=tmp_path / rollouts)
@@ -236,6 +241,7 @@ def test_a_restart_gives_the_rows_that_it_does_in_lockstep(build, tmp_path, faul
     np.testing.assert_equal(trained("workers"), trained("lockstep"))
 
 
+@pytest.mark.slow
 def test_restarts_run_out(build):
     model = build(partial(toys.Faulty, "raise", at=3), 1, limits={"max_restarts": 2})
     with pytest.raises(WorkerError, match="All 2 restarts are used up"):
@@ -251,6 +257,7 @@ def test_restarts_run_out(build):
         pytest.param("hang", "hung", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_a_worker_that_fails_is_named(build, fault, said):
     limits = {"step_timeout": 1} if fault == "hang" else {}
     model = build(partial(toys.Faulty, fault, at=5, victim=3), 2, limits=limits)
@@ -269,7 +276,7 @@ def test_a_mask_that_allows_nothing_is_raised_at_its_step_and_uses_up_no_restart
 def test_nan_in_an_observation_stops_before_any_update_and_uses_up_no_restart(build):
     model = build(partial(toys.Faulty, "nan", victim=3), 2, limits={"max_restarts": 1})
     before = weights_of(model)
-    with pytest.raises(DivergedError, match="so is an observation"):
+    with raises("DivergedError", "so is an observation"):
         model.learn(96)
     assert (model.collected, model.env.restarts) == (1, [])
     assert torch.equal(weights_of(model), before)

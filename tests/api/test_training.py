@@ -13,13 +13,11 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-import typer.main
 from stable_baselines3.common.callbacks import BaseCallback
 
 import vecmask
-from tests.helpers import ROOT, check, finish, record_of, run
+from tests.helpers import ROOT, check, finish, parsed, record_of, refused, run
 from tests.toys import Doors
-from vecmask.cli.app import make_app
 
 TINY = {"n_steps": 32, "batch_size": 32, "n_epochs": 1, "n_envs": 2}
 
@@ -86,7 +84,7 @@ def test_a_keyword_that_is_no_flag_or_has_another_type_is_named(flags, code, adv
 
 
 def test_every_flag_of_the_command_is_a_keyword(tmp_path):
-    defaults = typer.main.get_command(make_app("train")).make_context("train", []).params
+    defaults = parsed("train")
     flags = {name: value or None for name, value in defaults.items() if name not in ("algo", "as_json")}
     assert [problem.where for problem in problems(tmp_path, **flags | {"vec_env": "none"})] == ["--vec-env"]
 
@@ -146,12 +144,12 @@ def test_resuming_refuses_a_changed_function_and_other_spaces(tmp_path, capsys):
     first = attempt(gym.Wrapper, 1e-3)
     capsys.readouterr()
     assert (attempt(gym.Wrapper, 1e-3), capsys.readouterr().out) == (first, "")
-    with pytest.raises(vecmask.ConfigError, match="there are changes in learning_rate"):
+    with refused("code-changed", "in learning_rate"):
         attempt(gym.Wrapper, 1e-4)
-    with pytest.raises(vecmask.ConfigError, match="there are changes in the env"):
+    with refused("code-changed", "in the env"):
         attempt(gym.wrappers.OrderEnforcing, 1e-3)
     before, stacked = record_of(first), partial(gym.wrappers.FrameStackObservation, stack_size=2)
-    with pytest.raises(vecmask.ConfigError, match=r"the env's observation_space is .*\(2, 6\)"):
+    with refused("spaces-differ", r"observation_space .*\(2, 6\)"):
         attempt(stacked, 1e-3, n_timesteps=256, accept_changes=True)
     assert record_of(first) == before
 

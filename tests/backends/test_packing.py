@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -20,6 +21,7 @@ VALUES = st.one_of(
     arrays.arrays(arrays.scalar_dtypes(), arrays.array_shapes(min_dims=0, min_side=0, max_side=3)),
     st.booleans(),
 )
+@pytest.mark.slow
 def test_any_array_in_an_info_arrives_as_it_was(array, transposed):
     array = array.T if transposed else array
     received = unpack(Packer().pack({"value": array}))["value"]
@@ -32,6 +34,7 @@ def test_any_array_in_an_info_arrives_as_it_was(array, transposed):
 
 
 @given(st.lists(st.dictionaries(st.text(max_size=2) | st.just(np.int64(1)), VALUES, max_size=2), max_size=2))
+@pytest.mark.slow
 def test_infos_arrive_with_their_types_however_they_are_packed(infos):
     notes = [(index, info, None, None) for index, info in enumerate(infos)]
     received = unpack(pack_flat_infos(notes) or Packer().pack(notes))

@@ -159,7 +159,8 @@ def test_an_interrupted_run_keeps_a_shipped_entry_that_has_changed_since(copy_of
     assert (problem.code, problem.where) == ("setting-changed", "-params")
     assert "n_epochs is 2" in problem.what
     fresh = check(words.replace("--resume", "")).plan.config
-    assert (fresh.get("gamma"), fresh.get("ent_coef"), fresh.eval_episodes) == (None, 0.01, 10)
+    settings = fresh.hyperparams
+    assert (settings.get("gamma"), settings["ent_coef"], fresh.eval_episodes) == (None, 0.01, 10)
 
     code, said = command(capsys, "train", words)
     assert code == 0, said
@@ -185,6 +186,7 @@ def test_a_finished_run_is_extended_in_place(copy_of, capsys):
     assert extended.score == extended.held_out["final model"]["reward"].value
 
 
+@pytest.mark.slow
 def test_a_run_that_began_with_a_model_of_unknown_content_goes_on_with_or_without_it(copy_of):
     folder = run_in(copy_of("normalize", "interrupted"))
     model = run_in(FIXTURES / "normalize/finished") / "Doors.zip"

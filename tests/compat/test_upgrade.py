@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import pkgutil
 import shutil
 from pathlib import Path
 
@@ -10,7 +11,6 @@ import pytest
 import vecmask
 from tests.compat.cases import CASES, FIXTURES, run_in
 from tests.helpers import check, command, record_of, run
-from vecmask.config.references import Ref
 
 RELEASES = ["format_1", "format_1_3b39bf8"]
 
@@ -98,4 +98,4 @@ def test_runs_with_no_fingerprints_are_told_apart_by_the_hash_of_their_env(old_r
 
 @pytest.mark.parametrize("name", STORED_NAMES)
 def test_a_name_in_a_stored_file_still_leads_to_its_object(name):
-    assert Ref(name).load().__name__ == name.rpartition(".")[2]
+    assert pkgutil.resolve_name(name).__name__ == name.rpartition(".")[2]

@@ -12,7 +12,7 @@ from vecmask.config.settings import RUN_KEYS, SETTINGS
 
 DECLARATION = """
     max_episode_steps = Setting[int | None](
-        optional(COUNT), None, Tag.PROBED, Tag.SCORES, help="cuts each episode off after so many steps"
+        optional(COUNT), None, Tag.PROBED, Tag.SCORES, Tag.SETS_TASK, help="cuts each episode off"
     )
 """
 READ = """
@@ -39,6 +39,8 @@ if __name__ == "__main__":
         "misspelt": train({"max_episode_step": 4}),
         "grid": train({}, grid={"max_episode_steps": [4, 5]}),
     }
+    train({})
+    vecmask.report("logs", "table.json", verbose=0)
     print(json.dumps(problems))
 """
 
@@ -74,9 +76,12 @@ def test_a_setting_is_added_in_two_files(tmp_path):
     for case in ("misspelt", "resumed"):
         assert "max_episode_steps" in problems[case][0][2]
 
+    groups = json.loads((tmp_path / "table.json").read_text())
+    assert len(groups) == len({group["ranking"] for group in groups}) == 2
+
     run("-m docs.tables", cwd=tmp_path)
     manual = (tmp_path / "docs/configuration.md").read_text("utf-8")
-    assert "| `max_episode_steps` | cuts each episode off after so many steps |" in manual
+    assert "| `max_episode_steps` | cuts each episode off |" in manual
 
 
 @pytest.mark.parametrize("page", tables.TABLES)

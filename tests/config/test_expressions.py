@@ -17,6 +17,7 @@ literals = st.recursive(
 
 
 @given(literals)
+@pytest.mark.slow
 def test_any_literal_reads_back_from_its_repr(value):
     assert evaluate_text(repr(value)) == value
 

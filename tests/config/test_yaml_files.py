@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from vecmask import ConfigError
 from vecmask.config import yaml_files
 from vecmask.config.entries import find_entry
 from vecmask.config.run_config import RunConfig
-from vecmask.errors import ConfigError
 
 TEXT = """# réglages
 base: &base
@@ -123,6 +123,7 @@ values = st.recursive(
 
 
 @given(values)
+@pytest.mark.slow
 def test_what_is_dumped_reads_back(tmp_path, value):
     path = tmp_path / "config.yml"
     path.write_text(yaml_files.dump({"key": [value]}), encoding="utf-8")

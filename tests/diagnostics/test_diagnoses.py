@@ -1,15 +1,14 @@
 """Each check on an env that is broken in its way, and on the healthy twin."""
 
+import json
+
 import numpy as np
 import pytest
 from stable_baselines3.common.torch_layers import FlattenExtractor
 
 import vecmask
-from tests.helpers import command, record_of, train
-from vecmask.run.logs import read_samples
+from tests.helpers import Watcher, command, record_of, train
 from vecmask.training import diagnostics
-from vecmask.training.listener import ProgressListener
-from vecmask.training.signals import Stopped
 
 pytestmark = pytest.mark.slow
 ENVS = "tests.diagnostics.envs"
@@ -21,21 +20,6 @@ OWN = f"policy_kwargs: {{features_extractor_class: {__name__}.WithoutPadding}}"
 class WithoutPadding(FlattenExtractor):
     def forward(self, obs):
         return obs.nan_to_num()
-
-
-class Heard(ProgressListener):
-    def __init__(self, stops_at=None):
-        self.checks, self.notes, self.stops_at = [], [], stops_at
-
-    def note(self, text):
-        self.notes.append(text)
-
-    def diagnosed(self, diagnosis):
-        self.checks.append(diagnosis.check)
-
-    def evaluated(self, steps, evaluation, is_best):
-        if steps == self.stops_at:
-            raise Stopped
 
 
 @pytest.fixture
@@ -53,7 +37,7 @@ def job(tmp_path):
 
 def diagnose(words):
     """The checks that hold at the end, which have each spoken at most once and are in run.json."""
-    outcome = train(*words, listener=(heard := Heard()))
+    outcome = train(*words, listener=(heard := Watcher()))
     assert (outcome.status, outcome.error, heard.notes) == ("finished", None, [])
     recorded = record_of(outcome.folder.path)["diagnoses"]
     found = {one.check: one for one in outcome.diagnoses}
@@ -124,16 +108,16 @@ def test_a_run_with_no_evaluation_that_is_worse_than_random_does_not_just_finish
 
 def test_a_resumed_run_repeats_neither_a_diagnosis_nor_a_sample(job):
     words = job("mask: all", "", "-n 12288 --save-freq 7168")
-    first = train(*words, listener=(before := Heard(stops_at=10240)))
+    first = train(*words, listener=(before := Watcher(10240)))
     assert [one.check for one in first.diagnoses] == before.checks == ["mask_allows_every_action"]
     # As if it had been killed in the middle of a line, with only the earlier checkpoint.
     for model in (first.folder.final_model, first.folder.checkpoints()[0][1]):
         model.unlink()
     with first.folder.diagnostics.open("a") as file:
         file.write('{"steps": 1')
-    second = train(*words, "--resume", listener=(after := Heard()))
+    second = train(*words, "--resume", listener=(after := Watcher()))
     assert (after.checks, second.diagnoses) == ([], first.diagnoses)
-    steps = [sample.steps for sample in read_samples(second.folder.diagnostics)]
+    steps = [json.loads(line)["steps"] for line in second.folder.diagnostics.read_text().splitlines()]
     assert steps == sorted(set(steps))
     assert (steps[0], steps[-1] > 11_000) == (512, True)
 
@@ -142,7 +126,7 @@ def test_a_fault_in_the_checks_fails_no_run_and_with_or_without_them_the_same_is
     words = job("", "", "-n 6144 --eval-freq 1024")
     checked = train(*words)
     monkeypatch.setattr(diagnostics, "summarise", lambda *_: 1 / 0)
-    unchecked = train(*words, listener=(heard := Heard()))
+    unchecked = train(*words, listener=(heard := Watcher()))
     assert unchecked.status == "finished"
     assert ["ZeroDivisionError" in note for note in heard.notes] == [True]
     first, second = (vecmask.load(one.folder.path).model.policy for one in (checked, unchecked))
@@ -152,7 +136,7 @@ def test_a_fault_in_the_checks_fails_no_run_and_with_or_without_them_the_same_is
 def test_an_env_that_random_play_breaks_is_replaced(job):
     flags = f"--env {ENVS}:Touchy --vec-env subproc"
     words = job("", "eval_env_kwargs: {touchy: true}", flags)
-    outcome = train(*words, listener=(heard := Heard()))
+    outcome = train(*words, listener=(heard := Watcher()))
     assert outcome.status == "finished"
     assert ["not compared with random play" in note for note in heard.notes] == [True]
     assert np.load(outcome.folder.evaluations)["results"][-1].mean() == 5

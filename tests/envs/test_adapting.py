@@ -157,14 +157,16 @@ def test_envpools_integer_box_is_masked_unless_the_model_was_made_for_a_box(tmp_
         ("vectorised --vec-env native -params frame_stack:2 --env-kwargs obs:start", "vec_env_wrapper", None),
     ],
 )
+@pytest.mark.slow
 def test_the_advice_on_an_observation_can_be_followed(words, advice, followed):
     words = f"--algo ppo_mask --env tests.envs.odd:{words}"
-    said = text_of(check(words).problems)
+    said = text_of(check(words).problems, "unsupported-observations")
     assert advice in said
     assert (FLATTEN in said) == (FLATTEN in advice)
     assert followed is None or check(words, "-params", followed).problems == []
 
 
+@pytest.mark.slow
 def test_a_replay_buffer_is_refused_observations_from_below_the_adapter():
     words = "--algo dqn_mask --env tests.envs.odd:Odd --env-kwargs obs:scalar -params"
     kwargs = "dict(norm_obs_keys=['x'])"
@@ -176,7 +178,7 @@ def test_a_replay_buffer_is_refused_observations_from_below_the_adapter():
 def test_her_is_refused_goals_that_compute_reward_would_not_know():
     words = "--algo dqn --env tests.envs.odd:Odd --env-kwargs obs:goals"
     words += " -params replay_buffer_class:HerReplayBuffer"
-    assert "Make the env's goals Discrete(3)." in text_of(check(words).problems)
+    assert "goals Discrete(3)" in text_of(check(words).problems, "unsupported-observations")
 
 
 @pytest.mark.slow

@@ -70,12 +70,14 @@ class ShrinkingShifts(games.Leavers):
         ("ShrinkingShifts", "action_space('worker_0') from Discrete(2) to Discrete(1)"),
     ],
 )
+@pytest.mark.slow
 def test_an_env_that_changes_its_action_space_is_warned_of_once(env, said):
     report = check(f"--algo ppo --env {__name__}:{env}")
     (warning,) = [problem for problem in report.plan.warnings if problem.code == "action-space-changes"]
     assert said in str(warning)
 
 
+@pytest.mark.slow
 def test_a_new_space_like_the_old_is_no_change():
     assert check(f"--algo ppo --env {__name__}:Hand --env-kwargs way:same --strict").problems == []
 

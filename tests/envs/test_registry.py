@@ -21,6 +21,7 @@ def test_an_env_needs_no_gym_packages_and_raises_no_false_alarm(words):
     assert report.plan.env.modules or report.plan.env.is_path or report.plan.env.entry_point
 
 
+@pytest.mark.slow
 def test_a_package_is_imported_only_when_the_id_calls_for_it():
     script = (
         "import sys; from vecmask.envs.registry import find_env\n"

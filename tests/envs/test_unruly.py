@@ -14,11 +14,10 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 
 import vecmask
 from tests.envs import unruly
-from tests.helpers import ROOT, SMALL, check, command, finish, record_of, run
+from tests.helpers import ROOT, SMALL, check, command, finish, raises, record_of, run
 from vecmask import MaskedDummyVecEnv, MaskedSubprocVecEnv, WorkerError
 from vecmask.backends import channel, transport
 from vecmask.envs.monitor import EpisodeLog
-from vecmask.errors import SaveError
 
 HERE = "tests.envs.unruly"
 OLD_GYM = ROOT / ".venv" / "old-gym"
@@ -98,11 +97,11 @@ def test_a_busy_env_is_not_taken_to_wait_by_a_cpu_clock_that_ticks(monkeypatch):
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 def test_a_full_disk_is_named_with_its_file_and_uses_up_no_restart(closing):
-    with pytest.raises(SaveError, match="/dev/full could not be written: the disk is full"):
+    with raises("SaveError", "/dev/full could not be written: the disk is full"):
         EpisodeLog(Path("/dev/full"), "env")
     venv = closing(MaskedSubprocVecEnv([unruly.FillsTheDisk], max_restarts=2))
     venv.reset()
-    with pytest.raises(SaveError, match=r"trace\.log could not be written.*Free some space"):
+    with raises("SaveError", r"trace\.log could not be written.*Free some space"):
         venv.step(np.zeros(1, int))
     assert venv.restarts == []
 
@@ -129,6 +128,7 @@ def test_an_observation_is_stored_as_it_is_or_not_at_all(third, said, in_dict):
             venv.step([0])
 
 
+@pytest.mark.slow
 def test_an_envs_info_keys_are_not_taken_for_ours(tmp_path):
     flags = f"--env {HERE}:Talkative -n 64 --eval-freq -1 -params n_envs:1 {SMALL}"
     folder = finish(flags, ["monitor_kwargs:dict(info_keywords=('r', 'l', 'episode'))"], "-f", tmp_path)
@@ -176,6 +176,7 @@ def test_padding_with_nan_trains_once_it_is_allowed(tmp_path):
     assert finish(words, "normalize:dict(norm_obs=False) -f", tmp_path).best_model.exists()
 
 
+@pytest.mark.slow
 def test_a_misspelling_is_refused_with_the_env_not_checked(capsys):
     words = "--env tests.toys:Broken --dry-run --env-kwargs way:shape"
     code, said = command(capsys, "train", words, "-params gama:0.9")

@@ -129,6 +129,21 @@ def test_an_lstm_answers_from_its_state_and_leaves_that_as_it_was():
     assert np.array_equal(before, state.recurrent)
 
 
+def test_where_an_episode_starts_in_a_batch_an_lstm_answers_as_with_no_state():
+    env = Masked(spaces.Discrete(4), FLAGS)
+    options = {"shared_lstm": True, "enable_critic_lstm": False}
+    agent = Agent(with_opinions(vecmask.MaskableRecurrentPPO("MlpLstmPolicy", env, policy_kwargs=options)))
+    first, second = RNG.random((2, 2, 5), np.float32)
+    masks = [env.mask] * 2
+    state = agent.predict(first, masks)[1]
+    for ask in (agent.probabilities, agent.values):
+        fresh, going_on = ask(second, masks), ask(second, masks, state=state)
+        answers = ask(second, masks, state=state, episode_start=np.array([True, False]))
+        np.testing.assert_allclose(answers, [fresh[0], going_on[1]], atol=1e-6)
+        for row in range(2):
+            assert fresh[row] != pytest.approx(going_on[row], abs=1e-5)
+
+
 def test_an_agent_with_fewer_actions_than_the_others_gets_only_its_own():
     env = Masked(spaces.Discrete(4), FLAGS)
     roster = AgentSpaces(

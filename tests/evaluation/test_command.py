@@ -8,23 +8,31 @@ from types import SimpleNamespace
 import gymnasium as gym
 import numpy as np
 import pytest
-import typer.main
 
 import vecmask
 from tests.compat.cases import CASES, FIXTURES, run_in
 from tests.evaluation.envs import Queue
-from tests.helpers import SMALL, command, enjoy, finish, record_of, run, words_of
+from tests.helpers import (
+    SMALL,
+    Watcher,
+    command,
+    enjoy,
+    finish,
+    json_of,
+    parsed,
+    record_of,
+    refused,
+    run,
+)
+from vecmask import ConfigError
 from vecmask.api.scoring import compare
-from vecmask.cli.app import make_app
 from vecmask.cli.evaluate import _config_from
 from vecmask.config.algorithms import ALGORITHMS
 from vecmask.config.run_config import RunConfig
-from vecmask.errors import ConfigError
 from vecmask.play import loop
 from vecmask.preflight.entrants import plan_comparison
 from vecmask.run.loading import algorithms_of
 from vecmask.training import evaluator
-from vecmask.training.listener import ProgressListener
 
 pytestmark = pytest.mark.slow
 
@@ -33,12 +41,13 @@ MEASURES = ["metrics:[flow,instance]", "objective:min flow"]
 
 
 def planned(*parts):
-    flags = typer.main.get_command(make_app("evaluate")).make_context("evaluate", words_of(*parts)).params
-    return plan_comparison(_config_from(SimpleNamespace(**flags)))
+    return plan_comparison(_config_from(SimpleNamespace(**parsed("evaluate", *parts))))
 
 
 def players(*parts):
-    return compare(planned(*parts)).as_json()["players"]
+    code, result = json_of("evaluate", *parts)
+    assert code == 0
+    return result["players"]
 
 
 def column(player, metric):
@@ -136,17 +145,6 @@ def test_a_bare_recurrent_model_obeys_a_mask_if_the_env_has_one(runs, tmp_path):
     assert compare(plan).as_json()["players"][0]["illegal_actions"] == 0
 
 
-class Watcher(ProgressListener):
-    def __init__(self):
-        self.notes, self.players = [], set()
-
-    def note(self, text):
-        self.notes.append(text)
-
-    def evaluating(self, player, *counts):
-        self.players.add(player)
-
-
 class Untouchable(Queue):
     """It takes the probe's steps, which are in another process."""
 
@@ -159,10 +157,9 @@ class Untouchable(Queue):
 
 @pytest.mark.parametrize("which", [0, 1])
 def test_a_model_that_does_not_fit_is_named_before_anyone_plays(runs, which, monkeypatch):
-    plan = planned("random", runs[which].path, f"--env {__name__}:Untouchable --env-kwargs n:6 --n-envs 1")
     monkeypatch.setattr(Untouchable, "is_watched", True)
-    with pytest.raises(ConfigError, match="was trained on") as raised:
-        compare(plan)
+    with refused("not-as-trained") as raised:
+        players("random", runs[which].path, f"--env {__name__}:Untouchable --env-kwargs n:6 --n-envs 1")
     assert raised.value.problems[0].where == str(runs[which].path)
 
 
@@ -199,7 +196,7 @@ def test_a_model_that_does_not_fit_is_named_before_anyone_plays(runs, which, mon
 )
 def test_bad_input_is_refused(words, where, code, named):
     with pytest.raises(ConfigError) as raised:
-        planned(words)
+        players(words)
     problem = raised.value.problems[0]
     assert problem.code == code
     assert problem.where.endswith(where)
@@ -208,7 +205,7 @@ def test_bad_input_is_refused(words, where, code, named):
 
 def test_a_misspelt_objective_is_refused_before_a_run_plays(runs):
     with pytest.raises(ConfigError, match="objective: 'flw'") as raised:
-        planned(runs[0].path, "-params", ["objective:min flw"])
+        players(runs[0].path, "-params", ["objective:min flw"])
     assert raised.value.problems[0].code == "unknown-metric"
 
 
@@ -235,8 +232,8 @@ def test_envpool_is_seeded_by_episode(tmp_path):
     pytest.importorskip("envpool")
     job = "--algo ppo --env CartPole-v1 --vec-env envpool -n 64 --eval-freq -1 -params n_envs:2"
     job = finish(job, SMALL, "-f", tmp_path).path, "--n-episodes 5"
-    assert (plan := planned(*job)).entrants[0][1].vec_env == "envpool"
-    assert players(*job, "--n-envs 2") == compare(plan).as_json()["players"]
+    assert planned(*job).entrants[0][1].vec_env == "envpool"
+    assert players(*job, "--n-envs 2") == players(*job)
 
 
 def push_left(obs, mask):

@@ -7,7 +7,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNorm
 
 import vecmask
 from tests.evaluation.envs import Queue, longest, shortest
-from vecmask.errors import RuleError
+from tests.helpers import raises, refused
 
 METRICS = ("flow", "instance")
 LAYOUTS = {
@@ -98,12 +98,12 @@ def divides_by_zero(obs, mask):
     ],
 )
 def test_a_rules_mistake_is_named(rule, message, layout, closing):
-    with pytest.raises(RuleError, match=message):
+    with raises("RuleError", message):
         scores(rule, closing(LAYOUTS[layout](Queue)))
 
 
 def test_a_metric_is_nan_where_it_is_missing_and_refused_if_it_always_is():
     flow = vecmask.evaluate(shortest, Queue(drops=0.5), 11, seed=0, metrics=["flow"]).metrics["flow"]
     assert 0 < np.isnan(flow).sum() < 11
-    with pytest.raises(vecmask.ConfigError, match="no episode ended with a number under 'flwo'"):
+    with refused("unknown-metric", "'flwo'"):
         vecmask.evaluate(shortest, Queue(), 2, metrics=["flwo"])

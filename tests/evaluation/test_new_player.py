@@ -7,13 +7,14 @@ import pytest
 
 import vecmask
 from tests.evaluation.envs import Queue
-from tests.helpers import SMALL, finish, record_of, run
+from tests.helpers import SMALL, finish, raises, record_of, run
 from vecmask.envs.players import Player
-from vecmask.errors import RuleError
 
 
 class Shuffled(Player):
     """Draws an order of the actions for each episode, and always takes the first that is legal."""
+
+    may_keep_state = False
 
     def begin(self, seat):
         order = seat.rng.permutation(seat.action_space.n)
@@ -28,6 +29,7 @@ class Recording(Player):
     """Plays given actions, by the instance's seed. Like a person, it stays in this process."""
 
     plays_in_workers = False
+    may_keep_state = False
 
     def __init__(self, actions_by_seed):
         self.actions_by_seed, self.begun = actions_by_seed, []
@@ -36,6 +38,17 @@ class Recording(Player):
         self.begun.append(seat.seed)
         actions = iter(self.actions_by_seed[seat.seed])
         return lambda obs, mask: next(actions)
+
+
+class Planner(Player):
+    """Keeps its plan on itself, where the next `begin` overwrites it, and does not say so."""
+
+    def begin(self, seat):
+        self.order = seat.rng.permutation(seat.action_space.n)
+        return self.move
+
+    def move(self, obs, mask):
+        return self.order[mask[self.order]][0]
 
 
 def flows(player, venv):
@@ -48,6 +61,11 @@ def test_each_episode_has_a_state_and_draws_of_its_own_on_any_layout(closing):
     assert alone == flows(shuffled, closing(vecmask.MaskedSubprocVecEnv([Queue] * 3, n_workers=2)))
     same_jobs = vecmask.evaluate(shuffled, Queue(), 12, options=[{"times": [0.1, 0.2, 0.4, 0.7, 1]}])
     assert len(set(same_jobs.returns)) > 6
+
+
+def test_a_player_that_keeps_its_plan_on_itself_scores_the_same_on_any_number_of_envs():
+    side_by_side = flows(Planner(), vecmask.MaskedDummyVecEnv([Queue] * 5))
+    assert side_by_side == flows(Planner(), Queue()) == flows(shuffled, Queue())
 
 
 def test_a_player_is_begun_once_for_each_instance_and_told_its_seed(closing):
@@ -63,8 +81,13 @@ def test_a_player_is_begun_once_for_each_instance_and_told_its_seed(closing):
 
 
 def test_its_illegal_action_is_an_error_that_names_it():
-    with pytest.raises(RuleError, match="the player Recording picked 1"):
+    with raises("RuleError", "the player Recording picked 1"):
         vecmask.evaluate(Recording({None: [1, 1]}), Queue(), 1)
+
+
+def test_an_exception_in_begin_is_an_error_that_names_it():
+    with raises("RuleError", "the player Recording raised KeyError"):
+        vecmask.evaluate(Recording({}), Queue(), 1)
 
 
 @pytest.mark.slow

@@ -10,11 +10,9 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 import vecmask
 from tests.evaluation.envs import Queue
-from tests.helpers import SMALL, check, command, finish, record_of, train
+from tests.helpers import SMALL, Watcher, check, command, finish, record_of, train
 from vecmask.play import loop
 from vecmask.training import callback, evaluator
-from vecmask.training.listener import ProgressListener
-from vecmask.training.signals import Stopped
 
 pytestmark = pytest.mark.slow
 RULES = "tests.evaluation.envs"
@@ -34,24 +32,9 @@ def arrays_of(folder):
     return dict(np.load(folder.evaluations))
 
 
-class Notes(ProgressListener):
-    def __init__(self, stops_at=None):
-        self.notes, self.stops_at, self.players = [], stops_at, set()
-
-    def note(self, text):
-        self.notes.append(text)
-
-    def evaluating(self, player, done, total, seconds):
-        self.players.add(player)
-
-    def evaluated(self, steps, evaluation, is_best):
-        if steps == self.stops_at:
-            raise Stopped
-
-
 def test_every_evaluation_of_every_seed_and_layout_has_the_same_instances_and_the_last_score_others(job):
     entry = "metrics: [instance], eval_episodes: 7"
-    assert train(*job(entry), listener=Notes(stops_at=512)).status == "interrupted"
+    assert train(*job(entry), listener=Watcher(512)).status == "interrupted"
     runs = [finish(*job(entry, flags)) for flags in ("--resume", "--seed 1 --vec-env dummy --n-eval-envs 3")]
     rows = np.concatenate([arrays_of(run)["instance"] for run in runs])
     assert rows.shape == (8, 7)
@@ -91,7 +74,7 @@ def test_the_objective_picks_the_best_model_even_against_the_reward(job, any_see
 
 
 def test_an_evaluation_that_lacks_the_objective_in_an_episode_is_never_the_best(job):
-    outcome = train(*job("objective: min flow, env_kwargs: {drops: 0.5}"), listener=(notes := Notes()))
+    outcome = train(*job("objective: min flow, env_kwargs: {drops: 0.5}"), listener=(notes := Watcher()))
     assert not outcome.folder.best_model.exists()
     assert sum("ended with no number under 'flow'" in note for note in notes.notes) == 1
 
@@ -142,7 +125,7 @@ def test_a_stop_condition_finishes_the_run_and_is_recorded(job, entry, reason, s
 
 def test_patience_counts_the_evaluations_before_a_resume(job):
     words = job("stop_patience: 2, learning_rate: 0", "--resume")
-    train(*words, listener=Notes(stops_at=512))
+    train(*words, listener=Watcher(512))
     assert record_of(finish(*words).path)["num_timesteps"] == 768
 
 
@@ -186,7 +169,7 @@ def test_an_episode_that_does_not_end_is_reported_before_it_is_cut_off(job, monk
     monkeypatch.setattr(loop, "MAX_EPISODE_STEPS", 500)
     monkeypatch.setattr(evaluator, "_ENDLESS_SECONDS", 0.1)
     flags = f"--env {__name__}:Endless -n 256 --eval-episodes 1 --vec-env dummy"
-    train(*job("", flags), listener=(notes := Notes()))
+    train(*job("", flags), listener=(notes := Watcher()))
     assert "has not ended after" in notes.notes[0]
     assert "was cut off at 500 steps" in notes.notes[1]
     assert "the model" in notes.players
@@ -197,7 +180,7 @@ def test_the_time_that_baselines_take_is_no_part_of_the_speed(job, monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: time.monotonic() + late[0], perf_counter=time.perf_counter)
     monkeypatch.setattr(callback, "time", clock)
 
-    class TakesADay(ProgressListener):
+    class TakesADay(Watcher):
         def played_baselines(self, baselines):
             late[0] = 86_400.0
 
@@ -253,7 +236,7 @@ class LosesItsMask(EndlessForAModel):
 
 def test_a_fault_of_the_mask_does_not_end_a_model_that_has_trained_without_it(job, capsys):
     flags = f"--algo ppo --env {__name__}:LosesItsMask -n 256 --eval-episodes 2 --vec-env dummy"
-    outcome = train(*job("final_episodes: 2", flags), listener=(notes := Notes()))
+    outcome = train(*job("final_episodes: 2", flags), listener=(notes := Watcher()))
     assert arrays_of(outcome.folder)["results"].tolist() == [[-45, -45]]
     assert sum("illegal actions of the model are not counted" in note for note in notes.notes) == 1
     code, said = command(capsys, "enjoy", outcome.folder.path, "--no-render --n-episodes 1")

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import vecmask
-from tests.helpers import run
+from tests.helpers import refused, run
 from vecmask.errors import OutOfRangeError
 
 THREADS = """
@@ -31,7 +31,7 @@ def test_two_threads_can_make_a_processs_first_prediction():
 def test_an_optimizers_state_of_another_shape_is_refused():
     model = ppo(512)
     model.policy.optimizer.load_state_dict(ppo(4).learn(64).policy.optimizer.state_dict())
-    with pytest.raises(vecmask.ConfigError, match="another shape"):
+    with refused("stale-optimizer"):
         model.learn(64)
 
 

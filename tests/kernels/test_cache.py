@@ -279,12 +279,13 @@ def test_another_processor_gets_another_file(monkeypatch):
     assert library._file_name() != name
 
 
+@pytest.mark.slow
 def test_preflight_refuses_a_run_whose_kernels_fail_to_compile_and_stock_still_works(machine, monkeypatch):
     machine.compile_with("exit 1")
     monkeypatch.setattr(library, "engine", library.engine.__wrapped__)
     library.kernel.cache_clear()
     words = "--algo ppo_mask --env tests.toys:Doors --vec-env dummy"
-    assert "--learner: vecmask's kernels could not be compiled" in text_of(check(words).problems)
+    assert text_of(check(words).problems, "cannot-compile").startswith("--learner: ")
     assert check(words, "--learner stock").problems == []
 
 

@@ -35,6 +35,7 @@ def cards(*sources, **kwargs):
 
 
 @pytest.mark.parametrize("kind", envs.KINDS)
+@pytest.mark.slow
 def test_sources_that_part_after_the_first_step_are_refused_until_one_is_named(kind):
     flags = envs.flags_for(kind, sources=TWO, wrong="legal_action_mask")
     said = text_of(check(flags).problems)
@@ -154,6 +155,7 @@ def test_another_spelling_of_the_same_mask_is_no_conflict(other):
 
 
 @pytest.mark.parametrize("kind", envs.KINDS)
+@pytest.mark.slow
 def test_sources_need_not_agree_at_the_last_step(kind):
     flags = envs.flags_for(kind, sources=TWO, wrong="legal_action_mask", wrong_at=(None, 4))
     assert check(flags, "--algo dqn_mask").problems == []  # It needs that step's mask too.
@@ -200,6 +202,7 @@ def test_the_method_action_masks_may_narrow_the_envs_own_mask():
     assert play(venv, 20).action_masks().sum() == 1
 
 
+@pytest.mark.slow
 def test_a_batch_of_taxis_whose_method_needs_a_state_has_its_mask_in_the_info():
     plan = check("--algo ppo_mask --env tests.masks.envs:taxis --vec-env native").plan
     assert plan.action_mask == "info:action_mask"

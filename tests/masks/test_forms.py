@@ -155,6 +155,7 @@ def test_every_kind_of_env_may_write_its_mask_so(kind, source, mask_format, clos
 
 
 @pytest.mark.parametrize("publish", ["info", "method"])
+@pytest.mark.slow
 def test_a_batch_may_give_its_masks_as_one_tensor(publish, closing):
     flags = f"--algo ppo_mask --env {envs.__name__}:TensorCounters --vec-env native"
     report = check(flags, f"--env-kwargs publish:{publish}")

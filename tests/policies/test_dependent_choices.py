@@ -28,6 +28,7 @@ def layout_of(*nvec):
 
 
 @given(st.lists(st.integers(3, 5), min_size=2, max_size=4), st.integers(0, 2**31))
+@pytest.mark.slow
 def test_a_table_and_its_list_of_combinations_are_read_alike(nvec, seed):
     rng, layout = np.random.default_rng(seed), layout_of(*nvec)
     table = rng.random(nvec) < 0.3
@@ -60,6 +61,7 @@ def test_a_value_with_two_readings_is_never_guessed(nvec, value, fix):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.slow
 def test_probabilities_sum_to_one_over_exactly_the_legal_combinations_with_true_gradients(form):
     model = vecmask.MaskablePPO("MlpPolicy", Pairs(form, (3, 4, 2)), **SMALL)
     policy, obs = model.policy.double(), torch.tensor(model.env.reset()).double()
@@ -91,6 +93,7 @@ def test_probabilities_sum_to_one_over_exactly_the_legal_combinations_with_true_
 @pytest.mark.parametrize(
     ("form", "nvec"), [("next", (40,) * 5), ("combinations", (40,) * 5), ("table", (30, 30, 30))]
 )
+@pytest.mark.slow
 def test_the_buffer_keeps_only_the_masks_along_the_path(form, nvec):
     model = vecmask.MaskablePPO("MlpPolicy", Pairs(form, nvec), **SMALL).learn(32)
     buffer = model.rollout_buffer

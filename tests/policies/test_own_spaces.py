@@ -11,8 +11,8 @@ from stable_baselines3.common.vec_env import VecNormalize
 from torch.nn import Softplus
 
 import vecmask
+from tests.helpers import raises, refused
 from tests.policies.envs import Largest, Nearest, Orders, Pairs
-from vecmask.errors import DivergedError
 from vecmask.items import ItemTable
 from vecmask.masks.faults import InvalidMask
 from vecmask.masks.formats import combinations_in, joint_format
@@ -23,7 +23,7 @@ WITH_MASK = spaces.Dict({"action_mask": spaces.MultiBinary(7), "cards": spaces.B
 
 
 def test_a_mask_in_the_observation_is_not_taken_for_the_items():
-    with pytest.raises(vecmask.ConfigError, match="set extra_actions: 1"):
+    with refused("no-items", "extra_actions: 1"):
         ItemTable.find(WITH_MASK, spaces.Discrete(7))
 
 
@@ -105,7 +105,7 @@ def test_three_masks_for_two_observations_are_refused(policy, make):
 
 def test_a_nan_in_a_legal_item_is_named_under_attention_too():
     model = vecmask.MaskablePPO("SetPolicy", Largest(), policy_kwargs={"attention_layers": 1}, **SMALL)
-    with pytest.raises(DivergedError, match="a legal item"):
+    with raises("DivergedError", "a legal item"):
         model.predict(np.full((6, 2), np.nan), action_masks=np.ones(6, bool))
 
 
@@ -207,5 +207,5 @@ def test_the_other_classes_take_spaces_with_a_start_too(cls, policy, kwargs):
 
 def test_a_buffer_is_not_filled_from_below_the_layer_that_adapts_observations():
     venv = VecNormalize(vecmask.MaskedDummyVecEnv([FromOne]), norm_obs=False)
-    with pytest.raises(vecmask.ConfigError, match="leave out VecNormalize"):
+    with refused("cannot-normalize", "VecNormalize"):
         vecmask.MaskableDQN("MlpPolicy", venv).learn(8)

@@ -26,6 +26,7 @@ def onnx_of(folder, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_plan_suggests_a_set_policy_for_a_table_and_leaves_the_default():
     plan = check(f"{ENVS}:Largest --env-kwargs extra:1").plan
     assert plan.policy == "MlpPolicy"
@@ -33,6 +34,7 @@ def test_the_plan_suggests_a_set_policy_for_a_table_and_leaves_the_default():
     assert not check("--algo ppo_mask --env Taxi-v4").plan.notes
 
 
+@pytest.mark.slow
 def test_the_plan_shows_the_items_and_has_the_policys_own_defaults():
     plan = check(f"{ENVS}:Nearest -params policy:SetPolicy").plan
     notes = " ".join(plan.notes)
@@ -114,7 +116,7 @@ def test_a_run_on_6_items_is_evaluated_loaded_exported_and_trained_further_on_12
     [(envs.Pairs, ""), (envs.PairsOfItems, "policy:SetPolicy policy_kwargs:dict(attention_layers=1)")],
 )
 def test_load_and_onnx_never_give_an_illegal_combination(tmp_path, env, policy):
-    folder = finish(f"{ENVS}:{env.__name__} -n 64 -f", tmp_path, "-params", SHORT, policy)
+    folder = finish(f"{ENVS}:{env.__name__} -n 64 -f", tmp_path, "-params final_episodes:2", SHORT, policy)
     agent, onnx, single = (
         vecmask.load(folder.path),
         onnx_of(folder, tmp_path),
@@ -134,7 +136,7 @@ def test_load_and_onnx_never_give_an_illegal_combination(tmp_path, env, policy):
 @pytest.mark.parametrize("form", ["combinations", "next"])
 def test_choices_that_start_at_1_are_imitated_compared_and_loaded(tmp_path, form):
     rule = f"{__name__}.pair_from_1"
-    settings = f"-params {SHORT} baselines:[random,{rule}] imitate:{rule} imitate_steps:200"
+    settings = f"-params {SHORT} baselines:[random,{rule}] imitate:{rule} imitate_steps:200 final_episodes:2"
     folder = finish(f"{ENVS}:Pairs --env-kwargs start:1 form:{form} -n 64 -f", tmp_path, settings)
     assert set(record_of(folder.path)["baselines"]) == {"random", rule}
     agent, env = vecmask.load(folder.path), envs.Pairs(form, start=1)

@@ -14,8 +14,8 @@ from stable_baselines3.common.logger import Logger
 from torch import nn
 
 import vecmask
+from tests.helpers import raises, refused
 from tests.policies.envs import Largest, Nearest, PairsOfItems
-from vecmask.errors import DivergedError
 from vecmask.items import ItemTable
 
 
@@ -221,6 +221,7 @@ def test_one_seed_gives_the_same_weights_in_the_workers_and_on_two_threads(make)
     assert torch.equal(*results)
 
 
+@pytest.mark.slow
 def test_it_learns_on_any_scale_and_plays_and_trains_on_at_another_size(any_seed):
     model = model_of(
         lambda: Largest(scale=1000), learning_rate=5e-3, ent_coef=0, gamma=0, n_epochs=6, seed=any_seed
@@ -232,12 +233,12 @@ def test_it_learns_on_any_scale_and_plays_and_trains_on_at_another_size(any_seed
     assert vecmask.evaluate(larger.learn(100), Largest(n=12, scale=1000), 50, seed=0).mean_reward > 0.8
     model.set_env(vecmask.MaskedDummyVecEnv([lambda: Largest(n=2, scale=1000)] * 3))
     assert model.learn(300).rollout_buffer.action_masks.shape[-1] == 2
-    with pytest.raises(vecmask.ConfigError, match="only the number of items may differ"):
+    with refused("spaces-differ", "number of items"):
         model.set_env(vecmask.MaskedDummyVecEnv([lambda: Largest(grid=(3, 2))] * 3))
 
 
 def test_a_legal_item_with_a_nan_is_an_error():
-    with pytest.raises(DivergedError, match="an item that is legal"):
+    with raises("DivergedError", "an item that is legal"):
         model_of(Largest).predict(np.full((6, 2), np.nan), action_masks=np.ones(6, bool))
 
 

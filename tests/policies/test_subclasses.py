@@ -6,9 +6,8 @@ import pytest
 from torch import nn
 
 import vecmask
-from tests.helpers import check, run
+from tests.helpers import check, finish, member_of, record_of, run
 from tests.policies.envs import Largest
-from vecmask.vec.stack import build_stack
 
 ENV = "tests.policies.envs:Largest"
 FLAGS = f"--algo ppo_mask --vec-env dummy --env {ENV}"
@@ -76,12 +75,12 @@ def test_in_a_grid_and_from_python_only_subclasses_get_its_defaults():
 
 
 @pytest.mark.slow
-def test_one_that_names_its_own_parts_is_described_left_unnormalised_and_evaluated_at_another_size():
+def test_one_that_names_its_own_parts_is_described_left_unnormalised_and_evaluated_at_another_size(tmp_path):
     words = f"--env-kwargs extra:2 -params policy:{__name__}.WithWait policy_kwargs:dict(waits=2,net_arch=8)"
-    report = check(FLAGS, words, "normalize:true eval_env_kwargs:dict(n=9)")
-    assert not report.problems
-    assert "the last 2 of the actions are no items" in " ".join(report.plan.notes)
-    assert not build_stack(report.plan, 1, 0).norm_obs
+    settings = "normalize:true eval_env_kwargs:dict(n=9) n_envs:1 n_steps:8 batch_size:8 final_episodes:2"
+    folder = finish(FLAGS, words, settings, "-n 8 --eval-freq 8 --eval-episodes 1 -f", tmp_path)
+    assert "the last 2 of the actions are no items" in " ".join(record_of(folder.path)["plan"]["notes"])
+    assert not member_of(folder.final_model, "vecnormalize").norm_obs
 
 
 def test_one_that_names_its_own_parts_trains_on_at_another_size():

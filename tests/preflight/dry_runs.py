@@ -1,26 +1,30 @@
 """Ask preflight as a user does, in this process: by `vecmask train --dry-run --json`, or from Python."""
 
-import json
 import tempfile
-from unittest import mock
+from typing import NamedTuple
 
 import pytest
 
 import vecmask
-from tests.helpers import words_of
-from vecmask.cli.app import make_app
-from vecmask.errors import Problem
+from tests.helpers import json_of
+
+
+class Remark(NamedTuple):
+    """A problem of the JSON, with the attributes and the text of a `Problem`."""
+
+    where: str
+    what: str
+    fix: str
+    code: str
+
+    def __str__(self):
+        return f"{self.where}: {self.what} {self.fix}"
 
 
 def dry_run(*parts):
     """The JSON that the command prints. Its runs are looked for in an empty folder, unless `-f` is given."""
-    with tempfile.TemporaryFile() as stdout, tempfile.TemporaryDirectory() as logs:
-        # The command would take this process's stdout for good.
-        with mock.patch("vecmask.display.output.reserve_stdout", stdout.fileno):
-            words = words_of(["-f", logs], *parts, "--dry-run --json")
-            exit_code = make_app("train")(words, standalone_mode=False)
-        stdout.seek(0)
-        result = json.load(stdout)
+    with tempfile.TemporaryDirectory() as logs:
+        exit_code, result = json_of("train", ["-f", logs], *parts, "--dry-run")
     assert result["ok"] == (exit_code == 0) == (result["plan"] is not None) == (not result["problems"])
     return result
 
@@ -34,7 +38,7 @@ def plan_of(*parts):
 def refusal_of(*parts):
     """The one problem of a command line."""
     (problem,) = dry_run(*parts)["problems"]
-    return Problem(**problem)
+    return Remark(**problem)
 
 
 def refusal_of_call(algo, env, **flags):

@@ -160,17 +160,17 @@ def test_the_check_changes_no_result(algo, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "make", "code", "value"),
     [
-        (DOORS, lambda: sb3.EvalCallback(toys.Doors()), "evaluates-without-masks", "EvalCallback"),
+        (DOORS, lambda: sb3.EvalCallback(toys.Doors()), "unmasked-evaluation", "EvalCallback"),
         (
             DOORS,
             lambda: sb3.EveryNTimesteps(4, sb3.CallbackList([Counting(toys.Doors())])),
-            "evaluates-without-masks",
+            "unmasked-evaluation",
             "Counting",
         ),
         (
             DOORS | {"learner": "stock"},
             lambda: {Counting: {"eval_env": None}},
-            "evaluates-without-masks",
+            "unmasked-evaluation",
             "MaskableEvalCallback",
         ),
         (DOORS, lambda: MaskableEvalCallback(toys.Doors("info")), "no-mask", "vecmask.MaskedDummyVecEnv"),
@@ -225,6 +225,7 @@ def test_a_callback_of_the_users_that_seems_wrong_is_warned_of(short, cls, code,
     assert value in said_in(warning)
 
 
+@pytest.mark.slow
 def test_a_callback_that_finds_its_own_parent_gets_no_remark(short):
     callback = sb3.EveryNTimesteps(4, FindsItsParent(1))
     assert vecmask.train(**short(DOORS, callback=[callback]), dry_run=True)["warnings"] == []

@@ -24,6 +24,7 @@ HER = "--algo sac --env Reach-v0 --gym-packages tests.toys -params replay_buffer
         ("--env tests.toys:Remote --vec-env dummy -params n_envs:3", {"vec_env": "dummy"}),
     ],
 )
+@pytest.mark.slow
 def test_a_sound_config_gets_its_plan_and_no_remark(words, expected):
     assert expected.items() <= plan_of(words, "--strict").items()
 
@@ -39,6 +40,7 @@ def test_a_sound_config_gets_its_plan_and_no_remark(words, expected):
         ("--env tests.toys:Broken --env-kwargs way:bounds", "out-of-bounds", "[-1, 1]"),
     ],
 )
+@pytest.mark.slow
 def test_a_doubtful_config_runs_with_a_warning(words, code, value):
     (warning,) = plan_of(words)["warnings"]
     assert warning["code"] == code
@@ -81,6 +83,7 @@ def test_her_with_several_envs_waits_for_an_episode(tmp_path):
     assert (repair["code"], "160" in repair["fix"]) == ("her-starts-early", True)
 
 
+@pytest.mark.slow
 def test_a_dropped_option_is_removed_only_if_it_is_the_present_behaviour():
     result = dry_run(HER, "replay_buffer_kwargs:dict(online_sampling=True,n_sampled_goal=2)")
     assert result["plan"]
@@ -110,6 +113,7 @@ def test_a_buffer_that_the_run_will_not_fill_is_no_problem():
     assert 1000 < result["hyperparams"]["buffer_size"] < 2000
 
 
+@pytest.mark.slow
 def test_the_probe_takes_at_most_220_steps_of_short_episodes():
     killed = "--algo ppo_mask --env tests.toys:Faulty --env-kwargs fault:SIGKILL"
     assert plan_of(killed, "at:221")["repairs"] == []
@@ -120,6 +124,7 @@ def test_the_probe_takes_at_most_220_steps_of_short_episodes():
     ("env", "code", "cause"),
     [("SharedCounter", "worker-per-env", "share"), ("Broken --env-kwargs way:drift", "seed-ignored", "seed")],
 )
+@pytest.mark.slow
 def test_an_action_wrapper_hides_no_fault_from_the_probe(env, code, cause):
     plan = plan_of(f"--env tests.toys:{env} -params n_envs:2 env_wrapper:tests.toys.Mirrored")
     remarks = {remark["code"]: remark["what"] for remark in plan["repairs"] + plan["warnings"]}

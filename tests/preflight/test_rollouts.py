@@ -37,6 +37,7 @@ def test_the_plan_says_which_runs_and_why(words, rollouts, reason):
     assert reason in plan["rollouts_reason"]
 
 
+@pytest.mark.slow
 def test_the_flag_gets_workers_where_auto_would_have_none():
     assert check("--env CartPole-v1").plan.rollouts == "lockstep"
     plan = check("--env CartPole-v1 --rollouts workers").plan

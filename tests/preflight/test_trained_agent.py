@@ -9,7 +9,7 @@ import yaml
 from stable_baselines3.common.callbacks import BaseCallback
 
 import vecmask
-from tests.helpers import SMALL, finish, record_of, train
+from tests.helpers import SMALL, finish, record_of, refused, train
 from tests.preflight.dry_runs import dry_run, plan_of, refusal_of
 
 PPO = f"--eval-freq -1 -n 32 -params {SMALL} n_envs:1"
@@ -166,10 +166,10 @@ def test_a_model_whose_module_cannot_be_imported_names_the_cause(tmp_path, monke
     folder = finish(PPO, "policy_kwargs:dict(activation_fn=my_layers.Soft) -f", tmp_path)
     del sys.modules["my_layers"]
     module.write_text(f"import not_installed\n{source}")
-    with pytest.raises(vecmask.ConfigError, match=r"not_installed.*my_layers\.py, which fails at line 1"):
+    with refused("cannot-load-model", r"not_installed.*my_layers\.py.* line 1"):
         vecmask.load(folder.path)
     module.unlink()
-    with pytest.raises(vecmask.ConfigError, match=r"my_layers\. Install it, or run from the folder"):
+    with refused("cannot-load-model", r"my_layers\. Install"):
         vecmask.load(folder.path)
     module.write_text(source)
     assert issubclass(vecmask.load(folder.path).model.policy.activation_fn, torch.nn.ELU)

@@ -109,6 +109,7 @@ def test_a_critic_that_cannot_be_traced_is_left_out_with_a_warning(tmp_path):
     ("flags", "said"),
     [("ppo_lstm_mask -params", "is recurrent"), ("ppo_mask -params frame_stack:2", "frame_stack")],
 )
+@pytest.mark.slow
 def test_what_has_a_memory_is_refused_by_name(capsys, tmp_path, flags, said):
     with pytest.raises(ConfigError, match=said) as refusal:
         exported(capsys, tmp_path, f"--env tests.toys:Doors --algo {flags} {SMALL}")

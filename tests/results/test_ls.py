@@ -2,11 +2,13 @@ import json
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from rich.cells import cell_len
 
-from tests.helpers import ROOT, SMALL, command, record_of, run, start, wait_for
+from tests.helpers import ROOT, SMALL, command, listed, record_of, run, start, wait_for
 from tests.results.clones import clone, held
 from vecmask.display.listing import listing
 from vecmask.run.catalog import entries_in
@@ -16,7 +18,7 @@ NASTY = "[bold]a\x1b[2J\nb 日本語"
 
 
 def entries(folder):
-    return entries_in(folder, pytest.fail) if folder.exists() else []
+    return [SimpleNamespace(**row) for row in listed(folder)] if folder.exists() else []
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +74,7 @@ def test_in_a_pipe_an_entry_is_one_line_that_begins_with_its_path(logs, capsys):
 
 @pytest.mark.parametrize("width", [80, 110])
 def test_in_a_terminal_every_line_fits_and_no_setting_is_lost(width, logs):
-    lines = [text for text, _ in listing(entries(logs), width)]
+    lines = [text for text, _ in listing(entries_in(logs, pytest.fail), width)]
     assert max(map(cell_len, lines)) <= width
     for text in ("env_kwargs.size 10", "policy_kwargs.net_arch [8, 8]", "Doors_5", "killed", "no doors"):
         assert text in "\n".join(lines)
@@ -133,5 +135,5 @@ def test_a_study_is_listed_while_it_runs_and_after(number, status, tmp_path):
     assert (study.kind, study.name, study.env, study.status) == ("study", "a/b", "tests.toys:Doors", status)
     if not number:
         assert (study.trials, f"Best trial: {study.best_trial}," in said) == (2, True)
-        (study.path / "study.json").write_text("{}")
+        Path(study.path, "study.json").write_text("{}")
         assert [entry.status for entry in entries(logs)] == ["damaged"]

@@ -4,12 +4,12 @@ import re
 
 import numpy as np
 import pytest
+from scipy import stats
 
 import vecmask
-from tests.helpers import ROOT, SMALL, command, finish, record_of, run
+from tests.helpers import ROOT, SMALL, command, finish, record_of, refused, run
 from tests.results.clones import clone
 from vecmask import ConfigError
-from vecmask.play.verdicts import Estimate, mean_of
 from vecmask.run.catalog import read_runs
 
 pytest.importorskip("matplotlib")
@@ -22,6 +22,7 @@ def test_a_run_knows_where_its_time_went_and_how_much_was_legal(trained):
     assert record["legal_share"] == pytest.approx(0.52, abs=0.15)
 
 
+@pytest.mark.slow
 def test_seeds_are_grouped_and_scored_without_unfinished_runs_and_text_stays_text(trained, tmp_path, capsys):
     logs, nasty = tmp_path / "logs", "=cmd|<script>alert(1)</script>$x^{"
     for score in (1, 2, 3, 100):
@@ -37,7 +38,8 @@ def test_seeds_are_grouped_and_scored_without_unfinished_runs_and_text_stays_tex
     assert code == 0
     plain, other = csv.DictReader(files[1].read_text().splitlines())
     assert [float(plain[key]) for key in ("runs", "unfinished", "mean")] == [4, 1, 26.5]
-    assert tuple(float(plain[key]) for key in ("mean", "mean_low", "mean_high")) == mean_of([1, 2, 3, 100])
+    interval = stats.ttest_1samp([1, 2, 3, 100], 0).confidence_interval()
+    assert [float(plain["mean_low"]), float(plain["mean_high"])] == pytest.approx(list(interval))
     assert (other["mean"], other["mean_low"], other["setting_gamma"]) == ("7.0", "", f"'{nasty}")
     assert re.search(r"ppo_mask +26\.50 \[-51\.48, 104\.48\] +4 last evaluations \+ 1 unfinished", said)
     assert "format_version 99" in said
@@ -131,7 +133,7 @@ def test_a_record_with_a_wrong_value_leaves_out_its_run_alone(record, trained, t
 
 
 def test_a_folder_with_no_run_is_refused(tmp_path, capsys):
-    with pytest.raises(ConfigError, match="has no run"):
+    with refused("no-run", re.escape(str(tmp_path))):
         command(capsys, "report", tmp_path, "-o", tmp_path / "out.html")
 
 
@@ -162,7 +164,7 @@ def test_each_objective_has_its_ranking_with_held_out_scores_baselines_and_diagn
     for player, row in ((final, good), (rule, rows[-2])):
         recorded = [player["metrics"]["flow"], *player["intervals"]["flow"]]
         assert [float(row[f"flow/{part}"]) for part in ("mean", "low", "high")] == recorded
-        assert f"{Estimate(*recorded)}" in said
+        assert "{:.2f} [{:.2f}, {:.2f}]".format(*recorded) in said
     for group in (good, bad):
         ranked_together = [row["group"] for row in rows if row["ranking"] == group["ranking"]]
         assert ranked_together == [group["group"], rule["name"], "random"]
@@ -276,6 +278,6 @@ def test_the_function_names_every_problem_and_writes_nothing(tmp_path):
         vecmask.report([tmp_path / "nowhere", 3], tmp_path / "page.pdf", csv=tmp_path / "table.csv", png=True)
     places = [problem.where for problem in refusal.value.problems]
     assert places == ["-o", "--png", str(tmp_path / "nowhere"), "folders"]
-    with pytest.raises(ConfigError, match="is empty"):
+    with refused("no-run", "^folders: "):
         vecmask.report([], tmp_path / "page.html")
     assert list(tmp_path.iterdir()) == []

@@ -15,9 +15,9 @@ from stable_baselines3.common.vec_env import (
 
 import vecmask
 from tests.envs.odd import Odd
-from tests.helpers import SMALL, command, finish, run
+from tests.helpers import SMALL, command, finish, refused, run
 from tests.toys import Doors
-from vecmask import ConfigError, MaskError
+from vecmask import MaskError
 from vecmask.algos.builder import model_class
 from vecmask.config.algorithms import ALGORITHMS
 from vecmask.config.run_config import RunConfig
@@ -84,7 +84,7 @@ def test_statistics_come_from_a_live_env_or_from_their_file(tmp_path, capsys):
     with pytest.warns(UserWarning, match="trained under VecNormalize"):
         vecmask.load(path)
     VecNormalize(DummyVecEnv([lambda: gym.make("CartPole-v1")])).save(statistics)
-    with pytest.raises(ConfigError, match="the statistics are of"):
+    with refused("not-as-trained", r"(?s)\(4,\).*\(3,\)"):
         vecmask.load(path, vec_normalize=statistics)
 
 
@@ -139,25 +139,27 @@ def test_what_cannot_be_exported_is_a_config_error(folder, tmp_path):
     pytest.importorskip("onnxruntime")
     (text := tmp_path / "notes.zip").write_text("no model")
     keyed = DummyVecEnv([lambda: Doors(publish="obs")])
-    for model, options, said in (
-        (text, {}, "is damaged, or is not a model"),
-        (tmp_path / "none.zip", {}, "does not exist"),
-        (Doors(), {}, "is a Doors, not a model"),
-        (folder.path, {"path": tmp_path / "policy.txt"}, "ends in .onnx"),
-        (folder.path, {"algo": "dqn"}, "is a run of ppo_mask"),
-        (folder.path, {"vec_normalize": text}, "has its own"),
-        (shutil.copy(folder.final_model, tmp_path), {"vec_normalize": text}, "VecNormalize.save"),
-        (shutil.copy(folder.final_model, tmp_path), {"algo": "ppo_maks"}, "Did you mean ppo_mask"),
-        (sb3_contrib.RecurrentPPO("MlpLstmPolicy", "CartPole-v1"), {}, "is recurrent"),
-        (sb3.PPO("MlpPolicy", VecFrameStack(pendulum(), 2)), {}, "frame_stack"),
-        (sb3.PPO("MlpPolicy", VecNormalize(pendulum())), {}, "normalised twice"),
+    copy = shutil.copy(folder.final_model, tmp_path)
+    for model, options, code, value in (
+        (text, {}, "damaged-file", "notes.zip"),
+        (tmp_path / "none.zip", {}, "no-such-file", "none.zip"),
+        (Doors(), {}, "wrong-type", "Doors"),
+        (folder.path, {"path": tmp_path / "policy.txt"}, "wrong-suffix", r"\.onnx"),
+        (folder.path, {"algo": "dqn"}, "not-as-trained", "of ppo_mask"),
+        (folder.path, {"vec_normalize": text}, "no-effect", "--vec-normalize"),
+        (copy, {"vec_normalize": text}, "damaged-file", "VecNormalize.save"),
+        (copy, {"algo": "ppo_maks"}, "not-a-choice", r"ppo_mask\?"),
+        (sb3_contrib.RecurrentPPO("MlpLstmPolicy", "CartPole-v1"), {}, "cannot-export", "recurrent"),
+        (sb3.PPO("MlpPolicy", VecFrameStack(pendulum(), 2)), {}, "cannot-export", "frame_stack"),
+        (sb3.PPO("MlpPolicy", VecNormalize(pendulum())), {}, "needs-vec-env", "twice"),
         (
             sb3.PPO("MlpPolicy", VecExtractDictObs(VecNormalize(keyed, norm_obs_keys=["state"]), "state")),
             {},
+            "needs-vec-env",
             "VecExtractDictObs around VecNormalize",
         ),
     ):
-        with pytest.raises(ConfigError, match=said):
+        with refused(code, value):
             vecmask.export(model, **{"path": tmp_path / "policy.onnx"} | options)
     assert not list(tmp_path.glob("policy.*"))
 
@@ -182,25 +184,27 @@ def test_enjoy_takes_a_path_and_finds_logs_by_itself(folder, capsys, tmp_path, m
     monkeypatch.chdir(tmp_path)
     shutil.copytree(project / "logs", "logs")
     (tmp_path / "rl-trained-agents").mkdir()
-    with pytest.raises(ConfigError, match="pass -f logs"):
+    with refused("no-such-run", "-f logs"):
         played(capsys, by_name)
 
 
 @pytest.mark.parametrize(
-    ("name", "flags", "where", "said"),
+    ("name", "flags", "code", "where", "value"),
     [
-        (".", "-f logs", "-f", "has no effect"),
-        (".", "--exp-id 1", "--exp-id", "has no effect"),
-        (".", "--algo ppo", "--algo", "ppo_mask"),
-        (".", "--env CartPole-v1", "--env", "tests.toys:Doors"),
-        (".", "--load-checkpoint 7", "rl_model_7_steps.zip", "--load-best"),
-        ("best_model.zip", "--load-best", "--load-best", "is a model already"),
-        ("..", "", "..", "is not a run's folder"),
-        (None, "", "--env", "is needed"),
+        (".", "-f logs", "no-effect", "-f", ""),
+        (".", "--exp-id 1", "no-effect", "--exp-id", ""),
+        (".", "--algo ppo", "conflict", "--algo", "ppo_mask"),
+        (".", "--env CartPole-v1", "conflict", "--env", "tests.toys:Doors"),
+        (".", "--load-checkpoint 7", "no-such-model", "rl_model_7_steps.zip", "--load-best"),
+        ("best_model.zip", "--load-best", "no-effect", "--load-best", "best_model.zip"),
+        ("..", "", "not-a-run", "..", ""),
+        (None, "", "missing-value", "--env", ""),
     ],
 )
-def test_enjoy_refuses_a_flag_that_its_path_contradicts(folder, capsys, tmp_path, name, flags, where, said):
-    with pytest.raises(ConfigError, match=said) as raised:
+def test_enjoy_refuses_a_flag_that_its_path_contradicts(
+    folder, capsys, tmp_path, name, flags, code, where, value
+):
+    with refused(code, value) as raised:
         played(capsys, folder.path / name if name else shutil.copy(folder.final_model, tmp_path), flags)
     (problem,) = raised.value.problems
     assert problem.where.endswith(where)
@@ -214,7 +218,7 @@ def test_evaluate_plays_a_run_in_each_of_its_forms_as_the_command_does(tmp_path)
     for player in (vecmask.Run(folder.path), str(folder.path), folder.final_model, vecmask.load(folder.path)):
         (env := gym.make("Pendulum-v1")).np_random = np.random.default_rng(episode["seed"])
         assert vecmask.evaluate(player, env, 1).mean_reward == pytest.approx(episode["reward"], rel=1e-4)
-    with pytest.raises(ConfigError, match="normalises observations itself"):
+    with refused("normalised-twice"):
         vecmask.evaluate(folder.path, pendulum(), 1)
 
 
@@ -225,5 +229,5 @@ def test_evaluate_plays_a_file_as_the_model_that_was_saved(cls, tmp_path):
         vecmask.evaluate(one, Doors(strict=False), 5, seed=0) for one in (model, tmp_path / "model")
     )
     assert saved == live
-    with pytest.raises(ConfigError, match="Did you mean random"):
+    with refused("no-such-file", r"^randon: .* random\?"):
         vecmask.evaluate("randon", Doors(), 1)

@@ -1,5 +1,6 @@
 """A run's missing or damaged file is named, and what a run writes can be read."""
 
+import json
 import shutil
 import zipfile
 
@@ -9,8 +10,6 @@ import pytest
 import vecmask
 from tests.helpers import SMALL, check, enjoy, finish, text_of, train
 from vecmask import ConfigError
-from vecmask.run.catalog import read_runs
-from vecmask.run.folder import RunFolder
 
 WHICH = "--algo ppo_mask --env tests.toys:Doors"
 HARMS = {
@@ -36,7 +35,7 @@ def trained(tmp_path_factory):
 
 @pytest.fixture
 def folder(trained, tmp_path):
-    return RunFolder.at(shutil.copytree(trained, tmp_path / "logs") / "ppo_mask/Doors_1")
+    return shutil.copytree(trained, tmp_path / "logs") / "ppo_mask/Doors_1"
 
 
 @pytest.mark.slow
@@ -50,20 +49,20 @@ def folder(trained, tmp_path):
     ],
 )
 def test_enjoy_and_load_name_the_file(name, harm, folder, capsys):
-    HARMS[harm](file := folder.path / name)
+    HARMS[harm](file := folder / name)
     with pytest.raises(ConfigError, match=file.name) as raised:
-        vecmask.load(folder.path)
+        vecmask.load(folder)
     assert all(problem.code for problem in raised.value.problems)
     with pytest.raises(ConfigError, match=file.name):
-        enjoy(capsys, WHICH, "--no-render -n 1 -f", folder.path.parents[1])
+        enjoy(capsys, WHICH, "--no-render -n 1 -f", folder.parents[1])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("harm", ["removed", "cut"])
 @pytest.mark.parametrize("name", ["Doors.zip", "Doors/vecnormalize.pkl"])
 def test_a_trained_agents_file_is_named(name, harm, folder):
-    HARMS[harm](file := folder.path / name)
-    report = check(WHICH, "--vec-env dummy -params normalize:True -i", folder.final_model)
+    HARMS[harm](file := folder / name)
+    report = check(WHICH, "--vec-env dummy -params normalize:True -i", folder / "Doors.zip")
     assert str(file) in text_of(report.problems)
 
 
@@ -101,5 +100,6 @@ def test_a_run_of_a_large_config_is_played_and_reported(tmp_path, capsys):
     for path in folder.params.glob("*.yml"):  # As 0.1.0 wrote them, with no first comment.
         path.write_text(path.read_text().partition("\n")[2])
     assert "1 Episodes" in enjoy(capsys, *which, "--no-render --n-episodes 1")
-    (found,) = read_runs([tmp_path], pytest.fail)
-    assert len(found.settings["env_kwargs"]["distances"]) == 180
+    (row,) = json.loads(vecmask.report(tmp_path, tmp_path / "table.json", verbose=0).read_text())
+    assert (row["runs"], capsys.readouterr().err) == (1, "")
+    assert len(vecmask.Run(folder.path).config["env_kwargs"]["distances"]) == 180

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import vecmask
-from tests.helpers import SMALL, record_of, run
+from tests.helpers import SMALL, record_of, refused, run
 
 pytestmark = pytest.mark.slow
 
@@ -141,11 +141,11 @@ def test_other_data_behind_the_same_text_is_another_experiment(stall, project):
 
     assert resume().path == resume().path
     prices[2500] = 1  # Its `repr` leaves out the middle.
-    with pytest.raises(vecmask.ConfigError, match="env_kwargs"):
+    with refused("setting-changed", "env_kwargs"):
         resume()
     prices[2500] = 0
     file.write_text("7")
-    with pytest.raises(vecmask.ConfigError, match=r"extra\.txt"):
+    with refused("code-changed", r"extra\.txt"):
         resume()
     assert len(vecmask.list_runs("logs")) == 1
 
@@ -174,7 +174,7 @@ def test_a_cache_a_log_and_the_source_file_are_no_data_but_each_file_of_one_name
     edit(project, "class Branch", "# A comment.\nclass Branch")
     assert resume() == first
     write_prices(project, 7, 0)
-    with pytest.raises(vecmask.ConfigError, match=r"prices\.txt"):
+    with refused("code-changed", r"prices\.txt"):
         resume()
 
 

@@ -11,12 +11,24 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import vecmask
-from tests.helpers import ROOT, SMALL, check, command, finish, record_of, start, text_of, wait_for
+from tests.helpers import (
+    ROOT,
+    SMALL,
+    check,
+    command,
+    finish,
+    json_of,
+    record_of,
+    refused,
+    start,
+    text_of,
+    wait_for,
+)
 from tests.tuning.studies import conf
 from vecmask import locks
 from vecmask.api import launch
 from vecmask.locks import Lock, LockBusy, is_locked
-from vecmask.run.catalog import entries_in
+from vecmask.run.folder import RunFolder
 
 RUN = f"--algo ppo_mask --env tests.toys:Doors --vec-env dummy --eval-freq -1 -params n_envs:1 {SMALL}"
 TINY = {"n_envs": 1, "n_steps": 32, "batch_size": 32, "n_epochs": 1}
@@ -47,7 +59,7 @@ def start_without_flock(folder, hostname, *words):
 
 
 def statuses(folder):
-    return [entry.status for entry in entries_in(folder, lambda note: None)]
+    return [row["status"] for row in json_of("ls", folder)[1]]
 
 
 @pytest.mark.parametrize("code", [None, errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
@@ -107,12 +119,12 @@ def test_with_no_flock_a_live_run_is_left_alone_and_a_killed_one_resumes(
     folder = wait_for(lambda: list(logs.glob("*/*/rl_model_64_steps.zip")))[0].parent
     take_flock_away(monkeypatch)
     assert statuses(logs) == ["running"]
-    assert "is still alive" in text_of(check(*words).problems)
+    assert str(folder) in text_of(check(*words).problems, "run-is-alive")
     monkeypatch.setattr(locks, "BEAT_SECONDS", 0.05)
     if hostname is None:  # Here the process itself can be seen, so it need not beat.
         process.send_signal(signal.SIGSTOP)
         monkeypatch.setattr(locks, "SILENCE_SECONDS", 0)
-        assert "is still alive" in text_of(check(*words).problems)
+        assert str(folder) in text_of(check(*words).problems, "run-is-alive")
     process.kill()
     process.wait()
     monkeypatch.setattr(locks, "SILENCE_SECONDS", 0.5 if hostname else 600)
@@ -153,10 +165,19 @@ def test_a_machine_with_no_flock_respects_the_run_of_one_that_has_it_and_names_t
         lock = folder.hold()
     with monkeypatch.context() as patch:
         take_flock_away(patch)
-        assert f"If its process on node7 is gone, delete {lock.path}." in text_of(check(*words).problems)
+        said = text_of(check(*words).problems, "run-is-alive")
+        assert ("node7" in said, f"delete {lock.path}" in said) == (True, True)
         lock.path.unlink()
         assert check(*words).plan.is_finished
     lock.release()
+
+
+def test_runs_that_start_together_get_different_folders(tmp_path):
+    with ThreadPoolExecutor(8) as threads:
+        folders = list(
+            threads.map(lambda _: RunFolder.create(str(tmp_path), "ppo", "ALE/Pong-v5"), range(40))
+        )
+    assert {folder.path.name for folder in folders} == {f"ALE-Pong-v5_{number}" for number in range(1, 41)}
 
 
 def train(folder, **flags):
@@ -198,7 +219,7 @@ def test_a_run_is_held_before_it_has_a_folder_and_other_seeds_and_names_are_free
     def meanwhile():
         before = set(tmp_path.rglob("*"))
         for flags in ({"seed": 1}, {}, {"seeds": [2, 1]}):
-            with pytest.raises(vecmask.ConfigError, match="the run named 'job' is still alive"):
+            with refused("run-is-alive", "'job'"):
                 train(tmp_path, **flags)
         assert train(tmp_path, seed=1, dry_run=True)["ok"]
         assert set(tmp_path.rglob("*")) == before

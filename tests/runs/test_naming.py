@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 from stable_baselines3.common.callbacks import BaseCallback
 
-from tests.helpers import SMALL, check, command, finish, record_of, run, text_of, train
-from tests.runs.test_resuming import StopAt, refusal
-from vecmask.run.files import steps_in
+from tests.helpers import SMALL, Watcher, check, command, finish, record_of, run, steps_of, train
+from tests.runs.test_resuming import refusal
 
 pytestmark = pytest.mark.slow
 RUN = (
@@ -73,12 +72,12 @@ def test_a_larger_total_extends_a_run_in_place_and_stretches_its_schedules(tmp_p
     assert not list(folder.path.glob("before_resume*"))
     assert "'longer'" in refusal("setting-changed", "--name", *words, "--resume --exp-id 0 --name other")
     assert "one of 1." in refusal("no-such-run", "--exp-id", *words, "--resume --exp-id 2")
-    assert "Add --resume" in text_of(check(*words, "--exp-id 1").problems)
+    assert "--resume" in refusal("no-effect", "--exp-id", *words, "--exp-id 1")
 
 
 def test_an_extension_keeps_the_last_update_when_the_last_evaluation_was_the_best(tmp_path, capsys):
     folder = finish(RUN, "-n 64 -f", tmp_path)
-    assert steps_in(folder.best_model) == steps_in(folder.final_model)
+    assert steps_of(folder.best_model) == steps_of(folder.final_model)
     said = command(capsys, "train", RUN, "-n 64 --resume --exp-id 1 --name late -f", tmp_path)[1]
     assert "--name has no effect" in said
     said = command(capsys, "train", RUN, "-n 96 --resume --exp-id 1 -f", tmp_path)[1]
@@ -95,7 +94,7 @@ def test_a_run_that_stopped_early_goes_on_once_its_reason_is_gone(tmp_path):
 
 def test_an_abandoned_run_blocks_nothing_and_can_still_be_taken_up(tmp_path):
     words = RUN, "-n 128 --resume -f", tmp_path
-    abandoned = train(*words, "-params gamma:0.5", listener=StopAt(64)).folder
+    abandoned = train(*words, "-params gamma:0.5", listener=Watcher(64)).folder
     assert "gamma" in refusal("setting-changed", "--resume", *words)
     assert "--exp-id 1" in refusal("setting-changed", "-n", *words, "-params gamma:0.5 -n 999")
     finish(RUN, "-n 64 -f", tmp_path)

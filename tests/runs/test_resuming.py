@@ -3,7 +3,7 @@ import pickle
 import resource
 import shutil
 import signal
-from concurrent.futures import ThreadPoolExecutor
+import zipfile
 
 import numpy as np
 import pytest
@@ -12,12 +12,18 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.monitor import load_results
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.helpers import SMALL, check, finish, record_of, run, train
-from vecmask.errors import SaveError
-from vecmask.run.files import damage_in, steps_in
-from vecmask.run.folder import RunFolder
-from vecmask.run.models import read_extra
-from vecmask.training.listener import ProgressListener
+from tests.helpers import (
+    SMALL,
+    Watcher,
+    check,
+    finish,
+    is_of_kind,
+    member_of,
+    record_of,
+    run,
+    steps_of,
+    train,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -25,18 +31,6 @@ RUN = (
     "--algo ppo_mask --env tests.toys:Doors -n 1536 --eval-freq 192 --resume "
     f"-params {SMALL} normalize:True final_episodes:2"
 )
-
-
-class StopAt(ProgressListener):
-    def __init__(self, steps=None, action=lambda: signal.raise_signal(signal.SIGTERM)):
-        self.steps, self.action, self.notes = steps, action, []
-
-    def evaluated(self, steps, evaluation, is_best):
-        if steps == self.steps:
-            self.action()
-
-    def note(self, text):
-        self.notes.append(text)
 
 
 def refusal(code, where, *words):
@@ -48,7 +42,7 @@ def refusal(code, where, *words):
 
 def as_if_killed(*words, at):
     """A run whose only checkpoints are those of --save-freq."""
-    folder = train(*words, listener=StopAt(at)).folder
+    folder = train(*words, listener=Watcher(at)).folder
     for path in (folder.final_model, *folder.path.glob("checkpoints/*")):
         path.unlink()
     folder.record.write_text(json.dumps(record_of(folder.path) | {"status": "running"}))
@@ -65,7 +59,7 @@ def test_a_killed_run_goes_on_with_no_gap_and_no_double_count(tmp_path):
     assert np.load(folder.evaluations)["timesteps"].tolist() == list(range(192, 1537, 192))
     assert load_results(str(folder.path))["l"].sum() == 1536
     assert np.all(np.diff(np.loadtxt(folder.monitor_files[0], delimiter=",", skiprows=2)[:, 2]) > 0)
-    assert read_extra(folder.final_model, "vecnormalize").ret_rms.count == pytest.approx(1536, abs=0.01)
+    assert member_of(folder.final_model, "vecnormalize").ret_rms.count == pytest.approx(1536, abs=0.01)
     (board,) = (tmp_path / "tb" / "Doors").iterdir()
     events = EventAccumulator(str(board)).Reload()
     assert [event.step for event in events.Scalars("eval/mean_reward")] == list(range(192, 1537, 192))
@@ -91,7 +85,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(tmp_path):
     data = bytearray(folder.checkpoint(768).read_bytes())
     data[len(data) // 2] ^= 0xFF
     folder.checkpoint(768).write_bytes(data)
-    assert train(RUN, "-f", tmp_path, listener=(listener := StopAt())).status == "finished"
+    assert train(RUN, "-f", tmp_path, listener=(listener := Watcher())).status == "finished"
     assert "rl_model_768_steps.zip is damaged" in listener.notes[0]
     assert "at step 384" in listener.notes[1]
     assert load_results(str(folder.path))["l"].sum() == 1536
@@ -112,13 +106,13 @@ def test_a_run_killed_before_it_saved_anything_starts_again_in_its_folder(tmp_pa
 @pytest.mark.parametrize("left", ["final", "final and an older checkpoint", "best"])
 def test_without_its_checkpoints_a_run_goes_on_from_its_newest_whole_model(left, tmp_path):
     words = RUN, "--save-freq 384" * ("checkpoint" in left), "-f", tmp_path
-    folder = train(*words, listener=StopAt(576)).folder
+    folder = train(*words, listener=Watcher(576)).folder
     shutil.rmtree(folder.path / "checkpoints")
     if left == "best":
         folder.final_model.write_bytes(folder.final_model.read_bytes()[:999])
     model = folder.best_model if left == "best" else folder.final_model
-    steps, before = steps_in(model), np.load(folder.evaluations)["results"]
-    listener = StopAt()
+    steps, before = steps_of(model), np.load(folder.evaluations)["results"]
+    listener = Watcher()
     assert train(*words, listener=listener).status == "finished"
     assert f"{model}, at step {steps}" in listener.notes[-1]
     assert ("Doors.zip is damaged" in listener.notes[0]) == (left == "best")
@@ -128,7 +122,7 @@ def test_without_its_checkpoints_a_run_goes_on_from_its_newest_whole_model(left,
     np.testing.assert_equal(np.load(folder.path / "before_resume_1/evaluations.npz")["results"], before)
     total = record_of(folder.path)["num_timesteps"]
     assert 0 <= total - load_results(str(folder.path))["l"].sum() < 24
-    assert read_extra(folder.final_model, "vecnormalize").ret_rms.count == pytest.approx(total, abs=0.01)
+    assert member_of(folder.final_model, "vecnormalize").ret_rms.count == pytest.approx(total, abs=0.01)
 
 
 def test_with_no_whole_model_left_resuming_is_refused_and_changes_nothing(tmp_path):
@@ -142,13 +136,13 @@ def test_with_no_whole_model_left_resuming_is_refused_and_changes_nothing(tmp_pa
 
 
 def test_resuming_names_the_logs_that_are_lost(tmp_path):
-    folder = train(RUN, "-f", tmp_path, listener=StopAt(192)).folder
+    folder = train(RUN, "-f", tmp_path, listener=Watcher(192)).folder
     missing, garbled, short, _ = folder.monitor_files
     missing.unlink()
     garbled.write_bytes(b"junk" + garbled.read_bytes())
     short.write_bytes(short.read_bytes()[:-30])
     folder.best_model.unlink()
-    listener = StopAt()
+    listener = Watcher()
     assert train(RUN, "-f", tmp_path, listener=listener).status == "finished"
     said = "\n".join(listener.notes)
     assert [str(path) in said for path in (missing, garbled, short, folder.best_model)] == [True] * 4
@@ -166,19 +160,21 @@ def test_a_run_with_the_zoos_parallel_training_goes_on_from_its_step(tmp_path):
         ],
     )
     assert "Finished at 120 steps" in run(*words).stdout
-    folder = RunFolder.at(tmp_path / "sac/Pendulum-v1_1")
-    assert [steps_in(path) for path in (folder.final_model, folder.checkpoint(80))] == [120, 80]
-    for path in (folder.final_model, folder.checkpoint(120)):
-        path.unlink()
-    folder.record.write_text(json.dumps(record_of(folder.path) | {"status": "running"}))
-    earlier = folder.checkpoint(40).read_bytes()
+    folder = tmp_path / "sac/Pendulum-v1_1"
+    final = folder / "Pendulum-v1.zip"
+    at_40, at_80, at_120 = (folder / f"rl_model_{steps}_steps.zip" for steps in (40, 80, 120))
+    assert (steps_of(final), steps_of(at_80)) == (120, 80)
+    final.unlink()
+    at_120.unlink()
+    (folder / "run.json").write_text(json.dumps(record_of(folder) | {"status": "running"}))
+    earlier = at_40.read_bytes()
     assert "at step 80" in run(*words).stdout
-    assert (folder.checkpoint(40).read_bytes() == earlier, steps_in(folder.final_model)) == (True, 120)
+    assert (at_40.read_bytes() == earlier, steps_of(final)) == (True, 120)
 
 
 def test_only_the_same_dead_run_of_a_known_format_is_resumed(tmp_path):
     refusals = []
-    listener = StopAt(
+    listener = Watcher(
         192,
         lambda: (refusals.extend(check(RUN, "-f", tmp_path).problems), signal.raise_signal(signal.SIGINT)),
     )
@@ -203,7 +199,7 @@ def test_an_off_policy_run_goes_on_with_its_buffer_or_refills_it(with_buffer, tm
         f"--algo dqn -n 600 --eval-freq 300 --resume -params {settings}",
         "--save-replay-buffer" * with_buffer,
     )
-    train(*words, "-f", tmp_path, listener=StopAt(300))
+    train(*words, "-f", tmp_path, listener=Watcher(300))
     model = DQN.load((folder := finish(*words, "-f", tmp_path)).final_model)
     assert (model.num_timesteps, model.gradient_steps) == (600, 1)
     assert model._n_updates == 19 + (30 if with_buffer else 20)
@@ -219,7 +215,7 @@ def test_ars_goes_on_from_its_weights(tmp_path):
         "zero_policy:False final_episodes:2 -f",
         tmp_path,
     )
-    before = ARS.load(train(*words, listener=StopAt(700)).folder.final_model).policy.parameters_to_vector()
+    before = ARS.load(train(*words, listener=Watcher(700)).folder.final_model).policy.parameters_to_vector()
     after = ARS.load(finish(*words).final_model)
     assert after.num_timesteps >= 1500
     np.testing.assert_allclose(after.policy.parameters_to_vector(), before, atol=1e-4)
@@ -227,28 +223,24 @@ def test_ars_goes_on_from_its_weights(tmp_path):
 
 def test_a_full_disk_is_a_clear_error_and_harms_no_checkpoint(tmp_path):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    listener = StopAt(576, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1])))
+    listener = Watcher(576, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1])))
     try:
         outcome = train(RUN, "--save-freq 384 -f", tmp_path, listener=listener)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert isinstance(outcome.error, SaveError)
+    assert is_of_kind(outcome.error, "SaveError")
     assert "Free some space" in str(outcome.error)
     assert str(outcome.error).startswith(str(outcome.folder.path))
-    assert [damage_in(path) for path in outcome.folder.path.rglob("*.zip")] == [None, None]
+    models = list(outcome.folder.path.rglob("*.zip"))
+    assert len(models) == 2
+    for path in models:
+        with zipfile.ZipFile(path) as archive:
+            assert (archive.testzip(), "data" in archive.namelist()) == (None, True)
     assert not list(outcome.folder.path.rglob("*.partial"))
-    listener = StopAt()
+    listener = Watcher()
     assert train(RUN, "-f", tmp_path, listener=listener).folder == outcome.folder
     assert "at step 384" in listener.notes[0]
     assert record_of(outcome.folder.path)["status"] == "finished"
-
-
-def test_runs_that_start_together_get_different_folders(tmp_path):
-    with ThreadPoolExecutor(8) as threads:
-        folders = list(
-            threads.map(lambda _: RunFolder.create(str(tmp_path), "ppo", "ALE/Pong-v5"), range(40))
-        )
-    assert {folder.path.name for folder in folders} == {f"ALE-Pong-v5_{number}" for number in range(1, 41)}
 
 
 def test_a_run_keeps_to_the_model_that_it_began_with(tmp_path):
@@ -258,12 +250,12 @@ def test_a_run_keeps_to_the_model_that_it_began_with(tmp_path):
         for name in "ab"
     )
     words = base, "-n 192 --resume -f", tmp_path / "logs"
-    folder = train(*words, "-i", first, listener=StopAt(64)).folder
+    folder = train(*words, "-i", first, listener=Watcher(64)).folder
     assert str(first) in refusal("setting-changed", "-i", *words, "-i", other)
     first.unlink()
     shutil.rmtree(folder.path / "checkpoints")
     record = record_of(finish(*words).path)
     assert (record["num_timesteps"], record["started_from"]["path"]) == (192, str(first))
     assert record["config"]["policy_kwargs"] == {"net_arch": [7]}
-    train(*words, listener=StopAt(64))
+    train(*words, listener=Watcher(64))
     assert "no model" in refusal("setting-changed", "-i", *words, "-i", other)

@@ -9,11 +9,10 @@ import pytest
 from sb3_contrib import MaskablePPO
 from stable_baselines3.common.monitor import load_results
 
-from tests.helpers import SMALL, check, finish, record_of, start, train, wait_for
-from tests.runs.test_resuming import StopAt, as_if_killed
+from tests.helpers import SMALL, Watcher, check, finish, member_of, record_of, start, train, wait_for
+from tests.runs.test_resuming import as_if_killed
 from tests.toys import first_seed_of_env
 from vecmask import load
-from vecmask.run.models import read_extra
 from vecmask.vec.follower import following
 from vecmask.vec.stack import build_stack
 from vecmask.vec.vec_envs import monitor_lines
@@ -77,7 +76,7 @@ def test_evaluations_and_checkpoints_fall_at_the_same_steps_and_hold_the_same(tm
         periods = "-n 256 --seed 1 --eval-freq 44 --save-freq 100 -params final_episodes:2 n_envs:4"
         folder = finish(DOORS, layout, periods, SMALL, SCALED, "-f", tmp_path)
         saved = {
-            steps: (weights_in(path), vars(read_extra(path, "vecnormalize").ret_rms))
+            steps: (weights_in(path), vars(member_of(path, "vecnormalize").ret_rms))
             for steps, path in folder.checkpoints()
         }
         assert {100, 200} <= saved.keys()
@@ -90,6 +89,7 @@ def test_evaluations_and_checkpoints_fall_at_the_same_steps_and_hold_the_same(tm
 @pytest.mark.parametrize(
     ("env", "length"), [("tests.toys:Doors", 6), ("tests.games:comings_and_goings", 6)], ids=["gym", "agents"]
 )
+@pytest.mark.slow
 def test_episodes_that_the_trainer_has_not_reached_are_not_counted(env, length, tmp_path, closing):
     from tests.backends.envs import TakingTurns
 
@@ -110,7 +110,7 @@ def test_episodes_that_the_trainer_has_not_reached_are_not_counted(env, length, 
 def test_a_resumed_run_keeps_no_episode_that_the_workers_ran_ahead_to(how, tmp_path):
     periods = "-n 1200 --eval-freq 120 --save-freq 60 --resume -params n_envs:2 n_steps:300 batch_size:300"
     words = DOORS, WORKERS[1], periods, "-f", tmp_path
-    folder = as_if_killed(*words, at=240) if how == "killed" else train(*words, listener=StopAt(240)).folder
+    folder = as_if_killed(*words, at=240) if how == "killed" else train(*words, listener=Watcher(240)).folder
     assert finish(*words) == folder
     assert load_results(str(folder.path))["l"].sum() == record_of(folder.path)["num_timesteps"]
 
@@ -176,4 +176,4 @@ def test_the_flag_takes_statistics_and_a_callback_through(tmp_path):
     )
     one, two = (finish(DOORS, layout, *flags, "-f", tmp_path).final_model for layout in WORKERS[:2])
     np.testing.assert_equal(*(MaskablePPO.load(path).policy.parameters_to_vector() for path in (one, two)))
-    assert read_extra(one, "vecnormalize").obs_rms.count == pytest.approx(4 + 256, abs=0.01)
+    assert member_of(one, "vecnormalize").obs_rms.count == pytest.approx(4 + 256, abs=0.01)

@@ -5,14 +5,10 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from tests.helpers import ROOT, SMALL, check, command, enjoy, finish, run, train
+from tests.helpers import ROOT, SMALL, Watcher, check, command, enjoy, finish, member_of, raises, run, train
 from vecmask.envs.aec import AECToGym
 from vecmask.envs.players import Seat
-from vecmask.errors import RuleError
 from vecmask.masks.options import MaskOptions
-from vecmask.run import models
-from vecmask.training.listener import ProgressListener
-from vecmask.training.signals import Stopped
 
 games = pytest.importorskip("tests.games")
 TICTACTOE = "--algo ppo_mask --env classic/tictactoe-v3"
@@ -59,11 +55,6 @@ def test_self_play_learns_and_enjoy_reports_by_seat(tmp_path, capsys, any_seed):
     assert [problem.code for problem in other_game.problems] == ["spaces-differ"]
 
 
-class StopsAtFirstEvaluation(ProgressListener):
-    def evaluated(self, *args):
-        raise Stopped
-
-
 @pytest.mark.slow
 def test_snapshots_are_kept_in_checkpoints_and_workers_change_no_game(tmp_path):
     flags = (
@@ -73,10 +64,10 @@ def test_snapshots_are_kept_in_checkpoints_and_workers_change_no_game(tmp_path):
     pools, episodes = [], []
     for backend in ("dummy", "subproc"):
         job = flags, SMALL, "--save-freq 384 --vec-env", backend, "-f", tmp_path / backend
-        folder = train(*job, listener=StopsAtFirstEvaluation()).folder
-        before = models.read_extra(folder.checkpoints()[0][1], "state")["history"]["past_selves"]
+        folder = train(*job, listener=Watcher(192)).folder
+        before = member_of(folder.checkpoints()[0][1], "state")["history"]["past_selves"]
         finish(*job)
-        after = models.read_extra(folder.checkpoints()[0][1], "state")["history"]["past_selves"]
+        after = member_of(folder.checkpoints()[0][1], "state")["history"]["past_selves"]
         assert after[:3] == before
         pools.append([snapshot["steps"] for snapshot in after])
         episodes.append(
@@ -209,10 +200,11 @@ def test_whoever_opens_wins_when_both_take_the_first_free_square(capsys):
 @pytest.mark.slow
 def test_a_rule_that_fails_as_an_opponent_is_named(tmp_path, rule, what):
     job = TICTACTOE, "--vec-env dummy -n 64 -f", tmp_path, "-params n_envs:1", SMALL
-    with pytest.raises(RuleError, match=f"the rule {__name__}.{rule} {what}"):
+    with raises("RuleError", f"the rule {__name__}.{rule} {what}"):
         finish(*job, f"opponent:{__name__}.{rule}")
 
 
+@pytest.mark.slow
 def test_preflight_names_an_opponent_that_cannot_be_imported():
     flags = f"-params opponent:[self,{__name__}.center] eval_opponent:gone.zip"
     rule, model = check(TICTACTOE, flags).problems

@@ -4,8 +4,7 @@ import sys
 import pytest
 from PIL import Image
 
-from tests.helpers import SMALL, check, enjoy, finish, run, text_of
-from vecmask import ConfigError
+from tests.helpers import SMALL, check, enjoy, finish, refused, run, text_of
 
 imageio_ffmpeg = pytest.importorskip("imageio_ffmpeg")
 
@@ -99,11 +98,11 @@ def test_a_missing_renderer_or_encoder_is_named(tmp_path, capsys, monkeypatch):
     finish(*job, "-n 32 -params", SMALL)
     monkeypatch.setitem(sys.modules, "pygame", None)
     for words in ([], ["--video", tmp_path / "out.mp4"]):
-        with pytest.raises(ConfigError, match=r"pygame is not installed.*pip install pygame"):
+        with refused("cannot-render", "pip install pygame"):
             enjoy(capsys, *job, "-n 5", words)
-    assert "pip install pygame" in text_of(check(*job, "--video").problems)
+    assert "pip install pygame" in text_of(check(*job, "--video").problems, "cannot-render")
     monkeypatch.setenv("IMAGEIO_FFMPEG_EXE", str(tmp_path / "ffmpeg"))
-    assert "needs the program ffmpeg" in text_of(check(*job, "--video").problems)
+    assert "ffmpeg" in text_of(check(*job, "--video").problems, "missing-extra")
 
 
 def offline_run(path):

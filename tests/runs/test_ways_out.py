@@ -12,11 +12,8 @@ import numpy as np
 import pytest
 from stable_baselines3.common.callbacks import BaseCallback
 
-from tests.helpers import ROOT, SMALL, check, record_of, run, start, train
-from tests.runs.test_resuming import StopAt
-from vecmask.errors import SaveError
+from tests.helpers import ROOT, SMALL, Watcher, check, is_of_kind, record_of, run, start, steps_of, train
 from vecmask.run import files
-from vecmask.run.files import steps_in
 from vecmask.training import trainer
 
 RUN = f"--algo ppo_mask --env tests.toys:Doors --vec-env dummy -n 512 --eval-freq 128 -params {SMALL}"
@@ -45,10 +42,11 @@ def misbehaving(how):
 def assert_saved(outcome, status, steps):
     record = record_of(outcome.folder.path)
     assert (outcome.status, record["status"], record["num_timesteps"]) == (status, status, steps)
-    assert steps_in(outcome.folder.final_model) == outcome.folder.checkpoints()[0][0] == steps
+    assert steps_of(outcome.folder.final_model) == outcome.folder.checkpoints()[0][0] == steps
 
 
 @pytest.mark.parametrize("name", ["SIGHUP", "SIGUSR1"])
+@pytest.mark.slow
 def test_a_closed_terminal_or_a_schedulers_warning_saves(name, tmp_path):
     number = getattr(signal, name)
     before = signal.signal(number, signal.SIG_DFL)
@@ -81,7 +79,7 @@ def test_an_error_in_our_own_reporting_loses_nothing(tmp_path):
     outcome = train(RUN, misbehaving("spoil the statistics"), "-f", tmp_path)
     assert isinstance(outcome.error, KeyError)
     assert_saved(outcome, "failed", outcome.progress.steps)
-    assert_saved(train(RUN, "-f", tmp_path, listener=StopAt(256, lambda: 1 / 0)), "failed", 256)
+    assert_saved(train(RUN, "-f", tmp_path, listener=Watcher(256, lambda: 1 / 0)), "failed", 256)
 
 
 @pytest.mark.slow
@@ -149,8 +147,8 @@ def test_a_full_disk_under_tensorboard_is_named_and_the_model_is_saved(tmp_path)
         events.unlink()
         events.symlink_to("/dev/full")
 
-    outcome = train(RUN, "-tb", tmp_path / "tb", "-f", tmp_path, listener=StopAt(128, redirect))
-    assert isinstance(outcome.error, SaveError)
+    outcome = train(RUN, "-tb", tmp_path / "tb", "-f", tmp_path, listener=Watcher(128, redirect))
+    assert is_of_kind(outcome.error, "SaveError")
     assert f"{tmp_path}/tb/Doors/MaskablePPO_1 could not be written: the disk is full" in str(outcome.error)
     assert_saved(outcome, "failed", outcome.progress.steps)
 
@@ -191,7 +189,7 @@ def test_a_rename_waits_for_a_reader(held, tmp_path):
 def test_a_reader_that_stays_costs_no_evaluation_and_no_model(held, tmp_path, monkeypatch):
     monkeypatch.setattr(files, "RENAME_SECONDS", 0.0)
     held.update(("evaluations.npz", "Doors.zip"))
-    listener = StopAt(512, lambda: held.remove("evaluations.npz"))
+    listener = Watcher(512, lambda: held.remove("evaluations.npz"))
     outcome = train(RUN, "-f", tmp_path, listener=listener)
     assert "evaluations.npz could not be replaced" in listener.notes[0]
     assert np.load(outcome.folder.evaluations)["timesteps"].tolist() == [128, 256, 384, 512]

@@ -2,14 +2,11 @@
 
 import optuna
 import pytest
-import typer.main
 import yaml
 
-from tests.helpers import command, words_of
+from tests.helpers import command
+from tests.preflight.dry_runs import Remark, dry_run
 from vecmask import ConfigError
-from vecmask.api.checks import check
-from vecmask.cli.app import make_app
-from vecmask.cli.train import request_from
 
 DIAL = "tests.toys:Dial"
 in_a_thread = pytest.mark.usefixtures("jobs_in_a_thread")
@@ -25,8 +22,7 @@ def conf(folder, search, env=DIAL, **settings):
 
 def problems_of(*parts):
     """What the command refuses a whole study or grid for."""
-    flags = typer.main.get_command(make_app("train")).make_context("train", words_of(*parts)).params
-    return check(request_from(flags)).found("problems")
+    return [Remark(**problem) for problem in dry_run(*parts)["problems"]]
 
 
 def refusal_of(capsys, *parts):

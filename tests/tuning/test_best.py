@@ -6,10 +6,9 @@ import pytest
 import yaml
 from stable_baselines3.common.callbacks import BaseCallback
 
-from tests.helpers import check, command, finish, record_of
+from tests.helpers import check, command, finish, raises, record_of
 from tests.tuning.studies import DIAL, conf, in_a_thread, problems_of, states, trials_in
 from tests.tuning.test_space import draw
-from vecmask.errors import StudyError
 
 BRITTLE = "tests.tuning.envs:Brittle"
 TUNE = "-optimize --sampler random --seed 1 --no-optim-plots --study-name s"
@@ -40,7 +39,7 @@ def test_settings_whose_retrains_all_crash_are_never_the_best(tmp_path, capsys):
     command(capsys, "train", levels(tmp_path, 9, 9, BRITTLE), TUNE, "--n-trials 2")
     assert best_in(tmp_path)["env_kwargs"] == {"level": 9}
     confirm = "--confirm 1 --seeds 101 102 --max-total-trials"
-    with pytest.raises(StudyError, match="no trial came through"):
+    with raises("StudyError", "no trial came through"):
         command(capsys, "train", levels(tmp_path, 9, 9, BRITTLE), TUNE, confirm, 2)
     assert "Every retrain failed" in capsys.readouterr().out
     assert not list(tmp_path.rglob("best.yml"))
@@ -79,7 +78,7 @@ def test_a_trial_whose_files_cannot_be_kept_keeps_its_score(tmp_path, capsys):
 def test_a_trial_that_fails_after_it_was_scored_does_not_end_the_study(tmp_path, capsys):
     callback = "tests.tuning.test_best.SpoilsTheWeights"
     flags = conf(tmp_path, {"gamma": [0.9]}, callback=callback)
-    with pytest.raises(StudyError, match=r"2 trials in a row failed.*NaN"):
+    with raises("StudyError", r"2 trials in a row failed.*NaN"):
         command(capsys, "train", flags, TUNE, "--n-trials 2")
     assert states(trials_in(tmp_path / "logs")) == ["FAIL"] * 2
 

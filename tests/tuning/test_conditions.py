@@ -4,6 +4,7 @@ import optuna
 import pytest
 from optuna.trial import TrialState, create_trial
 
+from tests.helpers import refused
 from vecmask import ConfigError
 from vecmask.config.run_config import RunConfig
 from vecmask.tuning import conditions
@@ -79,7 +80,7 @@ def test_the_first_model_goes_by_its_content(tmp_path):
     study = study_with(first=config({"trained_agent": str(tmp_path / "a")}))
     assert join(study, config({"trained_agent": str(tmp_path / "b")})) == []
     (tmp_path / "a").write_text("other weights")
-    with pytest.raises(ConfigError, match="has -i"):
+    with refused("study-changed", " -i "):
         join(study, config({"trained_agent": str(tmp_path / "a")}))
 
 
@@ -87,7 +88,7 @@ def test_a_study_with_no_record_goes_on_and_has_one_from_then():
     study = optuna.create_study(study_name="s", direction="maximize")
     study.add_trial(create_trial(value=1.0))
     assert "no record of its settings" in join(study, config())[0]
-    with pytest.raises(ConfigError, match="gamma"):
+    with refused("study-changed", "gamma"):
         join(study, config(gamma=0.5))
 
 
@@ -97,7 +98,7 @@ def test_metrics_baselines_and_defaults_that_are_spelt_out_may_change():
 
 
 def test_even_an_empty_study_keeps_its_direction():
-    with pytest.raises(ConfigError, match="objective 'max reward', and this command 'min flow'"):
+    with refused("study-changed", "objective 'max reward'.* 'min flow'"):
         join(optuna.create_study(direction="maximize"), config(objective="min flow"))
     assert join(optuna.create_study(direction="minimize"), config(objective="min flow")) == []
 
@@ -105,14 +106,14 @@ def test_even_an_empty_study_keeps_its_direction():
 def test_scores_with_no_record_of_their_objective_are_rewards():
     study = optuna.create_study(direction="maximize")
     study.add_trial(create_trial(value=1.0))
-    with pytest.raises(ConfigError, match="objective 'max reward', and this command 'max done'"):
+    with refused("study-changed", "objective 'max reward'.* 'max done'"):
         join(study, config(objective="max done"))
 
 
 def test_the_number_of_evaluation_envs_counts_where_it_decides_the_instances():
     assert join(study_with(), config({"n_eval_envs": 4})) == []
     study = study_with(first=config({"vec_env": "native"}))
-    with pytest.raises(ConfigError, match="--n-eval-envs 1, and this command 4"):
+    with refused("study-changed", "--n-eval-envs 1.* 4"):
         join(study, config({"vec_env": "native", "n_eval_envs": 4}))
 
 
@@ -128,5 +129,5 @@ def test_a_trial_is_repeated_with_a_warning_for_each_setting_that_it_did_not_dra
 
 def test_a_wrappers_argument_goes_by_its_path_in_the_listing():
     first, then = (config(env_wrapper=[{"pkg.Noisy": {"scale": scale}}]) for scale in (1, 2))
-    with pytest.raises(ConfigError, match=r"env_wrapper\.Noisy\.scale 1, and this command 2"):
+    with refused("study-changed", r"env_wrapper\.Noisy\.scale 1.* 2"):
         join(study_with(first=first), then)

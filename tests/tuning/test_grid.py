@@ -68,7 +68,8 @@ def test_a_grid_is_ranked_by_the_objective_and_is_resumed_run_by_run(tmp_path, c
 
     record = runs[3, 2].path / "run.json"
     record.write_text(record.read_text().replace('"finished"', '"interrupted"'))
-    assert "gamma is 0.5" in refusal_of(capsys, *flags, "--grid env_kwargs.n:[6,3] -params gamma:0.5").what
+    problem = refusal_of(capsys, *flags, "--grid env_kwargs.n:[6,3] -params gamma:0.5")
+    assert (problem.code, "gamma is 0.5" in problem.what) == ("setting-changed", True)
     code, said = command(capsys, "train", *flags, "--grid env_kwargs.n:[3,4]")
     assert re.findall(r"(?m)^(env_kwargs.*) finished", said) == [
         f"env_kwargs.n {n}, seed {seed}" for n, seed in ((4, 1), (3, 2), (4, 2))

@@ -9,13 +9,14 @@ import optuna
 import pytest
 import yaml
 from rich.console import Console
+from scipy import stats
 
 from tests.helpers import command, finish, record_of
 from tests.tuning.studies import conf, in_a_thread, problems_of, refusal_of, states, trials_in
 from vecmask.config.run_config import RunConfig
 from vecmask.display.study_view import LiveTrialTable
 from vecmask.play.episodes import Instances
-from vecmask.play.verdicts import mean_of, spell
+from vecmask.play.verdicts import spell
 from vecmask.seeds import Stream
 from vecmask.tuning.driver import Row
 
@@ -131,7 +132,10 @@ def test_a_sweep_reports_each_measure_and_plays_the_baselines_once(tmp_path, cap
     records = [record_of(path) for path in sorted(tmp_path.glob("logs/ppo_mask/*"))]
     assert (code, [record["num_timesteps"] for record in records]) == (0, [64] * 3)
     summary = said[said.index("3 of 3 seeds") :]
-    assert f"Mean flow {mean_of([record['score'] for record in records])}" in summary
+    scores = [record["score"] for record in records]
+    margin = stats.t.ppf(0.975, 2) * stats.sem(scores)
+    mean = np.mean(scores)
+    assert f"Mean flow {mean:.2f} [{mean - margin:.2f}, {mean + margin:.2f}]" in summary
     assert "Mean instance 1.95 [1.95, 1.95]" in summary
     assert f"{rule} reward -4.45" in summary
     # One episode in the probe, and two on each of two sets of instances.

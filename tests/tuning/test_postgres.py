@@ -10,9 +10,8 @@ from types import SimpleNamespace
 import optuna
 import pytest
 
-from tests.helpers import command, free_port, run, start, wait_for
+from tests.helpers import command, free_port, raises, run, start, wait_for
 from tests.tuning.studies import conf, lines_until, states, trials_in
-from vecmask.errors import StudyError
 from vecmask.tuning import storage
 
 pytestmark = pytest.mark.slow
@@ -86,7 +85,7 @@ def test_a_server_that_stays_away_ends_the_study_with_the_scores_that_it_lacks(
 
     monkeypatch.setattr(storage, "PATIENCE_SECONDS", 0.5)
     threading.Thread(target=stop_the_server, daemon=True).start()
-    with pytest.raises(StudyError, match=r"Not recorded: trial 0 scored \d.*env_kwargs.level"):
+    with raises("StudyError", r"Not recorded: trial 0 scored \d.*env_kwargs.level"):
         command(capsys, "train", gated(tmp_path, server.url), "--n-trials 2")
 
 

@@ -33,6 +33,7 @@ def test_every_algorithm_has_a_space_whose_samples_pass_preflight(algo):
         assert not preflight(report.looked_up.with_paths(settings, "trial"), facts=report.facts).problems
 
 
+@pytest.mark.slow
 def test_a_pinned_value_is_not_searched_and_what_follows_from_it_is_worked_out():
     config = check(
         "--algo dqn --env CartPole-v1 -params gamma:0.5 train_freq:6 policy_kwargs:dict(net_arch=[7])"
@@ -80,6 +81,7 @@ def test_a_wrong_search_block_is_refused_with_its_place(tmp_path, search, code, 
     assert (problem.code, named in str(problem), "tune.yml:" in problem.where) == (code, True, True), problem
 
 
+@pytest.mark.slow
 def test_a_trial_of_the_zoos_gives_the_settings_that_the_zoo_ran():
     study = optuna.create_study(sampler=optuna.samplers.RandomSampler(1))
     theirs = HYPERPARAMS_SAMPLER["td3"](trial := study.ask(), 1, 1, {"using_her_replay_buffer": False})

@@ -7,7 +7,7 @@ import optuna
 import pytest
 import yaml
 
-from tests.helpers import command, record_of, start, wait_for
+from tests.helpers import command, raises, record_of, refused, start, wait_for
 from tests.tuning.studies import (
     DIAL,
     conf,
@@ -18,8 +18,6 @@ from tests.tuning.studies import (
     states,
     trials_in,
 )
-from vecmask import ConfigError
-from vecmask.errors import StudyError
 from vecmask.redaction import without_passwords
 from vecmask.tuning import storage
 
@@ -60,7 +58,7 @@ def test_a_study_goes_on_to_an_exact_total_and_its_results_can_be_trained(tmp_pa
     assert refusal_of(capsys, flags, "--study-name other --trial-id 0").code == "no-such-study"
     problem = refusal_of(capsys, flags, named, "--env-kwargs luck:3")
     assert (problem.code, problem.where, "luck" in problem.what) == ("study-changed", "--env-kwargs", True)
-    with pytest.raises(ConfigError, match=f"env '{DIAL}'.*'Taxi-v4'"):
+    with refused("study-changed", f"env '{DIAL}'.*'Taxi-v4'"):
         command(capsys, "train", "--algo ppo_mask --env Taxi-v4 -f", tmp_path / "logs", named)
 
 
@@ -88,7 +86,7 @@ def test_trials_that_fail_are_recorded_with_their_cause_and_the_study_goes_on(tm
 @in_a_thread
 def test_failures_in_a_row_stop_the_study_with_their_cause(tmp_path, capsys):
     flags = conf(tmp_path, {"gamma": [0.9]}, env_kwargs={"level": 0, "fault": "raise"})
-    with pytest.raises(StudyError, match=r"5 trials in a row failed.*the dial broke"):
+    with raises("StudyError", r"5 trials in a row failed.*the dial broke"):
         command(capsys, "train", flags, TUNE, "--max-total-trials 50")
     assert "No trial is complete" in capsys.readouterr().out
     assert states(trials_in(tmp_path / "logs")) == ["FAIL"] * 5

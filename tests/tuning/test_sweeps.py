@@ -6,9 +6,8 @@ import pytest
 from scipy import stats
 from stable_baselines3.common.save_util import load_from_zip_file
 
-from tests.helpers import command, finish, record_of, start, wait_for
+from tests.helpers import command, finish, record_of, refused, start, wait_for
 from tests.tuning.studies import conf, in_a_thread
-from vecmask import ConfigError
 
 pytestmark = pytest.mark.slow
 
@@ -40,7 +39,7 @@ def test_resume_finishes_an_interrupted_sweep(tmp_path, capsys):
     assert process.returncode == 143
     assert [record_of(runs[seed])["status"] for seed in sorted(runs)] == ["finished", "interrupted"]
     first = (runs[1] / "Dial.zip").stat().st_mtime_ns
-    with pytest.raises(ConfigError, match="gamma"):
+    with refused("setting-changed", "gamma"):
         command(capsys, "train", flags, "-params gamma:0.5")
     code, said = command(capsys, "train", flags)
     assert code == 0

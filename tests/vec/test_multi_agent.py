@@ -20,6 +20,7 @@ def tag():
 
 
 @pytest.mark.parametrize("make", [pytest.param(tag, marks=pytest.mark.slow), games.comings_and_goings])
+@pytest.mark.slow
 def test_it_equals_plain_envs_step_for_step(closing, make):
     venv, plain = closing(vecmask.MultiAgentVecEnv([make] * 3, n_workers=2)), [make() for _ in range(3)]
     obs, _ = venv.reset(seed=4)
@@ -72,6 +73,7 @@ def test_a_truncated_agent_has_its_final_mask_in_the_replay_buffer(closing):
 
 
 @pytest.mark.parametrize("algo", ["ppo_mask", "ppo_lstm_mask"])
+@pytest.mark.slow
 def test_an_absent_agent_enters_no_loss_and_no_statistic(closing, tmp_path, algo):
     flags = "--env tests.games:comings_and_goings -params n_envs:1 normalize:True n_steps:24 batch_size:24"
     plan = check("--algo", algo, flags).plan
@@ -154,7 +156,7 @@ def test_pettingzoos_own_envs_train_and_are_evaluated(tmp_path, flags):
 )
 @pytest.mark.slow
 def test_preflight_knows_the_rules_of_each_kind(flags, code, named):
-    assert named in text_of(problem for problem in check(flags).problems if problem.code == code)
+    assert named in text_of(check(flags).problems, code)
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import pytest
 from stable_baselines3.common.vec_env import VecNormalize
 
 import vecmask
-from tests.helpers import SMALL, check, finish
+from tests.helpers import SMALL, check, finish, refused
 from vecmask.algos.builder import build_model
 from vecmask.nested import leaves
 from vecmask.preflight.stages import plan_to_play
@@ -62,7 +62,7 @@ def test_a_model_that_went_on_under_a_second_layer_keeps_it(tmp_path, closing):
     outer.save(folder.params / "vecnormalize.pkl")
     layers = normalizers_in(opened(folder, closing))
     assert [(layer.training, round(layer.ret_rms.count)) for layer in layers] == [(False, 96), (True, 0)]
-    with pytest.raises(vecmask.ConfigError, match=r"normalised twice.*enjoy"):
+    with refused("needs-vec-env", "twice.*enjoy"):
         vecmask.load(folder.path)
 
 
@@ -71,7 +71,7 @@ def test_a_wrappers_missing_statistics_are_named(tmp_path):
     folder = finish(WRAPPED, "-f", tmp_path)
     vecmask.load(folder.path).model.save(folder.final_model)
     (folder.params / "vecnormalize.pkl").unlink()
-    with pytest.raises(vecmask.ConfigError, match=r"vecnormalize\.pkl: is missing"):
+    with refused("no-such-file", r"vecnormalize\.pkl: "):
         vecmask.load(folder.path)
 
 

@@ -310,6 +310,19 @@ class SetTraits(ActorCriticTraits):
 
     def greedy(self, obs: Obs, masks: Any) -> tuple[Tensor, Tensor]:
         logits, legal, _ = self.policy.logits_and_values(obs, masks)
+        return self._greedy_of(logits, legal, masks)
+
+    def greedy_with(
+        self, obs: Obs, masks: Any, extras: Sequence[str]
+    ) -> tuple[tuple[Tensor, Tensor], list[Tensor]]:
+        """Run the net once: with its open axes, ONNX takes seconds to trace each pass."""
+        if type(self.policy).predict_values is not SetPolicy.predict_values:
+            return super().greedy_with(obs, masks, extras)
+        logits, legal, values = self.policy.logits_and_values(obs, masks)
+        answers = {"probabilities": self._probabilities_of(logits, legal, obs), "values": values[:, 0]}
+        return self._greedy_of(logits, legal, masks), [answers[name] for name in extras]
+
+    def _greedy_of(self, logits: Tensor, legal: Tensor, masks: Any) -> tuple[Tensor, Tensor]:
         item = logits.argmax(1)
         places: list[Tensor] = []
         for size in reversed(masks.shape[2:]):
@@ -322,6 +335,9 @@ class SetTraits(ActorCriticTraits):
 
     def probabilities(self, obs: Obs, masks: Any, state: Any = None) -> Tensor:
         logits, legal, _ = self.policy.logits_and_values(obs, masks)
+        return self._probabilities_of(logits, legal, obs)
+
+    def _probabilities_of(self, logits: Tensor, legal: Tensor, obs: Obs) -> Tensor:
         probabilities = legal_softmax(logits.where(legal, -torch.inf))
         if self.policy.table.n_dimensions == 1:
             return probabilities

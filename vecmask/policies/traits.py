@@ -101,6 +101,12 @@ class Traits:
         """Return a critic's `(batch,)`, or a Q-learner's `(batch, n)` with -inf where illegal, or None."""
         return None
 
+    def greedy_with(
+        self, obs: Obs, masks: Any, extras: Sequence[str]
+    ) -> tuple[tuple[Tensor, Tensor], list[Tensor]]:
+        """Return what `greedy` does, and what the methods of these names do. A policy may share the work."""
+        return self.greedy(obs, masks), [getattr(self, name)(obs, masks) for name in extras]
+
     def _legal_scores(self, scores: Tensor, masks: Any) -> Tensor:
         """Return a score for each flag of a mask, with -inf for the illegal ones."""
         if scores.shape[1] < self.layout.width:  # There is one logit for each bit.

@@ -195,20 +195,21 @@ class Graph(nn.Module):
 
     def forward(self, *inputs: Tensor) -> list[Tensor]:
         obs, masks = self.policy_inputs(inputs)
-        extras = [getattr(self.traits, name)(obs, masks) for name in self.extras]
-        return [*self._actions(obs, masks), *extras]
-
-    def _actions(self, obs: Obs, masks: Any) -> list[Tensor]:
-        """Return the env's own action: one array, or one for each part of a Tuple or Dict."""
         if self.layout is None:
-            return [_within(self.policy.action_space, self.traits.scores(obs), self.policy.squash_output)]
-        picked, is_possible = self.traits.greedy(obs, masks)
-        starts = torch.tensor(self.layout.starts)
+            action = _within(self.policy.action_space, self.traits.scores(obs), self.policy.squash_output)
+            return [action, *(getattr(self.traits, name)(obs, masks) for name in self.extras)]
+        (picked, is_possible), extras = self.traits.greedy_with(obs, masks, self.extras)
+        return [*self._env_actions(self.layout, picked, is_possible), *extras]
+
+    @staticmethod
+    def _env_actions(layout: MaskLayout, picked: Tensor, is_possible: Tensor) -> list[Tensor]:
+        """Return the env's own action: one array, or one for each part of a Tuple or Dict."""
+        starts = torch.tensor(layout.starts)
         values = (picked[:, : len(starts)].long() + starts).where(
             is_possible, starts.clamp(max=0) + NO_ACTION
         )
         arrays = []
-        for _, leaf, columns in self.layout.leaf_columns():
+        for _, leaf, columns in layout.leaf_columns():
             if isinstance(leaf, spaces.Box):
                 arrays.append(_within(leaf, picked[:, columns].clamp(-1, 1), is_squashed=True))
             else:

@@ -107,6 +107,7 @@ def test_links_lead_somewhere():
             ]
 
 
+@pytest.mark.slow
 def test_each_message_that_troubleshooting_quotes_is_in_the_source():
     texts = [
         "".join(part.value if isinstance(part, ast.Constant) else "{}" for part in node.values)
@@ -204,6 +205,7 @@ def test_every_form_of_import_is_seen(source, parts):
     assert parts_used_by(source, "vecmask.masks") == parts
 
 
+@pytest.mark.slow
 def test_imports_follow_the_order_of_the_architecture():
     rows = {part: number for part, (number, _) in architecture().items()}
     assert rows.keys() == {part for part, _, _ in modules()}

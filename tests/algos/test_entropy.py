@@ -149,8 +149,8 @@ def test_it_goes_on_after_a_resume_and_starts_afresh_from_a_trained_agent(algo, 
 @pytest.mark.parametrize(
     ("words", "code", "value"),
     [
-        ("--algo ppo -params ent_coef:lin_-1", "wrong-type", "lin_-1"),
-        ("--algo sac --env Pendulum-v1 -params ent_coef:cos_0.1", "wrong-type", "lin_0.1"),
+        ("--algo ppo -params ent_coef:lin_-1", "invalid-value", "lin_-1"),
+        ("--algo sac --env Pendulum-v1 -params ent_coef:cos_0.1", "invalid-value", "lin_0.1"),
         (
             "--algo sac --env Pendulum-v1 -params ent_coef:lin_1 "
             "callback:rl_zoo3.callbacks.ParallelTrainCallback",

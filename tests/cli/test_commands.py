@@ -50,9 +50,9 @@ def places_and_codes(done):
 def test_a_refusal_has_no_traceback_and_writes_nothing(tmp_path):
     refused = run(ROOT / "train.py", "-n lots --json", cwd=tmp_path, fresh=True)
     assert (refused.returncode, "Traceback" in refused.stderr) == (2, False)
-    assert places_and_codes(refused) == [("-n", "wrong-type")]
+    assert places_and_codes(refused) == [("-n", "invalid-value")]
     refused = run(ROOT / "train.py", "-params gama:1 n_envs:0 --json", cwd=tmp_path, fresh=True)
-    assert places_and_codes(refused) == [("-params", "wrong-type"), ("-params", "unknown-setting")]
+    assert places_and_codes(refused) == [("-params", "invalid-value"), ("-params", "unknown-setting")]
     assert (refused.returncode, "Traceback" in refused.stderr) == (2, False)
     assert refused.stderr.startswith("2 problems; nothing was started.\n")
     assert not list(tmp_path.iterdir())

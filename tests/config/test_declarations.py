@@ -70,7 +70,7 @@ def test_a_setting_is_added_in_two_files(tmp_path):
     assert [episode.split(",")[1] for episode in episodes] == ["4"] * 8
     assert "max_episode_steps: 4\n" in (folder / "CartPole-v1/config.yml").read_text()
 
-    assert [problem[:2] for problem in problems["zero"]] == [["-params", "wrong-type"]]
+    assert [problem[:2] for problem in problems["zero"]] == [["-params", "invalid-value"]]
     assert [problem[:2] for problem in problems["misspelt"]] == [["-params", "unknown-setting"]]
     assert [problem[:2] for problem in problems["grid"]] == [["--grid", "not-searchable"]]
     for case in ("misspelt", "resumed"):
@@ -107,11 +107,11 @@ def test_a_setting_that_is_left_out_reads_as_its_algorithms_default_or_else_its_
     [
         ({"learner": "fast"}, "--learner", "not-a-choice"),
         ({"pruner": "mean"}, "--pruner", "not-a-choice"),
-        ({"step_timeout": float("nan")}, "--step-timeout", "out-of-range"),
-        ({"eval_episodes": 0}, "--eval-episodes", "out-of-range"),
-        ({"n_startup_trials": -1}, "--n-startup-trials", "out-of-range"),
+        ({"step_timeout": float("nan")}, "--step-timeout", "invalid-value"),
+        ({"eval_episodes": 0}, "--eval-episodes", "invalid-value"),
+        ({"n_startup_trials": -1}, "--n-startup-trials", "invalid-value"),
         ({"n_workers": 2, "vec_env": "dummy"}, "--n-workers", "no-effect"),
-        ({"n_workers": "many"}, "n_workers", "wrong-type"),
+        ({"n_workers": "many"}, "n_workers", "invalid-value"),
         ({"as_json": True}, "as_json", "unknown-flag"),
         ({"gamma": 0.9}, "gamma", "unknown-flag"),
     ],

@@ -180,7 +180,7 @@ def test_a_model_that_does_not_fit_is_named_before_anyone_plays(runs, which, mon
         ("random --env Taxi-v4 -params gamma:0.9", "-params", "no-effect", "gamma"),
         ("random --env Taxi-v4 -params baselines:random", "-params", "no-effect", "baselines"),
         ("random --env Taxi-v4 -params metric:flow", "-params", "unknown-setting", "Did you mean metrics"),
-        ("random --env Taxi-v4 -params objective:flow", "-params", "wrong-type", "min or max"),
+        ("random --env Taxi-v4 -params objective:flow", "-params", "invalid-value", "min or max"),
         (f"random --env {QUEUE} -params metrics:flw", "-params", "unknown-metric", "Did you mean flow"),
         (
             f"random --env {QUEUE} -params eval_options:[{{'times':'x'}}]",
@@ -188,7 +188,7 @@ def test_a_model_that_does_not_fit_is_named_before_anyone_plays(runs, which, mon
             "options-fail",
             "number 1",
         ),
-        ("random --env Taxi-v4 --n-episodes 0", "--n-episodes", "out-of-range", ""),
+        ("random --env Taxi-v4 --n-episodes 0", "--n-episodes", "invalid-value", ""),
         ("random --env Taxi-v4 --csv rows.txt", "--csv", "wrong-suffix", ".csv"),
         ("random --env Taxi-v4 --opponent random", "--opponent", "wrong-kind-of-env", "turn-based"),
         ("random --env Taxi-v4 --env-kwargs colour:red", "", "cannot-make-env", "colour"),

@@ -138,10 +138,10 @@ def test_a_time_limit_finishes_the_run(algo, tmp_path):
 @pytest.mark.parametrize(
     ("entry", "code", "advice"),
     [
-        ("time_limit: 30", "wrong-type", "unit"),
-        ("objective: makespan", "wrong-type", "min makespan"),
-        ("metrics: [results]", "wrong-type", "evaluations.npz"),
-        ("baselines: [spt]", "wrong-type", "import path"),
+        ("time_limit: 30", "invalid-value", "unit"),
+        ("objective: makespan", "invalid-value", "min makespan"),
+        ("metrics: [results]", "invalid-value", "evaluations.npz"),
+        ("baselines: [spt]", "invalid-value", "import path"),
     ],
 )
 def test_a_bad_setting_is_refused(job, entry, code, advice):

@@ -215,7 +215,7 @@ def test_a_callback_that_cannot_work_is_refused(short, flags, make, code, value)
 @pytest.mark.parametrize(
     ("cls", "code", "value"),
     [
-        (Unmasked, "evaluates-without-masks", "vecmask.evaluate"),
+        (Unmasked, "unmasked-evaluation", "vecmask.evaluate"),
         (ReadsItsParent, "needs-evaluation", "ReadsItsParent"),
     ],
 )

@@ -24,16 +24,16 @@ BEFORE_THE_PROBE = [
     ("-params buffer_size:10", "unknown-setting", "-params", "dqn"),
     ("-params net_arch:[64]", "unknown-setting", "-params", "policy_kwargs"),
     ("-params seed:1", "unknown-setting", "-params", "--seed"),
-    ("-params n_steps:many", "wrong-type", "-params", "n_steps: 'many'"),
-    ("-params n_envs:2.5", "wrong-type", "-params", "n_envs: 2.5"),
-    ("-params n_envs:True", "wrong-type", "-params", "n_envs: True"),
-    ("-params gamma:1.5", "wrong-type", "-params", "0 to 1"),
-    ("-params learning_rate:cos_0.1", "wrong-type", "-params", "lin_0.1"),
+    ("-params n_steps:many", "invalid-value", "-params", "n_steps: 'many'"),
+    ("-params n_envs:2.5", "invalid-value", "-params", "n_envs: 2.5"),
+    ("-params n_envs:True", "invalid-value", "-params", "n_envs: True"),
+    ("-params gamma:1.5", "invalid-value", "-params", "0 to 1"),
+    ("-params learning_rate:cos_0.1", "invalid-value", "-params", "lin_0.1"),
     ("-params policy_kwargs:dict(net_arc=[8])", "unknown-setting", "-params", "net_arch?"),
-    ("-params policy_kwargs:dict(net_arch=[0])", "wrong-type", "-params", "net_arch: [0]"),
+    ("-params policy_kwargs:dict(net_arch=[0])", "invalid-value", "-params", "net_arch: [0]"),
     ("-params normalize:dict(norm_ob=True)", "unknown-setting", "-params", "norm_obs?"),
     ("-params policy:MlpPolcy", "not-a-choice", "-params", "MlpPolicy?"),
-    ("-n 0", "wrong-type", "-n", "n_timesteps: 0"),
+    ("-n 0", "invalid-value", "-n", "n_timesteps: 0"),
     ("--vec-env subprocess", "not-a-choice", "--vec-env", "subproc?"),
     ("--vec-env dummy --n-workers 2", "no-effect", "--n-workers", "--vec-env subproc"),
     ("--device gpu", "not-a-choice", "--device", "cuda"),
@@ -42,7 +42,12 @@ BEFORE_THE_PROBE = [
     ("--algo a2c --max-restarts 1", "conflict", "--max-restarts", "a2c"),
     ("--learner stock --max-restarts 1", "conflict", "--max-restarts", "--learner stock"),
     ("-params env_wrapper:no_such.Wrapper", "cannot-import", "-params", "no_such.Wrapper"),
-    ("--algo td3 --env Pendulum-v1 -params noise_type:pink", "wrong-type", "-params", "ornstein-uhlenbeck"),
+    (
+        "--algo td3 --env Pendulum-v1 -params noise_type:pink",
+        "invalid-value",
+        "-params",
+        "ornstein-uhlenbeck",
+    ),
 ]
 OF_THE_ENV = [
     ("-params env_wrapper:gymnasium.wrappers.Flaten", "cannot-import", "-params", "Flaten"),
@@ -140,8 +145,8 @@ def test_all_problems_come_together_each_with_its_line(tmp_path, capsys):
     assert [(problem["code"], problem["where"]) for problem in dry_run(*words)["problems"]] == [
         ("not-a-choice", "--device"),
         ("unknown-setting", f"{config}:3"),
-        ("wrong-type", f"{config}:4"),
-        ("wrong-type", "-params"),
+        ("invalid-value", f"{config}:4"),
+        ("invalid-value", "-params"),
     ]
     assert "The env was not checked" in command(capsys, "train", *words)[1]
 

@@ -143,7 +143,7 @@ def test_what_cannot_be_exported_is_a_config_error(folder, tmp_path):
     for model, options, code, value in (
         (text, {}, "damaged-file", "notes.zip"),
         (tmp_path / "none.zip", {}, "no-such-file", "none.zip"),
-        (Doors(), {}, "wrong-type", "Doors"),
+        (Doors(), {}, "invalid-value", "Doors"),
         (folder.path, {"path": tmp_path / "policy.txt"}, "wrong-suffix", r"\.onnx"),
         (folder.path, {"algo": "dqn"}, "not-as-trained", "of ppo_mask"),
         (folder.path, {"vec_normalize": text}, "no-effect", "--vec-normalize"),

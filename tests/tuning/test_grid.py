@@ -15,7 +15,7 @@ QUEUE = "tests.evaluation.envs:Queue"
 @pytest.mark.parametrize(
     ("words", "code", "named"),
     [
-        ("--grid gamma:0.9", "wrong-type", "gamma: 0.9"),
+        ("--grid gamma:0.9", "invalid-value", "gamma: 0.9"),
         ("--grid gamma:[0.9,9e-1]", "given-twice", "gamma"),
         ("--grid seed:[1,2]", "unknown-setting", "--seeds"),
         ("--grid eval_seed:[1,2]", "not-searchable", "eval_seed"),
@@ -25,7 +25,7 @@ QUEUE = "tests.evaluation.envs:Queue"
         ("--grid net_arch:[[4],[8]] policy_kwargs.net_arch:[[2]]", "given-twice", "policy_kwargs.net_arch"),
         ("--grid env_kwargs:[dict(n=3),dict(n=4)] env_kwargs.n:[5]", "given-twice", "env_kwargs.n"),
         ("--grid gama:[0.9,0.8]", "unknown-setting", "gamma?"),
-        ("--grid gamma:[0.9,2]", "wrong-type", "with gamma 2: gamma: 2"),
+        ("--grid gamma:[0.9,2]", "invalid-value", "with gamma 2: gamma: 2"),
         ("--grid gamma:[0.9] -optimize", "conflict", "-optimize"),
         ("--grid gamma:[0.9] --resume --exp-id 1", "conflict", "--name"),
     ],

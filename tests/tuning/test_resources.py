@@ -46,8 +46,8 @@ def test_as_many_jobs_run_as_the_nodes_have_room_for(device, share, n_jobs):
     [
         ({"device": "cuda:1"}, "conflict", "--device"),
         ({"device": "gpu"}, "not-a-choice", "--device"),
-        ({"gpus_per_job": 2}, "out-of-range", "--gpus-per-job"),
-        ({"gpus_per_job": 0}, "out-of-range", "--gpus-per-job"),
+        ({"gpus_per_job": 2}, "invalid-value", "--gpus-per-job"),
+        ({"gpus_per_job": 0}, "invalid-value", "--gpus-per-job"),
         ({"gpus_per_job": 0.5, "device": "cpu"}, "no-effect", "--gpus-per-job"),
         ({"gpus_per_job": 0.5, "executor": "local", "ray_address": None}, "no-effect", "--gpus-per-job"),
     ],

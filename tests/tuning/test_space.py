@@ -67,7 +67,7 @@ def test_sampled_policy_settings_merge_with_the_entrys(tmp_path):
     ("search", "code", "named"),
     [
         ({"learning_rat": [1]}, "unknown-setting", "learning_rate?"),
-        ({"gamma": {"low": 0.5, "high": 2}}, "wrong-type", "gamma: 2.0"),
+        ({"gamma": {"low": 0.5, "high": 2}}, "invalid-value", "gamma: 2.0"),
         ({"gamma": {"low": 0.9, "high": 0.5}}, "not-searchable", "above its high"),
         ({"ent_coef": {"low": 0, "high": 1, "log": True}}, "not-searchable", "above 0"),
         ({"gamma": {"lwo": 0.1, "high": 1}}, "not-searchable", "list of choices"),

@@ -180,7 +180,7 @@ def test_a_write_that_an_outage_cuts_short_leaves_no_trial_running(failing, tmp_
     ("words", "code", "where", "advice"),
     [
         ("--sampler tpee", "not-a-choice", "--sampler", "tpe?"),
-        ("--n-jobs 0", "out-of-range", "--n-jobs", "-1"),
+        ("--n-jobs 0", "invalid-value", "--n-jobs", "-1"),
         ("--seeds 1 1", "given-twice", "--seeds", "once"),
         ("--confirm 2", "no-effect", "--confirm", "-optimize"),
         ("--ray-address auto", "no-effect", "--ray-address", "--executor ray"),

@@ -87,7 +87,7 @@ def _problems(roots: list[object], files: dict[str, PathLike]) -> Iterator[Probl
         if isinstance(path, str | os.PathLike):
             yield from file_can_be_written(flag, Path(path), _SUFFIXES[flag])
         else:
-            yield Problem(flag, f"{shown(path)} is not a path.", "Name a file.", code="wrong-type")
+            yield Problem(flag, f"{shown(path)} is not a path.", "Name a file.", code="invalid-value")
     if not roots:
         yield Problem("folders", "is empty.", "Give a run, or a folder of runs.", code="no-run")
     for root in roots:
@@ -96,7 +96,7 @@ def _problems(roots: list[object], files: dict[str, PathLike]) -> Iterator[Probl
                 "folders",
                 f"{shown(root)} is not a path.",
                 "Give a run, or a folder of runs.",
-                code="wrong-type",
+                code="invalid-value",
             )
         elif not Path(root).is_dir():
             yield not_a_folder(Path(root))

@@ -82,10 +82,10 @@ def evaluate(
         venv = model.get_env() or venv  # Its `predict` speaks in the env's own spaces.
     if n_episodes < 1:
         what = f"{n_episodes} is not above 0."
-        raise ConfigError(Problem("n_episodes", what, "Raise it.", code="out-of-range"))
+        raise ConfigError(Problem("n_episodes", what, "Raise it.", code="invalid-value"))
     if seed is not None and seed < 0:
         what = f"{seed} is below 0."
-        raise ConfigError(Problem("seed", what, "Raise it, or leave it out.", code="out-of-range"))
+        raise ConfigError(Problem("seed", what, "Raise it, or leave it out.", code="invalid-value"))
     if seed is None and options:
         seed = 0
     if isinstance(metrics, str):
@@ -135,7 +135,7 @@ def _player_for(model: Any, deterministic: bool) -> Player:
         return as_player(model)
     what = f'{shown(model)} is not a model, a function of (obs, mask) or "random".'
     fix = "Give one of those, or the path of a run or a model."
-    raise ConfigError(Problem("player", what, fix, code="wrong-type"))
+    raise ConfigError(Problem("player", what, fix, code="invalid-value"))
 
 
 def _check_normalised_once(model: Any, layers: list[VecNormalize]) -> None:

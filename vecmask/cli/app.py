@@ -126,7 +126,7 @@ def _exit_code(command: str | None, words: list[str]) -> int:
         if param is None:
             problems = [Problem("argv", what, code="wrong-usage")]
         else:
-            problems = [Problem(param.opts[0], what, code="wrong-type")]
+            problems = [Problem(param.opts[0], what, code="invalid-value")]
     except ConfigError as error:
         problems = list(error.problems)
     except (VecmaskError, SystemExit) as error:  # The user's sys.exit(0) must not pass for a success.

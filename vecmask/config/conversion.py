@@ -103,7 +103,7 @@ def _convert_into(
     except InvalidValue as error:
         what = f"{prefix}{key}: {shown(written.value)} is not {value_type.expected}."
         fix = look_alike_in(str(written.value)) or str(error) or "Change it, or leave it out for the default."
-        yield Problem(written.where, what, fix, code="wrong-type")
+        yield Problem(written.where, what, fix, code="invalid-value")
 
 
 def _fix_for_unknown(key: str, known: Mapping[str, ValueType], algorithm: Algorithm | None) -> str:

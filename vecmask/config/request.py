@@ -125,7 +125,7 @@ def _valid_flags(flags: Mapping[str, object]) -> tuple[Values, list[Problem]]:
             values[name] = _converted(value, _KEYWORDS[name])
         except ValidationError as error:
             fix = f"{error.errors()[0]['msg'].replace('Input', 'It')}."
-            problems.append(Problem(name, f"{shown(value)} has the wrong type.", fix, code="wrong-type"))
+            problems.append(Problem(name, f"{shown(value)} has the wrong type.", fix, code="invalid-value"))
     return values, problems
 
 

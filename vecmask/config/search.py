@@ -156,7 +156,7 @@ def grid_problems(grid: Mapping[str, Any], config: RunConfig) -> Iterator[Proble
         key, _, inner = path.partition(".")
         if not isinstance(values, list | tuple | range) or not values:
             what = f"{path}: {shown(values)} is not a list of values."
-            yield Problem("--grid", what, f"Write {path}:[A,B].", code="wrong-type")
+            yield Problem("--grid", what, f"Write {path}:[A,B].", code="invalid-value")
         elif len({str(flattened({path: value})) for value in values}) < len(values):
             fix = "Give each once."
             if any(map(callable, values)):

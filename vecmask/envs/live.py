@@ -43,7 +43,7 @@ def name_env(env: Any) -> tuple[str, LiveEnv | None]:
     if not callable(env):
         what = f"is a {type(env).__name__}, and a run makes many envs, some in other processes."
         fix = "Give its class, or a function that makes one."
-        raise ConfigError(Problem("env", what, fix, code="wrong-type"))
+        raise ConfigError(Problem("env", what, fix, code="invalid-value"))
     with suppress(Exception):
         path = f"{env.__module__}:{env.__qualname__}"
         if env.__module__ != MAIN and Ref(path).load() is env:

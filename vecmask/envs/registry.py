@@ -121,7 +121,7 @@ def _by_path(path: str, modules: list[str]) -> EnvSource:
         raise ConfigError(_not_in_its_module(path)) from None
     if not callable(target):
         what = f"{path} is a {type(target).__name__}, which cannot be called."
-        raise ConfigError(Problem("--env", what, _NAME_A_FACTORY, code="wrong-type"))
+        raise ConfigError(Problem("--env", what, _NAME_A_FACTORY, code="invalid-value"))
     return _by_factory(path, target, modules)
 
 

@@ -50,7 +50,7 @@ class MaskOptions:
     def _problems(self) -> Iterator[Problem]:
         if self.source not in ("auto", "none") and not (self.origin in ORIGINS and self.name):
             fix = "Use auto, none, env:NAME, info:KEY, obs:KEY, next:NAME, fn:pkg.name or batch:pkg.name."
-            yield Problem("action_mask", f"{self.source!r} is not a mask source.", fix, code="wrong-type")
+            yield Problem("action_mask", f"{self.source!r} is not a mask source.", fix, code="invalid-value")
         formats = ("auto", *MASK_FORMATS)
         if self.format not in formats:
             yield not_one_of("action_mask_format", self.format, formats)

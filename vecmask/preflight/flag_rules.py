@@ -41,7 +41,7 @@ def numbers_are_in_range(flags: RunConfig | StudyConfig) -> Iterator[Problem]:
             continue
         if flag.is_positive and not value > 0:
             fix = "Raise it, or leave the flag out."
-            yield Problem(spellings(name)[0], f"{value} is not above 0.", fix, code="out-of-range")
+            yield Problem(spellings(name)[0], f"{value} is not above 0.", fix, code="invalid-value")
         if flag.minimum is not None:
             yield from below_minimum(flags, **{name: flag.minimum})
 
@@ -50,19 +50,19 @@ def below_minimum(flags: object, **minimums: int) -> Iterator[Problem]:
     for name, least in minimums.items():
         value = getattr(flags, name)
         if value is not None and value < least:
-            yield Problem(spellings(name)[0], f"{value} is below {least}.", "Raise it.", code="out-of-range")
+            yield Problem(spellings(name)[0], f"{value} is below {least}.", "Raise it.", code="invalid-value")
 
 
 def seed_fits_numpy(config: RunConfig) -> Iterator[Problem]:
     if config.seed > MAX_SEED:
         what = f"{config.seed} is too large for NumPy."
-        yield Problem("--seed", what, f"Use one up to {MAX_SEED}.", code="out-of-range")
+        yield Problem("--seed", what, f"Use one up to {MAX_SEED}.", code="invalid-value")
 
 
 def run_is_named_well(config: RunConfig) -> Iterator[Problem]:
     if config.name is not None and not (config.name.strip() and config.name.isprintable()):
         what = f"{config.name!r} is not a line of text."
-        yield Problem("--name", what, "Give a name, or leave it out.", code="wrong-type")
+        yield Problem("--name", what, "Give a name, or leave it out.", code="invalid-value")
     if config.exp_id is not None and not config.resume:
         yield Problem("--exp-id", "names a run to go on with.", "Add --resume.", code="no-effect")
 
@@ -88,7 +88,7 @@ def ray_can_be_used(config: RunConfig) -> Iterator[Problem]:
 def restarts_can_be_made(config: RunConfig) -> Iterator[Problem]:
     if config.max_restarts < 0:
         what = f"{config.max_restarts} is below 0."
-        yield Problem("--max-restarts", what, "Use 0 for no restarts.", code="out-of-range")
+        yield Problem("--max-restarts", what, "Use 0 for no restarts.", code="invalid-value")
     if config.max_restarts > 0 and config.algo in ALGORITHMS and not config.skips_invalid_rows:
         what = f"a restart leaves a made-up transition, and {config.learner_name} would learn from it."
         fix = f"Use our learner for one of {ABLE_TO_SKIP}, or restart the job with --resume."
@@ -220,7 +220,7 @@ def study_problems(study: StudyConfig, config: RunConfig) -> list[Problem]:
 def _jobs_can_be_counted(study: StudyConfig) -> Iterator[Problem]:
     if study.n_jobs < 1 and study.n_jobs != -1:
         fix = "Raise it, or use -1 for one a core."
-        yield Problem("--n-jobs", f"{study.n_jobs} is not above 0.", fix, code="out-of-range")
+        yield Problem("--n-jobs", f"{study.n_jobs} is not above 0.", fix, code="invalid-value")
 
 
 def _seeds_are_distinct(study: StudyConfig, config: RunConfig) -> Iterator[Problem]:
@@ -229,7 +229,7 @@ def _seeds_are_distinct(study: StudyConfig, config: RunConfig) -> Iterator[Probl
         what = "has a seed twice, which would count one run as two."
         yield Problem("--seeds", what, "Give each once.", code="given-twice")
     if any(not 0 <= seed <= MAX_SEED for seed in seeds):
-        yield Problem("--seeds", f"has a seed outside 0 to {MAX_SEED}.", "Change it.", code="out-of-range")
+        yield Problem("--seeds", f"has a seed outside 0 to {MAX_SEED}.", "Change it.", code="invalid-value")
     if study.is_sweep and seeds and config.seed >= 0:
         yield Problem("--seeds", "is given together with --seed.", "Keep one.", code="conflict")
 
@@ -282,7 +282,7 @@ def _gpus_can_be_reserved(study: StudyConfig, config: RunConfig) -> Iterator[Pro
         return
     if not 0.001 <= share <= 1:
         fix = "A job uses one GPU at most. With 0.25, four jobs share each."
-        yield Problem("--gpus-per-job", f"{share:g} is outside 0.001 to 1.", fix, code="out-of-range")
+        yield Problem("--gpus-per-job", f"{share:g} is outside 0.001 to 1.", fix, code="invalid-value")
     elif study.executor != "ray":
         fix = "Add --executor ray, or remove it."
         yield Problem("--gpus-per-job", "is what a job asks Ray for.", fix, code="no-effect")

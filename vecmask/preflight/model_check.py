@@ -488,7 +488,7 @@ def _doubts_about_callbacks(config: RunConfig) -> Iterator[Problem]:
             if config.algorithm.masks and any(value is evaluate_policy for value in used.values()):
                 what = f"{cls.__name__} calls SB3's evaluate_policy, which passes no action masks."
                 fix = "Call vecmask.evaluate in its place."
-                yield Problem(config.where("callback"), what, fix, code="evaluates-without-masks")
+                yield Problem(config.where("callback"), what, fix, code="unmasked-evaluation")
             reads_scores = "parent" in used and ("best_mean_reward" in used or "last_mean_reward" in used)
             if reads_scores and not issubclass(cls, EvalCallback):
                 yield from _has_an_evaluation(config, cls, parent)

@@ -81,7 +81,7 @@ def _agent_for(
     if not isinstance(model, Agent | BaseAlgorithm):
         what = f"is a {type(model).__name__}, not a model."
         fix = "Give a model, its file, a run, or what vecmask.load returns."
-        raise ConfigError(Problem("model", what, fix, code="wrong-type"))
+        raise ConfigError(Problem("model", what, fix, code="invalid-value"))
     if algo is not None or vec_normalize is not None:
         what = "is in memory, and algo and vec_normalize are for a file."
         raise ConfigError(Problem("model", what, "Leave them out.", code="no-effect"))

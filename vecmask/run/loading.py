@@ -151,7 +151,7 @@ def fitting_stack(model: BaseAlgorithm, config: RunConfig, build: Callable[[], V
     except WorkerError as error:
         what = f"the env cannot be made: {error.cause}."
         fix = "Check its arguments, or pass --no-render."
-        raise ConfigError(Problem(where, what, fix, code="env-cannot-be-made")) from error
+        raise ConfigError(Problem(where, what, fix, code="cannot-make-env")) from error
     reason = misfit(model, venv)
     if reason:
         venv.close()

@@ -398,7 +398,7 @@ class MaskedSubprocVecEnv(GroupedVecEnv):
         for name, value in (("n_workers", n_workers), ("step_timeout", step_timeout)):
             if value is not None and not value > 0:
                 what = f"{value!r} is not above 0."
-                raise ConfigError(Problem(name, what, "Raise it, or pass None.", code="out-of-range"))
+                raise ConfigError(Problem(name, what, "Raise it, or pass None.", code="invalid-value"))
         n_workers = n_workers or default_workers(len(env_fns))
         super().__init__(
             SharedMemoryBackend(env_fns, masks, n_workers, start_method, step_timeout, max_restarts)
@@ -460,7 +460,7 @@ def _checked_env_fns(env_fns: EnvFns) -> EnvFns:
     if not env_fns or not all(map(callable, env_fns)):
         what = "must be one or more functions that each make an env."
         fix = "For example: [lambda: gym.make(env_id)] * 4."
-        raise ConfigError(Problem("env_fns", what, fix, code="wrong-type"))
+        raise ConfigError(Problem("env_fns", what, fix, code="invalid-value"))
     return env_fns
 
 
@@ -505,7 +505,7 @@ class EnvPoolVecEnv(BackendVecEnv):
         masks = MaskOptions(action_mask, action_mask_format, on_empty_mask)
         if n_envs < 1:
             raise ConfigError(
-                Problem("n_envs", f"{n_envs} is not above 0.", "Raise it.", code="out-of-range")
+                Problem("n_envs", f"{n_envs} is not above 0.", "Raise it.", code="invalid-value")
             )
         options: Info = {"autoreset": autoreset, "monitor_dir": Path(monitor_dir) if monitor_dir else None}
         super().__init__(EnvPoolBackend(env_id, n_envs, seed, envpool_kwargs, masks, **options))

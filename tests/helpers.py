@@ -133,7 +133,7 @@ def member_of(model_file, name):
 
 def text_of(problems, code=None):
     """The text of the problems, or of those with this code."""
-    return "\n".join(str(problem) for problem in problems if code in (None, problem.code))
+    return "\n".join(str(problem) for problem in problems if code is None or problem.code == code)
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from vecmask.run.folder import RunFolder
 
 pytestmark = pytest.mark.slow
 
+# The files in the gate are hidden, so that they are no data of the env, whose change would bar a resume.
 ENV = """
 import os, pathlib, time
 import gymnasium as gym
@@ -34,8 +35,8 @@ class Shop(gym.Env):
     def step(self, action):
         self.total += 1
         if self.gate and self.total == 220:
-            pathlib.Path(self.gate, f"at-{os.getpid()}").write_text(__file__)
-            while not pathlib.Path(self.gate, "open").exists():
+            pathlib.Path(self.gate, f".at-{os.getpid()}").write_text(__file__)
+            while not pathlib.Path(self.gate, ".open").exists():
                 time.sleep(0.05)
         return 0, self.level, True, False, {}
 """
@@ -78,7 +79,7 @@ def test_a_study_prunes_and_outlives_a_node(cluster, project, tmp_path):
     cluster.remove_node(next(iter(cluster.worker_nodes)))
     lines_until(process, "vanished")
     assert not any(str(project) in path.read_text() for path in gate.iterdir())
-    (gate / "open").touch()
+    (gate / ".open").touch()
     process.communicate()
     trials = trials_in(project / "logs")
     assert (process.returncode, len(trials), states(trials).count("FAIL")) == (0, 8, 1)
@@ -111,7 +112,7 @@ def test_a_seed_whose_node_is_lost_goes_on_from_its_last_checkpoint(cluster, pro
     newest = {folder.checkpoints()[0][0] for folder in runs_in(project)}
     cluster.remove_node(next(iter(cluster.worker_nodes)))
     lines_until(process, "vanished")
-    (gate / "open").touch()
+    (gate / ".open").touch()
     said, errors = process.communicate()
     assert process.returncode == 0, said + errors
     runs = runs_in(project)
@@ -138,9 +139,9 @@ def test_sigterm_brings_the_checkpoints_home_and_resume_goes_on_from_them(cluste
     runs = runs_in(project)
     assert [record_of(folder.path)["status"] for folder in runs] == ["interrupted"] * 2
     assert [folder.checkpoints()[0][0] for folder in runs] == [219, 219]
-    workers = [int(path.name.removeprefix("at-")) for path in gate.iterdir()]
+    workers = [int(path.name.removeprefix(".at-")) for path in gate.iterdir()]
     wait_for(lambda: not any(map(psutil.pid_exists, workers)), 30)
-    (gate / "open").touch()
+    (gate / ".open").touch()
     done = run(*words, "3 --n-jobs 1 --resume", cwd=project)
     assert (done.stdout.count("at step 219."), done.returncode) == (2, 0), done.stdout + done.stderr
     assert runs_in(project)[:2] == runs

@@ -1,9 +1,11 @@
 """What multiprocessing's fork server loads once, so that no probe and no env worker has to.
 
-That is each module of vecmask that needs no heavy library. Nothing here registers an env, so a worker must
+A worker imports the test module that has its env or its rule, and most of those load torch. So a test that
+workers load no torch runs a command in a new interpreter. Nothing here registers an env, so a worker must
 still be told of those.
 """
 
+import gc
 import importlib
 import pkgutil
 import sys
@@ -11,12 +13,9 @@ from contextlib import suppress
 
 import vecmask
 
-_HEAVY = (
-    "torch stable_baselines3 sb3_contrib rl_zoo3 optuna sqlalchemy scipy matplotlib ray envpool onnxruntime "
-    "numba"
-).split()
+_LEFT_OUT = "rl_zoo3 optuna sqlalchemy scipy matplotlib ray envpool onnxruntime numba".split()
 
-sys.modules.update(dict.fromkeys(_HEAVY))  # An import of one of these now fails at once.
+sys.modules.update(dict.fromkeys(_LEFT_OUT))  # An import of one of these now fails at once.
 try:
     # A child runs its parent's main script again, and that may be pytest's.
     for name in ["pytest", *(found.name for found in pkgutil.walk_packages(vecmask.__path__, "vecmask."))]:
@@ -24,5 +23,6 @@ try:
             with suppress(ImportError):
                 importlib.import_module(name)
 finally:
-    for name in _HEAVY:
+    for name in _LEFT_OUT:
         del sys.modules[name]
+gc.freeze()  # Or each child's first collection would copy all of that.

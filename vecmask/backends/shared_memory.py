@@ -18,7 +18,7 @@ from vecmask.backends.worker_backend import WorkerBackend, share_out
 from vecmask.errors import WorkerError
 from vecmask.masks.options import MaskOptions
 
-_CHUNK_SECONDS = 0.01
+_CHUNK_SECONDS = 0.04
 """How often a worker hands over its steps: rarely enough to cost little, yet a signal is soon seen."""
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Annotated, Any
 
 from vecmask.config.expressions import KNOWN_CLASSES, Unreadable, evaluate_text
@@ -39,14 +40,19 @@ def is_schedule(value: object) -> bool:
     return isinstance(value, Linear) or callable(value)
 
 
-def _validated(cls: type, value: object, **bounds: Any) -> object:
+@cache
+def _validator(cls: type, **bounds: Any) -> Callable[[object], object]:
     # Imported late: workers and `vecmask ls` need the declarations, and convert nothing.
-    from pydantic import Field, TypeAdapter, ValidationError
+    from pydantic import Field, TypeAdapter
 
     annotation: Any = Annotated[cls, Field(**bounds)]
+    return TypeAdapter(annotation).validate_python
+
+
+def _validated(cls: type, value: object, **bounds: Any) -> object:
     try:
-        return TypeAdapter(annotation).validate_python(value)
-    except ValidationError:
+        return _validator(cls, **bounds)(value)
+    except ValueError:
         raise InvalidValue from None
 
 

@@ -1,7 +1,7 @@
 """Whoever picks actions outside training is a `Player`: a model, a rule, random play, a game's opponent.
 
-This module has the interface, the two players that need no model, and the actor that seats a player at a
-batch of envs. It loads no torch, since they all run beside the envs.
+This module has the interface, the players that need no model, and the actor that seats a player at a batch
+of envs. It loads no torch, since they all run beside the envs.
 """
 
 import copy
@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -235,6 +236,40 @@ class Rule(Player):
 
     def __str__(self) -> str:
         return f"the rule {self.name}"
+
+
+class Explorer(Player):
+    """Plays as the teacher, but at random where `explores` is true, by step and slot."""
+
+    is_checked = False  # The teacher's moves are.
+    may_keep_state = False  # A teacher that may is given a single env.
+
+    def __init__(self, teacher: Player, explores: np.ndarray) -> None:
+        self._teacher = teacher
+        self._explores = explores
+        self.memory = teacher.memory
+        self.plays_in_workers = teacher.plays_in_workers
+
+    @property
+    def needs_env(self) -> bool:
+        return self._teacher.needs_env
+
+    @property
+    def name(self) -> str:
+        return self._teacher.name
+
+    def begin(self, seat: Seat) -> Move:
+        random_move = at_random(seat.action_space, seat.rng)
+        teachers_move = self._teacher.seated(seat)
+        explores = self._explores[:, seat.slot]
+        step_numbers = count(seat.step)
+
+        def move(obs: Obs, mask: Any) -> Any:
+            if explores[next(step_numbers) % len(explores)]:  # Workers run ahead of its end.
+                return random_move(obs, mask)
+            return teachers_move(obs, mask)
+
+        return move
 
 
 def _checked(player: Player, move: Move, space: spaces.Space) -> Move:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
 from vecmask.envs.aec import SELF
 from vecmask.envs.infos import TRUNCATED, valid_rows
-from vecmask.envs.players import RANDOM, Move, Player, Seat, as_player, at_random
+from vecmask.envs.players import RANDOM, Explorer, Player, as_player
 from vecmask.errors import ConfigError, Problem
 from vecmask.masks.layout import MaskLayout
 from vecmask.nested import Obs, leaves, map_leaves, snapshot
@@ -103,7 +103,7 @@ def _demonstrations(
         for normalizer in running:
             normalizer.training = is_on
 
-    recorder = _Recorder(_Explorer(teacher, explores), venv, config)
+    recorder = _Recorder(Explorer(teacher, explores), venv, config)
     seen = snapshot(recorder.first_obs)
     transitions = []
     learn_statistics(warm_up > 0)
@@ -129,40 +129,6 @@ def _demonstrations(
         returns[valid],
         ~explores[warm_up:][valid],
     )
-
-
-class _Explorer(Player):
-    """Plays as the teacher, but at random where `explores` is true, by step and slot."""
-
-    is_checked = False  # The teacher's moves are.
-    may_keep_state = False  # A teacher that may is given a single env.
-
-    def __init__(self, teacher: Player, explores: np.ndarray) -> None:
-        self._teacher = teacher
-        self._explores = explores
-        self.memory = teacher.memory
-        self.plays_in_workers = teacher.plays_in_workers
-
-    @property
-    def needs_env(self) -> bool:
-        return self._teacher.needs_env
-
-    @property
-    def name(self) -> str:
-        return self._teacher.name
-
-    def begin(self, seat: Seat) -> Move:
-        random_move = at_random(seat.action_space, seat.rng)
-        teachers_move = self._teacher.seated(seat)
-        explores = self._explores[:, seat.slot]
-        step_numbers = count(seat.step)
-
-        def move(obs: Obs, mask: Any) -> Any:
-            if explores[next(step_numbers) % len(explores)]:  # Workers run ahead of its end.
-                return random_move(obs, mask)
-            return teachers_move(obs, mask)
-
-        return move
 
 
 class _Recorder(Stepper):

@@ -37,6 +37,7 @@ resolve: .venv/.installed-uv
 
 .venv/.installed-dev: .venv/.installed
 	$(INSTALL) -e '.[dev]'
+	$(INSTALL) --no-deps job-shop-lib  # Only for its file of public instances.
 	touch $@
 
 # Apart from the rest, since SB3 imports it wherever it can, and warns.

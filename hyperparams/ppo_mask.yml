@@ -18,6 +18,7 @@ envpool/Knapsack-v1:
   n_envs: 64
   n_steps: 32
   n_epochs: 2
+  group_size: null
   gamma: 1.0
   gae_lambda: 0.95
   # Only the packed items tell how much room is left.
@@ -29,6 +30,7 @@ envpool/TSP-v1:
   eval_episodes: 128
   n_envs: 128
   n_steps: 40
+  group_size: null
   gamma: 1.0
   gae_lambda: 0.8
   policy_kwargs: dict(item_keys=["coordinates"], index_keys=["position", "trajectory.0"], context_keys=[])
@@ -81,13 +83,25 @@ examples.job_shop:JobShop:
     - examples.job_shop.shortest_time
   n_timesteps: 400_000
   eval_episodes: 50
-  gamma: 1.0
-  gae_lambda: 1.0  # A choice shows in the makespan only many steps later.
+
+examples.shop:Shop: &shop
+  policy: SetPolicy
+  policy_kwargs:
+    feature_names: [time, delay, machine_idle, job_waited, ends_later, takes_longer, work_left, operations_left,
+      machine_load, job_bound, machine_bound, machine_queue, next_time, next_wait, next_queue, next_load,
+      shop_left, jobs_dominate]
+  objective: min makespan
+  baselines: [examples.shop.most_work, examples.shop.most_operations]
+
+examples.shop:FlexibleShop:
+  <<: *shop
+  baselines: [examples.shop.most_work_earliest_end]
 
 # Under any entry or flag that names this policy, for the keys that those leave out.
 SetPolicy:
   n_timesteps: 500_000
   eval_episodes: 32
+  group_size: auto
   n_envs: 16
   n_steps: 256
   batch_size: 256
@@ -102,6 +116,18 @@ SetPolicy:
     gamma: [0.95, 0.99, 1.0]
     gae_lambda: {low: 0.6, high: 1.0}
     ent_coef: {low: 1e-4, high: 3e-2, log: true}
+    n_epochs: [2, 3, 5]
+    batch_size: [128, 256, 512]
+    policy_kwargs.net_arch: [[32], [32, 32], [64, 64], [48, 48, 48]]
+    others: keep
+
+# In the place of those, where `group_size` comes to a number.
+SetPolicy in groups:
+  n_timesteps: 800_000
+  ent_coef: lin_0.03
+  search:
+    learning_rate: [lin_1e-3, lin_3e-3, lin_6e-3]
+    ent_coef: [lin_0.003, lin_0.01, lin_0.03, lin_0.1]
     n_epochs: [2, 3, 5]
     batch_size: [128, 256, 512]
     policy_kwargs.net_arch: [[32], [32, 32], [64, 64], [48, 48, 48]]

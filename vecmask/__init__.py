@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from vecmask.vec.multi_agent import MultiAgentVecEnv
     from vecmask.vec.vec_envs import EnvPoolVecEnv, MaskedDummyVecEnv, MaskedSubprocVecEnv
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.3.0.dev0"
 
 __all__ = [
     "PPO",

@@ -90,6 +90,15 @@ class ItemTable:
     def n_features(self) -> int:
         return sum(math.prod(part.features) for part in self.items.values())
 
+    def feature_names(self) -> list[str]:
+        """Return a name for each of an item's features, by its part and its place there."""
+        names = []
+        for key, part in self.items.items():
+            prefix = "obs" if key is None else str(key)
+            for place in np.ndindex(part.features):
+                names.append(f"{prefix}[..., {', '.join(map(str, place))}]" if place else prefix)
+        return names
+
     def as_arguments(self) -> dict[str, Any]:
         """Return the arguments with which `find` takes the same parts at any size."""
         return {
@@ -232,7 +241,36 @@ def table_for(
     """Return the table that a `SetPolicy` would take with these arguments. Raises a ConfigError."""
     names = ("item_keys", "index_keys", "context_keys", "extra_actions")
     arguments = {name: value for name, value in policy_kwargs.items() if name in names}
-    return ItemTable.find(observation_space, action_space, **arguments)
+    table = ItemTable.find(observation_space, action_space, **arguments)
+    feature_names = policy_kwargs.get("feature_names")
+    if feature_names is not None and not len(feature_names) == len(set(feature_names)) == table.n_features:
+        what = f"takes {table.describe(observation_space)}, and has {len(set(feature_names))} feature_names"
+        raise _refusal(what, "Give each feature a name of its own, in that order.", "wrong-feature-names")
+    if table.indices and policy_kwargs.get("net_arch") in ([], ()):
+        what = "with net_arch [] weighs each item's own features, and so cannot use index_keys"
+        fix = "Make what matters a feature, such as the distance from the current city."
+        raise _refusal(what, fix, "wrong-net-arch")
+    return table
+
+
+class LinearRule(NamedTuple):
+    """Picks the legal action with the highest priority. All its weights are in the features' own units.
+
+    :param weights: an item's priority is the sum of its features times these
+    :param spreads: each feature's standard deviation in training
+    :param extra_weights: a row for each extra action, over the flat context
+    :param extra_constants: what each extra action's priority has besides
+    """
+
+    table: ItemTable
+    names: Sequence[str]
+    weights: np.ndarray
+    spreads: np.ndarray
+    extra_weights: np.ndarray
+    extra_constants: np.ndarray
+
+    def as_json(self) -> dict[str, float]:
+        return dict(zip(self.names, self.weights.tolist(), strict=True))
 
 
 def _may_be_an_index(space: Any, n_items: int) -> bool:

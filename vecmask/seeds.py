@@ -30,6 +30,8 @@ class Stream(IntEnum):
     """The retraining of a study's best trials."""
     TRIALS = 3
     """The scores that rank a study's trials."""
+    TEST = 4
+    """The user's `test_instances`."""
 
     # Far from the numbers that an env's own `np_random.spawn` takes.
     TRAINING_ENVS = 1_000_000
@@ -49,6 +51,7 @@ class Stream(IntEnum):
     TRIAL_RUN = 1_000_014
     CONFIRMING_RUN = 1_000_015
     NARROWED = 1_000_016
+    GROUPS = 1_000_017
 
 
 def seeds_for(purpose: Stream, seed: int, *indices: int, count: int) -> list[int]:

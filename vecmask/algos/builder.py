@@ -29,8 +29,9 @@ from stable_baselines3.common.save_util import json_to_data
 from stable_baselines3.common.utils import FloatSchedule, LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv
 
+from vecmask.algos.groups import Groups
 from vecmask.algos.internals import STATS_WINDOW_SIZE
-from vecmask.algos.on_policy import SCHEDULE, set_ent_coef
+from vecmask.algos.on_policy import SCHEDULE, OnPolicyLearner, set_ent_coef
 from vecmask.backends.processes import default_start_method, follow_the_trainer
 from vecmask.backends.transport import CLOSE_SECONDS
 from vecmask.config.plan import Plan
@@ -85,6 +86,9 @@ def build_model(plan: Plan, venv: VecEnv, saved: Path | None = None, **overrides
     model = _saved_model(config, saved, kwargs) if saved else _new_model(plan, kwargs)
     if ent_coef is not None:
         set_ent_coef(model, ent_coef)  # Over a file's schedule, and its tensor for SAC.
+    if config.group_size:
+        assert isinstance(model, OnPolicyLearner)
+        model.groups = Groups(config.group_size, config.objective, config.seed)
     return model
 
 

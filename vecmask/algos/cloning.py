@@ -44,7 +44,7 @@ class Clone(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def clone(policy: Any, data: Demonstrations, on_update: Callable[[], None]) -> Clone:
+def clone(policy: Any, data: Demonstrations, on_update: Callable[[], None], has_critic: bool = True) -> Clone:
     """Change the weights in place. The policy's own optimizer is left as new."""
     traits = traits_of(policy)
     rows = np.arange(len(data.actions))
@@ -81,7 +81,8 @@ def clone(policy: Any, data: Demonstrations, on_update: Callable[[], None]) -> C
             weights for weights in policy.parameters() if weights.grad is None and weights.requires_grad
         ]
         _fit(policy, actor, negative_log_likelihood, trained, held_out, on_update)
-        _fit(policy, critic, value_error, trained, held_out, on_update)
+        if has_critic:
+            _fit(policy, critic, value_error, trained, held_out, on_update)
         with torch.no_grad():
             # From standard scores back to returns, which Adam would take long to reach by itself.
             *_, head = (layer for layer in policy.value_net.modules() if isinstance(layer, nn.Linear))
@@ -93,6 +94,8 @@ def clone(policy: Any, data: Demonstrations, on_update: Callable[[], None]) -> C
     layout = MaskLayout(policy.action_space)
     agrees = (layout.choices(modes) == layout.choices(data.actions[held_out])).all(1)
     agreement = float(agrees[data.is_expert[held_out]].mean())
+    if not has_critic:
+        return Clone(agreement, math.nan)
     return Clone(agreement, explained_variance(predicted, data.returns[held_out]))
 
 

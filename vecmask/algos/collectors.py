@@ -9,7 +9,6 @@ import torch
 from gymnasium import spaces
 from sb3_contrib.common.maskable.buffers import MaskableRolloutBuffer
 from stable_baselines3.common.buffers import RolloutBuffer
-from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.utils import obs_as_tensor
 from torch import Tensor
@@ -19,12 +18,14 @@ from vecmask.backends.rollouts import ActFn
 from vecmask.kernels.arguments import Gae
 from vecmask.kernels.library import kernel
 from vecmask.masks.forms import as_tables
-from vecmask.nested import Obs, leaves, parts, take
+from vecmask.nested import Obs, leaves, map_leaves, parts, take
 from vecmask.policies.traits import traits_of
 from vecmask.vec.vec_envs import VecRollout
 
 if TYPE_CHECKING:
     from vecmask.algos.fused.nets import FusedPolicy
+    from vecmask.algos.groups import Round
+    from vecmask.algos.on_policy import OnPolicyLearner
 
 Evaluated = tuple[Obs, Tensor | None, Tensor | None]
 """A step's observations, values and log-probabilities, as tensors."""
@@ -49,11 +50,21 @@ class Collector:
     takes_arrays = False
     """Whether it can store many of the workers' steps at once."""
 
-    def __init__(self, model: OnPolicyAlgorithm, buffer: RolloutBuffer) -> None:
+    def __init__(self, model: "OnPolicyLearner", buffer: RolloutBuffer) -> None:
         self.model = model
         self.buffer = buffer
         self.traits = traits_of(model.policy)
         self.valid = np.ones((buffer.buffer_size, buffer.n_envs), dtype=bool)
+
+    def is_done(self, round_: "Round | None") -> bool:
+        """Return whether the rollout is over. For a round that is not, a full buffer is made larger."""
+        buffer = self.buffer
+        if round_ is None:
+            return buffer.pos == buffer.buffer_size
+        if buffer.pos == buffer.buffer_size and not round_.is_over:
+            _resize(buffer, 2 * buffer.pos)
+            self.valid = np.concatenate([self.valid, np.ones_like(self.valid)])
+        return round_.is_over
 
     def act(self, obs: Obs, masks: np.ndarray | None) -> Forward:
         with torch.no_grad():
@@ -88,6 +99,7 @@ class Collector:
 
     def finish(self, last_values: Tensor, last_starts: np.ndarray) -> None:
         """Work out the advantages and the returns of a full buffer."""
+        self._evaluate_stored()
         # An invalid row ends an episode, and its reward is its value. So its advantage is 0, and the row
         # before it is bootstrapped from that value, as at a truncation.
         self.buffer.rewards[~self.valid] = self.buffer.values[~self.valid]
@@ -95,8 +107,40 @@ class Collector:
             self._estimate_advantages(last_values, last_starts)
         self.buffer.valid = self.valid  # type: ignore[attr-defined]
 
+    def finish_with(self, advantages: np.ndarray, valid: np.ndarray) -> None:
+        """Cut the buffer down to the steps of a round, and give it these advantages."""
+        buffer = self.buffer
+        _resize(buffer, buffer.pos)
+        self._evaluate_stored()
+        buffer.advantages = advantages
+        buffer.returns = buffer.values.copy()
+        buffer.valid = valid  # type: ignore[attr-defined]
+
+    def _evaluate_stored(self) -> None:
+        """Fill in the values and the log-probabilities, unless each step has stored its own."""
+
     def _estimate_advantages(self, last_values: Tensor, last_starts: np.ndarray) -> None:
         self.buffer.compute_returns_and_advantage(last_values=last_values, dones=last_starts)
+
+
+def _resize(buffer: RolloutBuffer, n_steps: int) -> None:
+    """Give a rollout buffer room for so many steps, and keep those that it has."""
+    rows = buffer.buffer_size, buffer.n_envs
+
+    def resized(value: Any) -> Any:
+        if not isinstance(value, np.ndarray) or value.shape[:2] != rows:
+            return value
+        if n_steps <= len(value):
+            return value[:n_steps]
+        larger = np.zeros((n_steps, *value.shape[1:]), value.dtype)
+        larger[: buffer.pos] = value[: buffer.pos]
+        return larger
+
+    for name, value in vars(buffer).items():
+        if isinstance(value, np.ndarray | dict):
+            setattr(buffer, name, map_leaves(resized, value))
+    buffer.buffer_size = n_steps
+    buffer.full = buffer.pos == n_steps
 
 
 def _keyword(masks: np.ndarray | None) -> dict[str, Any]:
@@ -138,7 +182,7 @@ class FusedCollector(Collector):
     runs_in_torch = False
 
     def __init__(
-        self, model: OnPolicyAlgorithm, buffer: RolloutBuffer, fused: "FusedPolicy", reads_locals: bool
+        self, model: "OnPolicyLearner", buffer: RolloutBuffer, fused: "FusedPolicy", reads_locals: bool
     ) -> None:
         super().__init__(model, buffer)
         self.takes_arrays = not reads_locals
@@ -230,18 +274,18 @@ class FusedCollector(Collector):
                 tables = as_tables(masks.reshape(-1, *masks.shape[2:]), self.traits.layout.sizes)
                 masks = tables.reshape(*masks.shape[:2], -1)
             _put_a_step_later(buffer.action_masks[steps], first_masks, masks)
+            self._has_masks = True
         buffer.pos = steps.stop
 
-    def finish(self, last_values: Tensor, last_starts: np.ndarray) -> None:
+    def _evaluate_stored(self) -> None:
         buffer = self.buffer
         if not self._reads_locals:
             masks = buffer.action_masks if self._has_masks else None
             values, log_probs = self._fused.evaluate(
-                buffer.values.size, buffer.observations, masks, buffer.actions
+                buffer.values.size, buffer.observations, masks, buffer.actions, self.model.has_critic
             )
             buffer.values[:] = values.reshape(buffer.values.shape)
             buffer.log_probs[:] = log_probs.reshape(buffer.values.shape)
-        super().finish(last_values, last_starts)
 
     def _estimate_advantages(self, last_values: Tensor, last_starts: np.ndarray) -> None:
         buffer = self.buffer
@@ -269,9 +313,12 @@ class ValidRows:
     """A full rollout buffer as an update reads it: in minibatches, without its invalid rows.
 
     :param join_lone_row: a last minibatch of one row joins the one before
+    :param splits_evenly: the minibatches differ by a row at most, for rollouts that may have any length
     """
 
-    def __init__(self, buffer: RolloutBuffer, batch_size: int | None, join_lone_row: bool) -> None:
+    def __init__(
+        self, buffer: RolloutBuffer, batch_size: int | None, join_lone_row: bool, splits_evenly: bool = False
+    ) -> None:
         self.buffer = buffer
         self.size = buffer.buffer_size * buffer.n_envs
         # In SB3's order, env by env, so that one seed gives stock's minibatches.
@@ -281,7 +328,9 @@ class ValidRows:
         if joins:
             del bounds[-2]
         self.bounds = np.array(bounds)
-        self.is_as_stock = len(self.rows) == self.size and not joins
+        if splits_evenly:
+            self.bounds = np.linspace(0, len(self.rows), len(bounds)).round().astype(np.int64)
+        self.is_as_stock = len(self.rows) == self.size and not joins and not splits_evenly
         stored = self.stored(self.rows)
         self.values = buffer.values.ravel()[stored]
         self.returns = buffer.returns.ravel()[stored]

@@ -138,6 +138,11 @@ class ModelPlayer(Player):
         raise VecmaskError(f"{what} To sample actions, call predict with deterministic=False.")
 
     def values(self, obs: Obs, masks: Any, state: Any = None) -> np.ndarray:
+        if not getattr(self.model, "has_critic", True):
+            raise VecmaskError(
+                f"this {self.name} has no values: it was trained in groups, with no critic. "
+                "For one that has them, train with group_size: null."
+            )
         values = self._ask(traits_of(self.model.policy).values, obs, masks, state)
         if values is not None:
             return values

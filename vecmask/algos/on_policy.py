@@ -16,6 +16,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from vecmask.algos.callback_traits import due_at, may_read_locals
 from vecmask.algos.collectors import Collector, FusedCollector
+from vecmask.algos.groups import Groups, Round
 from vecmask.algos.internals import lean_torch, progress_remaining
 from vecmask.algos.learner import Learner
 from vecmask.backends.contract import Info
@@ -24,7 +25,7 @@ from vecmask.envs.infos import FINAL_MASK, FINAL_OBS, NO_TRANSITION, TRUNCATED
 from vecmask.masks.forms import Masks
 from vecmask.nested import Obs
 from vecmask.policies.traits import traits_of
-from vecmask.vec.follower import Follower, actor_under, following
+from vecmask.vec.follower import UNTIL_CLOSED, Follower, actor_under, following
 from vecmask.vec.masker import check_obeys_masks, required_masks
 from vecmask.vec.vec_envs import VecRollout
 
@@ -36,6 +37,21 @@ EntCoef = float | str | Callable[[float], float]
 
 class OnPolicyLearner(Learner, OnPolicyAlgorithm):
     """After a rollout, `rollout_buffer.valid[step, env]` says which rows are transitions."""
+
+    groups: Groups | None = None
+    """With these, a rollout is a round of whole episodes, whose advantages need no critic."""
+
+    has_critic = True
+    """False if it last trained in groups, and its values so mean nothing. It is saved with the model."""
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "groups"]
+
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
+        vars(self).pop("has_critic", None)
+        if self.groups is not None:
+            self.has_critic = False
+        return super()._setup_learn(*args, **kwargs)
 
     def _collector(self, buffer: RolloutBuffer, reads_locals: bool) -> Collector:
         """Return what acts and fills the buffer. `reads_locals`: a callback may read each step's values."""
@@ -56,6 +72,8 @@ class OnPolicyLearner(Learner, OnPolicyAlgorithm):
         # Callbacks read this function's locals, so they keep the names that they have in SB3.
         get_masks = self._masks_for_a_rollout(env, callback, use_masking)
         self.policy.set_training_mode(False)
+        if self.groups is not None:
+            rollout_buffer.buffer_size = self.groups.steps_to_expect(n_rollout_steps)
         rollout_buffer.reset()
         if self.use_sde:
             self.policy.reset_noise(env.num_envs)
@@ -67,18 +85,23 @@ class OnPolicyLearner(Learner, OnPolicyAlgorithm):
 
         with (
             lean_torch(),
-            self._following(env, collector, n_rollout_steps, reads_locals, get_masks) as follower,
+            self._next_round(env, n_rollout_steps) as round_,
+            self._following(env, collector, round_, reads_locals, get_masks) as follower,
         ):
-            while n_steps < n_rollout_steps:
+            while not collector.is_done(round_):
                 if follower is not None and collector.takes_arrays:
-                    if not self._collect_arrays(follower, collector, callback, get_masks, n_rollout_steps):
+                    if not self._collect_arrays(follower, collector, round_, callback, get_masks):
                         return False
+                    if collector.is_done(round_):
+                        break
                     n_steps = rollout_buffer.pos
 
                 if self.use_sde and self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0:
                     self.policy.reset_noise(env.num_envs)
                 action_masks = get_masks() if get_masks else None
                 if follower is None:
+                    if round_ is not None and collector.runs_in_torch:
+                        round_.seed_the_policy()
                     actions, obs_tensor, values, log_probs = collector.act(self._last_obs, action_masks)
                     action_masks = collector.traits.masks_to_keep(action_masks)
                     clipped_actions = self._within_bounds(actions)
@@ -88,7 +111,10 @@ class OnPolicyLearner(Learner, OnPolicyAlgorithm):
                     obs_tensor, values, log_probs = collector.evaluate(self._last_obs, action_masks, actions)
                     action_masks = collector.traits.masks_to_keep(action_masks)
                     clipped_actions = self._within_bounds(actions)
-                self.num_timesteps += env.num_envs
+                if round_ is None:
+                    self.num_timesteps += env.num_envs
+                else:
+                    self.num_timesteps += round_.take(1, ((0, *entry) for entry in enumerate(infos)))
                 if reads_locals:
                     callback.update_locals(locals())
                 if not callback.on_step():
@@ -100,7 +126,7 @@ class OnPolicyLearner(Learner, OnPolicyAlgorithm):
                     if info.get(NO_TRANSITION):
                         collector.valid[n_steps, index] = False
                         starts = dones | ~collector.valid[n_steps]
-                    elif info.get(TRUNCATED) and dones[index] and FINAL_OBS in info:
+                    elif info.get(TRUNCATED) and dones[index] and FINAL_OBS in info and round_ is None:
                         rewards[index] += self._value_beyond_the_limit(collector, info, index)
                 row = self._last_obs, actions, rewards, self._last_episode_starts, values, log_probs
                 collector.add(row, action_masks)
@@ -108,12 +134,28 @@ class OnPolicyLearner(Learner, OnPolicyAlgorithm):
                 self._last_episode_starts = starts
                 n_steps += 1
 
-        last_masks = get_masks() if get_masks and collector.traits.row.critic_uses_masks else None
-        values = collector.values_of(new_obs, last_masks)
-        collector.finish(values, starts)
+        if round_ is None:
+            last_masks = get_masks() if get_masks and collector.traits.row.critic_uses_masks else None
+            values = collector.values_of(new_obs, last_masks)
+            collector.finish(values, starts)
+        else:
+            collector.finish_with(*round_.advantages_by_step())
+            if round_.is_whole:
+                self.logger.record("train/tied_groups", round_.tied_share)
         callback.update_locals(locals())
         callback.on_rollout_end()
         return True
+
+    @contextmanager
+    def _next_round(self, env: VecEnv, n_steps: int) -> Iterator[Round | None]:
+        """In groups, reset the envs to a round of whole episodes. With a critic they just go on."""
+        if self.groups is None:
+            yield None
+            return
+        with self.groups.next_round(env, n_steps, self.num_timesteps) as round_:
+            self._last_obs = env.reset()
+            self._last_episode_starts = np.ones(env.num_envs, bool)
+            yield round_
 
     def _masks_for_a_rollout(
         self, env: VecEnv, callback: BaseCallback, use_masking: bool
@@ -136,7 +178,7 @@ class OnPolicyLearner(Learner, OnPolicyAlgorithm):
         self,
         env: VecEnv,
         collector: Collector,
-        n_steps: int,
+        round_: Round | None,
         reads_locals: bool,
         get_masks: Callable[[], Masks] | None,
     ) -> Iterator[Follower | None]:
@@ -146,6 +188,7 @@ class OnPolicyLearner(Learner, OnPolicyAlgorithm):
             return
         policy, seed = collector.for_workers()
         actor = actor_under(env, policy, self._last_obs, seed, uses_masks=get_masks is not None)
+        n_steps = collector.buffer.buffer_size if round_ is None else UNTIL_CLOSED
         try:
             with following(env, actor, n_steps, keeps_infos=reads_locals) as follower:
                 yield follower
@@ -157,23 +200,27 @@ class OnPolicyLearner(Learner, OnPolicyAlgorithm):
         self,
         follower: Follower,
         collector: Collector,
+        round_: Round | None,
         callback: BaseCallback,
         get_masks: Callable[[], Any] | None,
-        n_rollout_steps: int,
     ) -> bool:
         """Store the workers' steps as they arrive, up to the next one that has to be taken by itself.
 
-        That is the step at which a callback is due, or else the rollout's last. False stops training.
+        That is the step at which a callback is due, or else the buffer's last. False stops training.
         """
         assert isinstance(collector, FusedCollector)
-        while True:
+        buffer = collector.buffer
+        while not collector.is_done(round_):
             until_due = (due_at(callback) - self.num_timesteps) / self.n_envs
-            most = math.ceil(min(until_due, n_rollout_steps - collector.buffer.pos)) - 1
+            most = math.ceil(min(until_due, buffer.buffer_size - buffer.pos)) - 1
             if most < 1:
-                return True
+                break
             first_masks = get_masks() if get_masks else None
             rollout = follower.take(most)
-            self.num_timesteps += rollout.rewards.size
+            if round_ is None:
+                self.num_timesteps += rollout.rewards.size
+            else:
+                self.num_timesteps += round_.take(len(rollout), rollout.each_info())
             self._take_in_infos(rollout, collector)
             starts = rollout.dones | ~rollout.valid
             collector.add_rollout(rollout, starts, self._last_obs, self._last_episode_starts, first_masks)
@@ -181,6 +228,7 @@ class OnPolicyLearner(Learner, OnPolicyAlgorithm):
             self._last_episode_starts = starts[-1]
             if not callback.on_step():  # For what goes by the clock, such as progress and signals.
                 return False
+        return True
 
     def _take_in_infos(self, rollout: VecRollout, collector: Collector) -> None:
         """Count the episodes that have ended, and add to the last reward of those that were cut off."""
@@ -188,7 +236,7 @@ class OnPolicyLearner(Learner, OnPolicyAlgorithm):
         for step, slot, info in rollout.each_info():
             infos.append(info)
             dones.append(rollout.dones[step, slot])
-            if info[TRUNCATED] and rollout.valid[step, slot]:
+            if info[TRUNCATED] and rollout.valid[step, slot] and self.groups is None:
                 rollout.rewards[step, slot] += self._value_beyond_the_limit(collector, info, slot)
         self._update_info_buffer(infos, np.array(dones))
 

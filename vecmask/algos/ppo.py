@@ -137,7 +137,8 @@ class BasePPO(OnPolicyLearner):
     @np.errstate(all="ignore")
     def train(self) -> None:
         # The stock MaskablePPO makes NaN of a last minibatch of one. Here that row joins the one before.
-        data = ValidRows(self.rollout_buffer, self.batch_size, self.takes_masks and self.normalize_advantage)
+        joins_lone_row = self.takes_masks and self.normalize_advantage
+        data = ValidRows(self.rollout_buffer, self.batch_size, joins_lone_row, self.groups is not None)
         if len(data.rows) < min(2, data.size):
             return
         fused = self._fused_policy()
@@ -145,15 +146,23 @@ class BasePPO(OnPolicyLearner):
             self._train_in_torch(data)
         else:
             self._train_fused(fused, data)
+        if not self.has_critic:
+            for name in ("train/value_loss", "train/explained_variance"):
+                self.logger.name_to_value.pop(name, None)
+                self.logger.name_to_excluded.pop(name, None)
         traits_of(self.policy).after_update(self.rollout_buffer, data.stored(data.rows), self.num_timesteps)
 
     def _train_in_torch(self, data: ValidRows) -> None:
         if not data.is_as_stock:
             self.rollout_buffer = data  # type: ignore[assignment]
+        vf_coef = self.vf_coef
+        if not self.has_critic:
+            self.vf_coef = 0.0
         try:
             with lean_torch(self.policy.optimizer):
                 super().train()
         finally:
+            self.vf_coef = vf_coef
             self.rollout_buffer = data.buffer
         self._check_loss(self.logger.name_to_value.get("train/loss", 0))
 

@@ -116,7 +116,7 @@ def export(
 
     :param model: a `Run` or its folder, a model's file, what `load` returns, or a live model, ours or stock.
         A live one brings the `VecNormalize` of its env, and can go on training afterwards.
-    :param path: the .onnx file to write
+    :param path: the .onnx file to write; or for a linear `SetPolicy`, a .py file that gets `rule(obs, mask)`
     :param algo: for a file that is in no run, as in `load`
     :param vec_normalize: likewise
     :return: `path`
@@ -127,18 +127,48 @@ def export(
         vecmask.export(model, "taxi.onnx")
     """
     path = Path(path)
-    missing = [
-        *missing_extra("export", "onnxruntime", "onnx"),
-        *missing_extra("export", "onnxscript", "onnx"),
-    ]
-    problems = [*missing[:1], *file_can_be_written("-o", path, (".onnx",))]
+    is_a_rule = path.suffix.lower() == ".py"
+    problems = list(file_can_be_written("-o", path, (".onnx", ".py")))
+    if not is_a_rule:
+        missing = [
+            *missing_extra("export", "onnxruntime", "onnx"),
+            *missing_extra("export", "onnxscript", "onnx"),
+        ]
+        problems[:0] = missing[:1]
     if problems:
         raise ConfigError(*problems)
 
     from vecmask.api.host import as_a_guest
 
     with as_a_guest():
-        from vecmask.reports import onnx_export as exporting
+        import torch
 
-        exporting.write_onnx(model, path.absolute(), algo, vec_normalize)
+        if is_a_rule:
+            from vecmask.reports.rule_export import write_rule as write
+        else:
+            from vecmask.reports.onnx_export import write_onnx as write
+        with torch.random.fork_rng(devices=[]):  # Loading a model draws weights before it reads its own.
+            write(*_agent_for(model, algo, vec_normalize), path.absolute())
     return path
+
+
+def _agent_for(
+    model: object, algo: str | None, vec_normalize: str | os.PathLike[str] | None
+) -> tuple["Agent", str]:
+    """Return the agent, and its name in messages."""
+    from stable_baselines3.common.base_class import BaseAlgorithm
+
+    from vecmask.algos.agent import Agent
+    from vecmask.run.loading import agent_of, load
+
+    if isinstance(model, str | os.PathLike):
+        return load(model, algo=algo, vec_normalize=vec_normalize), os.fspath(model)
+    if not isinstance(model, Agent | BaseAlgorithm):
+        what = f"is a {type(model).__name__}, not a model."
+        fix = "Give a model, its file, a run, or what vecmask.load returns."
+        raise ConfigError(Problem("model", what, fix, code="invalid-value"))
+    if algo is not None or vec_normalize is not None:
+        what = "is in memory, and algo and vec_normalize are for a file."
+        raise ConfigError(Problem("model", what, "Leave them out.", code="no-effect"))
+    agent = model if isinstance(model, Agent) else agent_of(model)
+    return agent, type(agent.model).__name__

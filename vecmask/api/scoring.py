@@ -6,7 +6,7 @@ It loads torch, so it is imported only when one of the two is called for.
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import gymnasium as gym
@@ -24,15 +24,16 @@ from vecmask.config.references import Ref, as_json
 from vecmask.envs.monitor import EpisodeMonitor, is_monitored
 from vecmask.envs.players import RANDOM, Player, as_player
 from vecmask.errors import ConfigError, Problem, did_you_mean, shown
+from vecmask.play.benchmark import Batch
+from vecmask.play.comparison import Comparison
 from vecmask.play.episodes import Evaluation, Instances
 from vecmask.play.loop import play
-from vecmask.play.verdicts import Comparison
 from vecmask.preflight.entrants import ComparisonPlan, Entrant
 from vecmask.run.folder import RunFolder, folder_name
 from vecmask.run.loading import agent_of, fitting_stack, load
 from vecmask.run.models import required_vec_normalize
 from vecmask.seeds import global_generators_seeded
-from vecmask.training.evaluator import EvaluationEnvs, Evaluator
+from vecmask.training.evaluator import EvaluationEnvs, Evaluator, Results, play_benchmark
 from vecmask.training.listener import ProgressListener
 from vecmask.training.signals import StopSignals
 from vecmask.vec.normalizers import normalizers_in
@@ -171,36 +172,86 @@ def compare(comparison: ComparisonPlan, listener: ProgressListener | None = None
     the same envs get the very same ones, whatever those drew as they were made.
     """
     listener = listener or ProgressListener()
-    instances = comparison.instances
+    benchmark = comparison.benchmark
+    objective = comparison.config.objective
     torch.set_num_threads(1)  # The cores are the workers'.
-    for entrant, plan in comparison.entrants[1:]:  # The first is opened before any play in any case.
-        if entrant.model:
-            with ExitStack() as resources:
-                envs = EvaluationEnvs(_on_one_env(plan), 1, instances.env_seed)
-                _open(entrant, plan, resources.enter_context(closing(envs)), listener, resources)
-
-    by_envs: dict[str, list[tuple[Entrant, Plan]]] = {}
+    models = {}
     for entrant, plan in comparison.entrants:
-        by_envs.setdefault(str(_envs_of(plan)), []).append((entrant, plan))
-    evaluations = {}
-    scores = {}
-    for entrants in by_envs.values():
-        with ExitStack() as resources:
-            plan = entrants[0][1]
-            envs = resources.enter_context(closing(EvaluationEnvs(plan, plan.n_envs, instances.env_seed)))
-            for entrant, plan in entrants:
-                envs.count_again()
-                player, evaluator = _open(entrant, plan, envs, listener, resources)
-                evaluations[entrant.name] = evaluator.play(entrant.name, player, instances)
-                scores[entrant.name] = envs.scores_of(evaluations[entrant.name], instances)
-
-    names = [entrant.name for entrant, _ in comparison.entrants]
+        if entrant.model is not None:
+            with _blaming(entrant), global_generators_seeded(0):
+                models[entrant.name] = load_to_act(plan.config, entrant.model, plan.config.device)
+    contest = _Contest(comparison.entrants, models, listener)
+    if benchmark is not None:
+        for batch in benchmark.batches:
+            contest.check_models_fit(batch)
+        return play_benchmark(benchmark, objective, contest.play)
+    contest.check_models_fit(comparison.instances)
+    results = contest.play(comparison.instances)
     return Comparison(
-        {name: scores[name] for name in names},
-        comparison.config.objective,
+        {name: scores for name, (_, scores) in results.items()},
+        objective,
         all(plan.holds_instances_out for _, plan in comparison.entrants),
-        {name: evaluations[name] for name in names},
+        {name: evaluation for name, (evaluation, _) in results.items()},
     )
+
+
+@dataclass
+class _Contest:
+    """The entrants of a comparison, with the models of those that have one, by name."""
+
+    entrants: list[tuple[Entrant, Plan]]
+    models: dict[str, BaseAlgorithm]
+    listener: ProgressListener
+
+    def check_models_fit(self, instances: Instances) -> None:
+        entrants = self.entrants
+        if not isinstance(instances, Batch):
+            entrants = entrants[1:]  # The first is opened before any play in any case.
+        for entrant, plan in entrants:
+            if entrant.model:
+                with ExitStack() as resources:
+                    envs = resources.enter_context(closing(_envs_for(_on_one_env(plan), instances)))
+                    self._open(entrant, plan, envs, resources)
+
+    def play(self, instances: Instances) -> Results:
+        by_envs: dict[str, list[tuple[Entrant, Plan]]] = {}
+        for entrant, plan in self.entrants:
+            by_envs.setdefault(str(_envs_of(plan)), []).append((entrant, plan))
+        results = {}
+        for entrants in by_envs.values():
+            with ExitStack() as resources:
+                envs = resources.enter_context(closing(_envs_for(entrants[0][1], instances)))
+                for entrant, plan in entrants:
+                    envs.count_again()
+                    player, evaluator = self._open(entrant, plan, envs, resources)
+                    evaluation = evaluator.play(entrant.name, player, instances)
+                    results[entrant.name] = evaluation, envs.scores_of(evaluation, instances)
+        return {entrant.name: results[entrant.name] for entrant, _ in self.entrants}
+
+    def _open(
+        self, entrant: Entrant, plan: Plan, envs: EvaluationEnvs, resources: ExitStack
+    ) -> tuple[Player, Evaluator]:
+        """Return an entrant's player, and the evaluator with its layers."""
+        config = plan.config
+        path = entrant.model
+        if path is None:
+            assert entrant.player is not None
+            evaluator = Evaluator(plan, envs, StopSignals(), self.listener)
+            return entrant.player, resources.enter_context(closing(evaluator))
+        model = self.models[entrant.name]
+        folder = entrant.run.folder if entrant.run else RunFolder(path.parent, folder_name(config.env))
+        with _blaming(entrant):
+            statistics = required_vec_normalize(path, folder, config)
+            evaluator = Evaluator(plan, envs, StopSignals(), self.listener, statistics)
+            resources.enter_context(closing(evaluator))
+            fitting_stack(model, config, lambda: evaluator.venv)
+        return ModelPlayer(model, plan.evaluates_deterministically, samples_by_episode=True), evaluator
+
+
+def _envs_for(plan: Plan, instances: Instances) -> EvaluationEnvs:
+    if isinstance(instances, Batch):
+        return EvaluationEnvs.for_batch(plan, instances, plan.n_envs)
+    return EvaluationEnvs(plan, plan.n_envs, instances.env_seed)
 
 
 def _envs_of(plan: Plan) -> list[Any]:
@@ -218,28 +269,13 @@ def _on_one_env(plan: Plan) -> Plan:
     return replace(plan, config=plan.config.with_values({"n_envs": 1}), vec_env=vec_env)
 
 
-def _open(
-    entrant: Entrant, plan: Plan, envs: EvaluationEnvs, listener: ProgressListener, resources: ExitStack
-) -> tuple[Player, Evaluator]:
-    """Return an entrant's player, and the evaluator with its layers."""
-    config = plan.config
-    path = entrant.model
-    if path is None:
-        assert entrant.player is not None
-        evaluator = Evaluator(plan, envs, StopSignals(), listener)
-        return entrant.player, resources.enter_context(closing(evaluator))
-    folder = entrant.run.folder if entrant.run else RunFolder(path.parent, folder_name(config.env))
+@contextmanager
+def _blaming(entrant: Entrant) -> Iterator[None]:
     try:
-        with global_generators_seeded(0):
-            model = load_to_act(config, path, config.device)
-        statistics = required_vec_normalize(path, folder, config)
-        evaluator = Evaluator(plan, envs, StopSignals(), listener, statistics)
-        resources.enter_context(closing(evaluator))
-        fitting_stack(model, config, lambda: evaluator.venv)
+        yield
     except ConfigError as error:
         problems = list(error.problems)
         for index, problem in enumerate(problems):
             if problem.where.startswith("-"):  # Among several players, a flag does not say which is meant.
                 problems[index] = replace(problem, where=entrant.name)
         raise ConfigError(*problems) from error
-    return ModelPlayer(model, plan.evaluates_deterministically, samples_by_episode=True), evaluator

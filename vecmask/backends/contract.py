@@ -20,7 +20,7 @@ from vecmask.envs import registry
 from vecmask.envs.monitor import monitor_file
 from vecmask.envs.players import at_random
 from vecmask.envs.recipe import EnvRecipe
-from vecmask.envs.wrappers import Missing, get_attr
+from vecmask.envs.wrappers import Missing, cpu_seconds, get_attr
 from vecmask.errors import ConfigError, Problem, WorkerError
 from vecmask.masks.discovery import Finding, agree
 from vecmask.masks.forms import NextMasks
@@ -144,6 +144,9 @@ class Backend(ABC):
     seeds_each_env = True
     """False if a reset takes one seed, and one set of options, for the whole batch."""
 
+    takes_queues = False
+    """Whether `queue_resets` can seed each of an env's coming episodes."""
+
     counts_episodes = False
     """Whether it does a monitor's work itself, with no wrapper on the envs to show for it."""
 
@@ -216,13 +219,15 @@ class Backend(ABC):
     @abstractmethod
     def _reset(self, seeds: Seeds, options: Options, env_ids: np.ndarray | None) -> StepBatch: ...
 
-    def queue_resets(self, queues: Sequence[Sequence[Info]]) -> bool:
+    def queue_resets(self, queues: Sequence[Sequence[Info]], seeds_all_draws: bool = True) -> None:  # noqa: B027
         """Give each env the arguments of `reset` for its coming episodes, for automatic resets too.
 
         After its last one an env stands still: its rows repeat, with no reward. A call with no queues ends
-        that. Returns False if the backend cannot do it.
+        that. It does nothing unless the backend `takes_queues`.
+
+        :param seeds_all_draws: each seed also goes to every generator that the env may draw from, and the
+            reset's info gets the `START`. An env that heeds its seed is quicker without.
         """
-        return False
 
     @abstractmethod
     def send(self, actions: Actions, env_ids: np.ndarray | None = None) -> None:
@@ -327,6 +332,11 @@ class Backend(ABC):
         if value is Missing:
             return default
         return value
+
+    def cpu_seconds(self) -> np.ndarray:
+        """Return the CPU time so far of this process, and of each worker."""
+        workers = [envs[0] for envs in self.envs_by_process] if self.has_workers else []
+        return np.array([cpu_seconds(None, ""), *(self.call(cpu_seconds, workers, "") if workers else ())])
 
     # For the probe
 

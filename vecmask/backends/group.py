@@ -79,6 +79,7 @@ class EnvGroup:
         self._readers: dict[int, MaskReader] = {}
         self._queues: dict[int, deque[Info]] = {}
         """The arguments of each env's coming resets. An empty queue's env is in its last episode."""
+        self._seeds_all_draws = True
         self._generators_kept = ExitStack()
         self._steps = 0
         self._episode_began = dict.fromkeys(self.indices, 0)
@@ -225,27 +226,31 @@ class EnvGroup:
         self.busy_with[0] = index
         doing = RESETTING
         try:
-            if takes_instance and self._queues.get(index):
+            if not (takes_instance and self._queues.get(index)):
+                obs, info = reset()
+            elif self._seeds_all_draws:
                 obs, info = _reset_to_instance(self.envs[index], reset, self._queues[index][0])
             else:
-                obs, info = reset()
+                obs, info = reset(**self._queues[index][0])
             doing = READING_MASK
             self._take_mask(index, obs, info)
         except (Exception, SystemExit) as error:
             raise self._explain(error, index, doing) from error
         return obs, info
 
-    def queue_resets(self, queues: Sequence[Sequence[Info]]) -> None:
+    def queue_resets(self, queues: Sequence[Sequence[Info]], seeds_all_draws: bool = True) -> None:
         """Take this group's share of the queues of `Backend.queue_resets`."""
         self._generators_kept.close()
         self._wake_all()
         self._queues = {}
+        self._seeds_all_draws = seeds_all_draws
         if not queues:
             return
         for index, env in self.envs.items():
             self._queues[index] = deque(queues[index])
-            # Those of a class or of an argument may be training's too, which must not repeat its draws.
-            self._generators_kept.enter_context(generators_kept(generators_of(env)))
+            if seeds_all_draws:
+                # Those of a class or of an argument may be training's too, which must not repeat its draws.
+                self._generators_kept.enter_context(generators_kept(generators_of(env)))
             # SB3's EpisodicLifeEnv would otherwise go on with the game that it is in.
             env.set_wrapper_attr("was_real_done", True, force=False)
 

@@ -38,6 +38,8 @@ _ALL = slice(None)
 class GroupedBackend(Backend):
     """Single envs, stepped in groups that write into one set of buffers."""
 
+    takes_queues = True
+
     def __init__(self, masks: MaskOptions) -> None:
         try:
             spaces = self._build()
@@ -109,9 +111,8 @@ class GroupedBackend(Backend):
         batch.rewards[:] = 0
         return batch
 
-    def queue_resets(self, queues: Sequence[Sequence[Info]]) -> bool:
-        self._on_groups("queue_resets", queues)
-        return True
+    def queue_resets(self, queues: Sequence[Sequence[Info]], seeds_all_draws: bool = True) -> None:
+        self._on_groups("queue_resets", queues, seeds_all_draws)
 
     def end_episodes(self, infos: dict[int, Info]) -> StepBatch:
         """Terminate some envs' live episodes from outside. `infos` has each one's last info."""

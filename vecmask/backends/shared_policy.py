@@ -56,8 +56,12 @@ class SharedPolicyBackend(Backend):
     def _reset(self, seeds: Seeds, options: Options, env_ids: np.ndarray | None) -> StepBatch:
         return self._padded(self._slots.unpack(self._envs.reset(seeds, options, env_ids), is_reset=True))
 
-    def queue_resets(self, queues: Sequence[Sequence[Info]]) -> bool:
-        return self._envs.queue_resets(queues)
+    @property
+    def takes_queues(self) -> bool:  # type: ignore[override]
+        return self._envs.takes_queues
+
+    def queue_resets(self, queues: Sequence[Sequence[Info]], seeds_all_draws: bool = True) -> None:
+        self._envs.queue_resets(queues, seeds_all_draws)
 
     def send(self, actions: Actions, env_ids: np.ndarray | None = None) -> None:
         self._envs.send(self._shared_slots.pack(actions), env_ids)

@@ -15,7 +15,7 @@ from vecmask.errors import ConfigError, Problem, counted
 
 if TYPE_CHECKING:
     from vecmask.config.request import ComparisonConfig
-    from vecmask.play.verdicts import Comparison
+    from vecmask.play.comparison import Comparison
 
 where = panel("The env (by default, the first run's)")
 how = panel("How they play")

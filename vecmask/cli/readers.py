@@ -68,10 +68,13 @@ def export(
         typer.Option(help="For a file in no run: what VecNormalize.save() wrote.", metavar="FILE"),
     ] = None,
 ) -> int:
-    """Write the deterministic policy as ONNX, with its normalisation and masking inside."""
+    """Write the policy as ONNX, with its normalisation and masking inside, or a linear rule as Python."""
     from vecmask.api import results
 
     written = results.export(run, output.absolute(), algo=algo, vec_normalize=vec_normalize)
+    if written.suffix.lower() == ".py":
+        say(f"Wrote {output}. Its rule(obs, mask) needs only NumPy, and can be a baseline.", "bold")
+        return 0
     from vecmask.reports.onnx_export import CHECKED_ROWS, inputs_and_outputs
 
     say(f"Wrote {output}. In onnxruntime it agrees with torch on {CHECKED_ROWS} observations.", "bold")

@@ -34,6 +34,7 @@ class Algorithm:
     :param takes_minibatch_of_one: its stock class takes a last minibatch of one row without giving NaN
     :param acts_in_workers: our class can have the workers collect a rollout by themselves
     :param imitates: it can start from a clone of a rule
+    :param learns_in_groups: our class takes `group_size`
     :param picks_in_order: our class takes masks over combinations, and actions with Box parts
     :param population: it plays whole episodes with many policies, each in a process of its own
     """
@@ -54,6 +55,7 @@ class Algorithm:
     takes_minibatch_of_one: bool = False
     acts_in_workers: bool = False
     imitates: bool = False
+    learns_in_groups: bool = False
     picks_in_order: bool = False
     population: bool = False
 
@@ -122,6 +124,7 @@ _ROWS = (
         ours=Ref("vecmask.algos.ppo.MaskablePPO"),
         acts_in_workers=True,
         imitates=True,
+        learns_in_groups=True,
         policies=_POLICIES | {name: name for name in NAMED_POLICIES},
         picks_in_order=True,
         search_space="ppo",

@@ -60,6 +60,8 @@ class Tag(Enum):
     # The learner
     TUNED_FOR_POLICY = auto()
     """Like the algorithm's arguments, it is not carried from a shipped entry to another policy."""
+    FOR_CRITIC = auto()
+    """It has no effect in groups. So a user who sets it gets a critic, where `group_size` is `auto`."""
     IN_MODEL = auto()
     """A saved model's files decide it, so `-i` overrides it."""
     IN_BUFFER = auto()

@@ -137,6 +137,21 @@ def for_its_policy(entry: Entry, algo: str, policy: object, is_stock: bool) -> E
     return replace(entry, settings=defaults.settings | of_the_env, note=note)
 
 
+def with_defaults_for_groups(
+    settings: Mapping[str, Written], algo: str, policy: object
+) -> dict[str, Written]:
+    """Return the settings, with those that are the policy's defaults changed to its defaults in groups."""
+    name = policy_row(policy).defaults
+    changed = dict(settings)
+    for source in _shipped_sources(algo):
+        if f"{name} in groups" in source.entries:
+            general = _entry(source, name).settings
+            for key, written in _entry(source, f"{name} in groups").settings.items():
+                if settings.get(key) == general.get(key):
+                    changed[key] = written
+    return changed
+
+
 def _nearest_version(env: str, entries: Mapping) -> str | None:
     wanted = _VERSIONED.fullmatch(env)
     if wanted is None:
@@ -164,9 +179,8 @@ def _entry(source: _Source, name: str, note: str = "") -> Entry:
     }
     if source.shipped:
         if name == "default" and values.get("policy") == "MlpPolicy":
-            del settings[
-                "policy"
-            ]  # Written for no env in particular. Preflight picks one that fits this env.
+            # It was written for no env in particular. Preflight picks one that fits this env.
+            del settings["policy"]
         return Entry(name, source.name, settings, note=note)
     for key, value in source.entries.items():
         if key in SETTINGS and not isinstance(value, dict | list):

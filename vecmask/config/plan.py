@@ -101,6 +101,7 @@ class Plan:
     :param n_workers: 0 where the envs run in the trainer's process
     :param worker_per_env: no two envs may share a process, in evaluation either
     :param learner: "fused", "torch" or "stock"
+    :param critic_reason: why `group_size: auto` has come to a critic
     :param rollouts: "workers" or "lockstep"
     :param update_threads: the threads of PPO's fused update. `threads` are torch's and NumPy's.
     :param agents: for a PettingZoo env, the arguments of its `AgentSpaces`
@@ -129,6 +130,7 @@ class Plan:
     action_mask_format: str = "auto"
     learner: str = "stock"
     learner_reason: str = ""
+    critic_reason: str = ""
     rollouts: str = "lockstep"
     rollouts_reason: str = ""
     device: str = "cpu"
@@ -253,6 +255,8 @@ class Plan:
             "policy": self.policy,
             "learner": self.learner,
             "learner_reason": self.learner_reason,
+            "group_size": config.group_size,
+            "critic_reason": self.critic_reason,
             "rollouts": self.rollouts,
             "rollouts_reason": self.rollouts_reason,
             "device": self.device,

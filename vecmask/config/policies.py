@@ -80,6 +80,11 @@ def _set_policy_arguments() -> dict[str, "ValueType"]:
     def as_widths(value: object) -> object:
         return list(types.one_or_more(types.COUNT).convert(value))
 
+    def as_names(value: object) -> object:
+        if not isinstance(value, list | tuple) or not all(isinstance(name, str) for name in value):
+            raise types.InvalidValue
+        return list(value)
+
     keys = types.ValueType("a key of the observation, or a list of those", as_keys)
     return {
         "activation_fn": types.CLASS,
@@ -93,6 +98,7 @@ def _set_policy_arguments() -> dict[str, "ValueType"]:
         "attention_layers": types.WHOLE,
         "pool_illegal": types.FLAG,
         "scale_features": types.FLAG,
+        "feature_names": types.optional(types.ValueType("a list of names", as_names)),
     }
 
 

@@ -140,6 +140,12 @@ class RunConfig(RunFlags):
         return self.n_envs
 
     @property
+    def group_size(self) -> int | None:
+        """None with a critic, and until preflight has settled `auto`."""
+        size = self.params.group_size
+        return size if isinstance(size, int) else None
+
+    @property
     def objective(self) -> Objective:
         return Objective(*self.params.objective.split(" ", 1))
 
@@ -168,6 +174,10 @@ class RunConfig(RunFlags):
         if not evaluating:
             return dict(self.params.env_kwargs)
         return self.eval_env_kwargs or self.params.env_kwargs | self.params.eval_env_kwargs
+
+    def evaluating_with(self, env_kwargs: Mapping[str, Any]) -> "RunConfig":
+        """Return a copy whose evaluation envs have these arguments over their own."""
+        return replace(self, eval_env_kwargs={**self.env_kwargs(evaluating=True), **env_kwargs})
 
     def opponents(self, evaluating: bool = False) -> tuple[str, ...]:
         """Return the opponents in a turn-based game. An evaluation leaves out `self` unless told not to."""

@@ -38,6 +38,8 @@ from vecmask.config.value_types import (
 
 MASK_FORMATS = ("auto", "flags", "indices", "table", "combinations")
 
+AUTO = "auto"
+
 Schedule = float | Linear | Callable[[float], float]
 
 
@@ -65,7 +67,7 @@ class Arguments:
 
     # Most algorithms
     learning_rate = Setting[Schedule | None](schedule(NON_NEGATIVE), None)
-    gamma = Setting[float](FRACTION, 0.99)
+    gamma = Setting[float](FRACTION, 0.99, Tag.FOR_CRITIC)
     n_steps = Setting[int](COUNT, 1, Tag.IN_BUFFER)
     batch_size = Setting[int](COUNT, 0)  # 0 where the algorithm has no minibatches.
     ent_coef = Setting[Schedule | str | None](schedule(NON_NEGATIVE), None)
@@ -75,12 +77,12 @@ class Arguments:
     sde_sample_freq = Setting[int | None](value_types.FROM_MINUS_ONE, None)
 
     # On-policy algorithms
-    gae_lambda = Setting[float | None](FRACTION, None)
+    gae_lambda = Setting[float | None](FRACTION, None, Tag.FOR_CRITIC)
     normalize_advantage = Setting[bool](FLAG, False)
-    vf_coef = Setting[float | None](NON_NEGATIVE, None)
+    vf_coef = Setting[float | None](NON_NEGATIVE, None, Tag.FOR_CRITIC)
     n_epochs = Setting[int | None](COUNT, None, Tag.REPEATS)
     clip_range = Setting[Schedule | None](schedule(POSITIVE), None)
-    clip_range_vf = Setting[Schedule | None](optional(schedule(POSITIVE)), None)
+    clip_range_vf = Setting[Schedule | None](optional(schedule(POSITIVE)), None, Tag.FOR_CRITIC)
     target_kl = Setting[float | None](optional(POSITIVE), None)
     use_rms_prop = Setting[bool | None](FLAG, None)
     rms_prop_eps = Setting[float | None](POSITIVE, None)
@@ -309,6 +311,17 @@ class Params(Arguments):
         Tag.FINGERPRINTED,
         help="the options of `reset()` for each instance",
     )
+    test_instances = Setting[dict[str, Values]](
+        optional(value_types.TEST_INSTANCES),
+        {},
+        Tag.SCORES,
+        Tag.NEEDS_EVALUATION,
+        Tag.PROBED,
+        Tag.MAY_CHANGE,
+        Tag.NOT_COMPARED,
+        Tag.ONLY_REPORTS,
+        help="[your own benchmark](evaluation.md#your-own-benchmark), which picks no model",
+    )
     eval_episodes = Setting[int | None](
         optional(COUNT), None, Tag.SCORES, Tag.NEEDS_EVALUATION, help="the episodes of each evaluation"
     )
@@ -339,6 +352,14 @@ class Params(Arguments):
     )
 
     # Only for some algorithms
+    group_size = Setting[int | str | None](
+        optional(either(number("a whole number, 2 or more", int, ge=2), choice(AUTO))),
+        None,
+        Tag.TRAINING_ONLY,
+        Tag.PROBED,
+        help="[learn from the objective](objective.md), by playing each instance so many times; or `auto`",
+        only_for=lambda algorithm: algorithm.learns_in_groups,
+    )
     imitate = Setting[Any](
         optional(RULE),
         None,

@@ -252,6 +252,41 @@ def _metric(value: object) -> str:
     return value.strip()
 
 
+def _test_instances(value: object) -> dict[str, Values]:
+    value = _parsed(value)
+    if not isinstance(value, dict):
+        raise InvalidValue("Write it as: {ta01: {options: {...}, group: small, reference: 1231}}")
+    label = ValueType("a name", _label)
+    types = {"options": MAPPING, "env_kwargs": MAPPING, "group": label, "reference": REAL}
+    instances: dict[str, Values] = {}
+    for key, given in value.items():
+        name = _label(key)
+        if name in instances:
+            raise InvalidValue(f"It has {name} twice.")
+        if not isinstance(given, dict | None):
+            raise InvalidValue(f"Give {name} a mapping with any of {', '.join(types)}.")
+        instances[name] = {}
+        for part, written in (given or {}).items():
+            if part not in types:
+                otherwise = f"It takes {', '.join(types)}."
+                raise InvalidValue(f"{name} has {part}. {did_you_mean(part, types, otherwise)}")
+            try:
+                converted = optional(types[part]).convert(written)
+            except InvalidValue as error:
+                what = f"The {part} of {name}, {shown(written)}, is not {types[part].expected}. {error}"
+                raise InvalidValue(what.strip()) from None
+            if converted is not None:
+                instances[name][part] = converted
+    return instances
+
+
+def _label(value: object) -> str:
+    """YAML reads a name such as 20 or 2024-01-31 as a number or a date."""
+    if isinstance(value, bool | list | tuple | dict | None) or not str(value).strip():
+        raise InvalidValue(f"Put the name {shown(value)} in quotes.")
+    return str(value)
+
+
 def _objective(value: object) -> str:
     match = re.fullmatch(r"(min|max)(?:imi[sz]e)?\s+(\S.*)", str(value).strip())
     if match is None:
@@ -283,3 +318,4 @@ OBJECTIVE = ValueType("min or max, and then reward or a metric", _objective)
 MASK_SOURCE = ValueType(
     "auto, none, env:NAME, info:KEY, obs:KEY, next:NAME, fn:PATH or batch:PATH", _mask_source
 )
+TEST_INSTANCES = ValueType("a mapping of names to instances", _test_instances)

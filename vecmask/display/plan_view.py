@@ -40,6 +40,7 @@ def _run_rows(plan: Plan) -> dict[str, object]:
         "action mask": str(mask),
         "policy": f"{plan.policy} on {plan.device}, {counted(plan.threads, 'thread')}",
         "learner": learner,
+        "advantages": _advantages(plan),
         "rollouts": rollouts,
         "steps": f"{config.n_timesteps:,}, seed {config.seed}",
         "evaluation": _evaluation(plan),
@@ -73,6 +74,15 @@ def _job_rows(plan: Plan, request: Request) -> dict[str, object]:
     return rows
 
 
+def _advantages(plan: Plan) -> str:
+    config = plan.config
+    if config.group_size:
+        return f"{config.objective}, in groups of {config.group_size} episodes on one instance"
+    if plan.critic_reason:
+        return f"the rewards, with a critic ({plan.critic_reason})"
+    return ""
+
+
 def _evaluation(plan: Plan) -> str:
     config = plan.config
     if config.eval_freq <= 0:
@@ -83,6 +93,8 @@ def _evaluation(plan: Plan) -> str:
     line += f" on {counted(config.n_eval_envs, 'env')}"
     if plan.final_episodes > config.eval_episodes:
         line += f", and {plan.final_episodes:,} at the end"
+    if config.params.test_instances:
+        line += f", and then {counted(len(config.params.test_instances), 'test instance')}"
     if not plan.evaluates_deterministically:
         line += ", sampling"
     if plan.baselines:

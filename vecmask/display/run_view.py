@@ -16,8 +16,9 @@ from vecmask.config.run_config import RunConfig
 from vecmask.display import scores
 from vecmask.display.output import LiveArea, again, clock, command_line, console, program, say
 from vecmask.errors import counted
+from vecmask.play.comparison import Comparison
 from vecmask.play.episodes import Evaluation
-from vecmask.play.verdicts import Comparison, Scores, spell
+from vecmask.play.verdicts import Scores, spell
 from vecmask.run.logs import Diagnosis
 from vecmask.training.listener import Progress, ProgressListener
 
@@ -161,8 +162,13 @@ def _show_summary(request: Request, plan: Plan, outcome: "Outcome") -> None:
         say(f"  saved in         {path}")
     else:
         say(f"  not saved; earlier models in {path} stand")
-    if outcome.held_out:
-        _show_final_scores(outcome.held_out)
+    if outcome.rule is not None:
+        say("The rule takes the legal item with the highest sum of its features times these weights:", "bold")
+        for line in scores.linear_rule(outcome.rule):
+            say(f"  {line}")
+    for comparison in (outcome.held_out, outcome.test):
+        if comparison is not None:
+            _show_final_scores(comparison)
     _show_diagnoses(outcome)
     if outcome.status != "finished":
         say(f"To go on, {again(request, resume=True)}.")

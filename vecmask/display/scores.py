@@ -1,5 +1,7 @@
 """Scores as text: each with its 95% interval, and players side by side."""
 
+import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -9,8 +11,20 @@ from rich.cells import cell_len, set_cell_size
 from vecmask.config.run_config import Objective
 from vecmask.display.output import say
 from vecmask.errors import counted
+from vecmask.items import LinearRule
+from vecmask.play.benchmark import Benchmark
+from vecmask.play.comparison import Comparison
 from vecmask.play.episodes import Evaluation
-from vecmask.play.verdicts import FEWEST_FOR_A_VERDICT, Comparison, Estimate, Paired, Scores, Verdict
+from vecmask.play.verdicts import (
+    FEWEST_FOR_A_VERDICT,
+    Estimate,
+    Paired,
+    Scores,
+    Verdict,
+    score_of,
+    spell,
+    spell_or_dash,
+)
 
 if TYPE_CHECKING:
     from vecmask.reports.groups import Ranking
@@ -102,23 +116,85 @@ def _decided(paired: Paired, ours: Scores, name: str, theirs: Scores) -> str:
     if is_lacking:
         return f"{sentence}, and {losers_flaw}"
     base = abs(theirs.estimate(objective.measure).value)
-    if abs(value) < base:
+    if abs(value) < base and "gap" not in objective.measure.lower():  # A share of a share would mislead.
         sentence += f" ({abs(value) / base:.1%})"
     return sentence
 
 
 def comparison(result: Comparison) -> Iterator[str]:
-    """Yield a table, and a sentence for the first player against each other."""
-    yield from table(result.players)
+    """Yield the tables, and a sentence for the first player against each other."""
+    if result.benchmark is None:
+        yield from table(result.players)
+    else:
+        yield from _by_name(result, result.benchmark)
+        yield ""
+        yield from _by_group(result, result.benchmark)
     (first, ours), *others = result.players.items()
     objective = result.objective
+    groups = result.benchmark.groups if result.benchmark else {}
     for name, theirs in others:
-        paired = Paired.of(ours, theirs, objective)
-        sentence = f"On {objective.measure}, {first} {verdict(ours, name, theirs, objective)}"
-        if paired.verdict in (Verdict.UNPAIRED, Verdict.ILLEGAL_ACTIONS):
-            yield f"{sentence}."
-        else:
-            yield f"{sentence}; wins {paired.wins}, losses {paired.losses}, ties {paired.ties}."
+        yield f"On {objective.measure}, {first} {_verdict_with_counts(ours, name, theirs, objective)}"
+        for group, episodes in groups.items():
+            our_part, their_part = ours.among(episodes), theirs.among(episodes)
+            if len(groups) > 1 and Paired.of(our_part, their_part, objective).is_behind:
+                sentence = _verdict_with_counts(our_part, name, their_part, objective)
+                yield f"  It is behind in {group}, where it {sentence}"
+
+
+def _verdict_with_counts(ours: Scores, name: str, theirs: Scores, objective: Objective) -> str:
+    paired = Paired.of(ours, theirs, objective)
+    sentence = verdict(ours, name, theirs, objective)
+    if paired.verdict in (Verdict.UNPAIRED, Verdict.ILLEGAL_ACTIONS):
+        return f"{sentence}."
+    return f"{sentence}; wins {paired.wins}, losses {paired.losses}, ties {paired.ties}."
+
+
+def _by_name(result: Comparison, benchmark: Benchmark) -> Iterator[str]:
+    """Yield a row for each test instance, with each player's objective and its gap."""
+    numbers = defaultdict(list)
+    for number, instance in enumerate(benchmark.episodes):
+        numbers[instance.name].append(number)
+    rows = [[result.objective.measure, "group", "reference", *result.players]]
+    for name, episodes in numbers.items():
+        instance = benchmark.episodes[episodes[0]]
+        reference = "" if instance.reference is None else spell(instance.reference)
+        rows.append([name, instance.group or "", reference])
+        for scores in result.players.values():
+            value = score_of(scores.among(episodes).measures, result.objective)
+            gap = instance.gap_of(value, result.objective)
+            rows[-1].append(spell_or_dash(value) + ("" if math.isnan(gap) else f" ({gap:+z.1f}%)"))
+    return aligned(rows)
+
+
+def _by_group(result: Comparison, benchmark: Benchmark) -> Iterator[str]:
+    """Yield a row for each player, with its mean gap in each group; or with no references, its objective."""
+    columns = [*benchmark.groups.items(), ("all", list(range(benchmark.count)))]
+    n_references = sum(bool(instance.reference) for instance in benchmark.episodes)
+    heading = "mean gap" if n_references else f"mean {result.objective.measure}"
+    rows = [[heading, *(group for group, _ in columns), "CPU s each", ""]]
+    for name, scores in result.players.items():
+        rows.append([name])
+        for _, episodes in columns:
+            if n_references:
+                rows[-1].append(spell_or_dash(result.mean_gap(name, episodes), "%"))
+            else:
+                rows[-1].append(spell_or_dash(score_of(scores.among(episodes).measures, result.objective)))
+        rows[-1] += [spell_or_dash(scores.mean_seconds), _flaw("it", scores, result.objective)]
+    yield from aligned(rows)
+    if 0 < n_references < benchmark.count:
+        left_out = counted(benchmark.count - n_references, "episode")
+        yield f"The gaps leave out {left_out} whose reference is 0 or missing."
+
+
+def linear_rule(rule: LinearRule) -> Iterator[str]:
+    """Yield a row for each feature, those that sway the choice most first."""
+    effects = abs(rule.weights) * rule.spreads
+    rows = [["feature", "weight", "times its spread"]]
+    for index in np.argsort(-effects, kind="stable"):
+        rows.append([rule.names[index], f"{rule.weights[index]:+z.4g}", f"{effects[index]:.2f}"])
+    yield from aligned(rows)
+    if len(rule.extra_constants):
+        yield "The actions that are no items have weights on the context, which the exported rule shows."
 
 
 def show_rankings(rankings: Sequence["Ranking"]) -> None:
@@ -132,6 +208,12 @@ def show_rankings(rankings: Sequence["Ranking"]) -> None:
         for group in ranking.groups:
             if group.diagnoses:
                 say(f"  diagnosed in {group.label}: {group.diagnoses}", "yellow")
+        for gaps in ranking.gap_tables:
+            say(gaps.title, "bold")
+            for line in aligned(gaps.by_group()):
+                say(f"  {line}")
+            for remark in gaps.remarks:
+                say(f"  {remark}", "yellow")
 
 
 def _rows_of(ranking: "Ranking") -> list[list[str]]:

@@ -29,6 +29,9 @@ START = "vecmask/start"
 GAME_RESULT = "vecmask/game_result"
 """The learner's `seat` and `outcome`, at the end of a turn-based game."""
 
+MAX_EPISODE_STEPS = 100_000
+"""In an env with no time limit, a policy can go round in circles for ever."""
+
 
 def valid_rows(infos: Iterable[dict[str, Any]]) -> list[bool]:
     """Return whether each of SB3's infos belongs to a real transition."""

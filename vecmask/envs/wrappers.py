@@ -1,6 +1,8 @@
 """An env's stack of wrappers: what its layers hold, and how to reach an attribute under any of them."""
 
+import os
 import random
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -89,6 +91,11 @@ def generators_of(env: gym.Env) -> list[Generator]:
 
 class Missing:
     """Stands for an attribute that an env does not have. As a class, it is still itself after pickling."""
+
+
+def cpu_seconds(env: Any, name: str) -> float:
+    """Return the CPU time so far of the env's process, with that of the programs which it has run."""
+    return time.process_time() + sum(os.times()[2:4])
 
 
 def get_attr(env: Any, name: str) -> Any:

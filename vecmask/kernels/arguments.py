@@ -273,6 +273,7 @@ class PpoUpdate(Struct):
     normalize_advantage: int
     ent_coef: float
     vf_coef: float
+    has_critic: int
     target_kl: float
     log: Matrix
     arrivals: Ints

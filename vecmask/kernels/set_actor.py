@@ -91,16 +91,17 @@ class CompiledSetActor:
     """Picks items. Like `CompiledActor`, it reads the layers' own memory, and a pickle is a copy."""
 
     def __init__(
-        self, features: ItemFeatures, layers: Mapping[str, Any], scales: Mapping[str, Scale]
+        self, features: ItemFeatures, layers: Mapping[str, Any], scales: Mapping[str, Scale], gain: float
     ) -> None:
         self.features = features
         self.layers = layers
         self.scales = scales
+        self.gain = gain
         self._rooms: dict[tuple[int, ...], SetActing] = {}
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.features, self.layers, self.scales)
+        return type(self), (self.features, self.layers, self.scales, self.gain)
 
     def __call__(self, obs: Obs, masks: Masks | None, seed: int, first_draw: int = 0) -> np.ndarray:
         features = self.features
@@ -109,7 +110,7 @@ class CompiledSetActor:
         with self._lock:
             if size not in self._rooms:
                 items = features.room(size[0], math.prod(grid))
-                net = SetNet.of(self.layers, self.scales, items.masks.shape[1])
+                net = SetNet.of(self.layers, self.scales, self.gain, items.masks.shape[1])
                 self._rooms = {size: SetActing(net=net, items=items, choices=np.zeros(size[0], np.int64))}
             acting = self._rooms[size]
             features.write(obs, masks, grid, acting.items)

@@ -19,9 +19,6 @@ from vecmask.kernels.arguments import (
     scratch,
 )
 
-CLIP = 10.0
-"""The bound of a scaled feature."""
-
 LARGEST = float(np.finfo(np.float32).max)
 """What stands for infinity before scaling, since a scale may be 0."""
 
@@ -68,6 +65,7 @@ class Dense(Struct):
 class Scale(Struct):
     mean: Floats
     scale: Floats
+    clip: float
 
 
 class Items(Struct):
@@ -84,6 +82,7 @@ class SetNet(Struct):
     """The layers have the names that they have in the policy, and `layers` lists them all.
 
     In a block, observation j has the items from `ends[j]` up to `ends[j + 1]`, and `places` says which.
+    A linear rule has no `score_in` and no `pool_in`: its heads take the inputs, and only its critic the rest.
     """
 
     item_scale: Scale
@@ -91,16 +90,18 @@ class SetNet(Struct):
     item_in: Dense
     context_in: Dense
     encoder: list[Dense]
-    score_in: Dense
-    pool_in: Dense
+    score_in: list[Dense]
+    pool_in: list[Dense]
     action_net: Dense
     summary_in: Dense
     value_net: Dense
     extra_net: list[Dense]
     layers: list[Dense]
+    gain: float
     item_inputs: Matrix
     shared: Matrix
     pooled: Matrix
+    d_encoded: Matrix
     ties: Floats
     ends: Ints
     places: Ints
@@ -110,7 +111,9 @@ class SetNet(Struct):
     d_logits: Floats
 
     @classmethod
-    def of(cls, layers: Mapping[str, Any], scales: Mapping[str, Scale], n_actions: int) -> "SetNet":
+    def of(
+        cls, layers: Mapping[str, Any], scales: Mapping[str, Scale], gain: float, n_actions: int
+    ) -> "SetNet":
         """Make room for a net. `layers` has a `Layer`, or a list of those, under each name."""
         n_items = max(ITEM_BLOCK, n_actions)
         n_pooled = layers["summary_in"].weights.shape[1]
@@ -118,18 +121,21 @@ class SetNet(Struct):
         all_layers = []
         for name, given in layers.items():
             n_rows = n_items if name in ("item_in", "encoder", "score_in", "action_net") else BLOCK
+            n_inputs = n_pooled if name == "pool_in" else 0
             if isinstance(given, list):
-                fields[name] = [Dense.of(layer, n_rows) for layer in given]
+                fields[name] = [Dense.of(layer, n_rows, n_inputs) for layer in given]
                 all_layers += fields[name]
             else:
-                fields[name] = Dense.of(given, n_rows, n_pooled if name == "pool_in" else 0)
+                fields[name] = Dense.of(given, n_rows, n_inputs)
                 all_layers.append(fields[name])
         return cls(
             **fields,
             layers=all_layers,
+            gain=gain,
             item_inputs=_room(n_items, layers["item_in"].weights.shape[1]),
             shared=_room(BLOCK, layers["context_in"].weights.shape[1]),
             pooled=_room(BLOCK, n_pooled),
+            d_encoded=_room(n_items, layers["summary_in"].weights.shape[0] // 2),
             ties=scratch(n_pooled),
             ends=np.zeros(BLOCK + 1, np.int64),
             places=np.zeros(n_items + n_actions, np.int64),

@@ -1,5 +1,6 @@
 """Which instances are played, and what came of them."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -71,6 +72,7 @@ class Episode:
     :param metrics: by name, from its last info. NaN where that had no such number.
     :param seed: what its env was reset with, if the evaluation had a seed
     :param start: a number that stands for its first observation: two episodes that start alike share it
+    :param seconds: where players are compared, the mean CPU time of the episodes that were played with it
 
     Example::
 
@@ -88,6 +90,7 @@ class Episode:
     metrics: Mapping[str, float] = field(default_factory=dict, hash=False)
     seed: int | None = None
     start: float = field(default=0.0, repr=False, compare=False)
+    seconds: float = field(default=math.nan, repr=False, compare=False)
 
 
 @dataclass
@@ -132,6 +135,10 @@ class Evaluation:
     @property
     def starts(self) -> np.ndarray:
         return np.array([episode.start for episode in self.episodes], dtype=float)
+
+    @property
+    def seconds(self) -> np.ndarray:
+        return np.array([episode.seconds for episode in self.episodes], dtype=float)
 
     @property
     def successes(self) -> list[bool]:

@@ -26,7 +26,15 @@ from stable_baselines3.common.vec_env import (
 from vecmask.backends.contract import RolloutActor
 from vecmask.backends.vector_library import VectorisedBackend
 from vecmask.envs import wrappers
-from vecmask.envs.infos import GAME_RESULT, NO_TRANSITION, START, metrics_in, success_in, valid_rows
+from vecmask.envs.infos import (
+    GAME_RESULT,
+    MAX_EPISODE_STEPS,
+    NO_TRANSITION,
+    START,
+    metrics_in,
+    success_in,
+    valid_rows,
+)
 from vecmask.envs.players import Memory, Player, PlayerActor
 from vecmask.envs.shapes import signature
 from vecmask.envs.wrappers import LIFE_ATTRIBUTES
@@ -35,12 +43,9 @@ from vecmask.masks.layout import MaskLayout
 from vecmask.nested import Obs, take
 from vecmask.play.episodes import Episode, Evaluation, Instances
 from vecmask.seeds import global_generators_seeded
-from vecmask.vec.follower import following, needs_each_step
+from vecmask.vec.follower import UNTIL_CLOSED, following, needs_each_step
 from vecmask.vec.masker import mask_getter, masking_layer
 from vecmask.vec.vec_envs import BackendVecEnv
-
-MAX_EPISODE_STEPS = 100_000
-"""In an env with no time limit, a greedy policy can go round in circles for ever."""
 
 
 class Parallelism(Enum):
@@ -174,7 +179,7 @@ class _Dealer:
             yield self._round([[]] * len(counts), counts)
             return
         mask_getter(self._venv)  # Finding the mask may take resets of its own.
-        if backend is not None and backend.queue_resets(()):
+        if backend is not None and backend.takes_queues:
             queues = [[self._reset_arguments(episode) for episode in left] for left in self._left]
             backend.queue_resets(queues)
             try:
@@ -303,7 +308,7 @@ class Stepper:
         return PlayerActor(self.player, space, self.round.seeds, self._slots, resting)
 
     def _steps_in_workers(self, actor: RolloutActor) -> Generator[Step]:
-        with following(self._players_layer, actor, n_steps=2**62) as follower:
+        with following(self._players_layer, actor, UNTIL_CLOSED) as follower:
             while True:
                 masks = self._get_masks() if self._get_masks else None
                 if self.venv is self._players_layer:

@@ -5,8 +5,8 @@ pairing takes out the instances' own spread.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any, NamedTuple
 
@@ -21,8 +21,6 @@ FEWEST_FOR_A_VERDICT = 20
 
 ILLEGAL_ACTIONS = "illegal actions"
 """Among a job's means, the key of those that it took in an episode."""
-
-_COLUMNS = ("player", "episode", "seed", "length", "success", "seat", "outcome", "cut_off")
 
 
 class Estimate(NamedTuple):
@@ -43,6 +41,12 @@ def spell(value: float) -> str:
     if 0 < abs(value) < 0.095:
         return f"{value:.2g}"
     return f"{value:z,.2f}"
+
+
+def spell_or_dash(value: float | None, unit: str = "") -> str:
+    if value is None or not math.isfinite(value):
+        return "-"
+    return spell(value) + unit
 
 
 def _t_quantile(count: int) -> float:
@@ -100,6 +104,7 @@ class Scores:
     :param n_options: how many instances of the user's own were played in turn; 0 if they were drawn
     :param origin: where a seed is not enough to give the same instance, a token for the envs or the play
         that gave these. Only scores of one origin are paired.
+    :param seconds: the CPU time of each episode, where that was measured
     """
 
     measures: Measures
@@ -107,10 +112,25 @@ class Scores:
     illegal_actions: int = 0
     n_options: int = 0
     origin: str = ""
+    seconds: np.ndarray | None = None
 
     @classmethod
     def of(cls, evaluation: Evaluation, n_options: int = 0, origin: str = "") -> "Scores":
-        return cls(evaluation.measures, evaluation.starts, evaluation.illegal_actions, n_options, origin)
+        illegal_actions = evaluation.illegal_actions
+        return cls(
+            evaluation.measures, evaluation.starts, illegal_actions, n_options, origin, evaluation.seconds
+        )
+
+    def among(self, episodes: Sequence[int]) -> "Scores":
+        """Return those of some episodes. The illegal actions stay, since it is not known where they were."""
+        rows = list(episodes)
+        measures = {name: values[rows] for name, values in self.measures.items()}
+        seconds = None if self.seconds is None else self.seconds[rows]
+        return replace(self, measures=measures, starts=self.starts[rows], seconds=seconds)
+
+    @property
+    def mean_seconds(self) -> float:
+        return math.nan if self.seconds is None else float(self.seconds.mean())
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -225,6 +245,11 @@ class Paired(NamedTuple):
             return self.objective.sign
         return -self.objective.sign
 
+    @property
+    def is_behind(self) -> bool:
+        """Whether the first has lost, or has the worse mean, though that may be by chance."""
+        return self.verdict == Verdict.LOSES or self.objective.sign * self.difference.value < 0
+
     def _judged(self, ours: Scores, theirs: Scores) -> "Paired":
         """Return this pairing with its verdict."""
         objective = self.objective
@@ -261,7 +286,7 @@ class Paired(NamedTuple):
         return 0
 
     def as_json(self) -> dict[str, Any]:
-        difference, low, high = map(_finite, self.difference)
+        difference, low, high = map(finite, self.difference)
         counts: dict[str, Any] = {"wins": self.wins, "losses": self.losses, "ties": self.ties}
         if self.verdict == Verdict.UNPAIRED:
             counts = dict.fromkeys(counts)
@@ -277,7 +302,7 @@ class Paired(NamedTuple):
 
 def summary_of(scores: Scores, objective: Objective) -> dict[str, Any]:
     """Return one player's means, their intervals and what counts against them, as JSON."""
-    estimates = {name: list(map(_finite, scores.estimate(name))) for name in scores.measures}
+    estimates = {name: list(map(finite, scores.estimate(name))) for name in scores.measures}
     return {
         "mean_reward": estimates[REWARD][0],
         "metrics": {name: mean for name, (mean, _, _) in estimates.items() if name != REWARD},
@@ -287,75 +312,8 @@ def summary_of(scores: Scores, objective: Objective) -> dict[str, Any]:
     }
 
 
-@dataclass(frozen=True)
-class Comparison:
-    """Players' scores on the same instances, by name.
-
-    :param are_held_out: see `describe_instances`
-    :param evaluations: by name, where the single episodes are to be shown too
-    """
-
-    players: Mapping[str, Scores]
-    objective: Objective
-    are_held_out: bool = True
-    evaluations: Mapping[str, Evaluation] | None = None
-
-    @property
-    def instances(self) -> str:
-        return describe_instances(list(self.players.values()), self.objective, self.are_held_out)
-
-    def as_json(self) -> dict[str, Any]:
-        """Return it as JSON. Each `versus_first` is from that player's side, so the first's is all ties."""
-        first = next(iter(self.players.values()))
-        rows = []
-        for name, scores in self.players.items():
-            row = {"name": name, **summary_of(scores, self.objective)}
-            row["versus_first"] = Paired.of(scores, first, self.objective).as_json()
-            if self.evaluations is not None:
-                if self.evaluations[name].by_seat:
-                    row["by_seat"] = self.evaluations[name].by_seat
-                row["episodes"] = list(_episodes_of(self.evaluations[name]))
-            rows.append(row)
-        games = games_in(list(self.players.values()), self.objective.measure)
-        return {
-            "objective": str(self.objective),
-            "n_episodes": len(first),
-            "n_games": len(set(games)),
-            "instances": self.instances,
-            "players": rows,
-        }
-
-    def rows(self) -> list[dict[str, Any]]:
-        """Return a row for each player and episode. A metric named like another column gets a prefix."""
-        rows = []
-        for name, evaluation in (self.evaluations or {}).items():
-            for episode in _episodes_of(evaluation):
-                row = {"player": name, **episode}
-                for metric, value in row.pop("metrics").items():
-                    row[f"metrics/{metric}" if metric in _COLUMNS else metric] = value
-                rows.append(row)
-        return rows
-
-
-def _episodes_of(evaluation: Evaluation) -> Iterator[dict[str, Any]]:
-    """Yield each episode as JSON, without the fields that do not apply to it."""
-    for number, episode in enumerate(evaluation.episodes):
-        row = {
-            "episode": number,
-            "seed": episode.seed,
-            "reward": _finite(episode.reward),
-            "length": episode.length,
-            "metrics": {name: _finite(value) for name, value in episode.metrics.items()},
-        }
-        for field in ("success", "seat", "outcome"):
-            if getattr(episode, field) is not None:
-                row[field] = getattr(episode, field)
-        if episode.cut_off:
-            row["cut_off"] = True
-        yield row
-
-
-def _finite(value: float | None) -> float | None:
+def finite(value: float | None) -> float | None:
+    """Return the value as JSON can hold it."""
     if value is None or not math.isfinite(value):
         return None
     return value

@@ -11,8 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from vecmask.kernels.set_actor import Curve
-from vecmask.kernels.set_arguments import CLIP, LARGEST
+from vecmask.kernels.set_arguments import LARGEST
 
+CLIP = 10.0
+"""The bound of a scaled feature."""
+_STRAIGHT_CLIP = 1e6
+"""The same for a linear rule. Only a value that stands for infinity comes near it."""
 _KNOTS = 16
 _REFIT_AT = 0.15
 """A curve stays until it is off by this much, so that the net's inputs do not move with every sample."""
@@ -35,6 +39,7 @@ class RunningScale(nn.Module):
 
     What needs float64 is in NumPy and not in buffers, since some devices have no such type.
 
+    :param is_straight: each score is a straight line of its feature, as a linear rule needs
     :ivar curves: by feature. For those, `mean` and `scale` are 0 and 1.
     :ivar moments: the count, the mean and the variance of each feature
     :ivar sample: rows of the last batches, the newest first
@@ -43,8 +48,10 @@ class RunningScale(nn.Module):
     mean: Tensor
     scale: Tensor
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, is_straight: bool = False) -> None:
         super().__init__()
+        self.is_straight = is_straight
+        self.clip = _STRAIGHT_CLIP if is_straight else CLIP
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("scale", torch.ones(width))
         self.curves: dict[int, Curve] = {}
@@ -56,7 +63,7 @@ class RunningScale(nn.Module):
         for feature, curve in self.curves.items():
             is_feature = torch.arange(len(self.mean), device=values.device) == feature
             inputs = torch.where(is_feature, _along(curve, values.narrow(-1, feature, 1)), inputs)
-        return ((inputs - self.mean).clamp(-LARGEST, LARGEST) * self.scale).clamp(-CLIP, CLIP)
+        return ((inputs - self.mean).clamp(-LARGEST, LARGEST) * self.scale).clamp(-self.clip, self.clip)
 
     @np.errstate(all="ignore")
     def update(self, rows: np.ndarray, features: np.ndarray) -> None:
@@ -71,7 +78,9 @@ class RunningScale(nn.Module):
         # What has never varied has taught the weights nothing, so it stays out when it does, at another size.
         varies = deviation > rounding * abs(mean)
         fits_float32 = (abs(mean) < 1e4 * deviation) & (deviation > 1e-30) & (deviation < 1e30)
-        crowding = _crowding(self.sample[:, features], deviation)
+        crowding = np.zeros(len(features))
+        if not self.is_straight:
+            crowding = _crowding(self.sample[:, features], deviation)
 
         had_curve = np.isin(features, list(self.curves))
         keeps_curve = had_curve & np.isnan(crowding)  # It has been constant of late, which tells nothing new.
@@ -104,12 +113,24 @@ class RunningScale(nn.Module):
         """The standard score gives way to a robust one as far as it crowds the values together."""
         _, mean, variance = self.moments[:, feature]
         deviation = np.sqrt(variance)
+        if self.is_straight:
+            ends = np.array([-self.clip, self.clip])
+            self.curves[feature] = Curve(mean + ends * deviation, ends)
+            return
         robust = _robust_scores(self.sample[:, feature], deviation)
         values = np.union1d(robust.knots, [mean - CLIP * deviation, mean + CLIP * deviation])
         standard = ((values - mean) / deviation).clip(-CLIP, CLIP)
         heights = (1 - crowding / 2) * standard + crowding * robust.at(values)
         if feature not in self.curves or abs(self.curves[feature].at(values) - heights).max() > _REFIT_AT:
             self.curves[feature] = _with_few_knots(Curve(values, heights))
+
+    def lines(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return each feature's slope and the value that scores 0, for a scale that `is_straight`."""
+        slopes, zeros = self.scale.cpu().double().numpy(), self.mean.cpu().double().numpy()
+        for feature, (knots, heights) in self.curves.items():
+            slopes[feature] = np.ptp(heights) / np.ptp(knots)
+            zeros[feature] = knots.mean()
+        return slopes, zeros
 
     def get_extra_state(self) -> Tensor:
         """Return the moments, the curves and the sample as one table of integers, which any device holds."""

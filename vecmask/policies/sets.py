@@ -22,7 +22,7 @@ from stable_baselines3.common.utils import obs_as_tensor
 from torch import Tensor, nn
 
 from vecmask.errors import ConfigError, DivergedError, Problem
-from vecmask.items import ItemTable, shapes_in
+from vecmask.items import ItemTable, LinearRule, shapes_in, table_for
 from vecmask.masks.forms import Masks, as_tables
 from vecmask.nested import Obs, map_leaves, parts, take, with_rows
 from vecmask.policies.masking import ILLEGAL_LOGIT, ItemDistribution
@@ -31,6 +31,9 @@ from vecmask.policies.traits import ActorCriticTraits, legal_softmax
 
 _HEADS = 4
 _ROWS_FOR_SCALING = 512
+_CRITIC_OF_A_RULE = (32, 32)
+_GAIN_OF_A_RULE = 8.0
+"""A rule's logits are so many times its head's output. For one layer, a net's learning rate is slow."""
 
 
 class _Inputs(NamedTuple):
@@ -49,7 +52,7 @@ class SetPolicy(MaskableActorCriticPolicy):
     item's logit, and into the value. So the items' order and their number change no weight, and an illegal
     item's row may hold anything, NaN too.
 
-    :param net_arch: the widths of the layers that encode an item
+    :param net_arch: the widths of the layers that encode an item. With none, it is a linear priority rule.
     :param activation_fn: a module's class
     :param item_keys: the parts of a Dict with a row for each item; by default, all whose leading axes fit.
         Of a `(jobs, machines)` grid, a part may have one axis alone: `{"jobs": 0, "pairs": None}`.
@@ -59,6 +62,7 @@ class SetPolicy(MaskableActorCriticPolicy):
     :param pool_illegal: pool over illegal items too. Padding must then be all 0, or have a NaN.
     :param attention_layers: of self-attention between the items. With any, the policy runs in torch.
     :param scale_features: bring each to order one, by running statistics that all the items share
+    :param feature_names: one for each of an item's features, under which a linear rule shows its weights
 
     Example::
 
@@ -87,6 +91,7 @@ class SetPolicy(MaskableActorCriticPolicy):
         scale_features: bool = True,
         optimizer_class: type[torch.optim.Optimizer] = torch.optim.Adam,
         optimizer_kwargs: dict[str, Any] | None = None,
+        feature_names: Sequence[str] | None = None,
     ) -> None:
         self._arguments = {
             "net_arch": net_arch,
@@ -100,9 +105,9 @@ class SetPolicy(MaskableActorCriticPolicy):
             "scale_features": scale_features,
             "optimizer_class": optimizer_class,
             "optimizer_kwargs": optimizer_kwargs,
+            "feature_names": feature_names,
         }
-        if not net_arch or isinstance(net_arch, Mapping) or (attention_layers and net_arch[-1] % _HEADS):
-            raise ConfigError(_wrong_net_arch(net_arch))
+        _check_net_arch(net_arch, attention_layers)
         if optimizer_kwargs is None:
             optimizer_kwargs = {}
             if optimizer_class is torch.optim.Adam:
@@ -110,10 +115,11 @@ class SetPolicy(MaskableActorCriticPolicy):
         # Not the base's own constructor, which would build a feature extractor and an MLP.
         options: dict[str, Any] = {"optimizer_class": optimizer_class, "optimizer_kwargs": optimizer_kwargs}
         BasePolicy.__init__(self, observation_space, action_space, normalize_images=False, **options)
-        self.table = ItemTable.find(
-            observation_space, action_space, item_keys, index_keys, context_keys, extra_actions
-        )
+        self.table = table_for(observation_space, action_space, self._arguments)
         self.net_arch = list(net_arch)
+        self.is_linear = not net_arch
+        self.gain = _GAIN_OF_A_RULE if self.is_linear else 1.0
+        self.feature_names = list(feature_names or self.table.feature_names())
         self.activation = activation_fn()
         self.pool_illegal = pool_illegal
         self.scale_features = scale_features
@@ -123,22 +129,24 @@ class SetPolicy(MaskableActorCriticPolicy):
 
     def _build_layers(self, attention_layers: int) -> None:
         table = self.table
-        widths = cast(list[int], self.net_arch)
+        widths = cast(list[int], self.net_arch or _CRITIC_OF_A_RULE)
         width = widths[-1]
         n_context = sum(map(get_flattened_obs_dim, table.context.values()))
         per_index = (table.n_features + 1) * len(table.indices)
         shared = 1 + n_context + per_index
-        self.item_scale = RunningScale(table.n_features)
-        self.context_scale = RunningScale(n_context)
+        self.item_scale = RunningScale(table.n_features, self.is_linear)
+        self.context_scale = RunningScale(n_context, self.is_linear)
         self.item_in = nn.Linear(table.n_features + 1 + per_index, widths[0], bias=False)
         self.context_in = nn.Linear(shared, widths[0])
         self.encoder = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(widths))
-        self.score_in = nn.Linear(width, width, bias=False)
-        self.pool_in = nn.Linear(2 * width + shared, width)
+        self.score_in = None if self.is_linear else nn.Linear(width, width, bias=False)
+        self.pool_in = None if self.is_linear else nn.Linear(2 * width + shared, width)
         self.summary_in = nn.Linear(2 * width + shared + 1, 2 * width)
-        self.action_net = nn.Linear(width, 1)
+        self.action_net = nn.Linear(self.item_in.in_features if self.is_linear else width, 1)
         self.value_net = nn.Linear(2 * width, 1)
-        self.extra_net = nn.Linear(2 * width, table.extra_actions) if table.extra_actions else None
+        self.extra_net = None
+        if table.extra_actions:
+            self.extra_net = nn.Linear(shared if self.is_linear else 2 * width, table.extra_actions)
         self.apply(partial(self.init_weights, gain=1))
         self.init_weights(self.action_net, gain=0.01)
         if self.extra_net is not None:
@@ -200,12 +208,15 @@ class SetPolicy(MaskableActorCriticPolicy):
         mean = h.where(present, 0).sum(1) / n_present.clamp(min=1)
         pooled = _joined([mean, h.where(present, -torch.inf).amax(1).where(n_present > 0, 0), c])
 
-        logits = self.action_net(self.activation(self.score_in(h) + self.pool_in(pooled)[:, None]))[..., 0]
+        scored = x
+        if self.score_in is not None and self.pool_in is not None:
+            scored = self.activation(self.score_in(h) + self.pool_in(pooled)[:, None])
+        logits = self.action_net(scored)[..., 0]
         # Only the value and the extra actions see the count, which may be new at another size.
         summary = self.activation(self.summary_in(_joined([pooled, n_present.float().log1p()])))
         if self.extra_net is not None:
-            logits = _joined([logits, self.extra_net(summary)])
-        return logits.where(legal, ILLEGAL_LOGIT), legal, self.value_net(summary)
+            logits = _joined([logits, self.extra_net(c if self.is_linear else summary)])
+        return (self.gain * logits).where(legal, ILLEGAL_LOGIT), legal, self.value_net(summary)
 
     def _inputs(self, obs: Obs, masks: Any) -> _Inputs:
         table, tensors = self.table, parts(obs)
@@ -347,6 +358,28 @@ class SetTraits(ActorCriticTraits):
     def structure(self) -> ItemTable:
         return self.policy.table
 
+    def linear_rule(self) -> LinearRule | None:
+        policy = self.policy
+        if not policy.is_linear or type(policy).logits_and_values is not SetPolicy.logits_and_values:
+            return None
+        (weights,), (constant,) = self._in_own_units(policy.action_net, policy.item_scale, ones_at=-1)
+        extra_weights, extra_constants = np.zeros((0, 0)), np.zeros(0)
+        if policy.extra_net is not None:
+            extra_weights, extra_constants = self._in_own_units(policy.extra_net, policy.context_scale, 0)
+        spreads = np.sqrt(policy.item_scale.moments[2])
+        return LinearRule(
+            policy.table, policy.feature_names, weights, spreads, extra_weights, extra_constants - constant
+        )
+
+    def _in_own_units(self, head: nn.Linear, scale: RunningScale, ones_at: int) -> tuple[Any, Any]:
+        """Return a head's weights and constants for unscaled features. Its input `ones_at` is always 1."""
+        weights, bias = (
+            self.policy.gain * part.detach().cpu().double().numpy() for part in head.parameters()
+        )
+        slopes, zeros = scale.lines()
+        own_weights = np.delete(weights, ones_at, axis=1) * slopes
+        return own_weights, bias + weights[:, ones_at] - own_weights @ zeros
+
     def as_batch(self, obs: Obs) -> tuple[Obs, bool]:
         return self.policy.table.as_batch(obs)
 
@@ -407,10 +440,16 @@ class SetTraits(ActorCriticTraits):
         self.take_in(take(obs, rows), tables[rows])
 
 
-def _wrong_net_arch(net_arch: object) -> Problem:
-    what = f"SetPolicy cannot take the net_arch {net_arch}: its actor and its critic share one encoder."
-    fix = f"Give a list of widths, such as [32, 32]. For attention, the last is a multiple of {_HEADS}."
-    return Problem("policy_kwargs", what, fix, code="wrong-net-arch")
+def _check_net_arch(net_arch: Any, attention_layers: int) -> None:
+    if net_arch is None or isinstance(net_arch, Mapping):
+        what = f"SetPolicy cannot take the net_arch {net_arch}: its actor and its critic share one encoder."
+        fix = "Give a list of widths, such as [32, 32], or [] for a linear rule."
+    elif attention_layers and (not net_arch or net_arch[-1] % _HEADS):
+        what = f"SetPolicy cannot take the net_arch {net_arch} with attention_layers."
+        fix = f"Give a list of widths whose last is a multiple of {_HEADS}."
+    else:
+        return
+    raise ConfigError(Problem("policy_kwargs", what, fix, code="wrong-net-arch"))
 
 
 def _as_floats(tensors: dict[Any, Tensor]) -> dict[Any, Tensor]:

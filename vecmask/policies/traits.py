@@ -18,6 +18,7 @@ from stable_baselines3.common.policies import BasePolicy
 from torch import Tensor
 
 from vecmask.config.policies import PolicyRow, Structure, policy_row
+from vecmask.items import LinearRule
 from vecmask.masks.forms import Masks, as_tables
 from vecmask.masks.layout import MaskLayout
 from vecmask.nested import Obs, leaves, parts
@@ -118,6 +119,10 @@ class Traits:
     @property
     def structure(self) -> Structure | None:
         """What it has found in its spaces, as its row's `needs` finds it."""
+        return None
+
+    def linear_rule(self) -> LinearRule | None:
+        """Return the priority rule that it is, if it is one."""
         return None
 
     def as_batch(self, obs: Obs) -> tuple[Obs, bool] | None:

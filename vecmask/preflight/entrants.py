@@ -22,9 +22,12 @@ from vecmask.config.run_config import RunConfig
 from vecmask.config.settings import keys_with
 from vecmask.envs.players import RANDOM, Player, RandomPlayer, Rule, as_player
 from vecmask.errors import ConfigError, Problem, did_you_mean
+from vecmask.play.benchmark import Benchmark
 from vecmask.play.episodes import Instances
 from vecmask.preflight.findings import Report
+from vecmask.preflight.fit import METRIC_RULES
 from vecmask.preflight.flag_rules import below_minimum, choices_are_known, device_exists, ray_can_be_used
+from vecmask.preflight.probe import probe_env, try_test_instances
 from vecmask.preflight.rules import notes_on_carryover, notes_on_instance_source, packages_are_installed
 from vecmask.preflight.stages import entry_of, plan_to_play
 from vecmask.run.files import damage_in
@@ -42,6 +45,7 @@ _MASK = keys_with(Tag.FINDS_MASK)
 _KEYS = set(keys_with(Tag.PREPROCESSES, Tag.WRAPS, Tag.PROBED, Tag.SCORES, Tag.PICKS_ACTIONS))
 """The settings that bear on play."""
 _KEYS -= {"baselines", "imitate"}  # They name players, and this command takes those as its arguments.
+_KEYS -= set(keys_with(Tag.TRAINING_ONLY))
 
 Settings = dict[str, Written]
 
@@ -98,11 +102,13 @@ class ComparisonPlan:
     """Who plays, each with the Plan of its own stack, and on which instances.
 
     :param config: that of the env which they share, with the metrics and the objective
+    :param benchmark: the config's `test_instances`, which are then played in the place of `instances`
     """
 
     config: RunConfig
     entrants: list[tuple[Entrant, Plan]]
     instances: Instances
+    benchmark: Benchmark | None = None
     notes: tuple[str, ...] = ()
     warnings: tuple[Problem, ...] = ()
 
@@ -114,7 +120,8 @@ def plan_comparison(asked: ComparisonConfig) -> ComparisonPlan:
     given = _given_settings(asked, first)
     shared = _shared_config(asked, first, given)
     instances = _held_out_instances(asked, shared, given)
-    shared = _with_layout(shared, asked, first, instances.count)
+    benchmark = Benchmark.of(shared, asked.n_episodes, asked.seed)
+    shared = _with_layout(shared, asked, first, (benchmark or instances).count)
 
     planned = []
     plan_of_rules = None
@@ -127,9 +134,14 @@ def plan_comparison(asked: ComparisonConfig) -> ComparisonPlan:
     first_plan = planned[0][1]
     if first is None or given or asked.env or asked.env_kwargs:  # Else the run's preflight has seen to it.
         _try_metrics_and_options(first_plan)
-    notes = (*_notes_on_instances(first_plan, instances), *_notes_on_preprocessing(planned, shared, first))
-    warnings = dict.fromkeys(warning for _, plan in planned for warning in plan.warnings)
-    return ComparisonPlan(shared, planned, instances, notes, tuple(warnings))
+    notes = [
+        *_notes_on_instances(first_plan, instances, benchmark),
+        *_notes_on_preprocessing(planned, shared, first),
+    ]
+    warnings = list(dict.fromkeys(warning for _, plan in planned for warning in plan.warnings))
+    if benchmark is not None:
+        warnings += try_test_instances(first_plan.config, first_plan.env)
+    return ComparisonPlan(shared, planned, instances, benchmark, tuple(notes), tuple(warnings))
 
 
 def _checked_entrants(asked: ComparisonConfig) -> list[Entrant]:
@@ -209,6 +221,8 @@ def _shared_config(asked: ComparisonConfig, first: Run | None, given: Settings) 
         config = first.config_to_play(n_envs, {}, asked.gym_packages, keeps_mask=not changes_mask)
         config = _with_evaluation_kwargs(replace(config, eval_env_kwargs=first.flags.get("eval_env_kwargs")))
         given = {key: setting for key, setting in given.items() if key not in _PREPROCESSING}
+    if asked.env not in (None, config.env):
+        config = config.without("test_instances")  # The run's are instances of another env.
     if "opponent" in given:
         config = config.without("eval_opponent")
     vec_env = asked.vec_env
@@ -335,9 +349,6 @@ def _plan_of_rules(shared: RunConfig, first: Run | None) -> Plan:
 
 def _try_metrics_and_options(plan: Plan) -> None:
     """Probe for them as for a new run. The probes for the entrants' Plans leave them out."""
-    from vecmask.preflight.fit import METRIC_RULES
-    from vecmask.preflight.probe import probe_env
-
     has_options = bool(plan.config.params.eval_options)
     if not (plan.config.metrics or has_options):
         return
@@ -358,14 +369,18 @@ def _differ(first: RunConfig, second: RunConfig, key: str) -> bool:
     return as_json(getattr(first.params, key)) != as_json(getattr(second.params, key))
 
 
-def _notes_on_instances(plan: Plan, instances: Instances) -> Iterator[str]:
+def _notes_on_instances(plan: Plan, instances: Instances, benchmark: Benchmark | None) -> Iterator[str]:
     n_options = len(instances.options)
     if plan.n_envs > 1 and n_options == 0 and not _seeds_each_env(plan.vec_env):
         yield (
             f"{plan.config.env} takes one seed for a batch, so instances cannot be seeded by episode. "
             "All players meet the same ones, but they depend on --n-envs. With --n-envs 1 each has its seed."
         )
-    if instances.count < n_options:
+    if benchmark is not None:
+        if benchmark.count < len(benchmark.instances):
+            n_named = len(benchmark.instances)
+            yield f"Only the first {benchmark.count} of the {n_named} test_instances are played."
+    elif instances.count < n_options:
         yield f"Only the first {instances.count} of the {n_options} eval_options are played."
     yield from notes_on_instance_source(plan)
     yield from notes_on_carryover(plan)

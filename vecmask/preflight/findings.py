@@ -36,6 +36,7 @@ class Ending(NamedTuple):
     info: dict[str, float | str]
     terminated: bool
     length: int = 0
+    reward: float = 0.0
 
 
 def endings_in(batch: StepBatch) -> Iterator[Ending]:
@@ -48,7 +49,8 @@ def endings_in(batch: StepBatch) -> Iterator[Ending]:
         if "episode" in info:
             keys = [key for key in info if isinstance(key, str) and key not in _KEYS_THAT_WE_ADD]
             values = {key: _number_or_description(info[key]) for key in keys}
-            yield Ending(values, bool(batch.terminated[slot]), int(info["episode"]["l"]))
+            episode = info["episode"]
+            yield Ending(values, bool(batch.terminated[slot]), int(episode["l"]), float(episode["r"]))
 
 
 def _number_or_description(value: object) -> float | str:
@@ -78,6 +80,25 @@ class ImportFacts:
     draws: bool = False
     caches: set[str] = field(default_factory=set)
     unsendable: dict[Place, str] = field(default_factory=dict)
+
+
+@dataclass
+class WholeEpisodes:
+    """What groups need to know of the training env. An evaluation's may have other arguments.
+
+    :param are_short: a few episodes of random play were short enough for groups to be the default
+    :param endless_after: the steps after which an episode was given up, or 0
+    :param has_shaped_rewards: the rewards that the learner gets do not add up to the env's own
+    :param draws_as_it_is_made: an env that is made under another seed plays one seed differently
+    """
+
+    endings: list[Ending] = field(default_factory=list)
+    are_short: bool = False
+    endless_after: int = 0
+    has_shaped_rewards: bool = False
+    instance_source: InstanceSource = InstanceSource.SEED
+    ignores_seed: bool = False
+    draws_as_it_is_made: bool = False
 
 
 @dataclass
@@ -125,10 +146,14 @@ class EnvFacts:
     """About how long an episode takes the slowest player that was tried."""
     endings: list[Ending] = field(default_factory=list)
     """The ends of the episodes that the probe played at random."""
+    whole_episodes: WholeEpisodes | None = None
+    """None unless the env has been tried for groups."""
 
     # What decides an instance
     ignores_seed: bool = False
     """Whether two resets with one seed went different ways."""
+    ignores_options: bool = False
+    """Whether the options of the test instances that were tried on it changed nothing."""
     instance_source: InstanceSource = InstanceSource.SEED
     carryover: Carryover = field(default_factory=Carryover)
     shares_draws: bool = False

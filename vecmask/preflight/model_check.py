@@ -345,6 +345,8 @@ class _FewSteps(BaseCallback):
 def _learn(model: Any, config: RunConfig) -> None:
     """Leave the policy as it was afterwards, since a module in `policy_kwargs` is the real run's too."""
     state = copy.deepcopy(model.policy.state_dict())
+    if config.group_size:
+        model.groups = None  # A round would play whole episodes, and the update is the same.
     model.lr_schedule = ConstantSchedule(0.0)
     model.set_logger(Logger(None, []))
     callbacks = []

@@ -5,6 +5,7 @@ hang or global state stays there. It leans on `checked_env.py` for what a single
 for what decides an instance, and on `tries.py` for the user's instances and rules.
 """
 
+import copy
 import statistics
 import sys
 import threading
@@ -32,10 +33,20 @@ from vecmask.envs.agents import PettingZooToGym
 from vecmask.envs.recipe import UnexpectedApi
 from vecmask.envs.shapes import InvalidObservation, same_shapes
 from vecmask.envs.wrappers import has_attr
-from vecmask.errors import ConfigError, MaskError, Problem, WorkerError, counted, with_source_line
+from vecmask.errors import (
+    ConfigError,
+    MaskError,
+    Problem,
+    VecmaskError,
+    WorkerError,
+    counted,
+    with_source_line,
+)
 from vecmask.masks.discovery import KNOWN_NAMES, agree
 from vecmask.masks.options import NO_MASKS, MaskOptions
 from vecmask.nested import take
+from vecmask.play.benchmark import Benchmark
+from vecmask.preflight import groups
 from vecmask.preflight.checked_env import (
     CheckedEnv,
     CheckedRecipe,
@@ -45,7 +56,7 @@ from vecmask.preflight.checked_env import (
     out_of_bounds,
 )
 from vecmask.preflight.findings import EnvFacts, endings_in
-from vecmask.preflight.openings import SEED, SHORT_OPENING, Opening, Trace, are_alike
+from vecmask.preflight.openings import SEED, SHORT_OPENING, Opening, Trace, are_alike, look_the_same
 from vecmask.preflight.structure import structure_of
 from vecmask.preflight.tries import EvaluationProbe
 from vecmask.seeds import all_draws_seeded
@@ -53,6 +64,7 @@ from vecmask.seeds import all_draws_seeded
 MAX_STEPS = 176
 PLAY_SECONDS = 0.4
 _ROWS_CHECKED = 16
+_MOST_FAULTY_INSTANCES = 5
 _CPU_TICK_SECONDS = 1 / 64
 _WAIT_SECONDS = 300e-6
 """A step that waits less than this gains less from a process of its own than the process costs."""
@@ -65,6 +77,9 @@ def probe_env(config: RunConfig, source: EnvSource, is_compared: bool = False) -
     """
     needs_several = is_compared or config.n_envs > 1 or config.eval_freq > 0
     facts = _probe(config, source, evaluating=False, needs_several=needs_several)
+    if facts.whole_episodes is not None:
+        facts.whole_episodes.instance_source = facts.instance_source
+        facts.whole_episodes.ignores_seed = facts.ignores_seed
     if facts.other_api:
         source = replace(source, api=facts.other_api)
         return replace(probe_env(config, source, is_compared), other_api=facts.other_api)
@@ -88,6 +103,46 @@ def probe_env(config: RunConfig, source: EnvSource, is_compared: bool = False) -
     )
 
 
+def try_test_instances(
+    config: RunConfig, source: EnvSource, training: EnvFacts | None = None
+) -> list[Problem]:
+    """Make the env of each test instance, and reset it. Raise the problems, and return the warnings.
+
+    :param training: the facts of the env that the policy is made for, if it is yet to be trained
+    """
+    where = config.where("test_instances")
+    with _new_process(config, source, evaluating=True) as pool:
+        try:
+            (tried,) = pool.call("try_test_instances", makes_envs=True)
+        except WorkerError as error:
+            what = f"test_instances: {config.env} did not survive them: {error.cause}."
+            raise ConfigError(
+                Problem(where, what, "Run the env on its own to see why.", code="env-died")
+            ) from None
+    problems = []
+    for name, facts in tried.items():
+        fix = "" if training is None or facts.problems else _fix_for_other_spaces(config, facts, training)
+        if fix:
+            spaces = f"{facts.observation_space} and {facts.action_space}"
+            what = f"its env has the spaces {spaces}, unlike training's."
+            if not config.policy_row.scores_items:
+                fix = "Give both the same shapes, or use policy: SetPolicy, which takes any number of items."
+            facts.problems.append(Problem("", what, fix, code="spaces-differ"))
+        problems += [
+            replace(problem, where=where, what=f"test_instances: {name}: {problem.what}")
+            for problem in facts.problems
+        ]
+    if problems:
+        raise ConfigError(*problems[:_MOST_FAULTY_INSTANCES])
+    ignored = [name for name, facts in tried.items() if facts.ignores_options]
+    if not ignored:
+        return []
+    what = (
+        f"test_instances: the options of {ignored[0]} change no first observation, so it may be any instance."
+    )
+    return [Problem(where, what, "Have reset() read its options.", code="options-ignored")]
+
+
 def _probe(config: RunConfig, source: EnvSource, evaluating: bool, needs_several: bool) -> EnvFacts:
     """Make all the tries on one of the two envs, up to the first that finds a fault."""
     with _new_process(config, source, evaluating) as pool:
@@ -99,6 +154,8 @@ def _probe(config: RunConfig, source: EnvSource, evaluating: bool, needs_several
             if not facts.has_faults:
                 is_evaluated = evaluating or (config.eval_freq > 0 and not _has_evaluation_env(config))
                 (facts,) = pool.call("try_evaluation", is_evaluated)
+            if not (facts.has_faults or evaluating) and groups.may_be_used(config):
+                (facts,) = pool.call("try_whole_episodes")
         except WorkerError as error:
             what = f"{config.env} did not survive a short probe: {error.cause}."
             problem = Problem("--env", what, "Run the env on its own to see why.", code="env-died")
@@ -274,13 +331,13 @@ class Probe:
                 self._facts.agents = (*self._env.unwrapped.agent_spaces, self._recipe.identity)
         return self._facts
 
-    def _make_backend(self, masks: MaskOptions, rank: int = 0) -> Backend:
+    def _make_backend(self, masks: MaskOptions, rank: int = 0, seed: int = SEED) -> Backend:
         """Make one env in this process or, to see how they share a batch, two of a library's own."""
         config = self._config
         recipe = self._recipe.at_rank(rank)
-        wanted = BackendConfig(recipe, 1, SEED, masks, frame_stack=config.params.frame_stack)
+        wanted = BackendConfig(recipe, 1, seed, masks, frame_stack=config.params.frame_stack)
         try:
-            with recipe.making(), all_draws_seeded(SEED):
+            with recipe.making(), all_draws_seeded(seed):
                 if recipe.source.is_vectorised:
                     return make_backend(recipe.source.api, replace(wanted, n_envs=2))
                 return make_backend("dummy", wanted)
@@ -482,6 +539,43 @@ class Probe:
                 fix = "Call super().reset(seed=seed), and draw from self.np_random."
             facts.warnings.append(Problem("--env", what, fix, code="seed-ignored"))
 
+    def try_whole_episodes(self) -> EnvFacts:
+        """Play a few episodes to their ends, for groups."""
+        tries = EvaluationProbe(self._config, self._backend, self._env, self._facts, self._tick, 0.0)
+        with self._noting_faults():
+            self._facts.whole_episodes = tries.play_for_groups()
+        return self._facts
+
+    # The user's benchmark
+
+    def try_test_instances(self) -> dict[str, EnvFacts]:
+        """Return the spaces and the problems of each batch's env, by its last or its faulty instance."""
+        benchmark = Benchmark.of(self._config)
+        assert benchmark is not None
+        recipe = self._recipe
+        tried = {}
+        for batch in benchmark.batches:
+            self._recipe = replace(recipe, kwargs={**recipe.kwargs, **batch.env_kwargs}, made=[])
+            name = batch.named[0].name
+            try:
+                facts = self.make()
+            except ConfigError as error:
+                tried[name] = EnvFacts(gym.Space(), gym.Space(), problems=list(error.problems))
+                continue
+            with closing(self._backend), self._noting_faults():
+                seeds, count = [SEED] * self._backend.num_envs, self._backend.num_envs
+                plain = None
+                if batch.options:
+                    with suppress(VecmaskError, EnvApiError):  # The env may need its options.
+                        plain = self._backend.reset(seeds).obs
+                facts.ignores_options = plain is not None
+                for instance in batch.named:
+                    name = instance.name
+                    first = self._backend.reset(seeds, [copy.deepcopy(dict(instance.options))] * count)
+                    facts.ignores_options = facts.ignores_options and look_the_same(plain, first.obs)
+            tried[name] = facts
+        return tried
+
     # A second env in the same process
 
     def try_a_second_env(self) -> EnvFacts:
@@ -498,10 +592,15 @@ class Probe:
             second = self._second or self._make_second()
             if trace is not None and not are_alike(trace, second.trace()):
                 facts.instance_source = InstanceSource.SEED_AND_ENV
+            if trace is not None and self._env is not None and facts.whole_episodes is not None:
+                second.backend.close()  # Training makes each env under a seed of its own.
+                facts.whole_episodes.draws_as_it_is_made = not are_alike(
+                    trace, self._make_second(SEED + 1).trace()
+                )
         return facts
 
-    def _make_second(self) -> Opening:
-        backend = self._make_backend(self._backend.mask_options, rank=1)
+    def _make_second(self, seed: int = SEED) -> Opening:
+        backend = self._make_backend(self._backend.mask_options, rank=1, seed=seed)
         env = None
         if self._env is not None:
             env = self._recipe.made[-1]

@@ -16,9 +16,10 @@ from vecmask.config.fingerprints import changes_between
 from vecmask.config.plan import Plan
 from vecmask.config.references import MAIN, at_path
 from vecmask.config.run_config import RunConfig
-from vecmask.config.settings import keys_with
+from vecmask.config.settings import AUTO, keys_with
 from vecmask.config.value_types import Linear
 from vecmask.errors import ConfigError, Problem, shown
+from vecmask.preflight import groups
 from vecmask.redaction import without_passwords
 from vecmask.run.folder import RunFolder, folder_name
 from vecmask.run.identity import BASELINE, changes_in, describe_changes
@@ -84,9 +85,9 @@ class Inheritance:
         return config
 
     def with_entry(self, config: RunConfig) -> RunConfig:
-        """Another release may ship another entry. A run goes on with the one that it had."""
+        """Another release may ship another entry, or other defaults of a policy. A run keeps what it had."""
         run = self._run
-        if run is None or config.conf_file is not None or not is_shipped(config.entry or ""):
+        if run is None:
             return config
         record = run.record
         if record["versions"].get("vecmask") == __version__ or record["plan"]["entry"] != config.entry:
@@ -102,10 +103,25 @@ class Inheritance:
         where = str(run.folder.settings_file)
         settings = {key: Written(value, where) for key, value in stored.items() if key not in flagged}
         settings["eval_episodes"] = Written(record["config"].get("--eval-episodes"), where)
+        if not is_shipped(config.entry or ""):  # The user's own entry is compared, as ever.
+            defaults = [key for key, setting in config.settings.items() if is_shipped(setting.where)]
+            settings = {key: settings[key] for key in defaults if key in settings}
+            flagged -= set(defaults) - set(overrides)
         for key, setting in config.settings.items():
             if key in flagged or not is_shipped(setting.where):
                 settings[key] = setting
         return replace(config, settings=settings)
+
+    def with_groups(self, config: RunConfig) -> RunConfig:
+        """A run goes on as it has begun, in groups or with a critic, whatever the probe finds this time."""
+        if self._run is None or config.params.group_size != AUTO or not groups.may_be_used(config):
+            return config
+        size = self._run.record["config"].get("group_size")
+        if size is not None:
+            return config.with_values({"group_size": size})
+        if self._run.record["plan"].get("critic_reason"):
+            return config.without("group_size")
+        return config
 
 
 def find_run(plan: Plan, in_sweep: bool = False) -> Plan:
@@ -199,7 +215,7 @@ class _Candidate:
 
     @property
     def has_stale_scores(self) -> bool:
-        """Whether its final score lacks a baseline, or has that of a rule which has been edited since."""
+        """Whether its final score is of other instances, lacks a baseline, or has a rule's before an edit."""
         if self.config.eval_freq <= 0:
             return False
         played = self.record.get("baselines", {})
@@ -208,7 +224,7 @@ class _Candidate:
                 return True
             if changes_between(played[name]["fingerprint"], self.plan.identity.get(BASELINE + name, {})):
                 return True
-        return self.differs_in("final_episodes")
+        return self.differs_in("final_episodes") or self.differs_in("test_instances")
 
     @cached_property
     def changed(self) -> list[str]:

@@ -151,7 +151,7 @@ def her_samples_online(config: RunConfig) -> Iterator[Problem]:
 def _rollout_and_batch(config: RunConfig, slots_per_env: int) -> tuple[int, int] | None:
     """Return the rows of a rollout and of a minibatch, or None if there are none or they are not known."""
     is_unknown = any(_is_invalid(config, key) for key in ("n_steps", "n_envs", "batch_size"))
-    if is_unknown or not config.algorithm.takes("gae_lambda"):
+    if is_unknown or config.group_size or not config.algorithm.takes("gae_lambda"):
         return None
     rollout = config.params.n_steps * config.n_envs * slots_per_env
     return rollout, min(config.params.batch_size or rollout, rollout)

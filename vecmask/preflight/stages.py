@@ -2,7 +2,8 @@
 
 1. The flags, and the settings of the env's entry: `flag_rules.py` and `rules.py`.
 2. The probe plays the real env in another process: `probe.py`. It gives the `EnvFacts` of `findings.py`.
-3. The settings are held to those facts, and repaired where that is safe: `fit.py` and `structure.py`.
+3. The settings are held to those facts, and repaired where that is safe: `fit.py`, `structure.py` and
+   `groups.py`.
 4. The Plan says where the envs run, if the machine has room for them: `planner.py`.
 5. `--resume` finds its run: `resume.py`.
 6. The model is built and updated once: `model_check.py`, the only stage that loads torch. With the learner
@@ -22,11 +23,11 @@ from vecmask.config.plan import EnvSource, Plan
 from vecmask.config.references import LiveEnv
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, Problem
-from vecmask.preflight import fit, flag_rules, planner, rules, structure
+from vecmask.preflight import fit, flag_rules, groups, planner, rules, structure
 from vecmask.preflight.findings import EnvFacts, ImportFacts, Report
 from vecmask.preflight.imports import compare_with_a_new_process, values_reach_the_workers
 from vecmask.preflight.lockstep import with_rollouts, workers_can_act
-from vecmask.preflight.probe import probe_env
+from vecmask.preflight.probe import probe_env, try_test_instances
 from vecmask.preflight.resume import Inheritance, find_run
 from vecmask.run.identity import identity_of, surveys_of
 
@@ -82,14 +83,19 @@ def _is_worth_probing(report: Report) -> bool:
 def _check_with_the_env(report: Report, source: EnvSource) -> Plan | None:
     """Run the stages from the probe on. Return None once one of them has found a problem."""
     report.env_is_checked = True
-    facts = report.facts or report.attempt(_probe, report, source)
+    facts = report.facts
+    if facts is None or (facts.whole_episodes is None and groups.may_be_used(report.config)):
+        facts = report.attempt(_probe, report, source)
     if facts is None:
         return None
     report.facts = facts
     source = _with_facts(_share_module_state(report, source, facts.imports), facts)
 
+    critic_reason = _settle_groups(report, source, facts)
     _check_fit(report, source, facts)
-    plan = _lay_out(report, source, facts)
+    plan = replace(_lay_out(report, source, facts), critic_reason=critic_reason)
+    if report.config.params.test_instances and report.config.eval_freq > 0 and not report.problems:
+        report.warnings += report.attempt(try_test_instances, report.config, source, facts) or []
     if report.problems:
         return None
 
@@ -111,7 +117,9 @@ def plan_to_play(config: RunConfig, strict: bool = False) -> Plan:
     :param strict: refuse all that the probe finds, for an env that may not be the one that the run knew
     """
     source = find_env(config)
-    facts = probe_env(config.without("baselines", "imitate", "metrics"), source, is_compared=strict)
+    facts = probe_env(
+        config.without("baselines", "imitate", "metrics", "group_size"), source, is_compared=strict
+    )
     source = _with_facts(source, facts)
     problems = [*facts.problems, *fit.masked_algorithm_has_a_mask(config, facts)]
     if config.n_envs > 1:
@@ -140,7 +148,7 @@ def _check_settings(report: Report, source: EnvSource | None, inherited: Inherit
         entry = report.attempt(entry_of, report.config, source)
         if entry is not None:
             _add_entry(report, entry)
-    report.config = with_eval_episodes(inherited.with_entry(report.config))
+    report.config = with_eval_episodes(inherited.with_groups(inherited.with_entry(report.config)))
     report.repair(rules.REPAIRS)
     report.problems += report.config.invalid_settings
     if report.config.entry is not None:
@@ -229,6 +237,20 @@ def _with_facts(source: EnvSource, facts: EnvFacts) -> EnvSource:
 
 
 # 3. The fit
+
+
+def _settle_groups(report: Report, source: EnvSource, facts: EnvFacts) -> str:
+    """Settle `group_size`, for the run's trials and seeds too. Return why `auto` has come to a critic."""
+    assert report.looked_up is not None
+    outdated = report.apply((*rules.SLOT_RULES, *rules.SLOT_WARNINGS))
+    report.config, reason = groups.settled(report.config, source, facts)
+    report.looked_up = replace(report.looked_up, settings=report.config.settings)
+    if report.config.group_size:  # A round has any length, so its minibatches are cut to fit.
+        report.problems = [problem for problem in report.problems if problem not in outdated]
+        report.warnings = [warning for warning in report.warnings if warning not in outdated]
+    report.problems += groups.problems(report.config, source, facts)
+    report.warnings += groups.warnings(report.config, facts)
+    return reason
 
 
 def _check_fit(report: Report, source: EnvSource, facts: EnvFacts) -> None:

@@ -1,6 +1,7 @@
 """The probe's last part: try the user's instances and rules on its env, and look for their metrics."""
 
 import copy
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -21,8 +22,9 @@ from vecmask.envs.infos import GAME_RESULT
 from vecmask.envs.players import RANDOM, Player, PlayerActor, Rule, as_player
 from vecmask.errors import ConfigError, Problem, RuleError, VecmaskError, shown, with_source_line
 from vecmask.preflight.checked_env import EnvApiError
-from vecmask.preflight.findings import EnvFacts, endings_in, times_given
+from vecmask.preflight.findings import EnvFacts, WholeEpisodes, endings_in, times_given
 from vecmask.preflight.openings import SEED, look_the_same
+from vecmask.seeds import Stream, generator_for
 
 RULE_MOVES = 8
 SECONDS = 0.4
@@ -32,6 +34,12 @@ _ENOUGH_EPISODES = 100
 _SEEDS_COMPARED = 4
 _FEWEST_GAMES = 3
 _ENOUGH_GAMES = 30
+
+_EPISODES_FOR_GROUPS = 8
+_LONGEST_FOR_GROUPS = 1_000
+"""Beyond so many steps, one number at an episode's end says too little of each, and `auto` takes a critic."""
+_SECONDS_FOR_GROUPS = 10.0
+_SURELY_ENDLESS = 20_000
 
 
 @dataclass
@@ -275,6 +283,42 @@ class EvaluationProbe:
             facts.endings += endings_in(batch)
         if facts.endings or facts.episode_steps:
             facts.episode_seconds = self._episode_length * self.step_seconds
+
+    def play_for_groups(self) -> WholeEpisodes:
+        """Play a few episodes at random. Steps decide when that ends, so that a busy machine finds the same.
+
+        Only an env that is slow meets the limit in seconds. Whether its episodes end then stays unknown.
+        """
+        played = WholeEpisodes()
+        if not self._can_play:
+            return played
+        longest = _LONGEST_FOR_GROUPS if self.config.group_size is None else _SURELY_ENDLESS
+        rng = generator_for(Stream.RANDOM_PLAY, SEED)
+        deadline = time.monotonic() + _SECONDS_FOR_GROUPS
+        batch = self._reset()
+        length = n_steps = 0
+        total = size = 0.0
+        while length < longest and time.monotonic() < deadline:
+            self.backend.send(self.backend.random_actions(batch.masks, rng))
+            batch = self.backend.recv()
+            length += 1
+            n_steps += 1
+            total += float(batch.rewards[0])
+            size += abs(float(batch.rewards[0]))
+            if "episode" not in batch.infos[0]:
+                continue
+            ending = next(endings_in(batch))
+            played.endings.append(ending)
+            if self.config.params.env_wrapper and not math.isclose(total, ending.reward, abs_tol=1e-4 * size):
+                played.has_shaped_rewards = True
+            length = 0
+            total = size = 0.0
+            if len(played.endings) == _EPISODES_FOR_GROUPS or n_steps > 2 * _LONGEST_FOR_GROUPS:
+                break
+        played.are_short = bool(played.endings) and length < _LONGEST_FOR_GROUPS
+        if length >= _SURELY_ENDLESS and not (played.endings or self.facts.has_time_limit):
+            played.endless_after = length
+        return played
 
     @property
     def _episode_length(self) -> float:

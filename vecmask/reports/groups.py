@@ -11,6 +11,7 @@ import numpy as np
 from vecmask.config.run_config import REWARD, Objective
 from vecmask.errors import counted
 from vecmask.play.verdicts import Estimate, half_width, mean_of
+from vecmask.reports.gaps import GapTable, gap_tables
 from vecmask.run.record import ACTIVITIES
 from vecmask.run.summary import POINTS, PlayerScores, RunSummary, describe_flaws
 
@@ -234,12 +235,23 @@ class Ranking:
         played = [(player, run) for run in self.runs for player in run.baselines]
         return {label: player for label, (player, _) in _distinct(played).items()}
 
+    @cached_property
+    def gap_tables(self) -> list[GapTable]:
+        return list(gap_tables({group.label: group.finished for group in self.groups}))
+
     def as_rows(self) -> list[dict[str, object]]:
+        gaps = {
+            (row.label, row.is_baseline): row.as_columns() for table in self.gap_tables for row in table.rows
+        }
         rows = []
         for group in self.groups:
             settings = {f"setting_{key}": value for key, value in group.differences.items()}
-            rows.append(group.as_row() | {"ranking": self.title} | settings)
-        return rows + [baseline.as_row() | {"ranking": self.title} for baseline in self.baselines]
+            rows.append(
+                group.as_row() | {"ranking": self.title} | settings | gaps.get((group.label, False), {})
+            )
+        for baseline in self.baselines:
+            rows.append(baseline.as_row() | {"ranking": self.title} | gaps.get((baseline.label, True), {}))
+        return rows
 
 
 def _distinct(played: list[tuple[PlayerScores, RunSummary]]) -> dict[str, tuple[PlayerScores, RunSummary]]:

@@ -6,7 +6,6 @@ The file is written only once it has given, in onnxruntime, what the agent gives
 import copy
 import logging
 import math
-import os
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,7 +16,6 @@ import numpy as np
 import onnxruntime
 import torch
 from gymnasium import spaces
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from torch import Tensor, nn
 
@@ -29,7 +27,6 @@ from vecmask.masks.layout import MaskLayout
 from vecmask.nested import Obs, map_leaves, parts
 from vecmask.policies.traits import traits_of
 from vecmask.run.files import replacing
-from vecmask.run.loading import agent_of, load
 from vecmask.vec.vec_wrappers import safe_key
 
 CHECKED_ROWS = 256
@@ -46,18 +43,14 @@ MOST_PROBABILITIES = 2**16
 """A graph has no table of more. onnxruntime works out every output, so it would slow the action down."""
 
 
-def write_onnx(
-    model: object, path: Path, algo: str | None = None, vec_normalize: str | os.PathLike[str] | None = None
-) -> None:
-    """Write the file, if it acts as the agent does. The arguments are those of `vecmask.export`."""
-    with torch.random.fork_rng(devices=[]):  # Loading a model draws weights before it reads its own.
-        agent, where = _agent_for(model, algo, vec_normalize)
-        fix = "Use vecmask.load, which does."
-        problems = [Problem(where, what, fix, code="cannot-export") for what in _unsupported_reasons(agent)]
-        if problems:
-            raise ConfigError(*problems)
-        with _borrowed(agent.model.policy):
-            data = _checked_onnx(agent, where)
+def write_onnx(agent: Agent, where: str, path: Path) -> None:
+    """Write the file, if it acts as the agent does. `where` names the agent in messages."""
+    fix = "Use vecmask.load, which does."
+    problems = [Problem(where, what, fix, code="cannot-export") for what in _unsupported_reasons(agent)]
+    if problems:
+        raise ConfigError(*problems)
+    with _borrowed(agent.model.policy):
+        data = _checked_onnx(agent, where)
     with replacing(path) as file:
         file.write(data)
 
@@ -70,23 +63,6 @@ def inputs_and_outputs(path: Path) -> list[str]:
         for side, ends in (("input", session.get_inputs()), ("output", session.get_outputs()))
         for end in ends
     ]
-
-
-def _agent_for(
-    model: object, algo: str | None, vec_normalize: str | os.PathLike[str] | None
-) -> tuple[Agent, str]:
-    """Return the agent, and its name in messages."""
-    if isinstance(model, str | os.PathLike):
-        return load(model, algo=algo, vec_normalize=vec_normalize), os.fspath(model)
-    if not isinstance(model, Agent | BaseAlgorithm):
-        what = f"is a {type(model).__name__}, not a model."
-        fix = "Give a model, its file, a run, or what vecmask.load returns."
-        raise ConfigError(Problem("model", what, fix, code="invalid-value"))
-    if algo is not None or vec_normalize is not None:
-        what = "is in memory, and algo and vec_normalize are for a file."
-        raise ConfigError(Problem("model", what, "Leave them out.", code="no-effect"))
-    agent = model if isinstance(model, Agent) else agent_of(model)
-    return agent, type(agent.model).__name__
 
 
 def _unsupported_reasons(agent: Agent) -> Iterator[str]:
@@ -151,6 +127,7 @@ class Graph(nn.Module):
         self.spaces = parts(model.observation_space)
         self.takes_masks = agent.takes_masks
         self.extras: list[str] = []
+        self._has_critic = getattr(model, "has_critic", True)
         self._env_observations = agent.adapter.arguments[0]
         self.leaves = {
             None if key is None else safe_key(key): leaf for key, leaf in agent.adapter.leaves.items()
@@ -179,7 +156,9 @@ class Graph(nn.Module):
 
     def possible_extras(self, inputs: Sequence[Tensor]) -> list[str]:
         """Return the names of the outputs that this policy has beside its action."""
-        names = ["probabilities", "values"]
+        names = ["probabilities"]
+        if self._has_critic:
+            names.append("values")
         if self.traits.row.obeys_dependent_masks:  # It has a probability for each combination.
             sizes = self.traits.layout.sizes
             if len(sizes) > 1 and math.prod(sizes) > MOST_PROBABILITIES:

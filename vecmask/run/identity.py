@@ -30,7 +30,7 @@ _first_hashes: dict[tuple[str, str, str], str] = {}
 def surveys_of(config: RunConfig, source: EnvSource) -> dict[str, Survey]:
     """Return what the env, the settings and the rules use, by the keys of an `Identity`."""
     values: dict[str, Any] = {"env": _maker_of(source)}
-    for key, value in config.without("callback", "search", "baselines").hyperparams.items():
+    for key, value in config.without("callback", "search", "baselines", "test_instances").hyperparams.items():
         if key in keys_with(Tag.FINGERPRINTED):
             values[key] = _with_code_named(key, value, config)
             continue

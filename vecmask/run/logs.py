@@ -130,6 +130,7 @@ class Sample:
     legal_entropy: float = NAN
     approx_kl: float = NAN
     legal_share: float = NAN
+    tied_groups: float = NAN
     metrics: dict[str, float] = field(default_factory=dict)
 
 

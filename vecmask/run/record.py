@@ -29,7 +29,7 @@ ACTIVITIES = ("env", "policy", "update", "evaluation", "saving")
 """What a run's time is split into."""
 
 _PACKAGES = ("stable-baselines3", "sb3-contrib", "rl-zoo3", "gymnasium", "torch", "numpy")
-_KEYS_OF_AN_ENDING = ("error", "score", "held_out", "stop_reason")
+_KEYS_OF_AN_ENDING = ("error", "score", "held_out", "test", "rule", "stop_reason")
 
 _NUMBER = int | float
 _TYPES = {

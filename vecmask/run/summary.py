@@ -99,6 +99,52 @@ def describe_flaws(illegal_actions: int, lacking: int) -> str:
     return ", ".join(flaws)
 
 
+@dataclass(frozen=True)
+class BenchmarkScores:
+    """What a run's record has of one player on the `test_instances`.
+
+    :param by_group: the mean gap in percent, or where no instance has a reference, the mean objective
+    :param overall: the same, of all the instances
+    :param by_name: the same, of each
+    :param behind_in: the groups in which the run's final model has the worse mean
+    """
+
+    name: str
+    are_gaps: bool
+    overall: float | None
+    by_group: dict[str, float | None]
+    by_name: dict[str, float | None]
+    seconds: float | None
+    behind_in: list[str]
+
+    @classmethod
+    def of(cls, player: Record, objective: Objective) -> "BenchmarkScores":
+        def objective_in(row: Record, reward_key: str) -> float | None:
+            return row[reward_key] if objective.measure == REWARD else row["metrics"][objective.measure]
+
+        episodes = player["episodes"]
+        are_gaps = any(episode["reference"] for episode in episodes)
+        groups = player["by_group"]
+        overall = player["mean_gap"] if are_gaps else objective_in(player, "mean_reward")
+        if not are_gaps and player["episodes_without_objective"]:
+            overall = None
+        return cls(
+            name=str(player["name"]),
+            are_gaps=are_gaps,
+            overall=overall,
+            by_group={name: group["mean_gap" if are_gaps else "mean"] for name, group in groups.items()},
+            by_name={
+                row["name"]: row["gap"] if are_gaps else objective_in(row, "reward") for row in episodes
+            },
+            seconds=player["seconds"],
+            behind_in=[name for name, group in groups.items() if _is_ahead(group["versus_first"], objective)],
+        )
+
+
+def _is_ahead(paired: Record, objective: Objective) -> bool:
+    return paired["verdict"] == "beats" or objective.sign * (paired["difference"] or 0) > 0
+
+
 @dataclass
 class RunSummary:
     """What `Run.summary` gives: the numbers of a run, as its folder was when it was read.
@@ -110,6 +156,7 @@ class RunSummary:
     :param error: why it failed, or what is damaged
     :param means: of the reward and the metrics, from what `scored_by` names
     :param held_out: the final model first, on `held_out_episodes` instances that picked no model
+    :param test: the final model first, on the `test_instances`
     :param baselines: on the instances of its evaluations
     :param curves: after `add_curves`, up to `POINTS` points for each `curve_name` and `LEARNER_CURVES`
     """
@@ -134,6 +181,7 @@ class RunSummary:
     metrics: list[str] = field(default_factory=list)
     held_out: list[PlayerScores] = field(default_factory=list)
     held_out_episodes: int = 0
+    test: list[BenchmarkScores] = field(default_factory=list)
     baselines: list[PlayerScores] = field(default_factory=list)
     stop_reason: str = ""
     diagnoses: list[Diagnosis] = field(default_factory=list)
@@ -233,6 +281,8 @@ def _add_record(run: RunSummary, record: Record) -> None:
     if "held_out" in record:
         run.held_out = [PlayerScores.of(player["name"], player) for player in record["held_out"]["players"]]
         run.held_out_episodes = int(record["held_out"]["n_episodes"])
+    if "test" in record:
+        run.test = [BenchmarkScores.of(player, run.objective) for player in record["test"]["players"]]
 
 
 def _add_settings(run: RunSummary) -> None:

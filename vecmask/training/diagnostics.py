@@ -20,7 +20,7 @@ from vecmask.config.plan import Plan
 from vecmask.envs.players import RANDOM
 from vecmask.errors import one_line
 from vecmask.masks.layout import MaskLayout, is_maskable
-from vecmask.play.verdicts import Comparison
+from vecmask.play.comparison import Comparison
 from vecmask.run.logs import Diagnosis, Sample, append_sample, read_samples, write_samples
 from vecmask.run.writer import RunWriter
 from vecmask.training.listener import ProgressListener
@@ -130,7 +130,9 @@ class Diagnostics:
                 self._match_evaluations()
                 self._speak()
 
-    def conclude(self, is_finished: bool, held_out: Comparison | None) -> tuple[Diagnosis, ...]:
+    def conclude(
+        self, is_finished: bool, held_out: Comparison | None = None, test: Comparison | None = None
+    ) -> tuple[Diagnosis, ...]:
         """Return the diagnoses that hold at the end. Only a finished run is played again, or cleared."""
         self.updated(is_last=True)
         if not self._is_off:
@@ -140,7 +142,8 @@ class Diagnostics:
                         self._match_final_model(held_out)
                     for name, diagnosis in self._diagnoses.items():
                         self._diagnoses[name] = replace(diagnosis, holds=False)
-                self._check(self._evidence(is_finished))
+                final_scores = [scores for scores in (held_out, test) if scores is not None]
+                self._check(replace(self._evidence(is_finished), final_scores=final_scores))
         in_order = [self._diagnoses.get(check.__name__) for check in CHECKS]
         return tuple(diagnosis for diagnosis in in_order if diagnosis and diagnosis.holds)
 
@@ -170,6 +173,7 @@ class Diagnostics:
             normalizes_rewards=any(normalizer.norm_reward for normalizer in normalizers_in(self._model.env)),
             starts_trained=bool(self._writer.record.get("started_from") or params.imitate),
             padded=params.allow_nonfinite_obs,
+            config=self._config,
         )
 
     def _check(self, evidence: Evidence) -> list[Diagnosis]:
@@ -329,12 +333,13 @@ def summarise(pooled: list[Rows], model: BaseAlgorithm, n_frames: int) -> dict[s
         fields["reward_rms"] = _rms(rewards)
     targets = joined("targets")
     if targets is not None:
+        fields["entropy"] = -float(joined("log_probs").mean())  # The actions are the policy's own draws.
+    if targets is not None and getattr(model, "has_critic", True):
         values = joined("values")
         fields["target_rms"] = _rms(targets)
         fields["target_std"] = float(targets.std())
         fields["value_loss"] = _rms(targets - values) ** 2
         fields["explained_variance"] = float(explained_variance(values, targets))
-        fields["entropy"] = -float(joined("log_probs").mean())  # The actions are the policy's own draws.
     return fields | _mask_fields(joined("masks"), model.action_space)
 
 
@@ -431,4 +436,5 @@ def _update_fields(logged: Mapping[str, Any], off_policy: bool) -> dict[str, flo
         names = {"train/loss": "value_loss", "train/critic_loss": "value_loss"}
     else:
         names = {"train/approx_kl": "approx_kl", "train/kl_divergence_loss": "approx_kl"}
+        names["train/tied_groups"] = "tied_groups"
     return {name: float(logged[key]) for key, name in names.items() if key in logged}

@@ -11,10 +11,13 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from vecmask.backends.contract import Backend
 from vecmask.config.plan import InstanceSource, Plan
+from vecmask.config.run_config import Objective
 from vecmask.envs.aec import SELF
 from vecmask.envs.players import Player, Rule, as_player
 from vecmask.errors import MaskError, counted
 from vecmask.play import loop
+from vecmask.play.benchmark import Batch, Benchmark
+from vecmask.play.comparison import Comparison
 from vecmask.play.episodes import Evaluation, Instances
 from vecmask.play.loop import Parallelism
 from vecmask.play.verdicts import Scores
@@ -22,6 +25,7 @@ from vecmask.seeds import Stream, global_generators_kept
 from vecmask.training.listener import ProgressListener, Throttle
 from vecmask.training.opponents import copies_of, opponents_named
 from vecmask.training.signals import StopSignals
+from vecmask.vec.masker import mask_getter
 from vecmask.vec.stack import build_stack, open_backend
 
 _ENDLESS_SECONDS = 3.0
@@ -52,6 +56,16 @@ class EvaluationEnvs:
         self._token = ""
         self._has_played = False
         self._is_afresh = False
+
+    @classmethod
+    def for_batch(cls, plan: Plan, batch: Batch, most_envs: int) -> "EvaluationEnvs":
+        """Return the envs for one batch of a benchmark. A single one is not worth the start of a worker."""
+        config = plan.config
+        n_envs = min(most_envs, batch.count)
+        needs_workers = plan.worker_per_env or config.step_timeout or config.max_restarts
+        if n_envs == 1 and plan.vec_env == "subproc" and not needs_workers:
+            plan = replace(plan, vec_env="dummy", n_workers=0)
+        return cls(replace(plan, config=config.evaluating_with(batch.env_kwargs)), n_envs, batch.env_seed)
 
     @property
     def backend(self) -> Backend:
@@ -123,6 +137,24 @@ class EvaluationEnvs:
         backend, self._backend = self._backend, None
         if backend is not None:
             backend.close()
+
+
+Results = dict[str, tuple[Evaluation, Scores]]
+"""What some players have made of the same instances, by name."""
+
+
+def play_benchmark(
+    benchmark: Benchmark, objective: Objective, play: Callable[[Batch], Results]
+) -> Comparison:
+    """Have the same players play each batch, and join their results."""
+    by_batch = [play(batch) for batch in benchmark.batches]
+    evaluations = {}
+    players = {}
+    for name in by_batch[0]:
+        evaluations[name] = benchmark.joined([results[name][0] for results in by_batch])
+        origin = "".join(results[name][1].origin for results in by_batch)
+        players[name] = Scores.of(evaluations[name], len(benchmark.instances), origin)
+    return Comparison(players, objective, evaluations=evaluations, benchmark=benchmark)
 
 
 class Evaluator:
@@ -219,7 +251,11 @@ class Evaluator:
 
         on_step = self._reporter(name, instances.count)
         self.envs.rewind(is_compared=instances.purpose != Stream.EVALUATION or bool(plan.baselines))
+        is_timed = instances.purpose != Stream.EVALUATION
         with staged(self.venv) as venv:
+            if is_timed:
+                mask_getter(venv)  # An env's first reset may compile or load something, which is no player's.
+                began = self.envs.backend.cpu_seconds()
             result = loop.play(
                 player,
                 venv,
@@ -230,6 +266,10 @@ class Evaluator:
                 before_reset=seat_its_copies,
                 **limits,
             )
+        if is_timed and result.episodes:
+            # A worker that was rebuilt has begun to count anew.
+            seconds = (self.envs.backend.cpu_seconds() - began).clip(0).sum() / len(result.episodes)
+            result.episodes = [replace(episode, seconds=float(seconds)) for episode in result.episodes]
         self._longest_episode = int(result.lengths.max(initial=self._longest_episode))
         self._check(name, result)
         return result

@@ -75,7 +75,8 @@ class Imitation:
         """Fit the model's actor and critic to what `demonstrate` has recorded, and say how well they fit."""
         rule = self._teacher.name
         steps = len(self._demonstrations.actions)
-        agreement, explained = clone(model.policy, self._demonstrations, self.stop.check)
+        has_critic = self.plan.config.group_size is None
+        agreement, explained = clone(model.policy, self._demonstrations, self.stop.check, has_critic)
         del self._demonstrations
         summary = {"rule": rule, "steps": steps, "agreement": agreement, "explained_variance": None}
         text = f"Cloned {rule} from {steps:,} steps. "

@@ -3,8 +3,9 @@
 import json
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +19,16 @@ from vecmask.config.fingerprints import changes_between
 from vecmask.config.plan import InstanceSource, Plan
 from vecmask.config.run_config import REWARD
 from vecmask.envs.players import RANDOM, RandomPlayer, as_player
+from vecmask.play.benchmark import Batch, Benchmark
+from vecmask.play.comparison import Comparison
 from vecmask.play.episodes import Evaluation, Instances, Measures
-from vecmask.play.verdicts import Comparison, Scores, summary_of
+from vecmask.play.verdicts import Scores, summary_of
 from vecmask.run.files import reading, write_text
 from vecmask.run.identity import BASELINE
 from vecmask.run.models import vec_normalize_of
 from vecmask.run.writer import RunWriter
 from vecmask.seeds import Stream, global_generators_seeded
-from vecmask.training.evaluator import EvaluationEnvs, Evaluator
+from vecmask.training.evaluator import EvaluationEnvs, Evaluator, Results, play_benchmark
 from vecmask.training.listener import ProgressListener
 from vecmask.training.signals import StopSignals
 from vecmask.training.symptoms import Match
@@ -48,6 +51,7 @@ Played = Mapping[Stream, dict[str, Scores]]
 class RunEvaluator(Evaluator):
     """Plays a run's own sets of instances, and keeps its baselines' scores in its folder.
 
+    :param envs: in the place of those that the Plan names
     :ivar baselines: by name, their scores on the run's instances
     :ivar played: where a sweep has played the baselines once for all its runs, their scores
     """
@@ -59,9 +63,10 @@ class RunEvaluator(Evaluator):
         stop: StopSignals,
         listener: ProgressListener,
         statistics: bytes | None = None,
+        envs: EvaluationEnvs | None = None,
     ) -> None:
         self.instances = Instances.of(plan.config, Stream.EVALUATION)
-        envs = EvaluationEnvs(plan, plan.config.n_eval_envs, self.instances.env_seed)
+        envs = envs or EvaluationEnvs(plan, plan.config.n_eval_envs, self.instances.env_seed)
         super().__init__(plan, envs, stop, listener, statistics)
         self.writer = writer
         self.baselines: dict[str, Scores] = {}
@@ -161,6 +166,34 @@ class RunEvaluator(Evaluator):
                 players[BEST_MODEL] = self.envs.scores_of(self._play_best_model(writer, instances), instances)
             players |= self.baselines_on(instances)
         return Comparison(players, self.plan.config.objective, self.plan.holds_instances_out)
+
+    def play_test_instances(self, model: BaseAlgorithm) -> Comparison | None:
+        """Play the final model, the best one and the baselines on the user's benchmark, if there is one."""
+        config = self.plan.config
+        writer = self.writer
+        benchmark = Benchmark.of(config)
+        if benchmark is None or writer is None:
+            return None
+        self.close()  # The next envs may need the ports of these.
+        rules = {name: as_player(source) for name, source in config.named_baselines.items()}
+
+        def play(batch: Batch) -> Results:
+            envs = EvaluationEnvs.for_batch(self.plan, batch, config.n_eval_envs)
+            with closing(
+                RunEvaluator(self.plan, writer, self.stop, self.listener, self._statistics, envs)
+            ) as judge:
+                plays = {FINAL_MODEL: partial(judge.play_model, model)}
+                if writer.folder.best_model.exists():
+                    plays[BEST_MODEL] = partial(judge._play_best_model, writer)
+                plays |= {name: partial(judge.play, name, rule) for name, rule in rules.items()}
+                results = {}
+                for name, play_as in plays.items():
+                    evaluation = play_as(batch)
+                    results[name] = evaluation, envs.scores_of(evaluation, batch)
+            return results
+
+        with writer.off_the_clock():
+            return play_benchmark(benchmark, config.objective, play)
 
     def _play_best_model(self, writer: RunWriter, instances: Instances) -> Evaluation:
         path = writer.folder.best_model

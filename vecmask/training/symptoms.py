@@ -6,14 +6,16 @@ A comparison with NaN is false, so a check keeps quiet where the algorithm gives
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from vecmask.config.run_config import REWARD, Objective
+from vecmask.config.run_config import REWARD, Objective, RunConfig
+from vecmask.envs.players import RANDOM
+from vecmask.play.comparison import Comparison
 from vecmask.play.episodes import Measures
-from vecmask.play.verdicts import Paired, Scores, mean_of
+from vecmask.play.verdicts import Paired, Scores, Verdict, mean_of
 from vecmask.run.logs import Sample
 
 FEWEST_STEPS = 10_000
@@ -59,6 +61,7 @@ class Evidence:
     :param matches: one for each evaluation, once random play has been played
     :param starts_trained: its first policy came from `-i` or `imitate`
     :param padded: its observations may have NaN in them, which `normalize` would spread
+    :param final_scores: once it is finished, on the held-out instances and on any test instances
     """
 
     samples: Sequence[Sample]
@@ -68,6 +71,8 @@ class Evidence:
     normalizes_rewards: bool = False
     starts_trained: bool = False
     padded: bool = False
+    config: RunConfig = field(default_factory=lambda: RunConfig("ppo"))
+    final_scores: Sequence[Comparison] = ()
 
     def has_run(self, share: float, steps: int = FEWEST_STEPS, samples: int = FEWEST_SAMPLES) -> bool:
         return self.progress >= share and self.steps >= steps and len(self.samples) >= samples
@@ -110,6 +115,8 @@ class Evidence:
     @property
     def return_has_risen(self) -> bool:
         """Whether the last training episodes beat the first by three standard errors."""
+        if self.config.group_size and self.config.objective.measure != REWARD:
+            return self._objective_has_risen()
         if self.samples and self.samples[0].episodes < 2 and self._rewards_have_risen():
             return True
         with_episodes = [sample for sample in self.samples if sample.episodes > 1]
@@ -120,6 +127,15 @@ class Evidence:
         first_std = first.return_std or last.return_std
         error = math.sqrt(first_std**2 / (first.episodes - 1) + last.return_std**2 / (last.episodes - 1))
         return last.return_mean - first.return_mean > 3 * error + 1e-6
+
+    def _objective_has_risen(self) -> bool:
+        """Judge a run in groups, whose reward may be 0. The samples have only the metric's means."""
+        objective = self.config.objective
+        merits = [
+            objective.sign * sample.metrics.get(objective.measure, -objective.sign * math.inf)
+            for sample in self.samples
+        ]
+        return len(merits) > 3 and min(merits[-3:]) > merits[0]
 
     def _rewards_have_risen(self) -> bool:
         """Judge an env whose episodes end late or never: by reward over RMS, which `normalize` keeps."""
@@ -144,7 +160,7 @@ Check = Callable[[Evidence], Finding | None]
 
 def constant_reward(run: Evidence) -> Finding | None:
     """Judge by the returns, where there are any: CartPole pays 1 at every step, and its returns differ."""
-    if not run.has_run(0.25, steps=5_000) or run.starts_trained or reward_scale(run):
+    if not run.has_run(0.25, steps=5_000) or run.starts_trained or run.config.group_size or reward_scale(run):
         return None
     if run.largest("episodes") >= 5:
         low, high = run.all("return_low"), run.all("return_high")
@@ -158,6 +174,17 @@ def constant_reward(run: Evidence) -> Finding | None:
         return None
     what = f"The reward never varies: every {which} {low.min():zg}."
     return Finding(what, "Check what step() returns. If the reward is sparse, shape it, or use imitate.")
+
+
+def groups_always_tie(run: Evidence) -> Finding | None:
+    shares = run.all("tied_groups")
+    if not run.has_run(0.25, steps=5_000) or run.starts_trained or not shares.size or shares.min() < 1:
+        return None
+    measure = run.config.objective.measure
+    what = f"In every group that was sampled, all the episodes had the same {measure}, or none had any."
+    return Finding(
+        what, f"Check that the actions change {measure}. If it is rare, shape a reward, or use imitate."
+    )
 
 
 def constant_observation(run: Evidence) -> Finding | None:
@@ -187,7 +214,7 @@ def mask_allows_every_action(run: Evidence) -> Finding | None:
 
 
 def reward_scale(run: Evidence) -> Finding | None:
-    if not run.shows_scales or run.normalizes_rewards:
+    if not run.shows_scales or run.normalizes_rewards or run.config.group_size:
         return None
     fix = f"Set normalize: true, or {_NORMALIZE_REWARDS} for the rewards alone."
     of_a_step = run.largest("reward_low", "reward_high")
@@ -224,7 +251,7 @@ def observation_scale(run: Evidence) -> Finding | None:
     return None
 
 
-_NO_SIGNAL = (constant_reward, constant_observation, mask_allows_one_action)
+_NO_SIGNAL = (constant_reward, groups_always_tie, constant_observation, mask_allows_one_action)
 _IN_THE_ENV = (*_NO_SIGNAL, reward_scale, observation_scale)
 
 
@@ -317,7 +344,7 @@ def no_better_than_random(run: Evidence) -> Finding | None:
         fix = f"Start with {cause}."
     elif was_better:
         fix = "It was better earlier: use best_model.zip, and try a lower learning_rate."
-    elif run.return_has_risen and measure != REWARD:
+    elif run.return_has_risen and measure != REWARD and not run.config.group_size:
         fix = f"Its training reward has risen, so check that the reward pays for a better {measure}."
     elif run.return_has_risen:
         fix = "Its training reward has risen, so try more n_timesteps, or eval_deterministic: false."
@@ -326,8 +353,44 @@ def no_better_than_random(run: Evidence) -> Finding | None:
     return Finding(what, fix)
 
 
+def behind_a_baseline(run: Evidence) -> Finding | None:
+    """Name the rule that is furthest ahead of the final model. Random play has a check of its own."""
+    for scores in run.final_scores:
+        ours = next(iter(scores.players.values()))
+        rules = [name for name in run.config.named_baselines if name != RANDOM and name in scores.players]
+        pairs = {name: Paired.of(ours, scores.players[name], scores.objective) for name in rules}
+        ahead = {name: paired for name, paired in pairs.items() if paired.verdict == Verdict.LOSES}
+        if not ahead:
+            continue
+        name = max(ahead, key=lambda name: np.nan_to_num(abs(ahead[name].difference.value), nan=math.inf))
+        difference = f"its {scores.objective.measure} differs by {ahead[name].difference}"
+        what = f"The agent ends behind {name} on {scores.instances}: {difference}."
+        if scores.benchmark is not None:
+            return Finding(
+                what, "It is not behind on drawn instances, so train on ones that are more like these."
+            )
+        return Finding(what, _ways_to_catch_up(run, name))
+    return None
+
+
+def _ways_to_catch_up(run: Evidence, rule: str) -> str:
+    config = run.config
+    cause = _first_cause(run, _IN_THE_ENV)
+    if cause is not None:
+        return f"Start with {cause}."
+    ways = [f"put what {rule} goes by among the features"]
+    if config.algorithm.imitates and not config.params.imitate:
+        ways.append(f"start from it with imitate: {rule}")
+    if config.algorithm.learns_in_groups and not config.group_size:
+        ways.append("learn from the objective with group_size: 4")
+    elif config.group_size:
+        ways.append("learn from each step's reward with group_size: null")
+    return f"Try more n_timesteps, or {', or '.join(ways)}."
+
+
 CHECKS: tuple[Check, ...] = (
     constant_reward,
+    groups_always_tie,
     constant_observation,
     mask_allows_one_action,
     mask_allows_every_action,
@@ -338,5 +401,6 @@ CHECKS: tuple[Check, ...] = (
     policy_collapsed,
     policy_never_moves,
     no_better_than_random,
+    behind_a_baseline,
 )
 """Causes come before their symptoms."""

@@ -26,7 +26,10 @@ from vecmask.config.references import Component
 from vecmask.config.run_config import REWARD
 from vecmask.envs.aec import SELF
 from vecmask.errors import NonFiniteUpdateError, VecmaskError, WorkerError, one_line
-from vecmask.play.verdicts import Comparison, score_of
+from vecmask.items import LinearRule
+from vecmask.play.comparison import Comparison
+from vecmask.play.verdicts import score_of
+from vecmask.policies.traits import traits_of
 from vecmask.redaction import without_passwords
 from vecmask.run import models
 from vecmask.run.checkpoints import Resuming
@@ -69,6 +72,8 @@ class Outcome:
     :param best_score: the objective at the best evaluation
     :param score: the objective of the final model in `held_out`
     :param held_out: the players' scores on instances that no evaluation of the run has used
+    :param test: their scores on the user's `test_instances`
+    :param rule: what the final model has become, if it is a linear rule
     :param stop_reason: why it was finished before its last step
     :param diagnoses: the likely reasons why it is not learning, as they stand at its end
     """
@@ -80,6 +85,8 @@ class Outcome:
     best_score: float | None = None
     score: float | None = None
     held_out: Comparison | None = None
+    test: Comparison | None = None
+    rule: LinearRule | None = None
     stop_reason: str | None = None
     diagnoses: tuple[Diagnosis, ...] = ()
     saved: bool = False
@@ -229,7 +236,9 @@ class Trainer:
         if callback.diagnostics is None:
             return outcome
         with callback.timers.spent_on("evaluation"):
-            diagnoses = callback.diagnostics.conclude(is_finished=True, held_out=outcome.held_out)
+            diagnoses = callback.diagnostics.conclude(
+                is_finished=True, held_out=outcome.held_out, test=outcome.test
+            )
         return replace(outcome, diagnoses=diagnoses)
 
     def _open_envs(self, seed: int, statistics: bytes | None) -> VecEnv:
@@ -338,14 +347,16 @@ class Trainer:
     def _score(self, callback: TrainingCallback) -> Outcome:
         """Score the final model. A run too short for any evaluation is spared, unless it asks for more."""
         config = self.plan.config
-        outcome = Outcome("finished", stop_reason=self._stop_reason(callback))
-        is_wanted = self.scoring or callback.has_evaluated or config.metrics or config.params.baselines
-        if callback.evaluator is not None and is_wanted:
+        rule = traits_of(callback.model.policy).linear_rule()
+        outcome = Outcome("finished", stop_reason=self._stop_reason(callback), rule=rule)
+        is_asked_for = config.metrics or config.params.baselines or config.params.test_instances
+        if callback.evaluator is not None and (self.scoring or callback.has_evaluated or is_asked_for):
             purpose = self.scoring.purpose if self.scoring else Stream.HELD_OUT
             with callback.timers.spent_on("evaluation"):
                 held_out = callback.evaluator.play_final_score(callback.model, purpose)
+                test = callback.evaluator.play_test_instances(callback.model)
             score = score_of(held_out.players[FINAL_MODEL].measures, config.objective)
-            return replace(outcome, held_out=held_out, score=score)
+            return replace(outcome, held_out=held_out, test=test, score=score)
         if self.scoring is None:
             return outcome
         progress = callback.progress()  # With evaluation off, training's last episodes stand in.
@@ -427,7 +438,7 @@ class Finisher:
             if config.max_restarts:
                 callback.count_restarts()
             if not was_finished and callback.diagnostics is not None:
-                self._amend(diagnoses=callback.diagnostics.conclude(is_finished=False, held_out=None))
+                self._amend(diagnoses=callback.diagnostics.conclude(is_finished=False))
 
     def _record(self, writer: RunWriter) -> None:
         outcome = self.outcome
@@ -439,6 +450,10 @@ class Finisher:
                 fields["score"] = outcome.score if math.isfinite(outcome.score) else None
             if outcome.held_out is not None:
                 fields["held_out"] = outcome.held_out.as_json()
+            if outcome.test is not None:
+                fields["test"] = without_passwords(outcome.test.as_json())
+            if outcome.rule is not None:
+                fields["rule"] = outcome.rule.as_json()
             if outcome.stop_reason:
                 fields["stop_reason"] = outcome.stop_reason
             writer.update(status=outcome.status, **fields)

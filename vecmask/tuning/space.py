@@ -9,11 +9,12 @@ from typing import Any
 from optuna.trial import BaseTrial, FixedTrial, FrozenTrial
 from rl_zoo3.hyperparams_opt import HYPERPARAMS_SAMPLER
 
+from vecmask.config.declarations import Tag
 from vecmask.config.expressions import as_text
 from vecmask.config.references import Values
 from vecmask.config.run_config import RunConfig
 from vecmask.config.search import Range, is_fixed_by_model, read_search
-from vecmask.config.settings import types_for
+from vecmask.config.settings import keys_with, types_for
 
 # The zoo's parameters that are not named after the setting that they decide.
 _SETTING_OF = {
@@ -44,6 +45,8 @@ def sample(trial: BaseTrial, config: RunConfig) -> Values:
     if not search.others:
         return drawn
     excluded = given | search.kept | set(drawn)
+    if config.with_paths(drawn, "search").group_size:
+        excluded |= set(keys_with(Tag.FOR_CRITIC))
     return _from_the_zoo(_FilteredTrial(trial, config.with_paths(drawn, "search"), excluded)) | drawn
 
 

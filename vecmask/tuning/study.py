@@ -139,7 +139,7 @@ class Study(JobSource):
 
     def job_for(self, name: str, settings: Values, seed: int, scoring: Scoring) -> Job:
         """Return a trial's job: the config with its settings, logging nowhere and playing no baselines."""
-        config = self.config.with_paths(settings, name).without("search", "baselines")
+        config = self.config.with_paths(settings, name).without("search", "baselines", "test_instances")
         if "opponent" in settings and not self.config.params.eval_opponent:
             # Left open, it would follow the trial's own opponent.
             opponents = self.config.opponents(evaluating=True)

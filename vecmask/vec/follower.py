@@ -36,6 +36,9 @@ from vecmask.vec.vec_wrappers import (
     stage_of_stacking,
 )
 
+UNTIL_CLOSED = 2**62
+"""As the steps to take, it has workers go on until their envs have played all that is queued for them."""
+
 _STEPPING = ("step", "step_async", "step_wait", "action_masks", "env_method")
 
 

@@ -80,9 +80,14 @@ class FusedPolicy(Protocol):
         """Return the rows, which may lie on several leading axes, without values and log-probabilities."""
 
     def evaluate(
-        self, n_rows: int, obs: Obs, masks: np.ndarray | None = None, actions: np.ndarray | None = None
+        self,
+        n_rows: int,
+        obs: Obs,
+        masks: np.ndarray | None = None,
+        actions: np.ndarray | None = None,
+        needs_values: bool = True,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the values, and the actions' log-probabilities."""
+        """Return the values, which may be left at 0 unless they are needed, and the log-probabilities."""
 
     def work_for_a_row(self) -> int:
         """Return about how many multiplications one row's forward pass takes."""
@@ -215,7 +220,12 @@ class FusedActorCritic:
         return _rollout_of(inputs, flags, taken, has_actions=actions is not None)
 
     def evaluate(
-        self, n_rows: int, obs: Obs, masks: np.ndarray | None = None, actions: np.ndarray | None = None
+        self,
+        n_rows: int,
+        obs: Obs,
+        masks: np.ndarray | None = None,
+        actions: np.ndarray | None = None,
+        needs_values: bool = True,
     ) -> tuple[np.ndarray, np.ndarray]:
         rollout = self.rollout(n_rows, obs, masks, actions)
         kernel("evaluate_rollout", 2)(self.nets.address, rollout.address)
@@ -265,19 +275,19 @@ class FusedSetPolicy:
             linears = _linears_in(getattr(policy, name))
             activation = policy.activation if name in _WITH_ACTIVATION else None
             layers[name] = [layer_of(linear, activation) for linear in linears]
-            if name not in ("encoder", "extra_net"):  # Those two may have any number.
+            if name not in ("encoder", "score_in", "pool_in", "extra_net"):  # There may be none of those.
                 layers[name] = layers[name][0]
             self._linears += linears
         scales = {
-            name: Scale(mean=module.mean.numpy(), scale=module.scale.numpy())
+            name: Scale(mean=module.mean.numpy(), scale=module.scale.numpy(), clip=module.clip)
             for name, module in (("item_scale", policy.item_scale), ("context_scale", policy.context_scale))
         }
-        self.act = CompiledSetActor(self.features, layers, scales)
+        self.act = CompiledSetActor(self.features, layers, scales, policy.gain)
 
     @cached_property
     def _training(self) -> SetTraining:
         n_actions = math.prod(MaskLayout(self.policy.action_space).sizes)
-        halves = [SetNet.of(self.act.layers, self.act.scales, n_actions) for _ in range(2)]
+        halves = [SetNet.of(self.act.layers, self.act.scales, self.act.gain, n_actions) for _ in range(2)]
         sums = scratch(2 * 4 * (STOPPED + 1)).reshape(2, -1)  # A cache line apart.
         return SetTraining(halves=halves, items=self.features.room(0, 1), sums=sums)
 
@@ -313,10 +323,15 @@ class FusedSetPolicy:
         return _rollout_of(items.context, items.masks, taken, has_actions=actions is not None)
 
     def evaluate(
-        self, n_rows: int, obs: Obs, masks: np.ndarray | None = None, actions: np.ndarray | None = None
+        self,
+        n_rows: int,
+        obs: Obs,
+        masks: np.ndarray | None = None,
+        actions: np.ndarray | None = None,
+        needs_values: bool = True,
     ) -> tuple[np.ndarray, np.ndarray]:
         rollout = self.rollout(n_rows, obs, masks, actions)
-        kernel("evaluate_items", 2, SETS)(self._training.address, rollout.address)
+        kernel("evaluate_items", 3, SETS)(self._training.address, rollout.address, needs_values)
         return rollout.values, rollout.log_probs
 
     def work_for_a_row(self) -> int:

@@ -69,6 +69,7 @@ def update_of(model: "BasePPO", fused: FusedPolicy, data: ValidRows, progress: f
         normalize_advantage=model.normalize_advantage,
         ent_coef=model.ent_coef,
         vf_coef=model.vf_coef,
+        has_critic=model.has_critic,
         target_kl=math.inf if model.target_kl is None else model.target_kl,
         log=np.zeros((starts.size, STOPPED + 1), np.float32),
         arrivals=np.zeros(2 * starts.size, np.int64),

@@ -39,7 +39,7 @@ def ppo_update(ppo: PpoUpdate, policy: ActorCritic, first: int, last: int, share
         rows, log = ppo.order[ppo.bounds[batch] : ppo.bounds[batch + 1]], ppo.log[batch]
         if share & ACTOR:
             _policy_gradient(ppo, policy, rows, log)
-        if share & CRITIC:
+        if share & CRITIC and ppo.has_critic:
             _value_gradient(ppo, policy.critic, rows, log)
         if share != BOTH and not meet(ppo, batch):
             return batch
@@ -49,7 +49,7 @@ def ppo_update(ppo: PpoUpdate, policy: ActorCritic, first: int, last: int, share
             return batch
         if share & ACTOR:
             adam.step(ppo.adam, ppo.actor_parameters, norm)
-        if share & CRITIC:
+        if share & CRITIC and ppo.has_critic:
             adam.step(ppo.adam, ppo.critic_parameters, norm)
     return last
 

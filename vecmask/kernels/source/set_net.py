@@ -5,14 +5,14 @@ import math
 import numpy as np
 
 from vecmask.kernels.arguments import BLOCK, Floats, Ints, Matrix
-from vecmask.kernels.set_arguments import CLIP, LARGEST, Items, Scale, SetNet
+from vecmask.kernels.set_arguments import LARGEST, Items, Scale, SetNet
 from vecmask.kernels.source import dense
 from vecmask.kernels.source.intrinsics import flat
 from vecmask.kernels.source.jit import kernel
 from vecmask.kernels.source.layers import write_features
 from vecmask.kernels.source.linear_algebra import ONE, ZERO, add_to, copy, dot, fill, flatnonzero
 
-_CLIP, _LARGEST = np.float32(CLIP), np.float32(LARGEST)
+_LARGEST = np.float32(LARGEST)
 
 
 @kernel
@@ -22,15 +22,49 @@ def take_weights(net: SetNet) -> None:
 
 
 @kernel
-def forward(net: SetNet, items: Items, rows: Ints) -> int:
+def forward(net: SetNet, items: Items, rows: Ints, with_value: bool) -> int:
     """Run the net on as many of the first rows as fit in a block, and return their number."""
     count = _gather(net, items, rows)
+    if with_value or not _is_linear(net):
+        h = _encode_and_pool(net, count)
+        for i in range(len(net.score_in)):
+            dense.forward_with(net.score_in[i], h, net.pool_in[i], net.pooled[:count], net.ends)
+    if _needs_summary(net, with_value):
+        dense.forward(net.value_net, dense.forward(net.summary_in, net.pooled[:count]))
+    for layer in net.extra_net:
+        dense.forward(layer, _inputs_of_extras(net, count))
+    return count
+
+
+@kernel
+def _is_linear(net: SetNet) -> bool:
+    return len(net.score_in) == 0
+
+
+@kernel
+def _needs_summary(net: SetNet, with_value: bool) -> bool:
+    return with_value or (len(net.extra_net) > 0 and not _is_linear(net))
+
+
+@kernel
+def _inputs_of_scores(net: SetNet) -> Matrix:
+    return net.item_inputs if _is_linear(net) else net.score_in[0].outputs
+
+
+@kernel
+def _inputs_of_extras(net: SetNet, count: int) -> Matrix:
+    return (net.shared if _is_linear(net) else net.summary_in.outputs)[:count]
+
+
+@kernel
+def _encode_and_pool(net: SetNet, count: int) -> Matrix:
+    """Return the encoded items, and fill `pooled` with their mean, their maximum and what they share."""
     ends, c = net.ends, net.shared[:count]
     h = dense.forward_with(net.item_in, net.item_inputs[: ends[count]], net.context_in, c, ends)
     for layer in net.encoder:
         h = dense.forward(layer, h)
 
-    width, pooled = net.score_in.layer.weights.shape[1], net.pooled[:count]
+    width, pooled = _width(net), net.pooled[:count]
     for j in range(count):
         n_present = ends[j + 1] - ends[j]
         mean, top, rest = pooled[j][:width], pooled[j][width : 2 * width], pooled[j][2 * width :]
@@ -45,29 +79,30 @@ def forward(net: SetNet, items: Items, rows: Ints) -> int:
             mean[unit] /= np.float32(max(n_present, 1))
         copy(c[j][: net.context_in.layer.weights.shape[1]], rest)
         rest[net.context_in.layer.weights.shape[1]] = math.log(1.0 + n_present)
+    return h
 
-    dense.forward_with(net.score_in, h, net.pool_in, pooled, ends)
-    summary = dense.forward(net.summary_in, pooled)
-    dense.forward(net.value_net, summary)
-    for layer in net.extra_net:
-        dense.forward(layer, summary)
-    return count
+
+@kernel
+def _width(net: SetNet) -> int:
+    """Return that of an encoded item."""
+    return net.summary_in.layer.weights.shape[0] // 2
 
 
 @kernel
 def legal_logits(net: SetNet, items: Items, row: int, j: int) -> Floats:
     """Return the legal logits of observation j of the block. `net.actions` says whose they are."""
     mask, head, count = items.masks[row], net.action_net.layer, 0
+    inputs, gain = _inputs_of_scores(net), np.float32(net.gain)
     for item in range(net.ends[j], net.ends[j + 1]):
         if mask[net.places[item]]:
-            net.logits[count] = dot(head.weights[0], net.score_in.outputs[item]) + head.bias[0]
+            net.logits[count] = gain * (dot(head.weights[0], inputs[item]) + head.bias[0])
             net.actions[count] = net.places[item]
             count += 1
     for layer in net.extra_net:
         first = mask.size - layer.layer.bias.size
         for action in range(first, mask.size):
             if mask[action]:
-                net.logits[count], net.actions[count] = layer.outputs[j, action - first], action
+                net.logits[count], net.actions[count] = gain * layer.outputs[j, action - first], action
                 count += 1
     return net.logits[:count]
 
@@ -77,46 +112,64 @@ def backward_from_logits(net: SetNet, items: Items, row: int, j: int, d_logits: 
     """Go back through `legal_logits`, and fill in this observation's share of the heads' `d_outputs`."""
     mask, head, count = items.masks[row], net.action_net, 0
     weights, d_weights = head.layer.weights[0], head.d_weights[0]
+    inputs, gain = _inputs_of_scores(net), np.float32(net.gain)
     for item in range(net.ends[j], net.ends[j + 1]):
         d_logit = ZERO
         if mask[net.places[item]]:
-            d_logit = d_logits[count]
+            d_logit = gain * d_logits[count]
             count += 1
-        hidden, d_hidden = net.score_in.outputs[item], net.score_in.d_outputs[item]
+        hidden = inputs[item]
         for unit in range(weights.size):
             d_weights[unit] += d_logit * hidden[unit]
-            d_hidden[unit] = d_logit * weights[unit]
         head.d_bias[0] += d_logit
+        for layer in net.score_in:
+            d_hidden = layer.d_outputs[item]
+            for unit in range(weights.size):
+                d_hidden[unit] = d_logit * weights[unit]
     for layer in net.extra_net:
         first = mask.size - layer.layer.bias.size
         for action in range(first, mask.size):
             layer.d_outputs[j, action - first] = ZERO
             if mask[action]:
-                layer.d_outputs[j, action - first] = d_logits[count]
+                layer.d_outputs[j, action - first] = gain * d_logits[count]
                 count += 1
 
 
 @kernel
-def backward(net: SetNet, count: int) -> None:
+def backward(net: SetNet, count: int, with_value: bool) -> None:
     """Add to the weights' gradients, given the `d_outputs` of `score_in`, `value_net` and `extra_net`."""
-    ends, pooled, summary = net.ends, net.pooled[:count], net.summary_in.outputs[:count]
-    dense.add_gradients(net.value_net, summary, net.value_net.d_outputs[:count])
-    d_summary = dense.input_gradient(net.value_net, net.value_net.d_outputs[:count])
     for layer in net.extra_net:
-        dense.add_gradients(layer, summary, layer.d_outputs[:count])
-        add_to(flat(d_summary), flat(dense.input_gradient(layer, layer.d_outputs[:count])))
-    dense.add_gradients(net.summary_in, pooled, d_summary)
-    d_pooled = dense.input_gradient(net.summary_in, d_summary)
+        dense.add_gradients(layer, _inputs_of_extras(net, count), layer.d_outputs[:count])
+    if _is_linear(net) and not with_value:
+        return
+    ends, pooled, width = net.ends, net.pooled[:count], _width(net)
+    d_pooled = net.summary_in.d_inputs[:count]
+    if _needs_summary(net, with_value):
+        dense.add_gradients(net.value_net, net.summary_in.outputs[:count], net.value_net.d_outputs[:count])
+        d_summary = dense.input_gradient(net.value_net, net.value_net.d_outputs[:count])
+        if not _is_linear(net):
+            for layer in net.extra_net:
+                add_to(flat(d_summary), flat(dense.input_gradient(layer, layer.d_outputs[:count])))
+        dense.add_gradients(net.summary_in, pooled, d_summary)
+        d_pooled = dense.input_gradient(net.summary_in, d_summary)
+    else:
+        fill(flat(d_pooled), ZERO)
 
-    h, d_scores = _encoded(net, len(net.encoder), ends[count]), net.score_in.d_outputs[: ends[count]]
-    dense.add_gradients_with(net.score_in, h, net.pool_in, pooled, ends, d_scores)
-    d_h = dense.input_gradient(net.score_in, d_scores)
-    d_from_scores = dense.input_gradient(net.pool_in, net.pool_in.d_outputs[:count])
+    h, d_h = _encoded(net, len(net.encoder), ends[count]), net.d_encoded[: ends[count]]
+    if _is_linear(net):
+        fill(flat(d_h), ZERO)
+    else:
+        score_in, pool_in = net.score_in[0], net.pool_in[0]
+        d_scores = score_in.d_outputs[: ends[count]]
+        dense.add_gradients_with(score_in, h, pool_in, pooled, ends, d_scores)
+        d_h = dense.input_gradient(score_in, d_scores)
+        d_from_scores = dense.input_gradient(pool_in, pool_in.d_outputs[:count])
+        for j in range(count):
+            add_to(d_pooled[j][: 2 * width], d_from_scores[j])
 
     # Each item gets an equal share of the mean's gradient. Those that have the maximum share that one's.
-    width, ties = net.score_in.layer.weights.shape[1], net.ties
+    ties = net.ties
     for j in range(count):
-        add_to(d_pooled[j][: 2 * width], d_from_scores[j])
         top, d_mean, d_top = pooled[j][width:], d_pooled[j], d_pooled[j][width:]
         fill(ties[:width], ZERO)
         for item in range(ends[j], ends[j + 1]):
@@ -186,8 +239,9 @@ def _gather(net: SetNet, items: Items, rows: Ints) -> int:
 
 @kernel
 def _scale(scale: Scale, source: Floats, target: Floats) -> None:
+    clip = np.float32(scale.clip)
     for i in range(scale.mean.size):
-        target[i] = _within(_within(source[i] - scale.mean[i], _LARGEST) * scale.scale[i], _CLIP)
+        target[i] = _within(_within(source[i] - scale.mean[i], _LARGEST) * scale.scale[i], clip)
 
 
 @kernel

@@ -32,7 +32,7 @@ def act_on_items(acting: SetActing, seed: int, first_draw: int) -> int:
     net, items, start = acting.net, acting.items, 0
     set_net.take_weights(net)
     while start < acting.choices.size:
-        count = set_net.forward(net, items, _rows_from(net, start, acting.choices.size))
+        count = set_net.forward(net, items, _rows_from(net, start, acting.choices.size), False)
         for row in range(start, start + count):
             z = set_net.legal_logits(net, items, row, row - start)
             if not math.isfinite(total(z)):
@@ -43,14 +43,15 @@ def act_on_items(acting: SetActing, seed: int, first_draw: int) -> int:
     return ACTED
 
 
-def evaluate_items(training: SetTraining, rollout: Rollout) -> int:
-    """Fill in each row's value and, if the rollout has room for it, its action's log-probability."""
+def evaluate_items(training: SetTraining, rollout: Rollout, with_value: int) -> int:
+    """Fill in each row's value, if asked, and its action's log-probability, if there is room for it."""
     net, items, start = training.halves[0], training.items, 0
     set_net.take_weights(net)
     while start < rollout.values.size:
-        count = set_net.forward(net, items, _rows_from(net, start, rollout.values.size))
+        count = set_net.forward(net, items, _rows_from(net, start, rollout.values.size), with_value > 0)
         for row in range(start, start + count):
-            rollout.values[row] = net.value_net.outputs[row - start, 0]
+            if with_value:
+                rollout.values[row] = net.value_net.outputs[row - start, 0]
             if rollout.log_probs.size:
                 log_p, _, taken = _softmax(net, items, rollout, row, row - start)
                 rollout.log_probs[row] = log_p[taken]
@@ -97,7 +98,7 @@ def _gradient(
     fill(log, ZERO)
 
     while rows.size:
-        count = set_net.forward(net, items, rows)
+        count = set_net.forward(net, items, rows, ppo.has_critic > 0)
         for j in range(count):
             log_p, p, taken = _softmax(net, items, ppo.rollout, rows[j], j)
             entropy = -dot(p, log_p)
@@ -109,8 +110,11 @@ def _gradient(
                 d_z[i] = -p[i] * (d_log_prob + d_entropy * (log_p[i] + entropy))
             d_z[taken] += d_log_prob
             set_net.backward_from_logits(net, items, rows[j], j, d_z)
-            net.value_net.d_outputs[j, 0] = value_loss(ppo, rows[j], net.value_net.outputs[j, 0], size, log)
-        set_net.backward(net, count)
+            d_value = 0.0
+            if ppo.has_critic:
+                d_value = value_loss(ppo, rows[j], net.value_net.outputs[j, 0], size, log)
+            net.value_net.d_outputs[j, 0] = d_value
+        set_net.backward(net, count, ppo.has_critic > 0)
         rows = rows[count:]
 
 

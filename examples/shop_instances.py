@@ -56,7 +56,10 @@ def _jobs_in(path):
       their pairs.
     """
     lines = [line.partition("#")[0].split() for line in path.read_text("utf-8-sig").splitlines()]
-    header, *rows = [line for line in lines if line and all(word.replace(".", "").isdigit() for word in line)]
+    lines = [line for line in lines if line and all(word.replace(".", "").isdigit() for word in line)]
+    if len(lines) < 2 or len(lines[0]) < 2:
+        raise ValueError(f"{path} does not hold a line with the numbers of jobs and machines, and then jobs.")
+    header, *rows = lines
     n_jobs, n_machines = int(header[0]), int(header[1])
     rows = [list(map(int, row)) for row in rows]
     lengths = {len(row) for row in rows}

@@ -113,6 +113,13 @@ def test_an_env_of_the_main_script_gives_the_weights_and_episodes_of_subproc(clu
     assert list(map(len, episodes_in(ours))) == [96 // 5] * 3
 
 
+def test_groups_give_the_weights_of_one_process(ray, tmp_path):
+    words = "--algo ppo_mask --env tests.toys:Doors -n 288 --seed 1 --eval-freq -1 -f", tmp_path
+    settings = "-params group_size:2 n_envs:3", SMALL
+    folders = [finish(*words, *settings, "--vec-env", name) for name in ("ray", "dummy")]
+    np.testing.assert_equal(*(load(folder.path).model.policy.parameters_to_vector() for folder in folders))
+
+
 def test_a_run_outlives_a_node_and_sigterm_saves_it_and_leaves_no_actor(cluster, project, tmp_path):
     (seen := tmp_path / "seen").mkdir()
     flags = "--algo ppo_mask --env shop:Shop --vec-env ray -n 1e9 --eval-freq -1 --max-restarts 1"

@@ -173,6 +173,8 @@ TWINS = {
     ),
     "illegal items": (lambda: Largest(padding=0.5), {"pool_illegal": True, "net_arch": [20, 9, 33]}),
     "more than a block": (lambda: Largest(n=400), {"activation_fn": nn.SiLU, "net_arch": [8]}),
+    "a linear rule": (lambda: Largest(padding=np.nan, scale=100), {"net_arch": []}),
+    "a linear rule that may wait": (lambda: Largest(extra=2), {"extra_actions": 2, "net_arch": []}),
     "an index": (Nearest, {"index_keys": "here"}),
     "ties on a grid": (PairsOfItems, {"activation_fn": nn.ELU}),
 }

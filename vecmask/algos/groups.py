@@ -49,12 +49,14 @@ class Groups:
     :param size: how often each instance is played
     :param seed: with the step at which a round begins, it picks that round's instances
     :ivar episode_steps: the mean length of the last round's episodes
+    :ivar tied_share: of that round's groups, those whose episodes all scored the same, and so taught nothing
     """
 
     size: int
     objective: Objective
     seed: int
     episode_steps: float = math.inf
+    tied_share: float = 0.0
 
     def steps_to_expect(self, n_steps: int) -> int:
         """Return a first size for the buffer. Most rounds fit, and the part that stays empty costs little."""
@@ -79,6 +81,7 @@ class Groups:
             yield round_
         if round_.is_whole:
             self.episode_steps = float(round_.lengths.mean())
+            self.tied_share = float(np.mean(~round_.leads().any(1)))
 
 
 @contextmanager
@@ -186,14 +189,13 @@ class Round:
         advantages = np.zeros((self._n_steps, n_envs), np.float32)
         valid = np.zeros(advantages.shape, bool)
         if self.is_whole:
-            leads = advantages_of(self.merits.reshape(-1, self._groups.size)).ravel()
+            leads = self.leads().ravel()
             for episode, (first, length) in enumerate(zip(self._first_steps, self.lengths, strict=True)):
                 rows = slice(first, first + length), episode % n_envs
                 advantages[rows] = leads[episode]
                 valid[rows] = True
         return advantages, valid
 
-    @property
-    def tied_share(self) -> float:
-        """The share of the groups in which every episode scored the same, and which so teach nothing."""
-        return float(np.mean(~advantages_of(self.merits.reshape(-1, self._groups.size)).any(1)))
+    def leads(self) -> np.ndarray:
+        """Return the advantages of a whole round's episodes, with a row for each group."""
+        return advantages_of(self.merits.reshape(-1, self._groups.size))

@@ -140,8 +140,6 @@ class OnPolicyLearner(Learner, OnPolicyAlgorithm):
             collector.finish(values, starts)
         else:
             collector.finish_with(*round_.advantages_by_step())
-            if round_.is_whole:
-                self.logger.record("train/tied_groups", round_.tied_share)
         callback.update_locals(locals())
         callback.on_rollout_end()
         return True
@@ -153,7 +151,7 @@ class OnPolicyLearner(Learner, OnPolicyAlgorithm):
             yield None
             return
         with self.groups.next_round(env, n_steps, self.num_timesteps) as round_:
-            self._last_obs = env.reset()
+            self._last_obs = env.reset()  # type: ignore[assignment]
             self._last_episode_starts = np.ones(env.num_envs, bool)
             yield round_
 

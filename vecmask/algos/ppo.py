@@ -146,7 +146,8 @@ class BasePPO(OnPolicyLearner):
             self._train_in_torch(data)
         else:
             self._train_fused(fused, data)
-        if not self.has_critic:
+        if self.groups is not None:
+            self.logger.record("train/tied_groups", self.groups.tied_share)
             for name in ("train/value_loss", "train/explained_variance"):
                 self.logger.name_to_value.pop(name, None)
                 self.logger.name_to_excluded.pop(name, None)

@@ -128,7 +128,7 @@ def _show(env: str, comparison: "Comparison") -> None:
     from vecmask.display import scores
     from vecmask.display.output import say
 
-    say(f"{env}, on {comparison.instances}, with 95% intervals:", "bold")
+    say(f"{env}, on {comparison.heading}", "bold")
     for line in scores.comparison(comparison):
         say(f"  {line}")
     for name, evaluation in (comparison.evaluations or {}).items():

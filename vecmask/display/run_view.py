@@ -186,6 +186,6 @@ def _show_final_scores(comparison: Comparison) -> None:
         for name, values in players[FINAL_MODEL].measures.items()
     ):
         del players[BEST_MODEL]  # Most likely they are one model.
-    say(f"On {comparison.instances}, with 95% intervals:", "bold")
+    say(f"On {comparison.heading}", "bold")
     for line in scores.comparison(replace(comparison, players=players)):
         say(f"  {line}")

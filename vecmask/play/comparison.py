@@ -40,6 +40,12 @@ class Comparison:
             return f"{benchmark.count:,} episodes of {instances}"
         return instances
 
+    @property
+    def heading(self) -> str:
+        if self.benchmark is None:
+            return f"{self.instances}, with 95% intervals:"
+        return f"{self.instances}:"
+
     def mean_gap(self, name: str, episodes: Sequence[int] | None = None) -> float:
         """Return a player's mean gap to the references in percent, on all the episodes or on some."""
         assert self.benchmark is not None

@@ -371,7 +371,7 @@ class SetTraits(ActorCriticTraits):
             policy.table, policy.feature_names, weights, spreads, extra_weights, extra_constants - constant
         )
 
-    def _in_own_units(self, head: nn.Linear, scale: RunningScale, ones_at: int) -> tuple[Any, Any]:
+    def _in_own_units(self, head: nn.Module, scale: RunningScale, ones_at: int) -> tuple[Any, Any]:
         """Return a head's weights and constants for unscaled features. Its input `ones_at` is always 1."""
         weights, bias = (
             self.policy.gain * part.detach().cpu().double().numpy() for part in head.parameters()

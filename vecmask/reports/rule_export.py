@@ -116,7 +116,7 @@ class _Source:
 
     @property
     def _n_axes(self) -> int:
-        return len(self._table.grid({key: space.shape for key, space in self._agent.parts.items()}))
+        return len(self._table.grid({key: space.shape or () for key, space in self._agent.parts.items()}))
 
     def _grid(self) -> str:
         """Return the expression for the shape in which the items lie, as `ItemTable.grid` finds it."""

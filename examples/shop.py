@@ -77,7 +77,7 @@ class Shop(gym.Env):
     :param instance: a file, or a name in job-shop-lib such as "ta01". Every episode is then that shop.
     """
 
-    def __init__(self, n_jobs=15, n_machines=10, instance=None):
+    def __init__(self, n_jobs=10, n_machines=10, instance=None):
         self.size = n_jobs, n_machines
         self.fixed = None
         self.n_choices = self.most_choices()

@@ -123,13 +123,15 @@ SetPolicy:
 
 # In the place of those, where `group_size` comes to a number.
 SetPolicy in groups:
-  n_timesteps: 800_000
+  n_timesteps: 1_000_000
+  n_steps: 512
+  batch_size: 512
   ent_coef: lin_0.03
   search:
     learning_rate: [lin_1e-3, lin_3e-3, lin_6e-3]
     ent_coef: [lin_0.003, lin_0.01, lin_0.03, lin_0.1]
     n_epochs: [2, 3, 5]
-    batch_size: [128, 256, 512]
+    batch_size: [256, 512, 1024]
     policy_kwargs.net_arch: [[32], [32, 32], [64, 64], [48, 48, 48]]
     others: keep
 

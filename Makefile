@@ -37,7 +37,7 @@ resolve: .venv/.installed-uv
 
 .venv/.installed-dev: .venv/.installed
 	$(INSTALL) -e '.[dev]'
-	$(INSTALL) --no-deps job-shop-lib  # Only for its file of public instances.
+	$(INSTALL) --no-deps job-shop-lib ortools immutabledict  # For examples/. Their pins would hold others back.
 	touch $@
 
 # Apart from the rest, since SB3 imports it wherever it can, and warns.

@@ -14,10 +14,11 @@ from vecmask.algos.agent import Agent, State
 from vecmask.api.sweeps_and_studies import StudyResult
 from vecmask.errors import Problem
 from vecmask.play.episodes import Episode, Evaluation
+from vecmask.play.solutions import Solution
 
 PAGE = Path(__file__).with_name("api.md")
 EXPORTED = {name: getattr(vecmask, name) for name in sorted(vecmask.__all__, key=str.lower)}
-RETURNED = {cls.__name__: cls for cls in (Agent, State, Evaluation, Episode, StudyResult, Problem)}
+RETURNED = {cls.__name__: cls for cls in (Agent, State, Solution, Evaluation, Episode, StudyResult, Problem)}
 INTRODUCTION = """# Python API
 
 <!-- fmt:off -->

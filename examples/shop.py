@@ -119,11 +119,22 @@ class Shop(gym.Env):
     def action_masks(self):
         return self.legal
 
+    def get_state(self):
+        """With this and `set_state`, a search need not copy the instance too."""
+        return [array.copy() for array in self._progress()], self.legal
+
+    def set_state(self, state):
+        for array, saved in zip(self._progress(), state[0], strict=True):
+            array[...] = saved
+        self.legal = state[1]
+
+    def _progress(self):
+        return self.done, self.job_free, self.machine_free, self.loads, self.schedule
+
     def _go_on(self, action):
         obs = np.zeros(self.observation_space.shape, np.float32)
         self.legal = np.zeros(len(obs), bool)
-        state = self.done, self.job_free, self.machine_free, self.loads, self.schedule
-        self.is_over = go_on(*self.shop, *state, action, self.legal, obs)
+        self.is_over = go_on(*self.shop, *self._progress(), action, self.legal, obs)
         return obs
 
 

@@ -61,6 +61,7 @@ classic/connect_four-v3:
   ent_coef: 0.01
   policy_kwargs: dict(net_arch=[128, 128], activation_fn=nn.ReLU)
   opponent: [self, random]
+  perfect_information: true
 
 classic/tictactoe-v3:
   n_timesteps: 200_000
@@ -73,6 +74,7 @@ classic/tictactoe-v3:
   ent_coef: 0.05
   policy_kwargs: dict(net_arch=[128, 64], activation_fn=nn.ReLU)
   opponent: [self, random]
+  perfect_information: true
 
 examples.job_shop:JobShop:
   policy: SetPolicy
@@ -96,6 +98,11 @@ examples.shop:Shop: &shop
 examples.shop:FlexibleShop:
   <<: *shop
   baselines: [examples.shop.most_work_earliest_end]
+
+examples.tsp:Salesman:
+  policy: SetPolicy
+  objective: min length
+  baselines: examples.tsp.nearest_neighbour
 
 # Under any entry or flag that names this policy, for the keys that those leave out.
 SetPolicy:

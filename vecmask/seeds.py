@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -52,6 +53,7 @@ class Stream(IntEnum):
     CONFIRMING_RUN = 1_000_015
     NARROWED = 1_000_016
     GROUPS = 1_000_017
+    SEARCH = 1_000_018
 
 
 def seeds_for(purpose: Stream, seed: int, *indices: int, count: int) -> list[int]:
@@ -86,7 +88,7 @@ def small_seed(seed: int) -> int:
 def seed_global_generators(seed: int) -> None:
     """Seed `random`, `np.random`, and torch if something has loaded it."""
     # NumPy and torch both use a Mersenne Twister, and would draw the same bits from one seed.
-    python_seed, numpy_seed, torch_seed = seeds_for(Stream.GLOBAL_GENERATORS, seed, count=3)
+    python_seed, numpy_seed, torch_seed = _remembered_seeds(Stream.GLOBAL_GENERATORS, seed, 3)
     random.seed(python_seed)
     np.random.seed(numpy_seed)
     if "torch" in sys.modules:
@@ -138,12 +140,25 @@ def all_draws_seeded(seed: int) -> Iterator[None]:
 
 def reseed(generators: list[Generator], seed: int) -> None:
     """Give each of these generators a stream of its own, in place, so that whoever holds one follows."""
-    seeds = seeds_for(Stream.HELD_GENERATORS, seed, count=len(generators))
+    seeds = _remembered_seeds(Stream.HELD_GENERATORS, seed, len(generators))
     for generator, new_seed in zip(generators, seeds, strict=True):
         if isinstance(generator, np.random.Generator):
-            generator.bit_generator.state = type(generator.bit_generator)(new_seed).state
+            generator.bit_generator.state = _first_state(type(generator.bit_generator), new_seed)
         else:
             generator.seed(new_seed)
+
+
+# A search takes the same few seeds again and again, and deriving one costs as much as an env's step.
+
+
+@lru_cache(maxsize=64)
+def _remembered_seeds(purpose: Stream, seed: int, count: int) -> list[int]:
+    return seeds_for(purpose, seed, count=count)
+
+
+@lru_cache(maxsize=256)
+def _first_state(cls: Any, seed: int) -> Any:
+    return cls(seed).state
 
 
 @contextmanager

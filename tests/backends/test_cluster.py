@@ -120,6 +120,16 @@ def test_groups_give_the_weights_of_one_process(ray, tmp_path):
     np.testing.assert_equal(*(load(folder.path).model.policy.parameters_to_vector() for folder in folders))
 
 
+def test_a_search_gives_the_solutions_of_one_process(ray, tmp_path):
+    env = "--algo ppo_mask --env tests.objective.envs:Errands --env-kwargs pays:True --vec-env dummy"
+    folder = finish(env, "-n 64 --eval-freq -1 -f", tmp_path, "-params policy:SetPolicy n_envs:2", SMALL)
+    files = {name: tmp_path / f"{name}.jsonl" for name in ("ray", "dummy")}
+    for name, file in files.items():
+        flags = "--n-episodes 4 --n-envs 2 --search sample:3 rollout:2 --vec-env", name, "--solutions", file
+        helpers.json_of("evaluate", folder.path, *flags)
+    assert files["ray"].read_text() == files["dummy"].read_text() != ""
+
+
 def test_a_run_outlives_a_node_and_sigterm_saves_it_and_leaves_no_actor(cluster, project, tmp_path):
     (seen := tmp_path / "seen").mkdir()
     flags = "--algo ppo_mask --env shop:Shop --vec-env ray -n 1e9 --eval-freq -1 --max-restarts 1"

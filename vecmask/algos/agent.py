@@ -1,7 +1,10 @@
 """A trained policy for a program of the user's own: raw observations in, an action out."""
 
+import secrets
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -10,14 +13,18 @@ from stable_baselines3.common.vec_env import VecNormalize
 from vecmask import nested
 from vecmask.algos.learner import Learner
 from vecmask.algos.model_player import ModelPlayer
+from vecmask.algos.searching import Solver
 from vecmask.envs.adapting import SpaceAdapter
 from vecmask.envs.agents import AgentSpaces
-from vecmask.envs.pipeline import Pipeline, frame_shapes
-from vecmask.errors import MaskError, VecmaskError, one_line
+from vecmask.envs.pipeline import ClipActions, Pipeline, frame_shapes
+from vecmask.errors import ConfigError, MaskError, Problem, VecmaskError, one_line
 from vecmask.masks.arrays import as_array
 from vecmask.masks.given import checked_masks, one_for_each
 from vecmask.masks.layout import MaskLayout
 from vecmask.nested import Obs
+from vecmask.play.episodes import Listed
+from vecmask.play.search import DEFAULT_METHOD, Budget, Method, check_seconds
+from vecmask.play.solutions import Solution
 from vecmask.policies.traits import traits_of
 
 
@@ -92,6 +99,7 @@ class Agent:
         self.roster = roster
         self.adapter = adapter or SpaceAdapter(spaces.Space(), model.action_space)
         self._player = ModelPlayer(model)
+        self.solver = Solver(self._player)
         self.takes_masks = self._player.takes_masks
         self.parts: dict[Any, spaces.Space] = nested.parts(model.observation_space)
         # The env's own, where they are known. A model's do not tell on which axis an image had its channels.
@@ -224,6 +232,82 @@ class Agent:
         return _as_asked(
             self._player.values(batch.obs, batch.masks, batch.recurrent_after_starts()), batch, agent
         )
+
+    def solve(
+        self,
+        env: gym.Env,
+        search: str | None = DEFAULT_METHOD,
+        *,
+        seed: int | None = None,
+        options: Mapping[str, Any] | None = None,
+        seconds: float | None = None,
+    ) -> Solution:
+        """Reset an env to one instance, and play the best episode that a search finds by the run's objective.
+
+        Ctrl-C gives the best so far. The env is reset more than once, and is left reset.
+
+        :param env: a Gymnasium env, under the run's `env_wrapper`
+        :param search: "rollout:K", "sample:N" or "none"
+        :param seed: for `reset`; by default a new one
+        :param options: for `reset`
+        :param seconds: go on improving until they are up
+
+        Example::
+
+            from vecmask.algos.agent import Agent
+            from examples.one_machine import OneMachine
+            agent = Agent(vecmask.MaskablePPO("SetPolicy", OneMachine()))
+            print(agent.solve(OneMachine(), "rollout:3", seed=1).actions)
+        """
+        method = Method.named(search, "search")
+        check_seconds(seconds, [method], "seconds")
+        if seed is None:
+            seed = secrets.randbits(30)
+        instances = Listed(1, seed, [options] if options else (), own_seeds=[seed])
+        return self.solver.solve(env, self._pipeline_for(env), method, Budget(seconds), instances)
+
+    def search(
+        self, env: gym.Env, obs: Obs, method: str = DEFAULT_METHOD, *, action_masks: Any = None
+    ) -> Any:
+        """Return the best next action in a live env, which is left as it was.
+
+        It takes no agent with an LSTM or a frame stack, whose memory it would lack.
+
+        :param env: a Gymnasium env in the middle of an episode, under the run's `env_wrapper`
+        :param obs: its newest observation
+        :param method: "rollout:K", "sample:N" or "none"
+        :param action_masks: the present mask, if the env has that only in its info
+
+        Example::
+
+            from vecmask.algos.agent import Agent
+            from examples.one_machine import OneMachine
+            env = OneMachine()
+            obs, info = env.reset(seed=1)
+            env.step(Agent(vecmask.MaskablePPO("SetPolicy", env)).search(env, obs, "rollout:3"))
+        """
+        if self.n_stack > 1 or traits_of(self.model.policy).is_recurrent:
+            what = "knows nothing of the earlier steps, which an LSTM or a frame stack needs."
+            raise ConfigError(Problem("search", what, "Use solve.", code="cannot-search"))
+        pipeline = self._pipeline_for(env)
+        return self.solver.decide(env, pipeline, Method.named(method, "method"), obs, action_masks)
+
+    def _pipeline_for(self, env: gym.Env) -> Pipeline:
+        """Return its preprocessing for an env to search, which may have another number of items."""
+        if not isinstance(env, gym.Env):
+            what = f"is a {type(env).__name__}, and not one Gymnasium env."
+            fix = "Give one. A game is searched by vecmask evaluate --search."
+            raise ConfigError(Problem("env", what, fix, code="cannot-search"))
+        adapter = None
+        if self.adapter.leaves or self.adapter.layout is not None:
+            adapter = SpaceAdapter(env.observation_space, env.action_space, self.adapter.arguments[2])
+        space = self.model.action_space
+        stages = Pipeline.for_policy(
+            self.model.observation_space, adapter, self.normalizer, self.n_stack
+        ).stages
+        if isinstance(space, spaces.Box):
+            stages += (ClipActions(space.low, space.high),)
+        return Pipeline(stages)
 
     def _prepare(
         self, pipeline: Pipeline, obs: Obs, masks: Any, state: State | None, episode_start: Any, agent: Any

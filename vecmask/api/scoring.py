@@ -3,10 +3,12 @@
 It loads torch, so it is imported only when one of the two is called for.
 """
 
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -19,15 +21,18 @@ from vecmask.algos.agent import Agent
 from vecmask.algos.builder import load_to_act
 from vecmask.algos.learner import Learner
 from vecmask.algos.model_player import ModelPlayer, Predictor
+from vecmask.algos.searching import guide_on, searches_in_workers, simulation_of
 from vecmask.config.plan import Plan
 from vecmask.config.references import Ref, as_json
-from vecmask.envs.monitor import EpisodeMonitor, is_monitored
 from vecmask.envs.players import RANDOM, Player, as_player
+from vecmask.envs.simulator import Simulation
 from vecmask.errors import ConfigError, Problem, did_you_mean, shown
 from vecmask.play.benchmark import Batch
 from vecmask.play.comparison import Comparison
 from vecmask.play.episodes import Evaluation, Instances
 from vecmask.play.loop import play
+from vecmask.play.search import NONE, Budget, Method, Search
+from vecmask.play.solutions import Recording
 from vecmask.preflight.entrants import ComparisonPlan, Entrant
 from vecmask.run.folder import RunFolder, folder_name
 from vecmask.run.loading import agent_of, fitting_stack, load
@@ -37,7 +42,7 @@ from vecmask.training.evaluator import EvaluationEnvs, Evaluator, Results, play_
 from vecmask.training.listener import ProgressListener
 from vecmask.training.signals import StopSignals
 from vecmask.vec.normalizers import normalizers_in
-from vecmask.vec.vec_envs import MaskedDummyVecEnv
+from vecmask.vec.vec_envs import vec_env_of
 
 _OF_OBSERVATIONS = ("obs_rms", "norm_obs", "norm_obs_keys", "clip_obs", "epsilon")
 """The attributes of a `VecNormalize` that decide what a model sees."""
@@ -91,7 +96,7 @@ def evaluate(
         seed = 0
     if isinstance(metrics, str):
         metrics = [metrics]
-    venv = _as_vec_env(venv)
+    venv = vec_env_of(venv)
     layers = normalizers_in(venv)
     opened = _opened(model)
     _check_normalised_once(opened, layers)
@@ -107,14 +112,6 @@ def evaluate(
             fix = "Put it in the info of the last step."
             raise ConfigError(Problem("metrics", what, fix, code="unknown-metric"))
     return result
-
-
-def _as_vec_env(env: Any) -> VecEnv:
-    if isinstance(env, VecEnv):
-        return env
-    if isinstance(env, gym.Env) and not is_monitored(env):
-        env = EpisodeMonitor(env)  # It adds the rewards up in float64.
-    return MaskedDummyVecEnv([lambda: env])  # It converts one of the old gym's too.
 
 
 def _opened(model: Any) -> Any:
@@ -165,87 +162,141 @@ def _statistics_fixed(layers: list[VecNormalize], trained_under: list[VecNormali
             vars(layer).update(state)
 
 
-def compare(comparison: ComparisonPlan, listener: ProgressListener | None = None) -> Comparison:
+def compare(
+    comparison: ComparisonPlan, listener: ProgressListener | None = None, stop_file: Path | None = None
+) -> Comparison:
     """Play one entrant after another, each under its own layers, over the same instances.
 
-    A model that does not fit the env is a ConfigError before anyone has played. Entrants whose Plans make
-    the same envs get the very same ones, whatever those drew as they were made.
+    An entrant that cannot play is a ConfigError before anyone has. Entrants whose Plans make the same envs
+    get the very same ones, whatever those drew as they were made.
+
+    :param stop_file: once that exists, each search gives its best so far
     """
-    listener = listener or ProgressListener()
     benchmark = comparison.benchmark
     objective = comparison.config.objective
     torch.set_num_threads(1)  # The cores are the workers'.
-    models = {}
-    for entrant, plan in comparison.entrants:
-        if entrant.model is not None:
-            with _blaming(entrant), global_generators_seeded(0):
-                models[entrant.name] = load_to_act(plan.config, entrant.model, plan.config.device)
-    contest = _Contest(comparison.entrants, models, listener)
-    if benchmark is not None:
-        for batch in benchmark.batches:
-            contest.check_models_fit(batch)
-        return play_benchmark(benchmark, objective, contest.play)
-    contest.check_models_fit(comparison.instances)
-    results = contest.play(comparison.instances)
-    return Comparison(
-        {name: scores for name, (_, scores) in results.items()},
-        objective,
-        all(plan.holds_instances_out for _, plan in comparison.entrants),
-        {name: evaluation for name, (evaluation, _) in results.items()},
+    contest = _Contest(
+        comparison, listener or ProgressListener(), Budget(comparison.search_seconds, stop_file)
     )
+    for instances in benchmark.batches if benchmark else [comparison.instances]:
+        contest.check(instances)
+    contest.say_how_it_searches()
+    if benchmark is not None:
+        result = play_benchmark(benchmark, objective, contest.play)
+    else:
+        results = contest.play(comparison.instances)
+        result = Comparison(
+            {name: scores for name, (_, scores) in results.items()},
+            objective,
+            all(plan.holds_instances_out for _, plan in comparison.entrants),
+            {name: evaluation for name, (evaluation, _) in results.items()},
+        )
+    searched = [entrant for entrant, _ in comparison.entrants if entrant.search != NONE]
+    return replace(result, searches={entrant.label: (entrant.name, entrant.search) for entrant in searched})
 
 
-@dataclass
 class _Contest:
-    """The entrants of a comparison, with the models of those that have one, by name."""
+    """The entrants of a comparison, with their models, and what trials have shown of their envs."""
 
-    entrants: list[tuple[Entrant, Plan]]
-    models: dict[str, BaseAlgorithm]
-    listener: ProgressListener
+    def __init__(self, comparison: ComparisonPlan, listener: ProgressListener, budget: Budget) -> None:
+        self._keeps_actions = comparison.keeps_actions
+        self._listener = listener
+        self._budget = budget
+        self._models: dict[Path | None, BaseAlgorithm] = {}
+        self._simulations: dict[tuple[int, str], Simulation] = {}
+        """By the identity of the instances, and by the envs."""
+        self._entrants = []
+        for entrant, plan in comparison.entrants:
+            if entrant.model is not None and entrant.model not in self._models:
+                with _blaming(entrant), global_generators_seeded(0):
+                    self._models[entrant.model] = load_to_act(plan.config, entrant.model, plan.config.device)
+            is_bound_here = entrant.searches and not searches_in_workers(self._player_of(entrant, plan), plan)
+            self._entrants.append((entrant, _in_this_process(plan) if is_bound_here else plan))
 
-    def check_models_fit(self, instances: Instances) -> None:
-        entrants = self.entrants
-        if not isinstance(instances, Batch):
-            entrants = entrants[1:]  # The first is opened before any play in any case.
-        for entrant, plan in entrants:
-            if entrant.model:
+    def check(self, instances: Instances) -> None:
+        """Open each entrant on one env, which no one will play on."""
+        for number, (entrant, plan) in enumerate(self._entrants):
+            is_opened_next = number == 0 and not isinstance(instances, Batch)
+            if entrant.solutions:
+                Recording.on(instances, entrant.name, entrant.solutions)
+            elif entrant.searches or (entrant.model and not is_opened_next):
                 with ExitStack() as resources:
                     envs = resources.enter_context(closing(_envs_for(_on_one_env(plan), instances)))
-                    self._open(entrant, plan, envs, resources)
+                    self._open(entrant, plan, instances, envs, resources)
+
+    def say_how_it_searches(self) -> None:
+        """Tell of each way that is used, with its highest cost."""
+        by_cost = sorted(self._simulations.values(), key=lambda simulation: simulation.seconds)
+        for simulation in {(found.cls, found.is_random): found for found in by_cost}.values():
+            self._listener.note(str(simulation))
 
     def play(self, instances: Instances) -> Results:
         by_envs: dict[str, list[tuple[Entrant, Plan]]] = {}
-        for entrant, plan in self.entrants:
-            by_envs.setdefault(str(_envs_of(plan)), []).append((entrant, plan))
+        for entrant, plan in self._entrants:
+            by_envs.setdefault(f"{_envs_of(plan)} on {plan.vec_env}", []).append((entrant, plan))
         results = {}
         for entrants in by_envs.values():
             with ExitStack() as resources:
                 envs = resources.enter_context(closing(_envs_for(entrants[0][1], instances)))
                 for entrant, plan in entrants:
                     envs.count_again()
-                    player, evaluator = self._open(entrant, plan, envs, resources)
-                    evaluation = evaluator.play(entrant.name, player, instances)
-                    results[entrant.name] = evaluation, envs.scores_of(evaluation, instances)
-        return {entrant.name: results[entrant.name] for entrant, _ in self.entrants}
+                    player, evaluator = self._open(entrant, plan, instances, envs, resources)
+                    keeps_actions = self._keeps_actions or isinstance(player, Recording)
+                    evaluation = evaluator.play(entrant.label, player, instances, keeps_actions=keeps_actions)
+                    if isinstance(player, Recording):
+                        self._review(player, evaluation)
+                    results[entrant.label] = evaluation, envs.scores_of(evaluation, instances)
+        return {entrant.label: results[entrant.label] for entrant, _ in self._entrants}
+
+    def _review(self, recording: Recording, evaluation: Evaluation) -> None:
+        """Say where a file is wrong, and take out the time of its replay, which is not that of solving."""
+        mismatches = list(recording.mismatches(evaluation))
+        if mismatches:
+            more = f" There are {len(mismatches) - 1} more such." if len(mismatches) > 1 else ""
+            self._listener.note(f"{mismatches[0]}{more} The scores are those of the replay.")
+        evaluation.episodes = [replace(episode, seconds=math.nan) for episode in evaluation.episodes]
+
+    def _player_of(self, entrant: Entrant, plan: Plan) -> Player:
+        if entrant.player is not None:
+            return entrant.player
+        return ModelPlayer(
+            self._models[entrant.model], plan.evaluates_deterministically, samples_by_episode=True
+        )
 
     def _open(
-        self, entrant: Entrant, plan: Plan, envs: EvaluationEnvs, resources: ExitStack
+        self, entrant: Entrant, plan: Plan, instances: Instances, envs: EvaluationEnvs, resources: ExitStack
     ) -> tuple[Player, Evaluator]:
         """Return an entrant's player, and the evaluator with its layers."""
         config = plan.config
         path = entrant.model
-        if path is None:
-            assert entrant.player is not None
-            evaluator = Evaluator(plan, envs, StopSignals(), self.listener)
-            return entrant.player, resources.enter_context(closing(evaluator))
-        model = self.models[entrant.name]
-        folder = entrant.run.folder if entrant.run else RunFolder(path.parent, folder_name(config.env))
         with _blaming(entrant):
-            statistics = required_vec_normalize(path, folder, config)
-            evaluator = Evaluator(plan, envs, StopSignals(), self.listener, statistics)
+            statistics = None
+            if path is not None:
+                folder = (
+                    entrant.run.folder if entrant.run else RunFolder(path.parent, folder_name(config.env))
+                )
+                statistics = required_vec_normalize(path, folder, config)
+            evaluator = Evaluator(plan, envs, StopSignals(), self._listener, statistics)
             resources.enter_context(closing(evaluator))
-            fitting_stack(model, config, lambda: evaluator.venv)
-        return ModelPlayer(model, plan.evaluates_deterministically, samples_by_episode=True), evaluator
+            if path is not None:
+                fitting_stack(self._models[path], config, lambda: evaluator.venv)
+        if entrant.solutions:
+            return Recording.on(instances, entrant.name, entrant.solutions), evaluator
+        player = self._player_of(entrant, plan)
+        if not entrant.searches:
+            return player, evaluator
+        guide = guide_on(evaluator.venv, player, entrant.name)
+        key = id(instances), str(_envs_of(plan))
+        if key not in self._simulations:
+            self._simulations[key] = simulation_of(evaluator.venv, config.objective.measure, instances)
+        method = Method.named(entrant.search, "--search")
+        return Search(
+            guide, method, config.objective, self._simulations[key], self._budget, instances.resets
+        ), evaluator
+
+
+def _in_this_process(plan: Plan) -> Plan:
+    return replace(plan, config=plan.config.with_values({"n_envs": 1}), vec_env="dummy", n_workers=0)
 
 
 def _envs_for(plan: Plan, instances: Instances) -> EvaluationEnvs:

@@ -14,21 +14,21 @@ from numpy import ndarray
 from vecmask.backends.buffers import StepBuffers
 from vecmask.backends.contract import READING_MASK, RESETTING, STEPPING, Actions, EnvFns, Info, Spaces
 from vecmask.envs.aec import AECToGym
-from vecmask.envs.agents import PettingZooToGym
+from vecmask.envs.agents import PettingZooToGym, as_shown_by
 from vecmask.envs.infos import START
 from vecmask.envs.mask_sources import reader_of
 from vecmask.envs.monitor import find_monitor, game_goes_on, record_early_end
 from vecmask.envs.shapes import InvalidObservation, signature
-from vecmask.envs.wrappers import env_method, generators_of
+from vecmask.envs.wrappers import env_method, generators_of, seeded_reset
 from vecmask.errors import DISK_FULL, ConfigError, Problem, SaveError, VecmaskError, WorkerError
-from vecmask.masks.discovery import CONVENTION, Finding
+from vecmask.masks.discovery import Finding
 from vecmask.masks.faults import DeadEnd, MaskFault
 from vecmask.masks.forms import Ask
 from vecmask.masks.layout import is_maskable
 from vecmask.masks.options import MaskOptions
 from vecmask.masks.reader import MaskReader
 from vecmask.nested import Obs, snapshot
-from vecmask.seeds import all_draws_seeded, generators_kept, reseed
+from vecmask.seeds import generators_kept
 
 
 class EpisodeStart(NamedTuple):
@@ -275,16 +275,13 @@ class EnvGroup:
         self.attach(self.buffers)
         self._readers = {}
         for index, env in self.envs.items():
-            env_options = options
             if isinstance(env.unwrapped, PettingZooToGym):
-                # It reads its agents' masks itself, and shows them as `action_masks()`.
                 env.unwrapped.use_masks(options)
-                env_options = MaskOptions(CONVENTION, "flags", options.on_empty)
                 if not is_maskable(env.action_space):
                     continue
             if options.origin != "none":
                 with self._blame(index, READING_MASK):
-                    self._readers[index] = reader_of(env, env_options)
+                    self._readers[index] = reader_of(env, as_shown_by(env, options))
         self._wake_all()
 
     def mask_findings(self) -> list[Finding]:
@@ -387,16 +384,11 @@ def _unchecked_form(buffer: np.ndarray | None) -> tuple[Any, Any, bool, tuple[ty
 def _reset_to_instance(
     env: gym.Env, reset: Callable[..., tuple[Obs, Info]], arguments: Info
 ) -> tuple[Obs, Info]:
-    """Reset an env so that the seed decides all that it draws, even if it passes the seed to nothing.
-
-    The info gets the `START`, from below the user's wrappers, in which two players may differ.
-    """
+    """Do a `seeded_reset`. Its info gets the `START`, from below wrappers in which players may differ."""
     monitor = find_monitor(env)
     if monitor is not None:
         monitor.first_observation = None
-    reseed(generators_of(env), arguments["seed"])
-    with all_draws_seeded(arguments["seed"]):
-        obs, info = reset(**copy.deepcopy(arguments))
+    obs, info = seeded_reset(env, reset, arguments)
     start = obs
     if isinstance(env.unwrapped, AECToGym):
         start = env.unwrapped.deal

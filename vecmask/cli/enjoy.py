@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from vecmask.config.plan import Plan
     from vecmask.config.run_config import Objective
     from vecmask.envs.players import Player
-    from vecmask.play.episodes import Evaluation
+    from vecmask.play.episodes import Evaluation, Instances
     from vecmask.run.run import Run
 
 _SEARCH_FLAGS = {"folder": "-f", "exp_id": "--exp-id"}
@@ -58,6 +58,8 @@ def enjoy(
     stochastic: bool = how(False, "Sample actions.", "--stochastic"),
     seed: int = how(0, "The seed of the envs and the sampling."),
     opponent: str | None = how(None, "In a turn-based game: random, a rule or a saved run.", metavar="WHO"),
+    search: str | None = how(None, "Play with a search: sample:N or rollout:K.", metavar="METHOD"),
+    search_seconds: float | None = how(None, "Search each episode for so long.", metavar="S"),
     env_kwargs: list[str] | None = how(None, "Arguments of the env, over the run's.", **PAIRS),
     gym_packages: list[str] | None = how(None, "Modules that register envs.", metavar="MODULE..."),
     device: str = how("auto", "auto, cpu, cuda...", metavar="NAME"),
@@ -84,6 +86,8 @@ def _was_typed(context: typer.Context, name: str) -> bool:
 def _enjoy(flags: SimpleNamespace) -> int:
     from vecmask.config.expressions import read_pairs
     from vecmask.display.output import reserve_stdout, say
+    from vecmask.play.search import NONE
+    from vecmask.preflight.searches import check_can_be_searched, methods_named
     from vecmask.preflight.stages import plan_to_play
 
     if flags.as_json:
@@ -92,6 +96,7 @@ def _enjoy(flags: SimpleNamespace) -> int:
     problems += _check_flags(flags)
     if problems:
         raise ConfigError(*problems)
+    (flags.method,) = methods_named([flags.search] if flags.search else [], flags.search_seconds)
     cwd = str(Path.cwd())  # The user's code may change it.
     if flags.run is None:
         run, path = _model_named_by_flags(flags)
@@ -102,8 +107,11 @@ def _enjoy(flags: SimpleNamespace) -> int:
     if flags.opponent and not plan.env.has_opponents:
         what = f"{config.env} is not a turn-based game."
         raise ConfigError(Problem("--opponent", what, "Leave the flag out.", code="no-effect"))
+    if flags.method.kind != NONE:
+        check_can_be_searched(plan, ())
+        plan = replace(plan, vec_env="dummy", n_workers=0)
     if flags.verbose:
-        say(f"Playing {path}", "bold")
+        say(f"Playing {path}" + ("" if flags.method.kind == NONE else f" + {flags.method}"), "bold")
     counts_illegal_actions = True
     try:
         played = _play(flags, run, _counting_illegal_actions(plan), path)
@@ -245,6 +253,7 @@ def _play(flags: SimpleNamespace, run: "Run", plan: "Plan", path: Path) -> _Play
     from vecmask.display.output import console, say
     from vecmask.play.episodes import Evaluation, Instances
     from vecmask.play.loop import play
+    from vecmask.play.search import NONE
     from vecmask.training.video import filming
 
     video = Path(plan.config.cwd, flags.video) if flags.video else None
@@ -261,6 +270,12 @@ def _play(flags: SimpleNamespace, run: "Run", plan: "Plan", path: Path) -> _Play
         instances = Instances(flags.n_timesteps * flags.n_envs, seed=None)
         max_steps = flags.n_timesteps
         episodes_to_film = math.inf
+    if flags.method.kind != NONE:
+        instances = replace(instances, seed=flags.seed)  # The env may have to be replayed.
+        with ExitStack() as on_failure:
+            on_failure.callback(venv.close)
+            player = _searching(flags, plan, player, venv, instances)
+            on_failure.pop_all()
     shows_episodes = flags.verbose >= (2 if flags.n_episodes else 1)
     bar = Progress(console=console(), disable=not flags.progress, transient=True)
     task = bar.add_task("playing", total=flags.n_episodes or flags.n_timesteps)
@@ -330,6 +345,21 @@ def _open(flags: SimpleNamespace, run: "Run", plan: "Plan", path: Path) -> tuple
     return ModelPlayer(model, deterministic), venv
 
 
+def _searching(
+    flags: SimpleNamespace, plan: "Plan", player: "Player", venv: "VecEnv", instances: "Instances"
+) -> "Player":
+    from vecmask.algos.searching import guide_on, simulation_of
+    from vecmask.display.output import say
+    from vecmask.play.search import Budget, Search
+
+    objective = plan.config.objective
+    guide = guide_on(venv, player, player.name)
+    simulation = simulation_of(venv, objective.measure, instances)
+    if flags.verbose:
+        say(str(simulation), "yellow")
+    return Search(guide, flags.method, objective, simulation, Budget(flags.search_seconds))
+
+
 def _opponents(flags: SimpleNamespace, plan: "Plan", path: Path) -> list[str]:
     """Return the names of the opponents. "self" is the model that plays."""
     if not plan.env.has_opponents:
@@ -363,6 +393,7 @@ def _report(
     if flags.as_json:
         summary: dict[str, Any] = {
             "episodes": len(result.episodes),
+            "search": str(flags.method),
             **summary_of(Scores.of(result), objective),
             "std_reward": result.std_reward if math.isfinite(result.std_reward) else None,
         }

@@ -2,6 +2,12 @@
 
 # ruff: noqa: B008 (typer reads each flag from its default)
 
+import json
+import signal
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,6 +22,10 @@ from vecmask.errors import ConfigError, Problem, counted
 if TYPE_CHECKING:
     from vecmask.config.request import ComparisonConfig
     from vecmask.play.comparison import Comparison
+    from vecmask.preflight.entrants import ComparisonPlan
+
+_DUPLICATE_SECONDS = 0.2
+"""Some launchers send one signal twice."""
 
 where = panel("The env (by default, the first run's)")
 how = panel("How they play")
@@ -25,7 +35,7 @@ show = panel("Output")
 def evaluate(
     players: list[str] | None = typer.Argument(
         None,
-        help="Each a run's folder, a model's .zip, random, or a rule such as pkg.rules.spt.",
+        help="Each a run's folder, a model's .zip, random, a rule such as pkg.rules.spt, or a .jsonl.",
         metavar="PLAYER...",
     ),
     env: str | None = where(None, "An id or an import path. Needed if no player is a run.", metavar="ID"),
@@ -47,10 +57,15 @@ def evaluate(
     seed: int | None = how(None, "Names a set of held-out instances. By default, eval_seed.", **WHOLE),
     deterministic: bool = how(False, "Models take the likeliest action, on Atari too.", "--deterministic"),
     stochastic: bool = how(False, "Models sample actions.", "--stochastic"),
+    search: list[str] | None = how(
+        None, "none, sample:N or rollout:K. Each gets a row.", metavar="METHOD..."
+    ),
+    search_seconds: float | None = how(None, "Search each instance for so long.", metavar="S"),
     n_envs: int | None = how(None, "Envs that play side by side. By default, from the cores.", **WHOLE),
     vec_env: str = how("auto", f"One of auto, {', '.join(BACKENDS)}.", metavar="NAME"),
     device: str = how("cpu", "cpu, cuda...", metavar="NAME"),
     csv: str | None = show(None, "Write a row for each episode and player.", "--csv", metavar="FILE"),
+    solutions: str | None = show(None, "Write each episode's actions in a .jsonl.", metavar="FILE"),
     as_json: bool = show(False, "Print the result as JSON, alone on stdout.", "--json"),
     verbose: int = show(1, "0: only warnings. 1: progress and the result."),
 ) -> int:
@@ -62,7 +77,8 @@ def _compare(flags: SimpleNamespace) -> int:
     from vecmask.display.output import print_json, reserve_stdout, say, show_problems
     from vecmask.display.run_view import Display
     from vecmask.preflight.entrants import plan_comparison
-    from vecmask.run.files import write_csv
+    from vecmask.redaction import without_passwords
+    from vecmask.run.files import write_csv, write_text
 
     class EpisodeDisplay(Display):
         """Its bar counts a player's episodes."""
@@ -81,15 +97,43 @@ def _compare(flags: SimpleNamespace) -> int:
         say(f"note: {note}", "yellow")
     show_problems(plan.warnings, "warning: ", "yellow")
     display = EpisodeDisplay(plan.config, force_bar=False)
-    with display.live:
-        comparison = compare(plan, display)
+    with display.live, _stop_file_for(plan) as stop_file:
+        comparison = compare(plan, display, stop_file)
+        was_interrupted = stop_file is not None and stop_file.exists()
     if flags.verbose:
         _show(plan.config.env, comparison)
     if flags.csv is not None:
         write_csv(Path(config.cwd, flags.csv), comparison.rows())
+    if flags.solutions is not None:
+        lines = [json.dumps(without_passwords(line)) + "\n" for line in comparison.solutions()]
+        write_text(Path(config.cwd, flags.solutions), "".join(lines))
     if flags.as_json:
-        print_json(comparison.as_json())
+        print_json(comparison.as_json() | ({"interrupted": True} if was_interrupted else {}))
+    if was_interrupted:
+        say("Ctrl-C cut the search short, so these are its best so far.", "yellow")
+        return 130
     return 0
+
+
+@contextmanager
+def _stop_file_for(plan: "ComparisonPlan") -> Iterator[Path | None]:
+    """Where there is a search, have a first Ctrl-C make a file, which it sees from any worker."""
+    if not any(entrant.searches for entrant, _ in plan.entrants):
+        yield None
+        return
+
+    def stop_searching(number: int, frame: object) -> None:
+        if stop_file.exists() and time.time() - stop_file.stat().st_mtime > _DUPLICATE_SECONDS:
+            raise KeyboardInterrupt
+        stop_file.touch()
+
+    with tempfile.TemporaryDirectory() as folder:
+        stop_file = Path(folder, "stop")
+        before = signal.signal(signal.SIGINT, stop_searching)
+        try:
+            yield stop_file
+        finally:
+            signal.signal(signal.SIGINT, before)
 
 
 def _config_from(flags: SimpleNamespace) -> "ComparisonConfig":
@@ -102,6 +146,8 @@ def _config_from(flags: SimpleNamespace) -> "ComparisonConfig":
     env_kwargs, env_problems = read_pairs(flags.env_kwargs or (), "--env-kwargs")
     if flags.csv is not None:
         problems += file_can_be_written("--csv", Path(flags.csv), (".csv",))
+    if flags.solutions is not None:
+        problems += file_can_be_written("--solutions", Path(flags.solutions), (".jsonl",))
     if flags.deterministic and flags.stochastic:
         what = "is the opposite of --deterministic."
         problems.append(Problem("--stochastic", what, "Keep one.", code="conflict"))
@@ -117,6 +163,7 @@ def _config_from(flags: SimpleNamespace) -> "ComparisonConfig":
     values = {name: value for name, value in vars(flags).items() if name in names}
     values.update(
         players=flags.players or (),
+        search=flags.search or (),
         settings=settings,
         env_kwargs=env_kwargs,
         gym_packages=tuple(flags.gym_packages or ()),

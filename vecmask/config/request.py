@@ -51,6 +51,8 @@ class ComparisonConfig:
     :param settings: those of `-params`, which go over the entry of `conf_file`
     :param algo: that of the models outside runs, which is otherwise read from their files
     :param seed: names the set of instances, in the place of `eval_seed`
+    :param search: the methods of search, each of which gives each player a row
+    :param solutions: the file for each episode's actions, if they are wanted
     :param cwd: the folder that relative paths start from
     """
 
@@ -63,6 +65,9 @@ class ComparisonConfig:
     algo: str | None = None
     n_episodes: int | None = None
     seed: int | None = None
+    search: Sequence[str] = ()
+    search_seconds: float | None = None
+    solutions: str | None = None
     n_envs: int | None = None
     vec_env: str = "auto"
     device: str = "cpu"

@@ -23,7 +23,6 @@ from vecmask.config.value_types import (
     NON_NEGATIVE,
     POSITIVE,
     REAL,
-    RULE,
     WHOLE,
     Linear,
     ValueType,
@@ -228,6 +227,15 @@ class Params(Arguments):
     agent_identity = Setting[bool](
         FLAG, False, Tag.PREPROCESSES, Tag.PROBED, help="[each agent observes which it is](multi-agent.md)"
     )
+    perfect_information = Setting[bool](
+        FLAG,
+        False,
+        Tag.PICKS_ACTIONS,
+        Tag.MAY_CHANGE,
+        Tag.NOT_COMPARED,
+        Tag.ONLY_REPORTS,
+        help="the game hides nothing, so [search](search.md#games) may copy it",
+    )
     opponent = Setting[tuple[Any, ...]](
         value_types.OPPONENTS,
         ("self",),
@@ -361,10 +369,10 @@ class Params(Arguments):
         only_for=lambda algorithm: algorithm.learns_in_groups,
     )
     imitate = Setting[Any](
-        optional(RULE),
+        optional(value_types.TEACHER),
         None,
         Tag.PROBED,
-        help="[a rule to start from](evaluation.md#starting-from-a-rule)",
+        help="[a rule, or a file of solutions, to start from](evaluation.md#starting-from-a-rule)",
         only_for=lambda algorithm: algorithm.imitates,
     )
     imitate_steps = Setting[int | None](

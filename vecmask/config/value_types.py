@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from pathlib import PurePath
 from typing import Annotated, Any
 
 from vecmask.config.expressions import KNOWN_CLASSES, Unreadable, evaluate_text
@@ -168,6 +169,21 @@ def _reference(value: object) -> object:
     raise InvalidValue(did_you_mean(value, KNOWN_CLASSES, "Give its whole import path."))
 
 
+def names_solutions(value: object) -> bool:
+    """Return whether a player's name is that of a file of solutions. It may have been read as an import."""
+    return isinstance(value, str | Ref | PurePath) and str(value).lower().endswith(".jsonl")
+
+
+def _teacher(value: object) -> object:
+    return str(value) if names_solutions(value) else _reference(value)
+
+
+def _baseline(value: object) -> object:
+    if names_solutions(value):
+        raise InvalidValue("A file lacks a run's own instances. Name it as a player of vecmask evaluate.")
+    return either(choice("random"), RULE).convert(value)
+
+
 def _components(value: object) -> tuple[object, ...]:
     components = []
     for item in _as_tuple(value):
@@ -311,7 +327,8 @@ NET_ARCH = ValueType("a list of layer widths, or dict(pi=[...], vf=[...])", _net
 NOISE = ValueType("an ActionNoise object", _noise)
 DURATION = ValueType("a time such as 90s, 30m or 1.5h", _duration)
 RULE = ValueType("the import path of a rule", _reference)
-BASELINE = ValueType("random or the import path of a rule", either(choice("random"), RULE).convert)
+TEACHER = ValueType("the import path of a rule, or a .jsonl file of solutions", _teacher)
+BASELINE = ValueType("random or the import path of a rule", _baseline)
 OPPONENTS = ValueType("random, self, a rule, a run, or a list of those", _opponents)
 METRIC = ValueType("a key of the info", _metric)
 OBJECTIVE = ValueType("min or max, and then reward or a metric", _objective)

@@ -19,7 +19,7 @@ from vecmask import nested
 from vecmask.envs.mask_sources import from_info, function_of
 from vecmask.envs.registry import refuse_old_spaces
 from vecmask.errors import ConfigError, Problem
-from vecmask.masks.discovery import Finding, Getter, Sources
+from vecmask.masks.discovery import CONVENTION, Finding, Getter, Sources
 from vecmask.masks.faults import MaskFault, MissingMask
 from vecmask.masks.layout import MaskLayout
 from vecmask.masks.options import MaskOptions
@@ -159,6 +159,13 @@ def spaces_of(game: Any) -> tuple[SpacesByAgent, SpacesByAgent]:
 def unequal_choices(action_spaces: Collection[spaces.Space]) -> bool:
     """Return whether the agents have different numbers of Discrete actions, so that padding needs a mask."""
     return len({int(space.n) for space in action_spaces if isinstance(space, spaces.Discrete)}) > 1
+
+
+def as_shown_by(env: gym.Env, options: MaskOptions) -> MaskOptions:
+    """Return where an env has that mask. An adapter reads its agents' itself, and has `action_masks()`."""
+    if isinstance(env.unwrapped, PettingZooToGym) and options.origin != "none":
+        return MaskOptions(CONVENTION, "flags", options.on_empty)
+    return options
 
 
 class AgentSpaces:

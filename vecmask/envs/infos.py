@@ -45,6 +45,12 @@ def set_aside(info: dict[str, Any], key: str) -> dict[str, Any]:
     return info
 
 
+def envs_own(info: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a last info without what the stack has added."""
+    added = (FINAL_OBS, FINAL_MASK, TRUNCATED, FINAL_FRAME, GAME_RESULT, "episode")
+    return {key: value for key, value in info.items() if key not in added}
+
+
 def as_number(value: object) -> float:
     """Return the value as a float, or NaN if it is anything but one number or truth value."""
     if isinstance(value, np.ndarray | np.generic) and value.size == 1:

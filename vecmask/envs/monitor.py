@@ -202,6 +202,16 @@ def is_monitored(env: gym.Env) -> bool:
     return any(is_a(layer, SB3_MONITOR) for layer in layers(env))
 
 
+def off_the_books(monitor: Any) -> dict[str, Any]:
+    """Return attributes with which a monitor, ours or SB3's, goes on with its episode and logs nothing."""
+    attributes = vars(monitor) | {"rewards": [sum(monitor.rewards)]}
+    if isinstance(monitor, EpisodeMonitor):
+        unfiled = EpisodeLog(None, None)
+        return attributes | {"episode_log": unfiled, "first_observation": None, "_allow_early_resets": True}
+    books: dict[str, Any] = {"episode_returns": [], "episode_lengths": [], "episode_times": []}
+    return attributes | books | {"results_writer": None, "allow_early_resets": True}
+
+
 def game_goes_on(env: gym.Env, last_info: dict[str, Any]) -> bool:
     """Return whether the end that came with this info was only that of a life."""
     return "episode" not in last_info and has_lives(env) and is_monitored(env)

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 RANDOM = "random"
 
-_FILE_SUFFIX = re.compile(r"\.(zip|py)(:|$)")
+_FILE_SUFFIX = re.compile(r"\.(zip|py|jsonl)(:|$)")
 
 Move: TypeAlias = Callable[[Obs, Any], Any]
 """Takes one observation and its mask, and gives the action. What it remembers belongs to one episode.
@@ -54,6 +54,7 @@ class Seat(NamedTuple):
     :param seed: what the env was reset with, if the instances are seeded
     :param slot: its row in the batch of envs
     :param step: how many steps that batch has taken
+    :param stack: the env with all its wrappers, for a player that `needs_env`
     """
 
     action_space: spaces.Space
@@ -63,6 +64,7 @@ class Seat(NamedTuple):
     seed: int | None = None
     slot: int = 0
     step: int = 0
+    stack: Any = None
 
 
 class Memory(Enum):
@@ -353,7 +355,8 @@ class PlayerActor:
         self._seats = []
         for slot, env, seeds in zip(slots, envs, self._coming_seeds, strict=True):
             seed = next(seeds, None)
-            self._seats.append(Seat(self.space, self._stream(slot, seed), _users_env(env), None, seed, slot))
+            seat = Seat(self.space, self._stream(slot, seed), _users_env(env), None, seed, slot, stack=env)
+            self._seats.append(seat)
         self._moves: list[Move | None] = [None] * len(slots)
         self._resting_rows: set[int] = set()
         self.rest(slot for slot in self.resting if slot in slots)

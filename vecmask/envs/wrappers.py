@@ -1,15 +1,16 @@
 """An env's stack of wrappers: what its layers hold, and how to reach an attribute under any of them."""
 
+import copy
 import os
 import random
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
 
 from vecmask.nested import leaves
-from vecmask.seeds import Generator
+from vecmask.seeds import Generator, all_draws_seeded, reseed
 
 LIFE_ATTRIBUTES = ("was_real_done", "lives")
 """What SB3's `EpisodicLifeEnv` and its kin keep."""
@@ -86,6 +87,13 @@ def generators_of(env: gym.Env) -> list[Generator]:
     return list(generators.values())
 
 
+def seeded_reset(env: gym.Env, reset: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
+    """Call an env's `reset` so that the seed decides all that it draws, even if it passes that to nothing."""
+    reseed(generators_of(env), arguments["seed"])
+    with all_draws_seeded(arguments["seed"]):
+        return reset(**copy.deepcopy(arguments))
+
+
 # What `Backend.call` can do to an env. Each of these takes the env and a name.
 
 
@@ -96,6 +104,11 @@ class Missing:
 def cpu_seconds(env: Any, name: str) -> float:
     """Return the CPU time so far of the env's process, with that of the programs which it has run."""
     return time.process_time() + sum(os.times()[2:4])
+
+
+def itself(env: Any, name: str) -> Any:
+    """Return the env with all its wrappers, which is of use only in its own process."""
+    return env
 
 
 def get_attr(env: Any, name: str) -> Any:

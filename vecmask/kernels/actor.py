@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from vecmask.errors import DivergedError, OutOfRangeError
-from vecmask.kernels.arguments import ACTED, CATEGORICAL, Acting, Distribution, Inputs, Layer
+from vecmask.kernels.arguments import ACTED, CATEGORICAL, WITH_LOGITS, Acting, Distribution, Inputs, Layer
 from vecmask.kernels.library import kernel
 from vecmask.nested import Obs, parts
 
@@ -164,7 +164,10 @@ class CompiledActor:
         return type(self), (self.features, self.layers, self.distribution, self._action_shape)
 
     def __call__(self, obs: Obs, masks: np.ndarray | None, seed: int, first_draw: int = 0) -> np.ndarray:
-        """Return an action for each row. Row i's draw depends on the seed and `first_draw + i` alone."""
+        """Return an action for each row. Row i's draw depends on the seed and `first_draw + i` alone.
+
+        With `WITH_LOGITS` it returns the net's outputs instead, of which those of illegal actions are junk.
+        """
         with self._lock:
             size = self.features.count(obs), masks is not None
             if size != self._room_for:
@@ -179,6 +182,8 @@ class CompiledActor:
                 if np.isfinite(acting.inputs.numbers).all():
                     cause = "its weights or its observations are too large"
                 raise DivergedError(f"the policy's output is NaN or infinite: {cause}.")
+            if seed == WITH_LOGITS:
+                return acting.logits.copy()
             return self._actions.copy()
 
     def _make_room(self, n_rows: int, has_masks: bool) -> None:
@@ -192,6 +197,7 @@ class CompiledActor:
             masks=np.zeros((n_rows, n_outputs if has_masks else 0), bool),
             choices=np.zeros((n_rows, n_dimensions), np.int64),
             numbers=np.zeros((n_rows, n_dimensions), np.float32),
+            logits=np.zeros((n_rows, n_outputs), np.float32),
             activations=np.zeros((3, widest), np.float32),
             legal=np.arange(n_outputs, dtype=np.int64),
         )

@@ -130,6 +130,10 @@ class Distribution(Struct):
     log_std: Floats
 
 
+WITH_LOGITS = -2
+"""In the place of an actor's seed: take the likeliest action, and keep the logits."""
+
+
 class Acting(Struct):
     """A batch to act on. `masks` may have no columns. Actions go into `choices`, or else into `numbers`."""
 
@@ -139,6 +143,8 @@ class Acting(Struct):
     masks: FlagMatrix
     choices: IntMatrix
     numbers: Matrix
+    logits: Matrix
+    """Written only with `WITH_LOGITS`, and only for the legal actions."""
     activations: Matrix
     """Room for a layer's input, its output and its slopes."""
     legal: Ints

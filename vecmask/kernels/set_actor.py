@@ -11,7 +11,7 @@ from gymnasium import spaces
 from vecmask.errors import DivergedError
 from vecmask.items import ItemTable, shapes_in
 from vecmask.kernels.actor import Features, copy_rounded
-from vecmask.kernels.arguments import ACTED
+from vecmask.kernels.arguments import ACTED, WITH_LOGITS
 from vecmask.kernels.library import SETS, kernel
 from vecmask.kernels.set_arguments import Items, Scale, SetActing, SetNet
 from vecmask.masks.forms import Masks, as_tables
@@ -62,12 +62,14 @@ class ItemFeatures:
         table = self.table
         n_items = math.prod(grid)
         rows = items.table.reshape(len(items.table), n_items, -1)
-        given = table.rows(obs)
+        given = obs.reshape(rows.shape) if type(obs) is np.ndarray else table.rows(obs)
         copy_rounded(given, rows)
-        for column, index in enumerate(table.pointed_at(obs)):
-            items.indices[:, column] = index
-        self._context.write(obs, items.context)
-        self._context.check(items.context)
+        if table.indices:
+            for column, index in enumerate(table.pointed_at(obs)):
+                items.indices[:, column] = index
+        if table.context:
+            self._context.write(obs, items.context)
+            self._context.check(items.context)
         if masks is None or self._pool_illegal:
             items.present[:, :n_items] = np.isfinite(rows).all(2) & rows.any(2)
             items.present[:, n_items:] = True
@@ -97,7 +99,7 @@ class CompiledSetActor:
         self.layers = layers
         self.scales = scales
         self.gain = gain
-        self._rooms: dict[tuple[int, ...], SetActing] = {}
+        self._room_for: object = None
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -105,20 +107,33 @@ class CompiledSetActor:
 
     def __call__(self, obs: Obs, masks: Masks | None, seed: int, first_draw: int = 0) -> np.ndarray:
         features = self.features
-        grid = features.table.grid(shapes_in(obs))
-        size = (features.count(obs), *grid)
+        shapes = obs.shape if type(obs) is np.ndarray else [part.shape for part in obs.values()]
         with self._lock:
-            if size not in self._rooms:
-                items = features.room(size[0], math.prod(grid))
-                net = SetNet.of(self.layers, self.scales, self.gain, items.masks.shape[1])
-                self._rooms = {size: SetActing(net=net, items=items, choices=np.zeros(size[0], np.int64))}
-            acting = self._rooms[size]
-            features.write(obs, masks, grid, acting.items)
-            if kernel("act_on_items", 3, SETS)(acting.address, seed, first_draw) != ACTED:
+            if shapes != self._room_for:
+                self._make_room(obs)
+                self._room_for = shapes
+            acting = self._acting
+            features.write(obs, masks, self._grid, acting.items)
+            if self._act(acting.address, seed, first_draw) != ACTED:
                 raise DivergedError(f"the policy's output is NaN or infinite: {_cause(acting.items)}.")
+            if seed == WITH_LOGITS:
+                return acting.logits.copy()
             if features.table.n_dimensions > 1:
-                return np.stack(np.unravel_index(acting.choices, grid), 1)
+                return np.stack(np.unravel_index(acting.choices, self._grid), 1)
             return acting.choices.copy()
+
+    def _make_room(self, obs: Obs) -> None:
+        features = self.features
+        self._grid = features.table.grid(shapes_in(obs))
+        n_rows = features.count(obs)
+        items = features.room(n_rows, math.prod(self._grid))
+        self._acting = SetActing(
+            net=SetNet.of(self.layers, self.scales, self.gain, items.masks.shape[1]),
+            items=items,
+            choices=np.zeros(n_rows, np.int64),
+            logits=np.zeros(items.masks.shape, np.float32),
+        )
+        self._act = kernel("act_on_items", 3, SETS)
 
 
 def _cause(items: Items) -> str:

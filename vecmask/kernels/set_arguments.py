@@ -150,6 +150,7 @@ class SetActing(Struct):
     net: SetNet
     items: Items
     choices: Ints
+    logits: Matrix
 
 
 class SetTraining(Struct):

@@ -36,7 +36,7 @@ MEAN_GAP = 16
 class MaskReader:
     """The masks of one env, one agent or one batch of envs. The first observation shows their source.
 
-    From then on, `shape` is that of one mask.
+    From then on, `shape` is that of one mask, and `is_asked` says whether only `ask` has all of it.
     While the values fit both formats, it allows only the actions that are legal in both readings.
     A source that the user has not named is held against the env's others, if it has any.
     """
@@ -67,12 +67,12 @@ class MaskReader:
         self._layout = MaskLayout(self._space)
         settled = replace(self.options, format=min(self.finding.formats))
         self.shape = settled.shape(self._layout)
-        self._is_asked = settled.is_asked(self._layout)
+        self.is_asked = settled.is_asked(self._layout)
         self._spans = self._layout
         if len(self.shape) > 1:  # A table is empty only as a whole.
             self._spans = MaskLayout(spaces.Discrete(math.prod(self.shape)))
-        self._is_flat = len(self._spans.sizes) == 1 and not self._is_asked
-        if Rivals.may_question(self.options, self._sources) and not self._is_asked:
+        self._is_flat = len(self._spans.sizes) == 1 and not self.is_asked
+        if Rivals.may_question(self.options, self._sources) and not self.is_asked:
             self._rivals = Rivals(self.options, self.finding.formats, self._layout, self._sources)
         self.narrow(self.finding.formats)
 
@@ -82,7 +82,7 @@ class MaskReader:
         if not left:
             return
         self.finding = replace(self.finding, formats=left)
-        if self._is_asked:
+        if self.is_asked:
             self._decode: Decoder = self._first_dimension
         elif len(left) > 1:
             self._decode = self._decode_both_ways

@@ -1,16 +1,17 @@
 """Several players' scores on the same instances, and their forms for `--json`, `--csv` and a run's record."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from vecmask.config.references import as_json
 from vecmask.config.run_config import Objective
 from vecmask.errors import counted
 from vecmask.play.benchmark import Benchmark
 from vecmask.play.episodes import Evaluation
 from vecmask.play.verdicts import Paired, Scores, describe_instances, finite, games_in, score_of, summary_of
 
-_COLUMNS = ("player", "episode", "seed", "length", "success", "seat", "outcome", "cut_off")
+_COLUMNS = ("player", "search", "episode", "seed", "length", "success", "seat", "outcome", "cut_off")
 _COLUMNS_OF_A_BENCHMARK = ("name", "group", "reference", "gap")
 
 
@@ -21,6 +22,7 @@ class Comparison:
     :param are_held_out: see `describe_instances`
     :param evaluations: by name, where the single episodes are to be shown too
     :param benchmark: if the instances are the user's `test_instances`
+    :param searches: by the name of a row that rests on a search, its player and its method
     """
 
     players: Mapping[str, Scores]
@@ -28,6 +30,7 @@ class Comparison:
     are_held_out: bool = True
     evaluations: Mapping[str, Evaluation] | None = None
     benchmark: Benchmark | None = None
+    searches: Mapping[str, tuple[str, str]] = field(default_factory=dict)
 
     @property
     def instances(self) -> str:
@@ -64,10 +67,33 @@ class Comparison:
             "players": [self._player_as_json(name) for name in self.players],
         }
 
+    def _player_and_search(self, name: str) -> tuple[str, str]:
+        return self.searches.get(name, (name, "none"))
+
+    def solutions(self) -> Iterator[dict[str, Any]]:
+        """Yield a line of `--solutions` for each player and episode."""
+        for name, evaluation in (self.evaluations or {}).items():
+            player, search = self._player_and_search(name)
+            for number, episode in enumerate(evaluation.episodes):
+                line: dict[str, Any] = {"player": player, "search": search, "name": None}
+                if self.benchmark is not None:
+                    instance = self.benchmark.episodes[number]
+                    line["name"] = instance.name
+                    if instance.env_kwargs:
+                        line["env_kwargs"] = as_json(instance.env_kwargs)
+                yield line | {
+                    "seed": episode.seed,
+                    "options": as_json(episode.options),
+                    "actions": as_json(episode.actions),
+                    "reward": finite(episode.reward),
+                    "metrics": {metric: finite(value) for metric, value in episode.metrics.items()},
+                }
+
     def _player_as_json(self, name: str) -> dict[str, Any]:
         scores = self.players[name]
         first = next(iter(self.players.values()))
-        row = {"name": name, **summary_of(scores, self.objective)}
+        player, search = self._player_and_search(name)
+        row = {"name": player, "search": search, **summary_of(scores, self.objective)}
         row["seconds"] = finite(scores.mean_seconds)
         row["versus_first"] = Paired.of(scores, first, self.objective).as_json()
         if self.benchmark is not None:
@@ -94,7 +120,10 @@ class Comparison:
         rows = []
         for name, evaluation in (self.evaluations or {}).items():
             for episode in self._episodes_of(evaluation):
-                row = {"player": name, **episode}
+                player, search = self._player_and_search(name)
+                row = {"player": player, "search": search, **episode}
+                if not self.searches:
+                    del row["search"]
                 for metric, value in row.pop("metrics").items():
                     row[f"metrics/{metric}" if metric in taken else metric] = value
                 rows.append(row)
@@ -120,9 +149,9 @@ class Comparison:
                 "length": episode.length,
                 "metrics": {name: finite(value) for name, value in episode.metrics.items()},
             }
-            for field in ("success", "seat", "outcome"):
-                if getattr(episode, field) is not None:
-                    row[field] = getattr(episode, field)
+            for key in ("success", "seat", "outcome"):
+                if getattr(episode, key) is not None:
+                    row[key] = getattr(episode, key)
             if episode.cut_off:
                 row["cut_off"] = True
             yield row

@@ -57,6 +57,22 @@ class Instances:
             arguments["options"] = self.options[episode % len(self.options)]
         return arguments
 
+    @property
+    def resets(self) -> dict[int, dict[str, Any]]:
+        """The arguments of each episode's reset, by its seed."""
+        return {seed: self[episode] for episode, seed in enumerate(self.seeds)}
+
+
+@dataclass(frozen=True)
+class Listed(Instances):
+    """Instances whose seeds are the caller's very own."""
+
+    own_seeds: Sequence[int] = ()
+
+    @cached_property
+    def seeds(self) -> list[int]:
+        return list(self.own_seeds)
+
 
 @dataclass(frozen=True)
 class Episode:
@@ -72,6 +88,9 @@ class Episode:
     :param metrics: by name, from its last info. NaN where that had no such number.
     :param seed: what its env was reset with, if the evaluation had a seed
     :param start: a number that stands for its first observation: two episodes that start alike share it
+    :param options: likewise
+    :param actions: where solutions are asked for, the env's own
+    :param info: likewise, its last step's
     :param seconds: where players are compared, the mean CPU time of the episodes that were played with it
 
     Example::
@@ -90,6 +109,9 @@ class Episode:
     metrics: Mapping[str, float] = field(default_factory=dict, hash=False)
     seed: int | None = None
     start: float = field(default=0.0, repr=False, compare=False)
+    options: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
+    actions: Sequence[Any] = field(default=(), repr=False, compare=False)
+    info: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
     seconds: float = field(default=math.nan, repr=False, compare=False)
 
 

@@ -31,6 +31,7 @@ from vecmask.envs.infos import (
     MAX_EPISODE_STEPS,
     NO_TRANSITION,
     START,
+    envs_own,
     metrics_in,
     success_in,
     valid_rows,
@@ -43,7 +44,7 @@ from vecmask.masks.layout import MaskLayout
 from vecmask.nested import Obs, take
 from vecmask.play.episodes import Episode, Evaluation, Instances
 from vecmask.seeds import global_generators_seeded
-from vecmask.vec.follower import UNTIL_CLOSED, following, needs_each_step
+from vecmask.vec.follower import UNTIL_CLOSED, following, needs_each_step, pipeline_of
 from vecmask.vec.masker import mask_getter, masking_layer
 from vecmask.vec.vec_envs import BackendVecEnv
 
@@ -69,6 +70,7 @@ def play(
     before_reset: Callable[[], None] | None = None,
     max_steps: float = math.inf,
     count_if_cut_off: int | None = None,
+    keeps_actions: bool = False,
 ) -> Evaluation:
     """Play these instances, and return their episodes.
 
@@ -77,6 +79,7 @@ def play(
     :param max_steps: stop after so many steps of the batch. Seeded instances then count only up to the first
         that has not ended, since all that have ended would favour the short ones.
     :param count_if_cut_off: once an episode has had to be cut off, play only so many of the instances
+    :param keeps_actions: each episode gets its `actions` and its last `info`
     """
     if player.may_keep_state:
         parallelism = Parallelism.ONE
@@ -87,7 +90,7 @@ def play(
     def play_round(round_: Round) -> None:
         nonlocal n_steps
         stepper = Stepper(player, venv, round_)
-        tally = _Tally(stepper, metrics)
+        tally = _Tally(stepper, metrics, keeps_actions)
         with closing(stepper.steps()) as steps:
             for step in steps:
                 n_steps += 1
@@ -218,7 +221,7 @@ class _Dealer:
         self._left[index] = self._left[index][1:]
         self._ended.append(number)
         if self._instances.is_seeded:
-            return replace(episode, seed=self._reset_arguments(number)["seed"])
+            return replace(episode, **self._reset_arguments(number))
         return episode
 
     def has_lost_a_worker(self) -> bool:
@@ -244,6 +247,7 @@ class Step(NamedTuple):
     :param n_illegal: how many actions the masks forbade, in the envs that are not resting
     """
 
+    actions: np.ndarray
     obs: Obs
     rewards: np.ndarray
     dones: np.ndarray
@@ -318,7 +322,7 @@ class Stepper:
                     actions = follower.hand_over()
                     n_illegal = self._inspect(masks, actions)
                     obs, rewards, dones, infos = self._step(actions)
-                yield Step(obs, rewards, dones, infos, self._finished(dones, infos), n_illegal)
+                yield Step(actions, obs, rewards, dones, infos, self._finished(dones, infos), n_illegal)
 
     def _steps_here(self) -> Generator[Step]:
         act = self._actions_here()
@@ -331,7 +335,7 @@ class Stepper:
             n_illegal = self._inspect(masks, actions)  # Masks that are asked for hold only until the step.
             obs, rewards, dones, infos = self._step(actions)
             finished = self._finished(dones, infos)
-            yield Step(obs, rewards, dones, infos, finished, n_illegal)
+            yield Step(actions, obs, rewards, dones, infos, finished, n_illegal)
 
     def _actions_here(self) -> Callable[[Obs, Any, np.ndarray, list[int]], np.ndarray]:
         """Return what gives the actions for observations and masks, given the last step's endings."""
@@ -372,7 +376,11 @@ class Stepper:
             what = f"it takes `env`, and cannot get at the envs: {reason}."
             fix = "Use --vec-env dummy, or a MaskedDummyVecEnv."
             raise ConfigError(Problem(player.name, what, fix, code="env-out-of-reach"))
-        return bottom.get_attr("unwrapped")
+        if isinstance(bottom, DummyVecEnv):
+            return bottom.envs
+        assert isinstance(bottom, BackendVecEnv)
+        envs = bottom.backend.call(wrappers.itself, range(bottom.backend.num_envs), "")
+        return [env for env in envs for _ in range(self._slots)]
 
     def _finished(self, dones: np.ndarray, infos: list[dict[str, Any]]) -> list[int]:
         slots = self._slots
@@ -406,7 +414,7 @@ class Stepper:
 class _Tally:
     """Follows the episodes that are under way in a round. Nothing is told of the envs that are resting."""
 
-    def __init__(self, stepper: Stepper, metrics: Sequence[str]) -> None:
+    def __init__(self, stepper: Stepper, metrics: Sequence[str], keeps_actions: bool) -> None:
         self._venv = stepper.venv
         self._metrics = metrics
         self._is_monitored = stepper.is_monitored
@@ -419,12 +427,18 @@ class _Tally:
         self._began = np.zeros(n_envs, int)
         self._oldest_began: int | None = 0
         self._starts = [self._start_of(stepper.first_obs, index) for index in range(n_envs)]
+        self._pipeline = pipeline_of(self._venv) if keeps_actions else None
+        self._actions: list[list[Any]] = [[] for _ in range(n_envs)]
 
     def add(self, step: Step) -> list[Episode]:
         """Take in a step, and return the episodes that it has ended."""
         rewards = self._normalizer.get_original_reward() if self._normalizer else step.rewards
         self._returns += rewards[:: self._slots]
         self._n_steps += 1
+        if self._pipeline is not None:
+            actions = self._pipeline.actions(step.actions)
+            for index in np.flatnonzero(~self._is_resting):
+                self._actions[index].append(take(actions, index))
         ended = []
         for index in step.finished:
             info = step.infos[index * self._slots]
@@ -432,6 +446,7 @@ class _Tally:
             if not (self._is_resting[index] or _was_cut_short(info, self._slots)):
                 ended.append(self._episode(index, info))
             self._returns[index] = 0.0
+            self._actions[index] = []
             self._began[index] = self._n_steps
             self._starts[index] = self._start_of(step.obs, index)
             self._oldest_began = None
@@ -459,7 +474,7 @@ class _Tally:
         if self._is_monitored and info.get("episode") is not None:
             reward = _monitored_reward(info["episode"], reward)
             length = int(info["episode"]["l"])
-        return Episode(
+        episode = Episode(
             index,
             reward,
             length,
@@ -468,6 +483,9 @@ class _Tally:
             start=self._starts[index],
             **info.get(GAME_RESULT, {}),
         )
+        if self._pipeline is None:
+            return episode
+        return replace(episode, actions=self._actions[index], info=envs_own(info))
 
     def _start_of(self, obs: Obs, index: int) -> float:
         """Return the `start` of the episode that an env has just begun, from below any model's layers."""

@@ -4,7 +4,7 @@ It loads no torch, but to tell the algorithm of a model that is in no run.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,15 +20,19 @@ from vecmask.config.references import as_json
 from vecmask.config.request import ComparisonConfig
 from vecmask.config.run_config import RunConfig
 from vecmask.config.settings import keys_with
+from vecmask.config.value_types import names_solutions
 from vecmask.envs.players import RANDOM, Player, RandomPlayer, Rule, as_player
 from vecmask.errors import ConfigError, Problem, did_you_mean
 from vecmask.play.benchmark import Benchmark
 from vecmask.play.episodes import Instances
+from vecmask.play.search import NONE, Method
+from vecmask.play.solutions import Line, by_author, read_lines
 from vecmask.preflight.findings import Report
 from vecmask.preflight.fit import METRIC_RULES
 from vecmask.preflight.flag_rules import below_minimum, choices_are_known, device_exists, ray_can_be_used
 from vecmask.preflight.probe import probe_env, try_test_instances
 from vecmask.preflight.rules import notes_on_carryover, notes_on_instance_source, packages_are_installed
+from vecmask.preflight.searches import check_can_be_searched, methods_named
 from vecmask.preflight.stages import entry_of, plan_to_play
 from vecmask.run.files import damage_in
 from vecmask.run.run import Run, locate_model
@@ -52,12 +56,26 @@ Settings = dict[str, Written]
 
 @dataclass(frozen=True)
 class Entrant:
-    """One side of a comparison: a model's file, with its run unless it is bare, or else a ready player."""
+    """One side of a comparison: a model's file, with its run unless it is bare, a ready player, or solutions.
+
+    :param search: the method that it plays with, or that its solutions were found with
+    """
 
     name: str
     model: Path | None = None
     run: Run | None = None
     player: Player | None = None
+    solutions: Sequence[Line] = ()
+    search: str = NONE
+
+    @property
+    def label(self) -> str:
+        """Its row's name, which always shows any search."""
+        return self.name if self.search == NONE else f"{self.name} + {self.search}"
+
+    @property
+    def searches(self) -> bool:
+        return self.search != NONE and not self.solutions
 
     @property
     def is_bare(self) -> bool:
@@ -80,11 +98,26 @@ class Entrant:
         return cls(str(name), model, run)
 
 
+def _entrants_named(name: str | Path | Callable[..., Any], cwd: str, methods: list[Method]) -> list[Entrant]:
+    """Return an entrant for each method, or for each player and search that a file of solutions has."""
+    if not names_solutions(name):
+        entrant = Entrant.named(name, cwd)
+        return [replace(entrant, search=str(method)) for method in methods]
+    groups = by_author(read_lines(Path(cwd, str(name)), str(name)))
+    has_several_players = len({player for player, _ in groups}) > 1
+    return [
+        Entrant(
+            f"{name}: {player}" if has_several_players else str(name), solutions=lines, search=search or NONE
+        )
+        for (player, search), lines in groups.items()
+    ]
+
+
 def _check_is_a_model(name: str, path: Path) -> None:
     if not path.exists():
         neighbours = [other for other in path.parent.glob("*") if other.is_dir() or other.suffix == ".zip"]
         near = [RANDOM, *(str(Path(name).parent / other.name) for other in neighbours)]
-        otherwise = "Give a run's folder, a model's .zip, random, or a rule such as pkg.rules.spt."
+        otherwise = "Give a run's folder, a model's .zip, random, a rule such as pkg.rules.spt, or a .jsonl."
         what = "is no file or folder, and no import path."
         raise ConfigError(Problem(name, what, did_you_mean(name, near, otherwise), code="no-such-file"))
     damage = damage_in(path) if path.is_file() else None
@@ -103,12 +136,15 @@ class ComparisonPlan:
 
     :param config: that of the env which they share, with the metrics and the objective
     :param benchmark: the config's `test_instances`, which are then played in the place of `instances`
+    :param keeps_actions: the episodes' actions are wanted, for `--solutions`
     """
 
     config: RunConfig
     entrants: list[tuple[Entrant, Plan]]
     instances: Instances
     benchmark: Benchmark | None = None
+    search_seconds: float | None = None
+    keeps_actions: bool = False
     notes: tuple[str, ...] = ()
     warnings: tuple[Problem, ...] = ()
 
@@ -124,13 +160,15 @@ def plan_comparison(asked: ComparisonConfig) -> ComparisonPlan:
     shared = _with_layout(shared, asked, first, (benchmark or instances).count)
 
     planned = []
-    plan_of_rules = None
+    plans: dict[Path | None, Plan] = {}
     for entrant in entrants:
-        if entrant.model is not None:
-            planned.append((entrant, _plan_of_model(entrant, shared, given, asked.algo)))
-        else:
-            plan_of_rules = plan_of_rules or _plan_of_rules(shared, first)
-            planned.append((entrant, plan_of_rules))
+        if entrant.model is None and None not in plans:
+            plans[None] = _plan_of_rules(shared, first)
+        elif entrant.model not in plans:
+            plans[entrant.model] = _plan_of_model(entrant, shared, given, asked.algo)
+        plan = plans[entrant.model]
+        _check_can_play(entrant, plan, asked)
+        planned.append((entrant, plan))
     first_plan = planned[0][1]
     if first is None or given or asked.env or asked.env_kwargs:  # Else the run's preflight has seen to it.
         _try_metrics_and_options(first_plan)
@@ -141,18 +179,35 @@ def plan_comparison(asked: ComparisonConfig) -> ComparisonPlan:
     warnings = list(dict.fromkeys(warning for _, plan in planned for warning in plan.warnings))
     if benchmark is not None:
         warnings += try_test_instances(first_plan.config, first_plan.env)
-    return ComparisonPlan(shared, planned, instances, benchmark, tuple(notes), tuple(warnings))
+    return ComparisonPlan(
+        shared,
+        planned,
+        instances,
+        benchmark,
+        asked.search_seconds,
+        keeps_actions=asked.solutions is not None,
+        notes=tuple(dict.fromkeys(notes)),
+        warnings=tuple(warnings),
+    )
+
+
+def _check_can_play(entrant: Entrant, plan: Plan, asked: ComparisonConfig) -> None:
+    if entrant.searches:
+        check_can_be_searched(plan, plan.opponents(evaluating=True))
+    if plan.env.shares_policy and (entrant.solutions or asked.solutions):
+        where = entrant.name if entrant.solutions else "--solutions"
+        what = f"has one agent's actions, and in {plan.config.env} several act at once."
+        raise ConfigError(Problem(where, what, "Leave it out.", code="conflict"))
 
 
 def _checked_entrants(asked: ComparisonConfig) -> list[Entrant]:
     report = Report(RunConfig(asked.algo or "ppo", vec_env=asked.vec_env, device=asked.device))
     report.problems += report.apply((choices_are_known, device_exists, ray_can_be_used))
     report.problems += below_minimum(asked, n_episodes=1, n_envs=1, seed=0)
+    methods = report.attempt(methods_named, asked.search, asked.search_seconds) or [Method(NONE)]
     entrants = []
     for name in asked.players:
-        entrant = report.attempt(Entrant.named, name, asked.cwd)
-        if entrant is not None:
-            entrants.append(entrant)
+        entrants += report.attempt(_entrants_named, name, asked.cwd, methods) or []
     problems = report.problems or [*_entrants_are_sound(asked, entrants), *_flags_apply(asked, entrants)]
     if problems:
         raise ConfigError(*problems)
@@ -164,7 +219,7 @@ def _entrants_are_sound(asked: ComparisonConfig, entrants: list[Entrant]) -> Ite
         yield Problem(
             "players", "there are none.", "Name a run, a model, a rule or random.", code="missing-value"
         )
-    for name, count in Counter(entrant.name for entrant in entrants).items():
+    for name, count in Counter(entrant.label for entrant in entrants).items():
         if count > 1:
             yield Problem(
                 name, f"is the name of {count} players.", "Name each player once.", code="given-twice"

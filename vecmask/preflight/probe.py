@@ -28,6 +28,7 @@ from vecmask.backends.transport import ByValue
 from vecmask.config.fingerprints import Fingerprint, changes_between
 from vecmask.config.plan import Carryover, EnvSource, InstanceSource
 from vecmask.config.run_config import RunConfig
+from vecmask.config.value_types import names_solutions
 from vecmask.envs.adapting import SpaceAdapter
 from vecmask.envs.agents import PettingZooToGym
 from vecmask.envs.recipe import UnexpectedApi
@@ -489,8 +490,9 @@ class Probe:
         before = self._lasting_state()
         self._check_seeding()
         with self._noting_faults():
-            if config.params.imitate and not self._recipe.evaluating:
-                tries.try_rule("imitate", config.params.imitate)
+            teacher = config.params.imitate
+            if teacher and not (self._recipe.evaluating or names_solutions(teacher)):
+                tries.try_rule("imitate", teacher)
             stateful_opponents = tries.try_opponents(self._recipe.evaluating)
             tries.see_who_cooperates()
             if is_evaluated and not tries.takes_the_options():

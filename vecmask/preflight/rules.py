@@ -10,9 +10,10 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vecmask.config.backends import resets_as_one
+from vecmask.config.backends import is_vectorised, resets_as_one
 from vecmask.config.declarations import Tag
 from vecmask.config.entries import is_shipped
 from vecmask.config.plan import InstanceSource, Plan
@@ -20,8 +21,9 @@ from vecmask.config.references import Values, as_json, package_of, references_in
 from vecmask.config.run_config import RunConfig
 from vecmask.config.search import read_search
 from vecmask.config.settings import keys_with
-from vecmask.config.value_types import FLAG, MAPPING, InvalidValue
-from vecmask.errors import Problem, counted, did_you_mean
+from vecmask.config.value_types import FLAG, MAPPING, InvalidValue, names_solutions
+from vecmask.errors import ConfigError, Problem, counted, did_you_mean
+from vecmask.play.solutions import read_lines
 
 if TYPE_CHECKING:
     from vecmask.preflight.findings import EnvFacts
@@ -239,11 +241,39 @@ def _updates_per_sample(config: RunConfig) -> float | None:
     return config.params.gradient_steps / (count * config.n_envs)
 
 
+def solutions_can_be_imitated(config: RunConfig) -> Iterator[Problem]:
+    name = config.params.imitate
+    if not names_solutions(name):
+        return
+    if is_vectorised(config.vec_env):
+        what = f"imitate: --vec-env {config.vec_env} cannot be reset to each instance of {name}."
+        yield Problem(config.where("imitate"), what, "Use --vec-env subproc.", code="conflict")
+    try:
+        lines = read_lines(Path(config.locate(name)), name)
+    except ConfigError as error:
+        yield from error.problems
+        return
+    fix = "Imitate solutions of the training env, each with its seed or its options."
+    for line in lines:
+        if line.name in config.params.test_instances:
+            what = f"solves {line.name}, and no model may learn from one of the test_instances."
+        elif line.env_kwargs:
+            what = "is for an env with other env_kwargs."
+        elif line.seed is None and not line.options:
+            what = "has only a name, to which the training env cannot be reset."
+        else:
+            continue
+        yield Problem(line.where, what, fix, code="bad-solutions")
+        return
+
+
 def imitation_takes_effect(config: RunConfig) -> Iterator[Problem]:
     if config.params.imitate and config.trained_agent:
         what = "imitate has no effect: the run starts from the model of -i."
         yield Problem(config.where("imitate"), what, "Leave one of them out.", code="no-effect")
-    elif config.params.imitate_steps and not config.params.imitate:
+    elif config.params.imitate_steps and (
+        not config.params.imitate or names_solutions(config.params.imitate)
+    ):
         what = "imitate_steps has no effect."
         yield Problem(config.where("imitate_steps"), what, "Name a rule in imitate.", code="no-effect")
 
@@ -379,6 +409,7 @@ RULES = (
     search_is_valid,
     each_episode_gets_its_options,
     each_baseline_is_named_once,
+    solutions_can_be_imitated,
 )
 WARNINGS = (
     imitation_takes_effect,

@@ -13,6 +13,7 @@ from vecmask.config.plan import EnvSource, Plan
 from vecmask.config.references import Ref, leaves, load_refs
 from vecmask.config.run_config import RunConfig
 from vecmask.config.settings import keys_with
+from vecmask.config.value_types import names_solutions
 from vecmask.envs.players import Rule
 
 Identity: TypeAlias = dict[str, Fingerprint]
@@ -35,7 +36,7 @@ def surveys_of(config: RunConfig, source: EnvSource) -> dict[str, Survey]:
             values[key] = _with_code_named(key, value, config)
             continue
         # Not its objects: a module among the policy's arguments has other weights at each start.
-        code = [leaf for leaf in leaves(value) if _is_code(leaf)]
+        code = [leaf for leaf in leaves(value) if _is_code(leaf) or names_solutions(leaf)]
         if code:
             values[key] = code
     if config.eval_env_kwargs:

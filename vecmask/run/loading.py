@@ -30,6 +30,7 @@ from vecmask.config.run_config import RunConfig
 from vecmask.envs.adapting import SpaceAdapter
 from vecmask.envs.agents import AgentSpaces
 from vecmask.errors import ConfigError, Problem, WorkerError, not_one_of
+from vecmask.masks.options import MaskOptions
 from vecmask.nested import parts
 from vecmask.run.files import read_pickle, reading
 from vecmask.run.models import required_vec_normalize, vec_normalize_of
@@ -99,6 +100,8 @@ def agent_of_run(run: Run, path: Path, device: str = "cpu") -> Agent:
     if plan["adapts_spaces"]:
         adapter = SpaceAdapter(*read_pickle(run.folder.spaces_file))
     agent = Agent(model, normalizer, n_stack, agent_spaces, adapter)
+    agent.solver.objective = config.objective
+    agent.solver.masks = MaskOptions.of(config)
     agent.raw_shapes = [tuple(shape) for shape in plan["observation_shapes"]]
     return agent
 

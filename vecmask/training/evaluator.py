@@ -223,7 +223,7 @@ class Evaluator:
     ) -> Evaluation:
         """Play the instances, and note what is amiss with their episodes.
 
-        :param limits: the `max_steps` or `count_if_cut_off` of the loop's `play`
+        :param limits: the `max_steps`, `count_if_cut_off` or `keeps_actions` of the loop's `play`
         """
         try:
             return self._play(name, player, instances, staged, limits)

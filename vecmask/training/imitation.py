@@ -1,10 +1,11 @@
-"""`imitate`: play the user's rule through a training stack, and start the model from a clone of it."""
+"""`imitate`: play a rule or solutions through a training stack, and start the model from a clone."""
 
 import math
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import islice
+from itertools import cycle, islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,21 +15,24 @@ from stable_baselines3.common.vec_env import VecEnv
 from vecmask.algos.cloning import Demonstrations, clone
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
+from vecmask.config.value_types import names_solutions
 from vecmask.envs.aec import SELF
 from vecmask.envs.infos import TRUNCATED, valid_rows
-from vecmask.envs.players import RANDOM, Explorer, Player, as_player
+from vecmask.envs.players import RANDOM, Explorer, Move, Player, Seat, as_player
 from vecmask.errors import ConfigError, Problem
 from vecmask.masks.layout import MaskLayout
 from vecmask.nested import Obs, leaves, map_leaves, snapshot
 from vecmask.play.loop import Round, Stepper
+from vecmask.play.solutions import Line, Recording, best_of_each_instance, read_lines
 from vecmask.run.writer import RunWriter
 from vecmask.seeds import Stream, generator_for, seed_for
 from vecmask.training.listener import ProgressListener, Throttle
 from vecmask.training.opponents import opponents_named
 from vecmask.training.signals import StopSignals
-from vecmask.vec.masker import masking_layer
+from vecmask.vec.masker import mask_getter, masking_layer
 from vecmask.vec.normalizers import normalizers_in, pickle_normalizers
 from vecmask.vec.stack import build_stack
+from vecmask.vec.vec_envs import BackendVecEnv
 
 STEPS = 30_000
 _MOST_BYTES = 2**29
@@ -62,7 +66,8 @@ class Imitation:
             if throttle.is_due():
                 self.listener.demonstrating(done, total, throttle.seconds)
 
-        self._teacher = as_player(plan.config.params.imitate)
+        teacher = plan.config.params.imitate
+        self._teacher = _Solutions(plan.config) if names_solutions(teacher) else as_player(teacher)
         seed = seed_for(Stream.IMITATION_ENVS, plan.config.seed)
         opponents = opponents_named([name for name in plan.opponents() if name != SELF] or [RANDOM], plan)
         # A rule with state must see one episode through before the next begins.
@@ -89,16 +94,51 @@ class Imitation:
             writer.update(imitation=summary)
 
 
+class _Solutions(Recording):
+    """Replays the best solution of each instance in a file, one after another, round and round."""
+
+    may_keep_state = True
+    plays_in_workers = False
+
+    def __init__(self, config: RunConfig) -> None:
+        name = config.params.imitate
+        super().__init__(name, {})
+        self.lines = best_of_each_instance(read_lines(Path(config.locate(name)), name), config.objective)
+        self._coming = cycle(self.lines)
+
+    def seated(self, seat: Seat) -> Move:
+        self._line = next(self._coming)
+        return super().seated(seat)
+
+    def _line_at(self, seat: Seat) -> Line:
+        return self._line
+
+    def queue_on(self, venv: VecEnv) -> None:
+        """Have the stack's one env go through the instances twice: the first time may be for statistics."""
+        bottom = venv.unwrapped
+        assert isinstance(bottom, BackendVecEnv)
+        mask_getter(venv)  # Finding the mask may take resets of its own.
+        resets = [{"seed": line.seed or 0, "options": line.options} for line in self.lines]
+        bottom.backend.queue_resets([2 * resets])
+
+
 def _demonstrations(
     teacher: Player, config: RunConfig, venv: VecEnv, on_step: Callable[[int, int], None]
 ) -> Demonstrations:
-    row_bytes = sum(math.prod(part.shape) * part.dtype.itemsize for _, part in leaves(venv.observation_space))
-    n_rows = config.params.imitate_steps or min(STEPS, _MOST_BYTES // row_bytes)
-    n_steps = math.ceil(n_rows / venv.num_envs)
     running = [normalizer for normalizer in normalizers_in(venv) if normalizer.training]
-    warm_up = n_steps // 5 if running else 0
-    rng = generator_for(Stream.EXPLORATION, config.seed)
-    explores = rng.random((warm_up + n_steps, venv.num_envs)) < EXPLORATION
+    if isinstance(teacher, _Solutions):
+        teacher.queue_on(venv)
+        n_steps = sum(len(line.actions) for line in teacher.lines)
+        warm_up = n_steps if running else 0
+        explores = np.zeros((warm_up + n_steps, 1), bool)
+    else:
+        parts = [part for _, part in leaves(venv.observation_space)]
+        row_bytes = sum(math.prod(part.shape) * part.dtype.itemsize for part in parts)
+        n_rows = config.params.imitate_steps or min(STEPS, _MOST_BYTES // row_bytes)
+        n_steps = math.ceil(n_rows / venv.num_envs)
+        warm_up = n_steps // 5 if running else 0
+        rng = generator_for(Stream.EXPLORATION, config.seed)
+        explores = rng.random((warm_up + n_steps, venv.num_envs)) < EXPLORATION
 
     def learn_statistics(is_on: bool) -> None:
         for normalizer in running:

@@ -64,14 +64,22 @@ def has_running_statistics(venv: VecEnv) -> bool:
 
 def actor_under(venv: VecEnv, policy: ActFn, obs: Obs, seed: int, uses_masks: bool) -> PolicyActor:
     """Return `policy` as it would act on top of `venv`, whose newest observations are `obs`."""
-    stages: tuple[Stage, ...] = ()
-    frames: Frames = ()
-    for layer in _layers(venv):
-        stages += layer.stages
-        frames += layer.frames
+    frames = tuple(frames for layer in _layers(venv) for frames in layer.frames)
+    return PolicyActor(policy, pipeline_of(venv), frames, obs, venv.num_envs, seed, uses_masks)
+
+
+def pipeline_of(venv: VecEnv) -> Pipeline:
+    """Return what a stack does to observations and actions, less what any wrapper of the user's does."""
+    known = [wrapper for wrapper in _wrappers(venv) if type(wrapper) in _LAYERS]
+    stages = tuple(stage for wrapper in known for stage in _LAYERS[type(wrapper)](wrapper).stages)
     if isinstance(venv.action_space, spaces.Box):
         stages += (ClipActions(venv.action_space.low, venv.action_space.high),)
-    return PolicyActor(policy, Pipeline(stages), frames, obs, venv.num_envs, seed, uses_masks)
+    return Pipeline(stages)
+
+
+def unknown_wrappers(venv: VecEnv) -> list[str]:
+    """Return the names of the stack's wrappers for which no `Pipeline` can stand in."""
+    return [type(wrapper).__name__ for wrapper in _wrappers(venv) if type(wrapper) not in _LAYERS]
 
 
 @contextmanager

@@ -21,7 +21,7 @@ from vecmask.backends.rollouts import Rollout, at_step
 from vecmask.backends.shared_memory import SharedMemoryBackend
 from vecmask.envs import wrappers
 from vecmask.envs.infos import FINAL_MASK, FINAL_OBS, NO_TRANSITION, TRUNCATED, set_aside
-from vecmask.envs.monitor import SB3_MONITOR, FollowedLines
+from vecmask.envs.monitor import SB3_MONITOR, EpisodeMonitor, FollowedLines, is_monitored
 from vecmask.envs.wrappers import class_path
 from vecmask.errors import ConfigError, MaskError, Problem, WorkerError, counted
 from vecmask.masks.forms import Masks, are_dependent
@@ -444,6 +444,18 @@ class MaskedDummyVecEnv(GroupedVecEnv):
     @cached_property
     def envs(self) -> list[gym.Env]:
         return list(self._backend.group.envs.values())
+
+
+def vec_env_of(env: Any, masks: MaskOptions | None = None) -> VecEnv:
+    """Return a VecEnv as it is, and a user's single env as a batch of one."""
+    if isinstance(env, VecEnv):
+        return env
+    if isinstance(env, gym.Env) and not is_monitored(env):
+        env = EpisodeMonitor(env)  # It adds the rewards up in float64.
+    masks = masks or MaskOptions()
+    return MaskedDummyVecEnv(  # It converts one of the old gym's too.
+        [lambda: env], action_mask=masks.source, action_mask_format=masks.format, on_empty_mask=masks.on_empty
+    )
 
 
 def _masks_of_single_envs(source: str | Callable[[gym.Env], Any], format: str, on_empty: str) -> MaskOptions:

@@ -4,7 +4,16 @@ import math
 
 import numpy as np
 
-from vecmask.kernels.arguments import ACTED, BERNOULLI, CATEGORICAL, NOT_FINITE, OUT_OF_RANGE, Acting, Floats
+from vecmask.kernels.arguments import (
+    ACTED,
+    BERNOULLI,
+    CATEGORICAL,
+    NOT_FINITE,
+    OUT_OF_RANGE,
+    WITH_LOGITS,
+    Acting,
+    Floats,
+)
 from vecmask.kernels.source.jit import kernel
 from vecmask.kernels.source.layers import activate, exp, sigmoid, write_features
 from vecmask.kernels.source.linear_algebra import ZERO, copy, dot, flatnonzero, total
@@ -29,6 +38,8 @@ def act(acting: Acting, seed: int, first_draw: int) -> int:
             z[i] = dot(head.weights[legal[i]], hidden) + head.bias[legal[i]]
             if not math.isfinite(z[i]):
                 return NOT_FINITE
+            if seed == WITH_LOGITS:
+                acting.logits[row, legal[i]] = z[i]
 
         first = start = 0
         for dimension in range(n_dimensions):

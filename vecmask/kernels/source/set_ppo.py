@@ -12,6 +12,7 @@ from vecmask.kernels.arguments import (
     BOTH,
     CRITIC,
     NOT_FINITE,
+    WITH_LOGITS,
     Floats,
     Ints,
     Parameter,
@@ -37,6 +38,9 @@ def act_on_items(acting: SetActing, seed: int, first_draw: int) -> int:
             z = set_net.legal_logits(net, items, row, row - start)
             if not math.isfinite(total(z)):
                 return NOT_FINITE
+            if seed == WITH_LOGITS:
+                for i in range(z.size):
+                    acting.logits[row, net.actions[i]] = z[i]
             quantile = uniform(seed, 2 * (first_draw + row)) if seed >= 0 else -1.0
             acting.choices[row] = net.actions[categorical(z, quantile)] if z.size else 0
         start += count

@@ -1,0 +1,191 @@
+"""Give a player a search: find its guide, try how its envs can be simulated, and refuse what cannot work."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecEnv
+
+from vecmask.algos.learner import Learner
+from vecmask.algos.model_player import ModelPlayer
+from vecmask.config.plan import Plan
+from vecmask.config.run_config import Objective
+from vecmask.envs.pipeline import Pipeline
+from vecmask.envs.players import Memory, Move, Player, RandomPlayer, Seat
+from vecmask.envs.simulator import ByCopy, ByReplay, Simulation, simulation_after_reset, simulation_of_live
+from vecmask.errors import ConfigError, MaskError, Problem, VecmaskError
+from vecmask.masks.layout import MaskLayout, has_choices
+from vecmask.masks.options import MaskOptions
+from vecmask.nested import Obs, map_leaves
+from vecmask.play.episodes import Instances
+from vecmask.play.guides import CompiledGuide, Guide, PolicyGuide, RuleGuide
+from vecmask.play.loop import play
+from vecmask.play.search import NONE, Budget, Method, Search, Searcher
+from vecmask.play.solutions import Solution
+from vecmask.policies.traits import traits_of
+from vecmask.seeds import Stream, generator_for, global_generators_seeded
+from vecmask.vec.follower import pipeline_of, unknown_wrappers
+from vecmask.vec.masker import mask_getter
+from vecmask.vec.vec_envs import BackendVecEnv, vec_env_of
+
+_Q_HEADS = ("q_net", "quantile_net")
+
+
+def simulation_of(venv: VecEnv, measure: str, instances: Instances) -> Simulation:
+    """Try the ways to simulate a stack's first env, on the first instance. The stack then needs a reset."""
+    bottom = venv.unwrapped
+    assert isinstance(bottom, BackendVecEnv)
+    mask_getter(venv)  # It settles the mask's source.
+    backend = bottom.backend
+    (simulation,) = backend.call(simulation_after_reset, [0], measure, backend.mask_options, instances[0])
+    return simulation
+
+
+def searches_in_workers(player: Player, plan: Plan) -> bool:
+    """Return whether a search by this player can run beside envs that are in other processes."""
+    source, mask_format = plan.env_mask
+    if source.startswith("next:") or mask_format == "combinations":  # The trainer may have to ask for masks.
+        return False
+    return player.plays_in_workers or compiled_actor_of(player) is not None
+
+
+def guide_on(venv: VecEnv, player: Player, name: str) -> Guide:
+    """Return the guide that acts as the player does on this stack."""
+    for wrapper in unknown_wrappers(venv):
+        what = f"plays through a {wrapper}, which a search cannot take back."
+        raise ConfigError(Problem(name, what, "Do its work in an env_wrapper.", code="cannot-search"))
+    return guide_for(player, pipeline_of(venv), name, has_masks=mask_getter(venv) is not None)
+
+
+def guide_for(player: Player, pipeline: Pipeline, name: str, has_masks: bool) -> Guide:
+    """Return the guide for a model under this preprocessing, or for a rule."""
+    if not isinstance(player, ModelPlayer):
+        if not isinstance(player, RandomPlayer) and (player.may_keep_state or player.memory != Memory.NONE):
+            what = "may keep something between its moves, which a search could not take back."
+            fix = "Search with a rule that goes by its arguments alone."
+            raise ConfigError(Problem(name, what, fix, code="cannot-search"))
+        return RuleGuide(player)
+    if has_masks and not player.takes_masks:
+        what = "was trained without masks, and a search takes only legal actions."
+        raise ConfigError(Problem(name, what, "Train it with a masked algorithm.", code="cannot-search"))
+    model = player.model
+    space = model.action_space
+    layout = MaskLayout(space) if has_choices(space) else None
+    if layout is not None and layout.n_reals:
+        layout = None
+    is_a_q_learner = any(hasattr(model.policy, head) for head in _Q_HEADS)
+    scores_combinations = traits_of(model.policy).row.obeys_dependent_masks
+    arguments: Any = name, pipeline, layout, scores_combinations, not is_a_q_learner
+    actor = compiled_actor_of(player)
+    if actor is not None:
+        return CompiledGuide(*arguments, actor)
+    return TorchGuide(*arguments, player)
+
+
+def compiled_actor_of(player: Player | None) -> Any:
+    """Return a model's compiled actor, if it has one that a search can use."""
+    model = player.model if isinstance(player, ModelPlayer) else None
+    if not isinstance(model, Learner):
+        return None
+    if not model.takes_masks and isinstance(model.action_space, spaces.MultiBinary):
+        return None  # It has one logit for each bit.
+    return model.compiled_actor(deterministic=True)
+
+
+@dataclass
+class Solver:
+    """An `Agent`'s search on envs that its user has made. It remembers its trial of the last one."""
+
+    player: ModelPlayer
+    objective: Objective = field(default_factory=Objective)
+    masks: MaskOptions = field(default_factory=MaskOptions)
+    _tried: tuple[Any, Simulation] | None = None
+
+    def solve(
+        self, env: gym.Env, pipeline: Pipeline, method: Method, budget: Budget, instances: Instances
+    ) -> Solution:
+        venv = vec_env_of(env, self.masks)
+        guide = self._guide(pipeline, has_masks=mask_getter(venv) is not None)
+        player: Player = _Greedy(guide)
+        how = ""
+        if method.kind != NONE:
+            simulation = self._simulation(env, lambda: simulation_of(venv, self.objective.measure, instances))
+            player = Search(guide, method, self.objective, simulation, budget, instances.resets)
+            how = str(simulation)
+        (episode,) = play(player, venv, instances, keeps_actions=True).episodes
+        actions = [map_leaves(_plain, action) for action in episode.actions]
+        return Solution(actions, episode.reward, dict(episode.info), instances.seeds[0], str(method), how)
+
+    def decide(self, env: gym.Env, pipeline: Pipeline, method: Method, obs: Obs, action_masks: Any) -> Any:
+        measure = self.objective.measure
+        obs, mask = ByCopy(env, self.masks, measure, None).present_view(obs, action_masks)
+        guide = self._guide(pipeline, has_masks=mask is not None)
+        seat = Seat(env.action_space, generator_for(Stream.SEARCH, None), env.unwrapped, stack=env)
+        if method.kind == NONE:
+            return _Greedy(guide).seated(seat)(obs, mask)
+        simulation = self._simulation(env, lambda: simulation_of_live(env, measure, self.masks, mask))
+        if simulation.cls is ByReplay:  # `solve` knew the seed, and this does not.
+            simulation = simulation_of_live(env, measure, self.masks, mask)
+        return Searcher(Search(guide, method, self.objective, simulation), seat).decided(obs, mask)
+
+    def _guide(self, pipeline: Pipeline, has_masks: bool) -> Guide:
+        if self.player.takes_masks and not has_masks:
+            what = f"this {self.player.name} acts under action masks, and the env shows none here."
+            raise MaskError(f"{what} If its mask is in the info, give search that as action_masks.")
+        return guide_for(self.player, pipeline, self.player.name, has_masks)
+
+    def _simulation(self, env: gym.Env, trial: Callable[[], Simulation]) -> Simulation:
+        if self._tried is None or self._tried[0] is not env:
+            self._tried = env, trial()
+        return self._tried[1]
+
+
+def _plain(part: Any) -> Any:
+    return part.item() if isinstance(part, np.generic) else part
+
+
+class _Greedy(Player):
+    """A guide with no search."""
+
+    may_keep_state = False
+
+    def __init__(self, guide: Guide) -> None:
+        self._guide = guide
+
+    def begin(self, seat: Seat) -> Move:
+        memory = None
+
+        def move(obs: Obs, mask: Any) -> Any:
+            nonlocal memory
+            action, memory = self._guide.move(obs, mask, memory)
+            return action
+
+        return move
+
+
+@dataclass
+class TorchGuide(PolicyGuide):
+    """Any other model. It acts in the process that has loaded it."""
+
+    player: ModelPlayer
+
+    plays_in_workers = False
+
+    def _actions(self, obs: Obs, masks: Any, state: Any, samples: bool) -> tuple[np.ndarray, Any]:
+        starts = np.array([state is None])
+        if not samples:
+            return self.player.actions(obs, masks, state, starts, deterministic=True)
+        with global_generators_seeded(int(self._rng.integers(2**31))):
+            return self.player.actions(obs, masks, state, starts, deterministic=False)
+
+    def _scores(self, obs: Obs, masks: Any, state: Any) -> np.ndarray | None:
+        if not self.has_samples:
+            return self.player.values(obs, masks, state)
+        try:
+            probabilities = self.player.probabilities(obs, masks, state)
+        except VecmaskError:  # There are too many combinations.
+            return None
+        return np.log(np.maximum(probabilities, np.finfo(np.float32).tiny))

@@ -1,0 +1,487 @@
+"""Try actions on an env in the middle of an episode, and leave it as it was.
+
+A `Simulator` steps the env's own objects, with their state put aside. Copying the objects would not do:
+`deepcopy` makes a new, unreset game of an `EzPickle`, and a closure would go on stepping the original.
+"""
+
+import copy
+import logging
+import statistics
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from itertools import count
+from types import ModuleType
+from typing import Any, ClassVar, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.utils import EzPickle
+
+from vecmask.config.run_config import REWARD
+from vecmask.envs.agents import AgentSpaces, as_shown_by
+from vecmask.envs.infos import as_number
+from vecmask.envs.mask_sources import reader_of
+from vecmask.envs.monitor import SB3_MONITOR, EpisodeLog, off_the_books
+from vecmask.envs.players import Player, at_random
+from vecmask.envs.wrappers import generators_of, has_lives, is_a, layers, seeded_reset
+from vecmask.errors import ConfigError, Problem, with_source_line
+from vecmask.masks.faults import DeadEnd
+from vecmask.masks.forms import NextMasks
+from vecmask.masks.layout import ARRAY_SPACES, MaskLayout, has_choices
+from vecmask.masks.options import MaskOptions
+from vecmask.masks.reader import MaskReader
+from vecmask.nested import Obs, leaves, map_leaves
+from vecmask.seeds import (
+    Generator,
+    generators_kept,
+    global_generators_kept,
+    reseed,
+    seed_global_generators,
+)
+
+_NO_STATE = (spaces.Space, EnvSpec, Player, MaskReader, AgentSpaces, EpisodeLog, ModuleType, logging.Logger)
+"""What an env holds of these is no part of an episode's state, and is never copied."""
+_PLAIN = frozenset({bool, int, float, str, bytes, type(None), np.ndarray, np.int64, np.float32, np.float64})
+_CONTAINERS = (dict, list, tuple, set, deque)
+_FEW = 64
+
+
+class Saved(NamedTuple):
+    """A moment of a simulated episode.
+
+    :param actions: those since the simulator was opened
+    :param reward: their rewards, summed
+    """
+
+    state: Any
+    actions: tuple[Any, ...]
+    reward: float
+
+
+class Simulator(ABC):
+    """Plays on from a live env's state. Its subclasses are the ways to come back to a moment.
+
+    :param masks: where the env has its mask
+    :param measure: the reward, or the key of the last info, by which an episode is judged
+    :param reset_arguments: those that began the episode, with a seed, if they are known
+    :ivar played: the real episode's actions so far, to which the caller adds
+    :ivar actions: the simulated ones that follow
+    :ivar reward: their rewards, summed
+    """
+
+    way: ClassVar[str]
+
+    def __init__(
+        self, env: gym.Env, masks: MaskOptions, measure: str, reset_arguments: Mapping[str, Any] | None
+    ) -> None:
+        self.env = env
+        self._measure = measure
+        self.played: list[Any] = []
+        self.actions: list[Any] = []
+        self._reset_arguments = reset_arguments
+        self._masks = as_shown_by(env, masks)
+        self._reader = None
+        if self._masks.origin != "none" and has_choices(env.action_space):
+            self._reader = reader_of(env, self._masks)
+        self._monitors = [layer for layer in layers(env) if is_a(layer, SB3_MONITOR)]
+        self._as_arrays = _converter_to(env.observation_space)
+        self.reward = 0.0
+        self._info: dict[str, Any] = {}
+
+    @contextmanager
+    def opened(self) -> Iterator[Saved]:
+        """Give the real env's moment. Restore that first. After the block the env is as it was."""
+        self._contents = _contents_of(self.env)
+        self._own_generators = generators_of(self.env)
+        self._first_generators = self._generators_among(self._contents)
+        self.actions = []
+        self.reward = 0.0
+        with ExitStack() as undo:
+            undo.enter_context(global_generators_kept())
+            undo.enter_context(generators_kept(self._first_generators))
+            for monitor in self._monitors:
+                undo.callback(_set_attributes, monitor, vars(monitor))
+                _set_attributes(monitor, off_the_books(monitor))
+            for part in filter(_is_an_env, self._contents):
+                if vars(part).get("render_mode") == "human":
+                    undo.callback(vars(part).update, render_mode="human")
+                    vars(part)["render_mode"] = None
+            undo.enter_context(self._real_state_kept())
+            yield self.save()
+
+    def save(self) -> Saved:
+        return Saved(self._state(), tuple(self.actions), self.reward)
+
+    def restore(self, saved: Saved, future: int) -> None:
+        """Go back to a moment. From there the env draws by the seed `future`, and never as it really will."""
+        self._load(saved.state)
+        self.actions = list(saved.actions)
+        self.reward = saved.reward
+        self.draw_by(future)
+
+    def draw_by(self, future: int) -> None:
+        reseed(self._generators(), future)
+        seed_global_generators(future)
+
+    def step(self, action: Any) -> tuple[Obs, Any] | None:
+        """Return the next observation and its mask, as a player gets them, or None at the episode's end."""
+        self.actions.append(action)
+        if type(action) not in (int, np.int64):
+            action = copy.deepcopy(action)  # An env may change it in place.
+        obs, reward, terminated, truncated, self._info = self.env.step(action)
+        self.reward += float(reward)
+        if terminated or truncated:
+            return None
+        try:
+            return self.view(obs, self._info)
+        except DeadEnd:
+            return None
+
+    def view(self, obs: Obs, info: Mapping[str, Any]) -> tuple[Obs, Any]:
+        """Return an observation of the env in its space's dtypes, and the mask that goes with it."""
+        reader = self._reader
+        flags = None if reader is None else reader.read(obs, info)
+        obs = self._as_arrays(obs)
+        if reader is None or flags is None:
+            return obs, None
+        if not reader.is_asked:
+            return obs, np.frombuffer(flags, bool).reshape(reader.shape)
+        layout = MaskLayout(self.env.action_space)
+        ask = copy.copy(reader).ask  # The reader itself goes on to other moments.
+        return obs, NextMasks(
+            lambda function, arguments: [function(ask, arguments[0])], [0], layout.starts, layout.sizes
+        )
+
+    def present_view(self, obs: Obs, given_mask: Any) -> tuple[Obs, Any]:
+        """Return a `view` of a live env, whose last info is not at hand. The caller may know the mask."""
+        if given_mask is not None:
+            given = MaskOptions("info:mask", self._masks.format)
+            self._reader = reader_of(self.env, given)
+        return self.view(obs, {} if given_mask is None else {"mask": given_mask})
+
+    def result(self) -> float:
+        """Return the measure of the episode that has just ended, or NaN. The reward is the env's own."""
+        if self._measure != REWARD:
+            return as_number(self._info.get(self._measure))
+        if not self._monitors:
+            return self.reward
+        monitor = self._monitors[-1]
+        return sum(monitor.rewards) if monitor.rewards else monitor.ended["r"]
+
+    def _generators(self) -> list[Generator]:
+        """Return those that the env holds now. Going back to a moment may have made new ones."""
+        return self._generators_among(_contents_of(self.env))
+
+    def _generators_among(self, contents: list[Any]) -> list[Generator]:
+        held = [value for value in contents if isinstance(value, Generator)]
+        return list({id(generator): generator for generator in [*held, *self._own_generators]}.values())
+
+    @abstractmethod
+    def _real_state_kept(self) -> Any:
+        """Return a context, after which the env has the state that it has now."""
+
+    @abstractmethod
+    def _state(self) -> Any: ...
+
+    @abstractmethod
+    def _load(self, state: Any) -> None: ...
+
+
+class ByCopy(Simulator):
+    """Gives each of the env's layers a deep copy of its attributes. The real ones are never touched."""
+
+    way = "copies the env's attributes"
+
+    def _holders(self) -> list[Any]:
+        """Return the objects whose attributes are copied."""
+        return list(filter(_is_an_env, self._contents))
+
+    @contextmanager
+    def _real_state_kept(self) -> Iterator[None]:
+        self._copied = self._holders()
+        kept = [value for value in _contents_of(self.env) if _is_an_env(value) or _is_never_copied(value)]
+        self._kept = {id(value): value for value in kept}
+        real = [vars(holder) for holder in self._copied]
+        try:
+            yield
+        finally:
+            for holder, attributes in zip(self._copied, real, strict=True):
+                _set_attributes(holder, attributes)
+
+    def _state(self) -> Any:
+        return copy.deepcopy([vars(holder) for holder in self._copied], self._kept.copy())
+
+    def _load(self, state: Any) -> None:
+        for holder, attributes in zip(self._copied, copy.deepcopy(state, self._kept.copy()), strict=True):
+            _set_attributes(holder, attributes)
+
+    def _generators(self) -> list[Generator]:
+        return self._first_generators
+
+
+class ByState(ByCopy):
+    """Uses the env's `get_state` and `set_state`. Only the wrappers above those are copied."""
+
+    way = "uses the env's get_state and set_state"
+
+    def _holders(self) -> list[Any]:
+        parts = super()._holders()
+        self._owner = next(filter(_has_a_state, parts))
+        return parts[: parts.index(self._owner)]
+
+    @contextmanager
+    def _real_state_kept(self) -> Iterator[None]:
+        with super()._real_state_kept():
+            real = self._owner.get_state()
+            try:
+                yield
+            finally:
+                self._owner.set_state(real)
+
+    def _state(self) -> Any:
+        return super()._state(), self._owner.get_state()
+
+    def _load(self, state: Any) -> None:
+        super()._load(state[0])
+        self._owner.set_state(state[1])
+
+    def _generators(self) -> list[Generator]:
+        return self._generators_among(_contents_of(self._owner) + self._first_generators)
+
+
+class ByReplay(Simulator):
+    """Resets the env with its seed, and plays the actions again. A state is those, with their futures."""
+
+    way = "replays the env's actions from its seed"
+
+    @contextmanager
+    def _real_state_kept(self) -> Iterator[None]:
+        self._futures: dict[int, int] = {}
+        try:
+            yield
+        finally:
+            self._load(((), {}))
+
+    def draw_by(self, future: int) -> None:
+        self._futures[len(self.actions)] = future
+        super().draw_by(future)
+
+    def _state(self) -> Any:
+        return tuple(self.actions), self._futures.copy()
+
+    def _load(self, state: Any) -> None:
+        actions, futures = state
+        assert self._reset_arguments is not None
+        seeded_reset(self.env, self.env.reset, self._reset_arguments)
+        for number, action in enumerate([*self.played, *actions], -len(self.played)):
+            if number in futures:
+                super().draw_by(futures[number])
+            self.env.step(copy.deepcopy(action))
+        self._futures = futures.copy()
+
+
+def _converter_to(space: spaces.Space) -> Callable[[Any], Obs]:
+    """Return what gives an observation the shapes and dtypes of its space, as a backend's buffers do."""
+    if isinstance(space, ARRAY_SPACES):
+        dtype, shape = space.dtype, space.shape
+        return lambda obs: np.asarray(obs, dtype).reshape(shape)[()]
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        converters = map_leaves(_converter_to, space)
+        return lambda obs: map_leaves(lambda convert, part: convert(part), converters, obs)
+    return lambda obs: obs
+
+
+def _set_attributes(holder: Any, attributes: dict[str, Any]) -> None:
+    object.__setattr__(holder, "__dict__", attributes)
+
+
+def _is_an_env(value: Any) -> bool:
+    if isinstance(value, gym.Env | EzPickle):
+        return True
+    return any(cls.__name__ in ("AECEnv", "ParallelEnv") for cls in type(value).__mro__)
+
+
+def _has_a_state(part: Any) -> bool:
+    return hasattr(type(part), "get_state") and hasattr(type(part), "set_state")
+
+
+def _is_never_copied(value: Any) -> bool:
+    """Generators are seeded where they are, so that whatever else holds one follows."""
+    return isinstance(value, (*_NO_STATE, Generator)) or type(value).__module__.startswith("pygame")
+
+
+def _contents_of(env: Any) -> list[Any]:
+    """Return the env and the objects that it holds at any depth, the outer ones first."""
+    found = {id(env): env}
+    waiting = deque([env])
+    while waiting:
+        for item in _items_in(waiting.popleft()):
+            if type(item) not in _PLAIN and id(item) not in found:
+                found[id(item)] = item
+                waiting.append(item)
+    return list(found.values())
+
+
+def _items_in(value: Any) -> Any:
+    if not isinstance(value, _CONTAINERS):
+        if isinstance(value, type) or _is_never_copied(value):
+            return ()
+        return getattr(value, "__dict__", {}).values()
+    items = value.values() if isinstance(value, dict) else value
+    is_a_table = len(items) > _FEW and type(next(iter(items))) in (*_PLAIN, *_CONTAINERS)
+    return () if is_a_table else items
+
+
+# The trial
+
+
+class Simulation(NamedTuple):
+    """How an env can be simulated, as a trial has shown.
+
+    :param is_random: the same actions from the same moment may end differently
+    :param seconds: what it takes to go back to a moment
+    :param failures: why each quicker way was passed over
+    """
+
+    cls: type[Simulator]
+    masks: MaskOptions
+    is_random: bool
+    seconds: float
+    failures: tuple[str, ...]
+
+    def __str__(self) -> str:
+        cost = f"{self.seconds * 1e6:,.0f} us" if self.seconds < 0.01 else f"{self.seconds * 1e3:,.0f} ms"
+        sentences = [f"Search {self.cls.way}, which takes {cost} each time.", *self.failures]
+        if self.is_random:
+            sentences.append("The env's steps are random, so it averages over fresh draws.")
+        return " ".join(sentences)
+
+
+def simulation_after_reset(env: gym.Env, measure: str, masks: MaskOptions, arguments: Any) -> Simulation:
+    """Return the quickest way that works, for `Backend.call`. It leaves the env in need of a reset."""
+    masks = replace(masks, source_was_found=False)  # The real episodes hold it against any other source.
+    failures: list[str] = []
+    for cls in (*_ways_with_no_reset(env), ByReplay):
+        simulator = cls(env, masks, measure, arguments)
+        _, mask = simulator.view(*seeded_reset(env, env.reset, arguments))
+        try:
+            return _tried(simulator, masks, mask, failures)
+        except Exception as error:
+            failures.append(_failure(cls, error))
+    raise _no_way(failures)
+
+
+def simulation_of_live(env: gym.Env, measure: str, masks: MaskOptions, mask: Any) -> Simulation:
+    """Return the way for an env in the middle of an episode. If it fails, no other can be trusted."""
+    cls = _ways_with_no_reset(env)[0]
+    try:
+        return _tried(cls(env, masks, measure, None), masks, mask, [])
+    except Exception as error:
+        raise _no_way([_failure(cls, error), "The trial may have changed the env."]) from error
+
+
+def _ways_with_no_reset(env: gym.Env) -> list[type[Simulator]]:
+    if has_lives(env):
+        what = "needs episodes that end, and a wrapper of this env ends one at each lost life."
+        raise ConfigError(Problem("search", what, "Leave that wrapper out.", code="cannot-search"))
+    if any(_has_a_state(part) for part in _contents_of(env) if _is_an_env(part)):
+        return [ByState, ByCopy]
+    return [ByCopy]
+
+
+def _failure(cls: type[Simulator], error: Exception) -> str:
+    reason = str(error) if isinstance(error, _Unfaithful) else f"it meets {with_source_line(error)}"
+    return f"If it {cls.way}, {reason.rstrip('.')}."
+
+
+def _no_way(failures: list[str]) -> ConfigError:
+    what = f"has no way to go back to a state of the env. {' '.join(failures)}"
+    fix = "Give the env get_state() and set_state(state), and draw only from generators that it holds."
+    return ConfigError(Problem("search", what, fix, code="cannot-search"))
+
+
+class _Unfaithful(Exception):
+    """A way of going back has changed what followed."""
+
+
+_TRIAL_STEPS = 200
+_TRIAL_SECONDS = 0.5
+_FEWEST_PLAYOUTS = 3
+_MOST_PLAYOUTS = 50
+
+
+def _tried(simulator: Simulator, masks: MaskOptions, mask: Any, failures: list[str]) -> Simulation:
+    """Play on from the middle of an episode with and without going back to it. All must go alike."""
+    timings = []
+
+    def restore(saved: Saved, future: int) -> None:
+        began = time.perf_counter()
+        simulator.restore(saved, future)
+        timings.append(time.perf_counter() - began)
+
+    with simulator.opened() as root:
+        restore(root, 0)
+        whole, _ = _playout(simulator, mask, 0, _TRIAL_STEPS)
+        restore(root, 0)
+        opening, middle_mask = _playout(simulator, mask, 0, len(whole) // 2)
+        middle = simulator.save()
+        simulator.draw_by(1)
+        ending, _ = _playout(simulator, middle_mask, 1, _TRIAL_STEPS)
+        if opening != whole[: len(opening)]:
+            raise _Unfaithful("the same actions go another way the second time")
+        for _ in range(2):
+            restore(middle, 2)
+            _playout(simulator, middle_mask, 2, _TRIAL_STEPS)
+            restore(middle, 1)
+            if _playout(simulator, middle_mask, 1, _TRIAL_STEPS)[0] != ending:
+                raise _Unfaithful("an episode goes another way after it has gone back")
+    with simulator.opened() as root:
+        restore(root, 0)
+        if _playout(simulator, mask, 0, _TRIAL_STEPS)[0] != whole:
+            raise _Unfaithful("the env is not as it was afterwards")
+        is_random = _has_random_steps(simulator, root, mask)
+    return Simulation(type(simulator), masks, is_random, statistics.median(timings), tuple(failures))
+
+
+def _has_random_steps(simulator: Simulator, root: Saved, mask: Any) -> bool:
+    """Rare luck may be missed here. A search notices that when the real episode leaves its plan."""
+    deadline = time.monotonic() + _TRIAL_SECONDS
+    for number in count():
+        traces = []
+        for future in (2 * number, 2 * number + 1):
+            simulator.restore(root, future)
+            traces.append(_playout(simulator, mask, number, _TRIAL_STEPS)[0])
+        if traces[0] != traces[1]:
+            return True
+        if number >= _MOST_PLAYOUTS or (number >= _FEWEST_PLAYOUTS and time.monotonic() > deadline):
+            break
+    return False
+
+
+def _playout(simulator: Simulator, mask: Any, seed: int, most_steps: int) -> tuple[list[Any], Any]:
+    """Take legal actions at random. Return what came of each, and the last mask."""
+    move = at_random(simulator.env.action_space, np.random.default_rng(seed))
+    trace: list[Any] = []
+    for _ in range(most_steps):
+        view = simulator.step(move(None, mask))
+        if view is None:
+            trace.append((simulator.reward, str(simulator.result())))
+            break
+        trace.append((bytes_of(view), simulator.reward))
+        mask = view[1]
+    return trace, mask
+
+
+def bytes_of(view: tuple[Obs, Any]) -> bytes:
+    """Return an observation and its mask in a form in which two can be told apart."""
+    return b"".join(np.asarray(leaf).tobytes() for _, leaf in leaves(view) if _holds_numbers(leaf))
+
+
+def _holds_numbers(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray | np.generic) and not leaf.dtype.hasobject

@@ -1,0 +1,366 @@
+"""Search, as a player that wraps another: it tries that one's moves on a simulator before it takes any.
+
+On an env whose steps are certain it plans the whole episode at its first move. On any other it decides
+each move by the mean over fresh draws. This module loads no torch, since a search runs beside its env.
+"""
+
+import copy
+import math
+import re
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vecmask.config.run_config import Objective
+from vecmask.envs.infos import MAX_EPISODE_STEPS
+from vecmask.envs.players import Move, Player, Seat
+from vecmask.envs.simulator import Saved, Simulation, bytes_of
+from vecmask.errors import ConfigError, Problem, VecmaskError, did_you_mean, shown
+from vecmask.nested import Obs, snapshot
+from vecmask.play.guides import Guide
+from vecmask.seeds import Stream
+
+NONE, SAMPLE, ROLLOUT = "none", "sample", "rollout"
+DEFAULT_METHOD = "rollout:2"
+
+_FUTURES = 16
+"""Where steps are random, each move is tried under so many draws, unless there is a time to fill."""
+
+
+class Method(NamedTuple):
+    """`none`, `sample:N` or `rollout:K`."""
+
+    kind: str
+    size: int = 1
+
+    @classmethod
+    def named(cls, text: object, where: str) -> "Method":
+        if text is None or str(text).lower() == NONE:
+            return cls(NONE)
+        match = re.fullmatch(rf"({SAMPLE}|{ROLLOUT}):\s*([1-9][0-9_]*)", str(text).strip().lower())
+        if match is None:
+            usage = "Use none, sample:N or rollout:K, as in sample:16 or rollout:2."
+            near = did_you_mean(str(text).partition(":")[0], (SAMPLE, ROLLOUT))
+            what = f"{shown(text)} is not a method of search."
+            raise ConfigError(Problem(where, what, f"{near} {usage}".strip(), code="invalid-value"))
+        return cls(match[1], int(match[2]))
+
+    def __str__(self) -> str:
+        return NONE if self.kind == NONE else f"{self.kind}:{self.size}"
+
+
+def check_seconds(seconds: float | None, methods: Sequence[Method], where: str) -> None:
+    if seconds is None:
+        return
+    if not 0 < seconds < math.inf:
+        what = f"{seconds} is not a time above 0."
+        raise ConfigError(Problem(where, what, "Give the seconds for one instance.", code="invalid-value"))
+    if all(method.kind == NONE for method in methods):
+        raise ConfigError(Problem(where, "has no effect with no search.", "Leave it out.", code="no-effect"))
+
+
+class Budget(NamedTuple):
+    """What ends a search, besides its method's count.
+
+    :param seconds: for an episode. With them it goes on past the count, until they are up.
+    :param stop_file: once that exists, every search in any process gives its best so far
+    """
+
+    seconds: float | None = None
+    stop_file: Path | None = None
+
+
+@dataclass
+class Search(Player):
+    """Plays what a method finds best by the objective.
+
+    :param resets: by seed, the arguments that began each episode, for a simulator that replays it
+    """
+
+    guide: Guide
+    method: Method
+    objective: Objective
+    simulation: Simulation
+    budget: Budget = field(default_factory=Budget)
+    resets: Mapping[int, Mapping[str, Any]] = field(default_factory=dict)
+
+    needs_env = True
+    may_keep_state = False
+    stream = Stream.SEARCH
+
+    def __post_init__(self) -> None:
+        self.plays_in_workers = self.guide.plays_in_workers
+        if self.method.kind == SAMPLE and self.simulation.is_random:
+            raise _sampling_a_random_env()
+
+    @property
+    def name(self) -> str:
+        return f"{self.guide.name} + {self.method}"
+
+    def begin(self, seat: Seat) -> Move:
+        return Searcher(self, seat).move
+
+
+def _sampling_a_random_env() -> ConfigError:
+    what = "sample keeps the best of several episodes, and this env's steps are random: that best is no plan."
+    return ConfigError(Problem("search", what, "Use rollout:K, which averages.", code="random-steps"))
+
+
+class _Plan(NamedTuple):
+    """The actions to an episode's end, and its objective with the sign by which more is better."""
+
+    merit: float
+    actions: list[Any]
+
+
+class _Node(NamedTuple):
+    """A moment at which a move is due, and the plan that goes through it."""
+
+    saved: Saved
+    obs: Obs
+    mask: Any
+    memory: Any
+    plan: _Plan = _Plan(-math.inf, [])
+
+
+class _TimeIsUp(Exception):
+    pass
+
+
+class Searcher:
+    """The search of one episode."""
+
+    def __init__(self, search: Search, seat: Seat) -> None:
+        self._search = search
+        self._rng = seat.rng
+        self._guide = copy.copy(search.guide)
+        self._guide.begin(seat)
+        simulation = search.simulation
+        arguments = None if seat.seed is None else search.resets.get(seat.seed, {"seed": seat.seed})
+        self.simulator = simulation.cls(seat.stack, simulation.masks, search.objective.measure, arguments)
+        self._is_random = simulation.is_random
+        self._memory: Any = None
+        self._expected: list[tuple[bytes, Any]] | None = None
+        """For each step of the plan, what the env will show, and the action."""
+        self._future = self._new_future()
+        self._seconds_left = search.budget.seconds or math.inf
+        self._deadline = math.inf
+        self._most_steps = MAX_EPISODE_STEPS
+        self._was_interrupted = False
+
+    def move(self, obs: Obs, mask: Any) -> Any:
+        """Return the real env's next action."""
+        played = self.simulator.played
+        if not self._is_random and self._expected is None:
+            self._expected = self._planned(obs, mask)
+        expected = [] if self._is_random else (self._expected or [])[len(played) : len(played) + 1]
+        if expected and expected[0][0] == bytes_of((obs, mask)):
+            action = expected[0][1]
+        elif self._search.method.kind == SAMPLE:
+            raise _sampling_a_random_env()
+        else:
+            self._is_random = True  # If the trial has missed that, the env has just shown it.
+            action = self.decided(obs, mask)
+        _, self._memory = self._guide.move(obs, mask, self._memory)
+        played.append(action)
+        return copy.deepcopy(action)
+
+    def _new_future(self) -> int:
+        return int(self._rng.integers(2**31))
+
+    def _check_time(self) -> None:
+        stop_file = self._search.budget.stop_file
+        if stop_file is not None and stop_file.exists():
+            self._was_interrupted = True
+        if self._was_interrupted or time.monotonic() > self._deadline:
+            raise _TimeIsUp
+
+    def _finished(self, node: _Node, action: Any, memory: Any, samples: bool = False) -> _Plan:
+        """Go back to a moment, take an action, and have the guide play on to the end.
+
+        :param memory: the guide's, once it has seen that moment
+        """
+        simulator = self.simulator
+        move = self._guide.sample if samples else self._guide.move
+        simulator.restore(node.saved, self._future)
+        for _ in range(self._most_steps):
+            view = simulator.step(action)
+            if view is None:
+                merit = self._search.objective.sign * simulator.result()
+                return _Plan(-math.inf if math.isnan(merit) else merit, simulator.actions)
+            if time.monotonic() > self._deadline:
+                raise _TimeIsUp
+            action, memory = move(*view, memory)
+        if self._most_steps == MAX_EPISODE_STEPS:
+            what = f"search needs episodes that end, and one has not in {MAX_EPISODE_STEPS:,} steps."
+            raise VecmaskError(f"{what} Give the env a time limit.")
+        return _Plan(-math.inf, [])
+
+    def _first_move(self, node: _Node, samples: bool = False) -> tuple[Any, Any]:
+        self.simulator.restore(node.saved, self._future)  # A rule may look at the env.
+        move = self._guide.sample if samples else self._guide.move
+        return move(node.obs, node.mask, node.memory)
+
+    # Where steps are certain
+
+    def _planned(self, obs: Obs, mask: Any) -> list[tuple[bytes, Any]]:
+        """Return the best plan that the budget allows. The greedy episode always gets its time."""
+        began = time.monotonic()
+        simulator = self.simulator
+        with simulator.opened() as saved:
+            root = _Node(saved, obs, mask, self._memory)
+            self._best = self._finished(root, *self._first_move(root))
+            self._most_steps = 10 * len(self._best.actions) + 1000
+            self._deadline = began + self._seconds_left
+            try:
+                if self._search.method.kind == SAMPLE:
+                    self._sample(root)
+                else:
+                    self._roll_out(root._replace(plan=self._best))
+            except _TimeIsUp:
+                pass
+            except KeyboardInterrupt:
+                self._was_interrupted = True
+            self._seconds_left -= time.monotonic() - began
+
+            simulator.restore(saved, self._future)
+            expected = []
+            view: Any = obs, mask
+            for action in self._best.actions:
+                expected.append((bytes_of(view), action))
+                view = simulator.step(action)
+                if view is None:
+                    break
+        return expected
+
+    def _consider(self, plan: _Plan) -> _Plan:
+        if plan.merit > self._best.merit:
+            self._best = plan
+        return plan
+
+    def _sample(self, root: _Node) -> None:
+        n_episodes = 1
+        while n_episodes < self._search.method.size or self._search.budget.seconds:
+            self._check_time()
+            self._consider(self._finished(root, *self._first_move(root, samples=True), samples=True))
+            n_episodes += 1
+
+    def _roll_out(self, root: _Node) -> None:
+        """Make one pass. With time left, make more, each with as wide a beam as should fit."""
+        n_moves = self._search.method.size
+        width = 1
+        while True:
+            began = time.monotonic()
+            has_pruned, has_left_moves = self._pass(root, width, n_moves)
+            now = time.monotonic()
+            if not (self._search.budget.seconds and (has_pruned or has_left_moves)):
+                return
+            wider = int(0.9 * width * (self._deadline - now) / max(now - began, 1e-6))
+            if has_pruned and wider > width:
+                width = wider
+            else:
+                n_moves += 1
+                width = max(wider * (n_moves - 2) // (n_moves - 1), 1)
+
+    def _pass(self, root: _Node, width: int, n_moves: int) -> tuple[bool, bool]:
+        """At each step, finish the likeliest moves greedily, and go on from the best `width` of them.
+
+        A width above 1 is simulation-guided beam search (Choo et al., 2022, https://arxiv.org/abs/2207.06190).
+        Returns whether it has dropped any move that it tried, and whether it may have left any untried.
+        """
+        simulator = self.simulator
+        has_pruned = has_left_moves = False
+        beam = [root]
+        while beam:
+            children = []
+            for node in beam:
+                _, memory = self._first_move(node)
+                planned = node.plan.actions[len(node.saved.actions)]
+                rivals = self._guide.rivals_of(planned, node.obs, node.mask, node.memory, n_moves - 1)
+                has_left_moves = has_left_moves or len(rivals) == n_moves - 1
+                children.append((node.plan, node, memory))
+                for action in rivals:
+                    self._check_time()
+                    children.append((self._consider(self._finished(node, action, memory)), node, memory))
+            has_pruned = has_pruned or len(children) > width
+            beam = []
+            for plan, node, memory in _most_promising(children, width):
+                depth = len(node.saved.actions)
+                if depth + 1 < len(plan.actions):
+                    simulator.restore(node.saved, self._future)
+                    view = simulator.step(plan.actions[depth])
+                    if view is not None:
+                        beam.append(_Node(simulator.save(), snapshot(view[0]), view[1], memory, plan))
+        return has_pruned, has_left_moves
+
+    # One move at a time
+
+    def decided(self, obs: Obs, mask: Any) -> Any:
+        """Return the best next move alone. Where steps are random, all the moves meet the same draws."""
+        if self._search.method.kind == SAMPLE:
+            return self._planned(obs, mask)[0][1]
+        began = time.monotonic()
+        self._deadline = began + self._seconds_left
+        with self.simulator.opened() as saved:
+            root = _Node(saved, obs, mask, self._memory)
+            greedy, memory = self._first_move(root)
+            moves = [
+                greedy,
+                *self._guide.rivals_of(greedy, obs, mask, root.memory, self._search.method.size - 1),
+            ]
+            merits: list[list[float]] = []
+            try:
+                with suppress(_TimeIsUp):
+                    self._try_futures(root, moves, memory, merits)
+            except KeyboardInterrupt:
+                self._was_interrupted = True
+        self._seconds_left -= time.monotonic() - began
+        return moves[_clearly_best(np.array(merits), self._is_random)]
+
+    def _try_futures(self, root: _Node, moves: list[Any], memory: Any, merits: list[list[float]]) -> None:
+        """Add a row of the moves' merits for each future. A move gets its share of any time that is left."""
+        began = time.monotonic()
+        while len(moves) > 1:
+            self._check_time()
+            self._future = self._new_future()
+            plans = [self._finished(root, action, memory) for action in moves]
+            merits.append([plan.merit for plan in plans])
+            if not self._is_random:
+                return
+            if not self._search.budget.seconds and len(merits) == _FUTURES:
+                return
+            # Later moves have shorter rollouts, and need less.
+            if time.monotonic() - began > 2 * self._seconds_left / (len(plans[0].actions) + 1):
+                return
+
+
+def _most_promising(children: list[tuple[_Plan, _Node, Any]], width: int) -> list[tuple[_Plan, _Node, Any]]:
+    """Return the best, in a stable order. Plans that end alike are often one plan, so repeats go last."""
+    firsts = []
+    repeats = []
+    merits = set()
+    for child in sorted(children, key=lambda child: -child[0].merit):
+        if child[0].merit in merits:
+            repeats.append(child)
+        else:
+            firsts.append(child)
+            merits.add(child[0].merit)
+    return (firsts + repeats)[:width]
+
+
+def _clearly_best(merits: np.ndarray, is_random: bool) -> int:
+    """Return the move with the best mean. Another than the greedy one must lead by its standard error."""
+    known = merits[np.isfinite(merits)]
+    if known.size == 0 or (is_random and len(merits) < 2):
+        return 0
+    merits = np.maximum(merits, known.min() - (np.ptp(known) or 1.0))  # For those that lack the objective.
+    leads = merits - merits[:, :1]
+    margins = leads.mean(0)
+    if is_random:
+        margins -= leads.std(0, ddof=1) / math.sqrt(len(leads))
+    return int(margins.argmax())

@@ -143,12 +143,14 @@ def main():
             benchmarks[FLEXIBLE_SHOP] = brandimarte(args.data)
     with tempfile.TemporaryDirectory() as scratch:
         logs = args.keep or Path(scratch)
-        logs.mkdir(parents=True, exist_ok=True)
         for env in (env for env in benchmarks if args.only in env):
             runs = {}
             for net in ["agent"] if args.no_linear else NETS:
                 flags = [*NETS[net], *args.more]
-                runs[net] = [train(logs, env, "ppo_mask", flags, seed + 1) for seed in range(args.seeds)]
+                (logs / net).mkdir(parents=True, exist_ok=True)
+                runs[net] = [
+                    train(logs / net, env, "ppo_mask", flags, seed + 1) for seed in range(args.seeds)
+                ]
             print_table(table(env, benchmarks[env], runs, None if args.generated else args.data))
 
 

@@ -156,7 +156,7 @@ def test_one_decision_leaves_a_live_env_as_it_was(cls):
         (obs, *ours, _), (their_obs, *theirs, _) = env.step(action), twin.step(action)
         np.testing.assert_equal((obs, ours), (their_obs, theirs))
         is_over = any(ours[1:])
-    assert env.return_queue == twin.return_queue
+    assert env.env.return_queue == twin.env.return_queue
 
 
 def test_one_decision_is_the_best_of_those_tried():
@@ -193,12 +193,12 @@ def test_enjoy_takes_a_method_and_says_so(tmp_path, capsys):
 
 
 def test_ctrl_c_gives_the_best_so_far(tmp_path):
-    words = f"-m vecmask evaluate {FIRST} --env {ENVS}:Announces --env-kwargs file:{tmp_path}/begun --n-episodes 4"
+    words = f"-m vecmask evaluate {FIRST} --env {ENVS}:Announces --env-kwargs file:{tmp_path}/begun"
     flags = (
         "--search none sample:2 --search-seconds 1000 --vec-env subproc --json --solutions",
         tmp_path / "s.jsonl",
     )
-    process = start(words, *WAITING, *flags)
+    process = start(words, "--n-episodes 4", *WAITING, *flags)
     wait_for((tmp_path / "begun").exists)
     process.send_signal(signal.SIGINT)
     out, err = process.communicate()

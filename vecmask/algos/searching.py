@@ -47,7 +47,9 @@ def simulation_of(venv: VecEnv, measure: str, instances: Instances) -> Simulatio
 def searches_in_workers(player: Player, plan: Plan) -> bool:
     """Return whether a search by this player can run beside envs that are in other processes."""
     source, mask_format = plan.env_mask
-    if source.startswith("next:") or mask_format == "combinations":  # The trainer may have to ask for masks.
+    if (
+        str(source).startswith("next:") or mask_format == "combinations"
+    ):  # The trainer may have to ask for masks.
         return False
     return player.plays_in_workers or compiled_actor_of(player) is not None
 
@@ -78,7 +80,7 @@ def guide_for(player: Player, pipeline: Pipeline, name: str, has_masks: bool) ->
         layout = None
     is_a_q_learner = any(hasattr(model.policy, head) for head in _Q_HEADS)
     scores_combinations = traits_of(model.policy).row.obeys_dependent_masks
-    arguments: Any = name, pipeline, layout, scores_combinations, not is_a_q_learner
+    arguments = name, pipeline, layout, scores_combinations, not is_a_q_learner
     actor = compiled_actor_of(player)
     if actor is not None:
         return CompiledGuide(*arguments, actor)

@@ -367,7 +367,9 @@ def simulation_after_reset(env: gym.Env, measure: str, masks: MaskOptions, argum
     """Return the quickest way that works, for `Backend.call`. It leaves the env in need of a reset."""
     masks = replace(masks, source_was_found=False)  # The real episodes hold it against any other source.
     failures: list[str] = []
-    for cls in (*_ways_with_no_reset(env), ByReplay):
+    ways = _ways_with_no_reset(env)
+    ways.append(ByReplay)
+    for cls in ways:
         simulator = cls(env, masks, measure, arguments)
         _, mask = simulator.view(*seeded_reset(env, env.reset, arguments))
         try:

@@ -31,8 +31,9 @@ class Guide(ABC):
     """`obs`, `mask` and the actions are the env's own. `memory` is None at an episode's start."""
 
     name: str
+    has_samples: bool
+    """Whether it has a distribution to draw from."""
     plays_in_workers = True
-    has_samples = True
 
     def begin(self, seat: Seat) -> None:
         """Take a seat. A search does so on a copy of the guide, for each episode."""

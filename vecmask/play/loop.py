@@ -437,7 +437,7 @@ class _Tally:
         self._n_steps += 1
         if self._pipeline is not None:
             actions = self._pipeline.actions(step.actions)
-            for index in np.flatnonzero(~self._is_resting):
+            for index in np.flatnonzero(~self._is_resting).tolist():
                 self._actions[index].append(take(actions, index))
         ended = []
         for index in step.finished:

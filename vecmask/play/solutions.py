@@ -17,7 +17,7 @@ from vecmask.play.benchmark import Batch
 from vecmask.play.episodes import Evaluation, Instances
 
 _FORM = 'Each line is like {"name": "ta01", "actions": [3, 0, 2]}, with a name, a seed or options.'
-_TYPES = {
+_TYPES: dict[str, Any] = {
     "actions": list,
     "name": str | int,
     "seed": int,
@@ -105,12 +105,14 @@ def _line_of(text: str, where: str) -> Line:
         key: value for key, value in data.items() if key in Line.__dataclass_fields__ and value is not None
     }
     for key, kind in _TYPES.items():
-        if key in given and not isinstance(given[key], kind):  # type: ignore[arg-type]
+        if key in given and not isinstance(given[key], kind):
             raise refusal(f"has {shown(given[key])} as its {key}.")
     if not given.keys() & {"name", "seed", "options"}:
         raise refusal("does not say which instance it solves.")
-    given |= {key: str(given[key]) for key in ("name", "player", "search") if key in given}
-    return Line(**given | {"where": where})
+    for key in given.keys() & {"name", "player", "search"}:
+        given[key] = str(given[key])
+    given["where"] = where
+    return Line(**given)
 
 
 def by_author(lines: Sequence[Line]) -> dict[tuple[str | None, str | None], list[Line]]:

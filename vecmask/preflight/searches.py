@@ -29,7 +29,7 @@ def _obstacles(plan: Plan, opponents: Sequence[str]) -> Iterator[tuple[str, str]
         yield f"needs single envs, and {env} on {plan.vec_env} is a whole batch.", "Use a Gymnasium env."
     if plan.env.shares_policy:
         yield f"picks one agent's moves, and in {env} several act at once.", "Leave the flag out."
-    if plan.env_mask[0].startswith("batch:"):
+    if str(plan.env_mask[0]).startswith("batch:"):
         yield "needs each env's own mask, and action_mask is a function of the batch.", "Use fn:pkg.name."
     if plan.env.has_opponents and not _hides_nothing(plan):
         what = f"copies the game, and so would see whatever {env} hides, such as the other hands."

@@ -32,6 +32,7 @@ RESULTS = {
     "evaluation.md": ("wmdd beats examples.one_machine.edd by 1.29 [1.02, 1.55]", "one_machine.yml"),
     "policies.md": ("SetPolicy takes 10 items of 3 features", "logs/ppo_mask/OneMachine_1/run.json"),
     "objective.md": ("in groups of 4 episodes", "rule.py"),
+    "search.md": ("tours.jsonl: logs/ppo_mask/Salesman_1 + rollout:2", "tours.jsonl"),
     "not-learning.md": ("The policy never moves", "logs/ppo_mask/Taxi-v4_1/diagnostics.jsonl"),
     "python.md": ("first finished", "logs/ppo_mask/OneMachine_1/run.json"),
     "run-format.md": ("learning_rate goes on from 0.0005", "logs/ppo_mask/Taxi-v4_1/run.json"),

@@ -27,16 +27,18 @@ from examples.tsp import Salesman
 
 MARGIN = 0.95
 """Of an instance's time, the share for the search. The rest is for playing what it has found."""
-CP_SAT_WORKERS = 8
 
 
 def benchmarks_in(data):
-    """Return by name the env, the instances and the CPU seconds that each may take."""
+    """Return by name the env, the instances, the CPU seconds that each may take, and CP-SAT's workers.
+
+    Of 1, 2, 4 and 8 workers on one core, those did best on drawn shops of that size.
+    """
     taillard = list(shops.taillard().items())
     return {
-        "ta01-10": (shops.JOB_SHOP, dict(taillard[:10]), 5),
-        "ta41-50": (shops.JOB_SHOP, dict(taillard[40:50]), 20),
-        "mk01-10": (shops.FLEXIBLE_SHOP, shops.brandimarte(data), 10),
+        "ta01-10": (shops.JOB_SHOP, dict(taillard[:10]), 5, 4),
+        "ta41-50": (shops.JOB_SHOP, dict(taillard[40:50]), 20, 8),
+        "mk01-10": (shops.FLEXIBLE_SHOP, shops.brandimarte(data), 10, 4),
     }
 
 
@@ -53,7 +55,7 @@ def searched(env, instances, players, method, seconds=None):
     return np.mean(points, axis=0)
 
 
-def cp_sat(env, instances, seconds, n_workers=CP_SAT_WORKERS):
+def cp_sat(env, instances, seconds, n_workers):
     """Return the same for CP-SAT. Its score is that of its schedules' replay."""
     with tempfile.TemporaryDirectory() as folder:
         named, solved = Path(folder, "named.jsonl"), Path(folder, "solved.jsonl")
@@ -73,17 +75,17 @@ def measure_shops(args):
     with ThreadPoolExecutor(
         len(cores), initializer=lambda: os.sched_setaffinity(0, [cores.pop()])
     ) as threads:
-        for name, (env, instances, seconds) in benchmarks_in(args.data).items():
+        for name, (env, instances, seconds, n_workers) in benchmarks_in(args.data).items():
             runs = sorted(args.runs.glob(f"agent/*/ppo_mask/{env.partition(':')[2]}_*"))
             rule = [f"examples.shop.{shops.RULES[env][0]}"]
             jobs = {
                 ("agent + rollout", "all the time"): (searched, runs, "rollout:2", seconds),
-                ("CP-SAT", "all the time"): (cp_sat, seconds),
+                ("CP-SAT", "all the time"): (cp_sat, seconds, n_workers),
                 ("agent + rollout", "rollout:2"): (searched, runs, "rollout:2"),
                 ("agent + rollout", "greedy"): (searched, runs, "none"),
                 ("agent + sample", "sample:128"): (searched, runs, "sample:128"),
                 ("agent + sample", "sample:16"): (searched, runs, "sample:16"),
-                ("CP-SAT", "a fifth of the time"): (cp_sat, seconds / 5),
+                ("CP-SAT", "a fifth of the time"): (cp_sat, seconds / 5, n_workers),
                 ("rule + rollout", "rollout:2"): (searched, rule, "rollout:2"),
                 ("rule + rollout", "greedy"): (searched, rule, "none"),
             }

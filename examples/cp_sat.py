@@ -125,7 +125,7 @@ def main():
     parser.add_argument("output", type=Path)
     parser.add_argument("--flexible", action="store_true", help="the instances are of FlexibleShop")
     parser.add_argument("--seconds", type=float, default=1.0)
-    parser.add_argument("--workers", type=int, default=8, help="CP-SAT's strategies, each in a thread")
+    parser.add_argument("--workers", type=int, default=4, help="CP-SAT's strategies, each in a thread")
     args = parser.parse_args()
     make = shop.FlexibleShop if args.flexible else shop.Shop
     lines = map(json.loads, args.instances.read_text("utf-8").splitlines())

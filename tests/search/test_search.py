@@ -159,6 +159,12 @@ def test_one_decision_leaves_a_live_env_as_it_was(cls):
     assert env.env.return_queue == twin.env.return_queue
 
 
+def test_a_set_policy_solves_a_larger_instance_than_it_knows():
+    agent = Agent(vecmask.MaskablePPO("SetPolicy", Errands(3), seed=0))
+    solution = agent.solve(Errands(5, pays=True), options={"times": [5, 3, 4, 2, 1]}, seconds=60)
+    assert (solution.actions, solution.info) == ([4, 3, 1, 2, 0], {"waiting": 35})
+
+
 def test_one_decision_is_the_best_of_those_tried():
     env = Errands(pays=True)
     agent = Agent(vecmask.MaskablePPO("SetPolicy", env, seed=0))

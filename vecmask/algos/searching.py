@@ -17,7 +17,7 @@ from vecmask.envs.pipeline import Pipeline
 from vecmask.envs.players import Memory, Move, Player, RandomPlayer, Seat
 from vecmask.envs.simulator import ByCopy, ByReplay, Simulation, simulation_after_reset, simulation_of_live
 from vecmask.errors import ConfigError, MaskError, Problem, VecmaskError
-from vecmask.masks.layout import MaskLayout, has_choices
+from vecmask.kernels.set_actor import CompiledSetActor
 from vecmask.masks.options import MaskOptions
 from vecmask.nested import Obs, map_leaves
 from vecmask.play.episodes import Instances
@@ -74,13 +74,9 @@ def guide_for(player: Player, pipeline: Pipeline, name: str, has_masks: bool) ->
         what = "was trained without masks, and a search takes only legal actions."
         raise ConfigError(Problem(name, what, "Train it with a masked algorithm.", code="cannot-search"))
     model = player.model
-    space = model.action_space
-    layout = MaskLayout(space) if has_choices(space) else None
-    if layout is not None and layout.n_reals:
-        layout = None
     is_a_q_learner = any(hasattr(model.policy, head) for head in _Q_HEADS)
     scores_combinations = traits_of(model.policy).row.obeys_dependent_masks
-    arguments = name, pipeline, layout, scores_combinations, not is_a_q_learner
+    arguments = name, pipeline, scores_combinations, not is_a_q_learner
     actor = compiled_actor_of(player)
     if actor is not None:
         return CompiledGuide(*arguments, actor)
@@ -94,7 +90,8 @@ def compiled_actor_of(player: Player | None) -> Any:
         return None
     if not model.takes_masks and isinstance(model.action_space, spaces.MultiBinary):
         return None  # It has one logit for each bit.
-    return model.compiled_actor(deterministic=True)
+    actor = model.compiled_actor(deterministic=True)
+    return actor.fixed() if isinstance(actor, CompiledSetActor) else actor
 
 
 @dataclass

@@ -57,11 +57,13 @@ class Saved(NamedTuple):
 
     :param actions: those since the simulator was opened
     :param reward: their rewards, summed
+    :param monitored: the episode's return so far, as each monitor has it
     """
 
     state: Any
     actions: tuple[Any, ...]
     reward: float
+    monitored: list[float]
 
 
 class Simulator(ABC):
@@ -116,13 +118,16 @@ class Simulator(ABC):
             yield self.save()
 
     def save(self) -> Saved:
-        return Saved(self._state(), tuple(self.actions), self.reward)
+        monitored = [sum(monitor.rewards) for monitor in self._monitors]
+        return Saved(self._state(), tuple(self.actions), self.reward, monitored)
 
     def restore(self, saved: Saved, future: int) -> None:
         """Go back to a moment. From there the env draws by the seed `future`, and never as it really will."""
         self._load(saved.state)
         self.actions = list(saved.actions)
         self.reward = saved.reward
+        for monitor, total in zip(self._monitors, saved.monitored, strict=True):
+            vars(monitor).update(rewards=[total], ended=None, needs_reset=False)
         self.draw_by(future)
 
     def draw_by(self, future: int) -> None:
@@ -200,7 +205,8 @@ class ByCopy(Simulator):
 
     def _holders(self) -> list[Any]:
         """Return the objects whose attributes are copied."""
-        return list(filter(_is_an_env, self._contents))
+        parts = filter(_is_an_env, self._contents)
+        return [part for part in parts if not any(part is monitor for monitor in self._monitors)]
 
     @contextmanager
     def _real_state_kept(self) -> Iterator[None]:
@@ -218,6 +224,8 @@ class ByCopy(Simulator):
         return copy.deepcopy([vars(holder) for holder in self._copied], self._kept.copy())
 
     def _load(self, state: Any) -> None:
+        if not state:
+            return
         for holder, attributes in zip(self._copied, copy.deepcopy(state, self._kept.copy()), strict=True):
             _set_attributes(holder, attributes)
 
@@ -232,8 +240,9 @@ class ByState(ByCopy):
 
     def _holders(self) -> list[Any]:
         parts = super()._holders()
-        self._owner = next(filter(_has_a_state, parts))
-        return parts[: parts.index(self._owner)]
+        place = next(place for place, part in enumerate(parts) if _has_a_state(part))
+        self._owner = parts[place]
+        return parts[:place]
 
     @contextmanager
     def _real_state_kept(self) -> Iterator[None]:

@@ -90,11 +90,20 @@ class ItemFeatures:
 
 
 class CompiledSetActor:
-    """Picks items. Like `CompiledActor`, it reads the layers' own memory, and a pickle is a copy."""
+    """Picks items. Like `CompiledActor`, it reads the layers' own memory, and a pickle is a copy.
+
+    :param is_fixed: its weights will not change, so each call need not lay them out for the kernels anew
+    """
 
     def __init__(
-        self, features: ItemFeatures, layers: Mapping[str, Any], scales: Mapping[str, Scale], gain: float
+        self,
+        features: ItemFeatures,
+        layers: Mapping[str, Any],
+        scales: Mapping[str, Scale],
+        gain: float,
+        is_fixed: bool = False,
     ) -> None:
+        self._is_fixed = is_fixed
         self.features = features
         self.layers = layers
         self.scales = scales
@@ -103,7 +112,11 @@ class CompiledSetActor:
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.features, self.layers, self.scales, self.gain)
+        return type(self), (self.features, self.layers, self.scales, self.gain, self._is_fixed)
+
+    def fixed(self) -> "CompiledSetActor":
+        """Return a quicker one, for as long as nothing is learnt."""
+        return CompiledSetActor(self.features, self.layers, self.scales, self.gain, is_fixed=True)
 
     def __call__(self, obs: Obs, masks: Masks | None, seed: int, first_draw: int = 0) -> np.ndarray:
         features = self.features
@@ -116,6 +129,8 @@ class CompiledSetActor:
             features.write(obs, masks, self._grid, acting.items)
             if self._act(acting.address, seed, first_draw) != ACTED:
                 raise DivergedError(f"the policy's output is NaN or infinite: {_cause(acting.items)}.")
+            if self._is_fixed and acting.takes_weights:
+                acting.takes_weights = False
             if seed == WITH_LOGITS:
                 return acting.logits.copy()
             if features.table.n_dimensions > 1:
@@ -132,6 +147,7 @@ class CompiledSetActor:
             items=items,
             choices=np.zeros(n_rows, np.int64),
             logits=np.zeros(items.masks.shape, np.float32),
+            takes_weights=True,
         )
         self._act = kernel("act_on_items", 3, SETS)
 

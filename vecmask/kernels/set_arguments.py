@@ -151,6 +151,7 @@ class SetActing(Struct):
     items: Items
     choices: Ints
     logits: Matrix
+    takes_weights: int
 
 
 class SetTraining(Struct):

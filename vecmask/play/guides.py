@@ -119,13 +119,11 @@ def _own_copy(part: Any) -> Any:
 class PolicyGuide(Guide):
     """A model under its run's preprocessing. Its memory is the frames, and any recurrent state.
 
-    :param layout: that of the policy's own actions, if they are choices and nothing else
     :param scores_combinations: it has a score for each combination, and not for each dimension's values
     """
 
     name: str
     pipeline: Pipeline
-    layout: MaskLayout | None
     scores_combinations: bool
     has_samples: bool
 
@@ -140,7 +138,7 @@ class PolicyGuide(Guide):
     def _as_batch(self, obs: Obs, mask: Any, frames: Any) -> tuple[Obs, Any, Any]:
         if type(mask) is np.ndarray:
             mask = mask[None]
-        if type(obs) is np.ndarray and not self.pipeline.stages:
+        if type(obs) is np.ndarray and not self.pipeline.stages:  # The usual case, at every simulated step.
             return obs[None], mask, frames
         obs, frames = self.pipeline.observations(map_leaves(lambda part: np.asarray(part)[None], obs), frames)
         return obs, mask, frames
@@ -149,13 +147,15 @@ class PolicyGuide(Guide):
         frames, state = memory or (None, None)
         batch, masks, frames = self._as_batch(obs, mask, frames)
         actions, state = self._actions(batch, masks, state, samples)
-        return self.pipeline.actions(actions)[0], (frames, state)
+        if self.pipeline.stages:
+            actions = self.pipeline.actions(actions)
+        return actions[0], (frames, state)
 
     def _ranking(self, obs: Obs, mask: Any, memory: Any, count: int) -> Iterator[Any]:
-        layout = self.layout
+        layout = self._layout
         frames, state = memory or (None, None)
         batch, masks, _ = self._as_batch(obs, mask, frames)
-        scores = None if layout is None else self._scores(batch, masks, state)
+        scores = None if layout is None or layout.n_reals else self._scores(batch, masks, state)
         if layout is None or scores is None:
             yield from super()._ranking(obs, mask, memory, count)
             return
@@ -167,7 +167,7 @@ class PolicyGuide(Guide):
             choices = np.transpose(np.unravel_index(places, layout.sizes))
         else:
             choices = _best_combinations(np.where(masks[0], scores[0], -np.inf), layout, count)
-        yield from self.pipeline.actions(layout.actions(choices))
+        yield from layout.actions(choices)
 
 
 def _best_combinations(scores: np.ndarray, layout: MaskLayout, count: int) -> np.ndarray:

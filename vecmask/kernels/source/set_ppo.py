@@ -31,7 +31,8 @@ from vecmask.kernels.source.ppo import advantage_scale, may_step, meet, policy_l
 def act_on_items(acting: SetActing, seed: int, first_draw: int) -> int:
     """Pick the flat number of an item or an extra action for each row, with the draws of `act`."""
     net, items, start = acting.net, acting.items, 0
-    set_net.take_weights(net)
+    if acting.takes_weights:
+        set_net.take_weights(net)
     while start < acting.choices.size:
         count = set_net.forward(net, items, _rows_from(net, start, acting.choices.size), False)
         for row in range(start, start + count):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from gymnasium import spaces
 
-from vecmask.errors import ConfigError, Problem, VecmaskError, did_you_mean
+from vecmask.errors import ConfigError, Problem, VecmaskError, did_you_mean, shown
 from vecmask.masks.discovery import KNOWN_NAMES
 from vecmask.nested import Obs, parts
 
@@ -244,7 +244,7 @@ def table_for(
     table = ItemTable.find(observation_space, action_space, **arguments)
     feature_names = policy_kwargs.get("feature_names")
     if feature_names is not None and not len(feature_names) == len(set(feature_names)) == table.n_features:
-        what = f"takes {table.describe(observation_space)}, and has {len(set(feature_names))} feature_names"
+        what = f"takes {table.describe(observation_space)}, and has the feature_names {shown(feature_names)}"
         raise _refusal(what, "Give each feature a name of its own, in that order.", "wrong-feature-names")
     if table.indices and policy_kwargs.get("net_arch") in ([], ()):
         what = "with net_arch [] weighs each item's own features, and so cannot use index_keys"

@@ -7,8 +7,8 @@ instead, which no padding reaches.
 
 import random
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from enum import IntEnum
 from functools import lru_cache
 from typing import Any, TypeAlias
@@ -138,14 +138,25 @@ def all_draws_seeded(seed: int) -> Iterator[None]:
         source.randbits = before
 
 
-def reseed(generators: list[Generator], seed: int) -> None:
+def is_generator(value: object) -> bool:
+    """Return whether `reseed` can take it: a `Generator` that has a state, or one of torch's."""
+    if isinstance(value, Generator):
+        return not isinstance(value, random.SystemRandom)
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Generator)
+
+
+def reseed(generators: Sequence[Any], seed: int) -> None:
     """Give each of these generators a stream of its own, in place, so that whoever holds one follows."""
     seeds = _remembered_seeds(Stream.HELD_GENERATORS, seed, len(generators))
     for generator, new_seed in zip(generators, seeds, strict=True):
         if isinstance(generator, np.random.Generator):
-            generator.bit_generator.state = _first_state(type(generator.bit_generator), new_seed)
-        else:
+            bits: Any = generator.bit_generator
+            # The sequence is what `spawn` goes by.
+            bits.__setstate__((_first_state(type(bits), new_seed), np.random.SeedSequence(new_seed)))
+        elif isinstance(generator, Generator):
             generator.seed(new_seed)
+        else:
+            generator.manual_seed(new_seed)
 
 
 # A search takes the same few seeds again and again, and deriving one costs as much as an env's step.
@@ -162,19 +173,20 @@ def _first_state(cls: Any, seed: int) -> Any:
 
 
 @contextmanager
-def generators_kept(generators: Iterable[Generator]) -> Iterator[None]:
+def generators_kept(generators: Iterable[Any]) -> Iterator[None]:
     """After this block, these generators draw what they would have drawn without it."""
-    states = [(generator, state_of(generator)) for generator in generators]
-    try:
-        yield
-    finally:
-        for generator, state in states:
+    with ExitStack() as undo:
+        for generator in generators:
             if isinstance(generator, np.random.Generator):
-                generator.bit_generator.state = state
+                bits: Any = generator.bit_generator
+                undo.callback(bits.__setstate__, bits.__getstate__())
             elif isinstance(generator, np.random.RandomState):
-                generator.set_state(state)
+                undo.callback(generator.set_state, state_of(generator))
+            elif isinstance(generator, random.Random):
+                undo.callback(generator.setstate, state_of(generator))
             else:
-                generator.setstate(state)
+                undo.callback(generator.set_state, generator.get_state())
+        yield
 
 
 def state_of(generator: Generator) -> Any:

@@ -53,7 +53,7 @@ def test_gaps_go_by_name_and_by_group(layout, conf, tmp_path):
     assert {name: group["mean_gap"] for name, group in shortest["by_group"].items()} == {
         "small": 12.5,
         "large": 0,
-        "no group": None,
+        "ungrouped": None,
     }
     assert 0 < first["seconds"] < 5
     rows = list(csv.DictReader((tmp_path / "out.csv").read_text().splitlines()))

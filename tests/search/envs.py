@@ -3,6 +3,7 @@
 import itertools
 import random
 import threading
+import time
 from pathlib import Path
 
 import gymnasium as gym
@@ -75,13 +76,42 @@ class Closure(Errands):
         return super().step(errand)
 
 
+class Views(Errands):
+    """Its mask is a column of its table, a link that `deepcopy` alone would cut."""
+
+    def reset(self, *, seed=None, options=None):
+        result = super().reset(seed=seed, options=options)
+        self.table = np.column_stack([self.open, self.open])
+        self.open = self.table[:, 1]
+        return result
+
+    def action_masks(self):
+        return self.table[:, 1]
+
+
+class ForgetsAMetric(WithState):
+    def reset(self, *, seed=None, options=None):
+        self.trips = []
+        return super().reset(seed=seed, options=options)
+
+    def step(self, errand):
+        self.trips.append(errand)
+        *rest, info = super().step(errand)
+        return *rest, info | {"trips": len(self.trips), "clock": time.perf_counter()}
+
+
 class Dice:
+    __slots__ = ("rng",)
+
     def __init__(self, seed):
         self.rng = random.Random(seed)
 
 
+MODULES_OWN = random.Random()
+
+
 class Coins(gym.Env):
-    """Call a coin for +1 or -1, or take a sure 0.5. Only knowing the coin beats that."""
+    """Call a coin for +1 or -1, or take a sure 0.8. Only knowing the coin beats that."""
 
     observation_space = spaces.Box(0, 10, (1,))
     action_space = spaces.Discrete(3)
@@ -93,7 +123,11 @@ class Coins(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.parts = {"dice": [Dice(int(self.np_random.integers(2**30)))]}
+        own_seed = int(self.np_random.integers(2**30))
+        self.parts = [{"dice": Dice(own_seed)}]
+        MODULES_OWN.seed(own_seed)
+        if self.source == "iterator":
+            self.tosses = iter(np.random.default_rng(own_seed).random, None)
         self.steps = 0
         return np.zeros(1, np.float32), {}
 
@@ -101,9 +135,16 @@ class Coins(gym.Env):
         return np.ones(3, bool)
 
     def step(self, action):
-        rng = {"np_random": self.np_random, "global": np.random, "nested": self.parts["dice"][0].rng}
-        coin = rng[self.source].random() < 0.5
-        reward = 0.5 if action == 2 else 1.0 if action == coin else -1.0
+        tosses = {
+            "np_random": self.np_random.random,
+            "global": np.random.random,
+            "nested": self.parts[0]["dice"].rng.random,
+            "module": MODULES_OWN.random,
+            "spawned": lambda: self.np_random.spawn(1)[0].random(),
+            "iterator": lambda: next(self.tosses),
+        }
+        coin = tosses[self.source]() < 0.5
+        reward = 0.8 if action == 2 else 1.0 if action == coin else -1.0
         self.steps += 1
         return np.full(1, self.steps, np.float32), reward, self.steps == 4, False, {}
 
@@ -132,8 +173,11 @@ def counting(obs, mask):
     return np.flatnonzero(mask)[len(CALLS) % mask.sum()]
 
 
+CONSTANTS = {"step": 1}
+
+
 def by_the_env(obs, mask, env):
-    return env.open.argmax()
+    return env.open[:: CONSTANTS["step"]].argmax()
 
 
 class Announces(Errands):

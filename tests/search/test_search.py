@@ -30,6 +30,8 @@ def results_of(player, measure="waiting"):
     [
         ("WithState", "uses the env's get_state"),
         ("ForgetsItsCost", "copies"),
+        ("ForgetsAMetric", "copies"),
+        ("Views", "copies"),
         ("Pickled", "copies"),
         ("Outer", "copies"),
         ("Locked", "replays"),
@@ -56,16 +58,18 @@ def test_any_env_is_searched_in_a_way_that_has_been_tried(env, way, capsys):
         "Coins",
         "Coins --env-kwargs source:global",
         "Coins --env-kwargs source:nested",
-        "Coins --env-kwargs way:replay",
+        "Coins --env-kwargs source:module way:replay",
+        "Coins --env-kwargs source:spawned",
+        "Coins --env-kwargs source:iterator",
         "CoinsWithState",
     ],
 )
 def test_a_search_cannot_peek_and_leaves_the_real_draws_alone(env, tmp_path):
-    words = f"--env {ENVS}:{env} --n-episodes 30 --vec-env dummy"
+    words = f"--env {ENVS}:{env} --n-episodes 20 --vec-env dummy"
     file = tmp_path / "played.jsonl"
     _, result = json_of("evaluate", f"{ENVS}.heads", words, "--search none rollout:3 --solutions", file)
     guessing, searching = (player["mean_reward"] for player in result["players"])
-    assert guessing < 1 < searching < 2.5  # A sure 2, where peeking gives 4.
+    assert guessing < 2 < searching < 3.5  # A sure 3.2, where peeking gives 4.
     _, replayed = json_of("evaluate", file, words)
     assert [player["episodes"] for player in replayed["players"]] == [
         player["episodes"] for player in result["players"]

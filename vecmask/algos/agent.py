@@ -12,11 +12,11 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from vecmask import nested
 from vecmask.algos.learner import Learner
-from vecmask.algos.model_player import ModelPlayer
+from vecmask.algos.model_player import ModelPlayer, misfit
 from vecmask.algos.searching import Solver
 from vecmask.envs.adapting import SpaceAdapter
 from vecmask.envs.agents import AgentSpaces
-from vecmask.envs.pipeline import ClipActions, Pipeline, frame_shapes
+from vecmask.envs.pipeline import ClipActions, Normalize, Pipeline, frame_shapes
 from vecmask.errors import ConfigError, MaskError, Problem, VecmaskError, one_line
 from vecmask.masks.arrays import as_array
 from vecmask.masks.given import checked_masks, one_for_each
@@ -261,8 +261,9 @@ class Agent:
         """
         method = Method.named(search, "search")
         check_seconds(seconds, [method], "seconds")
-        if seed is None:
-            seed = secrets.randbits(30)
+        seed = secrets.randbits(30) if seed is None else int(seed)
+        if seed < 0:
+            raise ConfigError(Problem("seed", f"{seed} is below 0.", "Raise it.", code="invalid-value"))
         instances = Listed(1, seed, [options] if options else (), own_seeds=[seed])
         return self.solver.solve(env, self._pipeline_for(env), method, Budget(seconds), instances)
 
@@ -301,10 +302,15 @@ class Agent:
         adapter = None
         if self.adapter.leaves or self.adapter.layout is not None:
             adapter = SpaceAdapter(env.observation_space, env.action_space, self.adapter.arguments[2])
-        space = self.model.action_space
         stages = Pipeline.for_policy(
             self.model.observation_space, adapter, self.normalizer, self.n_stack
         ).stages
+        if all(isinstance(stage, Normalize) for stage in stages):  # The others change the spaces.
+            reason = misfit(self.model, env)
+            if reason:
+                what = f"is not like the one that the agent was trained on: {reason}."
+                raise ConfigError(Problem("env", what, "Apply the run's env_wrapper.", code="not-as-trained"))
+        space = self.model.action_space
         if isinstance(space, spaces.Box):
             stages += (ClipActions(space.low, space.high),)
         return Pipeline(stages)

@@ -11,10 +11,11 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from vecmask.algos.learner import Learner
 from vecmask.algos.model_player import ModelPlayer
+from vecmask.config.fingerprints import Survey, changes_between
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import Objective
 from vecmask.envs.pipeline import Pipeline
-from vecmask.envs.players import Memory, Move, Player, RandomPlayer, Seat
+from vecmask.envs.players import Memory, Move, Player, RandomPlayer, Rule, Seat
 from vecmask.envs.simulator import ByCopy, ByReplay, Simulation, simulation_after_reset, simulation_of_live
 from vecmask.errors import ConfigError, MaskError, Problem, VecmaskError
 from vecmask.kernels.set_actor import CompiledSetActor
@@ -31,6 +32,7 @@ from vecmask.vec.follower import pipeline_of, unknown_wrappers
 from vecmask.vec.masker import mask_getter
 from vecmask.vec.vec_envs import BackendVecEnv, vec_env_of
 
+_MOVES_TRIED = 16
 _Q_HEADS = ("q_net", "quantile_net")
 
 
@@ -42,6 +44,21 @@ def simulation_of(venv: VecEnv, measure: str, instances: Instances) -> Simulatio
     backend = bottom.backend
     (simulation,) = backend.call(simulation_after_reset, [0], measure, backend.mask_options, instances[0])
     return simulation
+
+
+def check_keeps_nothing(player: Player, venv: VecEnv, instances: Instances) -> None:
+    """Refuse a player that remembers its moves where a search cannot take that back. A rule is tried."""
+    if isinstance(player, ModelPlayer | RandomPlayer):
+        return
+    changes = ["its state"] if player.memory != Memory.NONE else []
+    if isinstance(player, Rule) and player.may_keep_state:
+        before = Survey(player.function).fingerprint
+        play(player, venv, instances, max_steps=_MOVES_TRIED)
+        changes = changes_between(before, Survey(player.function).fingerprint)
+    if changes:
+        what = f"changes {changes[0]} as it plays, which a search could not take back."
+        fix = "Search with a rule that goes by its arguments alone."
+        raise ConfigError(Problem(player.name, what, fix, code="cannot-search"))
 
 
 def searches_in_workers(player: Player, plan: Plan) -> bool:
@@ -65,10 +82,6 @@ def guide_on(venv: VecEnv, player: Player, name: str) -> Guide:
 def guide_for(player: Player, pipeline: Pipeline, name: str, has_masks: bool) -> Guide:
     """Return the guide for a model under this preprocessing, or for a rule."""
     if not isinstance(player, ModelPlayer):
-        if not isinstance(player, RandomPlayer) and (player.may_keep_state or player.memory != Memory.NONE):
-            what = "may keep something between its moves, which a search could not take back."
-            fix = "Search with a rule that goes by its arguments alone."
-            raise ConfigError(Problem(name, what, fix, code="cannot-search"))
         return RuleGuide(player)
     if has_masks and not player.takes_masks:
         what = "was trained without masks, and a search takes only legal actions."
@@ -133,7 +146,7 @@ class Solver:
     def _guide(self, pipeline: Pipeline, has_masks: bool) -> Guide:
         if self.player.takes_masks and not has_masks:
             what = f"this {self.player.name} acts under action masks, and the env shows none here."
-            raise MaskError(f"{what} If its mask is in the info, give search that as action_masks.")
+            raise MaskError(f"{what} `search` takes one that is in the info as action_masks.")
         return guide_for(self.player, pipeline, self.player.name, has_masks)
 
     def _simulation(self, env: gym.Env, trial: Callable[[], Simulation]) -> Simulation:

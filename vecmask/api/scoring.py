@@ -21,7 +21,7 @@ from vecmask.algos.agent import Agent
 from vecmask.algos.builder import load_to_act
 from vecmask.algos.learner import Learner
 from vecmask.algos.model_player import ModelPlayer, Predictor
-from vecmask.algos.searching import guide_on, searches_in_workers, simulation_of
+from vecmask.algos.searching import check_keeps_nothing, guide_on, searches_in_workers, simulation_of
 from vecmask.config.plan import Plan
 from vecmask.config.references import Ref, as_json
 from vecmask.envs.players import RANDOM, Player, as_player
@@ -222,7 +222,9 @@ class _Contest:
             elif entrant.searches or (entrant.model and not is_opened_next):
                 with ExitStack() as resources:
                     envs = resources.enter_context(closing(_envs_for(_on_one_env(plan), instances)))
-                    self._open(entrant, plan, instances, envs, resources)
+                    _, evaluator = self._open(entrant, plan, instances, envs, resources)
+                    if entrant.searches:
+                        check_keeps_nothing(self._player_of(entrant, plan), evaluator.venv, instances)
 
     def say_how_it_searches(self) -> None:
         """Tell of each way that is used, with its highest cost."""

@@ -148,6 +148,9 @@ def _config_from(flags: SimpleNamespace) -> "ComparisonConfig":
         problems += file_can_be_written("--csv", Path(flags.csv), (".csv",))
     if flags.solutions is not None:
         problems += file_can_be_written("--solutions", Path(flags.solutions), (".jsonl",))
+        if Path(flags.solutions).resolve() in [Path(player).resolve() for player in flags.players or ()]:
+            what = f"{flags.solutions} is one of the players, and would be overwritten."
+            problems.append(Problem("--solutions", what, "Name another file.", code="conflict"))
     if flags.deterministic and flags.stochastic:
         what = "is the opposite of --deterministic."
         problems.append(Problem("--stochastic", what, "Keep one.", code="conflict"))

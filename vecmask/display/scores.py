@@ -136,9 +136,11 @@ def comparison(result: Comparison) -> Iterator[str]:
         yield f"On {objective.measure}, {first} {_verdict_with_counts(ours, name, theirs, objective)}"
         for group, episodes in groups.items():
             our_part, their_part = ours.among(episodes), theirs.among(episodes)
-            if len(groups) > 1 and Paired.of(our_part, their_part, objective).is_behind:
+            paired = Paired.of(our_part, their_part, objective)
+            if len(groups) > 1 and paired.is_behind:
                 sentence = _verdict_with_counts(our_part, name, their_part, objective)
-                yield f"  It is behind in {group}, where it {sentence}"
+                link = "where" if paired.verdict == Verdict.LOSES else "though"
+                yield f"  Its mean is behind in {group}, {link} it {sentence}"
 
 
 def _verdict_with_counts(ours: Scores, name: str, theirs: Scores, objective: Objective) -> str:

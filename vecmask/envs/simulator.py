@@ -5,51 +5,39 @@ A `Simulator` steps the env's own objects, with their state put aside. Copying t
 """
 
 import copy
-import logging
 import statistics
 import time
 from abc import ABC, abstractmethod
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from itertools import count
-from types import ModuleType
 from typing import Any, ClassVar, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
-from gymnasium.envs.registration import EnvSpec
-from gymnasium.utils import EzPickle
 
 from vecmask.config.run_config import REWARD
-from vecmask.envs.agents import AgentSpaces, as_shown_by
+from vecmask.envs.agents import as_shown_by
+from vecmask.envs.contents import Linked, contents_of, is_an_env, is_never_copied
 from vecmask.envs.infos import as_number
 from vecmask.envs.mask_sources import reader_of
-from vecmask.envs.monitor import SB3_MONITOR, EpisodeLog, off_the_books
-from vecmask.envs.players import Player, at_random
+from vecmask.envs.monitor import SB3_MONITOR, off_the_books
+from vecmask.envs.players import at_random
 from vecmask.envs.wrappers import generators_of, has_lives, is_a, layers, seeded_reset
 from vecmask.errors import ConfigError, Problem, with_source_line
 from vecmask.masks.faults import DeadEnd
 from vecmask.masks.forms import NextMasks
 from vecmask.masks.layout import ARRAY_SPACES, MaskLayout, has_choices
 from vecmask.masks.options import MaskOptions
-from vecmask.masks.reader import MaskReader
 from vecmask.nested import Obs, leaves, map_leaves
 from vecmask.seeds import (
-    Generator,
     generators_kept,
     global_generators_kept,
+    is_generator,
     reseed,
     seed_global_generators,
 )
-
-_NO_STATE = (spaces.Space, EnvSpec, Player, MaskReader, AgentSpaces, EpisodeLog, ModuleType, logging.Logger)
-"""What an env holds of these is no part of an episode's state, and is never copied."""
-_PLAIN = frozenset({bool, int, float, str, bytes, type(None), np.ndarray, np.int64, np.float32, np.float64})
-_CONTAINERS = (dict, list, tuple, set, deque)
-_FEW = 64
 
 
 class Saved(NamedTuple):
@@ -75,6 +63,7 @@ class Simulator(ABC):
     :ivar played: the real episode's actions so far, to which the caller adds
     :ivar actions: the simulated ones that follow
     :ivar reward: their rewards, summed
+    :ivar info: the last one's
     """
 
     way: ClassVar[str]
@@ -94,12 +83,12 @@ class Simulator(ABC):
         self._monitors = [layer for layer in layers(env) if is_a(layer, SB3_MONITOR)]
         self._as_arrays = _converter_to(env.observation_space)
         self.reward = 0.0
-        self._info: dict[str, Any] = {}
+        self.info: dict[str, Any] = {}
 
     @contextmanager
     def opened(self) -> Iterator[Saved]:
         """Give the real env's moment. Restore that first. After the block the env is as it was."""
-        self._contents = _contents_of(self.env)
+        self._contents = contents_of(self.env)
         self._own_generators = generators_of(self.env)
         self._first_generators = self._generators_among(self._contents)
         self.actions = []
@@ -110,7 +99,7 @@ class Simulator(ABC):
             for monitor in self._monitors:
                 undo.callback(_set_attributes, monitor, vars(monitor))
                 _set_attributes(monitor, off_the_books(monitor))
-            for part in filter(_is_an_env, self._contents):
+            for part in filter(is_an_env, self._contents):
                 if vars(part).get("render_mode") == "human":
                     undo.callback(vars(part).update, render_mode="human")
                     vars(part)["render_mode"] = None
@@ -139,12 +128,12 @@ class Simulator(ABC):
         self.actions.append(action)
         if type(action) not in (int, np.int64):
             action = copy.deepcopy(action)  # An env may change it in place.
-        obs, reward, terminated, truncated, self._info = self.env.step(action)
+        obs, reward, terminated, truncated, self.info = self.env.step(action)
         self.reward += float(reward)
         if terminated or truncated:
             return None
         try:
-            return self.view(obs, self._info)
+            return self.view(obs, self.info)
         except DeadEnd:
             return None
 
@@ -173,18 +162,21 @@ class Simulator(ABC):
     def result(self) -> float:
         """Return the measure of the episode that has just ended, or NaN. The reward is the env's own."""
         if self._measure != REWARD:
-            return as_number(self._info.get(self._measure))
+            return as_number(self.info.get(self._measure))
         if not self._monitors:
             return self.reward
         monitor = self._monitors[-1]
         return sum(monitor.rewards) if monitor.rewards else monitor.ended["r"]
 
-    def _generators(self) -> list[Generator]:
-        """Return those that the env holds now. Going back to a moment may have made new ones."""
-        return self._generators_among(_contents_of(self.env))
+    def _generators(self) -> list[Any]:
+        """Return those to seed after going back to a moment."""
+        return self._first_generators
 
-    def _generators_among(self, contents: list[Any]) -> list[Generator]:
-        held = [value for value in contents if isinstance(value, Generator)]
+    def _generators_now(self) -> list[Any]:
+        return self._generators_among(contents_of(self.env))
+
+    def _generators_among(self, contents: list[Any]) -> list[Any]:
+        held = filter(is_generator, contents)
         return list({id(generator): generator for generator in [*held, *self._own_generators]}.values())
 
     @abstractmethod
@@ -205,13 +197,13 @@ class ByCopy(Simulator):
 
     def _holders(self) -> list[Any]:
         """Return the objects whose attributes are copied."""
-        parts = filter(_is_an_env, self._contents)
+        parts = filter(is_an_env, self._contents)
         return [part for part in parts if not any(part is monitor for monitor in self._monitors)]
 
     @contextmanager
     def _real_state_kept(self) -> Iterator[None]:
         self._copied = self._holders()
-        kept = [value for value in _contents_of(self.env) if _is_an_env(value) or _is_never_copied(value)]
+        kept = [value for value in self._contents if is_an_env(value) or is_never_copied(value)]
         self._kept = {id(value): value for value in kept}
         real = [vars(holder) for holder in self._copied]
         try:
@@ -221,16 +213,15 @@ class ByCopy(Simulator):
                 _set_attributes(holder, attributes)
 
     def _state(self) -> Any:
-        return copy.deepcopy([vars(holder) for holder in self._copied], self._kept.copy())
+        if not self._copied:
+            return None
+        return Linked.of([vars(holder) for holder in self._copied], self._kept).copied(self._kept)
 
     def _load(self, state: Any) -> None:
-        if not state:
+        if state is None:
             return
-        for holder, attributes in zip(self._copied, copy.deepcopy(state, self._kept.copy()), strict=True):
+        for holder, attributes in zip(self._copied, state.copied(self._kept).value, strict=True):
             _set_attributes(holder, attributes)
-
-    def _generators(self) -> list[Generator]:
-        return self._first_generators
 
 
 class ByState(ByCopy):
@@ -248,10 +239,17 @@ class ByState(ByCopy):
     def _real_state_kept(self) -> Iterator[None]:
         with super()._real_state_kept():
             real = self._owner.get_state()
+            attributes = vars(self._owner).copy()
             try:
+                self._owner.set_state(self._owner.get_state())
+                self._renews_generators = not all(map(self._is_known, self._generators_now()))
                 yield
             finally:
+                vars(self._owner).update(attributes)  # A running total that the state misses stays true.
                 self._owner.set_state(real)
+
+    def _is_known(self, generator: Any) -> bool:
+        return any(generator is known for known in self._first_generators)
 
     def _state(self) -> Any:
         return super()._state(), self._owner.get_state()
@@ -260,8 +258,8 @@ class ByState(ByCopy):
         super()._load(state[0])
         self._owner.set_state(state[1])
 
-    def _generators(self) -> list[Generator]:
-        return self._generators_among(_contents_of(self._owner) + self._first_generators)
+    def _generators(self) -> list[Any]:
+        return self._generators_now() if self._renews_generators else self._first_generators
 
 
 class ByReplay(Simulator):
@@ -294,6 +292,22 @@ class ByReplay(Simulator):
             self.env.step(copy.deepcopy(action))
         self._futures = futures.copy()
 
+    def _generators(self) -> list[Any]:
+        return self._generators_now()  # A reset makes new ones.
+
+
+class _Straight(Simulator):
+    """Plays the real env itself, with no way back. The others are held to what it shows."""
+
+    def _real_state_kept(self) -> Any:
+        return nullcontext()
+
+    def _state(self) -> Any:
+        return None
+
+    def _load(self, state: Any) -> None:
+        pass
+
 
 def _converter_to(space: spaces.Space) -> Callable[[Any], Obs]:
     """Return what gives an observation the shapes and dtypes of its space, as a backend's buffers do."""
@@ -310,41 +324,8 @@ def _set_attributes(holder: Any, attributes: dict[str, Any]) -> None:
     object.__setattr__(holder, "__dict__", attributes)
 
 
-def _is_an_env(value: Any) -> bool:
-    if isinstance(value, gym.Env | EzPickle):
-        return True
-    return any(cls.__name__ in ("AECEnv", "ParallelEnv") for cls in type(value).__mro__)
-
-
 def _has_a_state(part: Any) -> bool:
     return hasattr(type(part), "get_state") and hasattr(type(part), "set_state")
-
-
-def _is_never_copied(value: Any) -> bool:
-    """Generators are seeded where they are, so that whatever else holds one follows."""
-    return isinstance(value, (*_NO_STATE, Generator)) or type(value).__module__.startswith("pygame")
-
-
-def _contents_of(env: Any) -> list[Any]:
-    """Return the env and the objects that it holds at any depth, the outer ones first."""
-    found = {id(env): env}
-    waiting = deque([env])
-    while waiting:
-        for item in _items_in(waiting.popleft()):
-            if type(item) not in _PLAIN and id(item) not in found:
-                found[id(item)] = item
-                waiting.append(item)
-    return list(found.values())
-
-
-def _items_in(value: Any) -> Any:
-    if not isinstance(value, _CONTAINERS):
-        if isinstance(value, type) or _is_never_copied(value):
-            return ()
-        return getattr(value, "__dict__", {}).values()
-    items = value.values() if isinstance(value, dict) else value
-    is_a_table = len(items) > _FEW and type(next(iter(items))) in (*_PLAIN, *_CONTAINERS)
-    return () if is_a_table else items
 
 
 # The trial
@@ -367,6 +348,8 @@ class Simulation(NamedTuple):
     def __str__(self) -> str:
         cost = f"{self.seconds * 1e6:,.0f} us" if self.seconds < 0.01 else f"{self.seconds * 1e3:,.0f} ms"
         sentences = [f"Search {self.cls.way}, which takes {cost} each time.", *self.failures]
+        if self.cls is ByReplay:
+            sentences.append("It foresees any draw of a generator that is no Python object.")
         if self.is_random:
             sentences.append("The env's steps are random, so it averages over fresh draws.")
         return " ".join(sentences)
@@ -375,16 +358,23 @@ class Simulation(NamedTuple):
 def simulation_after_reset(env: gym.Env, measure: str, masks: MaskOptions, arguments: Any) -> Simulation:
     """Return the quickest way that works, for `Backend.call`. It leaves the env in need of a reset."""
     masks = replace(masks, source_was_found=False)  # The real episodes hold it against any other source.
-    failures: list[str] = []
-    ways = _ways_with_no_reset(env)
-    ways.append(ByReplay)
-    for cls in ways:
+
+    def at_the_start(cls: type[Simulator]) -> tuple[Simulator, Any]:
         simulator = cls(env, masks, measure, arguments)
-        _, mask = simulator.view(*seeded_reset(env, env.reset, arguments))
+        return simulator, simulator.view(*seeded_reset(env, env.reset, arguments))[1]
+
+    ways = _ways_with_no_reset(env)
+    reference = _Reference.of(_straight_playout(*at_the_start(_Straight)) for _ in range(2))
+    if reference.steps is not None:
+        ways.append(ByReplay)
+    failures: list[str] = []
+    for cls in ways:
         try:
-            return _tried(simulator, masks, mask, failures)
+            return _tried(*at_the_start(cls), masks, reference, failures)
         except Exception as error:
             failures.append(_failure(cls, error))
+    if reference.steps is None:
+        failures.append("Nor does a seed give the same episode twice, for a replay.")
     raise _no_way(failures)
 
 
@@ -392,7 +382,7 @@ def simulation_of_live(env: gym.Env, measure: str, masks: MaskOptions, mask: Any
     """Return the way for an env in the middle of an episode. If it fails, no other can be trusted."""
     cls = _ways_with_no_reset(env)[0]
     try:
-        return _tried(cls(env, masks, measure, None), masks, mask, [])
+        return _tried(cls(env, masks, measure, None), mask, masks, _Reference(), [])
     except Exception as error:
         raise _no_way([_failure(cls, error), "The trial may have changed the env."]) from error
 
@@ -401,7 +391,7 @@ def _ways_with_no_reset(env: gym.Env) -> list[type[Simulator]]:
     if has_lives(env):
         what = "needs episodes that end, and a wrapper of this env ends one at each lost life."
         raise ConfigError(Problem("search", what, "Leave that wrapper out.", code="cannot-search"))
-    if any(_has_a_state(part) for part in _contents_of(env) if _is_an_env(part)):
+    if any(_has_a_state(part) for part in contents_of(env) if is_an_env(part)):
         return [ByState, ByCopy]
     return [ByCopy]
 
@@ -421,40 +411,75 @@ class _Unfaithful(Exception):
     """A way of going back has changed what followed."""
 
 
-_TRIAL_STEPS = 200
+_TRIAL_STEPS = 20_000
 _TRIAL_SECONDS = 0.5
-_FEWEST_PLAYOUTS = 3
+_FEWEST_PLAYOUTS = 2
 _MOST_PLAYOUTS = 50
 
 
-def _tried(simulator: Simulator, masks: MaskOptions, mask: Any, failures: list[str]) -> Simulation:
-    """Play on from the middle of an episode with and without going back to it. All must go alike."""
+class _Playout(NamedTuple):
+    """What came of each of some steps, the mask after them, and the numbers in the last info, as text."""
+
+    steps: list[Any]
+    mask: Any
+    measures: dict[Any, str]
+
+
+class _Reference(NamedTuple):
+    """What two playouts of the real env from one seed have in common. A live env has none to offer.
+
+    :param measures: of the last info, without such as the time on the clock
+    """
+
+    steps: list[Any] | None = None
+    measures: Mapping[Any, str] = {}
+
+    @classmethod
+    def of(cls, playouts: Iterable[_Playout]) -> "_Reference":
+        first, second = playouts
+        if first.steps != second.steps:
+            return cls()
+        return cls(first.steps, dict(first.measures.items() & second.measures.items()))
+
+    def check(self, playout: _Playout) -> None:
+        if self.steps not in (None, playout.steps):
+            raise _Unfaithful("an episode goes another way than in the real env")
+        for key, value in self.measures.items():
+            if playout.measures.get(key) != value:
+                raise _Unfaithful(f"an episode ends with another {key} than in the real env")
+
+
+def _straight_playout(simulator: Simulator, mask: Any) -> _Playout:
+    with simulator.opened() as root:
+        simulator.restore(root, 0)
+        return _playout(simulator, mask, 0)
+
+
+def _tried(
+    simulator: Simulator, mask: Any, masks: MaskOptions, reference: _Reference, failures: list[str]
+) -> Simulation:
+    """Play on from the start and from the middle of an episode, with and without going back there."""
     timings = []
 
-    def restore(saved: Saved, future: int) -> None:
+    def played_from(saved: Saved, its_mask: Any, seed: int, most_steps: int = _TRIAL_STEPS) -> _Playout:
         began = time.perf_counter()
-        simulator.restore(saved, future)
+        simulator.restore(saved, seed)
         timings.append(time.perf_counter() - began)
+        return _playout(simulator, its_mask, seed, most_steps)
 
     with simulator.opened() as root:
-        restore(root, 0)
-        whole, _ = _playout(simulator, mask, 0, _TRIAL_STEPS)
-        restore(root, 0)
-        opening, middle_mask = _playout(simulator, mask, 0, len(whole) // 2)
+        whole = played_from(root, mask, 0)
+        reference.check(whole)
+        middle_mask = played_from(root, mask, 0, len(whole.steps) // 2).mask
         middle = simulator.save()
         simulator.draw_by(1)
-        ending, _ = _playout(simulator, middle_mask, 1, _TRIAL_STEPS)
-        if opening != whole[: len(opening)]:
-            raise _Unfaithful("the same actions go another way the second time")
-        for _ in range(2):
-            restore(middle, 2)
-            _playout(simulator, middle_mask, 2, _TRIAL_STEPS)
-            restore(middle, 1)
-            if _playout(simulator, middle_mask, 1, _TRIAL_STEPS)[0] != ending:
-                raise _Unfaithful("an episode goes another way after it has gone back")
+        ending = _playout(simulator, middle_mask, 1)
+        played_from(middle, middle_mask, 2)
+        if played_from(middle, middle_mask, 1).steps != ending.steps:
+            raise _Unfaithful("an episode goes another way after it has gone back")
+        reference.check(played_from(root, mask, 0))
     with simulator.opened() as root:
-        restore(root, 0)
-        if _playout(simulator, mask, 0, _TRIAL_STEPS)[0] != whole:
+        if played_from(root, mask, 0).steps != whole.steps:
             raise _Unfaithful("the env is not as it was afterwards")
         is_random = _has_random_steps(simulator, root, mask)
     return Simulation(type(simulator), masks, is_random, statistics.median(timings), tuple(failures))
@@ -463,30 +488,30 @@ def _tried(simulator: Simulator, masks: MaskOptions, mask: Any, failures: list[s
 def _has_random_steps(simulator: Simulator, root: Saved, mask: Any) -> bool:
     """Rare luck may be missed here. A search notices that when the real episode leaves its plan."""
     deadline = time.monotonic() + _TRIAL_SECONDS
-    for number in count():
+    for number in range(_MOST_PLAYOUTS):
+        if number >= _FEWEST_PLAYOUTS and time.monotonic() > deadline:
+            break
         traces = []
         for future in (2 * number, 2 * number + 1):
             simulator.restore(root, future)
-            traces.append(_playout(simulator, mask, number, _TRIAL_STEPS)[0])
+            traces.append(_playout(simulator, mask, number).steps)
         if traces[0] != traces[1]:
             return True
-        if number >= _MOST_PLAYOUTS or (number >= _FEWEST_PLAYOUTS and time.monotonic() > deadline):
-            break
     return False
 
 
-def _playout(simulator: Simulator, mask: Any, seed: int, most_steps: int) -> tuple[list[Any], Any]:
-    """Take legal actions at random. Return what came of each, and the last mask."""
+def _playout(simulator: Simulator, mask: Any, seed: int, most_steps: int = _TRIAL_STEPS) -> _Playout:
+    """Take legal actions at random, to the episode's end or for so many steps."""
     move = at_random(simulator.env.action_space, np.random.default_rng(seed))
-    trace: list[Any] = []
+    steps: list[Any] = []
     for _ in range(most_steps):
         view = simulator.step(move(None, mask))
         if view is None:
-            trace.append((simulator.reward, str(simulator.result())))
+            steps.append((simulator.reward, str(simulator.result())))
             break
-        trace.append((bytes_of(view), simulator.reward))
+        steps.append((hash(bytes_of(view)), simulator.reward))
         mask = view[1]
-    return trace, mask
+    return _Playout(steps, mask, {key: str(as_number(value)) for key, value in simulator.info.items()})
 
 
 def bytes_of(view: tuple[Obs, Any]) -> bytes:

@@ -97,7 +97,7 @@ class Benchmark:
             return {}
         groups = defaultdict(list)
         for number, instance in enumerate(self.episodes):
-            groups[instance.group or "no group"].append(number)
+            groups[instance.group or "ungrouped"].append(number)
         return dict(groups)
 
     @cached_property

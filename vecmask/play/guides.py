@@ -34,6 +34,7 @@ class Guide(ABC):
     has_samples: bool
     """Whether it has a distribution to draw from."""
     plays_in_workers = True
+    may_keep_state = False
 
     def begin(self, seat: Seat) -> None:
         """Take a seat. A search does so on a copy of the guide, for each episode."""
@@ -85,6 +86,7 @@ class RuleGuide(Guide):
         self._player = player
         self.name = player.name
         self.plays_in_workers = player.plays_in_workers
+        self.may_keep_state = player.may_keep_state
 
     def begin(self, seat: Seat) -> None:
         super().begin(seat)

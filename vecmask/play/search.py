@@ -8,6 +8,7 @@ import copy
 import math
 import re
 import time
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -20,7 +21,7 @@ from vecmask.config.run_config import Objective
 from vecmask.envs.infos import MAX_EPISODE_STEPS
 from vecmask.envs.players import Move, Player, Seat
 from vecmask.envs.simulator import Saved, Simulation, bytes_of
-from vecmask.errors import ConfigError, Problem, VecmaskError, did_you_mean, shown
+from vecmask.errors import ConfigError, Problem, VecmaskError, shown
 from vecmask.nested import Obs, snapshot
 from vecmask.play.guides import Guide
 from vecmask.seeds import Stream
@@ -45,9 +46,8 @@ class Method(NamedTuple):
         match = re.fullmatch(rf"({SAMPLE}|{ROLLOUT}):\s*([1-9][0-9_]*)", str(text).strip().lower())
         if match is None:
             usage = "Use none, sample:N or rollout:K, as in sample:16 or rollout:2."
-            near = did_you_mean(str(text).partition(":")[0], (SAMPLE, ROLLOUT))
             what = f"{shown(text)} is not a method of search."
-            raise ConfigError(Problem(where, what, f"{near} {usage}".strip(), code="invalid-value"))
+            raise ConfigError(Problem(where, what, usage, code="invalid-value"))
         return cls(match[1], int(match[2]))
 
     def __str__(self) -> str:
@@ -90,13 +90,17 @@ class Search(Player):
     resets: Mapping[int, Mapping[str, Any]] = field(default_factory=dict)
 
     needs_env = True
-    may_keep_state = False
     stream = Stream.SEARCH
 
     def __post_init__(self) -> None:
         self.plays_in_workers = self.guide.plays_in_workers
         if self.method.kind == SAMPLE and self.simulation.is_random:
-            raise _sampling_a_random_env()
+            what = "sample keeps the best of several episodes, which is no plan where steps are random."
+            raise ConfigError(Problem("search", what, "Use rollout:K, which averages.", code="random-steps"))
+
+    @property
+    def may_keep_state(self) -> bool:
+        return self.guide.may_keep_state
 
     @property
     def name(self) -> str:
@@ -104,11 +108,6 @@ class Search(Player):
 
     def begin(self, seat: Seat) -> Move:
         return Searcher(self, seat).move
-
-
-def _sampling_a_random_env() -> ConfigError:
-    what = "sample keeps the best of several episodes, and this env's steps are random: that best is no plan."
-    return ConfigError(Problem("search", what, "Use rollout:K, which averages.", code="random-steps"))
 
 
 class _Plan(NamedTuple):
@@ -161,14 +160,22 @@ class Searcher:
         expected = [] if self._is_random else (self._expected or [])[len(played) : len(played) + 1]
         if expected and expected[0][0] == bytes_of((obs, mask)):
             action = expected[0][1]
-        elif self._search.method.kind == SAMPLE:
-            raise _sampling_a_random_env()
         else:
-            self._is_random = True  # If the trial has missed that, the env has just shown it.
+            if not self._is_random:
+                self._leave_the_plan()
             action = self.decided(obs, mask)
         _, self._memory = self._guide.move(obs, mask, self._memory)
         played.append(action)
         return copy.deepcopy(action)
+
+    def _leave_the_plan(self) -> None:
+        what = (
+            "The real episode has left its plan: some steps are random, or the simulation misses something."
+        )
+        if self._search.method.kind == SAMPLE:
+            raise VecmaskError(f"{what} The best of several episodes is then no plan. Use rollout:K.")
+        warnings.warn(f"{what} The search goes on move by move.", RuntimeWarning, stacklevel=1)
+        self._is_random = True
 
     def _new_future(self) -> int:
         return int(self._rng.integers(2**31))

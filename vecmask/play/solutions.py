@@ -125,11 +125,15 @@ def by_author(lines: Sequence[Line]) -> dict[tuple[str | None, str | None], list
 
 def best_of_each_instance(lines: Sequence[Line], objective: Objective) -> list[Line]:
     """Return one line for each instance: the one that claims the best objective, or else the first."""
+
+    def merit_of(line: Line) -> float:
+        merit = objective.sign * line.value_of(objective.measure)
+        return -math.inf if math.isnan(merit) else merit
+
     best: dict[str, Line] = {}
     for line in lines:
         instance = json.dumps([line.seed, line.options], sort_keys=True)
-        earlier = best.setdefault(instance, line)
-        if objective.sign * (line.value_of(objective.measure) - earlier.value_of(objective.measure)) > 0:
+        if instance not in best or merit_of(line) > merit_of(best[instance]):
             best[instance] = line
     return list(best.values())
 
@@ -155,7 +159,8 @@ class Recording(Player):
             line = _line_for(lines, instance, seed, as_json(instances[episode].get("options")))
             if line is None:
                 what = f"has no line for {instance or f'episode {episode}, whose seed is {seed}'}."
-                fix = f"It has {counted(len(lines), 'line')}. Use its own --n-episodes, --seed and -conf."
+                fix = f"It has {counted(len(lines), 'line')}. Play the instances that it was written for: "
+                fix += "the same --n-episodes, --seed and test_instances."
                 raise ConfigError(Problem(name, what, fix, code="unsolved-instance"))
             by_seed[seed] = line
         return cls(name, by_seed)
@@ -196,6 +201,8 @@ class Recording(Player):
         """Yield what each line says that its replay has not borne out."""
         for episode in evaluation.episodes:
             line = self._by_seed[episode.seed or 0]
+            if line.seed not in (None, episode.seed):
+                yield f"{line.where} is for the seed {line.seed}, and was replayed with {episode.seed}."
             if len(episode.actions) < len(line.actions):
                 yield f"{line.where} has {len(line.actions)} actions, and ends after {len(episode.actions)}."
             for measure, value in {REWARD: episode.reward, **episode.metrics}.items():
@@ -209,7 +216,7 @@ def _line_for(lines: Sequence[Line], name: str | None, seed: int, options: Any) 
     fitting = []
     for line in lines:
         if name is not None and line.name is not None:
-            fits = line.name == name
+            fits = line.name == name and line.options in (None, {}, options)
         elif line.options:
             fits = line.options == options
         else:

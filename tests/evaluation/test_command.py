@@ -47,7 +47,7 @@ def planned(*parts):
 def players(*parts):
     code, result = json_of("evaluate", *parts)
     assert code == 0
-    return result["players"]
+    return [player | {"seconds": player["seconds"] > 0} for player in result["players"]]
 
 
 def column(player, metric):

@@ -62,7 +62,7 @@ def test_it_gets_the_same_defaults_conversions_notes_and_learner(way, tmp_path):
         return check(FLAGS, "-conf", file).plan
 
     ours = plan(f"{__name__}:Empty")
-    assert (ours.config.hyperparams["gae_lambda"], ours.learner) == (0.9, "fused")
+    assert (ours.config.group_size, ours.config.params.n_steps, ours.learner) == (4, 512, "fused")
     assert treatment(ours) == treatment(plan("vecmask.SetPolicy"))
 
 

@@ -159,7 +159,8 @@ def test_each_objective_has_its_ranking_with_held_out_scores_baselines_and_diagn
     by_reward, bad, good = groups  # The two are of other env_kwargs, and so are ranked apart.
     assert float(good["mean"]) < float(bad["mean"])
     assert "differ in objective" in said
-    assert (by_reward["stop_reasons"], good["diagnoses"], bad["diagnoses"]) == ("stop_at", "", "reward_scale")
+    assert (by_reward["stop_reasons"], good["diagnoses"]) == ("stop_at", "behind_a_baseline")
+    assert "reward_scale" in bad["diagnoses"]
     final, *_, rule = record_of(queues / "ppo_mask/Queue_2")["held_out"]["players"]
     for player, row in ((final, good), (rule, rows[-2])):
         recorded = [player["metrics"]["flow"], *player["intervals"]["flow"]]

@@ -95,7 +95,9 @@ def test_a_run_of_a_large_config_is_played_and_reported(tmp_path, capsys):
         f"default:\n  env_kwargs:\n    distances: {[[10] * 180] * 180}"
     )
     which = f"--env {__name__}:with_distances -f", tmp_path
-    folder = finish(*which, f"-n 32 --eval-freq -1 -params {SMALL} -conf", config)
+    folder = finish(
+        *which, f"-n 128 --seed 0 --eval-freq -1 -params {SMALL} -conf", config
+    )  # An episode ends.
     assert (folder.params / "config.yml").stat().st_size > 256 * 1024
     for path in folder.params.glob("*.yml"):  # As 0.1.0 wrote them, with no first comment.
         path.write_text(path.read_text().partition("\n")[2])

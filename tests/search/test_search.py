@@ -144,7 +144,7 @@ def test_a_solutions_actions_are_legal_and_give_its_reward(make, cls, tmp_path):
     steps = [env.step(action) for action in solution.actions]  # These envs raise at an illegal one.
     assert sum(step[1] for step in steps) == pytest.approx(solution.reward)
     assert any(steps[-1][2:4])
-    assert solution.info.keys() == steps[-1][4].keys()
+    assert solution.info.keys() == steps[-1][4].keys() - {"TimeLimit.truncated"}
 
 
 @pytest.mark.parametrize("cls", [envs.WithState, envs.Outer, envs.Coins])

@@ -165,6 +165,8 @@ class RunEvaluator(Evaluator):
             if writer.folder.best_model.exists():
                 players[BEST_MODEL] = self.envs.scores_of(self._play_best_model(writer, instances), instances)
             players |= self.baselines_on(instances)
+        # With no times in it, one seed gives one record.
+        players = {name: replace(scores, seconds=None) for name, scores in players.items()}
         return Comparison(players, self.plan.config.objective, self.plan.holds_instances_out)
 
     def play_test_instances(self, model: BaseAlgorithm) -> Comparison | None:

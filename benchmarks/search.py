@@ -112,7 +112,7 @@ def draw(points, path):
             plot.plot(*zip(*sorted(line), strict=True), "o-", label=curve)
         plot.set(title=name, xscale="log", xlabel="CPU seconds for an instance", ylim=(0, None))
     plots[0].set_ylabel("gap to the best known, %")
-    plots[0].legend(frameon=False)
+    plots[0].legend(frameon=False, loc="lower left", fontsize=8)
     figure.savefig(path, dpi=90)
 
 

@@ -194,6 +194,24 @@ def test_a_game_that_deepcopy_would_deal_anew_is_searched():
     assert searching["illegal_actions"] == 0
 
 
+def test_one_decision_in_a_live_game_stops_a_loss_and_leaves_the_game_as_it_was(tmp_path, any_seed):
+    pettingzoo = pytest.importorskip("pettingzoo")
+    words = (
+        f"--algo ppo_mask --env classic/tictactoe-v3 --seed {any_seed} -n 32 --eval-freq -1 --vec-env dummy"
+    )
+    agent = vecmask.load(finish(words, "-f", tmp_path, "-params n_envs:1", SMALL).path)
+    game = pettingzoo.make("aec", "classic/tictactoe-v3")
+    game.reset()
+    for move in (0, 1, 2, 4, 3, 5, 7):  # The board is full after 6 and 8. Only taking 6 stops a line.
+        game.step(move)
+    obs = game.last()[0]
+    assert agent.search(game, obs, "rollout:2") == 6
+    np.testing.assert_equal(game.last()[0], obs)
+    agent.solver.perfect_information = False
+    with refused("cannot-search", "perfect_information"):
+        agent.search(game, obs)
+
+
 def test_enjoy_takes_a_method_and_says_so(tmp_path, capsys):
     words = f"--algo ppo_mask --env {ENVS}:WithState --env-kwargs pays:True -n 64 --eval-freq -1 -f", tmp_path
     run = finish(*words, "--vec-env dummy -params n_envs:1", SMALL).path

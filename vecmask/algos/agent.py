@@ -17,6 +17,7 @@ from vecmask.algos.searching import Solver
 from vecmask.envs.adapting import SpaceAdapter
 from vecmask.envs.agents import AgentSpaces
 from vecmask.envs.pipeline import ClipActions, Normalize, Pipeline, frame_shapes
+from vecmask.envs.registry import api_of
 from vecmask.errors import ConfigError, MaskError, Problem, VecmaskError, one_line
 from vecmask.masks.arrays import as_array
 from vecmask.masks.given import checked_masks, one_for_each
@@ -268,16 +269,24 @@ class Agent:
         return self.solver.solve(env, self._pipeline_for(env), method, Budget(seconds), instances)
 
     def search(
-        self, env: gym.Env, obs: Obs, method: str = DEFAULT_METHOD, *, action_masks: Any = None
+        self,
+        env: Any,
+        obs: Obs,
+        method: str = DEFAULT_METHOD,
+        *,
+        action_masks: Any = None,
+        perfect_information: bool = False,
     ) -> Any:
-        """Return the best next action in a live env, which is left as it was.
+        """Return the best next action in a live env or game, which is left as it was.
 
         It takes no agent with an LSTM or a frame stack, whose memory it would lack.
 
-        :param env: a Gymnasium env in the middle of an episode, under the run's `env_wrapper`
-        :param obs: its newest observation
+        :param env: a Gymnasium env in the middle of an episode, under the run's `env_wrapper`; or a
+            turn-based PettingZoo game, in which the policy then stands in for the other players
+        :param obs: its newest observation; in a game, that of the player whose turn it is
         :param method: "rollout:K", "sample:N" or "none"
         :param action_masks: the present mask, if the env has that only in its info
+        :param perfect_information: the game hides nothing, if the run's entry does not say so
 
         Example::
 
@@ -290,14 +299,26 @@ class Agent:
         if self.n_stack > 1 or traits_of(self.model.policy).is_recurrent:
             what = "knows nothing of the earlier steps, which an LSTM or a frame stack needs."
             raise ConfigError(Problem("search", what, "Use solve.", code="cannot-search"))
+        if api_of(env) == "aec":
+            self._check_game(perfect_information)
+            env = self.solver.seat_in(env, self.pipeline)
         pipeline = self._pipeline_for(env)
         return self.solver.decide(env, pipeline, Method.named(method, "method"), obs, action_masks)
+
+    def _check_game(self, perfect_information: bool) -> None:
+        if not (perfect_information or self.solver.perfect_information):
+            what = "copies the game, and so would see whatever that hides, such as the other hands."
+            fix = "If it hides nothing, pass perfect_information=True."
+            raise ConfigError(Problem("search", what, fix, code="cannot-search"))
+        if self.roster is not None and not self.roster.treats_all_alike:
+            what = "has the policy play every seat, and this one tells its agents apart."
+            raise ConfigError(Problem("search", what, "Use vecmask evaluate --search.", code="cannot-search"))
 
     def _pipeline_for(self, env: gym.Env) -> Pipeline:
         """Return its preprocessing for an env to search, which may have another number of items."""
         if not isinstance(env, gym.Env):
             what = f"is a {type(env).__name__}, and not one Gymnasium env."
-            fix = "Give one. A game is searched by vecmask evaluate --search."
+            fix = "Give one. For a turn-based game, call search at each turn."
             raise ConfigError(Problem("env", what, fix, code="cannot-search"))
         adapter = None
         if self.adapter.leaves or self.adapter.layout is not None:

@@ -14,9 +14,11 @@ from vecmask.algos.model_player import ModelPlayer
 from vecmask.config.fingerprints import Survey, changes_between
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import Objective
+from vecmask.envs.aec import AECToGym
 from vecmask.envs.pipeline import Pipeline
 from vecmask.envs.players import Memory, Move, Player, RandomPlayer, Rule, Seat
-from vecmask.envs.simulator import ByCopy, ByReplay, Simulation, simulation_after_reset, simulation_of_live
+from vecmask.envs.simulation import Simulation, simulation_after_reset, simulation_of_live
+from vecmask.envs.simulator import ByCopy, ByReplay
 from vecmask.errors import ConfigError, MaskError, Problem, VecmaskError
 from vecmask.kernels.set_actor import CompiledSetActor
 from vecmask.masks.options import MaskOptions
@@ -64,9 +66,8 @@ def check_keeps_nothing(player: Player, venv: VecEnv, instances: Instances) -> N
 def searches_in_workers(player: Player, plan: Plan) -> bool:
     """Return whether a search by this player can run beside envs that are in other processes."""
     source, mask_format = plan.env_mask
-    if (
-        str(source).startswith("next:") or mask_format == "combinations"
-    ):  # The trainer may have to ask for masks.
+    may_be_asked_for = str(source).startswith("next:") or mask_format == "combinations"
+    if may_be_asked_for:  # Workers do not act under such a mask.
         return False
     return player.plays_in_workers or compiled_actor_of(player) is not None
 
@@ -114,6 +115,7 @@ class Solver:
     player: ModelPlayer
     objective: Objective = field(default_factory=Objective)
     masks: MaskOptions = field(default_factory=MaskOptions)
+    perfect_information: bool = False
     _tried: tuple[Any, Simulation] | None = None
 
     def solve(
@@ -130,6 +132,11 @@ class Solver:
         (episode,) = play(player, venv, instances, keeps_actions=True).episodes
         actions = [map_leaves(_plain, action) for action in episode.actions]
         return Solution(actions, episode.reward, dict(episode.info), instances.seeds[0], str(method), how)
+
+    def seat_in(self, game: Any, pipeline: Pipeline) -> gym.Env:
+        """Return a live game as an env for the player whose turn it is. The policy takes the other seats."""
+        opponent = _Greedy(self._guide(pipeline, has_masks=self.player.takes_masks))
+        return AECToGym.at_its_turn(game, self.masks, opponent)
 
     def decide(self, env: gym.Env, pipeline: Pipeline, method: Method, obs: Obs, action_masks: Any) -> Any:
         measure = self.objective.measure
@@ -150,8 +157,9 @@ class Solver:
         return guide_for(self.player, pipeline, self.player.name, has_masks)
 
     def _simulation(self, env: gym.Env, trial: Callable[[], Simulation]) -> Simulation:
-        if self._tried is None or self._tried[0] is not env:
-            self._tried = env, trial()
+        users_env = env.game if isinstance(env, AECToGym) else env
+        if self._tried is None or self._tried[0] is not users_env:
+            self._tried = users_env, trial()
         return self._tried[1]
 
 

@@ -25,7 +25,7 @@ from vecmask.algos.searching import check_keeps_nothing, guide_on, searches_in_w
 from vecmask.config.plan import Plan
 from vecmask.config.references import Ref, as_json
 from vecmask.envs.players import RANDOM, Player, as_player
-from vecmask.envs.simulator import Simulation
+from vecmask.envs.simulation import Simulation
 from vecmask.errors import ConfigError, Problem, did_you_mean, shown
 from vecmask.play.benchmark import Batch
 from vecmask.play.comparison import Comparison

@@ -12,6 +12,7 @@ from pathlib import Path
 from vecmask.config.conversion import Written
 from vecmask.config.declarations import Tag
 from vecmask.config.policies import STOCK, policy_row
+from vecmask.config.run_config import RunConfig
 from vecmask.config.settings import SETTINGS, run_keys_without
 from vecmask.config.yaml_files import LocatedDict, load_file, look_alike_in, plain
 from vecmask.errors import ConfigError, Problem, did_you_mean, one_line, shown
@@ -150,6 +151,13 @@ def with_defaults_for_groups(
                 if settings.get(key) == general.get(key):
                     changed[key] = written
     return changed
+
+
+def hides_nothing(config: RunConfig) -> bool:
+    """Return `perfect_information`. Our entry speaks for a game where the config does not, as for a rule."""
+    if "perfect_information" in config.settings:
+        return config.params.perfect_information
+    return "perfect_information" in find_entry("ppo_mask", [config.env]).settings
 
 
 def _nearest_version(env: str, entries: Mapping) -> str | None:

@@ -50,6 +50,13 @@ class AECToGym(PettingZooToGym):
         self.deal: Any = None
         """In an evaluation, the learner's seat and the game as it was dealt, before any move."""
 
+    @classmethod
+    def at_its_turn(cls, game: Any, masks: MaskOptions, opponent: Player) -> "AECToGym":
+        """Take the seat of the player whose turn it is in a game under way, and change nothing of it."""
+        env = cls(game, masks, (opponent,))
+        env._take_seat(game.agent_selection)
+        return env
+
     def action_masks(self) -> np.ndarray:
         """Return the learner's mask, padded to the shared action space."""
         if self._is_over:
@@ -85,20 +92,23 @@ class AECToGym(PettingZooToGym):
             seed = None  # Or it would deal the same game again.
             seats = list(self.game.agents)
             place = int(self._seating.integers(len(seats)))
-            self._seat = seats[place]
             if self._counts_every_game:
                 self.deal = place + 1, self._first_view()
-            # All are drawn before any move, so that every player that is scored meets the same ones.
-            others = [agent for agent in self._shared.agents if agent != self._seat]
-            self._drawn = {agent: self._draw_opponent() for agent in others}
-            self._moves = {}
-            self._returns = dict.fromkeys(seats, 0.0)
-            self._paid = 0.0
-            self._play_to_our_turn()
-            self._is_over = self._terminated or self._truncated
+            self._take_seat(seats[place])
             if self._counts_every_game or not self._is_over:
                 return self._observation(), dict(self._info)
         raise RuntimeError(f"{_MAX_RESETS} games in a row ended before the learner's first move")
+
+    def _take_seat(self, seat: Any) -> None:
+        self._seat = seat
+        # All are drawn before any move, so that every player that is scored meets the same ones.
+        others = [agent for agent in self._shared.agents if agent != seat]
+        self._drawn = {agent: self._draw_opponent() for agent in others}
+        self._moves = {}
+        self._returns = dict.fromkeys(self.game.agents, 0.0)
+        self._paid = 0.0
+        self._play_to_our_turn()
+        self._is_over = self._terminated or self._truncated
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         if not self._is_over:

@@ -20,7 +20,8 @@ import numpy as np
 from vecmask.config.run_config import Objective
 from vecmask.envs.infos import MAX_EPISODE_STEPS
 from vecmask.envs.players import Move, Player, Seat
-from vecmask.envs.simulator import Saved, Simulation, bytes_of
+from vecmask.envs.simulation import Simulation
+from vecmask.envs.simulator import Saved, bytes_of
 from vecmask.errors import ConfigError, Problem, VecmaskError, shown
 from vecmask.nested import Obs, snapshot
 from vecmask.play.guides import Guide
@@ -31,6 +32,8 @@ DEFAULT_METHOD = "rollout:2"
 
 _FUTURES = 16
 """Where steps are random, each move is tried under so many draws, unless there is a time to fill."""
+_WIDEST_BEAM = 5_000
+"""Each place in the beam holds a state of the env."""
 
 
 class Method(NamedTuple):
@@ -267,7 +270,8 @@ class Searcher:
             now = time.monotonic()
             if not (self._search.budget.seconds and (has_pruned or has_left_moves)):
                 return
-            wider = int(0.9 * width * (self._deadline - now) / max(now - began, 1e-6))
+            passes_left = (self._deadline - now) / max(now - began, 1e-6)
+            wider = min(int(0.9 * width * passes_left), _WIDEST_BEAM)
             if has_pruned and wider > width:
                 width = wider
             else:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from vecmask.config.entries import find_entry
+from vecmask.config.entries import hides_nothing
 from vecmask.config.plan import Plan
 from vecmask.envs.aec import SELF
 from vecmask.errors import ConfigError, Problem
@@ -31,16 +31,8 @@ def _obstacles(plan: Plan, opponents: Sequence[str]) -> Iterator[tuple[str, str]
         yield f"picks one agent's moves, and in {env} several act at once.", "Leave the flag out."
     if str(plan.env_mask[0]).startswith("batch:"):
         yield "needs each env's own mask, and action_mask is a function of the batch.", "Use fn:pkg.name."
-    if plan.env.has_opponents and not _hides_nothing(plan):
+    if plan.env.has_opponents and not hides_nothing(plan.config):
         what = f"copies the game, and so would see whatever {env} hides, such as the other hands."
         yield what, "If it hides nothing, set perfect_information: true."
     if plan.env.has_opponents and SELF in opponents:
         yield "cannot play with copies of itself.", "Name the other seats' player with --opponent."
-
-
-def _hides_nothing(plan: Plan) -> bool:
-    """Our entry speaks for a game wherever the config does not, as for a rule or for another algorithm."""
-    config = plan.config
-    if "perfect_information" in config.settings:
-        return config.params.perfect_information
-    return "perfect_information" in find_entry("ppo_mask", [config.env, plan.env.target]).settings

@@ -24,6 +24,7 @@ from vecmask.algos.builder import load_to_act, model_class
 from vecmask.algos.internals import RAW_OBSERVATIONS
 from vecmask.algos.model_player import misfit
 from vecmask.config.algorithms import ALGORITHMS, Algorithm
+from vecmask.config.entries import hides_nothing
 from vecmask.config.plan import Plan
 from vecmask.config.references import Values, as_json, package_of
 from vecmask.config.run_config import RunConfig
@@ -101,6 +102,7 @@ def agent_of_run(run: Run, path: Path, device: str = "cpu") -> Agent:
         adapter = SpaceAdapter(*read_pickle(run.folder.spaces_file))
     agent = Agent(model, normalizer, n_stack, agent_spaces, adapter)
     agent.solver.objective = config.objective
+    agent.solver.perfect_information = bool(plan["agents"]) and hides_nothing(config)
     agent.solver.masks = MaskOptions.of(config)
     agent.raw_shapes = [tuple(shape) for shape in plan["observation_shapes"]]
     return agent

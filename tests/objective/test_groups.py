@@ -207,3 +207,8 @@ def test_a_run_says_why_it_is_not_ahead(more, expected, tmp_path):
     (diagnosis,) = outcome.diagnoses
     assert diagnosis.check == expected
     assert "imitate" in diagnosis.fix
+
+
+def test_an_env_whose_mask_is_a_table_learns_in_groups_by_default():
+    plan = check("--algo ppo_mask --env examples.job_shop:JobShop --vec-env dummy").plan
+    assert (plan.config.group_size, plan.critic_reason) == (4, "")

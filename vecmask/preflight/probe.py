@@ -596,9 +596,9 @@ class Probe:
                 facts.instance_source = InstanceSource.SEED_AND_ENV
             if trace is not None and self._env is not None and facts.whole_episodes is not None:
                 second.backend.close()  # Training makes each env under a seed of its own.
-                facts.whole_episodes.draws_as_it_is_made = not are_alike(
-                    trace, self._make_second(SEED + 1).trace()
-                )
+                third = self._make_second(SEED + 1)
+                third.backend.reset()  # Settling its masks may take several, and would use up the instance.
+                facts.whole_episodes.draws_as_it_is_made = not are_alike(trace, third.trace())
         return facts
 
     def _make_second(self, seed: int = SEED) -> Opening:

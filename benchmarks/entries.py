@@ -1,6 +1,6 @@
 """Train each tuned entry through the command line, and score it beside random legal play.
 
-python -m benchmarks.entries [--seeds 3] [--only connect_four] [-- more flags for train.py]
+python -m benchmarks.entries [--seeds 3] [--only tictactoe] [-- more flags for train.py]
 
 The runs go side by side, each kept to one core. The final model then plays fresh episodes.
 The column `diagnoses` names each check that spoke during a run. For these entries it must be none.
@@ -17,7 +17,6 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.report import output_of, print_table
-from benchmarks.rivals import OneMoveAhead
 from vecmask.backends.cores import take_share, usable_cores
 
 # env, algorithm, flags, episodes to score
@@ -26,21 +25,18 @@ ENTRIES = (
     ("Taxi-v4", "dqn_mask", "", 1000),
     ("Game2048-v1", "ppo_mask", "--vec-env envpool", 200),
     ("classic/tictactoe-v3", "ppo_mask", "", 2000),
-    ("classic/connect_four-v3", "ppo_mask", "", 1000),
     ("mpe/simple_spread-v4", "ppo", "", 200),
 )
 
 
-def score(folder, episodes, at_random=False, **options):
+def score(folder, episodes, at_random=False):
     import vecmask
     from vecmask.preflight.stages import plan_to_play
     from vecmask.run.loading import open_with_envs
     from vecmask.run.run import locate_run
 
     run, path = locate_run(folder)
-    model, venv = open_with_envs(
-        run, plan_to_play(run.config_to_play(8, {}, ())), path, seed=10**6, **options
-    )
+    model, venv = open_with_envs(run, plan_to_play(run.config_to_play(8, {}, ())), path, seed=10**6)
     with closing(venv):
         result = vecmask.evaluate("random" if at_random else model, venv, episodes)
     assert result.illegal_actions == 0
@@ -69,18 +65,13 @@ def diagnoses(folders):
 def measure(env, algo, episodes, runs):
     folders, seconds = zip(*runs, strict=True)
     results, random = [score(folder, episodes) for folder in folders], score(folders[0], 500, at_random=True)
-    rivals = [
-        score(folder, 400, opponents=[OneMoveAhead]).mean_reward
-        for folder in folders
-        if "connect_four" in env
-    ]
     row = {"env": env, "algorithm": algo, "score": spell([result.mean_reward for result in results])}
     row |= {"random play": f"{random.mean_reward:.2f}", "seconds": spell(seconds, ".0f")}
     row["diagnoses"] = diagnoses(folders)
     if results[0].by_seat:
         lost = [np.mean([episode.outcome == "loss" for episode in result.episodes]) for result in results]
         row["games lost"] = spell(lost, ".1%")
-    return row | ({"against one move ahead": spell(rivals)} if rivals else {})
+    return row
 
 
 if __name__ == "__main__":

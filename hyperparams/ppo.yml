@@ -12,10 +12,25 @@ mpe/simple_spread-v4:
   ent_coef: 0.005
   normalize: {norm_obs: false}
 
+mpe/simple_tag-v4:
+  teams: {hunters: "adversary_*", prey: "agent_*"}
+  n_timesteps: 800_000
+  eval_episodes: 20
+  n_envs: 8
+  n_steps: 100
+  batch_size: 200
+  n_epochs: 6
+  learning_rate: lin_1e-3
+  gamma: 0.9
+  ent_coef: 0.01
+  normalize: {norm_obs: false}
+
 atari/pong-v3:
   n_timesteps: 10_000_000
   n_envs: 4
   policy: CnnPolicy
+  teams: {first: first_0, second: second_0}
+  shared_policy: true
   env_kwargs: {max_cycles: 20_000}  # Frames. A game in which nobody serves would go on for ever.
   env_wrapper:
     - supersuit.max_observation_v0: {memory: 2}

@@ -49,18 +49,9 @@ envpool/Game2048-v1:
   policy_kwargs: dict(net_arch=[128, 128], activation_fn=nn.ReLU)
 
 classic/connect_four-v3:
-  n_timesteps: 600_000
-  eval_episodes: 50
-  n_envs: 16
-  n_steps: 128
-  batch_size: 256
-  n_epochs: 4
-  learning_rate: lin_1.5e-3
-  gamma: 0.95
-  gae_lambda: 0.9
-  ent_coef: 0.01
-  policy_kwargs: dict(net_arch=[128, 128], activation_fn=nn.ReLU)
-  opponent: [self, random]
+  policy: BoardPolicy
+  n_timesteps: 4_000_000
+  opening_moves: 2
   perfect_information: true
 
 classic/tictactoe-v3:
@@ -75,6 +66,18 @@ classic/tictactoe-v3:
   policy_kwargs: dict(net_arch=[128, 64], activation_fn=nn.ReLU)
   opponent: [self, random]
   perfect_information: true
+
+open_spiel/leduc_poker:
+  n_timesteps: 1_000_000
+  eval_episodes: 1000
+  n_envs: 32
+  n_steps: 128
+  batch_size: 512
+  n_epochs: 4
+  learning_rate: lin_1e-3
+  gamma: 1.0
+  ent_coef: 0.1  # It keeps self-play from going round in circles.
+  policy_kwargs: dict(net_arch=[128, 128], activation_fn=nn.ReLU)
 
 examples.job_shop:JobShop:
   policy: SetPolicy
@@ -140,6 +143,28 @@ SetPolicy in groups:
     n_epochs: [2, 3, 5]
     batch_size: [256, 512, 1024]
     policy_kwargs.net_arch: [[32], [32, 32], [64, 64], [48, 48, 48]]
+    others: keep
+
+# Likewise for a BoardPolicy.
+BoardPolicy:
+  n_timesteps: 2_000_000
+  eval_episodes: 50
+  n_envs: 64
+  n_steps: 32
+  batch_size: 256
+  n_epochs: 2
+  learning_rate: lin_3e-3
+  gamma: 0.98
+  gae_lambda: 0.7
+  ent_coef: 0.05
+  search:
+    learning_rate: [lin_1e-3, lin_3e-3, lin_6e-3]
+    gamma: [0.95, 0.98, 1.0]
+    gae_lambda: {low: 0.5, high: 0.95}
+    ent_coef: {low: 3e-3, high: 0.2, log: true}
+    n_epochs: [1, 2, 4]
+    policy_kwargs.net_arch: [[32, 32], [64, 32], [96, 64]]
+    policy_kwargs.window: [3, 5, 7]
     others: keep
 
 default:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from vecmask.api.launch import train, tune
     from vecmask.api.results import export, report
     from vecmask.api.scoring import evaluate
+    from vecmask.policies.boards import BoardPolicy
     from vecmask.policies.sets import SetPolicy
     from vecmask.run.loading import load
     from vecmask.run.run import Run, list_runs
@@ -26,6 +27,7 @@ __version__ = "0.3.0.dev0"
 
 __all__ = [
     "PPO",
+    "BoardPolicy",
     "ConfigError",
     "EnvPoolVecEnv",
     "MaskError",
@@ -59,6 +61,7 @@ _HOMES = {
     "MaskedSubprocVecEnv": "vecmask.vec.vec_envs",
     "EnvPoolVecEnv": "vecmask.vec.vec_envs",
     "MultiAgentVecEnv": "vecmask.vec.multi_agent",
+    "BoardPolicy": "vecmask.policies.boards",
     "SetPolicy": "vecmask.policies.sets",
     "export": "vecmask.api.results",
     "load": "vecmask.run.loading",

@@ -91,4 +91,6 @@ def snapshot(value: Any) -> Any:
         return value.copy()
     if kind in _IMMUTABLE:
         return value
+    if kind is tuple:
+        return tuple([snapshot(item) for item in value])
     return copy.deepcopy(value)

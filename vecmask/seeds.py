@@ -54,6 +54,10 @@ class Stream(IntEnum):
     NARROWED = 1_000_016
     GROUPS = 1_000_017
     SEARCH = 1_000_018
+    OPENING_MOVES = 1_000_019
+    OPENINGS = 1_000_020
+    CHANCE_MOVES = 1_000_021
+    RATINGS = 1_000_022
 
 
 def seeds_for(purpose: Stream, seed: int, *indices: int, count: int) -> list[int]:

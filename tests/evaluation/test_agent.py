@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 import vecmask
 from tests.evaluation.envs import Queue
 from vecmask.algos.agent import Agent
-from vecmask.envs.agents import AgentSpaces
+from vecmask.envs.roster import AgentSpaces
 
 RNG = np.random.default_rng(0)
 

@@ -16,7 +16,7 @@ from tests import toys
 from tests.helpers import SMALL, check, finish, text_of
 from vecmask import MaskedDummyVecEnv, MaskError, VecActionMasker
 from vecmask.algos.agent import Agent
-from vecmask.envs.agents import AgentSpaces
+from vecmask.envs.roster import AgentSpaces
 from vecmask.vec.stack import build_stack
 
 envs = pytest.importorskip("tests.masks.envs")

@@ -34,7 +34,7 @@ def test_a_reward_goes_to_who_earned_it_whoever_moves_and_however_often():
 
 def test_a_game_that_ends_before_the_first_move_counts_in_scores_but_not_in_training():
     assert set(play_games(AECToGym(games.Script("a"), MaskOptions()))) == {("a", (1,), "win")}
-    scored = AECToGym(games.Script("a"), MaskOptions(), counts_every_game=True)
+    scored = AECToGym(games.Script("a"), MaskOptions(), evaluating=True)
     assert set(play_games(scored)) == {("a", (1,), "win"), ("b", (-10,), "loss")}
 
 
@@ -59,7 +59,7 @@ def test_self_play_learns_and_enjoy_reports_by_seat(tmp_path, capsys, any_seed):
 def test_snapshots_are_kept_in_checkpoints_and_workers_change_no_game(tmp_path):
     flags = (
         "--algo ppo_mask --env classic/tictactoe-v3 --seed 3 -n 384 --eval-freq 192 --resume -params "
-        "n_envs:2 opponent:self normalize:True"
+        "n_envs:2 opponent:past normalize:True"
     )
     pools, episodes = [], []
     for backend in ("dummy", "subproc"):
@@ -110,7 +110,7 @@ def moves_by_age(monkeypatch):
 )
 @pytest.mark.slow
 def test_games_run_against_their_snapshots(tmp_path, flags, moves_by_age):
-    folder = finish(flags, "-params n_envs:1", SHORT_GAME, "-f", tmp_path)
+    folder = finish(flags, "-params n_envs:1 opponent:past", SHORT_GAME, "-f", tmp_path)
     assert np.isfinite(np.load(folder.evaluations)["results"]).all()
     # Only in a cooperative game is the final model scored with its copies.
     assert (moves_by_age.pop(96, 0) > 0) == ("hanabi" in flags)
@@ -136,7 +136,7 @@ def test_a_snapshot_that_was_trained_without_masks_obeys_them(algo, actions):
     from vecmask.algos.agent import Agent
     from vecmask.config.algorithms import ALGORITHMS
     from vecmask.envs.adapting import SpaceAdapter
-    from vecmask.envs.agents import AgentSpaces
+    from vecmask.envs.roster import AgentSpaces
     from vecmask.training.opponents import Snapshot
     from vecmask.vec.vec_wrappers import with_adapted_spaces
 

@@ -15,9 +15,9 @@ from vecmask.algos.learner import Learner
 from vecmask.algos.model_player import ModelPlayer, misfit
 from vecmask.algos.searching import Solver
 from vecmask.envs.adapting import SpaceAdapter
-from vecmask.envs.agents import AgentSpaces
 from vecmask.envs.pipeline import ClipActions, Normalize, Pipeline, frame_shapes
 from vecmask.envs.registry import api_of
+from vecmask.envs.roster import AgentSpaces
 from vecmask.errors import ConfigError, MaskError, Problem, VecmaskError, one_line
 from vecmask.masks.arrays import as_array
 from vecmask.masks.given import checked_masks, one_for_each
@@ -27,6 +27,7 @@ from vecmask.play.episodes import Listed
 from vecmask.play.search import DEFAULT_METHOD, Budget, Method, check_seconds
 from vecmask.play.solutions import Solution
 from vecmask.policies.traits import traits_of
+from vecmask.vec.normalizers import reward_unit
 
 
 class State(NamedTuple):
@@ -100,13 +101,21 @@ class Agent:
         self.roster = roster
         self.adapter = adapter or SpaceAdapter(spaces.Space(), model.action_space)
         self._player = ModelPlayer(model)
-        self.solver = Solver(self._player)
+        self.solver = Solver(self._player, reward_unit=reward_unit(normalizer))
+        self.mixes = False
         self.takes_masks = self._player.takes_masks
         self.parts: dict[Any, spaces.Space] = nested.parts(model.observation_space)
         # The env's own, where they are known. A model's do not tell on which axis an image had its channels.
         self.raw_shapes: list[tuple[int, ...]] = []
         self._frame_shapes = {key: frame_shapes(part, n_stack) for key, part in self.parts.items()}
         self._built_at: list[float] | None = None
+
+    def of(self, agent: Any) -> "Agent":
+        """Return the part of it that plays this agent of a PettingZoo env.
+
+        :meta private:
+        """
+        return self
 
     @property
     def pipeline(self) -> Pipeline:
@@ -248,7 +257,7 @@ class Agent:
         Ctrl-C gives the best so far. The env is reset more than once, and is left reset.
 
         :param env: a Gymnasium env, under the run's `env_wrapper`
-        :param search: "rollout:K", "sample:N" or "none"
+        :param search: "rollout:K", "sample:N", "mcts:N" or "none"
         :param seed: for `reset`; by default a new one
         :param options: for `reset`
         :param seconds: go on improving until they are up
@@ -284,7 +293,7 @@ class Agent:
         :param env: a Gymnasium env in the middle of an episode, under the run's `env_wrapper`; or a
             turn-based PettingZoo game, in which the policy then stands in for the other players
         :param obs: its newest observation; in a game, that of the player whose turn it is
-        :param method: "rollout:K", "sample:N" or "none"
+        :param method: "rollout:K", "sample:N", "mcts:N" or "none"
         :param action_masks: the present mask, if the env has that only in its info
         :param perfect_information: the game hides nothing, if the run's entry does not say so
 
@@ -301,7 +310,7 @@ class Agent:
             raise ConfigError(Problem("search", what, "Use solve.", code="cannot-search"))
         if api_of(env) == "aec":
             self._check_game(perfect_information)
-            env = self.solver.seat_in(env, self.pipeline)
+            env = self.solver.seat_in(env, self.pipeline, Method.named(method, "method"))
         pipeline = self._pipeline_for(env)
         return self.solver.decide(env, pipeline, Method.named(method, "method"), obs, action_masks)
 

@@ -32,14 +32,17 @@ from stable_baselines3.common.vec_env import VecEnv
 from vecmask.algos.groups import Groups
 from vecmask.algos.internals import STATS_WINDOW_SIZE
 from vecmask.algos.on_policy import SCHEDULE, OnPolicyLearner, set_ent_coef
+from vecmask.algos.turns import Turns
 from vecmask.backends.processes import default_start_method, follow_the_trainer
 from vecmask.backends.transport import CLOSE_SECONDS
 from vecmask.config.plan import Plan
 from vecmask.config.references import Values, load_refs
 from vecmask.config.run_config import RunConfig
 from vecmask.config.value_types import Linear
+from vecmask.envs.roster import TeamSpaces
 from vecmask.errors import ConfigError, Problem, one_line
 from vecmask.policies.extractors import kwargs_for_lstm
+from vecmask.policies.teams import TeamPolicy
 from vecmask.vec.normalizers import pickle_normalizers
 from vecmask.vec.stack import build_stack
 
@@ -89,6 +92,10 @@ def build_model(plan: Plan, venv: VecEnv, saved: Path | None = None, **overrides
     if config.group_size:
         assert isinstance(model, OnPolicyLearner)
         model.groups = Groups(config.group_size, config.objective, config.seed)
+    if plan.plays_every_seat:
+        assert isinstance(model, OnPolicyLearner)
+        assert plan.agents is not None
+        model.turns = Turns(len(plan.agents[0]))
     return model
 
 
@@ -98,9 +105,21 @@ def _new_model(plan: Plan, kwargs: Values) -> BaseAlgorithm:
         policy: Any = cls.policy_aliases.get(kwargs["policy"], kwargs["policy"])
         given = kwargs.get("policy_kwargs") or {}
         kwargs["policy_kwargs"] = kwargs_for_lstm(policy, kwargs["env"].observation_space, given)
+    if plan.config.has_a_policy_for_each_team:
+        kwargs |= {"policy": TeamPolicy, "policy_kwargs": _arguments_for_teams(plan, kwargs)}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "You have specified a mini-batch size")  # Preflight has said so.
         return cls(**kwargs)
+
+
+def _arguments_for_teams(plan: Plan, kwargs: Values) -> Values:
+    assert plan.agents is not None
+    return {
+        "teams": {team: roster.action_space for team, roster in TeamSpaces(*plan.agents).by_team.items()},
+        "masked": plan.config.algorithm.masks,
+        "policy": kwargs["policy"],
+        "policy_kwargs": kwargs.get("policy_kwargs") or {},
+    }
 
 
 def _saved_model(config: RunConfig, saved: Path, kwargs: Values) -> BaseAlgorithm:

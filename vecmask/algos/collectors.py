@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from gymnasium import spaces
-from sb3_contrib.common.maskable.buffers import MaskableRolloutBuffer
-from stable_baselines3.common.buffers import RolloutBuffer
+from sb3_contrib.common.maskable.buffers import MaskableDictRolloutBuffer, MaskableRolloutBuffer
+from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.utils import obs_as_tensor
 from torch import Tensor
 
 from vecmask.algos.internals import lean_torch, minibatches
 from vecmask.backends.rollouts import ActFn
+from vecmask.envs.roster import Router
 from vecmask.kernels.arguments import Gae
 from vecmask.kernels.library import kernel
 from vecmask.masks.forms import as_tables
@@ -99,7 +100,7 @@ class Collector:
 
     def finish(self, last_values: Tensor, last_starts: np.ndarray) -> None:
         """Work out the advantages and the returns of a full buffer."""
-        self._evaluate_stored()
+        self.evaluate_stored()
         # An invalid row ends an episode, and its reward is its value. So its advantage is 0, and the row
         # before it is bootstrapped from that value, as at a truncation.
         self.buffer.rewards[~self.valid] = self.buffer.values[~self.valid]
@@ -111,36 +112,63 @@ class Collector:
         """Cut the buffer down to the steps of a round, and give it these advantages."""
         buffer = self.buffer
         _resize(buffer, buffer.pos)
-        self._evaluate_stored()
+        self.evaluate_stored()
         buffer.advantages = advantages
         buffer.returns = buffer.values.copy()
         buffer.valid = valid  # type: ignore[attr-defined]
 
-    def _evaluate_stored(self) -> None:
+    def evaluate_stored(self) -> None:
         """Fill in the values and the log-probabilities, unless each step has stored its own."""
 
     def _estimate_advantages(self, last_values: Tensor, last_starts: np.ndarray) -> None:
         self.buffer.compute_returns_and_advantage(last_values=last_values, dones=last_starts)
 
 
-def _resize(buffer: RolloutBuffer, n_steps: int) -> None:
-    """Give a rollout buffer room for so many steps, and keep those that it has."""
+def arrays_of(buffer: RolloutBuffer) -> dict[str, Any]:
+    """Return by name a rollout buffer's arrays, and its dicts of those, that go by step and env."""
     rows = buffer.buffer_size, buffer.n_envs
 
-    def resized(value: Any) -> Any:
-        if not isinstance(value, np.ndarray) or value.shape[:2] != rows:
-            return value
-        if n_steps <= len(value):
-            return value[:n_steps]
-        larger = np.zeros((n_steps, *value.shape[1:]), value.dtype)
-        larger[: buffer.pos] = value[: buffer.pos]
+    def goes_by_row(value: Any) -> bool:
+        if isinstance(value, dict):
+            return bool(value) and all(map(goes_by_row, value.values()))
+        return isinstance(value, np.ndarray) and value.shape[:2] == rows
+
+    return {name: value for name, value in vars(buffer).items() if name != "valid" and goes_by_row(value)}
+
+
+def _resize(buffer: RolloutBuffer, n_steps: int) -> None:
+    """Give a rollout buffer room for so many steps, and keep those that it has."""
+
+    def resized(array: np.ndarray) -> np.ndarray:
+        if n_steps <= len(array):
+            return array[:n_steps]
+        larger = np.zeros((n_steps, *array.shape[1:]), array.dtype)
+        larger[: buffer.pos] = array[: buffer.pos]
         return larger
 
-    for name, value in vars(buffer).items():
-        if isinstance(value, np.ndarray | dict):
-            setattr(buffer, name, map_leaves(resized, value))
+    vars(buffer).update(map_leaves(resized, arrays_of(buffer)))
     buffer.buffer_size = n_steps
     buffer.full = buffer.pos == n_steps
+
+
+def buffer_of_team(
+    buffer: Any, router: Router, number: int, model: "OnPolicyLearner"
+) -> RolloutBuffer | None:
+    """Return a full buffer's valid rows of one team, in that team's own spaces. None if there are none."""
+    rows = np.nonzero(buffer.valid & (router.teams_in(buffer.observations) == number))
+    if len(rows[0]) == 0:
+        return None
+    arrays = {name: getattr(buffer, name)[rows] for name in ("advantages", "returns", "values", "log_probs")}
+    arrays["observations"] = router.observations(number, buffer.observations, rows)
+    arrays["actions"] = router.own_actions(number, buffer.actions, rows)
+    is_dict = isinstance(model.observation_space, spaces.Dict)
+    cls: Any = DictRolloutBuffer if is_dict else RolloutBuffer
+    if model.takes_masks:
+        cls = MaskableDictRolloutBuffer if is_dict else MaskableRolloutBuffer
+        arrays["action_masks"] = router.masks(number, buffer.action_masks, rows)
+    own = cls(len(rows[0]), model.observation_space, model.action_space, buffer.device)
+    vars(own).update(map_leaves(lambda array: array[:, None], arrays), pos=own.buffer_size, full=True)
+    return own
 
 
 def _keyword(masks: np.ndarray | None) -> dict[str, Any]:
@@ -277,7 +305,7 @@ class FusedCollector(Collector):
             self._has_masks = True
         buffer.pos = steps.stop
 
-    def _evaluate_stored(self) -> None:
+    def evaluate_stored(self) -> None:
         buffer = self.buffer
         if not self._reads_locals:
             masks = buffer.action_masks if self._has_masks else None

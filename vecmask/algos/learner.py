@@ -65,6 +65,10 @@ class Learner(BaseAlgorithm):
         """Return what picks the actions of `predict` with no torch, if anything does. It clips none."""
         return None
 
+    def compiled_critic(self) -> ActFn | None:
+        """Return what gives a batch's values with no torch, if anything does."""
+        return None
+
     def _predicts_as(self, cls: type[Any]) -> bool:
         """Return False if a subclass, or a patch on this model, has a `predict` of its own."""
         return getattr(self.predict, "__func__", None) is cls.predict

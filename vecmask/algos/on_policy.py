@@ -19,6 +19,7 @@ from vecmask.algos.collectors import Collector, FusedCollector
 from vecmask.algos.groups import Groups, Round
 from vecmask.algos.internals import lean_torch, progress_remaining
 from vecmask.algos.learner import Learner
+from vecmask.algos.turns import Turns
 from vecmask.backends.contract import Info
 from vecmask.backends.rollouts import at_step
 from vecmask.envs.infos import FINAL_MASK, FINAL_OBS, NO_TRANSITION, TRUNCATED
@@ -41,16 +42,21 @@ class OnPolicyLearner(Learner, OnPolicyAlgorithm):
     groups: Groups | None = None
     """With these, a rollout is a round of whole episodes, whose advantages need no critic."""
 
+    turns: Turns | None = None
+    """With these, an env's rows belong to whichever seat of its game is to move."""
+
     has_critic = True
     """False if it last trained in groups, and its values so mean nothing. It is saved with the model."""
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "groups"]
+        return [*super()._excluded_save_params(), "groups", "turns"]
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
         vars(self).pop("has_critic", None)
         if self.groups is not None:
             self.has_critic = False
+        if self.turns is not None:
+            self.turns.forget()
         return super()._setup_learn(*args, **kwargs)
 
     def _collector(self, buffer: RolloutBuffer, reads_locals: bool) -> Collector:
@@ -74,6 +80,9 @@ class OnPolicyLearner(Learner, OnPolicyAlgorithm):
         self.policy.set_training_mode(False)
         if self.groups is not None:
             rollout_buffer.buffer_size = self.groups.steps_to_expect(n_rollout_steps)
+        elif self.turns is not None:
+            rollout_buffer.buffer_size = n_rollout_steps
+            self.turns.begin(rollout_buffer)
         rollout_buffer.reset()
         if self.use_sde:
             self.policy.reset_noise(env.num_envs)
@@ -123,6 +132,8 @@ class OnPolicyLearner(Learner, OnPolicyAlgorithm):
 
                 starts = dones
                 for index, info in enumerate(infos):
+                    if self.turns is not None:
+                        self.turns.take(n_steps, index, info, dones[index])
                     if info.get(NO_TRANSITION):
                         collector.valid[n_steps, index] = False
                         starts = dones | ~collector.valid[n_steps]
@@ -137,7 +148,11 @@ class OnPolicyLearner(Learner, OnPolicyAlgorithm):
         if round_ is None:
             last_masks = get_masks() if get_masks and collector.traits.row.critic_uses_masks else None
             values = collector.values_of(new_obs, last_masks)
-            collector.finish(values, starts)
+            if self.turns is None:
+                collector.finish(values, starts)
+            else:
+                collector.evaluate_stored()
+                self.turns.finish(rollout_buffer, values.cpu().numpy(), self._vec_normalize_env)
         else:
             collector.finish_with(*round_.advantages_by_step())
         callback.update_locals(locals())
@@ -234,6 +249,8 @@ class OnPolicyLearner(Learner, OnPolicyAlgorithm):
         for step, slot, info in rollout.each_info():
             infos.append(info)
             dones.append(rollout.dones[step, slot])
+            if self.turns is not None:
+                self.turns.take(collector.buffer.pos + step, slot, info, dones[-1])
             if info[TRUNCATED] and rollout.valid[step, slot] and self.groups is None:
                 rollout.rewards[step, slot] += self._value_beyond_the_limit(collector, info, slot)
         self._update_info_buffer(infos, np.array(dones))

@@ -17,7 +17,7 @@ from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 
-from vecmask.algos.collectors import Collector, FusedCollector, ValidRows, draw_seed
+from vecmask.algos.collectors import Collector, FusedCollector, ValidRows, buffer_of_team, draw_seed
 from vecmask.algos.fused.nets import FusedPolicy, compiled_form, why_not_compiled
 from vecmask.algos.fused.update import SecondCore, train_fused
 from vecmask.algos.fused.weights import is_patched
@@ -49,6 +49,9 @@ _STOCK_BUFFERS = (
 )
 
 
+_LOGGED_BY_TEAM = ("entropy_loss", "value_loss", "approx_kl", "explained_variance")
+
+
 class BasePPO(OnPolicyLearner):
     """What the two classes share. These settings are the stock class's."""
 
@@ -60,6 +63,7 @@ class BasePPO(OnPolicyLearner):
     target_kl: float | None
     _fused: FusedPolicy | None = None
     _second_core: SecondCore | None = None
+    _is_a_member = False
 
     rollouts = "auto"
     """Where actions are picked: "auto", "workers" or "lockstep", as with `--rollouts`."""
@@ -94,6 +98,10 @@ class BasePPO(OnPolicyLearner):
             return None
         fused = self._fused_policy()
         return None if fused is None else fused.act
+
+    def compiled_critic(self) -> ActFn | None:
+        fused = self._fused_policy()
+        return None if fused is None else fused.critic()
 
     def _predict_fused(self, obs: Obs, deterministic: bool, masks: np.ndarray | None) -> np.ndarray | None:
         """Return the kernels' actions, or None if they cannot take this policy or these observations."""
@@ -136,9 +144,13 @@ class BasePPO(OnPolicyLearner):
 
     @np.errstate(all="ignore")
     def train(self) -> None:
+        if policy_row(self.policy).has_members:
+            self._train_each_team()
+            return
         # The stock MaskablePPO makes NaN of a last minibatch of one. Here that row joins the one before.
         joins_lone_row = self.takes_masks and self.normalize_advantage
-        data = ValidRows(self.rollout_buffer, self.batch_size, joins_lone_row, self.groups is not None)
+        has_any_length = self.groups is not None or self.turns is not None or self._is_a_member
+        data = ValidRows(self.rollout_buffer, self.batch_size, joins_lone_row, has_any_length)
         if len(data.rows) < min(2, data.size):
             return
         fused = self._fused_policy()
@@ -173,6 +185,40 @@ class BasePPO(OnPolicyLearner):
         threads = min(self.update_threads or torch.get_num_threads(), usable_cores())
         self._second_core = self._second_core or SecondCore()
         train_fused(self, fused, data, self._second_core if threads > 1 else None)
+
+    # A policy for each team
+
+    def member(self, number: int) -> "BasePPO":
+        """Return one team of a `TeamPolicy` as a model of its own, which shares that team's weights."""
+        policy: Any = self.policy
+        fused: Any = self._fused_policy()
+        own = policy.members[number]
+        cls = MaskablePPO if policy.router.takes_masks(number) else PPO
+        model: BasePPO = cls.__new__(cls)
+        vars(model).update(vars(self), policy=own, _is_a_member=True)
+        vars(model).update(observation_space=own.observation_space, action_space=own.action_space)
+        model._fused = None if fused is None else fused.members[number]
+        return model
+
+    def _train_each_team(self) -> None:
+        """Each team has an update of its own on its own rows, as it would in a run by itself."""
+        policy: Any = self.policy
+        self._second_core = self._second_core or SecondCore()
+        logged = self.logger.name_to_value
+        n_updates = self._n_updates
+        for number, team in enumerate(policy.teams):
+            model = self.member(number)
+            buffer = buffer_of_team(self.rollout_buffer, policy.router, number, model)
+            if buffer is None:
+                continue
+            model.rollout_buffer = buffer
+            model.train()
+            n_updates = max(n_updates, model._n_updates)
+            vars(self)["ent_coef"] = model.ent_coef
+            for name in _LOGGED_BY_TEAM:
+                if f"train/{name}" in logged:
+                    self.logger.record(f"train/{team}/{name}", logged[f"train/{name}"])
+        self._n_updates = n_updates
 
 
 class PPO(BasePPO, stable_baselines3.PPO):

@@ -7,17 +7,24 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from vecmask.algos.learner import Learner
 from vecmask.algos.model_player import ModelPlayer
 from vecmask.config.fingerprints import Survey, changes_between
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import Objective
+from vecmask.config.settings import SELF
 from vecmask.envs.aec import AECToGym
+from vecmask.envs.lineup import Lineup
 from vecmask.envs.pipeline import Pipeline
 from vecmask.envs.players import Memory, Move, Player, RandomPlayer, Rule, Seat
-from vecmask.envs.simulation import Simulation, simulation_after_reset, simulation_of_live
+from vecmask.envs.simulation import (
+    Simulation,
+    simulation_after_reset,
+    simulation_of_live,
+    simulation_of_seats,
+)
 from vecmask.envs.simulator import ByCopy, ByReplay
 from vecmask.errors import ConfigError, MaskError, Problem, VecmaskError
 from vecmask.kernels.set_actor import CompiledSetActor
@@ -26,26 +33,35 @@ from vecmask.nested import Obs, map_leaves
 from vecmask.play.episodes import Instances
 from vecmask.play.guides import CompiledGuide, Guide, PolicyGuide, RuleGuide
 from vecmask.play.loop import play
-from vecmask.play.search import NONE, Budget, Method, Search, Searcher
+from vecmask.play.search import MCTS, NONE, Budget, Method, Search, Searcher
 from vecmask.play.solutions import Solution
 from vecmask.policies.traits import traits_of
 from vecmask.seeds import Stream, generator_for, global_generators_seeded
 from vecmask.vec.follower import pipeline_of, unknown_wrappers
 from vecmask.vec.masker import mask_getter
+from vecmask.vec.normalizers import reward_unit
 from vecmask.vec.vec_envs import BackendVecEnv, vec_env_of
 
 _MOVES_TRIED = 16
 _Q_HEADS = ("q_net", "quantile_net")
 
 
-def simulation_of(venv: VecEnv, measure: str, instances: Instances) -> Simulation:
-    """Try the ways to simulate a stack's first env, on the first instance. The stack then needs a reset."""
+def simulation_of(venv: VecEnv, measure: str, instances: Instances, of_seats: bool = False) -> Simulation:
+    """Try the ways to simulate a stack's first env, on the first instance. The stack then needs a reset.
+
+    :param of_seats: the search goes through all the seats of its game
+    """
     bottom = venv.unwrapped
     assert isinstance(bottom, BackendVecEnv)
     mask_getter(venv)  # It settles the mask's source.
     backend = bottom.backend
-    (simulation,) = backend.call(simulation_after_reset, [0], measure, backend.mask_options, instances[0])
+    trial = simulation_of_seats if of_seats else simulation_after_reset
+    (simulation,) = backend.call(trial, [0], measure, backend.mask_options, instances[0])
     return simulation
+
+
+def searches_seats(plan: Plan, method: Method) -> bool:
+    return method.kind == MCTS and plan.env.has_opponents
 
 
 def check_keeps_nothing(player: Player, venv: VecEnv, instances: Instances) -> None:
@@ -77,11 +93,12 @@ def guide_on(venv: VecEnv, player: Player, name: str) -> Guide:
     for wrapper in unknown_wrappers(venv):
         what = f"plays through a {wrapper}, which a search cannot take back."
         raise ConfigError(Problem(name, what, "Do its work in an env_wrapper.", code="cannot-search"))
-    return guide_for(player, pipeline_of(venv), name, has_masks=mask_getter(venv) is not None)
+    unit = reward_unit(unwrap_vec_normalize(venv))
+    return guide_for(player, pipeline_of(venv), name, mask_getter(venv) is not None, unit)
 
 
-def guide_for(player: Player, pipeline: Pipeline, name: str, has_masks: bool) -> Guide:
-    """Return the guide for a model under this preprocessing, or for a rule."""
+def guide_for(player: Player, pipeline: Pipeline, name: str, has_masks: bool, unit: float) -> Guide:
+    """Return the guide for a model under this preprocessing, or for a rule. `unit` is its `reward_unit`."""
     if not isinstance(player, ModelPlayer):
         return RuleGuide(player)
     if has_masks and not player.takes_masks:
@@ -90,10 +107,12 @@ def guide_for(player: Player, pipeline: Pipeline, name: str, has_masks: bool) ->
     model = player.model
     is_a_q_learner = any(hasattr(model.policy, head) for head in _Q_HEADS)
     scores_combinations = traits_of(model.policy).row.obeys_dependent_masks
-    arguments = name, pipeline, scores_combinations, not is_a_q_learner
+    arguments = name, pipeline, scores_combinations, not is_a_q_learner, getattr(model, "gamma", 1.0), unit
     actor = compiled_actor_of(player)
     if actor is not None:
-        return CompiledGuide(*arguments, actor)
+        return CompiledGuide(
+            *arguments, actor, model.compiled_critic() if getattr(model, "has_critic", True) else None
+        )
     return TorchGuide(*arguments, player)
 
 
@@ -116,6 +135,8 @@ class Solver:
     objective: Objective = field(default_factory=Objective)
     masks: MaskOptions = field(default_factory=MaskOptions)
     perfect_information: bool = False
+    is_cooperative: bool = False
+    reward_unit: float = 1.0
     _tried: tuple[Any, Simulation] | None = None
 
     def solve(
@@ -133,10 +154,12 @@ class Solver:
         actions = [map_leaves(_plain, action) for action in episode.actions]
         return Solution(actions, episode.reward, dict(episode.info), instances.seeds[0], str(method), how)
 
-    def seat_in(self, game: Any, pipeline: Pipeline) -> gym.Env:
+    def seat_in(self, game: Any, pipeline: Pipeline, method: Method) -> gym.Env:
         """Return a live game as an env for the player whose turn it is. The policy takes the other seats."""
-        opponent = _Greedy(self._guide(pipeline, has_masks=self.player.takes_masks))
-        return AECToGym.at_its_turn(game, self.masks, opponent)
+        opponent: Any = SELF
+        if method.kind != MCTS:
+            opponent = _Greedy(self._guide(pipeline, has_masks=self.player.takes_masks))
+        return AECToGym.at_its_turn(game, self.masks, Lineup(opponents={None: [opponent]}))
 
     def decide(self, env: gym.Env, pipeline: Pipeline, method: Method, obs: Obs, action_masks: Any) -> Any:
         measure = self.objective.measure
@@ -148,16 +171,17 @@ class Solver:
         simulation = self._simulation(env, lambda: simulation_of_live(env, measure, self.masks, mask))
         if simulation.cls is ByReplay:  # `solve` knew the seed, and this does not.
             simulation = simulation_of_live(env, measure, self.masks, mask)
-        return Searcher(Search(guide, method, self.objective, simulation), seat).decided(obs, mask)
+        search = Search(guide, method, self.objective, simulation, is_cooperative=self.is_cooperative)
+        return Searcher(search, seat).decided(obs, mask)
 
     def _guide(self, pipeline: Pipeline, has_masks: bool) -> Guide:
         if self.player.takes_masks and not has_masks:
             what = f"this {self.player.name} acts under action masks, and the env shows none here."
             raise MaskError(f"{what} `search` takes one that is in the info as action_masks.")
-        return guide_for(self.player, pipeline, self.player.name, has_masks)
+        return guide_for(self.player, pipeline, self.player.name, has_masks, self.reward_unit)
 
     def _simulation(self, env: gym.Env, trial: Callable[[], Simulation]) -> Simulation:
-        users_env = env.game if isinstance(env, AECToGym) else env
+        users_env = env.bare_game if isinstance(env, AECToGym) else env
         if self._tried is None or self._tried[0] is not users_env:
             self._tried = users_env, trial()
         return self._tried[1]
@@ -209,3 +233,11 @@ class TorchGuide(PolicyGuide):
         except VecmaskError:  # There are too many combinations.
             return None
         return np.log(np.maximum(probabilities, np.finfo(np.float32).tiny))
+
+    def _value(self, obs: Obs, masks: Any, state: Any) -> float | None:
+        if traits_of(self.player.model.policy).row.has_members:
+            return None
+        try:
+            return float(self.player.values(obs, masks, state).max())
+        except VecmaskError:  # It has no critic, or none whose memory is kept.
+            return None

@@ -108,9 +108,10 @@ def export(
     *,
     algo: str | None = None,
     vec_normalize: str | os.PathLike[str] | None = None,
-) -> Path:
-    """Write the deterministic policy as ONNX, with its normalisation and masking inside.
+) -> Path | list[Path]:
+    """Write the policy as ONNX, with its normalisation and masking inside.
 
+    Its action is the likeliest one, but a sample in a game that calls for a mixed strategy.
     Beside the action it gives `probabilities` and `values`, as an `Agent` does, where the policy has them.
     The file is written only once onnxruntime has agreed with torch. It needs `pip install 'vecmask[onnx]'`.
 
@@ -119,7 +120,7 @@ def export(
     :param path: the .onnx file to write; or for a linear `SetPolicy`, a .py file that gets `rule(obs, mask)`
     :param algo: for a file that is in no run, as in `load`
     :param vec_normalize: likewise
-    :return: `path`
+    :return: `path`; or with a policy for each team a list, such as of policy.hunters.onnx and policy.prey.onnx
 
     Example::
 
@@ -148,8 +149,16 @@ def export(
         else:
             from vecmask.reports.onnx_export import write_onnx as write
         with torch.random.fork_rng(devices=[]):  # Loading a model draws weights before it reads its own.
-            write(*_agent_for(model, algo, vec_normalize), path.absolute())
-    return path
+            agent, name = _agent_for(model, algo, vec_normalize)
+            teams = getattr(agent, "teams", {})
+            if not teams:
+                write(agent, name, path.absolute())
+                return path
+            paths = [path.with_suffix(f".{team}{path.suffix}") for team in teams]
+            for (team, member), file in zip(teams.items(), paths, strict=True):
+                member.mixes = agent.mixes
+                write(member, f"{name}, {team}", file.absolute())
+            return paths
 
 
 def _agent_for(

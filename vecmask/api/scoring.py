@@ -21,10 +21,17 @@ from vecmask.algos.agent import Agent
 from vecmask.algos.builder import load_to_act
 from vecmask.algos.learner import Learner
 from vecmask.algos.model_player import ModelPlayer, Predictor
-from vecmask.algos.searching import check_keeps_nothing, guide_on, searches_in_workers, simulation_of
+from vecmask.algos.searching import (
+    check_keeps_nothing,
+    guide_on,
+    searches_in_workers,
+    searches_seats,
+    simulation_of,
+)
 from vecmask.config.plan import Plan
 from vecmask.config.references import Ref, as_json
-from vecmask.envs.players import RANDOM, Player, as_player
+from vecmask.config.settings import RANDOM
+from vecmask.envs.players import Player, as_player
 from vecmask.envs.simulation import Simulation
 from vecmask.errors import ConfigError, Problem, did_you_mean, shown
 from vecmask.play.benchmark import Batch
@@ -33,6 +40,7 @@ from vecmask.play.episodes import Evaluation, Instances
 from vecmask.play.loop import play
 from vecmask.play.search import NONE, Budget, Method, Search
 from vecmask.play.solutions import Recording
+from vecmask.play.tournament import Match, Tournament
 from vecmask.preflight.entrants import ComparisonPlan, Entrant
 from vecmask.run.folder import RunFolder, folder_name
 from vecmask.run.loading import agent_of, fitting_stack, load
@@ -40,6 +48,7 @@ from vecmask.run.models import required_vec_normalize
 from vecmask.seeds import global_generators_seeded
 from vecmask.training.evaluator import EvaluationEnvs, Evaluator, Results, play_benchmark
 from vecmask.training.listener import ProgressListener
+from vecmask.training.opponents import opponent_named
 from vecmask.training.signals import StopSignals
 from vecmask.vec.normalizers import normalizers_in
 from vecmask.vec.vec_envs import vec_env_of
@@ -192,7 +201,17 @@ def compare(
             {name: evaluation for name, (evaluation, _) in results.items()},
         )
     searched = [entrant for entrant, _ in comparison.entrants if entrant.search != NONE]
-    return replace(result, searches={entrant.label: (entrant.name, entrant.search) for entrant in searched})
+    searches = {entrant.label: (entrant.name, entrant.search) for entrant in searched}
+    return replace(result, searches=searches, teams=comparison.entrants[0][1].config.learning_teams)
+
+
+def hold_tournament(comparison: ComparisonPlan, listener: ProgressListener) -> Tournament:
+    """Have each entrant meet each later one, on the same openings and from each seat."""
+    torch.set_num_threads(1)
+    contest = _Contest(comparison, listener, Budget())
+    contest.check(comparison.instances)
+    names = [entrant.name for entrant, _ in comparison.entrants]
+    return Tournament(names, list(contest.matches(comparison.instances)))
 
 
 class _Contest:
@@ -250,6 +269,28 @@ class _Contest:
                     results[entrant.label] = evaluation, envs.scores_of(evaluation, instances)
         return {entrant.label: results[entrant.label] for entrant, _ in self._entrants}
 
+    def matches(self, instances: Instances) -> Iterator[Match]:
+        rivals = []
+        for entrant, plan in self._entrants[1:]:
+            if entrant.player is not None:
+                rivals.append((entrant.name, entrant.player))
+            else:
+                rivals.append(
+                    (
+                        entrant.name,
+                        opponent_named(str(entrant.model), plan, entrant.name, plan.plays_greedily),
+                    )
+                )
+        for number, (entrant, plan) in enumerate(self._entrants[:-1]):
+            with ExitStack() as resources:
+                envs = resources.enter_context(closing(_envs_for(plan, instances)))
+                player, evaluator = self._open(entrant, plan, instances, envs, resources)
+                for name, rival in rivals[number:]:
+                    evaluation = evaluator.play(
+                        f"{entrant.name} against {name}", player, instances, rival=rival
+                    )
+                    yield Match.of(entrant.name, name, evaluation, instances.n_seats)
+
     def _review(self, recording: Recording, evaluation: Evaluation) -> None:
         """Say where a file is wrong, and take out the time of its replay, which is not that of solving."""
         mismatches = list(recording.mismatches(evaluation))
@@ -288,13 +329,18 @@ class _Contest:
         if not entrant.searches:
             return player, evaluator
         guide = guide_on(evaluator.venv, player, entrant.name)
-        key = id(instances), str(_envs_of(plan))
-        if key not in self._simulations:
-            self._simulations[key] = simulation_of(evaluator.venv, config.objective.measure, instances)
         method = Method.named(entrant.search, "--search")
-        return Search(
-            guide, method, config.objective, self._simulations[key], self._budget, instances.resets
-        ), evaluator
+        of_seats = searches_seats(plan, method)
+        key = id(instances), str([_envs_of(plan), of_seats])
+        if key not in self._simulations:
+            self._simulations[key] = simulation_of(
+                evaluator.venv, config.objective.measure, instances, of_seats
+            )
+        simulation = self._simulations[key]
+        search = Search(
+            guide, method, config.objective, simulation, self._budget, instances.resets, plan.is_cooperative
+        )
+        return search, evaluator
 
 
 def _in_this_process(plan: Plan) -> Plan:
@@ -314,7 +360,16 @@ def _envs_of(plan: Plan) -> list[Any]:
     masked = plan.with_env_mask()
     params = masked.config.params
     mask = [masked.action_mask, masked.action_mask_format, params.on_empty_mask]
-    return as_json([params.env_wrapper, params.agent_identity, *mask, plan.instance_source])
+    return as_json(
+        [
+            params.env_wrapper,
+            params.agent_identity,
+            params.teams,
+            params.shared_policy,
+            *mask,
+            plan.instance_source,
+        ]
+    )
 
 
 def _on_one_env(plan: Plan) -> Plan:

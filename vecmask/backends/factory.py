@@ -44,7 +44,7 @@ def make_backend(vec_env: str, config: BackendConfig, absence_refusal: str = "")
     # The agents' masks are packed into the observation, so the backend below reads none.
     envs = cls.from_config(replace(config, recipe=recipe, masks=NO_MASKS))
     try:
-        return SharedPolicyBackend(envs, config.masks, recipe.identity, absence_refusal)
+        return SharedPolicyBackend(envs, config.masks, absence_refusal)
     except BaseException:
         envs.close()
         raise

@@ -24,7 +24,7 @@ from vecmask.errors import DISK_FULL, ConfigError, Problem, SaveError, VecmaskEr
 from vecmask.masks.discovery import Finding
 from vecmask.masks.faults import DeadEnd, MaskFault
 from vecmask.masks.forms import Ask
-from vecmask.masks.layout import is_maskable
+from vecmask.masks.layout import has_choices
 from vecmask.masks.options import MaskOptions
 from vecmask.masks.reader import MaskReader
 from vecmask.nested import Obs, snapshot
@@ -277,7 +277,7 @@ class EnvGroup:
         for index, env in self.envs.items():
             if isinstance(env.unwrapped, PettingZooToGym):
                 env.unwrapped.use_masks(options)
-                if not is_maskable(env.action_space):
+                if not has_choices(env.action_space):
                     continue
             if options.origin != "none":
                 with self._blame(index, READING_MASK):

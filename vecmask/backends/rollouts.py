@@ -15,6 +15,7 @@ import numpy as np
 from vecmask import nested
 from vecmask.backends.contract import Info, RolloutActor, StepBatch
 from vecmask.backends.group import EnvGroup, StepExtras
+from vecmask.envs.infos import TURN
 from vecmask.envs.pipeline import Frames, Pipeline
 from vecmask.nested import Obs, map_leaves, snapshot
 
@@ -239,7 +240,7 @@ def _worth_sending(
             if starts is None:
                 starts = np.zeros(len(indices), bool)
             starts[index - indices.start] = True
-        elif keeps_infos or "episode" in info:
+        elif keeps_infos or "episode" in info or TURN in info:
             kept.append((index, snapshot(info), None, pickled))
         elif pickled is not None:
             kept.append((index, {}, None, pickled))

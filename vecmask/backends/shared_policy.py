@@ -11,9 +11,9 @@ from vecmask.backends.contract import Actions, Backend, Info, Options, RolloutAc
 from vecmask.backends.rollouts import Rollout
 from vecmask.config.algorithms import ABLE_TO_SKIP
 from vecmask.config.run_config import RunConfig
-from vecmask.envs.agents import AgentSpaces
 from vecmask.envs.infos import FINAL_FRAME, set_aside
 from vecmask.envs.parallel import PRESENT, TERMINATED, TRUNCATED, Packing
+from vecmask.envs.roster import Roster, roster_of
 from vecmask.errors import Problem, VecmaskError
 from vecmask.masks.discovery import Finding
 from vecmask.masks.options import MaskOptions
@@ -24,25 +24,24 @@ _KNOWN_TO_LOSE_AGENTS = ("knights_archers_zombies", "multiwalker", "warlords", "
 
 
 class SharedPolicyBackend(Backend):
-    """Each agent of each env is a slot, for a policy that all share. An env's first slot has its "episode".
+    """Each agent of each env is a slot, for one model that plays them all. An env's first slot has its "episode".
 
     An absent agent's row is invalid, and terminated, so that its frames and recurrent state start afresh.
 
-    :param identity: add which agent it is to the observation
     :param refusal: why it is an error for an agent to be absent, if it is
     """
 
     has_invalid_rows = True
     counts_episodes = True
 
-    def __init__(self, envs: Backend, masks: MaskOptions, identity: bool = False, refusal: str = "") -> None:
+    def __init__(self, envs: Backend, masks: MaskOptions, refusal: str = "") -> None:
         self._envs = envs
         self._refusal = refusal
         self._absence = ""
         """Says which agent has been seen to be absent, if one has."""
         self._slots = AgentSlots(envs)
         packing = self._slots.packing
-        self._spaces = AgentSpaces(packing.observation_spaces, packing.action_spaces, identity)
+        self._spaces = roster_of(*envs.attribute("roster_arguments"))
         self._shared_slots = _SharedSlots(self._slots, self._spaces)
         self.slots_per_env = len(packing.agents)
         self.has_workers = envs.has_workers
@@ -211,7 +210,7 @@ class AgentSlots:
 class _SharedSlots:
     """The way between batches by agent, and one batch in the shared spaces with a slot for each agent."""
 
-    def __init__(self, slots: AgentSlots, spaces: AgentSpaces) -> None:
+    def __init__(self, slots: AgentSlots, spaces: Roster) -> None:
         self.by_agent = slots
         self.spaces = spaces
 
@@ -220,11 +219,13 @@ class _SharedSlots:
         return map_leaves(_interleave, *padded)
 
     def masks(self, by_agent: Mapping[Any, np.ndarray]) -> np.ndarray:
-        padded = [self.spaces.mask(agent, masks) for agent, masks in by_agent.items()]
-        return _interleave(*padded)
+        padded = [self.spaces.mask(agent, by_agent.get(agent)) for agent in self.spaces.agents]
+        return _interleave(*np.broadcast_arrays(*padded))  # An agent with Box actions has one row for all.
 
     def pack(self, actions: Actions) -> Actions:
         spaces = self.spaces
+        if spaces.action_space.shape is None:
+            actions = np.fromiter(actions, object)  # NumPy would take tuples for rows.
         rows = np.asarray(actions).reshape(-1, len(spaces.agents), *(spaces.action_space.shape or ()))
         by_agent = {
             agent: spaces.action(agent, rows[:, column]) for column, agent in enumerate(spaces.agents)

@@ -57,8 +57,8 @@ def enjoy(
     deterministic: bool = how(False, "Take the likeliest action, on Atari too.", "--deterministic"),
     stochastic: bool = how(False, "Sample actions.", "--stochastic"),
     seed: int = how(0, "The seed of the envs and the sampling."),
-    opponent: str | None = how(None, "In a turn-based game: random, a rule or a saved run.", metavar="WHO"),
-    search: str | None = how(None, "Play with a search: sample:N or rollout:K.", metavar="METHOD"),
+    opponent: str | None = how(None, "In a game: random, a rule, a saved run, or human.", metavar="WHO"),
+    search: str | None = how(None, "Play with a search: sample:N, rollout:K or mcts:N.", metavar="METHOD"),
     search_seconds: float | None = how(None, "Search each episode for so long.", metavar="S"),
     env_kwargs: list[str] | None = how(None, "Arguments of the env, over the run's.", **PAIRS),
     gym_packages: list[str] | None = how(None, "Modules that register envs.", metavar="MODULE..."),
@@ -85,6 +85,7 @@ def _was_typed(context: typer.Context, name: str) -> bool:
 
 def _enjoy(flags: SimpleNamespace) -> int:
     from vecmask.config.expressions import read_pairs
+    from vecmask.display.human import HUMAN
     from vecmask.display.output import reserve_stdout, say
     from vecmask.play.search import NONE
     from vecmask.preflight.searches import check_can_be_searched, methods_named
@@ -103,12 +104,13 @@ def _enjoy(flags: SimpleNamespace) -> int:
     else:
         run, path = _model_at_path(flags)
     config = run.config_to_play(flags.n_envs, env_kwargs, flags.gym_packages or ())
-    plan = plan_to_play(replace(config, cwd=cwd))
-    if flags.opponent and not plan.env.has_opponents:
-        what = f"{config.env} is not a turn-based game."
-        raise ConfigError(Problem("--opponent", what, "Leave the flag out.", code="no-effect"))
+    config = config.without("eval_deterministic")
+    if flags.deterministic or flags.stochastic:
+        config = config.with_values({"eval_deterministic": not flags.stochastic})
+    plan = _with_opponents(flags, plan_to_play(replace(config, cwd=cwd)), Path(cwd, path))
     if flags.method.kind != NONE:
-        check_can_be_searched(plan, ())
+        check_can_be_searched(plan, flags.method, ())
+    if flags.method.kind != NONE or flags.opponent == HUMAN:
         plan = replace(plan, vec_env="dummy", n_workers=0)
     if flags.verbose:
         say(f"Playing {path}" + ("" if flags.method.kind == NONE else f" + {flags.method}"), "bold")
@@ -250,10 +252,12 @@ class _Played(NamedTuple):
 def _play(flags: SimpleNamespace, run: "Run", plan: "Plan", path: Path) -> _Played:
     from rich.progress import Progress
 
+    from vecmask.display.human import HUMAN, Human
     from vecmask.display.output import console, say
     from vecmask.play.episodes import Evaluation, Instances
     from vecmask.play.loop import play
     from vecmask.play.search import NONE
+    from vecmask.training.evaluator import play_under
     from vecmask.training.video import filming
 
     video = Path(plan.config.cwd, flags.video) if flags.video else None
@@ -294,6 +298,7 @@ def _play(flags: SimpleNamespace, run: "Run", plan: "Plan", path: Path) -> _Play
         elif flags.progress:
             bar.advance(task)
         if shows_episodes:
+            n_shown = min(n_shown, len(result.episodes))  # Each team's play begins anew.
             for episode in result.episodes[n_shown:]:
                 n_shown += 1
                 say(f"  episode {n_shown}: reward {episode.reward:,.2f}, {counted(episode.length, 'step')}")
@@ -307,8 +312,13 @@ def _play(flags: SimpleNamespace, run: "Run", plan: "Plan", path: Path) -> _Play
     ):
         if is_watched and venv.render_mode:
             first_step.enter_context(_window_errors())
-        metrics = plan.config.metrics
-        result = play(player, stage, instances, metrics=metrics, on_step=on_step, max_steps=max_steps)
+        rival = Human(flags.n_episodes or math.inf) if flags.opponent == HUMAN else None
+        if plan.env.shares_policy and not flags.opponent:  # To be watched, the teams meet each other.
+            result = play(
+                player, stage, instances, metrics=plan.config.metrics, on_step=on_step, max_steps=max_steps
+            )
+        else:
+            result = play_under(plan, player, stage, instances, rival, on_step=on_step, max_steps=max_steps)
         return _Played(result, was_interrupted=False)
     return _Played(result, was_interrupted=True)
 
@@ -320,7 +330,7 @@ def _open(flags: SimpleNamespace, run: "Run", plan: "Plan", path: Path) -> tuple
 
     from vecmask.algos.model_player import ModelPlayer
     from vecmask.run.loading import open_with_envs
-    from vecmask.training.opponents import opponents_named
+    from vecmask.training.opponents import opponents_of
     from vecmask.training.video import needs_no_display
 
     torch.set_num_threads(max(flags.num_threads, 1))
@@ -337,37 +347,62 @@ def _open(flags: SimpleNamespace, run: "Run", plan: "Plan", path: Path) -> tuple
         seed=flags.seed,
         device=flags.device,
         monitor_dir=Path(plan.config.cwd, flags.reward_log) if flags.reward_log else None,
-        opponents=opponents_named(_opponents(flags, plan, path), plan, "--opponent"),
+        opponents=opponents_of(plan, evaluating=True),
         render_mode=render_mode,
     )
     set_random_seed(flags.seed)
-    deterministic = not flags.stochastic and (flags.deterministic or plan.env.plays_deterministically)
-    return ModelPlayer(model, deterministic), venv
+    return ModelPlayer(model, plan.evaluates_deterministically), venv
 
 
 def _searching(
     flags: SimpleNamespace, plan: "Plan", player: "Player", venv: "VecEnv", instances: "Instances"
 ) -> "Player":
-    from vecmask.algos.searching import guide_on, simulation_of
+    from vecmask.algos.searching import guide_on, searches_seats, simulation_of
     from vecmask.display.output import say
     from vecmask.play.search import Budget, Search
 
     objective = plan.config.objective
     guide = guide_on(venv, player, player.name)
-    simulation = simulation_of(venv, objective.measure, instances)
+    simulation = simulation_of(venv, objective.measure, instances, searches_seats(plan, flags.method))
     if flags.verbose:
         say(str(simulation), "yellow")
-    return Search(guide, flags.method, objective, simulation, Budget(flags.search_seconds))
+    return Search(
+        guide,
+        flags.method,
+        objective,
+        simulation,
+        Budget(flags.search_seconds),
+        is_cooperative=plan.is_cooperative,
+    )
 
 
-def _opponents(flags: SimpleNamespace, plan: "Plan", path: Path) -> list[str]:
-    """Return the names of the opponents. "self" is the model that plays."""
-    if not plan.env.has_opponents:
-        return []
-    is_scored_with_itself = plan.opponents(evaluating=True) == ("self",)
-    if flags.opponent == "self" or (is_scored_with_itself and not flags.opponent):
-        return [str(path)]
-    return [flags.opponent or "random"]
+def _with_opponents(flags: SimpleNamespace, plan: "Plan", path: Path) -> "Plan":
+    """Return the Plan with the opponents of `--opponent`, or else random ones. "self" is the model that plays."""
+    from vecmask.config.settings import RANDOM, SELF
+    from vecmask.display.human import HUMAN
+    from vecmask.masks.layout import is_maskable
+
+    config = plan.config
+    name = flags.opponent
+    if name and not (plan.env.has_opponents or (config.params.teams and name != HUMAN)):
+        what = f"{config.env} is not a turn-based game."
+        raise ConfigError(Problem("--opponent", what, "Leave the flag out.", code="no-effect"))
+    if (
+        name == HUMAN
+        and plan.agents
+        and (flags.n_envs > 1 or not all(map(is_maskable, plan.agents[1].values())))
+    ):
+        what = "a person plays one game at a time, whose moves are choices."
+        raise ConfigError(Problem("--opponent", what, "Use --n-envs 1.", code="conflict"))
+    if not plan.env.is_multi_agent or (config.params.teams and not name):
+        return plan  # A fixed team keeps its player.
+    if name == SELF or (not name and plan.opponents(evaluating=True) == (SELF,)):
+        name = str(path)
+    if not (name or plan.env.has_opponents):
+        return plan
+    if name in (None, HUMAN):
+        name = RANDOM  # A person sits down only once the envs are ready.
+    return replace(plan, config=config.with_values({"eval_opponent": name}, "--opponent"))
 
 
 @contextmanager

@@ -22,6 +22,7 @@ from vecmask.errors import ConfigError, Problem, counted
 if TYPE_CHECKING:
     from vecmask.config.request import ComparisonConfig
     from vecmask.play.comparison import Comparison
+    from vecmask.play.tournament import Tournament
     from vecmask.preflight.entrants import ComparisonPlan
 
 _DUPLICATE_SECONDS = 0.2
@@ -50,7 +51,7 @@ def evaluate(
     algo: str | None = where(
         None, "That of the models outside runs. With no run, it picks a shipped entry.", metavar="NAME"
     ),
-    opponent: str | None = where(None, "In a turn-based game: random, a rule or a saved run.", metavar="WHO"),
+    opponent: str | None = where(None, "In a game: random, a rule or a saved run.", metavar="WHO"),
     n_episodes: int | None = how(
         None, "For each player. By default 100, or one for each of eval_options.", **WHOLE
     ),
@@ -58,9 +59,12 @@ def evaluate(
     deterministic: bool = how(False, "Models take the likeliest action, on Atari too.", "--deterministic"),
     stochastic: bool = how(False, "Models sample actions.", "--stochastic"),
     search: list[str] | None = how(
-        None, "none, sample:N or rollout:K. Each gets a row.", metavar="METHOD..."
+        None, "none, sample:N, rollout:K or mcts:N. Each gets a row.", metavar="METHOD..."
     ),
     search_seconds: float | None = how(None, "Search each instance for so long.", metavar="S"),
+    tournament: bool = how(
+        False, "In a turn-based game, they play each other and get ratings.", "--tournament"
+    ),
     n_envs: int | None = how(None, "Envs that play side by side. By default, from the cores.", **WHOLE),
     vec_env: str = how("auto", f"One of auto, {', '.join(BACKENDS)}.", metavar="NAME"),
     device: str = how("cpu", "cpu, cuda...", metavar="NAME"),
@@ -91,12 +95,20 @@ def _compare(flags: SimpleNamespace) -> int:
         reserve_stdout()
     config = _config_from(flags)
     plan = plan_comparison(config)
-    from vecmask.api.scoring import compare  # Only now, so that bad input does not wait for torch.
+    from vecmask.api.scoring import (  # Only now, so that bad input does not wait for torch.
+        compare,
+        hold_tournament,
+    )
 
     for note in plan.notes:
         say(f"note: {note}", "yellow")
     show_problems(plan.warnings, "warning: ", "yellow")
     display = EpisodeDisplay(plan.config, force_bar=False)
+    if flags.tournament:
+        with display.live:
+            tournament = hold_tournament(plan, display)
+        _report_tournament(flags, plan, tournament)
+        return 0
     with display.live, _stop_file_for(plan) as stop_file:
         comparison = compare(plan, display, stop_file)
         was_interrupted = stop_file is not None and stop_file.exists()
@@ -172,6 +184,21 @@ def _config_from(flags: SimpleNamespace) -> "ComparisonConfig":
         gym_packages=tuple(flags.gym_packages or ()),
     )
     return ComparisonConfig(**values)
+
+
+def _report_tournament(flags: SimpleNamespace, plan: "ComparisonPlan", tournament: "Tournament") -> None:
+    from vecmask.display import scores
+    from vecmask.display.output import print_json, say
+    from vecmask.run.files import write_csv
+
+    if flags.verbose:
+        say(f"{plan.config.env}: Elo ratings with 95% intervals, and wins, draws and losses:", "bold")
+        for line in scores.tournament(tournament):
+            say(f"  {line}")
+    if flags.csv is not None:
+        write_csv(Path(plan.config.cwd, flags.csv), tournament.rows())
+    if flags.as_json:
+        print_json(tournament.as_json())
 
 
 def _show(env: str, comparison: "Comparison") -> None:

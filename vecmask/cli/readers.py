@@ -72,12 +72,17 @@ def export(
     from vecmask.api import results
 
     written = results.export(run, output.absolute(), algo=algo, vec_normalize=vec_normalize)
-    if written.suffix.lower() == ".py":
-        say(f"Wrote {output}. Its rule(obs, mask) needs only NumPy, and can be a baseline.", "bold")
-        return 0
+    for file in written if isinstance(written, list) else [written]:
+        _describe(file, output.with_name(file.name))
+    return 0
+
+
+def _describe(file: Path, as_typed: Path) -> None:
+    if file.suffix.lower() == ".py":
+        say(f"Wrote {as_typed}. Its rule(obs, mask) needs only NumPy, and can be a baseline.", "bold")
+        return
     from vecmask.reports.onnx_export import CHECKED_ROWS, inputs_and_outputs
 
-    say(f"Wrote {output}. In onnxruntime it agrees with torch on {CHECKED_ROWS} observations.", "bold")
-    for line in inputs_and_outputs(written):
+    say(f"Wrote {as_typed}. In onnxruntime it agrees with torch on {CHECKED_ROWS} observations.", "bold")
+    for line in inputs_and_outputs(file):
         say(f"  {line}")
-    return 0

@@ -35,6 +35,7 @@ class Algorithm:
     :param acts_in_workers: our class can have the workers collect a rollout by themselves
     :param imitates: it can start from a clone of a rule
     :param learns_in_groups: our class takes `group_size`
+    :param plays_every_seat: our class learns from all the seats of a game, and can have a policy for each team
     :param picks_in_order: our class takes masks over combinations, and actions with Box parts
     :param population: it plays whole episodes with many policies, each in a process of its own
     """
@@ -56,6 +57,7 @@ class Algorithm:
     acts_in_workers: bool = False
     imitates: bool = False
     learns_in_groups: bool = False
+    plays_every_seat: bool = False
     picks_in_order: bool = False
     population: bool = False
 
@@ -123,6 +125,7 @@ _ROWS = (
         _PPO_DEFAULTS,
         ours=Ref("vecmask.algos.ppo.MaskablePPO"),
         acts_in_workers=True,
+        plays_every_seat=True,
         imitates=True,
         learns_in_groups=True,
         policies=_POLICIES | {name: name for name in NAMED_POLICIES},
@@ -165,6 +168,7 @@ _ROWS = (
         _PPO_DEFAULTS,
         ours=Ref("vecmask.algos.ppo.PPO"),
         acts_in_workers=True,
+        plays_every_seat=True,
         takes_minibatch_of_one=True,
     ),
     Algorithm(

@@ -35,7 +35,7 @@ class Tag(Enum):
     FINDS_MASK = auto()
     """It says where the mask is, or how to read it."""
     NAMES_OPPONENTS = auto()
-    """It lists the other players of a turn-based game."""
+    """It lists the other players of a game, for all the seats or by team."""
 
     # Evaluation
     SCORES = auto()

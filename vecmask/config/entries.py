@@ -153,11 +153,11 @@ def with_defaults_for_groups(
     return changed
 
 
-def hides_nothing(config: RunConfig) -> bool:
-    """Return `perfect_information`. Our entry speaks for a game where the config does not, as for a rule."""
+def hides_nothing(config: RunConfig, by_its_type: bool = False) -> bool:
+    """Return `perfect_information`. Where the config is silent, OpenSpiel's type or our entry speaks."""
     if "perfect_information" in config.settings:
         return config.params.perfect_information
-    return "perfect_information" in find_entry("ppo_mask", [config.env]).settings
+    return by_its_type or "perfect_information" in find_entry("ppo_mask", [config.env]).settings
 
 
 def _nearest_version(env: str, entries: Mapping) -> str | None:

@@ -7,7 +7,8 @@ from typing import Any
 
 from vecmask.config.backends import is_vectorised
 from vecmask.config.references import Factory, LiveEnv, Ref, as_json
-from vecmask.config.run_config import RunConfig
+from vecmask.config.run_config import RunConfig, names_in
+from vecmask.config.settings import PAST, SELF
 from vecmask.errors import Problem
 
 
@@ -104,12 +105,15 @@ class Plan:
     :param critic_reason: why `group_size: auto` has come to a critic
     :param rollouts: "workers" or "lockstep"
     :param update_threads: the threads of PPO's fused update. `threads` are torch's and NumPy's.
-    :param agents: for a PettingZoo env, the arguments of its `AgentSpaces`
+    :param agents: for a PettingZoo env, the arguments of `roster_of`, for the agents that learn
     :param own_spaces: where a space is adapted, the arguments of the `SpaceAdapter`
     :param observation_shapes: of each part, as the env gives it
     :param env_mask: the source and the format of the env's mask, even if the algorithm uses none
     :param shares_draws: a step draws from a generator that all the envs of a process share
-    :param is_cooperative: all the players of its turn-based game earn the same
+    :param is_cooperative: all the players of its game earn the same
+    :param has_perfect_information: its game is known to hide nothing
+    :param mixes: its players compete and cannot see all, so a policy that never varies can be exploited
+    :param past_reason: why `opponent: self` has come to the learner's snapshots
     :param lives_alone: no second env can be open, even in another process
     :param final_episodes: the episodes of the final score
     :param identity: the fingerprints of its env, its settings and its rules
@@ -145,6 +149,9 @@ class Plan:
     carryover: Carryover = Carryover()
     shares_draws: bool = False
     is_cooperative: bool = False
+    has_perfect_information: bool = False
+    mixes: bool = False
+    past_reason: str = ""
     lives_alone: bool = False
     final_episodes: int = 0
     identity: dict[str, dict[str, str]] = field(default_factory=dict)
@@ -189,25 +196,62 @@ class Plan:
         return list(self.config.named_baselines)
 
     @property
-    def evaluates_deterministically(self) -> bool:
+    def plays_greedily(self) -> bool:
+        """Whether a policy that could sample takes its likeliest action in an evaluation."""
         if self.config.params.eval_deterministic is None:
-            return self.env.plays_deterministically
+            return self.env.plays_deterministically and not self.mixes
         return self.config.params.eval_deterministic
+
+    @property
+    def evaluates_deterministically(self) -> bool:
+        """A Q-learner's samples are only its exploration, and no mixed strategy."""
+        if self.mixes and self.config.algorithm.off_policy:
+            return self.config.params.eval_deterministic is not False
+        return self.plays_greedily
 
     @property
     def holds_instances_out(self) -> bool:
         """Whether another set of seeds is another set of instances."""
         return self.instance_source != InstanceSource.ORDER
 
-    def opponents(self, evaluating: bool = False) -> tuple[str, ...]:
-        """Return the opponents of a turn-based game. In an evaluation, "self" is whoever is being scored."""
+    def opponents_by_team(self, evaluating: bool = False) -> dict[str | None, tuple[str, ...]]:
+        """Return who plays the agents that the model does not. In an evaluation, "self" is whoever is scored."""
         config = self.config
-        if not self.env.has_opponents:
+        if not (self.env.has_opponents or config.params.teams):
+            return {}
+        opponents = config.opponents_by_team(evaluating)
+        if evaluating and self.is_cooperative and not config.params.eval_opponent:
+            for team, names in config.opponents_by_team().items():
+                if team in opponents and {SELF, PAST} & set(names):
+                    opponents[team] = (SELF,)
+        if self.past_reason and not evaluating:
+            for team, names in opponents.items():
+                opponents[team] = tuple(PAST if name == SELF else name for name in names)
+        return opponents
+
+    def opponents(self, evaluating: bool = False) -> tuple[str, ...]:
+        """Return all of those, of whichever team."""
+        return names_in(self.opponents_by_team(evaluating))
+
+    def named_opponents(self, evaluating: bool = False) -> list[str]:
+        """Return them as text, each after its team if it has one."""
+        named = []
+        for team, names in self.opponents_by_team(evaluating).items():
+            named += [name if team is None else f"{team}: {name}" for name in as_json(names)]
+        return named
+
+    @property
+    def plays_every_seat(self) -> bool:
+        """Whether the live policy takes several seats of a turn-based game in training."""
+        return self.env.has_opponents and SELF in self.opponents()
+
+    @property
+    def teams_scored_apart(self) -> tuple[str, ...]:
+        """The teams that each meet fixed opponents in a play of their own. None do if one play shows all."""
+        teams = self.config.learning_teams
+        if len(teams) < 2 or SELF in self.opponents(evaluating=True):
             return ()
-        learns_with_itself = "self" in config.opponents()
-        if evaluating and self.is_cooperative and learns_with_itself and not config.params.eval_opponent:
-            return ("self",)
-        return config.opponents(evaluating)
+        return teams
 
     def with_env_mask(self) -> "Plan":
         """Return the Plan for rules and random play, which obey masks whatever the algorithm does."""
@@ -230,7 +274,7 @@ class Plan:
             "final_episodes": self.final_episodes,
             "n_envs": config.n_eval_envs,
             "instance_source": str(self.instance_source),
-            "opponents": as_json(self.opponents(evaluating=True)),
+            "opponents": self.named_opponents(evaluating=True),
             "deterministic": self.evaluates_deterministically,
         }
         return {
@@ -244,7 +288,12 @@ class Plan:
             "vec_env": self.vec_env,
             "n_envs": self.n_envs,
             "agents": [str(agent) for agent in self.agents[0]] if self.agents else None,
+            "teams": as_json(config.params.teams) or None,
+            "opponents": self.named_opponents(),
+            "past_reason": self.past_reason,
             "is_cooperative": self.is_cooperative,
+            "perfect_information": self.has_perfect_information,
+            "mixes": self.mixes,
             "n_workers": self.n_workers,
             "worker_per_env": self.worker_per_env,
             "action_mask": mask,

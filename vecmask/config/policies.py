@@ -39,6 +39,8 @@ class PolicyRow:
     :param arguments: gives the types of its `policy_kwargs`. None if they are those of the stock policies.
     :param needs: a function of the observation space, the action space and the `policy_kwargs`, which loads
         no torch. It raises a ConfigError if the spaces will not do, and returns a `Structure` or None.
+    :param reads_positions: a function of the same and of some observations with their masks. It returns further
+        `policy_kwargs`, for what the spaces cannot tell.
     :param compiled: the class that hands it to the kernels
     :param why_torch: why it has no such class
     :param critic_uses_masks: its `predict_values` takes `action_masks`
@@ -46,6 +48,7 @@ class PolicyRow:
     :param obeys_dependent_masks: it never picks an illegal combination
     :param scales_observations: it keeps statistics of its own, so `normalize` applies only to the rewards
     :param scores_items: one net runs for each item. It drops padding, and takes no stack of frames.
+    :param has_members: it only hands each row to the policy of that row's team
     :param stands_in: `MaskablePPO` takes it by itself, in the place of a stock policy that would not do
     """
 
@@ -55,6 +58,7 @@ class PolicyRow:
     defaults: str = "default"
     arguments: Callable[[], dict[str, "ValueType"]] | None = None
     needs: Ref | None = None
+    reads_positions: Ref | None = None
     compiled: Ref | None = None
     why_torch: str = "the policy has no compiled form"
     critic_uses_masks: bool = False
@@ -62,6 +66,7 @@ class PolicyRow:
     obeys_dependent_masks: bool = False
     scales_observations: bool = False
     scores_items: bool = False
+    has_members: bool = False
     stands_in: bool = False
 
     def load(self) -> Any:
@@ -102,6 +107,21 @@ def _set_policy_arguments() -> dict[str, "ValueType"]:
     }
 
 
+def _board_policy_arguments() -> dict[str, "ValueType"]:
+    from vecmask.config import value_types as types
+
+    of_sets = _set_policy_arguments()
+    return {
+        name: of_sets[name] for name in ("net_arch", "activation_fn", "optimizer_class", "optimizer_kwargs")
+    } | {
+        "window": types.optional(types.COUNT),
+        "board_key": types.optional(types.matching("a key of the observation", ".+")),
+        "channels_first": types.optional(types.FLAG),
+        "action_order": types.matching("row, column and kind, in any order", ".+"),
+        "extra_actions": types.optional(types.WHOLE),
+    }
+
+
 STOCK = PolicyRow(compiled=Ref("vecmask.algos.fused.nets.FusedActorCritic"))
 """The row of SB3's and sb3-contrib's policies, and of any other that descends from none of ours."""
 
@@ -119,6 +139,24 @@ POLICIES = [
         obeys_dependent_masks=True,
         scales_observations=True,
         scores_items=True,
+    ),
+    PolicyRow(
+        "vecmask.policies.boards.BoardPolicy",
+        name="BoardPolicy",
+        description="a BoardPolicy",
+        defaults="BoardPolicy",
+        arguments=_board_policy_arguments,
+        needs=Ref("vecmask.boards.board_for"),
+        reads_positions=Ref("vecmask.boards.arguments_shown_by"),
+        compiled=Ref("vecmask.algos.fused.nets.FusedBoardPolicy"),
+        critic_uses_masks=True,
+    ),
+    PolicyRow(
+        "vecmask.policies.teams.TeamPolicy",
+        description="a policy for each team",
+        compiled=Ref("vecmask.algos.fused.teams.FusedTeams"),
+        critic_uses_masks=True,
+        has_members=True,
     ),
     PolicyRow(
         "vecmask.policies.autoregressive.AutoregressivePolicy",

@@ -53,6 +53,7 @@ class ComparisonConfig:
     :param seed: names the set of instances, in the place of `eval_seed`
     :param search: the methods of search, each of which gives each player a row
     :param solutions: the file for each episode's actions, if they are wanted
+    :param tournament: the players meet each other, and not the env's opponents
     :param cwd: the folder that relative paths start from
     """
 
@@ -68,6 +69,7 @@ class ComparisonConfig:
     search: Sequence[str] = ()
     search_seconds: float | None = None
     solutions: str | None = None
+    tournament: bool = False
     n_envs: int | None = None
     vec_env: str = "auto"
     device: str = "cpu"

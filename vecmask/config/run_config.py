@@ -11,7 +11,7 @@ from vecmask.config.conversion import Written, read_settings
 from vecmask.config.flags import PATH_FLAGS, RunFlags
 from vecmask.config.policies import PolicyRow, policy_row
 from vecmask.config.references import LiveEnv, Values, as_json
-from vecmask.config.settings import Params
+from vecmask.config.settings import PAST, RANDOM, SELF, Opponents, Params
 from vecmask.errors import Problem, shown
 
 FROM_TRAINED_AGENT = "-i"
@@ -151,8 +151,8 @@ class RunConfig(RunFlags):
 
     @property
     def metrics(self) -> tuple[str, ...]:
-        """The objective's measure is one, whether it is listed or not."""
-        names = dict.fromkeys([*self.params.metrics, self.objective.measure])
+        """The objective's measure is one, whether it is listed or not. So is each learning team's return."""
+        names = dict.fromkeys([*self.learning_teams, *self.params.metrics, self.objective.measure])
         return tuple(name for name in names if name != REWARD)
 
     @property
@@ -179,12 +179,38 @@ class RunConfig(RunFlags):
         """Return a copy whose evaluation envs have these arguments over their own."""
         return replace(self, eval_env_kwargs={**self.env_kwargs(evaluating=True), **env_kwargs})
 
-    def opponents(self, evaluating: bool = False) -> tuple[str, ...]:
-        """Return the opponents in a turn-based game. An evaluation leaves out `self` unless told not to."""
+    @property
+    def learning_teams(self) -> tuple[str, ...]:
+        """Those that no fixed player has taken."""
+        teams = tuple(self.params.teams)
+        if not isinstance(self.params.opponent, dict):
+            return teams
+        return tuple(team for team in teams if {SELF, PAST} & set(self._opponents_in(team, evaluating=False)))
+
+    @property
+    def has_a_policy_for_each_team(self) -> bool:
+        return len(self.learning_teams) > 1 and not self.params.shared_policy
+
+    def opponents_by_team(self, evaluating: bool = False) -> dict[str | None, tuple[str, ...]]:
+        """Return who may take each team's other seats. With no teams, all the seats are under None."""
+        teams: list[str | None] = [*self.params.teams]
+        if evaluating and len(self.learning_teams) == 1:  # It is the one that is scored.
+            teams.remove(self.learning_teams[0])
+        if not self.params.teams:
+            teams = [None]
+        return {team: self._opponents_in(team, evaluating) for team in teams}
+
+    def _opponents_in(self, team: str | None, evaluating: bool) -> tuple[str, ...]:
+        """An evaluation meets only those that stay the same throughout a run, unless it is told otherwise."""
+        training = _of_team(self.params.opponent, team) or (SELF,)
         if not evaluating:
-            return self.params.opponent
-        stationary = tuple(opponent for opponent in self.params.opponent if opponent != "self")
-        return self.params.eval_opponent or stationary or ("random",)
+            return training
+        stationary = tuple(opponent for opponent in training if opponent not in (SELF, PAST))
+        return _of_team(self.params.eval_opponent, team) or stationary or (RANDOM,)
+
+    def opponents(self, evaluating: bool = False) -> tuple[str, ...]:
+        """Return all the opponents, of whichever team."""
+        return names_in(self.opponents_by_team(evaluating))
 
     @property
     def n_timesteps(self) -> int:
@@ -250,6 +276,19 @@ class RunConfig(RunFlags):
 
     def without(self, *keys: str) -> "RunConfig":
         return replace(self, settings={key: item for key, item in self.settings.items() if key not in keys})
+
+
+def _of_team(opponents: Opponents, team: str | None) -> tuple[str, ...]:
+    if isinstance(opponents, dict):
+        return opponents.get(team or "", ())
+    return opponents
+
+
+def names_in(opponents: tuple[Any, ...] | Mapping[Any, tuple[Any, ...]]) -> tuple[Any, ...]:
+    """Return the opponents of a setting that may have them by team, each once."""
+    if isinstance(opponents, Mapping):
+        return tuple(dict.fromkeys(name for names in opponents.values() for name in names))
+    return opponents
 
 
 def _with_key(mapping: object, keys: list[str], value: object) -> object:

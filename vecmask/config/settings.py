@@ -39,6 +39,10 @@ MASK_FORMATS = ("auto", "flags", "indices", "table", "combinations")
 
 AUTO = "auto"
 
+SELF, PAST, RANDOM = "self", "past", "random"
+"""The opponents that are no rule and no run: the live policy, its snapshots, and any legal move."""
+
+Opponents = tuple[Any, ...] | dict[str, tuple[Any, ...]]
 Schedule = float | Linear | Callable[[float], float]
 
 
@@ -234,17 +238,40 @@ class Params(Arguments):
         Tag.MAY_CHANGE,
         Tag.NOT_COMPARED,
         Tag.ONLY_REPORTS,
-        help="the game hides nothing, so [search](search.md#games) may copy it",
+        help="the game hides nothing, so [search](search.md#games) may copy it, and play need not sample",
     )
-    opponent = Setting[tuple[Any, ...]](
+    opening_moves = Setting[int](
+        optional(WHOLE),
+        0,
+        Tag.PROBED,
+        Tag.SCORES,
+        Tag.SETS_TASK,
+        help="so many [random moves](games.md#self-play) begin each turn-based game",
+    )
+    teams = Setting[dict[str, tuple[str, ...]]](
+        optional(value_types.TEAMS),
+        {},
+        Tag.PROBED,
+        Tag.SCORES,
+        Tag.SETS_TASK,
+        help="[a policy and a score for each](multi-agent.md#teams)",
+    )
+    shared_policy = Setting[bool](
+        FLAG,
+        False,
+        Tag.PREPROCESSES,
+        Tag.PROBED,
+        help="one policy plays all the teams, which are scored apart",
+    )
+    opponent = Setting[Opponents](
         value_types.OPPONENTS,
-        ("self",),
+        (SELF,),
         Tag.NAMES_OPPONENTS,
         Tag.PROBED,
         Tag.FINGERPRINTED,
-        help="[who plays the other seats](multi-agent.md) of a turn-based game",
+        help="[who plays the other seats](games.md#self-play) of a turn-based game, or a team",
     )
-    eval_opponent = Setting[tuple[Any, ...]](
+    eval_opponent = Setting[Opponents](
         value_types.OPPONENTS,
         (),
         Tag.NAMES_OPPONENTS,

@@ -249,6 +249,14 @@ def _mask_source(value: object) -> object:
     return matching("", r"auto|none|(env|info|obs|next|fn|batch):\S.*").convert(value)
 
 
+def _opponents_by_team(value: object) -> object:
+    if isinstance(value, str) and value.lstrip().startswith(("{", "dict(")):
+        value = _parsed(value)
+    if isinstance(value, dict) and value:
+        return {_label(team): _opponents(players) for team, players in value.items()}
+    return _opponents(value)
+
+
 def _opponents(value: object) -> tuple[object, ...]:
     opponents = []
     for opponent in _as_tuple(value):
@@ -258,6 +266,19 @@ def _opponents(value: object) -> tuple[object, ...]:
     if not opponents:
         raise InvalidValue
     return tuple(opponents)
+
+
+def _teams(value: object) -> dict[str, tuple[str, ...]]:
+    value = _parsed(value)
+    if not isinstance(value, dict):
+        raise InvalidValue('Write it as: {hunters: "adversary_*", prey: "agent_*"}')
+    teams = {}
+    for key, agents in value.items():
+        name = _metric(_label(key))  # Its return is reported as one.
+        if name in ("reward", "episode") or not re.fullmatch(r"[\w-]+", name):
+            raise InvalidValue(f"Give the team {shown(name)} another name, of letters, digits, _ and -.")
+        teams[name] = tuple(map(_label, _as_tuple(agents)))
+    return teams
 
 
 def _metric(value: object) -> str:
@@ -329,7 +350,10 @@ DURATION = ValueType("a time such as 90s, 30m or 1.5h", _duration)
 RULE = ValueType("the import path of a rule", _reference)
 TEACHER = ValueType("the import path of a rule, or a .jsonl file of solutions", _teacher)
 BASELINE = ValueType("random or the import path of a rule", _baseline)
-OPPONENTS = ValueType("random, self, a rule, a run, or a list of those", _opponents)
+OPPONENTS = ValueType(
+    "random, self, past, a rule, a run, a list of those, or those by team", _opponents_by_team
+)
+TEAMS = ValueType("a mapping of names to a pattern or a list of agents", _teams)
 METRIC = ValueType("a key of the info", _metric)
 OBJECTIVE = ValueType("min or max, and then reward or a metric", _objective)
 MASK_SOURCE = ValueType(

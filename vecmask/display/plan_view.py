@@ -1,7 +1,6 @@
 """Show what is about to be done."""
 
 from vecmask.config.plan import Plan
-from vecmask.config.references import as_json
 from vecmask.config.request import Request
 from vecmask.display.output import say, show_problems
 from vecmask.errors import counted
@@ -105,11 +104,20 @@ def _evaluation(plan: Plan) -> str:
 def _agents(plan: Plan) -> str:
     if plan.agents is None:
         return ""
-    if plan.env.shares_policy:
-        return f"{len(plan.agents[0])} share one policy"
-    training = " or ".join(as_json(plan.opponents(evaluating=False)))
-    evaluation = " or ".join(as_json(plan.opponents(evaluating=True)))
-    return f"{len(plan.agents[0])} seats, against {training}; evaluated against {evaluation}"
+    config = plan.config
+    count = len(plan.agents[0])
+    if plan.env.shares_policy and not config.params.teams:
+        return f"{count} share one policy"
+    training = " or ".join(plan.named_opponents())
+    if plan.past_reason:
+        training += f" (snapshots, since {plan.past_reason})"
+    evaluation = " or ".join(plan.named_opponents(evaluating=True))
+    if not config.params.teams:
+        return f"{count} seats, against {training}; evaluated against {evaluation}"
+    policies = "a policy for each of" if config.has_a_policy_for_each_team else "one policy for"
+    return (
+        f"{policies} {', '.join(config.learning_teams)}; played by {training}; evaluated against {evaluation}"
+    )
 
 
 def show_remarks(plan: Plan) -> None:

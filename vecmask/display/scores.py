@@ -15,6 +15,7 @@ from vecmask.items import LinearRule
 from vecmask.play.benchmark import Benchmark
 from vecmask.play.comparison import Comparison
 from vecmask.play.episodes import Evaluation
+from vecmask.play.tournament import Tournament
 from vecmask.play.verdicts import (
     FEWEST_FOR_A_VERDICT,
     Estimate,
@@ -134,6 +135,13 @@ def comparison(result: Comparison) -> Iterator[str]:
     groups = result.benchmark.groups if result.benchmark else {}
     for name, theirs in others:
         yield f"On {objective.measure}, {first} {_verdict_with_counts(ours, name, theirs, objective)}"
+        for team in result.teams:
+            if (
+                len(result.teams) > 1
+                and team != objective.measure
+                and not np.isnan([ours.measures[team], theirs.measures[team]]).any()
+            ):
+                yield f"  As {team}, it {_verdict_with_counts(ours, name, theirs, Objective('max', team))}"
         for group, episodes in groups.items():
             our_part, their_part = ours.among(episodes), theirs.among(episodes)
             paired = Paired.of(our_part, their_part, objective)
@@ -186,6 +194,21 @@ def _by_group(result: Comparison, benchmark: Benchmark) -> Iterator[str]:
     if 0 < n_references < benchmark.count:
         left_out = counted(benchmark.count - n_references, "episode")
         yield f"The gaps leave out {left_out} whose reference is 0 or missing."
+
+
+def tournament(result: Tournament) -> Iterator[str]:
+    """Yield a row for each player, with its rating, and its wins, draws and losses against each other."""
+    ratings = result.ratings
+    rows = [["", "", "rating", *(f"against {number}" for number in range(1, len(ratings) + 1))]]
+    for number, (name, (rating, low, high)) in enumerate(ratings.items(), 1):
+        results = [result.result_of(name, other) for other in ratings]
+        cells = ["" if counts is None else "+{} ={} -{}".format(*counts) for counts in results]
+        rows.append([str(number), name, f"{rating:z.0f} [{low:z.0f}, {high:z.0f}]", *cells])
+    yield from aligned(rows)
+    if any(match.is_repetitive for match in result.matches):
+        yield "Some players repeat their games, which the ratings count once. Try -params opening_moves:2."
+    for name in dict.fromkeys(match.first for match in result.matches if match.illegal_actions):
+        yield f"{name} took illegal actions, which it is kept from only as the later player of a pair."
 
 
 def linear_rule(rule: LinearRule) -> Iterator[str]:

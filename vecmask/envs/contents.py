@@ -15,13 +15,24 @@ from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.utils import EzPickle
 
-from vecmask.envs.agents import AgentSpaces
+from vecmask.envs.lineup import Lineup
 from vecmask.envs.monitor import EpisodeLog
 from vecmask.envs.players import Player
+from vecmask.envs.roster import AgentSpaces, TeamSpaces
+from vecmask.masks.options import MaskOptions
 from vecmask.masks.reader import MaskReader
 from vecmask.seeds import is_generator
 
-_NO_STATE = (spaces.Space, EnvSpec, Player, MaskReader, AgentSpaces, EpisodeLog, ModuleType, logging.Logger)
+_NO_STATE: tuple[type, ...] = (
+    spaces.Space,
+    EnvSpec,
+    Player,
+    MaskReader,
+    EpisodeLog,
+    ModuleType,
+    logging.Logger,
+)
+_NO_STATE += (AgentSpaces, TeamSpaces, Lineup, MaskOptions)
 """What an env holds of these is no part of an episode's state."""
 _PLAIN = frozenset({bool, int, float, str, bytes, type(None), np.bool_, np.int64, np.float32, np.float64})
 _BUILT_IN = frozenset({dict, list, tuple, set, deque, np.ndarray})
@@ -38,8 +49,8 @@ def contents_of(root: Any, closed: Container[int] = ()) -> list[Any]:
     found = {id(root): root}
     waiting = deque([root])
     while waiting:
-        for item in _held_by(waiting.popleft()):
-            if type(item) not in _PLAIN and id(item) not in found and id(item) not in closed:
+        for item in [item for item in _held_by(waiting.popleft()) if type(item) not in _PLAIN]:
+            if id(item) not in found and id(item) not in closed:
                 found[id(item)] = item
                 waiting.append(item)
     return list(found.values())
@@ -90,10 +101,13 @@ class Linked(NamedTuple):
     views: list[Any]
 
     @classmethod
-    def of(cls, value: Any, kept: Container[int]) -> "Linked":
-        arrays: list[Any] = [
-            item for item in contents_of(value, kept) if type(item) is np.ndarray and not item.dtype.hasobject
-        ]
+    def of(cls, value: Any, kept: dict[int, Any]) -> "Linked":
+        """`kept` gains what the value has come to hold that is no part of its state, such as a new player."""
+        contents = contents_of(value, kept)
+        for item in contents:
+            if isinstance(item, type) or (is_never_copied(item) and not is_generator(item)):
+                kept[id(item)] = item
+        arrays: list[Any] = [item for item in contents if type(item) is np.ndarray and not item.dtype.hasobject]
         users = Counter(id(array if array.base is None else array.base) for array in arrays)
         views = [array for array in arrays if type(array.base) is np.ndarray and users[id(array.base)] > 1]
         return cls(value, [view for view in views if view.base.flags.c_contiguous])
@@ -105,4 +119,21 @@ class Linked(NamedTuple):
             base = copy.deepcopy(view.base, memo)
             offset = view.ctypes.data - view.base.ctypes.data
             memo[id(view)] = np.ndarray(view.shape, view.dtype, base, offset, view.strides)
-        return Linked(copy.deepcopy(self.value, memo), [memo[id(view)] for view in self.views])
+        return Linked(_deep_copy(self.value, memo), [memo[id(view)] for view in self.views])
+
+
+def _deep_copy(value: Any, memo: dict[int, Any]) -> Any:
+    """Do as `deepcopy` does, but with no call for each number in a list or a dict."""
+    if id(value) in memo:
+        return memo[id(value)]
+    if type(value) is list:
+        places: Iterable[tuple[Any, Any]] = enumerate(value)
+    elif type(value) is dict and _PLAIN.issuperset(map(type, value)):
+        places = value.items()
+    else:
+        return copy.deepcopy(value, memo)
+    copied = memo[id(value)] = value.copy()
+    for place, item in places:
+        if type(item) not in _PLAIN:
+            copied[place] = _deep_copy(item, memo)
+    return copied

@@ -29,6 +29,13 @@ START = "vecmask/start"
 GAME_RESULT = "vecmask/game_result"
 """The learner's `seat` and `outcome`, at the end of a turn-based game."""
 
+TURN = "vecmask/turn"
+"""Where the learner has several seats of such a game: the number of the one that has moved, and the `Payment`s."""
+
+Payment = tuple[int, float, int]
+"""A seat's number, all that it has earned since its last move, and one of these three."""
+MOVES_NEXT, HAS_ENDED, IS_CUT_OFF = range(3)
+
 MAX_EPISODE_STEPS = 100_000
 """In an env with no time limit, a policy can go round in circles for ever."""
 
@@ -47,7 +54,7 @@ def set_aside(info: dict[str, Any], key: str) -> dict[str, Any]:
 
 def envs_own(info: Mapping[str, Any]) -> dict[str, Any]:
     """Return a last info without what the stack has added."""
-    added = (FINAL_OBS, FINAL_MASK, TRUNCATED, FINAL_FRAME, GAME_RESULT, "episode")
+    added = (FINAL_OBS, FINAL_MASK, TRUNCATED, FINAL_FRAME, GAME_RESULT, TURN, "episode")
     return {key: value for key, value in info.items() if key not in added}
 
 

@@ -11,8 +11,10 @@ import numpy as np
 from gymnasium import spaces
 
 from vecmask import nested
-from vecmask.envs.agents import PettingZooToGym, SpacesByAgent
+from vecmask.envs.agents import PettingZooToGym
+from vecmask.envs.lineup import Lineup
 from vecmask.envs.monitor import EpisodeLog
+from vecmask.envs.roster import SpacesByAgent
 from vecmask.masks.faults import DeadEnd
 from vecmask.masks.layout import ARRAY_SPACES, MaskLayout, is_maskable
 from vecmask.masks.options import MaskOptions
@@ -70,8 +72,9 @@ def _total_width(columns: dict[Any, slice]) -> int:
 
 
 class ParallelToGym(PettingZooToGym):
-    """All the agents in one env, whose episode ends when the last of them is done.
+    """All the agents that learn in one env, whose episode ends when the last of them is done.
 
+    Fixed players move the other teams inside its steps. The first agent's last info has each team's return.
     An absent agent's observation is all zeros. The info has the agents' own under "agents", and the truncated
     agents' masks under "final_masks".
 
@@ -85,6 +88,7 @@ class ParallelToGym(PettingZooToGym):
         masks: MaskOptions,
         monitor: bool = False,
         monitor_file: Path | None = None,
+        lineup: Lineup | None = None,
     ) -> None:
         game = make()
         if hasattr(game, "agent_iter") or isinstance(game, gym.Env):
@@ -92,7 +96,7 @@ class ParallelToGym(PettingZooToGym):
         if type(game).__name__ == "aec_to_parallel_wrapper":
             # Its step works out each agent's observation twice, and throws the first away.
             game.aec_env.last = partial(game.aec_env.last, observe=False)
-        super().__init__(game, masks)
+        super().__init__(game, masks, lineup or Lineup())
         packing = self._packing = Packing(*self.agent_spaces)
         self._columns = {agent: column for column, agent in enumerate(packing.agents)}
         self._action_forms = {
@@ -144,8 +148,15 @@ class ParallelToGym(PettingZooToGym):
             yield agent, self._packing.observation_of(agent, self._packed), self.agent_spaces[0][agent]
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[dict[str, Any], dict[str, Any]]:
+        if seed is not None:
+            self._opposition.seed(seed)
+        self._ours = {agent for agent in self._columns if self._is_ours(agent)}
+        self._opposition.draw(agent for agent in self._action_spaces if agent not in self._ours)
         observations, infos = self._reset_game(seed, options)
-        self._present = list(self.game.agents)
+        self._seen = observations, infos
+        while self.game.agents and self._ours.isdisjoint(self.game.agents):  # Ours join later.
+            observations, *_, infos = self._step_game({})
+        self._present = [agent for agent in self.game.agents if agent in self._ours]
         self._length = 0
         self._returns: dict[Any, float] = {}
         if not self._present:
@@ -157,8 +168,8 @@ class ParallelToGym(PettingZooToGym):
         acted = self._present
         before = self._packed
         columns = self._columns
-        observations, rewards, terminations, truncations, infos = self.game.step(self._unpack(action))
-        alive = self.game.agents
+        observations, rewards, terminations, truncations, infos = self._step_game(self._unpack(action))
+        alive = [agent for agent in self.game.agents if agent in self._ours]
         status = [[row.get(agent, 0) for agent in columns] for row in (rewards, terminations, truncations)]
         self._present = [agent for agent in alive if not (terminations.get(agent) or truncations.get(agent))]
         self._length += 1
@@ -181,11 +192,28 @@ class ParallelToGym(PettingZooToGym):
                 mask = self._final_mask(agent, observations.get(agent), infos.get(agent, {}))
                 info.setdefault("final_masks", {})[agent] = mask
         is_over = not self._present
+        if is_over and self.members:
+            infos, first = info.setdefault("agents", {}), self._packing.agents[0]
+            infos[first] = {**infos.get(first, {}), **self._returns_by_team(self._returns)}
         if is_over and self.episode_log is not None:
             team = sum(self._returns.values())
             by_agent = {"team": team} | {f"r/{agent}": self._returns.get(agent) for agent in columns}
             info["episode"] = self.episode_log.record(team / len(self._returns), self._length, by_agent)
         return packed, 0.0, is_over, False, info
+
+    def _step_game(self, actions: dict[Any, Any]) -> Any:
+        """Step the game with our agents' actions, and the fixed players' moves."""
+        observations, infos = self._seen
+        for agent in self._opposition.drawn:
+            if agent in self.game.agents:
+                obs = observations[agent]
+                mask = None
+                if agent in self._with_choices:
+                    mask = self._mask_of(agent, obs, infos.get(agent, {}))
+                actions[agent] = self._opposition.move(agent, obs, mask, self.game)
+        result = self.game.step(actions)
+        self._seen = result[0], result[-1]
+        return result
 
     def _final_mask(self, agent: Any, obs: Obs, info: Any) -> np.ndarray | None:
         if agent in self._may_have_masks:

@@ -21,7 +21,7 @@ from gymnasium import spaces
 
 from vecmask.config.fingerprints import Survey
 from vecmask.config.references import Ref, as_json, load_refs
-from vecmask.envs.agents import PettingZooToGym
+from vecmask.config.settings import RANDOM
 from vecmask.errors import Problem, RuleError, VecmaskError, did_you_mean, shown, with_source_line
 from vecmask.masks.layout import MaskLayout, has_choices
 from vecmask.nested import Obs, leaves, map_leaves, take
@@ -29,8 +29,6 @@ from vecmask.seeds import Stream, generator_for
 
 if TYPE_CHECKING:
     from stable_baselines3.common.vec_env import VecEnv
-
-RANDOM = "random"
 
 _FILE_SUFFIX = re.compile(r"\.(zip|py|jsonl)(:|$)")
 
@@ -50,7 +48,7 @@ class Seat(NamedTuple):
 
     :param rng: the episode's own stream. A player that draws from it scores alike on any number of envs.
     :param env: the unwrapped env or game, for a player that `needs_env`
-    :param agent: whom it plays, as an opponent in a turn-based game
+    :param agent: whom it plays, as an opponent in a game
     :param seed: what the env was reset with, if the instances are seeded
     :param slot: its row in the batch of envs
     :param step: how many steps that batch has taken
@@ -90,6 +88,7 @@ class Player(ABC):
     plays_in_workers = True
     sees_preprocessed = False
     is_checked = True
+    watches = False
     stream = Stream.RANDOM_PLAY
 
     @abstractmethod
@@ -125,6 +124,9 @@ class Player(ABC):
         except Exception as error:
             raise RuleError(f"{self} raised {with_source_line(error)}") from error
         return _checked(self, move, seat.action_space)
+
+    def see_the_end(self, seat: Seat, obs: Obs, outcome: str) -> None:  # noqa: B027
+        """As an opponent that `watches`, take in a game's last observation, and "win", "draw" or "loss"."""
 
     def probabilities(self, obs: Obs, masks: Any, state: Any = None) -> np.ndarray:
         """Return for a batch how likely it is to pick each action."""
@@ -401,6 +403,6 @@ class PlayerActor:
 def _users_env(env: Any) -> Any:
     """Return the env as its author wrote it. Gymnasium's wrappers hide its attributes, and ours a game."""
     bare = getattr(env, "unwrapped", env)
-    if isinstance(bare, PettingZooToGym):
-        return bare.game.unwrapped
+    if hasattr(type(bare), "bare_game"):
+        return bare.bare_game
     return bare

@@ -14,9 +14,9 @@ from vecmask.config.references import Component, load_refs
 from vecmask.config.run_config import RunConfig
 from vecmask.envs import live
 from vecmask.envs.aec import AECToGym
+from vecmask.envs.lineup import Lineup
 from vecmask.envs.monitor import EpisodeMonitor, RecordFinalFrame, relayed
 from vecmask.envs.parallel import ParallelToGym
-from vecmask.envs.players import RANDOM, Player
 from vecmask.envs.registry import api_of, make_game, old_spec, refuse_old_spaces, through_shimmy
 from vecmask.errors import VecmaskError
 from vecmask.masks.options import MaskOptions
@@ -33,7 +33,7 @@ class EnvRecipe:
     """All that it takes to make an env, as data that can be sent to a worker.
 
     The order is the env, the monitor, then `env_wrapper`. That is the zoo's, so scores are the env's own. For
-    PettingZoo the wrappers go on the game itself, and `masks`, `identity` and `opponents` apply.
+    PettingZoo the wrappers go on the game itself, and `masks` and `lineup` apply.
 
     :param rank_kwarg: the env's argument that gets `rank`
     :param counts_box_actions: take an EnvPool task's Box of integers for choices
@@ -45,8 +45,7 @@ class EnvRecipe:
     monitor_kwargs: Mapping[str, Any] = field(default_factory=dict)
     render_mode: str | None = None
     masks: MaskOptions = field(default_factory=MaskOptions)
-    identity: bool = False
-    opponents: tuple[str | Player, ...] = (RANDOM,)
+    lineup: Lineup = field(default_factory=Lineup)
     evaluating: bool = False
     rank_kwarg: str | None = None
     rank: int = 0
@@ -70,7 +69,7 @@ class EnvRecipe:
             params.env_wrapper,
             monitor_kwargs,
             masks=MaskOptions.of(config),
-            identity=params.agent_identity,
+            lineup=Lineup.of(config),
             evaluating=evaluating,
             rank_kwarg=params.rank_kwarg,
             rank=rank,
@@ -95,12 +94,9 @@ class EnvRecipe:
     def make_bare(self, monitor_file: Path | None = None) -> gym.Env:
         """Make the env with Gymnasium's API. A parallel env monitors itself, with each agent's return."""
         if self.source.shares_policy:
-            return ParallelToGym(self._make_game, self.masks, monitor=True, monitor_file=monitor_file)
+            return ParallelToGym(self.make_game, self.masks, True, monitor_file, self.lineup)
         if self.source.has_opponents:
-            masks = self.masks
-            if masks.origin == "none":  # The opponents obey masks even if the learner does not.
-                masks = replace(masks, source="auto")
-            return AECToGym(self._make_game(), masks, self.opponents, self.identity, self.evaluating)
+            return AECToGym(self.make_game(), self.masks, self.lineup, self.evaluating)
         env = through_shimmy(self._make_rendering())
         api = api_of(env)
         if api is not None:
@@ -127,7 +123,8 @@ class EnvRecipe:
             importlib.import_module(module)
         live.register(self.source.live)
 
-    def _make_game(self) -> Any:
+    def make_game(self) -> Any:
+        """Make a PettingZoo env under its wrappers."""
         return self._with_wrappers(self._make_rendering())
 
     def _make_rendering(self) -> Any:

@@ -42,6 +42,9 @@ _ZOO_PACKAGES = (
 
 _PETTINGZOO_NAMESPACES = re.compile(r"(atari|butterfly|classic|mpe|sisl)/")
 
+OPEN_SPIEL = "open_spiel/"
+_OPEN_SPIEL_GAME = "vecmask.envs.open_spiel:OpenSpielGame"
+
 _NAME_A_FACTORY = "Name an env class, or a function that returns an env."
 
 
@@ -57,6 +60,8 @@ def find_env(name: str, gym_packages: Sequence[str] = (), factory: Factory | Non
         return _by_factory(name, factory, modules)
     if name.startswith(f"{MAIN}:"):
         raise ConfigError(_only_in_its_program(name.partition(":")[2]))
+    if name.startswith(OPEN_SPIEL):
+        return _open_spiel_game(name, modules)
     if name not in gym.registry and ":" in name:
         module, _, inside = name.partition(":")
         _import_all([module], "--env")
@@ -225,6 +230,26 @@ def _find_game(env_id: str, modules: list[str]) -> EnvSource | None:
     return None
 
 
+def _open_spiel_game(env_id: str, modules: list[str]) -> EnvSource:
+    problems = [
+        *missing_extra("--env", "pettingzoo", "multiagent"),
+        *missing_extra("--env", "pyspiel", "multiagent"),
+    ]
+    if problems:
+        raise ConfigError(problems[0])
+    import pyspiel
+
+    known = [OPEN_SPIEL + name for name in pyspiel.registered_names()]
+    if env_id not in known:
+        fix = did_you_mean(env_id, known, "pyspiel.registered_names() lists them.")
+        if "(" in env_id:
+            fix = "Give its parameters with --env-kwargs."
+        raise ConfigError(
+            Problem("--env", f"{env_id} is not a game of OpenSpiel's.", fix, code="unknown-env")
+        )
+    return EnvSource(env_id, modules=tuple(modules), entry_point=_OPEN_SPIEL_GAME, api="aec")
+
+
 def known_games() -> list[str]:
     """Return PettingZoo's ids, if it has been imported."""
     pettingzoo = sys.modules.get("pettingzoo")
@@ -250,6 +275,8 @@ def make_game(source: EnvSource, kwargs: dict[str, Any]) -> Any:
     """Make a PettingZoo env from its id. An Atari game gets the ROMs that come with ale-py."""
     import pettingzoo
 
+    if source.target.startswith(OPEN_SPIEL):
+        return Ref(source.entry_point).load()(source.target.removeprefix(OPEN_SPIEL), **kwargs)
     if source.target.startswith("atari/"):
         ale = importlib.util.find_spec("ale_py")
         if ale is not None and ale.origin is not None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
+from vecmask.config.run_config import REWARD
 from vecmask.envs.contents import contents_of, is_an_env
 from vecmask.envs.infos import as_number
 from vecmask.envs.players import at_random
@@ -72,6 +73,13 @@ def simulation_after_reset(env: gym.Env, measure: str, masks: MaskOptions, argum
     if reference.steps is None:
         failures.append("Nor does a seed give the same episode twice, for a replay.")
     raise _no_way(failures)
+
+
+def simulation_of_seats(env: gym.Env, measure: str, masks: MaskOptions, arguments: Any) -> Simulation:
+    """Do the same for a turn-based game whose every seat is to be searched. No replay can come back there."""
+    seeded_reset(env, env.reset, arguments)
+    every_seat = env.unwrapped.with_every_seat()  # type: ignore[attr-defined]
+    return simulation_of_live(every_seat, REWARD, masks, every_seat.action_masks())
 
 
 def simulation_of_live(env: gym.Env, measure: str, masks: MaskOptions, mask: Any) -> Simulation:

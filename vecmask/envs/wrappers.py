@@ -89,8 +89,11 @@ def generators_of(env: gym.Env) -> list[Generator]:
 
 def seeded_reset(env: gym.Env, reset: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
     """Call an env's `reset` so that the seed decides all that it draws, even if it passes that to nothing."""
-    reseed(generators_of(env), arguments["seed"])
-    with all_draws_seeded(arguments["seed"]):
+    seed = arguments["seed"]
+    if hasattr(type(env.unwrapped), "opening_of"):  # A game is dealt alike for each of its seats.
+        seed = env.unwrapped.opening_of(seed)  # type: ignore[attr-defined]
+    reseed(generators_of(env), seed)
+    with all_draws_seeded(seed):
         return reset(**copy.deepcopy(arguments))
 
 

@@ -205,3 +205,12 @@ class CompiledActor:
         self._actions = actions.reshape(n_rows, *self._action_shape)
         self._act = kernel("act", 3)
         self._room_for = n_rows, has_masks
+
+
+class WithoutMasks(NamedTuple):
+    """A net whose outputs are no actions, such as a critic, in a place where masks are passed."""
+
+    net: CompiledActor
+
+    def __call__(self, obs: Obs, masks: np.ndarray | None, seed: int, first_draw: int = 0) -> np.ndarray:
+        return self.net(obs, None, seed, first_draw)

@@ -31,7 +31,7 @@ REPLY = "vecmask-object-code"
 
 MLP, SETS = "mlp", "sets"
 """The two libraries. Each is compiled when it is first needed, and most users need one."""
-_PURPOSES = {MLP: "", SETS: " for policies over items"}
+_PURPOSES = {MLP: "", SETS: " for sets and boards"}
 
 loaded: dict[str, tuple[str, bytes]] = {}
 """By library, the file name and the object code of those that this process runs."""

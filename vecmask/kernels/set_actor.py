@@ -1,4 +1,4 @@
-"""A `SetPolicy` that picks actions, in the trainer or in a worker, for any number of items."""
+"""A `SetPolicy` or a `BoardPolicy` that picks actions, in the trainer or in a worker."""
 
 import math
 import threading
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
+from vecmask.boards import Board
 from vecmask.errors import DivergedError
 from vecmask.items import ItemTable, shapes_in
 from vecmask.kernels.actor import Features, copy_rounded
@@ -56,6 +57,7 @@ class ItemFeatures:
             context=self._context.room(n_rows),
             masks=masks,
             present=masks.copy() if self._pool_illegal else masks,
+            **dict.fromkeys(("neighbours", "actions", "sources"), np.zeros((0, 0), np.int64)),
         )
 
     def write(self, obs: Obs, masks: Masks | None, grid: tuple[int, ...], items: Items) -> None:
@@ -89,21 +91,57 @@ class ItemFeatures:
             copy_rounded(curve.at(values), items.context.numbers[:, column])
 
 
+class CellFeatures:
+    """Observations of a board as the kernels' `Items`. It answers as `ItemFeatures` does."""
+
+    def __init__(self, board: Board, observation_space: spaces.Space) -> None:
+        self.table = board
+        whole = Features(observation_space)
+        self.as_batch = whole.as_batch
+        self.count = whole.count
+        self._context = Features(spaces.Dict(list(board.context.items())))
+
+    def room(self, n_rows: int, n_items: int) -> Items:
+        board = self.table
+        n_cells = len(board.neighbours)
+        return Items(
+            table=np.zeros((n_rows, (n_cells + 1) * board.n_features), np.float32),
+            indices=np.zeros((n_rows, 0), np.int64),
+            context=self._context.room(n_rows),
+            masks=np.ones((n_rows, len(board.sources) + board.extra_actions), bool),
+            present=np.ones((n_rows, n_cells), bool),
+            neighbours=board.neighbours,
+            actions=board.actions,
+            sources=board.sources,
+        )
+
+    def write(self, obs: Obs, masks: Masks | None, grid: tuple[int, ...], items: Items) -> None:
+        rows = items.table.reshape(len(items.table), -1, self.table.n_features)
+        copy_rounded(self.table.cells(obs), rows[:, :-1])
+        if self.table.context:
+            self._context.write(obs, items.context)
+            self._context.check(items.context)
+        items.masks[...] = True if masks is None else np.asarray(masks).reshape(items.masks.shape)
+
+
 class CompiledSetActor:
     """Picks items. Like `CompiledActor`, it reads the layers' own memory, and a pickle is a copy.
 
     :param is_fixed: its weights will not change, so each call need not lay them out for the kernels anew
+    :param gives_values: it returns the critic's values in the place of the actions
     """
 
     def __init__(
         self,
-        features: ItemFeatures,
+        features: ItemFeatures | CellFeatures,
         layers: Mapping[str, Any],
         scales: Mapping[str, Scale],
         gain: float,
         is_fixed: bool = False,
+        gives_values: bool = False,
     ) -> None:
         self._is_fixed = is_fixed
+        self._gives_values = gives_values
         self.features = features
         self.layers = layers
         self.scales = scales
@@ -112,7 +150,14 @@ class CompiledSetActor:
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.features, self.layers, self.scales, self.gain, self._is_fixed)
+        return type(self), (
+            self.features,
+            self.layers,
+            self.scales,
+            self.gain,
+            self._is_fixed,
+            self._gives_values,
+        )
 
     def fixed(self) -> "CompiledSetActor":
         """Return a quicker one, for as long as nothing is learnt."""
@@ -131,6 +176,8 @@ class CompiledSetActor:
                 raise DivergedError(f"the policy's output is NaN or infinite: {_cause(acting.items)}.")
             if self._is_fixed and acting.takes_weights:
                 acting.takes_weights = False
+            if self._gives_values:
+                return acting.values.copy()
             if seed == WITH_LOGITS:
                 return acting.logits.copy()
             if features.table.n_dimensions > 1:
@@ -143,10 +190,13 @@ class CompiledSetActor:
         n_rows = features.count(obs)
         items = features.room(n_rows, math.prod(self._grid))
         self._acting = SetActing(
-            net=SetNet.of(self.layers, self.scales, self.gain, items.masks.shape[1]),
+            net=SetNet.of(
+                self.layers, self.scales, self.gain, max(items.masks.shape[1], math.prod(self._grid))
+            ),
             items=items,
             choices=np.zeros(n_rows, np.int64),
             logits=np.zeros(items.masks.shape, np.float32),
+            values=np.zeros(n_rows if self._gives_values else 0, np.float32),
             takes_weights=True,
         )
         self._act = kernel("act_on_items", 3, SETS)

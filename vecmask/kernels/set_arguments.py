@@ -1,4 +1,4 @@
-"""What the kernels of a `SetPolicy` take. Here a matrix has a row for each item or observation, padded."""
+"""What the kernels of sets and boards take. Here a matrix has a row for each item or observation, padded."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -69,13 +69,19 @@ class Scale(Struct):
 
 
 class Items(Struct):
-    """A row for each observation. `table` has its items' features end to end, and `present` those to pool."""
+    """A row for each observation. `table` has its items' features end to end, and `present` those to pool.
+
+    The last three are a `Board`'s, whose items are its cells. For a set they are empty.
+    """
 
     table: Matrix
     indices: IntMatrix
     context: Inputs
     masks: FlagMatrix
     present: FlagMatrix
+    neighbours: IntMatrix
+    actions: IntMatrix
+    sources: IntMatrix
 
 
 class SetNet(Struct):
@@ -114,7 +120,10 @@ class SetNet(Struct):
     def of(
         cls, layers: Mapping[str, Any], scales: Mapping[str, Scale], gain: float, n_actions: int
     ) -> "SetNet":
-        """Make room for a net. `layers` has a `Layer`, or a list of those, under each name."""
+        """Make room for a net. `layers` has a `Layer`, or a list of those, under each name.
+
+        :param n_actions: or the number of items, if that is more
+        """
         n_items = max(ITEM_BLOCK, n_actions)
         n_pooled = layers["summary_in"].weights.shape[1]
         fields: dict[str, Any] = dict(scales)
@@ -151,6 +160,8 @@ class SetActing(Struct):
     items: Items
     choices: Ints
     logits: Matrix
+    values: Floats
+    """Empty, unless they are wanted."""
     takes_weights: int
 
 

@@ -23,6 +23,7 @@ class Comparison:
     :param evaluations: by name, where the single episodes are to be shown too
     :param benchmark: if the instances are the user's `test_instances`
     :param searches: by the name of a row that rests on a search, its player and its method
+    :param teams: the metrics that are a team's return
     """
 
     players: Mapping[str, Scores]
@@ -31,6 +32,7 @@ class Comparison:
     evaluations: Mapping[str, Evaluation] | None = None
     benchmark: Benchmark | None = None
     searches: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    teams: Sequence[str] = ()
 
     @property
     def instances(self) -> str:
@@ -96,6 +98,9 @@ class Comparison:
         row = {"name": player, "search": search, **summary_of(scores, self.objective)}
         row["seconds"] = finite(scores.mean_seconds)
         row["versus_first"] = Paired.of(scores, first, self.objective).as_json()
+        teams = [team for team in self.teams if team in scores.measures]
+        if teams:
+            row["by_team"] = {team: self._team_as_json(team, scores, first) for team in teams}
         if self.benchmark is not None:
             row["mean_gap"] = finite(self.mean_gap(name))
             row["by_group"] = {}
@@ -112,6 +117,13 @@ class Comparison:
             if self.evaluations[name].by_seat:
                 row["by_seat"] = self.evaluations[name].by_seat
             row["episodes"] = list(self._episodes_of(self.evaluations[name]))
+        return row
+
+    def _team_as_json(self, team: str, scores: Scores, first: Scores) -> dict[str, Any]:
+        mean, low, high = map(finite, scores.estimate(team))
+        row: dict[str, Any] = {"mean_reward": mean, "low": low, "high": high}
+        if team in first.measures:
+            row["versus_first"] = Paired.of(scores, first, Objective("max", team)).as_json()
         return row
 
     def rows(self) -> list[dict[str, Any]]:

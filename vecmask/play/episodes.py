@@ -3,12 +3,13 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
+from vecmask.config.plan import Plan
 from vecmask.config.run_config import REWARD, RunConfig
 from vecmask.seeds import Stream, seed_for, seeds_for
 
@@ -23,12 +24,14 @@ class Instances:
     :param seed: two values share no episodes. With None, they are whatever the envs' own generators give.
     :param options: for `reset`. Episode i gets number i, round and round.
     :param purpose: each has a set of its own, since the score that picked a model flatters it
+    :param n_seats: so many episodes in a row are one opening of a turn-based game, from each of its seats
     """
 
     count: int
     seed: int | None = 0
     options: Sequence[Mapping[str, Any]] = ()
     purpose: Stream = Stream.HELD_OUT
+    n_seats: int = field(default=1, kw_only=True)
 
     @classmethod
     def of(cls, config: RunConfig, purpose: Stream, count: int | None = None) -> Self:
@@ -49,7 +52,16 @@ class Instances:
     @cached_property
     def seeds(self) -> list[int]:
         assert self.seed is not None
-        return seeds_for(self.purpose, self.seed, count=self.count)
+        openings = seeds_for(self.purpose, self.seed, count=math.ceil(self.count / self.n_seats))
+        # A game takes the seat from its seed's remainder, and all else from the rest.
+        seats = range(self.n_seats)
+        return [seed - seed % self.n_seats + seat for seed in openings for seat in seats][: self.count]
+
+    def from_each_seat(self, plan: Plan) -> Self:
+        """Return them so that each opening is played from each seat, where the seats make a difference."""
+        if not plan.env.has_opponents or plan.agents is None or self.options or plan.is_cooperative:
+            return self
+        return replace(self, n_seats=len(plan.agents[0]))
 
     def __getitem__(self, episode: int) -> dict[str, Any]:
         arguments: dict[str, Any] = {"seed": self.seeds[episode]}
@@ -122,6 +134,7 @@ class Evaluation:
     :param episodes: in the order of their instances if there was a seed, and else as they ended
     :param illegal_actions: how many actions the env's mask forbade; 0 where there is no mask
     :param steps_under_way: for `on_step`, the length so far of the oldest episode that has not ended
+    :param by_team: where teams were scored apart, the play of each
 
     Example::
 
@@ -132,6 +145,28 @@ class Evaluation:
     episodes: list[Episode] = field(default_factory=list)
     illegal_actions: int = 0
     steps_under_way: int = field(default=0, repr=False, compare=False)
+    by_team: dict[str, "Evaluation"] = field(default_factory=dict, repr=False, compare=False)
+
+    @classmethod
+    def of_teams(cls, by_team: dict[str, "Evaluation"], lead: str | None) -> Self:
+        """Join the plays in which each team has met fixed opponents on the same instances.
+
+        :param lead: the team whose return is the reward. With None, that is the mean of the teams' returns.
+        :meta private:
+        """
+        first = by_team[lead or next(iter(by_team))]
+        episodes = []
+        for number in range(min(len(play.episodes) for play in by_team.values())):
+            episode = first.episodes[number]
+            returns = {team: play.episodes[number].metrics[team] for team, play in by_team.items()}
+            reward = returns[lead] if lead else sum(returns.values()) / len(returns)
+            episodes.append(replace(episode, reward=reward, metrics={**episode.metrics, **returns}))
+        return cls(episodes, sum(play.illegal_actions for play in by_team.values()), by_team=by_team)
+
+    @property
+    def games(self) -> list[Episode]:
+        """All that were played: the episodes, or those of each team."""
+        return [episode for play in self.by_team.values() for episode in play.episodes] or self.episodes
 
     @property
     def returns(self) -> np.ndarray:
@@ -172,7 +207,7 @@ class Evaluation:
     @property
     def by_seat(self) -> dict[str, dict[str, int]]:
         """The wins, draws and losses of a turn-based game."""
-        counts = Counter((episode.seat, episode.outcome) for episode in self.episodes)
+        counts = Counter((episode.seat, episode.outcome) for episode in self.games)
         names = {"wins": "win", "draws": "draw", "losses": "loss"}
         seats = sorted({seat for seat, outcome in counts if seat is not None and outcome in names.values()})
         return {seat: {name: counts[seat, outcome] for name, outcome in names.items()} for seat in seats}

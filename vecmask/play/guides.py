@@ -1,4 +1,4 @@
-"""What a search asks of the player that it wraps: its move, a sample, and the moves that it likes next best.
+"""What a search asks of the player that it wraps: its move, a sample, the moves that it likes next best, a value.
 
 A guide keeps nothing of an episode. Its `memory`, such as frames or an LSTM's state, goes in and out of each
 call, so that a search can go back to an earlier one. This module loads no torch.
@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,23 @@ from vecmask.nested import Obs, leaves, map_leaves
 _EXPLORATION = 0.05
 """How often a sample is a random legal move, for a player that has only one move for each state."""
 _TRIES_FOR_EACH = 4
+_MOST_RANKED = 64
+_MOST_DRAWN = 12
+"""The moves in an outlook: of a policy that scores them all, and of any other player."""
+
+
+class Outlook(NamedTuple):
+    """What a guide makes of a moment.
+
+    :param actions: the legal ones that it thinks of, the likeliest first
+    :param value: the return that it expects, in the env's own rewards, if it has a critic
+    :param memory: for the next step
+    """
+
+    actions: list[Any]
+    priors: np.ndarray
+    value: float | None
+    memory: Any
 
 
 class Guide(ABC):
@@ -33,6 +50,8 @@ class Guide(ABC):
     name: str
     has_samples: bool
     """Whether it has a distribution to draw from."""
+    gamma: float
+    """The discount of its values, if it has any."""
     plays_in_workers = True
     may_keep_state = False
 
@@ -56,6 +75,14 @@ class Guide(ABC):
         """Return up to so many other legal actions, the likeliest first."""
         others = _distinct(self._ranking(obs, mask, memory, count + 1), action)
         return list(islice(others, count))
+
+    def outlook(self, obs: Obs, mask: Any, memory: Any, needs_value: bool) -> Outlook:
+        """With no scores to go by, its own move gets half of the prior."""
+        action, next_memory = self.move(obs, mask, memory)
+        actions = [action, *self.rivals_of(action, obs, mask, memory, _MOST_DRAWN - 1)]
+        priors = np.full(len(actions), 0.5 / len(actions))
+        priors[0] += 0.5
+        return Outlook(actions, priors, None, next_memory)
 
     def _ranking(self, obs: Obs, mask: Any, memory: Any, count: int) -> Iterator[Any]:
         """Yield about so many legal actions. Where they are too many to rank, they are draws."""
@@ -122,12 +149,15 @@ class PolicyGuide(Guide):
     """A model under its run's preprocessing. Its memory is the frames, and any recurrent state.
 
     :param scores_combinations: it has a score for each combination, and not for each dimension's values
+    :param reward_unit: how much of the env's reward is 1 to its critic
     """
 
     name: str
     pipeline: Pipeline
     scores_combinations: bool
     has_samples: bool
+    gamma: float
+    reward_unit: float
 
     @abstractmethod
     def _actions(self, obs: Obs, masks: Any, state: Any, samples: bool) -> tuple[np.ndarray, Any]:
@@ -136,6 +166,10 @@ class PolicyGuide(Guide):
     @abstractmethod
     def _scores(self, obs: Obs, masks: Any, state: Any) -> np.ndarray | None:
         """Return for a batch of one how it likes each action, as numbers that add up over the dimensions."""
+
+    @abstractmethod
+    def _value(self, obs: Obs, masks: Any, state: Any) -> float | None:
+        """Return its critic's value of a batch of one, or None if it has none."""
 
     def _as_batch(self, obs: Obs, mask: Any, frames: Any) -> tuple[Obs, Any, Any]:
         if type(mask) is np.ndarray:
@@ -154,26 +188,52 @@ class PolicyGuide(Guide):
         return actions[0], (frames, state)
 
     def _ranking(self, obs: Obs, mask: Any, memory: Any, count: int) -> Iterator[Any]:
-        layout = self._layout
         frames, state = memory or (None, None)
-        batch, masks, _ = self._as_batch(obs, mask, frames)
-        scores = None if layout is None or layout.n_reals else self._scores(batch, masks, state)
-        if layout is None or scores is None:
+        ranked = self._ranked(*self._as_batch(obs, mask, frames)[:2], state, count)
+        if ranked is None:
             yield from super()._ranking(obs, mask, memory, count)
-            return
+        else:
+            yield from ranked[0]
+
+    def outlook(self, obs: Obs, mask: Any, memory: Any, needs_value: bool) -> Outlook:
+        frames, state = memory or (None, None)
+        batch, masks, frames = self._as_batch(obs, mask, frames)
+        value = self._value(batch, masks, state) if needs_value else None
+        if value is not None:
+            value *= self.reward_unit
+        ranked = self._ranked(batch, masks, state, _MOST_RANKED)
+        if ranked is None:
+            return super().outlook(obs, mask, memory, needs_value)._replace(value=value)
+        actions, scores = ranked
+        if not self.has_samples:  # A Q-learner's scores are returns, of any size.
+            scores = scores / (scores.std() or 1.0)
+        priors = np.exp(scores - scores[0])
+        return Outlook(
+            list(actions), priors / priors.sum(), value, (frames, self._next_state(batch, masks, state))
+        )
+
+    def _next_state(self, obs: Obs, masks: Any, state: Any) -> Any:
+        return self._actions(obs, masks, state, samples=False)[1]
+
+    def _ranked(self, obs: Obs, masks: Any, state: Any, count: int) -> tuple[np.ndarray, np.ndarray] | None:
+        """Return the best legal actions with their scores, or None if they cannot be ranked."""
+        layout = self._layout
+        scores = None if layout is None or layout.n_reals else self._scores(obs, masks, state)
+        if layout is None or scores is None:
+            return None
         if masks is None:
             masks = np.ones((1, layout.width), bool)
-        if self.scores_combinations:
+        if self.scores_combinations or len(layout.sizes) == 1:
             legal = np.flatnonzero(layout.form_of(masks).tables())
             places = legal[np.argsort(-scores.ravel()[legal], kind="stable")[:count]]
-            choices = np.transpose(np.unravel_index(places, layout.sizes))
+            choices, best = np.transpose(np.unravel_index(places, layout.sizes)), scores.ravel()[places]
         else:
-            choices = _best_combinations(np.where(masks[0], scores[0], -np.inf), layout, count)
-        yield from layout.actions(choices)
+            choices, best = _best_combinations(np.where(masks[0], scores[0], -np.inf), layout, count)
+        return layout.actions(choices), best
 
 
-def _best_combinations(scores: np.ndarray, layout: MaskLayout, count: int) -> np.ndarray:
-    """Return the choices with the highest sums of their dimensions' scores. An illegal one scores -inf."""
+def _best_combinations(scores: np.ndarray, layout: MaskLayout, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the choices with the highest sums of scores, and those sums. An illegal one scores -inf."""
     choices = np.zeros((1, 0), int)
     sums = np.zeros(1)
     for low, high in layout.spans:
@@ -183,7 +243,7 @@ def _best_combinations(scores: np.ndarray, layout: MaskLayout, count: int) -> np
         earlier, value = np.divmod(best, high - low)
         choices = np.column_stack([choices[earlier], value])
         sums = sums[best]
-    return choices
+    return choices, sums
 
 
 @dataclass
@@ -191,6 +251,7 @@ class CompiledGuide(PolicyGuide):
     """A policy that the kernels run, here or in a worker."""
 
     actor: ActFn
+    critic: ActFn | None
 
     def begin(self, seat: Seat) -> None:
         super().begin(seat)
@@ -205,3 +266,13 @@ class CompiledGuide(PolicyGuide):
 
     def _scores(self, obs: Obs, masks: Any, state: Any) -> np.ndarray | None:
         return self.actor(obs, masks, WITH_LOGITS, 0)
+
+    def _value(self, obs: Obs, masks: Any, state: Any) -> float | None:
+        if not self.has_samples:
+            return float(self.actor(obs, masks, WITH_LOGITS, 0)[... if masks is None else masks].max())
+        if self.critic is None:
+            return None
+        return self.critic(obs, masks, WITH_LOGITS, 0).item()
+
+    def _next_state(self, obs: Obs, masks: Any, state: Any) -> Any:
+        return None

@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecmask.config.run_config import Objective
+from vecmask.config.run_config import REWARD, Objective
+from vecmask.envs.aec import AECToGym
 from vecmask.envs.infos import MAX_EPISODE_STEPS
 from vecmask.envs.players import Move, Player, Seat
 from vecmask.envs.simulation import Simulation
@@ -25,19 +26,22 @@ from vecmask.envs.simulator import Saved, bytes_of
 from vecmask.errors import ConfigError, Problem, VecmaskError, shown
 from vecmask.nested import Obs, snapshot
 from vecmask.play.guides import Guide
+from vecmask.play.tree import Stakes, StakesOfSeats, Tree
 from vecmask.seeds import Stream
 
-NONE, SAMPLE, ROLLOUT = "none", "sample", "rollout"
+NONE, SAMPLE, ROLLOUT, MCTS = "none", "sample", "rollout", "mcts"
 DEFAULT_METHOD = "rollout:2"
 
 _FUTURES = 16
 """Where steps are random, each move is tried under so many draws, unless there is a time to fill."""
+_SHARE_OF_A_MOVE = 0.1
+"""Of the time that an episode has left, for a tree that cannot know how long that will be."""
 _WIDEST_BEAM = 5_000
 """Each place in the beam holds a state of the env."""
 
 
 class Method(NamedTuple):
-    """`none`, `sample:N` or `rollout:K`."""
+    """`none`, `sample:N`, `rollout:K` or `mcts:N`."""
 
     kind: str
     size: int = 1
@@ -46,9 +50,9 @@ class Method(NamedTuple):
     def named(cls, text: object, where: str) -> "Method":
         if text is None or str(text).lower() == NONE:
             return cls(NONE)
-        match = re.fullmatch(rf"({SAMPLE}|{ROLLOUT}):\s*([1-9][0-9_]*)", str(text).strip().lower())
+        match = re.fullmatch(rf"({SAMPLE}|{ROLLOUT}|{MCTS}):\s*([1-9][0-9_]*)", str(text).strip().lower())
         if match is None:
-            usage = "Use none, sample:N or rollout:K, as in sample:16 or rollout:2."
+            usage = "Use none, sample:N, rollout:K or mcts:N, as in sample:16 or rollout:2."
             what = f"{shown(text)} is not a method of search."
             raise ConfigError(Problem(where, what, usage, code="invalid-value"))
         return cls(match[1], int(match[2]))
@@ -83,6 +87,7 @@ class Search(Player):
     """Plays what a method finds best by the objective.
 
     :param resets: by seed, the arguments that began each episode, for a simulator that replays it
+    :param is_cooperative: the env is a game whose players all earn the same
     """
 
     guide: Guide
@@ -91,6 +96,7 @@ class Search(Player):
     simulation: Simulation
     budget: Budget = field(default_factory=Budget)
     resets: Mapping[int, Mapping[str, Any]] = field(default_factory=dict)
+    is_cooperative: bool = False
 
     needs_env = True
     stream = Stream.SEARCH
@@ -146,6 +152,10 @@ class Searcher:
         arguments = None if seat.seed is None else search.resets.get(seat.seed, {"seed": seat.seed})
         self.simulator = simulation.cls(seat.stack, simulation.masks, search.objective.measure, arguments)
         self._is_random = simulation.is_random
+        self._game: AECToGym | None = None
+        """Where a tree goes through every seat's moves, and not through the real opponents'."""
+        if search.method.kind == MCTS and isinstance(seat.stack.unwrapped, AECToGym):
+            self._game = seat.stack.unwrapped
         self._memory: Any = None
         self._expected: list[tuple[bytes, Any]] | None = None
         """For each step of the plan, what the env will show, and the action."""
@@ -157,6 +167,8 @@ class Searcher:
 
     def move(self, obs: Obs, mask: Any) -> Any:
         """Return the real env's next action."""
+        if self._game is not None:
+            return self.decided(obs, mask)
         played = self.simulator.played
         if not self._is_random and self._expected is None:
             self._expected = self._planned(obs, mask)
@@ -201,8 +213,7 @@ class Searcher:
         for _ in range(self._most_steps):
             view = simulator.step(action)
             if view is None:
-                merit = self._search.objective.sign * simulator.result()
-                return _Plan(-math.inf if math.isnan(merit) else merit, simulator.actions)
+                return self._plan_played()
             if time.monotonic() > self._deadline:
                 raise _TimeIsUp
             action, memory = move(*view, memory)
@@ -210,6 +221,11 @@ class Searcher:
             what = f"search needs episodes that end, and one has not in {MAX_EPISODE_STEPS:,} steps."
             raise VecmaskError(f"{what} Give the env a time limit.")
         return _Plan(-math.inf, [])
+
+    def _plan_played(self) -> _Plan:
+        """Return the episode that the simulator has just ended."""
+        merit = self._search.objective.sign * self.simulator.result()
+        return _Plan(-math.inf if math.isnan(merit) else merit, self.simulator.actions)
 
     def _first_move(self, node: _Node, samples: bool = False) -> tuple[Any, Any]:
         self.simulator.restore(node.saved, self._future)  # A rule may look at the env.
@@ -230,6 +246,8 @@ class Searcher:
             try:
                 if self._search.method.kind == SAMPLE:
                     self._sample(root)
+                elif self._search.method.kind == MCTS:
+                    self._walk_with_trees(root)
                 else:
                     self._roll_out(root._replace(plan=self._best))
             except _TimeIsUp:
@@ -309,7 +327,61 @@ class Searcher:
                         beam.append(_Node(simulator.save(), snapshot(view[0]), view[1], memory, plan))
         return has_pruned, has_left_moves
 
+    def _walk_with_trees(self, node: _Node) -> None:
+        """Take the best move of a new tree at each step. Every ending that any of them meets is a plan."""
+        simulator = self.simulator
+        stakes = Stakes(simulator, self._search.objective)
+        tree = Tree(
+            simulator,
+            self._guide,
+            stakes,
+            False,
+            lambda: self._future,
+            lambda: self._consider(self._plan_played()),
+        )
+        for depth in range(self._most_steps):
+            moves_left = max(len(self._best.actions) - depth, 1)
+            action, memory = self._grown(tree, node, (self._deadline - time.monotonic()) / (moves_left + 1))
+            self._check_time()
+            simulator.restore(node.saved, self._future)
+            view = simulator.step(action)
+            if view is None:
+                self._consider(self._plan_played())
+                return
+            node = _Node(simulator.save(), snapshot(view[0]), view[1], memory)
+
+    def _grown(self, tree: Tree, node: _Node, seconds: float) -> tuple[Any, Any]:
+        """Return a tree's best move and the guide's memory, after the method's count or these seconds."""
+        end = time.monotonic() + seconds
+        tree.plant(node.saved, node.obs, node.mask, node.memory)
+        n_simulations = 0
+        most = math.inf if self._search.budget.seconds else self._search.method.size
+        try:
+            while tree.has_a_choice and n_simulations < most and time.monotonic() < end:
+                self._check_time()
+                tree.grow()
+                n_simulations += 1
+        except _TimeIsUp:
+            pass
+        except KeyboardInterrupt:
+            self._was_interrupted = True
+        return tree.best_move()
+
     # One move at a time
+
+    def _decided_by_a_tree(self, obs: Obs, mask: Any) -> Any:
+        search = self._search
+        simulator = self.simulator
+        stakes = Stakes(simulator, search.objective)
+        if self._game is not None:
+            every_seat = self._game.with_every_seat()
+            simulator = search.simulation.cls(every_seat, search.simulation.masks, REWARD, None)
+            stakes = StakesOfSeats(every_seat, search.is_cooperative)
+        tree = Tree(simulator, self._guide, stakes, self._is_random, self._new_future)
+        with simulator.opened() as saved:
+            return self._grown(
+                tree, _Node(saved, obs, mask, self._memory), self._seconds_left * _SHARE_OF_A_MOVE
+            )[0]
 
     def decided(self, obs: Obs, mask: Any) -> Any:
         """Return the best next move alone. Where steps are random, all the moves meet the same draws."""
@@ -317,6 +389,10 @@ class Searcher:
             return self._planned(obs, mask)[0][1]
         began = time.monotonic()
         self._deadline = began + self._seconds_left
+        if self._search.method.kind == MCTS:
+            action = self._decided_by_a_tree(obs, mask)
+            self._seconds_left -= time.monotonic() - began
+            return action
         with self.simulator.opened() as saved:
             root = _Node(saved, obs, mask, self._memory)
             greedy, memory = self._first_move(root)

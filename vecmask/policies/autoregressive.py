@@ -255,7 +255,8 @@ def picking_in_order(policy_class: Any, policy_kwargs: dict[str, Any]) -> tuple[
     """Return a class and its arguments that can take dependent masks and Box parts, in the place of these."""
     if policy_class in _EXTRACTORS:
         return AutoregressivePolicy, {"features_extractor_class": _EXTRACTORS[policy_class]} | policy_kwargs
-    if not policy_row(policy_class).obeys_dependent_masks:
+    row = policy_row(policy_class)
+    if not (row.obeys_dependent_masks or row.has_members):
         what = f"{policy_class.__name__} cannot pick the action's dimensions in order."
         fix = "Subclass vecmask.policies.autoregressive.AutoregressivePolicy."
         raise ConfigError(Problem("policy", what, fix, code="cannot-pick-in-order"))

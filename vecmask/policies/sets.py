@@ -1,37 +1,30 @@
-"""`SetPolicy`: one small net for all the items that an action can pick.
-
-`kernels/source/set_net.py` has the same net, compiled.
-"""
+"""`SetPolicy`: one small net for all the items that an action can pick."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from gymnasium import spaces
-from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
 from stable_baselines3.common.buffers import RolloutBuffer
-from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import get_flattened_obs_dim, preprocess_obs
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import obs_as_tensor
 from torch import Tensor, nn
 
-from vecmask.errors import ConfigError, DivergedError, Problem
+from vecmask.errors import ConfigError, Problem
 from vecmask.items import ItemTable, LinearRule, shapes_in, table_for
 from vecmask.masks.forms import Masks, as_tables
 from vecmask.nested import Obs, map_leaves, parts, take, with_rows
-from vecmask.policies.masking import ILLEGAL_LOGIT, ItemDistribution
+from vecmask.policies.masking import ILLEGAL_LOGIT
+from vecmask.policies.pooling import ATTENTION_HEADS, PoolingPolicy, joined
 from vecmask.policies.scaling import RunningScale
 from vecmask.policies.traits import ActorCriticTraits, legal_softmax
 
-_HEADS = 4
 _ROWS_FOR_SCALING = 512
-_CRITIC_OF_A_RULE = (32, 32)
 _GAIN_OF_A_RULE = 8.0
 """A rule's logits are so many times its head's output. For one layer, a net's learning rate is slow."""
 
@@ -45,7 +38,7 @@ class _Inputs(NamedTuple):
     present: Tensor
 
 
-class SetPolicy(MaskableActorCriticPolicy):
+class SetPolicy(PoolingPolicy):
     """A Deep Set (Zaheer et al., 2017, https://arxiv.org/abs/1703.06114) over the items that actions pick.
 
     One net encodes each item with the context. The mean and the maximum over the legal items go into each
@@ -108,54 +101,25 @@ class SetPolicy(MaskableActorCriticPolicy):
             "feature_names": feature_names,
         }
         _check_net_arch(net_arch, attention_layers)
-        if optimizer_kwargs is None:
-            optimizer_kwargs = {}
-            if optimizer_class is torch.optim.Adam:
-                optimizer_kwargs["eps"] = 1e-5
-        # Not the base's own constructor, which would build a feature extractor and an MLP.
-        options: dict[str, Any] = {"optimizer_class": optimizer_class, "optimizer_kwargs": optimizer_kwargs}
-        BasePolicy.__init__(self, observation_space, action_space, normalize_images=False, **options)
-        self.table = table_for(observation_space, action_space, self._arguments)
-        self.net_arch = list(net_arch)
-        self.is_linear = not net_arch
+        super().__init__(
+            observation_space, action_space, net_arch, activation_fn, optimizer_class, optimizer_kwargs
+        )
+        table = self.table = table_for(observation_space, action_space, self._arguments)
         self.gain = _GAIN_OF_A_RULE if self.is_linear else 1.0
-        self.feature_names = list(feature_names or self.table.feature_names())
-        self.activation = activation_fn()
+        self.feature_names = list(feature_names or table.feature_names())
         self.pool_illegal = pool_illegal
         self.scale_features = scale_features
-        self._build_layers(attention_layers)
-        self.built_layers = self.layers()
-        self.optimizer = optimizer_class(self.parameters(), lr=lr_schedule(1), **optimizer_kwargs)  # type: ignore[call-arg]
-
-    def _build_layers(self, attention_layers: int) -> None:
-        table = self.table
-        widths = cast(list[int], self.net_arch or _CRITIC_OF_A_RULE)
-        width = widths[-1]
         n_context = sum(map(get_flattened_obs_dim, table.context.values()))
         per_index = (table.n_features + 1) * len(table.indices)
-        shared = 1 + n_context + per_index
         self.item_scale = RunningScale(table.n_features, self.is_linear)
         self.context_scale = RunningScale(n_context, self.is_linear)
-        self.item_in = nn.Linear(table.n_features + 1 + per_index, widths[0], bias=False)
-        self.context_in = nn.Linear(shared, widths[0])
-        self.encoder = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(widths))
-        self.score_in = None if self.is_linear else nn.Linear(width, width, bias=False)
-        self.pool_in = None if self.is_linear else nn.Linear(2 * width + shared, width)
-        self.summary_in = nn.Linear(2 * width + shared + 1, 2 * width)
-        self.action_net = nn.Linear(self.item_in.in_features if self.is_linear else width, 1)
-        self.value_net = nn.Linear(2 * width, 1)
-        self.extra_net = None
-        if table.extra_actions:
-            self.extra_net = nn.Linear(shared if self.is_linear else 2 * width, table.extra_actions)
-        self.apply(partial(self.init_weights, gain=1))
-        self.init_weights(self.action_net, gain=0.01)
-        if self.extra_net is not None:
-            self.init_weights(self.extra_net, gain=0.01)
-        self.attention = nn.ModuleList(_Attention(width) for _ in range(attention_layers))
-
-    def layers(self) -> list[object]:
-        """Return the names of its modules and the shapes of its weights, which the kernels rely on."""
-        return [*dict(self.named_modules()), *(weights.shape for weights in self.parameters())]
+        self._build_net(
+            lr_schedule,
+            n_inputs=table.n_features + 1 + per_index,
+            n_shared=1 + n_context + per_index,
+            n_extra_actions=table.extra_actions,
+            attention_layers=attention_layers,
+        )
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return {
@@ -185,7 +149,7 @@ class SetPolicy(MaskableActorCriticPolicy):
     # The net
 
     def logits_and_values(self, obs: Obs, action_masks: Any = None) -> tuple[Tensor, Tensor, Tensor]:
-        """Return a logit for each item and extra action, which of those are legal, and the values."""
+        """Without masks, every item counts as legal unless its row is all 0 or has a NaN."""
         items, context, legal, present = self._inputs(obs, action_masks)
         items = self.item_scale(items)
         count = items.shape[1]
@@ -197,26 +161,11 @@ class SetPolicy(MaskableActorCriticPolicy):
             target, has_target = items.where(is_target, 0).sum(1), is_target.any(1)
             of_each += [(items - target[:, None]) * has_target[:, None], is_target]
             shared += [target, has_target]
-        x, c = _joined(of_each).where(present, 0), _joined(shared)
+        x, c = joined(of_each).where(present, 0), joined(shared)
 
-        h = self.activation(self.item_in(x) + self.context_in(c)[:, None])
-        for layer in self.encoder:
-            h = self.activation(layer(h))
-        for block in self.attention:
-            h = block(h, present)
-        n_present = present.sum(1)
-        mean = h.where(present, 0).sum(1) / n_present.clamp(min=1)
-        pooled = _joined([mean, h.where(present, -torch.inf).amax(1).where(n_present > 0, 0), c])
-
-        scored = x
-        if self.score_in is not None and self.pool_in is not None:
-            scored = self.activation(self.score_in(h) + self.pool_in(pooled)[:, None])
-        logits = self.action_net(scored)[..., 0]
-        # Only the value and the extra actions see the count, which may be new at another size.
-        summary = self.activation(self.summary_in(_joined([pooled, n_present.float().log1p()])))
-        if self.extra_net is not None:
-            logits = _joined([logits, self.extra_net(c if self.is_linear else summary)])
-        return (self.gain * logits).where(legal, ILLEGAL_LOGIT), legal, self.value_net(summary)
+        scores, extras, values = self._through_the_net(x, c, present)
+        logits = joined([scores[..., 0], *extras])
+        return (self.gain * logits).where(legal, ILLEGAL_LOGIT), legal, values
 
     def _inputs(self, obs: Obs, masks: Any) -> _Inputs:
         table, tensors = self.table, parts(obs)
@@ -261,37 +210,10 @@ class SetPolicy(MaskableActorCriticPolicy):
         self.item_scale.update(items[present].cpu().numpy(), np.arange(self.table.n_features))
         self.context_scale.update(context.cpu().numpy(), np.flatnonzero(is_number))
 
-    # What sb3-contrib calls
-
-    def _distribution_and_values(self, obs: Obs, action_masks: Any) -> tuple[ItemDistribution, Tensor]:
-        logits, legal, values = self.logits_and_values(obs, action_masks)
-        if not logits.requires_grad and logits.isnan().any():  # An update checks its loss instead.
-            cause = "a legal item or the context has a NaN, or its weights are too large"
-            raise DivergedError(f"the policy's output is NaN: {cause}.")
-        grid = None
-        if self.table.n_dimensions > 1:
-            grid = self.table.grid(shapes_in(obs))
-        return ItemDistribution(logits, legal, grid), values
-
-    def get_distribution(self, obs: Obs, action_masks: Any = None) -> ItemDistribution:
-        return self._distribution_and_values(obs, action_masks)[0]
-
-    def forward(
-        self, obs: Obs, deterministic: bool = False, action_masks: Any = None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        distribution, values = self._distribution_and_values(obs, action_masks)
-        actions = distribution.get_actions(deterministic)
-        return actions, values, distribution.log_prob(actions)
-
-    def evaluate_actions(
-        self, obs: Obs, actions: Tensor, action_masks: Any = None
-    ) -> tuple[Tensor, Tensor, Any]:
-        distribution, values = self._distribution_and_values(obs, action_masks)
-        return values, distribution.log_prob(actions), distribution.entropy()
-
-    def predict_values(self, obs: Obs, action_masks: Any = None) -> Tensor:
-        """Without masks, every item counts as legal unless its row is all 0 or has a NaN."""
-        return self.logits_and_values(obs, action_masks)[2]
+    def _grid_of_actions(self, obs: Obs) -> tuple[int, ...] | None:
+        if self.table.n_dimensions == 1:
+            return None
+        return self.table.grid(shapes_in(obs))
 
     def obs_to_tensor(self, observation: Obs) -> tuple[Obs, bool]:
         batch, is_batch = self.table.as_batch(observation)
@@ -444,9 +366,9 @@ def _check_net_arch(net_arch: Any, attention_layers: int) -> None:
     if net_arch is None or isinstance(net_arch, Mapping):
         what = f"SetPolicy cannot take the net_arch {net_arch}: its actor and its critic share one encoder."
         fix = "Give a list of widths, such as [32, 32], or [] for a linear rule."
-    elif attention_layers and (not net_arch or net_arch[-1] % _HEADS):
+    elif attention_layers and (not net_arch or net_arch[-1] % ATTENTION_HEADS):
         what = f"SetPolicy cannot take the net_arch {net_arch} with attention_layers."
-        fix = f"Give a list of widths whose last is a multiple of {_HEADS}."
+        fix = f"Give a list of widths whose last is a multiple of {ATTENTION_HEADS}."
     else:
         return
     raise ConfigError(Problem("policy_kwargs", what, fix, code="wrong-net-arch"))
@@ -459,24 +381,3 @@ def _as_floats(tensors: dict[Any, Tensor]) -> dict[Any, Tensor]:
         if tensor.dtype != torch.float32 and tensor.dtype.itemsize >= 4 and not tensor.is_mps:
             dtype = torch.float64
     return {key: tensor.to(dtype) for key, tensor in tensors.items()}
-
-
-def _joined(columns: Sequence[Tensor]) -> Tensor:
-    return torch.cat([column.float() for column in columns], -1)
-
-
-class _Attention(nn.Module):
-    """A residual block of self-attention (Vaswani et al., 2017) that starts as the identity."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.norm = nn.LayerNorm(width)
-        self.projections = nn.Linear(width, 3 * width)
-        self.out = nn.Linear(width, width, bias=False)
-        nn.init.zeros_(self.out.weight)
-
-    def forward(self, h: Tensor, present: Tensor) -> Tensor:
-        projected = self.projections(self.norm(h)).unflatten(2, (3, _HEADS, -1))
-        queries, keys, values = projected.permute(2, 0, 3, 1, 4)
-        scores = (queries @ keys.mT / math.sqrt(keys.shape[-1])).where(present.mT[:, None], ILLEGAL_LOGIT)
-        return h + self.out((scores.softmax(-1) @ values).transpose(1, 2).flatten(2))

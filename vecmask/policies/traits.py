@@ -68,13 +68,17 @@ class Traits:
         policy = self.policy
         return policy.action_net(policy.extract_features(obs, policy.features_extractor))
 
+    def legal_scores(self, obs: Obs, masks: Any) -> Tensor:
+        """Return a score for each flag of a mask, with -inf for the illegal ones."""
+        return self._by_flag(self.scores(obs), masks)
+
     def greedy(self, obs: Obs, masks: Any) -> tuple[Tensor, Tensor]:
         """Return the deterministic choices with any reals after them, and where the masks allow a choice.
 
         ONNX traces this, so it builds no NumPy array from its inputs and branches on none.
         """
         groups = DimensionGroups(self.layout.sizes)
-        scores = groups.split_logits(self._legal_scores(self.scores(obs), masks))
+        scores = groups.split_logits(self.legal_scores(obs, masks))
         choices = groups.join_actions([group.argmax(1) for group in scores])
         is_possible = groups.join_actions([group.amax(1) > -torch.inf for group in scores])
         return choices, is_possible
@@ -82,7 +86,7 @@ class Traits:
     def merits(self, obs: Obs, masks: Any, choices: Tensor) -> Tensor:
         """Return what it makes of these choices, which count from 0. Choices that tie have equal merits."""
         columns = choices + torch.tensor([low for low, _ in self.layout.spans])
-        return self._legal_scores(self.scores(obs), masks).gather(1, columns)
+        return self.legal_scores(obs, masks).gather(1, columns)
 
     def probabilities(self, obs: Obs, masks: Any, state: Any = None) -> Tensor | None:
         """Return the probability of each action, which is 0 where it is illegal. None for Box actions.
@@ -108,8 +112,7 @@ class Traits:
         """Return what `greedy` does, and what the methods of these names do. A policy may share the work."""
         return self.greedy(obs, masks), [getattr(self, name)(obs, masks) for name in extras]
 
-    def _legal_scores(self, scores: Tensor, masks: Any) -> Tensor:
-        """Return a score for each flag of a mask, with -inf for the illegal ones."""
+    def _by_flag(self, scores: Tensor, masks: Any) -> Tensor:
         if scores.shape[1] < self.layout.width:  # There is one logit for each bit.
             scores = torch.stack([torch.zeros_like(scores), scores], 2).flatten(1)
         return mask_logits(scores, masks, -torch.inf)
@@ -211,7 +214,7 @@ class QTraits(Traits):
         return self.policy.quantile_net(obs).mean(1)
 
     def values(self, obs: Obs, masks: Any, state: Any = None) -> Tensor:
-        return self._legal_scores(self.scores(obs), masks)
+        return self.legal_scores(obs, masks)
 
 
 class ActorCriticTraits(Traits):
@@ -233,7 +236,7 @@ class ActorCriticTraits(Traits):
         logits = _logits_of(self._distribution(obs, masks, state))
         if logits is None:
             return None
-        logits, sizes = self._legal_scores(logits, masks), self.layout.sizes
+        logits, sizes = self._by_flag(logits, masks), self.layout.sizes
         if len(set(sizes)) == 1:  # One call serves all the dimensions, of which there may be hundreds.
             return legal_softmax(logits.unflatten(1, (len(sizes), -1))).flatten(1)
         return torch.cat([legal_softmax(part) for part in logits.split(sizes, 1)], 1)

@@ -19,9 +19,9 @@ from vecmask.config.plan import Plan
 from vecmask.config.references import as_json
 from vecmask.config.request import ComparisonConfig
 from vecmask.config.run_config import RunConfig
-from vecmask.config.settings import keys_with
+from vecmask.config.settings import RANDOM, keys_with
 from vecmask.config.value_types import names_solutions
-from vecmask.envs.players import RANDOM, Player, RandomPlayer, Rule, as_player
+from vecmask.envs.players import Player, RandomPlayer, Rule, as_player
 from vecmask.errors import ConfigError, Problem, did_you_mean
 from vecmask.play.benchmark import Benchmark
 from vecmask.play.episodes import Instances
@@ -170,6 +170,9 @@ def plan_comparison(asked: ComparisonConfig) -> ComparisonPlan:
         _check_can_play(entrant, plan, asked)
         planned.append((entrant, plan))
     first_plan = planned[0][1]
+    instances = instances.from_each_seat(first_plan)
+    if asked.tournament:
+        _check_tournament(asked, entrants, first_plan)
     if first is None or given or asked.env or asked.env_kwargs:  # Else the run's preflight has seen to it.
         _try_metrics_and_options(first_plan)
     notes = [
@@ -193,11 +196,35 @@ def plan_comparison(asked: ComparisonConfig) -> ComparisonPlan:
 
 def _check_can_play(entrant: Entrant, plan: Plan, asked: ComparisonConfig) -> None:
     if entrant.searches:
-        check_can_be_searched(plan, plan.opponents(evaluating=True))
-    if plan.env.shares_policy and (entrant.solutions or asked.solutions):
+        check_can_be_searched(plan, Method.named(entrant.search, "--search"), plan.opponents(evaluating=True))
+    if entrant.searches and entrant.model is None and plan.config.has_a_policy_for_each_team:
+        what = "cannot search with a rule where each team has its own spaces."
+        raise ConfigError(Problem(entrant.name, what, "Leave out --search.", code="cannot-search"))
+    if (plan.env.shares_policy or plan.teams_scored_apart) and (entrant.solutions or asked.solutions):
         where = entrant.name if entrant.solutions else "--solutions"
-        what = f"has one agent's actions, and in {plan.config.env} several act at once."
+        what = f"has one agent's actions, and in {plan.config.env} several are scored."
         raise ConfigError(Problem(where, what, "Leave it out.", code="conflict"))
+
+
+def _check_tournament(asked: ComparisonConfig, entrants: list[Entrant], plan: Plan) -> None:
+    problems = []
+    if not plan.env.has_opponents or plan.is_cooperative:
+        problems.append(
+            (
+                f"needs a turn-based game whose players compete, and {plan.config.env} is not one.",
+                "Leave it out.",
+            )
+        )
+    if len(entrants) < 2:
+        problems.append(("needs two players or more.", "Name another."))
+    for entrant in entrants:
+        if entrant.searches or entrant.solutions or entrant.is_bare:
+            what = f"takes runs, their models and rules with no search, and {entrant.label} is none of those."
+            problems.append((what, "Play it against each with --opponent."))
+    if asked.solutions or "eval_opponent" in asked.settings:
+        problems.append(("picks the opponents itself, and writes no solutions.", "Leave that flag out."))
+    if problems:
+        raise ConfigError(*(Problem("--tournament", *problem, code="conflict") for problem in problems))
 
 
 def _checked_entrants(asked: ComparisonConfig) -> list[Entrant]:
@@ -387,6 +414,8 @@ def _config_of_model(entrant: Entrant, shared: RunConfig, given: Settings, algo:
         settings = dict(trained.settings)
         wrappers = [key for key in _WRAPPERS if key not in given]
         keys += wrappers
+        if trained.params.teams and not shared.params.teams:
+            keys += ["teams", "opponent"]
         if any(_differ(trained, shared, key) for key in wrappers):  # One of them may make the mask.
             keys += [key for key in _MASK if key not in given]
     if config.algorithm.masks and shared.params.action_mask == "none" and "action_mask" not in given:

@@ -113,11 +113,21 @@ class EnvFacts:
     own_spaces: tuple[Any, ...] | None = None
     """The arguments of the `SpaceAdapter`, where a space is adapted."""
     agents: tuple[Any, ...] | None = None
-    """The arguments of a PettingZoo env's `AgentSpaces`."""
+    """The arguments of a PettingZoo env's `roster_of`."""
     slots_per_env: int = 1
     """The agents of one env that share the policy."""
     is_cooperative: bool | None = None
-    """Whether all the players of a turn-based game earn the same. None if that is unknown."""
+    """Whether all the players of a game earn the same. None if that is unknown."""
+    rivals: list[tuple[Any, Any]] = field(default_factory=list)
+    """The pairs of a parallel env's agents whose rewards oppose each other."""
+    unlike_agents: Problem | None = None
+    """Why one policy cannot play all the agents. Nothing but `agents` is then known."""
+    says_it_is_open: bool = False
+    """Whether a game's own type says that it hides nothing."""
+    seems_open: bool = False
+    """Whether it says so, or else has shown neither chance nor a hidden move."""
+    positions: list[tuple[Any, Any]] = field(default_factory=list)
+    """Some observations with their masks, for a policy that `reads_positions`."""
     other_api: str = ""
     """PettingZoo's API, if a factory has turned out to make such an env."""
     takes_env_wrappers: bool = True
@@ -182,7 +192,7 @@ class EnvFacts:
 
     @property
     def has_faults(self) -> bool:
-        return bool(self.problems) or self.mask_fault is not None
+        return bool(self.problems or self.mask_fault or self.unlike_agents)
 
     @property
     def has_dependent_masks(self) -> bool:

@@ -6,24 +6,21 @@ warning or a repair, write a function and list it at the end.
 
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 from gymnasium import spaces
 
 from vecmask.config.algorithms import ALGORITHMS
-from vecmask.config.declarations import Tag
 from vecmask.config.entries import is_shipped
 from vecmask.config.plan import EnvSource
 from vecmask.config.run_config import REWARD, RunConfig
-from vecmask.config.settings import keys_with
 from vecmask.envs.adapting import SpaceAdapter
-from vecmask.envs.agents import PADDING_MASK, unequal_choices
+from vecmask.envs.agents import PADDING_MASK
 from vecmask.envs.infos import TRUNCATED
-from vecmask.envs.players import Rule
 from vecmask.errors import Problem, counted, did_you_mean
 from vecmask.masks.discovery import KNOWN_NAMES
 from vecmask.masks.layout import ARRAY_SPACES, MASKABLE_SPACES, MixedActions
+from vecmask.preflight import games
 from vecmask.preflight.findings import EnvFacts, Repair, times_given
 
 _MIN_SIDE = 36
@@ -85,7 +82,7 @@ def policy_takes_the_observations(config: RunConfig, facts: EnvFacts) -> Iterato
             yield _asks_to_flatten(config.where("frame_stack"), what, facts)
     policy = config.params.policy
     policies = config.algorithm.policies
-    if not isinstance(policy, str):
+    if not isinstance(policy, str) or config.has_a_policy_for_each_team:  # Each gets the one that fits it.
         return
     if isinstance(facts.observation_space, spaces.Dict) and "dict" not in policies:
         yield _asks_to_flatten("--algo", f"{config.algo} has no policy for Dict observations.", facts)
@@ -328,10 +325,6 @@ def settings_fit_the_api(config: RunConfig, source: EnvSource, facts: EnvFacts) 
     def misplaced(key: str, what: str, fix: str = "Remove it.") -> Problem:
         return Problem(config.where(key), what, fix, code="wrong-kind-of-env")
 
-    for key in keys_with(Tag.NAMES_OPPONENTS):
-        if key in config.settings and not source.has_opponents:
-            what = f"{key} is for turn-based games, and {config.env} is not one."
-            yield misplaced(key, what, "Remove it, or give the import path of an AEC env.")
     if params.rank_kwarg and source.is_vectorised:
         what = f"rank_kwarg gives each env an index, and {config.env} is made as one whole batch."
         yield misplaced("rank_kwarg", what, "Remove it, or use --vec-env subproc.")
@@ -350,34 +343,6 @@ def settings_fit_the_api(config: RunConfig, source: EnvSource, facts: EnvFacts) 
     if source.shares_policy and (params.monitor_kwargs or config.uses_her):
         key = "monitor_kwargs" if params.monitor_kwargs else "replay_buffer_class"
         yield misplaced(key, f"{key} is about one agent's env, and this one has several.")
-
-
-def opponents_exist(config: RunConfig, source: EnvSource, facts: EnvFacts) -> Iterator[Problem]:
-    for key in keys_with(Tag.NAMES_OPPONENTS):
-        where = config.where(key)
-        for name in config.hyperparams.get(key, ()):
-            rule = Rule.named(name, config.cwd)
-            if name == "self" and key == "eval_opponent" and facts.is_cooperative is False:
-                what = (
-                    "eval_opponent: the players of this game compete, so a score against itself says nothing."
-                )
-                yield Problem(where, what, "Use random, a rule or a saved run.", code="scored-against-itself")
-            elif rule:
-                yield from rule.problems(where)
-            elif name not in ("random", "self") and not Path(config.locate(name)).exists():
-                otherwise = "Give random, self, a rule such as pkg.rules.greedy, or a run's folder or model."
-                fix = did_you_mean(name, ("random", "self"), otherwise)
-                yield Problem(where, f"{key}: {name} does not exist.", fix, code="no-such-player")
-
-
-def unequal_actions_are_masked(config: RunConfig, source: EnvSource, facts: EnvFacts) -> Iterator[Problem]:
-    if not facts.agents or config.algorithm.masks:
-        return
-    action_spaces = facts.agents[1]
-    if unequal_choices(action_spaces.values()):
-        sizes = ", ".join(f"{agent} {space}" for agent, space in action_spaces.items())
-        what = f"the agents have unequal actions ({sizes}), and {config.algo} cannot mask what one lacks."
-        yield Problem("--algo", what, f"Use --algo {config.algorithm.masked_twin}.", code="unequal-actions")
 
 
 # The metrics and the objective, against the last infos of the probe's episodes
@@ -478,6 +443,6 @@ METRIC_RULES = (metrics_are_numbers,)
 WARNINGS = (mask_is_not_ignored, her_knows_the_episode_length, metrics_are_given)
 REPAIRS = (her_waits_for_an_episode, normalise_only_what_can_be)
 
-RULES_OF_PLAY = (settings_fit_the_api, opponents_exist)
+RULES_OF_PLAY = (settings_fit_the_api, *games.RULES_OF_PLAY)
 """These hold for a saved run too. Like `AGENT_RULES`, they also take the env's source."""
-AGENT_RULES = (*RULES_OF_PLAY, unequal_actions_are_masked)
+AGENT_RULES = (settings_fit_the_api, *games.RULES)

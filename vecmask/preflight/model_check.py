@@ -56,9 +56,8 @@ from vecmask.config.declarations import Tag
 from vecmask.config.plan import Plan
 from vecmask.config.references import Component, Ref, load_refs, references_in
 from vecmask.config.run_config import RunConfig
-from vecmask.config.settings import keys_with
+from vecmask.config.settings import PAST, keys_with
 from vecmask.config.value_types import is_schedule
-from vecmask.envs.aec import SELF
 from vecmask.envs.wrappers import class_path
 from vecmask.errors import CompileError, ConfigError, MaskError, Problem, did_you_mean, one_line
 from vecmask.masks.discovery import CONVENTION, NEXT
@@ -72,7 +71,7 @@ from vecmask.preflight.planner import workers_fit
 from vecmask.run.folder import folder_name
 from vecmask.run.loading import frames_in
 from vecmask.run.models import vec_normalize_of
-from vecmask.training.opponents import opponents_named
+from vecmask.training.opponents import is_scored_with_copies, opponents_of
 from vecmask.training.video import needs_no_display, picture_of
 from vecmask.vec.stack import build_stack
 
@@ -106,10 +105,10 @@ def check_model(plan: Plan, facts: EnvFacts) -> Plan:
             venv.reset()
             picture_of(venv)
     # Each of these raises what it would raise in the run.
-    if SELF in (*plan.opponents(), *plan.opponents(evaluating=True)):
+    if PAST in plan.opponents() or is_scored_with_copies(plan):
         frames_in(config)
-    opponents_named(plan.opponents(), plan, config.where("opponent"))
-    opponents_named(plan.opponents(evaluating=True), plan, config.where("eval_opponent"))
+    opponents_of(plan)
+    opponents_of(plan, evaluating=True)
     return _with_learner(plan, model)
 
 
@@ -347,6 +346,7 @@ def _learn(model: Any, config: RunConfig) -> None:
     state = copy.deepcopy(model.policy.state_dict())
     if config.group_size:
         model.groups = None  # A round would play whole episodes, and the update is the same.
+    vars(model).pop("turns", None)  # The stand-ins have one seat.
     model.lr_schedule = ConstantSchedule(0.0)
     model.set_logger(Logger(None, []))
     callbacks = []

@@ -17,13 +17,16 @@ import psutil
 from vecmask.backends.cluster import Cluster, Connection, Cpus, count_cpus, is_connected, joined_address
 from vecmask.backends.cores import cgroup_folders, default_workers, share_of_cores, usable_cores
 from vecmask.config.backends import BACKENDS, is_remote, resets_as_one
+from vecmask.config.entries import hides_nothing
 from vecmask.config.flags import StudyConfig
 from vecmask.config.plan import EnvSource, InstanceSource, Plan
 from vecmask.config.run_config import RunConfig
+from vecmask.config.settings import SELF
 from vecmask.errors import Problem
 from vecmask.masks.layout import MASKABLE_SPACES, MaskLayout
 from vecmask.play.verdicts import FEWEST_FOR_A_VERDICT
 from vecmask.preflight.findings import EnvFacts, Repair
+from vecmask.preflight.games import why_not_live
 
 FINAL_EPISODES = 100
 _FINAL_SECONDS = 40.0
@@ -70,10 +73,27 @@ def make_plan(config: RunConfig, source: EnvSource, facts: EnvFacts, cpus: int |
         lives_alone=bool(facts.lives_alone),
         final_episodes=_final_episodes(config, facts),
     )
+    if source.is_multi_agent:
+        plan = _with_the_game(plan, facts)
     if config.algorithm.masks:
         plan = replace(plan, action_mask=mask, action_mask_format=facts.mask_format)
     plan = _with_backend(plan, facts, cpus)
     return _with_evaluation_envs(plan, cpus)
+
+
+def _with_the_game(plan: Plan, facts: EnvFacts) -> Plan:
+    """Say what the game hides, whether that calls for a mixed strategy, and what `self` comes to."""
+    config = plan.config
+    if plan.env.shares_policy:  # Its agents move at once.
+        return replace(plan, mixes=bool(config.params.teams) and not plan.is_cooperative)
+    is_open = hides_nothing(config, facts.says_it_is_open)
+    seems_open = facts.seems_open and "perfect_information" not in config.settings
+    return replace(
+        plan,
+        has_perfect_information=is_open,
+        mixes=not (is_open or seems_open or plan.is_cooperative),
+        past_reason=why_not_live(config) if SELF in config.opponents() else "",
+    )
 
 
 def _final_episodes(config: RunConfig, facts: EnvFacts) -> int:

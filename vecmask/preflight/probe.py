@@ -30,8 +30,9 @@ from vecmask.config.plan import Carryover, EnvSource, InstanceSource
 from vecmask.config.run_config import RunConfig
 from vecmask.config.value_types import names_solutions
 from vecmask.envs.adapting import SpaceAdapter
-from vecmask.envs.agents import PettingZooToGym
+from vecmask.envs.agents import PettingZooToGym, spaces_of
 from vecmask.envs.recipe import UnexpectedApi
+from vecmask.envs.roster import UnlikeAgents
 from vecmask.envs.shapes import InvalidObservation, same_shapes
 from vecmask.envs.wrappers import has_attr
 from vecmask.errors import (
@@ -183,7 +184,7 @@ def _new_process(config: RunConfig, source: EnvSource, evaluating: bool) -> clos
 
 def _make_and_reset(pool: WorkerPool) -> EnvFacts:
     (facts,) = pool.call("make", makes_envs=True)
-    if not facts.other_api:
+    if not (facts.other_api or facts.unlike_agents):
         (facts,) = pool.call("reset")
     return facts
 
@@ -307,6 +308,9 @@ class Probe:
             backend = self._make_backend(masks)
         except UnexpectedApi as unexpected:
             return EnvFacts(gym.Space(), gym.Space(), other_api=unexpected.args[0])
+        except UnlikeAgents as unlike:
+            agents = spaces_of(self._recipe.make_game())
+            return EnvFacts(gym.Space(), gym.Space(), agents=agents, unlike_agents=unlike.problems[0])
         self._backend = backend
         self._adapter = SpaceAdapter(
             backend.observation_space, backend.action_space, self._config.keeps_boxes
@@ -329,7 +333,7 @@ class Probe:
         if self._recipe.made:
             self._env = self._recipe.made[0]
             if isinstance(self._env.unwrapped, PettingZooToGym):
-                self._facts.agents = (*self._env.unwrapped.agent_spaces, self._recipe.identity)
+                self._facts.agents = self._env.unwrapped.roster_arguments
         return self._facts
 
     def _make_backend(self, masks: MaskOptions, rank: int = 0, seed: int = SEED) -> Backend:
@@ -348,7 +352,7 @@ class Probe:
             if recipe.evaluating:
                 places["env_kwargs"] = config.where_eval_env_kwargs
             placed = [replace(fault, where=places.get(fault.where, fault.where)) for fault in error.problems]
-            raise ConfigError(*placed) from None
+            raise type(error)(*placed) from None
 
     # The first reset, which settles the mask
 
@@ -494,7 +498,9 @@ class Probe:
             if teacher and not (self._recipe.evaluating or names_solutions(teacher)):
                 tries.try_rule("imitate", teacher)
             stateful_opponents = tries.try_opponents(self._recipe.evaluating)
-            tries.see_who_cooperates()
+            tries.try_the_game()
+            if config.policy_row.reads_positions:
+                tries.note_positions()
             if is_evaluated and not tries.takes_the_options():
                 return facts
             if is_evaluated or config.eval_freq <= 0:

@@ -20,6 +20,7 @@ from vecmask.config.settings import AUTO, keys_with
 from vecmask.config.value_types import Linear
 from vecmask.errors import ConfigError, Problem, shown
 from vecmask.preflight import groups
+from vecmask.preflight.games import FOUND
 from vecmask.redaction import without_passwords
 from vecmask.run.folder import RunFolder, folder_name
 from vecmask.run.identity import BASELINE, changes_in, describe_changes
@@ -76,9 +77,7 @@ class Inheritance:
 
     def with_spaces(self, config: RunConfig) -> RunConfig:
         """A model that goes on training, the run's or that of `-i`, keeps the spaces that it was made for."""
-        run = self._run
-        if run is None and config.trained_agent:
-            run = run_around(Path(config.trained_agent))
+        run = self._model_run(config)
         with suppress(ConfigError):
             if run is not None and is_ours(run.record):
                 return replace(config, keeps_boxes=run.record["plan"]["keeps_boxes"])
@@ -122,6 +121,26 @@ class Inheritance:
         if self._run.record["plan"].get("critic_reason"):
             return config.without("group_size")
         return config
+
+    def with_teams(self, config: RunConfig) -> RunConfig:
+        """A model that goes on training keeps the teams that were found for it, or its one policy."""
+        run = self._model_run(config)
+        if run is None or config.params.teams:
+            return config
+        with suppress(ConfigError):
+            then = run.record["config"]
+            found = {key: then[key] for key in ("teams", "shared_policy") if then.get(key)}
+            return config.with_values(found, FOUND)
+        return config
+
+    @property
+    def has_a_run(self) -> bool:
+        return self._run is not None
+
+    def _model_run(self, config: RunConfig) -> Run | None:
+        if self._run is None and config.trained_agent:
+            return run_around(Path(config.trained_agent))
+        return self._run
 
 
 def find_run(plan: Plan, in_sweep: bool = False) -> Plan:
@@ -345,7 +364,10 @@ def _plan_to_resume(candidate: _Candidate) -> Plan:
         _with_notes(candidate.plan, *candidate.notes()),
         config=config,
         resume_from=str(run.path),
-        is_cooperative=run.record["plan"]["is_cooperative"],  # A run is scored in one way throughout.
+        # A run is trained and scored in one way throughout.
+        past_reason=run.record["plan"]["past_reason"] or candidate.plan.past_reason,
+        is_cooperative=run.record["plan"]["is_cooperative"],
+        mixes=run.record["plan"]["mixes"],
         accepted_changes=tuple(candidate.edits),
     )
     if not candidate.has_more_to_learn:

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from vecmask.config.entries import hides_nothing
 from vecmask.config.plan import Plan
-from vecmask.envs.aec import SELF
+from vecmask.config.settings import SELF
 from vecmask.errors import ConfigError, Problem
-from vecmask.play.search import DEFAULT_METHOD, NONE, Method, check_seconds
+from vecmask.play.search import DEFAULT_METHOD, MCTS, NONE, Method, check_seconds
 
 
 def methods_named(names: Sequence[str], seconds: float | None) -> list[Method]:
@@ -18,12 +17,12 @@ def methods_named(names: Sequence[str], seconds: float | None) -> list[Method]:
     return methods
 
 
-def check_can_be_searched(plan: Plan, opponents: Sequence[str]) -> None:
-    for what, fix in _obstacles(plan, opponents):
+def check_can_be_searched(plan: Plan, method: Method, opponents: Sequence[str]) -> None:
+    for what, fix in _obstacles(plan, method, opponents):
         raise ConfigError(Problem("--search", what, fix, code="cannot-search"))
 
 
-def _obstacles(plan: Plan, opponents: Sequence[str]) -> Iterator[tuple[str, str]]:
+def _obstacles(plan: Plan, method: Method, opponents: Sequence[str]) -> Iterator[tuple[str, str]]:
     env = plan.config.env
     if plan.env.is_vectorised:
         yield f"needs single envs, and {env} on {plan.vec_env} is a whole batch.", "Use a Gymnasium env."
@@ -31,8 +30,11 @@ def _obstacles(plan: Plan, opponents: Sequence[str]) -> Iterator[tuple[str, str]
         yield f"picks one agent's moves, and in {env} several act at once.", "Leave the flag out."
     if str(plan.env_mask[0]).startswith("batch:"):
         yield "needs each env's own mask, and action_mask is a function of the batch.", "Use fn:pkg.name."
-    if plan.env.has_opponents and not hides_nothing(plan.config):
+    if plan.env.has_opponents and not plan.has_perfect_information:
         what = f"copies the game, and so would see whatever {env} hides, such as the other hands."
         yield what, "If it hides nothing, set perfect_information: true."
+    remembers = plan.config.algorithm.recurrent or (plan.config.params.frame_stack or 1) > 1
+    if plan.env.has_opponents and method.kind == MCTS and remembers:
+        yield "has the policy play every seat, and an LSTM or a frame stack remembers one.", "Use rollout:K."
     if plan.env.has_opponents and SELF in opponents:
         yield "cannot play with copies of itself.", "Name the other seats' player with --opponent."

@@ -23,7 +23,7 @@ from vecmask.config.plan import EnvSource, Plan
 from vecmask.config.references import LiveEnv
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, Problem
-from vecmask.preflight import fit, flag_rules, groups, planner, rules, structure
+from vecmask.preflight import fit, flag_rules, games, groups, planner, rules, structure
 from vecmask.preflight.findings import EnvFacts, ImportFacts, Report
 from vecmask.preflight.imports import compare_with_a_new_process, values_reach_the_workers
 from vecmask.preflight.lockstep import with_rollouts, workers_can_act
@@ -62,7 +62,7 @@ def preflight(
 
     plan = None
     if source is not None and _is_worth_probing(report):
-        plan = _check_with_the_env(report, source)
+        plan = _check_with_the_env(report, source, inherited)
 
     if strict:
         for remark in report.repairs + report.warnings:
@@ -80,13 +80,18 @@ def _is_worth_probing(report: Report) -> bool:
     return only_rules_object and rules.env_can_be_made(report.config)
 
 
-def _check_with_the_env(report: Report, source: EnvSource) -> Plan | None:
+def _check_with_the_env(report: Report, source: EnvSource, inherited: Inheritance) -> Plan | None:
     """Run the stages from the probe on. Return None once one of them has found a problem."""
     report.env_is_checked = True
     facts = report.facts
     if facts is None or (facts.whole_episodes is None and groups.may_be_used(report.config)):
         facts = report.attempt(_probe, report, source)
+    if facts is not None and not inherited.has_a_run:  # A run keeps its teams, or its lack of any.
+        facts = _settle_teams(report, source, facts)
     if facts is None:
+        return None
+    if facts.unlike_agents:
+        report.problems.append(facts.unlike_agents)
         return None
     report.facts = facts
     source = _with_facts(_share_module_state(report, source, facts.imports), facts)
@@ -117,15 +122,21 @@ def plan_to_play(config: RunConfig, strict: bool = False) -> Plan:
     :param strict: refuse all that the probe finds, for an env that may not be the one that the run knew
     """
     source = find_env(config)
-    facts = probe_env(
-        config.without("baselines", "imitate", "metrics", "group_size"), source, is_compared=strict
-    )
+    unplayed = ("baselines", "imitate", "metrics", "group_size")
+    facts = probe_env(config.without(*unplayed), source, is_compared=strict)
+    found = games.with_found_teams(config, facts, has_one_policy=True)
+    if found is not None:
+        config = found[0]
+        facts = probe_env(config.without(*unplayed), source, is_compared=strict)
+    if facts.unlike_agents:
+        raise ConfigError(facts.unlike_agents)
     source = _with_facts(source, facts)
     problems = [*facts.problems, *fit.masked_algorithm_has_a_mask(config, facts)]
     if config.n_envs > 1:
         problems += fit.envs_can_live_at_once(config, facts)
     if strict:
         problems += Report(config).apply(fit.RULES_OF_PLAY, source, facts)
+        problems += games.rivals_are_scored_apart(config, facts)
     mask_is_unknown = config.algorithm.masks and facts.observation is None
     if problems and (strict or mask_is_unknown):
         raise ConfigError(*problems)
@@ -148,7 +159,9 @@ def _check_settings(report: Report, source: EnvSource | None, inherited: Inherit
         entry = report.attempt(entry_of, report.config, source)
         if entry is not None:
             _add_entry(report, entry)
-    report.config = with_eval_episodes(inherited.with_groups(inherited.with_entry(report.config)))
+    report.config = with_eval_episodes(
+        inherited.with_groups(inherited.with_teams(inherited.with_entry(report.config)))
+    )
     report.repair(rules.REPAIRS)
     report.problems += report.config.invalid_settings
     if report.config.entry is not None:
@@ -239,6 +252,22 @@ def _with_facts(source: EnvSource, facts: EnvFacts) -> EnvSource:
 # 3. The fit
 
 
+def _settle_teams(report: Report, source: EnvSource, facts: EnvFacts) -> EnvFacts | None:
+    """Find the teams, for the run's trials and seeds too. They change the spaces, so the probe runs again."""
+    assert report.looked_up is not None
+    found = games.with_found_teams(report.config, facts, has_one_policy=bool(report.config.trained_agent))
+    if found is not None:
+        report.config, remark = found
+        report.repairs.append(remark)
+        report.looked_up = replace(report.looked_up, settings=report.config.settings)
+        with_teams = report.attempt(_probe, report, source)
+        if with_teams is None:
+            return None
+        facts = with_teams
+    report.problems += games.rivals_are_scored_apart(report.config, facts)
+    return facts
+
+
 def _settle_groups(report: Report, source: EnvSource, facts: EnvFacts) -> str:
     """Settle `group_size`, for the run's trials and seeds too. Return why `auto` has come to a critic."""
     assert report.looked_up is not None
@@ -258,7 +287,9 @@ def _check_fit(report: Report, source: EnvSource, facts: EnvFacts) -> None:
         _judge_again_with_agents(report, facts.slots_per_env)
     report.problems += report.apply(fit.AGENT_RULES, source, facts)
     report.notes += facts.notes
-    report.repair((*fit.REPAIRS, planner.allocate_only_what_is_filled), facts)
+    report.repair(
+        (*fit.REPAIRS, structure.with_what_positions_show, planner.allocate_only_what_is_filled), facts
+    )
     if "policy" not in report.config.settings:
         report.config = report.config.with_values({"policy": fit.policy_for(report.config, facts)})
     report.problems += facts.problems

@@ -8,19 +8,21 @@ from dataclasses import replace
 from gymnasium import spaces
 
 from vecmask import nested
+from vecmask.boards import Board
 from vecmask.config.algorithms import ALGORITHMS
 from vecmask.config.entries import is_shipped
 from vecmask.config.policies import Structure, has_own_constructor
 from vecmask.config.references import load_refs
 from vecmask.config.run_config import RunConfig
-from vecmask.errors import ConfigError, Problem
+from vecmask.errors import ConfigError, Problem, shown
 from vecmask.items import ItemTable, shapes_of
 from vecmask.masks.discovery import KNOWN_NAMES
-from vecmask.masks.layout import ARRAY_SPACES, MixedActions
-from vecmask.preflight.findings import EnvFacts
+from vecmask.masks.layout import ARRAY_SPACES, MixedActions, has_choices, is_maskable
+from vecmask.preflight.findings import EnvFacts, Repair
 
 _POLICY_FOR_ITEMS = "SetPolicy"
 _FEWEST_ITEMS_TO_SUGGEST = 4
+_SHORTEST_SIDE = 3
 
 
 def learner_can_pick_in_order(config: RunConfig, facts: EnvFacts) -> Iterator[Problem]:
@@ -44,7 +46,9 @@ def learner_can_pick_in_order(config: RunConfig, facts: EnvFacts) -> Iterator[Pr
 def box_parts_can_be_sampled(config: RunConfig, facts: EnvFacts) -> Iterator[Problem]:
     if not (isinstance(facts.action_space, MixedActions) and facts.own_spaces):
         return
-    if facts.agents:
+    if facts.agents and any(
+        has_choices(space) and not is_maskable(space) for space in facts.agents[1].values()
+    ):
         what = "an agent's actions have discrete and Box parts, which only a Gymnasium env's may."
         yield Problem("--env", what, "Make the Box parts discrete.", code="unsupported-actions")
     for _, leaf in nested.leaves(facts.own_spaces[1]):
@@ -77,11 +81,35 @@ def structure_of(config: RunConfig, facts: EnvFacts) -> Structure | None:
     It is None if the policy needs nothing of them, or where only the model check can tell.
     """
     needs = config.policy_row.needs
-    if needs is None or config.params.vec_env_wrapper or not _has_arrays(facts):
+    if needs is None or not _has_arrays(facts) or _sees_other_spaces(config):
         return None
     if has_own_constructor(config.params.policy):
         return _structure_of_subclass(config, facts)
     return needs.load()(facts.observation_space, facts.action_space, config.params.policy_kwargs)
+
+
+def _sees_other_spaces(config: RunConfig) -> bool:
+    return bool(config.params.vec_env_wrapper) or config.has_a_policy_for_each_team
+
+
+def with_what_positions_show(config: RunConfig, facts: EnvFacts) -> Repair:
+    """Give a policy the arguments that only playing can tell."""
+    reader = config.policy_row.reads_positions
+    is_plain = not (
+        facts.own_spaces or _sees_other_spaces(config) or has_own_constructor(config.params.policy)
+    )
+    if reader is None or not facts.positions or not is_plain or config.trained_agent:
+        return None
+    given = config.params.policy_kwargs
+    try:
+        found = reader.load()(facts.observation_space, facts.action_space, given, facts.positions)
+    except ConfigError:  # A rule reports that.
+        return None
+    if not found:
+        return None
+    what = "the legal actions do not lie on the board in the usual order."
+    remark = Problem(config.where("policy"), what, f"policy_kwargs gains {shown(found)}.", code="board-order")
+    return config.with_values({"policy_kwargs": given | found}), remark
 
 
 def _structure_of_subclass(config: RunConfig, facts: EnvFacts) -> Structure | None:
@@ -123,6 +151,12 @@ def notes(config: RunConfig, facts: EnvFacts) -> Iterator[str]:
 def _suggestions(config: RunConfig, facts: EnvFacts) -> Iterator[str]:
     if not _may_suggest(config) or not _has_arrays(facts):
         return
+    with suppress(ConfigError):
+        board = Board.find(facts.observation_space, facts.action_space)
+        # With two axes and no game, it is as likely a table of items.
+        if min(board.sides) >= _SHORTEST_SIDE and (len(board.space.shape) == 3 or facts.agents):
+            yield f"The env has {board.describe()}. An MLP learns each cell apart. Try -params policy:BoardPolicy."
+            return
     table = _table_to_suggest(facts)
     if table is None:
         return
@@ -138,7 +172,11 @@ def _suggestions(config: RunConfig, facts: EnvFacts) -> Iterator[str]:
 def _may_suggest(config: RunConfig) -> bool:
     """Whether a new model has a stock MLP that no entry of ours is tuned for, and could score items."""
     policies = config.algorithm.policies
-    if config.trained_agent or _POLICY_FOR_ITEMS not in policies.values():
+    if (
+        config.trained_agent
+        or config.has_a_policy_for_each_team
+        or _POLICY_FOR_ITEMS not in policies.values()
+    ):
         return False
     if is_shipped(config.entry or "") and not str(config.entry).endswith("default"):
         return False

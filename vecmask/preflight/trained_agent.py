@@ -201,6 +201,8 @@ def _as_typed(value: Any) -> Any:
 
 
 def _settings_of_policy(config: RunConfig, model: Any) -> Values:
+    if policy_row(model.policy).has_members:
+        return {key: model.policy_kwargs[key] for key in ("policy", "policy_kwargs")}
     values = {"policy": _saved_policy(model, _asked_value(config, "policy"))}
     if config.algorithm.takes("use_rms_prop"):
         values["use_rms_prop"] = isinstance(model.policy.optimizer, RMSprop)

@@ -5,7 +5,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import cycle
 from typing import Any
@@ -17,10 +17,13 @@ from vecmask.backends.contract import Actions, Backend, StepBatch
 from vecmask.config.fingerprints import Survey
 from vecmask.config.references import Ref
 from vecmask.config.run_config import RunConfig
+from vecmask.config.settings import RANDOM
 from vecmask.envs.aec import AECToGym
 from vecmask.envs.infos import GAME_RESULT
-from vecmask.envs.players import RANDOM, Player, PlayerActor, Rule, as_player
+from vecmask.envs.players import Player, PlayerActor, Rule, as_player
 from vecmask.errors import ConfigError, Problem, RuleError, VecmaskError, shown, with_source_line
+from vecmask.nested import take
+from vecmask.preflight import games
 from vecmask.preflight.checked_env import EnvApiError
 from vecmask.preflight.findings import EnvFacts, WholeEpisodes, endings_in, times_given
 from vecmask.preflight.openings import SEED, look_the_same
@@ -34,6 +37,7 @@ _ENOUGH_EPISODES = 100
 _SEEDS_COMPARED = 4
 _FEWEST_GAMES = 3
 _ENOUGH_GAMES = 30
+_POSITIONS = 100
 
 _EPISODES_FOR_GROUPS = 8
 _LONGEST_FOR_GROUPS = 1_000
@@ -142,17 +146,19 @@ class EvaluationProbe:
 
     def _keeps_state(self, opponent: str) -> bool:
         """Return whether a few moves of this opponent change anything that it can reach."""
-        game = self._game
-        if game is None:
-            return False
         rule = Rule.named(opponent, self.config.cwd)
-        if rule is None or any(rule.problems("opponent")):
+        if not self.facts.agents or rule is None or any(rule.problems("opponent")):
             return False
         player = as_player(rule.function)
-        if not player.may_keep_state:
+        game = self._game
+        if self.config.params.teams or not player.may_keep_state:  # It may not fit the other teams' seats.
+            return player.may_keep_state
+        if game is None:
             return False
         before = Survey(rule.function).fingerprint
-        with suppress(VecmaskError), game.playing_against(player):  # The run reports a rule's fault.
+        with suppress(VecmaskError), ExitStack() as undo:  # The run reports a rule's fault.
+            game.arrange(None, player)
+            undo.callback(game.arrange, None)
             batch = self._reset()
             deadline = time.monotonic() + SECONDS
             for _ in range(RULE_MOVES):
@@ -163,10 +169,25 @@ class EvaluationProbe:
                     break
         return False
 
-    def see_who_cooperates(self) -> None:
+    def try_the_game(self) -> None:
+        """Find how the agents' rewards relate, and whether a turn-based game hides anything."""
+        if self._game is not None:
+            self._see_who_cooperates()
+            games.try_what_it_shows(self._game, self.facts)
+        elif self.backend.slots_per_env > 1 and self.facts.agents and self._can_play:
+            games.try_rewards(self.backend, list(self.facts.agents[0]), self.facts)
+
+    def note_positions(self) -> None:
+        """Keep some observations of random play, with their masks."""
+        rng = generator_for(Stream.RANDOM_PLAY, SEED)
+        batch = self._reset()
+        while batch.masks is not None and len(self.facts.positions) < _POSITIONS:
+            self.facts.positions.append((take(batch.obs, 0), batch.masks[0]))
+            self.backend.send(self.backend.random_actions(batch.masks, rng))
+            batch = self.backend.recv()
+
+    def _see_who_cooperates(self) -> None:
         """A game is cooperative if its players always earn the same, and not just as in a string of draws."""
-        if self._game is None:
-            return
         batch = self._reset()
         began = time.monotonic()
         totals: list[float] = []
@@ -214,10 +235,11 @@ class EvaluationProbe:
     ) -> list[float]:
         """Play a few moves with a rule, and return the seconds that it took for each.
 
-        It is seated as in `play`, but on the bare backend: a VecEnv would load torch into the probe.
+        It is seated as in `play`, but on the bare backend: a VecEnv would load torch into the probe. Where
+        teams have spaces of their own, its first moves wait for the run's start.
         """
         player = self._usable_player(key, function)
-        if player is None or not self._can_play:
+        if player is None or not self._can_play or self.config.has_a_policy_for_each_team:
             return []
         backend = self.backend
         deadline = time.monotonic() + SECONDS

@@ -1,5 +1,6 @@
-"""Write an agent as an ONNX graph: its deterministic action, its probabilities and its values.
+"""Write an agent as an ONNX graph: its action, its probabilities and its values.
 
+The action is the likeliest one, or a sample where the agent `mixes`.
 The file is written only once it has given, in onnxruntime, what the agent gives.
 """
 
@@ -32,6 +33,7 @@ from vecmask.vec.vec_wrappers import safe_key
 CHECKED_ROWS = 256
 _ROWS_IN_A_RUN = 64
 _TOLERANCE = 1e-4
+_SAMPLES = "action_is_sampled"
 
 NO_ACTION = -1
 """The answer to a mask that allows nothing, since a graph cannot raise.
@@ -58,11 +60,14 @@ def write_onnx(agent: Agent, where: str, path: Path) -> None:
 def inputs_and_outputs(path: Path) -> list[str]:
     """Return a line about each input and output of a file."""
     session = _session(path)
-    return [
+    lines = [
         f"{side:<7} {end.name}  {end.type[7:-1]} ({', '.join(map(str, end.shape))})"
         for side, ends in (("input", session.get_inputs()), ("output", session.get_outputs()))
         for end in ends
     ]
+    if _SAMPLES in session.get_modelmeta().custom_metadata_map:
+        lines.append("The action is a sample, since this game calls for a mixed strategy.")
+    return lines
 
 
 def _unsupported_reasons(agent: Agent) -> Iterator[str]:
@@ -113,6 +118,7 @@ class Graph(nn.Module):
     """An agent as one torch module. It takes a batch's raw parts, in the policy's order, and then any masks.
 
     :ivar layout: that of the env's actions, or None if they are a Box
+    :ivar samples: its action is drawn by its probabilities
     :ivar leaves: by the policy's key, the arrays of an observation that is adapted
     :ivar extras: the names of its outputs after the action's, which are those of the methods that give them
     """
@@ -127,6 +133,7 @@ class Graph(nn.Module):
         self.spaces = parts(model.observation_space)
         self.takes_masks = agent.takes_masks
         self.extras: list[str] = []
+        self.samples = agent.mixes and isinstance(model.action_space, spaces.Discrete)
         self._has_critic = getattr(model, "has_critic", True)
         self._env_observations = agent.adapter.arguments[0]
         self.leaves = {
@@ -178,6 +185,8 @@ class Graph(nn.Module):
             action = _within(self.policy.action_space, self.traits.scores(obs), self.policy.squash_output)
             return [action, *(getattr(self.traits, name)(obs, masks) for name in self.extras)]
         (picked, is_possible), extras = self.traits.greedy_with(obs, masks, self.extras)
+        if self.samples:
+            picked = _drawn_by(self.traits.probabilities(obs, masks))
         return [*self._env_actions(self.layout, picked, is_possible), *extras]
 
     @staticmethod
@@ -194,6 +203,12 @@ class Graph(nn.Module):
             else:
                 arrays.append(values[:, columns].reshape(-1, *leaf.shape or ()))
         return arrays
+
+
+def _drawn_by(probabilities: Any) -> Tensor:
+    """The first of several exponential clocks to ring is a sample by their rates."""
+    waits = -torch.rand_like(probabilities).clamp(1e-20, 1 - 1e-7).log()
+    return (probabilities / waits).argmax(1, keepdim=True)
 
 
 def _traceable(pipeline: Pipeline) -> Pipeline:
@@ -256,6 +271,8 @@ def _as_onnx(graph: Graph, examples: tuple[Tensor, ...], input_names: list[str])
             dynamo=True,
             verbose=False,
         )
+    if graph.samples:
+        program.model.metadata_props[_SAMPLES] = "true"
     return program.model_proto.SerializeToString()
 
 
@@ -368,6 +385,8 @@ def _acts_alike(graph: Graph, inputs: list[np.ndarray], actions: Any, outputs: l
     choices = _choices_in(outputs, graph.layout)
     if (choices < 0).any():
         return False
+    if graph.samples:  # Its probabilities are checked by themselves.
+        return not graph.takes_masks or bool(np.take_along_axis(inputs[-1], choices, 1).all())
     # Rounding may break a tie the other way, so compare what the two actions score.
     with torch.no_grad():
         obs, masks = graph.policy_inputs(list(map(torch.tensor, inputs)))

@@ -114,6 +114,8 @@ def _with_code_named(key: str, value: Any, config: RunConfig) -> Any:
     """Return a setting with a `Ref` for each import path that it has as text."""
     if key == "action_mask" and isinstance(value, str) and value.startswith(("fn:", "batch:")):
         return Ref(value.partition(":")[2])
+    if key in keys_with(Tag.NAMES_OPPONENTS) and isinstance(value, dict):
+        return {team: _with_code_named(key, names, config) for team, names in value.items()}
     if key in keys_with(Tag.NAMES_OPPONENTS):
         rules = [Rule.named(name, config.cwd) for name in value]
         return [rule.function if rule else name for rule, name in zip(rules, value, strict=True)]
@@ -122,8 +124,10 @@ def _with_code_named(key: str, value: Any, config: RunConfig) -> Any:
 
 def _problem_of(config: RunConfig, source: EnvSource) -> list[Any]:
     wrappers = config.params.env_wrapper
-    opponents: tuple[str, ...] = ()
-    if source.has_opponents:
+    opponents: Any = ()
+    if config.params.teams:
+        opponents = config.opponents_by_team(evaluating=True)
+    elif source.has_opponents:
         opponents = config.opponents(evaluating=True)
     return [
         _maker_of(source),

@@ -23,13 +23,14 @@ from vecmask.algos.agent import Agent
 from vecmask.algos.builder import load_to_act, model_class
 from vecmask.algos.internals import RAW_OBSERVATIONS
 from vecmask.algos.model_player import misfit
+from vecmask.algos.team_agents import agent_with
 from vecmask.config.algorithms import ALGORITHMS, Algorithm
 from vecmask.config.entries import hides_nothing
 from vecmask.config.plan import Plan
 from vecmask.config.references import Values, as_json, package_of
 from vecmask.config.run_config import RunConfig
 from vecmask.envs.adapting import SpaceAdapter
-from vecmask.envs.agents import AgentSpaces
+from vecmask.envs.roster import roster_of
 from vecmask.errors import ConfigError, Problem, WorkerError, not_one_of
 from vecmask.masks.options import MaskOptions
 from vecmask.nested import parts
@@ -96,13 +97,17 @@ def agent_of_run(run: Run, path: Path, device: str = "cpu") -> Agent:
         raise _needs_a_vec_env(str(path), what, "Play the run with enjoy, or train with normalize.")
     agent_spaces = None
     if plan["agents"]:
-        agent_spaces = AgentSpaces(*read_pickle(run.folder.agents_file))
+        agent_spaces = roster_of(*read_pickle(run.folder.agents_file))
     adapter = None
     if plan["adapts_spaces"]:
         adapter = SpaceAdapter(*read_pickle(run.folder.spaces_file))
-    agent = Agent(model, normalizer, n_stack, agent_spaces, adapter)
+    agent = agent_with(model, normalizer, n_stack, agent_spaces, adapter)
+    agent.mixes = plan["mixes"] and not (config.params.eval_deterministic or config.algorithm.off_policy)
     agent.solver.objective = config.objective
-    agent.solver.perfect_information = bool(plan["agents"]) and hides_nothing(config)
+    agent.solver.perfect_information = plan["perfect_information"] or (
+        bool(plan["agents"]) and hides_nothing(config)
+    )
+    agent.solver.is_cooperative = plan["is_cooperative"]
     agent.solver.masks = MaskOptions.of(config)
     agent.raw_shapes = [tuple(shape) for shape in plan["observation_shapes"]]
     return agent

@@ -62,7 +62,10 @@ _TYPES_IN_THE_PLAN = {
     "agents": list | None,
     "slots_per_env": int,
     "eval_opponents": list,
+    "past_reason": str,
     "is_cooperative": bool,
+    "perfect_information": bool,
+    "mixes": bool,
     "observation_shapes": list,
     "env_stacks_frames": bool,
     "adapts_spaces": bool,
@@ -152,7 +155,7 @@ def new_record(plan: Plan, before: Record | None = None) -> Record:
 def _recorded_plan(plan: Plan) -> Record:
     of_agents = {
         "slots_per_env": plan.slots_per_env,
-        "eval_opponents": as_json(plan.opponents(evaluating=True)),
+        "eval_opponents": plan.named_opponents(evaluating=True),
         # Each agent of a PettingZoo env finds its own mask, so the Plan's source is only that of the first.
         "has_one_mask_source": not plan.agents,
     }

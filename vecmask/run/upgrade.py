@@ -84,7 +84,10 @@ def _plan_defaults(folder: RunFolder) -> Record:
         "agents": None,
         "slots_per_env": 1,
         "eval_opponents": [],
+        "past_reason": "",
         "is_cooperative": False,
+        "perfect_information": False,
+        "mixes": False,
         "worker_per_env": False,
         "has_one_mask_source": True,
         "observation_shapes": [],
@@ -109,6 +112,7 @@ def _from_format_1(stored: Record, folder: RunFolder) -> Record:
         plan["slots_per_env"] = len(plan["agents"])
     if plan["env_kind"] == "aec":
         plan["eval_opponents"] = _eval_opponents_in(record)
+        plan["past_reason"] = "the run began with them"  # It is what `opponent: self` meant.
     # Two sources of a mask that disagreed were only warned of, and then all the agents used the first.
     was_warned = "Name the right one with action_mask." in str(plan.get("warnings"))
     plan["has_one_mask_source"] = was_warned or not plan["agents"]

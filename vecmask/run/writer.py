@@ -140,11 +140,16 @@ class RunWriter:
             self.update(num_timesteps=model.num_timesteps)
         self._listener.saved(self.folder.path)
 
-    def save_evaluation(self, model: BaseAlgorithm, evaluation: Evaluation) -> bool:
-        """Record an evaluation, and save the model if it is the best so far. Return whether it is."""
+    def save_evaluation(
+        self, model: BaseAlgorithm, evaluation: Evaluation, has_won: bool | None = None
+    ) -> bool:
+        """Record an evaluation, and save the model if it is the best so far. Return whether it is.
+
+        :param has_won: where a match against the best model decides that, and not the score
+        """
         objective = self._plan.config.objective
         score = objective.sign * score_of(evaluation.measures, objective)
-        is_best = score > self.history.best_score
+        is_best = score > self.history.best_score if has_won is None else has_won
         if is_best:
             scores = {"mean_reward": evaluation.mean_reward, "objective": score}
             save_model(model, self.folder.best_model, score=scores)

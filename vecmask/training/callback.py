@@ -200,17 +200,18 @@ class TrainingCallback(BaseCallback):
             video = self.writer.folder.video(steps)
         with self.timers.spent_on("evaluation"):
             evaluation = evaluator.play_model(self.model, evaluator.instances, video)
+            has_won = evaluator.beats_the_best(self.model, evaluation)
         if video is not None:
             self.logger.record("eval/video", video, exclude="stdout")
         is_best = False
         with self.stop.breaking_in(False):
             self._log_evaluation(evaluation)
             if self.writer is not None:
-                is_best = self.writer.save_evaluation(self.model, evaluation)
+                is_best = self.writer.save_evaluation(self.model, evaluation, has_won)
             self.logger.dump(steps)
         self.listener.evaluated(steps, evaluation, is_best)
         self.listener.scored(evaluator.envs.scores_of(evaluation, evaluator.instances))
-        self._judge(evaluation.measures)
+        self._judge(evaluation.measures, has_won)
         if self.diagnostics is not None and self.stop_reason is None:
             with self.timers.spent_on("evaluation"):
                 self.diagnostics.evaluated()
@@ -226,11 +227,13 @@ class TrainingCallback(BaseCallback):
             self.logger.record("eval/success_rate", sum(evaluation.successes) / len(evaluation.episodes))
         self.logger.record("time/total_timesteps", self.model.num_timesteps, exclude="tensorboard")
 
-    def _judge(self, measures: Measures) -> None:
-        """Decide by an evaluation whether the run is finished."""
+    def _judge(self, measures: Measures, has_won: bool | None = None) -> None:
+        """Decide by an evaluation whether the run is finished. To have won against the best model is progress."""
         self.has_evaluated = True
         score = score_of(measures, self.plan.config.objective)
-        self.stop_reason = self._conditions.after_evaluation(score, float(np.mean(measures[REWARD])))
+        self.stop_reason = self._conditions.after_evaluation(
+            score, float(np.mean(measures[REWARD])), bool(has_won)
+        )
 
     def progress(self) -> Progress:
         steps = self.model.num_timesteps
@@ -293,12 +296,13 @@ class StopConditions:
         self._callbacks = callbacks
         self._merits: list[float] = []  # The scores, signed so that more is better.
         self._best_reward = -math.inf
+        self._last_win = 0
 
     def begin(self, model: BaseAlgorithm) -> None:
         for callback in self._callbacks:
             callback.init_callback(model)
 
-    def after_evaluation(self, score: float, mean_reward: float) -> str | None:
+    def after_evaluation(self, score: float, mean_reward: float, has_won: bool) -> str | None:
         """Return the reason to stop, if there is one. `score` is the objective's mean."""
         objective = self._config.objective
         merit = -math.inf if math.isnan(score) else objective.sign * score
@@ -309,7 +313,9 @@ class StopConditions:
         target = self._config.params.stop_at
         if target is not None and merit >= objective.sign * target:
             return f"stop_at: {objective.measure} {spell(score)} has reached {target:g}"
-        since_best = len(self._merits) - 1 - self._merits.index(best_merit)
+        if has_won:
+            self._last_win = len(self._merits) - 1
+        since_best = len(self._merits) - 1 - max(self._merits.index(best_merit), self._last_win)
         patience = self._config.params.stop_patience
         if patience is not None and since_best >= patience:
             return f"stop_patience: no better {objective.measure} in {counted(since_best, 'evaluation')}"

@@ -17,7 +17,7 @@ from stable_baselines3.common.utils import explained_variance
 
 from vecmask import nested
 from vecmask.config.plan import Plan
-from vecmask.envs.players import RANDOM
+from vecmask.config.settings import RANDOM
 from vecmask.errors import one_line
 from vecmask.masks.layout import MaskLayout, is_maskable
 from vecmask.play.comparison import Comparison

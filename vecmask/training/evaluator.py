@@ -12,18 +12,20 @@ from stable_baselines3.common.vec_env import VecEnv
 from vecmask.backends.contract import Backend
 from vecmask.config.plan import InstanceSource, Plan
 from vecmask.config.run_config import Objective
-from vecmask.envs.aec import SELF
+from vecmask.envs.lineup import TeamPlayer
 from vecmask.envs.players import Player, Rule, as_player
+from vecmask.envs.roster import TeamSpaces, roster_of
 from vecmask.errors import MaskError, counted
 from vecmask.play import loop
 from vecmask.play.benchmark import Batch, Benchmark
 from vecmask.play.comparison import Comparison
 from vecmask.play.episodes import Evaluation, Instances
 from vecmask.play.loop import Parallelism
+from vecmask.play.search import Search
 from vecmask.play.verdicts import Scores
 from vecmask.seeds import Stream, global_generators_kept
 from vecmask.training.listener import ProgressListener, Throttle
-from vecmask.training.opponents import copies_of, opponents_named
+from vecmask.training.opponents import copies_of, is_scored_with_copies, opponents_of
 from vecmask.training.signals import StopSignals
 from vecmask.vec.masker import mask_getter
 from vecmask.vec.stack import build_stack, open_backend
@@ -73,7 +75,6 @@ class EvaluationEnvs:
         if self._backend is None:
             plan = self.plan
             config = plan.config
-            where = config.where("eval_opponent", "opponent")
             with global_generators_kept():
                 self._backend = open_backend(
                     plan,
@@ -82,7 +83,7 @@ class EvaluationEnvs:
                     evaluating=True,
                     makes_envs_alike=True,
                     render_mode="rgb_array" if config.video else None,
-                    opponents=opponents_named(plan.opponents(evaluating=True), plan, where),
+                    opponents=opponents_of(plan, evaluating=True),
                 )
             self._token = secrets.token_hex(8)
             self._has_played = False
@@ -157,6 +158,51 @@ def play_benchmark(
     return Comparison(players, objective, evaluations=evaluations, benchmark=benchmark)
 
 
+def play_under(
+    plan: Plan,
+    player: Player,
+    venv: VecEnv,
+    instances: Instances,
+    rival: Player | None = None,
+    **options: Any,
+) -> Evaluation:
+    """Play with a Plan's metrics and, in a game, from each seat and as each team.
+
+    :param rival: takes the place of the Plan's opponents
+    :param options: those of the loop's `play`
+    """
+    options["metrics"] = plan.config.metrics
+    if not plan.env.is_multi_agent:
+        return loop.play(player, venv, instances, **options)
+    assert plan.agents is not None
+    roster = roster_of(*plan.agents)
+    is_a_model = player.sees_preprocessed or isinstance(player, Search)
+    if rival is not None and rival.may_keep_state:
+        options["parallelism"] = Parallelism.ONE
+
+    def play_as(team: str | None) -> Evaluation:
+        def arrange() -> None:
+            mask_getter(venv)  # Finding the mask takes resets, whose games are nobody's.
+            venv.env_method("arrange", team, rival)
+            if is_scored_with_copies(plan):
+                copies = copies_of(player, venv, plan)
+                venv.env_method("add_opponents", copies, len(copies))
+
+        seated = player
+        if isinstance(roster, TeamSpaces) and not is_a_model:
+            seated = TeamPlayer(player, roster, team)
+        return loop.play(seated, venv, instances.from_each_seat(plan), before_reset=arrange, **options)
+
+    teams = plan.teams_scored_apart
+    if not teams:
+        return play_as(None)
+    measure = plan.config.objective.measure
+    lead = measure if measure in teams else None
+    if lead and not is_a_model:  # A rule is seldom written for both sides.
+        teams = (lead,)
+    return Evaluation.of_teams({team: play_as(team) for team in teams}, lead)
+
+
 class Evaluator:
     """Plays on a Plan's own layers over evaluation envs, and tells the listener how that goes.
 
@@ -223,7 +269,8 @@ class Evaluator:
     ) -> Evaluation:
         """Play the instances, and note what is amiss with their episodes.
 
-        :param limits: the `max_steps`, `count_if_cut_off` or `keeps_actions` of the loop's `play`
+        :param limits: the `rival` of `play_under`, or the `max_steps`, `count_if_cut_off` or
+            `keeps_actions` of the loop's `play`
         """
         try:
             return self._play(name, player, instances, staged, limits)
@@ -244,11 +291,6 @@ class Evaluator:
     ) -> Evaluation:
         plan = self.plan
 
-        def seat_its_copies() -> None:
-            if SELF in plan.opponents(evaluating=True):
-                copies = copies_of(player, self.venv, plan)
-                self.venv.env_method("add_opponents", copies, len(copies))
-
         on_step = self._reporter(name, instances.count)
         self.envs.rewind(is_compared=instances.purpose != Stream.EVALUATION or bool(plan.baselines))
         is_timed = instances.purpose != Stream.EVALUATION
@@ -256,16 +298,8 @@ class Evaluator:
             if is_timed:
                 mask_getter(venv)  # An env's first reset may compile or load something, which is no player's.
                 began = self.envs.backend.cpu_seconds()
-            result = loop.play(
-                player,
-                venv,
-                instances,
-                metrics=plan.config.metrics,
-                on_step=on_step,
-                parallelism=self.envs.parallelism,
-                before_reset=seat_its_copies,
-                **limits,
-            )
+            limits = limits | {"on_step": on_step, "parallelism": self.envs.parallelism}
+            result = play_under(plan, player, venv, instances, **limits)
         if is_timed and result.episodes:
             # A worker that was rebuilt has begun to count anew.
             seconds = (self.envs.backend.cpu_seconds() - began).clip(0).sum() / len(result.episodes)
@@ -310,7 +344,7 @@ class Evaluator:
             self._say_once("cut off", f"An evaluation episode was cut off at {limit}. Add a time limit.")
         for metric, values in result.metrics.items():
             missing = int(np.isnan(values).sum())
-            if missing == 0:
+            if missing == 0 or metric in self.plan.teams_scored_apart:
                 continue
             share = f"{missing} of {counted(len(values), 'episode')}"
             what = f"{share} of {name} ended with no number under {metric!r}"

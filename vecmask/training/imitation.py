@@ -15,10 +15,10 @@ from stable_baselines3.common.vec_env import VecEnv
 from vecmask.algos.cloning import Demonstrations, clone
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
+from vecmask.config.settings import PAST, RANDOM, SELF
 from vecmask.config.value_types import names_solutions
-from vecmask.envs.aec import SELF
 from vecmask.envs.infos import TRUNCATED, valid_rows
-from vecmask.envs.players import RANDOM, Explorer, Move, Player, Seat, as_player
+from vecmask.envs.players import Explorer, Move, Player, Seat, as_player
 from vecmask.errors import ConfigError, Problem
 from vecmask.masks.layout import MaskLayout
 from vecmask.nested import Obs, leaves, map_leaves, snapshot
@@ -27,7 +27,7 @@ from vecmask.play.solutions import Line, Recording, best_of_each_instance, read_
 from vecmask.run.writer import RunWriter
 from vecmask.seeds import Stream, generator_for, seed_for
 from vecmask.training.listener import ProgressListener, Throttle
-from vecmask.training.opponents import opponents_named
+from vecmask.training.opponents import opponents_of
 from vecmask.training.signals import StopSignals
 from vecmask.vec.masker import mask_getter, masking_layer
 from vecmask.vec.normalizers import normalizers_in, pickle_normalizers
@@ -69,7 +69,10 @@ class Imitation:
         teacher = plan.config.params.imitate
         self._teacher = _Solutions(plan.config) if names_solutions(teacher) else as_player(teacher)
         seed = seed_for(Stream.IMITATION_ENVS, plan.config.seed)
-        opponents = opponents_named([name for name in plan.opponents() if name != SELF] or [RANDOM], plan)
+        opponents = {
+            team: [opponent for opponent in listed if opponent not in (SELF, PAST)] or [RANDOM]
+            for team, listed in opponents_of(plan).items()
+        }
         # A rule with state must see one episode through before the next begins.
         n_envs = 1 if self._teacher.may_keep_state else plan.n_envs
         with closing(build_stack(plan, n_envs, seed, opponents=opponents)) as venv:

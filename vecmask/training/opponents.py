@@ -1,4 +1,4 @@
-"""The opponents of a turn-based game: rules, saved runs, and the pool of the learner's own snapshots."""
+"""The opponents in a game: rules, saved runs, and the pool of the learner's own snapshots."""
 
 import io
 import math
@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -18,13 +19,15 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from vecmask.algos.agent import Agent
 from vecmask.algos.builder import load_to_act
-from vecmask.algos.model_player import ModelPlayer, UnderMasks, takes_masks
+from vecmask.algos.model_player import ModelPlayer, UnderMasks
+from vecmask.algos.team_agents import agent_with
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
+from vecmask.config.settings import PAST, RANDOM, SELF
 from vecmask.envs.adapting import SpaceAdapter
-from vecmask.envs.aec import SELF
-from vecmask.envs.agents import AgentSpaces
-from vecmask.envs.players import RANDOM, Move, Player, RandomPlayer, Rule, Seat, as_player
+from vecmask.envs.lineup import Opponents, matching
+from vecmask.envs.players import Move, Player, RandomPlayer, Rule, Seat, as_player
+from vecmask.envs.roster import roster_of
 from vecmask.envs.shapes import same_shapes
 from vecmask.errors import ConfigError, Problem
 from vecmask.masks.layout import MaskLayout, is_maskable
@@ -75,14 +78,20 @@ class Snapshot(Player):
         data = self.data
         with torch.random.fork_rng([]):
             model: Any = load_to_act(RunConfig(data["algo"]), io.BytesIO(data["model"]), "cpu")
-        if is_maskable(model.action_space) and not takes_masks(model):
-            model = UnderMasks(model)
-        roster = AgentSpaces(*data["agents"]) if data["agents"] else None
+        roster = roster_of(*data["agents"]) if data["agents"] else None
         adapter = SpaceAdapter(*data["spaces"]) if data.get("spaces") else None
-        return Agent(model, pickle.loads(data["statistics"]), data["n_stack"], roster, adapter)
+        return agent_with(model, pickle.loads(data["statistics"]), data["n_stack"], roster, adapter)
+
+    def _obeying_masks(self, name: Any) -> Agent:
+        """Return the agent for a seat. One that was trained without masks obeys them all the same."""
+        agent = self._agent.of(name)
+        if agent.takes_masks or not is_maskable(agent.model.action_space):
+            return agent
+        model: Any = UnderMasks(agent.model)
+        return Agent(model, agent.normalizer, agent.n_stack, agent.roster, agent.adapter)
 
     def begin(self, seat: Seat) -> Move:
-        agent = self._agent
+        agent = self._obeying_masks(seat.agent)
         is_greedy = self.data.get("is_greedy") or RunConfig(self.data["algo"]).algorithm.off_policy
         state = None
 
@@ -110,9 +119,9 @@ def _shared(data: dict[str, Any]) -> Snapshot:
 
 def snapshot_of(model: BaseAlgorithm, venv: VecEnv, plan: Plan, is_greedy: bool = False) -> Snapshot:
     """Freeze a model, with the preprocessing of the stack that it plays on."""
-    roster = AgentSpaces(*plan.agents) if plan.agents else None
+    roster = roster_of(*plan.agents) if plan.agents else None
     adapter = SpaceAdapter(*plan.own_spaces) if plan.own_spaces else None
-    agent = Agent(model, unwrap_vec_normalize(venv), frames_in(plan.config), roster, adapter)
+    agent = agent_with(model, unwrap_vec_normalize(venv), frames_in(plan.config), roster, adapter)
     return Snapshot.of(plan.config.algo, agent, is_greedy)
 
 
@@ -125,46 +134,73 @@ def copies_of(player: Player, venv: VecEnv, plan: Plan) -> list[Player]:
     return [player]
 
 
-def opponents_named(names: Sequence[str], plan: Plan, where: str = "opponent") -> list[str | Player]:
-    """Return the opponents as a game takes them: RANDOM and SELF stay names."""
-    opponents: list[str | Player] = []
-    for name in names:
-        if name in (RANDOM, SELF):
-            opponents.append(name)
-        else:
-            opponents.append(_opponent(name, plan, where))
+def is_scored_with_copies(plan: Plan) -> bool:
+    """Return whether some other seats of a turn-based game go to whoever is being scored."""
+    if not plan.env.has_opponents or plan.agents is None:
+        return False
+    has_mates = len(plan.agents[0]) > len(plan.config.learning_teams) > 0
+    return has_mates or SELF in plan.opponents(evaluating=True)
+
+
+def opponents_of(plan: Plan, evaluating: bool = False) -> Opponents:
+    """Return a Plan's opponents as a game takes them.
+
+    In training a saved run samples, for variety. In an evaluation it picks its moves as the model does.
+    """
+    where = plan.config.where("eval_opponent", "opponent") if evaluating else plan.config.where("opponent")
+    is_greedy = evaluating and plan.plays_greedily
+    opponents: dict[str | None, list[str | Player]] = {}
+    for team, names in plan.opponents_by_team(evaluating).items():
+        opponents[team] = []
+        for name in names:
+            if name in (RANDOM, SELF, PAST):
+                opponents[team].append(name)
+            else:
+                opponents[team].append(opponent_named(name, plan, where, is_greedy, team))
     return opponents
 
 
-def _opponent(name: str, plan: Plan, where: str) -> Player:
+def opponent_named(name: str, plan: Plan, where: str, is_greedy: bool, team: str | None = None) -> Player:
+    """Return the player for a rule's import path, or for a saved run or model."""
     rule = Rule.named(name, plan.config.cwd)
-    if rule is None:
-        return _saved_opponent(plan.config.locate(name), plan, where)
-    problems = list(rule.problems(where))
-    if problems:
-        raise ConfigError(*problems)
-    return as_player(rule.function)
-
-
-def _saved_opponent(path: str, plan: Plan, where: str) -> Snapshot:
+    if rule is not None:
+        problems = list(rule.problems(where))
+        if problems:
+            raise ConfigError(*problems)
+        return as_player(rule.function)
+    path = plan.config.locate(name)
     run, model = locate_run(Path(path))
     agent = agent_of_run(run, model)
-    if not _knows_the_game(agent, plan):
-        what = f"{path} was not trained on this game."
+    if not _knows_the_game(agent, plan, team):
+        what = f"{path} was not trained on this game{f', or not as {team}' if team else ''}."
         raise ConfigError(Problem(where, what, "Use a run with the same spaces.", code="spaces-differ"))
-    return Snapshot.of(run.saved_config.algo, agent)
+    return Snapshot.of(run.saved_config.algo, agent, is_greedy)
 
 
-def _knows_the_game(agent: Agent, plan: Plan) -> bool:
+def _knows_the_game(agent: Agent, plan: Plan, team: str | None) -> bool:
+    """Return whether it has played the agents that it is to, in the spaces that they have now."""
     if agent.roster is None:
         return False
     if not plan.agents:
         return True
-    return same_shapes(AgentSpaces(*agent.roster.arguments[:2]), AgentSpaces(*plan.agents[:2]))
+    theirs = agent.roster.arguments[:2]
+    ours = plan.agents[:2]
+    if team is not None and team not in plan.config.learning_teams:  # The Plan has no spaces of this team.
+        return bool(matching(plan.config.params.teams[team], agent.roster.agents))
+    names = list(ours[0]) if team is None else matching(plan.config.params.teams[team], list(ours[0]))
+    if agent.roster.treats_all_alike:  # It may have played with other names, or fewer of them.
+        return all(same_shapes(agent.roster, _spaces_of(name, ours)) for name in names)
+    return all(
+        name in theirs[0] and same_shapes(_spaces_of(name, theirs), _spaces_of(name, ours)) for name in names
+    )
 
 
-class SelfPlay(BaseCallback):
-    """Freezes the learner now and then, and hands the snapshot to every env.
+def _spaces_of(name: Any, by_agent: Sequence[Any]) -> Any:
+    return SimpleNamespace(observation_space=by_agent[0][name], action_space=by_agent[1][name])
+
+
+class PastSelves(BaseCallback):
+    """For `opponent: past`, it freezes the learner now and then, and hands the snapshot to every env.
 
     :param pool: the snapshots' data, oldest first. It is changed in place, and checkpoints save it.
     """

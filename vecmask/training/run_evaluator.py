@@ -17,19 +17,24 @@ from vecmask.algos.builder import load_to_act
 from vecmask.algos.model_player import ModelPlayer
 from vecmask.config.fingerprints import changes_between
 from vecmask.config.plan import InstanceSource, Plan
-from vecmask.config.run_config import REWARD
-from vecmask.envs.players import RANDOM, RandomPlayer, as_player
+from vecmask.config.run_config import REWARD, Objective
+from vecmask.config.settings import RANDOM
+from vecmask.envs.players import RandomPlayer, as_player
+from vecmask.errors import ConfigError
 from vecmask.play.benchmark import Batch, Benchmark
 from vecmask.play.comparison import Comparison
 from vecmask.play.episodes import Evaluation, Instances, Measures
 from vecmask.play.verdicts import Scores, summary_of
 from vecmask.run.files import reading, write_text
 from vecmask.run.identity import BASELINE
+from vecmask.run.loading import agent_of_run, frames_in
 from vecmask.run.models import vec_normalize_of
+from vecmask.run.run import Run
 from vecmask.run.writer import RunWriter
 from vecmask.seeds import Stream, global_generators_seeded
 from vecmask.training.evaluator import EvaluationEnvs, Evaluator, Results, play_benchmark
 from vecmask.training.listener import ProgressListener
+from vecmask.training.opponents import Snapshot
 from vecmask.training.signals import StopSignals
 from vecmask.training.symptoms import Match
 from vecmask.training.video import filming
@@ -43,6 +48,7 @@ _SHARE_OF_TRAINING = 0.02
 _LEAST_BUDGET = 5_000
 """The steps that the diagnostics may spend on one play."""
 _FEWEST_EPISODES = 3
+_SHARE_OF_RARE_LOSSES = 0.1
 
 Played = Mapping[Stream, dict[str, Scores]]
 """The baselines' scores on each set of instances."""
@@ -92,6 +98,34 @@ class RunEvaluator(Evaluator):
         player = ModelPlayer(model, self.plan.evaluates_deterministically)
         return self.play("the model", player, instances, staged, **limits)
 
+    def beats_the_best(self, model: BaseAlgorithm, evaluation: Evaluation) -> bool | None:
+        """Return whether the model holds its own against best_model, or None if its score is to decide.
+
+        Once the fixed opponents hardly ever win, scores against them differ by luck alone.
+        """
+        plan = self.plan
+        outcomes = [episode.outcome for episode in evaluation.games]
+        is_a_contest = (
+            plan.env.has_opponents and not plan.is_cooperative and plan.config.objective == Objective()
+        )
+        if not is_a_contest or outcomes.count("loss") > _SHARE_OF_RARE_LOSSES * len(outcomes):
+            return None
+        if self.writer is None or self.writer.history.best_score == -math.inf or not _can_be_frozen(plan):
+            return None
+        # With neither chance nor random openings, two greedy players would play one game over and over.
+        is_greedy = plan.evaluates_deterministically and len(set(evaluation.starts)) > len(outcomes) / 4
+        with global_generators_seeded(0):
+            best = agent_of_run(Run(self.writer.folder), self.writer.folder.best_model)
+        rival = Snapshot.of(plan.config.algo, best, is_greedy)
+        match = self.play(
+            "the model",
+            ModelPlayer(model, is_greedy or plan.config.algorithm.off_policy),
+            self.instances,
+            rival=rival,
+        )
+        results = [episode.outcome for episode in match.games]
+        return results.count("win") >= results.count("loss")
+
     def play_baselines(self) -> None:
         """Play and store them, or read them back on resuming. A trial that keeps no files needs none."""
         writer = self.writer
@@ -128,6 +162,8 @@ class RunEvaluator(Evaluator):
         plan = self.plan
         path = writer.folder.baselines
         if not path.exists() or plan.accepted_changes or plan.instance_source == InstanceSource.SEED_AND_ENV:
+            return {}
+        if plan.env.has_opponents:  # They cost little, and a run of format 1 drew its seats in another way.
             return {}
         origin = str(path) if plan.instance_source == InstanceSource.CHANCE else ""
         stored = {}
@@ -167,7 +203,12 @@ class RunEvaluator(Evaluator):
             players |= self.baselines_on(instances)
         # With no times in it, one seed gives one record.
         players = {name: replace(scores, seconds=None) for name, scores in players.items()}
-        return Comparison(players, self.plan.config.objective, self.plan.holds_instances_out)
+        return Comparison(
+            players,
+            self.plan.config.objective,
+            self.plan.holds_instances_out,
+            teams=self.plan.config.learning_teams,
+        )
 
     def play_test_instances(self, model: BaseAlgorithm) -> Comparison | None:
         """Play the final model, the best one and the baselines on the user's benchmark, if there is one."""
@@ -210,6 +251,14 @@ class RunEvaluator(Evaluator):
             model = load_to_act(self.plan.config, path, self.plan.device)
         player = ModelPlayer(model, self.plan.evaluates_deterministically)
         return self.play("the best model", player, instances, staged)
+
+
+def _can_be_frozen(plan: Plan) -> bool:
+    try:
+        frames_in(plan.config)
+    except ConfigError:  # Its `vec_env_wrapper` cannot go into a game.
+        return False
+    return True
 
 
 class RandomPlay:
@@ -256,7 +305,7 @@ class RandomPlay:
 
         match = Match(first_episodes(ours), first_episodes(theirs), plan.config.objective)
         if plan.env.shares_policy and match.paired.ties == count:
-            return None  # Where agents share a policy, a zero-sum game is a tie whoever plays.
+            return None  # A run that began with no teams scores a zero-sum game as a tie, whoever plays.
         return match
 
     def _budget(self, steps: int) -> int:

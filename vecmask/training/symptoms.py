@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vecmask.config.run_config import REWARD, Objective, RunConfig
-from vecmask.envs.players import RANDOM
+from vecmask.config.settings import RANDOM
 from vecmask.play.comparison import Comparison
 from vecmask.play.episodes import Measures
 from vecmask.play.verdicts import Paired, Scores, Verdict, mean_of

@@ -24,7 +24,7 @@ from vecmask.algos.callback_traits import follows_an_evaluation, with_parents
 from vecmask.config.plan import Plan
 from vecmask.config.references import Component
 from vecmask.config.run_config import REWARD
-from vecmask.envs.aec import SELF
+from vecmask.config.settings import PAST
 from vecmask.errors import NonFiniteUpdateError, VecmaskError, WorkerError, one_line
 from vecmask.items import LinearRule
 from vecmask.play.comparison import Comparison
@@ -44,7 +44,7 @@ from vecmask.training.diagnostics import Diagnostics
 from vecmask.training.imitation import Imitation
 from vecmask.training.listener import Progress, ProgressListener
 from vecmask.training.loggers import make_logger
-from vecmask.training.opponents import SelfPlay, opponents_named
+from vecmask.training.opponents import PastSelves, opponents_of
 from vecmask.training.run_evaluator import FINAL_MODEL, Played, RunEvaluator
 from vecmask.training.signals import Stopped, StopSignals
 from vecmask.vec.stack import build_stack
@@ -249,7 +249,7 @@ class Trainer:
             seed,
             monitor_dir=self._folder,
             vec_normalize=statistics,
-            opponents=opponents_named(plan.opponents(), plan),
+            opponents=opponents_of(plan),
         )
         return self.resources.enter_context(closing(venv))
 
@@ -286,8 +286,8 @@ class Trainer:
         )
         if self.scoring is not None:
             ours.evaluations_left = self.scoring.evaluations_before
-        if SELF in plan.opponents():
-            callbacks.append(SelfPlay(plan, self._opponent_pool))
+        if PAST in plan.opponents():
+            callbacks.append(PastSelves(plan, self._opponent_pool))
         callbacks.append(ours)
 
         total = config.n_timesteps

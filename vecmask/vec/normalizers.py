@@ -19,6 +19,7 @@ from vecmask import nested
 from vecmask.backends.rollouts import at_step
 from vecmask.envs.infos import FINAL_OBS, valid_rows
 from vecmask.envs.pipeline import Normalize
+from vecmask.envs.roster import rows_that_have
 from vecmask.nested import Obs
 from vecmask.vec.vec_envs import VecRollout
 
@@ -124,11 +125,26 @@ class VecNormalizeValidRows(LeanVecNormalize):
         if self.training and valid.any():
             if self.norm_obs:
                 for path, obs_rms in nested.leaves(self.obs_rms):
-                    obs_rms.update(nested.at(self.old_obs, path)[valid])
+                    rows = valid & rows_that_have(self.old_obs, path)
+                    if rows.any():
+                        obs_rms.update(nested.at(self.old_obs, path)[rows])
             self._update_reward(rewards, valid)
         self.old_obs, self.old_reward = obs, rewards
         self.returns[dones] = 0
         return self.normalize_reward(rewards)
+
+
+def stop_scaling_rewards(normalizer: VecNormalize) -> None:
+    """Have it pass the env's own rewards on. It still knows its `reward_unit`."""
+    vars(normalizer).setdefault("scaled_rewards", normalizer.norm_reward)
+    normalizer.norm_reward = False
+
+
+def reward_unit(normalizer: VecNormalize | None) -> float:
+    """Return how much of the env's reward was 1 to the model that was trained under it."""
+    if normalizer is None or not vars(normalizer).get("scaled_rewards", normalizer.norm_reward):
+        return 1.0
+    return math.sqrt(normalizer.ret_rms.var + normalizer.epsilon)
 
 
 def take_in_rollout(normalizer: VecNormalize, rollout: VecRollout) -> None:

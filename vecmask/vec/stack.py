@@ -1,6 +1,5 @@
 """The one builder of the env stack, for training, evaluation, tuning and enjoy."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,11 +14,13 @@ from vecmask.config.algorithms import ABLE_TO_SKIP
 from vecmask.config.plan import Plan
 from vecmask.config.references import Ref
 from vecmask.config.run_config import RunConfig
-from vecmask.envs.players import RANDOM, Player
+from vecmask.envs.lineup import Opponents
 from vecmask.envs.recipe import EnvRecipe
+from vecmask.envs.roster import TEAM
 from vecmask.envs.shapes import same_shapes
 from vecmask.errors import ConfigError, Problem
 from vecmask.masks.options import NO_MASKS, MaskOptions
+from vecmask.nested import parts
 from vecmask.vec.masker import VecActionMasker
 from vecmask.vec.normalizers import (
     LeanVecNormalize,
@@ -28,6 +29,7 @@ from vecmask.vec.normalizers import (
     declare_floats,
     normalizers_in,
     restore_statistics,
+    stop_scaling_rewards,
     unpickle_normalizers,
 )
 from vecmask.vec.vec_envs import as_vec_env
@@ -51,19 +53,21 @@ def open_backend(
     makes_envs_alike: bool = False,
     monitor_dir: Path | None = None,
     render_mode: str | None = None,
-    opponents: Sequence[str | Player] = (RANDOM,),
+    opponents: Opponents | None = None,
 ) -> Backend:
     """Make a Plan's envs.
 
     :param evaluating: use the evaluation's env_kwargs
     :param makes_envs_alike: each env is made with `seed`, and not with one of its own
-    :param opponents: those of a turn-based game
+    :param opponents: those of a game; by default, random play
     """
     config = plan.config
     masks = _masks_of(plan)
     recipe = EnvRecipe.of(config, plan.env, evaluating)
     wanted = BackendConfig(
-        recipe=replace(recipe, render_mode=render_mode, opponents=tuple(opponents)),
+        recipe=replace(
+            recipe, render_mode=render_mode, lineup=replace(recipe.lineup, opponents=opponents or {})
+        ),
         n_envs=n_envs,
         seed=seed,
         masks=NO_MASKS if masks.origin == "batch" else masks,
@@ -117,7 +121,9 @@ def build_stack(
         if masks.origin == "batch":
             settings = {"action_mask_format": masks.format, "on_empty_mask": masks.on_empty}
             venv = VecActionMasker(venv, Ref(masks.name).load(), **settings)
-        return _wrap(venv, plan, evaluating, vec_normalize, backend.has_invalid_rows)
+        # To the statistics, the parts that stand for another team's observation are as made up as such rows.
+        has_invalid_rows = backend.has_invalid_rows or TEAM in parts(backend.observation_space)
+        return _wrap(venv, plan, evaluating, vec_normalize, has_invalid_rows)
     except BaseException:
         venv.close()
         raise
@@ -178,7 +184,7 @@ def _normalized(
         unknown = wrappers[len(saved) :] if pickled else []
         for normalizer in normalizers_in(venv):
             normalizer.training = normalizer in unknown
-            normalizer.norm_reward = False
+            stop_scaling_rewards(normalizer)
     return venv
 
 

@@ -1,4 +1,4 @@
-"""The compiled form of each policy: an actor-critic MLP, a `SetPolicy`, and a Q-network.
+"""The compiled form of each policy: an actor-critic MLP, a `SetPolicy`, a `BoardPolicy` and a Q-network.
 
 A policy's row in `config/policies.py` names its form. One for PPO has the members of `FusedPolicy`.
 """
@@ -28,11 +28,12 @@ from vecmask.algos.fused.weights import (
     layers_of,
     unsupported_reasons,
 )
+from vecmask.backends.rollouts import ActFn
 from vecmask.config.policies import policy_row
 from vecmask.errors import OutOfRangeError
 from vecmask.items import shapes_in
 from vecmask.kernels import arguments
-from vecmask.kernels.actor import CompiledActor
+from vecmask.kernels.actor import CompiledActor, WithoutMasks
 from vecmask.kernels.arguments import (
     BLOCK,
     STOPPED,
@@ -46,10 +47,11 @@ from vecmask.kernels.arguments import (
     scratch,
 )
 from vecmask.kernels.library import MLP, SETS, kernel
-from vecmask.kernels.set_actor import CompiledSetActor, ItemFeatures
+from vecmask.kernels.set_actor import CellFeatures, CompiledSetActor, ItemFeatures
 from vecmask.kernels.set_arguments import Scale, SetNet, SetTraining
 from vecmask.masks.layout import MaskLayout
 from vecmask.nested import Obs, with_rows
+from vecmask.policies.boards import BoardPolicy
 from vecmask.policies.masking import MaskedCategorical, MaskedMultiCategorical
 from vecmask.policies.sets import SetPolicy
 
@@ -88,6 +90,9 @@ class FusedPolicy(Protocol):
         needs_values: bool = True,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the values, which may be left at 0 unless they are needed, and the log-probabilities."""
+
+    def critic(self) -> ActFn | None:
+        """Return what gives a batch's values with no torch, if it is called as an actor is `WITH_LOGITS`."""
 
     def work_for_a_row(self) -> int:
         """Return about how many multiplications one row's forward pass takes."""
@@ -231,6 +236,10 @@ class FusedActorCritic:
         kernel("evaluate_rollout", 2)(self.nets.address, rollout.address)
         return rollout.values, rollout.log_probs
 
+    def critic(self) -> ActFn:
+        one_output = Distribution(kind=arguments.CATEGORICAL, ends=np.ones(1, np.int64), log_std=scratch(0))
+        return WithoutMasks(CompiledActor(self.features, layers_of(_mlps(self.policy)[1]), one_output, ()))
+
     def work_for_a_row(self) -> int:
         return sum(parameter.values.size for net in self.parameters for parameter in net)
 
@@ -238,7 +247,7 @@ class FusedActorCritic:
         return kernel("ppo_update", 5)(update.address, self.nets.address, first, last, share)
 
 
-# A SetPolicy
+# A SetPolicy, and a BoardPolicy
 
 _WITH_ACTIVATION = ("item_in", "encoder", "score_in", "summary_in")
 
@@ -253,21 +262,20 @@ class FusedSetPolicy:
     """A `SetPolicy`. The two threads of an update each take half of a minibatch."""
 
     library = SETS
+    stands_for: type = SetPolicy
 
-    @staticmethod
-    def unsupported_reasons(policy: SetPolicy) -> Iterator[str]:
+    @classmethod
+    def unsupported_reasons(cls, policy: Any) -> Iterator[str]:
         if policy.attention:
             yield "the items attend to each other"
         if policy.layers() != policy.built_layers:
             yield "its layers are not those that it was built with"
-        yield from unsupported_reasons(policy, policy, parent=SetPolicy, needs_biases=False)
+        yield from unsupported_reasons(policy, policy, parent=cls.stands_for, needs_biases=False)
 
-    def __init__(self, policy: SetPolicy, masked: bool) -> None:
+    def __init__(self, policy: Any, masked: bool) -> None:
         self.policy = policy
         self.fingerprint = Fingerprint(policy)
-        self.features = ItemFeatures(
-            policy.table, policy.pool_illegal, policy.item_scale.curves, policy.context_scale.curves
-        )
+        self.features = self._features()
         self.adam = FusedAdam(policy.optimizer)
         self._linears: list[nn.Linear] = []
         layers: dict[str, Any] = {}
@@ -278,18 +286,32 @@ class FusedSetPolicy:
             if name not in ("encoder", "score_in", "pool_in", "extra_net"):  # There may be none of those.
                 layers[name] = layers[name][0]
             self._linears += linears
-        scales = {
-            name: Scale(mean=module.mean.numpy(), scale=module.scale.numpy(), clip=module.clip)
-            for name, module in (("item_scale", policy.item_scale), ("context_scale", policy.context_scale))
-        }
+        scales = {name: self._scale(name) for name in ("item_scale", "context_scale")}
         self.act = CompiledSetActor(self.features, layers, scales, policy.gain)
+
+    def _features(self) -> ItemFeatures | CellFeatures:
+        policy = self.policy
+        return ItemFeatures(
+            policy.table, policy.pool_illegal, policy.item_scale.curves, policy.context_scale.curves
+        )
+
+    def _scale(self, name: str) -> Scale:
+        module = getattr(self.policy, name)
+        return Scale(mean=module.mean.numpy(), scale=module.scale.numpy(), clip=module.clip)
+
+    def critic(self) -> ActFn:
+        act = self.act
+        return CompiledSetActor(
+            act.features, act.layers, act.scales, act.gain, is_fixed=True, gives_values=True
+        )
 
     @cached_property
     def _training(self) -> SetTraining:
-        n_actions = math.prod(MaskLayout(self.policy.action_space).sizes)
-        halves = [SetNet.of(self.act.layers, self.act.scales, self.act.gain, n_actions) for _ in range(2)]
+        items = self.features.room(0, 1)
+        most = max(math.prod(MaskLayout(self.policy.action_space).sizes), len(items.neighbours))
+        halves = [SetNet.of(self.act.layers, self.act.scales, self.act.gain, most) for _ in range(2)]
         sums = scratch(2 * 4 * (STOPPED + 1)).reshape(2, -1)  # A cache line apart.
-        return SetTraining(halves=halves, items=self.features.room(0, 1), sums=sums)
+        return SetTraining(halves=halves, items=items, sums=sums)
 
     @cached_property
     def parameters(self) -> tuple[list[Parameter], list[Parameter]]:
@@ -306,8 +328,8 @@ class FusedSetPolicy:
     def rollout(self, n_rows: int, obs: Obs, masks: np.ndarray | None, actions: np.ndarray | None) -> Rollout:
         """The items stay here, for the next kernel."""
         obs = with_rows(obs, self.policy.observation_space)
-        grid = self.policy.table.grid(shapes_in(obs))
-        is_on_a_grid = self.policy.table.n_dimensions > 1
+        grid = self.features.table.grid(shapes_in(obs))
+        is_on_a_grid = self.features.table.n_dimensions > 1
         items = self._training.items = self.features.room(n_rows, math.prod(grid))
         if masks is not None and masks.size == items.masks.size:
             masks = masks.reshape(n_rows, -1)
@@ -342,6 +364,18 @@ class FusedSetPolicy:
     def take_steps(self, update: PpoUpdate, first: int, last: int, share: int) -> int:
         train = kernel("ppo_update_on_items", 5, SETS)
         return train(update.address, self._training.address, first, last, share)
+
+
+class FusedBoardPolicy(FusedSetPolicy):
+    """A `BoardPolicy`, whose items are its cells. It scales nothing."""
+
+    stands_for = BoardPolicy
+
+    def _features(self) -> CellFeatures:
+        return CellFeatures(self.policy.board, self.policy.observation_space)
+
+    def _scale(self, name: str) -> Scale:
+        return Scale(mean=scratch(0), scale=scratch(0), clip=math.inf)
 
 
 # A Q-network

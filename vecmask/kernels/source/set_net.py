@@ -1,12 +1,12 @@
-"""A `SetPolicy`'s net, forward and backward, on a block of observations. It costs by the items present."""
+"""A `PoolingPolicy`'s net, forward and backward, on a block of observations. It costs by the items present."""
 
 import math
 
 import numpy as np
 
-from vecmask.kernels.arguments import BLOCK, Floats, Ints, Matrix
+from vecmask.kernels.arguments import BLOCK, Flags, Floats, Ints, Matrix
 from vecmask.kernels.set_arguments import LARGEST, Items, Scale, SetNet
-from vecmask.kernels.source import dense
+from vecmask.kernels.source import board_net, dense
 from vecmask.kernels.source.intrinsics import flat
 from vecmask.kernels.source.jit import kernel
 from vecmask.kernels.source.layers import write_features
@@ -24,7 +24,7 @@ def take_weights(net: SetNet) -> None:
 @kernel
 def forward(net: SetNet, items: Items, rows: Ints, with_value: bool) -> int:
     """Run the net on as many of the first rows as fit in a block, and return their number."""
-    count = _gather(net, items, rows)
+    count = board_net.gather(net, items, rows) if _is_a_board(items) else _gather(net, items, rows)
     if with_value or not _is_linear(net):
         h = _encode_and_pool(net, count)
         for i in range(len(net.score_in)):
@@ -34,6 +34,11 @@ def forward(net: SetNet, items: Items, rows: Ints, with_value: bool) -> int:
     for layer in net.extra_net:
         dense.forward(layer, _inputs_of_extras(net, count))
     return count
+
+
+@kernel
+def _is_a_board(items: Items) -> bool:
+    return items.neighbours.size > 0
 
 
 @kernel
@@ -91,13 +96,11 @@ def _width(net: SetNet) -> int:
 @kernel
 def legal_logits(net: SetNet, items: Items, row: int, j: int) -> Floats:
     """Return the legal logits of observation j of the block. `net.actions` says whose they are."""
-    mask, head, count = items.masks[row], net.action_net.layer, 0
-    inputs, gain = _inputs_of_scores(net), np.float32(net.gain)
-    for item in range(net.ends[j], net.ends[j + 1]):
-        if mask[net.places[item]]:
-            net.logits[count] = gain * (dot(head.weights[0], inputs[item]) + head.bias[0])
-            net.actions[count] = net.places[item]
-            count += 1
+    mask, gain = items.masks[row], np.float32(net.gain)
+    if _is_a_board(items):
+        count = board_net.legal_logits(net, items, row, j)
+    else:
+        count = _logits_of_items(net, mask, j)
     for layer in net.extra_net:
         first = mask.size - layer.layer.bias.size
         for action in range(first, mask.size):
@@ -108,9 +111,36 @@ def legal_logits(net: SetNet, items: Items, row: int, j: int) -> Floats:
 
 
 @kernel
+def _logits_of_items(net: SetNet, mask: Flags, j: int) -> int:
+    head, inputs, gain, count = net.action_net.layer, _inputs_of_scores(net), np.float32(net.gain), 0
+    for item in range(net.ends[j], net.ends[j + 1]):
+        if mask[net.places[item]]:
+            net.logits[count] = gain * (dot(head.weights[0], inputs[item]) + head.bias[0])
+            net.actions[count] = net.places[item]
+            count += 1
+    return count
+
+
+@kernel
 def backward_from_logits(net: SetNet, items: Items, row: int, j: int, d_logits: Floats) -> None:
     """Go back through `legal_logits`, and fill in this observation's share of the heads' `d_outputs`."""
-    mask, head, count = items.masks[row], net.action_net, 0
+    mask, gain = items.masks[row], np.float32(net.gain)
+    if _is_a_board(items):
+        count = board_net.backward_from_logits(net, items, j, d_logits)
+    else:
+        count = _backward_from_items(net, mask, j, d_logits)
+    for layer in net.extra_net:
+        first = mask.size - layer.layer.bias.size
+        for action in range(first, mask.size):
+            layer.d_outputs[j, action - first] = ZERO
+            if mask[action]:
+                layer.d_outputs[j, action - first] = gain * d_logits[count]
+                count += 1
+
+
+@kernel
+def _backward_from_items(net: SetNet, mask: Flags, j: int, d_logits: Floats) -> int:
+    head, count = net.action_net, 0
     weights, d_weights = head.layer.weights[0], head.d_weights[0]
     inputs, gain = _inputs_of_scores(net), np.float32(net.gain)
     for item in range(net.ends[j], net.ends[j + 1]):
@@ -126,13 +156,7 @@ def backward_from_logits(net: SetNet, items: Items, row: int, j: int, d_logits: 
             d_hidden = layer.d_outputs[item]
             for unit in range(weights.size):
                 d_hidden[unit] = d_logit * weights[unit]
-    for layer in net.extra_net:
-        first = mask.size - layer.layer.bias.size
-        for action in range(first, mask.size):
-            layer.d_outputs[j, action - first] = ZERO
-            if mask[action]:
-                layer.d_outputs[j, action - first] = gain * d_logits[count]
-                count += 1
+    return count
 
 
 @kernel

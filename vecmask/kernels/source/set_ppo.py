@@ -1,4 +1,4 @@
-"""Acting and PPO's update for a `SetPolicy`, with the loss of `ppo.py` and the net of `set_net.py`."""
+"""Acting and PPO's update for sets and boards, with the loss of `ppo.py` and the net of `set_net.py`."""
 
 import math
 
@@ -34,8 +34,11 @@ def act_on_items(acting: SetActing, seed: int, first_draw: int) -> int:
     if acting.takes_weights:
         set_net.take_weights(net)
     while start < acting.choices.size:
-        count = set_net.forward(net, items, _rows_from(net, start, acting.choices.size), False)
+        with_value = acting.values.size > 0
+        count = set_net.forward(net, items, _rows_from(net, start, acting.choices.size), with_value)
         for row in range(start, start + count):
+            if with_value:
+                acting.values[row] = net.value_net.outputs[row - start, 0]
             z = set_net.legal_logits(net, items, row, row - start)
             if not math.isfinite(total(z)):
                 return NOT_FINITE

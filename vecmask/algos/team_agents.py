@@ -1,0 +1,75 @@
+"""The `Agent` of a run with a policy for each team."""
+
+from typing import Any
+
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecNormalize
+
+from vecmask.algos.agent import Agent
+from vecmask.envs.adapting import SpaceAdapter
+from vecmask.envs.roster import Roster, TeamSpaces
+from vecmask.errors import VecmaskError
+from vecmask.nested import parts
+
+
+def agent_with(
+    model: BaseAlgorithm,
+    normalizer: VecNormalize | None,
+    n_stack: int,
+    roster: Roster | None,
+    adapter: SpaceAdapter | None,
+) -> Agent:
+    """Return an `Agent`, or `TeamAgents` if the roster calls for those."""
+    if isinstance(roster, TeamSpaces):
+        return TeamAgents(model, normalizer, n_stack, roster, adapter)
+    return Agent(model, normalizer, n_stack, roster, adapter)
+
+
+class TeamAgents(Agent):
+    """Each call goes to the team of its `agent`, in that agent's own spaces.
+
+    :ivar teams: an `Agent` for each, by name
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        normalizer: VecNormalize | None,
+        n_stack: int,
+        roster: Any,
+        adapter: SpaceAdapter | None,
+    ) -> None:
+        super().__init__(model, normalizer, n_stack, roster, adapter)
+        self._team_of = roster.team_of
+        self.teams: dict[str, Agent] = {}
+        for number, (team, own) in enumerate(roster.by_team.items()):
+            own_normalizer = _restricted(normalizer, model.policy.router.keys[number])
+            own_adapter = SpaceAdapter(own.observation_space, own.action_space)
+            self.teams[team] = Agent(model.member(number), own_normalizer, n_stack, own, own_adapter)
+            self.teams[team].raw_shapes = [part.shape for part in parts(own.observation_space).values()]
+
+    def of(self, agent: Any) -> Agent:
+        if agent not in self._team_of:
+            raise VecmaskError(f"each team has its own policy: pass agent=, one of {list(self._team_of)}.")
+        return self.teams[self._team_of[agent]]
+
+    def predict(self, *args: Any, agent: Any = None, **kwargs: Any) -> Any:
+        return self.of(agent).predict(*args, agent=agent, **kwargs)
+
+    def probabilities(self, *args: Any, agent: Any = None, **kwargs: Any) -> Any:
+        return self.of(agent).probabilities(*args, agent=agent, **kwargs)
+
+    def values(self, *args: Any, agent: Any = None, **kwargs: Any) -> Any:
+        return self.of(agent).values(*args, agent=agent, **kwargs)
+
+
+def _restricted(normalizer: VecNormalize | None, keys: dict[str, Any]) -> VecNormalize | None:
+    """Return a normaliser with one team's statistics, under that team's own keys."""
+    if normalizer is None or not normalizer.norm_obs:
+        return normalizer
+    own = object.__new__(VecNormalize)
+    vars(own).update(vars(normalizer))
+    statistics = {keys[key]: rms for key, rms in parts(normalizer.obs_rms).items() if key in keys}
+    own.obs_rms = statistics.get(None, statistics)
+    own.norm_obs = bool(statistics)
+    return own

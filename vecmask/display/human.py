@@ -1,0 +1,119 @@
+"""`enjoy --opponent human`: a person at the terminal, as a player."""
+
+import math
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from vecmask.boards import Board
+from vecmask.display.output import say
+from vecmask.display.scores import aligned
+from vecmask.envs.players import Move, Player, Seat, at_random
+from vecmask.errors import ConfigError
+from vecmask.masks.discovery import KNOWN_NAMES
+from vecmask.masks.layout import MaskLayout
+from vecmask.nested import Obs, parts
+
+HUMAN = "human"
+_PIECES = "XO"
+_ENDINGS = {"win": "You win.", "draw": "It is a draw.", "loss": "You lose."}
+
+
+class Human(Player):
+    """Shows the game as its seat may know it, and asks for moves. `q`, or the end of the input, is Ctrl-C.
+
+    :param n_games: after so many it asks no more, though the env goes on to deal another
+    """
+
+    is_checked = False
+    plays_in_workers = False
+    watches = True
+
+    def __init__(self, n_games: float = math.inf) -> None:
+        self._games_left = n_games
+
+    def begin(self, seat: Seat) -> Move:
+        if self._games_left < 1e-6:
+            return at_random(seat.action_space, seat.rng)
+        layout = MaskLayout(seat.action_space)
+
+        def move(obs: Obs, mask: np.ndarray | None) -> Any:
+            flags = np.ones(layout.width, bool) if mask is None else mask
+            _show(seat, obs)
+            for line in _legal_moves(seat, layout, flags):
+                say(line)
+            while True:
+                say(f"Your move, as {seat.agent} (q quits):", "bold")
+                answer = sys.stdin.readline()
+                if not answer or answer.strip().lower() in ("q", "quit"):
+                    raise KeyboardInterrupt
+                action = _action_in(answer, layout, flags)
+                if action is not None:
+                    return action
+                say(f"{answer.strip()!r} is not a legal move.", "yellow")
+
+        return move
+
+    def see_the_end(self, seat: Seat, obs: Obs, outcome: str) -> None:
+        _show(seat, obs)
+        say(_ENDINGS[outcome], "bold")
+        self._games_left -= 1 / (len(seat.env.possible_agents) - 1)  # It has all the other seats.
+
+
+def _action_in(answer: str, layout: MaskLayout, flags: np.ndarray) -> Any:
+    """Return the action that has been typed as a number for each dimension, or None unless it is legal."""
+    words = answer.replace(",", " ").split()
+    if len(words) != len(layout.sizes) or not all(re.fullmatch(r"[+-]?\d{1,9}", word) for word in words):
+        return None
+    choices = np.array([list(map(int, words))]) - layout.starts
+    if (
+        (choices < 0).any()
+        or (choices >= layout.sizes).any()
+        or not layout.form_of_one(flags).allows(choices)[0]
+    ):
+        return None
+    return layout.actions(choices)[0]
+
+
+def _legal_moves(seat: Seat, layout: MaskLayout, flags: np.ndarray) -> Iterator[str]:
+    for (low, high), start in zip(layout.spans, layout.starts, strict=True):
+        moves = (np.flatnonzero(flags[low:high]) + start).tolist()
+        if hasattr(seat.env, "name_of"):
+            moves = [f"{move} ({seat.env.name_of(move)})" for move in moves]
+        yield f"Legal moves: {', '.join(map(str, moves))}"
+
+
+def _show(seat: Seat, obs: Obs) -> None:
+    say()
+    for line in _lines_of(seat, obs):
+        say(line)
+
+
+def _lines_of(seat: Seat, obs: Obs) -> list[str]:
+    """Return the game's own words, or a board of two players' stones, or else the observation as it is."""
+    if hasattr(seat.env, "text_for"):
+        return seat.env.text_for(seat.agent).splitlines()
+    with suppress(ConfigError):
+        board = Board.find(seat.env.observation_space(seat.agent), seat.action_space)
+        if board.n_features == len(_PIECES) + 1:
+            return _picture_of(board, obs)
+    shown = {key: part for key, part in parts(obs).items() if key not in KNOWN_NAMES}
+    return [str(part) if key is None else f"{key}: {part}" for key, part in shown.items()]
+
+
+def _picture_of(board: Board, obs: Obs) -> list[str]:
+    """An empty cell shows its action, if it has just one."""
+    part = np.asarray(parts(obs)[board.key])[None]
+    cells = board.cells(part if board.key is None else {board.key: part})[0]
+    texts = []
+    for cell, actions in zip(cells, board.actions, strict=True):
+        empty = str(actions[0]) if board.n_kinds == 1 else "."
+        texts.append(empty if cell[-1] else _PIECES[int(cell[:-1].argmax())])
+    rows = np.reshape(texts, board.sides).tolist()
+    if board.n_kinds == 0:
+        rows.append([str(column) for column in range(board.sides[1])])
+    return [*aligned(rows), "X is the observation's first plane, which in PettingZoo's games is yours."]

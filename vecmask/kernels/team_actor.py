@@ -1,0 +1,45 @@
+"""Several teams' compiled actors as one, in the trainer or in a worker."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from vecmask.kernels.arguments import WITH_LOGITS
+from vecmask.nested import Obs
+
+
+@dataclass
+class TeamActor:
+    """Each team's actor takes the whole batch, so that a row's draw depends on its place alone.
+
+    :param router: a `Router`
+    :param space: the model's action space
+    """
+
+    actors: Sequence[Callable[..., np.ndarray]]
+    router: Any
+    space: spaces.Space
+
+    def __call__(self, obs: Obs, masks: np.ndarray | None, seed: int, first_draw: int = 0) -> np.ndarray:
+        router, joint = self.router, self.router.actions
+        teams = router.teams_in(obs)
+        if seed == WITH_LOGITS:
+            answers = np.zeros((len(teams), joint.width), np.float32)
+        else:
+            answers = np.zeros((len(teams), *(self.space.shape or [1])), self.space.dtype)
+        for number, actor in enumerate(self.actors):
+            rows = teams == number
+            if not rows.any():
+                continue
+            own = actor(router.observations(number, obs), router.masks(number, masks), seed, first_draw)
+            own = own.reshape(len(teams), -1)[rows]
+            if seed == WITH_LOGITS:
+                answers[rows, joint.flags[number]] = own
+            else:
+                answers[rows, joint.columns[number]] = own / joint.scales[number]
+        if seed == WITH_LOGITS:
+            return answers
+        return answers.reshape(len(teams), *(self.space.shape or ()))

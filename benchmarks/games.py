@@ -95,12 +95,13 @@ def measure_search(args, runs, threads):
         players = [job.result() for job in jobs]
         episodes = [episode for player in players for episode in player["episodes"]]
         moves = np.mean([episode["length"] for episode in episodes])
+        seconds = np.mean([player["seconds"] for player in players])
         rows.append(
             {
                 "mcts:200 against": opponent,
                 "score": spell([player["mean_reward"] for player in players], "+.2f"),
                 "of all the games": str(mean_of([episode["reward"] for episode in episodes])),
-                "CPU s for a move of each": f"{np.mean([player['seconds'] for player in players]) / moves:.2f}",
+                "CPU s for a move of each": f"{seconds / moves:.2f}",
             }
         )
     return rows

@@ -1,4 +1,4 @@
-"""Run the README's first command, and draw its picture.
+"""Train on examples/job_shop.py, and draw the learning curve and two schedules.
 
 python -m benchmarks.job_shop [--plot docs/job-shop.png] [--run FOLDER]
 python -m benchmarks.job_shop --fit

@@ -61,7 +61,7 @@ class LookAhead(Player):
 
 
 class OneAhead(LookAhead):
-    """In Connect Four, takes each win and blocks each loss that is one move away, and else plays at random."""
+    """In Connect Four, takes each win and blocks each loss that is one move away, or plays at random."""
 
     def begin(self, seat):
         def move(obs, mask):

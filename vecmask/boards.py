@@ -172,7 +172,7 @@ class Board:
 
     @cached_property
     def sources(self) -> np.ndarray:
-        """For each action on the board, its places in the flattened `actions`. Its logit is their best score."""
+        """Each board action's places in the flattened `actions`. Its logit is their best score."""
         places = np.argsort(self.actions.ravel(), kind="stable").astype(np.int64)
         return places.reshape(self.actions.max() + 1, -1)
 
@@ -223,7 +223,7 @@ def arguments_shown_by(
     policy_kwargs: Mapping[str, Any],
     positions: Sequence[tuple[Obs, np.ndarray]],
 ) -> dict[str, Any]:
-    """Return what else some positions and their masks say of the board: the spaces tell no order of actions."""
+    """Return what some positions and their masks say of the order of actions, which no space tells."""
     usual = board_for(observation_space, action_space, policy_kwargs)
     if usual.n_kinds == 0:
         return {}

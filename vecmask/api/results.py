@@ -120,7 +120,7 @@ def export(
     :param path: the .onnx file to write; or for a linear `SetPolicy`, a .py file that gets `rule(obs, mask)`
     :param algo: for a file that is in no run, as in `load`
     :param vec_normalize: likewise
-    :return: `path`; or with a policy for each team a list, such as of policy.hunters.onnx and policy.prey.onnx
+    :return: `path`; or with a policy for each team a list, as of policy.hunters.onnx and policy.prey.onnx
 
     Example::
 

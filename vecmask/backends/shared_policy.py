@@ -24,7 +24,7 @@ _KNOWN_TO_LOSE_AGENTS = ("knights_archers_zombies", "multiwalker", "warlords", "
 
 
 class SharedPolicyBackend(Backend):
-    """Each agent of each env is a slot, for one model that plays them all. An env's first slot has its "episode".
+    """Each agent of each env is a slot of one model, which plays all. An env's first slot has its "episode".
 
     An absent agent's row is invalid, and terminated, so that its frames and recurrent state start afresh.
 

@@ -377,7 +377,7 @@ def _searching(
 
 
 def _with_opponents(flags: SimpleNamespace, plan: "Plan", path: Path) -> "Plan":
-    """Return the Plan with the opponents of `--opponent`, or else random ones. "self" is the model that plays."""
+    """Return the Plan with the opponents of `--opponent`, or else random ones. "self" is this model."""
     from vecmask.config.settings import RANDOM, SELF
     from vecmask.display.human import HUMAN
     from vecmask.masks.layout import is_maskable

@@ -35,7 +35,7 @@ class Algorithm:
     :param acts_in_workers: our class can have the workers collect a rollout by themselves
     :param imitates: it can start from a clone of a rule
     :param learns_in_groups: our class takes `group_size`
-    :param plays_every_seat: our class learns from all the seats of a game, and can have a policy for each team
+    :param plays_every_seat: our class learns from all of a game's seats, and can have a policy for each team
     :param picks_in_order: our class takes masks over combinations, and actions with Box parts
     :param population: it plays whole episodes with many policies, each in a process of its own
     """

@@ -215,7 +215,7 @@ class Plan:
         return self.instance_source != InstanceSource.ORDER
 
     def opponents_by_team(self, evaluating: bool = False) -> dict[str | None, tuple[str, ...]]:
-        """Return who plays the agents that the model does not. In an evaluation, "self" is whoever is scored."""
+        """Return who plays the other agents. In an evaluation, "self" is whoever is scored."""
         config = self.config
         if not (self.env.has_opponents or config.params.teams):
             return {}

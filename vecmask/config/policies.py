@@ -39,7 +39,7 @@ class PolicyRow:
     :param arguments: gives the types of its `policy_kwargs`. None if they are those of the stock policies.
     :param needs: a function of the observation space, the action space and the `policy_kwargs`, which loads
         no torch. It raises a ConfigError if the spaces will not do, and returns a `Structure` or None.
-    :param reads_positions: a function of the same and of some observations with their masks. It returns further
+    :param reads_positions: a function of the same, some observations and their masks. It returns further
         `policy_kwargs`, for what the spaces cannot tell.
     :param compiled: the class that hands it to the kernels
     :param why_torch: why it has no such class

@@ -24,7 +24,7 @@ _CHECKING_WRAPPERS = ("OrderEnforcingWrapper", "AssertOutOfBoundsWrapper", "Term
 
 
 class AECToGym(PettingZooToGym):
-    """Each game has a seat of ours, whose rewards are the env's. The last info has that `seat` and its `outcome`.
+    """Each game has a seat of ours, whose rewards are the env's. The last info has its `seat` and `outcome`.
 
     In training, each other seat that draws SELF is played through `step` too. An observation is then of
     whichever of them is to move, and each info has the `TURN`.

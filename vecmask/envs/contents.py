@@ -107,7 +107,9 @@ class Linked(NamedTuple):
         for item in contents:
             if isinstance(item, type) or (is_never_copied(item) and not is_generator(item)):
                 kept[id(item)] = item
-        arrays: list[Any] = [item for item in contents if type(item) is np.ndarray and not item.dtype.hasobject]
+        arrays: list[Any] = [
+            item for item in contents if type(item) is np.ndarray and not item.dtype.hasobject
+        ]
         users = Counter(id(array if array.base is None else array.base) for array in arrays)
         views = [array for array in arrays if type(array.base) is np.ndarray and users[id(array.base)] > 1]
         return cls(value, [view for view in views if view.base.flags.c_contiguous])

@@ -30,7 +30,7 @@ GAME_RESULT = "vecmask/game_result"
 """The learner's `seat` and `outcome`, at the end of a turn-based game."""
 
 TURN = "vecmask/turn"
-"""Where the learner has several seats of such a game: the number of the one that has moved, and the `Payment`s."""
+"""Where the learner has several seats of a game: the number of the one that moved, and the `Payment`s."""
 
 Payment = tuple[int, float, int]
 """A seat's number, all that it has earned since its last move, and one of these three."""

@@ -272,7 +272,7 @@ class JointActions:
 
 
 class Router:
-    """Finds each team's rows, observations and masks in a batch of a model's, which may be NumPy's or torch's.
+    """Finds each team's rows, observations and masks in a model's batch, which is NumPy's or torch's.
 
     :ivar keys: for each team, its keys in the joint observation, with its own policy's for them
     """
@@ -342,7 +342,7 @@ def _widest(options: Sequence[Any], name: str) -> spaces.Space:
             return spaces.Box(low, high, dtype=dtype.type)
     other = next(option for option in options if option != first)
     what = f"the agents' {name} are of {first} and {other}, which padding cannot make alike for one policy."
-    fix = "Give unlike agents a policy each with teams: {name: pattern, ...}, or convert them in an env_wrapper."
+    fix = "Give unlike agents a policy each with teams: {name: pattern}, or convert them in an env_wrapper."
     raise UnlikeAgents(Problem("--env", what, fix, code="spaces-differ"))
 
 

@@ -1,4 +1,4 @@
-"""What a search asks of the player that it wraps: its move, a sample, the moves that it likes next best, a value.
+"""What a search asks of the player that it wraps: its move, a sample, its next best moves and a value.
 
 A guide keeps nothing of an episode. Its `memory`, such as frames or an LSTM's state, goes in and out of each
 call, so that a search can go back to an earlier one. This module loads no torch.

@@ -160,7 +160,7 @@ class Tree:
         return int(merits.argmax())
 
     def _follow(self, node: _Node, move: int) -> tuple[np.ndarray, _Node | None, bool]:
-        """Return a move's rewards, the node that it leads to unless it ends the episode, and whether that is new."""
+        """Return a move's rewards, its node unless it ends the episode, and whether that is new."""
         if not self.is_random:
             if move in node.children:
                 return *node.children[move], False

@@ -18,7 +18,7 @@ from vecmask.policies.traits import ActorCriticTraits
 
 
 class BoardPolicy(PoolingPolicy):
-    """Each cell looks at the square round it with the same weights, so a pattern is learnt once for all places.
+    """Each cell looks at the square round it with the same weights, so a pattern is learnt only once.
 
     The mean and the maximum over the cells go into each cell's scores, and into the value. A column's logit
     is that of its best cell. It knows no rule of any game. A Dict's other parts are seen by every cell.
@@ -28,7 +28,7 @@ class BoardPolicy(PoolingPolicy):
     :param window: the side of that square; by default 7, or less where a cell has many planes
     :param board_key: the part of a Dict that has the planes; by default, the one that fits the actions
     :param channels_first: the planes are `(C, H, W)` and not `(H, W, C)`; by default, whichever fits
-    :param action_order: the axes of the actions, the slowest first, such as "kind row column". A run finds it.
+    :param action_order: the actions' axes, the slowest first, such as "kind row column". A run finds it.
     :param extra_actions: how many actions, after those on the board, are about no cell; by default up to 3
 
     Example::
@@ -58,7 +58,7 @@ class BoardPolicy(PoolingPolicy):
         optimizer_kwargs: dict[str, Any] | None = None,
     ) -> None:
         if not net_arch or isinstance(net_arch, dict):
-            what = f"BoardPolicy cannot take the net_arch {net_arch}: its actor and its critic share one encoder."
+            what = f"BoardPolicy cannot take the net_arch {net_arch}: its actor and critic share layers."
             raise ConfigError(Problem("policy_kwargs", what, "Give a list of widths.", code="wrong-net-arch"))
         super().__init__(
             observation_space, action_space, net_arch, activation_fn, optimizer_class, optimizer_kwargs

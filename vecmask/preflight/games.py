@@ -1,4 +1,4 @@
-"""Preflight for PettingZoo's envs: what random play shows of a game, its teams, and the rules on who plays."""
+"""Preflight for PettingZoo's envs: what random play shows of a game, its teams, and who may play."""
 
 import math
 import re
@@ -34,7 +34,7 @@ FOUND = "--env"
 _MOST_STEPS = 1_500
 _STEPS_IF_ALL_AGREE = 100
 _MOST_SECONDS = 3.0
-"""Steps decide when these tries end, so that a busy machine finds the same. Only a slow env meets this limit."""
+"""Steps end these tries, so that a busy machine finds the same. Only a slow env meets this limit."""
 _GAMES_REPLAYED = 3
 _MOVES_REPLAYED = 60
 _MOVES_VARIED = 4
@@ -44,7 +44,7 @@ _MOVES_VARIED = 4
 
 
 def try_rewards(backend: Backend, agents: Sequence[Any], facts: EnvFacts) -> None:
-    """Play a parallel env at random, and note whether all its agents earn the same, and whose rewards oppose."""
+    """Play a parallel env at random, and note whether all agents earn the same, and who opposes whom."""
     rng = generator_for(Stream.RANDOM_PLAY, SEED)
     deadline = time.monotonic() + _MOST_SECONDS
     batch = backend.reset([SEED])
@@ -137,7 +137,7 @@ def _seems_open(env: AECToGym, number: int) -> bool:
 
 
 def with_found_teams(config: RunConfig, facts: EnvFacts, has_one_policy: bool = False) -> Repair:
-    """Give the agents the teams that their names show, if their rewards, their spaces or a setting call for any.
+    """Put the agents in the teams that their names show, if their rewards, spaces or a setting need any.
 
     :param has_one_policy: the model, which exists already, plays them all
     """

@@ -155,7 +155,8 @@ def _suggestions(config: RunConfig, facts: EnvFacts) -> Iterator[str]:
         board = Board.find(facts.observation_space, facts.action_space)
         # With two axes and no game, it is as likely a table of items.
         if min(board.sides) >= _SHORTEST_SIDE and (len(board.space.shape) == 3 or facts.agents):
-            yield f"The env has {board.describe()}. An MLP learns each cell apart. Try -params policy:BoardPolicy."
+            advice = "An MLP learns each cell apart. Try -params policy:BoardPolicy."
+            yield f"The env has {board.describe()}. {advice}"
             return
     table = _table_to_suggest(facts)
     if table is None:

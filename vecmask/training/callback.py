@@ -228,7 +228,7 @@ class TrainingCallback(BaseCallback):
         self.logger.record("time/total_timesteps", self.model.num_timesteps, exclude="tensorboard")
 
     def _judge(self, measures: Measures, has_won: bool | None = None) -> None:
-        """Decide by an evaluation whether the run is finished. To have won against the best model is progress."""
+        """Decide by an evaluation whether the run is finished. A win over the best model is progress."""
         self.has_evaluated = True
         score = score_of(measures, self.plan.config.objective)
         self.stop_reason = self._conditions.after_evaluation(

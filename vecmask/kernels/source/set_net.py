@@ -1,4 +1,4 @@
-"""A `PoolingPolicy`'s net, forward and backward, on a block of observations. It costs by the items present."""
+"""A `PoolingPolicy`'s net, forward and backward, on a block of rows. It costs by the items present."""
 
 import math
 

@@ -67,7 +67,7 @@ class Board:
             what = f"BoardPolicy cannot take the action_order {action_order!r} with the window {window}."
             raise _no_board(what, f"Give an odd window, and one of: {', '.join(ACTION_ORDERS)}.")
         by_key = {key: part for key, part in parts(observation_space).items() if key not in KNOWN_NAMES}
-        boards = []
+        boards: list[Self] = []
         for key, part in by_key.items():
             context = {other: space for other, space in by_key.items() if other != key}
             for is_first in (False, True):

@@ -156,8 +156,8 @@ def reseed(generators: Sequence[Any], seed: int) -> None:
         if isinstance(generator, np.random.Generator):
             bits: Any = generator.bit_generator
             # The sequence is what `spawn` goes by.
-            bits.__setstate__((_first_state(type(bits), new_seed), np.random.SeedSequence(new_seed)))
-        elif isinstance(generator, Generator):
+            bits.__setstate__((_first_state(bits.__class__, new_seed), np.random.SeedSequence(new_seed)))
+        elif isinstance(generator, np.random.RandomState | random.Random):
             generator.seed(new_seed)
         else:
             generator.manual_seed(new_seed)

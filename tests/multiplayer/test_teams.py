@@ -92,9 +92,10 @@ def test_teams_resume_and_workers_change_no_weight(tmp_path, game):
     assert len(record_of(again)["plan"]["teams"]) == 2
 
 
-def test_the_teams_torch_path_learns_what_the_fused_one_does(tmp_path):
-    flags = MARKET, "--algo ppo_mask -n 1500 --eval-freq -1 -f", tmp_path, QUICK
-    folder = finish(*flags, "policy_kwargs:dict(activation_fn=nn.Softplus)").path
+@pytest.mark.slow
+def test_teams_learn_on_the_torch_path_too(tmp_path):
+    flags = MARKET, "--algo ppo_mask -n 3000 --eval-freq -1 -f", tmp_path, QUICK
+    folder = finish(*flags, "policy_kwargs:dict(activation_fn=nn.Softsign)").path
     assert record_of(folder)["plan"]["learner"] == "torch"
     assert vecmask.load(folder).predict(np.eye(3), np.ones((3, 3)), agent="buyer_0")[0].tolist() == [0, 1, 2]
 

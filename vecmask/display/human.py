@@ -82,9 +82,10 @@ def _action_in(answer: str, layout: MaskLayout, flags: np.ndarray) -> Any:
 def _legal_moves(seat: Seat, layout: MaskLayout, flags: np.ndarray) -> Iterator[str]:
     for (low, high), start in zip(layout.spans, layout.starts, strict=True):
         moves = (np.flatnonzero(flags[low:high]) + start).tolist()
+        names = [str(move) for move in moves]
         if hasattr(seat.env, "name_of"):
-            moves = [f"{move} ({seat.env.name_of(move)})" for move in moves]
-        yield f"Legal moves: {', '.join(map(str, moves))}"
+            names = [f"{move} ({seat.env.name_of(move)})" for move in moves]
+        yield f"Legal moves: {', '.join(names)}"
 
 
 def _show(seat: Seat, obs: Obs) -> None:

@@ -73,8 +73,8 @@ class AECToGym(PettingZooToGym):
 
     def with_every_seat(self) -> "AECToGym":
         """Return an env on this very game as it stands, through which all the seats that learn are played."""
-        opponents: dict[Any, Any] = dict.fromkeys(self.lineup.learning_teams or [None], (SELF,))
-        lineup = replace(self.lineup, opponents=opponents, opening_moves=0)
+        teams: Sequence[str | None] = [*self.lineup.learning_teams] or [None]
+        lineup = replace(self.lineup, opponents=dict.fromkeys(teams, (SELF,)), opening_moves=0)
         env = self.at_its_turn(self.game, self.mask_options, lineup)
         env._settled = self._settled
         return env
@@ -165,7 +165,8 @@ class AECToGym(PettingZooToGym):
         self._opposition.draw([agent for agent in others if agent not in mates], mates)
         self._playing = {seat, *self._opposition.live_agents}
         self._paid = 0.0
-        self._obs, self._info = None, {}
+        self._obs: Any = None
+        self._info: dict[str, Any] = {}
         self._play_to_our_turn()
         self._is_over = self._terminated or self._truncated
 
@@ -286,4 +287,4 @@ def _is_flagged_legal(action: Any, obs: Obs) -> bool:
     if type(obs) is not dict or "action_mask" not in obs or not isinstance(action, int | np.integer):
         return False
     mask = obs["action_mask"]
-    return np.ndim(mask) == 1 and 0 <= action < len(mask) and mask[action] == 1
+    return bool(np.ndim(mask) == 1 and 0 <= action < len(mask) and mask[action] == 1)

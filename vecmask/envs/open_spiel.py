@@ -69,7 +69,7 @@ class OpenSpielGame(AECEnv):
         self._returns = [0.0] * len(self.agents)
         self._cumulative_rewards = dict.fromkeys(self.agents, 0.0)
         self.truncations = dict.fromkeys(self.agents, False)
-        self.infos = {agent: {} for agent in self.agents}
+        self.infos: dict[str, dict[str, Any]] = {agent: {} for agent in self.agents}
         self.agent_selection = self.agents[0]
         self._go_on()
 
@@ -88,7 +88,7 @@ class OpenSpielGame(AECEnv):
         position = self.position
         while position.is_chance_node():
             outcomes, chances = zip(*position.chance_outcomes(), strict=True)
-            place = np.searchsorted(np.cumsum(chances), self._rng.random() * sum(chances))
+            place = int(np.searchsorted(np.cumsum(chances), self._rng.random() * sum(chances)))
             position.apply_action(outcomes[min(place, len(outcomes) - 1)])
         returns = position.returns()
         earned = zip(self.agents, returns, self._returns, strict=True)

@@ -241,7 +241,8 @@ def _open_spiel_game(env_id: str, modules: list[str]) -> EnvSource:
 
     known = [OPEN_SPIEL + name for name in pyspiel.registered_names()]
     if env_id not in known:
-        fix = did_you_mean(env_id, known, "pyspiel.registered_names() lists them.")
+        longer = [name for name in known if name.startswith(env_id)]
+        fix = did_you_mean(env_id, longer or known, "pyspiel.registered_names() lists them.")
         if "(" in env_id:
             fix = "Give its parameters with --env-kwargs."
         raise ConfigError(

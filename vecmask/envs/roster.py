@@ -94,7 +94,7 @@ class AgentSpaces:
 class TeamSpaces:
     """The spaces of a model with a policy for each team. It answers as `AgentSpaces` does.
 
-    An observation has the parts of every team, with zeros in all but its own, and says under `TEAM` whose it
+    An observation has the parts of every team, with blanks in all but its own, and says under `TEAM` whose it
     is. Actions that are all Discrete, or all Box, share their columns. Any others lie side by side.
 
     :param teams: the agents of each
@@ -243,7 +243,8 @@ class JointActions:
     def joint_mask(self, number: int, flags: np.ndarray | None) -> np.ndarray:
         """Return a team's flags, or a batch of those, in the joint space."""
         are_side_by_side = isinstance(self.space, spaces.Tuple)
-        joint = np.full((*np.shape(flags)[:-1], self.width), are_side_by_side)
+        batch_shape = () if flags is None else np.shape(flags)[:-1]
+        joint = np.full((*batch_shape, self.width), are_side_by_side)
         if flags is not None:
             joint[..., self.flags[number]] = flags
         return joint
@@ -315,7 +316,11 @@ def _batch_shape(obs: Any, path: nested.Path, leaf: spaces.Space) -> tuple[int, 
 
 
 def _blank(batch_shape: tuple[int, ...], space: Any) -> np.ndarray:
-    return np.full((*batch_shape, *space.shape), getattr(space, "start", 0), space.dtype)
+    """Return what stands in another team's part: the values of its space that are nearest to zero."""
+    values = (
+        np.clip(0, space.low, space.high) if isinstance(space, spaces.Box) else getattr(space, "start", 0)
+    )
+    return np.full((*batch_shape, *space.shape), values, space.dtype)
 
 
 def _widest(options: Sequence[Any], name: str) -> spaces.Space:

@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -207,7 +208,8 @@ class CompiledActor:
         self._room_for = n_rows, has_masks
 
 
-class WithoutMasks(NamedTuple):
+@dataclass(frozen=True)
+class WithoutMasks:
     """A net whose outputs are no actions, such as a critic, in a place where masks are passed."""
 
     net: CompiledActor

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from vecmask.config.references import as_json
 from vecmask.config.run_config import Objective
 from vecmask.errors import counted
@@ -98,7 +100,7 @@ class Comparison:
         row = {"name": player, "search": search, **summary_of(scores, self.objective)}
         row["seconds"] = finite(scores.mean_seconds)
         row["versus_first"] = Paired.of(scores, first, self.objective).as_json()
-        teams = [team for team in self.teams if team in scores.measures]
+        teams = [team for team in self.teams if np.isfinite(scores.measures.get(team, np.nan)).any()]
         if teams:
             row["by_team"] = {team: self._team_as_json(team, scores, first) for team in teams}
         if self.benchmark is not None:

@@ -37,7 +37,7 @@ class Match(NamedTuple):
     @classmethod
     def of(cls, first: str, second: str, evaluation: Evaluation, n_seats: int) -> Self:
         """A game that two greedy players only repeat is evidence once."""
-        rows = []
+        rows: list[tuple[float, int]] = []
         for play in evaluation.by_team.values() or [evaluation]:
             games = games_in([Scores.of(play)], "reward").tolist()
             by_opening = {}

@@ -24,6 +24,8 @@ from vecmask.nested import Obs
 from vecmask.policies.masking import masked_distribution
 from vecmask.vec.vec_wrappers import safe_key
 
+_LEAST_SIDE_FOR_A_CNN = 36
+
 
 class TeamPolicy(MaskableActorCriticPolicy):
     """Hands each row to the policy of its team. Each has its own spaces, weights and optimizer.
@@ -56,7 +58,9 @@ class TeamPolicy(MaskableActorCriticPolicy):
         self.router = Router(keys, JointActions(list(teams.values())), masked)
         members = []
         for number, own_actions in enumerate(teams.values()):
-            parts = {name: observation_space[key] for key, name in keys[number].items()}
+            parts: dict[Any, spaces.Space] = {
+                name: observation_space[key] for key, name in keys[number].items()
+            }
             own_space = parts[None] if None in parts else spaces.Dict(list(parts.items()))
             cls = _class_for(policy, own_space, self.router.takes_masks(number))
             member = cls(
@@ -128,9 +132,8 @@ def _class_for(policy: Any, space: spaces.Space, takes_masks: bool) -> Any:
     stock = ppo_mask if takes_masks else ppo
     if isinstance(space, spaces.Dict):
         return stock.MultiInputPolicy
-    if policy == "CnnPolicy" or (
-        policy != "MlpPolicy" and is_image_space(space) and min(space.shape[1:]) >= 36
-    ):  # type: ignore[index]
+    is_a_picture = is_image_space(space) and min((space.shape or ())[1:]) >= _LEAST_SIDE_FOR_A_CNN
+    if policy == "CnnPolicy" or (policy != "MlpPolicy" and is_a_picture):
         return stock.CnnPolicy
     return stock.MlpPolicy
 

@@ -56,10 +56,11 @@ def _restore_default_signals():
 
 def pytest_sessionstart(session):
     """Compile before any test, so that none sees the announcement or waits for it under a timeout."""
-    from vecmask.kernels.library import MLP, SETS, engine
+    from vecmask.kernels.library import CONTINUOUS, MLP, SETS, engine
 
     engine(MLP)
     engine(SETS)
+    engine(CONTINUOUS)
 
 
 @pytest.hookimpl(wrapper=True)

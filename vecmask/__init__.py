@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from vecmask.errors import ConfigError, MaskError, VecmaskError, WorkerError
 
 if TYPE_CHECKING:
-    from vecmask.algos.dqn.maskable_dqn import MaskableDQN
+    from vecmask.algos.continuous import DDPG, SAC, TD3, TQC
+    from vecmask.algos.dqn.q_learning import DQN, MaskableDQN
     from vecmask.algos.ppo import PPO, MaskablePPO
     from vecmask.algos.recurrent_ppo import MaskableRecurrentPPO
     from vecmask.api.launch import train, tune
@@ -26,7 +27,12 @@ if TYPE_CHECKING:
 __version__ = "0.3.0.dev0"
 
 __all__ = [
+    "DDPG",
+    "DQN",
     "PPO",
+    "SAC",
+    "TD3",
+    "TQC",
     "BoardPolicy",
     "ConfigError",
     "EnvPoolVecEnv",
@@ -65,7 +71,12 @@ _HOMES = {
     "SetPolicy": "vecmask.policies.sets",
     "export": "vecmask.api.results",
     "load": "vecmask.run.loading",
-    "MaskableDQN": "vecmask.algos.dqn.maskable_dqn",
+    "MaskableDQN": "vecmask.algos.dqn.q_learning",
+    "DQN": "vecmask.algos.dqn.q_learning",
+    "SAC": "vecmask.algos.continuous",
+    "TQC": "vecmask.algos.continuous",
+    "TD3": "vecmask.algos.continuous",
+    "DDPG": "vecmask.algos.continuous",
     "MaskableRecurrentPPO": "vecmask.algos.recurrent_ppo",
     "VecActionMasker": "vecmask.vec.masker",
     "evaluate": "vecmask.api.scoring",

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import RolloutBuffer
 from torch import nn
@@ -75,6 +76,11 @@ def minibatches(buffer: RolloutBuffer, rows: Callable[[], list[np.ndarray]]) -> 
     if not buffer.generator_ready:
         next(iter(buffer.get(1)))  # Has the buffer flatten its arrays.
     return map(buffer._get_samples, rows())
+
+
+def hindsight_goals(buffer: HerReplayBuffer, steps: np.ndarray, envs: np.ndarray) -> np.ndarray:
+    """Return a goal for each of these rows, by the buffer's strategy."""
+    return buffer._sample_goals(steps, envs)
 
 
 def progress_remaining(model: BaseAlgorithm) -> float:

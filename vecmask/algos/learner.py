@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import gymnasium as gym
 import numpy as np
+import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import is_wrapped
@@ -15,6 +16,7 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_wrapper
 
 from vecmask.algos.callback_traits import evaluations_without_masks
 from vecmask.algos.internals import without_dynamo
+from vecmask.backends.cores import usable_cores
 from vecmask.backends.rollouts import ActFn
 from vecmask.config.policies import policy_row
 from vecmask.envs.adapting import SpaceAdapter
@@ -47,6 +49,9 @@ class Learner(BaseAlgorithm):
     trained_with_masks = True
     """False after `learn(use_masking=False)`. It is saved with the model."""
 
+    update_threads: int | None = None
+    """With 2, the fused update may use a second core. None follows `torch.get_num_threads()`."""
+
     # The fused path
 
     @property
@@ -60,6 +65,9 @@ class Learner(BaseAlgorithm):
     def _unsupported_reasons(self) -> Iterator[str]:
         """Yield each reason why the fused path cannot run this model."""
         raise NotImplementedError
+
+    def _update_threads(self) -> int:
+        return min(self.update_threads or torch.get_num_threads(), usable_cores())
 
     def compiled_actor(self, deterministic: bool) -> ActFn | None:
         """Return what picks the actions of `predict` with no torch, if anything does. It clips none."""

@@ -10,7 +10,6 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import sb3_contrib
 import stable_baselines3
-import torch
 from gymnasium import spaces
 from sb3_contrib.common.maskable.buffers import MaskableDictRolloutBuffer, MaskableRolloutBuffer
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
@@ -24,7 +23,6 @@ from vecmask.algos.fused.weights import is_patched
 from vecmask.algos.internals import lean_torch
 from vecmask.algos.on_policy import OnPolicyLearner
 from vecmask.algos.structured import TABLE_BUFFERS, table_buffer_for
-from vecmask.backends.cores import usable_cores
 from vecmask.backends.rollouts import ActFn, Conditions
 from vecmask.config.flags import ROLLOUTS
 from vecmask.config.policies import NAMED_POLICIES, policy_row
@@ -67,9 +65,6 @@ class BasePPO(OnPolicyLearner):
 
     rollouts = "auto"
     """Where actions are picked: "auto", "workers" or "lockstep", as with `--rollouts`."""
-
-    update_threads: int | None = None
-    """With 2, the fused update gives the critic a core of its own. None follows `torch.get_num_threads()`."""
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_fused", "_second_core", "rollouts", "update_threads"]
@@ -182,9 +177,8 @@ class BasePPO(OnPolicyLearner):
     def _train_fused(self, fused: FusedPolicy, data: ValidRows) -> None:
         self.policy.set_training_mode(True)
         self._update_learning_rate(self.policy.optimizer)
-        threads = min(self.update_threads or torch.get_num_threads(), usable_cores())
         self._second_core = self._second_core or SecondCore()
-        train_fused(self, fused, data, self._second_core if threads > 1 else None)
+        train_fused(self, fused, data, self._second_core if self._update_threads() > 1 else None)
 
     # A policy for each team
 

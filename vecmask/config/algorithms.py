@@ -5,7 +5,7 @@ A test holds the lists to the classes' signatures.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from vecmask.config.policies import NAMED_POLICIES
@@ -32,6 +32,8 @@ class Algorithm:
     :param search_space: the zoo's algorithm whose search space it takes, if not its namesake's
     :param masked_twin: the algorithm that does the same with masks, or the nearest to that
     :param takes_minibatch_of_one: its stock class takes a last minibatch of one row without giving NaN
+    :param skips_invalid_rows: our class leaves out rows that are not transitions. No stock one can.
+    :param updates_on_two_cores: our class's fused update can use a second core
     :param acts_in_workers: our class can have the workers collect a rollout by themselves
     :param imitates: it can start from a clone of a rule
     :param learns_in_groups: our class takes `group_size`
@@ -54,17 +56,14 @@ class Algorithm:
     recurrent: bool = False
     off_policy: bool = False
     takes_minibatch_of_one: bool = False
+    skips_invalid_rows: bool = False
     acts_in_workers: bool = False
+    updates_on_two_cores: bool = False
     imitates: bool = False
     learns_in_groups: bool = False
     plays_every_seat: bool = False
     picks_in_order: bool = False
     population: bool = False
-
-    @property
-    def skips_invalid_rows(self) -> bool:
-        """Whether its own learner leaves out rows that are not transitions. The stock ones cannot."""
-        return self.ours is not None
 
     def takes(self, parameter: str) -> bool:
         return parameter in self.parameters.split()
@@ -115,6 +114,14 @@ _DQN_DEFAULTS = _REPLAY_DEFAULTS | {"batch_size": 32, "train_freq": 4}
 _discrete_off_policy = partial(Algorithm, defaults=_DQN_DEFAULTS, masked_twin="dqn_mask", off_policy=True)
 _continuous_off_policy = partial(Algorithm, defaults=_REPLAY_DEFAULTS, off_policy=True)
 
+
+def _fused_continuous(stock: str, parameters: str, policy_parameters: str) -> Algorithm:
+    """Return the row of a stock class that `algos/continuous.py` has under the same name."""
+    name = stock.rpartition(".")[2]
+    row = _continuous_off_policy(name.lower(), Ref(stock), ("Box",), parameters, policy_parameters)
+    return replace(row, ours=Ref(f"vecmask.algos.continuous.{name}"), updates_on_two_cores=True)
+
+
 _ROWS = (
     Algorithm(
         "ppo_mask",
@@ -124,7 +131,9 @@ _ROWS = (
         _MASKED_NET,
         _PPO_DEFAULTS,
         ours=Ref("vecmask.algos.ppo.MaskablePPO"),
+        skips_invalid_rows=True,
         acts_in_workers=True,
+        updates_on_two_cores=True,
         plays_every_seat=True,
         imitates=True,
         learns_in_groups=True,
@@ -141,6 +150,7 @@ _ROWS = (
         f"{_MASKED_NET} {_LSTM_NET}",
         _LSTM_DEFAULTS,
         ours=Ref("vecmask.algos.recurrent_ppo.MaskableRecurrentPPO"),
+        skips_invalid_rows=True,
         policies=_LSTM_POLICIES,
         search_space="ppo_lstm",
         masks=True,
@@ -154,7 +164,8 @@ _ROWS = (
         f"{_Q_LEARNING} double_q",
         _NET,
         _DQN_DEFAULTS,
-        ours=Ref("vecmask.algos.dqn.maskable_dqn.MaskableDQN"),
+        ours=Ref("vecmask.algos.dqn.q_learning.MaskableDQN"),
+        skips_invalid_rows=True,
         search_space="dqn",
         masks=True,
         off_policy=True,
@@ -167,7 +178,9 @@ _ROWS = (
         _ACTOR_CRITIC_NET,
         _PPO_DEFAULTS,
         ours=Ref("vecmask.algos.ppo.PPO"),
+        skips_invalid_rows=True,
         acts_in_workers=True,
+        updates_on_two_cores=True,
         plays_every_seat=True,
         takes_minibatch_of_one=True,
     ),
@@ -210,7 +223,14 @@ _ROWS = (
         policies={"vector": "MlpPolicy", "linear": "LinearPolicy"},
         population=True,
     ),
-    _discrete_off_policy("dqn", Ref("stable_baselines3.DQN"), ("Discrete",), _DQN, _NET),
+    _discrete_off_policy(
+        "dqn",
+        Ref("stable_baselines3.DQN"),
+        ("Discrete",),
+        _DQN,
+        _NET,
+        ours=Ref("vecmask.algos.dqn.q_learning.DQN"),
+    ),
     _discrete_off_policy(
         "qrdqn",
         Ref("sb3_contrib.QRDQN"),
@@ -219,10 +239,10 @@ _ROWS = (
         f"{_NET} n_quantiles",
         defaults=_DQN_DEFAULTS | {"max_grad_norm": None},
     ),
-    _continuous_off_policy("ddpg", Ref("stable_baselines3.DDPG"), ("Box",), _DDPG, _CRITICS_NET),
-    _continuous_off_policy("td3", Ref("stable_baselines3.TD3"), ("Box",), _TD3, _CRITICS_NET),
-    _continuous_off_policy("sac", Ref("stable_baselines3.SAC"), ("Box",), _SAC, _SOFT_NET),
-    _continuous_off_policy("tqc", Ref("sb3_contrib.TQC"), ("Box",), _TQC, f"{_SOFT_NET} n_quantiles"),
+    _fused_continuous("stable_baselines3.DDPG", _DDPG, _CRITICS_NET),
+    _fused_continuous("stable_baselines3.TD3", _TD3, _CRITICS_NET),
+    _fused_continuous("stable_baselines3.SAC", _SAC, _SOFT_NET),
+    _fused_continuous("sb3_contrib.TQC", _TQC, f"{_SOFT_NET} n_quantiles"),
     _continuous_off_policy(
         "crossq",
         Ref("sb3_contrib.CrossQ"),

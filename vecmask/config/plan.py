@@ -104,7 +104,7 @@ class Plan:
     :param learner: "fused", "torch" or "stock"
     :param critic_reason: why `group_size: auto` has come to a critic
     :param rollouts: "workers" or "lockstep"
-    :param update_threads: the threads of PPO's fused update. `threads` are torch's and NumPy's.
+    :param update_threads: the threads of the fused update. `threads` are torch's and NumPy's.
     :param agents: for a PettingZoo env, the arguments of `roster_of`, for the agents that learn
     :param own_spaces: where a space is adapted, the arguments of the `SpaceAdapter`
     :param observation_shapes: of each part, as the env gives it

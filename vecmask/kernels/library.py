@@ -29,9 +29,9 @@ _LOADING = threading.Lock()
 REPLY = "vecmask-object-code"
 """It begins the compiler's line of output, which goes on with the code's digest and the code, in hex."""
 
-MLP, SETS = "mlp", "sets"
-"""The two libraries. Each is compiled when it is first needed, and most users need one."""
-_PURPOSES = {MLP: "", SETS: " for sets and boards"}
+MLP, SETS, CONTINUOUS = "mlp", "sets", "continuous"
+"""The libraries. Each is compiled when it is first needed, and most users need one."""
+_PURPOSES = {MLP: "", SETS: " for sets and boards", CONTINUOUS: " for SAC, TD3 and their kin"}
 
 loaded: dict[str, tuple[str, bytes]] = {}
 """By library, the file name and the object code of those that this process runs."""

@@ -170,7 +170,7 @@ def normalise_only_what_can_be(config: RunConfig, facts: EnvFacts) -> Repair:
 
 
 def stock_replay_can_be_normalised(config: RunConfig, facts: EnvFacts) -> Iterator[Problem]:
-    is_stock = config.algorithm.off_policy and config.algorithm.ours is None
+    is_stock = config.algorithm.off_policy and (config.algorithm.ours is None or config.learner == "stock")
     if is_stock and config.normalizes and isinstance(facts.observation_space, spaces.Discrete):
         what = f"normalize: with Discrete observations, SB3's {config.algo} raises at an episode's end."
         fix = f"Remove it. Or: {_how_to_flatten(facts)}"

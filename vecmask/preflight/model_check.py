@@ -154,7 +154,7 @@ def _with_learner(plan: Plan, model: Any) -> Plan:
         plan = replace(plan, device="cuda" if plan.suits_a_gpu and torch.cuda.is_available() else "cpu")
     if plan.learner == "fused" and not plan.device.startswith("cpu"):
         plan = replace(plan, learner="torch", learner_reason=f"--device {plan.device}")
-    if plan.learner == "fused" and config.algorithm.acts_in_workers and config.num_threads != 1:
+    if plan.learner == "fused" and config.algorithm.updates_on_two_cores and config.num_threads != 1:
         plan = replace(plan, update_threads=min(2, usable_threads()))
     return replace(plan, threads=threads)
 

@@ -269,8 +269,9 @@ class Trainer:
         config = plan.config
         model = build_model(plan, venv, self._start)
         if config.algorithm.acts_in_workers and config.learner != "stock":
-            rollouts = config.rollouts if plan.rollouts == "workers" else "lockstep"
-            vars(model).update(rollouts=rollouts, update_threads=plan.update_threads)
+            vars(model)["rollouts"] = config.rollouts if plan.rollouts == "workers" else "lockstep"
+        if config.algorithm.updates_on_two_cores and config.learner != "stock":
+            vars(model)["update_threads"] = plan.update_threads
         return model
 
     def _learn(self, model: BaseAlgorithm, evaluator: RunEvaluator | None) -> TrainingCallback:

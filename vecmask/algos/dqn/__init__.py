@@ -1,1 +1,1 @@
-"""`MaskableDQN`: SB3's DQN, with masks in every action and every target."""
+"""SB3's DQN on the fused learner, and the same with masks in every action and every target."""

@@ -1,25 +1,15 @@
 """SB3's replay buffers, with each next state's mask, n-step returns for any observation, and invalid rows."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 
+from vecmask.algos.transitions import Transitions, rows_of
 from vecmask.envs.infos import TRUNCATED
 from vecmask.nested import Obs
-
-
-class Transitions(NamedTuple):
-    """The target of a row is `rewards + discounts * (the best legal value of next_observations)`."""
-
-    observations: Obs
-    actions: np.ndarray
-    rewards: np.ndarray
-    discounts: np.ndarray
-    next_observations: Obs
-    next_masks: np.ndarray
 
 
 class MaskedReplayBuffer(ReplayBuffer):
@@ -75,11 +65,11 @@ class MaskedReplayBuffer(ReplayBuffer):
             rewards += continues * discounts * self._normalize_reward(raw_rewards[following], env)
             last = np.where(continues, following, last)
             discounts = np.where(continues, discounts * gamma, discounts)
-        next_masks = _take(self.next_action_masks, last)
+        next_masks = rows_of(self.next_action_masks, last)
         # A state with no legal action is worth nothing, like a terminal one.
         discounts *= (dones[last] <= timeouts[last]) & next_masks.any(1)
-        obs = self._normalize_obs(_take(self.observations, rows), env)
-        next_obs = self._normalize_obs(_take(self.next_observations, last), env)
+        obs = self._normalize_obs(rows_of(self.observations, rows), env)
+        next_obs = self._normalize_obs(rows_of(self.next_observations, last), env)
         # They are stored in the space's dtype, in which an index into the batch would overflow.
         actions = self.actions.ravel()[rows].astype(np.intp, copy=False)
         return Transitions(obs, actions, rewards, discounts, next_obs, next_masks)
@@ -102,10 +92,3 @@ def _put(array: Obs, step: int, rows: Obs) -> None:
             _put(part, step, rows[key])
     else:
         array[step] = rows.reshape(array.shape[1:])
-
-
-def _take(array: Obs, rows: np.ndarray) -> Obs:
-    """Return rows of a `(step, env, ...)` array. `map_leaves` would cost several times as much."""
-    if isinstance(array, dict):
-        return {key: _take(part, rows) for key, part in array.items()}
-    return array.reshape(-1, *array.shape[2:]).take(rows, 0)

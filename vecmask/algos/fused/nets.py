@@ -1,6 +1,6 @@
-"""The compiled form of each policy: an actor-critic MLP, a `SetPolicy`, a `BoardPolicy` and a Q-network.
+"""The compiled form of each policy of PPO's: an actor-critic MLP, a `SetPolicy` and a `BoardPolicy`.
 
-A policy's row in `config/policies.py` names its form. One for PPO has the members of `FusedPolicy`.
+A policy's row in `config/policies.py` names its form, which has the members of `FusedPolicy`.
 """
 
 import math
@@ -13,10 +13,8 @@ from gymnasium import spaces
 from sb3_contrib.common.maskable import distributions as maskable
 from stable_baselines3.common import distributions as sb3
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
-from stable_baselines3.dqn.policies import DQNPolicy
 from torch import nn
 
-from vecmask.algos.dqn.replay import Transitions
 from vecmask.algos.fused.weights import (
     Fingerprint,
     FusedAdam,
@@ -30,7 +28,6 @@ from vecmask.algos.fused.weights import (
 )
 from vecmask.backends.rollouts import ActFn
 from vecmask.config.policies import policy_row
-from vecmask.errors import OutOfRangeError
 from vecmask.items import shapes_in
 from vecmask.kernels import arguments
 from vecmask.kernels.actor import CompiledActor, WithoutMasks
@@ -39,7 +36,6 @@ from vecmask.kernels.arguments import (
     STOPPED,
     ActorCritic,
     Distribution,
-    DqnUpdate,
     Net,
     Parameter,
     PpoUpdate,
@@ -166,7 +162,7 @@ class FusedActorCritic:
 
     @staticmethod
     def unsupported_reasons(policy: ActorCriticPolicy) -> Iterator[str]:
-        yield from unsupported_reasons(policy, policy)
+        yield from unsupported_reasons(policy, {policy: policy.optimizer})
         if type(policy.action_dist) not in _DISTRIBUTIONS:
             yield f"the distribution is a {type(policy.action_dist).__name__}"
         actor, critic = _mlps(policy)
@@ -270,7 +266,9 @@ class FusedSetPolicy:
             yield "the items attend to each other"
         if policy.layers() != policy.built_layers:
             yield "its layers are not those that it was built with"
-        yield from unsupported_reasons(policy, policy, parent=cls.stands_for, needs_biases=False)
+        yield from unsupported_reasons(
+            policy, {policy: policy.optimizer}, parent=cls.stands_for, needs_biases=False
+        )
 
     def __init__(self, policy: Any, masked: bool) -> None:
         self.policy = policy
@@ -376,77 +374,3 @@ class FusedBoardPolicy(FusedSetPolicy):
 
     def _scale(self, name: str) -> Scale:
         return Scale(mean=scratch(0), scale=scratch(0), clip=math.inf)
-
-
-# A Q-network
-
-
-class FusedQNetwork:
-    """A stock policy of DQN. `act` gives the best legal actions, if it is called as GREEDY."""
-
-    @staticmethod
-    def unsupported_reasons(policy: DQNPolicy) -> Iterator[str]:
-        yield from unsupported_reasons(policy, policy.q_net)
-        mlps = [list(net.q_net) for net in (policy.q_net, policy.q_net_target)]
-        n_in, n_out = spaces.flatdim(policy.observation_space), spaces.flatdim(policy.action_space)
-        if not all(map(is_plain_mlp, mlps)):
-            yield "the layers are not those of a plain MLP"
-        elif not all(joins(mlp, n_in, n_out) for mlp in mlps):
-            yield "the layers' shapes do not fit together"
-
-    def __init__(self, policy: DQNPolicy) -> None:
-        self._policy = policy
-        self.fingerprint = Fingerprint(policy)
-        self.features = features_of(policy.observation_space, policy.q_net.normalize_images)
-        layers = layers_of(list(policy.q_net.q_net))
-        ends = np.array([layers[-1].bias.size], np.int64)
-        distribution = Distribution(kind=arguments.CATEGORICAL, ends=ends, log_std=np.zeros(0, np.float32))
-        self.act = CompiledActor(self.features, layers, distribution, ())
-        self._update: DqnUpdate | None = None
-
-    def prepare(self, batch_size: int, double_q: bool, max_grad_norm: float) -> None:
-        """Get ready for one or more steps."""
-        update = self._update
-        if update is None or (update.rows.size, update.double_q) != (batch_size, double_q):
-            self._update = self._make_room(batch_size, double_q)
-        self._adam.prepare(max_grad_norm)
-
-    def step(self, batch: Transitions) -> float:
-        """Take one gradient step, and return the loss."""
-        update, features = self._update, self.features
-        assert update is not None
-        for obs, inputs in (
-            (batch.observations, update.inputs),
-            (batch.next_observations, update.next_inputs),
-        ):
-            features.write(obs, inputs)
-            features.check(inputs)
-        if batch.actions.astype(np.uint64).max() >= update.next_masks.shape[1]:
-            raise OutOfRangeError("the replay buffer holds an action that is outside the action space.")
-        update.actions[:] = batch.actions
-        update.rewards[:] = batch.rewards
-        update.discounts[:] = batch.discounts
-        update.next_masks[...] = batch.next_masks
-        kernel("dqn_update", 1)(update.address)
-        return float(update.loss[0])
-
-    def _make_room(self, batch_size: int, double_q: bool) -> DqnUpdate:
-        policy = self._policy
-        online = Net.of(self.act.layers)
-        self._adam = FusedAdam(policy.optimizer)
-        return DqnUpdate(
-            online=online,
-            target=Net.of(layers_of(list(policy.q_net_target.q_net))),
-            parameters=[self._adam.bind(*pair) for pair in gradients_of(list(policy.q_net.q_net), online)],
-            adam=self._adam.settings,
-            double_q=double_q,
-            inputs=self.features.room(batch_size),
-            actions=np.zeros(batch_size, np.int64),
-            rewards=np.zeros(batch_size, np.float32),
-            discounts=np.zeros(batch_size, np.float32),
-            next_inputs=self.features.room(batch_size),
-            next_masks=np.zeros((batch_size, online.wanted.size), bool),
-            rows=np.arange(batch_size, dtype=np.int64),
-            targets=np.zeros(BLOCK, np.float32),
-            loss=np.zeros(1, np.float32),
-        )

@@ -130,7 +130,7 @@ def record_update(model: "BasePPO", update: PpoUpdate, log: np.ndarray, data: Va
 _MOST_WORK_IN_A_CALL = 1e9
 """Python sees a signal only between calls."""
 _LEAST_WORK_FOR_A_THREAD = 5e6
-_SPINS = 2_000_000
+SPINS = 2_000_000
 """About a millisecond."""
 _CALLS_BETWEEN_TRIES = 16
 
@@ -170,7 +170,7 @@ def run_update(policy: FusedPolicy, update: PpoUpdate, second_core: SecondCore |
     work = policy.work_for_a_row() * int(update.bounds[1])
     n_batches = len(update.log)
     done = 0
-    update.patience = _SPINS + work  # One net may be much the larger.
+    update.patience = SPINS + work  # One net may be much the larger.
     with internals.denormals_as_zero():
         while done < n_batches and not update.log[done, STOPPED]:
             last = min(n_batches, done + 1 + int(_MOST_WORK_IN_A_CALL / work))

@@ -4,16 +4,17 @@ The second half decides whether the kernels would compute what torch does. Anyth
 means no.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
-from sb3_contrib import ppo_mask
-from stable_baselines3 import dqn, ppo
-from stable_baselines3.common.policies import BasePolicy
+from sb3_contrib import ppo_mask, tqc
+from stable_baselines3 import dqn, ppo, sac, td3
+from stable_baselines3.common.policies import BasePolicy, ContinuousCritic
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, MlpExtractor
 from stable_baselines3.dqn.policies import QNetwork
@@ -60,8 +61,8 @@ def joins(mlp: Sequence[nn.Module], n_in: int, n_out: int) -> bool:
 
 def layer_of(linear: nn.Module, activation: nn.Module | None) -> Layer:
     return Layer(
-        weights=_view(linear.weight),
-        bias=np.zeros(0, np.float32) if linear.bias is None else _view(linear.bias),
+        weights=view_of(linear.weight),
+        bias=np.zeros(0, np.float32) if linear.bias is None else view_of(linear.bias),
         activation=arguments.IDENTITY if activation is None else ACTIVATIONS[type(activation)],
         alpha=getattr(activation, "negative_slope", getattr(activation, "alpha", 0.0)),
     )
@@ -71,7 +72,7 @@ def layers_of(mlp: Sequence[nn.Module]) -> list[Layer]:
     return list(map(layer_of, mlp[::2], [*mlp[1::2], None]))
 
 
-def _view(tensor: object) -> np.ndarray:
+def view_of(tensor: object) -> np.ndarray:
     assert isinstance(tensor, torch.Tensor)
     return tensor.detach().numpy()
 
@@ -93,7 +94,7 @@ class FusedAdam:
 
     def bind(self, tensor: torch.Tensor, gradient: np.ndarray) -> Parameter:
         later = dict.fromkeys(_STATE, np.zeros(0, np.float32))
-        parameter = Parameter(values=_view(tensor).reshape(-1), gradient=gradient.reshape(-1), **later)
+        parameter = Parameter(values=view_of(tensor).reshape(-1), gradient=gradient.reshape(-1), **later)
         self._bound.append((tensor, torch.from_numpy(gradient), parameter, []))
         return parameter
 
@@ -140,26 +141,32 @@ def _view_state(state: dict[str, torch.Tensor], tensor: torch.Tensor, parameter:
         raise ConfigError(Problem("optimizer", what, "Clear policy.optimizer.state.", code="stale-optimizer"))
     for name in _STATE:
         state[name] = state[name].to(torch.float32).contiguous()
-        setattr(parameter, name, _view(state[name]).reshape(-1))
+        setattr(parameter, name, view_of(state[name]).reshape(-1))
 
 
 # Whether the kernels would compute what torch does
 
 _STOCK_POLICIES = [
-    cls for algo in (ppo, ppo_mask, dqn) for cls in (algo.MlpPolicy, algo.CnnPolicy, algo.MultiInputPolicy)
+    cls
+    for algo in (ppo, ppo_mask, dqn, sac, td3, tqc)
+    for cls in (algo.MlpPolicy, algo.CnnPolicy, algo.MultiInputPolicy)
 ]
 _PLAIN_MODULES = (
     *(FlattenExtractor, CombinedExtractor, MlpExtractor, QNetwork, RunningScale),
+    *(sac.policies.Actor, td3.policies.Actor, tqc.policies.Actor, tqc.policies.Critic, ContinuousCritic),
     *(nn.ModuleDict, nn.ModuleList, nn.Sequential, nn.Flatten, nn.Linear, *ACTIVATIONS),
 )
 
 
 def unsupported_reasons(
-    policy: BasePolicy, trained: nn.Module, parent: type | None = None, needs_biases: bool = True
+    policy: BasePolicy,
+    trained: Mapping[Any, torch.optim.Optimizer],
+    parent: type | None = None,
+    needs_biases: bool = True,
 ) -> Iterator[str]:
     """Yield each reason why `policy` needs torch.
 
-    :param trained: the part of it that its optimizer updates
+    :param trained: each part of it that an optimizer updates, with that optimizer
     :param parent: the class of ours that the kernels stand for. By default they stand for the stock ones.
     """
     if not _computes_as(type(policy), parent):
@@ -180,9 +187,10 @@ def unsupported_reasons(
             yield "some weights are not contiguous"
         if weights.device.type != "cpu" or weights.dtype != torch.float32:
             yield f"the weights are {str(weights.dtype).removeprefix('torch.')} on {weights.device}"
-    if any(not weights.requires_grad or has_hooks(weights) for weights in trained.parameters()):
-        yield "some weights are frozen, or have a hook"
-    yield from _optimizer_reasons(policy.optimizer, list(trained.parameters()))
+    for part, optimizer in trained.items():
+        if any(not weights.requires_grad or has_hooks(weights) for weights in part.parameters()):
+            yield "some weights are frozen, or have a hook"
+        yield from optimizer_reasons(optimizer, list(part.parameters()))
 
 
 def _computes_as(cls: type, parent: type | None) -> bool:
@@ -198,7 +206,7 @@ def _methods_of(cls: type) -> set[str]:
     return {"__call__", *(name for name in dir(cls) if not name.startswith(("__", "_abc")))}
 
 
-def _optimizer_reasons(optimizer: torch.optim.Optimizer, parameters: list[nn.Parameter]) -> Iterator[str]:
+def optimizer_reasons(optimizer: torch.optim.Optimizer, parameters: list[nn.Parameter]) -> Iterator[str]:
     if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
         yield f"the optimizer is {type(optimizer).__name__}"
         return
@@ -225,7 +233,9 @@ class Fingerprint:
 
     def __init__(self, policy: BasePolicy) -> None:
         self._policy = policy
-        self._optimizer = policy.optimizer
+        self._optimizers = [
+            (module, module.optimizer) for module in policy.modules() if "optimizer" in vars(module)
+        ]
         self._tables = [table for module in policy.modules() for table in forward_tables(module)]
         self._parameters = list(policy.parameters())
         self._taken = self._take()
@@ -235,4 +245,5 @@ class Fingerprint:
         return [*members, len(vars(self._policy))], list(map(torch.Tensor.data_ptr, self._parameters))
 
     def matches(self, policy: BasePolicy) -> bool:
-        return policy is self._policy and policy.optimizer is self._optimizer and self._take() == self._taken
+        has_them = all(module.optimizer is optimizer for module, optimizer in self._optimizers)
+        return policy is self._policy and has_them and self._take() == self._taken

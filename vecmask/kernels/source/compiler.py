@@ -7,12 +7,13 @@ from typing import Any
 import numba
 from llvmlite import binding as llvm
 
-from vecmask.kernels.library import MLP, SETS, target_machine
-from vecmask.kernels.source import acting, dqn, ppo, set_ppo
+from vecmask.kernels.library import CONTINUOUS, MLP, SETS, target_machine
+from vecmask.kernels.source import acting, continuous, dqn, ppo, set_ppo
 from vecmask.kernels.source.jit import OPTIONS, numba_type
 
 ENTRY_POINTS: dict[str, tuple[Callable[..., int], ...]] = {
     MLP: (acting.act, dqn.dqn_update, ppo.estimate_advantages, ppo.evaluate_rollout, ppo.ppo_update),
+    CONTINUOUS: (continuous.continuous_update, continuous.help_with_updates),
     SETS: (
         set_ppo.act_on_items,
         ppo.estimate_advantages,

@@ -67,12 +67,17 @@ def sigmoid(x: np.float32) -> np.float32:
 
 
 @kernel
+def tanh(x: np.float32) -> np.float32:
+    return ONE - _TWO / (ONE + exp(_TWO * x))
+
+
+@kernel
 def activate(layer: Layer, values: Floats, slopes: Floats) -> None:
     """Replace each y by h = f(y), and note f'(y)."""
     alpha = np.float32(layer.alpha)
     if layer.activation == TANH:
         for i in range(values.size):
-            h = ONE - _TWO / (ONE + exp(_TWO * values[i]))
+            h = tanh(values[i])
             values[i], slopes[i] = h, ONE - h * h
     elif layer.activation == RELU:  # Leaky, unless alpha is 0.
         for i in range(values.size):
@@ -139,7 +144,7 @@ def forward(net: Net, inputs: Inputs, rows: Ints, wanted: Ints) -> Matrix:
 @kernel
 def backward(net: Net, inputs: Inputs, rows: Ints, wanted: Ints, d_y: Matrix) -> None:
     """Add to the weights' gradients, given the loss's at the outputs of the last `forward`."""
-    n, last, no_bias = padded(rows.size), len(net.layers) - 1, net.wanted_bias[:0]
+    n, last = padded(rows.size), len(net.layers) - 1
     for i in range(wanted.size):
         fill(d_y[i][rows.size :], ZERO)
     weights, units = matrix(net.wanted_weights, wanted.size, net.layers[last].weights.shape[1]), wanted
@@ -150,17 +155,36 @@ def backward(net: Net, inputs: Inputs, rows: Ints, wanted: Ints, d_y: Matrix) ->
         transpose(matrix(below.outputs, width, n), x_rows)
         _add_gradients(net, net.traces[depth], units, d_y, x_rows)
 
-        # dx = W^T dy, and then back through the activation: dy = dx f'(y).
-        d_x, d_flat, slopes = matrix(below.d_outputs, width, n), below.d_outputs, below.slopes
-        product(weights.T, d_y, no_bias, d_x)
-        for i in range(d_x.size):
-            d_flat[i] *= slopes[i]
-        d_y, weights, units = d_x, net.layers[depth - 1].weights, net.counting[:width]
+        d_y = _back_to(below, weights, d_y)
+        weights, units = net.layers[depth - 1].weights, net.counting[:width]
 
     if _looks_up(net, inputs):
         _add_looked_up_gradients(net, inputs, rows, d_y)
     else:
         _add_gradients(net, net.traces[0], units, d_y, _feature_rows(net, inputs, rows))
+
+
+@kernel
+def input_gradient(net: Net, d_y: Matrix, d_x: Matrix) -> None:
+    """Fill `d_x` with the gradient at so many of the last inputs, given that at all the outputs."""
+    for depth in range(len(net.layers) - 1, 0, -1):
+        d_y = _back_to(net.traces[depth - 1], net.layers[depth].weights, d_y)
+    weights = net.layers[0].weights
+    product(weights.T[weights.shape[1] - d_x.shape[0] :], d_y, net.wanted_bias[:0], d_x)
+
+
+@kernel
+def _back_to(below: Trace, weights: Matrix, d_y: Matrix) -> Matrix:
+    """dx = W^T dy, and then back through the activation of the layer below: dy = dx f'(y)."""
+    d_x, d_flat, slopes = (
+        matrix(below.d_outputs, weights.shape[1], d_y.shape[1]),
+        below.d_outputs,
+        below.slopes,
+    )
+    product(weights.T, d_y, slopes[:0], d_x)
+    for i in range(d_x.size):
+        d_flat[i] *= slopes[i]
+    return d_x
 
 
 @kernel

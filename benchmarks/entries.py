@@ -32,7 +32,7 @@ ENTRIES = (
 def score(folder, episodes, at_random=False):
     import vecmask
     from vecmask.preflight.stages import plan_to_play
-    from vecmask.run.loading import open_with_envs
+    from vecmask.run.opening import open_with_envs
     from vecmask.run.run import locate_run
 
     run, path = locate_run(folder)

@@ -1,5 +1,7 @@
 """SAC, TQC, TD3, DDPG and DQN on the fused learner, held to the stock classes and their autograd."""
 
+import zipfile
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -135,7 +137,8 @@ def test_a_file_goes_to_stock_and_back(tmp_path, name):
     make = {"DQN": lambda: gym.make("CartPole-v1")}.get(name, pendulum)
     ours = model_of(getattr(vecmask, name), make).learn(40)
     ours.save(tmp_path / "ours")
-    assert b"vecmask" not in (tmp_path / "ours.zip").read_bytes()
+    with zipfile.ZipFile(tmp_path / "ours.zip") as archive:
+        assert b"vecmask" not in archive.read("data")
     stock = STOCK[name].load(tmp_path / "ours", make()).learn(40)
     stock.save(tmp_path / "stock")
     again = type(ours).load(tmp_path / "stock", make())

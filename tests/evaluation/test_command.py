@@ -31,7 +31,7 @@ from vecmask.config.algorithms import ALGORITHMS
 from vecmask.config.run_config import RunConfig
 from vecmask.play import loop
 from vecmask.preflight.entrants import plan_comparison
-from vecmask.run.loading import algorithms_of
+from vecmask.run.opening import algorithms_of
 from vecmask.training import evaluator
 
 pytestmark = pytest.mark.slow

@@ -1,13 +1,18 @@
+import pickle
+import subprocess
+import sys
+
+import gymnasium as gym
 import numpy as np
 import pytest
 
 import vecmask
-from tests.helpers import SMALL, finish
+from tests.helpers import ROOT, SMALL, finish
 from vecmask import MaskError, VecmaskError
 from vecmask.envs.recipe import EnvRecipe
 from vecmask.nested import take
 from vecmask.preflight.stages import plan_to_play
-from vecmask.run.loading import open_with_envs
+from vecmask.run.opening import open_with_envs
 from vecmask.run.run import locate_run
 
 
@@ -58,3 +63,55 @@ def test_a_missing_or_unfit_mask_or_observation_raises(tmp_path):
             agent.predict(7, masks)
     with pytest.raises(VecmaskError, match="has the shape"):
         agent.predict(np.zeros((2, 3)), [1] * 6)
+
+
+WITH_NO_TORCH = """
+import pickle, sys
+from concurrent.futures import ThreadPoolExecutor
+import vecmask
+agent = vecmask.load(sys.argv[1])
+calls = pickle.load(open(sys.argv[2], "rb"))
+with ThreadPoolExecutor(4) as threads:
+    actions = list(threads.map(lambda call: agent.predict(*call)[0], calls * 20))
+pickle.dump(("torch" in sys.modules, actions), open(sys.argv[2], "wb"))
+"""
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--algo ppo_mask --env examples.one_machine:OneMachine -params policy:SetPolicy n_steps:32",
+        "--algo ppo --env Pendulum-v1 -params use_sde:False normalize:True frame_stack:2 n_steps:64",
+        "--algo sac --env Pendulum-v1 -params buffer_size:200 policy_kwargs:dict(net_arch=[8])",
+        "--algo dqn_mask --env Taxi-v4 -params buffer_size:200 learning_starts:50",
+    ],
+)
+@pytest.mark.slow
+def test_a_compiled_model_acts_with_no_torch_and_from_several_threads(tmp_path, flags):
+    folder = finish(flags, "n_envs:2 -n 128 --vec-env dummy --eval-freq -1 -f", tmp_path).path
+    in_torch = vecmask.load(folder)
+    space, rng = in_torch.model.action_space, np.random.default_rng(0)
+    observations = gym.spaces.Box(-1, 1, (3,)) if "Pendulum" in flags else in_torch.model.observation_space
+    observations.seed(0)
+    calls = []
+    for _ in range(20):
+        mask = rng.permutation(space.n) < 3 if in_torch.takes_masks else None
+        calls.append((observations.sample(), mask))
+    (tmp_path / "calls").write_bytes(pickle.dumps(calls))
+    arguments = [sys.executable, "-c", WITH_NO_TORCH, folder, tmp_path / "calls"]
+    subprocess.run(arguments, cwd=ROOT, check=True)
+    has_torch, actions = pickle.loads((tmp_path / "calls").read_bytes())
+    assert not has_torch
+    assert np.array_equal(actions, [in_torch.predict(*call)[0] for call in calls] * 20)
+    assert len(np.unique(actions)) > 1
+
+
+def test_a_loaded_agents_model_outlives_its_file_and_acts_once_it_is_looked_at(tmp_path):
+    vecmask.MaskablePPO("MlpPolicy", gym.make("Taxi-v4"), seed=0).save(tmp_path / "taxi")
+    agent = vecmask.load(tmp_path / "taxi.zip")
+    (tmp_path / "taxi.zip").unlink()
+    mask = np.array([0, 1, 1, 1, 0, 0], bool)
+    assert {int(agent.predict(7, mask, deterministic=False)[0]) for _ in range(60)} == {1, 2, 3}
+    another = agent.predict(7, mask)[0] % 3 + 1
+    agent.model.policy.action_net.bias.data[another] = 100
+    assert agent.predict(7, mask)[0] == another

@@ -11,8 +11,8 @@ from tests.helpers import SMALL, check, finish, refused
 from vecmask.algos.builder import build_model
 from vecmask.nested import leaves
 from vecmask.preflight.stages import plan_to_play
-from vecmask.run.loading import open_with_envs
 from vecmask.run.models import vec_normalize_of
+from vecmask.run.opening import open_with_envs
 from vecmask.run.run import locate_run
 from vecmask.vec.normalizers import LeanVecNormalize, normalizers_in, unpickle_normalizers
 from vecmask.vec.stack import build_stack

@@ -1,19 +1,16 @@
 """A trained policy for a program of the user's own: raw observations in, an action out."""
 
 import secrets
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.vec_env import VecNormalize
 
 from vecmask import nested
-from vecmask.algos.learner import Learner
-from vecmask.algos.model_player import ModelPlayer, misfit
-from vecmask.algos.searching import Solver
+from vecmask.algos.compiled_model import CompiledModel
 from vecmask.envs.adapting import SpaceAdapter
 from vecmask.envs.pipeline import ClipActions, Normalize, Pipeline, frame_shapes
 from vecmask.envs.registry import api_of
@@ -26,8 +23,20 @@ from vecmask.nested import Obs
 from vecmask.play.episodes import Listed
 from vecmask.play.search import DEFAULT_METHOD, Budget, Method, check_seconds
 from vecmask.play.solutions import Solution
-from vecmask.policies.traits import traits_of
-from vecmask.vec.normalizers import reward_unit
+
+if TYPE_CHECKING:  # A compiled model acts with no torch.
+    from stable_baselines3.common.base_class import BaseAlgorithm
+    from stable_baselines3.common.vec_env import VecNormalize
+
+    from vecmask.algos.model_player import ModelPlayer
+    from vecmask.algos.searching import Solver
+
+
+class Unopened(NamedTuple):
+    """A saved model's compiled form, and what loads the model itself with its `VecNormalize`."""
+
+    compiled: CompiledModel
+    open: Callable[[], tuple["BaseAlgorithm", "VecNormalize | None"]]
 
 
 class State(NamedTuple):
@@ -72,7 +81,8 @@ class _Batch(NamedTuple):
 class Agent:
     """A model with its run's preprocessing: padding, adapted spaces, normalisation and frame stacking.
 
-    `load` returns one. It keeps nothing between calls, so it can play any number of games.
+    `load` returns one. It keeps nothing between calls, so it can play any number of games, from any
+    number of threads.
 
     :param model: an SB3 model; `.takes_masks` says whether it needs masks
     :param normalizer: the `VecNormalize` of its training
@@ -89,26 +99,66 @@ class Agent:
 
     def __init__(
         self,
-        model: BaseAlgorithm,
-        normalizer: VecNormalize | None = None,
+        model: "BaseAlgorithm | Unopened",
+        normalizer: "VecNormalize | None" = None,
         n_stack: int = 1,
         roster: AgentSpaces | None = None,
         adapter: SpaceAdapter | None = None,
     ) -> None:
-        self.model = model
-        self.normalizer = normalizer
+        self._player: ModelPlayer | CompiledModel
+        if isinstance(model, Unopened):
+            self._open = model.open
+            self._act_with(model.compiled, model.compiled.normalize)
+        else:
+            self._act_with(_player_of(model), normalizer)
+        with_spaces = model.compiled if isinstance(model, Unopened) else model
+        self._observation_space = with_spaces.observation_space
         self.n_stack = n_stack
         self.roster = roster
-        self.adapter = adapter or SpaceAdapter(spaces.Space(), model.action_space)
-        self._player = ModelPlayer(model)
-        self.solver = Solver(self._player, reward_unit=reward_unit(normalizer))
+        self.adapter = adapter or SpaceAdapter(spaces.Space(), with_spaces.action_space)
+        self.search_settings: dict[str, Any] = {}
         self.mixes = False
         self.takes_masks = self._player.takes_masks
-        self.parts: dict[Any, spaces.Space] = nested.parts(model.observation_space)
+        self.parts: dict[Any, spaces.Space] = nested.parts(self._observation_space)
         # The env's own, where they are known. A model's do not tell on which axis an image had its channels.
         self.raw_shapes: list[tuple[int, ...]] = []
         self._frame_shapes = {key: frame_shapes(part, n_stack) for key, part in self.parts.items()}
+
+    def _act_with(self, player: "ModelPlayer | CompiledModel", normalizer: Any) -> None:
+        self._normalizer = normalizer
         self._built_at: list[float] | None = None
+        self._player = player
+
+    def _opened(self) -> "ModelPlayer":
+        """Return the model in torch, which acts from then on, so that a change to it takes effect."""
+        if not isinstance(self._player, CompiledModel):
+            return self._player
+        model, normalizer = self._open()
+        player = _player_of(model)
+        self._act_with(player, normalizer)
+        return player
+
+    @property
+    def model(self) -> "BaseAlgorithm":
+        """The SB3 model. The first look at a loaded agent's may import torch."""
+        return self._opened().model
+
+    @property
+    def normalizer(self) -> "VecNormalize | None":
+        """The `VecNormalize` of its training, if it had one."""
+        self._opened()
+        return self._normalizer
+
+    @cached_property
+    def solver(self) -> "Solver":
+        """What searches for it.
+
+        :meta private:
+        """
+        from vecmask.algos.searching import Solver
+        from vecmask.vec.normalizers import reward_unit
+
+        return Solver(self._opened(), reward_unit=reward_unit(self.normalizer), **self.search_settings)
 
     def of(self, agent: Any) -> "Agent":
         """Return the part of it that plays this agent of a PettingZoo env.
@@ -120,12 +170,14 @@ class Agent:
     @property
     def pipeline(self) -> Pipeline:
         """What it does to observations and actions. It follows statistics that are still being learnt."""
+        normalizer = self._normalizer
         counts = []
-        if self.normalizer is not None and self.normalizer.norm_obs:
-            counts = [statistics.count for statistics in nested.parts(self.normalizer.obs_rms).values()]
+        if getattr(normalizer, "norm_obs", False):
+            counts = [statistics.count for statistics in nested.parts(normalizer.obs_rms).values()]
         if counts != self._built_at:
-            space = self.model.observation_space
-            self._pipeline = Pipeline.for_policy(space, self.adapter, self.normalizer, self.n_stack)
+            self._pipeline = Pipeline.for_policy(
+                self._observation_space, self.adapter, normalizer, self.n_stack
+            )
             self._built_at = counts
         return self._pipeline
 
@@ -158,6 +210,8 @@ class Agent:
             obs, info = env.reset()
             action, state = Agent(vecmask.MaskablePPO("MlpPolicy", env)).predict(obs, info["action_mask"])
         """
+        if not deterministic and isinstance(self._player, CompiledModel) and not self._player.can_sample:
+            self._opened()
         pipeline = self.pipeline
         batch = self._prepare(pipeline, obs, action_masks, state, episode_start, agent)
         actions, recurrent = self._player.actions(
@@ -206,7 +260,7 @@ class Agent:
         """
         batch = self._prepare(self.pipeline, obs, action_masks, state, episode_start, agent)
         return _as_asked(
-            self._player.probabilities(batch.obs, batch.masks, batch.recurrent_after_starts()), batch, agent
+            self._opened().probabilities(batch.obs, batch.masks, batch.recurrent_after_starts()), batch, agent
         )
 
     def values(
@@ -240,7 +294,7 @@ class Agent:
         """
         batch = self._prepare(self.pipeline, obs, action_masks, state, episode_start, agent)
         return _as_asked(
-            self._player.values(batch.obs, batch.masks, batch.recurrent_after_starts()), batch, agent
+            self._opened().values(batch.obs, batch.masks, batch.recurrent_after_starts()), batch, agent
         )
 
     def solve(
@@ -305,6 +359,8 @@ class Agent:
             obs, info = env.reset(seed=1)
             env.step(Agent(vecmask.MaskablePPO("SetPolicy", env)).search(env, obs, "rollout:3"))
         """
+        from vecmask.policies.traits import traits_of
+
         if self.n_stack > 1 or traits_of(self.model.policy).is_recurrent:
             what = "knows nothing of the earlier steps, which an LSTM or a frame stack needs."
             raise ConfigError(Problem("search", what, "Use solve.", code="cannot-search"))
@@ -325,6 +381,8 @@ class Agent:
 
     def _pipeline_for(self, env: gym.Env) -> Pipeline:
         """Return its preprocessing for an env to search, which may have another number of items."""
+        from vecmask.algos.model_player import misfit
+
         if not isinstance(env, gym.Env):
             what = f"is a {type(env).__name__}, and not one Gymnasium env."
             fix = "Give one. For a turn-based game, call search at each turn."
@@ -353,9 +411,9 @@ class Agent:
             obs = roster.observation(agent, obs)
             if roster.has_unequal_choices:
                 masks = self._padded_masks(masks, roster, agent)
-        adapting, for_batches = pipeline.split()
+        adapting, for_batches = pipeline.halves
         obs, was_a_batch = self._as_batch(self._adapted(adapting, obs))
-        count = len(next(nested.leaves(obs))[1])
+        count = len(obs if type(obs) is np.ndarray else next(nested.leaves(obs))[1])
         starts = np.ones(count, bool)
         frames = None
         recurrent = None
@@ -389,14 +447,14 @@ class Agent:
     def _as_batch(self, obs: Obs) -> tuple[Obs, bool]:
         """Check the shapes, and return the observations as a batch, and whether they were one."""
         if self.n_stack == 1:
-            of_any_size = traits_of(self.model.policy).as_batch(obs)
+            of_any_size = self._player.as_batch(obs)
             if of_any_size is not None:
                 return of_any_size
         parts = {}
         leading = set()
         for key in self.parts:
             if (key is None) == isinstance(obs, dict) or (key is not None and key not in obs):
-                raise VecmaskError(f"the observation lacks the parts of {self.model.observation_space}.")
+                raise VecmaskError(f"the observation lacks the parts of {self._observation_space}.")
             part = np.asarray(obs if key is None else obs[key])
             if self._frame_shapes[key] == [(1,)] and part.ndim <= 1 and part.shape != (1,):
                 part = part[..., None]  # A scalar of EnvPool's.
@@ -426,11 +484,11 @@ class Agent:
         array = as_array(masks)
         is_padded = array is not None and array.shape[-1:] == (MaskLayout(roster.action_space).width,)
         space = roster.action_space if is_padded else roster.action_spaces[agent]
-        flags = checked_masks(masks, space, None, getattr(self.model, "mask_format", "auto"))
+        flags = checked_masks(masks, space, None, self._player.mask_format)
         return roster.mask(agent, flags)
 
     def _checked_masks(self, masks: Any, obs: Obs, count: int) -> Any:
-        name = type(self.model).__name__
+        name = self._player.name
         if masks is None and self.takes_masks:
             what = f"this {name} was trained with action masks, and would act illegally without"
             raise MaskError(f"{what}: pass action_masks.")
@@ -439,11 +497,13 @@ class Agent:
             raise MaskError(f"{what}: leave out action_masks.")
         if masks is None:
             return None
-        if isinstance(self.model, Learner):
-            flags = self.model.masks_for(obs, masks, self.adapter.layout)
-        else:
-            flags = checked_masks(masks, self.model.action_space, self.adapter.layout)
-        return one_for_each(flags, count)
+        return one_for_each(self._player.masks_for(obs, masks, self.adapter.layout), count)
+
+
+def _player_of(model: "BaseAlgorithm") -> "ModelPlayer":
+    from vecmask.algos.model_player import ModelPlayer
+
+    return ModelPlayer(model)
 
 
 def _as_asked(answer: np.ndarray, batch: _Batch, agent: Any) -> np.ndarray:

@@ -16,6 +16,7 @@ from vecmask.algos.fused.weights import optimizer_reasons
 from vecmask.algos.internals import lean_torch
 from vecmask.algos.off_policy import OffPolicyLearner
 from vecmask.algos.transitions import Transitions
+from vecmask.kernels.actor import GREEDY
 from vecmask.kernels.continuous_arguments import ALL_QUANTILES, FIRST_CRITIC, LOWEST_CRITIC
 from vecmask.nested import Obs
 
@@ -41,19 +42,25 @@ class ContinuousLearner(OffPolicyLearner):
             actions, state = super().predict(observation, state, episode_start, deterministic)
         else:
             obs, is_batch = as_batch
-            actions = self.policy.unscale_action(fused.scaled_actions(obs, deterministic))
+            if deterministic:
+                actions = fused.act(obs, None, GREEDY)
+            else:
+                actions = self.policy.unscale_action(fused.scaled_sample(obs))
             if not is_batch:
                 actions = actions.squeeze(axis=0)
         return self._for_the_env(actions), state
+
+    def _has_our_predict(self) -> bool:
+        return self._predicts_as(ContinuousLearner)
 
     def _sample_action(
         self, learning_starts: int, action_noise: Any = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
         is_warming_up = self.num_timesteps < learning_starts
-        if is_warming_up or self._fused is None or not self._predicts_as(ContinuousLearner):
+        if is_warming_up or self._fused is None or not self._has_our_predict():
             with self._in_its_own_spaces():
                 return super()._sample_action(learning_starts, action_noise, n_envs)
-        scaled = self._fused.scaled_actions(self._last_obs, deterministic=False)
+        scaled = self._fused.scaled_sample(self._last_obs)
         if action_noise is not None:
             scaled = (scaled + action_noise()).clip(-1, 1)
         return self.policy.unscale_action(scaled), scaled

@@ -1,7 +1,10 @@
 """What our learners add to any SB3 algorithm: masks, spaces that SB3 cannot take, and a fused path."""
 
+import io
 import math
+import zipfile
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any, ClassVar
 
 import gymnasium as gym
@@ -11,22 +14,28 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.save_util import open_path
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_wrapper
 
 from vecmask.algos.callback_traits import evaluations_without_masks
+from vecmask.algos.compiled_model import CompiledModel
 from vecmask.algos.internals import without_dynamo
 from vecmask.backends.cores import usable_cores
 from vecmask.backends.rollouts import ActFn
+from vecmask.config.algorithms import ALGORITHMS
 from vecmask.config.policies import policy_row
 from vecmask.envs.adapting import SpaceAdapter
-from vecmask.envs.pipeline import EscapeKeys
+from vecmask.envs.pipeline import CustomNormalize, EscapeKeys, normalizing_stage
 from vecmask.errors import ConfigError, MaskError, NonFiniteUpdateError
+from vecmask.items import ItemTable
+from vecmask.kernels.set_actor import CompiledSetActor
 from vecmask.masks.given import checked_masks
 from vecmask.masks.layout import MaskLayout, MixedActions
-from vecmask.nested import Obs
+from vecmask.nested import Obs, parts
 from vecmask.policies.traits import traits_of
 from vecmask.vec.masker import format_for_predict
+from vecmask.vec.normalizers import normalizers_in
 from vecmask.vec.vec_envs import MaskedDummyVecEnv
 from vecmask.vec.vec_wrappers import VecAdaptedForModel, adapted_for_model, widen_sizes, with_escaped_keys
 
@@ -80,6 +89,52 @@ class Learner(BaseAlgorithm):
     def _predicts_as(self, cls: type[Any]) -> bool:
         """Return False if a subclass, or a patch on this model, has a `predict` of its own."""
         return getattr(self.predict, "__func__", None) is cls.predict
+
+    # Saving
+
+    def save(self, path: Any, exclude: Any = None, include: Any = None) -> None:
+        """Write SB3's zip, with the compiled form of the model as one more member, which SB3 ignores."""
+        content = io.BytesIO()
+        super().save(content, exclude, include)
+        compiled = self._compiled_model()
+        if compiled is not None:
+            with zipfile.ZipFile(content, "a") as archive:
+                compiled.add_to(archive)
+        file = open_path(path, "w", suffix="zip")
+        with nullcontext() if file is path else file:
+            file.write(content.getvalue())
+
+    def _compiled_model(self) -> CompiledModel | None:
+        """Return None unless it would act, with no env and no torch, just as `vecmask.load` has the model."""
+        actor = self.compiled_actor(deterministic=True)
+        if actor is None or not self.trained_with_masks or policy_row(self.policy).has_members:
+            return None
+        normalizer, *inner = normalizers_in(self.env) or [None]
+        stage: Any = normalizing_stage(normalizer) if normalizer and normalizer.norm_obs else None
+        if inner or isinstance(stage, CustomNormalize):
+            return None
+        if (
+            normalizer
+            and not parts(normalizer.observation_space).keys() <= parts(self.observation_space).keys()
+        ):
+            return None
+        classes = [f"{cls.__module__}.{cls.__name__}" for cls in type(self).__mro__]
+        row = next(row for row in ALGORITHMS.values() if str(row.ours) in classes)
+        structure = traits_of(self.policy).structure
+        return CompiledModel(
+            name=str(row.ours).rpartition(".")[2],
+            algo=row.name,
+            observation_space=self.observation_space,
+            action_space=self.action_space,
+            actor=actor.fixed() if isinstance(actor, CompiledSetActor) else actor,
+            can_sample=self.compiled_actor(deterministic=False) is not None,
+            takes_masks=self.takes_masks,
+            mask_format=self.mask_format,
+            dependent_format=getattr(self, "dependent_format", None),
+            table=structure if isinstance(structure, ItemTable) else None,
+            normalize=stage,
+            was_normalised=not row.off_policy and self._last_original_obs is not None,
+        )
 
     # The env
 

@@ -18,7 +18,8 @@ from vecmask.envs.players import BatchMove, Memory, Move, Player, Seat
 from vecmask.envs.shapes import HasSpaces, same_shapes
 from vecmask.errors import MaskError, VecmaskError
 from vecmask.kernels.actor import GREEDY
-from vecmask.masks.layout import has_choices
+from vecmask.masks.given import checked_masks
+from vecmask.masks.layout import MaskLayout, has_choices
 from vecmask.nested import Obs, map_leaves
 from vecmask.policies.masking import mask_logits
 from vecmask.policies.traits import traits_of
@@ -64,6 +65,20 @@ class ModelPlayer(Player):
     @property
     def name(self) -> str:
         return type(self.model).__name__
+
+    @property
+    def mask_format(self) -> str:
+        return getattr(self.model, "mask_format", "auto")
+
+    def as_batch(self, obs: Obs) -> tuple[Obs, bool] | None:
+        """Return observations as a batch, and whether they were one, if the policy takes them at any size."""
+        return traits_of(self.model.policy).as_batch(obs)
+
+    def masks_for(self, obs: Obs, masks: Any, env_layout: MaskLayout | None) -> Any:
+        """Return a caller's masks, checked and as a batch."""
+        if isinstance(self.model, Learner):
+            return self.model.masks_for(obs, masks, env_layout)
+        return checked_masks(masks, self.model.action_space, env_layout)
 
     def actions(
         self, obs: Obs, masks: Any, state: Any, starts: np.ndarray, deterministic: bool

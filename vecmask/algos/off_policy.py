@@ -16,6 +16,7 @@ from vecmask.algos.callback_traits import may_read_locals
 from vecmask.algos.internals import denormals_as_zero
 from vecmask.algos.learner import Learner
 from vecmask.algos.transitions import Transitions, sample_from
+from vecmask.backends.rollouts import ActFn
 from vecmask.envs.infos import FINAL_OBS
 from vecmask.errors import ConfigError, Problem
 from vecmask.nested import Obs, put, take
@@ -56,6 +57,16 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm):
             if not any(self._unsupported_reasons()):
                 self._fused = self._compiled_form(self.policy)
         return self._fused
+
+    def _has_our_predict(self) -> bool:
+        """Return False if a subclass, or a patch on this model, has one of its own."""
+        raise NotImplementedError
+
+    def compiled_actor(self, deterministic: bool) -> ActFn | None:
+        if not deterministic or self.adapter is not None or not self._has_our_predict():
+            return None
+        fused = self._fused_policy()
+        return None if fused is None else fused.act
 
     # Collecting
 

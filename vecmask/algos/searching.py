@@ -27,6 +27,7 @@ from vecmask.envs.simulation import (
 )
 from vecmask.envs.simulator import ByCopy, ByReplay
 from vecmask.errors import ConfigError, MaskError, Problem, VecmaskError
+from vecmask.kernels.actor import SquashedActor
 from vecmask.kernels.set_actor import CompiledSetActor
 from vecmask.masks.options import MaskOptions
 from vecmask.nested import Obs, map_leaves
@@ -124,6 +125,8 @@ def compiled_actor_of(player: Player | None) -> Any:
     if not model.takes_masks and isinstance(model.action_space, spaces.MultiBinary):
         return None  # It has one logit for each bit.
     actor = model.compiled_actor(deterministic=True)
+    if isinstance(actor, SquashedActor):
+        return None  # It draws no samples.
     return actor.fixed() if isinstance(actor, CompiledSetActor) else actor
 
 

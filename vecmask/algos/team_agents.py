@@ -1,9 +1,6 @@
 """The `Agent` of a run with a policy for each team."""
 
-from typing import Any
-
-from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.vec_env import VecNormalize
+from typing import TYPE_CHECKING, Any
 
 from vecmask.algos.agent import Agent
 from vecmask.envs.adapting import SpaceAdapter
@@ -11,10 +8,13 @@ from vecmask.envs.roster import Roster, TeamSpaces
 from vecmask.errors import VecmaskError
 from vecmask.nested import parts
 
+if TYPE_CHECKING:
+    from stable_baselines3.common.vec_env import VecNormalize
+
 
 def agent_with(
-    model: BaseAlgorithm,
-    normalizer: VecNormalize | None,
+    model: Any,
+    normalizer: "VecNormalize | None",
     n_stack: int,
     roster: Roster | None,
     adapter: SpaceAdapter | None,
@@ -34,7 +34,7 @@ class TeamAgents(Agent):
     def __init__(
         self,
         model: Any,
-        normalizer: VecNormalize | None,
+        normalizer: "VecNormalize | None",
         n_stack: int,
         roster: Any,
         adapter: SpaceAdapter | None,
@@ -63,11 +63,11 @@ class TeamAgents(Agent):
         return self.of(agent).values(*args, agent=agent, **kwargs)
 
 
-def _restricted(normalizer: VecNormalize | None, keys: dict[str, Any]) -> VecNormalize | None:
+def _restricted(normalizer: "VecNormalize | None", keys: dict[str, Any]) -> "VecNormalize | None":
     """Return a normaliser with one team's statistics, under that team's own keys."""
     if normalizer is None or not normalizer.norm_obs:
         return normalizer
-    own = object.__new__(VecNormalize)
+    own = object.__new__(type(normalizer))
     vars(own).update(vars(normalizer))
     statistics = {keys[key]: rms for key, rms in parts(normalizer.obs_rms).items() if key in keys}
     own.obs_rms = statistics.get(None, statistics)

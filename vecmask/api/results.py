@@ -168,7 +168,8 @@ def _agent_for(
     from stable_baselines3.common.base_class import BaseAlgorithm
 
     from vecmask.algos.agent import Agent
-    from vecmask.run.loading import agent_of, load
+    from vecmask.run.loading import load
+    from vecmask.run.opening import agent_of
 
     if isinstance(model, str | os.PathLike):
         return load(model, algo=algo, vec_normalize=vec_normalize), os.fspath(model)

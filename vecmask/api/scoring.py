@@ -43,8 +43,9 @@ from vecmask.play.solutions import Recording
 from vecmask.play.tournament import Match, Tournament
 from vecmask.preflight.entrants import ComparisonPlan, Entrant
 from vecmask.run.folder import RunFolder, folder_name
-from vecmask.run.loading import agent_of, fitting_stack, load
+from vecmask.run.loading import load
 from vecmask.run.models import required_vec_normalize
+from vecmask.run.opening import agent_of, fitting_stack
 from vecmask.seeds import global_generators_seeded
 from vecmask.training.evaluator import EvaluationEnvs, Evaluator, Results, play_benchmark
 from vecmask.training.listener import ProgressListener

@@ -222,7 +222,7 @@ def _conflicts_with_path(
 
 def _run_for_bare_model(flags: SimpleNamespace, model: Path) -> "Run":
     from vecmask.display.output import say
-    from vecmask.run.loading import algorithm_of
+    from vecmask.run.opening import algorithm_of
     from vecmask.run.run import stand_in_run
 
     algo = algorithm_of(model, flags.algo if "algo" in flags.given else None)
@@ -329,7 +329,7 @@ def _open(flags: SimpleNamespace, run: "Run", plan: "Plan", path: Path) -> tuple
     from stable_baselines3.common.utils import set_random_seed
 
     from vecmask.algos.model_player import ModelPlayer
-    from vecmask.run.loading import open_with_envs
+    from vecmask.run.opening import open_with_envs
     from vecmask.training.opponents import opponents_of
     from vecmask.training.video import needs_no_display
 

@@ -5,6 +5,7 @@ The VecEnv stack, the workers, an `Agent` and an ONNX graph all apply these stag
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -43,14 +44,16 @@ class Pipeline:
     ) -> Self:
         """Return what a run's stack did for a policy with this observation space, where there is no stack.
 
-        :param normalizer: a `VecNormalize`, whose statistics are taken as they are now
+        :param normalizer: a `VecNormalize`, whose statistics are taken as they are now, or its stage
         """
         stages: list[Stage] = []
         if adapter is not None:
             stages.append(Adapt(adapter))
         if isinstance(space, spaces.Dict):
             stages.append(EscapeKeys(frozenset(space.keys())))
-        if normalizer is not None and normalizer.norm_obs:
+        if isinstance(normalizer, Stage):
+            stages.append(normalizer)
+        elif normalizer is not None and normalizer.norm_obs:
             stages.append(normalizing_stage(normalizer))
         # A policy's space does not tell where the env has an image's channels. So frames are turned first.
         images = {key: frame_shapes(part, n_stack)[0] for key, part in parts(space).items() if is_image(part)}
@@ -60,8 +63,9 @@ class Pipeline:
             stages.append(StackFrames(n_stack, frozenset(images)))
         return cls(tuple(stages))
 
-    def split(self) -> tuple["Pipeline", "Pipeline"]:
-        """Return the first stages, which take a single observation too, and those that need a batch."""
+    @cached_property
+    def halves(self) -> tuple["Pipeline", "Pipeline"]:
+        """The first stages, which take a single observation too, and those that need a batch."""
         count = 0
         while count < len(self.stages) and isinstance(self.stages[count], Adapt | EscapeKeys):
             count += 1

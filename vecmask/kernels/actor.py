@@ -216,3 +216,17 @@ class WithoutMasks:
 
     def __call__(self, obs: Obs, masks: np.ndarray | None, seed: int, first_draw: int = 0) -> np.ndarray:
         return self.net(obs, None, seed, first_draw)
+
+
+@dataclass(frozen=True)
+class SquashedActor:
+    """The likeliest action of SAC, TD3 or their kin: a net's outputs, squashed into a Box."""
+
+    net: CompiledActor
+    box: spaces.Box
+
+    def __call__(self, obs: Obs, masks: np.ndarray | None, seed: int, first_draw: int = 0) -> np.ndarray:
+        box = self.box
+        with np.errstate(all="ignore"):
+            scaled = np.tanh(self.net(obs, None, WITH_LOGITS)).reshape(-1, *box.shape)
+            return box.low + 0.5 * (scaled + 1) * (box.high - box.low)

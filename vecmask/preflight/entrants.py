@@ -383,7 +383,7 @@ def _plan_of_model(entrant: Entrant, shared: RunConfig, given: Settings, algo: s
     elif algo:
         names = [algo]
     else:
-        from vecmask.run.loading import algorithms_of
+        from vecmask.run.opening import algorithms_of
 
         names = algorithms_of(entrant.model)
     try:

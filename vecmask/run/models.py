@@ -9,35 +9,33 @@ import json
 import pickle
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.save_util import data_to_json
-
-from vecmask.algos.internals import COUNTERS
+from vecmask.algos.compiled_model import CompiledModel
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, NonFiniteUpdateError, Problem
 from vecmask.run.files import check_model_is_whole, read_settings_file, reading, replacing, write_bytes
 from vecmask.run.folder import RunFolder
 from vecmask.run.record import read_record
 from vecmask.run.upgrade import upgrade_statistics
-from vecmask.vec.normalizers import pickle_normalizers
+
+if TYPE_CHECKING:  # Reading a file loads no torch.
+    from stable_baselines3.common.base_class import BaseAlgorithm
 
 _STATISTICS_MEMBER = "vecmask/vecnormalize.pkl"
 
 
-def check_weights(model: BaseAlgorithm) -> None:
+def check_weights(model: "BaseAlgorithm") -> None:
     for name, weights in model.policy.named_parameters():
-        if not torch.isfinite(weights).all():
+        if not weights.isfinite().all():
             raise NonFiniteUpdateError.at(model.num_timesteps, f"the weights {name}")
 
 
-def save_model(model: BaseAlgorithm, path: Path, **extras: object) -> None:
+def save_model(model: "BaseAlgorithm", path: Path, **extras: object) -> None:
     """Write the model with its VecNormalize and `extras`. One that has diverged replaces nothing."""
     check_weights(model)
     stock = _stock_zip(model)
-    statistics = pickle_normalizers(model.get_vec_normalize_env())
+    statistics = _statistics_of(model)
     with replacing(path) as file:
         file.write(stock.getbuffer())
         with zipfile.ZipFile(file, "a") as archive:
@@ -49,11 +47,15 @@ def save_model(model: BaseAlgorithm, path: Path, **extras: object) -> None:
                         pickle.dump(value, member, pickle.HIGHEST_PROTOCOL)
 
 
-def _stock_zip(model: BaseAlgorithm) -> io.BytesIO:
+def _stock_zip(model: "BaseAlgorithm") -> io.BytesIO:
     """Return what `model.save` writes, with the model's true counters.
 
     The zoo's ParallelTrainCallback has `save` write the copy that it trains, which counts no steps.
     """
+    from stable_baselines3.common.save_util import data_to_json
+
+    from vecmask.algos.internals import COUNTERS
+
     saved = io.BytesIO()
     model.save(saved)
     with zipfile.ZipFile(saved) as archive:
@@ -71,9 +73,15 @@ def _stock_zip(model: BaseAlgorithm) -> io.BytesIO:
     return counted
 
 
-def write_vec_normalize(model: BaseAlgorithm, folder: RunFolder) -> None:
+def _statistics_of(model: "BaseAlgorithm") -> bytes | None:
+    from vecmask.vec.normalizers import pickle_normalizers
+
+    return pickle_normalizers(model.get_vec_normalize_env())
+
+
+def write_vec_normalize(model: "BaseAlgorithm", folder: RunFolder) -> None:
     """Write the copy of the model's VecNormalize that the zoo reads."""
-    statistics = pickle_normalizers(model.get_vec_normalize_env())
+    statistics = _statistics_of(model)
     if statistics:
         write_bytes(folder.statistics_file, statistics)
 
@@ -85,6 +93,22 @@ def read_extra(path: Path, name: str) -> Any:
             return None
         with archive.open(f"vecmask/{name}.pkl") as member:
             return pickle.load(member)
+
+
+def compiled_model_of(path: Path, with_statistics: bool) -> tuple[CompiledModel, bytes] | None:
+    """Return a file's compiled form, if it has one, and all its bytes. One with a replay buffer is too large.
+
+    :param with_statistics: the form must have those of the file's own `VecNormalize`
+    """
+    with reading(path), path.open("rb") as file, zipfile.ZipFile(file) as archive:
+        names = archive.namelist()
+        if "vecmask/replay_buffer.pkl" in names or (with_statistics and _STATISTICS_MEMBER not in names):
+            return None
+        compiled = CompiledModel.in_archive(archive)
+        if compiled is None:
+            return None
+        file.seek(0)
+        return compiled, file.read()
 
 
 def vec_normalize_of(model_path: Path, env_name: str) -> bytes | None:

@@ -226,11 +226,11 @@ def upgrade_statistics(pickled: bytes, model: zipfile.ZipFile, record: Record) -
 
     Version 0.1.0 resumed a `vec_env_wrapper`'s statistics on top of a new layer, and saved only the top one.
     """
+    if "VecNormalize" not in str(record["config"].get("vec_env_wrapper")):
+        return pickled
     from vecmask.algos.internals import STEPS_AT_START
     from vecmask.vec.normalizers import RESTORED_IN_PLACE, unpickle_normalizers
 
-    if "VecNormalize" not in str(record["config"].get("vec_env_wrapper")):
-        return pickled
     outermost, *inner = unpickle_normalizers(pickled)
     data = json.loads(model.read("data"))
     went_on = data.get(STEPS_AT_START, 0) > 0 or outermost.ret_rms.count > data["num_timesteps"] + 1

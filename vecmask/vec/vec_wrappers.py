@@ -65,7 +65,7 @@ def apply_to_final_obs(pipeline: Pipeline, frames: Frames, infos: Iterable[tuple
     for slot, info in infos:
         if FINAL_OBS not in info:
             continue
-        for_one, for_a_batch = pipeline.split()
+        for_one, for_a_batch = pipeline.halves
         obs, _ = for_one.observations(info[FINAL_OBS])
         if for_a_batch.stages:
             batch, _ = for_a_batch.observations(_batch_of_one(obs), take(frames, [slot]))

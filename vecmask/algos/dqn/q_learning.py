@@ -17,7 +17,7 @@ from vecmask.algos.off_policy import OffPolicyLearner
 from vecmask.algos.transitions import Transitions
 from vecmask.envs.infos import FINAL_MASK, NO_TRANSITION, TRUNCATED, valid_rows
 from vecmask.errors import ConfigError, MaskError, Problem
-from vecmask.kernels.actor import GREEDY, CompiledActor
+from vecmask.kernels.actor import GREEDY
 from vecmask.nested import Obs, map_leaves
 from vecmask.policies.masking import mask_logits
 from vecmask.vec.masker import required_masks
@@ -53,12 +53,6 @@ class BaseDQN(OffPolicyLearner, stable_baselines3.DQN):  # type: ignore[misc]
 
     def _has_our_predict(self) -> bool:
         return self._predicts_as(MaskableDQN) or self._predicts_as(DQN)
-
-    def compiled_actor(self, deterministic: bool) -> CompiledActor | None:
-        if not deterministic or self.adapter is not None or not self._has_our_predict():
-            return None
-        fused = self._fused_policy()
-        return None if fused is None else fused.act
 
     def _get_masks(self) -> Any:
         """Return those of the env's newest observations."""

@@ -24,6 +24,7 @@ from vecmask.algos.fused.weights import (
     joins,
     layer_of,
     layers_of,
+    only_its_gradient,
     unsupported_reasons,
 )
 from vecmask.backends.rollouts import ActFn
@@ -315,9 +316,7 @@ class FusedSetPolicy:
     def parameters(self) -> tuple[list[Parameter], list[Parameter]]:
         """The parameters with the gradients of each half of a minibatch. The first also gets their sum."""
         first, second = (list(self._gradients_of(half)) for half in self._training.halves)
-        unused = dict.fromkeys(("values", "exp_avg", "exp_avg_sq", "step"), np.zeros(0, np.float32))
-        others = [Parameter(gradient=gradient.reshape(-1), **unused) for _, gradient in second]
-        return [self.adam.bind(*pair) for pair in first], others
+        return [self.adam.bind(*pair) for pair in first], [only_its_gradient(*pair) for pair in second]
 
     def _gradients_of(self, net: SetNet) -> Iterator[tuple[nn.Parameter, np.ndarray]]:
         for linear, dense in zip(self._linears, net.layers, strict=True):

@@ -23,6 +23,7 @@ from vecmask.algos.fused.weights import (
     is_plain_mlp,
     joins,
     layers_of,
+    only_its_gradient,
     unsupported_reasons,
     view_of,
 )
@@ -30,7 +31,7 @@ from vecmask.algos.internals import denormals_as_zero
 from vecmask.algos.transitions import Transitions
 from vecmask.errors import OutOfRangeError
 from vecmask.kernels import arguments
-from vecmask.kernels.actor import CompiledActor, Features
+from vecmask.kernels.actor import CompiledActor, Features, SquashedActor
 from vecmask.kernels.arguments import (
     BLOCK,
     WITH_LOGITS,
@@ -38,7 +39,6 @@ from vecmask.kernels.arguments import (
     DqnUpdate,
     Layer,
     Net,
-    Parameter,
     padded,
     scratch,
 )
@@ -148,6 +148,7 @@ def _mlps_of(actor: Any) -> list[list[nn.Module]]:
 class FusedContinuous:
     """A stock policy of SAC, TQC, TD3 or DDPG.
 
+    :ivar act: gives the likeliest actions
     :ivar noise: for the caller to fill before each step, as `ContinuousUpdate` has it
     :ivar next_noise: likewise
     """
@@ -190,6 +191,8 @@ class FusedContinuous:
             self._layers[-1] = Layer(weights=weights, bias=bias, activation=arguments.IDENTITY, alpha=0.0)
         no_actions = Distribution(kind=arguments.GAUSSIAN, ends=np.zeros(0, np.int64), log_std=scratch(0))
         self._outputs = CompiledActor(self.features, self._layers, no_actions, (0,))
+        means = CompiledActor(self.features, layers_of(self._mlps[0]), no_actions, (0,))
+        self.act = SquashedActor(means, policy.action_space)
         self._made_for: Any = None
 
     def _parts_of_heads(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
@@ -202,12 +205,12 @@ class FusedContinuous:
             np.concatenate(biases, out=self._layers[-1].bias)
 
     @np.errstate(all="ignore")
-    def scaled_actions(self, obs: Obs, deterministic: bool) -> np.ndarray:
-        """Return a batch's actions from -1 to 1. A sample takes the draws from torch that stock's would."""
+    def scaled_sample(self, obs: Obs) -> np.ndarray:
+        """Return a batch's actions from -1 to 1. It takes the draws from torch that stock's would."""
         self._copy_heads()
         outputs = self._outputs(obs, None, WITH_LOGITS)
         means, log_stds = outputs[:, : self._n_actions], outputs[:, self._n_actions :]
-        if log_stds.size and not deterministic:
+        if log_stds.size:
             stds = np.exp(np.minimum(np.maximum(log_stds, LOG_STD_MIN), LOG_STD_MAX))
             means = means + stds * torch.randn(means.shape).numpy()
         return np.tanh(means).reshape(-1, *self._shape)
@@ -259,7 +262,7 @@ class FusedContinuous:
         self._update = ContinuousUpdate(
             halves=[
                 self._half(first_rows, actor_adam.bind, critic_adam.bind),
-                self._half(second_rows, _only_its_gradient, _only_its_gradient),
+                self._half(second_rows, only_its_gradient, only_its_gradient),
             ],
             actor_adam=actor_adam.settings,
             critic_adam=critic_adam.settings,
@@ -340,10 +343,6 @@ def _followed(policy: Any) -> list[tuple[nn.Module, nn.Module]]:
 
 def _sizes_in(net: nn.Module) -> list[torch.Size]:
     return [tensor.shape for tensor in net.parameters()]
-
-
-def _only_its_gradient(tensor: torch.Tensor, gradient: np.ndarray) -> Parameter:
-    return Parameter(**dict.fromkeys(Parameter.fields, scratch(0)) | {"gradient": gradient.reshape(-1)})
 
 
 class _Helper:

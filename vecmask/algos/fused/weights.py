@@ -83,6 +83,12 @@ def gradients_of(mlp: Sequence[nn.Module], net: Net) -> Iterator[tuple[torch.Ten
         yield from zip(linear.parameters(), (trace.d_weights, trace.d_bias), strict=True)
 
 
+def only_its_gradient(tensor: torch.Tensor, gradient: np.ndarray) -> Parameter:
+    """Return a parameter for the second half of a minibatch, whose gradient is added to the first's."""
+    unused = dict.fromkeys(("values", *_STATE), np.zeros(0, np.float32))
+    return Parameter(gradient=gradient.reshape(-1), **unused)
+
+
 class FusedAdam:
     """After a kernel's steps, the optimizer's state and each `.grad` are as torch's own would leave them."""
 

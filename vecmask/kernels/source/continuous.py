@@ -112,7 +112,9 @@ def _work_out_targets(update: ContinuousUpdate, half: Half, rows: Ints) -> None:
     else:  # Target policy smoothing: a' = clip(tanh(z) + noise, -1, 1).
         for i in range(half.actions.shape[0]):
             for j in range(rows.size):
-                half.actions[i, j] = min(max(tanh(outputs[i, j]) + update.next_noise[rows[j], i], -ONE), ONE)
+                half.actions[i, j] = min(
+                    max(_squash(outputs[i, j]) + update.next_noise[rows[j], i], -ONE), ONE
+                )
     _ask_critics(half, half.target_critics, update.next_inputs, rows)
 
     # Each pass of a bubble sort takes the highest that is left to the end, in every column at once.
@@ -183,7 +185,7 @@ def _actor_gradient(update: ContinuousUpdate, half: Half) -> None:
         else:
             for i in range(n_actions):
                 for j in range(rows.size):
-                    actions[i, j] = tanh(outputs[i, j])
+                    actions[i, j] = _squash(outputs[i, j])
         log_prob = total(half.log_probs[: rows.size]) * share
         half.log[MEAN_LOG_PROB] += log_prob
         half.log[ACTOR_LOSS] += alpha * log_prob - _climb(update, half, rows) * share
@@ -214,11 +216,17 @@ def _sample_actions(half: Half, outputs: Matrix, noise: Matrix, rows: Ints) -> N
         for j in range(rows.size):
             log_std = min(max(outputs[n_actions + i, j], _LEAST_LOG_STD), _MOST_LOG_STD)
             draw = noise[rows[j], i]
-            half.actions[i, j] = tanh(outputs[i, j] + exp(log_std) * draw)
+            half.actions[i, j] = _squash(outputs[i, j] + exp(log_std) * draw)
             half.log_probs[j] -= HALF * draw * draw + _LOG_ROOT_TWO_PI + log_std
         for j in range(rows.size):
             a = half.actions[i, j]
             half.log_probs[j] -= math.log(ONE - a * a + _EPSILON)
+
+
+@kernel
+def _squash(u: np.float32) -> np.float32:
+    """tanh(u), rounded as well near -1 as near 1. There the last bits decide 1 - a^2."""
+    return math.copysign(tanh(abs(u)), u)
 
 
 @kernel

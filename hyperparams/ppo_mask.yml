@@ -50,7 +50,7 @@ envpool/Game2048-v1:
 
 classic/connect_four-v3:
   policy: BoardPolicy
-  n_timesteps: 4_000_000
+  n_timesteps: 3_000_000
   opening_moves: 2
   perfect_information: true
 
@@ -156,12 +156,12 @@ BoardPolicy:
   learning_rate: lin_3e-3
   gamma: 0.98
   gae_lambda: 0.7
-  ent_coef: 0.05
+  ent_coef: 0.15  # With less, self-play keeps to a few lines, and learns no tactics.
   search:
     learning_rate: [lin_1e-3, lin_3e-3, lin_6e-3]
     gamma: [0.95, 0.98, 1.0]
     gae_lambda: {low: 0.5, high: 0.95}
-    ent_coef: {low: 3e-3, high: 0.2, log: true}
+    ent_coef: {low: 3e-3, high: 0.3, log: true}
     n_epochs: [1, 2, 4]
     policy_kwargs.net_arch: [[32, 32], [64, 32], [96, 64]]
     policy_kwargs.window: [3, 5, 7]

@@ -63,9 +63,11 @@ class Board:
         if not isinstance(action_space, spaces.Discrete):
             what = f"BoardPolicy needs Discrete actions, and the env has {action_space}."
             raise _no_board(what, "Number them cell by cell, or use SetPolicy.")
-        if action_order not in ACTION_ORDERS or (window is not None and window % 2 == 0):
-            what = f"BoardPolicy cannot take the action_order {action_order!r} with the window {window}."
-            raise _no_board(what, f"Give an odd window, and one of: {', '.join(ACTION_ORDERS)}.")
+        if action_order not in ACTION_ORDERS:
+            what = f"BoardPolicy cannot take the action_order {action_order!r}."
+            raise _no_board(what, f"Give one of: {', '.join(ACTION_ORDERS)}.")
+        if window is not None and window % 2 == 0:
+            raise _no_board(f"a window of {window} has no cell in its middle.", "Give an odd one.")
         by_key = {key: part for key, part in parts(observation_space).items() if key not in KNOWN_NAMES}
         boards: list[Self] = []
         for key, part in by_key.items():

@@ -222,3 +222,18 @@ class Twins(ParallelEnv):
         ended, self.agents = dict.fromkeys(self.agents, True), []
         rewards = {"trader_0": float(is_a_match), "trader_1": float(not is_a_match)}
         return dict.fromkeys(ended, 0), rewards, ended, dict.fromkeys(ended, False), {}
+
+
+class Dice(TurnBased):
+    """Three players move once each, to no effect, and then one of them wins by lot."""
+
+    def __init__(self):
+        super().__init__(n_players=3)
+
+    def view(self, player):
+        return 0
+
+    def move(self, action):
+        self.turn = (self.turn + 1) % 3
+        self.is_over = self.turn == 0
+        return np.eye(3)[self.rng.integers(3)] * self.is_over

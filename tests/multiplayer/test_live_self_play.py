@@ -134,6 +134,13 @@ def test_a_tournament_ranks_its_players_and_counts_every_game(nim, capsys):
         json_of("evaluate", "random", f"{ENVS}.one_stone --env Taxi-v4 --tournament")
 
 
+def test_equal_players_of_a_game_for_three_are_rated_alike_in_any_order():
+    flags = f"--env {ENVS}:Dice --tournament --n-episodes 30 --n-envs 1"
+    result = json_of("evaluate", f"random {ENVS}.one_stone", flags)[1]
+    assert [row["rating"] for row in result["ratings"]] == pytest.approx([0, 0], abs=1e-6)
+    assert [(match["wins"], match["losses"]) for match in result["matches"]] == [(30, 30)]
+
+
 def test_two_players_are_rated_by_the_log_of_their_odds():
     from vecmask.play.tournament import Match, Tournament
 

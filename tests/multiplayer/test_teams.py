@@ -149,3 +149,12 @@ def test_teams_are_found_only_where_rewards_oppose(tmp_path, env, n_teams):
     (tmp_path / "plain.yml").write_text("default: {n_timesteps: 100}")
     report = check(f"--algo ppo --env mpe/{env} --vec-env dummy -conf", tmp_path / "plain.yml")
     assert len(report.config.params.teams) == n_teams
+
+
+def test_a_run_of_teams_with_no_evaluation_has_no_score_and_can_be_an_opponent(tmp_path):
+    flags = MARKET, "--algo ppo --env-kwargs kind:'box' -n 400 --eval-freq -1 -f", tmp_path, QUICK, TEAMS
+    folder = finish(*flags, "normalize:True").path
+    assert vecmask.Run(folder).summary().score is None
+    assert vecmask.load(folder).predict(np.eye(3)[0], agent="buyer_0")[0] in range(3)
+    rival = finish(*flags, [f"opponent:{{'buyers': '{folder}'}}"]).path
+    assert record_of(rival)["plan"]["agents"] == ["seller_0"]

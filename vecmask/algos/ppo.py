@@ -66,6 +66,10 @@ class BasePPO(OnPolicyLearner):
     rollouts = "auto"
     """Where actions are picked: "auto", "workers" or "lockstep", as with `--rollouts`."""
 
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        self.rollout_buffer.action_dim += getattr(self.action_space, "n_reals", 0)
+
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_fused", "_second_core", "rollouts", "update_threads"]
 
@@ -292,7 +296,6 @@ class MaskablePPO(BasePPO, sb3_contrib.MaskablePPO):
         if policy_row(self.policy_class).keeps_tables and isinstance(self.action_space, spaces.MultiDiscrete):
             self.rollout_buffer_class = self.rollout_buffer_class or table_buffer_for(self.observation_space)
         super()._setup_model()
-        self.rollout_buffer.action_dim += getattr(self.action_space, "n_reals", 0)
         if hasattr(self.policy, "action_dist"):
             self.policy.action_dist = masked_distribution(self.policy.action_dist)
         if is_new:

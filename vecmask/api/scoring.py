@@ -212,7 +212,7 @@ def hold_tournament(comparison: ComparisonPlan, listener: ProgressListener) -> T
     contest = _Contest(comparison, listener, Budget())
     contest.check(comparison.instances)
     names = [entrant.name for entrant, _ in comparison.entrants]
-    return Tournament(names, list(contest.matches(comparison.instances)))
+    return Tournament(names, contest.matches(comparison.instances))
 
 
 class _Contest:
@@ -270,27 +270,31 @@ class _Contest:
                     results[entrant.label] = evaluation, envs.scores_of(evaluation, instances)
         return {entrant.label: results[entrant.label] for entrant, _ in self._entrants}
 
-    def matches(self, instances: Instances) -> Iterator[Match]:
-        rivals = []
-        for entrant, plan in self._entrants[1:]:
-            if entrant.player is not None:
-                rivals.append((entrant.name, entrant.player))
-            else:
-                rivals.append(
-                    (
-                        entrant.name,
-                        opponent_named(str(entrant.model), plan, entrant.name, plan.plays_greedily),
-                    )
-                )
-        for number, (entrant, plan) in enumerate(self._entrants[:-1]):
+    def matches(self, instances: Instances) -> list[Match]:
+        """With over two seats, one player is alone against the other's copies, so they change round."""
+        agents = self._entrants[0][1].agents
+        is_uneven = agents is not None and len(agents[0]) > 2
+        rivals = [self._as_a_rival(entrant, plan) for entrant, plan in self._entrants]
+        matches: dict[frozenset[str], Match] = {}
+        for number, (entrant, plan) in enumerate(self._entrants if is_uneven else self._entrants[:-1]):
             with ExitStack() as resources:
                 envs = resources.enter_context(closing(_envs_for(plan, instances)))
                 player, evaluator = self._open(entrant, plan, instances, envs, resources)
-                for name, rival in rivals[number:]:
+                others = rivals[:number] if is_uneven else []
+                for name, rival in (*others, *rivals[number + 1 :]):
                     evaluation = evaluator.play(
                         f"{entrant.name} against {name}", player, instances, rival=rival
                     )
-                    yield Match.of(entrant.name, name, evaluation, instances.n_seats)
+                    match = Match.of(entrant.name, name, evaluation, instances.n_seats)
+                    pair = frozenset([entrant.name, name])
+                    matches[pair] = matches[pair].with_return(match) if pair in matches else match
+        return list(matches.values())
+
+    @staticmethod
+    def _as_a_rival(entrant: Entrant, plan: Plan) -> tuple[str, Player]:
+        if entrant.player is not None:
+            return entrant.name, entrant.player
+        return entrant.name, opponent_named(str(entrant.model), plan, entrant.name, plan.plays_greedily)
 
     def _review(self, recording: Recording, evaluation: Evaluation) -> None:
         """Say where a file is wrong, and take out the time of its replay, which is not that of solving."""

@@ -263,7 +263,7 @@ def _play(flags: SimpleNamespace, run: "Run", plan: "Plan", path: Path) -> _Play
     video = Path(plan.config.cwd, flags.video) if flags.video else None
     is_watched = not (flags.no_render or flags.video)
     player, venv = _open(flags, run, plan, Path(plan.config.cwd, path))
-    if flags.verbose and is_watched and venv.render_mode is None:
+    if flags.verbose and is_watched and venv.render_mode is None and flags.opponent != HUMAN:
         say("The env takes no render_mode, so there is nothing to show.", "yellow")
 
     if flags.n_episodes:

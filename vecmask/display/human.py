@@ -43,7 +43,7 @@ class Human(Player):
 
         def move(obs: Obs, mask: np.ndarray | None) -> Any:
             flags = np.ones(layout.width, bool) if mask is None else mask
-            _show(seat, obs)
+            _show(seat, obs, flags)
             for line in _legal_moves(seat, layout, flags):
                 say(line)
             while True:
@@ -88,33 +88,36 @@ def _legal_moves(seat: Seat, layout: MaskLayout, flags: np.ndarray) -> Iterator[
         yield f"Legal moves: {', '.join(names)}"
 
 
-def _show(seat: Seat, obs: Obs) -> None:
-    say()
-    for line in _lines_of(seat, obs):
-        say(line)
-
-
-def _lines_of(seat: Seat, obs: Obs) -> list[str]:
+def _lines_of(seat: Seat, obs: Obs, flags: np.ndarray | None) -> list[str]:
     """Return the game's own words, or a board of two players' stones, or else the observation as it is."""
     if hasattr(seat.env, "text_for"):
         return seat.env.text_for(seat.agent).splitlines()
     with suppress(ConfigError):
         board = Board.find(seat.env.observation_space(seat.agent), seat.action_space)
-        if board.n_features == len(_PIECES) + 1:
-            return _picture_of(board, obs)
+        planes = np.asarray(parts(obs)[board.key])
+        if planes.ndim == 3 and board.n_features == len(_PIECES) + 1:
+            cells = board.cells(planes[None] if board.key is None else {board.key: planes[None]})[0]
+            if np.isin(cells, (0, 1)).all() and (cells.sum(1) == 1).all():
+                return _picture_of(board, cells, flags)
     shown = {key: part for key, part in parts(obs).items() if key not in KNOWN_NAMES}
-    return [str(part) if key is None else f"{key}: {part}" for key, part in shown.items()]
+    return [str(part) if key is None else f"{key}:\n{part}" for key, part in shown.items()]
 
 
-def _picture_of(board: Board, obs: Obs) -> list[str]:
-    """An empty cell shows its action, if it has just one."""
-    part = np.asarray(parts(obs)[board.key])[None]
-    cells = board.cells(part if board.key is None else {board.key: part})[0]
+def _picture_of(board: Board, cells: np.ndarray, flags: np.ndarray | None) -> list[str]:
+    """An empty cell shows its action, if the legal ones are plainly the empty cells, row by row."""
+    is_empty = cells[:, -1] == 1
+    are_numbered = board.n_kinds == 1 and flags is not None and np.array_equal(flags[: len(cells)], is_empty)
     texts = []
-    for cell, actions in zip(cells, board.actions, strict=True):
-        empty = str(actions[0]) if board.n_kinds == 1 else "."
-        texts.append(empty if cell[-1] else _PIECES[int(cell[:-1].argmax())])
+    for number, cell in enumerate(cells):
+        empty = str(number) if are_numbered else "."
+        texts.append(empty if is_empty[number] else _PIECES[int(cell.argmax())])
     rows = np.reshape(texts, board.sides).tolist()
     if board.n_kinds == 0:
         rows.append([str(column) for column in range(board.sides[1])])
-    return [*aligned(rows), "X is the observation's first plane, which in PettingZoo's games is yours."]
+    return [*aligned(rows), "X is the first plane of your observation, and O the second."]
+
+
+def _show(seat: Seat, obs: Obs, flags: np.ndarray | None = None) -> None:
+    say()
+    for line in _lines_of(seat, obs, flags):
+        say(line)

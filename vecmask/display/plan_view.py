@@ -2,6 +2,7 @@
 
 from vecmask.config.plan import Plan
 from vecmask.config.request import Request
+from vecmask.config.settings import SELF
 from vecmask.display.output import say, show_problems
 from vecmask.errors import counted
 
@@ -115,9 +116,11 @@ def _agents(plan: Plan) -> str:
     if not config.params.teams:
         return f"{count} seats, against {training}; evaluated against {evaluation}"
     policies = "a policy for each of" if config.has_a_policy_for_each_team else "one policy for"
-    return (
-        f"{policies} {', '.join(config.learning_teams)}; played by {training}; evaluated against {evaluation}"
-    )
+    text = f"{policies} {', '.join(config.learning_teams)}"
+    others = [name for name in plan.named_opponents() if not name.endswith(f": {SELF}")]
+    if others:
+        text += f"; also played by {', '.join(others)}"
+    return f"{text}; evaluated against {', '.join(plan.named_opponents(evaluating=True))}"
 
 
 def show_remarks(plan: Plan) -> None:

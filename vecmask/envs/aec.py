@@ -14,6 +14,7 @@ from vecmask.envs.lineup import Lineup
 from vecmask.envs.players import Player, at_random
 from vecmask.envs.roster import roster_of
 from vecmask.envs.shapes import check_fit
+from vecmask.errors import ConfigError, Problem
 from vecmask.masks.faults import DeadEnd
 from vecmask.masks.options import MaskOptions
 from vecmask.nested import Obs, snapshot
@@ -123,7 +124,9 @@ class AECToGym(PettingZooToGym):
             if self._evaluating or not self._is_over:
                 return self._observation(), dict(self._info)
         what = f"{_MAX_RESETS} games in a row ended before the learner's first move"
-        raise RuntimeError(f"{what}. Lower opening_moves" if self.lineup.opening_moves else what)
+        if self.lineup.opening_moves:
+            raise ConfigError(Problem("opening_moves", f"{what}.", "Lower it.", code="invalid-value"))
+        raise RuntimeError(what)
 
     def _seed_to_evaluate(self, seed: int | None) -> int:
         """With no seed, the last opening goes on to its next seat, and after all of those comes a new one."""

@@ -49,6 +49,17 @@ class Match(NamedTuple):
         wins, draws, losses = (outcomes.count(outcome) for outcome in _POINTS)
         return cls(first, second, wins, draws, losses, np.array(rows), evaluation.illegal_actions)
 
+    def with_return(self, other: "Match") -> Self:
+        """Add the games in which the two had each other's places."""
+        won, played = other.points.T
+        return self._replace(
+            wins=self.wins + other.losses,
+            draws=self.draws + other.draws,
+            losses=self.losses + other.wins,
+            points=np.vstack([self.points, np.column_stack([played - won, played])]),
+            illegal_actions=self.illegal_actions + other.illegal_actions,
+        )
+
     @property
     def is_repetitive(self) -> bool:
         """Whether most of its games were repeats."""

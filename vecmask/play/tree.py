@@ -112,9 +112,11 @@ class Tree:
         """Begin at this moment."""
         self._saved = saved
         self._lowest, self._highest = math.inf, -math.inf
-        self._discount = 1.0
         self.simulator.restore(saved, self.new_future())
         self._root = self._node_for(obs, mask, memory)
+        self._discount = 1.0
+        if self._root.outlook.value is not None:  # A critic discounts once for each move of its own seat.
+            self._discount = self.guide.gamma ** (1 / self.stakes.n_seats)
 
     @property
     def has_a_choice(self) -> bool:
@@ -195,7 +197,6 @@ class Tree:
             value = self._played_out(outlook)
         else:
             value = outlook.value * self.stakes.shares_of(mover)
-            self._discount = self.guide.gamma ** (1 / self.stakes.n_seats)  # A critic counts its own moves.
         count = len(outlook.actions)
         priors = (1 - _EVEN_SHARE) * outlook.priors + _EVEN_SHARE / count
         return _Node(saved, mover, outlook, value, priors, np.zeros(count), np.zeros(count))

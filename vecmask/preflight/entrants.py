@@ -477,5 +477,7 @@ def _notes_on_preprocessing(
         for key in _WRAPPERS:
             if _differ(plan.config, shared, key):
                 yield f"{entrant.name} plays through its own {key}, which is not the first run's."
+        if entrant.run and _differ(entrant.run.saved_config, shared, "opening_moves"):
+            yield f"All play with opening_moves: {shared.params.opening_moves}, unlike {entrant.name}'s run."
         if entrant.is_bare and first and first.saved_config.normalizes:
             yield f"{entrant.name} is in no run, so the first run's normalisation does not apply to it."

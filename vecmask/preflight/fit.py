@@ -373,6 +373,8 @@ def _metric_can_be_read(config: RunConfig, facts: EnvFacts, name: str) -> Iterat
         fix = f"Write them as a list: [{', '.join(words)}]"
     else:
         fix = did_you_mean(name, [REWARD, *(key for key in keys if key not in config.metrics)])
+    if not fix and config.learning_teams:
+        fix = f"For a team's return, name one of {', '.join(config.learning_teams)}."
     if not fix and not any(ending.terminated for ending in facts.endings):
         return  # Random play may never get to the kind of end that has it.
     fix = fix or "Put it there, as NaN where an episode has no such number."

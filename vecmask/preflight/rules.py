@@ -17,6 +17,7 @@ from vecmask.config.backends import is_vectorised, resets_as_one
 from vecmask.config.declarations import Tag
 from vecmask.config.entries import is_shipped
 from vecmask.config.plan import InstanceSource, Plan
+from vecmask.config.policies import NAMED_POLICIES
 from vecmask.config.references import Values, as_json, package_of, references_in
 from vecmask.config.run_config import RunConfig
 from vecmask.config.search import read_search
@@ -95,6 +96,8 @@ def policy_is_known(config: RunConfig) -> Iterator[Problem]:
     if isinstance(policy, str) and policy not in names:
         what = f"policy: {policy} is not a policy of {config.algo}."
         fix = did_you_mean(policy, names, f"Use {' or '.join(names)}, or leave it out to have one picked.")
+        if policy in NAMED_POLICIES:
+            fix = "Use --algo ppo_mask."
         yield Problem(config.where("policy"), what, fix, code="not-a-choice")
 
 

@@ -31,7 +31,7 @@ def learner_can_pick_in_order(config: RunConfig, facts: EnvFacts) -> Iterator[Pr
     where = "--learner" if config.algorithm.picks_in_order else "--algo"
     able = " or ".join(name for name, row in ALGORITHMS.items() if row.picks_in_order)
     fix = f"Use our learner for {able}."
-    if isinstance(facts.action_space, MixedActions):
+    if isinstance(facts.action_space, MixedActions) and not config.has_a_policy_for_each_team:
         what = f"{config.learner_name} cannot take actions with discrete and Box parts."
         yield Problem(where, what, fix, code="cannot-pick-in-order")
     elif config.algorithm.masks and facts.has_dependent_masks:

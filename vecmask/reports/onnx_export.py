@@ -97,6 +97,9 @@ def _borrowed(policy: BasePolicy) -> Iterator[None]:
 
 def _checked_onnx(agent: Agent, where: str) -> bytes:
     graph = Graph(agent).eval()
+    if agent.mixes and not graph.samples:
+        what = "was scored on samples of its actions, but only Discrete ones are sampled in ONNX"
+        warnings.warn(f"{where} {what}. This file gives the likeliest.", stacklevel=1)
     inputs = _samples(agent, graph)
     try:
         data, session = _exported(graph, inputs, where)

@@ -372,6 +372,8 @@ def _evaluation_means(run: RunSummary, note: Note) -> tuple[np.ndarray, dict[str
 
 
 def _training_means(run: RunSummary, note: Note) -> dict[str, float]:
+    if run.record["plan"].get("teams"):  # What they earn against each other ranks nothing.
+        return {}
     rewards = read_episodes(run.path, note, LAST_EPISODES).rewards
     if len(rewards) == 0:
         return {}

@@ -31,6 +31,7 @@ from vecmask.vec.masker import mask_getter
 from vecmask.vec.stack import build_stack, open_backend
 
 _ENDLESS_SECONDS = 3.0
+_ENDLESS_STEPS = 100
 
 Staging = Callable[[VecEnv], AbstractContextManager[VecEnv]]
 """Readies the stack for one player, and gives the one to play on."""
@@ -332,7 +333,7 @@ class Evaluator:
 
     def _check_age(self, steps: int) -> None:
         """Warn of an endless episode. A merely slow one has a time limit, or is as long as others were."""
-        if not self.plan.has_time_limit and steps > 2 * self._longest_episode:
+        if not self.plan.has_time_limit and steps > max(2 * self._longest_episode, _ENDLESS_STEPS):
             what = f"An evaluation episode has not ended after {steps:,} steps"
             limit = f"It will be cut off at {loop.MAX_EPISODE_STEPS:,}."
             fix = "If the policy goes round in circles, add a time limit, or set eval_deterministic: false."

@@ -48,7 +48,7 @@ _SHARE_OF_TRAINING = 0.02
 _LEAST_BUDGET = 5_000
 """The steps that the diagnostics may spend on one play."""
 _FEWEST_EPISODES = 3
-_SHARE_OF_RARE_LOSSES = 0.1
+_NEARLY_ALWAYS = 0.9
 
 Played = Mapping[Stream, dict[str, Scores]]
 """The baselines' scores on each set of instances."""
@@ -101,14 +101,14 @@ class RunEvaluator(Evaluator):
     def beats_the_best(self, model: BaseAlgorithm, evaluation: Evaluation) -> bool | None:
         """Return whether the model holds its own against best_model, or None if its score is to decide.
 
-        Once the fixed opponents hardly ever win, scores against them differ by luck alone.
+        Once the fixed opponents nearly always lose, scores against them differ by luck alone.
         """
         plan = self.plan
         outcomes = [episode.outcome for episode in evaluation.games]
         is_a_contest = (
             plan.env.has_opponents and not plan.is_cooperative and plan.config.objective == Objective()
         )
-        if not is_a_contest or outcomes.count("loss") > _SHARE_OF_RARE_LOSSES * len(outcomes):
+        if not is_a_contest or outcomes.count("win") < _NEARLY_ALWAYS * len(outcomes):
             return None
         if self.writer is None or self.writer.history.best_score == -math.inf or not _can_be_frozen(plan):
             return None

@@ -198,7 +198,8 @@ def constant_observation(run: Evidence) -> Finding | None:
 
 
 def mask_allows_one_action(run: Evidence) -> Finding | None:
-    if run.has_run(0.1, steps=5_000) and run.all("legal_share").size and not run.largest("legal_entropy"):
+    is_known = run.all("legal_share").size and run.all("legal_entropy").size
+    if run.has_run(0.1, steps=5_000) and is_known and not run.largest("legal_entropy"):
         what = "The mask allowed just one action at every step that was sampled, so the agent has no choice."
         return Finding(what, "Check action_mask and action_mask_format. True must mean legal.")
     return None

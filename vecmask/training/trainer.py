@@ -358,7 +358,7 @@ class Trainer:
                 test = callback.evaluator.play_test_instances(callback.model)
             score = score_of(held_out.players[FINAL_MODEL].measures, config.objective)
             return replace(outcome, held_out=held_out, test=test, score=score)
-        if self.scoring is None:
+        if self.scoring is None or config.params.teams:  # What teams earn against each other ranks nothing.
             return outcome
         progress = callback.progress()  # With evaluation off, training's last episodes stand in.
         means = {REWARD: progress.mean_reward, **progress.metrics}

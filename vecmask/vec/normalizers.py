@@ -274,7 +274,10 @@ def unpickle_normalizers(pickled: bytes | None) -> list[Any]:
     stream = io.BytesIO(pickled)
     normalizers = []
     while stream.tell() < len(pickled):
-        normalizers.append(pickle.load(stream))
+        normalizer = pickle.load(stream)
+        if isinstance(normalizer, VecNormalize):  # SB3 cannot pickle one again without these.
+            vars(normalizer).update(class_attributes={}, returns=np.zeros(0))
+        normalizers.append(normalizer)
     return normalizers
 
 

@@ -11,6 +11,7 @@ import argparse
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib.util import find_spec
 
 import gymnasium as gym
@@ -27,6 +28,7 @@ STEPS_OF_LEARNING = 4000
 def build(library, algo, width, env, **settings):
     import sb3_contrib
     import stable_baselines3
+    from stable_baselines3.common.monitor import Monitor
     from stable_baselines3.common.vec_env import DummyVecEnv
 
     import vecmask
@@ -34,10 +36,11 @@ def build(library, algo, width, env, **settings):
     stock = sb3_contrib if algo == "TQC" else stable_baselines3
     cls = getattr(vecmask if library == "vecmask" else stock, algo)
     settings = {"seed": 0, "device": "cpu", "policy_kwargs": {"net_arch": [width, width]}} | settings
-    if env != GOAL_ENV:
-        return cls("MlpPolicy", gym.make(env), **settings)
-    her = {"replay_buffer_class": stable_baselines3.HerReplayBuffer, "learning_starts": 1200}
-    return cls("MultiInputPolicy", DummyVecEnv([lambda: gym.make(env)] * 4), **settings, **her)
+    if env == GOAL_ENV:
+        settings |= {"replay_buffer_class": stable_baselines3.HerReplayBuffer, "learning_starts": 1220}
+    backend = partial(vecmask.MaskedDummyVecEnv, action_mask="none") if library == "vecmask" else DummyVecEnv
+    venv = backend([lambda: Monitor(gym.make(env))] * (4 if env == GOAL_ENV else 1))
+    return cls("MultiInputPolicy" if env == GOAL_ENV else "MlpPolicy", venv, **settings)
 
 
 def speed_of(model, seconds):

@@ -147,7 +147,7 @@ SetPolicy in groups:
 
 # Likewise for a BoardPolicy.
 BoardPolicy:
-  n_timesteps: 2_000_000
+  n_timesteps: 1_000_000
   eval_episodes: 50
   n_envs: 64
   n_steps: 32

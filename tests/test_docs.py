@@ -28,7 +28,7 @@ RESULTS = {
     "configuration.md": ("my.yml, CartPole-v1", "my.yml"),
     "backends.md": ("(4, 6)", "logs/ppo_mask/Knapsack-v1_1/Knapsack-v1.zip"),
     "tuning.md": ("2 of 2 seeds finished", "logs/ppo_mask/studies/taxi/best.yml"),
-    "multi-agent.md": ("On hunters", "logs/ppo/mpe-simple_spread-v4_1/run.json"),
+    "multi-agent.md": ("As hunters", "logs/ppo/mpe-simple_spread-v4_1/run.json"),
     "games.md": ("Elo ratings", "logs/ppo_mask/open_spiel-leduc_poker_1/run.json"),
     "evaluation.md": ("wmdd beats examples.one_machine.edd by 1.29 [1.02, 1.55]", "one_machine.yml"),
     "policies.md": ("SetPolicy takes 10 items of 3 features", "logs/ppo_mask/OneMachine_1/run.json"),

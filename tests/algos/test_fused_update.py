@@ -124,7 +124,7 @@ def test_a_strong_weight_decay_is_taken_as_its_optimizer_takes_it(optimizer):
 @pytest.mark.parametrize("target_kl", [None, 0.02])
 @pytest.mark.parametrize("spins", [10**9, 0], ids=["patient", "missing its meetings"])
 def test_two_threads_leave_exactly_what_one_does(monkeypatch, spins, target_kl):
-    monkeypatch.setattr("vecmask.algos.ppo.usable_cores", lambda: 2)
+    monkeypatch.setattr("vecmask.algos.learner.usable_cores", lambda: 2)
     monkeypatch.setattr(ppo_update, "_LEAST_WORK_FOR_A_THREAD", 0)
     monkeypatch.setattr(ppo_update, "_SPINS", spins)
     calls, on_two = [], ppo_update._on_two_threads

@@ -58,14 +58,18 @@ RECORDED_GAMES = """
 import functools
 import numpy as np
 import vecmask.cli
-from vecmask.envs import aec
+from vecmask.envs import aec, lineup
+from vecmask.training import evaluator
 
 stream_of = functools.cache(np.random.default_rng)
-aec.generator_for = lambda purpose, seed: stream_of(seed)
+lineup.generator_for = lambda purpose, seed: stream_of(seed)
+evaluator.mask_getter = lambda venv: None  # Its resets would take draws.
+make = aec.AECToGym.__init__
+aec.AECToGym.__init__ = lambda *given, evaluating=False: make(*given[:4])
 if __name__ == "__main__":
     vecmask.cli.main("enjoy")
 """
-"""enjoy, on the games that the fixtures recorded: their seats and opponents drew from the env's stream."""
+"""enjoy, on the games that the fixtures recorded: seats and opponents were drawn from the env's stream."""
 
 
 @either_status

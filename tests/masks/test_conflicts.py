@@ -47,8 +47,9 @@ def test_sources_that_part_after_the_first_step_are_refused_until_one_is_named(k
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", envs.KINDS)
 def test_sources_that_part_once_in_a_later_episode_stop_the_run(kind, tmp_path):
-    flags = envs.flags_for(kind, sources=TWO, wrong="action_mask", wrong_at=(90, 2))
-    outcome = train(flags, "-n 1000 -f", tmp_path, SHORT)
+    episode = 500 if kind == "parallel" else 90  # Preflight plays those longer, to compare their rewards.
+    flags = envs.flags_for(kind, sources=TWO, wrong="action_mask", wrong_at=(episode, 2))
+    outcome = train(flags, "-n 20000 -f", tmp_path, SHORT)
     assert isinstance(outcome.error, MaskError)
     assert BOTH_NAMED in str(outcome.error)
 

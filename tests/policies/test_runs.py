@@ -113,7 +113,10 @@ def test_a_run_on_6_items_is_evaluated_loaded_exported_and_trained_further_on_12
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "policy"),
-    [(envs.Pairs, ""), (envs.PairsOfItems, "policy:SetPolicy policy_kwargs:dict(attention_layers=1)")],
+    [
+        (envs.Pairs, ""),
+        (envs.PairsOfItems, "policy:SetPolicy group_size:None policy_kwargs:dict(attention_layers=1)"),
+    ],
 )
 def test_load_and_onnx_never_give_an_illegal_combination(tmp_path, env, policy):
     folder = finish(f"{ENVS}:{env.__name__} -n 64 -f", tmp_path, "-params final_episodes:2", SHORT, policy)
@@ -179,6 +182,7 @@ def test_a_set_policy_imitates_the_job_shops_rule_and_resumes(tmp_path, any_seed
         tmp_path,
     )
     words += (f"-n 256 --eval-episodes 4 --resume -params {SHORT} imitate:{rule} imitate_steps:2000 {stop}",)
+    words += ("group_size:None",)
     first = train(*words)
     assert first.status == "failed"
     assert record_of(first.folder.path)["imitation"]["agreement"] > 0.75

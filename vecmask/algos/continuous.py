@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -75,7 +74,7 @@ class ContinuousLearner(OffPolicyLearner):
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         for name, values in losses.items():
             if values:
-                self.logger.record(f"train/{name}", fmean(values))
+                self.logger.record(f"train/{name}", sum(values) / len(values))
 
 
 class DeterministicLearner(ContinuousLearner):
@@ -87,7 +86,7 @@ class DeterministicLearner(ContinuousLearner):
 
     def _train_fused(self, fused: FusedContinuous, batches: Iterator[Transitions], batch_size: int) -> None:
         self._update_learning_rate(self._optimizers)
-        fused.prepare(Recipe(batch_size, FIRST_CRITIC, 1, 1.0, self.tau, self._update_threads()))
+        fused.prepare(Recipe(batch_size, FIRST_CRITIC, 1, 1.0, self.tau, self._threads))
         critic_losses, actor_losses = [], []
         for batch in batches:
             self._n_updates += 1
@@ -128,7 +127,7 @@ class SoftLearner(ContinuousLearner):
 
     def _train_fused(self, fused: FusedContinuous, batches: Iterator[Transitions], batch_size: int) -> None:
         self._update_learning_rate(self._optimizers)
-        recipe = Recipe(batch_size, *self._objective(), 0.5, self.tau, self._update_threads())
+        recipe = Recipe(batch_size, *self._objective(), 0.5, self.tau, self._threads)
         if self.ent_coef_optimizer is None:
             fused.prepare(recipe, self.ent_coef_tensor.item())
         else:

@@ -31,9 +31,10 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm):
     """The class that hands its policy to the kernels."""
 
     _fused: Any = None
+    _threads = 1
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_fused", "update_threads"]
+        return [*super()._excluded_save_params(), "_fused", "_threads", "update_threads"]
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
         if self.adapter and self.adapter.leaves and self._vec_normalize_env:
@@ -56,6 +57,7 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm):
             self._fused = None
             if not any(self._unsupported_reasons()):
                 self._fused = self._compiled_form(self.policy)
+                self._threads = self._update_threads()  # Asking takes as long as a step.
         return self._fused
 
     def _has_our_predict(self) -> bool:

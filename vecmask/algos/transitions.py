@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from stable_baselines3 import HerReplayBuffer
-from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 
 from vecmask.algos.internals import hindsight_goals
@@ -30,10 +30,16 @@ class Transitions(NamedTuple):
 
 def sample_from(buffer: ReplayBuffer, count: int, gamma: float, env: VecNormalize | None) -> Transitions:
     """Return what the buffer's `sample` gives, whether it is SB3's or the user's."""
-    if type(buffer) is HerReplayBuffer and "sample" not in vars(buffer) and not buffer.copy_info_dict:
-        rows = _rows_of_whole_episodes(buffer, count)
-        if rows is not None:
-            return _with_hindsight(buffer, rows, gamma, env)
+    is_as_it_came = "sample" not in vars(buffer) and not buffer.optimize_memory_usage
+    if is_as_it_came and type(buffer) in (ReplayBuffer, DictReplayBuffer):  # The same draws, with no tensors.
+        rows = np.random.randint(buffer.size(), size=count)
+        if buffer.n_envs > 1:
+            rows = rows * buffer.n_envs + np.random.randint(buffer.n_envs, size=count)
+        return _normalised(_stored_at(buffer, rows, gamma), env)
+    if is_as_it_came and type(buffer) is HerReplayBuffer and not buffer.copy_info_dict:
+        whole = _rows_of_whole_episodes(buffer, count)
+        if whole is not None:
+            return _normalised(_with_hindsight(buffer, whole, gamma), env)
     batch = buffer.sample(count, env=env)
     discounts = gamma if batch.discounts is None else _arrays_of(batch.discounts).ravel()
     return Transitions(
@@ -42,6 +48,27 @@ def sample_from(buffer: ReplayBuffer, count: int, gamma: float, env: VecNormaliz
         _arrays_of(batch.rewards).ravel(),
         (1 - _arrays_of(batch.dones).ravel()) * discounts,
         _arrays_of(batch.next_observations),
+    )
+
+
+def _stored_at(buffer: ReplayBuffer, rows: np.ndarray, gamma: float) -> Transitions:
+    goes_on = buffer.dones.take(rows) <= buffer.timeouts.take(rows)
+    return Transitions(
+        rows_of(buffer.observations, rows),
+        rows_of(buffer.actions, rows),
+        buffer.rewards.take(rows),
+        goes_on * np.float32(gamma),
+        rows_of(buffer.next_observations, rows),
+    )
+
+
+def _normalised(batch: Transitions, env: VecNormalize | None) -> Transitions:
+    if env is None:
+        return batch
+    return batch._replace(
+        observations=env.normalize_obs(batch.observations),
+        rewards=env.normalize_reward(batch.rewards),
+        next_observations=env.normalize_obs(batch.next_observations),
     )
 
 
@@ -74,21 +101,15 @@ def _rows_of_whole_episodes(buffer: HerReplayBuffer, count: int) -> np.ndarray |
     return None
 
 
-def _with_hindsight(
-    buffer: HerReplayBuffer, rows: np.ndarray, gamma: float, env: VecNormalize | None
-) -> Transitions:
+def _with_hindsight(buffer: HerReplayBuffer, rows: np.ndarray, gamma: float) -> Transitions:
     """Give the buffer's share of the rows a goal that their episode achieved, and the reward for it."""
-    obs, next_obs = rows_of(buffer.observations, rows), rows_of(buffer.next_observations, rows)
-    rewards = rows_of(buffer.rewards, rows)
+    batch = _stored_at(buffer, rows, gamma)
     count = int(buffer.her_ratio * len(rows))
     goals = hindsight_goals(buffer, *np.divmod(rows[:count], buffer.n_envs))
-    obs["desired_goal"][:count] = next_obs["desired_goal"][:count] = goals
+    batch.observations["desired_goal"][:count] = batch.next_observations["desired_goal"][:count] = goals
     assert buffer.env is not None
     infos: list[dict[str, Any]] = [{} for _ in range(count)]
-    achieved = next_obs["achieved_goal"][:count]
-    rewards[:count] = np.ravel(buffer.env.env_method("compute_reward", achieved, goals, infos, indices=[0]))
-    if env is not None:
-        obs, next_obs = env.normalize_obs(obs), env.normalize_obs(next_obs)
-        rewards = env.normalize_reward(rewards)
-    is_terminal = rows_of(buffer.dones, rows) * (1 - rows_of(buffer.timeouts, rows))
-    return Transitions(obs, rows_of(buffer.actions, rows), rewards, gamma * (1 - is_terminal), next_obs)
+    achieved = batch.next_observations["achieved_goal"][:count]
+    (rewards,) = buffer.env.env_method("compute_reward", achieved, goals, infos, indices=[0])
+    batch.rewards[:count] = np.ravel(rewards)
+    return batch

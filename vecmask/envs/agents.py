@@ -7,6 +7,7 @@ opponents inside it. `PettingZooToGym` is what the two share.
 
 import inspect
 from collections.abc import Callable, Container, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,7 +20,7 @@ from vecmask.envs.lineup import Lineup, Opposition
 from vecmask.envs.mask_sources import from_info, function_of
 from vecmask.envs.players import Player
 from vecmask.envs.registry import refuse_old_spaces
-from vecmask.envs.roster import SpacesByAgent, roster_of
+from vecmask.envs.roster import SpacesByAgent, UnlikeAgents, roster_of
 from vecmask.errors import ConfigError, Problem
 from vecmask.masks.discovery import CONVENTION, Finding, Getter, Sources
 from vecmask.masks.faults import MaskFault, MissingMask
@@ -120,8 +121,9 @@ class PettingZooToGym(gym.Env):
         """Return what discovery has found for the agents that have been seen so far."""
         findings = [replace(reader.finding, agent=str(agent)) for agent, reader in self._readers.items()]
         label = "none"
-        if roster_of(*self.roster_arguments).has_unequal_choices:
-            label = PADDING_MASK
+        with suppress(UnlikeAgents):  # A `MultiAgentVecEnv` pads nothing, and takes any spaces.
+            if roster_of(*self.roster_arguments).has_unequal_choices:
+                label = PADDING_MASK
         return [*findings, Finding(label, agent="any agent")]
 
     def _mask_of(

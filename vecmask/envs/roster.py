@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from vecmask import nested
 from vecmask.errors import ConfigError, Problem
-from vecmask.masks.layout import MaskLayout, has_choices
+from vecmask.masks.layout import ARRAY_SPACES, MaskLayout, has_choices
 
 SpacesByAgent = dict[Any, spaces.Space]
 
@@ -125,6 +125,11 @@ class TeamSpaces:
             for key, part in nested.parts(self.by_team[team].observation_space).items():
                 parts[_key_of_part(number, key)] = part
         self._parts = parts
+        for _, leaf in nested.leaves(parts):
+            if not isinstance(leaf, ARRAY_SPACES):
+                what = f"an agent observes {leaf}, which no policy takes."
+                fix = "Convert it in an env_wrapper, or step the env yourself with vecmask.MultiAgentVecEnv."
+                raise UnlikeAgents(Problem("--env", what, fix, code="spaces-differ"))
         self.observation_space = spaces.Dict([*parts.items(), (TEAM, spaces.Box(0, 1, (len(teams),)))])
         self.actions = JointActions([roster.action_space for roster in self.by_team.values()])
         self.action_space = self.actions.space

@@ -96,12 +96,14 @@ class FusedAdam:
         self._optimizer = optimizer
         self.settings = Adam(lr=0, beta1=0, beta2=0, eps=0, weight_decay=0, is_decoupled=0, max_grad_norm=0)
         self._last_settings: tuple[float, ...] = ()
-        self._bound: list[tuple[torch.Tensor, torch.Tensor, Parameter, list[int]]] = []
+        self._bound: list[tuple[torch.Tensor, torch.Tensor, Parameter]] = []
+        self._addresses: list[int] | None = None
 
     def bind(self, tensor: torch.Tensor, gradient: np.ndarray) -> Parameter:
         later = dict.fromkeys(_STATE, np.zeros(0, np.float32))
         parameter = Parameter(values=view_of(tensor).reshape(-1), gradient=gradient.reshape(-1), **later)
-        self._bound.append((tensor, torch.from_numpy(gradient), parameter, []))
+        self._bound.append((tensor, torch.from_numpy(gradient), parameter))
+        self._addresses = None
         return parameter
 
     def prepare(self, max_grad_norm: float) -> None:
@@ -113,35 +115,35 @@ class FusedAdam:
             self._last_settings = tuple(map(float, settings))
             for name, value in zip(Adam.fields, self._last_settings, strict=True):
                 setattr(self.settings, name, value)
-        for tensor, gradient, parameter, addresses in self._bound:
-            state = self._optimizer.state[tensor]
-            if not state:
-                state["step"] = torch.zeros(())
-                state["exp_avg"] = torch.zeros_like(tensor)
-                state["exp_avg_sq"] = torch.zeros_like(tensor)
-            current = [state[name].data_ptr() for name in _STATE]
-            if current != addresses:
-                _view_state(state, tensor, parameter)
-                addresses[:] = current
+        if self._addresses_of_state() != self._addresses:
+            for tensor, _, parameter in self._bound:
+                _view_state(self._optimizer.state[tensor], tensor, parameter)
+            self._addresses = self._addresses_of_state()
+        for tensor, gradient, _ in self._bound:
             if tensor.grad is not gradient:
                 tensor.grad = gradient
 
+    def _addresses_of_state(self) -> list[int]:
+        tensors = chain.from_iterable(map(dict.values, self._optimizer.state.values()))
+        return list(map(torch.Tensor.data_ptr, tensors))
+
     def arrays(self) -> list[np.ndarray]:
         """Return all that a step changes."""
-        return [
-            getattr(parameter, name) for _, _, parameter, _ in self._bound for name in ("values", *_STATE)
-        ]
+        return [getattr(parameter, name) for _, _, parameter in self._bound for name in ("values", *_STATE)]
 
     def drop_unused_state(self) -> None:
         """Torch has none before its first step."""
-        for tensor, _, parameter, addresses in self._bound:
+        for tensor, _, parameter in self._bound:
             if not parameter.step[0]:
                 del self._optimizer.state[tensor]
-                addresses.clear()
 
 
 def _view_state(state: dict[str, torch.Tensor], tensor: torch.Tensor, parameter: Parameter) -> None:
-    """Point `parameter` at the optimizer's state for `tensor`."""
+    """Point `parameter` at the optimizer's state for `tensor`, which is made if there is none yet."""
+    if not state:
+        state.update(
+            step=torch.zeros(()), exp_avg=torch.zeros_like(tensor), exp_avg_sq=torch.zeros_like(tensor)
+        )
     if not state["exp_avg"].shape == state["exp_avg_sq"].shape == tensor.shape:
         what = "its state is for weights of another shape."
         raise ConfigError(Problem("optimizer", what, "Clear policy.optimizer.state.", code="stale-optimizer"))

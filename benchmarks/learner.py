@@ -28,7 +28,8 @@ CASES = {
     "Pendulum-v1": (PENDULUM, None, False, {}),
     RLTOOLS_CASE: (PENDULUM, None, False, {}),
     "net 256x256, minibatch 256": (CARTPOLE, None, False, WIDE),
-    "torch path: gSDE": (PENDULUM, None, False, {"use_sde": True}),
+    "Pendulum-v1, gSDE": (PENDULUM, None, False, {"use_sde": True, "sde_sample_freq": 4}),
+    "Pendulum-v1, gSDE, normalised": (PENDULUM, None, False, {"use_sde": True, "sde_sample_freq": 4}),
     "torch path: CNN": (partial(envs.Synthetic, (4, 84, 84), np.uint8), None, True, CNN),
 }
 
@@ -36,18 +37,19 @@ CASES = {
 def build(case, library, backend, threads):
     import stable_baselines3
     import torch
-    from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
+    from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
 
     make, make_stock, masked, settings = CASES[case]
     settings = {"policy": "MlpPolicy", "seed": 0, "device": "cpu"} | settings
     if case == RLTOOLS_CASE:
         settings["policy_kwargs"] = {"activation_fn": torch.nn.ReLU}
     torch.set_num_threads(threads)
+    layer = VecNormalize if "normalised" in case else lambda venv: venv
     if library == "vecmask":
         import vecmask
 
         venv = (vecmask.MaskedDummyVecEnv if backend == "dummy" else vecmask.MaskedSubprocVecEnv)([make] * 4)
-        return (vecmask.MaskablePPO if masked else vecmask.PPO)(env=venv, **settings)
+        return (vecmask.MaskablePPO if masked else vecmask.PPO)(env=layer(venv), **settings)
     env_fns = [make_stock or make] * 4
     venv = DummyVecEnv(env_fns) if backend == "dummy" else SubprocVecEnv(env_fns, "fork")
     if library == "sbx":
@@ -56,7 +58,7 @@ def build(case, library, backend, threads):
         return sbx.PPO(env=venv, **settings)
     import sb3_contrib
 
-    return (sb3_contrib.MaskablePPO if masked else stable_baselines3.PPO)(env=venv, **settings)
+    return (sb3_contrib.MaskablePPO if masked else stable_baselines3.PPO)(env=layer(venv), **settings)
 
 
 def measure(model, seconds, warm_up):

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from stable_baselines3.common.utils import LinearSchedule
 from torch import nn
 
+import vecmask
 from tests.algos.twins import train_both, twins
 from vecmask.algos.fused import update as ppo_update
 from vecmask.algos.fused.update import SecondCore
@@ -126,7 +128,7 @@ def test_a_strong_weight_decay_is_taken_as_its_optimizer_takes_it(optimizer):
 def test_two_threads_leave_exactly_what_one_does(monkeypatch, spins, target_kl):
     monkeypatch.setattr("vecmask.algos.learner.usable_cores", lambda: 2)
     monkeypatch.setattr(ppo_update, "_LEAST_WORK_FOR_A_THREAD", 0)
-    monkeypatch.setattr(ppo_update, "_SPINS", spins)
+    monkeypatch.setattr(ppo_update, "SPINS", spins)
     calls, on_two = [], ppo_update._on_two_threads
     monkeypatch.setattr(ppo_update, "_on_two_threads", lambda *args: calls.append(args) or on_two(*args))
 
@@ -215,3 +217,38 @@ def test_the_second_core_is_used_while_it_pays_and_tried_again_when_it_has_not()
         return np.mean(used[100:])
 
     assert [round(share_on_two(seconds), 1) for seconds in (0.6, 50, 0.6)] == [0.9, 0.1, 0.9]
+
+
+@pytest.mark.parametrize("shape", [(1,), (2, 2)])
+def test_gsde_agrees_with_autograd(shape):
+    settings = {"use_sde": True, "ent_coef": 0.3, "n_epochs": 1, "batch_size": 36}
+    policy = {"net_arch": [7, 19], "log_std_init": -1}
+    box = spaces.Box(-1, 1, shape)
+    stock, ours = twins(spaces.Box(-1, 1, (3,)), box, False, policy_kwargs=policy, **settings)
+    for expected, found in train_both(stock, ours):
+        torch.testing.assert_close(found.grad, expected.grad, rtol=1e-3, atol=2e-6)
+        torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
+    assert ours.logger.name_to_value == pytest.approx(stock.logger.name_to_value, rel=1e-3, abs=1e-4)
+
+
+def test_gsde_keeps_its_noise_for_a_period_and_draws_it_as_the_policy_says():
+    class Still(gym.Env):
+        observation_space, action_space = spaces.Box(0, 1, (2,)), spaces.Box(-1, 1, (2,))
+
+        def reset(self, seed=None, options=None):
+            return np.ones(2, np.float32), {}
+
+        def step(self, action):
+            return np.ones(2, np.float32), 0.0, False, False, {}
+
+    venv = vecmask.MaskedDummyVecEnv([Still] * 4, action_mask="none")
+    model = vecmask.PPO("MlpPolicy", venv, n_steps=1500, use_sde=True, sde_sample_freq=3, seed=0)
+    model.policy.log_std.data[:, 1] -= 1
+    model.collect_rollouts(model.env, model._setup_learn(1)[1], model.rollout_buffer, 1500)
+    periods = model.rollout_buffer.actions.reshape(500, 3, 4, 2)
+    assert model.learner[0] == "fused"
+    assert (periods == periods[:, :1]).all()
+    with torch.no_grad():
+        normal = model.policy.get_distribution(torch.ones(1, 2)).distribution
+    draws = ((periods[:, 0] - normal.mean.numpy()) / normal.stddev.numpy()).reshape(500, 8)
+    assert draws.T @ draws / 500 == pytest.approx(np.eye(8), abs=0.2)

@@ -67,7 +67,7 @@ class OwnBuffer(RolloutBuffer):
     [
         ({"policy": OwnPolicy}, "OwnPolicy"),
         ({"rollout_buffer_class": OwnBuffer}, "OwnBuffer"),
-        ({"use_sde": True, "sde_sample_freq": 4}, "gSDE"),
+        ({"use_sde": True, "sde_sample_freq": 4, "policy_kwargs": {"use_expln": True}}, "gSDE"),
         ({"policy_kwargs": {"activation_fn": nn.Softplus}}, "Softplus"),
         ({"policy_kwargs": {"activation_fn": partial(nn.GELU, "tanh")}}, "GELU is approximated"),
         ({"policy_kwargs": {"optimizer_class": torch.optim.RMSprop}}, "RMSprop"),

@@ -81,7 +81,7 @@ pickle.dump(("torch" in sys.modules, actions), open(sys.argv[2], "wb"))
     "flags",
     [
         "--algo ppo_mask --env examples.one_machine:OneMachine -params policy:SetPolicy n_steps:32",
-        "--algo ppo --env Pendulum-v1 -params use_sde:False normalize:True frame_stack:2 n_steps:64",
+        "--algo ppo --env Pendulum-v1 -params normalize:True frame_stack:2 n_steps:64",
         "--algo sac --env Pendulum-v1 -params buffer_size:200 policy_kwargs:dict(net_arch=[8])",
         "--algo dqn_mask --env Taxi-v4 -params buffer_size:200 learning_starts:50",
     ],

@@ -226,7 +226,11 @@ class FusedCollector(Collector):
     def act(self, obs: Obs, masks: np.ndarray | None) -> Forward:
         if self._is_outdated():
             return super().act(obs, masks)
-        actions = self._fused.act(obs, masks, self._seed, self.buffer.pos * self.buffer.n_envs)
+        step = self.buffer.pos
+        if self.model.use_sde:  # Its noise keeps its weights, and so its draws, until they are sampled anew.
+            period = self.model.sde_sample_freq
+            step = step - step % period if period > 0 else 0
+        actions = self._fused.act(obs, masks, self._seed, step * self.buffer.n_envs)
         if not self._reads_locals:
             return actions, None, None, None
         return actions, *self._evaluate_fused(obs, masks, actions)

@@ -105,7 +105,8 @@ class OnPolicyLearner(Learner, OnPolicyAlgorithm):
                         break
                     n_steps = rollout_buffer.pos
 
-                if self.use_sde and self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0:
+                is_due = self.use_sde and self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0
+                if is_due and collector.runs_in_torch:
                     self.policy.reset_noise(env.num_envs)
                 action_masks = get_masks() if get_masks else None
                 if follower is None:

@@ -96,7 +96,7 @@ class BasePPO(OnPolicyLearner):
         if self.adapter is not None or not (self._predicts_as(PPO) or self._predicts_as(MaskablePPO)):
             return None
         fused = self._fused_policy()
-        return None if fused is None else fused.act
+        return None if fused is None or (self.use_sde and not deterministic) else fused.act
 
     def compiled_critic(self) -> ActFn | None:
         fused = self._fused_policy()
@@ -104,6 +104,8 @@ class BasePPO(OnPolicyLearner):
 
     def _predict_fused(self, obs: Obs, deterministic: bool, masks: np.ndarray | None) -> np.ndarray | None:
         """Return the kernels' actions, or None if they cannot take this policy or these observations."""
+        if self.use_sde and not deterministic:  # The policy holds its noise until `reset_noise`.
+            return None
         fused = self._fused_policy(trust_fingerprint=True)
         as_batch = None if fused is None else fused.features.as_batch(obs)
         if fused is None or as_batch is None:

@@ -86,7 +86,7 @@ BLOCK = 64
 """The rows of a minibatch that pass through a net together, so that their activations stay in the cache."""
 
 IDENTITY, TANH, RELU, ELU, SILU, GELU = range(6)
-CATEGORICAL, BERNOULLI, GAUSSIAN = range(3)
+CATEGORICAL, BERNOULLI, GAUSSIAN, STATE_DEPENDENT = range(4)
 ACTED, OUT_OF_RANGE, NOT_FINITE = range(3)
 
 ACTOR, CRITIC, BOTH = 1, 2, 3
@@ -123,7 +123,10 @@ class Layer(Struct):
 
 
 class Distribution(Struct):
-    """An action distribution. `ends` has the end of each dimension's logits, and `log_std` a Gaussian's."""
+    """An action distribution. `ends` has the end of each dimension's logits, and `log_std` a Gaussian's.
+
+    With gSDE, which is `STATE_DEPENDENT`, `log_std` has a row for each input of the last layer, end to end.
+    """
 
     kind: int
     ends: Ints
@@ -230,7 +233,11 @@ class Adam(Struct):
 
 
 class ActorCritic(Struct):
-    """A policy of two MLPs. `rows` and `statistics` are room for a block's rows and some numbers on each."""
+    """A policy of two MLPs. `rows` and `statistics` are room for a block's rows and some numbers on each.
+
+    :ivar squares: with gSDE, those of the inputs of the actor's last layer, with a column for each row
+    :ivar variances: with gSDE, of each action
+    """
 
     actor: Net
     critic: Net
@@ -238,6 +245,8 @@ class ActorCritic(Struct):
     d_log_std: Floats
     rows: Ints
     statistics: Matrix
+    squares: Matrix
+    variances: Matrix
 
 
 class Rollout(Struct):

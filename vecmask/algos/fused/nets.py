@@ -128,7 +128,7 @@ _DISTRIBUTIONS = (
     *(sb3.CategoricalDistribution, sb3.MultiCategoricalDistribution, sb3.BernoulliDistribution),
     *(sb3.DiagGaussianDistribution, MaskedCategorical, MaskedMultiCategorical),
     *(maskable.MaskableCategoricalDistribution, maskable.MaskableMultiCategoricalDistribution),
-    maskable.MaskableBernoulliDistribution,
+    *(maskable.MaskableBernoulliDistribution, sb3.StateDependentNoiseDistribution),
 )
 
 
@@ -138,11 +138,16 @@ def _mlps(policy: ActorCriticPolicy) -> tuple[list[nn.Module], list[nn.Module]]:
     return [*extractor.policy_net, policy.action_net], [*extractor.value_net, policy.value_net]
 
 
+def _has_gsde(policy: ActorCriticPolicy) -> bool:
+    return isinstance(policy.action_dist, sb3.StateDependentNoiseDistribution)
+
+
 def _distribution(policy: ActorCriticPolicy, masked: bool) -> Distribution:
     space = policy.action_space
-    log_std = getattr(policy, "log_std", nn.Parameter()).detach().numpy()
+    log_std = getattr(policy, "log_std", nn.Parameter()).detach().numpy().reshape(-1)
     if isinstance(space, spaces.Box):
-        kind, sizes = arguments.GAUSSIAN, [1] * log_std.size
+        kind = arguments.STATE_DEPENDENT if _has_gsde(policy) else arguments.GAUSSIAN
+        sizes = [1] * math.prod(space.shape)
     elif isinstance(space, spaces.MultiBinary) and not masked:
         kind, sizes = arguments.BERNOULLI, [1] * len(MaskLayout(space).sizes)
     else:
@@ -170,6 +175,11 @@ class FusedActorCritic:
         if not (is_plain_mlp(actor) and is_plain_mlp(critic)):
             yield "the layers are not those of a plain MLP"
             return
+        if _has_gsde(policy):
+            noise: Any = policy.action_dist
+            is_usual = len(actor) > 1 and policy.log_std.shape == tuple(reversed(actor[-1].weight.shape))
+            if noise.use_expln or noise.bijector or noise.learn_features or not is_usual:
+                yield "gSDE has use_expln, squash_output, no full_std or no hidden layer"
         n_tensors = (len(actor) + 1) + (len(critic) + 1)  # Every other module has weights and a bias.
         if hasattr(policy, "log_std"):
             n_tensors += 1
@@ -195,6 +205,7 @@ class FusedActorCritic:
 
     @cached_property
     def nets(self) -> ActorCritic:
+        n_actions, n_hidden = self.act.layers[-1].weights.shape if _has_gsde(self.policy) else (0, 0)
         return ActorCritic(
             actor=Net.of(self.act.layers),
             critic=Net.of(layers_of(_mlps(self.policy)[1])),
@@ -202,6 +213,8 @@ class FusedActorCritic:
             d_log_std=scratch(self.act.distribution.log_std.size),
             rows=np.zeros(BLOCK, np.int64),
             statistics=scratch(8 * BLOCK).reshape(8, BLOCK),
+            squares=scratch(n_hidden * BLOCK).reshape(n_hidden, BLOCK),
+            variances=scratch(n_actions * BLOCK).reshape(n_actions, BLOCK),
         )
 
     @cached_property
@@ -211,7 +224,7 @@ class FusedActorCritic:
         actor = list(gradients_of(actor_mlp, self.nets.actor))
         critic = list(gradients_of(critic_mlp, self.nets.critic))
         if self.nets.d_log_std.size:
-            actor.append((self.policy.log_std, self.nets.d_log_std))
+            actor.append((self.policy.log_std, self.nets.d_log_std.reshape(self.policy.log_std.shape)))
         return [self.adam.bind(*pair) for pair in actor], [self.adam.bind(*pair) for pair in critic]
 
     def rollout(self, n_rows: int, obs: Obs, masks: np.ndarray | None, actions: np.ndarray | None) -> Rollout:

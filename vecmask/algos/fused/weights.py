@@ -179,8 +179,6 @@ def unsupported_reasons(
     """
     if not _computes_as(type(policy), parent):
         yield f"the policy is a {type(policy).__name__}"
-    if getattr(policy, "use_sde", False):
-        yield "gSDE is on"
     for module in policy.modules():
         if module is not policy and type(module) not in _PLAIN_MODULES:
             yield f"the policy has a {type(module).__name__}"

@@ -10,6 +10,7 @@ from vecmask.kernels.arguments import (
     CATEGORICAL,
     NOT_FINITE,
     OUT_OF_RANGE,
+    STATE_DEPENDENT,
     WITH_LOGITS,
     Acting,
     Floats,
@@ -54,6 +55,12 @@ def act(acting: Acting, seed: int, first_draw: int) -> int:
             elif distribution.kind == BERNOULLI:
                 is_set = uniform(seed, draw) < sigmoid(z[dimension]) if seed >= 0 else z[dimension] > 0
                 acting.numbers[row, dimension] = is_set
+            elif distribution.kind == STATE_DEPENDENT:  # The same draws give the same weights for the noise.
+                noise = 0.0
+                for unit in range(head.weights.shape[1] if seed >= 0 else 0):
+                    std = exp(distribution.log_std[unit * n_dimensions + dimension])
+                    noise += hidden[unit] * std * _normal(seed, draw * head.weights.shape[1] + 2 * unit)
+                acting.numbers[row, dimension] = z[dimension] + noise
             else:
                 noise = _normal(seed, draw) * exp(distribution.log_std[dimension]) if seed >= 0 else 0.0
                 acting.numbers[row, dimension] = z[dimension] + noise

@@ -10,6 +10,7 @@ from vecmask.kernels.arguments import (
     BLOCK,
     BOTH,
     CRITIC,
+    STATE_DEPENDENT,
     ActorCritic,
     Floats,
     Gae,
@@ -20,7 +21,14 @@ from vecmask.kernels.arguments import (
     Rollout,
 )
 from vecmask.kernels.source import adam
-from vecmask.kernels.source.distributions import D_LOG_PROB, ENTROPY, LOG_PROB, evaluate_actions
+from vecmask.kernels.source.distributions import (
+    D_LOG_PROB,
+    ENTROPY,
+    LOG_PROB,
+    add_gradient_of_variances,
+    evaluate_actions,
+    work_out_variances,
+)
 from vecmask.kernels.source.intrinsics import atomic_load, compare_and_swap, matrix
 from vecmask.kernels.source.jit import kernel
 from vecmask.kernels.source.layers import backward, forward, legal_in_any
@@ -116,11 +124,13 @@ def _policy_gradient(ppo: PpoUpdate, policy: ActorCritic, minibatch: Ints, log: 
         for i in range(wanted.size):
             for j in range(rows.size):
                 d_z[i, j] = d_log_prob[j] * scores[i, j] + d_entropy * d_z[i, j]
-        # And to a Gaussian's own parameter: d log p / d log_std = u^2 - 1,  dH / d log_std = 1.
-        for i in range(policy.d_log_std.size):
-            variance = math.exp(policy.distribution.log_std[i]) ** 2
-            for j in range(rows.size):
-                policy.d_log_std[i] += d_log_prob[j] * (scores[i, j] ** 2 * variance - ONE) + d_entropy
+        if policy.distribution.kind == STATE_DEPENDENT:
+            add_gradient_of_variances(policy, scores, d_entropy, rows.size)
+        else:  # And to a Gaussian's own parameter: d log p / d log_std = u^2 - 1,  dH / d log_std = 1.
+            for i in range(policy.d_log_std.size):
+                variance = math.exp(policy.distribution.log_std[i]) ** 2
+                for j in range(rows.size):
+                    policy.d_log_std[i] += d_log_prob[j] * (scores[i, j] ** 2 * variance - ONE) + d_entropy
         backward(policy.actor, rollout.inputs, rows, wanted, d_z)
 
     copy(sums[: column.ACTOR_SQUARES], log)
@@ -151,7 +161,11 @@ def _evaluate_block(policy: ActorCritic, rollout: Rollout, rows: Ints) -> tuple[
     wanted = legal_in_any(actor, rollout.masks, rows)
     z = forward(actor, rollout.inputs, rows, wanted)
     scores = matrix(actor.traces[-1].d_outputs, z.shape[0], z.shape[1])
-    evaluate_actions(policy.distribution, rollout, rows, wanted, z, scores, policy.statistics)
+    if policy.distribution.kind == STATE_DEPENDENT:
+        work_out_variances(policy, z.shape[1])
+    evaluate_actions(
+        policy.distribution, rollout, rows, wanted, z, scores, policy.statistics, policy.variances
+    )
     return wanted, z, scores
 
 

@@ -153,7 +153,7 @@ class SoftLearner(ContinuousLearner):
         )
 
 
-class SAC(SoftLearner, stable_baselines3.SAC):  # type: ignore[misc]
+class SAC(SoftLearner, stable_baselines3.SAC):
     """SB3's SAC, with its arguments: https://stable-baselines3.readthedocs.io/en/master/modules/sac.html.
 
     `.learner` says whether the model runs fused or through torch, and why.
@@ -165,7 +165,7 @@ class SAC(SoftLearner, stable_baselines3.SAC):  # type: ignore[misc]
     """
 
 
-class TQC(SoftLearner, sb3_contrib.TQC):  # type: ignore[misc]
+class TQC(SoftLearner, sb3_contrib.TQC):
     """sb3-contrib's TQC, with its arguments: https://sb3-contrib.readthedocs.io/en/master/modules/tqc.html.
 
     Example::
@@ -180,7 +180,7 @@ class TQC(SoftLearner, sb3_contrib.TQC):  # type: ignore[misc]
         )
 
 
-class TD3(DeterministicLearner, stable_baselines3.TD3):  # type: ignore[misc]
+class TD3(DeterministicLearner, stable_baselines3.TD3):
     """SB3's TD3, with its arguments: https://stable-baselines3.readthedocs.io/en/master/modules/td3.html.
 
     Example::
@@ -189,7 +189,7 @@ class TD3(DeterministicLearner, stable_baselines3.TD3):  # type: ignore[misc]
     """
 
 
-class DDPG(DeterministicLearner, stable_baselines3.DDPG):  # type: ignore[misc]
+class DDPG(DeterministicLearner, stable_baselines3.DDPG):
     """SB3's DDPG, with its arguments: https://stable-baselines3.readthedocs.io/en/master/modules/ddpg.html.
 
     Example::

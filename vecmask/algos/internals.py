@@ -6,7 +6,7 @@ The private members here are those that no subclass of ours inherits. A test fai
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ import torch
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.torch_layers import NatureCNN
 from torch import nn
 from torch.distributions import Distribution
 
@@ -140,6 +141,21 @@ def lean_torch(optimizer: torch.optim.Optimizer | None = None) -> Iterator[None]
         for group in groups:
             group["fused"] = None
         Distribution.set_default_validate_args(validated)
+
+
+@contextmanager
+def channels_last(policy: nn.Module) -> Iterator[None]:
+    """Lay images out as a CPU's convolutions want them. A CNN of the user's may rely on the usual layout."""
+
+    def laid_out(module: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+        (images,) = inputs
+        return images.contiguous(memory_format=torch.channels_last) if images.is_cpu else images
+
+    with ExitStack() as hooks:
+        for module in policy.modules():
+            if type(module) is NatureCNN:
+                hooks.enter_context(module.register_forward_pre_hook(laid_out))
+        yield
 
 
 def _can_fuse(group: dict[str, Any]) -> bool:

@@ -109,7 +109,8 @@ class Learner(BaseAlgorithm):
         actor = self.compiled_actor(deterministic=True)
         if actor is None or not self.trained_with_masks or policy_row(self.policy).has_members:
             return None
-        normalizer, *inner = normalizers_in(self.env) or [None]
+        normalizers: list[Any] = normalizers_in(self.env)
+        normalizer, *inner = normalizers or [None]
         stage: Any = normalizing_stage(normalizer) if normalizer and normalizer.norm_obs else None
         if inner or isinstance(stage, CustomNormalize):
             return None

@@ -13,7 +13,7 @@ from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq
 from stable_baselines3.common.vec_env import VecEnv
 
 from vecmask.algos.callback_traits import may_read_locals
-from vecmask.algos.internals import denormals_as_zero
+from vecmask.algos.internals import channels_last, denormals_as_zero
 from vecmask.algos.learner import Learner
 from vecmask.algos.transitions import Transitions, sample_from
 from vecmask.backends.rollouts import ActFn
@@ -170,7 +170,8 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm):
     def train(self, gradient_steps: int, batch_size: int = 64) -> None:
         fused = self._fused_policy()
         if fused is None:
-            self._train_in_torch(gradient_steps, batch_size)
+            with channels_last(self.policy):
+                self._train_in_torch(gradient_steps, batch_size)
             return
         with np.errstate(all="ignore"), denormals_as_zero():
             self._train_fused(fused, self._minibatches(gradient_steps, batch_size), batch_size)

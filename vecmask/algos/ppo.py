@@ -20,7 +20,7 @@ from vecmask.algos.collectors import Collector, FusedCollector, ValidRows, buffe
 from vecmask.algos.fused.nets import FusedPolicy, compiled_form, why_not_compiled
 from vecmask.algos.fused.update import SecondCore, train_fused
 from vecmask.algos.fused.weights import is_patched
-from vecmask.algos.internals import lean_torch
+from vecmask.algos.internals import channels_last, lean_torch
 from vecmask.algos.on_policy import OnPolicyLearner
 from vecmask.algos.structured import TABLE_BUFFERS, table_buffer_for
 from vecmask.backends.rollouts import ActFn, Conditions
@@ -173,7 +173,7 @@ class BasePPO(OnPolicyLearner):
         if not self.has_critic:
             self.vf_coef = 0.0
         try:
-            with lean_torch(self.policy.optimizer):
+            with lean_torch(self.policy.optimizer), channels_last(self.policy):
                 super().train()
         finally:
             self.vf_coef = vf_coef

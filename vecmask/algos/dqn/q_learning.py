@@ -23,7 +23,7 @@ from vecmask.policies.masking import mask_logits
 from vecmask.vec.masker import required_masks
 
 
-class BaseDQN(OffPolicyLearner, stable_baselines3.DQN):  # type: ignore[misc]
+class BaseDQN(OffPolicyLearner, stable_baselines3.DQN):
     """What the two classes share. Masks are None where every action is legal."""
 
     _compiled_form = FusedQNetwork
@@ -70,6 +70,7 @@ class BaseDQN(OffPolicyLearner, stable_baselines3.DQN):  # type: ignore[misc]
             actions = _explore(greedy, n_actions, masks, self.exploration_rate)
         else:
             keyword: dict[str, Any] = {} if masks is None else {"action_masks": masks}
+            assert self._last_obs is not None
             with self._in_its_own_spaces():
                 actions, _ = self.predict(self._last_obs, **keyword)
         return actions, actions

@@ -177,7 +177,7 @@ class FusedActorCritic:
             return
         if _has_gsde(policy):
             noise: Any = policy.action_dist
-            is_usual = len(actor) > 1 and policy.log_std.shape == tuple(reversed(actor[-1].weight.shape))
+            is_usual = len(actor) > 1 and policy.log_std.shape == next(actor[-1].parameters()).shape[::-1]
             if noise.use_expln or noise.bijector or noise.learn_features or not is_usual:
                 yield "gSDE has use_expln, squash_output, no full_std or no hidden layer"
         n_tensors = (len(actor) + 1) + (len(critic) + 1)  # Every other module has weights and a bias.

@@ -56,11 +56,11 @@ def act(acting: Acting, seed: int, first_draw: int) -> int:
                 is_set = uniform(seed, draw) < sigmoid(z[dimension]) if seed >= 0 else z[dimension] > 0
                 acting.numbers[row, dimension] = is_set
             elif distribution.kind == STATE_DEPENDENT:  # The same draws give the same weights for the noise.
-                noise = 0.0
+                total_noise = 0.0
                 for unit in range(head.weights.shape[1] if seed >= 0 else 0):
                     std = exp(distribution.log_std[unit * n_dimensions + dimension])
-                    noise += hidden[unit] * std * _normal(seed, draw * head.weights.shape[1] + 2 * unit)
-                acting.numbers[row, dimension] = z[dimension] + noise
+                    total_noise += hidden[unit] * std * _normal(seed, draw * head.weights.shape[1] + 2 * unit)
+                acting.numbers[row, dimension] = z[dimension] + total_noise
             else:
                 noise = _normal(seed, draw) * exp(distribution.log_std[dimension]) if seed >= 0 else 0.0
                 acting.numbers[row, dimension] = z[dimension] + noise

@@ -226,7 +226,7 @@ def _sample_actions(half: Half, outputs: Matrix, noise: Matrix, rows: Ints) -> N
 @kernel
 def _squash(u: np.float32) -> np.float32:
     """tanh(u), rounded as well near -1 as near 1. There the last bits decide 1 - a^2."""
-    return math.copysign(tanh(abs(u)), u)
+    return np.float32(math.copysign(tanh(abs(u)), u))
 
 
 @kernel

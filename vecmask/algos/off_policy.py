@@ -167,7 +167,7 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm):
 
     # Training
 
-    def train(self, gradient_steps: int, batch_size: int = 64) -> None:
+    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         fused = self._fused_policy()
         if fused is None:
             with channels_last(self.policy):

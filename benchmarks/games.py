@@ -39,7 +39,7 @@ OPPONENTS = {
     "hex": {"two_plies": 200, "mcts_1000": 50},
 }
 """With the games against each, for each seed."""
-SEARCHED_GAMES = 40
+SEARCHED_GAMES = 30
 
 MLP_AS_RELEASED = """\
 default: {n_timesteps: 40_000, n_envs: 16, n_steps: 128, batch_size: 256, n_epochs: 4,

@@ -9,6 +9,7 @@ import sb3_contrib
 import stable_baselines3 as sb3
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
@@ -204,3 +205,34 @@ def test_sac_learns_pendulum_through_a_stop(tmp_path):
     record = record_of(finish(flags, tmp_path, params).path)
     assert (record["plan"]["learner"], record["num_timesteps"]) == ("fused", 9000)
     assert record["score"] > -400
+
+
+def freeze(model):
+    next(model.policy.parameters()).requires_grad_(False)
+
+
+def hook_a_gradient(model):
+    next(model.critic.parameters()).register_hook(lambda gradient: gradient * (gradient > 0))
+
+
+def replace_the_entropys_optimizer(model):
+    model.ent_coef_optimizer = torch.optim.SGD([model.log_ent_coef], 0.1)
+
+
+@pytest.mark.parametrize("change", [freeze, hook_a_gradient, replace_the_entropys_optimizer])
+def test_what_a_callback_changes_takes_effect_as_in_stock(change):
+    def trained(cls):
+        model = model_of(cls)
+        return model.learn(32, lambda *_: model.num_timesteps != 25 or change(model) is None)
+
+    assert weights_of(trained(vecmask.SAC)) == pytest.approx(weights_of(trained(sb3.SAC)), abs=1e-4)
+
+
+class Sparing(ReplayBuffer):
+    def sample(self, batch_size, env=None):
+        return super().sample(min(batch_size, self.size()), env)
+
+
+def test_a_buffer_may_give_fewer_rows_than_it_was_asked_for():
+    stock, ours = (model_of(cls, replay_buffer_class=Sparing).learn(30) for cls in (sb3.TD3, vecmask.TD3))
+    assert weights_of(ours) == pytest.approx(weights_of(stock), abs=1e-4)

@@ -1,6 +1,7 @@
 import pickle
 import subprocess
 import sys
+import zipfile
 
 import gymnasium as gym
 import numpy as np
@@ -115,3 +116,32 @@ def test_a_loaded_agents_model_outlives_its_file_and_acts_once_it_is_looked_at(t
     another = agent.predict(7, mask)[0] % 3 + 1
     agent.model.policy.action_net.bias.data[another] = 100
     assert agent.predict(7, mask)[0] == another
+
+
+def test_a_file_whose_weights_were_replaced_acts_by_the_new_ones(tmp_path):
+    models = [vecmask.PPO("MlpPolicy", "Pendulum-v1", seed=seed) for seed in range(2)]
+    for number, model in enumerate(models):
+        model.save(tmp_path / str(number))
+    with (
+        zipfile.ZipFile(tmp_path / "0.zip") as first,
+        zipfile.ZipFile(tmp_path / "1.zip") as second,
+        zipfile.ZipFile(tmp_path / "mixed.zip", "w") as mixed,
+    ):
+        for name in first.namelist():
+            mixed.writestr(name, (second if name == "policy.pth" else first).read(name))
+    obs = np.ones(3)
+    assert (
+        vecmask.load(tmp_path / "mixed.zip").predict(obs)[0] == models[1].predict(obs, deterministic=True)[0]
+    )
+
+
+def test_a_model_with_a_space_of_a_local_class_is_saved_and_loaded(tmp_path):
+    class Angles(gym.spaces.Box):
+        pass
+
+    env = gym.make("Pendulum-v1")
+    env.observation_space = Angles(-8, 8, (3,))
+    model = vecmask.PPO("MlpPolicy", env)
+    model.save(tmp_path / "local")
+    obs = np.ones(3)
+    assert vecmask.load(tmp_path / "local.zip").predict(obs)[0] == model.predict(obs, deterministic=True)[0]

@@ -1,12 +1,13 @@
 """All that a model needs in order to act, with no torch. It lies in the model's file, as a cache.
 
-Its member of the zip is named by a hash of the code whose objects it holds. Any other version of that code
-passes it over and opens the model in torch, so nothing here is a stored format.
+Its member of the zip is named by a hash of the code that makes it, and by the checksums of SB3's members. If
+either differs, the model is opened in torch, so nothing here is a stored format.
 """
 
 import hashlib
 import pickle
 import zipfile
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -23,17 +24,25 @@ from vecmask.masks.given import checked_dependent_masks, checked_masks
 from vecmask.masks.layout import MaskLayout
 from vecmask.nested import Obs
 
-_SOURCES = ("algos/compiled_model.py", "boards.py", "items.py", "envs/pipeline.py", "kernels/*.py")
+_SOURCES = (
+    *("algos/compiled_model.py", "algos/learner.py", "algos/fused/*.py", "kernels/*.py"),
+    *("boards.py", "items.py", "envs/pipeline.py"),
+)
 
 
 @cache
-def _member() -> str:
+def _digest_of_the_code() -> str:
     package = Path(__file__).parents[1]
     digest = hashlib.sha256(f"{gym.__version__} {np.__version__}".encode())
     for pattern in _SOURCES:
         for file in sorted(package.glob(pattern)):
             digest.update(file.read_text("utf-8").encode())
-    return f"vecmask/compiled-{digest.hexdigest()[:20]}.pkl"
+    return digest.hexdigest()[:20]
+
+
+def _member_in(archive: zipfile.ZipFile) -> str:
+    checksums = [f"{info.CRC:08x}" for info in archive.infolist() if info.filename in ("data", "policy.pth")]
+    return f"vecmask/compiled-{_digest_of_the_code()}{''.join(checksums)}.pkl"
 
 
 @dataclass(frozen=True)
@@ -62,13 +71,15 @@ class CompiledModel:
     _spaces_by_shape: dict[Any, spaces.Space] = field(default_factory=dict)
 
     def add_to(self, archive: zipfile.ZipFile) -> None:
-        archive.writestr(_member(), pickle.dumps(self))
+        with suppress(pickle.PicklingError, AttributeError, TypeError):  # A space of a local class, say.
+            archive.writestr(_member_in(archive), pickle.dumps(self))
 
     @classmethod
     def in_archive(cls, archive: zipfile.ZipFile) -> Self | None:
-        if _member() not in archive.namelist():
-            return None
-        return pickle.loads(archive.read(_member()))
+        """Return None unless it has one, of which this process can import every class."""
+        with suppress(KeyError, ImportError, AttributeError):
+            return pickle.loads(archive.read(_member_in(archive)))
+        return None
 
     def as_batch(self, obs: Obs) -> tuple[Obs, bool] | None:
         return None if self.table is None else self.table.as_batch(obs)

@@ -69,6 +69,7 @@ class ContinuousLearner(OffPolicyLearner):
             for optimizer in self._optimizers:
                 savings.enter_context(lean_torch(optimizer))
             super()._train_in_torch(gradient_steps, batch_size)
+        self._check_loss(self.logger.name_to_value.get("train/critic_loss", 0))
 
     def _log_update(self, **losses: list[float]) -> None:
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
@@ -120,6 +121,11 @@ class SoftLearner(ContinuousLearner):
         yield from super()._unsupported_reasons()
         if self.ent_coef_optimizer is not None:
             yield from optimizer_reasons(self.ent_coef_optimizer, [self.log_ent_coef])
+
+    def train(self, gradient_steps: int, batch_size: int = 64) -> None:
+        if self._fused is not None and self._fused.ent_coef_optimizer not in (None, self.ent_coef_optimizer):
+            self._fused = None  # It is no part of the policy, and so none of its fingerprint.
+        super().train(gradient_steps, batch_size)
 
     def _objective(self) -> tuple[int, int]:
         """Return what the actor climbs, and how many of the target critics' outputs make targets."""

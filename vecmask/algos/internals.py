@@ -7,6 +7,8 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -25,6 +27,7 @@ HOOK_TABLES = {
     nn.Parameter: ("_backward_hooks", "_post_accumulate_grad_hooks"),
     torch.optim.Optimizer: ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"),
 }
+_MARKS = attrgetter("requires_grad", *HOOK_TABLES[nn.Parameter])
 COUNTERS = ("num_timesteps", "_episode_num", "ep_info_buffer", "ep_success_buffer")
 ON_STEP = "_on_step"
 """The method that a callback overrides."""
@@ -42,6 +45,16 @@ _MOST_THREADS = 8
 def has_hooks(owner: object) -> bool:
     names = next(names for cls, names in HOOK_TABLES.items() if isinstance(owner, cls))
     return any(getattr(owner, name) for name in names)
+
+
+def training_marks(parameters: list[nn.Parameter]) -> list[bool]:
+    """Return for each whether it is trained and whether it has hooks, in a few microseconds."""
+    return list(map(bool, chain.from_iterable(map(_MARKS, parameters))))
+
+
+def step_tables(optimizer: torch.optim.Optimizer) -> list[dict]:
+    """Return the live dicts of an optimizer's hooks."""
+    return [getattr(optimizer, name, {}) for name in HOOK_TABLES[torch.optim.Optimizer]]
 
 
 def forward_tables(module: nn.Module) -> list[dict]:

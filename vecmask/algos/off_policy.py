@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import groupby
 from typing import Any, ClassVar
 
 import numpy as np
@@ -174,7 +175,10 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm):
                 self._train_in_torch(gradient_steps, batch_size)
             return
         with np.errstate(all="ignore"), denormals_as_zero():
-            self._train_fused(fused, self._minibatches(gradient_steps, batch_size), batch_size)
+            # A buffer of the user's may give another number of rows than it was asked for.
+            minibatches = self._minibatches(gradient_steps, batch_size)
+            for size, batches in groupby(minibatches, key=lambda batch: len(batch.rewards)):
+                self._train_fused(fused, batches, size)
 
     def _minibatches(self, count: int, batch_size: int) -> Iterator[Transitions]:
         assert self.replay_buffer is not None

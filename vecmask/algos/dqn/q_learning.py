@@ -104,6 +104,7 @@ class DQN(BaseDQN):
     def _train_in_torch(self, gradient_steps: int, batch_size: int) -> None:
         with lean_torch(self.policy.optimizer):
             super()._train_in_torch(gradient_steps, batch_size)
+        self._check_loss(self.logger.name_to_value.get("train/loss", 0))
 
 
 class MaskableDQN(BaseDQN):

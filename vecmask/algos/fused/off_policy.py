@@ -194,6 +194,7 @@ class FusedContinuous:
         means = CompiledActor(self.features, layers_of(self._mlps[0]), no_actions, (0,))
         self.act = SquashedActor(means, policy.action_space)
         self._made_for: Any = None
+        self.ent_coef_optimizer: Any = None
 
     def _parts_of_heads(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
         return [head.weights for head in self._heads], [head.bias for head in self._heads]
@@ -252,6 +253,7 @@ class FusedContinuous:
         policy, size = self._policy, recipe.batch_size
         actor_adam, critic_adam = FusedAdam(policy.actor.optimizer), FusedAdam(policy.critic.optimizer)
         ent_coef_adam = FusedAdam(ent_coef_optimizer)
+        self.ent_coef_optimizer = ent_coef_optimizer
         self._adams = [actor_adam, critic_adam]
         log_ent_coef = []
         if ent_coef_optimizer is not None:

@@ -20,7 +20,7 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtr
 from stable_baselines3.dqn.policies import QNetwork
 from torch import nn
 
-from vecmask.algos.internals import forward_tables, has_hooks
+from vecmask.algos.internals import forward_tables, has_hooks, step_tables, training_marks
 from vecmask.errors import ConfigError, Problem
 from vecmask.kernels import arguments
 from vecmask.kernels.actor import Features
@@ -243,12 +243,18 @@ class Fingerprint:
             (module, module.optimizer) for module in policy.modules() if "optimizer" in vars(module)
         ]
         self._tables = [table for module in policy.modules() for table in forward_tables(module)]
+        self._tables += [table for _, optimizer in self._optimizers for table in step_tables(optimizer)]
+        self._attributes = [vars(policy), *(vars(optimizer) for _, optimizer in self._optimizers)]
         self._parameters = list(policy.parameters())
         self._taken = self._take()
 
-    def _take(self) -> tuple[list[int], list[int]]:
-        members = map(id, chain.from_iterable(map(dict.values, filter(None, self._tables))))
-        return [*members, len(vars(self._policy))], list(map(torch.Tensor.data_ptr, self._parameters))
+    def _take(self) -> list[int]:
+        return [
+            *map(id, chain.from_iterable(map(dict.values, filter(None, self._tables)))),
+            *map(len, self._attributes),  # A replaced method is one more.
+            *map(torch.Tensor.data_ptr, self._parameters),
+            *training_marks(self._parameters),
+        ]
 
     def matches(self, policy: BasePolicy) -> bool:
         has_them = all(module.optimizer is optimizer for module, optimizer in self._optimizers)

@@ -14,14 +14,16 @@ mpe/simple_spread-v4:
 
 mpe/simple_tag-v4:
   teams: {hunters: "adversary_*", prey: "agent_*"}
-  n_timesteps: 800_000
+  # A prey that meets only good hunters learns to flee off the field, and does worse than random play.
+  opponent: {hunters: [self, random, random]}
+  n_timesteps: 600_000
   eval_episodes: 20
   n_envs: 8
   n_steps: 100
   batch_size: 200
   n_epochs: 6
   learning_rate: lin_1e-3
-  gamma: 0.9
+  gamma: 0.95
   ent_coef: 0.01
   normalize: {norm_obs: false}
 

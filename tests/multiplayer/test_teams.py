@@ -3,6 +3,7 @@
 import numpy as np
 import onnxruntime
 import pytest
+from stable_baselines3.common.monitor import load_results
 
 import vecmask
 from tests.helpers import Watcher, check, command, finish, json_of, raises, record_of, text_of, train
@@ -158,3 +159,13 @@ def test_a_run_of_teams_with_no_evaluation_has_no_score_and_can_be_an_opponent(t
     assert vecmask.load(folder).predict(np.eye(3)[0], agent="buyer_0")[0] in range(3)
     rival = finish(*flags, [f"opponent:{{'buyers': '{folder}'}}"]).path
     assert record_of(rival)["plan"]["agents"] == ["seller_0"]
+
+
+def test_a_team_that_lists_self_among_others_sits_out_some_episodes_but_never_with_all_the_rest(tmp_path):
+    mixed = ["opponent:{'buyers': ['self', 'random'], 'sellers': ['self', 'random']}"]
+    folder = finish(MARKET, "--algo ppo -n 2400 --eval-freq -1 -f", tmp_path, QUICK, TEAMS, mixed)
+    episodes = load_results(folder.path)
+    took_part = episodes[["r/buyer_0", "r/buyer_1", "r/seller_0"]].notna().to_numpy()
+    kinds, counts = np.unique(took_part, axis=0, return_counts=True)
+    assert kinds.tolist() == [[False, False, True], [True, True, False], [True, True, True]]
+    assert counts / counts.sum() == pytest.approx([3 / 8, 3 / 8, 1 / 4], abs=0.1)

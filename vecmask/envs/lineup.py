@@ -121,6 +121,22 @@ class Opposition:
         self.drawn |= {agent: self._from_the_pool() for agent in copies}
         self._moves = {}
 
+    def draw_stand_ins(self, teams: Mapping[str, Sequence[Any]]) -> set[Any]:
+        """In a parallel env, each of these teams that has SELF among others draws one. Return who sits out.
+
+        All its agents get the same, and one team is always left to learn.
+        """
+        out: set[Any] = set()
+        mixed = [team for team in teams if SELF in self.opponents.get(team, ()) and self.opponents[team][1:]]
+        stand_ins = {team: self._one_for(teams[team][0]) for team in mixed}
+        stand_ins = {team: player for team, player in stand_ins.items() if player != SELF}
+        if stand_ins and len(stand_ins) == len(teams):
+            del stand_ins[list(teams)[int(self.seating.integers(len(teams)))]]
+        for team, player in stand_ins.items():
+            self.drawn |= dict.fromkeys(teams[team], player)
+            out.update(teams[team])
+        return out
+
     def _one_for(self, agent: Any) -> str | Player:
         if self.rival is not None:
             return self.rival

@@ -152,6 +152,10 @@ class ParallelToGym(PettingZooToGym):
             self._opposition.seed(seed)
         self._ours = {agent for agent in self._columns if self._is_ours(agent)}
         self._opposition.draw(agent for agent in self._action_spaces if agent not in self._ours)
+        if self._scored_team is None:
+            self._ours -= self._opposition.draw_stand_ins(
+                {team: self.members[team] for team in self.lineup.learning_teams}
+            )
         observations, infos = self._reset_game(seed, options)
         self._seen = observations, infos
         while self.game.agents and self._ours.isdisjoint(self.game.agents):  # Ours join later.

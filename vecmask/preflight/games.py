@@ -282,9 +282,9 @@ def opponents_have_seats(config: RunConfig, source: EnvSource, facts: EnvFacts) 
             )
     if source.shares_policy and isinstance(params.opponent, dict):
         for team, names in params.opponent.items():
-            if team in config.learning_teams and names != (SELF,):
-                what = f"in a parallel env a team learns or is fixed, and {team} would do both."
-                yield misplaced("opponent", what, "Give it only rules and runs, or leave it out.")
+            if PAST in names:
+                what = f"{team} cannot be played by past, which is for turn-based games."
+                yield misplaced("opponent", what, "Give it self, random, rules or runs.")
 
 
 def _teams_exist(config: RunConfig, key: str) -> Iterator[Problem]:

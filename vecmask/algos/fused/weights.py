@@ -239,7 +239,7 @@ class Fingerprint:
 
     def __init__(self, policy: BasePolicy) -> None:
         self._policy = policy
-        self._optimizers = [
+        self._optimizers: list[tuple[nn.Module, Any]] = [
             (module, module.optimizer) for module in policy.modules() if "optimizer" in vars(module)
         ]
         self._tables = [table for module in policy.modules() for table in forward_tables(module)]

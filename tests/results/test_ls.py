@@ -98,6 +98,8 @@ def test_a_live_run_shows_its_progress_between_checkpoints_until_it_is_killed(tm
     process, seen = start(job, tmp_path), set()
 
     def has_progress():
+        if not any(tmp_path.rglob("run.json")):
+            return False
         seen.update(entry.status for entry in entries(tmp_path))
         return any(entry.num_timesteps for entry in entries(tmp_path))
 

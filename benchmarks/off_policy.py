@@ -63,7 +63,7 @@ def speed_of_rltools(width, seconds):
         return gym.wrappers.RescaleAction(gym.make("Pendulum-v1"), np.float32(-1), np.float32(1))
 
     sizes = {"ACTOR_HIDDEN_DIM": width, "CRITIC_HIDDEN_DIM": width, "EPISODE_STEP_LIMIT": 200}
-    batches = {"ACTOR_BATCH_SIZE": 256, "CRITIC_BATCH_SIZE": 256, "N_WARMUP_STEPS": 100}
+    batches = {"ACTOR_BATCH_SIZE": 256, "CRITIC_BATCH_SIZE": 256}
     state = rltools.SAC(make, enable_evaluation=False, STEP_LIMIT=10**6, **sizes, **batches).State(0)
     for _ in range(300):
         state.step()

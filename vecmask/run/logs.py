@@ -59,7 +59,7 @@ def read_episodes(folder: Path, note: Note, last: int | None = None) -> LoggedEp
 def _read_monitor(path: Path, last: int | None) -> tuple[float, np.ndarray]:
     """Return when the env started, and the columns `r`, `l` and `t`."""
     header, rows = _read_lines(path, last)
-    if not header:  # Its env is being made.
+    if last and not header:  # A glance at a run's progress may come before its env has written a line.
         return 0.0, np.empty((0, 3))
     t_start = float(json.loads(header[1:])["t_start"])
     with warnings.catch_warnings(action="ignore"):  # Of a file with no episodes yet.

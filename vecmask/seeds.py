@@ -33,6 +33,8 @@ class Stream(IntEnum):
     """The scores that rank a study's trials."""
     TEST = 4
     """The user's `test_instances`."""
+    VERDICT = 5
+    """A study's best settings against the baselines."""
 
     # Far from the numbers that an env's own `np_random.spawn` takes.
     TRAINING_ENVS = 1_000_000
@@ -58,6 +60,7 @@ class Stream(IntEnum):
     OPENINGS = 1_000_020
     CHANCE_MOVES = 1_000_021
     RATINGS = 1_000_022
+    VERDICT_RUN = 1_000_023
 
 
 def seeds_for(purpose: Stream, seed: int, *indices: int, count: int) -> list[int]:

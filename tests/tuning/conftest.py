@@ -38,6 +38,9 @@ class ThreadExecutor:
     def answer(self, name, proceed):
         self._answers.put(proceed)
 
+    def stop(self):
+        """A thread hears no signal, so its job ends by itself."""
+
     def close(self):
         self._answers.put(False)
 

@@ -94,3 +94,21 @@ class Overloaded(Dial):
     def __init__(self, level=0.1):
         assert level <= 0.7, "overloaded"
         super().__init__(level)
+
+
+class Scripted(Dial):
+    """Its `score` is that which `scores` has for the seed of the run that last began in this process."""
+
+    score = 0.0
+
+    def __init__(self, scores, level=1):
+        super().__init__(level)
+        self.scores = {first_seed_of_env(0, seed): score for seed, score in scores}
+
+    def reset(self, *, seed=None, options=None):
+        Scripted.score = self.scores.get(seed, Scripted.score)
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        *step, info = super().step(action)
+        return *step, info | {"score": Scripted.score}

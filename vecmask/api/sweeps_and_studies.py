@@ -13,15 +13,15 @@ from vecmask.display.output import say
 from vecmask.display.study_view import (
     LiveTrialTable,
     notes_on,
-    show_baselines,
     show_best,
     show_ranking,
+    show_showdown,
     show_sweep,
 )
 from vecmask.errors import StudyError, counted
 from vecmask.run.run import Run
 from vecmask.training.signals import StopSignals
-from vecmask.tuning.confirmation import Candidate, baselines_beside, best_of, confirm, ranking
+from vecmask.tuning.confirmation import Candidate, Showdown, against_the_baselines, best_of, confirm, ranking
 from vecmask.tuning.driver import Driver, open_executor
 from vecmask.tuning.outputs import SummaryWriter, best_config, write_outputs
 from vecmask.tuning.storage import open_to_tune
@@ -96,21 +96,21 @@ def run_study(checked: Checked) -> Ending:
             for note in notes_on(study):
                 driver.table.note(note)
             driver.run(study)
+            study.interrupt_waiting_trials()
             if flags.confirm and not study.keeps_failing:
                 confirm(study, driver)
             ranked = ranking(study)
             best = best_of(ranked)
             summary.conclude(best)
-            baselines = {}
+            showdown = Showdown({}, [])
             if best is not None:
-                baselines = baselines_beside(best, study, driver)
+                showdown = against_the_baselines(best, study, driver)
 
     for note in write_outputs(study, ranked, folder):
         say(note, "yellow")
     if is_verbose or driver.is_stopping:
         show_ranking(study, ranked)
-        scored = "fresh seeds" if best and best.is_confirmed else "trials"
-        show_baselines(baselines, f"the instances of the {scored}")
+        show_showdown(showdown)
         show_best(request, study, ranked, folder, was_stopped=driver.is_stopping)
     if driver.is_stopping:
         return Ending(signal=driver.stop.number)

@@ -201,6 +201,9 @@ class StudyConfig:
     max_total_trials: int | None = Panel.TUNING.flag(
         None, "In its place, the study's trials over all commands.", minimum=1
     )
+    trial_seeds: int = Panel.TUNING.flag(
+        1, "Score a trial by its mean over this many seeds.", minimum=1, see="tuning.md#picking-a-true-winner"
+    )
     confirm: int = Panel.TUNING.flag(0, "Retrain this many of the best on fresh seeds.", minimum=0)
     sampler: str = Panel.TUNING.flag("tpe", "What draws the settings.", choices=("tpe", "random", "auto"))
     pruner: str = Panel.TUNING.flag("median", "What ends poor trials.", choices=("median", "halving", "none"))
@@ -225,12 +228,12 @@ class StudyConfig:
         {}, "One run for each combination: gamma:[0.9,0.99].", metavar="KEY:[A,B]...", see="tuning.md#grids"
     )
     n_jobs: int = Panel.MANY.flag(1, "Trials or seeds at a time. -1: one a core.")
-    executor: str = Panel.MANY.flag("local", "Where they run.", choices=("local", "ray"), see="tuning.md#ray")
+    executor: str = Panel.MANY.flag("local", "Where they run.", choices=("local", "ray"), see="cluster.md")
     gpus_per_job: float | None = Panel.MANY.flag(
         None,
         "On Ray, the share of a GPU for a job that uses one. By default, 1.",
         metavar="SHARE",
-        see="tuning.md#gpus",
+        see="cluster.md#gpus",
     )
 
     ray_address: str | None = None
@@ -255,7 +258,7 @@ class CommandFlags:
 
     n_timesteps: int = Panel.WHAT.flag(-1, "Steps, in place of the entry's.", "-n", "--n-timesteps")
     params: Mapping[str, Any] = Panel.WHAT.flag(
-        {}, "Change settings: n_envs:4 gamma:0.9.", "-params", "--hyperparams", see="configuration.md#keys"
+        {}, "Change settings: n_envs:4 gamma:0.9.", "-params", "--hyperparams", see="reference.md#settings"
     )
     env_kwargs: Mapping[str, Any] = Panel.WHAT.flag({}, "Arguments of the env.")
 

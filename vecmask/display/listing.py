@@ -11,9 +11,9 @@ from rich.cells import cell_len, chop_cells, set_cell_size
 
 from vecmask.config.differences import shortened
 from vecmask.errors import printable
+from vecmask.play.standings import Flaws
 from vecmask.play.verdicts import spell
 from vecmask.run.catalog import Entry
-from vecmask.run.summary import describe_flaws
 
 Line = tuple[str, str]
 """A line's text and its style."""
@@ -124,7 +124,7 @@ def _score(entry: Entry) -> str:
         text = spell(entry.score)
         if entry.scored_by == "training":
             text += "*"
-    flaws = describe_flaws(entry.illegal_actions, entry.episodes_without_objective)
+    flaws = str(Flaws(entry.illegal_actions, entry.episodes_without_objective))
     if flaws:
         text += f" ({flaws})"
     return text.lstrip()

@@ -18,6 +18,7 @@ from vecmask.display.output import LiveArea, again, clock, command_line, console
 from vecmask.errors import counted
 from vecmask.play.comparison import Comparison
 from vecmask.play.episodes import Evaluation
+from vecmask.play.standings import Standing
 from vecmask.play.verdicts import Scores, spell
 from vecmask.run.logs import Diagnosis
 from vecmask.training.listener import Progress, ProgressListener
@@ -94,7 +95,7 @@ class Display(ProgressListener):
     def scored(self, ours: Scores) -> None:
         if not self._quiet:
             for name, theirs in self._baselines.items():
-                say(f"  {scores.verdict(ours, name, theirs, self._objective)}")
+                say(f"  {Standing.of(ours, name, theirs, self._objective)}")
 
     def diagnosed(self, diagnosis: Diagnosis) -> None:
         if diagnosis.steps != self._diagnosed_at:

@@ -8,18 +8,17 @@ from typing import TYPE_CHECKING
 import numpy as np
 from rich.cells import cell_len, set_cell_size
 
-from vecmask.config.run_config import Objective
+from vecmask.config.run_config import REWARD, Objective
 from vecmask.display.output import say
 from vecmask.errors import counted
 from vecmask.items import LinearRule
 from vecmask.play.benchmark import Benchmark
 from vecmask.play.comparison import Comparison
 from vecmask.play.episodes import Evaluation
+from vecmask.play.standings import Flaws, Standing
 from vecmask.play.tournament import Tournament
 from vecmask.play.verdicts import (
-    FEWEST_FOR_A_VERDICT,
     Estimate,
-    Paired,
     Scores,
     Verdict,
     score_of,
@@ -46,9 +45,17 @@ def _illegal(scores: Scores) -> str:
     return counted(scores.illegal_actions, "illegal action")
 
 
+def _measures_to_show(*players: Scores) -> list[str]:
+    """Leave out a reward that is zero throughout, as that of an env which only reports its measures."""
+    measures = list(players[0].measures)
+    if len(measures) > 1 and not any(scores.measures[REWARD].any() for scores in players):
+        measures.remove(REWARD)
+    return measures
+
+
 def means(scores: Scores) -> str:
     """Return each measure's mean with its interval, and any illegal actions."""
-    texts = [f"{measure} {_mean(scores, measure)}" for measure in scores.measures]
+    texts = [f"{measure} {_mean(scores, measure)}" for measure in _measures_to_show(scores)]
     return ", ".join(filter(None, [*texts, _illegal(scores)]))
 
 
@@ -58,7 +65,7 @@ def seats(result: Evaluation) -> Iterator[str]:
 
 
 def table(players: Mapping[str, Scores]) -> Iterator[str]:
-    measures = list(next(iter(players.values())).measures)
+    measures = _measures_to_show(*players.values())
     rows = [["", *measures, ""]]
     for name, scores in players.items():
         rows.append([name, *(_mean(scores, measure) for measure in measures), _illegal(scores)])
@@ -69,57 +76,6 @@ def aligned(rows: list[list[str]]) -> Iterator[str]:
     """Align columns by what a terminal shows, where a character such as 世 takes two cells."""
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     return ("   ".join(map(set_cell_size, row, widths)).rstrip() for row in rows)
-
-
-def verdict(ours: Scores, name: str, theirs: Scores, objective: Objective) -> str:
-    """Return the end of a sentence about `ours`: "beats spt by 3.20 [1.10, 5.30] (3.0%)"."""
-    paired = Paired.of(ours, theirs, objective)
-    if paired.verdict in (Verdict.BEATS, Verdict.LOSES):
-        return _decided(paired, ours, name, theirs)
-    if paired.verdict == Verdict.TIES:
-        return f"ties with {name}"
-    if paired.verdict == Verdict.OPEN:
-        return f"is not clearly better or worse than {name}: the difference is {paired.difference}"
-    if paired.verdict == Verdict.UNPAIRED:
-        reason = "they did not meet the same instances"
-    elif paired.verdict == Verdict.TOO_FEW:
-        reason = f"that takes {FEWEST_FOR_A_VERDICT} episodes. On {len(ours)} the difference is "
-        reason += str(paired.difference)
-    else:
-        flaws = [_flaw("it", ours, objective), _flaw(name, theirs, objective)]
-        reason = ", and ".join(filter(None, flaws))
-    return f"has no verdict against {name}: {reason}"
-
-
-def _flaw(name: str, scores: Scores, objective: Objective) -> str:
-    """Return why a player can beat nobody, if it cannot."""
-    if scores.lacking(objective):
-        return f"{name} has no {objective.measure} in {scores.lacking(objective)} of {len(scores)} episodes"
-    if scores.illegal_actions:
-        return f"{name} took {_illegal(scores)}"
-    return ""
-
-
-def _decided(paired: Paired, ours: Scores, name: str, theirs: Scores) -> str:
-    objective = paired.objective
-    value, low, high = paired.difference
-    if paired.verdict == Verdict.BEATS:
-        sentence = f"beats {name}"
-        losers_flaw = _flaw(name, theirs, objective)
-    else:
-        sentence = f"loses to {name}"
-        losers_flaw = _flaw("it", ours, objective)
-    is_lacking = bool(ours.lacking(objective) or theirs.lacking(objective))
-    if low is not None and high is not None:
-        sentence += f" by {Estimate(abs(value), *sorted([abs(low), abs(high)]))}"
-    elif not is_lacking:
-        sentence += f" by {Estimate(abs(value))}"
-    if is_lacking:
-        return f"{sentence}, and {losers_flaw}"
-    base = abs(theirs.estimate(objective.measure).value)
-    if abs(value) < base and "gap" not in objective.measure.lower():  # A share of a share would mislead.
-        sentence += f" ({abs(value) / base:.1%})"
-    return sentence
 
 
 def comparison(result: Comparison) -> Iterator[str]:
@@ -134,29 +90,18 @@ def comparison(result: Comparison) -> Iterator[str]:
     objective = result.objective
     groups = result.benchmark.groups if result.benchmark else {}
     for name, theirs in others:
-        yield f"On {objective.measure}, {first} {_verdict_with_counts(ours, name, theirs, objective)}"
+        yield f"On {objective.measure}, {first} {Standing.of(ours, name, theirs, objective).with_counts()}"
         for team in result.teams:
-            if (
-                len(result.teams) > 1
-                and team != objective.measure
-                and not np.isnan([ours.measures[team], theirs.measures[team]]).any()
-            ):
-                yield f"  As {team}, it {_verdict_with_counts(ours, name, theirs, Objective('max', team))}"
+            if len(result.teams) == 1 or team == objective.measure:
+                continue
+            if not np.isnan([ours.measures[team], theirs.measures[team]]).any():
+                standing = Standing.of(ours, name, theirs, Objective("max", team))
+                yield f"  As {team}, it {standing.with_counts()}"
         for group, episodes in groups.items():
-            our_part, their_part = ours.among(episodes), theirs.among(episodes)
-            paired = Paired.of(our_part, their_part, objective)
-            if len(groups) > 1 and paired.is_behind:
-                sentence = _verdict_with_counts(our_part, name, their_part, objective)
-                link = "where" if paired.verdict == Verdict.LOSES else "though"
-                yield f"  Its mean is behind in {group}, {link} it {sentence}"
-
-
-def _verdict_with_counts(ours: Scores, name: str, theirs: Scores, objective: Objective) -> str:
-    paired = Paired.of(ours, theirs, objective)
-    sentence = verdict(ours, name, theirs, objective)
-    if paired.verdict in (Verdict.UNPAIRED, Verdict.ILLEGAL_ACTIONS):
-        return f"{sentence}."
-    return f"{sentence}; wins {paired.wins}, losses {paired.losses}, ties {paired.ties}."
+            standing = Standing.of(ours.among(episodes), name, theirs.among(episodes), objective)
+            if len(groups) > 1 and standing.paired.is_behind:
+                link = "where" if standing.paired.verdict == Verdict.LOSES else "though"
+                yield f"  Its mean is behind in {group}, {link} it {standing.with_counts()}"
 
 
 def _by_name(result: Comparison, benchmark: Benchmark) -> Iterator[str]:
@@ -189,7 +134,8 @@ def _by_group(result: Comparison, benchmark: Benchmark) -> Iterator[str]:
                 rows[-1].append(spell_or_dash(result.mean_gap(name, episodes), "%"))
             else:
                 rows[-1].append(spell_or_dash(score_of(scores.among(episodes).measures, result.objective)))
-        rows[-1] += [spell_or_dash(scores.mean_seconds), _flaw("it", scores, result.objective)]
+        flaw = Flaws.of(scores, result.objective).as_clause("it", result.objective, len(scores))
+        rows[-1] += [spell_or_dash(scores.mean_seconds), flaw]
     yield from aligned(rows)
     if 0 < n_references < benchmark.count:
         left_out = counted(benchmark.count - n_references, "episode")
@@ -230,6 +176,8 @@ def show_rankings(rankings: Sequence["Ranking"]) -> None:
         say(f"  {header}", "dim")
         for line in lines:
             say(f"  {line}")
+        for sentence in ranking.verdicts():
+            say(f"  {sentence}")
         for group in ranking.groups:
             if group.diagnoses:
                 say(f"  diagnosed in {group.label}: {group.diagnoses}", "yellow")
@@ -242,7 +190,7 @@ def show_rankings(rankings: Sequence["Ranking"]) -> None:
 
 
 def _rows_of(ranking: "Ranking") -> list[list[str]]:
-    def row(label: str, measures: Mapping[str, Estimate], basis: str, flaws: str) -> list[str]:
+    def row(label: str, measures: Mapping[str, Estimate], basis: str, flaws: Flaws) -> list[str]:
         if flaws:
             basis += f" ({flaws})"
         return [label, *(str(measures.get(name, "")) for name in ranking.measures), basis.lstrip()]

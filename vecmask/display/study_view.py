@@ -15,6 +15,7 @@ from vecmask.config.run_config import REWARD, Objective, RunConfig
 from vecmask.display import scores
 from vecmask.display.output import LiveArea, again, clock, command_line, program, say
 from vecmask.errors import counted
+from vecmask.play.standings import verdicts_on
 from vecmask.play.verdicts import ILLEGAL_ACTIONS, Scores, mean_of, spell
 from vecmask.preflight.rules import too_few_evaluations
 from vecmask.redaction import HIDDEN, without_passwords
@@ -132,6 +133,10 @@ def show_sweep(request: Request, sweep: Sweep, played: PlayedByEnv) -> None:
     for env, by_instances in played.items():
         instances = f"the same instances with {env}" if env else "the same instances"
         show_baselines(by_instances.get(Stream.HELD_OUT, {}), instances)
+    for combinations in _rankings_of(sweep):
+        # All of them: the first alone would be a verdict on the luckiest.
+        for combination in combinations:
+            _show_verdicts(combination.label or "the final model", sweep.results_of(combination).values())
     if not is_complete:
         say(f"To finish the sweep, {again(request, resume=True)}.")
 
@@ -170,13 +175,19 @@ def _show_means(sweep: Sweep, config: RunConfig, finished: list[Result]) -> None
             say(f"Mean {name} {mean_of(known)} ({how})", "bold" if name == config.objective.measure else "")
 
 
-def _show_grid(sweep: Sweep, config: RunConfig) -> None:
+def _rankings_of(sweep: Sweep) -> list[list[Combination]]:
+    """Return the combinations that were scored on one env together, the best first."""
     by_problem: dict[str, list[Combination]] = {}
     for combination in sweep.ranking():
         by_problem.setdefault(str(combination.plan.identity[PROBLEM]), []).append(combination)
-    for combinations in by_problem.values():
+    return list(by_problem.values())
+
+
+def _show_grid(sweep: Sweep, config: RunConfig) -> None:
+    rankings = _rankings_of(sweep)
+    for combinations in rankings:
         _show_ranked(sweep, combinations, config)
-    if len(by_problem) > 1:
+    if len(rankings) > 1:
         say("Runs that were scored on other envs are ranked apart. eval_env_kwargs can give all the same.")
     if len(sweep.seeds) == 1:
         say("Another seed may rank them otherwise. --seeds 1 2 3 shows how much.")
@@ -216,6 +227,17 @@ def show_baselines(played: dict[str, Scores], instances: str) -> None:
     width = max([12, *map(len, played)])
     for name, baseline in played.items():
         say(f"  {name:<{width}} {scores.means(baseline)}")
+
+
+def show_showdown(showdown: confirmation.Showdown) -> None:
+    show_baselines(showdown.baselines, "instances that ranked no trial")
+    seeds = counted(len(showdown.results), "new seed")
+    _show_verdicts(f"the best trial, trained again on {seeds},", showdown.results)
+
+
+def _show_verdicts(subject: str, results: Iterable[Result]) -> None:
+    for sentence in verdicts_on(subject, [result.standings for result in results]):
+        say(sentence)
 
 
 def notes_on(study: Study) -> Iterator[str]:

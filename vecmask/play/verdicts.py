@@ -30,6 +30,17 @@ class Estimate(NamedTuple):
     low: float | None = None
     high: float | None = None
 
+    @classmethod
+    def around(cls, value: float, margin: float) -> "Estimate":
+        return cls(value, value - margin, value + margin)
+
+    @property
+    def margin(self) -> float:
+        """Half the interval's width, or 0 if there is none."""
+        if self.low is None or self.high is None:
+            return 0.0
+        return (self.high - self.low) / 2
+
     def __str__(self) -> str:
         if self.low is None or self.high is None:
             return spell(self.value)
@@ -81,7 +92,7 @@ def mean_of(scores: Sequence[float] | np.ndarray, games: np.ndarray | None = Non
         return Estimate(score, score, score)
     deviations = np.bincount(games[is_known], known - mean) / known.size
     margin = float(_t_quantile(count) * math.hypot(*deviations) * math.sqrt(count / (count - 1)))
-    return Estimate(mean, mean - margin, mean + margin)
+    return Estimate.around(mean, margin)
 
 
 def is_clear_majority(wins: int, losses: int) -> bool:
@@ -234,6 +245,23 @@ class Paired(NamedTuple):
         ties = len(set(games[is_tie]))
         paired = cls(objective, Verdict.OPEN, mean_of(differences, games), wins, losses, ties)
         return paired._judged(ours, theirs)
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any], objective: Objective) -> "Paired":
+        """Read back what `as_json` gave."""
+        value = math.nan if stored["difference"] is None else float(stored["difference"])
+        counts = [int(stored[key] or 0) for key in ("wins", "losses", "ties")]
+        difference = Estimate(value, stored["low"], stored["high"])
+        return cls(objective, Verdict(stored["verdict"]), difference, *counts)
+
+    def from_the_other_side(self) -> "Paired":
+        value, low, high = self.difference
+        difference = Estimate(-value)
+        if low is not None and high is not None:
+            difference = Estimate(-value, -high, -low)
+        opposites = {Verdict.BEATS: Verdict.LOSES, Verdict.LOSES: Verdict.BEATS}
+        verdict = opposites.get(self.verdict, self.verdict)
+        return Paired(self.objective, verdict, difference, self.losses, self.wins, self.ties)
 
     @property
     def lead(self) -> int:

@@ -238,8 +238,11 @@ def _study_flags_take_effect(study: StudyConfig, config: RunConfig) -> Iterator[
     tuning = study.optimize_hyperparameters
     if study.confirm and not tuning:
         yield Problem("--confirm", "ranks the best trials of a study.", "Add -optimize.", code="no-effect")
+    if study.trial_seeds > 1 and not tuning:
+        fix = "Add -optimize, or give --seeds for a run on each."
+        yield Problem("--trial-seeds", "is for the trials of a study.", fix, code="no-effect")
     if study.seeds and tuning and not study.confirm:
-        fix = "Add --confirm K, or remove it."
+        fix = "Add --confirm K, or remove it. --trial-seeds N trains each trial on N seeds."
         yield Problem("--seeds", "in a study names the seeds of --confirm.", fix, code="no-effect")
     if study.grid and tuning:
         fix = "In a study, list the values in search."

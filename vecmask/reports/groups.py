@@ -1,7 +1,8 @@
 """The rows of the report: runs that differ only in their seed, taken together, and their baselines."""
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -10,10 +11,11 @@ import numpy as np
 
 from vecmask.config.run_config import REWARD, Objective
 from vecmask.errors import counted
-from vecmask.play.verdicts import Estimate, half_width, mean_of
+from vecmask.play.standings import Flaws, verdicts_on
+from vecmask.play.verdicts import Estimate, half_width, mean_of, spell
 from vecmask.reports.gaps import GapTable, gap_tables
 from vecmask.run.record import ACTIVITIES
-from vecmask.run.summary import POINTS, PlayerScores, RunSummary, describe_flaws
+from vecmask.run.summary import POINTS, PlayerScores, RunSummary
 
 
 @dataclass
@@ -92,18 +94,9 @@ class Group:
         return counted(len(self.scored), sources.pop() if len(sources) == 1 else "score")
 
     @property
-    def illegal_actions(self) -> int:
-        """The illegal actions that its runs' final models took."""
-        return sum(run.held_out[0].illegal_actions for run in self.finished if run.held_out)
-
-    @property
-    def lacking(self) -> int:
-        """The episodes of its runs' final scores that have no number for the objective."""
-        return sum(run.held_out[0].lacking for run in self.finished if run.held_out)
-
-    @property
-    def flaws(self) -> str:
-        return describe_flaws(self.illegal_actions, self.lacking)
+    def flaws(self) -> Flaws:
+        """Those of its runs' final models."""
+        return Flaws.total(run.flaws for run in self.finished)
 
     @property
     def stop_reasons(self) -> str:
@@ -148,8 +141,8 @@ class Group:
             **_score_columns(self.score),
             **_measure_columns(self.measures),
             "basis": self.basis,
-            "illegal_actions": self.illegal_actions,
-            "episodes_without_objective": self.lacking,
+            "illegal_actions": self.flaws.illegal_actions,
+            "episodes_without_objective": self.flaws.lacking,
             "stop_reasons": self.stop_reasons,
             "diagnoses": self.diagnoses,
             "scored_by": self.scored[0].scored_by if self.scored else None,
@@ -171,8 +164,8 @@ class Baseline:
     lacking: int = 0
 
     @property
-    def flaws(self) -> str:
-        return describe_flaws(0, self.lacking)
+    def flaws(self) -> Flaws:
+        return Flaws(lacking=self.lacking)
 
     def as_row(self) -> dict[str, Any]:
         objective = self.run.objective
@@ -239,6 +232,24 @@ class Ranking:
     def gap_tables(self) -> list[GapTable]:
         return list(gap_tables({group.label: group.finished for group in self.groups}))
 
+    def verdicts(self) -> Iterator[str]:
+        """Yield what the table shows: who is first, whether that is clear, and if it beats the baselines."""
+        scored = [group for group in self.groups if group.score is not None]
+        if not scored:
+            yield "No run has a final score yet."
+            return
+        first = scored[0]
+        measure = self.objective.measure
+        score = f"a mean {measure} of {first.measures[measure]} over {first.basis}"
+        if first.flaws:
+            score += f", but with {first.flaws}"
+        if len(scored) == 1:
+            yield f"{first.label} has {score}."
+        else:
+            yield f"{first.label} ranks first of {len(scored)} by {self.objective}, with {score}."
+            yield _lead_of(first, scored[1])
+        yield from verdicts_on(first.label, [run.standings for run in first.finished])
+
     def as_rows(self) -> list[dict[str, object]]:
         gaps = {
             (row.label, row.is_baseline): row.as_columns() for table in self.gap_tables for row in table.rows
@@ -252,6 +263,26 @@ class Ranking:
         for baseline in self.baselines:
             rows.append(baseline.as_row() | {"ranking": self.title} | gaps.get((baseline.label, True), {}))
         return rows
+
+
+def _lead_of(first: Group, second: Group) -> str:
+    """Say whether other seeds would keep the first two groups in this order."""
+    assert first.score is not None
+    assert second.score is not None
+    if second.flaws:
+        return f"The next is {second.label}, which has {second.flaws}."
+    if len({run.scored_by for run in first.scored + second.scored}) > 1:
+        return f"The next is {second.label}. One has only training scores, so the two cannot be compared."
+    lead = abs(first.score.value - second.score.value)
+    if lead == 0:
+        return f"It ties with {second.label}."
+    if min(len(first.scored), len(second.scored)) == 1:
+        return f"It leads {second.label} by {spell(lead)}. That may be luck: it takes several seeds of each."
+    # Each margin has the t of its own seeds, so the interval holds however unlike their spreads are.
+    difference = Estimate.around(lead, math.hypot(first.score.margin, second.score.margin))
+    if lead > difference.margin:
+        return f"It is clearly ahead of the next, {second.label}, by {difference} over the seeds."
+    return f"It is not clearly ahead of the next, {second.label}: its lead is {difference} over the seeds."
 
 
 def _distinct(played: list[tuple[PlayerScores, RunSummary]]) -> dict[str, tuple[PlayerScores, RunSummary]]:
@@ -307,7 +338,7 @@ def _measure_columns(measures: dict[str, Estimate]) -> dict[str, float | None]:
     }
 
 
-def _place(score: Estimate | None, objective: Objective, flaws: str) -> tuple[bool, float]:
+def _place(score: Estimate | None, objective: Objective, flaws: Flaws) -> tuple[bool, float]:
     """Return the key by which a row is sorted."""
     if score is None:
         return bool(flaws), np.inf

@@ -19,7 +19,8 @@ from vecmask.config.expressions import Unreadable, evaluate_text
 from vecmask.config.references import Values, as_json
 from vecmask.config.run_config import REWARD, Objective
 from vecmask.config.settings import keys_with
-from vecmask.errors import ConfigError, VecmaskError, counted, one_line
+from vecmask.errors import ConfigError, VecmaskError, one_line
+from vecmask.play.standings import Flaws, Standings, standings_in
 from vecmask.play.verdicts import Estimate
 from vecmask.redaction import without_passwords
 from vecmask.run.files import Note, reading
@@ -77,9 +78,8 @@ class PlayerScores:
         )
 
     @property
-    def flaws(self) -> str:
-        """What keeps it from beating anybody, in words."""
-        return describe_flaws(self.illegal_actions, self.lacking)
+    def flaws(self) -> Flaws:
+        return Flaws(self.illegal_actions, self.lacking)
 
 
 def _estimate(value: float | None, low: float | None, high: float | None) -> Estimate | None:
@@ -88,15 +88,6 @@ def _estimate(value: float | None, low: float | None, high: float | None) -> Est
     if low is None or high is None:
         return Estimate(float(value))
     return Estimate(float(value), float(low), float(high))
-
-
-def describe_flaws(illegal_actions: int, lacking: int) -> str:
-    flaws = []
-    if illegal_actions:
-        flaws.append(counted(illegal_actions, "illegal action"))
-    if lacking:
-        flaws.append(f"{counted(lacking, 'episode')} without the objective")
-    return ", ".join(flaws)
 
 
 @dataclass(frozen=True)
@@ -183,6 +174,7 @@ class RunSummary:
     held_out_episodes: int = 0
     test: list[BenchmarkScores] = field(default_factory=list)
     baselines: list[PlayerScores] = field(default_factory=list)
+    standings: Standings = field(default_factory=dict)
     stop_reason: str = ""
     diagnoses: list[Diagnosis] = field(default_factory=list)
     eval_freq: int = 0
@@ -197,9 +189,9 @@ class RunSummary:
         return self.means.get(self.objective.measure)
 
     @property
-    def flaws(self) -> str:
-        """What keeps its final model from beating anybody, in words."""
-        return self.held_out[0].flaws if self.held_out else ""
+    def flaws(self) -> Flaws:
+        """What keeps its final model from beating anybody."""
+        return self.held_out[0].flaws if self.held_out else Flaws()
 
     @property
     def total_steps(self) -> int | None:
@@ -283,6 +275,7 @@ def _add_record(run: RunSummary, record: Record) -> None:
         run.held_out_episodes = int(record["held_out"]["n_episodes"])
     if "test" in record:
         run.test = [BenchmarkScores.of(player, run.objective) for player in record["test"]["players"]]
+    run.standings = standings_in(record, record.get("baselines", ()), run.objective)
 
 
 def _add_settings(run: RunSummary) -> None:

@@ -29,7 +29,7 @@ from vecmask.seeds import Stream
 FORMAT_VERSION = 2
 
 Record = dict[str, Any]
-"""The contents of run.json, or a part of them. docs/run-format.md lists the keys."""
+"""The contents of run.json, or a part of them. docs/reference.md lists the keys."""
 
 
 def upgrade(stored: Record | None, folder: RunFolder, note: Note) -> Record:
@@ -279,7 +279,8 @@ def upgrade_study(attributes: Values, direction: str) -> Values:
 
     The zoo's studies and those of 0.1.0 rank by reward. An early one keeps the set of instances that it had.
     """
-    return {"objective": str(Objective(direction, REWARD)), "instances": Stream.HELD_OUT.name} | attributes
+    objective = str(Objective(direction, REWARD))
+    return {"objective": objective, "instances": Stream.HELD_OUT.name, "--trial-seeds": 1} | attributes
 
 
 def notes_on_older_study(attributes: Values, flags: Collection[str]) -> list[str]:

@@ -197,10 +197,9 @@ class RunEvaluator(Evaluator):
         evaluation = self.play_model(model, instances, count_if_cut_off=self.instances.count)
         instances = replace(instances, count=len(evaluation.episodes))
         players = {FINAL_MODEL: self.envs.scores_of(evaluation, instances)}
-        if writer is not None:
-            if writer.folder.best_model.exists():
-                players[BEST_MODEL] = self.envs.scores_of(self._play_best_model(writer, instances), instances)
-            players |= self.baselines_on(instances)
+        if writer is not None and writer.folder.best_model.exists():
+            players[BEST_MODEL] = self.envs.scores_of(self._play_best_model(writer, instances), instances)
+        players |= self.baselines_on(instances)
         # With no times in it, one seed gives one record.
         players = {name: replace(scores, seconds=None) for name, scores in players.items()}
         return Comparison(

@@ -93,6 +93,15 @@ class Outcome:
     signal: int | None = None
     error: BaseException | None = None
 
+    def final_scores(self) -> dict[str, Any]:
+        """Return `held_out` and `test` as a record has them."""
+        scores = {}
+        if self.held_out is not None:
+            scores["held_out"] = self.held_out.as_json()
+        if self.test is not None:
+            scores["test"] = without_passwords(self.test.as_json())
+        return scores
+
     @property
     def cause(self) -> str:
         """The error on one line, without the env's traceback that a WorkerError has below its headline."""
@@ -449,10 +458,7 @@ class Finisher:
                 fields["error"] = outcome.cause
             if outcome.score is not None:
                 fields["score"] = outcome.score if math.isfinite(outcome.score) else None
-            if outcome.held_out is not None:
-                fields["held_out"] = outcome.held_out.as_json()
-            if outcome.test is not None:
-                fields["test"] = without_passwords(outcome.test.as_json())
+            fields |= outcome.final_scores()
             if outcome.rule is not None:
                 fields["rule"] = outcome.rule.as_json()
             if outcome.stop_reason:

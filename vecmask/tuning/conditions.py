@@ -57,14 +57,14 @@ def purpose_of(study: optuna.Study) -> Stream:
     return Stream[_recorded(study)["instances"]]
 
 
-def join(study: optuna.Study, config: RunConfig, identity: Identity) -> list[str]:
+def join(study: optuna.Study, config: RunConfig, identity: Identity, trial_seeds: int = 1) -> list[str]:
     """Record this command's conditions and return notes, or refuse them. Call it under the storage's lock."""
     stored = study.user_attrs
     trials = study.get_trials(deepcopy=False)
     scored = [trial for trial in trials if trial.value is not None or trial.state == TrialState.RUNNING]
     drawn = [trial.user_attrs.get("settings", {}) for trial in scored]
     recorded = _recorded(study)
-    ours = conditions_of(config)
+    ours = conditions_of(config) | {"--trial-seeds": trial_seeds}
     differences = _differences(recorded, ours)
     notes, problems = _judge(differences, study, config, drawn)
 

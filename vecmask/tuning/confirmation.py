@@ -7,17 +7,19 @@ import math
 from dataclasses import dataclass, field, replace
 from functools import partial
 from statistics import fmean
+from typing import NamedTuple
 
 from optuna.trial import TrialState
 
 from vecmask.config.declarations import Tag
 from vecmask.config.references import Values
-from vecmask.config.run_config import RunConfig
 from vecmask.config.settings import keys_with
 from vecmask.play.verdicts import ILLEGAL_ACTIONS, Scores
 from vecmask.seeds import Stream, seeds_for
+from vecmask.training.run_evaluator import Played
 from vecmask.training.trainer import Scoring
 from vecmask.tuning.driver import Driver
+from vecmask.tuning.jobs import Result
 from vecmask.tuning.space import settings_of
 from vecmask.tuning.study import Study
 
@@ -145,11 +147,7 @@ def confirm(study: Study, driver: Driver) -> None:
 
 
 def _retrain(trials: list[Candidate], seeds: tuple[int, ...], study: Study, driver: Driver) -> None:
-    # Nothing is pruned here, so evaluations on the way are of use only to what may stop a run.
-    n_evaluations = 0
-    if _may_stop_at_an_evaluation(study.config):
-        n_evaluations = study.n_evaluations - 1
-    scoring = Scoring(n_evaluations, Stream.CONFIRMATION)
+    scoring = _scoring(study, Stream.CONFIRMATION)
     jobs = {
         f"{trial.name}, seed {seed}": study.job_for(trial.name, trial.settings, seed, scoring)
         for trial in trials
@@ -165,22 +163,50 @@ def _retrain(trials: list[Candidate], seeds: tuple[int, ...], study: Study, driv
         study.backlog.write(record, f"{trial.name} scored {trial.confirmed} on fresh seeds")
 
 
-def _may_stop_at_an_evaluation(config: RunConfig) -> bool:
+def _scoring(study: Study, purpose: Stream) -> Scoring:
+    """Nothing is pruned in a retrain, so evaluations on the way are of use only to what may stop a run."""
+    config = study.config
     keys = set(keys_with(Tag.STOPS)) & set(keys_with(Tag.NEEDS_EVALUATION))
-    return bool(config.params.callback) or any(config.hyperparams.get(key) is not None for key in keys)
+    if config.params.callback or any(config.hyperparams.get(key) is not None for key in keys):
+        return Scoring(study.n_evaluations - 1, purpose)
+    return Scoring(0, purpose)
 
 
-def baselines_beside(best: Candidate, study: Study, driver: Driver) -> dict[str, Scores]:
-    """Play the baselines on the instances of the best trial's final score, and return their scores.
+class Showdown(NamedTuple):
+    """The best trial's settings against the baselines.
 
-    They play in that trial's env, which a search may have changed. If they fail, the study's results stand.
+    :param baselines: their scores, if one play of them has served all the seeds
+    :param results: of each seed that has finished
+    """
+
+    baselines: dict[str, Scores]
+    results: list[Result]
+
+
+def against_the_baselines(best: Candidate, study: Study, driver: Driver) -> Showdown:
+    """Train the best settings once more, and play them beside the baselines in that trial's env.
+
+    The scores that made it the best have its luck in them, so this takes seeds and instances that picked
+    nothing. If it fails, the study's results stand.
     """
     if not study.config.params.baselines:
-        return {}
-    purpose = Stream.CONFIRMATION if best.is_confirmed else study.purpose
-    job = study.job_for(best.name, best.settings, study.config.seed, Scoring())
+        return Showdown({}, [])
+    n_seeds = max(study.flags.trial_seeds, len(best.confirmed))
+    scoring = _scoring(study, Stream.VERDICT)
+    job = study.job_for(best.name, best.settings, study.config.seed, scoring)
     job = job.with_flags(settings={**job.config.settings, "baselines": study.config.settings["baselines"]})
-    result = driver.run_all({"baselines": replace(job, baselines_on=(purpose,))})["baselines"]
-    if result.cause:
-        driver.table.note(f"The baselines have no scores: {result.cause}")
-    return result.baselines.get(purpose, {})
+
+    played: Played = {}
+    if study.can_share_baselines:
+        result = driver.run_all({"baselines": replace(job, baselines_on=(Stream.VERDICT,))})["baselines"]
+        if result.cause:
+            driver.table.note(f"The baselines have no scores: {result.cause}")
+            return Showdown({}, [])
+        played = result.baselines
+    job = replace(job, scoring=replace(scoring, baselines=played))
+    seeds = seeds_for(Stream.VERDICT_RUN, study.config.seed, count=n_seeds)
+    results = driver.run_all({f"verdict, seed {seed}": job.with_flags(seed=seed) for seed in seeds}).values()
+    for cause in dict.fromkeys(result.cause for result in results if result.cause):
+        driver.table.note(f"A run for the verdict has failed: {cause}")
+    finished = [result for result in results if result.status == "finished"]
+    return Showdown(played.get(Stream.VERDICT, {}), finished)

@@ -27,12 +27,17 @@ _TICK_SECONDS = 0.25
 
 @dataclass
 class Row:
-    """One job's line in the `TrialTable`. `done` is the share of its steps that it has trained."""
+    """One job's line in the `TrialTable`. A trial of several seeds keeps its line from job to job.
+
+    :param done: the share of its steps that it has trained
+    """
 
     name: str
     settings: dict[str, object] = field(default_factory=dict)
     status: str = "running"
     done: float = 0.0
+    n_seeds: int = 1
+    seeds_done: int = 0
     score: float | None = None
     means: dict[str, float] = field(default_factory=dict)
     remark: str = ""
@@ -209,7 +214,7 @@ class Driver:
         elif isinstance(event, Saved):
             source.saved(row, event.files)
         elif isinstance(event, Progress):
-            row.done = min(event.steps / event.total, 1)
+            row.done = (row.seeds_done + min(event.steps / event.total, 1)) / row.n_seeds
             self.table.changed(row)
         else:
             self.table.note(f"{row.name}: {event}")

@@ -13,6 +13,7 @@ from typing import Any
 from vecmask.config.run_config import FROM_TRAINED_AGENT, REWARD, RunConfig
 from vecmask.errors import ConfigError, VecmaskError, one_line
 from vecmask.play.episodes import Evaluation
+from vecmask.play.standings import Standings, standings_in
 from vecmask.play.verdicts import ILLEGAL_ACTIONS, Scores, mean_of, score_of
 from vecmask.preflight.findings import EnvFacts
 from vecmask.preflight.stages import preflight
@@ -66,6 +67,7 @@ class Result:
     :param means: its reward and each metric, over the episodes that have a number for it; and if it took
         any, its `ILLEGAL_ACTIONS` in an episode
     :param baselines: their scores on each set of `Job.baselines_on`
+    :param standings: of its final model against the baselines that it has
     """
 
     status: str
@@ -76,6 +78,7 @@ class Result:
     means: dict[str, float] = field(default_factory=dict)
     stop_reason: str | None = None
     baselines: Played = field(default_factory=dict)
+    standings: Standings = field(default_factory=dict)
 
     def as_scored(self) -> "Result":
         """Return the result of a job that must end with a score: without a finite one it has failed."""
@@ -166,6 +169,9 @@ def _run(job: Job, config: RunConfig, reporter: "_Reporter", stop: StopSignals |
     elif outcome.status == "finished":  # A job can fail after it was scored.
         means = _final_means(outcome)
         result = replace(result, score=outcome.score, means=means, stop_reason=outcome.stop_reason)
+        result = replace(
+            result, standings=standings_in(outcome.final_scores(), plan.baselines, config.objective)
+        )
     if outcome.folder is not None:
         reporter.saved(outcome.folder.path)
         if job.files == "here":

@@ -107,6 +107,8 @@ def _row(trial: FrozenTrial, fresh_mean: float | None, measures: Sequence[str]) 
     }
     for key in ("seed", "outcome", "cause", "retry_of", "stop_reason"):
         row[key] = attributes.get(key)
+    if "by_seed" in attributes:
+        row["by_seed"] = json.dumps(attributes["by_seed"])
     for name in measures:
         row[f"mean_{name}"] = attributes.get("means", {}).get(name)
     for path, value in attributes.get("settings", {}).items():

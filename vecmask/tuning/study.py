@@ -1,12 +1,14 @@
 """Feed an Optuna study's trials to the driver, and record what becomes of each."""
 
+import copy
 import time
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import TypeVar
 
 import optuna
@@ -18,17 +20,18 @@ from optuna.trial import FrozenTrial, TrialState
 from vecmask.config.backends import resets_as_one
 from vecmask.config.declarations import Tag
 from vecmask.config.flags import StudyConfig
-from vecmask.config.plan import Plan
+from vecmask.config.plan import InstanceSource, Plan
 from vecmask.config.references import Values
 from vecmask.config.run_config import RunConfig
 from vecmask.config.settings import keys_with
 from vecmask.errors import ConfigError, Problem, one_line
 from vecmask.locks import LockBusy
+from vecmask.play.verdicts import ILLEGAL_ACTIONS
 from vecmask.preflight.findings import EnvFacts
 from vecmask.redaction import without_passwords
 from vecmask.run.folder import RunFolder, folder_name
 from vecmask.run.provenance import git_state
-from vecmask.seeds import Stream, seed_for
+from vecmask.seeds import Stream, seed_for, seeds_for
 from vecmask.training.listener import Throttle
 from vecmask.training.trainer import Scoring
 from vecmask.tuning import conditions, space
@@ -62,6 +65,50 @@ def config_of_trials(config: RunConfig, flags: StudyConfig, plan: Plan) -> RunCo
     return config
 
 
+@dataclass
+class _RunningTrial:
+    """A trial, which trains its seeds one after the other, each as a job.
+
+    :param results: of the seeds that have finished
+    """
+
+    optuna: optuna.Trial
+    row: Row
+    seeds: list[int]
+    results: list[Result] = field(default_factory=list)
+
+    def mean_score(self, *latest: float) -> float:
+        """Return the mean over the finished seeds, and the score so far of the one that is training."""
+        return fmean([*(result.score for result in self.results if result.score is not None), *latest])
+
+    def mean_result(self) -> Result:
+        names = dict.fromkeys(name for result in self.results for name in result.means)
+        means = {name: fmean(run.means[name] for run in self.results if name in run.means) for name in names}
+        if ILLEGAL_ACTIONS in means:  # A seed that took none does not list them.
+            means[ILLEGAL_ACTIONS] = fmean(result.means.get(ILLEGAL_ACTIONS, 0) for result in self.results)
+        return replace(self.results[-1], score=self.mean_score(), means=means)
+
+
+class _MedianPruner(pruners.MedianPruner):
+    """Optuna's judges a trial by its best value so far. This one forgets those of earlier seeds.
+
+    Otherwise a lucky first seed would carry a trial through all the others.
+    """
+
+    def __init__(self, n_startup_trials: int, n_evaluations: int) -> None:
+        super().__init__(n_startup_trials, n_warmup_steps=n_evaluations // 3)
+        self._n_evaluations = n_evaluations
+
+    def prune(self, study: optuna.Study, trial: FrozenTrial) -> bool:
+        if trial.last_step is None:
+            return False
+        start = (trial.last_step - 1) // self._n_evaluations * self._n_evaluations
+        recent = copy.copy(trial)
+        values = trial.intermediate_values
+        recent.intermediate_values = {step: value for step, value in values.items() if step > start}
+        return super().prune(study, recent)
+
+
 class Study(JobSource):
     """An Optuna study as a source of jobs. The trials' seeds are derived from that of `config`.
 
@@ -87,6 +134,7 @@ class Study(JobSource):
         self.n_evaluations = flags.evaluations_in(config.n_timesteps)
         self.failures: list[Result] = []
         self.on_trials: Callable[[list[FrozenTrial]], None] = lambda trials: None
+        self.can_share_baselines = plan.instance_source != InstanceSource.SEED_AND_ENV
         self._identity = plan.identity
         self._facts = facts
         self._driver = driver
@@ -95,7 +143,8 @@ class Study(JobSource):
         if not driver.executor.shares_disk:
             self._git_state = git_state(plan)
 
-        self._running: dict[str, optuna.Trial] = {}
+        self._running: dict[str, _RunningTrial] = {}
+        self._between_seeds: list[_RunningTrial] = []
         self._mirrors: dict[str, Mirror] = {}
         self._n_started = 0
         self._next_poll = 0.0
@@ -119,7 +168,7 @@ class Study(JobSource):
             )
             self._has_succeeded = bool(self.trials(TrialState.COMPLETE))
             self._fail_stale_trials()
-            notes = conditions.join(self.optuna, self.config, self._identity)
+            notes = conditions.join(self.optuna, self.config, self._identity, self.flags.trial_seeds)
             self.purpose: Stream = conditions.purpose_of(self.optuna)
             return notes
 
@@ -155,6 +204,8 @@ class Study(JobSource):
     # Drawing a trial
 
     def next_job(self) -> tuple[Row, Job] | None:
+        if self._between_seeds:
+            return self._next_seed(self._between_seeds.pop(0))
         has_had_enough = self.flags.max_total_trials is None and self._n_started >= self.flags.n_trials
         if has_had_enough or self.keeps_failing:
             self._expects_more = False
@@ -169,17 +220,26 @@ class Study(JobSource):
         if trial is None:
             return None
         self._n_started += 1
-        name = f"trial {trial.number}"
-        self._running[name] = trial
-        settings, seed = trial.user_attrs["settings"], trial.user_attrs["seed"]
+        seeds = seeds_for(Stream.TRIAL_RUN, self.config.seed, trial.number, count=self.flags.trial_seeds)
+        row = Row(f"trial {trial.number}", trial.user_attrs["settings"], n_seeds=len(seeds))
+        self._running[row.name] = _RunningTrial(trial, row, seeds)
+        return self._next_seed(self._running[row.name])
+
+    def _next_seed(self, trial: _RunningTrial) -> tuple[Row, Job]:
+        row = trial.row
+        row.seeds_done = len(trial.results)
+        seed = trial.seeds[row.seeds_done]
         if not self.flags.optimization_log_path:
             # The final model's score stands in for the last evaluation.
-            job = self.job_for(name, settings, seed, Scoring(self.n_evaluations - 1, self.purpose))
-            return Row(name, settings), job
-        path = Path(self.flags.optimization_log_path, f"trial_{trial.number}")
-        self._mirrors[name] = Mirror(partial(RunFolder, path, folder_name(self.config.env)))
-        job = self.job_for(name, settings, seed, Scoring(self.n_evaluations, self.purpose))
-        return Row(name, settings), replace(job, files="sent", git_state=self._git_state)
+            return row, self.job_for(
+                row.name, row.settings, seed, Scoring(self.n_evaluations - 1, self.purpose)
+            )
+        path = Path(self.flags.optimization_log_path, f"trial_{trial.optuna.number}")
+        if len(trial.seeds) > 1:
+            path /= f"seed_{seed}"
+        self._mirrors[row.name] = Mirror(partial(RunFolder, path, folder_name(self.config.env)))
+        job = self.job_for(row.name, row.settings, seed, Scoring(self.n_evaluations, self.purpose))
+        return row, replace(job, files="sent", git_state=self._git_state)
 
     def expects_more(self) -> bool:
         """To meet a total exactly, a command stays until the others' trials have ended or vanished."""
@@ -192,7 +252,7 @@ class Study(JobSource):
         with self.storage.locked(_LOCK_SECONDS):
             self._fail_stale_trials()
             if self._n_started == 0:  # Another command may have opened the empty study since this one did.
-                conditions.join(self.optuna, self.config, self._identity)
+                conditions.join(self.optuna, self.config, self._identity, self.flags.trial_seeds)
             trials = self.trials()
             if total is None or len([trial for trial in trials if trial.state in COUNTED]) < total:
                 drawn = self._ask(trials)
@@ -244,7 +304,7 @@ class Study(JobSource):
 
     def _pruner(self) -> pruners.BasePruner:
         if self.flags.pruner == "median":
-            return pruners.MedianPruner(self.flags.n_startup_trials, self.n_evaluations // 3)
+            return _MedianPruner(self.flags.n_startup_trials, self.n_evaluations)
         if self.flags.pruner == "halving":
             return pruners.SuccessiveHalvingPruner(min_resource=1)
         return pruners.NopPruner()
@@ -260,18 +320,25 @@ class Study(JobSource):
     def _beat(self) -> None:
         for trial in self._running.values():
             with suppress(UpdateFinishedTrialError):
-                trial.set_user_attr("heartbeat", time.time())
+                trial.optuna.set_user_attr("heartbeat", time.time())
 
     def should_continue(self, row: Row, evaluated: Evaluated) -> bool:
         if evaluated.count >= self.n_evaluations:
             return True
         trial = self._running[row.name]
+        row.score = trial.mean_score(evaluated.score)
+        return self._survives(
+            trial.optuna, row.score, len(trial.results) * self.n_evaluations + evaluated.count
+        )
+
+    def _survives(self, trial: optuna.Trial, score: float, step: int) -> bool:
+        """Report a score to the pruner. The steps count the evaluations of all the trial's seeds."""
         was_given_up = False
 
         def report() -> None:
             nonlocal was_given_up
             try:
-                trial.report(evaluated.score, evaluated.count)
+                trial.report(score, step)
             except UpdateFinishedTrialError:  # This process stood still for too long.
                 was_given_up = True
 
@@ -285,17 +352,44 @@ class Study(JobSource):
     # When a trial ends
 
     def finished(self, row: Row, result: Result) -> None:
-        trial = self._running.pop(row.name)
-        self._next_poll = 0.0
+        trial = self._running[row.name]
         result = result.as_scored()
-        row.end(result)
         if row.name in self._mirrors:
             result = self._close_mirror(row.name, result)
+        if result.status == "finished":
+            trial.results.append(result)
+            result = trial.mean_result()
+            row.end(result)
+            if len(trial.results) < len(trial.seeds):
+                if self._survives(trial.optuna, trial.mean_score(), len(trial.results) * self.n_evaluations):
+                    row.status = "running"
+                    self._between_seeds.append(trial)
+                    return
+                result = Result("pruned")
+        self._conclude(trial, result)
+
+    def interrupt_waiting_trials(self) -> None:
+        """End the trials that a signal has stopped between two seeds. A later command tries them again."""
+        while self._between_seeds:
+            trial = self._between_seeds.pop()
+            self._conclude(trial, Result("interrupted"))
+            self._driver.table.changed(trial.row)
+
+    def _conclude(self, trial: _RunningTrial, result: Result) -> None:
+        row = trial.row
+        del self._running[row.name]
+        self._next_poll = 0.0
+        row.end(result)
+        by_seed = {}
+        if len(trial.seeds) > 1:
+            by_seed = {str(seed): run.score for seed, run in zip(trial.seeds, trial.results, strict=False)}
         content = ""
         if result.score is not None:
             content = f"{row.name} scored {result.score}, with {row.settings}"
         # A pruned trial has the means of its last evaluation, as it has that score.
-        self.backlog.write(partial(self._end, trial, replace(result, means=row.means)), content)
+        self.backlog.write(
+            partial(self._end, trial.optuna, replace(result, means=row.means), by_seed), content
+        )
         if result.status in ("finished", "pruned"):
             self.failures = []
             self._has_succeeded = True
@@ -313,7 +407,7 @@ class Study(JobSource):
         return replace(result, cause=result.cause or f"its files were not kept: {reason}")
 
     def _fail_stale_trials(self) -> None:
-        ours = {trial.number for trial in self._running.values()}
+        ours = {trial.optuna.number for trial in self._running.values()}
         others = [trial for trial in self.trials(TrialState.RUNNING) if trial.number not in ours]
         for trial in others:
             if trial.user_attrs.get("owner") == self._owner:
@@ -322,9 +416,11 @@ class Study(JobSource):
             self._note(f"Trial {trial.number} has lost its worker.")
             self._end(trial, Result("vanished", cause="its worker vanished"))
 
-    def _end(self, trial: optuna.Trial | FrozenTrial, result: Result) -> None:
+    def _end(self, trial: optuna.Trial | FrozenTrial, result: Result, by_seed: Values | None = None) -> None:
         """Record a trial's result in the storage."""
         attributes: Values = {"outcome": result.status}
+        if by_seed:
+            attributes["by_seed"] = by_seed
         if result.means and result.status in ("finished", "pruned"):
             attributes["means"] = result.means
         if result.stop_reason:
@@ -342,7 +438,8 @@ class Study(JobSource):
         trial_id = storage.get_trial_id_from_study_id_trial_number(study_id, trial.number)
         with suppress(UpdateFinishedTrialError):
             if result.score is not None:  # Only a trial that has finished has one.
-                storage.set_trial_intermediate_value(trial_id, self.n_evaluations, result.score)
+                last_step = self.n_evaluations * self.flags.trial_seeds
+                storage.set_trial_intermediate_value(trial_id, last_step, result.score)
             for key, value in attributes.items():
                 storage.set_trial_user_attr(trial_id, key, value)
             self.optuna.tell(trial.number, result.score, state, skip_if_finished=True)

@@ -12,6 +12,7 @@ from vecmask.config.plan import InstanceSource, Plan
 from vecmask.config.run_config import Objective, RunConfig
 from vecmask.config.search import env_of
 from vecmask.errors import ConfigError, StudyError, VecmaskError, one_line
+from vecmask.play.standings import standings_in
 from vecmask.play.verdicts import ILLEGAL_ACTIONS
 from vecmask.preflight.findings import EnvFacts, Report
 from vecmask.preflight.resume import Inheritance, find_run
@@ -253,5 +254,11 @@ def _result_of(folder: RunFolder, objective: Objective) -> Result:
         means |= {measure: estimate.value for measure, estimate in final_model.measures.items()}
         if final_model.illegal_actions:
             means[ILLEGAL_ACTIONS] = final_model.illegal_actions / held_out["n_episodes"]
-    stop_reason = run.record.get("stop_reason")
-    return Result("finished", score, folder=str(folder.path), means=means, stop_reason=stop_reason)
+    return Result(
+        "finished",
+        score,
+        folder=str(folder.path),
+        means=means,
+        stop_reason=run.record.get("stop_reason"),
+        standings=standings_in(run.record, run.record.get("baselines", ()), objective),
+    )

@@ -166,9 +166,11 @@ def buffer_of_team(
     if model.takes_masks:
         cls = MaskableDictRolloutBuffer if is_dict else MaskableRolloutBuffer
         arrays["action_masks"] = router.masks(number, buffer.action_masks, rows)
-    own = cls(len(rows[0]), model.observation_space, model.action_space, buffer.device)
-    vars(own).update(map_leaves(lambda array: array[:, None], arrays), pos=own.buffer_size, full=True)
-    return own
+    teams_buffer = cls(len(rows[0]), model.observation_space, model.action_space, buffer.device)
+    vars(teams_buffer).update(
+        map_leaves(lambda array: array[:, None], arrays), pos=teams_buffer.buffer_size, full=True
+    )
+    return teams_buffer
 
 
 def _keyword(masks: np.ndarray | None) -> dict[str, Any]:

@@ -192,11 +192,11 @@ class BasePPO(OnPolicyLearner):
         """Return one team of a `TeamPolicy` as a model of its own, which shares that team's weights."""
         policy: Any = self.policy
         fused: Any = self._fused_policy()
-        own = policy.members[number]
+        member = policy.members[number]
         cls = MaskablePPO if policy.router.takes_masks(number) else PPO
         model: BasePPO = cls.__new__(cls)
-        vars(model).update(vars(self), policy=own, _is_a_member=True)
-        vars(model).update(observation_space=own.observation_space, action_space=own.action_space)
+        vars(model).update(vars(self), policy=member, _is_a_member=True)
+        vars(model).update(observation_space=member.observation_space, action_space=member.action_space)
         model._fused = None if fused is None else fused.members[number]
         return model
 

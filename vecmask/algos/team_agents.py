@@ -42,11 +42,13 @@ class TeamAgents(Agent):
         super().__init__(model, normalizer, n_stack, roster, adapter)
         self._team_of = roster.team_of
         self.teams: dict[str, Agent] = {}
-        for number, (team, own) in enumerate(roster.by_team.items()):
+        for number, (team, team_spaces) in enumerate(roster.by_team.items()):
             own_normalizer = _restricted(normalizer, model.policy.router.keys[number])
-            own_adapter = SpaceAdapter(own.observation_space, own.action_space)
-            self.teams[team] = Agent(model.member(number), own_normalizer, n_stack, own, own_adapter)
-            self.teams[team].raw_shapes = [part.shape for part in parts(own.observation_space).values()]
+            own_adapter = SpaceAdapter(team_spaces.observation_space, team_spaces.action_space)
+            self.teams[team] = Agent(model.member(number), own_normalizer, n_stack, team_spaces, own_adapter)
+            self.teams[team].raw_shapes = [
+                part.shape for part in parts(team_spaces.observation_space).values()
+            ]
 
     def of(self, agent: Any) -> Agent:
         if agent not in self._team_of:
@@ -67,9 +69,9 @@ def _restricted(normalizer: "VecNormalize | None", keys: dict[str, Any]) -> "Vec
     """Return a normaliser with one team's statistics, under that team's own keys."""
     if normalizer is None or not normalizer.norm_obs:
         return normalizer
-    own = object.__new__(type(normalizer))
-    vars(own).update(vars(normalizer))
+    view = object.__new__(type(normalizer))
+    vars(view).update(vars(normalizer))
     statistics = {keys[key]: rms for key, rms in parts(normalizer.obs_rms).items() if key in keys}
-    own.obs_rms = statistics.get(None, statistics)
-    own.norm_obs = bool(statistics)
-    return own
+    view.obs_rms = statistics.get(None, statistics)
+    view.norm_obs = bool(statistics)
+    return view

@@ -118,10 +118,10 @@ class TeamSpaces:
         self.by_team = {}
         parts: dict[str, spaces.Space] = {}
         for number, (team, agents) in enumerate(teams.items()):
-            own = [
+            team_spaces = [
                 {agent: of_all[agent] for agent in agents} for of_all in (observation_spaces, action_spaces)
             ]
-            self.by_team[team] = AgentSpaces(own[0], own[1], identity)
+            self.by_team[team] = AgentSpaces(team_spaces[0], team_spaces[1], identity)
             for key, part in nested.parts(self.by_team[team].observation_space).items():
                 parts[_key_of_part(number, key)] = part
         self._parts = parts
@@ -154,10 +154,10 @@ class TeamSpaces:
     def own_observation(self, number: int, obs: Any) -> Any:
         """Return what the team of this number observes, out of one joint observation."""
         space = self.by_team[self.teams[number]].observation_space
-        own = {key: obs[_key_of_part(number, key)] for key in nested.parts(space)}
+        team_obs = {key: obs[_key_of_part(number, key)] for key in nested.parts(space)}
         if isinstance(space, spaces.Tuple):
-            return tuple(own.values())
-        return own.get(None, own)
+            return tuple(team_obs.values())
+        return team_obs.get(None, team_obs)
 
     def mask(self, agent: Any, flags: np.ndarray | None) -> np.ndarray:
         team = self.team_of[agent]
@@ -296,8 +296,8 @@ class Router:
         return obs[TEAM][..., -len(self.keys) :].argmax(-1)
 
     def observations(self, number: int, obs: Any, rows: Any = slice(None)) -> Any:
-        own = {name: obs[key][rows] for key, name in self.keys[number].items()}
-        return own.get(None, own)
+        team_obs = {name: obs[key][rows] for key, name in self.keys[number].items()}
+        return team_obs.get(None, team_obs)
 
     def masks(self, number: int, masks: Any, rows: Any = slice(None)) -> Any:
         if masks is None or not self.takes_masks(number):
@@ -306,12 +306,12 @@ class Router:
 
     def own_actions(self, number: int, actions: Any, rows: Any) -> Any:
         """Return a team's actions, with a row for each and a column for each dimension."""
-        own = actions[rows]
-        if own.ndim == 1:
-            own = own[:, None]
-        own = own[:, self.actions.columns[number]]
+        team_actions = actions[rows]
+        if team_actions.ndim == 1:
+            team_actions = team_actions[:, None]
+        team_actions = team_actions[:, self.actions.columns[number]]
         scale = self.actions.scales[number]
-        return own if scale == 1 else own * scale
+        return team_actions if scale == 1 else team_actions * scale
 
 
 def _batch_shape(obs: Any, path: nested.Path, leaf: spaces.Space) -> tuple[int, ...]:

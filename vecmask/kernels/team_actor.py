@@ -34,12 +34,12 @@ class TeamActor:
             rows = teams == number
             if not rows.any():
                 continue
-            own = actor(router.observations(number, obs), router.masks(number, masks), seed, first_draw)
-            own = own.reshape(len(teams), -1)[rows]
+            answer = actor(router.observations(number, obs), router.masks(number, masks), seed, first_draw)
+            answer = answer.reshape(len(teams), -1)[rows]
             if seed == WITH_LOGITS:
-                answers[rows, joint.flags[number]] = own
+                answers[rows, joint.flags[number]] = answer
             else:
-                answers[rows, joint.columns[number]] = own / joint.scales[number]
+                answers[rows, joint.columns[number]] = answer / joint.scales[number]
         if seed == WITH_LOGITS:
             return answers
         return answers.reshape(len(teams), *(self.space.shape or ()))

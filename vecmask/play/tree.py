@@ -144,12 +144,12 @@ class Tree:
         returns = np.zeros(self.stakes.n_seats) if node is None else node.value
         for node, move, rewards in reversed(path):
             returns = rewards + self._discount * returns
-            own = float(returns[node.mover])
-            if math.isnan(own):  # It is as bad as the worst.
-                own = self._lowest if math.isfinite(self._lowest) else 0.0
+            movers_return = float(returns[node.mover])
+            if math.isnan(movers_return):  # It is as bad as the worst.
+                movers_return = self._lowest if math.isfinite(self._lowest) else 0.0
             node.visits[move] += 1
-            node.totals[move] += own
-            self._lowest, self._highest = min(self._lowest, own), max(self._highest, own)
+            node.totals[move] += movers_return
+            self._lowest, self._highest = min(self._lowest, movers_return), max(self._highest, movers_return)
 
     def _select(self, node: _Node) -> int:
         visits = node.visits

@@ -93,8 +93,12 @@ class TeamPolicy(MaskableActorCriticPolicy):
         shape = self.action_space.shape or ()
         actions, values, log_probs = self._zeros(obs, *shape or [1]), self._zeros(obs, 1), self._zeros(obs)
         for number, rows, own_obs, keyword in self._by_team(obs, action_masks):
-            own, values[rows], log_probs[rows] = self.members[number](own_obs, deterministic, **keyword)
-            actions[rows, joint.columns[number]] = own.reshape(len(own), -1) / joint.scales[number]
+            team_actions, values[rows], log_probs[rows] = self.members[number](
+                own_obs, deterministic, **keyword
+            )
+            actions[rows, joint.columns[number]] = (
+                team_actions.reshape(len(team_actions), -1) / joint.scales[number]
+            )
         if self.action_space.dtype is not None and self.action_space.dtype.kind != "f":
             actions = actions.long()
         return actions.reshape(-1, *shape), values, log_probs
@@ -108,10 +112,10 @@ class TeamPolicy(MaskableActorCriticPolicy):
         values, log_probs = self._zeros(obs, 1), self._zeros(obs)
         for number, rows, own_obs, keyword in self._by_team(obs, action_masks):
             member = self.members[number]
-            own = self.router.own_actions(number, actions, rows)
+            team_actions = self.router.own_actions(number, actions, rows)
             if isinstance(member.action_space, spaces.Discrete):
-                own = own[:, 0].long()
-            values[rows], log_probs[rows], _ = member.evaluate_actions(own_obs, own, **keyword)
+                team_actions = team_actions[:, 0].long()
+            values[rows], log_probs[rows], _ = member.evaluate_actions(own_obs, team_actions, **keyword)
         return values, log_probs, None
 
     def predict_values(self, obs: Obs, action_masks: Any = None) -> Tensor:
@@ -152,5 +156,5 @@ class _Optimizers:
         return {"teams": [optimizer.state_dict() for optimizer in self._optimizers]}
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
-        for optimizer, own in zip(self._optimizers, state["teams"], strict=True):
-            optimizer.load_state_dict(own)
+        for optimizer, team_state in zip(self._optimizers, state["teams"], strict=True):
+            optimizer.load_state_dict(team_state)

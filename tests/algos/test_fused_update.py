@@ -252,3 +252,12 @@ def test_gsde_keeps_its_noise_for_a_period_and_draws_it_as_the_policy_says():
         normal = model.policy.get_distribution(torch.ones(1, 2)).distribution
     draws = ((periods[:, 0] - normal.mean.numpy()) / normal.stddev.numpy()).reshape(500, 8)
     assert draws.T @ draws / 500 == pytest.approx(np.eye(8), abs=0.2)
+
+
+def test_a_slow_first_try_does_not_rule_out_the_second_core():
+    core, used = SecondCore(), []
+    for call in range(12):
+        used.append(core.is_worth_trying())
+        seconds_on_two = 5.0 if call == 0 else 0.6
+        core.note(used[-1], seconds_on_two if used[-1] else 1.0)
+    assert used.count(False) == 1

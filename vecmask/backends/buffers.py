@@ -121,6 +121,26 @@ class StepBuffers:
         stacked = {key: buffer[rows].copy() for key, buffer in self.observations.items()}
         for column, key in enumerate(self.pickled_keys):
             stacked[key] = _stack([env_extras[-1][column] for env_extras in extras])
+        return self._nested(stacked)
+
+    def live_observations(self, rows: slice) -> Any:
+        """Return some envs' observations as views, which each step rewrites. None if a part is pickled."""
+        if self.pickled_keys:
+            return None
+        return self._nested({key: buffer[rows] for key, buffer in self.observations.items()})
+
+    def observations_over_steps(
+        self, parts: list[np.ndarray], steps: Sequence[Sequence[tuple[Any, ...]]]
+    ) -> Any:
+        """Return some steps' observations, given those of each buffer, and each step's extras."""
+        stacked = dict(zip(self.observations, parts, strict=True))
+        for column, key in enumerate(self.pickled_keys):
+            stacked[key] = np.array(
+                [_stack([env_extras[-1][column] for env_extras in extras]) for extras in steps]
+            )
+        return self._nested(stacked)
+
+    def _nested(self, stacked: dict[Any, Any]) -> Any:
         if None in stacked:
             return stacked[None]
         if self._is_tuple:

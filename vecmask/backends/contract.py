@@ -90,6 +90,8 @@ class RolloutActor(Protocol):
     ) -> tuple[Any, Any]:
         """Return the actions to report, and the same as the envs take them.
 
+        The next step may rewrite `obs` and `masks`, so an actor copies what it keeps or hands on.
+
         :param starts: where an episode has begun since the last call; None if nowhere
         """
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from vecmask import nested
+from vecmask.backends.buffers import StepBuffers
 from vecmask.backends.contract import Info, RolloutActor, StepBatch
 from vecmask.backends.group import EnvGroup, StepExtras
 from vecmask.envs.infos import TURN
@@ -23,7 +24,7 @@ ActFn = Callable[[Obs, np.ndarray | None, int, int], np.ndarray]
 """Takes a batch as the model sees it, its masks, a seed and the first row's draw, like `CompiledActor`."""
 
 _CHUNK_BYTES = 2**22
-"""The most that a chunk's observations take, unless one step's do."""
+"""The most that a chunk's arrays take, but for its last step."""
 
 _STEPS_AT_REST = 256
 """The length of the chunks that stand for a group whose envs have all played their last episode."""
@@ -118,8 +119,8 @@ class PolicyActor:
             masks = None
         actions = self.policy(obs, masks, self.seed, step * self.n_slots + self._first_slot)
         env_actions = self.pipeline.actions(actions) if has_stages else actions
-        if env_actions is actions:
-            env_actions = actions.copy()  # An env may change its action in place.
+        if env_actions is actions and actions.ndim > 1:
+            env_actions = actions.copy()  # An env may change its action in place, unless that is a scalar.
         return actions, env_actions
 
 
@@ -177,52 +178,85 @@ class Chunk(NamedTuple):
         return Chunk(actions, obs, rewards, masks, [self.extras[-1]] * _STEPS_AT_REST, is_at_rest=True)
 
 
+class _Tape:
+    """Records a group's rows of the buffers after each step.
+
+    It appends their bytes, which takes a tenth of the time of copying arrays and stacking those.
+    """
+
+    def __init__(self, buffers: StepBuffers, envs: range, has_masks: bool) -> None:
+        self.actions: list[Any] = []
+        self.extras: list[list[StepExtras]] = []
+        self._buffers = buffers
+        self._has_masks = has_masks
+        self._rows = buffers.results_of(envs)
+        self.tracks = [(bytearray(), rows.data) for rows in self._rows]
+        self.most_steps = _CHUNK_BYTES // sum(rows.nbytes for rows in self._rows) + 1
+
+    def cut(self) -> Chunk:
+        """Return the steps since the last cut."""
+        count = len(self.actions)
+        rewards, masks, *parts = (
+            np.ndarray((count, *rows.shape), rows.dtype, track.copy())
+            for rows, (track, _) in zip(self._rows, self.tracks, strict=True)
+        )
+        obs = self._buffers.observations_over_steps(parts, self.extras)
+        chunk = Chunk(
+            np.array(self.actions),
+            obs,
+            rewards,
+            masks if self._has_masks else masks[:, :, :0],
+            self.extras[:],
+        )
+        for track in (self.actions, self.extras, *(track for track, _ in self.tracks)):
+            track.clear()
+        return chunk
+
+
 def collect(group: EnvGroup, request: Request) -> Iterator[Chunk]:
     """Step the group with the request's actor. If a step fails, those before it are handed over first."""
-    actor, buffers = request.actor, group.buffers
-    rows = slice(group.indices.start, group.indices.stop)
+    actor, buffers, indices = request.actor, group.buffers, group.indices
+    rows = slice(indices.start, indices.stop)
     obs = nested.take(request.obs, rows)
-    rewards = buffers.rewards[rows]
-    if request.masks is None:
-        masks, flags = None, buffers.masks[rows, :0]
-    else:
-        masks, flags = request.masks[rows], buffers.masks[rows]
-    step_bytes = sum(array.nbytes for _, array in nested.leaves(obs)) + flags.nbytes
+    masks = live_masks = None
+    if request.masks is not None:
+        masks, live_masks = request.masks[rows], buffers.masks[rows]
+    live_obs = buffers.live_observations(rows)
+    tape = _Tape(buffers, indices, masks is not None)
 
-    actor.begin(group.indices, list(group.envs.values()))
+    actor.begin(indices, list(group.envs.values()))
     starts: np.ndarray | None = None
     resting: set[int] = set()
-    taken: list[tuple[Any, ...]] = []
     restart = request.restart
     due = perf_counter() + request.chunk_seconds
     try:
         for step in request.steps:
-            if len(group.resting) > len(resting):
+            if group.resting and len(group.resting) > len(resting):
                 actor.rest(group.resting - resting)
                 resting = set(group.resting)
             actions, env_actions = actor.act(step, obs, masks, starts)
             extras = restart or group.step(env_actions)
-            restart = None
-            obs = buffers.read_observations(rows, extras)
-            new_masks = flags.copy()
-            if masks is not None:
-                masks = new_masks
-            kept, starts = _worth_sending(extras, group.indices, request.keeps_infos)
-            taken.append((actions, obs, rewards.copy(), new_masks, kept))
-            if len(resting) == len(group.indices):
-                yield _stacked(taken)._replace(is_at_rest=True)
+            restart = starts = None
+            obs = buffers.read_observations(rows, extras) if live_obs is None else live_obs
+            masks = live_masks
+            if extras:
+                extras, starts = _worth_sending(extras, indices, request.keeps_infos)
+            tape.actions.append(actions)
+            tape.extras.append(extras)
+            for track, content in tape.tracks:
+                track += content
+            if resting and len(resting) == len(indices):
+                yield tape.cut()._replace(is_at_rest=True)
                 return
-            if perf_counter() > due or len(taken) * step_bytes > _CHUNK_BYTES:
-                chunk = _stacked(taken)
-                taken = []
-                yield chunk
+            if perf_counter() > due or len(tape.actions) >= tape.most_steps:
+                yield tape.cut()
                 due = perf_counter() + request.chunk_seconds
     except Exception:
-        if taken:
-            yield _stacked(taken)
+        if tape.actions:
+            yield tape.cut()
         raise
-    if taken:
-        yield _stacked(taken)
+    if tape.actions:
+        yield tape.cut()
 
 
 def _worth_sending(
@@ -245,11 +279,6 @@ def _worth_sending(
         elif pickled is not None:
             kept.append((index, {}, None, pickled))
     return kept, starts
-
-
-def _stacked(steps: list[tuple[Any, ...]]) -> Chunk:
-    actions, obs, rewards, masks, extras = zip(*steps, strict=True)
-    return Chunk(np.array(actions), stacked_over_steps(obs), np.array(rewards), np.array(masks), list(extras))
 
 
 def stacked_over_steps(batches: Sequence[Obs]) -> Obs:

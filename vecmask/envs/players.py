@@ -379,6 +379,8 @@ class PlayerActor:
     def act(self, step: int, obs: Obs, masks: Any, starts: np.ndarray | None) -> tuple[Any, Any]:
         if step > 0 and starts is not None and self.player.memory != Memory.NONE:
             self._begin_episodes(np.flatnonzero(starts).tolist())
+        if isinstance(masks, np.ndarray):
+            masks = masks.copy()  # A player may keep its mask.
         picked = []
         for row, move in enumerate(self._moves):
             if move is None:

@@ -105,6 +105,14 @@ class Features:
             if is_image:
                 target /= 255
 
+    def whole_in(self, inputs: Inputs) -> np.ndarray:
+        """Return the inputs in the shape of a batch that goes into them unchanged, or else an empty array."""
+        part = self._parts[0]
+        if part.key is not None or part.is_image:
+            return np.empty(0)
+        target = inputs.choices if part.is_choice else inputs.numbers
+        return target.reshape(len(target), *part.shape)
+
     def number_at(self, feature: int) -> tuple[int, Any, int]:
         """Return a feature's column among the numbers, the key of its part, and its position in that part."""
         column = int(np.searchsorted(self._numbers, feature))
@@ -170,11 +178,15 @@ class CompiledActor:
         With `WITH_LOGITS` it returns the net's outputs instead, of which those of illegal actions are junk.
         """
         with self._lock:
-            size = self.features.count(obs), masks is not None
+            is_whole = type(obs) is np.ndarray
+            size = len(obs) if is_whole else self.features.count(obs), masks is not None
             if size != self._room_for:
                 self._make_room(*size)
             acting = self._acting
-            self.features.write(obs, acting.inputs)
+            if is_whole and obs.dtype is self._whole.dtype and obs.shape == self._whole.shape:
+                self._whole[...] = obs  # The usual case, in which a cheap env would feel any more calls.
+            else:
+                self.features.write(obs, acting.inputs)
             if masks is not None:
                 acting.masks[...] = masks
             if self._act(acting.address, seed, first_draw) != ACTED:
@@ -204,6 +216,7 @@ class CompiledActor:
         )
         actions = acting.choices if self.distribution.kind == CATEGORICAL else acting.numbers
         self._actions = actions.reshape(n_rows, *self._action_shape)
+        self._whole = self.features.whole_in(acting.inputs)
         self._act = kernel("act", 3)
         self._room_for = n_rows, has_masks
 

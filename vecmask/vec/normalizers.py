@@ -63,20 +63,32 @@ class LeanVecNormalize(VecNormalize):
 
     def scale_few_rewards(self, rewards: list[list[float]], dones: list[list[bool]]) -> np.ndarray:
         """Take some steps' rewards into the statistics, and return them scaled."""
-        count, gamma, clip, statistics = self.num_envs, self.gamma, self.clip_reward, self.ret_rms
+        n_envs, gamma, statistics = self.num_envs, self.gamma, self.ret_rms
+        mean, variance, count = float(statistics.mean), float(statistics.var), statistics.count
         returns = self.returns.tolist()
-        scaled = []
+        variances = []
         for step_rewards, step_dones in zip(rewards, dones, strict=True):
-            returns = [gamma * total + reward for total, reward in zip(returns, step_rewards, strict=True)]
-            mean: Any = sum(returns) / count
-            variance: Any = sum([(total - mean) ** 2 for total in returns]) / count
-            statistics.update_from_moments(mean, variance, count)
-            if True in step_dones:
-                returns = [0.0 if done else total for done, total in zip(step_dones, returns, strict=True)]
-            std = math.sqrt(statistics.var + self.epsilon)
-            scaled.append([min(max(reward / std, -clip), clip) for reward in step_rewards])
+            total = squares = 0.0
+            for env, reward in enumerate(step_rewards):
+                returns[env] = gamma * returns[env] + reward
+                total += returns[env]
+            step_mean = total / n_envs
+            for env, done in enumerate(step_dones):
+                squares += (returns[env] - step_mean) ** 2
+                if done:
+                    returns[env] = 0.0
+            # Chan's rule for the moments of two sets together.
+            shift, joint_count = step_mean - mean, count + n_envs
+            mean += shift * n_envs / joint_count
+            variance = (
+                variance * count + squares + shift * shift * count * n_envs / joint_count
+            ) / joint_count
+            count = joint_count
+            variances.append(variance)
+        vars(statistics).update(mean=np.float64(mean), var=np.float64(variance), count=count)
         self.returns = np.array(returns)
-        return np.array(scaled, np.float32)
+        scaled = np.array(rewards) / np.sqrt(np.array(variances) + self.epsilon)[:, None]
+        return np.minimum(np.maximum(scaled, -self.clip_reward), self.clip_reward).astype(np.float32)
 
     def _update_reward(self, reward: np.ndarray, rows: np.ndarray | None = None) -> None:
         self.returns = self.returns * self.gamma + reward

@@ -130,9 +130,12 @@ def record_update(model: "BasePPO", update: PpoUpdate, log: np.ndarray, data: Va
 _MOST_WORK_IN_A_CALL = 1e9
 """Python sees a signal only between calls."""
 _LEAST_WORK_FOR_A_THREAD = 5e6
+_WORK_AFTER_A_MISS = 1e8
 SPINS = 2_000_000
 """About a millisecond."""
 _CALLS_BETWEEN_TRIES = 16
+_FIRST_TRIES = (True, False, True, True)
+"""Whether each of the first calls takes two cores. The best of them count, since a cold core starts late."""
 
 
 class SecondCore:
@@ -142,13 +145,13 @@ class SecondCore:
     """
 
     def __init__(self) -> None:
-        self._seconds: dict[bool, float] = {}
+        self._seconds = {True: math.inf, False: math.inf}
         self._calls = 0
 
     def is_worth_trying(self) -> bool:
         self._calls += 1
-        if len(self._seconds) < 2:
-            return True not in self._seconds
+        if self._calls <= len(_FIRST_TRIES):
+            return _FIRST_TRIES[self._calls - 1]
         if self._calls % _CALLS_BETWEEN_TRIES == 0:
             return not self._is_quicker()
         return self._is_quicker()
@@ -158,7 +161,9 @@ class SecondCore:
 
     def note(self, was_used: bool, seconds: float) -> None:
         """`seconds` are for a unit of work. One hiccup should not change the choice, and a rare try may."""
-        if len(self._seconds) == 2:
+        if self._calls <= len(_FIRST_TRIES) or self._seconds[was_used] == math.inf:
+            seconds = min(seconds, self._seconds[was_used])
+        else:
             old = self._seconds[was_used]
             weight = 0.15 if was_used == self._is_quicker() else 0.5
             seconds = old + weight * (min(seconds, 3 * self._seconds[not was_used]) - old)
@@ -181,7 +186,9 @@ def run_update(policy: FusedPolicy, update: PpoUpdate, second_core: SecondCore |
             on_two = second_core.is_worth_trying()
             if on_two:
                 done = _on_two_threads(policy, update, first, last)
-            if done < last and not update.log[done, STOPPED]:  # Alone, or after a missed meeting.
+                # After a missed meeting it goes on alone, but not for long: the other may be back soon.
+                last = min(last, done + 1 + int(_WORK_AFTER_A_MISS / work))
+            if done < last and not update.log[done, STOPPED]:
                 done = policy.take_steps(update, done, last, BOTH)
             second_core.note(on_two, (perf_counter() - began) / work / max(done - first, 1))
     return update.log[: done + 1]

@@ -282,3 +282,24 @@ def test_the_function_names_every_problem_and_writes_nothing(tmp_path):
     with refused("no-run", "^folders: "):
         vecmask.report([], tmp_path / "page.html")
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.slow
+def test_a_long_runs_kept_curves_are_those_of_its_monitor_files_until_one_changes(tmp_path):
+    path = finish(
+        "--algo ppo_mask --env tests.evaluation.envs:Queue -n 6000 --eval-freq -1",
+        "-params n_envs:1 -f",
+        tmp_path,
+    ).path
+
+    def curve():
+        (found,) = read_runs([tmp_path], pytest.fail)
+        return np.array([found.curves["steps"], found.curves["seconds"]])
+
+    kept, cache = curve(), (path / "curves.json").read_bytes()
+    (path / "curves.json").write_bytes(cache[:50])
+    np.testing.assert_array_equal(curve(), kept)
+    (path / "curves.json").write_bytes(cache)
+    monitor = path / "0.monitor.csv"
+    monitor.write_text(monitor.read_text().replace("\n-", "\n+"))
+    np.testing.assert_array_equal(curve()[:, 1], -kept[:, 1])

@@ -14,8 +14,9 @@ from vecmask.errors import counted
 from vecmask.play.standings import Flaws, verdicts_on
 from vecmask.play.verdicts import Estimate, half_width, mean_of, spell
 from vecmask.reports.gaps import GapTable, gap_tables
+from vecmask.run.curves import POINTS
 from vecmask.run.record import ACTIVITIES
-from vecmask.run.summary import POINTS, PlayerScores, RunSummary
+from vecmask.run.summary import PlayerScores, RunSummary
 
 
 @dataclass
@@ -247,8 +248,9 @@ class Ranking:
             yield f"{first.label} has {score}."
         else:
             yield f"{first.label} ranks first of {len(scored)} by {self.objective}, with {score}."
+        yield from verdicts_on("it", [run.standings for run in first.finished])
+        if len(scored) > 1:
             yield _lead_of(first, scored[1])
-        yield from verdicts_on(first.label, [run.standings for run in first.finished])
 
     def as_rows(self) -> list[dict[str, object]]:
         gaps = {

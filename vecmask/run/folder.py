@@ -94,6 +94,10 @@ class RunFolder:
         return self.path / "diagnostics.jsonl"
 
     @property
+    def curves(self) -> Path:
+        return self.path / "curves.json"
+
+    @property
     def monitor_files(self) -> list[Path]:
         return sorted(self.path.glob("*.monitor.csv"))
 

@@ -23,23 +23,19 @@ from vecmask.errors import ConfigError, VecmaskError, one_line
 from vecmask.play.standings import Flaws, Standings, standings_in
 from vecmask.play.verdicts import Estimate
 from vecmask.redaction import without_passwords
+from vecmask.run.curves import Curves, add_curve, curve_name, training_curves
 from vecmask.run.files import Note, reading
 from vecmask.run.folder import RunFolder
-from vecmask.run.logs import Diagnosis, last_sample, read_episodes, read_evaluations, read_samples
+from vecmask.run.logs import (
+    Diagnosis,
+    last_sample,
+    read_episodes,
+    read_evaluations,
+)
 from vecmask.run.record import is_ours, read_flags, read_record, read_settings, recorded_settings
 from vecmask.run.upgrade import Record, upgrade_settings
 
 LAST_EPISODES = 100
-POINTS = 100
-_EPISODES_IN_A_POINT = 50
-
-LEARNER_CURVES = {
-    "entropy": "Entropy",
-    "approx_kl": "KL of an update",
-    "explained_variance": "Explained variance",
-}
-
-Curve = tuple[np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -149,7 +145,7 @@ class RunSummary:
     :param held_out: the final model first, on `held_out_episodes` instances that picked no model
     :param test: the final model first, on the `test_instances`
     :param baselines: on the instances of its evaluations
-    :param curves: after `add_curves`, up to `POINTS` points for each `curve_name` and `LEARNER_CURVES`
+    :param curves: none until `add_curves`
     """
 
     folder: RunFolder
@@ -178,7 +174,7 @@ class RunSummary:
     stop_reason: str = ""
     diagnoses: list[Diagnosis] = field(default_factory=list)
     eval_freq: int = 0
-    curves: dict[str, Curve] = field(default_factory=dict)
+    curves: Curves = field(default_factory=dict)
 
     @property
     def path(self) -> Path:
@@ -390,24 +386,16 @@ def _add_progress(run: RunSummary, note: Note) -> None:
         run.seconds = max(run.seconds, float(episodes.seconds[-1]))
 
 
-def curve_name(kind: str, measure: str) -> str:
-    """Return a key of `curves`. `kind` is "steps" or "seconds" for training, or "evaluation"."""
-    if measure == REWARD:
-        return kind
-    return f"{kind}/{measure}"
-
-
 def add_curves(run: RunSummary, note: Note) -> None:
     """Read the whole of a run's logs. Unlike `summarize`, this raises for a damaged args.yml."""
     folder = run.folder
     if is_ours(run.record) and run.status != "running":
         read_flags(folder, run.record)
-    _add_episode_curves(run, note)
-    _add_sample_curves(run)
+    run.curves = training_curves(folder, run.slots_per_env, note)
     if folder.evaluations.exists() or _must_have_evaluations(run):
         steps, means = _evaluation_means(run, note)
         for measure, row in means.items():
-            _add_curve(run, curve_name("evaluation", measure), steps, row)
+            add_curve(run.curves, curve_name("evaluation", measure), steps, row)
     if is_ours(run.record) and run.record["num_timesteps"] and not folder.monitor_files:
         note(f"{run.path / '0.monitor.csv'} is missing, so the run has no training curve.")
 
@@ -416,38 +404,3 @@ def _must_have_evaluations(run: RunSummary) -> bool:
     if not is_ours(run.record) or run.status != "finished":
         return False
     return 0 < run.eval_freq <= run.steps and ("score" not in run.record or run.folder.best_model.exists())
-
-
-def _add_episode_curves(run: RunSummary, note: Note) -> None:
-    rewards, lengths, seconds = read_episodes(run.path, note)
-    if len(rewards):
-        points = max(min(POINTS, len(rewards) // _EPISODES_IN_A_POINT), min(len(rewards), 10))
-        run.curves["steps"] = _binned(lengths.cumsum() * run.slots_per_env, rewards, points)
-        run.curves["seconds"] = _binned(seconds, rewards, points)
-
-
-def _add_sample_curves(run: RunSummary) -> None:
-    samples = read_samples(run.folder.diagnostics)
-    if not samples:
-        return
-    steps = np.array([sample.steps for sample in samples])
-    seconds = np.array([sample.seconds for sample in samples])
-    for name in LEARNER_CURVES:
-        _add_curve(run, name, steps, np.array([getattr(sample, name) for sample in samples]))
-    for name in run.metrics:
-        means = np.array([sample.metrics.get(name, np.nan) for sample in samples])
-        _add_curve(run, curve_name("steps", name), steps, means)
-        _add_curve(run, curve_name("seconds", name), seconds, means)
-
-
-def _add_curve(run: RunSummary, name: str, x: np.ndarray, y: np.ndarray) -> None:
-    known = np.isfinite(y)
-    if known.any():
-        run.curves[name] = _binned(x[known], y[known])
-
-
-def _binned(x: np.ndarray, y: np.ndarray, points: int = POINTS) -> Curve:
-    """Return the means of `x` and `y` in up to `points` stretches of `x` that are equally long."""
-    position = (x / (x[-1] or 1) * (points - 1e-6)).astype(int)
-    _, bins, counts = np.unique(position, return_inverse=True, return_counts=True)
-    return np.bincount(bins, x) / counts, np.bincount(bins, y) / counts

@@ -25,7 +25,7 @@ from vecmask.config.plan import Plan
 from vecmask.config.references import Component
 from vecmask.config.run_config import REWARD
 from vecmask.config.settings import PAST
-from vecmask.errors import NonFiniteUpdateError, VecmaskError, WorkerError, one_line
+from vecmask.errors import NonFiniteUpdateError, SaveError, VecmaskError, WorkerError, one_line
 from vecmask.items import LinearRule
 from vecmask.play.comparison import Comparison
 from vecmask.play.verdicts import score_of
@@ -33,6 +33,7 @@ from vecmask.policies.traits import traits_of
 from vecmask.redaction import without_passwords
 from vecmask.run import models
 from vecmask.run.checkpoints import Resuming
+from vecmask.run.curves import keep_training_curves
 from vecmask.run.files import reading
 from vecmask.run.folder import REPLAY_BUFFER_FILE, RunFolder, folder_name
 from vecmask.run.identity import discount_own_changes
@@ -410,6 +411,9 @@ class Finisher:
             # What was learnt is saved and recorded, so this changes no status.
             self._tell(f"After the run, an env or a logger failed to close: {one_line(error)}")
         if writer is not None:
+            if self.outcome.status == "finished":
+                with suppress(SaveError, OSError):  # A report does without it.
+                    keep_training_curves(writer.folder, writer.record["plan"]["slots_per_env"])
             self._amend(folder=writer.folder, seconds=writer.seconds)
             if writer.folder.best_model.exists() and writer.history.best_score > -math.inf:
                 self._amend(best_score=self.plan.config.objective.sign * writer.history.best_score)

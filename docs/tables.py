@@ -5,8 +5,12 @@ python -m docs.tables
 
 import re
 from dataclasses import MISSING
+from functools import partial
 from pathlib import Path
 
+import typer.main
+
+from vecmask.cli.app import make_app
 from vecmask.config.algorithms import ALGORITHMS
 from vecmask.config.flags import FIELDS, FLAGS, Panel, spellings
 from vecmask.config.settings import SETTINGS
@@ -62,18 +66,47 @@ def default_of(name):
     return f"`{default}`"
 
 
-TABLES = {"algorithms.md": algorithm_rows, "configuration.md": setting_rows, "command-line.md": flag_rows}
+def options_of(command):
+    for option in typer.main.get_command(make_app(command)).params:
+        if option.param_type_name == "argument":
+            yield f"`{option.name.upper()}`", option.help
+        else:
+            yield ", ".join(f"`{spelling}`" for spelling in option.opts), option.help
+
+
+def command_rows(command):
+    yield f"flag of {command}", "meaning"
+    yield from options_of(command)
+
+
+def reader_rows():
+    yield "command and flag", "meaning"
+    for command in ("ls", "report", "export"):
+        for names, meaning in options_of(command):
+            yield f"{command} {names}", meaning
+
+
+TABLES = {
+    "algorithms.md": [algorithm_rows],
+    "reference.md": [setting_rows],
+    "command-line.md": [
+        flag_rows,
+        partial(command_rows, "enjoy"),
+        partial(command_rows, "evaluate"),
+        reader_rows,
+    ],
+}
 
 
 def current_text(page):
-    """Return a page with its table made anew. The table is found by its row of headings."""
-    headings, *rows = TABLES[page]()
-    lines = ["| " + " | ".join(cells) + " |" for cells in (headings, *rows)]
-    lines.insert(1, "|---" * len(headings) + "|")
-    old_table = re.compile(rf"^{re.escape(lines[0])}\n(\|.*\n)*", re.MULTILINE)
-    text, count = old_table.subn(lambda _: "\n".join(lines) + "\n", (DOCS / page).read_text("utf-8"))
-    if count != 1:
-        raise ValueError(f"{page} has {count} tables that begin with {lines[0]}")
+    """Return a page with its tables made anew. Each is found by its row of headings."""
+    text = (DOCS / page).read_text("utf-8")
+    for table in TABLES[page]:
+        headings, *rows = table()
+        lines = ["| " + " | ".join(cells) + " |" for cells in (headings, *rows)]
+        lines.insert(1, "|---" * len(headings) + "|")
+        (old_table,) = re.finditer(rf"^{re.escape(lines[0])}\n(\|.*\n)*", text, re.MULTILINE)
+        text = text[: old_table.start()] + "\n".join(lines) + "\n" + text[old_table.end() :]
     return text
 
 

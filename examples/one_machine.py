@@ -1,6 +1,6 @@
 """One machine, ten jobs with weights and due dates: keep the total weighted tardiness low.
 
-docs/evaluation.md trains an agent on it, and compares that with the dispatching rules below.
+The dispatching rules below are the textbooks' for it.
 """
 
 import gymnasium as gym

@@ -80,7 +80,7 @@ def test_a_setting_is_added_in_two_files(tmp_path):
     assert len(groups) == len({group["ranking"] for group in groups}) == 2
 
     run("-m docs.tables", cwd=tmp_path)
-    manual = (tmp_path / "docs/configuration.md").read_text("utf-8")
+    manual = (tmp_path / "docs/reference.md").read_text("utf-8")
     assert "| `max_episode_steps` | cuts each episode off |" in manual
 
 

@@ -22,12 +22,12 @@ from vecmask.masks.given import checked_masks
 from vecmask.masks.layout import MaskLayout, has_choices
 from vecmask.nested import Obs, map_leaves
 from vecmask.policies.masking import mask_logits
-from vecmask.policies.traits import traits_of
+from vecmask.policies.traits import Q_HEADS, traits_of
 from vecmask.seeds import Stream, global_generators_seeded
 from vecmask.vec.follower import actor_under, has_running_statistics, needs_each_step
 from vecmask.vec.masker import check_obeys_masks, mask_getter
 
-_HEADS = ("q_net", "quantile_net", "action_net")
+_HEADS = (*Q_HEADS, "action_net")
 """The modules of SB3's and sb3-contrib's policies that give a score for each discrete action."""
 
 

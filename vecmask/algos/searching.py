@@ -36,7 +36,7 @@ from vecmask.play.guides import CompiledGuide, Guide, PolicyGuide, RuleGuide
 from vecmask.play.loop import play
 from vecmask.play.search import MCTS, NONE, Budget, Method, Search, Searcher
 from vecmask.play.solutions import Solution
-from vecmask.policies.traits import traits_of
+from vecmask.policies.traits import Q_HEADS, traits_of
 from vecmask.seeds import Stream, generator_for, global_generators_seeded
 from vecmask.vec.follower import pipeline_of, unknown_wrappers
 from vecmask.vec.masker import mask_getter
@@ -44,7 +44,6 @@ from vecmask.vec.normalizers import reward_unit
 from vecmask.vec.vec_envs import BackendVecEnv, vec_env_of
 
 _MOVES_TRIED = 16
-_Q_HEADS = ("q_net", "quantile_net")
 
 
 def simulation_of(venv: VecEnv, measure: str, instances: Instances, of_seats: bool = False) -> Simulation:
@@ -106,7 +105,7 @@ def guide_for(player: Player, pipeline: Pipeline, name: str, has_masks: bool, un
         what = "was trained without masks, and a search takes only legal actions."
         raise ConfigError(Problem(name, what, "Train it with a masked algorithm.", code="cannot-search"))
     model = player.model
-    is_a_q_learner = any(hasattr(model.policy, head) for head in _Q_HEADS)
+    is_a_q_learner = any(hasattr(model.policy, head) for head in Q_HEADS)
     scores_combinations = traits_of(model.policy).row.obeys_dependent_masks
     arguments = name, pipeline, scores_combinations, not is_a_q_learner, getattr(model, "gamma", 1.0), unit
     actor = compiled_actor_of(player)

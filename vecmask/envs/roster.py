@@ -1,7 +1,7 @@
 """The one pair of spaces through which a model plays all of a game's agents, and each agent's way to them."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -312,6 +312,19 @@ class Router:
         team_actions = team_actions[:, self.actions.columns[number]]
         scale = self.actions.scales[number]
         return team_actions if scale == 1 else team_actions * scale
+
+    def put_actions(self, number: int, team_actions: Any, actions: Any, rows: Any) -> None:
+        """Write a team's actions into its rows of the joint ones. It undoes `own_actions`."""
+        flat = team_actions.reshape(len(team_actions), -1)
+        actions[rows, self.actions.columns[number]] = flat / self.actions.scales[number]
+
+    def rows_by_team(self, obs: Any) -> Iterator[tuple[int, Any]]:
+        """Yield the number of each team that has rows in a batch, with a flag for each row."""
+        teams = self.teams_in(obs)
+        for number in range(len(self.keys)):
+            rows = teams == number
+            if rows.any():
+                yield number, rows
 
 
 def _batch_shape(obs: Any, path: nested.Path, leaf: spaces.Space) -> tuple[int, ...]:

@@ -25,21 +25,18 @@ class TeamActor:
 
     def __call__(self, obs: Obs, masks: np.ndarray | None, seed: int, first_draw: int = 0) -> np.ndarray:
         router, joint = self.router, self.router.actions
-        teams = router.teams_in(obs)
+        n_rows = len(router.teams_in(obs))
         if seed == WITH_LOGITS:
-            answers = np.zeros((len(teams), joint.width), np.float32)
+            answers = np.zeros((n_rows, joint.width), np.float32)
         else:
-            answers = np.zeros((len(teams), *(self.space.shape or [1])), self.space.dtype)
-        for number, actor in enumerate(self.actors):
-            rows = teams == number
-            if not rows.any():
-                continue
+            answers = np.zeros((n_rows, *(self.space.shape or [1])), self.space.dtype)
+        for number, rows in router.rows_by_team(obs):
+            actor = self.actors[number]
             answer = actor(router.observations(number, obs), router.masks(number, masks), seed, first_draw)
-            answer = answer.reshape(len(teams), -1)[rows]
             if seed == WITH_LOGITS:
-                answers[rows, joint.flags[number]] = answer
+                answers[rows, joint.flags[number]] = answer[rows]
             else:
-                answers[rows, joint.columns[number]] = answer / joint.scales[number]
+                router.put_actions(number, answer[rows], answers, rows)
         if seed == WITH_LOGITS:
             return answers
-        return answers.reshape(len(teams), *(self.space.shape or ()))
+        return answers.reshape(n_rows, *(self.space.shape or ()))

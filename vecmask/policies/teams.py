@@ -74,11 +74,9 @@ class TeamPolicy(MaskableActorCriticPolicy):
 
     def _by_team(self, obs: Obs, masks: Any) -> Iterator[tuple[int, Tensor, Obs, dict[str, Any]]]:
         """Yield the number of each team that has rows, those rows, its observations, and any masks."""
-        teams = self.router.teams_in(obs)
         if masks is not None:
-            masks = torch.as_tensor(masks, device=teams.device).reshape(len(teams), -1)
-        for number in teams.unique().tolist():
-            rows = teams == number
+            masks = torch.as_tensor(masks, device=self.device).reshape(len(obs[TEAM]), -1)
+        for number, rows in self.router.rows_by_team(obs):
             own_masks = self.router.masks(number, masks, rows)
             keyword = {} if own_masks is None else {"action_masks": own_masks}
             yield number, rows, self.router.observations(number, obs, rows), keyword
@@ -89,16 +87,13 @@ class TeamPolicy(MaskableActorCriticPolicy):
     def forward(
         self, obs: Obs, deterministic: bool = False, action_masks: Any = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        joint = self.router.actions
         shape = self.action_space.shape or ()
         actions, values, log_probs = self._zeros(obs, *shape or [1]), self._zeros(obs, 1), self._zeros(obs)
         for number, rows, own_obs, keyword in self._by_team(obs, action_masks):
             team_actions, values[rows], log_probs[rows] = self.members[number](
                 own_obs, deterministic, **keyword
             )
-            actions[rows, joint.columns[number]] = (
-                team_actions.reshape(len(team_actions), -1) / joint.scales[number]
-            )
+            self.router.put_actions(number, team_actions, actions, rows)
         if self.action_space.dtype is not None and self.action_space.dtype.kind != "f":
             actions = actions.long()
         return actions.reshape(-1, *shape), values, log_probs

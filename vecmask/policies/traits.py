@@ -24,6 +24,9 @@ from vecmask.masks.layout import MaskLayout
 from vecmask.nested import Obs, leaves, parts
 from vecmask.policies.masking import DimensionGroups, MaskedMultiCategorical, mask_logits
 
+Q_HEADS = ("q_net", "quantile_net")
+"""The modules by which a policy is known as a Q-learner's."""
+
 
 def traits_of(policy: Any) -> "Traits":
     """Return the answers for a policy. The stock ones share no base class that tells their kind."""
@@ -35,7 +38,7 @@ def traits_of(policy: Any) -> "Traits":
         return RecurrentTraits(policy)
     if hasattr(policy, "mlp_extractor"):
         return ActorCriticTraits(policy)
-    if hasattr(policy, "q_net") or hasattr(policy, "quantile_net"):
+    if any(hasattr(policy, head) for head in Q_HEADS):
         return QTraits(policy)
     if hasattr(policy, "actor"):
         return ActorTraits(policy)

@@ -108,7 +108,6 @@ class MultiAgentVecEnv:
 
     def _unpack(self, packed: StepBatch, is_reset: bool = False) -> StepBatch:
         batch = self._slots.unpack(packed, is_reset)
-        self.team_infos = packed.infos
         self.present = self._by_agent(self._slots.present.flatten())
         return batch
 

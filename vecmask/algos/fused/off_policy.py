@@ -303,8 +303,8 @@ class FusedContinuous:
         # All but the last two are of the hidden layers. Each head has its rows of those two.
         *gradients, (_, d_weights), (_, d_bias) = gradients_of(self._mlps[0], actor)
         for number, mlp in enumerate(self._mlps):
-            rows = slice(number * self._n_actions, (number + 1) * self._n_actions)
-            gradients += zip(mlp[-1].parameters(), (d_weights[rows], d_bias[rows]), strict=True)
+            outputs = slice(number * self._n_actions, (number + 1) * self._n_actions)
+            gradients += zip(mlp[-1].parameters(), (d_weights[outputs], d_bias[outputs]), strict=True)
         critic_mlps = [list(net) for net in policy.critic.q_networks]
         critics = [Net.of(layers_of(mlp)) for mlp in critic_mlps]
         n_values = sum(critic.wanted.size for critic in critics)

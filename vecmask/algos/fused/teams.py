@@ -42,17 +42,15 @@ class FusedTeams:
     ) -> tuple[np.ndarray, np.ndarray]:
         router = self.policy.router
         obs = with_rows(obs, self.policy.observation_space)
-        teams = router.teams_in(obs)
         if masks is not None:
             masks = masks.reshape(n_rows, -1)
         values, log_probs = np.zeros((2, n_rows), np.float32)
-        for number in np.unique(teams).tolist():
-            rows = np.flatnonzero(teams == number)
+        for number, rows in router.rows_by_team(obs):
             own_actions = None
             if actions is not None:
                 own_actions = router.own_actions(number, actions.reshape(n_rows, -1), rows)
             values[rows], own_log_probs = self.members[number].evaluate(
-                len(rows),
+                np.count_nonzero(rows),
                 router.observations(number, obs, rows),
                 router.masks(number, masks, rows),
                 own_actions,

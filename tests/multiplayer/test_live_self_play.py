@@ -115,6 +115,9 @@ def test_a_game_that_hides_a_move_is_evaluated_and_exported_with_samples(tmp_pat
     actions, probabilities = session.run(["action", "probabilities"], inputs | {"action_mask": masks})
     assert actions[:1000].mean() == pytest.approx(probabilities[0, 1], abs=0.07)
     assert actions[1000:].all()
+    agent, obs = vecmask.load(folder), {key.removeprefix("obs_"): batch for key, batch in inputs.items()}
+    assert agent.predict(obs, masks)[0][:1000].mean() == pytest.approx(probabilities[0, 1], abs=0.07)
+    assert len(set(agent.predict(obs, masks, deterministic=True)[0][:1000])) == 1
 
 
 @pytest.mark.slow

@@ -1,5 +1,7 @@
 """`teams`: a policy and a score for each."""
 
+from functools import partial
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -28,8 +30,9 @@ def test_each_team_learns_in_its_own_spaces_and_is_loaded_and_exported(tmp_path,
     folder = finish(MARKET, *flags, "normalize:True").path
     agent = vecmask.load(folder)
     masks = [1, 1, 1] if algo == "ppo_mask" else None
-    assert [agent.predict(np.eye(3)[number], masks, agent="buyer_1")[0] for number in range(3)] == [0, 1, 2]
-    named = [np.ravel(agent.predict(for_the_seller(number), agent="seller_0")[0])[0] for number in range(4)]
+    likeliest = partial(agent.predict, deterministic=True)
+    assert [likeliest(np.eye(3)[number], masks, agent="buyer_1")[0] for number in range(3)] == [0, 1, 2]
+    named = [np.ravel(likeliest(for_the_seller(number), agent="seller_0")[0])[0] for number in range(4)]
     assert np.add(named, 1.5 * (kind == "box")) == pytest.approx(range(4), abs=0.5)
     with raises("VecmaskError", "agent="):
         agent.predict(np.eye(3)[0])

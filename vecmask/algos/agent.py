@@ -187,7 +187,7 @@ class Agent:
         action_masks: Any = None,
         state: State | None = None,
         episode_start: Any = None,
-        deterministic: bool = True,
+        deterministic: bool | None = None,
         *,
         agent: Any = None,
     ) -> tuple[np.ndarray, State | None]:
@@ -200,7 +200,8 @@ class Agent:
             table, its list of combinations or its method `next_action_mask`. For a batch, a list of those.
         :param state: None at the start of an episode. It stays None without frame stacking or an LSTM.
         :param episode_start: where in a batch a new episode has begun
-        :param deterministic: take the likeliest action, not a sample
+        :param deterministic: take the likeliest action, not a sample. By default it does, unless its run was
+            scored on samples because its game calls for a mixed strategy.
         :param agent: whose turn it is, if the agents of a PettingZoo env differ
 
         Example::
@@ -210,6 +211,8 @@ class Agent:
             obs, info = env.reset()
             action, state = Agent(vecmask.MaskablePPO("MlpPolicy", env)).predict(obs, info["action_mask"])
         """
+        if deterministic is None:
+            deterministic = not self.mixes
         if not deterministic and isinstance(self._player, CompiledModel) and not self._player.can_sample:
             self._opened()
         pipeline = self.pipeline

@@ -156,7 +156,6 @@ def export(
                 return path
             paths = [path.with_suffix(f".{team}{path.suffix}") for team in teams]
             for (team, member), file in zip(teams.items(), paths, strict=True):
-                member.mixes = agent.mixes
                 write(member, f"{name}, {team}", file.absolute())
             return paths
 

@@ -368,7 +368,7 @@ def _compare(agent: Agent, graph: Graph, inputs: list[np.ndarray], outputs: list
     by_name = dict(zip(graph.output_names(), outputs, strict=True))
     name = type(graph.policy).__name__
     advice = "so nothing was written. Use vecmask.load."
-    if not _acts_alike(graph, inputs, agent.predict(obs, masks)[0], outputs):
+    if not _acts_alike(graph, inputs, agent.predict(obs, masks, deterministic=True)[0], outputs):
         raise VecmaskError(f"the exported {name} does not act as the torch policy does, {advice}")
     for extra in graph.extras:
         expected = getattr(agent, extra)(obs, masks)

@@ -81,6 +81,8 @@ def agent_of_run(run: Run, path: Path, device: str = "cpu") -> Agent:
         adapter = SpaceAdapter(*read_pickle(run.folder.spaces_file))
     agent = agent_with(model, normalizer, n_stack, agent_spaces, adapter)
     agent.mixes = plan["mixes"] and not (config.params.eval_deterministic or config.algorithm.off_policy)
+    for member in getattr(agent, "teams", {}).values():
+        member.mixes = agent.mixes
     agent.search_settings = {
         "objective": config.objective,
         "perfect_information": plan["perfect_information"]

@@ -120,10 +120,16 @@ def test_a_grid_and_its_report_give_the_verdict_over_the_seeds_and_the_instances
 
 @pytest.mark.slow
 def test_a_study_ends_with_a_verdict_on_seeds_and_instances_that_picked_nothing(tmp_path, capsys):
-    settings = {"objective": "min flow", "baselines": RULES[:1], "n_timesteps": 64, "final_episodes": 30}
+    settings = {
+        "objective": "min flow",
+        "baselines": RULES[:1],
+        "n_timesteps": 64,
+        "test_instances": {"a": {}, "b": {}},
+    }
     flags = conf(tmp_path, {"gamma": [0.9, 0.99]}, QUEUE, **settings)
     _, said = command(capsys, "train", flags, TUNE, "--n-trials 2 --trial-seeds 2 --n-jobs 2")
-    assert "over 30 held-out instances, the best trial, trained again on 2 new seeds," in said
+    assert "over 100 held-out instances, the best trial, trained again on 2 new seeds," in said
+    assert "over 2 test instances, the best trial" in said
     assert "of 2 seeds, 0 clearly ahead and 2 clearly behind." in said
 
 
@@ -155,3 +161,20 @@ def test_flaws_in_any_seed_keep_the_seeds_from_a_win():
     assert "no verdict against rule: it has no reward in 1 of 90 episodes" in str(
         standing_of(rewards, rivals)
     )
+
+
+def test_seeds_that_agree_on_a_few_instances_get_no_verdict():
+    rivals = np.array([3.0])
+    assert (
+        standing_of(rivals + np.array([[1.0], [1.01], [0.99]]), rivals).paired.verdict == "too_few_instances"
+    )
+
+
+@pytest.mark.slow
+@in_a_thread
+def test_confirm_retrains_on_seeds_that_it_has_not_had(tmp_path, capsys):
+    flags = [*scripted(tmp_path, [1, 2, 3]), "--confirm", 1, "--trial-seeds", 1]
+    retrains = [
+        command(capsys, "train", flags, "--seeds", seed)[1].count("trial 0, seed") for seed in (7, 7, 8)
+    ]
+    assert retrains == [1, 0, 1]

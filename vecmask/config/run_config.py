@@ -46,6 +46,7 @@ class RunConfig(RunFlags):
     :param grid_point: this run's values of `--grid`, by path. They go into `settings` along with the entry's.
     :param first_rank: the lowest of its envs' ranks, which go on for `n_training_envs + n_eval_envs`
     :param is_trial: it is one of a study's trials, which need a final score and can do without any other
+    :param gives_verdict: it is such a trial, with as many episodes for that score as any run has
     :param keeps_boxes: adapt neither EnvPool's integer Box actions nor a Box of shape (), since the run's
         model was made for them as they are
     :param left_open: the flags that were not given, and that the entry and the Plan therefore choose
@@ -60,6 +61,7 @@ class RunConfig(RunFlags):
     live_env: LiveEnv | None = None
     first_rank: int = 0
     is_trial: bool = False
+    gives_verdict: bool = False
     keeps_boxes: bool = False
     left_open: tuple[str, ...] = ()
     cwd: str = ""

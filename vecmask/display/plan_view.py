@@ -56,6 +56,8 @@ def _job_rows(plan: Plan, request: Request) -> dict[str, object]:
     jobs = f"{at_once} ({study.executor})"
     if study.optimize_hyperparameters:
         count = f"{study.max_total_trials} in all" if study.max_total_trials else study.n_trials
+        if study.trial_seeds > 1:
+            count = f"{count}, of {study.trial_seeds} seeds each"
         rows["trials"] = f"{count}, {jobs}, {study.sampler} sampler, {study.pruner} pruner"
     else:
         rows["steps"] = f"{plan.config.n_timesteps:,}"

@@ -230,7 +230,7 @@ def show_baselines(played: dict[str, Scores], instances: str) -> None:
 
 
 def show_showdown(showdown: confirmation.Showdown) -> None:
-    show_baselines(showdown.baselines, "instances that ranked no trial")
+    show_baselines(showdown.baselines, "the instances of the verdict")
     seeds = counted(len(showdown.results), "new seed")
     _show_verdicts(f"the best trial, trained again on {seeds},", showdown.results)
 

@@ -56,7 +56,7 @@ class Flaws(NamedTuple):
 class Standing:
     """How a player stands against a rival. As text, it is the end of a sentence about that player.
 
-    :param n_episodes: those of one seed
+    :param n_episodes: those of the seed that has played the fewest
     :param instances: what they were, in words
     :param by_seed: each seed's own verdict, if it is the standing of several
     """
@@ -69,6 +69,7 @@ class Standing:
     rivals_flaws: Flaws
     instances: str = ""
     by_seed: tuple[Verdict, ...] = ()
+    episodes_of_all_seeds: int = 0
 
     @classmethod
     def of(cls, ours: Scores, rival: str, theirs: Scores, objective: Objective) -> "Standing":
@@ -83,9 +84,11 @@ class Standing:
         Both the instances and the seeds might have been others. The mean of the seeds' own margins bounds
         the first doubt, and the spread of their differences gives the second. The two add in quadrature.
         """
-        first = seeds[0]
+        first = min(seeds, key=lambda seed: seed.n_episodes)
         if len(seeds) == 1:
             return first
+        if any(seed.n_episodes > first.n_episodes for seed in seeds):
+            first = replace(first, instances=f"at least {first.instances}")
         differences = [seed.paired.difference for seed in seeds]
         over_seeds = mean_of([difference.value for difference in differences])
         margin = math.hypot(over_seeds.margin, fmean(difference.margin for difference in differences))
@@ -96,6 +99,7 @@ class Standing:
             flaws=Flaws.total(seed.flaws for seed in seeds),
             rivals_flaws=Flaws.total(seed.rivals_flaws for seed in seeds),
             by_seed=tuple(seed.paired.verdict for seed in seeds),
+            episodes_of_all_seeds=sum(seed.n_episodes for seed in seeds),
         )
         paired = together.paired._replace(verdict=together._verdict_of_the_seeds())
         if together._lacks_episodes:
@@ -120,7 +124,9 @@ class Standing:
         winners_flaws = self.flaws if lead > 0 else self.rivals_flaws
         if winners_flaws.illegal_actions:
             return Verdict.ILLEGAL_ACTIONS
-        if Verdict.TOO_FEW in verdicts:
+        # Only on the user's own instances does a seed have a verdict from so few.
+        is_decided = verdicts & {Verdict.BEATS, Verdict.LOSES}
+        if Verdict.TOO_FEW in verdicts or (self.n_episodes < FEWEST_FOR_A_VERDICT and not is_decided):
             return Verdict.TOO_FEW
         return Verdict.BEATS if lead > 0 else Verdict.LOSES
 
@@ -149,12 +155,14 @@ class Standing:
             return f"{self}."
         if not self.by_seed:
             return f"{self}; wins {paired.wins}, losses {paired.losses}, ties {paired.ties}."
+        if paired.verdict == Verdict.TIES:
+            return f"{self}, in each of {len(self.by_seed)} seeds."
         ahead, behind = self.by_seed.count(Verdict.BEATS), self.by_seed.count(Verdict.LOSES)
         return f"{self}; of {len(self.by_seed)} seeds, {ahead} clearly ahead and {behind} clearly behind."
 
     def _flaws_in_words(self) -> tuple[str, str]:
         objective = self.paired.objective
-        n_episodes = self.n_episodes * max(len(self.by_seed), 1)
+        n_episodes = self.episodes_of_all_seeds or self.n_episodes
         return (
             self.flaws.as_clause("it", objective, n_episodes),
             self.rivals_flaws.as_clause(self.rival, objective, n_episodes),

@@ -283,7 +283,9 @@ class Paired(NamedTuple):
         objective = self.objective
         lead = self.lead
         without_interval = self._replace(difference=Estimate(self.difference.value))
-        if self.wins + self.losses + self.ties == 1 and len(ours) >= FEWEST_FOR_A_VERDICT:
+        if self.wins + self.losses + self.ties == 1 and (
+            len(ours) >= FEWEST_FOR_A_VERDICT or not ours.n_options
+        ):
             lead = self.wins - self.losses  # One game, which has always gone the same way.
 
         paired = self

@@ -100,7 +100,8 @@ def _final_episodes(config: RunConfig, facts: EnvFacts) -> int:
     """Return 100 where they are cheap, or else enough for a verdict where those are."""
     if config.params.final_episodes:
         return config.params.final_episodes
-    if not (config.is_trial or config.params.eval_options):
+    only_ranks = config.is_trial and not config.gives_verdict
+    if not (only_ranks or config.params.eval_options):
         for count in (FINAL_EPISODES, FEWEST_FOR_A_VERDICT):
             if count * facts.episode_seconds <= _FINAL_SECONDS:
                 return max(count, config.eval_episodes)

@@ -242,8 +242,10 @@ class Ranking:
         first = scored[0]
         measure = self.objective.measure
         score = f"a mean {measure} of {first.measures[measure]} over {first.basis}"
+        if len(first.scored) < len(first.finished):
+            score += f". Only {len(first.scored)} of its {len(first.finished)} seeds have a score"
         if first.flaws:
-            score += f", but with {first.flaws}"
+            score += f", with {first.flaws} in all"
         if len(scored) == 1:
             yield f"{first.label} has {score}."
         else:

@@ -214,7 +214,7 @@ class RunEvaluator(Evaluator):
         config = self.plan.config
         writer = self.writer
         benchmark = Benchmark.of(config)
-        if benchmark is None or writer is None:
+        if benchmark is None:
             return None
         self.close()  # The next envs may need the ports of these.
         rules = {name: as_player(source) for name, source in config.named_baselines.items()}
@@ -225,7 +225,7 @@ class RunEvaluator(Evaluator):
                 RunEvaluator(self.plan, writer, self.stop, self.listener, self._statistics, envs)
             ) as judge:
                 plays = {FINAL_MODEL: partial(judge.play_model, model)}
-                if writer.folder.best_model.exists():
+                if writer is not None and writer.folder.best_model.exists():
                     plays[BEST_MODEL] = partial(judge._play_best_model, writer)
                 plays |= {name: partial(judge.play, name, rule) for name, rule in rules.items()}
                 results = {}
@@ -234,7 +234,7 @@ class RunEvaluator(Evaluator):
                     results[name] = evaluation, envs.scores_of(evaluation, batch)
             return results
 
-        with writer.off_the_clock():
+        with writer.off_the_clock() if writer else nullcontext():
             return play_benchmark(benchmark, config.objective, play)
 
     def _play_best_model(self, writer: RunWriter, instances: Instances) -> Evaluation:

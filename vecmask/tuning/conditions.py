@@ -64,7 +64,8 @@ def join(study: optuna.Study, config: RunConfig, identity: Identity, trial_seeds
     scored = [trial for trial in trials if trial.value is not None or trial.state == TrialState.RUNNING]
     drawn = [trial.user_attrs.get("settings", {}) for trial in scored]
     recorded = _recorded(study)
-    ours = conditions_of(config) | {"--trial-seeds": trial_seeds}
+    ours = conditions_of(config)
+    ours["--trial-seeds"] = trial_seeds
     differences = _differences(recorded, ours)
     notes, problems = _judge(differences, study, config, drawn)
 

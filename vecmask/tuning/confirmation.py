@@ -24,6 +24,7 @@ from vecmask.tuning.space import settings_of
 from vecmask.tuning.study import Study
 
 FRESH_SEEDS = 3
+_ONLY_IN_THE_VERDICT = ("baselines", "test_instances")
 ROUNDS = 5
 """How often the next best trials are retrained, while no trial has come through."""
 
@@ -137,9 +138,15 @@ def confirm(study: Study, driver: Driver) -> None:
     seeds = study.flags.seeds or tuple(seeds_for(Stream.CONFIRMING_RUN, study.config.seed, count=FRESH_SEEDS))
     count = study.flags.confirm
     waiting = _by_score(study)
+    attributes = study.read(lambda: study.optuna.user_attrs)
+
+    def has_other_seeds(trial: Candidate) -> bool:
+        return not set(study.flags.seeds) <= set(attributes.get(f"seeds_{trial.number}", seeds))
+
     for _ in range(ROUNDS):
         top = waiting[:count]
-        _retrain([trial for trial in top if len(trial.fresh_scores) < len(seeds)], seeds, study, driver)
+        due = [trial for trial in top if len(trial.fresh_scores) < len(seeds) or has_other_seeds(trial)]
+        _retrain(due, seeds, study, driver)
         if not top or driver.is_stopping or any(trial.is_confirmed for trial in top):
             return
         failed = [trial.settings for trial in top]
@@ -159,6 +166,7 @@ def _retrain(trials: list[Candidate], seeds: tuple[int, ...], study: Study, driv
         if any(result.status == "interrupted" for result in results):
             continue
         trial.confirmed = [result.as_scored().score for result in results]
+        study.backlog.write(partial(study.optuna.set_user_attr, f"seeds_{trial.number}", list(seeds)))
         record = partial(study.optuna.set_user_attr, f"confirmed_{trial.number}", trial.confirmed)
         study.backlog.write(record, f"{trial.name} scored {trial.confirmed} on fresh seeds")
 
@@ -194,7 +202,10 @@ def against_the_baselines(best: Candidate, study: Study, driver: Driver) -> Show
     n_seeds = max(study.flags.trial_seeds, len(best.confirmed))
     scoring = _scoring(study, Stream.VERDICT)
     job = study.job_for(best.name, best.settings, study.config.seed, scoring)
-    job = job.with_flags(settings={**job.config.settings, "baselines": study.config.settings["baselines"]})
+    reported = {
+        key: study.config.settings[key] for key in _ONLY_IN_THE_VERDICT if key in study.config.settings
+    }
+    job = job.with_flags(settings={**job.config.settings, **reported}, gives_verdict=True)
 
     played: Played = {}
     if study.can_share_baselines:

@@ -21,7 +21,10 @@ from functools import cache
 from pathlib import Path
 
 # Not rl_zoo3, whose import changes Gymnasium. torch loads its `_dynamo` with the first optimizer.
-LIBRARIES = "torch torch._dynamo stable_baselines3 sb3_contrib optuna scipy.stats pydantic typer rich.console"
+LIBRARIES = (
+    "torch torch._dynamo stable_baselines3 sb3_contrib optuna scipy.stats pydantic.fields typer rich.console "
+    "llvmlite.binding sqlalchemy.orm"
+)
 _LONGEST_REQUEST = 1 << 17
 _FIRST_ENVIRONMENT = dict(os.environ)
 

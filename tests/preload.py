@@ -10,6 +10,9 @@ import importlib
 import pkgutil
 import sys
 from contextlib import suppress
+from typing import Annotated
+
+import pydantic
 
 import vecmask
 
@@ -25,4 +28,8 @@ try:
 finally:
     for name in _LEFT_OUT:
         del sys.modules[name]
+
+# What each child would otherwise load for itself, at its first setting and its first action.
+importlib.import_module("llvmlite.binding")
+pydantic.TypeAdapter(Annotated[int, pydantic.Field(ge=0)])
 gc.freeze()  # Or each child's first collection would copy all of that.

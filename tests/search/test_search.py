@@ -42,6 +42,7 @@ def test_any_env_is_searched_in_a_way_that_has_been_tried(env, way, capsys):
     """With time to try every order, the search of a poor rule finds the best."""
     words = (
         f"{FIRST} tests.objective.envs.shortest --env {ENVS}:{env} --n-episodes 6 --vec-env dummy",
+        "--env-kwargs n:4",
         *WAITING,
     )
     _, result = json_of("evaluate", *words, "--search none rollout:2 --search-seconds 20")

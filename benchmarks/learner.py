@@ -9,6 +9,7 @@ import argparse
 import json
 import time
 from functools import partial
+from itertools import product
 
 import gymnasium as gym
 import numpy as np
@@ -100,6 +101,7 @@ def measure_rltools(seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=8.0)
+    parser.add_argument("--rounds", type=int, default=1, help="The contenders take turns. The median counts.")
     parser.add_argument("--sbx")
     parser.add_argument("--rltools")
     parser.add_argument("--only", default="")
@@ -121,11 +123,9 @@ def main():
 
     rows = []
     for case in (case for case in CASES if args.only.lower() in case.lower()):
-        speeds = {
-            f"{library}, {backend}": best(case, library, backend)
-            for library in ("stock", "vecmask")
-            for backend in ("dummy", "subproc")
-        }
+        contenders = list(product(("stock", "vecmask"), ("dummy", "subproc")))
+        rounds = [[best(case, *contender) for contender in contenders] for _ in range(args.rounds)]
+        speeds = dict(zip(map(", ".join, contenders), map(tuple, np.median(rounds, axis=0)), strict=True))
         stock = max(speeds["stock, dummy"], speeds["stock, subproc"])[0]
         if args.sbx and not CASES[case][3]:
             speeds["SBX, no masks"] = best(case, "sbx", "dummy", python=args.sbx)

@@ -422,6 +422,7 @@ def _report(
     flags: SimpleNamespace, objective: "Objective", result: "Evaluation", counts_illegal_actions: bool
 ) -> None:
     from vecmask.display import scores
+    from vecmask.display.human import HUMAN
     from vecmask.display.output import print_json, say
     from vecmask.play.verdicts import Scores, summary_of
 
@@ -440,6 +441,8 @@ def _report(
     if not flags.verbose:
         return
     if result.episodes:
+        if flags.opponent == HUMAN:
+            say("The agent's results:", "bold")
         say(f"{len(result.episodes)} Episodes")  # The zoo's very line, which scripts read.
         say(f"Mean reward: {result.mean_reward:.2f} +/- {result.std_reward:.2f}")
         say(f"Mean episode length: {result.lengths.mean():.2f} +/- {result.lengths.std():.2f}")
@@ -448,6 +451,8 @@ def _report(
             say(f"As {line}")
         if result.successes:
             say(f"Success rate: {sum(result.successes) / len(result.successes):.2%}")
+    elif flags.n_episodes:
+        say("It was stopped before an episode had ended.")
     else:
         say("No episode ended. Raise -n, or ask for whole episodes with --n-episodes.")
     if counts_illegal_actions:

@@ -54,7 +54,7 @@ class Human(Player):
                 action = _action_in(answer, layout, flags)
                 if action is not None:
                     return action
-                say(f"{answer.strip()!r} is not a legal move.", "yellow")
+                say(f"{answer.strip()!r} is not a legal move. Type one of the numbers above.", "yellow")
 
         return move
 

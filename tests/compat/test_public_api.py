@@ -25,6 +25,7 @@ UNDOCUMENTED_KEYS = {
     "slots_per_env",
 }
 REMOVED_COLUMNS = {"iqm", "iqm_low", "iqm_high"}  # The changelog says so.
+NEW_DEFAULTS = {"Agent.predict": ("deterministic=True", "deterministic=None")}  # Likewise.
 
 
 def lost_words(old, new):
@@ -69,9 +70,12 @@ def test_every_public_name_is_there_with_its_base_classes():
 
 def test_every_method_and_attribute_takes_the_calls_that_it_took():
     now = surface.python_names(run_in(FIXTURES / "normalize/finished"))
+    expected = dict(RELEASED["python"])
+    for name, (old, new) in NEW_DEFAULTS.items():
+        expected[name] = expected[name].replace(old, new)
     changed = {
         name: (old, now.get(name, "gone"))
-        for name, old in RELEASED["python"].items()
+        for name, old in expected.items()
         if name in DOCUMENTED_MEMBERS and (name not in now or not takes_the_same_calls(old, now[name]))
     }
     assert changed == {}

@@ -15,7 +15,7 @@ import gymnasium as gym
 import numpy as np
 
 from benchmarks import envs
-from benchmarks.report import measured_by, print_table
+from benchmarks.report import measured_by, print_table, side_by_side
 
 CARTPOLE, PENDULUM = partial(gym.make, "CartPole-v1"), partial(gym.make, "Pendulum-v1")
 WIDE = {"batch_size": 256, "policy_kwargs": {"net_arch": [256, 256]}}
@@ -81,6 +81,19 @@ def measure(model, seconds, warm_up):
     return steps / elapsed, updating[0] / elapsed
 
 
+def compare_cnn(rounds=8):
+    """In one process and rollout by rollout, since the gap is smaller than that between two processes."""
+    models = {library: build("torch path: CNN", library, "dummy", 2) for library in ("stock", "vecmask")}
+    steps = CNN["n_steps"] * 4
+    speeds = {library: [] for library in models}
+    for _ in range(rounds):
+        for library, model in models.items():
+            began = time.perf_counter()
+            model.learn(steps, reset_num_timesteps=False)
+            speeds[library].append(1 / (time.perf_counter() - began))
+    return side_by_side(speeds, steps, "vecmask", "stock")
+
+
 def measure_rltools(seconds):
     """With SB3's settings, less gradient clipping, which it lacks. Compiling is not timed."""
     import rltools
@@ -102,11 +115,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=8.0)
     parser.add_argument("--rounds", type=int, default=1, help="The contenders take turns. The median counts.")
+    parser.add_argument("--cnn", action="store_true", help="only the CNN, in alternating rollouts")
     parser.add_argument("--sbx")
     parser.add_argument("--rltools")
     parser.add_argument("--only", default="")
     parser.add_argument("--one", nargs=4, help=argparse.SUPPRESS)
     args = parser.parse_args()
+    if args.cnn:
+        print_table([compare_cnn()])
+        return
     if args.one:
         case, library, backend, threads = args.one
         if library == "rltools":

@@ -118,12 +118,14 @@ def compare_speed(args):
             words = "--seconds", args.seconds, "--one", library, *case, threads
             return measured_by("benchmarks.off_policy", *words, **options)
 
-        stock = max(speed("stock", 1), speed("stock", 2))
-        alone, ours = speed("vecmask", 1), speed("vecmask", 2)
+        turns = [partial(speed, library, threads) for library in ("stock", "vecmask") for threads in (1, 2)]
+        if args.rltools and case[0] == "SAC":
+            turns.append(partial(speed, "rltools", 1, python=args.rltools))
+        medians = np.median([[turn() for turn in turns] for _ in range(args.rounds)], axis=0)
+        stock, (alone, ours, *peers) = max(medians[:2]), medians[2:]
         row = {"case": name, "stock": f"{stock:,.0f}", "vecmask, one core": f"{alone:,.0f}"}
         row |= {"vecmask": f"{ours:,.0f}", "over stock": f"{ours / stock:.1f}x", "RLtools": ""}
-        if args.rltools and case[0] == "SAC":
-            theirs = speed("rltools", 1, python=args.rltools)
+        for theirs in peers:
             row["RLtools"] = f"{theirs:,.0f} ({ours / theirs:.1f}x)"
         rows.append(row)
     return rows
@@ -132,6 +134,7 @@ def compare_speed(args):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=3.0)
+    parser.add_argument("--rounds", type=int, default=1, help="The median of so many counts.")
     parser.add_argument("--rltools")
     parser.add_argument("--only", default="")
     parser.add_argument("--learning", action="store_true", help="ten seeds of each learner, by step")

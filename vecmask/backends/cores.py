@@ -4,6 +4,7 @@ import math
 import os
 import sys
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 import threadpoolctl
@@ -59,6 +60,7 @@ def default_workers(n_envs: int, cores: int | None = None) -> int:
     return math.ceil(n_envs / envs_each)
 
 
+@cache  # Each update asks, and reading the files takes half a millisecond.
 def cpu_quota(
     root: Path = Path("/sys/fs/cgroup"), memberships: Path = Path("/proc/self/cgroup")
 ) -> float | None:

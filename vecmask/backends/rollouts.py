@@ -181,7 +181,9 @@ class Chunk(NamedTuple):
 class _Tape:
     """Records a group's rows of the buffers after each step.
 
-    It appends their bytes, which takes a tenth of the time of copying arrays and stacking those.
+    It appends their bytes, which is quicker than copying small arrays and stacking those.
+
+    :ivar tracks: for each buffer, the bytes so far, and a view of what its rows hold now
     """
 
     def __init__(self, buffers: StepBuffers, envs: range, has_masks: bool) -> None:
@@ -195,21 +197,17 @@ class _Tape:
 
     def cut(self) -> Chunk:
         """Return the steps since the last cut."""
-        count = len(self.actions)
-        rewards, masks, *parts = (
-            np.ndarray((count, *rows.shape), rows.dtype, track.copy())
-            for rows, (track, _) in zip(self._rows, self.tracks, strict=True)
-        )
-        obs = self._buffers.observations_over_steps(parts, self.extras)
-        chunk = Chunk(
-            np.array(self.actions),
-            obs,
-            rewards,
-            masks if self._has_masks else masks[:, :, :0],
-            self.extras[:],
-        )
-        for track in (self.actions, self.extras, *(track for track, _ in self.tracks)):
+        arrays = []
+        for rows, (track, _) in zip(self._rows, self.tracks, strict=True):
+            arrays.append(np.ndarray((len(self.actions), *rows.shape), rows.dtype, track.copy()))
             track.clear()
+        rewards, masks, *parts = arrays
+        if not self._has_masks:
+            masks = masks[:, :, :0]
+        obs = self._buffers.observations_over_steps(parts, self.extras)
+        chunk = Chunk(np.array(self.actions), obs, rewards, masks, self.extras)
+        self.actions = []
+        self.extras = []
         return chunk
 
 

@@ -116,9 +116,9 @@ class Standing:
         if Verdict.UNPAIRED in verdicts:
             return Verdict.UNPAIRED
         if self._lacks_episodes:  # The differences leave those out, so only a unanimous verdict holds.
-            return (
-                verdicts.pop() if verdicts in ({Verdict.BEATS}, {Verdict.LOSES}) else Verdict.LACKS_OBJECTIVE
-            )
+            if verdicts in ({Verdict.BEATS}, {Verdict.LOSES}):
+                return self.by_seed[0]
+            return Verdict.LACKS_OBJECTIVE
         if lead == 0:
             return Verdict.TIES if verdicts == {Verdict.TIES} else Verdict.OPEN
         winners_flaws = self.flaws if lead > 0 else self.rivals_flaws

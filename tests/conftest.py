@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 import signal
@@ -6,9 +7,11 @@ import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests import processes
+from tests import processes, shortcuts
 
 os.environ["SDL_VIDEODRIVER"] = os.environ["SDL_AUDIODRIVER"] = "dummy"
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # Another test wants the core.
+gc.set_threshold(50_000)  # As the commands do.
 
 NODE = {"num_cpus": 1, "object_store_memory": 80 << 20, "node_ip_address": "127.0.0.1"}
 
@@ -84,6 +87,16 @@ def _warm_fork_server(pytestconfig):
                 patch.setenv(f"{library}_NUM_THREADS", "1")
             forkserver.set_forkserver_preload(["tests.preload"])
             forkserver.ensure_running()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _shortcuts():
+    from vecmask.backends.processes import default_start_method
+    from vecmask.tuning import local_executor
+
+    local_executor.START_METHOD = default_start_method()  # The fork server has torch loaded.
+    shortcuts.keep_onnx_operators()
+    gc.freeze()  # No collection need walk through the libraries and the tests.
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,7 @@
 """Start `python SCRIPT ...` or `python -m MODULE ...` as a fork of a server that has loaded torch already.
 
-The fork is a real process, with its own arguments, folder, environment, streams, signals and exit code. It
-imports vecmask itself: the server holds only the libraries that take a new interpreter seconds to load.
+The fork is a real process, with its own arguments, folder, environment, streams, signals and exit code. The
+server has imported vecmask and its libraries, and has used none of them.
 """
 
 import atexit
@@ -15,16 +15,15 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
+from multiprocessing import forkserver, resource_tracker
 from pathlib import Path
+from unittest import mock
 
-# Not rl_zoo3, whose import changes Gymnasium. torch loads its `_dynamo` with the first optimizer.
-LIBRARIES = (
-    "torch torch._dynamo stable_baselines3 sb3_contrib optuna scipy.stats pydantic.fields typer rich.console "
-    "llvmlite.binding sqlalchemy.orm"
-)
+LIBRARIES = "optuna scipy.stats rich.console sqlalchemy.orm alembic.migration"
 _LONGEST_REQUEST = 1 << 17
 _FIRST_ENVIRONMENT = dict(os.environ)
 
@@ -111,9 +110,15 @@ class Fork:
 
 def _serve(line):
     """Returns only in a fork, with its request and its descriptors."""
+    from tests.shortcuts import load_vecmask
+
+    gc.disable()
     for name in LIBRARIES.split():
         importlib.import_module(name)
+    load_vecmask(without="rl_zoo3 ray envpool onnxruntime numba")  # The zoo's import changes Gymnasium.
+    del sys.path[0], sys.modules["tests"], sys.modules["tests.shortcuts"]
     gc.freeze()
+    gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     line.send(b"!")
     while True:
@@ -140,6 +145,26 @@ def _pass_on_exit(pid, out, err, news):
         os._exit(0)
 
 
+def _start_fork_server():
+    """Give the command's workers a server that is itself a fork, taken before any of the command's code."""
+
+    def fork(executable, words, kept_descriptors):
+        pid = os.fork()
+        if pid:
+            return pid
+        for descriptor in {*map(int, os.listdir("/proc/self/fd"))} - {0, 1, 2, *kept_descriptors}:  # noqa: PTH208
+            with suppress(OSError):
+                os.close(descriptor)
+        try:
+            exec(words[-1])  # noqa: S102
+        finally:
+            os._exit(0)
+
+    resource_tracker.ensure_running()
+    with mock.patch("multiprocessing.util.spawnv_passfds", fork):
+        forkserver.ensure_running()
+
+
 def _become(request, descriptors):
     (words, cwd, environment, start_new_session), (out, err, news) = request, descriptors
     if start_new_session:
@@ -158,6 +183,9 @@ def _become(request, descriptors):
     sys.modules["torch"].default_generator.seed()
     sys.orig_argv[:] = [sys.executable, *words]
     sys.path[:0] = map(os.path.abspath, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
+    _start_fork_server()
+    if not start_new_session:  # Nobody can signal its group.
+        sys.modules["vecmask.tuning.local_executor"].START_METHOD = "forkserver"
     if words[0] == "-m":
         sys.argv[:], sys.path[:0] = words[1:], [str(cwd)]
         runpy.run_module(words[1], run_name="__main__", alter_sys=True)
@@ -166,6 +194,22 @@ def _become(request, descriptors):
         runpy.run_path(words[0], run_name="__main__")
 
 
+def _exit_after(program, *arguments):
+    """End as Python does, but for tearing down the modules, which would copy all of the server's memory."""
+    code = 0
+    try:
+        program(*arguments)
+    except SystemExit as end:
+        if not isinstance(end.code, int):
+            raise
+        code = end.code
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+    os._exit(code)
+
+
 if __name__ == "__main__":
-    del sys.path[0]  # This file's folder.
-    _become(*_serve(socket.socket(fileno=int(sys.argv[1]))))
+    sys.path[0] = str(Path(__file__).parent.parent)
+    _exit_after(_become, *_serve(socket.socket(fileno=int(sys.argv[1]))))

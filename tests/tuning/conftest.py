@@ -1,4 +1,3 @@
-import gc
 import pickle
 import queue
 import threading
@@ -49,11 +48,3 @@ class ThreadExecutor:
 def jobs_in_a_thread(monkeypatch):
     """Spare a test that is not about processes the seconds in which a job's process loads torch."""
     monkeypatch.setattr(driver, "LocalExecutor", ThreadExecutor)
-
-
-@pytest.fixture(autouse=True)
-def _quick_collections():
-    """Each job ends with a collection, which need not walk through all that pytest holds."""
-    gc.freeze()
-    yield
-    gc.unfreeze()

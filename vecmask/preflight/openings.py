@@ -223,7 +223,7 @@ class Opening:
         return sights
 
     def _look_for_draws(self) -> None:
-        if self._states_before_step not in (None, self._shared_states()):
+        if self._states_before_step is not None and self._states_before_step != self._shared_states():
             self.shared_draws = True
         self._states_before_step = None
 
@@ -245,7 +245,9 @@ def are_alike(first: Trace, second: Trace) -> bool:
         if len(ours) != len(theirs):
             return False
         for (our_obs, our_reward), (their_obs, their_reward) in zip(ours, theirs, strict=True):
-            is_same_reward = np.isclose(our_reward, their_reward, rtol=1e-3, atol=0, equal_nan=True)
+            is_same_reward = our_reward == their_reward or np.isclose(
+                our_reward, their_reward, rtol=1e-3, atol=0, equal_nan=True
+            )
             if not (is_same_reward and look_the_same(our_obs, their_obs)):
                 return False
     return True
@@ -260,6 +262,8 @@ def look_the_same(first: Any, second: Any) -> bool:
 
 def _are_close(first: Any, second: Any) -> bool:
     try:
+        if np.array_equal(first, second):  # The usual case, which is ten times as quick to tell.
+            return True
         return np.shape(first) == np.shape(second) and np.allclose(first, second, 1e-3, 1e-3, equal_nan=True)
     except (TypeError, ValueError):
         return not isinstance(first, str) or first == second

@@ -30,6 +30,9 @@ _MOST_HANDLES = 60
 
 _POLL_SECONDS = 0.005
 
+START_METHOD = "spawn"
+"""Not a fork server: a signal to the group would end that, and hide what becomes of a job's process."""
+
 
 class LocalExecutor:
     """The `Executor` of `--executor local`."""
@@ -115,8 +118,7 @@ class _JobProcess:
     """A process that runs job after job, so that torch is loaded once."""
 
     def __init__(self, cores: int) -> None:
-        # Not by a fork server: a signal to the group would end that, and hide what becomes of this process.
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context(START_METHOD)
         self.pipe, child_pipe = context.Pipe()
         child_stop, self.stop_pipe = context.Pipe(duplex=False)
         args = child_pipe, child_stop, cores, dict(os.environ)
@@ -151,6 +153,7 @@ def _serve(pipe: Connection, stop_pipe: Connection, cores: int, environ: dict[st
     """Run jobs, in a `_JobProcess`, until None comes in place of one."""
     init_worker(environ)
     take_share(cores)
+    gc.set_threshold(50_000)  # As a command does: loading torch makes many objects and little garbage.
     # Imported late, so that torch starts with this job's share of threads.
     from vecmask.tuning.jobs import Evaluated, run_job
 

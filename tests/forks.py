@@ -23,7 +23,10 @@ from multiprocessing import forkserver, resource_tracker
 from pathlib import Path
 from unittest import mock
 
-LIBRARIES = "optuna scipy.stats rich.console sqlalchemy.orm alembic.migration"
+LIBRARIES = (
+    "optuna optuna.storages._rdb.models sqlalchemy.dialects.sqlite alembic.migration scipy.stats "
+    "typer.rich_utils huggingface_hub.hf_api"
+)
 _LONGEST_REQUEST = 1 << 17
 _FIRST_ENVIRONMENT = dict(os.environ)
 
@@ -152,6 +155,7 @@ def _start_fork_server():
         pid = os.fork()
         if pid:
             return pid
+        forkserver._forkserver._lock.release()  # Its children start servers of their own.
         for descriptor in {*map(int, os.listdir("/proc/self/fd"))} - {0, 1, 2, *kept_descriptors}:  # noqa: PTH208
             with suppress(OSError):
                 os.close(descriptor)

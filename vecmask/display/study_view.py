@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from rich.table import Table
@@ -32,7 +32,7 @@ _BEST_ROWS = 3
 _STYLES = {"running": "cyan", "finished": "green", "pruned": "dim"}
 
 
-def describe_settings(settings: dict[str, object]) -> str:
+def _describe_settings(settings: dict[str, object]) -> str:
     def short(value: object) -> str:
         if isinstance(value, float):
             return f"{value:.4g}"
@@ -42,7 +42,7 @@ def describe_settings(settings: dict[str, object]) -> str:
     return " ".join(f"{path.rpartition('.')[2]}:{short(value)}" for path, value in items)
 
 
-def describe_scores(score: float | None, means: dict[str, float], objective: Objective) -> str:
+def _describe_scores(score: float | None, means: dict[str, float], objective: Objective) -> str:
     """Return the score on the objective, and then the other measures."""
     shown = {name: mean for name, mean in means.items() if name != objective.measure}
     if score is not None:
@@ -86,11 +86,11 @@ class LiveTrialTable(TrialTable):
             self._best = ranked[:_BEST_ROWS]
 
     def _last_line(self, row: Row) -> str:
-        parts = [describe_scores(row.score, row.means, self._objective), clock(time.monotonic() - row.began)]
+        parts = [_describe_scores(row.score, row.means, self._objective), clock(time.monotonic() - row.began)]
         if row.remark:
             parts.append(row.remark)
         elif not self.live.is_shown:
-            parts.append(describe_settings(row.settings))
+            parts.append(_describe_settings(row.settings))
         if row.stop_reason:
             parts.append(f"(ended by {row.stop_reason})")
         return f"{row.name:<10} {row.status:<9} {'  '.join(filter(None, parts))}"
@@ -107,7 +107,7 @@ class LiveTrialTable(TrialTable):
         for state, row in rows:
             values = row.score, *map(row.means.get, self._others)
             numbers = ["" if value is None else spell(value) for value in values]
-            cells = row.name, state, *numbers, describe_settings(row.settings)
+            cells = row.name, state, *numbers, _describe_settings(row.settings)
             table.add_row(*map(Text, cells), style=_STYLES[row.status])
         return table
 
@@ -124,29 +124,38 @@ def show_sweep(request: Request, sweep: Sweep, played: PlayedByEnv) -> None:
         result = sweep.results.get(name)
         if result is None or (is_grid and result.status == "finished"):
             continue
-        ending = describe_scores(result.score, result.means, config.objective) or result.status
+        ending = _describe_scores(result.score, result.means, config.objective) or result.status
         say(f"  {name:<12} {ending}  {result.cause or result.folder or ''}")
     if is_grid and finished:
-        _show_grid(sweep, config)
+        _show_grid(sweep, config, played)
     else:
         _show_means(sweep, config, finished)
-    for env, by_instances in played.items():
-        instances = f"the same instances with {env}" if env else "the same instances"
-        show_baselines(by_instances.get(Stream.HELD_OUT, {}), instances)
-    for combinations in _rankings_of(sweep):
-        # All of them: the first alone would be a verdict on the luckiest.
-        for combination in combinations:
-            _show_verdicts(combination.label or "the final model", sweep.results_of(combination).values())
+        _show_against_baselines(sweep, sweep.combinations, played)
     if not is_complete:
         say(f"To finish the sweep, {again(request, resume=True)}.")
 
 
+def _show_against_baselines(sweep: Sweep, combinations: Sequence[Combination], played: PlayedByEnv) -> None:
+    """Show the baselines of these combinations' envs, and each combination's verdicts against them."""
+    envs = {combination.env for combination in combinations}
+    for env, by_instances in played.items():
+        if env in envs:
+            instances = f"the same instances with {env}" if env else "the same instances"
+            _show_baselines(by_instances.get(Stream.HELD_OUT, {}), instances)
+    # All of them: the first alone would be a verdict on the luckiest.
+    for combination in combinations:
+        _show_verdicts(combination.label or "the final model", sweep.results_of(combination).values())
+
+
 def _measures(config: RunConfig, results: Iterable[Result]) -> list[str]:
-    illegal = [ILLEGAL_ACTIONS for result in results if ILLEGAL_ACTIONS in result.means]
-    return list(dict.fromkeys([config.objective.measure, REWARD, *config.metrics, *illegal]))
+    measures = [config.objective.measure, REWARD, *config.metrics]
+    if any(ILLEGAL_ACTIONS in result.means for result in results):
+        measures.append(ILLEGAL_ACTIONS)
+    return list(dict.fromkeys(measures))
 
 
 def _values(name: str, finished: list[Result], config: RunConfig) -> list[float]:
+    """Return a measure's final value in each run that has one."""
     if name == ILLEGAL_ACTIONS:
         return [result.means.get(name, 0.0) for result in finished]
     if name == config.objective.measure:
@@ -157,6 +166,7 @@ def _values(name: str, finished: list[Result], config: RunConfig) -> list[float]
 
 
 def _episodes(sweep: Sweep) -> str:
+    """Return the words that say which episodes a final score is the mean of."""
     plan = sweep.combinations[0].plan
     if plan.config.eval_freq <= 0:
         return "in training"
@@ -183,10 +193,11 @@ def _rankings_of(sweep: Sweep) -> list[list[Combination]]:
     return list(by_problem.values())
 
 
-def _show_grid(sweep: Sweep, config: RunConfig) -> None:
+def _show_grid(sweep: Sweep, config: RunConfig, played: PlayedByEnv) -> None:
     rankings = _rankings_of(sweep)
     for combinations in rankings:
         _show_ranked(sweep, combinations, config)
+        _show_against_baselines(sweep, combinations, played)
     if len(rankings) > 1:
         say("Runs that were scored on other envs are ranked apart. eval_env_kwargs can give all the same.")
     if len(sweep.seeds) == 1:
@@ -221,7 +232,7 @@ def _show_ranked(sweep: Sweep, combinations: list[Combination], config: RunConfi
         say(f"  {line}")
 
 
-def show_baselines(played: dict[str, Scores], instances: str) -> None:
+def _show_baselines(played: dict[str, Scores], instances: str) -> None:
     if played:
         say(f"Baselines on {instances}, with 95% intervals over the episodes:", "bold")
     width = max([12, *map(len, played)])
@@ -230,7 +241,7 @@ def show_baselines(played: dict[str, Scores], instances: str) -> None:
 
 
 def show_showdown(showdown: confirmation.Showdown) -> None:
-    show_baselines(showdown.baselines, "the instances of the verdict")
+    _show_baselines(showdown.baselines, "the instances of the verdict")
     seeds = counted(len(showdown.results), "new seed")
     _show_verdicts(f"the best trial, trained again on {seeds},", showdown.results)
 
@@ -262,7 +273,7 @@ def show_ranking(study: Study, ranked: list[confirmation.Candidate]) -> None:
     say(headline, "bold")
     for place, candidate in enumerate(ranked):
         if place < max(study.flags.confirm, 3) or candidate.confirmed:
-            first_scores = describe_scores(candidate.score, candidate.means, objective)
+            first_scores = _describe_scores(candidate.score, candidate.means, objective)
             say(f"  trial {candidate.number:<5} {first_scores}{_retraining_of(candidate)}")
     rivals = _unconfirmed_rivals(study, ranked)
     if rivals:
@@ -305,7 +316,7 @@ def show_best(
         why = "Every retrain failed" if ranked else "No trial is complete"
         say(f"{why}, so there is no best one. {folder / 'trials.csv'} has the trials and their causes.")
     else:
-        say(f"Best trial: {best.number}, with {describe_settings(best.settings)}")
+        say(f"Best trial: {best.number}, with {_describe_settings(best.settings)}")
         if not request.from_shell:
             say(f"Results are in {folder}.")
         else:

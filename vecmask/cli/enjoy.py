@@ -1,4 +1,4 @@
-"""`vecmask enjoy`. Its functions import what they need themselves, so that `--help` is quick."""
+"""`vecmask enjoy`. Its functions import what is heavy themselves, so that `--help` is quick."""
 
 # ruff: noqa: B008 (typer reads each flag from its default)
 
@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import typer
 
 from vecmask.cli.argv import PAIRS, WHOLE, panel
+from vecmask.display.output import console, print_json, reserve_stdout, say
 from vecmask.errors import ConfigError, MaskError, Problem, VecmaskError, WorkerError, counted, one_line
 
 if TYPE_CHECKING:
@@ -86,7 +87,6 @@ def _was_typed(context: typer.Context, name: str) -> bool:
 def _enjoy(flags: SimpleNamespace) -> int:
     from vecmask.config.expressions import read_pairs
     from vecmask.display.human import HUMAN
-    from vecmask.display.output import reserve_stdout, say
     from vecmask.play.search import NONE
     from vecmask.preflight.searches import check_can_be_searched, methods_named
     from vecmask.preflight.stages import plan_to_play
@@ -153,15 +153,13 @@ def _check_flags(flags: SimpleNamespace) -> Iterator[Problem]:
 
 def _model_named_by_flags(flags: SimpleNamespace) -> tuple["Run", Path]:
     from vecmask.config.run_config import RunConfig
-    from vecmask.display.output import say
     from vecmask.run.run import run_named_by
 
     log_folder = flags.folder
     if "folder" not in flags.given and not Path(log_folder).is_dir() and Path(RunConfig.log_folder).is_dir():
         log_folder = RunConfig.log_folder
-    root = Path(
-        log_folder
-    ).absolute()  # From here on the user's code runs, and may change the working folder.
+    # From here on the user's code runs, and may change the working folder.
+    root = Path(log_folder).absolute()
     run = run_named_by(log_folder, flags.algo, flags.env, flags.exp_id)
     model = run.find_model(flags.load_best, flags.load_checkpoint, flags.load_last_checkpoint)
     if run.is_bare:
@@ -221,7 +219,6 @@ def _conflicts_with_path(
 
 
 def _run_for_bare_model(flags: SimpleNamespace, model: Path) -> "Run":
-    from vecmask.display.output import say
     from vecmask.run.opening import algorithm_of
     from vecmask.run.run import stand_in_run
 
@@ -244,17 +241,55 @@ def _counting_illegal_actions(plan: "Plan") -> "Plan":
     return replace(plan, config=config, action_mask=masks.source, action_mask_format=masks.format)
 
 
+class _Spectator:
+    """Shows the play as it goes: the window, the bar, and a line for each episode.
+
+    :ivar result: the episodes so far, which are what Ctrl-C leaves
+    :ivar first_step: is closed once a step has been taken and shown
+    """
+
+    def __init__(self, flags: SimpleNamespace, venv: "VecEnv", is_watched: bool) -> None:
+        from rich.progress import Progress
+
+        from vecmask.play.episodes import Evaluation
+
+        self.result = Evaluation()
+        self.first_step = ExitStack()
+        self.bar = Progress(console=console(), disable=not flags.progress, transient=True)
+        self._task = self.bar.add_task("playing", total=flags.n_episodes or flags.n_timesteps)
+        self._flags = flags
+        self._venv = venv
+        self._needs_a_window = is_watched and venv.render_mode == "rgb_array"
+        self._shows_episodes = flags.verbose >= (2 if flags.n_episodes else 1)
+        self._n_shown = 0
+
+    def on_step(self, result: "Evaluation") -> None:
+        self.result = result
+        if self._needs_a_window:
+            self._venv.render("human")
+        self.first_step.close()
+        if self._flags.progress and self._flags.n_episodes:
+            self.bar.update(self._task, completed=len(result.episodes))
+        elif self._flags.progress:
+            self.bar.advance(self._task)
+        if self._shows_episodes:
+            self._show_new_episodes()
+
+    def _show_new_episodes(self) -> None:
+        n_shown = min(self._n_shown, len(self.result.episodes))  # Each team's play begins anew.
+        for number, episode in enumerate(self.result.episodes[n_shown:], n_shown + 1):
+            say(f"  episode {number}: reward {episode.reward:,.2f}, {counted(episode.length, 'step')}")
+        self._n_shown = len(self.result.episodes)
+
+
 class _Played(NamedTuple):
     result: "Evaluation"
     was_interrupted: bool
 
 
 def _play(flags: SimpleNamespace, run: "Run", plan: "Plan", path: Path) -> _Played:
-    from rich.progress import Progress
-
     from vecmask.display.human import HUMAN, Human
-    from vecmask.display.output import console, say
-    from vecmask.play.episodes import Evaluation, Instances
+    from vecmask.play.episodes import Instances
     from vecmask.play.loop import play
     from vecmask.play.search import NONE
     from vecmask.training.evaluator import play_under
@@ -280,38 +315,17 @@ def _play(flags: SimpleNamespace, run: "Run", plan: "Plan", path: Path) -> _Play
             on_failure.callback(venv.close)
             player = _searching(flags, plan, player, venv, instances)
             on_failure.pop_all()
-    shows_episodes = flags.verbose >= (2 if flags.n_episodes else 1)
-    bar = Progress(console=console(), disable=not flags.progress, transient=True)
-    task = bar.add_task("playing", total=flags.n_episodes or flags.n_timesteps)
-    first_step = ExitStack()
-    result = Evaluation()
-    n_shown = 0
-
-    def on_step(so_far: Evaluation) -> None:
-        nonlocal result, n_shown
-        result = so_far  # It is what Ctrl-C leaves.
-        if is_watched and venv.render_mode == "rgb_array":
-            venv.render("human")
-        first_step.close()
-        if flags.progress and flags.n_episodes:
-            bar.update(task, completed=len(result.episodes))
-        elif flags.progress:
-            bar.advance(task)
-        if shows_episodes:
-            n_shown = min(n_shown, len(result.episodes))  # Each team's play begins anew.
-            for episode in result.episodes[n_shown:]:
-                n_shown += 1
-                say(f"  episode {n_shown}: reward {episode.reward:,.2f}, {counted(episode.length, 'step')}")
-
+    spectator = _Spectator(flags, venv, is_watched)
+    on_step = spectator.on_step
     with (
         closing(venv),
-        bar,
+        spectator.bar,
         filming(venv, video, episodes_to_film) as stage,
         suppress(KeyboardInterrupt),
-        first_step,
+        spectator.first_step,
     ):
         if is_watched and venv.render_mode:
-            first_step.enter_context(_window_errors())
+            spectator.first_step.enter_context(_window_errors())
         rival = Human(flags.n_episodes or math.inf) if flags.opponent == HUMAN else None
         if plan.env.shares_policy and not flags.opponent:  # To be watched, the teams meet each other.
             result = play(
@@ -320,7 +334,7 @@ def _play(flags: SimpleNamespace, run: "Run", plan: "Plan", path: Path) -> _Play
         else:
             result = play_under(plan, player, stage, instances, rival, on_step=on_step, max_steps=max_steps)
         return _Played(result, was_interrupted=False)
-    return _Played(result, was_interrupted=True)
+    return _Played(spectator.result, was_interrupted=True)
 
 
 def _open(flags: SimpleNamespace, run: "Run", plan: "Plan", path: Path) -> tuple["Player", "VecEnv"]:
@@ -358,7 +372,6 @@ def _searching(
     flags: SimpleNamespace, plan: "Plan", player: "Player", venv: "VecEnv", instances: "Instances"
 ) -> "Player":
     from vecmask.algos.searching import guide_on, searches_seats, simulation_of
-    from vecmask.display.output import say
     from vecmask.play.search import Budget, Search
 
     objective = plan.config.objective
@@ -387,13 +400,11 @@ def _with_opponents(flags: SimpleNamespace, plan: "Plan", path: Path) -> "Plan":
     if name and not (plan.env.has_opponents or (config.params.teams and name != HUMAN)):
         what = f"{config.env} is not a turn-based game."
         raise ConfigError(Problem("--opponent", what, "Leave the flag out.", code="no-effect"))
-    if (
-        name == HUMAN
-        and plan.agents
-        and (flags.n_envs > 1 or not all(map(is_maskable, plan.agents[1].values())))
-    ):
-        what = "a person plays one game at a time, whose moves are choices."
-        raise ConfigError(Problem("--opponent", what, "Use --n-envs 1.", code="conflict"))
+    if name == HUMAN and plan.agents:
+        action_spaces = plan.agents[1].values()
+        if flags.n_envs > 1 or not all(map(is_maskable, action_spaces)):
+            what = "a person plays one game at a time, whose moves are choices."
+            raise ConfigError(Problem("--opponent", what, "Use --n-envs 1.", code="conflict"))
     if not plan.env.is_multi_agent or (config.params.teams and not name):
         return plan  # A fixed team keeps its player.
     if name == SELF or (not name and plan.opponents(evaluating=True) == (SELF,)):
@@ -421,9 +432,8 @@ def _window_errors() -> Iterator[None]:
 def _report(
     flags: SimpleNamespace, objective: "Objective", result: "Evaluation", counts_illegal_actions: bool
 ) -> None:
-    from vecmask.display import scores
     from vecmask.display.human import HUMAN
-    from vecmask.display.output import print_json, say
+    from vecmask.display.scores import show_episodes
     from vecmask.play.verdicts import Scores, summary_of
 
     if flags.as_json:
@@ -443,14 +453,7 @@ def _report(
     if result.episodes:
         if flags.opponent == HUMAN:
             say("The agent's results:", "bold")
-        say(f"{len(result.episodes)} Episodes")  # The zoo's very line, which scripts read.
-        say(f"Mean reward: {result.mean_reward:.2f} +/- {result.std_reward:.2f}")
-        say(f"Mean episode length: {result.lengths.mean():.2f} +/- {result.lengths.std():.2f}")
-        say(f"With 95% intervals: {scores.means(Scores.of(result))}")
-        for line in scores.seats(result):
-            say(f"As {line}")
-        if result.successes:
-            say(f"Success rate: {sum(result.successes) / len(result.successes):.2%}")
+        show_episodes(result)
     elif flags.n_episodes:
         say("It was stopped before an episode had ended.")
     else:

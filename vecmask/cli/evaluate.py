@@ -1,4 +1,4 @@
-"""`vecmask evaluate`. Its functions import what they need themselves, so that `--help` is quick."""
+"""`vecmask evaluate`. Its functions import what is heavy themselves, so that `--help` is quick."""
 
 # ruff: noqa: B008 (typer reads each flag from its default)
 
@@ -17,12 +17,12 @@ import typer
 
 from vecmask.cli.argv import PAIRS, WHOLE, panel
 from vecmask.config.backends import BACKENDS
-from vecmask.errors import ConfigError, Problem, counted
+from vecmask.display.output import print_json, reserve_stdout, say, show_problems
+from vecmask.errors import ConfigError, Problem
 
 if TYPE_CHECKING:
     from vecmask.config.request import ComparisonConfig
-    from vecmask.play.comparison import Comparison
-    from vecmask.play.tournament import Tournament
+    from vecmask.display.run_view import EpisodeDisplay
     from vecmask.preflight.entrants import ComparisonPlan
 
 _DUPLICATE_SECONDS = 0.2
@@ -78,42 +78,30 @@ def evaluate(
 
 
 def _compare(flags: SimpleNamespace) -> int:
-    from vecmask.display.output import print_json, reserve_stdout, say, show_problems
-    from vecmask.display.run_view import Display
+    from vecmask.display.run_view import EpisodeDisplay
+    from vecmask.display.scores import show_comparison
     from vecmask.preflight.entrants import plan_comparison
     from vecmask.redaction import without_passwords
     from vecmask.run.files import write_csv, write_text
-
-    class EpisodeDisplay(Display):
-        """Its bar counts a player's episodes."""
-
-        def evaluating(self, player: str, done: int, total: int, seconds: float) -> None:
-            self._share_done = done / total
-            super().evaluating(player, done, total, seconds)
 
     if flags.as_json:
         reserve_stdout()
     config = _config_from(flags)
     plan = plan_comparison(config)
-    from vecmask.api.scoring import (  # Only now, so that bad input does not wait for torch.
-        compare,
-        hold_tournament,
-    )
+    from vecmask.api.scoring import compare  # Only now, so that bad input does not wait for torch.
 
     for note in plan.notes:
         say(f"note: {note}", "yellow")
     show_problems(plan.warnings, "warning: ", "yellow")
     display = EpisodeDisplay(plan.config, force_bar=False)
     if flags.tournament:
-        with display.live:
-            tournament = hold_tournament(plan, display)
-        _report_tournament(flags, plan, tournament)
+        _hold_tournament(flags, plan, display)
         return 0
     with display.live, _stop_file_for(plan) as stop_file:
         comparison = compare(plan, display, stop_file)
         was_interrupted = stop_file is not None and stop_file.exists()
     if flags.verbose:
-        _show(plan.config.env, comparison)
+        show_comparison(plan.config.env, comparison)
     if flags.csv is not None:
         write_csv(Path(config.cwd, flags.csv), comparison.rows())
     if flags.solutions is not None:
@@ -125,6 +113,21 @@ def _compare(flags: SimpleNamespace) -> int:
         say("Ctrl-C cut the search short, so these are its best so far.", "yellow")
         return 130
     return 0
+
+
+def _hold_tournament(flags: SimpleNamespace, plan: "ComparisonPlan", display: "EpisodeDisplay") -> None:
+    from vecmask.api.scoring import hold_tournament
+    from vecmask.display.scores import show_tournament
+    from vecmask.run.files import write_csv
+
+    with display.live:
+        tournament = hold_tournament(plan, display)
+    if flags.verbose:
+        show_tournament(plan.config.env, tournament)
+    if flags.csv is not None:
+        write_csv(Path(plan.config.cwd, flags.csv), tournament.rows())
+    if flags.as_json:
+        print_json(tournament.as_json())
 
 
 @contextmanager
@@ -184,36 +187,3 @@ def _config_from(flags: SimpleNamespace) -> "ComparisonConfig":
         gym_packages=tuple(flags.gym_packages or ()),
     )
     return ComparisonConfig(**values)
-
-
-def _report_tournament(flags: SimpleNamespace, plan: "ComparisonPlan", tournament: "Tournament") -> None:
-    from vecmask.display import scores
-    from vecmask.display.output import print_json, say
-    from vecmask.run.files import write_csv
-
-    if flags.verbose:
-        say(f"{plan.config.env}: Elo ratings with 95% intervals, and wins, draws and losses:", "bold")
-        for line in scores.tournament(tournament):
-            say(f"  {line}")
-    if flags.csv is not None:
-        write_csv(Path(plan.config.cwd, flags.csv), tournament.rows())
-    if flags.as_json:
-        print_json(tournament.as_json())
-
-
-def _show(env: str, comparison: "Comparison") -> None:
-    from vecmask.display import scores
-    from vecmask.display.output import say
-
-    say(f"{env}, on {comparison.heading}", "bold")
-    for line in scores.comparison(comparison):
-        say(f"  {line}")
-    for name, evaluation in (comparison.evaluations or {}).items():
-        for line in scores.seats(evaluation):
-            say(f"  {name} as {line}")
-        successes = evaluation.successes
-        if successes:
-            say(f"  {name} succeeds in {sum(successes)} of {counted(len(successes), 'episode')}.")
-        if evaluation.illegal_actions:
-            actions = counted(evaluation.illegal_actions, "action")
-            say(f"  {name} took {actions} that the mask forbade.", "yellow")

@@ -50,7 +50,7 @@ class Display(ProgressListener):
         say(text, "yellow")
 
     def progressed(self, progress: Progress) -> None:
-        self._show(describe(progress), progress.steps / progress.total)
+        self._show(_describe(progress), progress.steps / progress.total)
 
     def ended(self, progress: Progress | None) -> None:
         """In a notebook the bar stays, so it should say where the run got to."""
@@ -101,7 +101,15 @@ class Display(ProgressListener):
         if diagnosis.steps != self._diagnosed_at:
             say(f"what may keep it from learning, at {diagnosis.steps:,} steps:", "yellow")
         self._diagnosed_at = diagnosis.steps
-        show_diagnosis(diagnosis)
+        _show_diagnosis(diagnosis)
+
+
+class EpisodeDisplay(Display):
+    """That of `vecmask evaluate`, whose bar counts a player's episodes."""
+
+    def evaluating(self, player: str, done: int, total: int, seconds: float) -> None:
+        self._share_done = done / total
+        super().evaluating(player, done, total, seconds)
 
 
 def _bar(share_done: float, text: str) -> Table:
@@ -114,12 +122,12 @@ def _bar(share_done: float, text: str) -> Table:
     return line
 
 
-def show_diagnosis(diagnosis: Diagnosis) -> None:
+def _show_diagnosis(diagnosis: Diagnosis) -> None:
     say(f"  {diagnosis.check}: {diagnosis.what}", "yellow")
     say(f"    {diagnosis.fix}")
 
 
-def describe(progress: Progress) -> str:
+def _describe(progress: Progress) -> str:
     parts = [f"{min(progress.steps / progress.total, 1):4.0%}", f"{progress.steps:,} steps"]
     if progress.mean_reward is not None:
         parts.append(f"reward {progress.mean_reward:,.2f}")
@@ -140,7 +148,7 @@ def _show_diagnoses(outcome: "Outcome") -> None:
     if outcome.diagnoses:
         say("What may keep it from learning:", "bold yellow")
     for diagnosis in outcome.diagnoses:
-        show_diagnosis(diagnosis)
+        _show_diagnosis(diagnosis)
 
 
 def _show_summary(request: Request, plan: Plan, outcome: "Outcome") -> None:

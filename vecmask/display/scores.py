@@ -1,6 +1,7 @@
 """Scores as text: each with its 95% interval, and players side by side."""
 
 import math
+import shutil
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -28,6 +29,11 @@ from vecmask.play.verdicts import (
 
 if TYPE_CHECKING:
     from vecmask.reports.groups import Ranking
+
+_GAP = "   "
+_INDENT = 2
+"""The cells that stand before each line of a table."""
+_WIDTH_OF_A_LOG = 120
 
 
 def _mean(scores: Scores, measure: str) -> str:
@@ -59,12 +65,12 @@ def means(scores: Scores) -> str:
     return ", ".join(filter(None, [*texts, _illegal(scores)]))
 
 
-def seats(result: Evaluation) -> Iterator[str]:
+def _seats(result: Evaluation) -> Iterator[str]:
     for seat, counts in result.by_seat.items():
         yield f"{seat}: " + ", ".join(f"{count} {name}" for name, count in counts.items())
 
 
-def table(players: Mapping[str, Scores]) -> Iterator[str]:
+def _table(players: Mapping[str, Scores]) -> Iterator[str]:
     measures = _measures_to_show(*players.values())
     rows = [["", *measures, ""]]
     for name, scores in players.items():
@@ -75,13 +81,33 @@ def table(players: Mapping[str, Scores]) -> Iterator[str]:
 def aligned(rows: list[list[str]]) -> Iterator[str]:
     """Align columns by what a terminal shows, where a character such as 世 takes two cells."""
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    return ("   ".join(map(set_cell_size, row, widths)).rstrip() for row in rows)
+    return (_GAP.join(map(set_cell_size, row, widths)).rstrip() for row in rows)
+
+
+def _fits_the_screen(rows: list[list[str]]) -> bool:
+    screen = shutil.get_terminal_size(fallback=(_WIDTH_OF_A_LOG, 0))
+    return _INDENT + max(map(cell_len, aligned(rows))) <= screen.columns
+
+
+def _in_blocks(rows: list[list[str]]) -> Iterator[str]:
+    """Align the columns that are not empty. Those that do not fit go on below, beside the first again."""
+    first, *others = (column for column in zip(*rows, strict=True) if any(column[1:]))
+    block = [[cell] for cell in first]
+    for column in others:
+        wider = [[*row, cell] for row, cell in zip(block, column, strict=True)]
+        if len(block[0]) == 1 or _fits_the_screen(wider):
+            block = wider
+        else:
+            yield from aligned(block)
+            yield ""
+            block = [list(pair) for pair in zip(first, column, strict=True)]
+    yield from aligned(block)
 
 
 def comparison(result: Comparison) -> Iterator[str]:
     """Yield the tables, and a sentence for the first player against each other."""
     if result.benchmark is None:
-        yield from table(result.players)
+        yield from _table(result.players)
     else:
         yield from _by_name(result, result.benchmark)
         yield ""
@@ -105,7 +131,10 @@ def comparison(result: Comparison) -> Iterator[str]:
 
 
 def _by_name(result: Comparison, benchmark: Benchmark) -> Iterator[str]:
-    """Yield a row for each test instance, with each player's objective and its gap."""
+    """Yield a row for each test instance, with each player's objective and its gap.
+
+    Where the players' names make that too wide, they are listed above it, and their numbers head the columns.
+    """
     numbers = defaultdict(list)
     for number, instance in enumerate(benchmark.episodes):
         numbers[instance.name].append(number)
@@ -118,7 +147,12 @@ def _by_name(result: Comparison, benchmark: Benchmark) -> Iterator[str]:
             value = score_of(scores.among(episodes).measures, result.objective)
             gap = instance.gap_of(value, result.objective)
             rows[-1].append(spell_or_dash(value) + ("" if math.isnan(gap) else f" ({gap:+z.1f}%)"))
-    return aligned(rows)
+    if not _fits_the_screen(rows):
+        legend = [[f"player {number}", name] for number, name in enumerate(result.players, 1)]
+        rows[0][-len(legend) :] = [label for label, _ in legend]
+        yield from aligned(legend)
+        yield ""
+    yield from _in_blocks(rows)
 
 
 def _by_group(result: Comparison, benchmark: Benchmark) -> Iterator[str]:
@@ -136,13 +170,13 @@ def _by_group(result: Comparison, benchmark: Benchmark) -> Iterator[str]:
                 rows[-1].append(spell_or_dash(score_of(scores.among(episodes).measures, result.objective)))
         flaw = Flaws.of(scores, result.objective).as_clause("it", result.objective, len(scores))
         rows[-1] += [spell_or_dash(scores.mean_seconds), flaw]
-    yield from aligned(rows)
+    yield from _in_blocks(rows)
     if 0 < n_references < benchmark.count:
         left_out = counted(benchmark.count - n_references, "episode")
         yield f"The gaps leave out {left_out} whose reference is 0 or missing."
 
 
-def tournament(result: Tournament) -> Iterator[str]:
+def _ratings(result: Tournament) -> Iterator[str]:
     """Yield a row for each player, with its rating, and its wins, draws and losses against each other."""
     ratings = result.ratings
     rows = [["", "", "rating", *(f"against {number}" for number in range(1, len(ratings) + 1))]]
@@ -166,6 +200,40 @@ def linear_rule(rule: LinearRule) -> Iterator[str]:
     yield from aligned(rows)
     if len(rule.extra_constants):
         yield "The actions that are no items have weights on the context, which the exported rule shows."
+
+
+def show_comparison(env: str, result: Comparison) -> None:
+    """Print the result of `vecmask evaluate`."""
+    say(f"{env}, on {result.heading}", "bold")
+    for line in comparison(result):
+        say(f"  {line}")
+    for name, evaluation in (result.evaluations or {}).items():
+        for line in _seats(evaluation):
+            say(f"  {name} as {line}")
+        successes = evaluation.successes
+        if successes:
+            say(f"  {name} succeeds in {sum(successes)} of {counted(len(successes), 'episode')}.")
+        if evaluation.illegal_actions:
+            actions = counted(evaluation.illegal_actions, "action")
+            say(f"  {name} took {actions} that the mask forbade.", "yellow")
+
+
+def show_tournament(env: str, result: Tournament) -> None:
+    say(f"{env}: Elo ratings with 95% intervals, and wins, draws and losses:", "bold")
+    for line in _ratings(result):
+        say(f"  {line}")
+
+
+def show_episodes(result: Evaluation) -> None:
+    """Print the result of `vecmask enjoy`. Its first three lines are the zoo's, which scripts read."""
+    say(f"{len(result.episodes)} Episodes")
+    say(f"Mean reward: {result.mean_reward:.2f} +/- {result.std_reward:.2f}")
+    say(f"Mean episode length: {result.lengths.mean():.2f} +/- {result.lengths.std():.2f}")
+    say(f"With 95% intervals: {means(Scores.of(result))}")
+    for line in _seats(result):
+        say(f"As {line}")
+    if result.successes:
+        say(f"Success rate: {sum(result.successes) / len(result.successes):.2%}")
 
 
 def show_rankings(rankings: Sequence["Ranking"]) -> None:

@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from vecmask.algos.dqn.q_learning import DQN, MaskableDQN
     from vecmask.algos.ppo import PPO, MaskablePPO
     from vecmask.algos.recurrent_ppo import MaskableRecurrentPPO
+    from vecmask.api.evaluation import evaluate
     from vecmask.api.launch import train, tune
     from vecmask.api.results import export, report
-    from vecmask.api.scoring import evaluate
     from vecmask.policies.boards import BoardPolicy
     from vecmask.policies.sets import SetPolicy
     from vecmask.run.loading import load
@@ -58,30 +58,30 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Run": "vecmask.run.run",
-    "list_runs": "vecmask.run.run",
-    "report": "vecmask.api.results",
-    "PPO": "vecmask.algos.ppo",
-    "MaskablePPO": "vecmask.algos.ppo",
-    "MaskedDummyVecEnv": "vecmask.vec.vec_envs",
-    "MaskedSubprocVecEnv": "vecmask.vec.vec_envs",
-    "EnvPoolVecEnv": "vecmask.vec.vec_envs",
-    "MultiAgentVecEnv": "vecmask.vec.multi_agent",
-    "BoardPolicy": "vecmask.policies.boards",
-    "SetPolicy": "vecmask.policies.sets",
-    "export": "vecmask.api.results",
-    "load": "vecmask.run.loading",
-    "MaskableDQN": "vecmask.algos.dqn.q_learning",
-    "DQN": "vecmask.algos.dqn.q_learning",
-    "SAC": "vecmask.algos.continuous",
-    "TQC": "vecmask.algos.continuous",
-    "TD3": "vecmask.algos.continuous",
     "DDPG": "vecmask.algos.continuous",
+    "SAC": "vecmask.algos.continuous",
+    "TD3": "vecmask.algos.continuous",
+    "TQC": "vecmask.algos.continuous",
+    "DQN": "vecmask.algos.dqn.q_learning",
+    "MaskableDQN": "vecmask.algos.dqn.q_learning",
+    "MaskablePPO": "vecmask.algos.ppo",
+    "PPO": "vecmask.algos.ppo",
     "MaskableRecurrentPPO": "vecmask.algos.recurrent_ppo",
-    "VecActionMasker": "vecmask.vec.masker",
-    "evaluate": "vecmask.api.scoring",
+    "evaluate": "vecmask.api.evaluation",
     "train": "vecmask.api.launch",
     "tune": "vecmask.api.launch",
+    "export": "vecmask.api.results",
+    "report": "vecmask.api.results",
+    "BoardPolicy": "vecmask.policies.boards",
+    "SetPolicy": "vecmask.policies.sets",
+    "load": "vecmask.run.loading",
+    "Run": "vecmask.run.run",
+    "list_runs": "vecmask.run.run",
+    "VecActionMasker": "vecmask.vec.masker",
+    "MultiAgentVecEnv": "vecmask.vec.multi_agent",
+    "EnvPoolVecEnv": "vecmask.vec.vec_envs",
+    "MaskedDummyVecEnv": "vecmask.vec.vec_envs",
+    "MaskedSubprocVecEnv": "vecmask.vec.vec_envs",
 }
 
 

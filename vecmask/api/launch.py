@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 from vecmask.api.checks import Checked, check
 from vecmask.api.claims import claimed
-from vecmask.api.host import as_a_guest
+from vecmask.api.process_state import process_state_kept
 from vecmask.config.plan import Plan
 from vecmask.config.references import Factory, Values, as_json
 from vecmask.config.request import Request, read_request
@@ -106,11 +106,10 @@ def _call(algo: str, env: str | Factory, **flags: Any) -> Any:
     if isinstance(env, partial) and not env.args:  # Taken apart, so that the run records the keywords.
         flags = _with_env_defaults(flags, env.keywords)
         env = env.func
-    with as_a_guest():
+    with process_state_kept():
         name, live = name_env(env)
-        flags = {"algo": algo, "env": name} | {
-            key: value for key, value in flags.items() if value is not None
-        }
+        given = {key: value for key, value in flags.items() if value is not None}
+        flags = {"algo": algo, "env": name} | given
         request = read_request(flags, live_env=live, command=_as_typed(flags))
         with claimed(check(request)) as checked:
             ending = launch(checked)

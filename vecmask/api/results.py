@@ -14,8 +14,6 @@ if TYPE_CHECKING:
 
     from vecmask.algos.agent import Agent
 
-DEFAULT_FILE = "policy.onnx"
-
 PathLike = str | os.PathLike[str]
 
 _SUFFIXES = {"-o": (".html", ".htm", ".png", ".csv", ".json"), "--png": (".png",), "--csv": (".csv",)}
@@ -80,7 +78,6 @@ def report(
 
 
 def _problems(roots: list[object], files: dict[str, PathLike]) -> Iterator[Problem]:
-    from vecmask.preflight.flag_rules import file_can_be_written
     from vecmask.run.folder import not_a_folder
 
     for flag, path in files.items():
@@ -88,23 +85,19 @@ def _problems(roots: list[object], files: dict[str, PathLike]) -> Iterator[Probl
             yield from file_can_be_written(flag, Path(path), _SUFFIXES[flag])
         else:
             yield Problem(flag, f"{shown(path)} is not a path.", "Name a file.", code="invalid-value")
+    fix = "Give a run, or a folder of runs."
     if not roots:
-        yield Problem("folders", "is empty.", "Give a run, or a folder of runs.", code="no-run")
+        yield Problem("folders", "is empty.", fix, code="no-run")
     for root in roots:
         if not isinstance(root, str | os.PathLike):
-            yield Problem(
-                "folders",
-                f"{shown(root)} is not a path.",
-                "Give a run, or a folder of runs.",
-                code="invalid-value",
-            )
+            yield Problem("folders", f"{shown(root)} is not a path.", fix, code="invalid-value")
         elif not Path(root).is_dir():
             yield not_a_folder(Path(root))
 
 
 def export(
     model: "BaseAlgorithm | Agent | str | os.PathLike[str]",
-    path: str | os.PathLike[str] = DEFAULT_FILE,
+    path: str | os.PathLike[str] = "policy.onnx",
     *,
     algo: str | None = None,
     vec_normalize: str | os.PathLike[str] | None = None,
@@ -129,19 +122,17 @@ def export(
     """
     path = Path(path)
     is_a_rule = path.suffix.lower() == ".py"
-    problems = list(file_can_be_written("-o", path, (".onnx", ".py")))
+    problems: list[Problem] = []
     if not is_a_rule:
-        missing = [
-            *missing_extra("export", "onnxruntime", "onnx"),
-            *missing_extra("export", "onnxscript", "onnx"),
-        ]
-        problems[:0] = missing[:1]
+        for module in ("onnxruntime", "onnxscript"):
+            problems = problems or list(missing_extra("export", module, "onnx"))  # One install mends both.
+    problems += file_can_be_written("-o", path, (".onnx", ".py"))
     if problems:
         raise ConfigError(*problems)
 
-    from vecmask.api.host import as_a_guest
+    from vecmask.api.process_state import process_state_kept
 
-    with as_a_guest():
+    with process_state_kept():
         import torch
 
         if is_a_rule:

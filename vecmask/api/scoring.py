@@ -1,26 +1,17 @@
-"""Score players: `evaluate` on an env that the caller has made, and `compare` for `vecmask evaluate`.
-
-It loads torch, so it is imported only when one of the two is called for.
-"""
+"""What `vecmask evaluate` does: several entrants play the same instances, or each other."""
 
 import math
-import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
-import numpy as np
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from vecmask.algos.agent import Agent
 from vecmask.algos.builder import load_to_act
-from vecmask.algos.learner import Learner
-from vecmask.algos.model_player import ModelPlayer, Predictor
+from vecmask.algos.model_player import ModelPlayer
 from vecmask.algos.searching import (
     check_keeps_nothing,
     guide_on,
@@ -29,147 +20,25 @@ from vecmask.algos.searching import (
     simulation_of,
 )
 from vecmask.config.plan import Plan
-from vecmask.config.references import Ref, as_json
-from vecmask.config.settings import RANDOM
-from vecmask.envs.players import Player, as_player
+from vecmask.config.references import as_json
+from vecmask.envs.players import Player
 from vecmask.envs.simulation import Simulation
-from vecmask.errors import ConfigError, Problem, did_you_mean, shown
+from vecmask.errors import ConfigError
 from vecmask.play.benchmark import Batch
 from vecmask.play.comparison import Comparison
 from vecmask.play.episodes import Evaluation, Instances
-from vecmask.play.loop import play
 from vecmask.play.search import NONE, Budget, Method, Search
 from vecmask.play.solutions import Recording
 from vecmask.play.tournament import Match, Tournament
 from vecmask.preflight.entrants import ComparisonPlan, Entrant
 from vecmask.run.folder import RunFolder, folder_name
-from vecmask.run.loading import load
 from vecmask.run.models import required_vec_normalize
-from vecmask.run.opening import agent_of, fitting_stack
+from vecmask.run.opening import fitting_stack
 from vecmask.seeds import global_generators_seeded
 from vecmask.training.evaluator import EvaluationEnvs, Evaluator, Results, play_benchmark
 from vecmask.training.listener import ProgressListener
 from vecmask.training.opponents import opponent_named
 from vecmask.training.signals import StopSignals
-from vecmask.vec.normalizers import normalizers_in
-from vecmask.vec.vec_envs import vec_env_of
-
-_OF_OBSERVATIONS = ("obs_rms", "norm_obs", "norm_obs_keys", "clip_obs", "epsilon")
-"""The attributes of a `VecNormalize` that decide what a model sees."""
-
-
-def evaluate(
-    model: Predictor | Player | Callable[..., Any] | str | os.PathLike[str],
-    venv: VecEnv | gym.Env,
-    n_episodes: int,
-    deterministic: bool = True,
-    *,
-    seed: int | None = None,
-    metrics: Sequence[str] = (),
-    options: Sequence[Mapping[str, Any]] = (),
-    on_step: Callable[[Evaluation], None] | None = None,
-) -> Evaluation:
-    """Play `n_episodes` under the env's masks, and return an `Evaluation`.
-
-    Each env plays a fixed share. Taking the first episodes to finish would favour the short ones.
-    Returns are a monitor's where there is one, and never normalised. A live model sees observations as its
-    own `VecNormalize` scales them, and no statistics are changed.
-
-    :param model: the player: anything with SB3's `predict`; a `Run`, its folder or a model's file, which
-        `load` opens; "random"; or a rule `fn(obs, mask)`, which gets the env too if it has a parameter named
-        `env`. A class with a `predict` of your own asks for masks with `takes_masks = True`.
-    :param venv: a `VecEnv` or one env, which is reset first. An `Agent` or a saved model normalises and
-        stacks frames itself, so its env needs only the run's `env_wrapper`.
-    :param n_episodes: over all the envs
-    :param deterministic: a model takes the likeliest action, not a sample
-    :param seed: with it, episode i is the same instance for any player and any number of envs, and that of
-        `vecmask evaluate --seed`
-    :param metrics: keys of the info at an episode's end
-    :param options: your own instances: episode i is reset with number i of these
-    :param on_step: called after each step with the result so far
-
-    Example::
-
-        model = vecmask.MaskablePPO("MlpPolicy", gym.make("Taxi-v4"))
-        for player in (model, "random", lambda obs, mask: mask.argmax()):
-            print(vecmask.evaluate(player, gym.make("Taxi-v4"), n_episodes=2, seed=0).mean_reward)
-    """
-    if isinstance(model, Learner) and venv is model.env:
-        venv = model.get_env() or venv  # Its `predict` speaks in the env's own spaces.
-    if n_episodes < 1:
-        what = f"{n_episodes} is not above 0."
-        raise ConfigError(Problem("n_episodes", what, "Raise it.", code="invalid-value"))
-    if seed is not None and seed < 0:
-        what = f"{seed} is below 0."
-        raise ConfigError(Problem("seed", what, "Raise it, or leave it out.", code="invalid-value"))
-    if seed is None and options:
-        seed = 0
-    if isinstance(metrics, str):
-        metrics = [metrics]
-    venv = vec_env_of(venv)
-    layers = normalizers_in(venv)
-    opened = _opened(model)
-    _check_normalised_once(opened, layers)
-    trained_under = normalizers_in(opened.env) if isinstance(opened, BaseAlgorithm) else []
-    if not layers and any(layer.norm_obs for layer in trained_under):
-        opened = agent_of(opened)
-    player = _player_for(opened, deterministic)
-    with _statistics_fixed(layers, trained_under):
-        result = play(player, venv, Instances(n_episodes, seed, options), metrics=metrics, on_step=on_step)
-    for name, values in result.metrics.items():
-        if np.isnan(values).all():
-            what = f"no episode ended with a number under {name!r} in its info."
-            fix = "Put it in the info of the last step."
-            raise ConfigError(Problem("metrics", what, fix, code="unknown-metric"))
-    return result
-
-
-def _opened(model: Any) -> Any:
-    """Return the `Agent` for a path, and anything else as it is."""
-    if not isinstance(model, str | os.PathLike) or model == RANDOM:
-        return model
-    name = os.fspath(model)
-    if not any(map(os.path.exists, (name, f"{name}.zip"))):
-        fix = did_you_mean(name, [RANDOM], 'Give a run, a model or its file, a function, or "random".')
-        raise ConfigError(Problem(name, "is no file or folder.", fix, code="no-such-file"))
-    with torch.random.fork_rng(devices=[]):  # Loading a model draws weights before it reads its own.
-        return load(name)
-
-
-def _player_for(model: Any, deterministic: bool) -> Player:
-    if hasattr(model, "predict"):
-        return ModelPlayer(model, deterministic)
-    if isinstance(model, Player | Ref) or callable(model) or model == RANDOM:
-        return as_player(model)
-    what = f'{shown(model)} is not a model, a function of (obs, mask) or "random".'
-    fix = "Give one of those, or the path of a run or a model."
-    raise ConfigError(Problem("player", what, fix, code="invalid-value"))
-
-
-def _check_normalised_once(model: Any, layers: list[VecNormalize]) -> None:
-    normalises = isinstance(model, Agent) and model.normalizer is not None and model.normalizer.norm_obs
-    if normalises and any(layer.norm_obs for layer in layers):
-        what = "has a VecNormalize, and this agent normalises observations itself."
-        raise ConfigError(Problem("venv", what, "Give the env below that wrapper.", code="normalised-twice"))
-
-
-@contextmanager
-def _statistics_fixed(layers: list[VecNormalize], trained_under: list[VecNormalize]) -> Iterator[None]:
-    """Inside this block the layers learn nothing, and scale observations as the model's own do."""
-
-    def attributes(layer: VecNormalize, *names: str) -> dict[str, Any]:
-        return {name: vars(layer)[name] for name in names if name in vars(layer)}
-
-    before = [attributes(layer, "training", *_OF_OBSERVATIONS) for layer in layers]
-    try:
-        for layer in layers:
-            layer.training = False
-        for layer, source in zip(layers, trained_under, strict=False):
-            vars(layer).update(attributes(source, *_OF_OBSERVATIONS))
-        yield
-    finally:
-        for layer, state in zip(layers, before, strict=True):
-            vars(layer).update(state)
 
 
 def compare(
@@ -190,7 +59,7 @@ def compare(
     )
     for instances in benchmark.batches if benchmark else [comparison.instances]:
         contest.check(instances)
-    contest.say_how_it_searches()
+    contest.note_simulations()
     if benchmark is not None:
         result = play_benchmark(benchmark, objective, contest.play)
     else:
@@ -216,7 +85,7 @@ def hold_tournament(comparison: ComparisonPlan, listener: ProgressListener) -> T
 
 
 class _Contest:
-    """The entrants of a comparison, with their models, and what trials have shown of their envs."""
+    """The entrants of a comparison, with their models and the simulations that their searches use."""
 
     def __init__(self, comparison: ComparisonPlan, listener: ProgressListener, budget: Budget) -> None:
         self._keeps_actions = comparison.keeps_actions
@@ -230,11 +99,12 @@ class _Contest:
             if entrant.model is not None and entrant.model not in self._models:
                 with _blaming(entrant), global_generators_seeded(0):
                     self._models[entrant.model] = load_to_act(plan.config, entrant.model, plan.config.device)
-            is_bound_here = entrant.searches and not searches_in_workers(self._player_of(entrant, plan), plan)
-            self._entrants.append((entrant, _in_this_process(plan) if is_bound_here else plan))
+            if entrant.searches and not searches_in_workers(self._player_of(entrant, plan), plan):
+                plan = _in_this_process(plan)
+            self._entrants.append((entrant, plan))
 
     def check(self, instances: Instances) -> None:
-        """Open each entrant on one env, which no one will play on."""
+        """Open each entrant on a spare env, so that one that cannot play is refused before any has."""
         for number, (entrant, plan) in enumerate(self._entrants):
             is_opened_next = number == 0 and not isinstance(instances, Batch)
             if entrant.solutions:
@@ -246,8 +116,8 @@ class _Contest:
                     if entrant.searches:
                         check_keeps_nothing(self._player_of(entrant, plan), evaluator.venv, instances)
 
-    def say_how_it_searches(self) -> None:
-        """Tell of each way that is used, with its highest cost."""
+    def note_simulations(self) -> None:
+        """Tell of each way in which a search copies an env, with its highest cost."""
         by_cost = sorted(self._simulations.values(), key=lambda simulation: simulation.seconds)
         for simulation in {(found.cls, found.is_random): found for found in by_cost}.values():
             self._listener.note(str(simulation))
@@ -320,9 +190,9 @@ class _Contest:
         with _blaming(entrant):
             statistics = None
             if path is not None:
-                folder = (
-                    entrant.run.folder if entrant.run else RunFolder(path.parent, folder_name(config.env))
-                )
+                folder = RunFolder(path.parent, folder_name(config.env))
+                if entrant.run:
+                    folder = entrant.run.folder
                 statistics = required_vec_normalize(path, folder, config)
             evaluator = Evaluator(plan, envs, StopSignals(), self._listener, statistics)
             resources.enter_context(closing(evaluator))
@@ -384,11 +254,12 @@ def _on_one_env(plan: Plan) -> Plan:
 
 @contextmanager
 def _blaming(entrant: Entrant) -> Iterator[None]:
+    """Give a problem the entrant's name as its place, since a flag does not say which player is meant."""
     try:
         yield
     except ConfigError as error:
         problems = list(error.problems)
         for index, problem in enumerate(problems):
-            if problem.where.startswith("-"):  # Among several players, a flag does not say which is meant.
+            if problem.where.startswith("-"):
                 problems[index] = replace(problem, where=entrant.name)
         raise ConfigError(*problems) from error

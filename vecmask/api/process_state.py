@@ -1,4 +1,4 @@
-"""The caller's process is not ours: a call leaves it as it was."""
+"""Leave the caller's process as it was, after `vecmask.train`, `tune` or `export`."""
 
 import logging
 import os
@@ -16,12 +16,18 @@ from vecmask.seeds import global_generators_kept
 
 
 @contextmanager
-def as_a_guest() -> Iterator[None]:
+def process_state_kept() -> Iterator[None]:
     """Put back what SB3, Ray, a renderer or an env changes. Training restores the signals and torch."""
     with warnings.catch_warnings(action="ignore"):
         # SB3 and Optuna import this. In a notebook it then asks for widgets, which our bar does not need.
         import_module("tqdm.auto")
-    with chdir(Path.cwd()), global_generators_kept(), _environment_kept(), _main_left_out(), _no_monitor():
+    with (
+        chdir(Path.cwd()),
+        global_generators_kept(),
+        _environment_kept(),
+        _main_left_out(),
+        _no_tqdm_monitor(),
+    ):
         log = logging.getLogger("optuna")
         level = log.level or logging.INFO  # What Optuna sets when it is imported.
         try:
@@ -42,7 +48,7 @@ def _environment_kept() -> Iterator[None]:
 
 
 @contextmanager
-def _no_monitor() -> Iterator[None]:
+def _no_tqdm_monitor() -> Iterator[None]:
     """Keep tqdm from starting a thread that never ends. torch's ONNX exporter makes a hidden bar."""
     bar: Any = import_module("tqdm").tqdm
     before = bar.monitor_interval

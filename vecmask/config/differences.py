@@ -91,7 +91,7 @@ def _short_forms(texts: set[str]) -> dict[str, str]:
 
 def flattened(config: Mapping[str, object]) -> dict[str, str]:
     """Return the text of each value, by its path."""
-    return {path: spell(value) for path, value in leaves(without_passwords(as_json(config)))}
+    return {path: _text_of(value) for path, value in leaves(without_passwords(as_json(config)))}
 
 
 def leaves(values: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
@@ -124,12 +124,12 @@ def _components(key: str, value: object) -> Iterator[tuple[str, object]]:
             yield from leaves({name: kwargs}, f"{key}.")
 
 
-def spell(value: object) -> str:
+def _text_of(value: object) -> str:
     """Return JSON data as text, the same for 1e5 and 100000."""
     if isinstance(value, list):
-        return f"[{', '.join(map(spell, value))}]"
+        return f"[{', '.join(map(_text_of, value))}]"
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{key}: {spell(value[key])}" for key in sorted(value)) + "}"
+        return "{" + ", ".join(f"{key}: {_text_of(value[key])}" for key in sorted(value)) + "}"
     if isinstance(value, float) and value.is_integer() and abs(value) < 1e16:
         return str(int(value))
     if isinstance(value, str) and value:

@@ -5,17 +5,29 @@ policy to answer is in `policies/traits.py`.
 """
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Protocol
 
 from vecmask.config.references import Ref, load_refs
+from vecmask.config.value_types import (
+    CLASS,
+    COUNT,
+    FLAG,
+    MAPPING,
+    NAMES,
+    OBSERVATION_KEYS,
+    WHOLE,
+    WIDTHS,
+    ValueType,
+    either,
+    matching,
+    optional,
+)
 
 if TYPE_CHECKING:
     from gymnasium import Space
-
-    from vecmask.config.value_types import ValueType
 
 
 class Structure(Protocol):
@@ -36,7 +48,7 @@ class PolicyRow:
     :param name: what `policy:` calls it in a config of `ppo_mask`, if it can be asked for by name
     :param description: what the Plan calls its net
     :param defaults: its entry in hyperparams/ppo_mask.yml, which fills in each key that a config leaves out
-    :param arguments: gives the types of its `policy_kwargs`. None if they are those of the stock policies.
+    :param arguments: the types of its `policy_kwargs`. None if they are those of the stock policies.
     :param needs: a function of the observation space, the action space and the `policy_kwargs`, which loads
         no torch. It raises a ConfigError if the spaces will not do, and returns a `Structure` or None.
     :param reads_positions: a function of the same, some observations and their masks. It returns further
@@ -56,7 +68,7 @@ class PolicyRow:
     name: str = ""
     description: str = "a plain MLP"
     defaults: str = "default"
-    arguments: Callable[[], dict[str, "ValueType"]] | None = None
+    arguments: dict[str, ValueType] | None = None
     needs: Ref | None = None
     reads_positions: Ref | None = None
     compiled: Ref | None = None
@@ -74,53 +86,29 @@ class PolicyRow:
         return Ref(self.path).load()
 
 
-def _set_policy_arguments() -> dict[str, "ValueType"]:
-    from vecmask.config import value_types as types  # It loads pydantic, which --help does without.
-
-    def as_keys(value: object) -> object:
-        if not isinstance(value, str | list | tuple | dict):
-            raise types.InvalidValue
-        return value
-
-    def as_widths(value: object) -> object:
-        return list(types.one_or_more(types.COUNT).convert(value))
-
-    def as_names(value: object) -> object:
-        if not isinstance(value, list | tuple) or not all(isinstance(name, str) for name in value):
-            raise types.InvalidValue
-        return list(value)
-
-    keys = types.ValueType("a key of the observation, or a list of those", as_keys)
-    return {
-        "activation_fn": types.CLASS,
-        "optimizer_class": types.CLASS,
-        "optimizer_kwargs": types.optional(types.MAPPING),
-        "net_arch": types.ValueType("a list of widths", as_widths),
-        "item_keys": types.optional(keys),
-        "context_keys": types.optional(keys),
-        "index_keys": keys,
-        "extra_actions": types.WHOLE,
-        "attention_layers": types.WHOLE,
-        "pool_illegal": types.FLAG,
-        "scale_features": types.FLAG,
-        "feature_names": types.optional(types.ValueType("a list of names", as_names)),
-    }
-
-
-def _board_policy_arguments() -> dict[str, "ValueType"]:
-    from vecmask.config import value_types as types
-
-    of_sets = _set_policy_arguments()
-    return {
-        name: of_sets[name] for name in ("net_arch", "activation_fn", "optimizer_class", "optimizer_kwargs")
-    } | {
-        "window": types.optional(types.COUNT),
-        "board_key": types.optional(types.matching("a key of the observation", ".+")),
-        "channels_first": types.optional(types.FLAG),
-        "action_order": types.matching("row, column and kind, in any order", ".+"),
-        "extra_actions": types.optional(types.WHOLE),
-    }
-
+_NET_ARGUMENTS = {
+    "activation_fn": CLASS,
+    "optimizer_class": CLASS,
+    "optimizer_kwargs": optional(MAPPING),
+    "net_arch": WIDTHS,
+}
+_SET_ARGUMENTS = _NET_ARGUMENTS | {
+    "item_keys": optional(OBSERVATION_KEYS),
+    "context_keys": optional(OBSERVATION_KEYS),
+    "index_keys": OBSERVATION_KEYS,
+    "extra_actions": WHOLE,
+    "attention_layers": WHOLE,
+    "pool_illegal": FLAG,
+    "scale_features": FLAG,
+    "feature_names": optional(NAMES),
+}
+_BOARD_ARGUMENTS = _NET_ARGUMENTS | {
+    "window": optional(COUNT),
+    "board_key": optional(matching("a key of the observation", ".+")),
+    "channels_first": optional(FLAG),
+    "action_order": matching("row, column and kind, in any order", ".+"),
+    "extra_actions": optional(WHOLE),
+}
 
 STOCK = PolicyRow(compiled=Ref("vecmask.algos.fused.nets.FusedActorCritic"))
 """The row of SB3's and sb3-contrib's policies, and of any other that descends from none of ours."""
@@ -131,7 +119,7 @@ POLICIES = [
         name="SetPolicy",
         description="a SetPolicy",
         defaults="SetPolicy",
-        arguments=_set_policy_arguments,
+        arguments=_SET_ARGUMENTS,
         needs=Ref("vecmask.items.table_for"),
         compiled=Ref("vecmask.algos.fused.nets.FusedSetPolicy"),
         critic_uses_masks=True,
@@ -145,7 +133,7 @@ POLICIES = [
         name="BoardPolicy",
         description="a BoardPolicy",
         defaults="BoardPolicy",
-        arguments=_board_policy_arguments,
+        arguments=_BOARD_ARGUMENTS,
         needs=Ref("vecmask.boards.board_for"),
         reads_positions=Ref("vecmask.boards.arguments_shown_by"),
         compiled=Ref("vecmask.algos.fused.nets.FusedBoardPolicy"),
@@ -179,18 +167,13 @@ def has_own_constructor(policy: object) -> bool:
     return any("__init__" in vars(cls) for cls in _lineage(policy)[1])
 
 
-def argument_types(policy: object, given: Iterable[str]) -> dict[str, "ValueType"] | None:
+def argument_types(policy: object, given: Iterable[str]) -> dict[str, ValueType] | None:
     """Return the types of a policy's `policy_kwargs`, or None if its row states none.
 
     :param given: the keys that a config has. A constructor of the user's own may take any of them.
     """
-    from vecmask.config.value_types import ValueType, either
-
-    row = policy_row(policy)
-    if row.arguments is None:
-        return None
-    types = row.arguments()
-    if not has_own_constructor(policy):
+    types = policy_row(policy).arguments
+    if types is None or not has_own_constructor(policy):
         return types
     as_given = ValueType("", lambda value: value)
     return {key: either(types.get(key, as_given), as_given) for key in given}
@@ -209,8 +192,6 @@ def _lineage(policy: object) -> tuple[PolicyRow, tuple[type, ...]]:
             return row, ()
     if re.fullmatch(r"\w+", path):
         return STOCK, ()
-    from vecmask.config.value_types import CLASS
-
     try:
         return _lineage_of_class(load_refs(CLASS.convert(policy)))
     except (Exception, SystemExit):  # Preflight says what is wrong with it.

@@ -36,6 +36,7 @@ from vecmask.config.value_types import (
 )
 
 MASK_FORMATS = ("auto", "flags", "indices", "table", "combinations")
+ON_EMPTY_MASK = ("error", "allow_all", "end_episode")
 
 AUTO = "auto"
 
@@ -205,7 +206,7 @@ class Params(Arguments):
         help="[how to read it](own-env.md)",
     )
     on_empty_mask = Setting[str](
-        choice("error", "allow_all", "end_episode"),
+        choice(*ON_EMPTY_MASK),
         "error",
         Tag.PROBED,
         help="[what happens when no action is legal](own-env.md)",

@@ -228,6 +228,22 @@ def _layers(value: object) -> list[int]:
     return [COUNT.convert(width) for width in value]
 
 
+def _widths(value: object) -> list[int]:
+    return [COUNT.convert(width) for width in _as_tuple(value)]
+
+
+def _observation_keys(value: object) -> object:
+    if not isinstance(value, str | list | tuple | dict):
+        raise InvalidValue
+    return value
+
+
+def _names(value: object) -> list[str]:
+    if not isinstance(value, list | tuple) or not all(isinstance(name, str) for name in value):
+        raise InvalidValue
+    return list(value)
+
+
 def _noise(value: object) -> object:
     if not callable(value):
         raise InvalidValue("In YAML, use noise_type and noise_std.")
@@ -345,6 +361,9 @@ CLASS = ValueType("a class", _reference)
 COMPONENTS = ValueType("an import path, or a list of them with their arguments", _components)
 TRAIN_FREQ = ValueType("a number of steps, [n, step] or [n, episode]", _train_freq)
 NET_ARCH = ValueType("a list of layer widths, or dict(pi=[...], vf=[...])", _net_arch)
+WIDTHS = ValueType("a list of widths", _widths)
+OBSERVATION_KEYS = ValueType("a key of the observation, or a list of those", _observation_keys)
+NAMES = ValueType("a list of names", _names)
 NOISE = ValueType("an ActionNoise object", _noise)
 DURATION = ValueType("a time such as 90s, 30m or 1.5h", _duration)
 RULE = ValueType("the import path of a rule", _reference)

@@ -12,10 +12,12 @@ from vecmask.masks.arrays import are_zero_or_one, as_array, has_sets, rows_in
 from vecmask.masks.faults import InvalidMask, describe
 from vecmask.masks.formats import (
     MASK_FORMATS,
+    Decoder,
     asker,
     decode_flags,
     decode_indices,
     decode_table,
+    decoder_of,
     is_joint,
     joint_format,
     possible_formats,
@@ -47,9 +49,9 @@ def checked_masks(
     if is_usual and masks.size and are_zero_or_one(masks):
         flags = masks.astype(bool, copy=False).reshape(-1, width)
     elif env_layout is not None and env_layout.width == width:  # There may be another number of items.
-        flags = given_flags(masks, env_layout, mask_format)
+        flags = _given_flags(masks, env_layout, mask_format)
     else:
-        flags = given_flags(masks, layout or MaskLayout(space), mask_format)
+        flags = _given_flags(masks, layout or MaskLayout(space), mask_format)
     allows_some = np.logical_or.reduceat(flags, firsts, axis=1)
     if np.count_nonzero(allows_some) < allows_some.size:
         raise _all_false(int(allows_some.all(axis=1).argmin()))
@@ -73,8 +75,8 @@ def checked_dependent_masks(
     if env_layout is not None:
         layout.starts, layout.parts, layout.space = env_layout.starts, env_layout.parts, env_layout.space
     if not dependent_format:  # Of (2, k), a row for each dimension has a table's shape.
-        masks = joined_flags(masks, layout)
-    joint = given_joint_masks(masks, layout, dependent_format, mask_format == "flags")
+        masks = _joined_flags(masks, layout)
+    joint = _given_joint_masks(masks, layout, dependent_format, mask_format == "flags")
     if joint is None:
         return checked_masks(masks, space, env_layout, mask_format)
     return joint
@@ -96,7 +98,7 @@ def _all_false(row: int) -> MaskError:
 # For each dimension on its own
 
 
-def given_flags(given: Any, layout: MaskLayout, mask_format: str) -> np.ndarray:
+def _given_flags(given: Any, layout: MaskLayout, mask_format: str) -> np.ndarray:
     """Return bool `(rows, width)` for one mask or a batch, of flags or of legal actions.
 
     :param mask_format: that of the model's training. Under "flags" a count is a flag too, and under "indices"
@@ -105,11 +107,9 @@ def given_flags(given: Any, layout: MaskLayout, mask_format: str) -> np.ndarray:
     if isinstance(given, Iterator):
         given = list(given)
     if mask_format not in ("auto", "flags", "indices"):  # Such a format is never guessed, and so goes first.
-        decode = MASK_FORMATS[mask_format].decode
-        for masks in ([given], _masks_of_batch(given)):
-            with suppress(InvalidMask):
-                if masks:
-                    return stacked([decode(mask, layout) for mask in masks])
+        decoded = _one_or_a_batch(given, layout, MASK_FORMATS[mask_format].decode)
+        if decoded is not None:
+            return decoded
     as_flags = _as_flags(given, layout, takes_counts=mask_format == "flags")
     if as_flags is not None and mask_format != "indices":
         return as_flags
@@ -137,10 +137,15 @@ def _as_flags(given: Any, layout: MaskLayout, takes_counts: bool) -> np.ndarray 
         is_end_to_end = array.ndim == 1 or array.shape[-1:] == (layout.width,)
         if is_end_to_end:
             return array.astype(bool).reshape(-1, layout.width)
+    return _one_or_a_batch(given, layout, decoder_of("flags", takes_counts))
+
+
+def _one_or_a_batch(given: Any, layout: MaskLayout, decode: Decoder) -> np.ndarray | None:
+    """Decode the value as one mask, or else as a batch of them. None if it is neither."""
     for masks in ([given], _masks_of_batch(given)):
         with suppress(InvalidMask):
             if masks:
-                return stacked([decode_flags(mask, layout, takes_counts) for mask in masks])
+                return stacked([decode(mask, layout) for mask in masks])
     return None
 
 
@@ -188,14 +193,14 @@ def _masks_of_batch(given: Any) -> list[Any]:
 # Over combinations
 
 
-def joined_flags(given: Any, layout: MaskLayout) -> Any:
+def _joined_flags(given: Any, layout: MaskLayout) -> Any:
     """Return one env's flags end to end, if it has them part by part or in a row for each dimension."""
     with suppress(InvalidMask):
         return np.frombuffer(decode_flags(given, layout), bool).copy()
     return given
 
 
-def given_joint_masks(
+def _given_joint_masks(
     given: Any, layout: MaskLayout, trained_format: str | None, takes_counts: bool = False
 ) -> Masks | None:
     """Return None for flags of each dimension, which only a model that was trained on those may be given."""

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from vecmask.config.run_config import RunConfig
+from vecmask.config.settings import ON_EMPTY_MASK
 from vecmask.errors import ConfigError, Problem, not_one_of
 from vecmask.masks.formats import MASK_FORMATS, is_joint
 from vecmask.masks.layout import MaskLayout
 
 ORIGINS = ("env", "info", "obs", "fn", "batch", "next")
-ON_EMPTY = ("error", "allow_all", "end_episode")
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,8 @@ class MaskOptions:
         elif self.origin == "next" and is_joint(self.format):
             what = f"{self.label} masks one dimension at a time, and {self.format} is a format for them all."
             yield Problem("action_mask_format", what, "Use flags or indices.", code="conflict")
-        if self.on_empty not in ON_EMPTY:
-            yield not_one_of("on_empty_mask", self.on_empty, ON_EMPTY)
+        if self.on_empty not in ON_EMPTY_MASK:
+            yield not_one_of("on_empty_mask", self.on_empty, ON_EMPTY_MASK)
 
     @property
     def origin(self) -> str:

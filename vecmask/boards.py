@@ -16,8 +16,14 @@ from vecmask.nested import Obs, parts
 
 USUAL_ORDER = "row column kind"
 ACTION_ORDERS = (
-    *(USUAL_ORDER, "column row kind", "kind row column", "kind column row"),
-    *("-row column kind", "column -row kind", "kind -row column", "kind column -row"),
+    USUAL_ORDER,
+    "column row kind",
+    "kind row column",
+    "kind column row",
+    "-row column kind",
+    "column -row kind",
+    "kind -row column",
+    "kind column -row",
 )
 """The axes of the actions, from the slowest to the fastest. With `-row` they count from the bottom."""
 
@@ -178,8 +184,11 @@ class Board:
         places = np.argsort(self.actions.ravel(), kind="stable").astype(np.int64)
         return places.reshape(self.actions.max() + 1, -1)
 
-    def surprise_at(self, obs: Obs, masks: np.ndarray) -> float:
-        """Return how badly a cell's own planes tell whether it has a legal action, in these positions."""
+    def unexplained_variance(self, obs: Obs, masks: np.ndarray) -> float:
+        """Fit whether a cell has a legal action to its own planes, and return 1 - R^2 over these positions.
+
+        It is least where the actions lie on the cells in the right order.
+        """
         cells = self.cells(obs).astype(float)
         has_moves = masks[:, self.actions].any(2).astype(float)
         # Less each cell's mean, so that what is the same in every position explains nothing.
@@ -234,16 +243,16 @@ def arguments_shown_by(
         obs = {usual.key: obs}
     masks = np.array([mask for _, mask in positions])
     best: dict[str, Any] = {}
-    least = _CLEARLY_BETTER * usual.surprise_at(obs, masks)
+    least = _CLEARLY_BETTER * usual.unexplained_variance(obs, masks)
     for channels_first in (usual.channels_first, not usual.channels_first):
         for order in ACTION_ORDERS:
             arguments = {"board_key": usual.key, "channels_first": channels_first, "action_order": order}
             with suppress(ConfigError):
-                surprise = board_for(
-                    observation_space, action_space, arguments | dict(policy_kwargs)
-                ).surprise_at(obs, masks)
-                if surprise < least:
-                    best, least = arguments, surprise - 1e-6
+                board = board_for(observation_space, action_space, arguments | dict(policy_kwargs))
+                unexplained = board.unexplained_variance(obs, masks)
+                if unexplained < least:
+                    best = arguments
+                    least = unexplained - 1e-6
     return {name: value for name, value in best.items() if name != "board_key" and name not in policy_kwargs}
 
 

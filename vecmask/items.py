@@ -153,9 +153,7 @@ class ItemTable:
         """Return one observation or several, of any number of items, as a batch; and whether it was one."""
         if type(obs) is np.ndarray and obs.ndim == self.ndims.get(None):
             n_axes, features, _ = self.items[None]
-            if (
-                obs.shape[n_axes:] == features
-            ):  # The usual case, which the rest would take thrice as long for.
+            if obs.shape[n_axes:] == features:  # The usual case. The rest takes thrice as long.
                 return obs[None], False
         arrays = {key: np.asarray(part) for key, part in parts(obs).items() if key in self.ndims}
         first = next(iter(self.items))

@@ -7,11 +7,18 @@ import signal
 import nbformat
 import pytest
 from nbclient import NotebookClient
+from nbformat.v4 import new_code_cell
 
 from tests.helpers import ROOT, record_of, run
 
 pytestmark = pytest.mark.slow
 
+BEFORE_EXPORT = """
+from tests.api.test_training import process_state
+
+before = process_state()
+"""
+AFTER_EXPORT = "print(process_state() == before)"
 ENDLESS = """
 import threading
 from stable_baselines3.common.callbacks import BaseCallback
@@ -45,8 +52,10 @@ class PressesStop(NotebookClient):
 @pytest.fixture(scope="module")
 def notebook(tmp_path_factory):
     folder, book = tmp_path_factory.mktemp("notebook"), nbformat.read(ROOT / "examples/notebook.ipynb", 4)
-    stopped = nbformat.v4.new_code_cell(ENDLESS, metadata={"tags": ["raises-exception"]})
-    book.cells += [stopped, nbformat.v4.new_code_cell(AFTERWARDS)]
+    stopped = new_code_cell(ENDLESS, metadata={"tags": ["raises-exception"]})
+    assert "vecmask.export" in book.cells[-1].source
+    book.cells.insert(-1, new_code_cell(BEFORE_EXPORT))
+    book.cells += [new_code_cell(AFTER_EXPORT), stopped, new_code_cell(AFTERWARDS)]
     PressesStop(book, timeout=280).execute(cwd=folder, env=os.environ | {"PYTHONPATH": str(ROOT)})
     return folder, [cell.outputs for cell in book.cells if cell.cell_type == "code"]
 
@@ -66,6 +75,11 @@ def test_an_env_and_a_rule_from_a_cell_train_in_workers_under_one_bar(notebook):
     assert re.search(r"1 +learning_rate 0.003 .*\n +2 +learning_rate 1e-05", text_in(outputs[4]))
     assert [(folder / name).stat().st_size > 0 for name in ("report.html", "machine.onnx")] == [True] * 2
     assert not [one for cell in outputs for one in cell if one.get("name") == "stderr"]
+
+
+def test_the_first_export_of_a_process_leaves_no_thread_and_no_variable(notebook):
+    *_, after_export, _, _ = notebook[1]
+    assert text_in(after_export) == "True\n"
 
 
 def test_the_stop_button_saves_the_run_and_leaves_the_kernel_as_it_was(notebook):

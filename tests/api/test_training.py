@@ -213,26 +213,9 @@ print(study.path.name, run.status, pyplot.get_fignums(), (study.path / "history.
 @pytest.mark.slow
 def test_a_script_needs_no_main_guard_to_tune_and_train_a_class_of_its_own(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
-    done = run("script.py", cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    done = run("script.py", cwd=tmp_path, fresh=False, env=os.environ | {"PYTHONPATH": str(ROOT)})
     said = [line for line in done.stdout.splitlines() if "note:" not in line]
     assert said == ["the script runs", "mine finished [1] True"], done.stderr
-
-
-EXPORT = """
-import vecmask
-from tests.api.test_training import Doors, process_state
-
-model = vecmask.MaskablePPO("MlpPolicy", Doors())
-before = process_state()
-vecmask.export(model, "doors.onnx")
-print(process_state() == before)
-"""
-
-
-@pytest.mark.slow
-def test_the_first_export_of_a_process_leaves_no_thread_and_no_variable(tmp_path):
-    done = run("-c", [EXPORT], cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)})
-    assert done.stdout == "True\n", done.stderr
 
 
 @pytest.mark.slow

@@ -33,7 +33,7 @@ def copy_of(tmp_path, monkeypatch):
 
 def run_again(name, capsys):
     if name == "script":
-        done = run(["./train.py"], cwd=Path.cwd(), fresh=True, env=os.environ | {"PYTHONPATH": str(ROOT)})
+        done = run(["./train.py"], cwd=Path.cwd(), fresh=False, env=os.environ | {"PYTHONPATH": str(ROOT)})
         assert done.returncode == 0, done.stderr
     else:
         code, said = command(capsys, "train", COMMANDS[name])

@@ -25,7 +25,7 @@ from tests.compat.cases import (
     member,
     run_in,
 )
-from tests.helpers import ROOT, check, command, record_of, run
+from tests.helpers import check, command, json_of, record_of, run
 from tests.tuning.studies import states, trials_in
 
 either_status = pytest.mark.parametrize("status", ["finished", "interrupted"])
@@ -80,11 +80,14 @@ def test_a_run_acts_and_scores_as_it_did(name, status, copy_of):
     (home / "config.py").unlink(missing_ok=True)  # A run holds all that it needs.
     assert actions_of(run_in(home), expected["steps"]) == expected[status]["actions"]
     assert actions_of(run_in(home) / "best_model.zip", expected["steps"]) == expected[status]["best_actions"]
-    (home / "replay.py").write_text(RECORDED_GAMES)
-    script = home / "replay.py" if name == "self_play" else ROOT / "enjoy.py"
-    played = run(script, CASES[name].playing, cwd=home, fresh=False)
-    assert played.returncode == 0, played.stderr
-    result = json.loads(played.stdout)
+    if name == "self_play":
+        (home / "replay.py").write_text(RECORDED_GAMES)
+        played = run(home / "replay.py", CASES[name].playing, cwd=home, fresh=False)
+        assert played.returncode == 0, played.stderr
+        result = json.loads(played.stdout)
+    else:
+        code, result = json_of("enjoy", CASES[name].playing.removesuffix("--json"))
+        assert code == 0
     for key, value in expected[status]["enjoy"].items():
         assert result[key] == (pytest.approx(value) if isinstance(value, float) else value), key
 

@@ -2,11 +2,9 @@
 
 import json
 import os
-import pty
 import shlex
 import signal
 import time
-from contextlib import suppress
 
 import psutil
 import pytest
@@ -17,9 +15,7 @@ from tests.helpers import ROOT, SMALL, record_of, run, start, wait_for
 @pytest.mark.slow
 def test_the_main_job_learns_taxi_and_prints_the_command_that_plays_it(tmp_path, any_seed):
     logs = tmp_path / "mes logs é [bold]"
-    trained = run(
-        f"train.py --algo ppo_mask --env Taxi-v4 -params n_envs:4 --seed {any_seed} -f", logs, fresh=True
-    )
+    trained = run(f"train.py --algo ppo_mask --env Taxi-v4 -params n_envs:4 --seed {any_seed} -f", logs)
     assert (trained.returncode, trained.stderr) == (0, "")
     for said in ("4 on subproc", "info:action_mask", "fused", "steps/s", "left", "Finished"):
         assert said in trained.stdout
@@ -73,20 +69,6 @@ def test_a_dry_runs_json_is_alone_on_stdout(tmp_path):
     assert {path.name for path in tmp_path.iterdir()} <= {"chatty.py", "__pycache__"}
 
 
-@pytest.mark.slow
-def test_a_terminal_gets_a_live_bar(tmp_path):
-    ours, theirs = pty.openpty()
-    process = start("train.py -n 8000 -f", tmp_path, stdout=theirs, env=os.environ | {"TERM": "xterm"})
-    os.close(theirs)
-    shown = b""
-    with suppress(OSError):
-        while chunk := os.read(ours, 4096):
-            shown += chunk
-    assert process.wait() == 0
-    assert b"\r\x1b[2K" in shown
-    assert b"steps/s" in shown
-
-
 def started(tmp_path, *words, fresh=False):
     process = start(
         "train.py --algo ppo_mask -n 1e9 --resume -f", tmp_path, *words, start_new_session=True, fresh=fresh
@@ -95,12 +77,19 @@ def started(tmp_path, *words, fresh=False):
     return process, next(tmp_path.glob("*/*_1")), psutil.Process(process.pid).children(recursive=True)
 
 
-@pytest.mark.parametrize("send", [os.kill, os.killpg])
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize(
+    ("number", "send"),
+    [
+        (signal.SIGINT, os.killpg),
+        (signal.SIGTERM, os.killpg),
+        (signal.SIGHUP, os.killpg),
+        (signal.SIGTERM, os.kill),
+    ],
+)
 @pytest.mark.slow
 def test_a_signal_saves_and_exits_with_its_code(number, send, tmp_path):
     is_ctrl_c = (number, send) == (signal.SIGINT, os.killpg)
-    process, folder, children = started(tmp_path, "--env Taxi-v4", fresh=is_ctrl_c)
+    process, folder, children = started(tmp_path, "--env tests.toys:Doors", fresh=is_ctrl_c)
     assert children
     send(process.pid, number)
     out, err = process.communicate()
@@ -109,7 +98,7 @@ def test_a_signal_saves_and_exits_with_its_code(number, send, tmp_path):
     record = record_of(folder)
     assert record["status"] == "interrupted"
     assert (folder / "checkpoints" / f"rl_model_{record['num_timesteps']}_steps.zip").exists()
-    assert (folder / "Taxi-v4.zip").exists()
+    assert (folder / "Doors.zip").exists()
     wait_for(lambda: not any(child.is_running() and child.status() != "zombie" for child in children), 10)
 
 

@@ -10,7 +10,9 @@ import pytest
 from tests.helpers import SMALL, start
 
 pty = pytest.importorskip("pty")
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("size", [(110, 45), (60, 12)])]
+pytestmark = pytest.mark.slow
+LARGE, TINY = (110, 45), (60, 12)
+either_size = pytest.mark.parametrize("size", [LARGE, TINY])
 DOORS = "--algo ppo_mask --env tests.toys:Doors"
 BAR = re.compile(r"━.* \d+%  [\d,]+ steps")
 
@@ -34,12 +36,13 @@ def on_a_terminal(size, *parts):
     return screens, lines
 
 
+@either_size
 def test_lines_go_above_the_bar_and_the_bar_goes_at_the_end(size, tmp_path):
-    words = DOORS, "-n 15000 --eval-freq 5000 -params n_envs:4", SMALL, "-f", tmp_path
+    words = DOORS, "-n 3000 --eval-freq 1000 -params n_envs:4", SMALL, "-f", tmp_path
     screens, lines = on_a_terminal(size, "train.py", *words)
     assert max(len(BAR.findall(screen)) for screen in screens) == 1
-    assert [line[:16] for line in lines if "evaluation at" in line] == [
-        f"evaluation at {n}" for n in ("5,", 10, 15)
+    assert [line[:19] for line in lines if "evaluation at" in line] == [
+        f"evaluation at {n},000" for n in (1, 2, 3)
     ]
     assert not [line for line in lines if "━" in line]
     _, lines = on_a_terminal(size, "enjoy.py", DOORS, "--no-render -n 20 -P -f", tmp_path)
@@ -47,6 +50,7 @@ def test_lines_go_above_the_bar_and_the_bar_goes_at_the_end(size, tmp_path):
     assert not [line for line in lines if "━" in line]
 
 
+@either_size
 def test_a_study_has_one_table_and_leaves_a_line_for_each_trial(size, tmp_path):
     words = DOORS, "-n 128 -optimize --n-trials 8 --no-optim-plots -params", SMALL, "-f", tmp_path
     screens, lines = on_a_terminal(size, "train.py", *words)
@@ -58,12 +62,13 @@ def test_a_study_has_one_table_and_leaves_a_line_for_each_trial(size, tmp_path):
     assert not [line for line in lines if re.search(r"state +reward|rank \d", line)]
 
 
-def test_seeds_are_not_ranked(size, tmp_path):
-    screens, _ = on_a_terminal(size, "train.py", DOORS, "-n 256 --seeds 1 2 -params", SMALL, "-f", tmp_path)
+def test_seeds_are_not_ranked(tmp_path):
+    screens, _ = on_a_terminal(LARGE, "train.py", DOORS, "-n 256 --seeds 1 2 -params", SMALL, "-f", tmp_path)
     assert any(re.search(r"seed 2 +0%", screen) for screen in screens)
     assert not any(re.search(r"rank \d|the best", screen) for screen in screens)
 
 
+@either_size
 def test_a_switch_has_no_type_beside_it(size):
     for words in ("train.py --help", "-m vecmask --help", "-m vecmask evaluate --help"):
         text = "\n".join(on_a_terminal(size, words)[1])

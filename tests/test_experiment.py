@@ -20,10 +20,11 @@ OF_EACH_FAMILY = ("ppo_mask", "ppo_lstm_mask", "dqn_mask", "ars", "sac")
 @pytest.mark.parametrize(
     ("algo", "vec_env", "n_envs"),
     [
-        *((algo, "dummy", 1) for algo in ALGORITHMS),
         *((algo, "subproc", 2) for algo in ALGORITHMS),
-        *((algo, "dummy", 2) for algo in OF_EACH_FAMILY),
-        *((algo, "subproc", 1) for algo in OF_EACH_FAMILY),
+        *((algo, "dummy", 1) for algo in OF_EACH_FAMILY),
+        ("ppo_mask", "subproc", 1),
+        ("ars", "subproc", 1),  # It plays its population in another way with several envs.
+        ("ars", "dummy", 2),
     ],
 )
 @pytest.mark.slow

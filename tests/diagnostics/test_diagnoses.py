@@ -90,7 +90,7 @@ def test_a_broken_run_is_told_why_on_the_way_and_at_its_end(job, check, evidence
         ("form: image", "policy: MlpPolicy"),
         ("form: discrete", "baselines: [random]", "", "dqn_mask"),
         ("endless: true", "", "--eval-freq 6144 --eval-episodes 3 --vec-env subproc"),
-        ("", "", "--env CartPole-v1", "ppo"),
+        ("", "final_episodes: 20", "--env CartPole-v1", "ppo"),
         ("pay: 0, blind: true, mask: all", "", "-n 1024"),
     ],
 )

@@ -30,6 +30,10 @@ class AECToGym(PettingZooToGym):
     In training, each other seat that draws SELF is played through `step` too. An observation is then of
     whichever of them is to move, and each info has the `TURN`.
 
+    PettingZoo holds an agent's rewards back until its next turn, and goes on showing them until it has moved.
+    So `_returns` has what each agent has been paid at its turns, `_owed` gives the rest, and `_paid_up` has
+    the agents for which the game still shows what they have been paid.
+
     :param evaluating: seeds that differ only in their remainder by the number of seats give one opening, from
         each seat. SELF is the pool. A game that ends before our first move is an episode of one idle step.
         Training deals again, since there is nothing to learn.
@@ -50,7 +54,8 @@ class AECToGym(PettingZooToGym):
         self._evaluating = evaluating
         has_self = any(SELF in opponents for opponents in lineup.opponents.values())
         self._tells_turns = has_self and not evaluating
-        self._is_one_side = evaluating and [*map(tuple, lineup.opponents.values())] == [(SELF,)]
+        rivals = [list(opponents) for opponents in lineup.opponents.values()]
+        self._meets_only_copies = evaluating and rivals == [[SELF]]
         if evaluating:
             self._opposition.opponents = {
                 team: [PAST if opponent == SELF else opponent for opponent in opponents]
@@ -83,7 +88,7 @@ class AECToGym(PettingZooToGym):
     def action_masks(self) -> np.ndarray:
         """Return the mask of the seat that is to move, in the roster's action space."""
         flags = None
-        if not self._is_over and self._mover in self._with_choices:
+        if not self._ended_before_our_move and self._mover in self._with_choices:
             flags = self._mask_of(self._mover, self._obs, self._info, True, is_last=self._truncated)
         return self._roster.mask(self._mover, flags)
 
@@ -121,7 +126,7 @@ class AECToGym(PettingZooToGym):
             else:
                 seat = seats[int(self._opposition.seating.integers(len(seats)))]
             self._take_seat(seat)
-            if self._evaluating or not self._is_over:
+            if self._evaluating or not self._ended_before_our_move:
                 return self._observation(), dict(self._info)
         what = f"{_MAX_RESETS} games in a row ended before the learner's first move"
         if self.lineup.opening_moves:
@@ -143,7 +148,7 @@ class AECToGym(PettingZooToGym):
         for _ in range(self.lineup.opening_moves):
             agent = game.agent_selection
             obs, reward, _, _, info = game.last()
-            self._returns[agent] += float(reward)
+            self._pay(agent, reward)
             try:
                 mask = self._mask_of(agent, obs, info)
             except DeadEnd:
@@ -167,23 +172,22 @@ class AECToGym(PettingZooToGym):
             mates = [agent for agent in others if self._team_of[agent] == self._team_of[seat]]
         self._opposition.draw([agent for agent in others if agent not in mates], mates)
         self._playing = {seat, *self._opposition.live_agents}
-        self._paid = 0.0
+        self._return_at_last_step = 0.0
         self._obs: Any = None
         self._info: dict[str, Any] = {}
         self._play_to_our_turn()
-        self._is_over = self._terminated or self._truncated
+        self._ended_before_our_move = self._terminated or self._truncated
 
     # Playing
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         mover = self._mover
         payments = []
-        if not self._is_over:
+        if not self._ended_before_our_move:
             self._apply(self._roster.action(mover, action), self._obs)
             payments = self._play_to_our_turn()
-        # All that the seat has earned since it was last paid, on whoever's turn.
-        reward = self._returns[self._seat] - self._paid
-        self._paid = self._returns[self._seat]
+        reward = self._returns[self._seat] - self._return_at_last_step
+        self._return_at_last_step = self._returns[self._seat]
         info = dict(self._info)
         if self._tells_turns:
             info[TURN] = self.seats.index(mover), tuple(payments)
@@ -207,11 +211,11 @@ class AECToGym(PettingZooToGym):
         """Have the opponents move until a seat of ours is to, or all of those have left the game."""
         game = self._unchecked
         payments: list[Payment] = []
-        self._just_paid = None
+        self._paid_up: tuple[Any, ...] = ()
         while not self._playing.isdisjoint(game.agents):
             agent = game.agent_selection
             obs, reward, terminated, truncated, info = game.last()
-            self._returns[agent] = self._returns.get(agent, 0.0) + float(reward)
+            self._pay(agent, reward)
             if agent in self._playing:
                 self._mover, self._obs, self._info = agent, obs, info
                 status = MOVES_NEXT
@@ -221,7 +225,7 @@ class AECToGym(PettingZooToGym):
                 payments.append((self.seats.index(agent), float(reward), status))
                 if status == MOVES_NEXT or not self._playing:
                     self._terminated, self._truncated = bool(terminated), bool(truncated)
-                    self._just_paid = agent
+                    self._paid_up = (agent,)
                     return payments
             try:
                 if terminated or truncated:
@@ -229,29 +233,37 @@ class AECToGym(PettingZooToGym):
                 else:
                     self._apply(self._opposition.move(agent, obs, self._mask_of(agent, obs, info), game), obs)
             except DeadEnd:
+                self._paid_up = (agent,)
                 self._mover = next(seat for seat in self.seats if seat in self._playing)
                 self._obs, self._info = game.observe(self._mover), {}
                 break
-        self._terminated, self._truncated = True, False
-        unpaid = [(self.seats.index(agent), self._unpaid(agent), HAS_ENDED) for agent in self._playing]
-        self._returns[self._seat] += self._unpaid(self._seat)
-        self._just_paid = self._seat
-        return payments + unpaid
+        return payments + self._end_out_of_turn()
 
-    # The result
+    def _end_out_of_turn(self) -> list[Payment]:
+        """End an episode in which our seats get no last turn, and pay them what they are owed."""
+        self._terminated, self._truncated = True, False
+        payments = [(self.seats.index(agent), self._owed(agent), HAS_ENDED) for agent in self._playing]
+        self._pay(self._seat, self._owed(self._seat))
+        self._paid_up += (self._seat,)
+        return payments
 
     @property
     def mover(self) -> int:
         """The number of the seat that is to move."""
         return self.seats.index(self._mover)
 
+    # Returns
+
     def earned(self, agent: Any) -> float:
         """Return an agent's return so far."""
-        return self._returns.get(agent, 0.0) + self._unpaid(agent)
+        return self._returns.get(agent, 0.0) + self._owed(agent)
 
-    def _unpaid(self, agent: Any) -> float:
+    def _pay(self, agent: Any, reward: Any) -> None:
+        self._returns[agent] = self._returns.get(agent, 0.0) + float(reward)
+
+    def _owed(self, agent: Any) -> float:
         """Return what an agent has earned since its last turn. `last()` tells only of the agent to move."""
-        if agent == self._just_paid:
+        if agent in self._paid_up:
             return 0.0
         return float(self._unchecked._cumulative_rewards.get(agent, 0))
 
@@ -272,7 +284,7 @@ class AECToGym(PettingZooToGym):
         ours = returns[agent]
         others = [earned for other, earned in returns.items() if other != agent]
         rivals = [theirs for theirs in others if not math.isclose(theirs, ours, rel_tol=1e-6)]
-        is_one_side = not others or (self._is_one_side and self._opposition.rival is None)
+        is_one_side = not others or (self._meets_only_copies and self._opposition.rival is None)
         if not rivals and (ours == 0 or not is_one_side):
             return "draw"
         return "win" if ours > max(rivals, default=0.0) else "loss"

@@ -31,8 +31,11 @@ _NO_STATE: tuple[type, ...] = (
     EpisodeLog,
     ModuleType,
     logging.Logger,
+    AgentSpaces,
+    TeamSpaces,
+    Lineup,
+    MaskOptions,
 )
-_NO_STATE += (AgentSpaces, TeamSpaces, Lineup, MaskOptions)
 """What an env holds of these is no part of an episode's state."""
 _PLAIN = frozenset({bool, int, float, str, bytes, type(None), np.bool_, np.int64, np.float32, np.float64})
 _BUILT_IN = frozenset({dict, list, tuple, set, deque, np.ndarray})
@@ -63,10 +66,8 @@ def _held_by(value: Any) -> Iterable[Any]:
         return gc.get_referents(value)
     if isinstance(value, type):
         scopes = [vars(value), getattr(sys.modules.get(value.__module__), "__dict__", {})]
-        return [
-            *value.__bases__,
-            *(item for scope in scopes for item in scope.values() if is_generator(item)),
-        ]
+        generators = [item for scope in scopes for item in scope.values() if is_generator(item)]
+        return [*value.__bases__, *generators]
     if isinstance(value, FunctionType):
         return value.__closure__, value.__defaults__
     if is_never_copied(value) or isinstance(value, CodeType | FrameType | TracebackType):

@@ -122,20 +122,24 @@ class Opposition:
         self._moves = {}
 
     def draw_stand_ins(self, teams: Mapping[str, Sequence[Any]]) -> set[Any]:
-        """In a parallel env, each of these teams that has SELF among others draws one. Return who sits out.
+        """In a parallel env, draw who plays each learning team that lists SELF among other opponents.
 
-        All its agents get the same, and one team is always left to learn.
+        All of a team's agents get the same player, and one team is always left to learn. Returns the agents
+        that another player has taken.
         """
-        out: set[Any] = set()
-        mixed = [team for team in teams if SELF in self.opponents.get(team, ()) and self.opponents[team][1:]]
-        stand_ins = {team: self._one_for(teams[team][0]) for team in mixed}
-        stand_ins = {team: player for team, player in stand_ins.items() if player != SELF}
+        stand_ins = {}
+        for team, agents in teams.items():
+            opponents = self.opponents.get(team, ())
+            if SELF in opponents and len(opponents) > 1:
+                player = self._one_for(agents[0])
+                if player != SELF:
+                    stand_ins[team] = player
         if stand_ins and len(stand_ins) == len(teams):
-            del stand_ins[list(teams)[int(self.seating.integers(len(teams)))]]
-        for team, player in stand_ins.items():
-            self.drawn |= dict.fromkeys(teams[team], player)
-            out.update(teams[team])
-        return out
+            learning_team = list(teams)[int(self.seating.integers(len(teams)))]
+            del stand_ins[learning_team]
+        taken = {agent: player for team, player in stand_ins.items() for agent in teams[team]}
+        self.drawn |= taken
+        return set(taken)
 
     def _one_for(self, agent: Any) -> str | Player:
         if self.rival is not None:
@@ -221,8 +225,7 @@ class TeamPlayer(Player):
             own_mask = None
             if mask is not None and mask[actions.flags[number]].size:
                 own_mask = mask[actions.flags[number]]
-            return actions.joint(
-                number, moves[number](roster.own_observation(number, obs), own_mask), filling
-            )
+            own_action = moves[number](roster.own_observation(number, obs), own_mask)
+            return actions.joint(number, own_action, filling)
 
         return move

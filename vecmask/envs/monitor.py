@@ -326,7 +326,7 @@ class EpisodeLog:
         """
         if self._file is None:
             return self._unfiled
-        with Path(self._file.name).open(encoding="utf-8", newline="") as file:
+        with self._path.open(encoding="utf-8", newline="") as file:
             rows = list(csv.reader(file))[2:]
         return [(float(row[0]), int(row[1]), float(row[2])) for row in rows]
 

@@ -14,7 +14,7 @@ from vecmask import nested
 from vecmask.envs.agents import PettingZooToGym
 from vecmask.envs.lineup import Lineup
 from vecmask.envs.monitor import EpisodeLog
-from vecmask.envs.roster import SpacesByAgent
+from vecmask.envs.roster import SpacesByAgent, side_by_side
 from vecmask.masks.faults import DeadEnd
 from vecmask.masks.layout import ARRAY_SPACES, MaskLayout, is_maskable
 from vecmask.masks.options import MaskOptions
@@ -44,8 +44,8 @@ class Packing:
             action_widths[agent] = math.prod(space.shape or ())
             if is_maskable(space):
                 mask_widths[agent] = MaskLayout(space).width
-        self.mask_columns = _side_by_side(mask_widths)
-        self.action_columns = _side_by_side(action_widths)
+        self.mask_columns = side_by_side(mask_widths)
+        self.action_columns = side_by_side(action_widths)
         self.packs_actions = all(isinstance(space, ARRAY_SPACES) for space in action_spaces.values())
 
     def observation_of(self, agent: Any, packed: dict[str, Any]) -> Obs:
@@ -56,15 +56,6 @@ class Packing:
     def masks_of(self, packed: dict[str, Any]) -> dict[Any, np.ndarray]:
         """Return each agent's masks from a batch of packed observations."""
         return {agent: packed["masks"][:, columns] for agent, columns in self.mask_columns.items()}
-
-
-def _side_by_side(widths: dict[Any, int]) -> dict[Any, slice]:
-    columns = {}
-    start = 0
-    for agent, width in widths.items():
-        columns[agent] = slice(start, start + width)
-        start += width
-    return columns
 
 
 def _total_width(columns: dict[Any, slice]) -> int:
@@ -196,14 +187,20 @@ class ParallelToGym(PettingZooToGym):
                 mask = self._final_mask(agent, observations.get(agent), infos.get(agent, {}))
                 info.setdefault("final_masks", {})[agent] = mask
         is_over = not self._present
-        if is_over and self.members:
-            infos, first = info.setdefault("agents", {}), self._packing.agents[0]
-            infos[first] = {**infos.get(first, {}), **self._returns_by_team(self._returns)}
-        if is_over and self.episode_log is not None:
-            team = sum(self._returns.values())
-            by_agent = {"team": team} | {f"r/{agent}": self._returns.get(agent) for agent in columns}
-            info["episode"] = self.episode_log.record(team / len(self._returns), self._length, by_agent)
+        if is_over:
+            self._add_returns(info)
         return packed, 0.0, is_over, False, info
+
+    def _add_returns(self, last_info: dict[str, Any]) -> None:
+        """Put the teams' returns and the monitor's statistics in an episode's last info."""
+        agents = self._packing.agents
+        if self.members:
+            infos = last_info.setdefault("agents", {})
+            infos[agents[0]] = {**infos.get(agents[0], {}), **self._returns_by_team(self._returns)}
+        if self.episode_log is not None:
+            total = sum(self._returns.values())
+            columns = {"team": total} | {f"r/{agent}": self._returns.get(agent) for agent in agents}
+            last_info["episode"] = self.episode_log.record(total / len(self._returns), self._length, columns)
 
     def _step_game(self, actions: dict[Any, Any]) -> Any:
         """Step the game with our agents' actions, and the fixed players' moves."""

@@ -227,7 +227,12 @@ class ClipActions(Stage):
     high: np.ndarray
 
     def actions(self, actions: np.ndarray) -> np.ndarray:
-        return np.minimum(np.maximum(actions, self.low), self.high)
+        return clipped(actions, self.low, self.high)
+
+
+def clipped(values: Any, low: Any, high: Any) -> np.ndarray:
+    """Do what `np.clip` does, with less overhead, which on a small array is most of the cost."""
+    return np.minimum(np.maximum(values, low), high)
 
 
 def is_image(space: spaces.Space) -> bool:

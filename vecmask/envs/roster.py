@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
 
 from vecmask import nested
+from vecmask.envs.pipeline import clipped
 from vecmask.errors import ConfigError, Problem
 from vecmask.masks.layout import ARRAY_SPACES, MaskLayout, has_choices
 
@@ -58,11 +59,17 @@ class AgentSpaces:
             and all(space == self.action_space for space in action_spaces.values())
         )
 
+    def batch_shape(self, agent: Any, obs: Any) -> tuple[int, ...]:
+        """Return the leading axes of an agent's own observation, or of a batch of them."""
+        path, leaf = self._first_leaves[agent]
+        shape = np.shape(nested.at(obs, path))
+        return shape[: len(shape) - len(leaf.shape or ())]
+
     def observation(self, agent: Any, obs: Any) -> Any:
         """Return one agent's observation, or a batch of them, as the policy takes it."""
         if not self._needs_padding[agent] and not self._identity:
             return obs
-        batch_shape = _batch_shape(obs, *self._first_leaves[agent])
+        batch_shape = self.batch_shape(agent, obs)
         obs = _pad(obs, self._padded, batch_shape)
         if not self._identity:
             return obs
@@ -77,10 +84,16 @@ class AgentSpaces:
     def mask(self, agent: Any, flags: np.ndarray | None) -> np.ndarray:
         """Pad one agent's mask, or a batch of them. With None, all that its own space has is legal."""
         if flags is None:
-            flags = np.ones(MaskLayout(self.action_spaces[agent]).width, dtype=bool)
+            flags = np.ones(self.mask_widths[agent], dtype=bool)
         if not self.has_unequal_choices:
             return flags
-        return _pad_array(flags, (MaskLayout(self.action_space).width,), np.shape(flags)[:-1], bool)
+        return _pad_array(flags, (max(self.mask_widths.values()),), np.shape(flags)[:-1], bool)
+
+    @cached_property
+    def mask_widths(self) -> dict[Any, int]:
+        """The number of flags of each agent that has choices."""
+        spaces_by_agent = self.action_spaces.items()
+        return {agent: MaskLayout(space).width for agent, space in spaces_by_agent if has_choices(space)}
 
     def action(self, agent: Any, action: Any) -> Any:
         """Return the policy's action, or a batch of them, as that agent takes it."""
@@ -88,7 +101,7 @@ class AgentSpaces:
         if not isinstance(space, spaces.Box) or space is self.action_space:
             return action
         unpadded = action[(..., *map(slice, space.shape))]
-        return np.clip(unpadded, space.low, space.high).astype(space.dtype)
+        return _within(space, unpadded)
 
 
 class TeamSpaces:
@@ -118,10 +131,11 @@ class TeamSpaces:
         self.by_team = {}
         parts: dict[str, spaces.Space] = {}
         for number, (team, agents) in enumerate(teams.items()):
-            team_spaces = [
-                {agent: of_all[agent] for agent in agents} for of_all in (observation_spaces, action_spaces)
-            ]
-            self.by_team[team] = AgentSpaces(team_spaces[0], team_spaces[1], identity)
+            self.by_team[team] = AgentSpaces(
+                {agent: observation_spaces[agent] for agent in agents},
+                {agent: action_spaces[agent] for agent in agents},
+                identity,
+            )
             for key, part in nested.parts(self.by_team[team].observation_space).items():
                 parts[_key_of_part(number, key)] = part
         self._parts = parts
@@ -141,8 +155,8 @@ class TeamSpaces:
         team = self.team_of[agent]
         roster = self.by_team[team]
         number = self.teams.index(team)
+        batch_shape = roster.batch_shape(agent, obs)
         obs = roster.observation(agent, obs)
-        batch_shape = _batch_shape(obs, *next(nested.leaves(roster.observation_space)))
         joint = {_key_of_part(number, key): part for key, part in nested.parts(obs).items()}
         for key, space in self._parts.items():
             if key not in joint:
@@ -161,7 +175,7 @@ class TeamSpaces:
 
     def mask(self, agent: Any, flags: np.ndarray | None) -> np.ndarray:
         team = self.team_of[agent]
-        if has_choices(self.action_spaces[agent]):
+        if agent in self.by_team[team].mask_widths:
             flags = self.by_team[team].mask(agent, flags)
         return self.actions.joint_mask(self.teams.index(team), flags)
 
@@ -234,12 +248,11 @@ class JointActions:
         parts = list(self.own_spaces)
         # As in any Tuple's layout, the reals follow all the choices.
         in_order = sorted(range(len(parts)), key=lambda number: isinstance(parts[number], spaces.Box))
-        column = flag = 0
+        columns = side_by_side({number: sizes[number] for number in in_order})
+        flags = side_by_side({number: widths[number] for number in in_order})
         for number in in_order:
-            self.columns[number] = slice(column, column + sizes[number])
-            self.flags[number] = slice(flag, flag + widths[number])
-            column += sizes[number]
-            flag += widths[number]
+            self.columns[number] = columns[number]
+            self.flags[number] = flags[number]
             if isinstance(parts[number], spaces.Box):
                 parts[number] = spaces.Box(-reach, reach, parts[number].shape)
                 self.scales[number] = reach
@@ -264,7 +277,7 @@ class JointActions:
         elif isinstance(self.space, spaces.Tuple):
             action = nested.map_leaves(lambda *rows: np.array(rows), *(row[number] for row in action))
         if isinstance(space, spaces.Box):
-            return np.clip(action, space.low, space.high).astype(space.dtype)
+            return _within(space, action)
         return action
 
     def joint(self, number: int, action: Any, filling: Any) -> Any:
@@ -327,17 +340,26 @@ class Router:
                 yield number, rows
 
 
-def _batch_shape(obs: Any, path: nested.Path, leaf: spaces.Space) -> tuple[int, ...]:
-    """Return the leading axes of one observation or of a batch, by one of its arrays."""
-    shape = np.shape(nested.at(obs, path))
-    return shape[: len(shape) - len(leaf.shape or ())]
+def side_by_side(widths: Mapping[Any, int]) -> dict[Any, slice]:
+    """Return the columns of each key, in a row that has them one after another."""
+    columns = {}
+    start = 0
+    for key, width in widths.items():
+        columns[key] = slice(start, start + width)
+        start += width
+    return columns
+
+
+def _within(box: spaces.Box, values: Any) -> np.ndarray:
+    """Return the nearest values that the box holds."""
+    return clipped(values, box.low, box.high).astype(box.dtype)
 
 
 def _blank(batch_shape: tuple[int, ...], space: Any) -> np.ndarray:
     """Return what stands in another team's part: the values of its space that are nearest to zero."""
-    values = (
-        np.clip(0, space.low, space.high) if isinstance(space, spaces.Box) else getattr(space, "start", 0)
-    )
+    values = getattr(space, "start", 0)
+    if isinstance(space, spaces.Box):
+        values = clipped(0, space.low, space.high)
     return np.full((*batch_shape, *space.shape), values, space.dtype)
 
 

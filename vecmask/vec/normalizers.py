@@ -18,7 +18,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 from vecmask import nested
 from vecmask.backends.rollouts import at_step
 from vecmask.envs.infos import FINAL_OBS, valid_rows
-from vecmask.envs.pipeline import Normalize
+from vecmask.envs.pipeline import Normalize, clipped
 from vecmask.envs.roster import rows_that_have
 from vecmask.nested import Obs
 from vecmask.vec.vec_envs import VecRollout
@@ -40,7 +40,10 @@ _OF_ITS_STACK = ("venv", "num_envs", "render_mode", "observation_space", "action
 
 
 class LeanVecNormalize(VecNormalize):
-    """The same sums in fewer NumPy calls, which on a few envs are all its cost."""
+    """SB3's `VecNormalize` in fewer NumPy calls, which on a few envs are all its cost.
+
+    It keeps the statistics. The formula for observations is that of the `Pipeline`'s `Normalize`.
+    """
 
     @classmethod
     def like(cls, saved: VecNormalize) -> Self:
@@ -80,15 +83,14 @@ class LeanVecNormalize(VecNormalize):
             # Chan's rule for the moments of two sets together.
             shift, joint_count = step_mean - mean, count + n_envs
             mean += shift * n_envs / joint_count
-            variance = (
-                variance * count + squares + shift * shift * count * n_envs / joint_count
-            ) / joint_count
+            between_the_sets = shift * shift * count * n_envs / joint_count
+            variance = (variance * count + squares + between_the_sets) / joint_count
             count = joint_count
             variances.append(variance)
         vars(statistics).update(mean=np.float64(mean), var=np.float64(variance), count=count)
         self.returns = np.array(returns)
         scaled = np.array(rewards) / np.sqrt(np.array(variances) + self.epsilon)[:, None]
-        return np.minimum(np.maximum(scaled, -self.clip_reward), self.clip_reward).astype(np.float32)
+        return clipped(scaled, -self.clip_reward, self.clip_reward).astype(np.float32)
 
     def _update_reward(self, reward: np.ndarray, rows: np.ndarray | None = None) -> None:
         self.returns = self.returns * self.gamma + reward
@@ -100,7 +102,7 @@ class LeanVecNormalize(VecNormalize):
     def normalize_reward(self, reward: np.ndarray) -> np.ndarray:
         if self.norm_reward:
             scaled = reward / np.sqrt(self.ret_rms.var + self.epsilon)
-            reward = np.minimum(np.maximum(scaled, -self.clip_reward), self.clip_reward)
+            reward = clipped(scaled, -self.clip_reward, self.clip_reward)
         return reward.astype(np.float32)
 
     def normalize_obs(self, obs: Any) -> Any:
@@ -167,10 +169,10 @@ def take_in_rollout(normalizer: VecNormalize, rollout: VecRollout) -> None:
     """
     raw = rollout.rewards
     if isinstance(normalizer, VecNormalizeValidRows):
-        steps = enumerate(zip(raw, rollout.dones, rollout.valid, strict=True))
-        rollout.rewards = np.array(
-            [normalizer.take_in(at_step(rollout.obs, step), *row) for step, row in steps]
-        )
+        scaled = []
+        for step, (dones, valid) in enumerate(zip(rollout.dones, rollout.valid, strict=True)):
+            scaled.append(normalizer.take_in(at_step(rollout.obs, step), raw[step], dones, valid))
+        rollout.rewards = np.array(scaled)
     elif isinstance(normalizer, LeanVecNormalize) and normalizer.scales_few_rewards:
         rollout.rewards = normalizer.scale_few_rewards(raw.tolist(), rollout.dones.tolist())
     else:
@@ -180,6 +182,7 @@ def take_in_rollout(normalizer: VecNormalize, rollout: VecRollout) -> None:
 
 
 def _take_in_step(normalizer: VecNormalize, rollout: VecRollout, step: int) -> np.ndarray:
+    """Do the part of SB3's `step_wait` that updates the statistics, and return the scaled rewards."""
     if normalizer.training:
         if normalizer.norm_obs:
             for path, obs_rms in nested.leaves(normalizer.obs_rms):

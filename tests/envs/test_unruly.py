@@ -31,11 +31,13 @@ def fix_for(code, *words):
 
 @pytest.mark.slow
 def test_each_close_has_its_own_time_and_one_that_hangs_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(transport, "CLOSE_SECONDS", 1.0)
-    MaskedSubprocVecEnv([partial(unruly.Slow, "close", 0.3, tmp_path / "log")] * 8, n_workers=1).close()
+    monkeypatch.setattr(transport, "CLOSE_SECONDS", 0.5)
+    MaskedSubprocVecEnv([partial(unruly.Slow, "close", 0.1, tmp_path / "log")] * 8, n_workers=1).close()
     assert (tmp_path / "log").read_text().count("closed") == 8
     venv = MaskedSubprocVecEnv([partial(unruly.Slow, "close", wait) for wait in (0, 99, 0)], n_workers=1)
-    with pytest.warns(RuntimeWarning, match=r"env 1: close\(\) took over 1 s.* env 1 to env 2 did not close"):
+    with pytest.warns(
+        RuntimeWarning, match=r"env 1: close\(\) took over 0.5 s.* env 1 to env 2 did not close"
+    ):
         venv.close()
 
 
@@ -43,10 +45,10 @@ def test_each_close_has_its_own_time_and_one_that_hangs_is_named(tmp_path, monke
 def test_the_step_timeout_covers_each_call_into_each_env(closing, monkeypatch):
     def make(*args, count=1):
         return closing(
-            MaskedSubprocVecEnv([partial(unruly.Slow, *args)] * count, n_workers=1, step_timeout=1)
+            MaskedSubprocVecEnv([partial(unruly.Slow, *args)] * count, n_workers=1, step_timeout=0.5)
         )
 
-    assert len(make("reset", 0.3, count=5).reset()) == 5
+    assert len(make("reset", 0.1, count=7).reset()) == 7
     with pytest.raises(WorkerError, match="env 0: its worker hung"):
         make("reset", 99).reset()
     with pytest.raises(WorkerError, match="env 0: its worker hung"):
@@ -235,11 +237,13 @@ gym.register("Old-v0", entry_point="old:Endless", max_episode_steps=5, kwargs={"
         ("Older", 0, "env:action_masks"),
         ("Mixed", 2, "comes from the old package gym"),
         ("Old-v0", 0, "training reward 15.00"),
+        ("Old-v0 --vec-env native", 2, "has no vector implementation of its own"),
     ],
 )
 def test_an_env_of_the_old_gym_trains_or_is_told_how_to(env, code, said, tmp_path):
     (tmp_path / "old.py").write_text(OLD)
     paths = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (ROOT, OLD_GYM)))}
     words = f"-m vecmask train --algo ppo_mask --env old:{env} -n 32 --eval-freq -1 -params n_envs:1 {SMALL}"
-    result = run(words, cwd=tmp_path, env=paths, fresh=True)
+    # SB3 looks for the old gym when it is imported, which only a new interpreter shows.
+    result = run(words, cwd=tmp_path, env=paths, fresh=env == "Old")
     assert (result.returncode, said in " ".join((result.stdout + result.stderr).split())) == (code, True)

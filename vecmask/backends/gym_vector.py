@@ -86,7 +86,9 @@ class GymVectorBackend(VectorisedBackend):
     @classmethod
     def find_env(cls, name: str, gym_packages: Sequence[str], factory: Factory | None = None) -> EnvSource:
         source = registry.find_env(name, gym_packages, factory)
-        if not source.is_multi_agent and (source.is_path or gym.registry[source.target].vector_entry_point):
+        spec = gym.registry.get(source.target)  # It has none for an id of the old gym's.
+        is_registered_as_a_batch = spec is not None and spec.vector_entry_point is not None
+        if not source.is_multi_agent and (source.is_path or is_registered_as_a_batch):
             return replace(source, api="native")
         what = f"{name} has no vector implementation of its own."
         fix = "Use --vec-env subproc."

@@ -1,5 +1,6 @@
 """Any Gymnasium env as a vector env and as a PettingZoo env, so that one case can be put to every backend."""
 
+from contextlib import closing
 from functools import partial
 
 import gymnasium as gym
@@ -87,3 +88,10 @@ class TakingTurns:
         turns = (step + self.slots + self.episodes) % masks.sum(1)
         actions = (masks.cumsum(1) > turns[:, None]).argmax(1)
         return actions, actions.copy()
+
+
+def steps_in_workers(backend, n_steps, keeps_infos=True):
+    """Yield the actions and the batch of each step that the workers take with `TakingTurns`."""
+    with closing(backend.rollouts(TakingTurns(), n_steps, keeps_infos)) as rollouts:
+        for rollout in rollouts:
+            yield from rollout.steps()

@@ -58,7 +58,7 @@ class Sale(shop.Shop):
         obs, reward, *rest = super().step(action)
         return obs, reward / 2, *rest
 
-params = {"n_envs": 3, "n_steps": 32, "batch_size": 32}
+params = {"n_envs": 3, "n_steps": 32, "batch_size": 32, "eval_episodes": 3, "final_episodes": 3}
 for flags in {"vec_env": "ray", "ray_address": sys.argv[1]}, {"vec_env": "subproc"}:
     vecmask.train("ppo_mask", Sale, params=params, n_timesteps=288, seed=1, eval_freq=144, **flags)
 """
@@ -162,7 +162,7 @@ def test_a_worker_that_fails_in_a_rollout_leaves_one_invalid_row(ray, fault, cau
     timeout = 0.5 if cause == "hung" else None
     backend = closing(backend_of("tests.toys:Faulty", kwargs, max_restarts=1, step_timeout=timeout))
     before, invalid = backend.reset([1, 2]), []
-    for actions, batch in backend.collect(envs.TakingTurns(), 20):
+    for actions, batch in envs.steps_in_workers(backend, 20):
         for slot in range(2):
             last_obs = batch.final_obs.get(slot, batch.obs[slot])
             if batch.valid[slot]:
@@ -218,7 +218,8 @@ def test_a_cluster_that_is_too_small_or_too_busy_is_named(ray, monkeypatch):
     assert re.findall(r"\d+", problem.what) == ["3", "2"]
     ray.util.placement_group([{"CPU": 1}] * 2).wait()
     wait_for(lambda: count_cpus().free == 0)
-    monkeypatch.setattr("vecmask.backends.ray_pool.ROOM_SECONDS", 3)
+    monkeypatch.setattr("vecmask.backends.ray_pool.ROOM_SECONDS", 1)
+    monkeypatch.setattr("vecmask.backends.ray_pool.GRACE_SECONDS", 0.2)
     said = "2 of 2 workers have not started, and 0 of the Ray cluster's 2 CPUs are free"
     with pytest.warns(RuntimeWarning, match=said), pytest.raises(ConfigError, match=said):
         backend_of("tests.toys:Doors", {})

@@ -69,12 +69,15 @@ def make(case, closing, request):
         # An actor takes a second to start, and one is enough to show what a difficult env does.
         n_workers = 1 if request.cls is TestWithADifficultEnv else 2
 
-    def backend(on_empty="error", mask_format="auto", monitor_dir=None, **kwargs):
+    def backend(on_empty="error", mask_format="auto", monitor_dir=None, is_reference=False, **kwargs):
+        """A reference, with which the backend under test is compared, needs no workers."""
         masks = MaskOptions("auto", mask_format, on_empty)
         source = EnvSource(env, ":" in env, api=api, obeys_reset_mask=True)
         config = BackendConfig(
             EnvRecipe(source, own | kwargs, masks=masks), 3, 0, masks, monitor_dir, n_workers=n_workers
         )
+        if is_reference and BACKENDS[vec_env].has_workers:
+            return closing(make_backend("dummy", config))
         return closing(make_backend(vec_env, config))
 
     return backend
@@ -151,7 +154,7 @@ def test_seeds_repeat_and_a_batch_is_the_callers_own(make):
 
 
 def test_the_adapter_gives_sb3s_infos(make):
-    venv, batches = BackendVecEnv(make()), play(make(), 30)
+    venv, batches = BackendVecEnv(make()), play(make(is_reference=True), 30)
     venv.seed(SEEDS[0])
     np.testing.assert_equal(venv.reset(), batches[0].obs)
     for batch in batches[1:]:
@@ -183,7 +186,7 @@ def test_some_envs_are_reset_and_the_others_go_on(make):
 
 @pytest.mark.parametrize("case", [*WITH_SINGLE_ENVS, "envpool"])
 def test_some_envs_step_and_the_others_give_invalid_rows(make):
-    backend, whole = make(), play(make(), 1)
+    backend, whole = make(), play(make(is_reference=True), 1)
     first, count = backend.reset(SEEDS), backend.slots_per_env
     slots = np.r_[2 * count : 3 * count, 0:count]
     backend.send(first.masks.argmax(1)[slots], np.array([2, 0]))
@@ -200,11 +203,11 @@ def without_times(infos):
 @pytest.mark.parametrize("case", WITH_WORKERS)
 @pytest.mark.parametrize("keeps_infos", [True, False])
 def test_collect_gives_the_steps_of_send_and_recv(make, keeps_infos):
-    ahead, stepped, actor = make(), make(), envs.TakingTurns()
+    ahead, stepped, actor = make(), make(is_reference=True), envs.TakingTurns()
     _, batch = ahead.reset(SEEDS), stepped.reset(SEEDS)
     for n_steps in (40, 1, 7):  # Each goes on where the last has ended.
         actor.begin(range(stepped.num_slots), [])
-        collected, starts = list(ahead.collect(envs.TakingTurns(), n_steps, keeps_infos)), None
+        collected, starts = list(envs.steps_in_workers(ahead, n_steps, keeps_infos)), None
         assert len(collected) == n_steps
         for step, (actions, found) in enumerate(collected):
             np.testing.assert_equal(actions, actor.act(step, batch.obs, batch.masks, starts)[0])
@@ -224,7 +227,7 @@ def test_collect_gives_the_steps_of_send_and_recv(make, keeps_infos):
 def test_a_collection_that_is_closed_early_leaves_the_backend_fit_for_a_reset(make):
     backend = make()
     expected = play(backend, 5)
-    next(steps := backend.collect(envs.TakingTurns(), 10**9))
+    next(steps := envs.steps_in_workers(backend, 10**9))
     steps.close()
     np.testing.assert_equal(*([batch[:8] for batch in own] for own in (play(backend, 5), expected)))
 
@@ -233,7 +236,7 @@ def test_a_collection_that_is_closed_early_leaves_the_backend_fit_for_a_reset(ma
 @pytest.mark.parametrize(("quirk", "error"), [("raise", WorkerError), ("short", MaskError)])
 def test_a_failure_in_a_collection_is_raised_at_its_step(make, quirk, error):
     (backend := make(quirk=quirk)).reset(SEEDS)
-    next(steps := backend.collect(envs.TakingTurns(), 9))
+    next(steps := envs.steps_in_workers(backend, 9))
     with pytest.raises(error, match=r"the simulator broke|expected 5 flags"):
         next(steps)
 

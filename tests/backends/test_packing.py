@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from vecmask.backends.transport import Packer, pack_flat_infos, unpack
+from vecmask.backends.packing import Packer, pack_flat_infos, unpack
 
 SHAPES = arrays.array_shapes(min_dims=0, min_side=0, max_side=3)
 ARRAYS = arrays.arrays(arrays.scalar_dtypes(), SHAPES)

@@ -3,7 +3,6 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -249,14 +248,6 @@ class Backend(ABC):
         """
         raise NotImplementedError
 
-    def collect(
-        self, actor: RolloutActor, n_steps: int, keeps_infos: bool = True
-    ) -> Generator[tuple[np.ndarray, StepBatch]]:
-        """Yield the actions and the batch of each step of `rollouts`."""
-        with closing(self.rollouts(actor, n_steps, keeps_infos)) as rollouts:
-            for rollout in rollouts:
-                yield from rollout.steps()
-
     @abstractmethod
     def close(self) -> None: ...
 
@@ -337,8 +328,10 @@ class Backend(ABC):
 
     def cpu_seconds(self) -> np.ndarray:
         """Return the CPU time so far of this process, and of each worker."""
-        workers = [envs[0] for envs in self.envs_by_process] if self.has_workers else []
-        return np.array([cpu_seconds(None, ""), *(self.call(cpu_seconds, workers, "") if workers else ())])
+        seconds = [cpu_seconds(None, "")]
+        if self.has_workers:
+            seconds += self.call(cpu_seconds, [envs[0] for envs in self.envs_by_process], "")
+        return np.array(seconds)
 
     # For the probe
 

@@ -22,18 +22,9 @@ import numpy as np
 
 from vecmask.backends.channel import Channel
 from vecmask.backends.cores import thread_variables
+from vecmask.backends.packing import Packer, carry_out, pack_flat_infos, pack_request, unpack
 from vecmask.backends.streams import tolerate_closed_streams
-from vecmask.backends.transport import (
-    GRACE_SECONDS,
-    Packer,
-    WorkerHandle,
-    carry_out,
-    close_seconds,
-    pack_flat_infos,
-    pack_request,
-    unpack,
-    warn,
-)
+from vecmask.backends.transport import GRACE_SECONDS, WorkerHandle, close_seconds, warn
 from vecmask.errors import ConfigError, Problem, WorkerError, one_line
 from vecmask.seeds import seed_global_generators
 

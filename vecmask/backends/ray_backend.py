@@ -16,8 +16,9 @@ import numpy as np
 from vecmask.backends.buffers import StepBuffers
 from vecmask.backends.cluster import Connection
 from vecmask.backends.contract import BackendConfig, EnvFns, Info, Spaces
+from vecmask.backends.packing import Packer, carry_out, unpack
 from vecmask.backends.rollouts import Chunk
-from vecmask.backends.transport import Packer, WorkerGroup, carry_out, unpack
+from vecmask.backends.transport import WorkerGroup
 from vecmask.backends.worker_backend import WorkerBackend, share_out
 from vecmask.envs.monitor import EpisodeLog, find_monitor, monitor_file
 from vecmask.kernels import library

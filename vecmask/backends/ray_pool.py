@@ -12,6 +12,7 @@ import cloudpickle
 import ray
 
 from vecmask.backends.cluster import count_cpus, with_import_hint
+from vecmask.backends.packing import pack_request, unpack
 from vecmask.backends.ray_backend import CHUNK_SECONDS, WRITING_METHODS, Host, Reply
 from vecmask.backends.transport import (
     CHECK_SECONDS,
@@ -22,10 +23,8 @@ from vecmask.backends.transport import (
     WorkerHandle,
     close_seconds,
     name_worker,
-    pack_request,
     raise_if_failure,
     start_seconds,
-    unpack,
     warn,
 )
 from vecmask.errors import ConfigError, Problem, VecmaskError, WorkerError, one_line

@@ -138,9 +138,8 @@ class SharedPolicyBackend(Backend):
             absence = "agents can leave before the episode's end"
         if absence and not config.skips_invalid_rows:
             what = f"in {config.env} {absence}, and {config.learner_name} would learn from made-up steps."
-            yield Problem(
-                "--algo", what, f"Use our learner for one of {ABLE_TO_SKIP}.", code="needs-our-learner"
-            )
+            fix = f"Use our learner for one of {ABLE_TO_SKIP}."
+            yield Problem("--algo", what, fix, code="needs-our-learner")
 
 
 class AgentSlots:

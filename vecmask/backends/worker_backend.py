@@ -156,7 +156,7 @@ class WorkerBackend(GroupedBackend):
                 if not self.has_invalid_rows:
                     raise
                 self._before = request.obs, request.masks
-                extras = list(map(self._cut_short, self._restart(position, failure)))
+                extras = self._restart_mid_episode(position, failure)
                 self.pool.stream([position], "collect", request._replace(restart=extras))
 
     # Restarts
@@ -178,9 +178,7 @@ class WorkerBackend(GroupedBackend):
         self._unreported = {}
         for position, result in enumerate(groups):
             if isinstance(result, VecmaskError):
-                groups[position] = []
-                for extra in self._restart(position, result):
-                    groups[position].append(extra if extra[0] in starting else self._cut_short(extra))
+                groups[position] = self._restart_mid_episode(position, result, starting)
             if position in rebuilt:
                 cut_short = [extra for extra in rebuilt[position] if extra[0] not in starting]
                 groups[position] = [*(groups[position] or ()), *cut_short]
@@ -196,10 +194,16 @@ class WorkerBackend(GroupedBackend):
             if isinstance(failure, VecmaskError):
                 if not self.pool.is_lost(position):
                     raise failure
-                extras = list(map(self._cut_short, self._restart(position, failure)))
-                self._unreported.setdefault(position, extras)
+                self._unreported.setdefault(position, self._restart_mid_episode(position, failure))
                 results[position] = self.pool.call_one(position, method, *args)
         return results
+
+    def _restart_mid_episode(
+        self, position: int, failure: VecmaskError, starting: Collection[int] = ()
+    ) -> list[StepExtras]:
+        """Rebuild a worker, and return a step that cuts short the episode of each env not in `starting`."""
+        resets = self._restart(position, failure)
+        return [extra if extra[0] in starting else self._cut_short(extra) for extra in resets]
 
     def _cut_short(self, extra: StepExtras) -> StepExtras:
         """Return a rebuilt env's reset as the truncation of its episode, in an invalid row."""

@@ -64,7 +64,7 @@ def has_running_statistics(venv: VecEnv) -> bool:
 
 def actor_under(venv: VecEnv, policy: ActFn, obs: Obs, seed: int, uses_masks: bool) -> PolicyActor:
     """Return `policy` as it would act on top of `venv`, whose newest observations are `obs`."""
-    frames = tuple(frames for layer in _layers(venv) for frames in layer.frames)
+    frames = tuple(stack for layer in _layers(venv) for stack in layer.frames)
     return PolicyActor(policy, pipeline_of(venv), frames, obs, venv.num_envs, seed, uses_masks)
 
 

@@ -20,7 +20,13 @@ from vecmask.masks.given import checked_masks, stacked
 from vecmask.masks.layout import MaskLayout, has_choices
 from vecmask.masks.options import MaskOptions
 from vecmask.masks.reader import MaskReader, one_for_each_env
-from vecmask.vec.vec_envs import MASK_METHOD, BackendVecEnv, GroupedVecEnv, for_sb3_contrib, resolve_indices
+from vecmask.vec.vec_envs import (
+    MASK_METHOD,
+    BackendVecEnv,
+    GroupedVecEnv,
+    mask_methods,
+    masks_for_sb3_contrib,
+)
 
 
 class VecActionMasker(VecEnvWrapper):
@@ -56,9 +62,8 @@ class VecActionMasker(VecEnvWrapper):
         super().__init__(venv)
         if not has_choices(venv.action_space):
             what = f"{venv.action_space} cannot be masked."
-            raise ConfigError(
-                Problem("VecActionMasker", what, "Masks need discrete actions.", code="cannot-be-masked")
-            )
+            fix = "Masks need discrete actions."
+            raise ConfigError(Problem("VecActionMasker", what, fix, code="cannot-be-masked"))
         if on_empty_mask == "end_episode" and not isinstance(venv, GroupedVecEnv):
             what = f"end_episode must reset single envs, which {type(venv).__name__} cannot do."
             fix = "Put VecActionMasker directly on a MaskedSubprocVecEnv or MaskedDummyVecEnv."
@@ -128,14 +133,11 @@ class VecActionMasker(VecEnvWrapper):
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         if attr_name != MASK_METHOD:
             return self.venv.get_attr(attr_name, indices)
-        return [
-            lambda i=index: for_sb3_contrib(self.action_masks())[i]
-            for index in resolve_indices(indices, self.num_envs)
-        ]
+        return mask_methods(self.action_masks, indices, self.num_envs)
 
     def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list:
         if method_name == MASK_METHOD:
-            return list(for_sb3_contrib(self.action_masks())[resolve_indices(indices, self.num_envs)])
+            return masks_for_sb3_contrib(self.action_masks(), indices)
         return self.venv.env_method(method_name, *args, indices=indices, **kwargs)
 
     def getattr_depth_check(self, name: str, already_found: bool) -> str | None:

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, Self, cast
@@ -110,21 +110,37 @@ class VecRollout:
         return at_step(self.obs, 0), self.rewards[0], self.dones[0], infos
 
 
-def for_sb3_contrib(masks: Masks) -> np.ndarray:
-    """Return the masks as flags, which is all that sb3-contrib's classes can obey."""
+def masks_for_sb3_contrib(masks: Masks, indices: VecEnvIndices) -> list[np.ndarray]:
+    """Answer `env_method("action_masks")` with flags, which is all that sb3-contrib's classes can obey."""
     if are_dependent(masks):
         what = "these masks are over combinations, and sb3-contrib's classes pick each dimension on its own."
         raise MaskError(f"{what} Use vecmask.MaskablePPO and vecmask.evaluate.")
-    return cast(np.ndarray, masks)
-
-
-def resolve_indices(indices: VecEnvIndices, n_envs: int) -> list[int]:
-    everyone = range(n_envs)
+    flags = cast(np.ndarray, masks)
     if indices is None:
-        return list(everyone)
+        return list(flags)
+    return list(flags[_slots_at(indices, len(flags))])
+
+
+def mask_methods(read: Callable[[], Masks], indices: VecEnvIndices, n_envs: int) -> list[Callable[[], Any]]:
+    """Answer `get_attr("action_masks")`, with a function for each env."""
+
+    def mask_of(slot: int) -> np.ndarray:
+        return masks_for_sb3_contrib(read(), slot)[0]
+
+    return [partial(mask_of, slot) for slot in _slots_at(indices, n_envs)]
+
+
+def _slots_at(indices: VecEnvIndices, n_envs: int) -> list[int]:
+    slots = range(n_envs)
+    if indices is None:
+        return list(slots)
     if isinstance(indices, int | np.integer):
-        return [everyone[indices]]
-    return [everyone[index] for index in indices]
+        return [slots[indices]]
+    return [slots[index] for index in indices]
+
+
+def _wrong_count(actions: np.ndarray, n_envs: int) -> ValueError:
+    return ValueError(f"step() got {counted(len(actions), 'action')} for {counted(n_envs, 'env')}.")
 
 
 class BackendVecEnv(VecEnv):
@@ -180,9 +196,7 @@ class BackendVecEnv(VecEnv):
 
     def step_async(self, actions: np.ndarray) -> None:
         if len(actions) != self.num_envs:
-            raise ValueError(
-                f"step() got {counted(len(actions), 'action')} for {counted(self.num_envs, 'env')}."
-            )
+            raise _wrong_count(actions, self.num_envs)
         if self._handed_over is not None:
             return
         if self._is_behind:
@@ -288,11 +302,7 @@ class BackendVecEnv(VecEnv):
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         if attr_name != MASK_METHOD:
             return self._call(wrappers.get_attr, indices, attr_name)
-        read = self.action_masks
-        return [
-            lambda slot=slot: for_sb3_contrib(read())[slot]
-            for slot in resolve_indices(indices, self.num_envs)
-        ]
+        return mask_methods(self.action_masks, indices, self.num_envs)
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
         self._call(wrappers.set_attr, indices, attr_name, value)
@@ -300,10 +310,7 @@ class BackendVecEnv(VecEnv):
     def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list:
         if method_name != MASK_METHOD or args or kwargs:
             return self._call(wrappers.env_method, indices, method_name, args, kwargs)
-        masks = for_sb3_contrib(self.action_masks())
-        if indices is None:
-            return list(masks)
-        return list(masks[resolve_indices(indices, self.num_envs)])
+        return masks_for_sb3_contrib(self.action_masks(), indices)
 
     def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
         path = class_path(wrapper_class)
@@ -315,7 +322,7 @@ class BackendVecEnv(VecEnv):
     def _call(self, function: Callable[..., Any], indices: VecEnvIndices, name: str, *args: Any) -> list[Any]:
         """Return each slot's answer. An env with several slots is asked once."""
         self._masks = None  # The call may change what is legal.
-        envs = [slot // self.slots_per_env for slot in resolve_indices(indices, self.num_envs)]
+        envs = [slot // self.slots_per_env for slot in _slots_at(indices, self.num_envs)]
         asked = envs if self.slots_per_env == 1 else sorted(set(envs))
         answers = self.backend.call(function, asked, name, *args)
         for env, answer in zip(asked, answers, strict=True):
@@ -516,9 +523,8 @@ class EnvPoolVecEnv(BackendVecEnv):
     ) -> None:
         masks = MaskOptions(action_mask, action_mask_format, on_empty_mask)
         if n_envs < 1:
-            raise ConfigError(
-                Problem("n_envs", f"{n_envs} is not above 0.", "Raise it.", code="invalid-value")
-            )
+            what = f"{n_envs} is not above 0."
+            raise ConfigError(Problem("n_envs", what, "Raise it.", code="invalid-value"))
         options: Info = {"autoreset": autoreset, "monitor_dir": Path(monitor_dir) if monitor_dir else None}
         super().__init__(EnvPoolBackend(env_id, n_envs, seed, envpool_kwargs, masks, **options))
         # So that the first episodes are the seed's first, even if asking for masks has cost a reset.
@@ -528,7 +534,7 @@ class EnvPoolVecEnv(BackendVecEnv):
         """Like `step`, for these envs alone, with the rows in their order."""
         ids = self._checked(env_ids)
         if len(actions) != len(ids):
-            raise ValueError(f"step() got {counted(len(actions), 'action')} for {counted(len(ids), 'env')}.")
+            raise _wrong_count(actions, len(ids))
         self.backend.send(actions, ids)
         obs, rewards, dones, infos = self.step_wait()
         return take(obs, ids), rewards[ids], dones[ids], [infos[index] for index in ids]

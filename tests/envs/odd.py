@@ -99,6 +99,11 @@ class OddPair(Pair):
     def action_masks(self, agent):
         return self.envs[agent].action_masks()
 
+    def step(self, actions):
+        """Both earn the step's number, so that preflight soon sees them to be on one side."""
+        observations, rewards, *rest = super().step(actions)
+        return observations, {agent: float(self.envs[agent].steps) for agent in rewards}, *rest
+
 
 def in_turns(**kwargs):
     return parallel_to_aec(OddPair(**kwargs))

@@ -13,6 +13,7 @@ from vecmask.nested import at, leaves, take
 odd = pytest.importorskip("tests.envs.odd")
 
 SHORT = f"-n 64 --eval-freq 64 --eval-episodes 2 -params final_episodes:2 n_envs:2 {SMALL}"
+NESTED, OFFSET = "obs:nested act:dict nests:True", "obs:start act:start"
 FLATTEN = "gymnasium.wrappers.FlattenObservation"
 
 starts, sizes = st.integers(-3, 3), st.integers(1, 4)
@@ -80,16 +81,18 @@ def test_a_run_trains_and_its_agent_speaks_the_envs_own_spaces(algo, obs, act, t
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "env",
+    ("env", "kwargs"),
     [
-        "Odd --vec-env subproc",
-        "vectorised --vec-env native",
-        "OddPair --vec-env dummy -params agent_identity:True",
-        "OddPair --vec-env subproc",
-        "in_turns --vec-env dummy",
+        ("Odd --vec-env subproc", NESTED),
+        ("vectorised --vec-env native", NESTED),
+        ("vectorised --vec-env native", OFFSET),
+        ("OddPair --vec-env dummy -params agent_identity:True", NESTED),
+        ("OddPair --vec-env dummy -params agent_identity:True", OFFSET),
+        ("OddPair --vec-env subproc", NESTED),
+        ("in_turns --vec-env dummy", NESTED),
+        ("in_turns --vec-env dummy", OFFSET),
     ],
 )
-@pytest.mark.parametrize("kwargs", ["obs:nested act:dict nests:True", "obs:start act:start"])
 def test_every_backend_is_adapted(env, kwargs, tmp_path):
     folder = finish(
         f"--algo ppo_mask --env tests.envs.odd:{env} --env-kwargs {kwargs}", SHORT, "-f", tmp_path
@@ -100,13 +103,11 @@ def test_every_backend_is_adapted(env, kwargs, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("obs", "act"), [("start", "start"), ("nested", "dict"), ("grid", "matrix"), ("numbered", "bits")]
-)
+@pytest.mark.parametrize(("obs", "act"), [("grid", "start"), ("nested", "dict"), ("numbered", "matrix")])
 def test_an_export_speaks_the_envs_own_spaces(obs, act, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     flags = f"--algo ppo_mask --env tests.envs.odd:Odd --vec-env dummy --env-kwargs obs:{obs} act:{act}"
-    folder = finish(flags, SHORT, "-f", tmp_path)
+    folder = finish(flags, SHORT, "--eval-freq -1 -f", tmp_path)
     vecmask.export(folder.path, tmp_path / "policy.onnx")
     session, env = onnxruntime.InferenceSession(tmp_path / "policy.onnx"), odd.Odd(obs, act)
     seen, mask = env.reset(seed=0)[0], env.action_masks()

@@ -152,6 +152,13 @@ class Market(ParallelEnv):
 
     def __init__(self, kind="discrete", names=("buyer_0", "buyer_1", "seller_0")):
         self.metadata, self.possible_agents, self.kind = {}, list(names), kind
+        *buyers, seller = names
+        prices = {
+            "discrete": spaces.Discrete(4),
+            "box": spaces.Box(-2, 2, (1,)),
+            "pair": spaces.MultiDiscrete([4, 2]),
+        }
+        self.actions = dict.fromkeys(buyers, spaces.Discrete(3)) | {seller: prices[kind]}
 
     def observation_space(self, agent):
         if agent == self.possible_agents[-1]:
@@ -159,13 +166,7 @@ class Market(ParallelEnv):
         return spaces.Box(0, 1, (3,))
 
     def action_space(self, agent):
-        if agent != self.possible_agents[-1]:
-            return spaces.Discrete(3)
-        return {
-            "discrete": spaces.Discrete(4),
-            "box": spaces.Box(-2, 2, (1,)),
-            "pair": spaces.MultiDiscrete([4, 2]),
-        }[self.kind]
+        return self.actions[agent]
 
     def reset(self, seed=None, options=None):
         if seed is not None or not hasattr(self, "rng"):

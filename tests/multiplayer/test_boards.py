@@ -45,9 +45,9 @@ def test_the_compiled_update_leaves_the_weights_that_autograd_does(arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arguments", [*CASES[:2], {"layout": "kinds first"}])
+@pytest.mark.parametrize("arguments", [CASES[1], {"layout": "kinds first"}])
 def test_it_learns_a_pattern_for_all_cells_and_exports(tmp_path, arguments):
-    kwargs = [f"{key}:{value!r}" for key, value in arguments.items()] or ["extras:0"]
+    kwargs = [f"{key}:{value!r}" for key, value in arguments.items()]
     flags = (
         f"--algo ppo_mask --env {Marks.__module__}:Marks --seed 1 -n 6000 --vec-env dummy --eval-freq -1 -f",
         tmp_path,

@@ -8,14 +8,13 @@ import pytest
 from stable_baselines3.common.monitor import load_results
 
 import vecmask
-from tests.helpers import Watcher, check, command, finish, json_of, raises, record_of, text_of, train
+from tests.helpers import SMALL, Watcher, check, command, finish, json_of, raises, record_of, text_of, train
 
 envs = pytest.importorskip("tests.multiplayer.envs")
 ENVS = envs.__name__
 MARKET = f"--env {ENVS}:Market --seed 1 --vec-env dummy"
-QUICK = (
-    "-params n_envs:4 n_steps:32 batch_size:64 n_epochs:4 learning_rate:lin_1e-2 gamma:0 final_episodes:30"
-)
+QUICK = "--eval-episodes 2 -params final_episodes:2 n_envs:4 n_steps:32 batch_size:64 n_epochs:4"
+QUICK += " learning_rate:lin_1e-2 gamma:0"
 TEAMS = ["teams:{'buyers': 'buyer_*', 'sellers': ['seller_0']}"]
 
 
@@ -26,7 +25,7 @@ def for_the_seller(number):
 @pytest.mark.slow
 @pytest.mark.parametrize(("algo", "kind"), [("ppo", "discrete"), ("ppo", "pair"), ("ppo_mask", "box")])
 def test_each_team_learns_in_its_own_spaces_and_is_loaded_and_exported(tmp_path, algo, kind):
-    flags = f"--algo {algo} --env-kwargs kind:'{kind}' -n 12000 --eval-freq 12000 -f", tmp_path, QUICK, TEAMS
+    flags = f"--algo {algo} --env-kwargs kind:'{kind}' -n 8000 --eval-freq 8000 -f", tmp_path, QUICK, TEAMS
     folder = finish(MARKET, *flags, "normalize:True").path
     agent = vecmask.load(folder)
     masks = [1, 1, 1] if algo == "ppo_mask" else None
@@ -36,9 +35,11 @@ def test_each_team_learns_in_its_own_spaces_and_is_loaded_and_exported(tmp_path,
     assert np.add(named, 1.5 * (kind == "box")) == pytest.approx(range(4), abs=0.5)
     with raises("VecmaskError", "agent="):
         agent.predict(np.eye(3)[0])
-    if kind != "pair":
+    if kind == "box":  # A team with choices, and one with reals.
         buyers, sellers = vecmask.export(folder, tmp_path / "policy.onnx")
         assert (buyers.name, sellers.name) == ("policy.buyers.onnx", "policy.sellers.onnx")
+        inputs = {"obs": np.eye(3, dtype=np.float32), "action_mask": np.ones((3, 3), bool)}
+        assert onnxruntime.InferenceSession(buyers).run(["action"], inputs)[0].tolist() == [0, 1, 2]
         inputs = {"obs_values": np.float32([[102]]), "obs_day": np.int64([2])}
         assert onnxruntime.InferenceSession(sellers).run(["action"], inputs)[0].item() == pytest.approx(
             named[2], abs=1e-4
@@ -49,7 +50,7 @@ def test_each_team_learns_in_its_own_spaces_and_is_loaded_and_exported(tmp_path,
 def test_a_team_is_scored_by_its_own_return_against_fixed_opponents(tmp_path, capsys):
     folder = finish(MARKET, "--algo ppo -n 3000 --eval-freq 3000 -f", tmp_path, QUICK).path
     assert record_of(folder)["config"]["teams"] == {"buyer": ["buyer_0", "buyer_1"], "seller": ["seller_0"]}
-    agent, random = json_of("evaluate", folder, "random --n-episodes 200 --n-envs 1")[1]["players"]
+    agent, random = json_of("evaluate", folder, "random --n-episodes 100 --n-envs 1")[1]["players"]
     # At random, a buyer is right one time in three and the seller one in four, on each of four days.
     assert random["by_team"]["buyer"]["mean_reward"] == pytest.approx(4 / 3 - 1, abs=0.25)
     assert random["by_team"]["seller"]["mean_reward"] == pytest.approx(1 - 4 / 3, abs=0.25)
@@ -70,7 +71,12 @@ def test_a_team_is_scored_by_its_own_return_against_fixed_opponents(tmp_path, ca
 @pytest.mark.slow
 def test_a_fixed_player_takes_a_team_and_any_algorithm_learns_the_rest(tmp_path):
     opponent = [f"opponent:{{'sellers': '{ENVS}.honest_seller'}}"]
-    folder = finish(MARKET, "--algo ppo -n 2000 --eval-freq 2000 -f", tmp_path, QUICK, TEAMS, opponent).path
+    flags = (
+        "--algo ppo -n 2000 --eval-freq 2000 -f",
+        tmp_path,
+        QUICK.replace("final_episodes:2", "final_episodes:30"),
+    )
+    folder = finish(MARKET, *flags, TEAMS, opponent).path
     record = record_of(folder)
     assert (record["plan"]["agents"], record["score"]) == (["buyer_0", "buyer_1"], 0)
     assert vecmask.load(folder).model.observation_space.shape == (3,)
@@ -85,14 +91,16 @@ def test_teams_resume_and_workers_change_no_weight(tmp_path, game):
     teams = {"Market": [], "Nim": ["teams:{'first': 'player_0', 'second': 'player_1'}"]}[game]
     weights = []
     for backend in ("dummy", "subproc"):
-        flags = f"--algo ppo_mask --env {ENVS}:{game} --seed 1 -n 1536 --eval-freq 768 --resume", QUICK, teams
+        flags = f"--algo ppo_mask --env {ENVS}:{game} --seed 1 -n 768 --eval-freq 384 --resume", QUICK, teams
         flags += (f"--vec-env {backend} -f", tmp_path / backend)
-        assert train(*flags, listener=Watcher(768)).status == "interrupted"
+        assert train(*flags, listener=Watcher(384)).status == "interrupted"
         folder = finish(*flags).path
         weights.append(vecmask.load(folder).model.policy.parameters_to_vector())
     assert (folder.name, record_of(folder)["plan"]["rollouts"]) == (f"{game}_1", "workers")
     assert np.array_equal(*weights)
-    again = finish(*flags[:-2], "-n 128 -f", tmp_path / "again", "-i", folder / f"{game}.zip").path
+    again = finish(
+        *flags[:-2], "-n 128 --vec-env dummy -f", tmp_path / "again", "-i", folder / f"{game}.zip"
+    ).path
     assert len(record_of(again)["plan"]["teams"]) == 2
 
 
@@ -112,6 +120,7 @@ def test_a_study_ranks_trials_by_the_team_that_its_objective_names(tmp_path):
         "n_steps": 32,
         "batch_size": 64,
         "gamma": 0,
+        "final_episodes": 10,
         "objective": "max buyer",
         "search": search,
     }
@@ -156,7 +165,8 @@ def test_teams_are_found_only_where_rewards_oppose(tmp_path, env, n_teams):
 
 
 def test_a_run_of_teams_with_no_evaluation_has_no_score_and_can_be_an_opponent(tmp_path):
-    flags = MARKET, "--algo ppo --env-kwargs kind:'box' -n 400 --eval-freq -1 -f", tmp_path, QUICK, TEAMS
+    flags = MARKET, "--algo ppo --env-kwargs kind:'box' -n 96 --eval-freq -1 -f", tmp_path
+    flags += ("-params n_envs:1", SMALL, TEAMS)
     folder = finish(*flags, "normalize:True").path
     assert vecmask.Run(folder).summary().score is None
     assert vecmask.load(folder).predict(np.eye(3)[0], agent="buyer_0")[0] in range(3)

@@ -19,7 +19,7 @@ def tag():
     return simple_tag_v4.parallel_env(max_cycles=7)
 
 
-@pytest.mark.parametrize("make", [pytest.param(tag, marks=pytest.mark.slow), games.comings_and_goings])
+@pytest.mark.parametrize("make", [tag, games.comings_and_goings])
 @pytest.mark.slow
 def test_it_equals_plain_envs_step_for_step(closing, make):
     venv, plain = closing(vecmask.MultiAgentVecEnv([make] * 3, n_workers=2)), [make() for _ in range(3)]
@@ -102,7 +102,8 @@ def test_an_absent_agent_enters_no_loss_and_no_statistic(closing, tmp_path, algo
 @pytest.mark.slow
 def test_unequal_agents_are_padded_masked_and_told_apart(tmp_path, capsys):
     job = "--algo ppo_mask --env mpe/simple_speaker_listener-v4 -f", tmp_path
-    flags = "--seed 1 -n 256 --eval-freq 128 -params n_envs:2 agent_identity:True final_episodes:2", SMALL
+    flags = "--seed 1 -n 256 --eval-freq 128 --eval-episodes 2 -params n_envs:2 agent_identity:True"
+    flags = flags, "final_episodes:2", SMALL
     first, second = finish(*job, *flags), finish(*job, *flags, "--vec-env dummy")
     np.testing.assert_equal(*(np.load(run.evaluations)["results"] for run in (first, second)))
     assert "Illegal actions: 0" in enjoy(capsys, *job, "--no-render --n-episodes 2")
@@ -117,8 +118,8 @@ def test_unequal_agents_are_padded_masked_and_told_apart(tmp_path, capsys):
 @pytest.mark.parametrize(
     "flags",
     [
-        f"--algo ppo --env {KNIGHTS} -params {SMALL}",
-        "--algo a2c --env mpe/simple_tag-v4 -params frame_stack:2",
+        f"--algo ppo --env {KNIGHTS} --env-kwargs max_cycles:30 -params n_envs:2 {SMALL}",
+        "--algo a2c --env mpe/simple_tag-v4 -params frame_stack:2 n_envs:2",
         "--algo sac --env mpe/simple_speaker_listener-v4 --env-kwargs continuous_actions:True -params "
         "batch_size:8",
         f"--algo ppo --env atari/pong-v3 --env-kwargs max_cycles:100 -params n_envs:1 {SMALL}",
@@ -128,7 +129,8 @@ def test_unequal_agents_are_padded_masked_and_told_apart(tmp_path, capsys):
 def test_pettingzoos_own_envs_train_and_are_evaluated(tmp_path, flags):
     for module in ("multi_agent_ale_py", "supersuit") if "atari/" in flags else ():
         pytest.importorskip(module)
-    folder = finish(flags, "-n 128 --eval-freq 128 --eval-episodes 1 -params final_episodes:1 -f", tmp_path)
+    settings = "-n 128 --eval-freq 128 --eval-episodes 1 --vec-env dummy -params final_episodes:1"
+    folder = finish(flags, settings, "-f", tmp_path)
     evaluations, plan = np.load(folder.evaluations), record_of(folder.path)["plan"]
     slots = plan["n_envs"] * len(plan["agents"])
     assert evaluations["timesteps"][0] == 128 // slots * slots > 0

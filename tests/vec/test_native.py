@@ -60,7 +60,7 @@ def test_what_cannot_be_made_correct_is_refused_with_the_way_out(flags, code, wh
 @pytest.mark.slow
 def test_gymnasiums_cartpole_learns_and_plays(tmp_path, capsys, any_seed):
     job = "--algo ppo --env CartPole-v1 -f", tmp_path
-    finish(*job, f"--vec-env native -n 60000 --seed {any_seed}")
+    finish(*job, f"--vec-env native -n 60000 --seed {any_seed} --eval-episodes 2 -params final_episodes:2")
     said = enjoy(capsys, *job, "--no-render --n-episodes 6 --n-envs 3")
     assert float(said.split("Mean reward: ")[1].split()[0]) > 150
 

@@ -125,3 +125,25 @@ class Reloading(gym.Wrapper):
     def reset(self, *, seed=None, options=None):
         self.unwrapped.instance = np.random.default_rng(seed).random()
         return self.env.reset(seed=seed)
+
+
+_SHARED = np.random.default_rng(0)
+
+
+class Draws(Ends):
+    """Draws from NumPy's global generator, or from its module's, at its reset or at one late step."""
+
+    def __init__(self, at, source="global"):
+        super().__init__(length=20)
+        self.at = at
+        self.rng = np.random if source == "global" else _SHARED
+
+    def reset(self, *, seed=None, options=None):
+        if self.at == 0:
+            self.rng.random()
+        return super().reset()
+
+    def step(self, action):
+        if self.steps + 1 == self.at:
+            self.rng.random()
+        return super().step(action)

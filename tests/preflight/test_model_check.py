@@ -121,6 +121,20 @@ def test_a_failure_in_the_first_steps_or_update_is_refused(words, key, said):
     assert key in problem.fix
 
 
+@pytest.mark.parametrize(
+    ("settings", "where", "fix"),
+    [
+        ("", "--algo ppo", "This is a fault in vecmask, at preflight/model_check.py:"),
+        ("policy_kwargs:dict(net_arch=[8])", "-params", "Check policy_kwargs, or else report it"),
+    ],
+)
+def test_a_failure_of_our_own_code_is_not_blamed_on_the_policys_name(settings, where, fix, monkeypatch):
+    monkeypatch.setattr(model_check, "ConstantSchedule", None)
+    problem = refusal_of("-params policy:MlpPolicy", settings)
+    assert (problem.code, problem.where) == ("cannot-learn", where)
+    assert problem.fix.startswith(fix)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "words",
@@ -261,8 +275,13 @@ def test_the_zoos_callbacks_are_told_what_they_need(tmp_path):
 
 
 def under_limit(limit, *words, cwd):
-    code = f"import resource as r; r.setrlimit(r.RLIMIT_NOFILE, ({limit},) * 2); import vecmask.cli as c"
-    return run(["-c", f"{code}; c.main('train')"], "--eval-freq -1", *words, cwd=cwd)
+    (cwd / "limited.py").write_text(
+        "import resource, vecmask.cli\n"
+        f"resource.setrlimit(resource.RLIMIT_NOFILE, ({limit}, {limit}))\n"
+        "if __name__ == '__main__':\n"
+        "    vecmask.cli.main('train')\n"
+    )
+    return run("limited.py --eval-freq -1", *words, cwd=cwd, fresh=False)
 
 
 @posix

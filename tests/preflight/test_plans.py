@@ -1,6 +1,6 @@
 import pytest
 
-from tests.helpers import SMALL, finish, record_of
+from tests.helpers import SMALL, check, finish, record_of
 from tests.preflight.dry_runs import codes_of, dry_run, plan_of, refusal_of, said_in
 
 HER = "--algo sac --env Reach-v0 --gym-packages tests.toys -params replay_buffer_class:HerReplayBuffer"
@@ -141,3 +141,10 @@ def test_the_plan_keeps_to_omp_num_threads_unless_the_flag_is_given(variable, fl
     monkeypatch.setenv("OMP_NUM_THREADS", variable)
     wide = "-params n_envs:1 n_steps:8192 batch_size:8192 policy_kwargs:dict(net_arch=[128,128])"
     assert plan_of("--algo ppo --env CartPole-v1", flags, wide)["threads"] == threads
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "shares_draws"), [("at:0", False), ("at:20", True), ("at:15 source:module", True)]
+)
+def test_a_draw_from_a_shared_generator_counts_only_in_a_step(kwargs, shares_draws):
+    assert check("--env tests.preflight.envs:Draws --env-kwargs", kwargs).plan.shares_draws == shares_draws

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.helpers import check, command, text_of
-from vecmask.preflight.probe import _unevenness
+from vecmask.preflight.probing.host import _unevenness
 
 DOORS = "--algo ppo_mask --env tests.toys:Doors --n-workers 2 -params n_envs:2"
 CALLBACK = ["callback:[{'stable_baselines3.common.callbacks.LogEveryNTimesteps': {'n_steps': 64}}]"]

@@ -209,12 +209,8 @@ def _check_can_play(entrant: Entrant, plan: Plan, asked: ComparisonConfig) -> No
 def _check_tournament(asked: ComparisonConfig, entrants: list[Entrant], plan: Plan) -> None:
     problems = []
     if not plan.env.has_opponents or plan.is_cooperative:
-        problems.append(
-            (
-                f"needs a turn-based game whose players compete, and {plan.config.env} is not one.",
-                "Leave it out.",
-            )
-        )
+        what = f"needs a turn-based game whose players compete, and {plan.config.env} is not one."
+        problems.append((what, "Leave it out."))
     if len(entrants) < 2:
         problems.append(("needs two players or more.", "Name another."))
     for entrant in entrants:

@@ -241,6 +241,11 @@ class Report:
         """Return what the rules find. Each is called with the config and `facts`."""
         return [problem for rule in rules for problem in rule(self.config, *facts)]
 
+    def withdraw(self, remarks: list[Problem]) -> None:
+        """Take back problems and warnings that a later stage has made untrue."""
+        self.problems = [problem for problem in self.problems if problem not in remarks]
+        self.warnings = [warning for warning in self.warnings if warning not in remarks]
+
     def repair(self, repairs: Iterable[Callable[..., Repair]], *facts: object) -> None:
         """Make the repairs one after the other, each on the config that the last has left."""
         for repair in repairs:

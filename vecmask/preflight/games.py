@@ -1,136 +1,24 @@
-"""Preflight for PettingZoo's envs: what random play shows of a game, its teams, and who may play."""
+"""Preflight for PettingZoo's envs: their teams, and who may play."""
 
-import math
 import re
-import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from vecmask.backends.contract import Backend
 from vecmask.config.algorithms import ALGORITHMS
 from vecmask.config.declarations import Tag
 from vecmask.config.plan import EnvSource
 from vecmask.config.run_config import RunConfig, names_in
 from vecmask.config.settings import PAST, RANDOM, SELF, keys_with
-from vecmask.envs.aec import AECToGym
-from vecmask.envs.lineup import Lineup, matching
-from vecmask.envs.players import Rule, at_random
+from vecmask.envs.lineup import matching
+from vecmask.envs.players import Rule
 from vecmask.envs.roster import roster_of, unequal_choices
-from vecmask.envs.simulator import bytes_of
 from vecmask.errors import Problem, did_you_mean
 from vecmask.preflight.findings import EnvFacts, Repair
-from vecmask.preflight.openings import SEED
-from vecmask.seeds import Stream, generator_for
 
 FOUND = "--env"
 """The place of the teams that nobody has named."""
-
-_MOST_STEPS = 1_500
-_STEPS_IF_ALL_AGREE = 100
-_MOST_SECONDS = 3.0
-"""Steps end these tries, so that a busy machine finds the same. Only a slow env meets this limit."""
-_GAMES_REPLAYED = 3
-_MOVES_REPLAYED = 60
-_MOVES_VARIED = 4
-
-
-# What the probe tries
-
-
-def try_rewards(backend: Backend, agents: Sequence[Any], facts: EnvFacts) -> None:
-    """Play a parallel env at random, and note whether all agents earn the same, and who opposes whom."""
-    rng = generator_for(Stream.RANDOM_PLAY, SEED)
-    deadline = time.monotonic() + _MOST_SECONDS
-    batch = backend.reset([SEED])
-    steps: list[np.ndarray] = []
-    ends = [0]
-    while len(steps) < _MOST_STEPS and time.monotonic() < deadline:
-        backend.send(backend.random_actions(batch.masks, rng))
-        batch = backend.recv()
-        steps.append(np.where(batch.valid, batch.rewards, np.nan))
-        if batch.reset_infos:
-            ends.append(len(steps))
-        if len(steps) % _STEPS_IF_ALL_AGREE == 0 and _is_plain_by_now(np.array(steps)):
-            break
-    rewards = np.array(steps, float)
-    returns = np.array([np.nansum(episode, 0) for episode in np.split(rewards, ends)[1:-1]])
-    pairs = _opposed(np.diff(rewards, axis=0)) | _opposed(returns.reshape(-1, len(agents)))
-    facts.rivals = [(agents[first], agents[second]) for first, second in sorted(pairs)]
-    if facts.rivals:
-        facts.is_cooperative = False
-    elif _are_the_same(rewards):
-        facts.is_cooperative = True
-
-
-def _is_plain_by_now(rewards: np.ndarray) -> bool:
-    """Return whether all the agents' rewards have gone up and down together."""
-    with np.errstate(all="ignore"):
-        return bool((np.corrcoef(np.diff(rewards, axis=0).T) > 0.3).all())
-
-
-def _are_the_same(rewards: np.ndarray) -> bool:
-    known = np.ma.masked_invalid(rewards)
-    return bool(known.ptp() > 0 and known.ptp(1).max() <= 1e-6 * abs(known).max())
-
-
-def _opposed(samples: np.ndarray) -> set[tuple[int, int]]:
-    """Return the pairs of columns of which one falls as the other rises, by more than chance."""
-    pairs = set()
-    for pair in combinations(range(samples.shape[1]), 2):
-        both = samples[:, pair]
-        both = both[np.isfinite(both).all(1)]
-        if len(both) > 2 and np.ptp(both, axis=0).all():
-            correlation = np.corrcoef(both.T)[0, 1]
-            if correlation < min(-0.25, -3.5 / math.sqrt(len(both))):
-                pairs.add(pair)
-    return pairs
-
-
-def try_what_it_shows(env: AECToGym, facts: EnvFacts) -> None:
-    """Note whether a turn-based game says that it hides nothing, or else whether it seems to."""
-    information = getattr(getattr(env.bare_game, "game_type", None), "information", None)  # OpenSpiel's.
-    if information is not None:
-        facts.says_it_is_open = facts.seems_open = information.name == "PERFECT_INFORMATION"
-        return
-    with suppress(Exception):  # Another try reports it.
-        every_seat = AECToGym(env.game, env.mask_options, Lineup(opponents={None: (SELF,)}))
-        deadline = time.monotonic() + _MOST_SECONDS
-        games = (number for number in range(_GAMES_REPLAYED) if time.monotonic() < deadline)
-        facts.seems_open = all(_seems_open(every_seat, number) for number in games)
-
-
-def _seems_open(env: AECToGym, number: int) -> bool:
-    """Return whether a game has no chance in it, and shows each of its first moves to whoever is next."""
-    random_move = at_random(env.action_space, generator_for(Stream.RANDOM_PLAY, number))
-    env.reset(seed=SEED)
-    moves, others = [], []
-    for _ in range(_MOVES_REPLAYED):
-        mask = env.action_masks()
-        moves.append(random_move(None, mask))
-        others.append(random_move(None, mask))
-        if any(env.step(moves[-1])[2:4]):
-            break
-
-    def views_after(moves: list[Any], seed: int) -> list[Any]:
-        views: list[Any] = [bytes_of((env.reset(seed=seed)[0], None))]
-        for move in moves:
-            obs, _, terminated, truncated, _ = env.step(move)
-            returns = [env.earned(agent) for agent in env.seats]
-            views.append((bytes_of((obs, None)), returns, terminated or truncated))
-        return views
-
-    views = views_after(moves, SEED)
-    for count in range(min(len(moves), _MOVES_VARIED)):
-        is_another = not np.array_equal(others[count], moves[count])
-        if is_another and views_after([*moves[:count], others[count]], SEED)[-1] == views[count + 1]:
-            return False
-    return views_after(moves, SEED + 1 + number) == views
 
 
 # Teams
@@ -200,13 +88,11 @@ def rivals_are_scored_apart(config: RunConfig, facts: EnvFacts) -> Iterator[Prob
     # Each joins the first team in which it has no rival.
     sides: list[list[Any]] = []
     for agent in facts.agents[0]:
-        side = next(
-            (side for side in sides if not any((other, agent) in facts.rivals for other in side)), None
-        )
-        if side is None:
-            sides.append([agent])
+        open_sides = [side for side in sides if not any((other, agent) in facts.rivals for other in side)]
+        if open_sides:
+            open_sides[0].append(agent)
         else:
-            side.append(agent)
+            sides.append([agent])
     teams = {_as_a_name(str(side[0])): list(map(str, side)) for side in sides}
     what = f"{_rivalry(rivals[0])}, so a mean over both says nothing."
     fix = f"Put them on different sides: teams: {_spelled(teams)}. For one policy, add shared_policy: true."
@@ -259,18 +145,11 @@ def opponents_have_seats(config: RunConfig, source: EnvSource, facts: EnvFacts) 
     if params.teams and not source.is_multi_agent:
         yield misplaced("teams", "teams needs a PettingZoo env.", "Remove it.")
     if params.shared_policy and not params.teams:
-        yield Problem(
-            config.where("shared_policy"),
-            "shared_policy is for teams.",
-            "Name those, or remove it.",
-            code="no-effect",
-        )
+        what = "shared_policy is for teams."
+        yield Problem(config.where("shared_policy"), what, "Name those, or remove it.", code="no-effect")
     if params.opening_moves and not source.has_opponents:
-        yield misplaced(
-            "opening_moves",
-            f"opening_moves is for turn-based games, and {config.env} is not one.",
-            "Remove it.",
-        )
+        what = f"opening_moves is for turn-based games, and {config.env} is not one."
+        yield misplaced("opening_moves", what, "Remove it.")
     for key in keys_with(Tag.NAMES_OPPONENTS):
         given = config.hyperparams.get(key)
         if isinstance(given, dict):

@@ -1,13 +1,8 @@
-"""Build the model, collect a few steps and make one small update, to meet whatever no rule has foreseen.
-
-The config's callbacks are checked here too, since SB3's load torch. Those of the user's own are never built
-or run: they may do anything.
-"""
+"""Build the model, collect a few steps and make one small update, to meet whatever no rule has foreseen."""
 
 import copy
-import dis
-import inspect
 import math
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -19,46 +14,33 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch
-from sb3_contrib import TQC
-from sb3_contrib.common.maskable.callbacks import MaskableEvalCallback
-from sb3_contrib.common.maskable.utils import is_masking_supported
-from stable_baselines3 import SAC, HerReplayBuffer
+from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.callbacks import (
     BaseCallback,
-    EvalCallback,
     LogEveryNTimesteps,
     StopTrainingOnMaxEpisodes,
 )
-from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.utils import ConstantSchedule
 from stable_baselines3.common.vec_env import (
     VecEnv,
     VecMonitor,
     VecVideoRecorder,
-    sync_envs_normalization,
-    unwrap_vec_normalize,
 )
 
-from vecmask.algos.builder import build_model, import_fix, model_class
+from vecmask.algos.builder import build_model, import_fix
 from vecmask.algos.callback_traits import (
-    evaluations_without_masks,
-    follows_an_evaluation,
     is_stock,
-    names_used_by,
-    stock_step_of,
-    with_parents,
 )
 from vecmask.algos.internals import threads_worth_using
 from vecmask.backends.cores import usable_threads
 from vecmask.backends.in_process import InProcessBackend
 from vecmask.config.declarations import Tag
+from vecmask.config.entries import is_shipped
 from vecmask.config.plan import Plan
 from vecmask.config.references import Component, Ref, load_refs, references_in
 from vecmask.config.run_config import RunConfig
 from vecmask.config.settings import PAST, keys_with
-from vecmask.config.value_types import is_schedule
-from vecmask.envs.wrappers import class_path
 from vecmask.errors import CompileError, ConfigError, MaskError, Problem, did_you_mean, one_line
 from vecmask.masks.discovery import CONVENTION, NEXT
 from vecmask.masks.layout import MaskLayout
@@ -66,6 +48,11 @@ from vecmask.masks.options import NO_MASKS, MaskOptions
 from vecmask.nested import map_leaves
 from vecmask.policies.traits import traits_of
 from vecmask.preflight import trained_agent
+from vecmask.preflight.callback_rules import (
+    callbacks_can_work,
+    doubts_about_callbacks,
+    evaluation_callbacks_fit,
+)
 from vecmask.preflight.findings import EnvFacts
 from vecmask.preflight.planner import workers_fit
 from vecmask.run.folder import folder_name
@@ -77,6 +64,7 @@ from vecmask.vec.stack import build_stack
 
 _EPISODE_STEPS = 2
 _STEPS = 2 * _EPISODE_STEPS
+_PACKAGE = Path(__file__).parents[1]
 _SAFE_TO_RUN = (StopTrainingOnMaxEpisodes, LogEveryNTimesteps)
 """The callbacks that touch nothing but the model."""
 
@@ -86,7 +74,7 @@ def check_model(plan: Plan, facts: EnvFacts) -> Plan:
     config = plan.config
     problems = [*_imports_work(config), *_device_works(config.device), *workers_fit(plan)]
     if not problems:
-        problems += _callbacks_can_work(config)
+        problems += callbacks_can_work(config)
     if problems:
         raise ConfigError(*problems)
 
@@ -95,7 +83,7 @@ def check_model(plan: Plan, facts: EnvFacts) -> Plan:
         overridden: list[Problem] = []
         if saved:
             config, overridden = trained_agent.with_settings_of(saved, plan)
-        plan = replace(plan, config=config, warnings=(*overridden, *_doubts_about_callbacks(config)))
+        plan = replace(plan, config=config, warnings=(*overridden, *doubts_about_callbacks(config)))
         model = _tried_model(plan, saved, facts)
         trained_agent.check_spaces_of_its_run(plan, model)
 
@@ -203,7 +191,7 @@ def _train_briefly(plan: Plan, saved: Path | None, facts: EnvFacts | None) -> An
     if saved:
         vec_normalize = vec_normalize_of(saved, folder_name(config.env))
     with _small_stack(plan, facts, vec_normalize) as venv:
-        problems = list(_evaluation_callbacks_fit(config, venv))
+        problems = list(evaluation_callbacks_fit(config, venv))
         if problems:
             raise ConfigError(*problems)
         suspects = keys_with(Tag.BUILDS_MODEL)
@@ -244,9 +232,8 @@ class StandIn(gym.Env):
     """
 
     def __init__(self, facts: EnvFacts) -> None:
-        self.observation_space = copy.deepcopy(
-            facts.observation_space
-        )  # VecNormalize changes a Dict in place.
+        # VecNormalize changes a Dict in place.
+        self.observation_space = copy.deepcopy(facts.observation_space)
         self.action_space = facts.action_space
         self._observation = map_leaves(self._without_padding, facts.observation)
         self._steps = 0
@@ -379,148 +366,30 @@ def _blaming(
         suspects = [key for key in keys if key in config.settings and config.where(key) != config.where()]
         if config.algorithm.off_policy and config.params.n_steps > 1:
             suspects.append("n_steps")
-        fix = "Try another --algo, or other spaces."
-        if suspects:
+        place = _place_of_our_failure(error)
+        if place:
+            suspects = [key for key in suspects if _is_the_users_own(config, key)]
+            fix = f"This is a fault in vecmask, at {place}. Please report it."
+            if suspects:
+                fix = f"Check {', '.join(suspects)}, or else report it as a fault in vecmask, at {place}."
+        elif suspects:
             fix = f"Check {', '.join(suspects)}."
+        else:
+            fix = "Try another --algo, or other spaces."
         raise cls(Problem(config.where(*suspects), what, import_fix(error) or fix, code=code)) from None
 
 
-# The callbacks
+def _place_of_our_failure(error: BaseException) -> str:
+    """Return the line of vecmask's that has failed. It is empty if other code has, or if ours has refused."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    file = Path(frame.filename)
+    if not file.is_relative_to(_PACKAGE) or (frame.line or "").startswith("raise "):
+        return ""
+    return f"{file.relative_to(_PACKAGE).as_posix()}:{frame.lineno}"
 
 
-def _callbacks_can_work(config: RunConfig) -> Iterator[Problem]:
-    where = config.where("callback")
-    for given in config.params.callback:
-        try:
-            callback = _built_if_stock(given)
-        except Exception as error:
-            what = f"callback: {given.target} cannot be built: {one_line(error).rstrip('.')}."
-            fix = "Fix its name or its arguments. One that takes an env or a callback needs a .py config."
-            yield Problem(where, what, fix, code="cannot-build")
-            continue
-        for index, (cls, parent) in enumerate(_classes_in(callback)):
-            if follows_an_evaluation(cls) and index > 0:
-                yield from _has_an_evaluation(config, cls, parent)
-            elif follows_an_evaluation(cls) and config.eval_freq <= 0:  # The run's own are its parent.
-                what = f"{cls.__name__} reads the scores of each evaluation, and there are none."
-                yield Problem(where, what, "Remove it, or raise --eval-freq.", code="needs-evaluation")
-            yield from _zoo_callback_fits(config, cls)
-        if config.algorithm.masks:
-            yield from evaluations_without_masks(callback, where, _stock_evaluation_works(config))
-
-
-def _stock_evaluation_works(config: RunConfig) -> bool:
-    is_masked_lstm = config.algorithm.masks and config.algorithm.recurrent
-    return not config.normalizes and not is_masked_lstm
-
-
-def _built_if_stock(given: Any) -> Any:
-    """Return an instance, or else the class or function that makes one. SB3's constructors write nothing."""
-    if not isinstance(given, Component):
-        return given
-    target = load_refs(given.target)
-    if isinstance(target, type) and not issubclass(target, BaseCallback):
-        raise TypeError("it does not subclass SB3's BaseCallback")
-    inspect.signature(target).bind(**given.kwargs)
-    if isinstance(target, type) and is_stock(target):
-        return given.build()
-    return target
-
-
-def _classes_in(callback: Any) -> list[tuple[type, BaseCallback | None]]:
-    """Return the class of the callback and then of each one inside it, with the one that triggers it."""
-    if isinstance(callback, type):
-        return [(callback, None)]
-    return [(type(child), parent) for child, parent in with_parents([callback])]
-
-
-def _zoo_callback_fits(config: RunConfig, cls: type) -> Iterator[Problem]:
-    where = config.where("callback")
-    paths = set(map(class_path, cls.__mro__))
-    if "rl_zoo3.callbacks.RawStatisticsCallback" in paths and not config.tensorboard_log:
-        what = f"{cls.__name__} writes to TensorBoard."
-        yield Problem(where, what, "Pass -tb FOLDER, or remove it.", code="callback-misfit")
-    if "rl_zoo3.callbacks.ParallelTrainCallback" not in paths:
-        return
-    if not issubclass(model_class(config), SAC | TQC):
-        what = f"{cls.__name__} cannot train {config.algo}."
-        yield Problem(where, what, "Remove it, or use sac or tqc.", code="callback-misfit")
-    elif is_schedule(config.params.ent_coef):
-        what = f"{cls.__name__} trains a copy of the model, which a schedule of ent_coef does not reach."
-        fix = "Use a number or auto, or remove the callback."
-        yield Problem(config.where("ent_coef"), what, fix, code="callback-misfit")
-
-
-def _has_an_evaluation(config: RunConfig, cls: type, parent: BaseCallback | None) -> Iterator[Problem]:
-    is_orphan = parent is None or (is_stock(type(parent)) and not isinstance(parent, EvalCallback))
-    if not is_orphan or _finds_its_own_parent(cls):
-        return
-    what = f"{cls.__name__} reads the scores of an EvalCallback, and has none as its parent."
-    fix = "Remove it."
-    if _stock_evaluation_works(config):
-        evaluation = "MaskableEvalCallback" if config.algorithm.masks else "EvalCallback"
-        fix += f" Or, in a .py config, make it the callback_after_eval of {evaluation}."
-    yield Problem(config.where("callback"), what, fix, code="needs-evaluation")
-
-
-def _finds_its_own_parent(cls: type) -> bool:
-    """Return whether the class assigns `parent` itself.
-
-    Only its bytecode can tell: it may not be run, and a class from a prompt has no source.
-    """
-    instructions = (step for method in _methods_added_by(cls) for step in dis.get_instructions(method))
-    return any(step.opname == "STORE_ATTR" and step.argval == "parent" for step in instructions)
-
-
-def _methods_added_by(cls: type) -> list[Any]:
-    members = [member for owner in cls.__mro__ if not is_stock(owner) for member in vars(owner).values()]
-    return [inspect.unwrap(member) for member in members if inspect.isfunction(member)]
-
-
-def _doubts_about_callbacks(config: RunConfig) -> Iterator[Problem]:
-    """Warn of what the user's own code seems to do. It may know better, so these are no refusals."""
-    for callback in config.params.callback:
-        if isinstance(callback, Component):
-            callback = load_refs(callback.target)
-        for cls, parent in _classes_in(callback):
-            methods = _methods_added_by(cls)
-            used = {
-                name: method.__globals__.get(name) for method in methods for name in names_used_by(method)
-            }
-            if config.algorithm.masks and any(value is evaluate_policy for value in used.values()):
-                what = f"{cls.__name__} calls SB3's evaluate_policy, which passes no action masks."
-                fix = "Call vecmask.evaluate in its place."
-                yield Problem(config.where("callback"), what, fix, code="unmasked-evaluation")
-            reads_scores = "parent" in used and ("best_mean_reward" in used or "last_mean_reward" in used)
-            if reads_scores and not issubclass(cls, EvalCallback):
-                yield from _has_an_evaluation(config, cls, parent)
-
-
-def _evaluation_callbacks_fit(config: RunConfig, venv: VecEnv) -> Iterator[Problem]:
-    """Find what an `EvalCallback` would find out at its first evaluation."""
-    where = config.where("callback")
-    for callback, _ in with_parents(config.params.callback):
-        step = stock_step_of(type(callback))
-        if not isinstance(callback, EvalCallback) or step is None or callback.eval_freq <= 0:
-            continue
-        name = type(callback).__name__
-        uses_masks = step is MaskableEvalCallback and getattr(callback, "use_masking", False)
-        if uses_masks and not is_masking_supported(callback.eval_env):
-            fix = "Give it a vecmask.MaskedDummyVecEnv, which finds the env's masks."
-            yield Problem(where, f"{name} finds no action_masks() on its env.", fix, code="no-mask")
-        try:
-            if unwrap_vec_normalize(venv):
-                sync_envs_normalization(venv, _copy_of_layers(callback.eval_env))
-        except (AssertionError, AttributeError):
-            what = f"{name} cannot copy the normalisation to its env, which is not wrapped as the run's is."
-            fix = "Remove it: --eval-freq evaluates with the run's statistics."
-            yield Problem(where, what, fix, code="callback-misfit")
-
-
-def _copy_of_layers(venv: VecEnv) -> VecEnv:
-    """Copy each wrapper, so that the user's own keep their statistics. `copy.copy` would drop their envs."""
-    twin = object.__new__(type(venv))
-    vars(twin).update(vars(venv))
-    if "venv" in vars(venv):
-        vars(twin)["venv"] = _copy_of_layers(vars(venv)["venv"])
-    return twin
+def _is_the_users_own(config: RunConfig, key: str) -> bool:
+    """Return whether a setting may hold what vecmask has not foreseen. A policy's name cannot."""
+    if key == "policy" and isinstance(config.params.policy, str):
+        return False
+    return not is_shipped(config.where(key))

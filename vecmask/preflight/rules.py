@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from vecmask.config.backends import is_vectorised, resets_as_one
 from vecmask.config.declarations import Tag
@@ -25,14 +24,12 @@ from vecmask.config.settings import keys_with
 from vecmask.config.value_types import FLAG, MAPPING, InvalidValue, names_solutions
 from vecmask.errors import ConfigError, Problem, counted, did_you_mean
 from vecmask.play.solutions import read_lines
-
-if TYPE_CHECKING:
-    from vecmask.preflight.findings import EnvFacts
+from vecmask.preflight.findings import EnvFacts, Repair
 
 _OLD_HER_KEYS = ("n_sampled_goal", "goal_selection_strategy", "online_sampling", "max_episode_length")
 
 
-def her_is_a_replay_buffer(config: RunConfig) -> tuple[RunConfig, Problem] | None:
+def her_is_a_replay_buffer(config: RunConfig) -> Repair:
     """HER was once an algorithm with keys of its own, as the zoo's her.yml still has them."""
     old = {key: config.settings[key].value for key in _OLD_HER_KEYS if key in config.settings}
     wraps_this = "model_class" in config.settings and config.settings["model_class"].value == config.algo
@@ -49,7 +46,7 @@ def her_is_a_replay_buffer(config: RunConfig) -> tuple[RunConfig, Problem] | Non
     return repaired.with_values(values, where), repair
 
 
-def dropped_options(config: RunConfig) -> tuple[RunConfig, Problem] | None:
+def dropped_options(config: RunConfig) -> Repair:
     """Remove the options that SB3 has dropped, where they are set to what is now its only behaviour."""
     buffer = _mapping_as_written(config, "replay_buffer_kwargs")
     dropped = []
@@ -271,12 +268,11 @@ def solutions_can_be_imitated(config: RunConfig) -> Iterator[Problem]:
 
 
 def imitation_takes_effect(config: RunConfig) -> Iterator[Problem]:
-    if config.params.imitate and config.trained_agent:
+    teacher = config.params.imitate
+    if teacher and config.trained_agent:
         what = "imitate has no effect: the run starts from the model of -i."
         yield Problem(config.where("imitate"), what, "Leave one of them out.", code="no-effect")
-    elif config.params.imitate_steps and (
-        not config.params.imitate or names_solutions(config.params.imitate)
-    ):
+    elif config.params.imitate_steps and (not teacher or names_solutions(teacher)):
         what = "imitate_steps has no effect."
         yield Problem(config.where("imitate_steps"), what, "Name a rule in imitate.", code="no-effect")
 
@@ -377,7 +373,7 @@ def notes_on_carryover(plan: Plan) -> Iterator[str]:
         yield f"Something outlasts a reset ({names}), so each player gets one new env."
 
 
-def notes_on_instances(plan: Plan, facts: "EnvFacts") -> Iterator[str]:
+def notes_on_instances(plan: Plan, facts: EnvFacts) -> Iterator[str]:
     """Say where episodes cannot be given a seed of their own, and what is done instead."""
     config = plan.config
     if config.eval_freq <= 0:

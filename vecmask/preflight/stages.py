@@ -7,7 +7,7 @@
 4. The Plan says where the envs run, if the machine has room for them: `planner.py`.
 5. `--resume` finds its run: `resume.py`.
 6. The model is built and updated once: `model_check.py`, the only stage that loads torch. With the learner
-   known, `lockstep.py` says who picks the actions.
+   known, `planner.py` says who picks the actions.
 """
 
 from collections.abc import Iterable
@@ -26,7 +26,6 @@ from vecmask.errors import ConfigError, Problem
 from vecmask.preflight import fit, flag_rules, games, groups, planner, rules, structure
 from vecmask.preflight.findings import EnvFacts, ImportFacts, Report
 from vecmask.preflight.imports import compare_with_a_new_process, values_reach_the_workers
-from vecmask.preflight.lockstep import with_rollouts, workers_can_act
 from vecmask.preflight.probe import probe_env, try_test_instances
 from vecmask.preflight.resume import Inheritance, find_run
 from vecmask.run.identity import identity_of, surveys_of
@@ -159,13 +158,14 @@ def _check_settings(report: Report, source: EnvSource | None, inherited: Inherit
         entry = report.attempt(entry_of, report.config, source)
         if entry is not None:
             _add_entry(report, entry)
-    report.config = with_eval_episodes(
-        inherited.with_groups(inherited.with_teams(inherited.with_entry(report.config)))
-    )
+    config = inherited.with_entry(report.config)
+    config = inherited.with_teams(config)
+    config = inherited.with_groups(config)
+    report.config = with_eval_episodes(config)
     report.repair(rules.REPAIRS)
     report.problems += report.config.invalid_settings
     if report.config.entry is not None:
-        report.problems += report.apply((*rules.RULES, workers_can_act))
+        report.problems += report.apply((*rules.RULES, planner.workers_can_act))
         report.warnings += report.apply(rules.WARNINGS)
 
 
@@ -275,8 +275,7 @@ def _settle_groups(report: Report, source: EnvSource, facts: EnvFacts) -> str:
     report.config, reason = groups.settled(report.config, source, facts)
     report.looked_up = replace(report.looked_up, settings=report.config.settings)
     if report.config.group_size:  # A round has any length, so its minibatches are cut to fit.
-        report.problems = [problem for problem in report.problems if problem not in outdated]
-        report.warnings = [warning for warning in report.warnings if warning not in outdated]
+        report.withdraw(outdated)
     report.problems += groups.problems(report.config, source, facts)
     report.warnings += groups.warnings(report.config, facts)
     return reason
@@ -302,9 +301,7 @@ def _check_fit(report: Report, source: EnvSource, facts: EnvFacts) -> None:
 
 def _judge_again_with_agents(report: Report, slots_per_env: int) -> None:
     """The rules on the settings took each env for one row of the rollout, and each agent has one."""
-    outdated = report.apply((*rules.SLOT_RULES, *rules.SLOT_WARNINGS))
-    report.problems = [problem for problem in report.problems if problem not in outdated]
-    report.warnings = [warning for warning in report.warnings if warning not in outdated]
+    report.withdraw(report.apply((*rules.SLOT_RULES, *rules.SLOT_WARNINGS)))
     report.problems += report.apply(rules.SLOT_RULES, slots_per_env)
     report.warnings += report.apply(rules.SLOT_WARNINGS, slots_per_env)
 
@@ -333,7 +330,7 @@ def _check_learner(report: Report, plan: Plan, facts: EnvFacts) -> Plan:
         warm_up()  # The workers' server starts while torch loads.
     from vecmask.preflight.model_check import check_model
 
-    plan = with_rollouts(check_model(plan, facts), facts)
+    plan = planner.with_rollouts(check_model(plan, facts), facts)
     report.config = replace(report.config, settings=plan.config.settings)
     report.notes += plan.notes
     report.warnings += plan.warnings

@@ -46,9 +46,8 @@ def learner_can_pick_in_order(config: RunConfig, facts: EnvFacts) -> Iterator[Pr
 def box_parts_can_be_sampled(config: RunConfig, facts: EnvFacts) -> Iterator[Problem]:
     if not (isinstance(facts.action_space, MixedActions) and facts.own_spaces):
         return
-    if facts.agents and any(
-        has_choices(space) and not is_maskable(space) for space in facts.agents[1].values()
-    ):
+    agents_spaces = facts.agents[1].values() if facts.agents else ()
+    if any(has_choices(space) and not is_maskable(space) for space in agents_spaces):
         what = "an agent's actions have discrete and Box parts, which only a Gymnasium env's may."
         yield Problem("--env", what, "Make the Box parts discrete.", code="unsupported-actions")
     for _, leaf in nested.leaves(facts.own_spaces[1]):

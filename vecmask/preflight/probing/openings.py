@@ -86,16 +86,21 @@ class Opening:
     def __post_init__(self) -> None:
         self._recorder = next((layer for layer in layers(self.env) if isinstance(layer, Recorder)), None)
         self._shared_generators: list[Generator] = []
+        self._watches_draws = False
         self._states_before_step: bytes | None = None
         if self._recorder is not None:
             self._recorder.after_step = self._look_for_draws
 
-    def trace(self, is_seeded: bool = True, n_steps: int = _LONGEST_OPENING) -> Trace:
+    def trace(
+        self, is_seeded: bool = True, n_steps: int = _LONGEST_OPENING, watches_draws: bool = False
+    ) -> Trace:
         """Return as much of the first episode as a short time allows.
 
         :param is_seeded: seed all that an evaluation does, and not the reset alone
+        :param watches_draws: look for `shared_draws`, which takes longer than a cheap env's step
         """
         trace = []
+        self._watches_draws = watches_draws
         deadline = time.monotonic() + _OPENING_SECONDS
         try:
             for sights in islice(self._steps(is_seeded), n_steps + 1):
@@ -150,6 +155,7 @@ class Opening:
         assert second.env is not None
         theirs = set(map(id, generators_of(second.env)))
         self._shared_generators = [rng for rng in generators_of(self.env) if id(rng) in theirs]
+        self._watches_draws = bool(self._shared_generators)  # The reference was watched for the global ones.
         if self._goes_on_undisturbed(masks, steps, reference[len(played) :]):
             return ""
         return "two instances in one process share their state"
@@ -193,7 +199,8 @@ class Opening:
         while self.can_step and not batch.final_obs:
             self._listen(notes_resets=False)
             actions = backend.random_actions(batch.masks, rng)
-            self._states_before_step = self._shared_states()
+            if self._watches_draws and not self.shared_draws:
+                self._states_before_step = self._shared_states()
             backend.send(actions)
             batch = backend.recv()
             if not batch.final_obs:  # Otherwise a reset has drawn since, and only the recorder could tell.
@@ -206,6 +213,7 @@ class Opening:
             self._recorder.notes_resets = notes_resets
 
     def _stop(self) -> None:
+        self._watches_draws = False
         if self._recorder is not None:
             self._recorder.sights = None
         self.backend.queue_resets(())

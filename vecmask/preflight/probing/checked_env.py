@@ -28,7 +28,7 @@ from vecmask.envs.wrappers import layers, owner_of
 from vecmask.errors import ConfigError, Problem, VecmaskError, did_you_mean, shown, with_source_line
 from vecmask.masks.layout import ARRAY_SPACES, has_choices
 from vecmask.masks.options import MaskOptions
-from vecmask.preflight.openings import SEED, Recorder
+from vecmask.preflight.probing.openings import SEED, Recorder
 
 _MOST_LISTED = 12
 
@@ -225,7 +225,7 @@ class CheckedEnv(gym.Wrapper):
     def _compare_action_spaces(self, method: str) -> None:
         for name, space in self._action_spaces(only_present=True).items():
             first = self._first_action_spaces.get(name)
-            if first is None or space == first:
+            if first is None or _are_equal(space, first):
                 continue
             what = (
                 f"{method}() changed the env's {name} from {first} to {space}, and a policy keeps the first."
@@ -275,6 +275,15 @@ def _comparable_copy(space: gym.Space) -> gym.Space | None:
         if copied == space:
             return copied
     return None
+
+
+def _are_equal(first: gym.Space, second: gym.Space) -> bool:
+    # A Box's own test allows for rounding, which takes ten times as long.
+    if type(first) is spaces.Box and type(second) is spaces.Box and first.dtype == second.dtype:
+        has_same_bounds = np.array_equal(first.low, second.low) and np.array_equal(first.high, second.high)
+        if has_same_bounds and first.shape == second.shape:
+            return True
+    return first == second
 
 
 def _was_raised_inside(error: Exception, env: gym.Env) -> bool:
@@ -341,6 +350,8 @@ def check_reward(value: Any) -> None:
 
 
 def check_observation(method: str, obs: Any, space: spaces.Space, may_be_nonfinite: bool) -> None:
+    if _is_plainly_sound(obs, space):
+        return
     try:
         check_fit(obs, space)
     except InvalidObservation as error:
@@ -356,6 +367,17 @@ def check_observation(method: str, obs: Any, space: spaces.Space, may_be_nonfini
             value = shown(array.astype(int).tolist())
             what = f"{method}() returned an {name} of {value}, which is not in {part}."
             raise EnvApiError(what, InvalidObservation.fix, "bad-observation")
+
+
+def _is_plainly_sound(obs: Any, space: spaces.Space) -> bool:
+    """Pass the usual observation quickly. The full check costs more than a cheap env's step."""
+    if isinstance(space, spaces.Discrete):
+        return isinstance(obs, int | np.integer) and bool(space.start <= obs < space.start + space.n)
+    if isinstance(space, spaces.Box | spaces.MultiBinary) and type(obs) is np.ndarray:
+        return obs.shape == space.shape and obs.dtype == space.dtype and bool(np.isfinite(obs).all())
+    if isinstance(space, spaces.Dict) and isinstance(obs, dict):
+        return all(_is_plainly_sound(obs.get(key), part) for key, part in space.spaces.items())
+    return False
 
 
 def _is_no_value_of(space: spaces.Space, array: np.ndarray) -> bool:

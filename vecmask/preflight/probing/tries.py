@@ -11,7 +11,6 @@ from itertools import cycle
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 
 from vecmask.backends.contract import Actions, Backend, StepBatch
 from vecmask.config.fingerprints import Survey
@@ -19,14 +18,13 @@ from vecmask.config.references import Ref
 from vecmask.config.run_config import RunConfig
 from vecmask.config.settings import RANDOM
 from vecmask.envs.aec import AECToGym
-from vecmask.envs.infos import GAME_RESULT
 from vecmask.envs.players import Player, PlayerActor, Rule, as_player
 from vecmask.errors import ConfigError, Problem, RuleError, VecmaskError, shown, with_source_line
 from vecmask.nested import take
-from vecmask.preflight import games
-from vecmask.preflight.checked_env import EnvApiError
 from vecmask.preflight.findings import EnvFacts, WholeEpisodes, endings_in, times_given
-from vecmask.preflight.openings import SEED, look_the_same
+from vecmask.preflight.probing import games
+from vecmask.preflight.probing.checked_env import EnvApiError
+from vecmask.preflight.probing.openings import SEED, look_the_same
 from vecmask.seeds import Stream, generator_for
 
 RULE_MOVES = 8
@@ -35,8 +33,6 @@ SECONDS = 0.4
 
 _ENOUGH_EPISODES = 100
 _SEEDS_COMPARED = 4
-_FEWEST_GAMES = 3
-_ENOUGH_GAMES = 30
 _POSITIONS = 100
 
 _EPISODES_FOR_GROUPS = 8
@@ -172,7 +168,7 @@ class EvaluationProbe:
     def try_the_game(self) -> None:
         """Find how the agents' rewards relate, and whether a turn-based game hides anything."""
         if self._game is not None:
-            self._see_who_cooperates()
+            games.try_who_cooperates(self.backend, self.facts)
             games.try_what_it_shows(self._game, self.facts)
         elif self.backend.slots_per_env > 1 and self.facts.agents and self._can_play:
             games.try_rewards(self.backend, list(self.facts.agents[0]), self.facts)
@@ -185,26 +181,6 @@ class EvaluationProbe:
             self.facts.positions.append((take(batch.obs, 0), batch.masks[0]))
             self.backend.send(self.backend.random_actions(batch.masks, rng))
             batch = self.backend.recv()
-
-    def _see_who_cooperates(self) -> None:
-        """A game is cooperative if its players always earn the same, and not just as in a string of draws."""
-        batch = self._reset()
-        began = time.monotonic()
-        totals: list[float] = []
-        signs = set()
-        while len(totals) < _ENOUGH_GAMES:
-            seconds = time.monotonic() - began
-            if seconds > 4 * SECONDS or (seconds > SECONDS and len(totals) >= _FEWEST_GAMES):
-                break
-            batch = self.backend.step_randomly(batch.masks)
-            signs.add(np.sign(batch.rewards[0]))
-            if GAME_RESULT in batch.infos[0]:
-                if batch.infos[0][GAME_RESULT]["outcome"] != "draw":
-                    self.facts.is_cooperative = False
-                    return
-                totals.append(batch.infos[0]["episode"]["r"])
-        if len(totals) >= _FEWEST_GAMES and (len(set(totals)) > 1 or signs >= {-1, 1}):
-            self.facts.is_cooperative = True
 
     def _has_one_instance(self) -> bool:
         """Return whether the first moves go alike under several seeds. A game varies by its players."""

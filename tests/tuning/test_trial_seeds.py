@@ -118,6 +118,10 @@ def test_a_grid_and_its_report_give_the_verdict_over_the_seeds_and_the_instances
     assert page.index(verdict) < page.index("<table") < page.index("Student")
 
 
+def verdict_in(said):
+    return said[said.index("Baselines on the instances of the verdict") : said.index("Best trial")]
+
+
 @pytest.mark.slow
 def test_a_study_ends_with_a_verdict_on_seeds_and_instances_that_picked_nothing(tmp_path, capsys):
     settings = {
@@ -131,6 +135,12 @@ def test_a_study_ends_with_a_verdict_on_seeds_and_instances_that_picked_nothing(
     assert "over 100 held-out instances, the best trial, trained again on 2 new seeds," in said
     assert "over 2 test instances, the best trial" in said
     assert "of 2 seeds, 0 clearly ahead and 2 clearly behind." in said
+
+    _, again = command(capsys, "train", flags, TUNE, "--max-total-trials 2 --trial-seeds 2 --seed 2")
+    assert ("verdict, seed" in said, "verdict, seed" in again) == (True, False)
+    assert verdict_in(again) == verdict_in(said)
+    _, longer = command(capsys, "train", flags, TUNE, "--max-total-trials 2 --trial-seeds 2 -n 128")
+    assert "verdict, seed" in longer
 
 
 def standing_of(rewards, rivals, illegal_actions=0):

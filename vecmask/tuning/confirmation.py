@@ -1,25 +1,31 @@
 """Which trial is a study's best. The best score of many is partly luck, so `--confirm` retrains the top ones.
 
-They are retrained on fresh seeds and scored on fresh instances.
+They are retrained on fresh seeds and scored on fresh instances. Last, the best one meets the baselines.
 """
 
+import hashlib
+import json
 import math
 from dataclasses import dataclass, field, replace
 from functools import partial
 from statistics import fmean
 from typing import NamedTuple
 
+import numpy as np
 from optuna.trial import TrialState
 
 from vecmask.config.declarations import Tag
 from vecmask.config.references import Values
+from vecmask.config.run_config import Objective
 from vecmask.config.settings import keys_with
-from vecmask.play.verdicts import ILLEGAL_ACTIONS, Scores
+from vecmask.play.standings import Flaws, Standing, Standings
+from vecmask.play.verdicts import ILLEGAL_ACTIONS, Paired, Scores
+from vecmask.run.record import fixed_settings
 from vecmask.seeds import Stream, seeds_for
 from vecmask.training.run_evaluator import Played
 from vecmask.training.trainer import Scoring
 from vecmask.tuning.driver import Driver
-from vecmask.tuning.jobs import Result
+from vecmask.tuning.jobs import Job, Result
 from vecmask.tuning.space import settings_of
 from vecmask.tuning.study import Study
 
@@ -190,12 +196,25 @@ class Showdown(NamedTuple):
     baselines: dict[str, Scores]
     results: list[Result]
 
+    def as_json(self) -> Values:
+        """Return what the verdict is told from: the baselines' scores, and each seed's standings."""
+        return {
+            "baselines": {name: _scores_as_json(scores) for name, scores in self.baselines.items()},
+            "seeds": [_standings_as_json(result.standings) for result in self.results],
+        }
+
+    @classmethod
+    def from_json(cls, stored: Values, objective: Objective) -> "Showdown":
+        baselines = {name: _scores_from_json(scores) for name, scores in stored["baselines"].items()}
+        seeds = [_standings_from_json(rows, objective) for rows in stored["seeds"]]
+        return cls(baselines, [Result("finished", standings=standings) for standings in seeds])
+
 
 def against_the_baselines(best: Candidate, study: Study, driver: Driver) -> Showdown:
     """Train the best settings once more, and play them beside the baselines in that trial's env.
 
     The scores that made it the best have its luck in them, so this takes seeds and instances that picked
-    nothing. If it fails, the study's results stand.
+    nothing. If it fails, the study's results stand. The study keeps a whole verdict for the next command.
     """
     if not study.config.params.baselines:
         return Showdown({}, [])
@@ -207,6 +226,27 @@ def against_the_baselines(best: Candidate, study: Study, driver: Driver) -> Show
     }
     job = job.with_flags(settings={**job.config.settings, **reported}, gives_verdict=True)
 
+    key = f"verdict_{best.number}"
+    question = _digest_of_question(job, n_seeds, study)
+    stored = study.read(lambda: study.optuna.user_attrs).get(key)
+    if stored is not None and stored["question"] == question:
+        driver.table.note(f"The study has a verdict on {best.name} already, so that is not trained again.")
+        return Showdown.from_json(stored, study.config.objective)
+    showdown = _train_for_verdict(job, n_seeds, study, driver)
+    if len(showdown.results) == n_seeds:
+        verdict = {"question": question, **showdown.as_json()}
+        study.backlog.write(partial(study.optuna.set_user_attr, key, verdict))
+    return showdown
+
+
+def _digest_of_question(job: Job, n_seeds: int, study: Study) -> str:
+    """Return a hash of the settings and the code behind a verdict. Another `--seed` asks nothing new."""
+    settings = fixed_settings(replace(job.config, seed=0))
+    text = json.dumps([settings, job.config.learner, n_seeds, study.identity], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _train_for_verdict(job: Job, n_seeds: int, study: Study, driver: Driver) -> Showdown:
     played: Played = {}
     if study.can_share_baselines:
         result = driver.run_all({"baselines": replace(job, baselines_on=(Stream.VERDICT,))})["baselines"]
@@ -214,10 +254,55 @@ def against_the_baselines(best: Candidate, study: Study, driver: Driver) -> Show
             driver.table.note(f"The baselines have no scores: {result.cause}")
             return Showdown({}, [])
         played = result.baselines
-    job = replace(job, scoring=replace(scoring, baselines=played))
+    job = replace(job, scoring=replace(job.scoring, baselines=played))
     seeds = seeds_for(Stream.VERDICT_RUN, study.config.seed, count=n_seeds)
     results = driver.run_all({f"verdict, seed {seed}": job.with_flags(seed=seed) for seed in seeds}).values()
     for cause in dict.fromkeys(result.cause for result in results if result.cause):
         driver.table.note(f"A run for the verdict has failed: {cause}")
     finished = [result for result in results if result.status == "finished"]
     return Showdown(played.get(Stream.VERDICT, {}), finished)
+
+
+def _scores_as_json(scores: Scores) -> Values:
+    return {
+        "measures": {name: values.tolist() for name, values in scores.measures.items()},
+        "starts": scores.starts.tolist(),
+        "illegal_actions": int(scores.illegal_actions),
+        "n_options": scores.n_options,
+    }
+
+
+def _scores_from_json(stored: Values) -> Scores:
+    measures = {name: np.array(values, float) for name, values in stored["measures"].items()}
+    return Scores(measures, np.array(stored["starts"]), stored["illegal_actions"], stored["n_options"])
+
+
+def _standings_as_json(standings: Standings) -> list[Values]:
+    return [
+        {
+            "part": key,
+            "rival": rival,
+            "paired": standing.paired.as_json(),
+            "rivals_mean": standing.rivals_mean,
+            "n_episodes": standing.n_episodes,
+            "flaws": list(standing.flaws),
+            "rivals_flaws": list(standing.rivals_flaws),
+            "instances": standing.instances,
+        }
+        for (key, rival), standing in standings.items()
+    ]
+
+
+def _standings_from_json(rows: list[Values], objective: Objective) -> Standings:
+    return {
+        (row["part"], row["rival"]): Standing(
+            row["rival"],
+            Paired.from_json(row["paired"], objective),
+            row["rivals_mean"],
+            row["n_episodes"],
+            Flaws(*row["flaws"]),
+            Flaws(*row["rivals_flaws"]),
+            row["instances"],
+        )
+        for row in rows
+    }

@@ -1,6 +1,5 @@
 """One trial or seed: what the driver sends, what comes back, and the work in between."""
 
-import gc
 import math
 import tempfile
 import traceback
@@ -124,8 +123,6 @@ def run_job(job: Job, send: Send, stop: StopSignals | None = None) -> Result:
         return Result("interrupted")
     except (Exception, SystemExit) as error:
         return Result("failed", cause=one_line(error), details=traceback.format_exc())
-    finally:
-        gc.collect()  # A model is a cycle, and this process is about to make the next one.
 
 
 def _config_here(job: Job, scratch: Scratch) -> RunConfig:
@@ -167,10 +164,12 @@ def _run(job: Job, config: RunConfig, reporter: "_Reporter", stop: StopSignals |
     if outcome.status == "interrupted" and reporter.was_pruned:
         result = replace(result, status="pruned")
     elif outcome.status == "finished":  # A job can fail after it was scored.
-        means = _final_means(outcome)
-        result = replace(result, score=outcome.score, means=means, stop_reason=outcome.stop_reason)
         result = replace(
-            result, standings=standings_in(outcome.final_scores(), plan.baselines, config.objective)
+            result,
+            score=outcome.score,
+            means=_final_means(outcome),
+            stop_reason=outcome.stop_reason,
+            standings=standings_in(outcome.final_scores(), plan.baselines, config.objective),
         )
     if outcome.folder is not None:
         reporter.saved(outcome.folder.path)

@@ -172,6 +172,7 @@ def _serve(pipe: Connection, stop_pipe: Connection, cores: int, environ: dict[st
             if job is None:
                 return
             pipe.send(run_job(job, send, stop))
+            gc.collect()  # A model is a cycle. It is freed while the driver draws the next job.
 
 
 def _stop_on(stop_pipe: Connection, stop: StopSignals) -> None:

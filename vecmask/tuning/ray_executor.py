@@ -1,5 +1,6 @@
 """Run jobs as Ray tasks. No disk is shared: code goes out with the runtime env, and files come back."""
 
+import gc
 import pickle
 import signal
 import threading
@@ -271,3 +272,4 @@ def _task(name: str, job: Job, mailbox: Any, cores: int) -> Result:
             return run_job(job, send, stop)
         finally:
             has_ended.set()
+            gc.collect()  # A model is a cycle, and this worker is about to make the next one.

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from optuna.trial import BaseTrial, FixedTrial, FrozenTrial
-from rl_zoo3.hyperparams_opt import HYPERPARAMS_SAMPLER
 
 from vecmask.config.declarations import Tag
 from vecmask.config.expressions import as_text
@@ -121,6 +120,9 @@ class _FilteredTrial:
 
 def _from_the_zoo(trial: _FilteredTrial) -> Values:
     """Run the zoo's sampler, and return the settings that it has drawn or worked out from those."""
+    # Imported late: it is slow to load, and neither a sweep nor a study with `others: keep` needs it.
+    from rl_zoo3.hyperparams_opt import HYPERPARAMS_SAMPLER
+
     config = trial.config
     sampler: Any = HYPERPARAMS_SAMPLER[config.algorithm.search_space or config.algo]
     sampled = sampler(trial, 1, config.n_envs, {"using_her_replay_buffer": config.uses_her, "her_kwargs": {}})

@@ -135,7 +135,7 @@ class Study(JobSource):
         self.failures: list[Result] = []
         self.on_trials: Callable[[list[FrozenTrial]], None] = lambda trials: None
         self.can_share_baselines = plan.instance_source != InstanceSource.SEED_AND_ENV
-        self._identity = plan.identity
+        self.identity = plan.identity
         self._facts = facts
         self._driver = driver
         self._note = driver.table.note
@@ -168,7 +168,7 @@ class Study(JobSource):
             )
             self._has_succeeded = bool(self.trials(TrialState.COMPLETE))
             self._fail_stale_trials()
-            notes = conditions.join(self.optuna, self.config, self._identity, self.flags.trial_seeds)
+            notes = conditions.join(self.optuna, self.config, self.identity, self.flags.trial_seeds)
             self.purpose: Stream = conditions.purpose_of(self.optuna)
             return notes
 
@@ -231,9 +231,8 @@ class Study(JobSource):
         seed = trial.seeds[row.seeds_done]
         if not self.flags.optimization_log_path:
             # The final model's score stands in for the last evaluation.
-            return row, self.job_for(
-                row.name, row.settings, seed, Scoring(self.n_evaluations - 1, self.purpose)
-            )
+            scoring = Scoring(self.n_evaluations - 1, self.purpose)
+            return row, self.job_for(row.name, row.settings, seed, scoring)
         path = Path(self.flags.optimization_log_path, f"trial_{trial.optuna.number}")
         if len(trial.seeds) > 1:
             path /= f"seed_{seed}"
@@ -252,7 +251,7 @@ class Study(JobSource):
         with self.storage.locked(_LOCK_SECONDS):
             self._fail_stale_trials()
             if self._n_started == 0:  # Another command may have opened the empty study since this one did.
-                conditions.join(self.optuna, self.config, self._identity, self.flags.trial_seeds)
+                conditions.join(self.optuna, self.config, self.identity, self.flags.trial_seeds)
             trials = self.trials()
             if total is None or len([trial for trial in trials if trial.state in COUNTED]) < total:
                 drawn = self._ask(trials)
@@ -327,9 +326,8 @@ class Study(JobSource):
             return True
         trial = self._running[row.name]
         row.score = trial.mean_score(evaluated.score)
-        return self._survives(
-            trial.optuna, row.score, len(trial.results) * self.n_evaluations + evaluated.count
-        )
+        step = len(trial.results) * self.n_evaluations + evaluated.count
+        return self._survives(trial.optuna, row.score, step)
 
     def _survives(self, trial: optuna.Trial, score: float, step: int) -> bool:
         """Report a score to the pruner. The steps count the evaluations of all the trial's seeds."""
@@ -387,9 +385,8 @@ class Study(JobSource):
         if result.score is not None:
             content = f"{row.name} scored {result.score}, with {row.settings}"
         # A pruned trial has the means of its last evaluation, as it has that score.
-        self.backlog.write(
-            partial(self._end, trial.optuna, replace(result, means=row.means), by_seed), content
-        )
+        recorded = replace(result, means=row.means)
+        self.backlog.write(partial(self._end, trial.optuna, recorded, by_seed), content)
         if result.status in ("finished", "pruned"):
             self.failures = []
             self._has_succeeded = True

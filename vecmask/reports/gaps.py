@@ -1,6 +1,6 @@
 """The report's table for the `test_instances`: a row for each group of runs, and for each baseline."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -107,18 +107,18 @@ def gap_tables(runs_by_label: dict[str, list[RunSummary]]) -> Iterator[GapTable]
     for by_label in by_instances.values():
         rows = [GapRow(label, [run.test[0] for run in runs]) for label, runs in by_label.items()]
         baselines: dict[tuple[str, float | None], GapRow] = {}
-        remarks = []
+        remarks: list[str] = []
         for label, runs in by_label.items():
-            behind = defaultdict(list)
-            for run in runs:
-                for player in run.test:
-                    if player.name in run.record.get("baselines", ()):
-                        baselines.setdefault(
-                            (player.name, player.overall), GapRow(player.name, [player], True)
-                        )
-                        for group in player.behind_in:
-                            behind[player.name, group].append(run)
-            for (name, group), losers in behind.items():
-                remarks.append(f"{label} is behind {name} in {group}, in {len(losers)} of {len(runs)} runs.")
+            played = _baselines_in(runs)
+            for player in played:
+                row = GapRow(player.name, [player], is_baseline=True)
+                baselines.setdefault((player.name, player.overall), row)
+            losses = Counter((player.name, group) for player in played for group in player.behind_in)
+            for (name, group), count in losses.items():
+                remarks.append(f"{label} is behind {name} in {group}, in {count} of {len(runs)} runs.")
         measure = next(iter(by_label.values()))[0].objective.measure
         yield GapTable([*rows, *baselines.values()], measure, remarks)
+
+
+def _baselines_in(runs: list[RunSummary]) -> list[BenchmarkScores]:
+    return [player for run in runs for player in run.test if player.name in run.record.get("baselines", ())]

@@ -196,9 +196,8 @@ class Graph(nn.Module):
     def _env_actions(layout: MaskLayout, picked: Tensor, is_possible: Tensor) -> list[Tensor]:
         """Return the env's own action: one array, or one for each part of a Tuple or Dict."""
         starts = torch.tensor(layout.starts)
-        values = (picked[:, : len(starts)].long() + starts).where(
-            is_possible, starts.clamp(max=0) + NO_ACTION
-        )
+        chosen = picked[:, : len(starts)].long() + starts
+        values = chosen.where(is_possible, starts.clamp(max=0) + NO_ACTION)
         arrays = []
         for _, leaf, columns in layout.leaf_columns():
             if isinstance(leaf, spaces.Box):
@@ -375,9 +374,8 @@ def _compare(agent: Agent, graph: Graph, inputs: list[np.ndarray], outputs: list
         if extra == "probabilities" and not graph.traits.samples:
             # All of it is on the action, which has been checked, and whose ties may have gone either way.
             assert graph.layout is not None
-            expected = np.equal(np.arange(expected.shape[1]), _choices_in(outputs, graph.layout)).astype(
-                float
-            )
+            is_chosen = np.arange(expected.shape[1]) == _choices_in(outputs, graph.layout)
+            expected = is_chosen.astype(float)
         if not _are_close(expected, by_name[extra]):
             raise VecmaskError(f"the exported {name} gives other {extra} than the torch policy, {advice}")
 

@@ -113,9 +113,8 @@ def _labels_of(runs: Sequence[RunSummary]) -> list[str]:
         settings = brief_labels([run.settings for run in peers], _LONGEST_LABEL)
         for run, text in zip(peers, settings, strict=True):
             if run.name == name:
-                by_path[run.path] = printable(
-                    without_passwords(_listed(name, algo if says_algo else "", text))
-                )
+                label = _listed(name, algo if says_algo else "", text)
+                by_path[run.path] = printable(without_passwords(label))
     counts = Counter(by_path.values())
     labels = []
     for run in runs:

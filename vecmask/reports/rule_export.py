@@ -108,9 +108,8 @@ class _Source:
             return "obs"
         if not key.endswith("_"):
             return f"obs[{key!r}]"
-        if (
-            "_" not in key[:-1] and safe_key(key[:-1]) == key
-        ):  # Torch has refused the env's own, such as `items`.
+        if "_" not in key[:-1] and safe_key(key[:-1]) == key:
+            # Torch has refused the env's own key, such as `items`.
             return f"obs.get({key[:-1]!r}, obs.get({key!r}))"
         return f"next(obs[key] for key in obs if {key!r} in (key, str(key).replace('.', '_') + '_'))"
 
@@ -147,9 +146,9 @@ class _Source:
         layout = self._agent.adapter.layout or MaskLayout(self._agent.model.action_space)
         if self._table.n_dimensions == 1:
             yield "legal = np.flatnonzero(mask)"
-            best = "legal[priority.ravel()[legal].argmax()]" + (
-                f" + {layout.starts[0]}" if layout.starts[0] else ""
-            )
+            best = "legal[priority.ravel()[legal].argmax()]"
+            if layout.starts[0]:
+                best += f" + {layout.starts[0]}"
             if isinstance(layout.space, spaces.Discrete):
                 yield f"return int({best})"
                 return
@@ -157,17 +156,17 @@ class _Source:
         else:
             yield from self._table_of_the_mask(layout)
             best = "np.array(np.unravel_index(np.where(mask, priority, -np.inf).argmax(), grid))"
-            yield f"action = {best}" + (f" + {layout.starts}" if any(layout.starts) else "")
+            if any(layout.starts):
+                best += f" + {layout.starts}"
+            yield f"action = {best}"
         if isinstance(layout.space, spaces.Dict):
             yield f"return dict(zip({list(nested.parts(layout.space))!r}, action.tolist()))"
         elif layout.parts:
             yield "return tuple(action.tolist())"
+        elif len(layout.action_shape) > 1:
+            yield f"return action.reshape({layout.action_shape})"
         else:
-            yield (
-                f"return action.reshape({layout.action_shape})"
-                if len(layout.action_shape) > 1
-                else "return action"
-            )
+            yield "return action"
 
     def _table_of_the_mask(self, layout: MaskLayout) -> Iterator[str]:
         mask_format = getattr(self._agent.model, "dependent_format", None)

@@ -83,10 +83,10 @@ def agent_of_run(run: Run, path: Path, device: str = "cpu") -> Agent:
     agent.mixes = plan["mixes"] and not (config.params.eval_deterministic or config.algorithm.off_policy)
     for member in getattr(agent, "teams", {}).values():
         member.mixes = agent.mixes
+    is_an_open_game = bool(plan["agents"]) and hides_nothing(config)
     agent.search_settings = {
         "objective": config.objective,
-        "perfect_information": plan["perfect_information"]
-        or (bool(plan["agents"]) and hides_nothing(config)),
+        "perfect_information": plan["perfect_information"] or is_an_open_game,
         "is_cooperative": plan["is_cooperative"],
         "masks": MaskOptions.of(config),
     }

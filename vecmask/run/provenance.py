@@ -5,8 +5,8 @@ import json
 import re
 import subprocess
 import sys
-from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -107,27 +107,37 @@ def _is_dirty(root: Path, config: RunConfig) -> bool | None:
 def _package_version(package: str) -> dict[str, Any]:
     """Go by the distribution that installed the package, or else by its `__version__`."""
     source = _source_of(package)
-    if source is not None:
-        for distribution in _distributions_of(package):
-            home = Path(str(distribution.locate_file(""))).resolve()
-            if _is_editable(distribution) or source.is_relative_to(home):
-                return {"env_package": distribution.name, "env_version": distribution.version}
+    distribution = None if source is None else _distribution_of(package, source)
+    if distribution is not None:
+        return {"env_package": distribution.name, "env_version": distribution.version}
     version = getattr(sys.modules.get(package), "__version__", None)
     if version is not None:
         version = str(version)
     return {"env_package": package or None, "env_version": version}
 
 
-def _distributions_of(package: str) -> Iterator[metadata.Distribution]:
+def _distribution_of(package: str, source: Path) -> metadata.Distribution | None:
     """Do as `metadata.packages_distributions` does, which takes seconds to list the files of torch."""
-    yield from metadata.distributions(name=package)
+    resolved = cache(Path.resolve)  # Nearly all share one home.
+
+    def may_have_installed(distribution: metadata.Distribution) -> bool:
+        home = resolved(Path(str(distribution.locate_file(""))))
+        return source.is_relative_to(home) or _is_editable(distribution)
+
+    for distribution in metadata.distributions(name=package):
+        if may_have_installed(distribution):
+            return distribution
     for distribution in metadata.distributions():
-        top_level = distribution.read_text("top_level.txt")
-        if top_level:
-            if package in top_level.split():
-                yield distribution
-        elif re.search(rf"(?m)^{re.escape(package)}(/|\.py,)", distribution.read_text("RECORD") or ""):
-            yield distribution
+        if may_have_installed(distribution) and _lists(distribution, package):
+            return distribution
+    return None
+
+
+def _lists(distribution: metadata.Distribution, package: str) -> bool:
+    top_level = distribution.read_text("top_level.txt")
+    if top_level:
+        return package in top_level.split()
+    return bool(re.search(rf"(?m)^{re.escape(package)}(/|\.py,)", distribution.read_text("RECORD") or ""))
 
 
 def _is_editable(distribution: metadata.Distribution) -> bool:

@@ -26,12 +26,7 @@ from vecmask.redaction import without_passwords
 from vecmask.run.curves import Curves, add_curve, curve_name, training_curves
 from vecmask.run.files import Note, reading
 from vecmask.run.folder import RunFolder
-from vecmask.run.logs import (
-    Diagnosis,
-    last_sample,
-    read_episodes,
-    read_evaluations,
-)
+from vecmask.run.logs import Diagnosis, last_sample, read_episodes, read_evaluations
 from vecmask.run.record import is_ours, read_flags, read_record, read_settings, recorded_settings
 from vecmask.run.upgrade import Record, upgrade_settings
 

@@ -100,7 +100,7 @@ def _plan_defaults(folder: RunFolder) -> Record:
     }
 
 
-# Format 1 was written by 0.1.0 and by commit 3b39bf8, and gained keys as it went.
+# Format 1 was written by 0.1.0 and after it, so a record of that format may lack keys.
 
 
 def _from_format_1(stored: Record, folder: RunFolder) -> Record:

@@ -118,7 +118,7 @@ class _JobProcess:
     """A process that runs job after job, so that torch is loaded once."""
 
     def __init__(self, cores: int) -> None:
-        context = multiprocessing.get_context(START_METHOD)
+        context: Any = multiprocessing.get_context(START_METHOD)
         self.pipe, child_pipe = context.Pipe()
         child_stop, self.stop_pipe = context.Pipe(duplex=False)
         args = child_pipe, child_stop, cores, dict(os.environ)

@@ -89,12 +89,8 @@ def test_runs_of_a_python_config_are_grouped_by_what_its_functions_hold(tmp_path
             "def linear(start): return lambda left: left * start\n"
             f"hyperparams = {{'default': dict(n_timesteps=32, n_steps=32, learning_rate=linear({rate}))}}"
         )
-        finish(
-            f"--seed {seed} --eval-freq 32 -params batch_size:32 -conf",
-            tmp_path / "config.py",
-            "-f",
-            tmp_path,
-        )
+        flags = f"--seed {seed} --eval-freq 32 --eval-episodes 1 -params batch_size:32 final_episodes:1"
+        finish(flags, "-conf", tmp_path / "config.py", "-f", tmp_path)
     assert sorted(row["runs"] for row in table_of(capsys, tmp_path)[0]) == ["1", "2"]
 
 

@@ -1,6 +1,7 @@
 """Whether two runs are the same experiment: for resuming, baselines, studies and the report."""
 
 import csv
+import shutil
 import sys
 
 import numpy as np
@@ -70,10 +71,9 @@ PARAMS = {"n_steps": 32, "batch_size": 32, "n_epochs": 1, "n_envs": 2, "baseline
 
 
 @pytest.fixture
-def project(tmp_path, monkeypatch):
+def project(tmp_path):
     (tmp_path / "stall.py").write_text(SOURCE)
     (tmp_path / "rent.txt").write_text("0")
-    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # An edit in the same second could go unseen.
     return tmp_path
 
 
@@ -89,6 +89,7 @@ def edit(project, old, new):
     source = (project / "stall.py").read_text()
     assert old in source
     (project / "stall.py").write_text(source.replace(old, new))
+    shutil.rmtree(project / "__pycache__", ignore_errors=True)  # An edit in the same second could go unseen.
 
 
 def train(project, *flags, code=0):

@@ -246,10 +246,10 @@ def test_a_full_disk_is_a_clear_error_and_harms_no_checkpoint(tmp_path):
 def test_a_run_keeps_to_the_model_that_it_began_with(tmp_path):
     base = f"--algo ppo_mask --env tests.toys:Doors --vec-env dummy --eval-freq 64 -params n_envs:1 {SMALL}"
     first, other = (
-        finish(base, "policy_kwargs:dict(net_arch=[7]) -n 32 -f", tmp_path / name).final_model
+        finish(base, "policy_kwargs:dict(net_arch=[7]) -n 32 --eval-freq -1 -f", tmp_path / name).final_model
         for name in "ab"
     )
-    words = base, "-n 192 --resume -f", tmp_path / "logs"
+    words = base, "final_episodes:2 -n 192 --resume -f", tmp_path / "logs"
     folder = train(*words, "-i", first, listener=Watcher(64)).folder
     assert str(first) in refusal("setting-changed", "-i", *words, "-i", other)
     first.unlink()

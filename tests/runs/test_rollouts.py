@@ -109,7 +109,7 @@ def test_episodes_that_the_trainer_has_not_reached_are_not_counted(env, length, 
 @pytest.mark.parametrize("how", ["killed", "stopped"])
 def test_a_resumed_run_keeps_no_episode_that_the_workers_ran_ahead_to(how, tmp_path):
     periods = "-n 1200 --eval-freq 120 --save-freq 60 --resume -params n_envs:2 n_steps:300 batch_size:300"
-    words = DOORS, WORKERS[1], periods, "-f", tmp_path
+    words = DOORS, WORKERS[1], periods, "final_episodes:2 -f", tmp_path
     folder = as_if_killed(*words, at=240) if how == "killed" else train(*words, listener=Watcher(240)).folder
     assert finish(*words) == folder
     assert load_results(str(folder.path))["l"].sum() == record_of(folder.path)["num_timesteps"]
@@ -119,7 +119,7 @@ def test_a_resumed_run_keeps_no_episode_that_the_workers_ran_ahead_to(how, tmp_p
 def test_a_run_that_stops_inside_a_rollout_logs_the_episodes_of_lockstep(tmp_path):
     def episodes_of(layout):
         flags = "-n 1200 --seed 1 --eval-freq 120 -params n_envs:2 n_steps:300 batch_size:300 stop_at:-99"
-        return episodes_in(finish(DOORS, layout, flags, "-f", tmp_path))
+        return episodes_in(finish(DOORS, layout, flags, "final_episodes:2 -f", tmp_path))
 
     assert (found := episodes_of(WORKERS[1])) == episodes_of(DUMMY)
     assert [len(own) for own in found] == [60 // 6] * 2

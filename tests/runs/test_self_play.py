@@ -40,9 +40,8 @@ def test_a_game_that_ends_before_the_first_move_counts_in_scores_but_not_in_trai
 
 @pytest.mark.slow
 def test_self_play_learns_and_enjoy_reports_by_seat(tmp_path, capsys, any_seed):
-    folder = finish(
-        TICTACTOE, f"-n 14000 --seed {any_seed} --vec-env dummy -params opponent:self n_steps:32 -f", tmp_path
-    )
+    settings = "-params opponent:self n_steps:32 final_episodes:2"
+    folder = finish(TICTACTOE, f"-n 14000 --seed {any_seed} --vec-env dummy", settings, "-f", tmp_path)
     played = run("enjoy.py", TICTACTOE, "--no-render --n-episodes 200 --json --opponent random -f", tmp_path)
     result = json.loads(played.stdout)
     assert (result["illegal_actions"], list(result["by_seat"])) == (0, ["player_1", "player_2"])
@@ -59,7 +58,7 @@ def test_self_play_learns_and_enjoy_reports_by_seat(tmp_path, capsys, any_seed):
 def test_snapshots_are_kept_in_checkpoints_and_workers_change_no_game(tmp_path):
     flags = (
         "--algo ppo_mask --env classic/tictactoe-v3 --seed 3 -n 384 --eval-freq 192 --resume -params "
-        "n_envs:2 opponent:past normalize:True"
+        "n_envs:2 opponent:past normalize:True final_episodes:2"
     )
     pools, episodes = [], []
     for backend in ("dummy", "subproc"):
@@ -166,9 +165,8 @@ def first(obs, mask, env):
 def test_a_rule_is_an_opponent_in_workers_that_load_no_torch(tmp_path):
     (tmp_path / "rules.py").write_text(RULES)
     flags = "-n 64 --eval-freq 64 --vec-env subproc -params n_envs:2 opponent:[random,rules.first]"
-    done = run(
-        ROOT / "train.py", TICTACTOE, flags, SMALL, "eval_opponent:rules:first", cwd=tmp_path, fresh=True
-    )
+    scoring = "final_episodes:2 eval_opponent:rules:first"
+    done = run(ROOT / "train.py", TICTACTOE, flags, SMALL, scoring, cwd=tmp_path, fresh=True)
     assert done.returncode == 0, done.stderr
     assert "against random or rules.first; evaluated against rules:first" in done.stdout
     assert (tmp_path / "moved").exists()

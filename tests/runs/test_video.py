@@ -21,7 +21,7 @@ imageio_ffmpeg = pytest.importorskip("imageio_ffmpeg")
 )
 @pytest.mark.slow
 def test_a_video_has_every_frame_of_an_episode_from_its_first_to_its_last(tmp_path, capsys, job, backend):
-    finish(job, "-n 64 --vec-env", backend, "-params n_envs:1", SMALL, "-f", tmp_path)
+    finish(job, "-n 64 --eval-freq -1 --vec-env", backend, "-params n_envs:1", SMALL, "-f", tmp_path)
     said = enjoy(
         capsys,
         job,
@@ -37,7 +37,7 @@ def test_a_video_has_every_frame_of_an_episode_from_its_first_to_its_last(tmp_pa
 @pytest.mark.slow
 def test_a_gif_moves(tmp_path, capsys):
     job = "--algo ppo --env CartPole-v1 -f", tmp_path
-    finish(*job, "-n 64 -params", SMALL)
+    finish(*job, "-n 64 --eval-freq -1 -params", SMALL)
     enjoy(capsys, *job, "-n 6 --video", tmp_path / "out.gif")
     with Image.open(tmp_path / "out.gif") as gif:
         first = gif.convert("RGB").tobytes()
@@ -65,7 +65,7 @@ def test_tensorboard_and_wandb_get_the_same_metrics_the_config_and_the_videos(tm
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     job = "train.py --algo ppo_mask --env Taxi-v4 --env-kwargs max_episode_steps:5 -n 384 --eval-freq 256"
-    done = run(job, "--video --track -params", SMALL, "-tb", tmp_path / "tb", "-f", tmp_path)
+    done = run(job, "--video --track -params final_episodes:2", SMALL, "-tb", tmp_path / "tb", "-f", tmp_path)
     assert done.returncode == 0, done.stderr
     board = EventAccumulator(str(next((tmp_path / "tb").glob("*/*")))).Reload()
     assert board.Images("eval/video")[0].encoded_image_string.startswith(b"GIF")
@@ -95,7 +95,7 @@ def test_wandb_is_told_a_runs_name_and_that_it_failed(tmp_path, offline_wandb):
 @pytest.mark.slow
 def test_a_missing_renderer_or_encoder_is_named(tmp_path, capsys, monkeypatch):
     job = "--env CartPole-v1 -f", tmp_path
-    finish(*job, "-n 32 -params", SMALL)
+    finish(*job, "-n 32 --eval-freq -1 -params", SMALL)
     monkeypatch.setitem(sys.modules, "pygame", None)
     for words in ([], ["--video", tmp_path / "out.mp4"]):
         with refused("cannot-render", "pip install pygame"):

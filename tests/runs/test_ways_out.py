@@ -16,7 +16,10 @@ from tests.helpers import ROOT, SMALL, Watcher, check, is_of_kind, record_of, ru
 from vecmask.run import files
 from vecmask.training import trainer
 
-RUN = f"--algo ppo_mask --env tests.toys:Doors --vec-env dummy -n 512 --eval-freq 128 -params {SMALL}"
+RUN = (
+    "--algo ppo_mask --env tests.toys:Doors --vec-env dummy -n 512 --eval-freq 128 "
+    f"-params final_episodes:2 {SMALL}"
+)
 
 
 class Misbehaves(BaseCallback):
@@ -96,7 +99,9 @@ def test_code_that_changes_the_working_folder_moves_no_file(tmp_path):
         "import os, pathlib, pettingzoo\nos.chdir(pathlib.Path(__file__).with_name('sim'))\n"
         "def game(**kwargs): return pettingzoo.make('aec', 'classic/tictactoe-v3', **kwargs)"
     )
-    (tmp_path / "my.yml").write_text("default: {n_timesteps: 32, n_steps: 32, batch_size: 32, n_envs: 1}")
+    (tmp_path / "my.yml").write_text(
+        "default: {n_timesteps: 32, n_steps: 32, batch_size: 32, n_envs: 1, final_episodes: 2}"
+    )
     which, first = "--algo ppo_mask --env wanders:game -f logs", "logs/ppo_mask/game_1"
     for words in (
         (ROOT / "train.py", which, "-conf my.yml -params opponent:random"),
@@ -125,7 +130,7 @@ def test_output_that_nobody_takes_fails_nothing(stream, tmp_path):
     (tmp_path / "chatty.py").write_text(CHATTY)
     words = (
         ROOT / "train.py",
-        f"--env chatty:Env --vec-env subproc -n 64 --verbose 2 -params n_envs:2 {SMALL}",
+        f"--env chatty:Env --vec-env subproc -n 64 --verbose 2 -params n_envs:2 final_episodes:2 {SMALL}",
     )
     if stream == "closed descriptor":
         options = {"stdout": subprocess.DEVNULL, "preexec_fn": lambda: os.closerange(1, 3)}

@@ -46,5 +46,5 @@ class ThreadExecutor:
 
 @pytest.fixture
 def jobs_in_a_thread(monkeypatch):
-    """Spare a test that is not about processes the seconds in which a job's process loads torch."""
+    """Spare a test that is not about processes the start of one for its jobs."""
     monkeypatch.setattr(driver, "LocalExecutor", ThreadExecutor)

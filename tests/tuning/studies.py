@@ -38,6 +38,8 @@ def trials_in(storage):
         storage = f"sqlite:///{next(storage.rglob('study.db'))}"
     if storage.endswith(".log"):
         storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(storage))
+    elif storage.startswith("sqlite"):
+        storage = optuna.storages.RDBStorage(storage, skip_compatibility_check=True, skip_table_creation=True)
     return optuna.load_study(study_name=None, storage=storage).trials
 
 

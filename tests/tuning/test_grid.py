@@ -53,7 +53,10 @@ def test_every_combination_is_probed_before_the_first_starts(tmp_path):
 @in_a_thread
 def test_a_grid_is_ranked_by_the_objective_and_is_resumed_run_by_run(tmp_path, capsys):
     scoring = {"objective": "min flow", "baselines": ["tests.evaluation.envs.shortest"], "n_envs": 1}
-    flags = conf(tmp_path, {}, QUEUE, **scoring), "--eval-episodes 4 --seeds 1 2 --name sizes --resume"
+    flags = (
+        conf(tmp_path, {}, QUEUE, final_episodes=8, **scoring),
+        "--eval-episodes 4 --seeds 1 2 --name sizes --resume",
+    )
     code, said = command(capsys, "train", *flags, "--grid env_kwargs.n:[6,3]")
     runs = {(one.config["env_kwargs"]["n"], one.seed): one for one in list_runs(tmp_path)}
     assert (code, sorted(runs)) == (0, [(3, 1), (3, 2), (6, 1), (6, 2)])

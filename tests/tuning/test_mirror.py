@@ -35,7 +35,7 @@ class Lossy:
 
 
 def sweep(tmp_path, executor):
-    report = check(conf(tmp_path, {}), "--vec-env dummy --save-freq 64")
+    report = check(conf(tmp_path, {}, final_episodes=1), "--vec-env dummy --save-freq 64")
     driver = Driver(executor, TrialTable(), StopSignals())
     driver.run(seeds := Sweep([Combination.of("", report.looked_up, report)], [1], driver))
     return seeds.results["seed 1"]

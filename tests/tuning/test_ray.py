@@ -50,29 +50,15 @@ def project(tmp_path):
     return folder
 
 
-def test_seeds_come_back_as_runs_in_the_drivers_folder(cluster, project, tmp_path, monkeypatch):
-    monkeypatch.setenv("GIT_DIR", str(tmp_path / "git"))  # The nodes are up, so only the driver finds it.
-    monkeypatch.setenv("GIT_WORK_TREE", str(project))
-    git = "git", "-c", "user.name=test", "-c", "user.email=test@example.com"
-    for words in ("init", "add shop.py", "commit -m shop", "rev-parse HEAD"):
-        commit = subprocess.check_output([*git, *words.split()], cwd=project, text=True).strip()
-    flags = [*conf(project, {}, env="shop:Shop"), "--executor", "ray", "--ray-address", cluster.address]
-    done = run(ROOT / "train.py", flags, "--seeds 1 2 --n-jobs 2", cwd=project)
-    assert "Mean reward 2.00 [2.00, 2.00]" in done.stdout, done.stderr
-    assert sorted(record_of(path)["seed"] for path in project.glob("logs/ppo_mask/Shop_*")) == [1, 2]
-    assert {record_of(folder.path)["code"]["git_commit"] for folder in runs_in(project)} == {commit}
-    played = run(ROOT / "enjoy.py", "--algo ppo_mask --env shop:Shop -f logs --no-render -n 3", cwd=project)
-    assert "Mean reward: 2.00" in played.stdout
-
-
-def test_a_study_prunes_and_outlives_a_node(cluster, project, tmp_path):
+def test_a_study_of_several_seeds_prunes_and_outlives_a_node(cluster, project, tmp_path):
     (gate := tmp_path / "gate").mkdir()
     search = {"env_kwargs.level": {"low": 1.0, "high": 9.0}}
     flags = conf(project, search, env="shop:Shop", env_kwargs={"gate": str(gate)})
     flags += ["--executor", "ray", "--ray-address", cluster.address]
+    # With this seed the levels are 2.9, 8.5 and, after the retry, 3.0.
     tune = (
-        "-optimize --max-total-trials 7 --n-jobs 2 --n-startup-trials 1 --n-evaluations 2 --seed 1 "
-        "--sampler random"
+        "-optimize --max-total-trials 3 --trial-seeds 2 --n-jobs 2 --n-startup-trials 1 --n-evaluations 2 "
+        "--seed 5 --sampler random"
     )
     process = start(ROOT / "train.py", flags, tune, "--no-optim-plots", cwd=project)
     wait_for(lambda: len(list(gate.iterdir())) == 2)
@@ -82,10 +68,13 @@ def test_a_study_prunes_and_outlives_a_node(cluster, project, tmp_path):
     (gate / ".open").touch()
     process.communicate()
     trials = trials_in(project / "logs")
-    assert (process.returncode, len(trials), states(trials).count("FAIL")) == (0, 8, 1)
+    assert (process.returncode, len(trials), states(trials).count("FAIL")) == (0, 4, 1)
     assert "PRUNED" in states(trials)
     (lost,) = (trial for trial in trials if trial.state.name == "FAIL")
     assert [trial.params for trial in trials].count(lost.params) == 2
+    best = max(trials, key=lambda trial: trial.value or 0)
+    price = pytest.approx(2 * best.params["env_kwargs.level"])
+    assert (best.value, list(best.user_attrs["by_seed"].values())) == (price, [price] * 2)
     assert list(project.rglob("best.yml"))
 
 
@@ -103,7 +92,20 @@ def episodes_of(folder):
     return len(folder.monitor_files[0].read_text().splitlines()) - 2
 
 
-def test_a_seed_whose_node_is_lost_goes_on_from_its_last_checkpoint(cluster, project, tmp_path):
+@pytest.fixture
+def commit(cluster, project, tmp_path, monkeypatch):
+    """That of the project's repository. The nodes are up already, so only the driver finds it."""
+    monkeypatch.setenv("GIT_DIR", str(tmp_path / "git"))
+    monkeypatch.setenv("GIT_WORK_TREE", str(project))
+    git = "git", "-c", "user.name=test", "-c", "user.email=test@example.com"
+    for words in ("init", "add shop.py", "commit -m shop"):
+        subprocess.run([*git, *words.split()], cwd=project, check=True)
+    return subprocess.check_output([*git, "rev-parse", "HEAD"], cwd=project, text=True).strip()
+
+
+def test_seeds_come_back_as_runs_and_one_whose_node_is_lost_goes_on_from_its_last_checkpoint(
+    cluster, project, commit, tmp_path
+):
     words = gated_seeds(cluster, project, gate := tmp_path / "gate")
     process = start(*words, "--n-jobs 2 --checkpoint-seconds 0.000001 --save-freq 100 -tb tb", cwd=project)
     wait_for(lambda: len(list(gate.iterdir())) == 2)
@@ -115,6 +117,7 @@ def test_a_seed_whose_node_is_lost_goes_on_from_its_last_checkpoint(cluster, pro
     (gate / ".open").touch()
     said, errors = process.communicate()
     assert process.returncode == 0, said + errors
+    assert "Mean reward 2.00 [2.00, 2.00]" in said
     runs = runs_in(project)
     (lost,) = (folder for folder in runs if record_of(folder.path)["plan"]["resume_from"])
     assert f"Resuming from {lost.path}" in said
@@ -123,10 +126,13 @@ def test_a_seed_whose_node_is_lost_goes_on_from_its_last_checkpoint(cluster, pro
     for folder in runs:
         record = record_of(folder.path)
         assert (record["status"], record["num_timesteps"]) == ("finished", episodes_of(folder))
+        assert record["code"]["git_commit"] == commit
         assert folder.checkpoint(100).exists()
         assert len(list(folder.path.glob("checkpoints/*"))) == 3
         assert record["tensorboard"] == str(folder.path / "tensorboard/Shop/MaskablePPO_1")
         assert len(list(folder.path.glob("tensorboard/*/*/events.*"))) == 1 + (folder == lost)
+    played = run(ROOT / "enjoy.py", "--algo ppo_mask --env shop:Shop -f logs --no-render -n 3", cwd=project)
+    assert "Mean reward: 2.00" in played.stdout
 
 
 def test_sigterm_brings_the_checkpoints_home_and_resume_goes_on_from_them(cluster, project, tmp_path):

@@ -110,7 +110,7 @@ def test_poor_trials_are_pruned(tmp_path, capsys):
 @pytest.mark.slow
 @in_a_thread
 def test_confirm_ranks_by_fresh_seeds_and_not_by_luck(tmp_path, capsys):
-    flags = conf(tmp_path, {"env_kwargs.level": {"low": 1.0, "high": 2.0}}, LUCKY)
+    flags = conf(tmp_path, {"env_kwargs.level": {"low": 1.0, "high": 2.0}}, LUCKY, n_timesteps=64)
     code, said = command(capsys, "train", flags, TUNE, "--n-trials 4 --confirm 4 --seeds 5 6")
     assert code == 0
     trials = trials_in(tmp_path / "logs")

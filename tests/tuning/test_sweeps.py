@@ -30,7 +30,7 @@ def test_each_seed_is_an_ordinary_run_and_their_mean_has_an_interval(tmp_path, c
 
 
 def test_resume_finishes_an_interrupted_sweep(tmp_path, capsys):
-    flags = [*conf(tmp_path, {}, n_timesteps=12_800), "--seeds", 1, 2, 3, "--resume"]
+    flags = [*conf(tmp_path, {}, n_timesteps=12_800, final_episodes=1), "--seeds", 1, 2, 3, "--resume"]
     process = start("train.py", flags, start_new_session=True)
     wait_for(lambda: any(file.stat().st_size > 500 for file in tmp_path.glob("logs/*/Dial_2/*.csv")))
     os.killpg(process.pid, signal.SIGTERM)
@@ -52,7 +52,7 @@ def test_resume_finishes_an_interrupted_sweep(tmp_path, capsys):
 
 @in_a_thread
 def test_a_sweep_from_a_first_model_is_resumed_and_told_from_one_without(tmp_path, capsys):
-    flags = conf(tmp_path, {})
+    flags = conf(tmp_path, {}, final_episodes=1)
     first = finish(flags, "-params policy_kwargs:dict(net_arch=[7]) -f", tmp_path / "first").final_model
     command(capsys, "train", flags, "--seeds 1 -i", first)
     record = runs_by_seed(tmp_path)[1] / "run.json"

@@ -118,7 +118,7 @@ class _JobProcess:
     """A process that runs job after job, so that torch is loaded once."""
 
     def __init__(self, cores: int) -> None:
-        context = multiprocessing.get_context(START_METHOD)
+        context: Any = multiprocessing.get_context(START_METHOD)
         self.pipe, child_pipe = context.Pipe()
         child_stop, self.stop_pipe = context.Pipe(duplex=False)
         args = child_pipe, child_stop, cores, dict(os.environ)
@@ -172,6 +172,7 @@ def _serve(pipe: Connection, stop_pipe: Connection, cores: int, environ: dict[st
             if job is None:
                 return
             pipe.send(run_job(job, send, stop))
+            gc.collect()  # A model is a cycle. It is freed while the driver draws the next job.
 
 
 def _stop_on(stop_pipe: Connection, stop: StopSignals) -> None:

@@ -1,7 +1,5 @@
 """What the commands and the public API say of one player against another must be true."""
 
-import json
-
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -10,7 +8,10 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 import vecmask
 from tests.evaluation import tricky
-from tests.helpers import command, record_of, run
+from tests.helpers import command, json_of, record_of
+from vecmask.config.run_config import Objective
+from vecmask.play.standings import Standing
+from vecmask.play.verdicts import Scores
 
 pytestmark = pytest.mark.slow
 
@@ -23,9 +24,9 @@ def path_of(name):
 
 def compare(env, players, *flags):
     names = [path_of(str(name)) for name in players]
-    done = run("-m vecmask evaluate", names, "--env", path_of(env), "--json", *flags)
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
+    code, result = json_of("evaluate", names, "--env", path_of(env), "--vec-env dummy", *flags)
+    assert code == 0, result
+    return result
 
 
 def rewards_of(player):
@@ -44,7 +45,7 @@ def test_random_play_does_not_know_the_envs_cards():
 
 
 def test_the_seat_does_not_follow_the_games_first_draw():
-    (player,) = compare("Show", ["random"], "--n-episodes 400 --vec-env dummy")["players"]
+    (player,) = compare("Show", ["random"], "--n-episodes 400")["players"]
     counts = [seat[outcome] for seat in player["by_seat"].values() for outcome in ("wins", "losses")]
     assert min(counts) > 60
 
@@ -71,7 +72,7 @@ def test_python_and_the_command_play_the_held_out_set_and_not_the_one_that_picks
 
 @pytest.mark.parametrize("source", ["seed", "constructor", "own generator", "data"])
 def test_a_rule_ties_with_itself_wherever_the_env_draws_its_instance(source):
-    flags = ["--env-kwargs", f"source:'{source}'"], "--n-envs 3 --n-episodes 30 --vec-env dummy"
+    flags = ["--env-kwargs", f"source:'{source}'"], "--n-envs 3 --n-episodes 30"
     result = compare("Market", ["first", "first_again"], *flags)
     ours, theirs = result["players"]
     assert rewards_of(ours) == rewards_of(theirs)
@@ -88,8 +89,9 @@ def test_a_rule_ties_with_itself_wherever_the_env_draws_its_instance(source):
         ("Show", f"--env-kwargs pay:together --opponent {path_of('growing_bolder')}"),
     ],
 )
-def test_no_player_inherits_what_another_has_left_in_the_env_or_its_opponent(env, flags):
-    result = compare(env, ["first", "first_again"], flags, "--n-envs 2 --n-episodes 50 --vec-env dummy")
+def test_no_player_inherits_what_another_has_left_in_the_env_or_its_opponent(env, flags, monkeypatch):
+    monkeypatch.setattr(tricky, "_games_seen", [])
+    result = compare(env, ["first", "first_again"], flags, "--n-envs 2 --n-episodes 50")
     ours, theirs = result["players"]
     assert rewards_of(ours) == rewards_of(theirs)
     assert len(set(rewards_of(ours))) > 1
@@ -126,6 +128,27 @@ def test_a_handful_of_drawn_instances_gives_no_verdict():
     assert [verdict_on(10), verdict_on(20)] == ["too_few_instances", "beats"]
 
 
+@pytest.mark.parametrize(
+    ("count", "are_the_users", "verdict"),
+    [(5, False, "too_few_instances"), (20, False, "beats"), (5, True, "open"), (6, True, "beats")],
+)
+def test_equal_scores_have_no_interval_and_a_few_give_no_verdict(count, are_the_users, verdict):
+    flags = [f"--n-episodes {count}"]
+    if are_the_users:
+        flags += ["-params", [f"eval_options:{[{'day': day} for day in range(count)]}"]]
+    winner = compare("FlatRate", ["first", "second"], *flags)["players"][1]
+    paired = winner["versus_first"]
+    assert (winner["mean_reward"], winner["intervals"]["reward"]) == (1, [None, None])
+    assert (paired["verdict"], paired["difference"], paired["low"]) == (verdict, 1, None)
+
+
+def test_seeds_that_all_lead_by_the_same_have_a_verdict_and_no_interval():
+    starts = np.arange(20)
+    ours, theirs = (Scores({"reward": np.full(20, reward)}, starts) for reward in (1.0, 0.0))
+    standing = Standing.of(ours, "the rule", theirs, Objective())
+    assert str(Standing.across([standing] * 3)) == str(standing) == "beats the rule by 1.00"
+
+
 def test_a_player_whose_bad_episodes_lack_the_objective_beats_nobody():
     result = compare("Market", ["first", "second"], ["-params", "objective:max profit"])
     steady, lacking = result["players"]
@@ -149,7 +172,7 @@ def test_a_model_with_illegal_actions_beats_nobody_and_is_marked_everywhere(tmp_
 
 
 def test_the_whole_team_that_takes_the_points_has_won():
-    (player,) = compare("Show", ["random"], "--env-kwargs pay:teams --vec-env dummy")["players"]
+    (player,) = compare("Show", ["random"], "--env-kwargs pay:teams")["players"]
     outcomes = {(episode["reward"], episode["outcome"]) for episode in player["episodes"]}
     assert outcomes == {(1, "win"), (-1, "loss")}
 
@@ -195,9 +218,9 @@ def test_envs_that_share_a_modules_state_and_draw_at_random_get_a_process_each(t
 def test_the_baselines_do_not_use_up_the_time_limit(tmp_path):
     params = {
         "baselines": [path_of("slow_first")],
-        "eval_episodes": 20,
+        "eval_episodes": 10,
         "final_episodes": 1,
-        "time_limit": "2s",
+        "time_limit": "1s",
     }
     assert "stop_reason" not in record_of(train(tmp_path, "Market", params).path)
 

@@ -94,6 +94,13 @@ def slow_first(obs, mask):
     return 0
 
 
+class FlatRate(Market):
+    """The second good pays 1 and the first nothing, whatever the prices."""
+
+    def step(self, action):
+        return self.prices, float(action), True, False, {}
+
+
 class Tiring(Market):
     """From its fortieth episode on it pays half, and no observation shows that."""
 

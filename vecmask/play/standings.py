@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from vecmask.config.run_config import REWARD, Objective
 from vecmask.errors import counted
 from vecmask.play.verdicts import FEWEST_FOR_A_VERDICT, Estimate, Paired, Scores, Verdict, mean_of
@@ -112,13 +114,16 @@ class Standing:
 
     def _verdict_of_the_seeds(self) -> Verdict:
         verdicts = set(self.by_seed)
-        lead = self.paired.lead
         if Verdict.UNPAIRED in verdicts:
             return Verdict.UNPAIRED
         if self._lacks_episodes:  # The differences leave those out, so only a unanimous verdict holds.
             if verdicts in ({Verdict.BEATS}, {Verdict.LOSES}):
                 return self.by_seed[0]
             return Verdict.LACKS_OBJECTIVE
+        lead = self.paired.lead
+        difference = self.paired.difference
+        if difference.low is None:  # It is the same in every episode of every seed.
+            lead = self.paired.objective.sign * int(np.sign(difference.value))
         if lead == 0:
             return Verdict.TIES if verdicts == {Verdict.TIES} else Verdict.OPEN
         winners_flaws = self.flaws if lead > 0 else self.rivals_flaws

@@ -1,7 +1,8 @@
 """What scores show: a mean with its interval, and one player against another on the same instances.
 
 Every interval that vecmask shows is Student's t, at 95%. Two players are compared episode by episode, since
-pairing takes out the instances' own spread.
+pairing takes out the instances' own spread. Scores that are all equal have no interval: five wins of five
+show no spread, and yet the next game may be lost.
 """
 
 import math
@@ -24,7 +25,7 @@ ILLEGAL_ACTIONS = "illegal actions"
 
 
 class Estimate(NamedTuple):
-    """A value and its 95% interval, which a single score does not have."""
+    """A value and its 95% interval, which a single score and equal scores do not have."""
 
     value: float
     low: float | None = None
@@ -32,6 +33,8 @@ class Estimate(NamedTuple):
 
     @classmethod
     def around(cls, value: float, margin: float) -> "Estimate":
+        if margin == 0:
+            return cls(value)
         return cls(value, value - margin, value + margin)
 
     @property
@@ -88,8 +91,7 @@ def mean_of(scores: Sequence[float] | np.ndarray, games: np.ndarray | None = Non
     if count < 2 or not math.isfinite(mean):
         return Estimate(mean)
     if known.min() == known.max():  # Their sum may be off in its last digit.
-        score = float(known[0])
-        return Estimate(score, score, score)
+        return Estimate(float(known[0]))
     deviations = np.bincount(games[is_known], known - mean) / known.size
     margin = float(_t_quantile(count) * math.hypot(*deviations) * math.sqrt(count / (count - 1)))
     return Estimate.around(mean, margin)
@@ -265,9 +267,14 @@ class Paired(NamedTuple):
 
     @property
     def lead(self) -> int:
-        """1 if the interval is on the first's side of zero, -1 if it is on the other's, and else 0."""
+        """1 if the first is clearly ahead, -1 if the other is, and else 0.
+
+        The interval decides, or where there is none, the sign test.
+        """
         _, low, high = self.difference
-        if low is None or high is None or low <= 0 <= high:
+        if low is None or high is None:
+            return self._lead_by_sign_test()
+        if low <= 0 <= high:
             return 0
         if low > 0:
             return self.objective.sign
@@ -283,13 +290,15 @@ class Paired(NamedTuple):
         objective = self.objective
         lead = self.lead
         without_interval = self._replace(difference=Estimate(self.difference.value))
-        if self.wins + self.losses + self.ties == 1 and (
-            len(ours) >= FEWEST_FOR_A_VERDICT or not ours.n_options
-        ):
-            lead = self.wins - self.losses  # One game, which has always gone the same way.
+        lacks_episodes = ours.lacking(objective) or theirs.lacking(objective)
+        is_one_game = self.wins + self.losses + self.ties == 1
+        has_equal_differences = self.difference.low is None and not lacks_episodes
+        is_a_few_of_the_users = ours.n_options and len(ours) < FEWEST_FOR_A_VERDICT
+        if (is_one_game or has_equal_differences) and not is_a_few_of_the_users:
+            lead = int(np.sign(self.wins - self.losses))  # Every episode has gone the same way.
 
         paired = self
-        if ours.lacking(objective) or theirs.lacking(objective):
+        if lacks_episodes:
             # The difference leaves out those episodes, so it speaks only against the player that has them.
             lacking = theirs if lead > 0 else ours
             if lead == 0 or not lacking.lacking(objective):

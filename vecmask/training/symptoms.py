@@ -15,7 +15,7 @@ from vecmask.config.run_config import REWARD, Objective, RunConfig
 from vecmask.config.settings import RANDOM
 from vecmask.play.comparison import Comparison
 from vecmask.play.episodes import Measures
-from vecmask.play.verdicts import Paired, Scores, Verdict, mean_of
+from vecmask.play.verdicts import Paired, Scores, Verdict, mean_of, spell
 from vecmask.run.logs import Sample
 
 FEWEST_STEPS = 10_000
@@ -332,8 +332,8 @@ def no_better_than_random(run: Evidence) -> Finding | None:
     if not is_over and is_ahead and (was_better or run.return_has_risen):
         return None  # A slow learner's small lead comes and goes, as on TSP. Its end will tell.
 
-    ours = mean_of(match.ours[measure])._replace(low=None)
-    theirs = mean_of(match.theirs[measure])._replace(low=None)
+    ours = spell(mean_of(match.ours[measure]).value)
+    theirs = spell(mean_of(match.theirs[measure]).value)
     verdict = "worse" if paired.lead < 0 else "no better"
     what = (
         f"The agent is {verdict} than random play on {match.objective}: {ours} against {theirs}, "

@@ -2,10 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -127,6 +127,19 @@ class Episode:
     seconds: float = field(default=math.nan, repr=False, compare=False)
 
 
+class Outcomes(NamedTuple):
+    """How one side's turn-based games have ended."""
+
+    wins: int
+    draws: int
+    losses: int
+
+    @classmethod
+    def of(cls, games: Iterable[Episode]) -> Self:
+        counts = Counter(game.outcome for game in games)
+        return cls(counts["win"], counts["draw"], counts["loss"])
+
+
 @dataclass
 class Evaluation:
     """The result of `evaluate`, with summaries such as `mean_reward`, `returns`, `metrics` and `by_seat`.
@@ -207,10 +220,13 @@ class Evaluation:
     @property
     def by_seat(self) -> dict[str, dict[str, int]]:
         """The wins, draws and losses of a turn-based game."""
-        counts = Counter((episode.seat, episode.outcome) for episode in self.games)
-        names = {"wins": "win", "draws": "draw", "losses": "loss"}
-        seats = sorted({seat for seat, outcome in counts if seat is not None and outcome in names.values()})
-        return {seat: {name: counts[seat, outcome] for name, outcome in names.items()} for seat in seats}
+        games = self.games
+        by_seat = {}
+        for seat in sorted({game.seat for game in games if game.seat is not None}):
+            outcomes = Outcomes.of(game for game in games if game.seat == seat)
+            if any(outcomes):
+                by_seat[seat] = outcomes._asdict()
+        return by_seat
 
     @property
     def mean_reward(self) -> float:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from vecmask.play.episodes import Evaluation
+from vecmask.play.episodes import Evaluation, Outcomes
 from vecmask.play.verdicts import Estimate, Scores, games_in
 from vecmask.seeds import Stream, generator_for
 
@@ -36,7 +36,7 @@ class Match(NamedTuple):
 
     @classmethod
     def of(cls, first: str, second: str, evaluation: Evaluation, n_seats: int) -> Self:
-        """A game that two greedy players only repeat is evidence once."""
+        """Return the match that `first` has played. A game that only repeats another earns no points."""
         rows: list[tuple[float, int]] = []
         for play in evaluation.by_team.values() or [evaluation]:
             games = games_in([Scores.of(play)], "reward").tolist()
@@ -45,9 +45,7 @@ class Match(NamedTuple):
                 points = [_POINTS[str(episode.outcome)] for episode in play.episodes[start : start + n_seats]]
                 by_opening[tuple(games[start : start + n_seats])] = sum(points), len(points)
             rows += by_opening.values()
-        outcomes = [episode.outcome for episode in evaluation.games]
-        wins, draws, losses = (outcomes.count(outcome) for outcome in _POINTS)
-        return cls(first, second, wins, draws, losses, np.array(rows), evaluation.illegal_actions)
+        return cls(first, second, *Outcomes.of(evaluation.games), np.array(rows), evaluation.illegal_actions)
 
     def with_return(self, other: "Match") -> Self:
         """Add the games in which the two had each other's places."""
@@ -95,13 +93,13 @@ class Tournament:
         estimates = [Estimate(*map(float, row)) for row in zip(ratings[0], lows, highs, strict=True)]
         return dict(sorted(zip(self.names, estimates, strict=True), key=lambda pair: -pair[1].value))
 
-    def result_of(self, name: str, other: str) -> tuple[int, int, int] | None:
+    def result_of(self, name: str, other: str) -> Outcomes | None:
         """Return a player's wins, draws and losses against another."""
         for match in self.matches:
             if (match.first, match.second) == (name, other):
-                return match.wins, match.draws, match.losses
+                return Outcomes(match.wins, match.draws, match.losses)
             if (match.second, match.first) == (name, other):
-                return match.losses, match.draws, match.wins
+                return Outcomes(match.losses, match.draws, match.wins)
         return None
 
     def rows(self) -> list[dict[str, Any]]:

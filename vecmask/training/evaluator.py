@@ -291,10 +291,9 @@ class Evaluator:
         self, name: str, player: Player, instances: Instances, staged: Staging, limits: dict[str, Any]
     ) -> Evaluation:
         plan = self.plan
-
         on_step = self._reporter(name, instances.count)
-        self.envs.rewind(is_compared=instances.purpose != Stream.EVALUATION or bool(plan.baselines))
         is_timed = instances.purpose != Stream.EVALUATION
+        self.envs.rewind(is_compared=is_timed or bool(plan.baselines))
         with staged(self.venv) as venv:
             if is_timed:
                 mask_getter(venv)  # An env's first reset may compile or load something, which is no player's.

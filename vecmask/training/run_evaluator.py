@@ -23,7 +23,7 @@ from vecmask.envs.players import RandomPlayer, as_player
 from vecmask.errors import ConfigError
 from vecmask.play.benchmark import Batch, Benchmark
 from vecmask.play.comparison import Comparison
-from vecmask.play.episodes import Evaluation, Instances, Measures
+from vecmask.play.episodes import Evaluation, Instances, Measures, Outcomes
 from vecmask.play.verdicts import Scores, summary_of
 from vecmask.run.files import reading, write_text
 from vecmask.run.identity import BASELINE
@@ -104,27 +104,22 @@ class RunEvaluator(Evaluator):
         Once the fixed opponents nearly always lose, scores against them differ by luck alone.
         """
         plan = self.plan
-        outcomes = [episode.outcome for episode in evaluation.games]
+        games = evaluation.games
         is_a_contest = (
             plan.env.has_opponents and not plan.is_cooperative and plan.config.objective == Objective()
         )
-        if not is_a_contest or outcomes.count("win") < _NEARLY_ALWAYS * len(outcomes):
+        if not is_a_contest or Outcomes.of(games).wins < _NEARLY_ALWAYS * len(games):
             return None
         if self.writer is None or self.writer.history.best_score == -math.inf or not _can_be_frozen(plan):
             return None
         # With neither chance nor random openings, two greedy players would play one game over and over.
-        is_greedy = plan.evaluates_deterministically and len(set(evaluation.starts)) > len(outcomes) / 4
+        is_greedy = plan.evaluates_deterministically and len(set(evaluation.starts)) > len(games) / 4
         with global_generators_seeded(0):
             best = agent_of_run(Run(self.writer.folder), self.writer.folder.best_model)
         rival = Snapshot.of(plan.config.algo, best, is_greedy)
-        match = self.play(
-            "the model",
-            ModelPlayer(model, is_greedy or plan.config.algorithm.off_policy),
-            self.instances,
-            rival=rival,
-        )
-        results = [episode.outcome for episode in match.games]
-        return results.count("win") >= results.count("loss")
+        player = ModelPlayer(model, is_greedy or plan.config.algorithm.off_policy)
+        outcomes = Outcomes.of(self.play("the model", player, self.instances, rival=rival).games)
+        return outcomes.wins >= outcomes.losses
 
     def play_baselines(self) -> None:
         """Play and store them, or read them back on resuming. A trial that keeps no files needs none."""
@@ -182,9 +177,15 @@ class RunEvaluator(Evaluator):
         shared = self.played.get(instances.purpose, {}).get(name)
         if shared is not None and len(shared) == instances.count:
             return shared
-        with self.writer.off_the_clock() if self.writer else nullcontext():
+        with self._off_the_clock():
             evaluation = self.play(name, as_player(self.plan.config.named_baselines[name]), instances)
         return self.envs.scores_of(evaluation, instances)
+
+    def _off_the_clock(self) -> AbstractContextManager[None]:
+        """Return a context whose seconds are not the run's."""
+        if self.writer is None:
+            return nullcontext()
+        return self.writer.off_the_clock()
 
     def baselines_on(self, instances: Instances) -> dict[str, Scores]:
         return {name: self._baseline(name, instances) for name in self.plan.baselines}
@@ -221,9 +222,8 @@ class RunEvaluator(Evaluator):
 
         def play(batch: Batch) -> Results:
             envs = EvaluationEnvs.for_batch(self.plan, batch, config.n_eval_envs)
-            with closing(
-                RunEvaluator(self.plan, writer, self.stop, self.listener, self._statistics, envs)
-            ) as judge:
+            judge = RunEvaluator(self.plan, writer, self.stop, self.listener, self._statistics, envs)
+            with closing(judge):
                 plays = {FINAL_MODEL: partial(judge.play_model, model)}
                 if writer is not None and writer.folder.best_model.exists():
                     plays[BEST_MODEL] = partial(judge._play_best_model, writer)
@@ -234,7 +234,7 @@ class RunEvaluator(Evaluator):
                     results[name] = evaluation, envs.scores_of(evaluation, batch)
             return results
 
-        with writer.off_the_clock() if writer else nullcontext():
+        with self._off_the_clock():
             return play_benchmark(benchmark, config.objective, play)
 
     def _play_best_model(self, writer: RunWriter, instances: Instances) -> Evaluation:

@@ -88,6 +88,17 @@ def test_a_batch_has_a_row_for_each_observation_and_draws_nothing(case):
     assert torch.equal(draws, torch.get_rng_state())
 
 
+@pytest.mark.filterwarnings("error:The given NumPy array is not writable")
+def test_a_mask_that_is_read_only_draws_no_warning():
+    agent = Agent(vecmask.MaskablePPO("MlpPolicy", Masked(spaces.Discrete(4), FLAGS)))
+    torch.set_warn_always(True)
+    try:
+        probabilities = agent.probabilities(np.zeros(5), np.frombuffer(bytes(FLAGS), bool))
+    finally:
+        torch.set_warn_always(False)
+    assert np.array_equal(probabilities > 0, FLAGS)
+
+
 def test_a_q_learner_has_a_value_for_each_action_and_is_sure_of_its_best():
     model = with_opinions(vecmask.MaskableDQN("MlpPolicy", Masked(spaces.Discrete(4), FLAGS), buffer_size=1))
     agent, obs = Agent(model), RNG.random(5, np.float32)

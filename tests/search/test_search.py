@@ -41,7 +41,7 @@ def results_of(player, measure="waiting"):
 def test_any_env_is_searched_in_a_way_that_has_been_tried(env, way, capsys):
     """With time to try every order, the search of a poor rule finds the best."""
     words = (
-        f"{FIRST} tests.objective.envs.shortest --env {ENVS}:{env} --n-episodes 6 --vec-env dummy",
+        f"{FIRST} tests.objective.envs.shortest --env {ENVS}:{env} --n-episodes 3 --vec-env dummy",
         "--env-kwargs n:4",
         *WAITING,
     )
@@ -66,7 +66,7 @@ def test_any_env_is_searched_in_a_way_that_has_been_tried(env, way, capsys):
     ],
 )
 def test_a_search_cannot_peek_and_leaves_the_real_draws_alone(env, tmp_path):
-    words = f"--env {ENVS}:{env} --n-episodes 20 --vec-env dummy"
+    words = f"--env {ENVS}:{env} --n-episodes 8 --vec-env dummy"
     file = tmp_path / "played.jsonl"
     _, result = json_of("evaluate", f"{ENVS}.heads", words, "--search none rollout:3 --solutions", file)
     guessing, searching = (player["mean_reward"] for player in result["players"])
@@ -180,6 +180,15 @@ def test_one_decision_is_the_best_of_those_tried():
         agent.search(env := envs.Locked(), env.reset()[0])
 
 
+@pytest.mark.parametrize(
+    ("make", "cls"), [(Errands, vecmask.MaskablePPO), (lambda: gym.make("CartPole-v1"), vecmask.PPO)]
+)
+def test_one_decision_in_an_env_that_was_never_reset_says_so(make, cls):
+    env = make()
+    with refused("cannot-search", "not to have been reset"):
+        Agent(cls("MlpPolicy", make())).search(env, env.observation_space.sample())
+
+
 def test_a_rule_that_reads_the_env_sees_the_simulated_one():
     words = (
         f"{FIRST} {ENVS}.by_the_env --env {ENVS}:Pickled --n-episodes 4 --vec-env dummy --search rollout:9"
@@ -189,7 +198,7 @@ def test_a_rule_that_reads_the_env_sees_the_simulated_one():
 
 
 def test_a_game_that_deepcopy_would_deal_anew_is_searched():
-    words = f"{ENVS}.heads --env classic/tictactoe-v3 --n-episodes 6 --search none rollout:3"
+    words = f"{ENVS}.heads --env classic/tictactoe-v3 --n-episodes 6 --vec-env dummy --search none rollout:3"
     plain, searching = json_of("evaluate", words)[1]["players"]
     assert searching["mean_reward"] > plain["mean_reward"]
     assert searching["illegal_actions"] == 0

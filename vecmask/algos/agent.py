@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from vecmask import nested
-from vecmask.algos.compiled_model import CompiledModel
+from vecmask.algos.compiled_model import CompiledModel, missing_masks
 from vecmask.envs.adapting import SpaceAdapter
 from vecmask.envs.pipeline import ClipActions, Normalize, Pipeline, frame_shapes
 from vecmask.envs.registry import api_of
@@ -262,9 +262,8 @@ class Agent:
             print(agent.probabilities(obs, info["action_mask"]))
         """
         batch = self._prepare(self.pipeline, obs, action_masks, state, episode_start, agent)
-        return _as_asked(
-            self._opened().probabilities(batch.obs, batch.masks, batch.recurrent_after_starts()), batch, agent
-        )
+        probabilities = self._opened().probabilities(batch.obs, batch.masks, batch.recurrent_after_starts())
+        return _as_asked(probabilities, batch, agent)
 
     def values(
         self,
@@ -296,9 +295,8 @@ class Agent:
             print(agent.values(obs, info["action_mask"]))
         """
         batch = self._prepare(self.pipeline, obs, action_masks, state, episode_start, agent)
-        return _as_asked(
-            self._opened().values(batch.obs, batch.masks, batch.recurrent_after_starts()), batch, agent
-        )
+        values = self._opened().values(batch.obs, batch.masks, batch.recurrent_after_starts())
+        return _as_asked(values, batch, agent)
 
     def solve(
         self,
@@ -362,16 +360,18 @@ class Agent:
             obs, info = env.reset(seed=1)
             env.step(Agent(vecmask.MaskablePPO("SetPolicy", env)).search(env, obs, "rollout:3"))
         """
+        from vecmask.algos.searching import explaining_a_missing_reset
         from vecmask.policies.traits import traits_of
 
         if self.n_stack > 1 or traits_of(self.model.policy).is_recurrent:
             what = "knows nothing of the earlier steps, which an LSTM or a frame stack needs."
             raise ConfigError(Problem("search", what, "Use solve.", code="cannot-search"))
-        if api_of(env) == "aec":
-            self._check_game(perfect_information)
-            env = self.solver.seat_in(env, self.pipeline, Method.named(method, "method"))
-        pipeline = self._pipeline_for(env)
-        return self.solver.decide(env, pipeline, Method.named(method, "method"), obs, action_masks)
+        parsed = Method.named(method, "method")
+        with explaining_a_missing_reset():
+            if api_of(env) == "aec":
+                self._check_game(perfect_information)
+                env = self.solver.seat_in(env, self.pipeline, parsed)
+            return self.solver.decide(env, self._pipeline_for(env), parsed, obs, action_masks)
 
     def _check_game(self, perfect_information: bool) -> None:
         if not (perfect_information or self.solver.perfect_information):
@@ -491,15 +491,13 @@ class Agent:
         return roster.mask(agent, flags)
 
     def _checked_masks(self, masks: Any, obs: Obs, count: int) -> Any:
-        name = self._player.name
-        if masks is None and self.takes_masks:
-            what = f"this {name} was trained with action masks, and would act illegally without"
-            raise MaskError(f"{what}: pass action_masks.")
-        if masks is not None and not self.takes_masks:
-            what = f"this {name} was trained without action masks, and cannot obey them"
-            raise MaskError(f"{what}: leave out action_masks.")
         if masks is None:
+            if self.takes_masks:
+                raise missing_masks(self._player.name)
             return None
+        if not self.takes_masks:
+            what = f"this {self._player.name} was trained without action masks, and cannot obey them"
+            raise MaskError(f"{what}: leave out action_masks.")
         return one_for_each(self._player.masks_for(obs, masks, self.adapter.layout), count)
 
 

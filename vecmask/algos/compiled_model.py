@@ -9,7 +9,7 @@ import pickle
 import zipfile
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,7 +17,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from vecmask.envs.pipeline import Normalize
+from vecmask.envs.pipeline import ClipActions, Normalize
+from vecmask.errors import MaskError
 from vecmask.items import ItemTable, shapes_in
 from vecmask.kernels.actor import GREEDY
 from vecmask.masks.given import checked_dependent_masks, checked_masks
@@ -43,6 +44,14 @@ def _digest_of_the_code() -> str:
 def _member_in(archive: zipfile.ZipFile) -> str:
     checksums = [f"{info.CRC:08x}" for info in archive.infolist() if info.filename in ("data", "policy.pth")]
     return f"vecmask/compiled-{_digest_of_the_code()}{''.join(checksums)}.pkl"
+
+
+def missing_masks(name: str) -> MaskError:
+    """Return the error for a model of this class, compiled or not, that is asked to act with no masks."""
+    return MaskError(
+        f"this {name} was trained with action masks, and would act illegally without: "
+        "pass action_masks. SB3's evaluate_policy does not: use vecmask.evaluate."
+    )
 
 
 @dataclass(frozen=True)
@@ -96,9 +105,15 @@ class CompiledModel:
     def actions(
         self, obs: Obs, masks: Any, state: Any, starts: np.ndarray, deterministic: bool
     ) -> tuple[np.ndarray, None]:
-        """A sample's seed comes from NumPy's global generator."""
+        """Return a batch's actions, and no state. A sample's seed comes from NumPy's global generator."""
         seed = GREEDY if deterministic else int(np.random.randint(2**62, dtype=np.int64))
         actions = self.actor(obs, masks, seed)
-        if isinstance(self.action_space, spaces.Box):
-            actions = np.minimum(np.maximum(actions, self.action_space.low), self.action_space.high)
+        if self._clip is not None:
+            actions = self._clip.actions(actions)
         return actions, None
+
+    @cached_property
+    def _clip(self) -> ClipActions | None:
+        if not isinstance(self.action_space, spaces.Box):
+            return None
+        return ClipActions(self.action_space.low, self.action_space.high)

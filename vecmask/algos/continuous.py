@@ -180,10 +180,10 @@ class TQC(SoftLearner, sb3_contrib.TQC):
     """
 
     def _objective(self) -> tuple[int, int]:
+        n_quantiles = self.critic.quantiles_total
         n_dropped = self.top_quantiles_to_drop_per_net * self.critic.n_critics
-        return ALL_QUANTILES, len(
-            range(self.critic.quantiles_total)[: self.critic.quantiles_total - n_dropped]
-        )
+        kept = range(n_quantiles)[: n_quantiles - n_dropped]  # Stock slices so, whatever the number.
+        return ALL_QUANTILES, len(kept)
 
 
 class TD3(DeterministicLearner, stable_baselines3.TD3):

@@ -19,7 +19,7 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_wrapper
 
 from vecmask.algos.callback_traits import evaluations_without_masks
-from vecmask.algos.compiled_model import CompiledModel
+from vecmask.algos.compiled_model import CompiledModel, missing_masks
 from vecmask.algos.internals import without_dynamo
 from vecmask.backends.cores import usable_cores
 from vecmask.backends.rollouts import ActFn
@@ -27,7 +27,7 @@ from vecmask.config.algorithms import ALGORITHMS
 from vecmask.config.policies import policy_row
 from vecmask.envs.adapting import SpaceAdapter
 from vecmask.envs.pipeline import CustomNormalize, EscapeKeys, normalizing_stage
-from vecmask.errors import ConfigError, MaskError, NonFiniteUpdateError
+from vecmask.errors import ConfigError, NonFiniteUpdateError
 from vecmask.items import ItemTable
 from vecmask.kernels.set_actor import CompiledSetActor
 from vecmask.masks.given import checked_masks
@@ -105,20 +105,20 @@ class Learner(BaseAlgorithm):
             file.write(content.getvalue())
 
     def _compiled_model(self) -> CompiledModel | None:
-        """Return None unless it would act, with no env and no torch, just as `vecmask.load` has the model."""
+        """Return its form that needs no torch, or None if that would not act just as the loaded model."""
         actor = self.compiled_actor(deterministic=True)
         if actor is None or not self.trained_with_masks or policy_row(self.policy).has_members:
             return None
         normalizers: list[Any] = normalizers_in(self.env)
-        normalizer, *inner = normalizers or [None]
-        stage: Any = normalizing_stage(normalizer) if normalizer and normalizer.norm_obs else None
-        if inner or isinstance(stage, CustomNormalize):
+        if len(normalizers) > 1:
             return None
-        if (
-            normalizer
-            and not parts(normalizer.observation_space).keys() <= parts(self.observation_space).keys()
-        ):
-            return None
+        stage: Any = None
+        for normalizer in normalizers:
+            if normalizer.norm_obs:
+                stage = normalizing_stage(normalizer)
+            has_our_keys = parts(normalizer.observation_space).keys() <= parts(self.observation_space).keys()
+            if isinstance(stage, CustomNormalize) or not has_our_keys:
+                return None
         classes = [f"{cls.__module__}.{cls.__name__}" for cls in type(self).__mro__]
         row = next(row for row in ALGORITHMS.values() if str(row.ours) in classes)
         structure = traits_of(self.policy).structure
@@ -234,8 +234,5 @@ class Learner(BaseAlgorithm):
         if action_masks is not None:
             return self.masks_for(obs, action_masks, self.adapter.layout if self.adapter else None)
         if self.trained_with_masks:
-            raise MaskError(
-                f"this {type(self).__name__} was trained with action masks, and would act illegally without: "
-                "pass action_masks. SB3's evaluate_policy does not: use vecmask.evaluate."
-            )
+            raise missing_masks(type(self).__name__)
         return None

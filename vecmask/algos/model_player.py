@@ -21,7 +21,7 @@ from vecmask.kernels.actor import GREEDY
 from vecmask.masks.given import checked_masks
 from vecmask.masks.layout import MaskLayout, has_choices
 from vecmask.nested import Obs, map_leaves
-from vecmask.policies.masking import mask_logits
+from vecmask.policies.masking import mask_bit_logits, mask_logits
 from vecmask.policies.traits import Q_HEADS, traits_of
 from vecmask.seeds import Stream, global_generators_seeded
 from vecmask.vec.follower import actor_under, has_running_statistics, needs_each_step
@@ -173,6 +173,8 @@ class ModelPlayer(Player):
         """Return the policy's answer for a batch in its own spaces, or None if it has none."""
         policy = self.model.policy
         policy.set_training_mode(False)
+        if isinstance(masks, np.ndarray) and not masks.flags.writeable:  # Torch would warn of it.
+            masks = masks.copy()
         with torch.no_grad():
             answer = question(policy.obs_to_tensor(obs)[0], masks, state)
         if answer is None:
@@ -225,9 +227,8 @@ class UnderMasks:
 def _masked_scores(
     masks: torch.Tensor, head: torch.nn.Module, inputs: object, scores: torch.Tensor
 ) -> torch.Tensor:
-    if scores.shape[-1] < masks.shape[1]:  # One logit for each bit, which is that of 1 less that of 0.
-        pairs = mask_logits(torch.stack([torch.zeros_like(scores), scores], 2).flatten(1), masks)
-        return pairs[:, 1::2] - pairs[:, ::2]
+    if scores.shape[-1] < masks.shape[1]:
+        return mask_bit_logits(scores, masks)
     # QR-DQN has a row of scores for each quantile.
     rows = scores.reshape(-1, scores.shape[-1])
     return mask_logits(rows, masks.repeat_interleave(len(rows) // len(masks), 0)).reshape(scores.shape)

@@ -154,17 +154,23 @@ class OffPolicyLearner(Learner, OffPolicyAlgorithm):
         else:
             obs, raw = self._last_original_obs, vec_normalize.get_original_obs()
             reward = vec_normalize.get_original_reward()
-        next_obs = take(raw, slice(None))
-        for index in dones.nonzero()[0].tolist():
+        next_obs = raw.copy() if type(raw) is np.ndarray else take(raw, slice(None))
+        ended = dones.nonzero()[0].tolist()
+        for index in ended:
             # The env's own observation is now the next episode's.
             final_obs = infos[index].get(FINAL_OBS)
-            if final_obs is not None and vec_normalize is not None:
+            if final_obs is None:
+                continue
+            if vec_normalize is not None:
                 final_obs = vec_normalize.unnormalize_obs(final_obs)
-            if final_obs is not None:
-                put(next_obs, index, final_obs)
+            put(next_obs, index, final_obs)
+        self._store_masks(replay_buffer, ended, infos)
         replay_buffer.add(obs, next_obs, action, reward, dones, infos)
         self._last_obs = new_obs
         self._last_original_obs = raw
+
+    def _store_masks(self, replay_buffer: Any, ended: list[int], infos: list[dict]) -> None:
+        """Write the masks of the step that is about to be added, if the buffer keeps any."""
 
     # Training
 

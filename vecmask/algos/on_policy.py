@@ -23,6 +23,7 @@ from vecmask.algos.turns import Turns
 from vecmask.backends.contract import Info
 from vecmask.backends.rollouts import at_step
 from vecmask.envs.infos import FINAL_MASK, FINAL_OBS, NO_TRANSITION, TRUNCATED
+from vecmask.envs.pipeline import ClipActions
 from vecmask.masks.forms import Masks
 from vecmask.nested import Obs
 from vecmask.policies.traits import traits_of
@@ -78,17 +79,14 @@ class OnPolicyLearner(Learner, OnPolicyAlgorithm):
         # Callbacks read this function's locals, so they keep the names that they have in SB3.
         get_masks = self._masks_for_a_rollout(env, callback, use_masking)
         self.policy.set_training_mode(False)
-        if self.groups is not None:
-            rollout_buffer.buffer_size = self.groups.steps_to_expect(n_rollout_steps)
-        elif self.turns is not None:
-            rollout_buffer.buffer_size = n_rollout_steps
-            self.turns.begin(rollout_buffer)
-        rollout_buffer.reset()
+        self._reset_buffer(rollout_buffer, n_rollout_steps)
         if self.use_sde:
             self.policy.reset_noise(env.num_envs)
         callback.on_rollout_start()
         reads_locals = may_read_locals(callback)
         collector = self._collector(rollout_buffer, reads_locals)
+        within_bounds = self._action_bounds()
+        samples_noise = self.use_sde and self.sde_sample_freq > 0 and collector.runs_in_torch
         new_obs: Obs
         n_steps = 0
 
@@ -105,8 +103,7 @@ class OnPolicyLearner(Learner, OnPolicyAlgorithm):
                         break
                     n_steps = rollout_buffer.pos
 
-                is_due = self.use_sde and self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0
-                if is_due and collector.runs_in_torch:
+                if samples_noise and n_steps % self.sde_sample_freq == 0:
                     self.policy.reset_noise(env.num_envs)
                 action_masks = get_masks() if get_masks else None
                 if follower is None:
@@ -114,13 +111,13 @@ class OnPolicyLearner(Learner, OnPolicyAlgorithm):
                         round_.seed_the_policy()
                     actions, obs_tensor, values, log_probs = collector.act(self._last_obs, action_masks)
                     action_masks = collector.traits.masks_to_keep(action_masks)
-                    clipped_actions = self._within_bounds(actions)
+                    clipped_actions = within_bounds(actions)
                     new_obs, rewards, dones, infos = env.step(clipped_actions)
                 else:
                     actions, new_obs, rewards, dones, infos = follower.step()
                     obs_tensor, values, log_probs = collector.evaluate(self._last_obs, action_masks, actions)
                     action_masks = collector.traits.masks_to_keep(action_masks)
-                    clipped_actions = self._within_bounds(actions)
+                    clipped_actions = within_bounds(actions)
                 if round_ is None:
                     self.num_timesteps += env.num_envs
                 else:
@@ -129,17 +126,8 @@ class OnPolicyLearner(Learner, OnPolicyAlgorithm):
                     callback.update_locals(locals())
                 if not callback.on_step():
                     return False
-                self._update_info_buffer(infos, dones)
 
-                starts = dones
-                for index, info in enumerate(infos):
-                    if self.turns is not None:
-                        self.turns.take(n_steps, index, info, dones[index])
-                    if info.get(NO_TRANSITION):
-                        collector.valid[n_steps, index] = False
-                        starts = dones | ~collector.valid[n_steps]
-                    elif info.get(TRUNCATED) and dones[index] and FINAL_OBS in info and round_ is None:
-                        rewards[index] += self._value_beyond_the_limit(collector, info, index)
+                starts = self._take_in_step(collector, n_steps, rewards, dones, infos)
                 row = self._last_obs, actions, rewards, self._last_episode_starts, values, log_probs
                 collector.add(row, action_masks)
                 self._last_obs = new_obs
@@ -159,6 +147,34 @@ class OnPolicyLearner(Learner, OnPolicyAlgorithm):
         callback.update_locals(locals())
         callback.on_rollout_end()
         return True
+
+    def _reset_buffer(self, buffer: RolloutBuffer, n_steps: int) -> None:
+        """Empty it. Groups and turns have changed its size in the last rollout."""
+        if self.groups is not None:
+            buffer.buffer_size = self.groups.steps_to_expect(n_steps)
+        elif self.turns is not None:
+            buffer.buffer_size = n_steps
+            self.turns.begin(buffer)
+        buffer.reset()
+
+    def _take_in_step(
+        self, collector: Collector, step: int, rewards: np.ndarray, dones: np.ndarray, infos: list[Info]
+    ) -> np.ndarray:
+        """Count the episodes that have ended, and add to the last reward of those that were cut off.
+
+        Return where the next step starts an episode. It does after a row that is no transition.
+        """
+        self._update_info_buffer(infos, dones)
+        starts = dones
+        for index, info in enumerate(infos):
+            if self.turns is not None:
+                self.turns.take(step, index, info, dones[index])
+            if info.get(NO_TRANSITION):
+                collector.valid[step, index] = False
+                starts = dones | ~collector.valid[step]
+            elif info.get(TRUNCATED) and dones[index] and FINAL_OBS in info and self.groups is None:
+                rewards[index] += self._value_beyond_the_limit(collector, info, index)
+        return starts
 
     @contextmanager
     def _next_round(self, env: VecEnv, n_steps: int) -> Iterator[Round | None]:
@@ -186,6 +202,22 @@ class OnPolicyLearner(Learner, OnPolicyAlgorithm):
                 self._refuse_unmasked_evaluation(callback)
                 check_obeys_masks(self, env)
         return get_masks
+
+    def _value_beyond_the_limit(self, collector: Collector, info: Info, index: int) -> float:
+        """Return the worth of what would have followed a time limit, which is not the task's end."""
+        masks = info[FINAL_MASK][None] if FINAL_MASK in info else None
+        return self.gamma * collector.values_of(info[FINAL_OBS], masks, index).item()
+
+    def _action_bounds(self) -> Callable[[np.ndarray], np.ndarray]:
+        """Return the function that brings the policy's actions within the action space."""
+        box = self.action_space
+        if not isinstance(box, spaces.Box):
+            return lambda actions: actions
+        if self.policy.squash_output:
+            return self.policy.unscale_action
+        return ClipActions(box.low, box.high).actions
+
+    # Behind workers that act by themselves
 
     @contextmanager
     def _following(
@@ -235,7 +267,7 @@ class OnPolicyLearner(Learner, OnPolicyAlgorithm):
                 self.num_timesteps += rollout.rewards.size
             else:
                 self.num_timesteps += round_.take(len(rollout), rollout.each_info())
-            self._take_in_infos(rollout, collector)
+            self._take_in_steps(collector, rollout)
             starts = rollout.dones | ~rollout.valid
             collector.add_rollout(rollout, starts, self._last_obs, self._last_episode_starts, first_masks)
             self._last_obs = at_step(rollout.obs, -1)
@@ -244,8 +276,8 @@ class OnPolicyLearner(Learner, OnPolicyAlgorithm):
                 return False
         return True
 
-    def _take_in_infos(self, rollout: VecRollout, collector: Collector) -> None:
-        """Count the episodes that have ended, and add to the last reward of those that were cut off."""
+    def _take_in_steps(self, collector: Collector, rollout: VecRollout) -> None:
+        """Do what `_take_in_step` does, for many of the workers' steps at once."""
         infos, dones = [], []
         for step, slot, info in rollout.each_info():
             infos.append(info)
@@ -255,19 +287,6 @@ class OnPolicyLearner(Learner, OnPolicyAlgorithm):
             if info[TRUNCATED] and rollout.valid[step, slot] and self.groups is None:
                 rollout.rewards[step, slot] += self._value_beyond_the_limit(collector, info, slot)
         self._update_info_buffer(infos, np.array(dones))
-
-    def _value_beyond_the_limit(self, collector: Collector, info: Info, index: int) -> float:
-        """Return the worth of what would have followed a time limit, which is not the task's end."""
-        masks = info[FINAL_MASK][None] if FINAL_MASK in info else None
-        return self.gamma * collector.values_of(info[FINAL_OBS], masks, index).item()
-
-    def _within_bounds(self, actions: np.ndarray) -> np.ndarray:
-        box = self.action_space
-        if not isinstance(box, spaces.Box):
-            return actions
-        if self.policy.squash_output:
-            return self.policy.unscale_action(actions)
-        return np.minimum(np.maximum(actions, box.low), box.high)
 
     # A schedule for `ent_coef`. For a stock class, a run's callback follows it.
 

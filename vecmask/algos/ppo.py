@@ -1,7 +1,8 @@
 """`PPO` and `MaskablePPO`: the stock classes, with the same maths and model file, and less overhead.
 
-`on_policy.py` collects the data, and `train` here updates on it. On the fused path `fused/update.py` hands
-the model to `kernels/source/ppo.py`, which has the loss.
+Two methods are the whole algorithm, as in SB3. `collect_rollouts`, in `on_policy.py`, acts under the masks
+and fills the buffer. `train`, here, updates on it: with the stock class's own `train`, or on the fused path
+with the same loss compiled, which is in `kernels/source/ppo.py`.
 """
 
 from collections.abc import Iterator
@@ -16,12 +17,13 @@ from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 
-from vecmask.algos.collectors import Collector, FusedCollector, ValidRows, buffer_of_team, draw_seed
+from vecmask.algos.collectors import Collector, FusedCollector, draw_seed
 from vecmask.algos.fused.nets import FusedPolicy, compiled_form, why_not_compiled
 from vecmask.algos.fused.update import SecondCore, train_fused
 from vecmask.algos.fused.weights import is_patched
 from vecmask.algos.internals import channels_last, lean_torch
 from vecmask.algos.on_policy import OnPolicyLearner
+from vecmask.algos.rollout_buffers import ValidRows, buffer_of_team
 from vecmask.algos.structured import TABLE_BUFFERS, table_buffer_for
 from vecmask.backends.rollouts import ActFn, Conditions
 from vecmask.config.flags import ROLLOUTS
@@ -111,7 +113,8 @@ class BasePPO(OnPolicyLearner):
         if fused is None or as_batch is None:
             return None
         batch, is_batch = as_batch
-        actions = self._within_bounds(fused.act(batch, masks, GREEDY if deterministic else draw_seed()))
+        within_bounds = self._action_bounds()
+        actions = within_bounds(fused.act(batch, masks, GREEDY if deterministic else draw_seed()))
         if is_batch:
             return actions
         return actions.squeeze(axis=0)

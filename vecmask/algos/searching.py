@@ -1,6 +1,7 @@
 """Give a player a search: find its guide, try how its envs can be simulated, and refuse what cannot work."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +17,7 @@ from vecmask.config.plan import Plan
 from vecmask.config.run_config import Objective
 from vecmask.config.settings import SELF
 from vecmask.envs.aec import AECToGym
+from vecmask.envs.contents import is_an_env
 from vecmask.envs.lineup import Lineup
 from vecmask.envs.pipeline import Pipeline
 from vecmask.envs.players import Memory, Move, Player, RandomPlayer, Rule, Seat
@@ -26,7 +28,7 @@ from vecmask.envs.simulation import (
     simulation_of_seats,
 )
 from vecmask.envs.simulator import ByCopy, ByReplay
-from vecmask.errors import ConfigError, MaskError, Problem, VecmaskError
+from vecmask.errors import ConfigError, MaskError, Problem, VecmaskError, one_line
 from vecmask.kernels.actor import SquashedActor
 from vecmask.kernels.set_actor import CompiledSetActor
 from vecmask.masks.options import MaskOptions
@@ -106,14 +108,17 @@ def guide_for(player: Player, pipeline: Pipeline, name: str, has_masks: bool, un
         raise ConfigError(Problem(name, what, "Train it with a masked algorithm.", code="cannot-search"))
     model = player.model
     is_a_q_learner = any(hasattr(model.policy, head) for head in Q_HEADS)
-    scores_combinations = traits_of(model.policy).row.obeys_dependent_masks
-    arguments = name, pipeline, scores_combinations, not is_a_q_learner, getattr(model, "gamma", 1.0), unit
+    arguments: dict[str, Any] = {
+        "scores_combinations": traits_of(model.policy).row.obeys_dependent_masks,
+        "has_samples": not is_a_q_learner,
+        "gamma": getattr(model, "gamma", 1.0),
+        "reward_unit": unit,
+    }
     actor = compiled_actor_of(player)
-    if actor is not None:
-        return CompiledGuide(
-            *arguments, actor, model.compiled_critic() if getattr(model, "has_critic", True) else None
-        )
-    return TorchGuide(*arguments, player)
+    if actor is None:
+        return TorchGuide(name, pipeline, player=player, **arguments)
+    critic = model.compiled_critic() if getattr(model, "has_critic", True) else None
+    return CompiledGuide(name, pipeline, actor=actor, critic=critic, **arguments)
 
 
 def compiled_actor_of(player: Player | None) -> Any:
@@ -127,6 +132,24 @@ def compiled_actor_of(player: Player | None) -> Any:
     if isinstance(actor, SquashedActor):
         return None  # It draws no samples.
     return actor.fixed() if isinstance(actor, CompiledSetActor) else actor
+
+
+@contextmanager
+def explaining_a_missing_reset() -> Iterator[None]:
+    """Name the likely cause where an env refuses a step, or lacks an attribute, before its first reset.
+
+    A bare env cannot be asked whether it has been reset.
+    """
+    try:
+        yield
+    except (AttributeError, ConfigError) as error:
+        cause = error.__cause__ or error
+        lacks_an_attribute = isinstance(cause, AttributeError) and is_an_env(cause.obj)
+        if not (lacks_an_attribute or isinstance(cause, gym.error.ResetNeeded)):
+            raise
+        what = f"seems not to have been reset: {one_line(cause)}."
+        fix = "Call its reset first, and pass the newest observation."
+        raise ConfigError(Problem("env", what, fix, code="cannot-search")) from cause
 
 
 @dataclass

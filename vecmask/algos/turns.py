@@ -11,7 +11,7 @@ import numpy as np
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 
-from vecmask.algos.collectors import arrays_of
+from vecmask.algos.rollout_buffers import arrays_of
 from vecmask.backends.contract import Info
 from vecmask.envs.infos import IS_CUT_OFF, MOVES_NEXT, TURN
 from vecmask.nested import map_leaves
@@ -61,9 +61,8 @@ class Turns:
             self._rewards[last_move, env] = reward
             if status == MOVES_NEXT and not is_done:
                 self._next_rows[last_move, env] = row + 1
-            elif (
-                status == IS_CUT_OFF
-            ):  # Off its turn a seat sees what no critic has, so its last view stands in.
+            elif status == IS_CUT_OFF:
+                # The critic has never seen a seat off its turn, so the value of its last move stands in.
                 self._next_rows[last_move, env] = last_move
             else:
                 self._next_rows[last_move, env] = _NOTHING

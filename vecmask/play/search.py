@@ -9,8 +9,8 @@ import math
 import re
 import time
 import warnings
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -169,19 +169,22 @@ class Searcher:
         """Return the real env's next action."""
         if self._game is not None:
             return self.decided(obs, mask)
-        played = self.simulator.played
-        if not self._is_random and self._expected is None:
-            self._expected = self._planned(obs, mask)
-        expected = [] if self._is_random else (self._expected or [])[len(played) : len(played) + 1]
-        if expected and expected[0][0] == bytes_of((obs, mask)):
-            action = expected[0][1]
-        else:
-            if not self._is_random:
-                self._leave_the_plan()
-            action = self.decided(obs, mask)
+        action = self.decided(obs, mask) if self._is_random else self._next_in_the_plan(obs, mask)
         _, self._memory = self._guide.move(obs, mask, self._memory)
-        played.append(action)
+        self.simulator.played.append(action)
         return copy.deepcopy(action)
+
+    def _next_in_the_plan(self, obs: Obs, mask: Any) -> Any:
+        """Return the action that was planned at the first move, unless the env shows something else."""
+        if self._expected is None:
+            self._expected = self._planned(obs, mask)
+        step = len(self.simulator.played)
+        if step < len(self._expected):
+            view, action = self._expected[step]
+            if view == bytes_of((obs, mask)):
+                return action
+        self._leave_the_plan()
+        return self.decided(obs, mask)
 
     def _leave_the_plan(self) -> None:
         what = (
@@ -201,6 +204,16 @@ class Searcher:
             self._was_interrupted = True
         if self._was_interrupted or time.monotonic() > self._deadline:
             raise _TimeIsUp
+
+    @contextmanager
+    def _until_stopped(self) -> Iterator[None]:
+        """End the block quietly once the time is up, or at Ctrl-C, which also ends every later search."""
+        try:
+            yield
+        except _TimeIsUp:
+            pass
+        except KeyboardInterrupt:
+            self._was_interrupted = True
 
     def _finished(self, node: _Node, action: Any, memory: Any, samples: bool = False) -> _Plan:
         """Go back to a moment, take an action, and have the guide play on to the end.
@@ -243,17 +256,13 @@ class Searcher:
             self._best = self._finished(root, *self._first_move(root))
             self._most_steps = 10 * len(self._best.actions) + 1000
             self._deadline = began + self._seconds_left
-            try:
+            with self._until_stopped():
                 if self._search.method.kind == SAMPLE:
                     self._sample(root)
                 elif self._search.method.kind == MCTS:
                     self._walk_with_trees(root)
                 else:
                     self._roll_out(root._replace(plan=self._best))
-            except _TimeIsUp:
-                pass
-            except KeyboardInterrupt:
-                self._was_interrupted = True
             self._seconds_left -= time.monotonic() - began
 
             simulator.restore(saved, self._future)
@@ -335,9 +344,9 @@ class Searcher:
             simulator,
             self._guide,
             stakes,
-            False,
-            lambda: self._future,
-            lambda: self._consider(self._plan_played()),
+            is_random=False,
+            new_future=lambda: self._future,
+            on_ending=lambda: self._consider(self._plan_played()),
         )
         for depth in range(self._most_steps):
             moves_left = max(len(self._best.actions) - depth, 1)
@@ -356,15 +365,11 @@ class Searcher:
         tree.plant(node.saved, node.obs, node.mask, node.memory)
         n_simulations = 0
         most = math.inf if self._search.budget.seconds else self._search.method.size
-        try:
+        with self._until_stopped():
             while tree.has_a_choice and n_simulations < most and time.monotonic() < end:
                 self._check_time()
                 tree.grow()
                 n_simulations += 1
-        except _TimeIsUp:
-            pass
-        except KeyboardInterrupt:
-            self._was_interrupted = True
         return tree.best_move()
 
     # One move at a time
@@ -379,9 +384,9 @@ class Searcher:
             stakes = StakesOfSeats(every_seat, search.is_cooperative)
         tree = Tree(simulator, self._guide, stakes, self._is_random, self._new_future)
         with simulator.opened() as saved:
-            return self._grown(
-                tree, _Node(saved, obs, mask, self._memory), self._seconds_left * _SHARE_OF_A_MOVE
-            )[0]
+            root = _Node(saved, obs, mask, self._memory)
+            action, _ = self._grown(tree, root, self._seconds_left * _SHARE_OF_A_MOVE)
+        return action
 
     def decided(self, obs: Obs, mask: Any) -> Any:
         """Return the best next move alone. Where steps are random, all the moves meet the same draws."""
@@ -396,16 +401,11 @@ class Searcher:
         with self.simulator.opened() as saved:
             root = _Node(saved, obs, mask, self._memory)
             greedy, memory = self._first_move(root)
-            moves = [
-                greedy,
-                *self._guide.rivals_of(greedy, obs, mask, root.memory, self._search.method.size - 1),
-            ]
+            rivals = self._guide.rivals_of(greedy, obs, mask, root.memory, self._search.method.size - 1)
+            moves = [greedy, *rivals]
             merits: list[list[float]] = []
-            try:
-                with suppress(_TimeIsUp):
-                    self._try_futures(root, moves, memory, merits)
-            except KeyboardInterrupt:
-                self._was_interrupted = True
+            with self._until_stopped():
+                self._try_futures(root, moves, memory, merits)
         self._seconds_left -= time.monotonic() - began
         return moves[_clearly_best(np.array(merits), self._is_random)]
 

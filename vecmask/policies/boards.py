@@ -63,7 +63,7 @@ class BoardPolicy(PoolingPolicy):
         super().__init__(
             observation_space, action_space, net_arch, activation_fn, optimizer_class, optimizer_kwargs
         )
-        self._arguments: dict[str, Any] = {
+        self._arguments = {
             "net_arch": net_arch,
             "activation_fn": activation_fn,
             "window": window,
@@ -85,14 +85,6 @@ class BoardPolicy(PoolingPolicy):
             n_extra_actions=board.extra_actions,
             n_scores=n_kinds,
         )
-
-    def _get_constructor_parameters(self) -> dict[str, Any]:
-        return {
-            **self._arguments,
-            "observation_space": self.observation_space,
-            "action_space": self.action_space,
-            "lr_schedule": self._dummy_schedule,
-        }
 
     def logits_and_values(self, obs: Obs, action_masks: Any = None) -> tuple[Tensor, Tensor, Tensor]:
         """A cell's inputs are the features of those in its window, and which of its own actions are legal."""

@@ -24,6 +24,11 @@ def mask_logits(logits: Tensor, masks: MaybeMasks, fill: float = ILLEGAL_LOGIT) 
     return logits.where(_flags(masks, logits), fill)
 
 
+def mask_bit_logits(logits: Tensor, masks: Tensor | np.ndarray) -> Tensor:
+    """Mask one logit for each bit: it is low where the bit may not be 1, and high where it may not be 0."""
+    return mask_logits(mask_logits(logits, masks[:, 1::2]), masks[:, 0::2], -ILLEGAL_LOGIT)
+
+
 def _flags(masks: Tensor | np.ndarray, logits: Tensor) -> Tensor:
     return torch.as_tensor(masks, dtype=torch.bool, device=logits.device).reshape(-1, logits.shape[1])
 
@@ -35,8 +40,7 @@ def masking(policy: ActorCriticPolicy, get_masks: Callable[[], MaybeMasks]) -> R
         masks = get_masks()
         if masks is None or not isinstance(policy.action_space, spaces.MultiBinary):
             return mask_logits(logits, masks)
-        # A bit has one logit, which is low where it may not be 1 and high where it may not be 0.
-        return mask_logits(mask_logits(logits, masks[:, 1::2]), masks[:, 0::2], -ILLEGAL_LOGIT)
+        return mask_bit_logits(logits, masks)
 
     return policy.action_net.register_forward_hook(hook)
 

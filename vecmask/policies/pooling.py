@@ -33,6 +33,9 @@ class PoolingPolicy(MaskableActorCriticPolicy):
     gain = 1.0
     """What the heads' outputs are multiplied by."""
 
+    _arguments: dict[str, Any]
+    """Those of a subclass's constructor, but for the spaces and the schedule."""
+
     def __init__(
         self,
         observation_space: spaces.Space,
@@ -123,6 +126,14 @@ class PoolingPolicy(MaskableActorCriticPolicy):
         return None
 
     # What sb3-contrib calls
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        return {
+            **self._arguments,
+            "observation_space": self.observation_space,
+            "action_space": self.action_space,
+            "lr_schedule": self._dummy_schedule,
+        }
 
     def _distribution_and_values(self, obs: Obs, action_masks: Any) -> tuple[ItemDistribution, Tensor]:
         logits, legal, values = self.logits_and_values(obs, action_masks)

@@ -122,13 +122,7 @@ class SetPolicy(PoolingPolicy):
         )
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        return {
-            **self._arguments,
-            **self.table.as_arguments(),
-            "observation_space": self.observation_space,
-            "action_space": self.action_space,
-            "lr_schedule": self._dummy_schedule,
-        }
+        return super()._get_constructor_parameters() | self.table.as_arguments()
 
     def count_indices_from(self, firsts: Sequence[int]) -> None:
         """Set the number with which each index points at the first item, unless `index_keys` has said it."""

@@ -1,6 +1,6 @@
 """DQN, with and without action masks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Self
 
@@ -30,6 +30,9 @@ class BaseDQN(OffPolicyLearner, stable_baselines3.DQN):
     action_space: spaces.Discrete
     double_q = False
 
+    _get_masks: Callable[[], Any]
+    """While a model that takes masks is learning, it gives those of the newest observations."""
+
     def _predict(self, observation: Obs, masks: np.ndarray | None, deterministic: bool) -> Any:
         fused = self._fused_policy()
         as_batch = None if fused is None else fused.features.as_batch(observation)
@@ -52,16 +55,13 @@ class BaseDQN(OffPolicyLearner, stable_baselines3.DQN):
         return self._for_the_env(actions)
 
     def _has_our_predict(self) -> bool:
-        return self._predicts_as(MaskableDQN) or self._predicts_as(DQN)
-
-    def _get_masks(self) -> Any:
-        """Return those of the env's newest observations."""
-        return None
+        return self._predicts_as(MaskableDQN if self.takes_masks else DQN)
 
     def _sample_action(
         self, learning_starts: int, action_noise: Any = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
-        masks, n_actions = self._get_masks(), int(self.action_space.n)
+        masks = self._get_masks() if self.takes_masks else None
+        n_actions = int(self.action_space.n)
         if self.num_timesteps < learning_starts:
             actions = _explore(np.zeros(self.n_envs, int), n_actions, masks, rate=1)
         elif self._fused is not None and self._has_our_predict():
@@ -146,7 +146,7 @@ class MaskableDQN(BaseDQN):
         self.n_steps = n_steps
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_mask_getter"]
+        return [*super()._excluded_save_params(), "_get_masks"]
 
     # Acting
 
@@ -161,24 +161,12 @@ class MaskableDQN(BaseDQN):
         observation = self._for_the_policy(observation)
         return self._predict(observation, self._masks_to_predict(action_masks), deterministic), state
 
-    def _get_masks(self) -> Any:
-        return self._mask_getter()
-
-    def _store_transition(
-        self,
-        replay_buffer: Any,
-        action: np.ndarray,
-        new_obs: Obs,
-        reward: np.ndarray,
-        dones: np.ndarray,
-        infos: list[dict],
-    ) -> None:
+    def _store_masks(self, replay_buffer: Any, ended: list[int], infos: list[dict]) -> None:
         next_masks = self._get_masks()
-        for index in dones.nonzero()[0].tolist():
+        for index in ended:
             next_masks[index] = _final_mask(infos[index], index)  # The env's own is the next episode's.
         replay_buffer.next_action_masks[replay_buffer.pos] = next_masks
         replay_buffer.valid[replay_buffer.pos] = valid_rows(infos)
-        super()._store_transition(replay_buffer, action, new_obs, reward, dones, infos)
 
     # Learning
 
@@ -197,7 +185,7 @@ class MaskableDQN(BaseDQN):
         before = self._last_obs
         started = super()._setup_learn(*args, **kwargs)
         assert self.env is not None
-        self._mask_getter = required_masks(self.env)
+        self._get_masks = required_masks(self.env)
         self._refuse_unmasked_evaluation(started[1])
         if self._last_obs is not before:
             replay.truncate_episodes(self.replay_buffer)

@@ -12,8 +12,8 @@ from sb3_contrib.common.maskable.buffers import MaskableRolloutBuffer
 from stable_baselines3.common.utils import explained_variance
 
 from vecmask.algos import internals
-from vecmask.algos.collectors import ValidRows
 from vecmask.algos.fused.nets import FusedPolicy
+from vecmask.algos.rollout_buffers import ValidRows
 from vecmask.kernels.arguments import (
     ACTOR,
     APPROX_KL,

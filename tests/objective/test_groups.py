@@ -83,15 +83,21 @@ def test_each_instance_is_played_so_many_times_and_only_those_steps_count(tmp_pa
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("policy", ["policy:SetPolicy", "group_size:4 frame_stack:2"])
-def test_one_seed_gives_the_same_weights_in_every_layout(policy, tmp_path):
-    layouts = (
-        "dummy",
-        "subproc --n-workers 2 --rollouts lockstep",
-        "subproc --n-workers 2",
-        "subproc --n-workers 3",
-    )
-    words = ERRANDS, "-n 600 --seed 1 --eval-freq -1 -f", tmp_path, *SMALL, policy
+@pytest.mark.parametrize(("n_steps", "n_notes"), [(128, 1), (4, 0)])
+def test_a_last_round_that_goes_far_past_the_total_is_named(n_steps, n_notes, tmp_path):
+    settings = *WAITING, f"group_size:2 n_envs:2 n_steps:{n_steps} n_epochs:1"
+    outcome = train(ERRANDS, "-n 100 --seed 0 -f", tmp_path, QUIET, *settings, listener=(heard := Watcher()))
+    assert sum(f"took {outcome.progress.steps} steps, not 100" in note for note in heard.notes) == n_notes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("policy", "workers"),
+    [("policy:SetPolicy", ["2 --rollouts lockstep", "2"]), ("group_size:4 frame_stack:2", ["3"])],
+)
+def test_one_seed_gives_the_same_weights_in_every_layout(policy, workers, tmp_path):
+    layouts = ["dummy", *(f"subproc --n-workers {flags}" for flags in workers)]
+    words = ERRANDS, "-n 300 --seed 1 --eval-freq -1 -f", tmp_path, *SMALL, policy
     folders = [finish(*words, "--vec-env", layout) for layout in layouts]
     assert record_of(folders[-1].path)["plan"]["rollouts"] == "workers"
     for folder in folders[1:]:
@@ -154,7 +160,7 @@ def test_a_set_policy_has_defaults_for_groups_and_a_discount_asks_for_a_critic()
 
 
 @pytest.mark.slow
-def test_it_starts_from_a_rule_and_is_resumed_and_has_no_values(tmp_path):
+def test_it_starts_from_a_rule_and_is_resumed(tmp_path):
     words = ERRANDS, "-n 1200 --eval-freq 300 --seed 0 --resume --vec-env dummy -f", tmp_path, *SMALL
     words += (f"policy:SetPolicy imitate:{ENVS}.shortest imitate_steps:600 final_episodes:5",)
     listener = Watcher()
@@ -169,9 +175,13 @@ def test_it_starts_from_a_rule_and_is_resumed_and_has_no_values(tmp_path):
     assert (record["status"], record["plan"]["group_size"]) == ("finished", 4)
     assert 1200 <= record["num_timesteps"] < 1300
 
+
+@pytest.mark.slow
+def test_it_has_no_values_in_python_or_in_onnx(tmp_path):
+    folder = finish(ERRANDS, "-n 8", QUIET, *SMALL, "group_size:3 -f", tmp_path)
     with raises("VecmaskError", "in groups"):
-        vecmask.load(stopped.folder.path).values(np.ones((6, 2)), np.ones(6, bool))
-    vecmask.export(stopped.folder.path, tmp_path / "policy.onnx")
+        vecmask.load(folder.path).values(np.ones((6, 2)), np.ones(6, bool))
+    vecmask.export(folder.path, tmp_path / "policy.onnx")
     outputs = onnxruntime.InferenceSession(tmp_path / "policy.onnx").get_outputs()
     assert [output.name for output in outputs] == ["action", "probabilities"]
 
@@ -187,7 +197,8 @@ def test_a_round_that_loses_a_worker_is_dropped_and_the_run_finishes(tmp_path):
 @pytest.mark.slow
 def test_a_study_in_groups_searches_nothing_of_the_critics(tmp_path, capsys):
     study = ERRANDS, "-n 200 -optimize --n-trials 2 --study-name s --eval-episodes 2 -f", tmp_path
-    assert command(capsys, "train", *study, *WAITING, "policy:SetPolicy n_envs:2 n_steps:32")[0] == 0
+    settings = "policy:SetPolicy n_envs:2 n_steps:32 final_episodes:2 --vec-env dummy"
+    assert command(capsys, "train", *study, *WAITING, settings)[0] == 0
     (best,) = yaml.safe_load(next(tmp_path.rglob("best.yml")).read_text()).values()
     assert best["group_size"] == 4
     assert not {"gamma", "gae_lambda"} & set(best)

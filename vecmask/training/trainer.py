@@ -50,6 +50,9 @@ from vecmask.training.run_evaluator import FINAL_MODEL, Played, RunEvaluator
 from vecmask.training.signals import Stopped, StopSignals
 from vecmask.vec.stack import build_stack
 
+_NOTABLE_OVERSHOOT = 1.25
+"""A run that takes more than so many times its `n_timesteps` says why."""
+
 
 @dataclass(frozen=True)
 class Scoring:
@@ -240,6 +243,7 @@ class Trainer:
         model.set_logger(self.resources.enter_context(closing(make_logger(config, model, self.writer))))
 
         callback = self._learn(model, evaluator)
+        self._note_a_long_last_round(model.num_timesteps)
         if plan.lives_alone:
             venv.close()
         outcome = self._score(callback)
@@ -324,6 +328,16 @@ class Trainer:
         with suppress(Finished):
             model.learn(total, **options)
         return ours
+
+    def _note_a_long_last_round(self, steps: int) -> None:
+        config = self.plan.config
+        is_far_over = steps > _NOTABLE_OVERSHOOT * config.n_timesteps
+        if config.group_size and is_far_over and not self.plan.only_scores:
+            self.listener.note(
+                f"Training took {steps:,} steps, not {config.n_timesteps:,}: with group_size it ends "
+                "only after a round of whole episodes, which has about n_envs * n_steps steps. "
+                "Lower those for a shorter run."
+            )
 
     def _users_callbacks(self) -> tuple[list[BaseCallback], list[BaseCallback]]:
         """Return the user's callbacks that are called at each step, and those that follow an evaluation."""

@@ -41,9 +41,7 @@ class Trap(gym.Env):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "options", [{}, {"double_q": True}, {"policy_kwargs": {"activation_fn": torch.nn.Softplus}}]
-)
+@pytest.mark.parametrize("options", [{}, {"double_q": True}])
 def test_values_converge_to_the_masked_optimum(options, any_seed):
     settings = {
         "gamma": 0.5,

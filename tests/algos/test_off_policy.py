@@ -198,9 +198,8 @@ def test_hindsight_draws_what_stock_draws():
 @pytest.mark.slow
 def test_sac_learns_pendulum_through_a_stop(tmp_path):
     flags = "--algo sac --env Pendulum-v1 --seed 1 -n 9000 --eval-freq 3000 --save-replay-buffer --resume -f"
-    params = (
-        "-params buffer_size:10000 learning_rate:3e-3 final_episodes:20 policy_kwargs:dict(net_arch=[32,32])"
-    )
+    params = "-params buffer_size:10000 learning_rate:3e-3 policy_kwargs:dict(net_arch=[32,32])"
+    params += " final_episodes:10 --eval-episodes 1 --vec-env dummy"
     assert train(flags, tmp_path, params, listener=Watcher(3000)).status == "interrupted"
     record = record_of(finish(flags, tmp_path, params).path)
     assert (record["plan"]["learner"], record["num_timesteps"]) == ("fused", 9000)

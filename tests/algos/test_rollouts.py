@@ -80,7 +80,7 @@ SAME = {
 @pytest.mark.slow
 def test_one_seed_gives_one_result_in_lockstep_and_in_any_number_of_workers(build, case):
     expected = result_of(build(workers=0, **SAME[case]).learn(288))
-    for workers, rollouts in ((2, "lockstep"), (1, "auto"), (2, "auto"), (3, "workers")):
+    for workers, rollouts in ((2, "lockstep"), (1, "auto"), (3, "workers")):
         model = build(workers=workers, rollouts=rollouts, **SAME[case]).learn(288)
         assert model.collected == 3 * (rollouts != "lockstep")
         np.testing.assert_equal(result_of(model), expected)

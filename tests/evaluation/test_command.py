@@ -98,6 +98,7 @@ def test_a_rule_of_the_current_folder_and_a_bare_model_as_json_and_csv(tmp_path)
     (tmp_path / "my.yml").write_text("Queue:\n  gamma: 0.9\n  objective: min flow\n  env_kwargs: {n: 4}\n")
     flags = f"--env {QUEUE} -conf my.yml --n-episodes 5 --n-envs 2 --json --csv out/rows.csv"
     done = run("-m vecmask evaluate mine.first =stock.zip random", flags, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout)
     assert (result["objective"], result["players"][0]["versus_first"]["ties"]) == ("min flow", 5)
     assert "On flow, mine.first" in done.stderr
@@ -253,7 +254,7 @@ def test_a_native_batch_says_that_it_has_one_seed_and_still_plays_each_of_the_op
 def test_enjoy_shows_the_runs_metrics_with_intervals(runs, capsys):
     job = f"--algo ppo_mask --env {QUEUE} --no-render -f", runs[0].path.parents[1]
     assert "], flow " in enjoy(capsys, *job, "-n 30")
-    result = json.loads(run("enjoy.py", *job, "--n-episodes 5 --json").stdout)
+    _, result = json_of("enjoy", *job, "--n-episodes 5")
     low, high = result["intervals"]["flow"]
     assert low < result["metrics"]["flow"] == pytest.approx(-result["mean_reward"], abs=1e-4)
     assert (result["episodes"], result["metrics"]["flow"] < high) == (5, True)

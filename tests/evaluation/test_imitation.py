@@ -25,9 +25,9 @@ def test_the_clone_plays_like_the_rule_and_the_first_updates_keep_it(tmp_path, s
     folder = finish(
         QUEUE,
         f"--seed {any_seed}",
-        "-n 2048 --eval-freq 1024 --eval-episodes 50 -f",
+        "-n 2048 --eval-freq 1024 --eval-episodes 50 --vec-env dummy -f",
         tmp_path,
-        "-params",
+        "-params final_episodes:2",
         settings,
         scaling,
     )
@@ -58,7 +58,7 @@ def test_a_rule_that_reads_the_env_gives_one_clone_in_the_workers_and_in_this_pr
 @pytest.mark.parametrize(
     ("env", "rule"),
     [
-        ("classic/tictactoe-v3", f"{__name__}.first_legal"),
+        ("classic/tictactoe-v3 --vec-env dummy", f"{__name__}.first_legal"),
         ("TSP-v1 --vec-env envpool", "examples.jumanji_rules.nearest_neighbour"),
     ],
 )

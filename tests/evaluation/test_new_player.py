@@ -1,13 +1,11 @@
 """The recipe of docs/architecture.md: a player is one file, and plays wherever a rule does."""
 
-import json
-
 import numpy as np
 import pytest
 
 import vecmask
 from tests.evaluation.envs import Queue
-from tests.helpers import SMALL, finish, raises, record_of, run
+from tests.helpers import SMALL, finish, json_of, raises, record_of
 from vecmask.envs.players import Player
 
 
@@ -92,8 +90,8 @@ def test_an_exception_in_begin_is_an_error_that_names_it():
 
 @pytest.mark.slow
 def test_its_import_path_is_an_entrant_a_baseline_an_opponent_and_a_teacher(tmp_path):
-    done = run("-m vecmask evaluate", PATH, "--env tests.evaluation.envs:Queue --n-episodes 12 --json")
-    (entrant,) = json.loads(done.stdout)["players"]
+    _, result = json_of("evaluate", PATH, "--env tests.evaluation.envs:Queue --n-episodes 12")
+    (entrant,) = result["players"]
     assert [-episode["reward"] for episode in entrant["episodes"]] == pytest.approx(flows(shuffled, Queue()))
 
     job = "--algo ppo_mask --env classic/tictactoe-v3 -n 32 --eval-freq 32 --vec-env dummy -f", tmp_path

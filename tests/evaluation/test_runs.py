@@ -22,7 +22,7 @@ RULES = "tests.evaluation.envs"
 def job(tmp_path):
     def words(entry="", flags=""):
         (conf := tmp_path / "queue.yml").write_text(f"default: {{n_timesteps: 1024, n_envs: 2, {entry}}}")
-        start = f"--algo ppo_mask --env {RULES}:Queue --eval-freq 256 --seed 0 {flags}"
+        start = f"--algo ppo_mask --env {RULES}:Queue --eval-freq 256 --seed 0 --vec-env dummy {flags}"
         return start, "-conf", conf, "-f", tmp_path, f"-params {SMALL}"
 
     return words
@@ -34,8 +34,9 @@ def arrays_of(folder):
 
 def test_every_evaluation_of_every_seed_and_layout_has_the_same_instances_and_the_last_score_others(job):
     entry = "metrics: [instance], eval_episodes: 7"
-    assert train(*job(entry), listener=Watcher(512)).status == "interrupted"
-    runs = [finish(*job(entry, flags)) for flags in ("--resume", "--seed 1 --vec-env dummy --n-eval-envs 3")]
+    in_workers = "--vec-env subproc --resume"
+    assert train(*job(entry, in_workers), listener=Watcher(512)).status == "interrupted"
+    runs = [finish(*job(entry, flags)) for flags in (in_workers, "--seed 1 --n-eval-envs 3")]
     rows = np.concatenate([arrays_of(run)["instance"] for run in runs])
     assert rows.shape == (8, 7)
     assert (rows == rows[0]).all()
@@ -45,7 +46,7 @@ def test_every_evaluation_of_every_seed_and_layout_has_the_same_instances_and_th
 
 
 def test_evaluating_does_not_change_what_is_learnt(job):
-    runs = [finish(*job("eval_deterministic: false", f"--vec-env dummy --eval-freq {n}")) for n in (256, -1)]
+    runs = [finish(*job("eval_deterministic: false", f"--eval-freq {n}")) for n in (256, -1)]
     first, second = (vecmask.load(run.path).model.policy.parameters_to_vector() for run in runs)
     assert (first == second).all()
 
@@ -168,8 +169,8 @@ class Endless(Queue):
 def test_an_episode_that_does_not_end_is_reported_before_it_is_cut_off(job, monkeypatch):
     monkeypatch.setattr(loop, "MAX_EPISODE_STEPS", 500)
     monkeypatch.setattr(evaluator, "_ENDLESS_SECONDS", 0.1)
-    flags = f"--env {__name__}:Endless -n 256 --eval-episodes 1 --vec-env dummy"
-    train(*job("", flags), listener=(notes := Watcher()))
+    flags = f"--env {__name__}:Endless -n 256 --eval-episodes 1"
+    train(*job("final_episodes: 1", flags), listener=(notes := Watcher()))
     assert "has not ended after" in notes.notes[0]
     assert "was cut off at 500 steps" in notes.notes[1]
     assert "the model" in notes.players
@@ -209,9 +210,7 @@ def test_a_final_model_that_goes_round_in_circles_plays_only_as_many_instances_a
     job, monkeypatch, n_envs
 ):
     monkeypatch.setattr(loop, "MAX_EPISODE_STEPS", 50)
-    flags = (
-        f"--env {__name__}:EndlessForAModel -n 256 --eval-episodes 4 --vec-env dummy --n-eval-envs {n_envs}"
-    )
+    flags = f"--env {__name__}:EndlessForAModel -n 256 --eval-episodes 4 --n-eval-envs {n_envs}"
     held_out = record_of(finish(*job("baselines: [random], final_episodes: 100", flags)).path)["held_out"]
     model, *_, chance = held_out["players"]
     assert (held_out["n_episodes"], model["mean_reward"]) == (4, -50)
@@ -235,7 +234,7 @@ class LosesItsMask(EndlessForAModel):
 
 
 def test_a_fault_of_the_mask_does_not_end_a_model_that_has_trained_without_it(job, capsys):
-    flags = f"--algo ppo --env {__name__}:LosesItsMask -n 256 --eval-episodes 2 --vec-env dummy"
+    flags = f"--algo ppo --env {__name__}:LosesItsMask -n 256 --eval-episodes 2"
     outcome = train(*job("final_episodes: 2", flags), listener=(notes := Watcher()))
     assert arrays_of(outcome.folder)["results"].tolist() == [[-45, -45]]
     assert sum("illegal actions of the model are not counted" in note for note in notes.notes) == 1

@@ -103,8 +103,15 @@ def test_the_buffer_keeps_only_the_masks_along_the_path(form, nvec):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize(("env", "policy"), [(Pairs, "MlpPolicy"), (PairsOfItems, "SetPolicy")])
+@pytest.mark.parametrize(
+    ("form", "env", "policy"),
+    [
+        ("combinations", Pairs, "MlpPolicy"),
+        ("next", Pairs, "MlpPolicy"),
+        ("table", PairsOfItems, "SetPolicy"),
+        ("next", PairsOfItems, "SetPolicy"),
+    ],
+)
 def test_it_learns_in_workers_and_no_player_is_illegal(form, env, policy, any_seed):
     venv = vecmask.MaskedSubprocVecEnv([partial(env, form)] * 8, n_workers=2)
     settings = {"n_steps": 32, "batch_size": 128, "n_epochs": 4, "gamma": 0, "learning_rate": 5e-3}

@@ -124,9 +124,9 @@ def ask_distinct(value, layout):
 
 
 def decode_distinct(value, layout):
-    ask = ask_distinct(value, layout)
+    ask_distinct(value, layout)
     actions = np.ndindex(*layout.sizes)
-    return bytes(all(ask(action[:at])[action[at]] for at in range(len(action))) for action in actions)
+    return bytes(len(value.intersection(action)) == len(action) for action in actions)
 
 
 MASK_FORMATS["distinct"] = MaskFormat(decode_distinct, is_joint=True, ask=ask_distinct)

@@ -1,7 +1,5 @@
 """The structured policies through the commands: from preflight to ONNX."""
 
-import json
-
 import numpy as np
 import onnxruntime
 import pytest
@@ -9,11 +7,12 @@ import yaml
 from stable_baselines3.common.callbacks import BaseCallback
 
 import vecmask
-from tests.helpers import check, command, finish, record_of, run, train
+from tests.helpers import check, command, finish, json_of, record_of, train
 from tests.policies import envs
 
 ENVS = "--algo ppo_mask --seed 0 --env tests.policies.envs"
 SHORT = "n_envs:2 n_steps:32 batch_size:32 n_epochs:1"
+QUIET = "--vec-env dummy --eval-freq -1"
 SET = f"-params policy:SetPolicy {SHORT}"
 
 
@@ -88,15 +87,15 @@ def test_a_run_on_6_items_is_evaluated_loaded_exported_and_trained_further_on_12
         "normalize:true policy_kwargs:dict(index_keys='here') n_steps:128 n_epochs:6 batch_size:64 gamma:0"
     )
     common = (
-        f"{ENVS}:Nearest --seed {any_seed} --eval-freq 2000 -f",
+        f"{ENVS}:Nearest --seed {any_seed} --eval-freq 2000 --eval-episodes 4 --vec-env dummy -f",
         tmp_path,
         "-params policy:SetPolicy n_envs:2",
         settings,
     )
     folder = finish(*common, "eval_env_kwargs:dict(n=12) -n 4000")
     assert record_of(folder.path)["score"] > 0.7
-    said = run("-m vecmask evaluate", folder.path, "--env-kwargs n:9 --n-episodes 20 --json").stdout
-    assert json.loads(said)["players"][0]["mean_reward"] > 0.7
+    _, result = json_of("evaluate", folder.path, "--env-kwargs n:9 --n-episodes 20 --vec-env dummy")
+    assert result["players"][0]["mean_reward"] > 0.7
 
     agent, onnx, env = vecmask.load(folder.path), onnx_of(folder, tmp_path), envs.Nearest(12)
     for seed in range(10):
@@ -119,7 +118,7 @@ def test_a_run_on_6_items_is_evaluated_loaded_exported_and_trained_further_on_12
     ],
 )
 def test_load_and_onnx_never_give_an_illegal_combination(tmp_path, env, policy):
-    folder = finish(f"{ENVS}:{env.__name__} -n 64 -f", tmp_path, "-params final_episodes:2", SHORT, policy)
+    folder = finish(f"{ENVS}:{env.__name__} -n 64", QUIET, "-f", tmp_path, "-params", SHORT, policy)
     agent, onnx, single = (
         vecmask.load(folder.path),
         onnx_of(folder, tmp_path),
@@ -182,7 +181,7 @@ def test_a_set_policy_imitates_the_job_shops_rule_and_resumes(tmp_path, any_seed
         tmp_path,
     )
     words += (f"-n 256 --eval-episodes 4 --resume -params {SHORT} imitate:{rule} imitate_steps:2000 {stop}",)
-    words += ("group_size:None",)
+    words += ("group_size:None baselines:[] final_episodes:2 --vec-env dummy",)
     first = train(*words)
     assert first.status == "failed"
     assert record_of(first.folder.path)["imitation"]["agreement"] > 0.75
@@ -201,13 +200,12 @@ class FailsOnce(BaseCallback):
 
 @pytest.mark.slow
 def test_a_set_policy_plays_itself_and_is_tuned_in_its_own_space(tmp_path, capsys):
-    game = "--algo ppo_mask --env classic/tictactoe-v3 -n 128 --eval-episodes 2 -f", tmp_path, SET
+    game = "--algo ppo_mask --env classic/tictactoe-v3 -n 128", QUIET, "-f", tmp_path, SET
     model = vecmask.load(finish(*game).path).model
     assert model.policy.table.n_features == 3
     study = f"{ENVS}:Largest -n 64 -optimize --n-trials 2 --study-name s --eval-episodes 2 -f", tmp_path
-    assert (
-        command(capsys, "train", *study, "-params policy:SetPolicy n_envs:1 n_steps:64 batch_size:64")[0] == 0
-    )
+    settings = "-params policy:SetPolicy n_envs:1 n_steps:64 batch_size:64 final_episodes:2 --vec-env dummy"
+    assert command(capsys, "train", *study, settings)[0] == 0
     (best,) = yaml.safe_load(next(tmp_path.rglob("best.yml")).read_text()).values()
     assert (best["policy"], "net_arch" in str(best["policy_kwargs"])) == ("SetPolicy", True)
 

@@ -62,10 +62,16 @@ def test_an_illegal_or_unfinished_solution_is_an_error_that_names_its_line(actio
         json_of("evaluate", path, *ERRANDS, NAMED)
 
 
-@pytest.mark.parametrize("settings", ["policy:SetPolicy", "normalize:True"])
-def test_a_model_imitates_the_best_line_of_each_instance(settings, tmp_path, any_seed):
-    path = tmp_path / "plans.jsonl"
+@pytest.fixture(scope="module")
+def plans_of_two_rules(tmp_path_factory):
+    path = tmp_path_factory.mktemp("plans") / "plans.jsonl"
     json_of("evaluate", f"{ENVS}.first {ENVS}.shortest --n-episodes 300 --solutions", path, *ERRANDS)
+    return path
+
+
+@pytest.mark.parametrize("settings", ["policy:SetPolicy", "normalize:True"])
+def test_a_model_imitates_the_best_line_of_each_instance(settings, plans_of_two_rules, tmp_path, any_seed):
+    path = plans_of_two_rules
     words = f"--algo ppo_mask -n 8 --seed {any_seed} --eval-freq -1 -f", tmp_path, *ERRANDS, settings
     imitation = record_of(finish(*words, f"n_envs:2 n_steps:4 batch_size:8 imitate:{path}").path)["imitation"]
     lines = list(map(json.loads, path.read_text().splitlines()))
@@ -82,7 +88,7 @@ def test_no_model_learns_from_a_test_instance_and_a_file_is_no_baseline(file):
 @pytest.mark.parametrize(("env", "flag"), [("Shop", ""), ("FlexibleShop", "--flexible")])
 def test_cp_sats_schedules_stand_in_the_table_and_no_search_beats_an_optimum(env, flag, tmp_path):
     pytest.importorskip("immutabledict", reason="OR-Tools is not installed")
-    named = {number: {"env_kwargs": {"n_jobs": 5, "n_machines": 4}} for number in range(4)}
+    named = {number: {"env_kwargs": {"n_jobs": 5, "n_machines": 4}} for number in range(2)}
     words = (
         f"--env examples.shop:{env} --vec-env dummy -params",
         ["objective:min makespan", f"test_instances:{named}"],

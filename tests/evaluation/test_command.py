@@ -97,7 +97,8 @@ def test_a_rule_of_the_current_folder_and_a_bare_model_as_json_and_csv(tmp_path)
     (tmp_path / "mine.py").write_text("def first(obs, mask):\n    print('noise')\n    return mask.argmax()\n")
     (tmp_path / "my.yml").write_text("Queue:\n  gamma: 0.9\n  objective: min flow\n  env_kwargs: {n: 4}\n")
     flags = f"--env {QUEUE} -conf my.yml --n-episodes 5 --n-envs 2 --json --csv out/rows.csv"
-    done = run("-m vecmask evaluate mine.first =stock.zip random", flags, cwd=tmp_path)
+    # A fork's workers would hold the stdout that the command had before it reserved that for the JSON.
+    done = run("-m vecmask evaluate mine.first =stock.zip random", flags, cwd=tmp_path, fresh=True)
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout)
     assert (result["objective"], result["players"][0]["versus_first"]["ties"]) == ("min flow", 5)

@@ -28,15 +28,14 @@ LIBRARIES = (
     "typer.rich_utils huggingface_hub.hf_api"
 )
 _LONGEST_REQUEST = 1 << 17
+_READ_LATER = {"PYTHONPATH", "PYTHONBREAKPOINT"}  # Ray sets the second.
 _FIRST_ENVIRONMENT = dict(os.environ)
 
 
 def can_take(options):
     """Whether a fork would do with these options of `Popen` what a new interpreter does."""
     changed = {name for name, _ in options.get("env", os.environ).items() ^ _FIRST_ENVIRONMENT.items()}
-    read_at_start = (
-        name.startswith("PYTHON") or name.endswith("_THREADS") for name in changed - {"PYTHONPATH"}
-    )
+    read_at_start = (name.startswith("PYTHON") or name.endswith("_THREADS") for name in changed - _READ_LATER)
     return (
         sys.platform == "linux"
         and options.keys() <= {"env", "stdout", "stderr", "start_new_session"}

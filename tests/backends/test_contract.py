@@ -17,7 +17,7 @@ from vecmask.config.plan import EnvSource
 from vecmask.envs.recipe import EnvRecipe
 from vecmask.masks.options import MaskOptions
 from vecmask.nested import leaves, take
-from vecmask.vec.vec_envs import BackendVecEnv
+from vecmask.vec.adapter import BackendVecEnv
 
 envs = pytest.importorskip("tests.backends.envs")
 pytest.importorskip("envpool")

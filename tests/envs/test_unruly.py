@@ -77,7 +77,7 @@ def test_workers_answer_through_a_pipe_where_a_timed_wait_would_poll(closing, mo
 def test_a_busy_env_is_not_taken_to_wait_by_a_cpu_clock_that_ticks(monkeypatch):
     from vecmask.config.plan import EnvSource
     from vecmask.config.run_config import RunConfig
-    from vecmask.preflight.probe import Probe
+    from vecmask.preflight.probing.host import Probe
 
     def step(self, action):
         now[0] += 0.001

@@ -138,8 +138,8 @@ def test_equal_scores_have_no_interval_and_a_few_give_no_verdict(count, are_the_
         flags += ["-params", [f"eval_options:{[{'day': day} for day in range(count)]}"]]
     winner = compare("FlatRate", ["first", "second"], *flags)["players"][1]
     paired = winner["versus_first"]
-    assert (winner["mean_reward"], winner["intervals"]["reward"]) == (1, [None, None])
-    assert (paired["verdict"], paired["difference"], paired["low"]) == (verdict, 1, None)
+    assert (winner["mean_reward"], winner["intervals"]["reward"]) == (1, [1, 1])
+    assert (paired["verdict"], paired["difference"], paired["low"]) == (verdict, 1, 1)
 
 
 def test_seeds_that_all_lead_by_the_same_have_a_verdict_and_no_interval():

@@ -13,9 +13,9 @@ from tests.helpers import SMALL, Watcher, check, finish, member_of, record_of, s
 from tests.runs.test_resuming import as_if_killed
 from tests.toys import first_seed_of_env
 from vecmask import load
+from vecmask.vec.adapter import monitor_lines
 from vecmask.vec.follower import following
 from vecmask.vec.stack import build_stack
-from vecmask.vec.vec_envs import monitor_lines
 
 pytest.importorskip("tests.games")
 

@@ -55,7 +55,7 @@ def test_a_min_objective_prunes_ranks_and_confirms_by_its_true_values(tmp_path, 
     assert [trial.value for trial in trials] == [50, 80, 20, None]
     assert "The best by min cost:\n  trial 2     cost 20.00  reward 12.00" in said
     assert "on 1 fresh seed: 20.00" in said
-    assert f"reward 12.00 [12.00, 12.00], instance {spell(instance_of(Stream.VERDICT, 100))} [" in said
+    assert f"reward 12.00, instance {spell(instance_of(Stream.VERDICT, 100))} [" in said
     assert "the best trial, trained again on 1 new seed, ties with random" in said
     best = yaml.safe_load(next(tmp_path.rglob("best.yml")).read_text())[COSTLY]
     assert (best["env_kwargs"], best["objective"], best["baselines"]) == (
@@ -135,7 +135,7 @@ def test_a_sweep_reports_each_measure_and_plays_the_baselines_once(tmp_path, cap
     margin = stats.t.ppf(0.975, 2) * stats.sem(scores)
     mean = np.mean(scores)
     assert f"Mean flow {mean:.2f} [{mean - margin:.2f}, {mean + margin:.2f}]" in summary
-    assert "Mean instance 1.95 [1.95, 1.95]" in summary
+    assert "Mean instance 1.95 (" in summary
     assert f"{rule} reward -4.45" in summary
     # One episode in the probe, and two on each of two sets of instances.
     assert len((tmp_path / "moves").read_text()) == 5 * 5

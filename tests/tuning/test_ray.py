@@ -117,7 +117,7 @@ def test_seeds_come_back_as_runs_and_one_whose_node_is_lost_goes_on_from_its_las
     (gate / ".open").touch()
     said, errors = process.communicate()
     assert process.returncode == 0, said + errors
-    assert "Mean reward 2.00 [2.00, 2.00]" in said
+    assert "Mean reward 2.00 (" in said
     runs = runs_in(project)
     (lost,) = (folder for folder in runs if record_of(folder.path)["plan"]["resume_from"])
     assert f"Resuming from {lost.path}" in said

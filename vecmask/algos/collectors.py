@@ -20,7 +20,7 @@ from vecmask.kernels.library import kernel
 from vecmask.masks.forms import as_tables
 from vecmask.nested import Obs, leaves, parts, take
 from vecmask.policies.traits import traits_of
-from vecmask.vec.vec_envs import VecRollout
+from vecmask.vec.adapter import VecRollout
 
 if TYPE_CHECKING:
     from vecmask.algos.fused.nets import FusedPolicy

@@ -21,7 +21,7 @@ from vecmask.config.run_config import REWARD, Objective
 from vecmask.envs.infos import MAX_EPISODE_STEPS, as_number
 from vecmask.errors import VecmaskError
 from vecmask.seeds import Stream, global_generators_kept, seeds_for
-from vecmask.vec.vec_envs import BackendVecEnv
+from vecmask.vec.adapter import BackendVecEnv
 
 
 def advantages_of(merits: np.ndarray) -> np.ndarray:

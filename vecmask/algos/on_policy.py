@@ -27,9 +27,9 @@ from vecmask.envs.pipeline import ClipActions
 from vecmask.masks.forms import Masks
 from vecmask.nested import Obs
 from vecmask.policies.traits import traits_of
+from vecmask.vec.adapter import VecRollout
 from vecmask.vec.follower import UNTIL_CLOSED, Follower, actor_under, following
 from vecmask.vec.masker import check_obeys_masks, required_masks
-from vecmask.vec.vec_envs import VecRollout
 
 SCHEDULE = "ent_coef_schedule"
 """The attribute that holds the schedule of `ent_coef`. A model with a constant or a learnt one has none."""

@@ -40,10 +40,11 @@ from vecmask.play.search import MCTS, NONE, Budget, Method, Search, Searcher
 from vecmask.play.solutions import Solution
 from vecmask.policies.traits import Q_HEADS, traits_of
 from vecmask.seeds import Stream, generator_for, global_generators_seeded
+from vecmask.vec.adapter import BackendVecEnv
 from vecmask.vec.follower import pipeline_of, unknown_wrappers
 from vecmask.vec.masker import mask_getter
 from vecmask.vec.normalizers import reward_unit
-from vecmask.vec.vec_envs import BackendVecEnv, vec_env_of
+from vecmask.vec.vec_envs import vec_env_of
 
 _MOVES_TRIED = 16
 

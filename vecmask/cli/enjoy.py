@@ -88,7 +88,7 @@ def _enjoy(flags: SimpleNamespace) -> int:
     from vecmask.config.expressions import read_pairs
     from vecmask.display.human import HUMAN
     from vecmask.play.search import NONE
-    from vecmask.preflight.searches import check_can_be_searched, methods_named
+    from vecmask.preflight.entrants import check_can_be_searched, methods_named
     from vecmask.preflight.stages import plan_to_play
 
     if flags.as_json:

@@ -91,15 +91,15 @@ def _short_forms(texts: set[str]) -> dict[str, str]:
 
 def flattened(config: Mapping[str, object]) -> dict[str, str]:
     """Return the text of each value, by its path."""
-    return {path: _text_of(value) for path, value in leaves(without_passwords(as_json(config)))}
+    return {path: _text_of(value) for path, value in values_by_path(without_passwords(as_json(config)))}
 
 
-def leaves(values: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
+def values_by_path(values: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
     """Yield each value of settings that are JSON data, with its path."""
     for key, value in values.items():
         # No kwargs are as good as none, but an empty `normalize` is on.
         if isinstance(value, dict) and (value or key.endswith("_kwargs")):
-            yield from leaves(value, f"{prefix}{key}.")
+            yield from values_by_path(value, f"{prefix}{key}.")
         elif not prefix and key in _COMPONENT_LISTS and value:
             yield from _components(key, value)
         elif prefix or value is not None:
@@ -121,7 +121,7 @@ def _components(key: str, value: object) -> Iterator[tuple[str, object]]:
         if names.count(name) > 1:
             name = str(index)
         if kwargs:
-            yield from leaves({name: kwargs}, f"{key}.")
+            yield from values_by_path({name: kwargs}, f"{key}.")
 
 
 def _text_of(value: object) -> str:

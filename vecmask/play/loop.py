@@ -44,9 +44,9 @@ from vecmask.masks.layout import MaskLayout
 from vecmask.nested import Obs, take
 from vecmask.play.episodes import Episode, Evaluation, Instances
 from vecmask.seeds import global_generators_seeded
+from vecmask.vec.adapter import BackendVecEnv
 from vecmask.vec.follower import UNTIL_CLOSED, following, needs_each_step, pipeline_of
 from vecmask.vec.masker import mask_getter, masking_layer
-from vecmask.vec.vec_envs import BackendVecEnv
 
 
 class Parallelism(Enum):

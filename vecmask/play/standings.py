@@ -122,7 +122,7 @@ class Standing:
             return Verdict.LACKS_OBJECTIVE
         lead = self.paired.lead
         difference = self.paired.difference
-        if difference.low is None:  # It is the same in every episode of every seed.
+        if difference.margin == 0:  # It is the same in every episode of every seed.
             lead = self.paired.objective.sign * int(np.sign(difference.value))
         if lead == 0:
             return Verdict.TIES if verdicts == {Verdict.TIES} else Verdict.OPEN

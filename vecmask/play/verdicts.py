@@ -25,7 +25,7 @@ ILLEGAL_ACTIONS = "illegal actions"
 
 
 class Estimate(NamedTuple):
-    """A value and its 95% interval, which a single score and equal scores do not have."""
+    """A value and its 95% interval. For a single score both ends are None, and for equal scores the value."""
 
     value: float
     low: float | None = None
@@ -33,8 +33,6 @@ class Estimate(NamedTuple):
 
     @classmethod
     def around(cls, value: float, margin: float) -> "Estimate":
-        if margin == 0:
-            return cls(value)
         return cls(value, value - margin, value + margin)
 
     @property
@@ -45,7 +43,7 @@ class Estimate(NamedTuple):
         return (self.high - self.low) / 2
 
     def __str__(self) -> str:
-        if self.low is None or self.high is None:
+        if self.low is None or self.high is None or self.margin == 0:
             return spell(self.value)
         return f"{spell(self.value)} [{spell(self.low)}, {spell(self.high)}]"
 
@@ -91,7 +89,7 @@ def mean_of(scores: Sequence[float] | np.ndarray, games: np.ndarray | None = Non
     if count < 2 or not math.isfinite(mean):
         return Estimate(mean)
     if known.min() == known.max():  # Their sum may be off in its last digit.
-        return Estimate(float(known[0]))
+        return Estimate.around(float(known[0]), 0.0)
     deviations = np.bincount(games[is_known], known - mean) / known.size
     margin = float(_t_quantile(count) * math.hypot(*deviations) * math.sqrt(count / (count - 1)))
     return Estimate.around(mean, margin)
@@ -272,7 +270,7 @@ class Paired(NamedTuple):
         The interval decides, or where there is none, the sign test.
         """
         _, low, high = self.difference
-        if low is None or high is None:
+        if low is None or high is None or low == high:
             return self._lead_by_sign_test()
         if low <= 0 <= high:
             return 0
@@ -292,7 +290,7 @@ class Paired(NamedTuple):
         without_interval = self._replace(difference=Estimate(self.difference.value))
         lacks_episodes = ours.lacking(objective) or theirs.lacking(objective)
         is_one_game = self.wins + self.losses + self.ties == 1
-        has_equal_differences = self.difference.low is None and not lacks_episodes
+        has_equal_differences = self.difference.margin == 0 and not lacks_episodes
         is_a_few_of_the_users = ours.n_options and len(ours) < FEWEST_FOR_A_VERDICT
         if (is_one_game or has_equal_differences) and not is_a_few_of_the_users:
             lead = int(np.sign(self.wins - self.losses))  # Every episode has gone the same way.

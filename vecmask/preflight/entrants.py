@@ -19,20 +19,19 @@ from vecmask.config.plan import Plan
 from vecmask.config.references import as_json
 from vecmask.config.request import ComparisonConfig
 from vecmask.config.run_config import RunConfig
-from vecmask.config.settings import RANDOM, keys_with
+from vecmask.config.settings import RANDOM, SELF, keys_with
 from vecmask.config.value_types import names_solutions
 from vecmask.envs.players import Player, RandomPlayer, Rule, as_player
 from vecmask.errors import ConfigError, Problem, did_you_mean
 from vecmask.play.benchmark import Benchmark
 from vecmask.play.episodes import Instances
-from vecmask.play.search import NONE, Method
+from vecmask.play.search import DEFAULT_METHOD, MCTS, NONE, Method, check_seconds
 from vecmask.play.solutions import Line, by_author, read_lines
 from vecmask.preflight.findings import Report
 from vecmask.preflight.fit import METRIC_RULES
 from vecmask.preflight.flag_rules import below_minimum, choices_are_known, device_exists, ray_can_be_used
 from vecmask.preflight.probe import probe_env, try_test_instances
 from vecmask.preflight.rules import notes_on_carryover, notes_on_instance_source, packages_are_installed
-from vecmask.preflight.searches import check_can_be_searched, methods_named
 from vecmask.preflight.stages import entry_of, plan_to_play
 from vecmask.run.files import damage_in
 from vecmask.run.run import Run, locate_model
@@ -477,3 +476,38 @@ def _notes_on_preprocessing(
             yield f"All play with opening_moves: {shared.params.opening_moves}, unlike {entrant.name}'s run."
         if entrant.is_bare and first and first.saved_config.normalizes:
             yield f"{entrant.name} is in no run, so the first run's normalisation does not apply to it."
+
+
+# What a search needs of its flags and of the envs, as far as that shows before any is made
+
+
+def methods_named(names: Sequence[str], seconds: float | None) -> list[Method]:
+    """Return those of `--search`. `--search-seconds` alone means the default one."""
+    if not names:
+        names = [NONE if seconds is None else DEFAULT_METHOD]
+    methods = list(dict.fromkeys(Method.named(name, "--search") for name in names))
+    check_seconds(seconds, methods, "--search-seconds")
+    return methods
+
+
+def check_can_be_searched(plan: Plan, method: Method, opponents: Sequence[str]) -> None:
+    for what, fix in _obstacles(plan, method, opponents):
+        raise ConfigError(Problem("--search", what, fix, code="cannot-search"))
+
+
+def _obstacles(plan: Plan, method: Method, opponents: Sequence[str]) -> Iterator[tuple[str, str]]:
+    env = plan.config.env
+    if plan.env.is_vectorised:
+        yield f"needs single envs, and {env} on {plan.vec_env} is a whole batch.", "Use a Gymnasium env."
+    if plan.env.shares_policy:
+        yield f"picks one agent's moves, and in {env} several act at once.", "Leave the flag out."
+    if str(plan.env_mask[0]).startswith("batch:"):
+        yield "needs each env's own mask, and action_mask is a function of the batch.", "Use fn:pkg.name."
+    if plan.env.has_opponents and not plan.has_perfect_information:
+        what = f"copies the game, and so would see whatever {env} hides, such as the other hands."
+        yield what, "If it hides nothing, set perfect_information: true."
+    remembers = plan.config.algorithm.recurrent or (plan.config.params.frame_stack or 1) > 1
+    if plan.env.has_opponents and method.kind == MCTS and remembers:
+        yield "has the policy play every seat, and an LSTM or a frame stack remembers one.", "Use rollout:K."
+    if plan.env.has_opponents and SELF in opponents:
+        yield "cannot play with copies of itself.", "Name the other seats' player with --opponent."

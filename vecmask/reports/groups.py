@@ -284,6 +284,8 @@ def _lead_of(first: Group, second: Group) -> str:
         return f"It leads {second.label} by {spell(lead)}. That may be luck: it takes several seeds of each."
     # Each margin has the t of its own seeds, so the interval holds however unlike their spreads are.
     difference = Estimate.around(lead, math.hypot(first.score.margin, second.score.margin))
+    if difference.margin == 0:
+        return f"It leads {second.label} by {spell(lead)}, and the seeds of each all score the same."
     if lead > difference.margin:
         return f"It is clearly ahead of the next, {second.label}, by {difference} over the seeds."
     return f"It is not clearly ahead of the next, {second.label}: its lead is {difference} over the seeds."

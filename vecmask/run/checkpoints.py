@@ -29,7 +29,7 @@ from vecmask.run.logs import read_evaluations
 from vecmask.run.models import read_extra, save_model
 from vecmask.run.run import Run
 from vecmask.run.upgrade import upgrade_best_score
-from vecmask.vec.vec_envs import monitor_lines
+from vecmask.vec.adapter import monitor_lines
 
 KEEP_ROLLING = 3
 _HEADER_LINES = 2

@@ -29,10 +29,10 @@ from vecmask.seeds import Stream, generator_for, seed_for
 from vecmask.training.listener import ProgressListener, Throttle
 from vecmask.training.opponents import opponents_of
 from vecmask.training.signals import StopSignals
+from vecmask.vec.adapter import BackendVecEnv
 from vecmask.vec.masker import mask_getter, masking_layer
 from vecmask.vec.normalizers import normalizers_in, pickle_normalizers
 from vecmask.vec.stack import build_stack
-from vecmask.vec.vec_envs import BackendVecEnv
 
 STEPS = 30_000
 _MOST_BYTES = 2**29

@@ -8,7 +8,7 @@ from optuna.trial import TrialState
 
 from vecmask.config.backends import is_vectorised, resets_as_one
 from vecmask.config.declarations import Tag
-from vecmask.config.differences import leaves
+from vecmask.config.differences import values_by_path
 from vecmask.config.references import Values, as_json
 from vecmask.config.run_config import RunConfig
 from vecmask.config.settings import keys_with
@@ -174,7 +174,7 @@ def _by_path(attributes: Values) -> Values:
         key: value for key, value in rest.pop("entry", {}).items() if key not in ("search", "n_timesteps")
     }
     flags = rest.pop("flags", {})
-    return dict(leaves(entry)) | flags | rest
+    return dict(values_by_path(entry)) | flags | rest
 
 
 def _judge(

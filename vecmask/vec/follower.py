@@ -25,8 +25,8 @@ from vecmask.backends.contract import Info, RolloutActor
 from vecmask.backends.rollouts import ActFn, PolicyActor, Rollout
 from vecmask.envs.pipeline import ChannelsFirst, ClipActions, Frames, Normalize, Pipeline, Stage
 from vecmask.nested import Obs, parts
+from vecmask.vec.adapter import BackendVecEnv, VecRollout
 from vecmask.vec.normalizers import LeanVecNormalize, VecNormalizeValidRows, normalizers_in, take_in_rollout
-from vecmask.vec.vec_envs import BackendVecEnv, VecRollout
 from vecmask.vec.vec_wrappers import (
     VecFiniteCheck,
     VecPipeline,

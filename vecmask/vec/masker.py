@@ -20,13 +20,7 @@ from vecmask.masks.given import checked_masks, stacked
 from vecmask.masks.layout import MaskLayout, has_choices
 from vecmask.masks.options import MaskOptions
 from vecmask.masks.reader import MaskReader, one_for_each_env
-from vecmask.vec.vec_envs import (
-    MASK_METHOD,
-    BackendVecEnv,
-    GroupedVecEnv,
-    mask_methods,
-    masks_for_sb3_contrib,
-)
+from vecmask.vec.adapter import MASK_METHOD, BackendVecEnv, GroupedVecEnv, mask_methods, masks_for_sb3_contrib
 
 
 class VecActionMasker(VecEnvWrapper):

@@ -13,7 +13,8 @@ from vecmask.envs.infos import NO_TRANSITION, set_aside
 from vecmask.envs.parallel import ParallelToGym
 from vecmask.errors import WorkerError
 from vecmask.masks.options import MaskOptions
-from vecmask.vec.vec_envs import BackendVecEnv, MaskedSubprocVecEnv, infos_with_endings
+from vecmask.vec.adapter import BackendVecEnv, infos_with_endings
+from vecmask.vec.vec_envs import MaskedSubprocVecEnv
 
 ByAgent = dict[Any, Any]
 

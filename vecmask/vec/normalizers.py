@@ -21,7 +21,7 @@ from vecmask.envs.infos import FINAL_OBS, valid_rows
 from vecmask.envs.pipeline import Normalize, clipped
 from vecmask.envs.roster import rows_that_have
 from vecmask.nested import Obs
-from vecmask.vec.vec_envs import VecRollout
+from vecmask.vec.adapter import VecRollout
 
 SETTINGS = (
     "training",

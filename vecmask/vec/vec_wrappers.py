@@ -24,8 +24,8 @@ from vecmask.envs.pipeline import Adapt, EscapeKeys, Frames, Pipeline, StackFram
 from vecmask.errors import DivergedError
 from vecmask.masks.forms import Masks
 from vecmask.nested import Obs, map_leaves, parts, take
+from vecmask.vec.adapter import VecRollout
 from vecmask.vec.masker import mask_getter
-from vecmask.vec.vec_envs import VecRollout
 
 _STEPS_BETWEEN_MASK_SAMPLES = 17
 """Odd, and so unlikely to fall on the same step of every episode."""

@@ -21,7 +21,9 @@ from vecmask.preflight.probing.openings import SEED
 from vecmask.seeds import Stream, generator_for
 
 _MOST_STEPS = 1_500
-_STEPS_IF_ALL_AGREE = 100
+_STEPS_BETWEEN_LOOKS = 100
+_FEWEST_CHANGES = 30
+"""So many changes of each agent's reward show more than one lucky step."""
 _MOST_SECONDS = 3.0
 """Steps end these tries, so that a busy machine finds the same. Only a slow env meets this limit."""
 _FEWEST_GAMES = 3
@@ -45,7 +47,7 @@ def try_rewards(backend: Backend, agents: Sequence[Any], facts: EnvFacts) -> Non
         steps.append(np.where(batch.valid, batch.rewards, np.nan))
         if batch.reset_infos:
             ends.append(len(steps))
-        if len(steps) % _STEPS_IF_ALL_AGREE == 0 and _move_together(np.array(steps)):
+        if len(steps) % _STEPS_BETWEEN_LOOKS == 0 and _are_plain(np.array(steps)):
             break
     rewards = np.array(steps, float)
     returns = np.array([np.nansum(episode, 0) for episode in np.split(rewards, ends)[1:-1]])
@@ -57,10 +59,15 @@ def try_rewards(backend: Backend, agents: Sequence[Any], facts: EnvFacts) -> Non
         facts.is_cooperative = True
 
 
-def _move_together(rewards: np.ndarray) -> bool:
-    """Return whether all the agents' rewards have gone up and down together."""
+def _are_plain(rewards: np.ndarray) -> bool:
+    """Return whether each two agents' rewards have clearly moved together, or against each other."""
+    changes = np.diff(rewards, axis=0)
     with np.errstate(all="ignore"):
-        return bool((np.corrcoef(np.diff(rewards, axis=0).T) > 0.3).all())
+        correlations = np.corrcoef(changes.T)
+    are_together = correlations > 0.3
+    if np.count_nonzero(changes, axis=0).min() < _FEWEST_CHANGES:
+        return bool(are_together.all())
+    return bool((are_together | (correlations < -0.5)).all())
 
 
 def _are_the_same(rewards: np.ndarray) -> bool:

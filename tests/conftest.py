@@ -128,6 +128,8 @@ def head():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Loopback only.
+        for unused in ("enable_worker_prestart", "prestart_worker_first_driver", "enable_metrics_collection"):
+            patch.setenv(f"RAY_{unused}", "0")
         nodes = pytest.importorskip("ray.cluster_utils").Cluster()
         patch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)  # Ray may have been loaded.
         quick_to_notice = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}

@@ -25,7 +25,7 @@ from unittest import mock
 
 LIBRARIES = (
     "optuna optuna.storages._rdb.models sqlalchemy.dialects.sqlite alembic.migration scipy.stats "
-    "typer.rich_utils huggingface_hub.hf_api"
+    "typer.rich_utils huggingface_hub.hf_api wandb networkx jinja2"
 )
 _LONGEST_REQUEST = 1 << 17
 _READ_LATER = {"PYTHONPATH", "PYTHONBREAKPOINT"}  # Ray sets the second.
@@ -116,7 +116,8 @@ def _serve(line):
 
     gc.disable()
     for name in LIBRARIES.split():
-        importlib.import_module(name)
+        with suppress(ImportError):
+            importlib.import_module(name)
     load_vecmask(without="rl_zoo3 ray envpool onnxruntime numba")  # The zoo's import changes Gymnasium.
     del sys.path[0], sys.modules["tests"], sys.modules["tests.shortcuts"]
     gc.freeze()

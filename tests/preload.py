@@ -7,17 +7,11 @@ still be told of those.
 
 import gc
 import importlib
-from contextlib import suppress
 
 from tests.shortcuts import load_vecmask
-from vecmask.kernels.library import MLP, SETS, engine
 
 gc.disable()
 importlib.import_module("pytest")  # A child runs its parent's main script again, and that may be pytest's.
 load_vecmask(without="rl_zoo3 optuna sqlalchemy matplotlib ray envpool onnxruntime numba")
-engine(MLP)
-engine(SETS)
-with suppress(ImportError):
-    importlib.import_module("envpool")
 gc.freeze()  # Or each child's first collection would copy all of that.
 gc.enable()

@@ -13,6 +13,7 @@ def load_vecmask(without):
     import pydantic
 
     import vecmask
+    from vecmask.kernels.library import MLP, SETS, engine
 
     left_out = [name for name in without.split() if name not in sys.modules]
     sys.modules.update(dict.fromkeys(left_out))  # An import of one of these now fails at once.
@@ -24,8 +25,11 @@ def load_vecmask(without):
     finally:
         for name in left_out:
             del sys.modules[name]
-    for name in ("llvmlite.binding", "scipy.special", "torch._dynamo"):
-        importlib.import_module(name)
+    for name in ("scipy.optimize", "scipy.special", "torch._dynamo", "envpool"):
+        with suppress(ImportError):
+            importlib.import_module(name)
+    engine(MLP)
+    engine(SETS)
     pydantic.TypeAdapter(Annotated[int, pydantic.Field(ge=0)])
 
 

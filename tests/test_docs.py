@@ -50,7 +50,7 @@ def run_block(language, text, in_a_shell, **options):
     lines = text.replace("\\\n", " ").splitlines()
     if language == "python":
         yield run("block", fresh=False, **options)
-    elif in_a_shell or not all(re.fullmatch(r"(python|vecmask) [\w .,:/=-]+", line) for line in lines):
+    elif in_a_shell or not all(re.fullmatch(r"(python|vecmask) [\w .,:/=\[\]-]+", line) for line in lines):
         yield subprocess.run(["bash", "-e", "block"], capture_output=True, text=True, **options)
     else:
         for line in lines:

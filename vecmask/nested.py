@@ -84,7 +84,10 @@ def snapshot(value: Any) -> Any:
     if kind is dict:
         copied = value.copy()
         for key, item in value.items():
-            if type(item) not in _IMMUTABLE:
+            kind = type(item)
+            if kind is ndarray and not item.dtype.hasobject:  # Most infos have a mask, so spare the call.
+                copied[key] = item.copy()
+            elif kind not in _IMMUTABLE:
                 copied[key] = snapshot(item)
         return copied
     if kind is ndarray and not value.dtype.hasobject:

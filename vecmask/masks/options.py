@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from vecmask.config.run_config import RunConfig
@@ -80,7 +81,7 @@ class MaskOptions:
             return f"{self.origin}:{self.name}"
         return self.origin
 
-    @property
+    @cached_property  # Each step asks.
     def is_dependent(self) -> bool:
         """Whether what is legal in a dimension depends on the choices in the earlier ones."""
         return self.origin == "next" or (is_joint(self.format) and self.origin != "none")

@@ -12,7 +12,7 @@ from vecmask.config.plan import Plan
 from vecmask.config.references import as_json
 from vecmask.config.request import Request
 from vecmask.config.run_config import RunConfig
-from vecmask.config.search import combinations, env_of
+from vecmask.config.variations import combinations, env_of
 from vecmask.errors import ConfigError, Problem
 from vecmask.preflight.findings import EnvFacts, Report
 from vecmask.preflight.flag_rules import jobs_have_an_env_each, study_problems

@@ -12,8 +12,8 @@ from vecmask.config.conversion import Written
 from vecmask.config.flags import FIELDS, FLAGS, StudyConfig
 from vecmask.config.references import Values
 from vecmask.config.run_config import RunConfig
-from vecmask.config.search import grid_problems
 from vecmask.config.settings import SETTINGS
+from vecmask.config.variations import grid_problems
 from vecmask.errors import Problem, did_you_mean, shown
 
 _KEYWORDS: dict[str, Any] = {name: FIELDS[name].type for name, flag in FLAGS.items() if flag.is_keyword}

@@ -28,7 +28,7 @@ from vecmask.play.verdicts import (
 )
 
 if TYPE_CHECKING:
-    from vecmask.reports.groups import Ranking
+    from vecmask.reports.seed_groups import Ranking
 
 _GAP = "   "
 _INDENT = 2

@@ -20,7 +20,7 @@ from vecmask.envs.infos import TRUNCATED
 from vecmask.errors import Problem, counted, did_you_mean
 from vecmask.masks.discovery import KNOWN_NAMES
 from vecmask.masks.layout import ARRAY_SPACES, MASKABLE_SPACES, MixedActions
-from vecmask.preflight import games
+from vecmask.preflight import game_rules
 from vecmask.preflight.findings import EnvFacts, Repair, times_given
 
 _MIN_SIDE = 36
@@ -445,6 +445,6 @@ METRIC_RULES = (metrics_are_numbers,)
 WARNINGS = (mask_is_not_ignored, her_knows_the_episode_length, metrics_are_given)
 REPAIRS = (her_waits_for_an_episode, normalise_only_what_can_be)
 
-RULES_OF_PLAY = (settings_fit_the_api, *games.RULES_OF_PLAY)
+RULES_OF_PLAY = (settings_fit_the_api, *game_rules.RULES_OF_PLAY)
 """These hold for a saved run too. Like `AGENT_RULES`, they also take the env's source."""
-AGENT_RULES = (settings_fit_the_api, *games.RULES)
+AGENT_RULES = (settings_fit_the_api, *game_rules.RULES)

@@ -17,7 +17,7 @@ from vecmask.config.backends import BACKENDS, is_remote
 from vecmask.config.flags import Panel, StudyConfig, flags_of, spellings
 from vecmask.config.plan import Plan
 from vecmask.config.run_config import RunConfig
-from vecmask.config.search import is_fixed_by_model, read_search
+from vecmask.config.variations import is_fixed_by_model, read_search
 from vecmask.errors import Problem, missing_extra, not_one_of
 
 MAX_SEED = 2**32 - 1

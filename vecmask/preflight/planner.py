@@ -30,7 +30,7 @@ from vecmask.masks.layout import MASKABLE_SPACES, MaskLayout
 from vecmask.play.verdicts import FEWEST_FOR_A_VERDICT
 from vecmask.preflight.findings import EnvFacts, Repair
 from vecmask.preflight.fit import normalises_observations
-from vecmask.preflight.games import why_not_live
+from vecmask.preflight.game_rules import why_not_live
 
 FINAL_EPISODES = 100
 _FINAL_SECONDS = 40.0

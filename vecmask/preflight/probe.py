@@ -17,7 +17,7 @@ from vecmask.config.plan import EnvSource, InstanceSource
 from vecmask.config.run_config import RunConfig
 from vecmask.envs.shapes import same_shapes
 from vecmask.errors import ConfigError, Problem, WorkerError
-from vecmask.preflight import groups
+from vecmask.preflight import group_rules
 from vecmask.preflight.findings import EnvFacts
 from vecmask.preflight.probing.host import Probe
 from vecmask.preflight.probing.openings import are_alike
@@ -110,7 +110,7 @@ def _probe(config: RunConfig, source: EnvSource, evaluating: bool, needs_several
             if not facts.has_faults:
                 is_evaluated = evaluating or (config.eval_freq > 0 and not _has_evaluation_env(config))
                 (facts,) = pool.call("try_evaluation", is_evaluated)
-            if not (facts.has_faults or evaluating) and groups.may_be_used(config):
+            if not (facts.has_faults or evaluating) and group_rules.may_be_used(config):
                 (facts,) = pool.call("try_whole_episodes")
         except WorkerError as error:
             what = f"{config.env} did not survive a short probe: {error.cause}."

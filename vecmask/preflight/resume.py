@@ -19,8 +19,8 @@ from vecmask.config.run_config import RunConfig
 from vecmask.config.settings import AUTO, keys_with
 from vecmask.config.value_types import Linear
 from vecmask.errors import ConfigError, Problem, shown
-from vecmask.preflight import groups
-from vecmask.preflight.games import FOUND
+from vecmask.preflight import group_rules
+from vecmask.preflight.game_rules import FOUND
 from vecmask.redaction import without_passwords
 from vecmask.run.folder import RunFolder, folder_name
 from vecmask.run.identity import BASELINE, changes_in, describe_changes
@@ -113,7 +113,7 @@ class Inheritance:
 
     def with_groups(self, config: RunConfig) -> RunConfig:
         """A run goes on as it has begun, in groups or with a critic, whatever the probe finds this time."""
-        if self._run is None or config.params.group_size != AUTO or not groups.may_be_used(config):
+        if self._run is None or config.params.group_size != AUTO or not group_rules.may_be_used(config):
             return config
         size = self._run.record["config"].get("group_size")
         if size is not None:

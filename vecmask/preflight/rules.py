@@ -19,9 +19,9 @@ from vecmask.config.plan import InstanceSource, Plan
 from vecmask.config.policies import NAMED_POLICIES
 from vecmask.config.references import Values, as_json, package_of, references_in
 from vecmask.config.run_config import RunConfig
-from vecmask.config.search import read_search
 from vecmask.config.settings import keys_with
 from vecmask.config.value_types import FLAG, MAPPING, InvalidValue, names_solutions
+from vecmask.config.variations import read_search
 from vecmask.errors import ConfigError, Problem, counted, did_you_mean
 from vecmask.play.solutions import read_lines
 from vecmask.preflight.findings import EnvFacts, Repair

@@ -3,7 +3,7 @@
 1. The flags, and the settings of the env's entry: `flag_rules.py` and `rules.py`.
 2. The probe plays the real env in another process: `probe.py`. It gives the `EnvFacts` of `findings.py`.
 3. The settings are held to those facts, and repaired where that is safe: `fit.py`, `structure.py` and
-   `groups.py`.
+   `group_rules.py`.
 4. The Plan says where the envs run, if the machine has room for them: `planner.py`.
 5. `--resume` finds its run: `resume.py`.
 6. The model is built and updated once: `model_check.py`, the only stage that loads torch. With the learner
@@ -23,7 +23,7 @@ from vecmask.config.plan import EnvSource, Plan
 from vecmask.config.references import LiveEnv
 from vecmask.config.run_config import RunConfig
 from vecmask.errors import ConfigError, Problem
-from vecmask.preflight import fit, flag_rules, games, groups, planner, rules, structure
+from vecmask.preflight import fit, flag_rules, game_rules, group_rules, planner, rules, structure
 from vecmask.preflight.findings import EnvFacts, ImportFacts, Report
 from vecmask.preflight.imports import compare_with_a_new_process, values_reach_the_workers
 from vecmask.preflight.probe import probe_env, try_test_instances
@@ -83,7 +83,7 @@ def _check_with_the_env(report: Report, source: EnvSource, inherited: Inheritanc
     """Run the stages from the probe on. Return None once one of them has found a problem."""
     report.env_is_checked = True
     facts = report.facts
-    if facts is None or (facts.whole_episodes is None and groups.may_be_used(report.config)):
+    if facts is None or (facts.whole_episodes is None and group_rules.may_be_used(report.config)):
         facts = report.attempt(_probe, report, source)
     if facts is not None and not inherited.has_a_run:  # A run keeps its teams, or its lack of any.
         facts = _settle_teams(report, source, facts)
@@ -123,7 +123,7 @@ def plan_to_play(config: RunConfig, strict: bool = False) -> Plan:
     source = find_env(config)
     unplayed = ("baselines", "imitate", "metrics", "group_size")
     facts = probe_env(config.without(*unplayed), source, is_compared=strict)
-    found = games.with_found_teams(config, facts, has_one_policy=True)
+    found = game_rules.with_found_teams(config, facts, has_one_policy=True)
     if found is not None:
         config = found[0]
         facts = probe_env(config.without(*unplayed), source, is_compared=strict)
@@ -135,7 +135,7 @@ def plan_to_play(config: RunConfig, strict: bool = False) -> Plan:
         problems += fit.envs_can_live_at_once(config, facts)
     if strict:
         problems += Report(config).apply(fit.RULES_OF_PLAY, source, facts)
-        problems += games.rivals_are_scored_apart(config, facts)
+        problems += game_rules.rivals_are_scored_apart(config, facts)
     mask_is_unknown = config.algorithm.masks and facts.observation is None
     if problems and (strict or mask_is_unknown):
         raise ConfigError(*problems)
@@ -255,7 +255,9 @@ def _with_facts(source: EnvSource, facts: EnvFacts) -> EnvSource:
 def _settle_teams(report: Report, source: EnvSource, facts: EnvFacts) -> EnvFacts | None:
     """Find the teams, for the run's trials and seeds too. They change the spaces, so the probe runs again."""
     assert report.looked_up is not None
-    found = games.with_found_teams(report.config, facts, has_one_policy=bool(report.config.trained_agent))
+    found = game_rules.with_found_teams(
+        report.config, facts, has_one_policy=bool(report.config.trained_agent)
+    )
     if found is not None:
         report.config, remark = found
         report.repairs.append(remark)
@@ -264,7 +266,7 @@ def _settle_teams(report: Report, source: EnvSource, facts: EnvFacts) -> EnvFact
         if with_teams is None:
             return None
         facts = with_teams
-    report.problems += games.rivals_are_scored_apart(report.config, facts)
+    report.problems += game_rules.rivals_are_scored_apart(report.config, facts)
     return facts
 
 
@@ -272,12 +274,12 @@ def _settle_groups(report: Report, source: EnvSource, facts: EnvFacts) -> str:
     """Settle `group_size`, for the run's trials and seeds too. Return why `auto` has come to a critic."""
     assert report.looked_up is not None
     outdated = report.apply((*rules.SLOT_RULES, *rules.SLOT_WARNINGS))
-    report.config, reason = groups.settled(report.config, source, facts)
+    report.config, reason = group_rules.settled(report.config, source, facts)
     report.looked_up = replace(report.looked_up, settings=report.config.settings)
     if report.config.group_size:  # A round has any length, so its minibatches are cut to fit.
         report.withdraw(outdated)
-    report.problems += groups.problems(report.config, source, facts)
-    report.warnings += groups.warnings(report.config, facts)
+    report.problems += group_rules.problems(report.config, source, facts)
+    report.warnings += group_rules.warnings(report.config, facts)
     return reason
 
 

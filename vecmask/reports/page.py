@@ -20,7 +20,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, StrMethodFormatter
 
 from vecmask.play.verdicts import Estimate, spell
 from vecmask.redaction import without_passwords
-from vecmask.reports.groups import Group, Ranking, shares_of
+from vecmask.reports.seed_groups import Group, Ranking, shares_of
 from vecmask.run.curves import LEARNER_CURVES, curve_name
 from vecmask.run.files import write_bytes, write_csv, write_text
 from vecmask.run.record import ACTIVITIES

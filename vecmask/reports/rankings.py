@@ -12,7 +12,7 @@ from vecmask.config.run_config import Objective
 from vecmask.config.settings import keys_with
 from vecmask.errors import printable
 from vecmask.redaction import without_passwords
-from vecmask.reports.groups import Group, Ranking
+from vecmask.reports.seed_groups import Group, Ranking
 from vecmask.run.identity import PROBLEM, changes_in
 from vecmask.run.summary import RunSummary
 

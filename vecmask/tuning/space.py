@@ -12,8 +12,8 @@ from vecmask.config.declarations import Tag
 from vecmask.config.expressions import as_text
 from vecmask.config.references import Values
 from vecmask.config.run_config import RunConfig
-from vecmask.config.search import Range, is_fixed_by_model, read_search
 from vecmask.config.settings import keys_with, types_for
+from vecmask.config.variations import Range, is_fixed_by_model, read_search
 
 # The zoo's parameters that are not named after the setting that they decide.
 _SETTING_OF = {

@@ -10,7 +10,7 @@ from statistics import fmean
 
 from vecmask.config.plan import InstanceSource, Plan
 from vecmask.config.run_config import Objective, RunConfig
-from vecmask.config.search import env_of
+from vecmask.config.variations import env_of
 from vecmask.errors import ConfigError, StudyError, VecmaskError, one_line
 from vecmask.play.standings import standings_in
 from vecmask.play.verdicts import ILLEGAL_ACTIONS

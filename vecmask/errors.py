@@ -197,12 +197,13 @@ def one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(words)}".removesuffix(": ")
 
 
-def with_source_line(error: BaseException) -> str:
-    """Return an exception on one line, with its innermost place outside the machinery around the env."""
+def with_source_line(error: BaseException, libraries: tuple[str, ...] = ()) -> str:
+    """Return an exception on one line, with its innermost place outside our machinery and these libraries."""
+    skipped = (*_MACHINERY, *(f"/{name}/" for name in libraries), "/contextlib.py")
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
-        if not any(part in Path(frame.filename).as_posix() for part in _MACHINERY)
+        if not any(part in Path(frame.filename).as_posix() for part in skipped)
     ]
     place = f" ({frames[-1].filename}:{frames[-1].lineno})" if frames else ""
     cause, _, _ = one_line(error).partition(" was raised from the environment creator")  # Gymnasium's words.

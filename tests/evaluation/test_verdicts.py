@@ -142,6 +142,13 @@ def test_equal_scores_have_no_interval_and_a_few_give_no_verdict(count, are_the_
     assert (paired["verdict"], paired["difference"], paired["low"]) == (verdict, 1, 1)
 
 
+def test_differences_that_are_equal_but_for_rounding_go_by_the_sign_test():
+    rewards = np.array([1.0, 2.0, 30.0, 400.0, 5000.0])
+    ours, theirs = (Scores({"reward": rewards + lead}, np.arange(5), n_options=5) for lead in (0.1, 0.0))
+    said = str(Standing.of(ours, "the rule", theirs, Objective()))
+    assert said == "is not clearly better or worse than the rule: the difference is 0.10"
+
+
 def test_seeds_that_all_lead_by_the_same_have_a_verdict_and_no_interval():
     starts = np.arange(20)
     ours, theirs = (Scores({"reward": np.full(20, reward)}, starts) for reward in (1.0, 0.0))

@@ -238,3 +238,37 @@ class Dice(TurnBased):
         self.turn = (self.turn + 1) % 3
         self.is_over = self.turn == 0
         return np.eye(3)[self.rng.integers(3)] * self.is_over
+
+
+class LateWinner(ParallelEnv):
+    """Both agents pay the same small costs, and only the last step tells them apart."""
+
+    def __init__(self):
+        self.metadata, self.possible_agents = {}, ["cat_0", "mouse_0"]
+
+    def observation_space(self, agent):
+        return spaces.Discrete(2)
+
+    def action_space(self, agent):
+        return spaces.Discrete(2)
+
+    def for_each(self, value):
+        return dict.fromkeys(self.possible_agents, value)
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.time = list(self.possible_agents), 0
+        return self.for_each(0), self.for_each({})
+
+    def step(self, actions):
+        self.time += 1
+        rewards = self.for_each(-0.01 * (self.time % 2))
+        if self.time == 120:
+            prize = 10 if actions["cat_0"] == actions["mouse_0"] else -10
+            self.agents, rewards = [], {"cat_0": prize, "mouse_0": -prize}
+        return (
+            self.for_each(0),
+            rewards,
+            self.for_each(not self.agents),
+            self.for_each(False),
+            self.for_each({}),
+        )

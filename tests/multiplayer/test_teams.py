@@ -164,6 +164,10 @@ def test_teams_are_found_only_where_rewards_oppose(tmp_path, env, n_teams):
     assert len(report.config.params.teams) == n_teams
 
 
+def test_teams_are_found_where_rewards_oppose_only_at_the_end_of_a_long_game():
+    assert len(check(f"--algo ppo --env {ENVS}:LateWinner --vec-env dummy").config.params.teams) == 2
+
+
 def test_a_run_of_teams_with_no_evaluation_has_no_score_and_can_be_an_opponent(tmp_path):
     flags = MARKET, "--algo ppo --env-kwargs kind:'box' -n 96 --eval-freq -1 -f", tmp_path
     flags += ("-params n_envs:1", SMALL, TEAMS)

@@ -118,6 +118,7 @@ def test_a_failure_in_the_first_steps_or_update_is_refused(words, key, said):
     problem = refusal_of(words)
     assert (problem.code, problem.where) == ("cannot-learn", "-params")
     assert said in problem.what
+    assert (f"({__file__}:" in problem.what) == (key == "policy_kwargs")  # The wrapper's caller raises.
     assert key in problem.fix
 
 

@@ -109,9 +109,7 @@ def comparison(result: Comparison) -> Iterator[str]:
     if result.benchmark is None:
         yield from _table(result.players)
     else:
-        yield from _by_name(result, result.benchmark)
-        yield ""
-        yield from _by_group(result, result.benchmark)
+        yield from _benchmark_tables(result, result.benchmark)
     (first, ours), *others = result.players.items()
     objective = result.objective
     groups = result.benchmark.groups if result.benchmark else {}
@@ -130,15 +128,24 @@ def comparison(result: Comparison) -> Iterator[str]:
                 yield f"  Its mean is behind in {group}, {link} it {standing.with_counts()}"
 
 
-def _by_name(result: Comparison, benchmark: Benchmark) -> Iterator[str]:
-    """Yield a row for each test instance, with each player's objective and its gap.
+def _benchmark_tables(result: Comparison, benchmark: Benchmark) -> Iterator[str]:
+    """Yield the tables by instance and by group. Where names make one too wide, the players get numbers."""
+    labels = list(result.players)
+    if not _fits_the_screen(_by_name(result, benchmark, labels)):
+        labels = [f"player {number}" for number in range(1, len(labels) + 1)]
+        yield from aligned([list(pair) for pair in zip(labels, result.players, strict=True)])
+        yield ""
+    yield from _in_blocks(_by_name(result, benchmark, labels))
+    yield ""
+    yield from _by_group(result, benchmark, labels)
 
-    Where the players' names make that too wide, they are listed above it, and their numbers head the columns.
-    """
+
+def _by_name(result: Comparison, benchmark: Benchmark, labels: list[str]) -> list[list[str]]:
+    """Return a row for each test instance, with each player's objective and its gap."""
     numbers = defaultdict(list)
     for number, instance in enumerate(benchmark.episodes):
         numbers[instance.name].append(number)
-    rows = [[result.objective.measure, "group", "reference", *result.players]]
+    rows = [[result.objective.measure, "group", "reference", *labels]]
     for name, episodes in numbers.items():
         instance = benchmark.episodes[episodes[0]]
         reference = "" if instance.reference is None else spell(instance.reference)
@@ -147,22 +154,17 @@ def _by_name(result: Comparison, benchmark: Benchmark) -> Iterator[str]:
             value = score_of(scores.among(episodes).measures, result.objective)
             gap = instance.gap_of(value, result.objective)
             rows[-1].append(spell_or_dash(value) + ("" if math.isnan(gap) else f" ({gap:+z.1f}%)"))
-    if not _fits_the_screen(rows):
-        legend = [[f"player {number}", name] for number, name in enumerate(result.players, 1)]
-        rows[0][-len(legend) :] = [label for label, _ in legend]
-        yield from aligned(legend)
-        yield ""
-    yield from _in_blocks(rows)
+    return rows
 
 
-def _by_group(result: Comparison, benchmark: Benchmark) -> Iterator[str]:
+def _by_group(result: Comparison, benchmark: Benchmark, labels: list[str]) -> Iterator[str]:
     """Yield a row for each player, with its mean gap in each group; or with no references, its objective."""
     columns = [*benchmark.groups.items(), ("all", list(range(benchmark.count)))]
     n_references = sum(bool(instance.reference) for instance in benchmark.episodes)
     heading = "mean gap" if n_references else f"mean {result.objective.measure}"
     rows = [[heading, *(group for group, _ in columns), "CPU s each", ""]]
-    for name, scores in result.players.items():
-        rows.append([name])
+    for label, (name, scores) in zip(labels, result.players.items(), strict=True):
+        rows.append([label])
         for _, episodes in columns:
             if n_references:
                 rows[-1].append(spell_or_dash(result.mean_gap(name, episodes), "%"))

@@ -218,6 +218,11 @@ class AECToGym(PettingZooToGym):
             self._pay(agent, reward)
             if agent in self._playing:
                 self._mover, self._obs, self._info = agent, obs, info
+                if not (terminated or truncated) and self._is_at_a_dead_end(agent):
+                    self._playing.remove(agent)
+                    self._paid_up = (agent,)
+                    payments.append((self.seats.index(agent), float(reward), HAS_ENDED))
+                    break
                 status = MOVES_NEXT
                 if terminated or truncated:
                     status = HAS_ENDED if terminated else IS_CUT_OFF
@@ -238,6 +243,16 @@ class AECToGym(PettingZooToGym):
                 self._obs, self._info = game.observe(self._mover), {}
                 break
         return payments + self._end_out_of_turn()
+
+    def _is_at_a_dead_end(self, agent: Any) -> bool:
+        """Return whether our seat that is to move has no legal move, and that is to end the episode."""
+        if self.mask_options.on_empty != "end_episode" or agent not in self._with_choices:
+            return False
+        try:
+            self._mask_of(agent, self._obs, self._info)
+        except DeadEnd:
+            return True
+        return False
 
     def _end_out_of_turn(self) -> list[Payment]:
         """End an episode in which our seats get no last turn, and pay them what they are owed."""

@@ -42,7 +42,9 @@ class Match(NamedTuple):
             games = games_in([Scores.of(play)], "reward").tolist()
             by_opening = {}
             for start in range(0, len(games), n_seats):
-                points = [_POINTS[str(episode.outcome)] for episode in play.episodes[start : start + n_seats]]
+                # A game that was cut off as endless has no outcome.
+                outcomes = [episode.outcome or "draw" for episode in play.episodes[start : start + n_seats]]
+                points = [_POINTS[outcome] for outcome in outcomes]
                 by_opening[tuple(games[start : start + n_seats])] = sum(points), len(points)
             rows += by_opening.values()
         return cls(first, second, *Outcomes.of(evaluation.games), np.array(rows), evaluation.illegal_actions)

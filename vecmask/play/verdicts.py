@@ -23,6 +23,9 @@ FEWEST_FOR_A_VERDICT = 20
 ILLEGAL_ACTIONS = "illegal actions"
 """Among a job's means, the key of those that it took in an episode."""
 
+_ROUNDING = 1e-9
+"""Numbers that differ by less than this share of their size are equal."""
+
 
 class Estimate(NamedTuple):
     """A value and its 95% interval. For a single score both ends are None, and for equal scores the value."""
@@ -88,7 +91,7 @@ def mean_of(scores: Sequence[float] | np.ndarray, games: np.ndarray | None = Non
     count = len(np.unique(games[is_known]))
     if count < 2 or not math.isfinite(mean):
         return Estimate(mean)
-    if known.min() == known.max():  # Their sum may be off in its last digit.
+    if np.ptp(known) <= _ROUNDING * abs(mean):  # Their sum may be off in its last digit too.
         return Estimate.around(float(known[0]), 0.0)
     deviations = np.bincount(games[is_known], known - mean) / known.size
     margin = float(_t_quantile(count) * math.hypot(*deviations) * math.sqrt(count / (count - 1)))
@@ -174,7 +177,7 @@ def games_in(players: Sequence[Scores], measure: str) -> np.ndarray:
     for causes in (starts, np.column_stack([starts, options])):
         _, first, games = np.unique(causes, axis=0, return_index=True, return_inverse=True)
         games = games.ravel()
-        if np.allclose(results, results[first][games], rtol=1e-9, atol=0, equal_nan=True):
+        if np.allclose(results, results[first][games], rtol=_ROUNDING, atol=0, equal_nan=True):
             return games
     return episodes
 
@@ -237,7 +240,7 @@ class Paired(NamedTuple):
         values = np.array([player.measures[objective.measure] for player in (ours, theirs)])
         values[~np.isfinite(values)] = np.nan
         merits = np.where(np.isnan(values), -np.inf, objective.sign * values)
-        is_tie = np.isclose(merits[0], merits[1], rtol=1e-9, atol=0)
+        is_tie = np.isclose(merits[0], merits[1], rtol=_ROUNDING, atol=0)
         differences = values[0] - values[1]
         differences[is_tie & ~np.isnan(differences)] = 0
         wins = len(set(games[(merits[0] > merits[1]) & ~is_tie]))

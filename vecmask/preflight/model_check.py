@@ -41,7 +41,15 @@ from vecmask.config.plan import Plan
 from vecmask.config.references import Component, Ref, load_refs, references_in
 from vecmask.config.run_config import RunConfig
 from vecmask.config.settings import PAST, keys_with
-from vecmask.errors import CompileError, ConfigError, MaskError, Problem, did_you_mean, one_line
+from vecmask.errors import (
+    CompileError,
+    ConfigError,
+    MaskError,
+    Problem,
+    did_you_mean,
+    one_line,
+    with_source_line,
+)
 from vecmask.masks.discovery import CONVENTION, NEXT
 from vecmask.masks.layout import MaskLayout
 from vecmask.masks.options import NO_MASKS, MaskOptions
@@ -64,6 +72,7 @@ from vecmask.vec.stack import build_stack
 
 _EPISODE_STEPS = 2
 _STEPS = 2 * _EPISODE_STEPS
+_LEARNERS_LIBRARIES = ("torch", "stable_baselines3", "sb3_contrib", "numpy", "gymnasium")
 _PACKAGE = Path(__file__).parents[1]
 _SAFE_TO_RUN = (StopTrainingOnMaxEpisodes, LogEveryNTimesteps)
 """The callbacks that touch nothing but the model."""
@@ -362,7 +371,8 @@ def _blaming(
     except MaskError as error:
         raise cls(Problem(config.where("action_mask"), str(error), code="bad-mask")) from None
     except (Exception, SystemExit) as error:
-        what = f"{doing}: {getattr(error, 'cause', '') or one_line(error).rstrip('.')}."
+        cause = getattr(error, "cause", "") or with_source_line(error, _LEARNERS_LIBRARIES).rstrip(".")
+        what = f"{doing}: {cause}."
         suspects = [key for key in keys if key in config.settings and config.where(key) != config.where()]
         if config.algorithm.off_policy and config.params.n_steps > 1:
             suspects.append("n_steps")

@@ -47,7 +47,8 @@ def try_rewards(backend: Backend, agents: Sequence[Any], facts: EnvFacts) -> Non
         steps.append(np.where(batch.valid, batch.rewards, np.nan))
         if batch.reset_infos:
             ends.append(len(steps))
-        if len(steps) % _STEPS_BETWEEN_LOOKS == 0 and _are_plain(np.array(steps)):
+        has_seen_endings = len(ends) > _FEWEST_GAMES  # Many games pay their winner only then.
+        if len(steps) % _STEPS_BETWEEN_LOOKS == 0 and has_seen_endings and _are_plain(np.array(steps)):
             break
     rewards = np.array(steps, float)
     returns = np.array([np.nansum(episode, 0) for episode in np.split(rewards, ends)[1:-1]])

@@ -68,7 +68,7 @@ def kills(count):
                 assert time.perf_counter() - sent < 5, "a worker has outlived its run"
                 time.sleep(0.01)
             last_exits += [time.perf_counter() - sent] * (turn < count)
-            (folder,) = Path(logs).glob("*/*")
+            (folder,) = (path.parent for path in Path(logs).glob("*/*/run.json"))
             in_a_write += is_writing(logs)
             for model in folder.rglob("*.zip"):
                 assert not (damage := damage_in(model)), f"{model}: {damage}"
@@ -80,6 +80,7 @@ def kills(count):
         assert (record["status"], record["num_timesteps"] // 1024) == ("finished", steps // 1024)
         assert np.load(folder / "evaluations.npz")["timesteps"].tolist() == list(range(25_000, steps, 25_000))
         assert not list(folder.rglob("*.damaged"))
+        assert list(folder.parent.iterdir()) == [folder], "a killed command's claim is left"
         logged = load_results(str(folder))["l"].sum()
         assert logged <= record["num_timesteps"]
     row = {"kills": count, "during a write": in_a_write, "steps": f"{steps:,}"}

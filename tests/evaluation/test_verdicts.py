@@ -142,6 +142,22 @@ def test_equal_scores_have_no_interval_and_a_few_give_no_verdict(count, are_the_
     assert (paired["verdict"], paired["difference"], paired["low"]) == (verdict, 1, 1)
 
 
+@pytest.mark.parametrize(("n_instances", "verdict"), [(1, "beats"), (3, "open"), (7, "beats")])
+def test_repeats_make_the_users_instances_no_larger_a_sample(n_instances, verdict):
+    starts = np.arange(21) % n_instances
+    ours, theirs = (Scores({"reward": starts + lead}, starts, n_options=n_instances) for lead in (1.0, 0.0))
+    standing = Standing.of(ours, "the rule", theirs, Objective())
+    assert standing.paired.verdict == Standing.across([standing] * 3).paired.verdict == verdict
+
+
+def test_seeds_that_are_each_open_by_the_sign_test_are_open_together_and_show_no_interval():
+    starts = np.arange(3)
+    theirs = Scores({"reward": starts + 0.0}, starts, n_options=3)
+    seeds = [Scores({"reward": starts + lead}, starts, n_options=3) for lead in (0.9, 1.0, 1.1)]
+    said = str(Standing.across([Standing.of(ours, "the rule", theirs, Objective()) for ours in seeds]))
+    assert said == "is not clearly better or worse than the rule: the difference is 1.00"
+
+
 def test_differences_that_are_equal_but_for_rounding_go_by_the_sign_test():
     rewards = np.array([1.0, 2.0, 30.0, 400.0, 5000.0])
     ours, theirs = (Scores({"reward": rewards + lead}, np.arange(5), n_options=5) for lead in (0.1, 0.0))

@@ -104,7 +104,7 @@ class Standing:
             episodes_of_all_seeds=sum(seed.n_episodes for seed in seeds),
         )
         paired = together.paired._replace(verdict=together._verdict_of_the_seeds())
-        if together._lacks_episodes:
+        if together._lacks_episodes or (paired.verdict == Verdict.OPEN and paired.lead):
             paired = paired._replace(difference=Estimate(over_seeds.value))
         return replace(together, paired=paired)
 
@@ -129,10 +129,10 @@ class Standing:
         winners_flaws = self.flaws if lead > 0 else self.rivals_flaws
         if winners_flaws.illegal_actions:
             return Verdict.ILLEGAL_ACTIONS
-        # Only on the user's own instances does a seed have a verdict from so few.
-        is_decided = verdicts & {Verdict.BEATS, Verdict.LOSES}
-        if Verdict.TOO_FEW in verdicts or (self.n_episodes < FEWEST_FOR_A_VERDICT and not is_decided):
+        if Verdict.TOO_FEW in verdicts:
             return Verdict.TOO_FEW
+        if not verdicts & {Verdict.BEATS, Verdict.LOSES}:  # Too few instances for each seed's sign test.
+            return Verdict.OPEN
         return Verdict.BEATS if lead > 0 else Verdict.LOSES
 
     def __str__(self) -> str:

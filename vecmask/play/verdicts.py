@@ -294,8 +294,9 @@ class Paired(NamedTuple):
         lacks_episodes = ours.lacking(objective) or theirs.lacking(objective)
         is_one_game = self.wins + self.losses + self.ties == 1
         has_equal_differences = self.difference.margin == 0 and not lacks_episodes
-        is_a_few_of_the_users = ours.n_options and len(ours) < FEWEST_FOR_A_VERDICT
-        if (is_one_game or has_equal_differences) and not is_a_few_of_the_users:
+        # Playing several of the user's instances over again makes them no larger a sample.
+        needs_the_sign_test = ours.n_options and (len(ours) < FEWEST_FOR_A_VERDICT or not is_one_game)
+        if (is_one_game or has_equal_differences) and not needs_the_sign_test:
             lead = int(np.sign(self.wins - self.losses))  # Every episode has gone the same way.
 
         paired = self

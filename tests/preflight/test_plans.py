@@ -75,6 +75,13 @@ def test_some_envs_get_a_worker_each_in_evaluation_too(env, cause, tmp_path):
 
 
 @pytest.mark.slow
+def test_an_env_that_remembers_its_own_episodes_is_not_said_to_share_them():
+    pytest.importorskip("Box2D")
+    plan = plan_of("--algo ppo --env BipedalWalkerHardcore-v3")
+    assert (plan["vec_env"], plan["repairs"]) == ("dummy", [])
+
+
+@pytest.mark.slow
 def test_her_with_several_envs_waits_for_an_episode(tmp_path):
     settings = "n_envs:4 gradient_steps:4 batch_size:8 policy_kwargs:dict(net_arch=[8]) final_episodes:2"
     record = record_of(finish(HER, settings, "-n 200 -f", tmp_path).path)

@@ -139,10 +139,13 @@ class Opening:
         """
         assert self.env is not None
         reference = reference or []
-        steps = self._steps(is_seeded=True)
-        played = Trace()
-        with suppress(Exception):  # The probe has reported whatever this env does wrong by itself.
-            played += islice(steps, min(len(reference) // 2, SHORT_OPENING) + 1)
+        steps, played = self._begin_to_repeat(reference)
+        if not are_alike(played, reference):  # Its own past has changed it, as it does Box2D's world.
+            with suppress(Exception):
+                reference = self.trace()
+            steps, played = self._begin_to_repeat(reference)
+        if not are_alike(played, reference):  # It strays with no second env to blame.
+            reference = []
         masks = self._masks_now()
         try:
             # A shared generator is no shared board: it only moves on.
@@ -159,6 +162,14 @@ class Opening:
         if self._goes_on_undisturbed(masks, steps, reference[len(played) :]):
             return ""
         return "two instances in one process share their state"
+
+    def _begin_to_repeat(self, reference: Trace) -> tuple[Iterator[list[Sight]], Trace]:
+        """Play the first few steps of a trace. Return the steps to come, and what those first have shown."""
+        steps = self._steps(is_seeded=True)
+        played = Trace()
+        with suppress(Exception):  # The probe has reported whatever this env does wrong by itself.
+            played += islice(steps, min(len(reference) // 2, SHORT_OPENING) + 1)
+        return steps, played
 
     def _goes_on_undisturbed(self, masks: Any, steps: Iterator[list[Sight]], expected: Trace) -> bool:
         """Return whether the env still has these masks, and whether its next steps are the expected ones."""

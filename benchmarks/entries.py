@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 
 from benchmarks.report import output_of, print_table
@@ -43,6 +44,23 @@ def score(folder, episodes, at_random=False):
     return result
 
 
+def over_all_taxi_starts(folder):
+    """The final model's exact mean reward, from Taxi's table of transitions. The optimum is 7.93."""
+    import vecmask
+
+    agent, taxi = vecmask.load(folder), gym.make("Taxi-v4").unwrapped
+    starts = np.flatnonzero(taxi.initial_state_distrib)
+    total = 0
+    for state in starts:
+        for _ in range(200):
+            action, _ = agent.predict(state, action_masks=taxi.action_mask(state))
+            ((_, state, reward, has_ended),) = taxi.P[state][int(action)]
+            total += reward
+            if has_ended:
+                break
+    return total / len(starts)
+
+
 def spell(values, form=".2f"):
     return f"{np.mean(values):{form}}" + f" ({min(values):{form}} to {max(values):{form}})" * (
         len(values) > 1
@@ -68,6 +86,8 @@ def measure(env, algo, episodes, runs):
     row = {"env": env, "algorithm": algo, "score": spell([result.mean_reward for result in results])}
     row |= {"random play": f"{random.mean_reward:.2f}", "seconds": spell(seconds, ".0f")}
     row["diagnoses"] = diagnoses(folders)
+    if env == "Taxi-v4":
+        row["over all starts"] = spell([over_all_taxi_starts(folder) for folder in folders])
     if results[0].by_seat:
         lost = [np.mean([episode.outcome == "loss" for episode in result.episodes]) for result in results]
         row["games lost"] = spell(lost, ".1%")

@@ -138,7 +138,8 @@ def test_every_saved_model_keeps_its_own_statistics(tmp_path):
     counts = {steps: member_of(path, "vecnormalize").obs_rms.count for steps, path in folder.checkpoints()}
     assert counts == pytest.approx({steps: steps + 4 for steps in (64, 128, 192, 256)}, abs=0.01)
     evaluations = np.load(folder.evaluations)
-    best_step = evaluations["timesteps"][evaluations["results"].mean(axis=1).argmax()]
+    scores = evaluations["results"].mean(axis=1)
+    best_step = evaluations["timesteps"][scores == scores.max()][-1]
     assert member_of(folder.best_model, "vecnormalize").obs_rms.count == counts[best_step]
 
 

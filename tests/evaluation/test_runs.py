@@ -68,10 +68,16 @@ def test_the_objective_picks_the_best_model_even_against_the_reward(job, any_see
     _, recorded = record_of(outcome.folder.path)["held_out"]["players"]
     again = vecmask.evaluate(best, Queue(), 100, seed=0, metrics=["flow"])
     assert again.metrics["flow"].mean() == recorded["metrics"]["flow"]
-    assert best.num_timesteps == arrays_of(outcome.folder)["timesteps"][flows.argmin()]
+    assert best.num_timesteps == arrays_of(outcome.folder)["timesteps"][flows == flows.min()][-1]
     assert record_of(outcome.folder.path)["score"] == pytest.approx(
         outcome.held_out.players["final model"].measures["flow"].mean()
     )
+
+
+def test_of_equal_evaluations_the_last_gives_the_best_model_and_none_is_progress(job):
+    outcome = train(*job("objective: min instance, stop_patience: 2"))  # No play changes that metric.
+    assert arrays_of(outcome.folder)["timesteps"].tolist() == [256, 512, 768]
+    assert vecmask.load(outcome.folder.best_model).model.num_timesteps == 768
 
 
 def test_an_evaluation_that_lacks_the_objective_in_an_episode_is_never_the_best(job):

@@ -9,6 +9,7 @@ import pytest
 
 import vecmask
 from tests.helpers import Watcher, check, command, finish, json_of, record_of, refused, text_of, train
+from vecmask.training.run_evaluator import RunEvaluator
 
 envs = pytest.importorskip("tests.multiplayer.envs")
 ENVS = envs.__name__
@@ -94,13 +95,22 @@ def test_a_model_scores_nothing_against_itself_and_each_opening_is_played_from_e
 
 
 @pytest.mark.slow
-def test_best_model_is_picked_by_a_match_once_the_opponent_always_loses(tmp_path):
+def test_best_model_is_picked_by_a_match_once_the_opponent_always_loses(tmp_path, monkeypatch):
+    matches = {}
+    play_match = RunEvaluator.beats_the_best
+
+    def noting(self, model, evaluation):
+        matches[model.num_timesteps] = play_match(self, model, evaluation)
+        return matches[model.num_timesteps]
+
+    monkeypatch.setattr(RunEvaluator, "beats_the_best", noting)
     flags = f"eval_opponent:{ENVS}.one_stone final_episodes:2 --eval-freq 1000 --eval-episodes 10"
     run = vecmask.Run(finish(*job("Nim", 8000, tmp_path), flags).path)
     scores = run.evaluations["results"].mean(1)
     first_perfect = run.evaluations["timesteps"][np.argmax(scores)]
     assert scores.max() == 1
-    assert vecmask.load(run.path / "best_model.zip").model.num_timesteps > first_perfect
+    last_win = max(steps for steps, has_won in matches.items() if has_won)
+    assert vecmask.load(run.path / "best_model.zip").model.num_timesteps == last_win > first_perfect
 
 
 @pytest.mark.slow

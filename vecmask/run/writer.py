@@ -145,11 +145,16 @@ class RunWriter:
     ) -> bool:
         """Record an evaluation, and save the model if it is the best so far. Return whether it is.
 
+        Of equal scores the later wins. The first model to solve the few instances that are played often
+        still fails on others.
+
         :param has_won: where a match against the best model decides that, and not the score
         """
         objective = self._plan.config.objective
         score = objective.sign * score_of(evaluation.measures, objective)
-        is_best = score > self.history.best_score if has_won is None else has_won
+        is_best = has_won
+        if is_best is None:
+            is_best = score > -math.inf and score >= self.history.best_score
         if is_best:
             scores = {"mean_reward": evaluation.mean_reward, "objective": score}
             save_model(model, self.folder.best_model, score=scores)

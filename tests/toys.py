@@ -263,6 +263,26 @@ class SharedCounter(Noise):
         return np.full(3, SharedCounter.count / 20, np.float32), 0.0, SharedCounter.count >= 10, False, {}
 
 
+class SharedClock(Noise):
+    """Its instances share a clock that no reset clears, so no episode repeats."""
+
+    time = 0
+
+    def step(self, action):
+        SharedClock.time += 1
+        obs, _, *rest = super().step(action)
+        return obs, float(SharedClock.time), *rest
+
+
+class OwnClock(Noise):
+    time = 0
+
+    def step(self, action):
+        self.time += 1
+        obs, _, *rest = super().step(action)
+        return obs, float(self.time), *rest
+
+
 class Remote(Noise):
     def step(self, action):
         time.sleep(0.004)

@@ -74,6 +74,12 @@ def test_some_envs_get_a_worker_each_in_evaluation_too(env, cause, tmp_path):
     assert folder.best_model.exists()
 
 
+@pytest.mark.parametrize(("env", "repairs"), [("SharedClock", ["worker-per-env"]), ("OwnClock", [])])
+def test_shared_state_is_found_where_no_episode_repeats(env, repairs):
+    plan = plan_of(f"--algo ppo --env tests.toys:{env} -params n_envs:3")
+    assert codes_of(plan["repairs"]) == repairs
+
+
 @pytest.mark.slow
 def test_an_env_that_remembers_its_own_episodes_is_not_said_to_share_them():
     pytest.importorskip("Box2D")

@@ -89,7 +89,7 @@ class Display(ProgressListener):
         if evaluation.successes:
             line += f", success {np.mean(evaluation.successes):.0%}"
         if is_best:
-            line += "  (best so far)"
+            line += "  (saved as best_model)"
         say(line)
 
     def scored(self, ours: Scores) -> None:

@@ -345,7 +345,7 @@ class Probe:
             what = f"{self._config.env} ignores its seed: two resets with one seed went different ways."
             fix = "Its runs cannot be repeated."
             if self._env is not None and not facts.agents:
-                fix = "Call super().reset(seed=seed), and draw from self.np_random."
+                fix = "Call super().reset(seed=seed), draw from self.np_random, and reset all that it keeps."
             facts.warnings.append(Problem("--env", what, fix, code="seed-ignored"))
 
     def try_whole_episodes(self) -> EnvFacts:

@@ -144,13 +144,13 @@ class Opening:
             with suppress(Exception):
                 reference = self.trace()
             steps, played = self._begin_to_repeat(reference)
-        if not are_alike(played, reference):  # It strays with no second env to blame.
-            reference = []
         masks = self._masks_now()
         try:
             # A shared generator is no shared board: it only moves on.
             with global_generators_kept(), generators_kept(generators_of(self.env)):
                 second = make_second()
+                # Where steps do not repeat, they cannot show a disturbance. The data itself must.
+                common_data = None if reference else self._common_data()
                 list(islice(second._steps(is_seeded=False, seed=SEED + 1), 3))
                 second._stop()
         except (Exception, SystemExit) as error:
@@ -159,9 +159,21 @@ class Opening:
         theirs = set(map(id, generators_of(second.env)))
         self._shared_generators = [rng for rng in generators_of(self.env) if id(rng) in theirs]
         self._watches_draws = bool(self._shared_generators)  # The reference was watched for the global ones.
-        if self._goes_on_undisturbed(masks, steps, reference[len(played) :]):
+        has_changed_data = common_data is not None and common_data != self._common_data()
+        if self._goes_on_undisturbed(masks, steps, reference[len(played) :]) and not has_changed_data:
             return ""
-        return "two instances in one process share their state"
+        return "two instances in one process seem to share their state"
+
+    def _common_data(self) -> dict[Place, str]:
+        """Return hashes of what the user's classes and modules hold for all instances, but for generators."""
+        assert self.env is not None
+        classes = [type(holder) for holder in holders_of(self.env) if not is_frameworks(type(holder))]
+        digests = {}
+        with suppress(Exception):  # What cannot be hashed shows nothing.
+            for place, value in Survey(classes).places.items():
+                if not isinstance(value, Generator):
+                    digests[place] = digest_at(place, value)
+        return digests
 
     def _begin_to_repeat(self, reference: Trace) -> tuple[Iterator[list[Sight]], Trace]:
         """Play the first few steps of a trace. Return the steps to come, and what those first have shown."""

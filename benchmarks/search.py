@@ -20,6 +20,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 from numba import njit
 
+import vecmask
 from benchmarks import shops
 from benchmarks.entries import train
 from benchmarks.report import output_of, print_table
@@ -76,7 +77,8 @@ def measure_shops(args):
         len(cores), initializer=lambda: os.sched_setaffinity(0, [cores.pop()])
     ) as threads:
         for name, (env, instances, seconds, n_workers) in benchmarks_in(args.data).items():
-            runs = sorted(args.runs.glob(f"agent/*/ppo_mask/{env.partition(':')[2]}_*"))
+            folders = args.runs.glob(f"agent/*/ppo_mask/{env.partition(':')[2]}_*")
+            runs = sorted(folders, key=lambda folder: vecmask.Run(folder).record["seed"])
             rule = [f"examples.shop.{shops.RULES[env][0]}"]
             jobs = {
                 ("agent + rollout", "all the time"): (searched, runs, "rollout:2", seconds),
